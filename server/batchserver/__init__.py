@@ -1,0 +1,1 @@
+"""The server, and what users' own pipelines build on."""

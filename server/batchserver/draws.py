@@ -1,0 +1,92 @@
+"""Keyed random draws.
+
+Keys and discrete draws are part of the cursor format. They are written out here, not taken from a library,
+so that no upgrade can shift them; tests pin their values.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+MASK = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def mix(value: int) -> int:
+    """SplitMix64's finaliser: a bijection on 64 bits in which each input bit reaches each output bit."""
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & MASK
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB & MASK
+    return value ^ (value >> 31)
+
+
+class Draws:
+    """A stream of random values that depends on its key alone."""
+
+    def __init__(self, *key: int | str) -> None:
+        text = "".join(f"{len(str(part))}:{part}" for part in key)
+        digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+        self._state = int.from_bytes(digest[:8], "little")
+        self._whitening = int.from_bytes(digest[8:], "little")
+
+    def bits(self) -> int:
+        """64 random bits."""
+        self._state = (self._state + _GOLDEN) & MASK
+        return mix(mix(self._state) ^ self._whitening)
+
+    def below(self, bound: int) -> int:
+        """Uniform over `0 .. bound - 1`."""
+        return ((self.bits() << 64 | self.bits()) * bound) >> 128
+
+    def uniform(self) -> float:
+        """Uniform over [0, 1)."""
+        return (self.bits() >> 11) / (1 << 53)
+
+    def chance(self, probability: float) -> bool:
+        return self.uniform() < probability
+
+    def shuffled(self, items: Iterable[T]) -> list[T]:
+        result = list(items)
+        for last in range(len(result) - 1, 0, -1):
+            other = self.below(last + 1)
+            result[last], result[other] = result[other], result[last]
+        return result
+
+    def numpy(self) -> np.random.Generator:
+        """A NumPy generator seeded from this stream. Its distributions may shift between NumPy releases."""
+        return np.random.Generator(np.random.SFC64([self.bits(), self.bits()]))
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One appearance of a record at one position of one epoch."""
+
+    seed: int
+    epoch: int
+    position: int
+    name: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def draws(self, purpose: str) -> Draws:
+        """Fresh at each visit; the same whatever the batch size or the number of ranks."""
+        return Draws(self.seed, purpose, "visit", self.epoch, self.position)
+
+    def record_draws(self, purpose: str) -> Draws:
+        """The same at every visit of this record."""
+        return Draws(self.seed, purpose, "record", self.name)
+
+
+@dataclass(frozen=True)
+class BatchScope:
+    """The run of positions that makes one batch."""
+
+    seed: int
+    epoch: int
+    offset: int
+    size: int
+
+    def draws(self, purpose: str) -> Draws:
+        return Draws(self.seed, purpose, "batch", self.epoch, self.offset)

@@ -1,0 +1,24 @@
+"""Failures, told apart by what the caller should do next. Messages name the culprit and the fix."""
+
+
+class BatchServerError(Exception):
+    """A failure whose message says all that a user needs, so it is shown without a traceback."""
+
+
+class ConfigError(BatchServerError):
+    """The config, the command line or a file that they name must be corrected."""
+
+
+class BadRecord(BatchServerError):
+    """A record's bytes were read whole, but cannot be used. The dataset may substitute another record.
+
+    The message gives the reason alone; the dataset adds the record's name.
+    """
+
+
+class ReadError(BatchServerError):
+    """Storage failed, and may work later. Never a reason to substitute: batches must not depend on luck."""
+
+
+class SourceChanged(BatchServerError):
+    """A file is missing or is not the one that was indexed. Asking again will not help."""

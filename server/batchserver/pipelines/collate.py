@@ -1,0 +1,40 @@
+"""Stacking samples by the rules of torch's `default_collate`, without importing torch for arrays."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchserver.errors import BatchServerError
+
+
+def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
+    """Arrays, tensors and numbers are stacked; dicts and sequences go entry by entry; the rest is listed."""
+    first = samples[0]
+    torch = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(first, torch.Tensor)
+    if is_tensor or isinstance(first, np.ndarray):
+        _require_equal([tuple(np.shape(sample)) for sample in samples], key, "shapes")
+        if torch is not None and is_tensor:
+            return torch.stack([torch.as_tensor(sample) for sample in samples])
+        return np.stack(samples)
+    if isinstance(first, np.number | np.bool_ | int | float):
+        return np.array(samples)
+    if isinstance(first, Mapping):
+        _require_equal([sorted(map(str, sample)) for sample in samples], key, "keys")
+        return {name: default_collate([s[name] for s in samples], f"{key}[{name!r}]") for name in first}
+    if isinstance(first, list | tuple):
+        _require_equal([len(sample) for sample in samples], key, "lengths")
+        columns = [default_collate([s[i] for s in samples], f"{key}[{i}]") for i in range(len(first))]
+        return type(first)(*columns) if hasattr(first, "_fields") else columns
+    return list(samples)
+
+
+def _require_equal(values: list[Any], key: str, what: str) -> None:
+    for value in values:
+        if value != values[0]:
+            raise BatchServerError(
+                f"cannot stack {key}: its {what} differ within a batch ({values[0]} and {value}); "
+                "crop, pad or bucket the samples"
+            )

@@ -1,0 +1,86 @@
+"""What the index asks of a source: list its parts, scan one, and read records back."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from batchserver.errors import BadRecord
+from batchserver.records import Needs, Record
+from batchserver.settings import Settings
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a source that is scanned on its own: a shard, a class folder, a list file."""
+
+    name: str
+    """Relative to the source, so the same on every machine."""
+    size: int
+    """In bytes; 0 for a folder."""
+    stamp: str
+    """Changes when the part may have changed (times, ETag). Never part of a fingerprint."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A record as a scan meets it."""
+
+    name: str
+    fields: Collection[str]
+    locator: Any
+    """JSON-safe and short: what `read` needs. It enters the fingerprint, so it holds sizes, never times."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """For filters, not stored: `key`, and `width`, `height` and `json` where `Needs` asks and they exist."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record as the index remembers it."""
+
+    part: Part
+    part_number: int
+    name: str
+    locator: Any
+
+
+Report = Callable[[str, str], None]
+"""`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
+
+
+class Source(Settings):
+    """Stored records. It knows storage and file formats, and nothing of tensors. `read` is thread-safe."""
+
+    scans_in_processes: ClassVar[bool] = False
+    """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
+
+    version: str | None = None
+    """Enters the fingerprint: change it when content changes while names and sizes stay."""
+    snapshot: str = "auto"
+    """`auto` indexes a changed source again; `stored` keeps the stored index; a fingerprint pins that one."""
+    where: tuple[str, ...] = ()
+    """Conditions on the `json` field, such as `aesthetic >= 5.5`. A record must meet all."""
+    exclude: tuple[str, ...] = ()
+    """Keys or record names to leave out."""
+    exclude_file: str | None = None
+    """A file of more of them, one a line."""
+
+    @abstractmethod
+    def location(self) -> Any:
+        """JSON-safe: where the data lies and each setting that changes a scan. It finds the stored index."""
+
+    @abstractmethod
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        """The parts in their order, cheaply: no `stat` per record. `known` are those of the stored index."""
+
+    @abstractmethod
+    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        """Every record of `part`, in order, including those that lack a needed field."""
+
+    @abstractmethod
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        """The records, in the order asked for. Raises `ReadError` or `SourceChanged` if storage fails."""
+
+    def notice(self) -> str | None:
+        """A warning that the server and every client must show."""
+        return None

@@ -1,0 +1,61 @@
+"""The interface to a folder, on a file system or in object storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    size: int
+    stamp: str
+    """Changes when the file does: a time or an ETag."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """`length` bytes of a file from `start`, or with no length the whole file."""
+
+    name: str
+    start: int = 0
+    length: int | None = None
+    file_size: int | None = None
+    """The size that the whole file must have, if it is known."""
+
+
+class Store(ABC):
+    """Files under one root, named by relative paths with `/`. Thread-safe.
+
+    Passing failures are retried, then raised as `ReadError`. A file that is missing, or of another size than
+    its span says, raises `SourceChanged`.
+    """
+
+    @abstractmethod
+    def url(self, name: str) -> str:
+        """The file's full name, for messages. Never holds credentials."""
+
+    @abstractmethod
+    def local_path(self, name: str) -> str | None:
+        """The file's path, if this store is a file system."""
+
+    @abstractmethod
+    def stat(self, name: str) -> FileInfo | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def list(self, folder: str = "", recursive: bool = False) -> Iterator[FileInfo]:
+        """The files in `folder`, in no particular order, named from the root. Empty if it is missing."""
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
+        """The bytes of each span, whole. Remote spans are fetched concurrently, one request each."""
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """A seekable file, buffered for reading from front to back."""
+
+    @abstractmethod
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
+        """Create or replace a file atomically: readers see all of the old one or all of the new."""
