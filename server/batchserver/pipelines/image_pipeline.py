@@ -1,0 +1,33 @@
+"""What pipelines that read images have in common."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from batchserver.imaging import Picture
+from batchserver.imaging.decode import EncodedImage
+from batchserver.pipelines.base import Pipeline
+from batchserver.records import IMAGE_FIELDS, Record
+
+
+class ImagePipeline(Pipeline):
+    fidelity: Literal["fast", "exact"] = "fast"
+    """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
+    exif_transpose: bool = False
+    """Turn each image as its EXIF orientation asks."""
+    max_image_pixels: int = Field(default=100_000_000, gt=0)
+    """An image with more pixels, as stored or after a resize, is a bad record."""
+
+    def open(self) -> None:
+        """Load the compiled kernels, so that the first batch does not wait for them."""
+
+    def picture(self, record: Record) -> Picture:
+        """The record's image. Only its header is read here."""
+        data = record.first(*IMAGE_FIELDS)
+        return Picture.encoded(EncodedImage(data, self.exif_transpose, self.max_image_pixels))
+
+    def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
+        """The width and height that `picture` will have, from the index alone."""
+        if self.exif_transpose and metadata.get("turned"):
+            return metadata["height"], metadata["width"]
+        return metadata["width"], metadata["height"]
