@@ -1,0 +1,146 @@
+"""A folder on a local or network file system."""
+
+import contextlib
+import errno
+import os
+import stat
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import BinaryIO, TypeVar
+from urllib.parse import unquote
+
+from batchserver.errors import ReadError
+from batchserver.storage.base import FileInfo, Span, Store
+from batchserver.storage.changes import missing_file, resized_file
+
+T = TypeVar("T")
+
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# What a network file system reports while it recovers.
+_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EBUSY)
+_RETRY_PAUSES = (0.05, 0.2, 0.8)
+
+
+def absolute_path(location: str) -> str:
+    if location.lower().startswith("file://"):
+        location = unquote(location[len("file://") :].removeprefix("localhost"))
+    return os.path.abspath(os.path.expanduser(location))
+
+
+class LocalStore(Store):
+    def __init__(self, root: str) -> None:
+        self._root = absolute_path(root)
+
+    def url(self, name: str) -> str:
+        return os.path.join(self._root, name) if name else self._root
+
+    def local_path(self, name: str) -> str:
+        return self.url(name)
+
+    def stat(self, name: str) -> FileInfo | None:
+        def attempt() -> FileInfo | None:
+            try:
+                status = os.stat(self.url(name))
+            except _MISSING:
+                return None
+            return _describe(name, status) if stat.S_ISREG(status.st_mode) else None
+
+        return self._retrying(name, attempt)
+
+    def list(self, folder: str = "", recursive: bool = False) -> Iterator[FileInfo]:
+        return self._walk(folder.rstrip("/"), recursive, frozenset())
+
+    def _walk(self, folder: str, recursive: bool, above: frozenset[str]) -> Iterator[FileInfo]:
+        real = os.path.realpath(self.url(folder))
+        if real in above:  # a link back to a parent
+            return
+        for entry in self._retrying(folder, partial(_entries, real)):
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            if entry.is_dir():
+                if recursive:
+                    yield from self._walk(name, recursive, above | {real})
+            elif info := self.stat(name):
+                yield info
+
+    def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
+        return [
+            piece
+            for name, of_one_file in groupby(spans, lambda span: span.name)
+            for piece in self._retrying(name, partial(self._read_file, name, tuple(of_one_file)))
+        ]
+
+    def _read_file(self, name: str, spans: Sequence[Span]) -> Sequence[bytes]:
+        path = self.url(name)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.fstat(descriptor).st_size
+            pieces = []
+            for span in spans:
+                if span.file_size not in (None, size):
+                    raise resized_file(path, size, span.file_size)
+                length = size - span.start if span.length is None else span.length
+                if not 0 <= length <= size - span.start:
+                    raise resized_file(path, size, None)
+                piece = os.pread(descriptor, length, span.start)
+                while len(piece) < length:  # one call gives at most 2 GiB
+                    more = os.pread(descriptor, length - len(piece), span.start + len(piece))
+                    if not more:
+                        raise OSError(errno.EIO, "the file ended early")
+                    piece += more
+                pieces.append(piece)
+            return pieces
+        finally:
+            os.close(descriptor)
+
+    def open(self, name: str) -> BinaryIO:
+        return self._retrying(name, lambda: open(self.url(name), "rb"))
+
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
+        path = self.url(name)
+        folder = os.path.dirname(path)
+        temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with open(temporary, "xb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+        except OSError as error:
+            raise ReadError(
+                f"cannot write {path}: {error.strerror or error}; check the folder's permissions and space"
+            ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+    def _retrying(self, name: str, attempt: Callable[[], T]) -> T:
+        pauses = iter(_RETRY_PAUSES)
+        while True:
+            try:
+                return attempt()
+            except _MISSING:
+                raise missing_file(self.url(name)) from None
+            except OSError as error:
+                pause = next(pauses, None) if error.errno in _PASSING else None
+                if pause is None:
+                    raise ReadError(
+                        f"cannot read {self.url(name)}: {error.strerror or error}; "
+                        "check its permissions and its mount"
+                    ) from error
+                time.sleep(pause)
+
+
+def _describe(name: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(name, status.st_size, str(status.st_mtime_ns))
+
+
+def _entries(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return list(entries)
+    except _MISSING:
+        return []

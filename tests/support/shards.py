@@ -1,0 +1,31 @@
+"""Tar shards for tests, written by the standard library."""
+
+import io
+import tarfile
+from pathlib import Path
+
+_MODES = {".gz": "w:gz", ".tgz": "w:gz", ".bz2": "w:bz2", ".xz": "w:xz"}
+
+
+def write_members(path, members, format=tarfile.PAX_FORMAT):
+    """Write `(name, bytes)` pairs and bare `TarInfo`s. The suffix of `path` chooses the compression."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, _MODES.get(path.suffix, "w"), format=format) as tar:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                tar.addfile(member)
+                continue
+            name, data = member
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            # With a fractional time, as img2dataset and webdataset write it, every member gets a PAX header.
+            info.mtime = 1_700_000_000.5 if format == tarfile.PAX_FORMAT else 1_700_000_000
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_shard(path, samples, format=tarfile.PAX_FORMAT):
+    """Write `(key, {field: bytes})` pairs as the members `key.field`, and return the path."""
+    members = ((f"{key}.{field}", data) for key, fields in samples for field, data in fields.items())
+    return write_members(path, members, format)
