@@ -1,13 +1,20 @@
 """What the index asks of a source: list its parts, scan one, and read records back."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pydantic import field_validator
+
 from batchserver.errors import BadRecord
 from batchserver.records import Needs, Record
 from batchserver.settings import Settings
+from batchserver.sources.conditions import parse_condition
+
+MAX_RECORD_BYTES = 1 << 30
+TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,28 @@ class Source(Settings):
     """Keys or record names to leave out."""
     exclude_file: str | None = None
     """A file of more of them, one a line."""
+
+    @field_validator("where", "exclude", mode="before")
+    @classmethod
+    def _one_stands_for_a_list(cls, value: Any) -> Any:
+        return () if value in (None, "") else (value,) if isinstance(value, (str, int)) else value
+
+    @field_validator("where")
+    @classmethod
+    def _check_conditions(cls, conditions: tuple[str, ...]) -> tuple[str, ...]:
+        for text in conditions:
+            parse_condition(text)
+        return conditions
+
+    @field_validator("snapshot", mode="before")
+    @classmethod
+    def _check_snapshot(cls, value: Any) -> str:
+        snapshot = "auto" if value in (None, "") else str(value).strip().lower()
+        if not re.fullmatch("auto|stored|[0-9a-f]{32}", snapshot):
+            raise ValueError(
+                f"must be auto, stored, or a fingerprint that `batchserver index` prints, not {value!r:.60}"
+            )
+        return snapshot
 
     @abstractmethod
     def location(self) -> Any:

@@ -1,0 +1,7 @@
+"""The stored index: which records a source has, in which buckets, and where each one lies."""
+
+from batchserver.index.index import Index
+from batchserver.index.selection import Selector
+from batchserver.index.snapshot import Snapshot
+
+__all__ = ["Index", "Selector", "Snapshot"]

@@ -1,0 +1,86 @@
+"""Which records enter the index, and in which bucket."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from batchserver.errors import BadRecord, BatchServerError, ConfigError
+from batchserver.index.files import digest_of
+from batchserver.index.tables import Bucket
+from batchserver.records import Needs
+from batchserver.sources.base import Found, Source
+from batchserver.sources.conditions import parse_condition
+from batchserver.sources.named_files import read_named_file
+from batchserver.text_files import text_lines
+
+
+class Selector(Protocol):
+    """What the index asks of a pipeline. Calls never overlap."""
+
+    def needs(self) -> Needs: ...
+    def accept(self, metadata: dict[str, Any]) -> bool: ...
+    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...] | None: ...
+    def selection_identity(self) -> dict[str, Any]: ...
+
+
+def _exclusions(source: Source, index_options: Mapping[str, str] | None) -> frozenset[str]:
+    entries = set(source.exclude)
+    if source.exclude_file:
+        options = getattr(source, "storage_options", None) or index_options
+        data = read_named_file(source.exclude_file, "exclude_file", options)
+        for line in text_lines(data, source.exclude_file):
+            # A spreadsheet pads and quotes its cells.
+            entry = line.strip().rstrip(",;").strip()
+            entries.add(entry[1:-1] if len(entry) > 1 and entry[0] == entry[-1] == '"' else entry)
+    return frozenset(entries - {""})
+
+
+class Selection:
+    """A source's filters together with its pipeline's."""
+
+    def __init__(self, source: Source, selector: Selector, index_options: Mapping[str, str] | None) -> None:
+        needs = selector.needs()
+        self.needs = dataclasses.replace(needs, json=needs.json or bool(source.where))
+        self.exclusions = _exclusions(source, index_options)
+        self._conditions = [parse_condition(text) for text in source.where]
+        self._selector = selector
+        self.key = digest_of(
+            {
+                "needs": dataclasses.asdict(self.needs),
+                "selector": selector.selection_identity(),
+                "where": [(c.path, c.comparison, c.values) for c in self._conditions],
+                "exclude": sorted(self.exclusions),
+                "version": source.version,
+            }
+        )
+
+    def excluded_by(self, found: Found) -> frozenset[str]:
+        return self.exclusions.intersection((found.name, str(found.metadata.get("key"))))
+
+    def judge(self, found: Found) -> Bucket | str:
+        """The record's bucket, or as text the reason to leave it out."""
+        needs, metadata = self.needs, found.metadata
+        if missing := needs.missing(found.fields):
+            return f"it has no {missing} field"
+        if needs.image_size and "width" not in metadata:
+            return "its image size cannot be read"
+        if needs.json and "json" not in metadata:
+            return "its json cannot be read" if "json" in found.fields else "it has no json field"
+        for condition in self._conditions:
+            if objection := condition.objection(metadata["json"]):
+                return objection
+        try:
+            if not self._selector.accept(metadata):
+                return "the pipeline's filter refuses it"
+            bucket = self._selector.bucket(metadata)
+            return None if bucket is None else tuple(map(operator.index, bucket))
+        except BadRecord as error:
+            return str(error)
+        except BatchServerError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"the pipeline's accept or bucket failed on {found.name}: {error!r}; "
+                "they must return a boolean, and a tuple of integers or None"
+            ) from error

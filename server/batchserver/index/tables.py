@@ -1,0 +1,164 @@
+"""One part's records, in a file that is read a block at a time.
+
+    prefix | u32 header length | header | directory | blocks            (integers are little-endian)
+
+The header is JSON: `[bucket, count]` pairs, sorted. A block is the zlib-compressed JSON of up to
+`BLOCK_RECORDS` `[name, locator]` pairs of one bucket. The directory has a slot for each block, bucket by
+bucket: its offset among the blocks, its length and a check. The check also covers the table's name, the
+bucket and the block's number, so a block is believed only in its own place.
+"""
+
+import hashlib
+import json
+import os
+import struct
+import tempfile
+import weakref
+import zlib
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from batchserver.index.files import (
+    COPY_BYTES,
+    PREFIX,
+    IndexFiles,
+    Unusable,
+    canonical_json,
+    check_prefix,
+    digest_of,
+)
+
+Bucket = tuple[int, ...] | None
+Counts = list[tuple[Bucket, int]]
+
+BLOCK_RECORDS = 32
+_HEAD = struct.Struct(f"<{len(PREFIX)}sI")
+_SLOT = struct.Struct("<QII")
+_SPOOL_IN_MEMORY_BYTES = 8 << 20
+
+
+def table_name(digest: str) -> str:
+    return f"tables/{digest[:2]}/{digest}"
+
+
+def counts_from_json(pairs: list[Any]) -> Counts:
+    return [(None if bucket is None else tuple(bucket), count) for bucket, count in pairs]
+
+
+def _check(digest: str, bucket: Bucket, number: int, block_crc: int) -> int:
+    return zlib.crc32(f"{digest} {bucket} {number}".encode(), block_crc)
+
+
+class _Column:
+    """The records of one bucket, while they are written."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.waiting: list[tuple[str, Any]] = []
+        self.hash = hashlib.sha256()
+        self.slots = array("Q")  # offset, length and CRC of each block
+
+
+class TableWriter:
+    def __init__(self) -> None:
+        self._columns: dict[Bucket, _Column] = {}
+        self._blocks = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
+
+    def add(self, bucket: Bucket, name: str, locator: Any) -> None:
+        column = self._columns.get(bucket)
+        if column is None:
+            column = self._columns[bucket] = _Column()
+        column.waiting.append((name, locator))
+        if len(column.waiting) == BLOCK_RECORDS:
+            self._flush(column)
+
+    def _flush(self, column: _Column) -> None:
+        text = canonical_json(column.waiting).encode()
+        # Each record is hashed with a comma after it: the digest outlives the block size and the compression.
+        column.hash.update(text[1:-1] + b",")
+        block = zlib.compress(text, 1)
+        column.slots.extend((self._blocks.tell(), len(block), zlib.crc32(block)))
+        self._blocks.write(block)
+        column.count += len(column.waiting)
+        column.waiting.clear()
+
+    def finish(self) -> tuple[str, Counts]:
+        """The digest of the records, and their counts."""
+        self._columns = dict(sorted(self._columns.items(), key=lambda item: item[0] or ()))
+        for column in self._columns.values():
+            if column.waiting:
+                self._flush(column)
+        columns = self._columns.items()
+        digest = digest_of([(bucket, column.hash.hexdigest()) for bucket, column in columns])
+        return digest, [(bucket, column.count) for bucket, column in columns]
+
+    def pieces(self, digest: str, counts: Counts) -> Iterator[bytes]:
+        header = canonical_json(counts).encode()
+        yield _HEAD.pack(PREFIX, len(header)) + header
+        for bucket, column in self._columns.items():
+            slots = zip(column.slots[0::3], column.slots[1::3], column.slots[2::3], strict=True)
+            yield b"".join(
+                _SLOT.pack(offset, length, _check(digest, bucket, number, crc))
+                for number, (offset, length, crc) in enumerate(slots)
+            )
+        self._blocks.seek(0)
+        yield from iter(lambda: self._blocks.read(COPY_BYTES), b"")
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
+class Table:
+    """An open table. Thread-safe: its file closes when the last reader lets go of it."""
+
+    def __init__(self, files: IndexFiles, digest: str, *, fresh: bool = False) -> None:
+        self._digest = digest
+        self._descriptor = files.open(table_name(digest), fresh=fresh)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size
+        prefix, header_length = _HEAD.unpack(self._read(0, _HEAD.size))
+        check_prefix(prefix)
+        self._directories: dict[Bucket, int] = {}
+        position = _HEAD.size + header_length
+        try:
+            for bucket, count in counts_from_json(json.loads(self._read(_HEAD.size, header_length))):
+                self._directories[bucket] = position
+                position += len(range(0, count, BLOCK_RECORDS)) * _SLOT.size
+        except (ValueError, TypeError):
+            raise Unusable("is damaged") from None
+        self._blocks_start = position
+
+    def _read(self, start: int, length: int) -> bytes:
+        data = os.pread(self._descriptor, length, start) if start + length <= self._size else None
+        if data is None or len(data) != length:
+            raise Unusable("is damaged")
+        return data
+
+    def block(self, bucket: Bucket, number: int) -> list[Any]:
+        """The `[name, locator]` pairs of a bucket's block."""
+        if bucket not in self._directories:
+            raise Unusable("is damaged")
+        offset, length, check = _SLOT.unpack(
+            self._read(self._directories[bucket] + number * _SLOT.size, _SLOT.size)
+        )
+        block = self._read(self._blocks_start + offset, length)
+        if _check(self._digest, bucket, number, zlib.crc32(block)) != check:
+            raise Unusable("is damaged")
+        return json.loads(zlib.decompress(block))
+
+    def records(self, counts: Counts) -> Iterator[tuple[Bucket, str, Any]]:
+        for bucket, count in counts:
+            for number in range(-(-count // BLOCK_RECORDS)):
+                for name, locator in self.block(bucket, number):
+                    yield bucket, name, locator
+
+
+def table_problem(files: IndexFiles, digest: str, counts: Counts) -> Unusable | None:
+    """What is wrong with the stored table, after reading all of it."""
+    try:
+        for _ in Table(files, digest, fresh=True).records(counts):
+            pass
+    except Unusable as problem:
+        return problem
+    return None

@@ -1,0 +1,115 @@
+"""Conditions on a record's JSON, such as `aesthetic >= 5.5` or `exif.Make not in [Canon, Nikon]`."""
+
+import json
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_CONDITION_CHARS = 1_000_000
+
+_SHAPE = re.compile(
+    r"""\s*("[^"]+"|'[^']+'|[^\s=!<>"'()]+)(?:\s*(==|!=|<=|>=|<|>)|\s+(not\s+in|in)\b)(.*)""", re.S
+)
+_VALUE = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]()"'=!<>&|]+))\s*""")
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Condition:
+    text: str
+    path: str
+    comparison: str
+    values: tuple[Any, ...]
+
+    def objection(self, document: Any) -> str | None:
+        """Why the document fails, or None. A missing or mistyped value fails even `!=`."""
+        found = _look_up(document, self.path)
+        if found is _ABSENT:
+            return f"its json has no {self.path}"
+        ordering = _ORDERINGS.get(self.comparison)
+        if found is None:
+            if ordering:
+                return f"its json has null for {self.path}"
+        elif all(_kind(value) != _kind(found) for value in self.values) and self.values != (None,):
+            return f"its json has {_kind(found)} for {self.path}, which `{self.text}` cannot test"
+        if ordering:
+            passes = ordering(found, self.values[0])
+        else:
+            passes = (found in self.values) == (self.comparison in ("==", "in"))
+        return None if passes else f"it fails `{self.text}`"
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, (int, float)):
+        return "a number or boolean"
+    return "text" if isinstance(value, str) else "null" if value is None else "a list or object"
+
+
+def _look_up(document: Any, path: str) -> Any:
+    if isinstance(document, dict) and path in document:  # flattened tables have dots in their keys
+        return document[path]
+    step, dot, rest = path.partition(".")
+    if isinstance(document, dict) and step in document:
+        inner = document[step]
+    elif isinstance(document, list) and step.isdecimal() and int(step) < len(document):
+        inner = document[int(step)]
+    else:
+        return _ABSENT
+    return _look_up(inner, rest) if dot else inner
+
+
+def parse_condition(text: str) -> Condition:
+    """Raises ValueError, with the fix."""
+    if len(text) > MAX_CONDITION_CHARS:
+        raise ValueError(f"a condition may have {MAX_CONDITION_CHARS:,} characters; use exclude_file")
+    shape = _SHAPE.fullmatch(text)
+    if not shape:
+        raise ValueError(
+            f"cannot read {text!r:.80}; write a field, one of == != < <= > >= in, not in, and a value, "
+            "as in `aesthetic >= 5.5`"
+        )
+    comparison = shape[2] or " ".join(shape[3].split())
+    operand = shape[4].strip()
+    if shape[3]:
+        if operand[:1] + operand[-1:] not in ("[]", "()"):
+            raise ValueError(f"{text!r:.80} needs a list, as in `language {comparison} [en, de]`")
+        operand = operand[1:-1].strip().removesuffix(",")
+    values = _parse_values(operand)
+    if values is None or (shape[2] and len(values) > 1):
+        raise ValueError(
+            f"cannot read the value in {text!r:.80}; quote text that has spaces, write decimals with a "
+            "point, and give each condition its own list item"
+        )
+    if comparison in _ORDERINGS and (values[0] is None or isinstance(values[0], bool)):
+        raise ValueError(f"{text!r:.80} orders by {operand}; use == or !=")
+    shown = text.strip() if len(text) <= 100 else f"{text[:97]}..."
+    return Condition(shown, shape[1].strip("\"'"), comparison, tuple(values))
+
+
+def _parse_values(text: str) -> list[Any] | None:
+    values: list[Any] = []
+    position = 0
+    while match := _VALUE.match(text, position):
+        double_quoted, single_quoted, word = match.groups()
+        if word is None:
+            values.append(json.loads(double_quoted) if double_quoted else single_quoted)
+        elif _NUMBER.fullmatch(word):
+            values.append(int(word) if word.lstrip("+-").isdigit() else float(word))
+        else:
+            values.append(_WORDS.get(word.lower(), word))
+        if match.end() == len(text):
+            return values
+        if text[match.end()] != ",":
+            break
+        position = match.end() + 1
+    return None
