@@ -1,41 +1,92 @@
-"""Chains of image operations that compute only the pixels that are left at the end."""
+"""Chains of image operations that compute only the pixels that are left at the end.
+
+Each operation wraps the picture before it, and asks it for the smallest box that it needs. A pixel's value
+never depends on the box that it was computed in, so caching a picture halfway changes nothing.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from batchserver.draws import Draws
 from batchserver.errors import BadRecord
-from batchserver.imaging.decode import EncodedImage
-from batchserver.imaging.resample import Box, Filter, resample
+from batchserver.imaging.decode import MAX_PIXELS, EncodedImage, check_size
+from batchserver.imaging.filters import Filter, taps
+from batchserver.imaging.layout import mirror, require_image
+from batchserver.imaging.resample import resample_height, resample_width
+
+# A JPEG is decoded at reduced size only if that leaves the filter this factor to shrink it by, and the result
+# has sides this long. Below either figure, real photographs pass half a level of mean error.
+_LEFT_TO_FILTER = 4
+_MIN_SIDE_AFTER_REDUCTION = 96
 
 
-@dataclass(frozen=True)
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def cut(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+@dataclass(frozen=True, eq=False)
 class Picture:
     """An immutable RGB image. Nothing is decoded or resampled until `pixels`."""
 
     width: int
     height: int
     _render: Callable[[Box], np.ndarray]
+    """Gives a box of the image: a new array, or a read-only view."""
+    _max_pixels: int = MAX_PIXELS
+    _reducible: EncodedImage | None = None
+    """The file, if this picture is all of it and may be decoded at reduced size."""
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Picture":
-        return cls(pixels.shape[1], pixels.shape[0], lambda box: box.cut(pixels))
+        """Wrap uint8 `[height, width, 3]`, without a copy."""
+        require_image(pixels)
+        view = pixels.view()
+        view.flags.writeable = False
+        return cls(view.shape[1], view.shape[0], lambda box: box.cut(view))
 
     @classmethod
-    def encoded(cls, image: EncodedImage) -> "Picture":
-        return cls(image.width, image.height, lambda box: box.cut(image.decode()))
+    def encoded(cls, image: EncodedImage, exact: bool) -> "Picture":
+        # The whole file is decoded whatever the box, so that whether it is bad does not depend on a crop.
+        def render(box: Box) -> np.ndarray:
+            return box.cut(image.decode()[0])
+
+        return cls(image.width, image.height, render, image.max_pixels, None if exact else image)
+
+    def pixels(self) -> np.ndarray:
+        """uint8 `[height, width, 3]`, C-contiguous and the caller's to change. May raise `BadRecord`."""
+        pixels = self._render(Box(0, 0, self.width, self.height))
+        return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
     def resized(self, width: int, height: int, filter: Filter) -> "Picture":
-        return Picture(width, height, lambda box: resample(self.pixels(), width, height, filter, box))
+        check_size(width, height, self._max_pixels, "would be resized to")
+        reduction = self._reduction(width, height) if filter != "box" else 1
+
+        def render(box: Box) -> np.ndarray:
+            source, factor = self._render, 1
+            if self._reducible and reduction > 1:
+                pixels, factor = self._reducible.decode(reduction)
+                source = Picture.of(pixels)._render
+            return _resize(source, (self.width / factor, self.height / factor), (width, height), filter, box)
+
+        return Picture(width, height, render, self._max_pixels)
 
     def resized_shorter(self, side: int, filter: Filter) -> "Picture":
+        """The shorter side becomes `side`; the longer is rounded down, as torchvision does."""
         if self.width <= self.height:
             return self.resized(side, int(side * self.height / self.width), filter)
         return self.resized(int(side * self.width / self.height), side, filter)
 
     def adm_cropped(self, side: int) -> "Picture":
+        """The centre square, by the steps of OpenAI's guided-diffusion (ADM) loader."""
         picture = self
         while min(picture.width, picture.height) >= 2 * side:
             picture = picture.resized(picture.width // 2, picture.height // 2, "box")
@@ -44,14 +95,28 @@ class Picture:
         return picture.cropped((picture.width - side) // 2, (picture.height - side) // 2, side, side)
 
     def cropped(self, left: int, top: int, width: int, height: int) -> "Picture":
-        def render(box: Box) -> np.ndarray:
-            pad = max(0, -left, -top, left + width - self.width, top + height - self.height)
-            padded = np.pad(self.pixels(), ((pad, pad), (pad, pad), (0, 0)))
-            return box.cut(Box(left + pad, top + pad, width, height).cut(padded))
+        """What lies outside the image is black."""
+        check_size(width, height, self._max_pixels, "would be cropped to")
 
-        return Picture(width, height, render)
+        def render(box: Box) -> np.ndarray:
+            x, y = left + box.left, top + box.top
+            x0, x1 = max(x, 0), min(x + box.width, self.width)
+            y0, y1 = max(y, 0), min(y + box.height, self.height)
+            inside = Box(x0, y0, x1 - x0, y1 - y0)
+            if inside[2:] == box[2:]:
+                return self._render(inside)
+            padded = np.zeros((box.height, box.width, 3), np.uint8)
+            if x0 < x1 and y0 < y1:
+                padded[y0 - y : y1 - y, x0 - x : x1 - x] = self._render(inside)
+            else:
+                self._render(Box(0, 0, 1, 1))  # a bad file is bad here too
+            return padded
+
+        return Picture(width, height, render, self._max_pixels)
 
     def centre_cropped(self, width: int, height: int) -> "Picture":
+        """As torchvision does it: black padding if need be, the odd pixel going right or below."""
+
         def offset(side: int, crop: int) -> int:
             return round((side - crop) / 2) if crop <= side else -((crop - side) // 2)
 
@@ -59,13 +124,46 @@ class Picture:
 
     def randomly_cropped(self, width: int, height: int, draws: Draws) -> "Picture":
         if width > self.width or height > self.height:
-            raise BadRecord(f"it is {self.width} x {self.height}, smaller than the {width} x {height} crop")
+            raise BadRecord(
+                f"the image is {self.width} x {self.height}, too small for a {width} x {height} crop"
+            )
         top = draws.below(self.height - height + 1)
         return self.cropped(draws.below(self.width - width + 1), top, width, height)
 
     def flipped(self) -> "Picture":
-        return Picture(self.width, self.height, lambda box: box.cut(self.pixels()[:, ::-1]))
+        def render(box: Box) -> np.ndarray:
+            return mirror(self._render(box._replace(left=self.width - box.left - box.width)))
 
-    def pixels(self) -> np.ndarray:
-        """uint8 `[height, width, 3]`, C-contiguous and the caller's own. May raise `BadRecord`."""
-        return np.array(self._render(Box(0, 0, self.width, self.height)), order="C")
+        return Picture(self.width, self.height, render, self._max_pixels)
+
+    def _reduction(self, width: int, height: int) -> int:
+        if min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
+            return 1
+        spare = min(self.width / width, self.height / height) / _LEFT_TO_FILTER
+        return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+
+
+def _resize(
+    source: Callable[[Box], np.ndarray],
+    extent: tuple[float, float],
+    size: tuple[int, int],
+    filter: Filter,
+    box: Box,
+) -> np.ndarray:
+    passes = []
+    needed = box
+    if extent[0] != size[0]:
+        across = taps(filter, extent[0], size[0], box.left, box.width)
+        needed = needed._replace(left=across.start, width=across.length)
+        passes.append((resample_width, across))
+    if extent[1] != size[1]:
+        down = taps(filter, extent[1], size[1], box.top, box.height)
+        needed = needed._replace(top=down.start, height=down.length)
+        passes.append((resample_height, down))
+    # Pixels are rounded between the passes, so their order shows. This is Pillow 13's rule for it.
+    if extent[1] - size[1] > max(0, 2 * (extent[0] - size[0])):
+        passes.reverse()
+    pixels = source(needed)
+    for resample, weights in passes:
+        pixels = resample(pixels, weights)
+    return pixels

@@ -1,23 +1,116 @@
-"""Resizing, with Pillow's pixels."""
+"""The two passes of a resize, with Pillow's arithmetic, 32 bytes at a time.
 
-from typing import Literal, NamedTuple
+The vertical pass adds up whole rows, which suits SIMD. The horizontal pass transposes a strip of 32 rows,
+small enough to stay in the CPU's cache, does the same to it, and transposes the result back.
+"""
 
 import numpy as np
-from PIL import Image
 
-Filter = Literal["bicubic", "lanczos", "box"]
+from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
+from batchserver.imaging.kernels import kernel, reads, subroutine, writes
+from batchserver.imaging.layout import as_rows
+from batchserver.imaging.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
-
-class Box(NamedTuple):
-    left: int
-    top: int
-    width: int
-    height: int
-
-    def cut(self, pixels: np.ndarray) -> np.ndarray:
-        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+_BLOCK = 32
+_BLOCK_PIXELS = 11  # the fewest that fill a block
 
 
-def resample(pixels: np.ndarray, width: int, height: int, filter: Filter, box: Box) -> np.ndarray:
-    resized = Image.fromarray(pixels).resize((width, height), Image.Resampling[filter.upper()])
-    return box.cut(np.array(resized))
+def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
+    source = as_rows(pixels, taps.weights.shape[2], _BLOCK_PIXELS)
+    out = np.empty((len(taps.first), source.shape[1]), np.uint8)
+    _vertical(source, taps.first, taps.weights, out)
+    return out.reshape(len(out), -1, 3)[:, : pixels.shape[1]]
+
+
+def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
+    source = as_rows(pixels, _BLOCK, max(taps.weights.shape[2], _BLOCK_PIXELS))
+    out = np.empty((len(source), 3 * max(len(taps.first), _BLOCK_PIXELS)), np.uint8)
+    before, after = _strip(source.shape[1]), _strip(out.shape[1])
+    columns = (strip.reshape(-1, 3 * _BLOCK) for strip in (before, after))
+    _horizontal(source, taps.first, taps.weights, before, after, *columns, out)
+    return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
+
+
+def _strip(length: int) -> np.ndarray:
+    """Room for a transposed strip, aligned so that no block straddles two cache lines."""
+    room = np.empty((length + 1) * _BLOCK, np.uint8)
+    skip = -room.__array_interface__["data"][0] % _BLOCK
+    return room[skip : skip + length * _BLOCK].reshape(length, _BLOCK)
+
+
+@vector_code
+def _blend_block(
+    source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
+) -> None:
+    zero = source.load((top, left), _BLOCK).like(0)
+    highs = [Variable(zero.view(INT32)) for _ in range(4)]
+    lows = [Variable(zero.view(INT32) + (1 << (WEIGHT_BITS - 1))) for _ in range(4)]
+    with pairs.times() as pair:
+        tap = pair * 2
+        upper, lower = (source.load((top + tap + i, left), _BLOCK) for i in range(2))
+        quarters = [wide.view(INT16) for half in upper.interleave(lower) for wide in half.interleave(zero)]
+        for part, totals in enumerate((highs, lows)):
+            weight = weights.load((row, part, tap), 2).view(INT32).shuffle([0] * 8).view(INT16)
+            for total, quarter in zip(totals, quarters, strict=True):
+                total.value += quarter.multiply_pairs(weight)
+    a, b, c, d = (
+        ((high.value << LOW_BITS) + low.value).signed_shift(WEIGHT_BITS)
+        for high, low in zip(highs, lows, strict=True)
+    )
+    out.store((row, left), a.narrow(b).narrow(c.narrow(d)))
+
+
+@subroutine
+def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    width = source.shape[1]
+    for row in range(len(first)):
+        for left in range(0, width, _BLOCK):
+            # Here and below, the last block overlaps the one before it.
+            _blend_block(
+                source, first[row], min(left, width - _BLOCK), weights, weights.shape[2] // 2, out, row
+            )
+
+
+@vector_code
+def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> None:
+    """32 rows of 16 bytes, as two squares side by side in the registers."""
+    rows = [source.load((top + i, left), 16).joined(source.load((top + i + 16, left), 16)) for i in range(16)]
+    for _ in range(4):
+        rows = [half for i in range(8) for half in rows[i].interleave(rows[i + 8])]
+    for i, row in enumerate(rows):
+        out.store((left + i, top), row)
+
+
+@subroutine
+def _transpose(source: np.ndarray, out: np.ndarray) -> None:
+    height, width = source.shape
+    for top in range(0, height, _BLOCK):
+        for left in range(0, width, 16):
+            _transpose_block(source, min(top, height - _BLOCK), min(left, width - 16), out)
+
+
+_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int16", 3))
+
+
+@kernel((*_INPUT, writes("uint8", 2)))
+def _vertical(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    _blend_rows(source, first, weights, out)
+
+
+@kernel((*_INPUT, *[writes("uint8", 2)] * 5))
+def _horizontal(
+    source: np.ndarray,
+    first: np.ndarray,
+    weights: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+    columns_before: np.ndarray,
+    columns_after: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`columns_before` and `columns_after` are the two strips again, with a row per column of pixels."""
+    for start in range(0, len(source), _BLOCK):
+        top = min(start, len(source) - _BLOCK)
+        _transpose(source[top : top + _BLOCK], before)
+        _blend_rows(columns_before, first, weights, columns_after)
+        _transpose(after, out[top : top + _BLOCK])

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from batchserver.imaging import Picture
-from batchserver.imaging.decode import EncodedImage
+from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
+from batchserver.imaging.kernels import load_kernels
 from batchserver.pipelines.base import Pipeline
 from batchserver.records import IMAGE_FIELDS, Record
 
@@ -15,16 +16,17 @@ class ImagePipeline(Pipeline):
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = False
     """Turn each image as its EXIF orientation asks."""
-    max_image_pixels: int = Field(default=100_000_000, gt=0)
+    max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""
 
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""
+        load_kernels()
 
     def picture(self, record: Record) -> Picture:
         """The record's image. Only its header is read here."""
-        data = record.first(*IMAGE_FIELDS)
-        return Picture.encoded(EncodedImage(data, self.exif_transpose, self.max_image_pixels))
+        image = EncodedImage(record.first(*IMAGE_FIELDS), self.exif_transpose, self.max_image_pixels)
+        return Picture.encoded(image, exact=self.fidelity == "exact")
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
         """The width and height that `picture` will have, from the index alone."""

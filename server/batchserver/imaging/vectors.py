@@ -1,0 +1,200 @@
+"""Explicit SIMD for kernels, where LLVM would not find it in a plain loop.
+
+A function marked `@vector_code` runs once, while its caller is compiled. It gets a `Memory` for each array
+and a `Value` for each number, and what it does with them becomes machine code; its own Python loops are
+unrolled. The code is portable LLVM IR, with the same results on every little-endian CPU. Two operations name
+their AVX2 instruction where there is one.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+FLOAT32 = ir.FloatType()
+
+
+def _size(element: Any) -> int:
+    return 32 if element == FLOAT32 else element.width
+
+
+def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        instruction = getattr(self.builder, for_floats if self.element == FLOAT32 else for_integers)
+        return self.derive(instruction(self.code, self.like(other).code))
+
+    return apply
+
+
+class Value:
+    """A number or a vector in a register. Integers wrap around, and `>>` shifts in zeros."""
+
+    def __init__(self, builder: Any, code: Any, avx2: bool) -> None:
+        self.builder, self.code, self.avx2 = builder, code, avx2
+        self.lanes: int = getattr(code.type, "count", 0)
+        self.element = code.type.element if self.lanes else code.type
+
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    signed_shift = _operator("ashr")
+
+    def derive(self, code: Any) -> "Value":
+        return Value(self.builder, code, self.avx2)
+
+    def like(self, other: "Value | float") -> "Value":
+        """`other`, repeated over this value's lanes if it is a single number."""
+        if not isinstance(other, Value):
+            return self.derive(ir.Constant(self.code.type, [other] * self.lanes if self.lanes else other))
+        return other if other.lanes == self.lanes else other.repeated(self.lanes)
+
+    def repeated(self, lanes: int) -> "Value":
+        single = self.builder.bitcast(self.code, ir.VectorType(self.element, 1))
+        return self.derive(single).shuffle([0] * lanes)
+
+    def shuffle(self, order: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The lanes at `order`, where those of `other` are numbered after this value's."""
+        mask = ir.Constant(ir.VectorType(INT32, len(order)), list(order))
+        return self.derive(self.builder.shuffle_vector(self.code, (other or self).code, mask))
+
+    def joined(self, other: "Value") -> "Value":
+        return self.shuffle(range(2 * self.lanes), other)
+
+    def view(self, element: Any) -> "Value":
+        """The same bits, as lanes of another type."""
+        lanes = self.lanes * _size(self.element) // _size(element)
+        return self.derive(self.builder.bitcast(self.code, ir.VectorType(element, lanes)))
+
+    def to_float(self) -> "Value":
+        """float32, from unsigned bytes or from signed wider integers."""
+        if self.element == FLOAT32:
+            return self
+        return self._convert("uitofp" if self.element == INT8 else "sitofp", FLOAT32)
+
+    def sqrt(self) -> "Value":
+        return self._call(f"llvm.sqrt.v{self.lanes}f32", self.code.type)
+
+    def polynomial(self, coefficients: Sequence[float]) -> "Value":
+        """`coefficients[0] + coefficients[1] * self + ...`"""
+        total = self.like(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total * self + coefficient
+        return total
+
+    def interleave(self, other: "Value") -> tuple["Value", "Value"]:
+        """Alternate lanes of the two, from the low and from the high half of each group of 16 bytes."""
+        group = 128 // _size(self.element)
+        low = [
+            start + lane + side
+            for start in range(0, self.lanes, group)
+            for lane in range(group // 2)
+            for side in (0, self.lanes)
+        ]
+        return self.shuffle(low, other), self.shuffle([lane + group // 2 for lane in low], other)
+
+    def multiply_pairs(self, other: "Value") -> "Value":
+        """From 16 int16 lanes each, the 8 int32 sums of neighbouring products."""
+        if self.avx2:
+            return self._call("llvm.x86.avx2.pmadd.wd", ir.VectorType(INT32, 8), other)
+        products = self._convert("sext", INT32) * other._convert("sext", INT32)
+        return products.shuffle(range(0, 16, 2)) + products.shuffle(range(1, 16, 2))
+
+    def narrow(self, other: "Value") -> "Value":
+        """Undo a widening by `interleave` of 32 bytes, with saturation: int32 to int16, or that to uint8."""
+        name, element, low, high = (
+            ("packssdw", INT16, -32768, 32767) if self.element == INT32 else ("packuswb", INT8, 0, 255)
+        )
+        if self.avx2:
+            return self._call(f"llvm.x86.avx2.{name}", ir.VectorType(element, 2 * self.lanes), other)
+        both = self.joined(other)
+        for extreme, bound in (("smax", low), ("smin", high)):
+            name = f"llvm.{extreme}.v{both.lanes}i{_size(both.element)}"
+            both = both._call(name, both.code.type, both.like(bound))
+        half = self.lanes // 2
+        order = [quarter * half + lane for quarter in (0, 2, 1, 3) for lane in range(half)]
+        return both._convert("trunc", element).shuffle(order)
+
+    @contextlib.contextmanager
+    def times(self) -> Iterator["Value"]:
+        """A loop at run time, which gives its counter. `Variable`s carry values from round to round."""
+        with cgutils.for_range(self.builder, self.code) as loop:
+            yield self.derive(loop.index)
+
+    def _convert(self, instruction: str, element: Any) -> "Value":
+        return self.derive(getattr(self.builder, instruction)(self.code, ir.VectorType(element, self.lanes)))
+
+    def _call(self, name: str, result: Any, *others: "Value") -> "Value":
+        arguments = [value.code for value in (self, *others)]
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.derive(self.builder.call(function, arguments))
+
+
+class Variable:
+    def __init__(self, initial: Value) -> None:
+        self._initial = initial
+        self._slot = cgutils.alloca_once_value(initial.builder, initial.code)
+
+    @property
+    def value(self) -> Value:
+        return self._initial.derive(self._initial.builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        value.builder.store(value.code, self._slot)
+
+
+class Memory:
+    """An array whose last axis is dense. Accesses run along that axis, unaligned and unchecked."""
+
+    def __init__(self, builder: Any, array: Any, avx2: bool) -> None:
+        self._builder, self._data = builder, array.data
+        strides = cgutils.unpack_tuple(builder, array.strides)
+        self._strides = [Value(builder, stride, avx2) for stride in strides]
+        self._strides[-1] = self._strides[-1].like(_size(self._data.type.pointee) // 8)
+
+    def load(self, index: Sequence[Value | int], lanes: int) -> Value:
+        return self._strides[0].derive(self._builder.load(self._pointer(index, lanes), align=1))
+
+    def store(self, index: Sequence[Value | int], value: Value) -> None:
+        self._builder.store(value.code, self._pointer(index, value.lanes), align=1)
+
+    def _pointer(self, index: Sequence[Value | int], lanes: int) -> Any:
+        address = self._builder.bitcast(self._data, INT8.as_pointer())
+        for stride, position in zip(self._strides, index, strict=True):
+            address = self._builder.gep(address, [(stride * position).code])
+        return self._builder.bitcast(address, ir.VectorType(self._data.type.pointee, lanes).as_pointer())
+
+
+def vector_code(function: Callable[..., None]) -> Any:
+    """Make `function` callable from kernels. Its arguments are arrays, int64 and float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
+        function(
+            *(
+                Memory(builder, context.make_array(kind)(context, builder, code), avx2)
+                if isinstance(kind, types.Array)
+                else Value(builder, code, avx2)
+                for kind, code in zip(
+                    signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True
+                )
+            )
+        )
+        return context.get_dummy_value()
+
+    def declare(typing_context: Any, *arguments: Any) -> Any:
+        return types.none(types.StarArgTuple.from_types(arguments)), generate
+
+    return intrinsic(declare)
