@@ -53,7 +53,7 @@ def load_pickle(data: bytes, trust: bool = False) -> Any:
         return _load_anything(data)
     except _Refused as refused:
         raise BadRecord(
-            f"its pickle holds {str(refused):.200}, but only arrays, tensors and plain containers are "
+            f"its pickle holds {refused!s:.200}, but only arrays, tensors and plain containers are "
             "loaded; set `trust_pickles: true` if you trust whoever wrote the data"
         ) from None
     except Exception as error:  # damaged pickles raise nearly every type

@@ -2,11 +2,34 @@
 
 import re
 from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from batchserver.storage.base import Store
 from batchserver.storage.local import LocalStore
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+
+
+def _options_as_text(options: Any) -> dict[str, str]:
+    """Validated here because pydantic's own messages quote the value, which may be a secret."""
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise ValueError("must be a mapping, such as {endpoint: https://s3.example.com, region: eu-west-1}")
+    for key, value in options.items():
+        if not isinstance(value, str | int | float | None):
+            raise ValueError(f"{key} must be one value; write all options at one level")
+    return {
+        str(key): str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in options.items()
+        if value not in (None, "")
+    }
+
+
+StorageOptions = Annotated[dict[str, str], BeforeValidator(_options_as_text), Field(repr=False)]
+"""The type of a `storage_options` key: takes YAML's booleans and numbers, and is never shown."""
 
 
 def is_remote(location: str) -> bool:
@@ -16,4 +39,8 @@ def is_remote(location: str) -> bool:
 
 def open_store(root: str, options: Mapping[str, str] | None = None) -> Store:
     """The folder at a path or URL. `options` set up object storage, and are ignored for a path."""
-    return LocalStore(root)
+    if not is_remote(root):
+        return LocalStore(root)
+    from batchserver.storage.remote import RemoteStore
+
+    return RemoteStore(root, options or {})

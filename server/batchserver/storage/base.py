@@ -1,7 +1,7 @@
 """The interface to a folder, on a file system or in object storage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -32,6 +32,9 @@ class Store(ABC):
     its span says, raises `SourceChanged`.
     """
 
+    can_list: bool = True
+    """False for a web server."""
+
     @abstractmethod
     def url(self, name: str) -> str:
         """The file's full name, for messages. Never holds credentials."""
@@ -45,8 +48,13 @@ class Store(ABC):
         """None if there is no such file."""
 
     @abstractmethod
-    def list(self, folder: str = "", recursive: bool = False) -> Iterator[FileInfo]:
-        """The files in `folder`, in no particular order, named from the root. Empty if it is missing."""
+    def list(
+        self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
+    ) -> Iterator[FileInfo]:
+        """The files in `folder`, in no particular order, named from the root. Empty if it is missing.
+
+        `keep` selects by that name, which spares a file system the `stat` of every other file.
+        """
 
     @abstractmethod
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:

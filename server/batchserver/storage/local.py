@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
-from batchserver.errors import ReadError
+from batchserver.errors import ReadError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import missing_file, resized_file
 
@@ -41,29 +41,32 @@ class LocalStore(Store):
         return self.url(name)
 
     def stat(self, name: str) -> FileInfo | None:
-        def attempt() -> FileInfo | None:
-            try:
-                status = os.stat(self.url(name))
-            except _MISSING:
-                return None
-            return _describe(name, status) if stat.S_ISREG(status.st_mode) else None
+        return self._describe(name, partial(os.stat, self.url(name)))
 
-        return self._retrying(name, attempt)
+    def _describe(self, name: str, get_status: Callable[[], os.stat_result]) -> FileInfo | None:
+        try:
+            status = self._retrying(name, get_status)
+        except SourceChanged:
+            return None
+        return (
+            FileInfo(name, status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
+        )
 
-    def list(self, folder: str = "", recursive: bool = False) -> Iterator[FileInfo]:
-        return self._walk(folder.rstrip("/"), recursive, frozenset())
-
-    def _walk(self, folder: str, recursive: bool, above: frozenset[str]) -> Iterator[FileInfo]:
-        real = os.path.realpath(self.url(folder))
-        if real in above:  # a link back to a parent
-            return
-        for entry in self._retrying(folder, partial(_entries, real)):
-            name = f"{folder}/{entry.name}" if folder else entry.name
-            if entry.is_dir():
-                if recursive:
-                    yield from self._walk(name, recursive, above | {real})
-            elif info := self.stat(name):
-                yield info
+    def list(
+        self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
+    ) -> Iterator[FileInfo]:
+        pending = [(folder.rstrip("/"), frozenset[str]())]
+        while pending:
+            folder, above = pending.pop()
+            real = os.path.realpath(self.url(folder))
+            if real in above:  # a link back to a parent
+                continue
+            for entry in self._retrying(folder, partial(_entries, real)):
+                name = f"{folder}/{entry.name}" if folder else entry.name
+                if recursive and entry.is_dir():
+                    pending.append((name, above | {real}))
+                elif (keep is None or keep(name)) and (info := self._describe(name, entry.stat)):
+                    yield info
 
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
         return [
@@ -132,10 +135,6 @@ class LocalStore(Store):
                         "check its permissions and its mount"
                     ) from error
                 time.sleep(pause)
-
-
-def _describe(name: str, status: os.stat_result) -> FileInfo:
-    return FileInfo(name, status.st_size, str(status.st_mtime_ns))
 
 
 def _entries(path: str) -> list[os.DirEntry[str]]:
