@@ -66,6 +66,10 @@ class Picture:
         pixels = self._render(Box(0, 0, self.width, self.height))
         return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
+    def settled(self) -> "Picture":
+        """Still lazy, but otherwise `Picture.of(self.pixels())`: later steps cannot change the decoding."""
+        return Picture(self.width, self.height, self._render)
+
     def resized(self, width: int, height: int, filter: Filter) -> "Picture":
         check_size(width, height, self._max_pixels, "would be resized to")
         reduction = self._reduction(width, height) if filter != "box" else 1

@@ -1,5 +1,7 @@
 """What pipelines that read images have in common."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import Field
@@ -11,6 +13,19 @@ from batchserver.pipelines.base import Pipeline
 from batchserver.records import IMAGE_FIELDS, Record
 
 
+def _settling(prepare: Callable[[Any, Record], Any]) -> Callable[[Any, Record], Any]:
+    """Give `sample` pictures that behave the same whether or not they have been through the cache."""
+
+    @functools.wraps(prepare)
+    def settled(self: Any, record: Record) -> Any:
+        prepared = prepare(self, record)
+        if isinstance(prepared, dict):
+            prepared.update({k: v.settled() for k, v in prepared.items() if isinstance(v, Picture)})
+        return prepared
+
+    return settled
+
+
 class ImagePipeline(Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
@@ -18,6 +33,11 @@ class ImagePipeline(Pipeline):
     """Turn each image as its EXIF orientation asks."""
     max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "prepare" in vars(cls):
+            cls.prepare = _settling(cls.prepare)  # type: ignore[method-assign,assignment]
 
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""
