@@ -1,6 +1,6 @@
 """How a source differs from its stored snapshot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from batchserver.index.files import IndexFiles, canonical_json
 from batchserver.index.manifest import Manifest
@@ -43,7 +43,7 @@ def differences(
         yield moved[0] + (f"; {len(moved) - 1} more parts moved" if len(moved) > 1 else "")
 
 
-def _record_differences(old: dict[str, object], scanner: Scanner, part: Part) -> Iterator[str]:
+def _record_differences(old: Mapping[str, object], scanner: Scanner, part: Part) -> Iterator[str]:
     records = scanner.selected(part, lambda reason, culprit: None, set())
     new = {name: (bucket, locator) for bucket, name, locator in records}
     for name, record in new.items():

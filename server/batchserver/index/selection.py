@@ -47,7 +47,7 @@ class Selection:
         self._selector = selector
         self.key = digest_of(
             {
-                "needs": dataclasses.asdict(self.needs),
+                "needs": [type(needs).__qualname__, dataclasses.asdict(self.needs)],
                 "selector": selector.selection_identity(),
                 "where": [(c.path, c.comparison, c.values) for c in self._conditions],
                 "exclude": sorted(self.exclusions),
