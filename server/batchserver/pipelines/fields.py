@@ -1,0 +1,78 @@
+"""The values that a record's fields hold. Whatever cannot be read is a bad record."""
+
+import io
+import re
+import sys
+import tokenize
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchserver.errors import BadRecord
+from batchserver.pickles import load_pickle
+from batchserver.records import Record
+from batchserver.text_files import decode_text
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def read_text(record: Record, field: str) -> str:
+    try:
+        return decode_text(record.first(field))
+    except ValueError as error:
+        raise BadRecord(f"its {field} field: {error}") from None
+
+
+def read_integer(record: Record, field: str) -> int:
+    text = read_text(record, field).strip()
+    if not _INTEGER.fullmatch(text):
+        raise BadRecord(f"its {field} field is {text!r:.40}, not a whole number such as 17")
+    return int(text)
+
+
+def read_decimal(record: Record, field: str) -> float:
+    text = read_text(record, field).strip()
+    if not _DECIMAL.fullmatch(text) or abs(float(text)) > _LARGEST_FLOAT32:
+        raise BadRecord(f"its {field} field is {text!r:.40}, not a number such as 5.25")
+    return float(text)
+
+
+def read_npy(record: Record, field: str) -> np.ndarray:
+    try:
+        array = np.load(io.BytesIO(record.first(field)), allow_pickle=False)
+    except (
+        ValueError,
+        TypeError,
+        EOFError,
+        MemoryError,
+        OverflowError,
+        SyntaxError,
+        tokenize.TokenError,
+    ) as e:
+        raise BadRecord(f"its {field} field is not a readable .npy file: {e}") from None
+    if array.dtype.kind not in "biuf":
+        raise BadRecord(f"its {field} field holds {array.dtype}, not numbers")
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+def read_pickled_dict(record: Record, field: str, trust: bool) -> dict[Any, Any]:
+    entries = load_pickle(record.first(field), trust=trust)
+    if not isinstance(entries, Mapping):
+        raise BadRecord(f"its {field} field holds a {type(entries).__name__}, not a dict")
+    return dict(entries)
+
+
+def array_entry(entries: Mapping[Any, Any], name: str) -> Any:
+    """An entry of a pickled dict that must be an array of numbers or a tensor."""
+    if name not in entries:
+        raise BadRecord(f"its pickled dict has no {name!r}, only {list(entries)!r:.200}")
+    value = entries[name]
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return value.detach()
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        raise BadRecord(f"its {name!r} is a {type(value).__name__}, not an array of numbers or a tensor")
+    return value
