@@ -27,9 +27,9 @@ def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
     state = np.ones((4, _GENERATORS), np.uint64)
     state[0], state[1], state[2] = draws.bits(), draws.bits(), range(_GENERATORS)
-    out = np.empty(-(-count // _BLOCK) * _BLOCK, np.float32)
+    out = np.empty((-(-count // _BLOCK), 2, _GENERATORS), np.float32)
     _fill(state, out)
-    return out[:count].reshape(shape)
+    return out.reshape(-1)[:count].reshape(shape)
 
 
 def _next_bits(state: Memory) -> Value:
@@ -55,22 +55,41 @@ def _skip(state: Memory) -> None:
 
 
 @vector_code
-def _draw_block(state: Memory, out: Memory, start: Value) -> None:
-    """Of each 64 bits, 39 make the radius, 24 an angle on the right half of the circle, and 1 the side."""
+def _draw(state: Memory, out: Memory, block: Value) -> None:
+    """Of each 64 bits, 39 make a uniform value for the radius, and 25 are kept for the direction."""
     halves = _next_bits(state).view(INT32)
     low, high = (halves.shuffle(range(half, _BLOCK, 2)) for half in range(2))
     uniform = (high >> 1).to_float() * 2.0**-31 + ((low & 255).to_float() + 0.5) * 2.0**-39
-    radius = (_log(uniform) * -2.0).sqrt()
-    angle = (low.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
+    out.store((block, 0, 0), uniform)
+    out.store((block, 1, 0), ((low & -256) | (high & 1)).view(FLOAT32))
+
+
+@vector_code
+def _to_radius(out: Memory, block: Value) -> None:
+    out.store((block, 0, 0), (_log(out.load((block, 0, 0), _GENERATORS)) * -2.0).sqrt())
+
+
+@vector_code
+def _to_normal(out: Memory, block: Value) -> None:
+    """24 bits give an angle on the right half of the circle, and one mirrors it."""
+    radius, direction = out.load((block, 0, 0), _GENERATORS), out.load((block, 1, 0), _GENERATORS).view(INT32)
+    angle = (direction.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
     square = angle * angle
-    cosine = (square.polynomial(_COSINE).view(INT32) ^ (high << 31)).view(FLOAT32)
-    out.store((start,), radius * cosine)
-    out.store((start + _GENERATORS,), radius * (angle * square.polynomial(_SINE)))
+    cosine = (square.polynomial(_COSINE).view(INT32) ^ (direction << 31)).view(FLOAT32)
+    out.store((block, 0, 0), radius * cosine)
+    out.store((block, 1, 0), radius * angle * square.polynomial(_SINE))
 
 
-@kernel((writes("uint64", 2), writes("float32", 1)))
+@kernel((writes("uint64", 2), writes("float32", 3)))
 def _fill(state: np.ndarray, out: np.ndarray) -> None:
     for _ in range(_WARM_UP):
         _skip(state)
-    for start in range(0, len(out), _BLOCK):
-        _draw_block(state, out, start)
+    # Three short loops over what fits the CPU's nearest cache overlap their rounds better than one long one.
+    for start in range(0, len(out), 128):
+        end = min(start + 128, len(out))
+        for block in range(start, end):
+            _draw(state, out, block)
+        for block in range(start, end):
+            _to_radius(out, block)
+        for block in range(start, end):
+            _to_normal(out, block)

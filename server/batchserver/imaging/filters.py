@@ -25,13 +25,13 @@ class Taps(NamedTuple):
     first: np.ndarray
     """int64 `[outputs]`: the first input that each one reads, counted from `start`."""
     weights: np.ndarray
-    """int16 `[outputs, 2, taps]`: the high and the low bits of each weight, as SIMD multiplies 16 bits.
+    """int16 `[outputs, parts, taps]`: each weight's high bits and, if exact, its low bits. SIMD multiplies 16.
 
     `taps` is even, so it is one more than `length` when each output reads all of an odd number of inputs.
     """
 
 
-def taps(filter: Filter, extent: float, size: int, start: int, count: int) -> Taps:
+def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact: bool) -> Taps:
     """For outputs `start .. start + count - 1` of a resize from `extent` pixels to `size`.
 
     `extent` is fractional when the last pixel of a JPEG decoded at reduced size is only partly image.
@@ -42,7 +42,7 @@ def taps(filter: Filter, extent: float, size: int, start: int, count: int) -> Ta
     first, last = np.empty((2, count), np.int64)
     widest = _windows(inputs, scale, reach, start, first, last)
     width = widest + widest % 2
-    weights = np.empty((count, 2, width), np.int16)
+    weights = np.empty((count, 2 if exact else 1, width), np.int16)
     _weigh(inputs, scale, reach, start, first, last, np.empty(count * width), weights)
     lowest = int(first[0])
     return Taps(lowest, min(int(first[-1]) + width, inputs) - lowest, first - lowest, weights)
@@ -97,7 +97,7 @@ def _weigh(
     values: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    count, _, width = weights.shape
+    count, parts, width = weights.shape
     shrink = 1.0 / max(scale, 1.0)
     for i in range(count):
         centre = (start + i + 0.5) * scale
@@ -115,8 +115,14 @@ def _weigh(
         for tap in range(width):
             total += values[np.uint64(i * width + tap)]
         total = total if total != 0 else 1.0
+        carried = 0
         for tap in range(width):
-            exact = values[np.uint64(i * width + tap)] / total * (1 << WEIGHT_BITS)
-            weight = np.int32(exact + math.copysign(0.5, exact))
-            weights[i, 0, tap] = weight >> LOW_BITS
-            weights[i, 1, tap] = weight & ((1 << LOW_BITS) - 1)
+            share = values[np.uint64(i * width + tap)] / total * (1 << WEIGHT_BITS)
+            weight = int(share + math.copysign(0.5, share))
+            if parts == 2:
+                weights[i, 0, tap], weights[i, 1, tap] = weight >> LOW_BITS, weight % (1 << LOW_BITS)
+            else:
+                # What rounding takes from one weight goes to the next, so that flat areas keep their level.
+                high = (weight + carried + (1 << (LOW_BITS - 1))) >> LOW_BITS
+                carried += weight - (high << LOW_BITS)
+                weights[i, 0, tap] = high

@@ -42,6 +42,7 @@ class Picture:
     _render: Callable[[Box], np.ndarray]
     """Gives a box of the image: a new array, or a read-only view."""
     _max_pixels: int = MAX_PIXELS
+    _exact: bool = True
     _reducible: EncodedImage | None = None
     """The file, if this picture is all of it and may be decoded at reduced size."""
 
@@ -59,7 +60,7 @@ class Picture:
         def render(box: Box) -> np.ndarray:
             return box.cut(image.decode()[0])
 
-        return cls(image.width, image.height, render, image.max_pixels, None if exact else image)
+        return cls(image.width, image.height, render, image.max_pixels, exact, None if exact else image)
 
     def pixels(self) -> np.ndarray:
         """uint8 `[height, width, 3]`, C-contiguous and the caller's to change. May raise `BadRecord`."""
@@ -67,7 +68,7 @@ class Picture:
         return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
     def settled(self) -> "Picture":
-        """Still lazy, but otherwise `Picture.of(self.pixels())`: later steps cannot change the decoding."""
+        """Still lazy, but otherwise `Picture.of(self.pixels())`: later steps are exact and start from those."""
         return Picture(self.width, self.height, self._render)
 
     def resized(self, width: int, height: int, filter: Filter) -> "Picture":
@@ -79,9 +80,10 @@ class Picture:
             if self._reducible and reduction > 1:
                 pixels, factor = self._reducible.decode(reduction)
                 source = Picture.of(pixels)._render
-            return _resize(source, (self.width / factor, self.height / factor), (width, height), filter, box)
+            extent = (self.width / factor, self.height / factor)
+            return _resize(source, extent, (width, height), filter, box, self._exact)
 
-        return Picture(width, height, render, self._max_pixels)
+        return self._then(width, height, render)
 
     def resized_shorter(self, side: int, filter: Filter) -> "Picture":
         """The shorter side becomes `side`; the longer is rounded down, as torchvision does."""
@@ -116,7 +118,7 @@ class Picture:
                 self._render(Box(0, 0, 1, 1))  # a bad file is bad here too
             return padded
 
-        return Picture(width, height, render, self._max_pixels)
+        return self._then(width, height, render)
 
     def centre_cropped(self, width: int, height: int) -> "Picture":
         """As torchvision does it: black padding if need be, the odd pixel going right or below."""
@@ -138,7 +140,10 @@ class Picture:
         def render(box: Box) -> np.ndarray:
             return mirror(self._render(box._replace(left=self.width - box.left - box.width)))
 
-        return Picture(self.width, self.height, render, self._max_pixels)
+        return self._then(self.width, self.height, render)
+
+    def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
+        return Picture(width, height, render, self._max_pixels, self._exact)
 
     def _reduction(self, width: int, height: int) -> int:
         if min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
@@ -153,15 +158,16 @@ def _resize(
     size: tuple[int, int],
     filter: Filter,
     box: Box,
+    exact: bool,
 ) -> np.ndarray:
     passes = []
     needed = box
     if extent[0] != size[0]:
-        across = taps(filter, extent[0], size[0], box.left, box.width)
+        across = taps(filter, extent[0], size[0], box.left, box.width, exact)
         needed = needed._replace(left=across.start, width=across.length)
         passes.append((resample_width, across))
     if extent[1] != size[1]:
-        down = taps(filter, extent[1], size[1], box.top, box.height)
+        down = taps(filter, extent[1], size[1], box.top, box.height, exact)
         needed = needed._replace(top=down.start, height=down.length)
         passes.append((resample_height, down))
     # Pixels are rounded between the passes, so their order shows. This is Pillow 13's rule for it.

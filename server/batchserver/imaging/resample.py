@@ -4,6 +4,8 @@ The vertical pass adds up whole rows, which suits SIMD. The horizontal pass tran
 small enough to stay in the CPU's cache, does the same to it, and transposes the result back.
 """
 
+from typing import Any
+
 import numpy as np
 
 from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
@@ -38,37 +40,46 @@ def _strip(length: int) -> np.ndarray:
     return room[skip : skip + length * _BLOCK].reshape(length, _BLOCK)
 
 
-@vector_code
-def _blend_block(
-    source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
-) -> None:
-    zero = source.load((top, left), _BLOCK).like(0)
-    highs = [Variable(zero.view(INT32)) for _ in range(4)]
-    lows = [Variable(zero.view(INT32) + (1 << (WEIGHT_BITS - 1))) for _ in range(4)]
-    with pairs.times() as pair:
-        tap = pair * 2
-        upper, lower = (source.load((top + tap + i, left), _BLOCK) for i in range(2))
-        quarters = [wide.view(INT16) for half in upper.interleave(lower) for wide in half.interleave(zero)]
-        for part, totals in enumerate((highs, lows)):
-            weight = weights.load((row, part, tap), 2).view(INT32).shuffle([0] * 8).view(INT16)
-            for total, quarter in zip(totals, quarters, strict=True):
-                total.value += quarter.multiply_pairs(weight)
-    a, b, c, d = (
-        ((high.value << LOW_BITS) + low.value).signed_shift(WEIGHT_BITS)
-        for high, low in zip(highs, lows, strict=True)
-    )
-    out.store((row, left), a.narrow(b).narrow(c.narrow(d)))
+def _block_blender(parts: int) -> Any:
+    @vector_code
+    def blend(
+        source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
+    ) -> None:
+        zero = source.load((top, left), _BLOCK).like(0)
+        half = 1 << (WEIGHT_BITS - LOW_BITS - 1)
+        totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in (half, 0)[:parts]]
+        with pairs.times() as pair:
+            upper, lower = (source.load((top + pair * 2 + i, left), _BLOCK) for i in range(2))
+            quarters = [
+                wide.view(INT16) for both in upper.interleave(lower) for wide in both.interleave(zero)
+            ]
+            for part in range(parts):
+                weight = weights.load((row, part, pair * 2), 2).view(INT32).shuffle([0] * 8).view(INT16)
+                for total, quarter in zip(totals[part], quarters, strict=True):
+                    total.value += quarter.multiply_pairs(weight)
+        if parts == 2:
+            for high, low in zip(*totals, strict=True):
+                high.value += low.value >> LOW_BITS
+        a, b, c, d = (total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0])
+        out.store((row, left), a.narrow(b).narrow(c.narrow(d)))
+
+    return blend
+
+
+_blend_fast, _blend_exact = _block_blender(1), _block_blender(2)
 
 
 @subroutine
 def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    width = source.shape[1]
+    width, pairs = source.shape[1], weights.shape[2] // 2
     for row in range(len(first)):
-        for left in range(0, width, _BLOCK):
-            # Here and below, the last block overlaps the one before it.
-            _blend_block(
-                source, first[row], min(left, width - _BLOCK), weights, weights.shape[2] // 2, out, row
-            )
+        top = first[row]
+        for start in range(0, width, _BLOCK):
+            left = min(start, width - _BLOCK)  # here and below, the last block overlaps the one before it
+            if weights.shape[1] == 2:
+                _blend_exact(source, top, left, weights, pairs, out, row)
+            else:
+                _blend_fast(source, top, left, weights, pairs, out, row)
 
 
 @vector_code

@@ -141,6 +141,12 @@ class Value:
         return self.derive(self.builder.call(function, arguments))
 
 
+def concatenate(values: Sequence[Value]) -> Value:
+    """Join 1, 2, 4, ... vectors of one type."""
+    half = len(values) // 2
+    return concatenate(values[:half]).joined(concatenate(values[half:])) if half else values[0]
+
+
 class Variable:
     def __init__(self, initial: Value) -> None:
         self._initial = initial

@@ -12,7 +12,7 @@ from numba import types
 
 from batchserver.imaging.kernels import kernel, reads, writes
 from batchserver.imaging.layout import split_channels
-from batchserver.imaging.vectors import Memory, Value, vector_code
+from batchserver.imaging.vectors import Memory, Value, concatenate, vector_code
 from batchserver.pipelines.pyramid_schedule import Schedule
 
 
@@ -68,18 +68,36 @@ def _summed_in_fours(planes: np.ndarray) -> np.ndarray:
 _PLANES = (reads("uint8", 3), reads("float32", 3))
 
 
+def _adder(lanes: int) -> Any:
+    @vector_code
+    def add(planes: Memory, sums: Memory, channel: Value, y: Value, x: Value) -> None:
+        upper, lower = (planes.load((channel, y * 2 + i, x * 2), 2 * lanes).to_float() for i in range(2))
+        left, right = ((upper + lower).shuffle(range(side, 2 * lanes, 2)) for side in range(2))
+        sums.store((channel, y, x), left + right)
+
+    return add
+
+
+_add_eights, _add_single = _adder(8), _adder(1)
+
+
 @kernel(*[(planes, writes("float32", 3)) for planes in _PLANES])
 def _sum_fours(planes: np.ndarray, sums: np.ndarray) -> None:
+    _, height, width = sums.shape
     for channel in range(3):
-        for y in range(sums.shape[1]):
-            for x in range(sums.shape[2]):
-                left = np.float32(planes[channel, 2 * y, 2 * x]) + planes[channel, 2 * y + 1, 2 * x]
-                right = np.float32(planes[channel, 2 * y, 2 * x + 1]) + planes[channel, 2 * y + 1, 2 * x + 1]
-                sums[channel, y, x] = left + right
+        for y in range(height):
+            for x in range(width // 8):
+                _add_eights(planes, sums, channel, y, 8 * x)
+            for x in range(width - width % 8, width):
+                _add_single(planes, sums, channel, y, x)
 
 
-def _line_blender(lanes: int) -> Any:
-    """Code for `lanes` neighbouring pixels of a patch, at the same place in each of a row's `grid` tokens."""
+def _square(planes: Memory, channel: Value, y: Value, x: Value, side: int) -> Value:
+    return concatenate([planes.load((channel, y + line, x), side) for line in range(side)]).to_float()
+
+
+def _tile_blender(side: int) -> Any:
+    """Code for a square of pixels of one channel, which becomes `side` runs of a token's entries."""
 
     @vector_code
     def blend(
@@ -89,28 +107,31 @@ def _line_blender(lanes: int) -> Any:
         factors: Memory,
         inputs: Memory,
         targets: Memory,
-        channel: Value,
-        y: Value,
-        first_x: Value,
         patch_size: Value,
-        first_token: Value,
         grid: Value,
-        entry: Value,
+        row: Value,
+        channel: Value,
+        top: Value,
+        left: Value,
     ) -> None:
-        spread = [[factors.load((row, i), 1).shuffle([0] * lanes) for i in range(4)] for row in range(2)]
+        spread = [[factors.load((out, i), 1).shuffle([0] * side**2) for i in range(4)] for out in range(2)]
+        half = (side + 1) // 2
+        doubling = [y // 2 * half + x // 2 for y in range(side) for x in range(side)]
+        entries = [(channel * patch_size + top + line) * patch_size + left for line in range(side)]
         with grid.times() as column:
-            x, place = first_x + column * patch_size, (first_token + column, entry)
-            sharp = fine.load((channel, y, x), lanes).to_float()
-            blurred = coarse.load((channel, y >> 1, x >> 1), (lanes + 1) // 2)
-            blurred = blurred.shuffle([lane // 2 for lane in range(lanes)])
-            normal = noise.load(place, lanes)
+            y, x, token = row * patch_size + top, column * patch_size + left, row * grid + column
+            sharp = _square(fine, channel, y, x, side)
+            blurred = _square(coarse, channel, y >> 1, x >> 1, half).shuffle(doubling)
+            normal = concatenate([noise.load((token, entry), side) for entry in entries])
             for out, (of_fine, of_coarse, of_noise, constant) in zip((inputs, targets), spread, strict=True):
-                out.store(place, (sharp * of_fine + blurred * of_coarse + constant) + normal * of_noise)
+                values = (sharp * of_fine + constant) + (blurred * of_coarse + normal * of_noise)
+                for line, entry in enumerate(entries):
+                    out.store((token, entry), values.shuffle(range(line * side, (line + 1) * side)))
 
     return blend
 
 
-_blend_fours, _blend_singles = _line_blender(4), _line_blender(1)
+_blend_1, _blend_2, _blend_4 = (_tile_blender(side) for side in (1, 2, 4))
 _REST = (reads("float32", 3), *[reads("float32", 2)] * 2, types.int64, *[writes("float32", 2)] * 2)
 
 
@@ -125,15 +146,15 @@ def _blend(
     targets: np.ndarray,
 ) -> None:
     grid = fine.shape[1] // patch_size
-    lanes = 4 if patch_size % 4 == 0 else 1
+    side = 4 if patch_size % 4 == 0 else 2 if patch_size % 2 == 0 else 1
+    same = (fine, coarse, noise, factors, inputs, targets, patch_size, grid)
     for row in range(grid):
         for channel in range(3):
-            for line in range(patch_size):
-                y = row * patch_size + line
-                for x in range(0, patch_size, lanes):
-                    entry = (channel * patch_size + line) * patch_size + x
-                    arrays = (fine, coarse, noise, factors, inputs, targets)
-                    if lanes == 4:
-                        _blend_fours(*arrays, channel, y, x, patch_size, row * grid, grid, entry)
+            for top in range(0, patch_size, side):
+                for left in range(0, patch_size, side):
+                    if side == 4:
+                        _blend_4(*same, row, channel, top, left)
+                    elif side == 2:
+                        _blend_2(*same, row, channel, top, left)
                     else:
-                        _blend_singles(*arrays, channel, y, x, patch_size, row * grid, grid, entry)
+                        _blend_1(*same, row, channel, top, left)
