@@ -22,11 +22,11 @@ def detect_encoding(data: bytes) -> tuple[str, int]:
             return encoding, len(mark)
     head = data[:SNIFFED_BYTES]
     if 0 in head:
-        if len(head) % 4 == 0:
-            if not any(head[2::4] + head[3::4]) and any(head):
-                return "utf-32-le", 0
-            if not any(head[0::4] + head[1::4]) and any(head):
-                return "utf-32-be", 0
+        if len(head) % 4 == 0 and any(head):
+            # In UTF-32 the highest byte is always zero, and the next is a plane, nearly always the first.
+            for encoding, highest, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
+                if not any(head[highest::4]) and 8 * head[plane::4].count(0) >= len(head):
+                    return encoding, 0
         # Without a mark, UTF-16 is certain only if most of its high bytes are zero and hardly a low one.
         even, odd, units = head[0::2].count(0), head[1::2].count(0), len(head) // 2
         if 2 * max(even, odd) >= units and 8 * min(even, odd) < max(even, odd):

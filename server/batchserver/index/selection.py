@@ -1,6 +1,7 @@
 """Which records enter the index, and in which bucket."""
 
 import dataclasses
+import logging
 import operator
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -13,6 +14,8 @@ from batchserver.sources.base import Found, Source
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.named_files import read_named_file
 from batchserver.text_files import text_lines
+
+logger = logging.getLogger(__name__)
 
 
 class Selector(Protocol):
@@ -29,7 +32,10 @@ def _exclusions(source: Source, index_options: Mapping[str, str] | None) -> froz
     if source.exclude_file:
         options = getattr(source, "storage_options", None) or index_options
         data = read_named_file(source.exclude_file, "exclude_file", options)
-        for line in text_lines(data, source.exclude_file):
+        lines = text_lines(data, source.exclude_file)
+        if not any(map(str.strip, lines)):
+            logger.warning("%s is empty, so it excludes nothing", source.exclude_file)
+        for line in lines:
             # A spreadsheet pads and quotes its cells.
             entry = line.strip().rstrip(",;").strip()
             entries.add(entry[1:-1] if len(entry) > 1 and entry[0] == entry[-1] == '"' else entry)
@@ -47,7 +53,8 @@ class Selection:
         self._selector = selector
         self.key = digest_of(
             {
-                "needs": [type(needs).__qualname__, dataclasses.asdict(self.needs)],
+                "kind": type(needs).__qualname__,
+                "needs": {name: need for name, need in vars(self.needs).items() if need},
                 "selector": selector.selection_identity(),
                 "where": [(c.path, c.comparison, c.values) for c in self._conditions],
                 "exclude": sorted(self.exclusions),

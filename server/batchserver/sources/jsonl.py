@@ -83,6 +83,11 @@ class JsonLines(Source):
                     text = _as_utf8(line, encoding)
                     if not text:
                         continue
+                    if number == 1 and text in (b"[", b"{", b"[{"):
+                        raise ConfigError(
+                            f"{self._store.url(part.name)} is one JSON document; write a record on each "
+                            "line, as `jq -c '.[]'` does"
+                        )
                     value = from_json(text)
                 except ValueError as error:
                     report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")

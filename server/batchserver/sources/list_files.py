@@ -69,11 +69,15 @@ def listed_files(lines: Sequence[str], file: str, report: Report) -> Iterator[tu
                 continue
             if label is None and not is_latent(path):
                 raise ConfigError(
-                    f"{file}:{number}: {line!r:.80} has no whole-number label; write `path label`"
+                    f"{file}:{number}: {line!r:.80} does not end in a label; write `path label`"
                 )
             if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path):
                 raise ConfigError(
                     f"{file}:{number}: {line!r:.80} has more than two columns; write `path label`"
+                )
+            if first_path and "." in first_path and not re.search(r"[./\\]", path):
+                raise ConfigError(
+                    f"{file}:{number}: {line!r:.80} names no file; remove it, or start it with ./"
                 )
         first_path = first_path or path
         if is_latent(path) != is_latent(first_path):

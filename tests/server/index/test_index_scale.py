@@ -1,0 +1,37 @@
+from batchserver.index import Index
+from batchserver.index import index as index_module
+from batchserver.index.files import IndexFiles
+from batchserver.index.scanning import Scan
+from batchserver.sources.base import Part
+from batchserver.sources.jsonl import JsonLines
+from batchserver.storage.local import LocalStore
+from support.indexing import LINES
+
+SHARDS = 200_000
+
+
+class ManyShards(JsonLines):
+    def parts(self, known):
+        return [Part(f"{number:06}.tar", 10**9, "0") for number in range(SHARDS)]
+
+
+def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkeypatch):
+    index = Index(str(tmp_path))
+    with monkeypatch.context() as patch:
+        scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, []) for number in range(SHARDS)]
+        patch.setattr(index_module, "scan_parts", lambda *arguments: scans)
+        pin = index.ensure(ManyShards(path="shards"), LINES).fingerprint
+    touched = []
+    for owner, method in ((LocalStore, "url"), (IndexFiles, "open")):  # every access to a file passes one
+
+        def watched(self, name, *, original=getattr(owner, method), **options):  # noqa: B008
+            touched.append(name.partition("/")[0])
+            return original(self, name, **options)
+
+        monkeypatch.setattr(owner, method, watched)
+
+    snapshots = [index.ensure(ManyShards(path="shards", snapshot=s), LINES) for s in ("auto", "stored", pin)]
+
+    assert [len(snapshot) for snapshot in (*snapshots, index.load(pin))] == [2_000_000_000] * 4
+    assert set(touched) - {""} == {"latest", "snapshots", "selections"}
+    assert len(touched) < 30
