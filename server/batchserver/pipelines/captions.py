@@ -40,7 +40,7 @@ class Tokenizer(ModelFolder):
         return tokenizer
 
     def encode(self, captions: list[str]) -> AttrDict:
-        """int64 `[captions, tokens]` under `input_ids`, `attention_mask` and whatever else the model takes."""
+        """int64 `[captions, tokens]` under `input_ids`, `attention_mask` and any other model input."""
         encoded = self._loaded(captions, padding=self.padding, truncation=True, max_length=self.max_length)
         return AttrDict({name: np.array(rows, np.int64) for name, rows in encoded.items()})
 

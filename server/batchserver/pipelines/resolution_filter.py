@@ -32,8 +32,6 @@ class ResolutionFiltered(Selective):
         rule = self.resolution_filter
         if rule is None:
             return True
-        if "width" not in metadata:
-            return False
         sides = metadata["width"], metadata["height"]
         return min(sides) >= rule.value if rule.method == "larger" else max(sides) <= rule.value
 

@@ -52,9 +52,6 @@ class Sdxl(TextImage):
             keys["exif_transpose"] = self.exif_transpose
         return keys
 
-    def accept(self, metadata: dict[str, Any]) -> bool:
-        return super().accept(metadata) and (self.aspect_buckets is None or "width" in metadata)
-
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int] | None:
         return self.aspect_buckets.nearest(*self.stored_size(metadata)) if self.aspect_buckets else None
 

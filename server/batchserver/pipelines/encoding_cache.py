@@ -1,0 +1,61 @@
+"""Models' outputs on disk, shared by workers and restarts. Losing an entry only costs making it again."""
+
+import io
+import logging
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+log = logging.getLogger(__name__)
+_CHECKSUM_BYTES = 16
+
+
+class EncodingCache:
+    """An entry is a `.npy` file behind a checksum of its name and content."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._warned = False
+
+    def get(self, key: bytes, encode: Callable[[], np.ndarray]) -> np.ndarray:
+        """The stored array for `key`, or else the result of `encode`, which is then stored."""
+        name = xxhash.xxh3_128_hexdigest(key)
+        path = self._folder / name[:2] / name
+        with suppress(OSError):
+            entry = path.read_bytes()
+            checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+            if checksum == _checksum(name, content):
+                return np.load(io.BytesIO(content), allow_pickle=False)
+        array = encode()
+        self._store(path, array)
+        return array
+
+    def _store(self, path: Path, array: np.ndarray) -> None:
+        file = io.BytesIO()
+        np.save(file, array, allow_pickle=False)
+        content = file.getvalue()
+        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(_checksum(path.name, content) + content)
+            os.replace(partial, path)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "cannot store encodings in %s (%s), so they will be computed again; "
+                    "free some space or change encoding_cache_dir",
+                    self._folder,
+                    error.strerror,
+                )
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(name.encode() + content)

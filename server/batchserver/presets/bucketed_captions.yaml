@@ -1,0 +1,13 @@
+# Hypernetwork and textual-inversion training.
+datasets:
+  train:
+    source:
+      type: caption_folder
+      root: "${IMAGE_ROOT}"  # one flat folder of images, with captions in <stem>.txt or in the file names
+    pipeline:
+      type: bucketed_captions
+      width: 512
+      height: 512
+      template_file: "${TEMPLATE_FILE}"
+      placeholder_token: "*"
+      vae: "${VAE:-}"  # an AutoencoderKL; if unset, batches hold pixel_values in place of latent_sample

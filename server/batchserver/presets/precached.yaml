@@ -1,0 +1,17 @@
+# NeMo's Stable Diffusion, from tar shards whose `pickle` field holds VAE moments and text embeddings.
+datasets:
+  train:
+    source:
+      type: webdataset
+      shards: "${TRAIN_SHARDS}"
+    pipeline: &precached
+      type: precached
+      first_stage_key: images_moments
+      cond_stage_key: captions_encoded
+    drop_last: true
+  validation:
+    source:
+      type: webdataset
+      shards: "${VALIDATION_SHARDS}"
+    pipeline: *precached
+    evaluation: true
