@@ -1,9 +1,11 @@
 """Values with a meaning of their own in a batch."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
 
 class AttrDict(dict[str, Any]):
@@ -17,6 +19,11 @@ class AttrDict(dict[str, Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
+
+    def to(self, *args: Any, **kwargs: Any) -> "AttrDict":
+        """Move the tensors in place, as a tokenizer's output does."""
+        self.update({key: value.to(*args, **kwargs) for key, value in self.items() if hasattr(value, "to")})
+        return self
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,13 @@ class Pixels:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """An array that many batches share, so that it crosses the network once.
+    """A tensor that many batches share, so that it crosses the network once.
 
     Keep the instance and put the same one in each batch: its digest is computed once. Never change `data`.
     """
 
     data: np.ndarray
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(np.ascontiguousarray(self.data).data)

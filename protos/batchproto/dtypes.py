@@ -1,0 +1,44 @@
+"""Element types on the wire. NumPy has no bfloat16, so its bits are held as uint16."""
+
+import re
+
+import numpy as np
+
+NUMERIC = frozenset(
+    {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+_STRINGS = re.compile(r"(<U|\|S)[1-9]\d{0,7}")
+_BLOCK = 1 << 15
+
+
+def storage_dtype(name: str) -> np.dtype | None:
+    """The NumPy type that holds elements of this name, or None if the wire has no such type."""
+    if name in NUMERIC or _STRINGS.fullmatch(name):
+        return np.dtype("uint16" if name == "bfloat16" else name)
+    return None
+
+
+def narrow(values: np.ndarray, name: str, out: np.ndarray | None = None) -> np.ndarray:
+    """Contiguous float32 rounded to nearest even, as `float16` or as the bits of `bfloat16`."""
+    if out is None:
+        out = np.empty(values.shape, storage_dtype(name))
+    if name == "float16":
+        with np.errstate(over="ignore"):
+            np.copyto(out, values, casting="same_kind")
+        return out
+    source, target = values.reshape(-1), out.reshape(-1)
+    scratch = np.empty(_BLOCK, np.uint32)
+    # In blocks, so that the passes stay in the CPU's cache.
+    for start in range(0, len(source), _BLOCK):
+        block = source[start : start + _BLOCK]
+        bits, rounded = block.view(np.uint32), scratch[: len(block)]
+        np.right_shift(bits, 16, out=rounded)
+        rounded &= 1
+        rounded += bits
+        rounded += 0x7FFF
+        rounded >>= 16
+        if np.isnan(block.max()):
+            rounded[np.isnan(block)] = 0x7FC0
+        np.copyto(target[start : start + _BLOCK], rounded, casting="unsafe")
+    return out
