@@ -1,0 +1,1 @@
+"""batchserver beside other loaders: the same images, work and cores."""

@@ -1,0 +1,65 @@
+"""What a batch of each workload must hold, so that no contender wins by doing less."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks.compare.job import BATCH_SIZE, SIDE
+
+PYRAMID_TOKENS = BATCH_SIZE // 4 * sum((SIDE // 4 >> halvings) ** 2 for halvings in range(4))
+ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Expected:
+    shape: tuple[int, ...]
+    bounds: tuple[float, float] | None = None
+    """For floats: the values lie within these and span `share` of them. None means int64."""
+    share: float = 0.75
+
+
+IMAGES = Expected((BATCH_SIZE, 3, SIDE, SIDE), (0, 1))
+LABELS = Expected((BATCH_SIZE,))
+PAIRS = Expected((BATCH_SIZE, 2))
+NOISED = Expected((PYRAMID_TOKENS, 48), (-7, 7), share=0.2)
+EXPECTED = {
+    "pyramid": {
+        "pixel_values": NOISED,
+        "target_values": NOISED,
+        "pos_embed": Expected((PYRAMID_TOKENS, 72, 2), (-1, 1)),
+        "timesteps": Expected((BATCH_SIZE,), (0, 1000), share=0.5),
+    },
+    "resize-crop-flip": {"image": IMAGES, "class_id": LABELS},
+    "tokenizer-shards": {
+        "image": IMAGES,
+        "class_id": LABELS,
+        "attention_mask": Expected((BATCH_SIZE, 128), (0, 1)),
+    },
+    "sdxl-shards": {
+        "images": Expected((BATCH_SIZE, SIDE, SIDE, 3), (-1, 1)),
+        "original_size_as_tuple": PAIRS,
+        "target_size_as_tuple": PAIRS,
+        "crop_coords_top_left": PAIRS,
+    },
+    "own-dataset": {"image": IMAGES, "target": Expected((BATCH_SIZE, 1000), (0, 1), share=0.4)},
+}
+
+
+def check_batch(workload: str, batch: Mapping[str, Any], float_dtype: torch.dtype = torch.float32) -> None:
+    for key, expected in EXPECTED[workload].items():
+        value = batch.get(key)
+        if not isinstance(value, torch.Tensor):
+            raise ValueError(f"{key} is {type(value).__name__}, not a tensor")
+        if value.shape != expected.shape or not value.is_contiguous():
+            raise ValueError(f"{key} must be a contiguous {expected.shape}, not {tuple(value.shape)}")
+        dtypes = {float_dtype, torch.float32} if expected.bounds else {torch.int64}
+        if value.dtype not in dtypes:
+            raise ValueError(f"{key} is {value.dtype}")
+        if expected.bounds:
+            low, high = expected.bounds
+            least, most = float(value.min()), float(value.max())
+            inside = low - ROUNDING <= least and most <= high + ROUNDING
+            if not inside or most - least < expected.share * (high - low):
+                raise ValueError(f"{key} spans {least:.3g} to {most:.3g}, but should span {low} to {high}")

@@ -1,0 +1,32 @@
+"""What a contender is asked to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+CORES = 2
+BATCH_SIZE = 32
+SIDE = 256
+PYRAMID_RESIZE = 288  # the pyramid crops from 1.125 times its resolution
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    data: Path
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        """The images, in one sub-folder for each class."""
+        return self.data / "images"
+
+    @property
+    def shards(self) -> list[str]:
+        """The same images in tar files, with the fields `jpg`, `cls` and `txt`."""
+        return sorted(str(path) for path in (self.data / "shards").glob("*.tar"))
+
+    def files(self) -> list[tuple[str, int]]:
+        """The path and the label of every image."""
+        classes = sorted(self.folder.iterdir())
+        return [(str(path), label) for label, each in enumerate(classes) for path in sorted(each.iterdir())]

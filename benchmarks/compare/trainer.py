@@ -1,0 +1,105 @@
+"""The process that stands in for a trainer. All that its loader starts is among its descendants.
+
+It reads one line of JSON for each turn, answers with one, and ends when its input does.
+"""
+
+import ctypes
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.compare.checks import check_batch
+from benchmarks.compare.job import BATCH_SIZE, CORES, Job
+from benchmarks.measuring import descendant_cpu_seconds
+
+PR_SET_CHILD_SUBREAPER = 36
+WARM_UP_BATCHES = 12
+SETTLE_SECONDS = 0.6
+
+
+def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[int, float]:
+    """Take batches for at least `seconds`; return their number and the time spent waiting for them.
+
+    Workers deliver in rounds, so only whole rounds count: otherwise the ends would hold unequal amounts
+    of work that is paid for but not yet delivered.
+    """
+    count, waited, deadline = 0, 0.0, time.perf_counter() + seconds
+    held = None
+    while count == 0 or count % CORES or time.perf_counter() < deadline:
+        asked = time.perf_counter()
+        held = next(batches)  # a training loop, too, keeps one batch until it has the next
+        waited += time.perf_counter() - asked
+        count += 1
+        if step:
+            time.sleep(step)
+    del held
+    return count, waited
+
+
+def take_turn(source: Iterable[Any], seconds: float, step: float) -> dict[str, float]:
+    batches = iter(source)
+    consume(batches, SETTLE_SECONDS + 15 * step, step)
+    # Reading other processes' times is slow, so it stays outside the trainer's own readings.
+    others, machine = descendant_cpu_seconds(os.getpid()), _machine_cpu_seconds()
+    own, began = time.process_time(), time.perf_counter()
+    count, waited = consume(batches, seconds, step)
+    own, wall = time.process_time() - own, time.perf_counter() - began
+    machine, others = _machine_cpu_seconds() - machine, descendant_cpu_seconds(os.getpid()) - others
+    return {
+        "samples": count * BATCH_SIZE,
+        "seconds": wall,
+        "cpu": own + others,
+        "trainer_cpu": own,
+        "machine_cpu": machine,
+        "waited": waited,
+        **getattr(source, "figures", dict)(),
+    }
+
+
+def _machine_cpu_seconds() -> float:
+    """Everyone's time on our cores, which shows whether something else was running."""
+    cores = psutil.cpu_times(percpu=True)
+    return sum(cores[core].user + cores[core].nice + cores[core].system for core in os.sched_getaffinity(0))
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print
+    os.setpgid(0, 0)  # if the benchmark is killed, the kernel ends a stopped group of its own
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # daemons stay in the tree that is counted
+
+    request = json.loads(sys.argv[1])
+    job = Job(request["workload"], Path(request["data"]), request["options"])
+    try:
+        contender = importlib.import_module(f"benchmarks.compare.contenders.{request['module']}")
+        with contender.feed(job) as source:
+            _check_and_warm(source, job, request["floor"])
+            print(json.dumps({"version": contender.VERSION}), file=answers)
+            for line in sys.stdin:
+                turn = take_turn(source, json.loads(line)["seconds"], job.options.get("step", 0))
+                print(json.dumps(turn), file=answers)
+    except Exception as error:
+        summary = " ".join(f"{type(error).__name__}: {error}".split())
+        print(json.dumps({"error": summary[:300]}), file=answers)
+        raise
+
+
+def _check_and_warm(source: Iterable[Any], job: Job, floor: bool) -> None:
+    batches = iter(source)
+    first = next(batches)
+    if not floor:
+        check_batch(job.workload, first, getattr(torch, job.options.get("float_dtype", "float32")))
+    for _ in range(WARM_UP_BATCHES - 1):
+        next(batches)
+
+
+if __name__ == "__main__":
+    main()
