@@ -1,11 +1,9 @@
 """Running a pipeline on records made by hand, and comparing batches."""
 
-import io
 from collections.abc import Mapping
 
 import numpy as np
 import torch
-from PIL import Image
 
 from batchproto.values import Pixels
 from batchserver.draws import BatchScope, Visit
@@ -33,10 +31,6 @@ def batch_of(made, records, seed=0, epoch=0):
     if not isinstance(batch, dict):
         return batch
     return {key: value.widen() if isinstance(value, Pixels) else value for key, value in batch.items()}
-
-
-def rgb(data):
-    return Image.open(io.BytesIO(data)).convert("RGB")
 
 
 def same(first, second):

@@ -124,8 +124,8 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
         return {**prepared, "moments": self._encodings.get(key, lambda: vae.moments(picture.pixels()))}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        prompt = self.after_dropout(self._prompt(prepared["caption"], visit), visit)
-        sample = {"caption": prompt, "filename": prepared["filename"]}
+        prompt = self._prompt(prepared["caption"], visit)
+        sample = {**self.caption_entries(prompt, visit), "filename": prepared["filename"]}
         if self.vae is None:
             return {**sample, "image": prepared["image"].pixels()}
         scale = np.float32(self.vae.model.config.scaling_factor)
@@ -162,8 +162,9 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
             batch.pixel_values = Pixels(images, (0.5,), (0.5,))
         else:
             batch.latent_sample = default_collate([sample["latent"] for sample in samples], "latent")
-        batch.cond = [self._embedding(sample["caption"]) for sample in samples]
+        batch.cond = []
         self.add_captions(batch, "cond_text", samples)
+        batch.cond += map(self._embedding, batch.cond_text)
         return batch
 
 

@@ -67,13 +67,14 @@ class Captioned(Pipeline):
         if self.caption_dropout or self.tokenizers:
             raise ValueError(f"caption_dropout and tokenizers need captions, but {reason}; remove them")
 
-    def after_dropout(self, caption: str, visit: Visit) -> str:
-        dropped = self.caption_dropout and visit.draws("caption_dropout").chance(self.caption_dropout)
-        return "" if dropped else caption
+    def caption_entries(self, caption: str, visit: Visit) -> dict[str, Any]:
+        """Dropout is drawn here and applied in `collate`, so that a `map` cannot undo it by accident."""
+        dropped = self.caption_dropout > 0 and visit.draws("caption_dropout").chance(self.caption_dropout)
+        return {"caption": caption, "drop_caption": dropped}
 
     def add_captions(self, batch: dict[str, Any], key: str, samples: list[dict[str, Any]]) -> None:
         """Add the captions under `key`, and their tokens. Call it last, so that a clash of names is seen."""
-        batch[key] = captions = [sample["caption"] for sample in samples]
+        batch[key] = captions = ["" if s.get("drop_caption") else s["caption"] for s in samples]
         for caption in captions:
             if not isinstance(caption, str):
                 raise BatchServerError(f"a caption is {caption!r:.40}; make `map` return a string there")

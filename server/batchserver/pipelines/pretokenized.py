@@ -83,7 +83,7 @@ class Pretokenized(Captioned):
             recaption = sample.pop("recaption", None)
             if recaption is not None and visit.draws("recaption").chance(self.use_recap_prob):
                 sample["caption"] = recaption
-            sample["caption"] = self.after_dropout(sample["caption"], visit)
+            sample |= self.caption_entries(sample["caption"], visit)
         return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:

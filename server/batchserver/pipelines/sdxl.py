@@ -67,7 +67,7 @@ class Sdxl(TextImage):
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         picture = self.augmentations.random_part(prepared["image"], visit)
-        sample: dict[str, Any] = {"caption": self.after_dropout(prepared["caption"], visit)}
+        sample = self.caption_entries(prepared["caption"], visit)
         if self.precached_text:
             sample["precached"] = dict(prepared["precached"])
         if self._conditions_on_size:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.draws import BatchScope, Visit
+from batchserver.imaging.kernels import load_kernels
 from batchserver.noise import standard_normal
 from batchserver.pipelines.augmentations import Augmentations, HeightWidth
 from batchserver.pipelines.captions import Captioned
@@ -51,6 +52,10 @@ class Synthetic(Captioned, StageKeys):
             return 1, 8, height // 8, width // 8
         return 8, height // 8, width // 8
 
+    def open(self) -> None:
+        super().open()
+        load_kernels()
+
     def length(self) -> int:
         return self.synthetic_data_length
 
@@ -61,7 +66,7 @@ class Synthetic(Captioned, StageKeys):
         image = standard_normal(visit.draws("image"), self._image_shape)
         if not self._precached:
             caption = f"synthetic caption {prepared['index']}"
-            return {"image": image, "caption": self.after_dropout(caption, visit)}
+            return {"image": image, **self.caption_entries(caption, visit)}
         text_shape = (self.seq_len or (77 if self._clip else 80), self.context_dim)
         return {"image": image, "text_embedding": standard_normal(visit.draws("text"), text_shape)}
 

@@ -38,7 +38,7 @@ class TextImage(Captioned, ResolutionFiltered, StageKeys, ImagePipeline):
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         return {
             "image": self.augmentations.random_part(prepared["image"], visit).pixels(),
-            "caption": self.after_dropout(prepared["caption"], visit),
+            **self.caption_entries(prepared["caption"], visit),
         }
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:

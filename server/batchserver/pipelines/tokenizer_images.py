@@ -98,7 +98,7 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
             picture = picture.flipped()
         sample = {**prepared, "image": picture.pixels(), "token_length": self._token_length(prepared, visit)}
         if self.labels == "text":
-            sample["caption"] = self.after_dropout(prepared["caption"], visit)
+            sample |= self.caption_entries(prepared["caption"], visit)
         return sample
 
     def _token_length(self, prepared: dict[str, Any], visit: Visit) -> int:

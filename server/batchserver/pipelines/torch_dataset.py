@@ -1,5 +1,7 @@
 """Serves a map-style torch `Dataset` as it is."""
 
+import hashlib
+import json
 import traceback
 from collections.abc import Callable
 from functools import cached_property
@@ -61,6 +63,14 @@ class TorchDataset(Pipeline):
     def length(self) -> int:
         return len(self._dataset)
 
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if kwargs := identity.pop("kwargs", None):
+            # A digest, because clients see the identity and an argument may be a password.
+            text = json.dumps(_without_paths(kwargs), sort_keys=True)
+            identity["kwargs"] = hashlib.sha256(text.encode()).hexdigest()[:32]
+        return identity
+
     def selection_identity(self) -> dict[str, Any]:
         return {"version": self.version} if self.version else {}
 
@@ -81,6 +91,15 @@ class TorchDataset(Pipeline):
         collate = self._collate
         with repeatable(scope.draws("collate_fn")):
             return collate(samples)
+
+
+def _without_paths(value: Any) -> Any:
+    """Servers may mount the same data in different places."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return "/" if isinstance(value, str) and value.startswith(("/", "~/")) else value
 
 
 def _import_callable(reference: str, key: str) -> Any:

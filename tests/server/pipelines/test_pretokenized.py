@@ -1,0 +1,95 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+from batchserver.errors import BadRecord, ConfigError
+from support.pipeline_checks import batch_of, layout, pipeline, record, same
+
+TOKENS = np.array([1.5, -2, 3], "<f2")
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def sample(**fields):
+    return record({"token.npy": TOKENS.tobytes(), "txt": b" plain ", **fields}, "k")
+
+
+def texts(records, **keys):
+    return batch_of(pipeline("pretokenized", **keys), records)["text"]
+
+
+def test_lines_give_a_tuple():
+    lines = [record({"json": b'{"class_id": %d, "tokens": [4, %d]}' % (i, i)}) for i in range(2)]
+    expected = np.array([0, 1], np.int64), np.array([[4, 0], [4, 1]], np.int64)
+    assert same(batch_of(pipeline("pretokenized"), lines), expected)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        [1, 2],
+        {"tokens": [1]},
+        {"class_id": "1", "tokens": [1]},
+        {"class_id": 1, "tokens": []},
+        {"class_id": 1, "tokens": [1.5]},
+        {"class_id": 1, "tokens": [1 << 63]},
+    ],
+)
+def test_bad_lines(line):
+    with pytest.raises(BadRecord, match=r"class_id|64 bits"):
+        batch_of(pipeline("pretokenized"), [record({"json": json.dumps(line).encode()})])
+
+
+def test_lines_have_no_captions_to_drop():
+    with pytest.raises(ConfigError, match="JSON lines have none"):
+        batch_of(pipeline("pretokenized", caption_dropout=0.1), [record({"json": b"{}"})])
+
+
+def test_bare_tokens_are_float16():
+    batch = batch_of(pipeline("pretokenized"), [sample()] * 2)
+    assert same(batch, {"tokens": np.stack([TOKENS] * 2), "text": [" plain "] * 2, "__key__": ["k"] * 2})
+
+
+@pytest.mark.parametrize("dtype", ["<i4", ">i4", "<f4", "u2"])
+def test_a_real_npy_keeps_its_dtype_and_shape(dtype):
+    stored = np.arange(6, dtype=dtype).reshape(3, 2).T
+    tokens = batch_of(pipeline("pretokenized"), [sample(**{"token.npy": npy(stored)})])["tokens"]
+    assert (tokens.dtype.name, tokens.tolist()) == (stored.dtype.name, [stored.tolist()])
+
+
+@pytest.mark.parametrize("data", [b"", b"odd", npy(TOKENS)[:-1], npy(TOKENS)[:20], npy(np.array([{}]))])
+def test_bad_tokens(data):
+    with pytest.raises(BadRecord, match=r"token\.npy field"):
+        batch_of(pipeline("pretokenized"), [sample(**{"token.npy": data})])
+
+
+def test_scores():
+    batch = batch_of(pipeline("pretokenized"), [sample(aes_score=b"5.25\n"), sample()])
+    assert layout(batch)["aes_score"] == (np.float32, 2)
+    np.testing.assert_array_equal(batch["aes_score"], [5.25, np.nan])
+    with pytest.raises(BadRecord, match="aes_score field is '5,25'"):
+        batch_of(pipeline("pretokenized"), [sample(aes_score=b"5,25")])
+
+
+def test_recaptions_agree_with_the_original(shared):
+    reference = json.loads((shared / "reference/values.json").read_text())["recaption"]
+    records = [sample(recap_txt=text.encode()) for text in reference]
+    assert texts(records, use_recap_prob=1) == list(reference.values())
+
+
+@pytest.mark.parametrize("verb", ["depicts", "displays", "showcases", "features", "shows"])
+def test_each_opening_is_removed(verb):
+    recaption = f" The image {verb}  a NASA jet ".encode()
+    assert texts([sample(recap_txt=recaption)], use_recap_prob=1) == ["A NASA jet"]
+
+
+def test_recaptions_are_drawn_at_each_visit():
+    records = [sample(recap_txt=b"new")] * 2000
+    assert 65 < texts(records).count(" plain ") < 135
+    assert set(texts(records[:50], process_recap=False)) == {" plain "}
