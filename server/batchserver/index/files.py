@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pydantic_core import from_json
+
 from batchserver.cache_home import cache_home
 from batchserver.errors import ConfigError, ReadError, SourceChanged
 from batchserver.storage import open_store
@@ -29,6 +31,13 @@ canonical_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_c
 
 class Unusable(Exception):
     """An index file cannot be trusted. The message completes "the file ..."."""
+
+
+def parse_json(text: bytes) -> Any:
+    try:
+        return from_json(text, cache_strings=False)
+    except ValueError:  # the faster parser refuses the surrogates that spell a file name which is not UTF-8
+        return json.loads(text)
 
 
 def digest_of(value: Any) -> str:
@@ -62,7 +71,7 @@ class IndexFiles:
             return None
         check_prefix(data)
         try:
-            return json.loads(zlib.decompress(data[len(PREFIX) :]))
+            return parse_json(zlib.decompress(data[len(PREFIX) :]))
         except (zlib.error, ValueError):
             raise Unusable("is damaged") from None
 

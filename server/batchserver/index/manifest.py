@@ -7,7 +7,6 @@ each part. `row offsets` is int64 `[parts + 1]`, and a row is the JSON `[name, s
 checksum is the XXH3-64 of all before it. Integers are little-endian.
 """
 
-import json
 import mmap
 import os
 import struct
@@ -17,7 +16,15 @@ import numpy as np
 import xxhash
 
 from batchserver.errors import ConfigError
-from batchserver.index.files import PREFIX, IndexFiles, Unusable, canonical_json, check_prefix, digest_of
+from batchserver.index.files import (
+    PREFIX,
+    IndexFiles,
+    Unusable,
+    canonical_json,
+    check_prefix,
+    digest_of,
+    parse_json,
+)
 from batchserver.index.scanning import LeftOut, Scan
 from batchserver.index.tables import Bucket, Counts
 from batchserver.sources.base import Part
@@ -94,7 +101,7 @@ class Manifest:
         if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) != self.checksum:
             raise Unusable("is damaged")
         start = _HEAD.size + _HEAD.unpack_from(data)[1]
-        header = json.loads(data[_HEAD.size : start])
+        header = parse_json(data[_HEAD.size : start])
         if header["fingerprint"] != fingerprint:
             raise Unusable(f"holds another snapshot, {header['fingerprint']}")
         self.fingerprint = fingerprint
@@ -109,7 +116,7 @@ class Manifest:
     def part(self, number: int) -> tuple[Part, str]:
         """A part, and the digest of its table."""
         start, end = self._row_offsets[number : number + 2].tolist()
-        name, size, stamp, table = json.loads(self._data[self._rows_start + start : self._rows_start + end])
+        name, size, stamp, table = parse_json(self._data[self._rows_start + start : self._rows_start + end])
         return Part(name, size, stamp), table
 
     def counts(self, number: int) -> Counts:

@@ -2,7 +2,8 @@
 
 import contextlib
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -12,11 +13,10 @@ from batchserver.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.manifest import Manifest
 from batchserver.index.scanning import LeftOut
-from batchserver.index.tables import BLOCK_RECORDS, Bucket, Table, table_name
+from batchserver.index.tables import BLOCK_RECORDS, BlockPlace, Bucket, Table, table_name
 from batchserver.sources.base import Entry
 
-OPEN_TABLES = 32
-_CACHED_PARTS = 1024
+_CACHED_PARTS = 2048
 _CONCURRENT_FETCHES = 32
 
 
@@ -35,25 +35,26 @@ class Snapshot:
         self._manifest = manifest
         self._bucket_starts = [0, *accumulate(self.bucket_sizes)]
         self._part = lru_cache(_CACHED_PARTS)(manifest.part)
-        self._table = lru_cache(OPEN_TABLES)(partial(Table, files))
+        self._table = lru_cache(_CACHED_PARTS)(partial(Table, files))
 
     def __len__(self) -> int:
         return self._bucket_starts[-1]
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        places = [self._place(int(number)) for number in numbers]
-        if self._files.is_remote:
-            self._fetch({self._part(part_number)[1] for _, part_number, _ in places})
-        blocks: dict[tuple[Bucket, int, int], list[Any]] = {}
-        entries = []
-        for bucket, part_number, within in places:
-            part, digest = self._part(part_number)
+        wanted: dict[int, dict[BlockPlace, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+        for slot, number in enumerate(numbers):
+            bucket, part_number, within = self._place(int(number))
             block_number, row = divmod(within, BLOCK_RECORDS)
-            key = (bucket, part_number, block_number)
-            if key not in blocks:
-                blocks[key] = self._block(digest, bucket, block_number)
-            entries.append(Entry(part, part_number, *blocks[key][row]))
-        return entries
+            wanted[part_number][bucket, block_number].append((slot, row))
+        if self._files.is_remote:
+            self._fetch({self._part(part_number)[1] for part_number in wanted})
+        entries = {}
+        for part_number, by_block in wanted.items():
+            part, digest = self._part(part_number)
+            for rows, block in zip(by_block.values(), self._blocks(digest, by_block), strict=True):
+                for slot, row in rows:
+                    entries[slot] = Entry(part, part_number, *block[row])
+        return [entries[slot] for slot in range(len(entries))]
 
     def _place(self, number: int) -> tuple[Bucket, int, int]:
         """A record's bucket, its part, and its number among that part's records of that bucket."""
@@ -72,14 +73,14 @@ class Snapshot:
             with ThreadPoolExecutor(_CONCURRENT_FETCHES) as pool, contextlib.suppress(Unusable):
                 list(pool.map(self._files.path, absent))
 
-    def _block(self, digest: str, bucket: Bucket, number: int) -> list[Any]:
+    def _blocks(self, digest: str, places: Collection[BlockPlace]) -> list[list[Any]]:
         try:
-            return self._table(digest).block(bucket, number)
+            return list(self._table(digest).blocks(places))
         except (Unusable, OSError):
-            # The file may have been replaced since it was opened, or only the local copy may be damaged.
+            # The file may have been replaced since it was first read, or only its local copy be damaged.
             self._table.cache_clear()
         try:
-            return Table(self._files, digest, fresh=True).block(bucket, number)
+            return list(Table(self._files, digest, fresh=True).blocks(places))
         except Unusable as problem:
             raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
         except OSError as error:

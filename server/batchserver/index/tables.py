@@ -9,14 +9,12 @@ bucket and the block's number, so a block is believed only in its own place.
 """
 
 import hashlib
-import json
 import os
 import struct
 import tempfile
-import weakref
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchserver.index.files import (
@@ -27,10 +25,12 @@ from batchserver.index.files import (
     canonical_json,
     check_prefix,
     digest_of,
+    parse_json,
 )
 
 Bucket = tuple[int, ...] | None
 Counts = list[tuple[Bucket, int]]
+BlockPlace = tuple[Bucket, int]
 
 BLOCK_RECORDS = 32
 _HEAD = struct.Struct(f"<{len(PREFIX)}sI")
@@ -110,47 +110,54 @@ class TableWriter:
 
 
 class Table:
-    """An open table. Thread-safe: its file closes when the last reader lets go of it."""
+    """A stored table. It keeps no file open, so any number fit in a process. Thread-safe."""
 
     def __init__(self, files: IndexFiles, digest: str, *, fresh: bool = False) -> None:
         self._digest = digest
-        self._descriptor = files.open(table_name(digest), fresh=fresh)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._size = os.fstat(self._descriptor).st_size
-        prefix, header_length = _HEAD.unpack(self._read(0, _HEAD.size))
-        check_prefix(prefix)
         self._directories: dict[Bucket, int] = {}
-        position = _HEAD.size + header_length
+        descriptor = files.open(table_name(digest), fresh=fresh)
         try:
-            for bucket, count in counts_from_json(json.loads(self._read(_HEAD.size, header_length))):
+            self._size = os.fstat(descriptor).st_size
+            prefix, header_length = _HEAD.unpack(self._read(descriptor, 0, _HEAD.size))
+            check_prefix(prefix)
+            position = _HEAD.size + header_length
+            header = self._read(descriptor, _HEAD.size, header_length)
+            for bucket, count in counts_from_json(parse_json(header)):
                 self._directories[bucket] = position
                 position += len(range(0, count, BLOCK_RECORDS)) * _SLOT.size
         except (ValueError, TypeError):
             raise Unusable("is damaged") from None
+        finally:
+            os.close(descriptor)
         self._blocks_start = position
+        self._path = files.path(table_name(digest))
 
-    def _read(self, start: int, length: int) -> bytes:
-        data = os.pread(self._descriptor, length, start) if start + length <= self._size else None
+    def _read(self, descriptor: int, start: int, length: int) -> bytes:
+        data = os.pread(descriptor, length, start) if start + length <= self._size else None
         if data is None or len(data) != length:
             raise Unusable("is damaged")
         return data
 
-    def block(self, bucket: Bucket, number: int) -> list[Any]:
-        """The `[name, locator]` pairs of a bucket's block."""
-        if bucket not in self._directories:
-            raise Unusable("is damaged")
-        offset, length, check = _SLOT.unpack(
-            self._read(self._directories[bucket] + number * _SLOT.size, _SLOT.size)
-        )
-        block = self._read(self._blocks_start + offset, length)
-        if _check(self._digest, bucket, number, zlib.crc32(block)) != check:
-            raise Unusable("is damaged")
-        return json.loads(zlib.decompress(block))
+    def blocks(self, places: Iterable[BlockPlace]) -> Iterator[list[Any]]:
+        """The `[name, locator]` pairs of each block."""
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            for bucket, number in places:
+                if bucket not in self._directories:
+                    raise Unusable("is damaged")
+                slot = self._read(descriptor, self._directories[bucket] + number * _SLOT.size, _SLOT.size)
+                offset, length, check = _SLOT.unpack(slot)
+                block = self._read(descriptor, self._blocks_start + offset, length)
+                if _check(self._digest, bucket, number, zlib.crc32(block)) != check:
+                    raise Unusable("is damaged")
+                yield parse_json(zlib.decompress(block))
+        finally:
+            os.close(descriptor)
 
     def records(self, counts: Counts) -> Iterator[tuple[Bucket, str, Any]]:
         for bucket, count in counts:
-            for number in range(-(-count // BLOCK_RECORDS)):
-                for name, locator in self.block(bucket, number):
+            for block in self.blocks((bucket, number) for number in range(-(-count // BLOCK_RECORDS))):
+                for name, locator in block:
                     yield bucket, name, locator
 
 

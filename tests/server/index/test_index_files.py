@@ -113,10 +113,10 @@ def test_damaged_files_are_rebuilt(built, tmp_path, damage):
         assert names(index.ensure(source, LINES, force=is_table)) == expected
 
 
-def test_open_files_are_bounded_and_threads_may_share_a_snapshot(tmp_path):
+def test_no_file_stays_open_and_threads_may_share_a_snapshot(tmp_path):
     source = JsonLines(path=[write_lines(tmp_path / f"{n}", [{}]) for n in range(100)])
     snapshot = Index(str(tmp_path / "index")).ensure(source, LINES)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(names, [snapshot] * 16))
     assert results == [[f"{n}:1" for n in range(100)]] * 16
-    assert 0 < sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) <= 32
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
