@@ -11,7 +11,8 @@ from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.files import IndexFiles, Unusable, digest_of
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
-from batchserver.index.scanning import MAX_TRACKED_EXCLUSIONS, LeftOut, Scan, Scanner, tally
+from batchserver.index.presence import missing_files, require_some_file
+from batchserver.index.scanning import EXCLUDED, MAX_TRACKED_EXCLUSIONS, LeftOut, Scan, Scanner, tally
 from batchserver.index.selection import Selection, Selector
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import Part, Source
@@ -35,6 +36,19 @@ class Index:
 
         `progress(parts done, parts in all)` is called while parts are scanned.
         """
+        self._check_place(source)
+        snapshot = self._find_or_build(source, selector, progress, force)
+        if source.scans_on_trust or source.snapshot != "auto":
+            require_some_file(source, snapshot)
+        return snapshot
+
+    def _check_place(self, source: Source) -> None:
+        if path := self._files.store.local_path(""):
+            source.check_index_dir(path)
+
+    def _find_or_build(
+        self, source: Source, selector: Selector, progress: Progress | None, force: bool
+    ) -> Snapshot:
         selection = Selection(source, selector, self._storage_options)
         pin = _pin(source)
         if pin and not force:
@@ -86,6 +100,7 @@ class Index:
         """Scan every `shares`-th part, from part `share`. A later `ensure` only has to join the shares."""
         if not 0 <= share < shares:
             raise ConfigError(f"there is no share {share} of {shares}; shares count from 0")
+        self._check_place(source)
         if why := self._files.why_read_only():
             raise ConfigError(f"index_dir cannot be written: {why}")
         scanner = self._scanner(source, Selection(source, selector, self._storage_options), force)
@@ -114,6 +129,8 @@ class Index:
         lines = list(differences(self._files, manifest, scanner, parts, scans))
         if not lines and fingerprint_of(source.version, parts, scans) != fingerprint:
             lines.append(f"snapshot {fingerprint} was made with another `version` than {source.version!r}")
+        if not lines and source.scans_on_trust:
+            lines += missing_files(source, Snapshot(self._files, manifest, {}))
         return lines
 
     def _scanner(self, source: Source, selection: Selection, force: bool) -> Scanner:
@@ -192,7 +209,7 @@ class Index:
                 if reasons
                 else f"the source has no records; check that {parts[0].name if parts else 'it'} is not empty"
             )
-        _warn_of_idle_exclusions(scanner.selection, scans)
+        _warn_of_idle_exclusions(scanner.selection, scans, left_out)
         fingerprint = fingerprint_of(scanner.source.version, parts, scans)
         manifest = encode_manifest(fingerprint, parts, scans, left_out)
         try:
@@ -225,12 +242,13 @@ def _sum_left_out(scans: Sequence[Scan]) -> LeftOut:
     return left_out
 
 
-def _warn_of_idle_exclusions(selection: Selection, scans: Sequence[Scan]) -> None:
-    if len(selection.exclusions) <= MAX_TRACKED_EXCLUSIONS:
-        idle = sorted(selection.exclusions.difference(*(scan.exclusions_met for scan in scans)))
-        if idle:
-            logger.warning(
-                "%d excluded entries match no key or record name, such as %s; quote keys with leading zeros",
-                len(idle),
-                ", ".join(map(repr, idle[:3])),
-            )
+def _warn_of_idle_exclusions(selection: Selection, scans: Sequence[Scan], left_out: LeftOut) -> None:
+    # Matches of a long list are not tracked, so it is known to be idle only if it excluded nothing.
+    if len(selection.exclusions) > MAX_TRACKED_EXCLUSIONS and EXCLUDED in left_out:
+        return
+    if idle := selection.exclusions.difference(*(scan.exclusions_met for scan in scans)):
+        logger.warning(
+            "%d excluded entries match no key or record name, such as %s; quote keys with leading zeros",
+            len(idle),
+            ", ".join(map(repr, sorted(idle)[:3])),
+        )

@@ -24,6 +24,7 @@ LeftOut = dict[str, tuple[int, list[str]]]
 CULPRITS_KEPT = 5
 MAX_REASONS = 100
 MAX_TRACKED_EXCLUSIONS = 100_000
+EXCLUDED = "it is excluded"
 
 _selector_lock = threading.Lock()
 
@@ -104,7 +105,7 @@ class Scanner:
         try:
             for found in self.source.scan(part, selection.needs, report):
                 if selection.exclusions and (entries := selection.excluded_by(found)):
-                    report("it is excluded", found.name)
+                    report(EXCLUDED, found.name)
                     if len(selection.exclusions) <= MAX_TRACKED_EXCLUSIONS:
                         met |= entries
                     continue

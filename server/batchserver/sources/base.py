@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from batchserver.errors import BadRecord
 from batchserver.records import Needs, Record
 from batchserver.settings import Settings
 from batchserver.sources.conditions import parse_condition
+from batchserver.storage.base import Store
 
 MAX_RECORD_BYTES = 1 << 30
 TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
@@ -60,6 +61,8 @@ class Source(Settings):
 
     scans_in_processes: ClassVar[bool] = False
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
+    scans_on_trust: ClassVar[bool] = False
+    """Whether a scan takes a list's word that the records' files exist."""
 
     version: str | None = None
     """Enters the fingerprint: change it when content changes while names and sizes stay."""
@@ -109,6 +112,13 @@ class Source(Settings):
     @abstractmethod
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         """The records, in the order asked for. Raises `ReadError` or `SourceChanged` if storage fails."""
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        """The file that holds each record, so that the index can see that the data is there. Optional."""
+        return iter(())
+
+    def check_index_dir(self, path: str) -> None:
+        """Raise `ConfigError` if an index in this local folder would be taken for data."""
 
     def notice(self) -> str | None:
         """A warning that the server and every client must show."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -110,6 +110,10 @@ class CaptionFolder(Source):
         if self.word_regex:
             return self.word_join.join(match[0] for match in re.finditer(self.word_regex, caption))
         return caption
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        store = open_store(require_folder(self._path))
+        return ((store, entry.locator["file"]) for entry in entries)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         store, wanted = open_store(self._path), needs.wanted(_FIELDS)

@@ -3,11 +3,11 @@
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -28,6 +28,8 @@ _PROBED_AT_ONCE = 1024
 
 class DataList(Source):
     """The list is the one part. A record's name is its path as listed; its locator, `[id, label, name]`."""
+
+    scans_on_trust: ClassVar[bool] = True
 
     root: str = Field(min_length=1)
     list_file: str = Field(min_length=1)
@@ -81,6 +83,9 @@ class DataList(Source):
         with self._store.open(_file_name(found.name)) as file:
             found.metadata.update(probe_image(file) or {})
         return found
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        return ((self._store, _file_name(entry.name)) for entry in entries)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         records: list[Record | BadRecord] = []

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pydantic import field_validator
@@ -25,7 +26,7 @@ from batchserver.sources.folders import (
 from batchserver.sources.image_headers import probe_image
 from batchserver.sources.sample_images import sample_folder
 from batchserver.storage import open_store
-from batchserver.storage.base import Span
+from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -123,6 +124,14 @@ class ImageFolder(Source):
                     yield Found(shown, _FIELDS, size if shown == name else [size, name], metadata)
         if is_empty:
             report("it is a class folder with no images, yet takes a label", printable(part.name))
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        store = open_store(require_folder(self._path))
+        return ((store, _span(entry).name) for entry in entries)
+
+    def check_index_dir(self, path: str) -> None:
+        if Path(path).resolve().is_relative_to(Path(self._path).resolve()):
+            raise ConfigError(f"index_dir {path} lies in `root`, where it would count as a class; move it")
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = needs.wanted(_FIELDS)

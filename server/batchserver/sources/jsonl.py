@@ -2,8 +2,9 @@
 
 import io
 import os
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, BinaryIO, ClassVar
 
@@ -74,6 +75,7 @@ class JsonLines(Source):
                 )
             encoding, start = detect_encoding(head)
             unusual = [] if encoding == "utf-8" else [encoding]
+            is_first = True
             for number, (offset, line) in enumerate(_lines(file, start, encoding), 1):
                 name = f"{part.name}:{number}"
                 if line is None:
@@ -83,11 +85,12 @@ class JsonLines(Source):
                     text = _as_utf8(line, encoding)
                     if not text:
                         continue
-                    if number == 1 and text in (b"[", b"{", b"[{"):
+                    if is_first and _is_document(text, reaches_end=offset + len(line) == part.size):
                         raise ConfigError(
                             f"{self._store.url(part.name)} is one JSON document; write a record on each "
                             "line, as `jq -c '.[]'` does"
                         )
+                    is_first = False
                     value = from_json(text)
                 except ValueError as error:
                     report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")
@@ -97,6 +100,9 @@ class JsonLines(Source):
                     yield Found(name, _FIELDS, locator, {"key": str(number), "json": value})
                 else:
                     report("it is not a JSON object or array", name)
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        return ((self._store, entry.part.name) for entry in entries)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         spans = [Span(e.part.name, e.locator[0], e.locator[1], e.part.size) for e in entries]
@@ -136,8 +142,17 @@ def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, by
             yield start, None
 
 
+def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
+    """Whether it opens a document that goes on below, or is a whole file's array of records."""
+    if first_line in (b"[", b"{"):
+        return True
+    if not re.match(rb"\[\s*\{", first_line):
+        return False
+    return reaches_end or not first_line.endswith(b"]")
+
+
 def _as_utf8(line: bytes, encoding: str) -> bytes:
     if encoding != "utf-8":
         line = line.decode(encoding).encode()
-    # Files joined with `cat` keep the byte order mark of each.
-    return line.removeprefix(b"\xef\xbb\xbf").strip()
+    # Files joined with `cat` keep the byte order mark of each, and lines cut from an array their commas.
+    return line.removeprefix(b"\xef\xbb\xbf").strip().removesuffix(b",")

@@ -124,6 +124,14 @@ def test_filters_count_what_they_leave_out(index, data, caplog):
     assert names(index.ensure(filtered, LINES))[:2] == ["a:3", "b:2"]
 
 
+def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data, caplog):
+    (data / "out.txt").write_text("".join(f"{number:09}\n" for number in range(100_001)))
+    index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES)
+    assert not caplog.text
+    index.ensure(source(data, exclude_file=str(data / "out.txt")), LINES)
+    assert "100001 excluded entries match no key" in caplog.text
+
+
 def test_no_records_left_is_an_error_with_the_reasons(index, data):
     with pytest.raises(ConfigError, match=r"9 because it has no jpg or png field \(a:1\)"):
         index.ensure(source(data), Asking(Needs((("jpg", "png"),))))

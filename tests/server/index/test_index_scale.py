@@ -3,14 +3,14 @@ from batchserver.index import index as index_module
 from batchserver.index.files import IndexFiles
 from batchserver.index.scanning import Scan
 from batchserver.sources.base import Part
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.webdataset import WebDataset
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES
 
 SHARDS = 200_000
 
 
-class ManyShards(JsonLines):
+class ManyShards(WebDataset):
     def parts(self, known):
         return [Part(f"{number:06}.tar", 10**9, "0") for number in range(SHARDS)]
 
@@ -20,7 +20,7 @@ def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkey
     with monkeypatch.context() as patch:
         scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, []) for number in range(SHARDS)]
         patch.setattr(index_module, "scan_parts", lambda *arguments: scans)
-        pin = index.ensure(ManyShards(path="shards"), LINES).fingerprint
+        pin = index.ensure(ManyShards(shards="shards"), LINES).fingerprint
     touched = []
     for owner, method in ((LocalStore, "url"), (IndexFiles, "open")):  # every access to a file passes one
 
@@ -30,7 +30,9 @@ def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkey
 
         monkeypatch.setattr(owner, method, watched)
 
-    snapshots = [index.ensure(ManyShards(path="shards", snapshot=s), LINES) for s in ("auto", "stored", pin)]
+    snapshots = [
+        index.ensure(ManyShards(shards="shards", snapshot=s), LINES) for s in ("auto", "stored", pin)
+    ]
 
     assert [len(snapshot) for snapshot in (*snapshots, index.load(pin))] == [2_000_000_000] * 4
     assert set(touched) - {""} == {"latest", "snapshots", "selections"}

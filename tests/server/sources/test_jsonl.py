@@ -71,8 +71,20 @@ def test_an_edited_file_is_refused_and_then_indexed_anew(tmp_path, edited, messa
         JsonLines(path=str(tmp_path / "a.jsonl")).read(all_entries(old), Needs(("json",)))
 
 
-def test_a_compressed_file_or_a_single_document_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    "text", [b'[\n  {"a": 1},\n  {"a": 2}\n]', b'\n{\n"a": 1}', b'[{"a": 1},\n{"a": 2}]', b'[{"a": 1}, {}]\n']
+)
+def test_a_single_document_is_refused(tmp_path, text):
     with pytest.raises(ConfigError, match="is one JSON document"):
-        read(tmp_path, b'[\n  {"a": 1},\n  {"a": 2}\n]')
+        read(tmp_path, text)
+
+
+def test_lines_may_be_arrays_of_objects_and_may_end_in_commas(tmp_path):
+    snapshot, records = read(tmp_path, b'[{"a": 1}],\n{"a": 2},\n{"a": 3}')
+    assert [record.fields["json"] for record in records] == [b'[{"a": 1}]', b'{"a": 2}', b'{"a": 3}']
+    assert not snapshot.left_out
+
+
+def test_a_compressed_file_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="is compressed"):
         read(tmp_path, gzip.compress(b"{}"))
