@@ -1,4 +1,4 @@
-"""Standard normal noise from keyed draws: eight SFC64 generators side by side, then Box-Muller.
+"""Standard normal noise from keyed draws: sixteen SFC64 generators side by side, then Box-Muller.
 
 The logarithm, sine and cosine are series in plain float32 operations, so every CPU gives the same bytes.
 """
@@ -9,12 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchserver.draws import Draws
-from batchserver.imaging.kernels import kernel, writes
+from batchserver.imaging.kernels import aligned, kernel, writes
 from batchserver.imaging.vectors import FLOAT32, INT32, Memory, Value, vector_code
 
-_GENERATORS = 8
+_GENERATORS = 16
 _BLOCK = 2 * _GENERATORS
 _WARM_UP = 18
+_FIRST_STATE = np.ones((4, _GENERATORS), np.uint64)
+_FIRST_STATE[2] = range(_GENERATORS)
 
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(7)]
@@ -25,9 +27,9 @@ _SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
 def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
     """float32 values, which reach 7.4 standard deviations. A smaller shape gives a prefix of a larger."""
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
-    state = np.ones((4, _GENERATORS), np.uint64)
-    state[0], state[1], state[2] = draws.bits(), draws.bits(), range(_GENERATORS)
-    out = np.empty((-(-count // _BLOCK), 2, _GENERATORS), np.float32)
+    state = _FIRST_STATE.copy()
+    state[0], state[1] = draws.bits(), draws.bits()
+    out = aligned((-(-count // _BLOCK), 2, _GENERATORS), np.float32)
     _fill(state, out)
     return out.reshape(-1)[:count].reshape(shape)
 
@@ -85,8 +87,8 @@ def _fill(state: np.ndarray, out: np.ndarray) -> None:
     for _ in range(_WARM_UP):
         _skip(state)
     # Three short loops over what fits the CPU's nearest cache overlap their rounds better than one long one.
-    for start in range(0, len(out), 128):
-        end = min(start + 128, len(out))
+    for start in range(0, len(out), 64):
+        end = min(start + 64, len(out))
         for block in range(start, end):
             _draw(state, out, block)
         for block in range(start, end):

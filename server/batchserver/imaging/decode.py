@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -127,8 +128,8 @@ def _upright(image: Image.Image) -> Image.Transpose | None:
     try:
         # The base method reads only what the header held; PNG's own would decode the whole file.
         return _UPRIGHT.get(Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1))
-    except (OSError, ValueError, SyntaxError, TypeError):  # damaged EXIF does not spoil the pixels
-        return None
+    except (OSError, ValueError, SyntaxError, TypeError, struct.error):
+        return None  # damaged EXIF does not spoil the pixels
 
 
 def _eight_bits(image: Image.Image) -> np.ndarray:

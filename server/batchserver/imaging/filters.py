@@ -8,12 +8,12 @@ from numba import types
 
 from batchserver.imaging.kernels import kernel, subroutine, writes
 
-Filter = Literal["bicubic", "lanczos", "box"]
+Filter = Literal["bicubic", "bilinear", "box", "lanczos"]
 
 WEIGHT_BITS = 22
 LOW_BITS = 8
 
-_REACH = {"box": 0.5, "bicubic": 2.0, "lanczos": 3.0}
+_REACH = {"box": 0.5, "bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 _SINC_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(15)))
 
 
@@ -25,9 +25,10 @@ class Taps(NamedTuple):
     first: np.ndarray
     """int64 `[outputs]`: the first input that each one reads, counted from `start`."""
     weights: np.ndarray
-    """int16 `[outputs, parts, taps]`: each weight's high bits and, if exact, its low bits. SIMD multiplies 16.
+    """int16 `[outputs, parts, taps]`: each weight's high bits and, if exact, its low bits.
 
-    `taps` is even, so it is one more than `length` when each output reads all of an odd number of inputs.
+    SIMD multiplies 16 bits, in pairs. `taps` is even, so it is one more than `length` when each output reads
+    all of an odd number of inputs.
     """
 
 
@@ -69,6 +70,9 @@ def _apply_filter(reach: float, values: np.ndarray) -> None:
     if reach == 0.5:
         for i in range(len(values)):
             values[i] = 1.0 if -0.5 < values[i] <= 0.5 else 0.0
+    elif reach == 1.0:
+        for i in range(len(values)):
+            values[i] = max(1 - abs(values[i]), 0.0)
     elif reach == 2.0:
         for i in range(len(values)):
             x = abs(values[i])

@@ -1,19 +1,29 @@
 """Functions compiled by Numba, once per machine.
 
-Kernels check no bounds and allocate nothing: each has a Python caller that sizes its arrays. Numba notices
-an edit to a kernel's own file only, so after editing `vectors.py`, delete the `__pycache__` folders.
+Kernels check no bounds and allocate nothing: each has a Python caller that sizes its arrays. Machine code is
+kept in the first writable one of `NUMBA_CACHE_DIR`, the package's `__pycache__` and the user's cache folder.
 """
 
-import contextlib
+import functools
+import hashlib
 import logging
+import math
+import pickle
+import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
+from numba.core.registry import cpu_target
 
 logger = logging.getLogger(__name__)
 _KERNELS: list["Kernel"] = []
+_CACHE_LINE = 64
+_LOADING = threading.Lock()
+_SHARED_SOURCES = ("filters.py", "kernels.py", "vectors.py")  # what kernels in other files are built from
 
 
 def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
@@ -23,6 +33,13 @@ def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
 
 def writes(dtype: str, dimensions: int, layout: str = "C") -> Any:
     return types.Array(getattr(types, dtype), dimensions, layout)
+
+
+def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
+    """Like `np.empty`, but starting on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _CACHE_LINE)
 
 
 class Kernel:
@@ -37,21 +54,48 @@ class Kernel:
         return (self._compiled or self.load())(*arguments)
 
     def load(self) -> Any:
-        if self._compiled is None:
-            compiled = numba.njit(nogil=True, error_model="numpy")(self._function)
-            try:
-                compiled.enable_caching()
-            except RuntimeError:
-                if self is _KERNELS[0]:
-                    logger.info("compiling at each start; set NUMBA_CACHE_DIR to a writable folder")
-            for signature in self._signatures:
-                # A full disk fails the saving of a kernel, which by then is ready for use.
-                with contextlib.suppress(OSError):
-                    compiled.compile(signature)
-                compiled.compile(signature)
-            compiled.disable_compile()
-            self._compiled = compiled
+        with _LOADING:
+            if self._compiled is None:
+                self._compiled = self._compile()
         return self._compiled
+
+    def _compile(self) -> Any:
+        self._function.__qualname__ = f"{self._function.__name__}_{_build_name()}"  # names its cache files
+        compiled = numba.njit(nogil=True, error_model="numpy")(self._function)
+        try:
+            compiled.enable_caching()
+            try:
+                return self._with_signatures(compiled)
+            except (EOFError, pickle.UnpicklingError):
+                compiled.recompile()  # drops the damaged files
+                return self._with_signatures(compiled)
+        except (OSError, RuntimeError) as error:  # a full disk, or no writable folder
+            if not any(declared._compiled for declared in _KERNELS):
+                logger.warning(
+                    "compiling at each start (%s); set NUMBA_CACHE_DIR to a writable folder", error
+                )
+            return self._with_signatures(numba.njit(nogil=True, error_model="numpy")(self._function))
+
+    def _with_signatures(self, compiled: Any) -> Any:
+        for signature in self._signatures:
+            compiled.compile(signature)
+        compiled.disable_compile()
+        return compiled
+
+
+@functools.cache
+def _build_name() -> str:
+    """A digest of what else a kernel's machine code depends on.
+
+    Numba notices changes to a kernel's own file only. It also numbers one kernel's files without a lock, so
+    different CPUs that share a home folder could load each other's.
+    """
+    digest = hashlib.sha256(
+        repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
+    )
+    for name in _SHARED_SOURCES:
+        digest.update(Path(__file__).with_name(name).read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Kernel]:

@@ -4,9 +4,10 @@ Each operation wraps the picture before it, and asks it for the smallest box tha
 never depends on the box that it was computed in, so caching a picture halfway changes nothing.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from batchserver.imaging.resample import resample_height, resample_width
 # has sides this long. Below either figure, real photographs pass half a level of mean error.
 _LEFT_TO_FILTER = 4
 _MIN_SIDE_AFTER_REDUCTION = 96
+_FILTERS = get_args(Filter)
 
 
 class Box(NamedTuple):
@@ -68,10 +70,13 @@ class Picture:
         return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
     def settled(self) -> "Picture":
-        """Still lazy, but otherwise `Picture.of(self.pixels())`: later steps are exact and start from those."""
+        """A lazy `Picture.of(self.pixels())`: later steps are exact, and start from those pixels."""
         return Picture(self.width, self.height, self._render)
 
     def resized(self, width: int, height: int, filter: Filter) -> "Picture":
+        if filter not in _FILTERS:
+            raise ValueError(f"unknown filter {filter!r}; choose from: {', '.join(_FILTERS)}")
+        width, height = map(operator.index, (width, height))
         check_size(width, height, self._max_pixels, "would be resized to")
         reduction = self._reduction(width, height) if filter != "box" else 1
 
@@ -102,6 +107,7 @@ class Picture:
 
     def cropped(self, left: int, top: int, width: int, height: int) -> "Picture":
         """What lies outside the image is black."""
+        left, top, width, height = map(operator.index, (left, top, width, height))
         check_size(width, height, self._max_pixels, "would be cropped to")
 
         def render(box: Box) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
-from batchserver.imaging.kernels import kernel, reads, subroutine, writes
+from batchserver.imaging.kernels import aligned, kernel, reads, subroutine, writes
 from batchserver.imaging.layout import as_rows
 from batchserver.imaging.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
@@ -27,17 +27,10 @@ def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
 def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
     source = as_rows(pixels, _BLOCK, max(taps.weights.shape[2], _BLOCK_PIXELS))
     out = np.empty((len(source), 3 * max(len(taps.first), _BLOCK_PIXELS)), np.uint8)
-    before, after = _strip(source.shape[1]), _strip(out.shape[1])
+    before, after = (aligned((rows.shape[1], _BLOCK), np.uint8) for rows in (source, out))
     columns = (strip.reshape(-1, 3 * _BLOCK) for strip in (before, after))
     _horizontal(source, taps.first, taps.weights, before, after, *columns, out)
     return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
-
-
-def _strip(length: int) -> np.ndarray:
-    """Room for a transposed strip, aligned so that no block straddles two cache lines."""
-    room = np.empty((length + 1) * _BLOCK, np.uint8)
-    skip = -room.__array_interface__["data"][0] % _BLOCK
-    return room[skip : skip + length * _BLOCK].reshape(length, _BLOCK)
 
 
 def _block_blender(parts: int) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from batchserver.imaging.kernels import kernel, reads, writes
+from batchserver.imaging.kernels import aligned, kernel, reads, writes
 from batchserver.imaging.layout import split_channels
 from batchserver.imaging.vectors import Memory, Value, concatenate, vector_code
 from batchserver.pipelines.pyramid_schedule import Schedule
@@ -31,7 +31,7 @@ def pack(
     """
     halvings = [len(schedule.stages) - 1 - stage for stage in stages]
     counts = [((len(image) >> k) // patch_size) ** 2 for image, k in zip(images, halvings, strict=True)]
-    inputs, targets = (np.empty((sum(counts), 3 * patch_size**2), np.float32) for _ in range(2))
+    inputs, targets = (aligned((sum(counts), 3 * patch_size**2), np.float32) for _ in range(2))
     end = 0
     for image, stage, index, noise, k, count in zip(
         images, stages, timestep_indices, noises, halvings, counts, strict=True
