@@ -1,7 +1,5 @@
 """Serves a map-style torch `Dataset` as it is."""
 
-import hashlib
-import json
 import traceback
 from collections.abc import Callable
 from functools import cached_property
@@ -64,12 +62,7 @@ class TorchDataset(Pipeline):
         return len(self._dataset)
 
     def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        if kwargs := identity.pop("kwargs", None):
-            # A digest, because clients see the identity and an argument may be a password.
-            text = json.dumps(_without_paths(kwargs), sort_keys=True)
-            identity["kwargs"] = hashlib.sha256(text.encode()).hexdigest()[:32]
-        return identity
+        return _without_paths(super().identity())
 
     def selection_identity(self) -> dict[str, Any]:
         return {"version": self.version} if self.version else {}

@@ -8,7 +8,6 @@ datasets:
       type: precached
       first_stage_key: images_moments
       cond_stage_key: captions_encoded
-    drop_last: true
   validation:
     source:
       type: webdataset

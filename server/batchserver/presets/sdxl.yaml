@@ -9,7 +9,6 @@ datasets:
       augmentations:
         resize_smallest_side: 256
         horizontal_flip: false
-    drop_last: true
   validation:
     source:
       type: webdataset

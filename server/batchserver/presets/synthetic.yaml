@@ -5,7 +5,6 @@ datasets:
       type: synthetic
       synthetic_data_length: 100000
       center_crop_h_w: "512, 512"
-    drop_last: true
   validation:
     pipeline: *synthetic
     evaluation: true

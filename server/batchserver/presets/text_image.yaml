@@ -10,7 +10,6 @@ datasets:
         resize_smallest_side: 512
         center_crop_h_w: "512, 512"
         horizontal_flip: false
-    drop_last: true
   validation:
     source:
       type: webdataset

@@ -8,7 +8,6 @@ datasets:
       type: tokenizer_images
       resize_shorter_edge: 256
       crop_size: 256
-    drop_last: true
   validation:
     source:
       type: webdataset
