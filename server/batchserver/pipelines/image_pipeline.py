@@ -13,26 +13,15 @@ from batchserver.pipelines.base import Pipeline
 from batchserver.records import IMAGE_FIELDS, Record
 
 
-def _settled(prepared: Any) -> Any:
-    if isinstance(prepared, Picture):
-        return prepared.settled()
-    if isinstance(prepared, dict | list):
-        for key, value in prepared.items() if isinstance(prepared, dict) else enumerate(prepared):
-            if isinstance(value, Picture | dict | list | tuple):
-                prepared[key] = _settled(value)
-    elif type(prepared) is tuple:
-        return tuple(map(_settled, prepared))
-    elif isinstance(prepared, tuple) and hasattr(prepared, "_make"):
-        return prepared._make(map(_settled, prepared))
-    return prepared
-
-
 def _settling(prepare: Callable[[Any, Record], Any]) -> Callable[[Any, Record], Any]:
     """Give `sample` pictures that behave the same whether or not they have been through the cache."""
 
     @functools.wraps(prepare)
     def settled(self: Any, record: Record) -> Any:
-        return _settled(prepare(self, record))
+        prepared = prepare(self, record)
+        if isinstance(prepared, dict):
+            prepared.update({k: v.settled() for k, v in prepared.items() if isinstance(v, Picture)})
+        return prepared
 
     return settled
 

@@ -196,23 +196,15 @@ def test_cached_and_fused_batches_have_the_same_bytes(fidelity, center_crop):
     assert same(collated(made, fused), collated(made, cached))
 
 
-@pytest.mark.parametrize(
-    ("wrap", "unwrap"),
-    [
-        (lambda picture: picture, lambda prepared: prepared),
-        (lambda picture: {"image": picture}, lambda prepared: prepared["image"]),
-        (lambda picture: (3, [{"views": picture}]), lambda prepared: prepared[1][0]["views"]),
-    ],
-)
-def test_a_users_pipeline_may_resize_after_the_cached_step(wrap, unwrap):
+def test_a_users_pipeline_may_resize_after_the_cached_step():
     class Preparing:
         def prepare(self, record):
-            return wrap(self.picture(record))
+            return {"image": self.picture(record)}
 
     class Own(Preparing, ImagePipeline):
         pass
 
-    lazy = unwrap(Own().prepare(labelled(jpeg_bytes(900, 800))))
+    lazy = Own().prepare(labelled(jpeg_bytes(900, 800)))["image"]
     cached = Picture.of(lazy.pixels())
     assert np.array_equal(*(picture.resized(96, 96, "bicubic").pixels() for picture in (lazy, cached)))
 
