@@ -1,8 +1,11 @@
 """Tar shards for tests, written by the standard library."""
 
 import io
+import random
 import tarfile
 from pathlib import Path
+
+from batchserver.sources.webdataset import WebDataset
 
 _MODES = {".gz": "w:gz", ".tgz": "w:gz", ".bz2": "w:bz2", ".xz": "w:xz"}
 
@@ -29,3 +32,19 @@ def write_shard(path, samples, format=tarfile.PAX_FORMAT):
     """Write `(key, {field: bytes})` pairs as the members `key.field`, and return the path."""
     members = ((f"{key}.{field}", data) for key, fields in samples for field, data in fields.items())
     return write_members(path, members, format)
+
+
+def numbered_samples(count, first=0, size=3000):
+    """Samples whose `bin` field is incompressible and of uneven length, with a `txt` field."""
+    return [
+        (f"{n:06}", {"bin": random.Random(n).randbytes(size + n * 37 % 700), "txt": f"caption {n}".encode()})
+        for n in range(first, first + count)
+    ]
+
+
+def tar_source(shards, **keys):
+    return WebDataset.parse({"shards": shards, **keys}, "source")
+
+
+def keys_and_fields(records):
+    return [(record.metadata["key"], record.fields) for record in records]

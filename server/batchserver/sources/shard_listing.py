@@ -1,18 +1,15 @@
 """The files that shard patterns stand for, at one listing a folder."""
 
-import fnmatch
-import glob
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from batchserver.errors import ConfigError
 from batchserver.sources.base import Part
+from batchserver.sources.shard_globs import is_glob, matching
 from batchserver.sources.shard_patterns import Pattern, Roots, expand_braces, names_a_shard
 from batchserver.storage.base import FileInfo, Store
 
-_WILDCARD = re.compile(r"[*?\[]")
 # Up to this many files of one folder are asked for by name: the folder may hold a million others.
 _FEW = 4
 _CONCURRENT_LOOKUPS = 32
@@ -25,23 +22,17 @@ def list_shards(patterns: Sequence[Pattern], roots: Roots, store_at: Callable[[s
     """In the order of the patterns and of their braces; what a wildcard or a folder gives is sorted."""
     files: list[_File] = []
     infos: dict[_File, FileInfo] = {}
-    for folder, rest in patterns:
+    for folder, rest, _ in patterns:
         store = store_at(folder)
         for path in expand_braces(rest):
-            if _WILDCARD.search(path) and not (store.local_path(path) and store.stat(path)):
-                matches = _matching(store, path)
-                problem = "matches no file; correct the pattern"
+            if is_glob(store, path):
+                matches = matching(store, path)
             elif not path or not (path.endswith(".tar") or names_a_shard(store.url(path))):
                 matches = _tars_in(store, path)
-                problem = (
-                    "is missing or holds no .tar file; correct it, or add a pattern such as /**/*.tar.gz"
-                )
             else:
                 files.append((folder, path))
                 continue
-            if not matches:
-                raise ConfigError(f"shards: {store.url(path)} {problem}")
-            for info in sorted(matches, key=lambda info: info.name):
+            for info in matches:
                 files.append((folder, info.name))
                 infos[folder, info.name] = info
 
@@ -49,7 +40,9 @@ def list_shards(patterns: Sequence[Pattern], roots: Roots, store_at: Callable[[s
     if missing := [file for file in files if file not in infos]:
         folder, path = missing[0]
         others = f" (nor do {len(missing) - 1} more of the {len(files)} shards)" if missing[1:] else ""
-        raise ConfigError(f"shards: {store_at(folder).url(path)} does not exist{others}; correct the path")
+        wdinfo = next((one.wdinfo for one in patterns if (one.folder, one.rest) == missing[0]), None)
+        fix = f"{wdinfo} lists it, so check local_root_path" if wdinfo else "correct the path"
+        raise ConfigError(f"shards: {store_at(folder).url(path)} does not exist{others}; {fix}")
 
     prefixes = {folder: roots.prefix(folder) for folder in {pattern.folder for pattern in patterns}}
     parts: dict[str, Part] = {}
@@ -65,28 +58,13 @@ def _tars_in(store: Store, folder: str) -> list[FileInfo]:
     def is_tar(path: str) -> bool:
         return path[-4:].lower() == ".tar" and not path.rpartition("/")[2].startswith(".")
 
-    return list(store.list(folder, keep=is_tar))
-
-
-def _matching(store: Store, pattern: str) -> list[FileInfo]:
-    parts = pattern.split("/")
-    fixed = next(count for count, part in enumerate(parts) if _WILDCARD.search(part))
-    deep = fixed < len(parts) - 1 or parts[-1] == "**"
-    if deep and (root := store.local_path("")):  # enters only the folders that can match
-        paths = set(glob.iglob(pattern, root_dir=root, recursive=True))
-        return [info for path in paths if (info := store.stat(path))]
-    return list(store.list("/".join(parts[:fixed]), deep, lambda path: _matches(path.split("/"), parts)))
-
-
-def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As `glob` does it: `**` is any number of folders, and no wildcard matches a leading dot."""
-    if not path or not pattern:
-        return not path and not pattern
-    if path[0].startswith(".") and not pattern[0].startswith("."):
-        return pattern[0] == "**" and _matches(path, pattern[1:])
-    if pattern[0] == "**":
-        return _matches(path, pattern[1:] or ["*"]) or _matches(path[1:], pattern)
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+    found = sorted(store.list(folder, keep=is_tar), key=lambda info: info.name)
+    if not found:
+        raise ConfigError(
+            f"shards: {store.url(folder)} is missing or holds no .tar file; "
+            "correct it, or add a pattern such as /**/*.tar.gz"
+        )
+    return found
 
 
 def _look_up(files: Sequence[_File], store_at: Callable[[str], Store]) -> dict[_File, FileInfo]:

@@ -11,8 +11,9 @@ import braceexpand
 
 from batchserver.errors import BadRecord, ConfigError
 from batchserver.pickles import load_pickle
+from batchserver.sources.shard_globs import is_glob, matching
 from batchserver.storage import is_remote, open_store
-from batchserver.storage.base import Span
+from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
 
 MAX_SHARDS = 5_000_000
@@ -27,9 +28,8 @@ class Pattern(NamedTuple):
     """Absolute, and free of braces and wildcards."""
     rest: str
     """Empty if the folder itself is meant."""
-
-    def __str__(self) -> str:
-        return posixpath.join(self.folder, self.rest)
+    wdinfo: str | None = None
+    """The file that lists it."""
 
 
 def absolute(location: str) -> str:
@@ -71,9 +71,13 @@ def locations(shards: Iterable[str]) -> list[str]:
 def patterns(shards: Iterable[str], wdinfo_root: str | None, options: Mapping[str, str]) -> list[Pattern]:
     found: list[Pattern] = []
     for location in locations(shards):
-        found += (
-            _wdinfo_patterns(location, wdinfo_root, options) if _is_wdinfo(location) else [_split(location)]
-        )
+        if not _is_wdinfo(location):
+            found.append(_split(location))
+            continue
+        folder, rest, _ = _split(location)
+        store = open_store(folder, options)
+        for name in [info.name for info in matching(store, rest)] if is_glob(store, rest) else [rest]:
+            found += _wdinfo_patterns(store, name, wdinfo_root)
     return found
 
 
@@ -92,7 +96,8 @@ def _split(location: str) -> Pattern:
         if _MAGIC.search(parts[count]) and (remote or not os.path.exists("/".join(parts[: count + 1]))):
             return Pattern("/".join(parts[:count]) or "/", "/".join(parts[count:]))
     is_bucket = remote and len(parts) == 3
-    if is_bucket or not names_a_shard(location) or (not remote and os.path.isdir(location)):
+    is_file = names_a_shard(location) or _is_wdinfo(location)
+    if is_bucket or not is_file or (not remote and os.path.isdir(location)):
         return Pattern(location, "")
     return Pattern(*posixpath.split(location))
 
@@ -101,9 +106,8 @@ def _is_wdinfo(location: str) -> bool:
     return location.lower().endswith(".pkl")
 
 
-def _wdinfo_patterns(location: str, root: str | None, options: Mapping[str, str]) -> Iterator[Pattern]:
-    folder, name = posixpath.split(location)
-    store = open_store(folder, options)
+def _wdinfo_patterns(store: Store, name: str, root: str | None) -> Iterator[Pattern]:
+    location = store.url(name)
     if store.stat(name) is None:
         raise ConfigError(f"shards: {location} does not exist; correct the path")
     try:
@@ -114,14 +118,14 @@ def _wdinfo_patterns(location: str, root: str | None, options: Mapping[str, str]
     files = info.get("tar_files") if isinstance(info, dict) else None
     if not isinstance(files, list | tuple) or not files or not all(isinstance(file, str) for file in files):
         raise ConfigError(f"{location} is no wdinfo file: it must be a dict whose `tar_files` lists paths")
-    base = absolute(root) if root else folder
+    base = absolute(root) if root else posixpath.dirname(location)
     for file in files:
         if is_remote(file) or file.startswith("/"):
-            yield _split(absolute(file))
+            yield _split(absolute(file))._replace(wdinfo=location)
         elif (relative := posixpath.normpath(file)).startswith("../"):
-            yield _split(absolute(f"{base}/{relative}"))
+            yield _split(absolute(f"{base}/{relative}"))._replace(wdinfo=location)
         else:
-            yield Pattern(base, relative)
+            yield Pattern(base, relative, location)
 
 
 class Roots:

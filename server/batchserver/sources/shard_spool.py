@@ -38,14 +38,20 @@ class Spool:
         self._folder, self._size = folder, size
         self._warned = False
 
+    def find(self, key: str) -> BinaryIO | None:
+        try:
+            found = (self._folder / f"{key}.spooled").open("rb", buffering=0)
+        except FileNotFoundError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(found.fileno())  # the least recently used file is removed first
+        return found
+
     def open(self, key: str, url: str, content: Callable[[], Iterator[bytes]]) -> BinaryIO:
         """The file kept under `key` (32 hex digits), written from `content()` if it is not there."""
         spooled, partial = self._folder / f"{key}.spooled", self._folder / f"{key}.partial"
         while True:
-            with contextlib.suppress(FileNotFoundError):
-                found = spooled.open("rb", buffering=0)
-                with contextlib.suppress(OSError):
-                    os.utime(found.fileno())
+            if found := self.find(key):
                 return found
             self._folder.mkdir(parents=True, exist_ok=True)
             try:

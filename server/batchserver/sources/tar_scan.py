@@ -9,7 +9,7 @@ from typing import Any
 
 from batchserver.errors import BadRecord
 from batchserver.records import IMAGE_FIELDS, Needs
-from batchserver.sources.base import Found, Report
+from batchserver.sources.base import MAX_RECORD_BYTES, Found, Report
 from batchserver.sources.image_headers import probe_image
 from batchserver.sources.tar_fields import (
     field_content,
@@ -84,6 +84,9 @@ class ShardScan:
             return None
         if not member.is_file:
             self._note("member is a link, a device or a sparse file (skipped)", member.name)
+            return None
+        if member.size > MAX_RECORD_BYTES:
+            self._note(f"member is over {MAX_RECORD_BYTES >> 30} GiB (skipped)", member.name)
             return None
         named = key_and_field(member.name)
         if named is None:

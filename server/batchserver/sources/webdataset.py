@@ -3,9 +3,10 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import xxhash
 from pydantic import ByteSize, Field, field_validator
@@ -22,9 +23,10 @@ from batchserver.sources.tar_reads import ON_DISK, OVER_NETWORK, RangeRead, Want
 from batchserver.sources.tar_scan import ShardScan
 from batchserver.storage import StorageOptions, open_store
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import changed_file, missing_file, resized_file
+from batchserver.storage.changes import StampWatch, changed_file, missing_file, resized_file
 
 _SPOOLED_PIECE = 1 << 20
+_CONCURRENT_STORES = 32
 
 
 class WebDataset(Source):
@@ -55,6 +57,10 @@ class WebDataset(Source):
     @cached_property
     def _stores(self) -> dict[str, Store]:
         return {}
+
+    @cached_property
+    def _stamps(self) -> StampWatch:
+        return StampWatch()
 
     @cached_property
     def _spool(self) -> Spool:
@@ -104,16 +110,33 @@ class WebDataset(Source):
                 self._read_spooled(store, path, part, plan_reads(records, ON_DISK))
                 continue
             for read in plan_reads(records, ON_DISK if store.local_path("") else OVER_NETWORK):
-                by_store[store].append((Span(path, read.start, read.end - read.start, part.size), read))
-        for store, reads in by_store.items():
-            for (span, read), data in zip(reads, store.read([span for span, _ in reads]), strict=True):
-                read.deliver(data, store.url(span.name))
+                span = Span(path, read.start, read.end - read.start, part.size, part.stamp)
+                by_store[store].append((span, read))
+        if sum(store.local_path("") is None for store in by_store) > 1:
+            with ThreadPoolExecutor(min(len(by_store), _CONCURRENT_STORES)) as threads:
+                list(threads.map(_read_ranges, by_store, by_store.values()))
+        else:
+            for store, reads in by_store.items():
+                _read_ranges(store, reads)
         return [record.record() for record in wanted]
 
     def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
         url = store.url(path)
+        try:
+            # A copy of the very file that was indexed needs no request to storage.
+            with self._spool.find(_spool_key(url, part)) or self._unpack(store, path, part) as file:
+                for read in reads:
+                    read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), url)
+        except OSError as error:
+            raise ReadError(
+                f"cannot unpack {url}: {error}; check the room and rights in spool_dir"
+            ) from error
+
+    def _unpack(self, store: Store, path: str, part: Part) -> BinaryIO:
+        url = store.url(path)
         # The file as it is now names the copy: one made from a wrong file is never used for the right one.
         info = _unchanged(store, path, part)
+        self._stamps.check(url, info.stamp, part.stamp)
 
         def pieces() -> Iterator[bytes]:
             with store.open(path) as file:
@@ -127,15 +150,16 @@ class WebDataset(Source):
                     f"{url} was written to while it was being unpacked; wait until it is complete"
                 )
 
-        key = xxhash.xxh3_128_hexdigest(ascii((url, info.size, info.stamp)).encode())
-        try:
-            with self._spool.open(key, url, pieces) as file:
-                for read in reads:
-                    read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), url)
-        except OSError as error:
-            raise ReadError(
-                f"cannot unpack {url}: {error}; check the room and rights in spool_dir"
-            ) from error
+        return self._spool.open(_spool_key(url, info), url, pieces)
+
+
+def _read_ranges(store: Store, reads: Sequence[tuple[Span, RangeRead]]) -> None:
+    for (span, read), data in zip(reads, store.read([span for span, _ in reads]), strict=True):
+        read.deliver(data, store.url(span.name))
+
+
+def _spool_key(url: str, file: Part | FileInfo) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii((url, file.size, file.stamp)).encode())
 
 
 def _unchanged(store: Store, path: str, part: Part) -> FileInfo:

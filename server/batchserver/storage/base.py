@@ -23,6 +23,8 @@ class Span:
     length: int | None = None
     file_size: int | None = None
     """The size that the whole file must have, if it is known."""
+    stamp: str | None = None
+    """The stamp that the file had when it was indexed. Another one is worth a warning."""
 
 
 class Store(ABC):

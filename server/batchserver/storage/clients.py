@@ -42,10 +42,17 @@ _HTTP_CLIENT_KEYS = frozenset(
         "user_agent",
     }
 )
-_FSSPEC_KEYS = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
+_FSSPEC_KEYS = {
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "anon": "skip_signature",
+    "region_name": "region",
+}
 _DEFAULTS = {"read_timeout": "10s", "timeout": "10min"}
 _RETRY_SECONDS = 30.0
+_WRONG_REGION = "redirect without LOCATION"
 _CAUSES = {
+    _WRONG_REGION: "the bucket is in another region",
     "TimedOut": "it did not answer in time",
     "ConnectionRefused": "the connection was refused",
     "dns error": "its host name is unknown",
@@ -82,12 +89,14 @@ class Bucket:
             if sign in text:
                 return cause
         line = re.sub(r"\w+://\S+", "the server", text.partition("\n")[0])
-        for _, value in sorted(self.options, key=lambda option: -len(option[1])):
-            line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "***", line)
+        for key, value in sorted(self.options, key=lambda option: -len(option[1])):
+            line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"<{key}>", line)
         return line[:200]
 
 
 def http_status(error: BaseException) -> int | None:
+    if _WRONG_REGION in str(error):
+        return 301
     status = re.search(r"status code: (\d{3})", str(error))
     return int(status[1]) if status else None
 

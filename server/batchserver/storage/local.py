@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from batchserver.errors import ReadError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import missing_file, resized_file
+from batchserver.storage.changes import StampWatch, missing_file, resized_file
 
 T = TypeVar("T")
 
@@ -33,6 +33,7 @@ def absolute_path(location: str) -> str:
 class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self._root = absolute_path(root)
+        self._stamps = StampWatch()
 
     def url(self, name: str) -> str:
         return os.path.join(self._root, name) if name else self._root
@@ -79,14 +80,15 @@ class LocalStore(Store):
         path = self.url(name)
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            size = os.fstat(descriptor).st_size
-            pieces = []
+            status = os.fstat(descriptor)
+            size, pieces = status.st_size, []
             for span in spans:
                 if span.file_size not in (None, size):
                     raise resized_file(path, size, span.file_size)
                 length = size - span.start if span.length is None else span.length
                 if not 0 <= length <= size - span.start:
                     raise resized_file(path, size, None)
+                self._stamps.check(path, str(status.st_mtime_ns), span.stamp)
                 piece = os.pread(descriptor, length, span.start)
                 while len(piece) < length:  # one call gives at most 2 GiB
                     more = os.pread(descriptor, length - len(piece), span.start + len(piece))

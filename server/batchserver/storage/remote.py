@@ -14,7 +14,7 @@ from obstore import exceptions
 
 from batchserver.errors import ConfigError, ReadError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import missing_file, resized_file
+from batchserver.storage.changes import StampWatch, missing_file, resized_file
 from batchserver.storage.clients import http_status, locate
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ class RemoteStore(Store):
     def __init__(self, root: str, options: Mapping[str, str]) -> None:
         self._bucket, self._root = locate(root, options)
         self.can_list = not self._bucket.is_web
+        self._stamps = StampWatch()
 
     def _path(self, name: str) -> str:
         return "/".join(part for part in f"{self._root}/{name}".split("/") if part not in ("", "."))
@@ -101,10 +102,11 @@ class RemoteStore(Store):
                 if span.length is None:
                     return b""
                 raise
-            size = answer.meta["size"]
-            self._check_size(span, size)
+            info = _describe(span.name, answer.meta)
+            self._check_size(span, info.size)
+            self._stamps.check(self.url(span.name), info.stamp, span.stamp)
             data: bytes = answer.bytes().to_bytes()
-            if len(data) != (size - span.start if span.length is None else span.length):
+            if len(data) != (info.size - span.start if span.length is None else span.length):
                 raise ConnectionError("the answer ended early")
             return data
 
