@@ -39,7 +39,7 @@ class TorchDataset(Pipeline):
                 where = (
                     "; check kwargs" if place.filename == __file__ else f" at {place.filename}:{place.lineno}"
                 )
-                raise ConfigError(f"factory {self.factory} raised {error!r}{where}") from error
+                raise ConfigError(f"factory {self.factory} raised {_described(error)}{where}") from error
         returned = f"factory {self.factory} returned {type(dataset).__qualname__}"
         if isinstance(dataset, IterableDataset):
             raise ConfigError(
@@ -78,12 +78,17 @@ class TorchDataset(Pipeline):
             except (BadRecord, ReadError):
                 raise
             except Exception as error:
-                raise RuntimeError(f"sample {index} of {self.factory} raised {error!r}") from error
+                raise RuntimeError(f"sample {index} of {self.factory} raised {_described(error)}") from error
 
     def collate(self, samples: list[Any], scope: BatchScope) -> Any:
         collate = self._collate
         with repeatable(scope.draws("collate_fn")):
             return collate(samples)
+
+
+def _described(error: Exception) -> str:
+    """Not `repr`, which leaves out the file name of an `OSError`."""
+    return f"{type(error).__name__}: {error}"
 
 
 def _without_paths(value: Any) -> Any:

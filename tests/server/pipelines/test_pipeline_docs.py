@@ -1,0 +1,72 @@
+"""Runs the examples of docs/pipelines.md and docs/migrating.md, on small data and in this process."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchclient
+from batchserver import LocalLoader
+from batchserver.config_file import load_config
+from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.settings import import_object
+from support.pipeline_data import write_layouts
+from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
+
+DOCS = Path(__file__).parents[3] / "docs"
+SECTIONS = {
+    f"{page}: {section.splitlines()[0]}": blocks
+    for page in ("pipelines.md", "migrating.md")
+    for section in re.split(r"^## ", (DOCS / page).read_text(), flags=re.MULTILINE)
+    if (blocks := re.findall(r"^```(\w*)\n(.*?)^```", section, re.MULTILINE | re.DOTALL))
+}
+
+
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_text_encoder(root / "text_encoder")
+    for name in ("tokenizer", "tokenizer_2"):
+        write_tokenizer(root / name)
+    return {**write_layouts(root), "VAE": str(write_vae(root / "vae")), "CHECKPOINT": str(root)}
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_examples(section, variables, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    served = {}
+    monkeypatch.setattr(batchclient, "RemoteLoader", lambda address, **keys: LocalLoader(served, **keys))
+
+    def serve(config, names, overrides=()):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value if name in names else "")
+        served.update(load_config(config, overrides).document)
+        for dataset in served["datasets"]:
+            with LocalLoader(served, dataset=dataset, batch_size=1) as loader:
+                assert len(next(iter(loader)))
+
+    namespace = {"RemoteLoader": batchclient.RemoteLoader}
+    for language, text in SECTIONS[section]:
+        if language == "yaml":
+            Path("config.yaml").write_text(text)
+            serve("config.yaml", variables)
+        elif language == "sh":
+            words = shlex.split(text.replace("\\\n", ""))
+            start = words.index("batchserver")
+            assert words[start + 1] == "--config"
+            serve(words[start + 2], [word.partition("=")[0] for word in words[:start]], words[start + 3 :])
+        elif module := re.match(r"# (\w+)\.py\n", text):
+            Path(f"{module[1]}.py").write_text(text)
+            sys.modules.pop(module[1], None)
+        else:
+            assert language == "python"
+            exec(text, namespace)
+
+
+@pytest.mark.parametrize("type", PIPELINE_TYPES)
+def test_every_key_is_documented(type):
+    documented = set(re.findall(r"`(\w+)", (DOCS / "pipelines.md").read_text()))
+    assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
