@@ -176,6 +176,11 @@ class Memory:
     def store(self, index: Sequence[Value | int], value: Value) -> None:
         self._builder.store(value.code, self._pointer(index, value.lanes), align=1)
 
+    def stream(self, index: Sequence[Value | int], value: Value) -> None:
+        """Store one whole, aligned cache line, without first reading it from memory as a plain store does."""
+        store = self._builder.store(value.code, self._pointer(index, value.lanes), align=64)
+        store.set_metadata("nontemporal", self._builder.module.add_metadata([INT32(1)]))
+
     def _pointer(self, index: Sequence[Value | int], lanes: int) -> Any:
         address = self._builder.bitcast(self._data, INT8.as_pointer())
         for stride, position in zip(self._strides, index, strict=True):

@@ -96,8 +96,11 @@ def _square(planes: Memory, channel: Value, y: Value, x: Value, side: int) -> Va
     return concatenate([planes.load((channel, y + line, x), side) for line in range(side)]).to_float()
 
 
-def _tile_blender(side: int) -> Any:
-    """Code for a square of pixels of one channel, which becomes `side` runs of a token's entries."""
+def _tile_blender(side: int, whole_lines: bool = False) -> Any:
+    """Code for a square of pixels of one channel, which becomes `side` runs of a token's entries.
+
+    With `whole_lines`, the square is a patch of 4, whose runs together are one cache line of the batch.
+    """
 
     @vector_code
     def blend(
@@ -125,6 +128,9 @@ def _tile_blender(side: int) -> Any:
             normal = concatenate([noise.load((token, entry), side) for entry in entries])
             for out, (of_fine, of_coarse, of_noise, constant) in zip((inputs, targets), spread, strict=True):
                 values = (sharp * of_fine + constant) + (blurred * of_coarse + normal * of_noise)
+                if whole_lines:
+                    out.stream((token, entries[0]), values)
+                    continue
                 for line, entry in enumerate(entries):
                     out.store((token, entry), values.shuffle(range(line * side, (line + 1) * side)))
 
@@ -132,6 +138,7 @@ def _tile_blender(side: int) -> Any:
 
 
 _blend_1, _blend_2, _blend_4 = (_tile_blender(side) for side in (1, 2, 4))
+_blend_patch_4 = _tile_blender(4, whole_lines=True)
 _REST = (reads("float32", 3), *[reads("float32", 2)] * 2, types.int64, *[writes("float32", 2)] * 2)
 
 
@@ -152,7 +159,9 @@ def _blend(
         for channel in range(3):
             for top in range(0, patch_size, side):
                 for left in range(0, patch_size, side):
-                    if side == 4:
+                    if patch_size == 4:
+                        _blend_patch_4(*same, row, channel, top, left)
+                    elif side == 4:
                         _blend_4(*same, row, channel, top, left)
                     elif side == 2:
                         _blend_2(*same, row, channel, top, left)
