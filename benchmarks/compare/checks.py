@@ -1,12 +1,13 @@
 """What a batch of each workload must hold, so that no contender wins by doing less."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchmarks.compare.job import BATCH_SIZE, SIDE
+from benchmarks.compare.job import BATCH_SIZE, SIDE, Job
+from benchmarks.compare.pixels import check_crops, crops_of
 
 PYRAMID_TOKENS = BATCH_SIZE // 4 * sum((SIDE // 4 >> halvings) ** 2 for halvings in range(4))
 ROUNDING = 1e-3
@@ -47,7 +48,17 @@ EXPECTED = {
 }
 
 
-def check_batch(workload: str, batch: Mapping[str, Any], float_dtype: torch.dtype = torch.float32) -> None:
+def check_work(job: Job, batches: Iterable[Mapping[str, Any]]) -> None:
+    crops = []
+    for batch in batches:
+        _check_tensors(job.workload, batch, getattr(torch, job.options.get("float_dtype", "float32")))
+        if job.workload != "own-dataset":  # its pixels are mixed, and both sides run the very same code
+            crops += crops_of(job.workload, batch)
+    if crops:
+        check_crops(job, crops)
+
+
+def _check_tensors(workload: str, batch: Mapping[str, Any], float_dtype: torch.dtype) -> None:
     for key, expected in EXPECTED[workload].items():
         value = batch.get(key)
         if not isinstance(value, torch.Tensor):

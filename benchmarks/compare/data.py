@@ -28,19 +28,20 @@ def find_jpegs(root: Path) -> list[Path]:
 
 
 def lay_out(jpegs: list[Path], data: Path, epoch: int = EPOCH) -> None:
-    """Write `epoch` images under `data`, repeating them if there are too few."""
+    """Write `epoch` images under `data`, repeating them if there are too few.
+
+    Each distinct image is a class of its own, so that a sample's label tells which pixels to expect.
+    """
     chosen = random.Random(0).sample(jpegs, min(len(jpegs), epoch))
-    labels = {folder: label for label, folder in enumerate(sorted({path.parent for path in chosen}))}
     job = Job("", data)
     for number in range(epoch):
-        source = chosen[number % len(chosen)]
-        folder = job.folder / f"{labels[source.parent]:05d}"
-        folder.mkdir(parents=True, exist_ok=True)
-        copy = folder / f"{number:06d}.jpg"
-        if number < len(chosen):
-            shutil.copyfile(source, copy)
+        label = number % len(chosen)
+        original = job.original(label)
+        if number == label:
+            original.parent.mkdir(parents=True)
+            shutil.copyfile(chosen[label], original)
         else:
-            os.link(folder / f"{number % len(chosen):06d}.jpg", copy)
+            os.link(original, original.with_stem(f"{number:06d}"))
     _write_shards(job.files(), data / "shards")
 
 

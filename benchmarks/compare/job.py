@@ -26,6 +26,10 @@ class Job:
         """The same images in tar files, with the fields `jpg`, `cls` and `txt`."""
         return sorted(str(path) for path in (self.data / "shards").glob("*.tar"))
 
+    def original(self, label: int) -> Path:
+        """All the files of a class are copies of this one."""
+        return self.folder / f"{label:06d}" / f"{label:06d}.jpg"
+
     def files(self) -> list[tuple[str, int]]:
         """The path and the label of every image."""
         classes = sorted(self.folder.iterdir())

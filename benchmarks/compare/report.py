@@ -21,7 +21,7 @@ def markdown(results: Results) -> str:
         if rows := results.of(workload):
             parts += [f"## {details.title}", *_workload_section(results, workload, rows)]
     targets = [_target_cells(target, results) for target in TARGETS]
-    parts += ["## Targets", _table(["Measure", "Target", "Measured", "Result"], targets)]
+    parts += ["## Targets", _table(["Measure", "Target", "Measured", "Range", "Result"], targets)]
     versions = dict.fromkeys(row.version for row in results.rows if row.version)
     parts.append(f"Versions: {'; '.join(versions) or 'none'}.")
     return "\n\n".join(parts) + "\n"
@@ -70,8 +70,11 @@ def _target_cells(target: Target, results: Results) -> list[str]:
     goal = ("under " if target.is_ceiling else "") + target.form.format(target.limit)
     value = target.figure(results)
     if value is None:
-        return [target.measure, goal, "", "not measured"]
-    return [target.measure, goal, target.form.format(value), "met" if target.is_met(value) else "**missed**"]
+        return [target.measure, goal, "", "", "not measured"]
+    each = [figure for figure in map(target.figure, results.rounds()) if figure is not None]
+    spread = " to ".join(map(target.form.format, (min(each), max(each))))
+    verdict = "met" if target.is_met(value) else "**missed**"
+    return [target.measure, goal, target.form.format(value), spread, verdict]
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Turn = dict[str, float]
 
@@ -34,6 +34,13 @@ class Results:
 
     def measured(self, workload: str, name: str) -> Row | None:
         return next((row for row in self.of(workload) if row.name == name and row.turns), None)
+
+    def rounds(self) -> list["Results"]:
+        """Each round as results of its own, for the spread of a ratio."""
+        return [
+            replace(self, repeats=1, rows=[replace(row, turns=row.turns[at : at + 1]) for row in self.rows])
+            for at in range(self.repeats)
+        ]
 
 
 def efficiency(turn: Turn) -> float:

@@ -55,12 +55,16 @@ def _rise_with_second_worker(results: Results) -> float | None:
     return None if ratio is None else ratio - 1
 
 
+_UNCACHED = speed_ratio("pyramid", "batchserver", "dataloader")
+_TRAINER_SIDE = _trainer_relief("batchserver")
 TARGETS = [
-    Target("Pyramid, uncached, against DataLoader", speed_ratio("pyramid", "batchserver", "dataloader"), 3),
+    Target("Pyramid, uncached, against DataLoader: the minimum", _UNCACHED, 2),
+    Target("Pyramid, uncached, against DataLoader", _UNCACHED, 3),
     Target("The same, fully cached", speed_ratio("pyramid", "batchserver-cache-100", "dataloader"), 6),
     Target("The same, `fidelity: exact`", speed_ratio("pyramid", "batchserver-exact", "dataloader"), 1.5),
     Target("Resize, crop, flip, against the fastest remote peer that ran", _against_fastest_remote_peer, 1.5),
-    Target("Trainer-side CPU against DataLoader", _trainer_relief("batchserver"), 15, form="1/{:.1f}"),
+    Target("Trainer-side CPU against DataLoader: the minimum", _TRAINER_SIDE, 10, form="1/{:.1f}"),
+    Target("Trainer-side CPU against DataLoader", _TRAINER_SIDE, 15, form="1/{:.1f}"),
     Target("The same with bfloat16", _trainer_relief("batchserver-bfloat16"), 25, form="1/{:.1f}"),
     Target("Share of a 100 ms step spent waiting, batch 32", _waiting, 0.01, True, "{:.2%}"),
     Target("Rise in CPU per sample from one worker to two", _rise_with_second_worker, 0.1, True, "{:.1%}"),

@@ -5,6 +5,7 @@ It reads one line of JSON for each turn, answers with one, and ends when its inp
 
 import ctypes
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -16,12 +17,13 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.compare.checks import check_batch
+from benchmarks.compare.checks import check_work
 from benchmarks.compare.job import BATCH_SIZE, CORES, Job
 from benchmarks.measuring import descendant_cpu_seconds
 
 PR_SET_CHILD_SUBREAPER = 36
-WARM_UP_BATCHES = 12
+CHECKED_BATCHES = 3
+WARM_UP_BATCHES = 8
 SETTLE_SECONDS = 0.6
 
 
@@ -94,10 +96,9 @@ def main() -> None:
 
 def _check_and_warm(source: Iterable[Any], job: Job, floor: bool) -> None:
     batches = iter(source)
-    first = next(batches)
     if not floor:
-        check_batch(job.workload, first, getattr(torch, job.options.get("float_dtype", "float32")))
-    for _ in range(WARM_UP_BATCHES - 1):
+        check_work(job, itertools.islice(batches, CHECKED_BATCHES))
+    for _ in range(WARM_UP_BATCHES):
         next(batches)
 
 

@@ -16,8 +16,7 @@ import torch
 from benchmarks.compare.job import BATCH_SIZE, CORES, Job
 
 VERSION = f"Ray {version('ray')}"
-BATCHES_PER_TASK = int(os.environ.get("BPT", 1))
-TASKS_PER_PASS = 400
+BATCHES_PER_PASS = 400
 
 
 def _keep_to_this_machine(home: Path) -> None:
@@ -37,10 +36,13 @@ def _keep_to_this_machine(home: Path) -> None:
 def _make_batch(rows: dict[str, np.ndarray], workload: str) -> dict[str, np.ndarray]:
     """One row that holds a whole batch, since the pyramid's tensors differ in length."""
     from torchvision.datasets.folder import pil_loader
+    from torchvision.transforms import PILToTensor
 
     from benchmarks.compare import plain
 
     transform = plain.image_transform(workload)
+    if workload == "resize-crop-flip":
+        transform.transforms[-1] = PILToTensor()  # 8-bit on the way, widened in the trainer
     files = zip(rows["path"], rows["label"].tolist(), strict=True)
     batch = plain.collate_function(workload)([(transform(pil_loader(path)), label) for path, label in files])
     return {key: np.asarray(value)[None] for key, value in batch.items() if value is not None}
@@ -53,12 +55,15 @@ def _batches(job: Job) -> Generator[dict[str, torch.Tensor], None, None]:
     context.enable_progress_bars = False
     files = [{"path": path, "label": label} for path, label in job.files()]
     while True:
-        items = random.choices(files, k=TASKS_PER_PASS * BATCHES_PER_TASK * BATCH_SIZE)
-        dataset = ray.data.from_items(items, override_num_blocks=TASKS_PER_PASS).map_batches(
+        items = random.choices(files, k=BATCHES_PER_PASS * BATCH_SIZE)
+        dataset = ray.data.from_items(items, override_num_blocks=BATCHES_PER_PASS).map_batches(
             _make_batch, batch_size=BATCH_SIZE, fn_args=[job.workload]
         )
         for block in dataset.iter_batches(batch_size=1):
-            yield {key: torch.from_numpy(column[0]) for key, column in block.items()}
+            batch = {key: torch.from_numpy(column[0]) for key, column in block.items()}
+            if job.workload == "resize-crop-flip":
+                batch["image"] = batch["image"].float().div_(255)
+            yield batch
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""SPDL: threads in the trainer's process that decode, scale, crop and flip with FFmpeg."""
+"""SPDL: threads in the trainer's process that decode, crop, scale and flip with FFmpeg."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -28,12 +28,13 @@ def feed(job: Job) -> Iterator[Iterable[Any]]:
     if pyramid:
         from benchmarks.compare.plain_pyramid import from_images
     shorter, method = (PYRAMID_RESIZE, "lanczos") if pyramid else (SIDE, "bicubic")
+    side = f"'min(iw,ih)*{SIDE}/{shorter}'"  # cropping first leaves less to resample
 
     def decode(file: tuple[str, int]) -> tuple[Any, int]:
         filters = [
-            f"scale=w={shorter}:h={shorter}:flags={method}:force_original_aspect_ratio=increase",
+            f"crop={side}:{side}:(iw-ow)*{random.random():.4f}:(ih-oh)*{random.random():.4f}",
+            f"scale=w={SIDE}:h={SIDE}:flags={method}",
             "format=pix_fmts=rgb24",
-            f"crop={SIDE}:{SIDE}:(iw-ow)*{random.random():.4f}:(ih-oh)*{random.random():.4f}",
             *(["hflip"] if random.random() < 0.5 else []),
         ]
         return spdl.io.decode_packets(spdl.io.demux_image(file[0]), filter_desc=",".join(filters)), file[1]

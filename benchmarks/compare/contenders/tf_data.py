@@ -1,5 +1,6 @@
 """tf.data service: a dispatcher and a worker in a second process, which this module is when run."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from benchmarks.measuring import stop_tree
 VERSION = f"TensorFlow {version('tensorflow-cpu')}"
 
 
+@functools.cache
 def _tensorflow() -> Any:
     # Only gs:// paths and the TPU resolvers ask Google's metadata service; this closes the first way too.
     os.environ["NO_GCE_CHECK"] = "true"
@@ -27,11 +29,15 @@ def _dataset(job: Job, service: str) -> Any:
     tf = _tensorflow()
 
     def process(path: Any, label: Any) -> tuple[Any, Any]:
-        image = tf.io.decode_jpeg(tf.io.read_file(path), channels=3)
-        sides = tf.shape(image)[:2]
-        image = tf.image.resize(image, sides * SIDE // tf.reduce_min(sides), "bicubic", antialias=True)
-        image = tf.image.random_flip_left_right(tf.image.random_crop(image, (SIDE, SIDE, 3)))
-        return tf.transpose(tf.clip_by_value(image * (1 / 255), 0, 1), (2, 0, 1)), tf.cast(label, tf.int64)
+        # Cropping first, inside the decoder, leaves less to decode and to resample.
+        content = tf.io.read_file(path)
+        sides = tf.io.extract_jpeg_shape(content)[:2]
+        shorter = tf.reduce_min(sides)
+        corner = tf.random.uniform([2], maxval=tf.int32.max, dtype=tf.int32) % (sides - shorter + 1)
+        image = tf.io.decode_and_crop_jpeg(content, tf.concat([corner, [shorter, shorter]], 0), channels=3)
+        image = tf.image.resize(image, (SIDE, SIDE), "bicubic", antialias=True)
+        image = tf.image.random_flip_left_right(image)
+        return tf.saturate_cast(image + 0.5, tf.uint8), tf.cast(label, tf.int64)
 
     paths, labels = zip(*job.files(), strict=True)
     distribute = tf.data.experimental.service.distribute(
@@ -51,18 +57,21 @@ def _dataset(job: Job, service: str) -> Any:
     )
 
 
-@contextmanager
-def feed(job: Job) -> Iterator[Iterable[Any]]:
+def _as_torch(element: tuple[Any, Any]) -> dict[str, Any]:
+    """The images travel in 8 bits, which costs less in all than floats."""
     import torch
 
+    pixels, labels = (torch.from_dlpack(_tensorflow().experimental.dlpack.to_dlpack(x)) for x in element)
+    images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    return {"image": images.div_(255), "class_id": labels}
+
+
+@contextmanager
+def feed(job: Job) -> Iterator[Iterable[Any]]:
     service = subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True)
     try:
         assert service.stdout
-        to_dlpack = _tensorflow().experimental.dlpack.to_dlpack
-        batches = (
-            {"image": torch.from_dlpack(to_dlpack(images)), "class_id": torch.from_dlpack(to_dlpack(labels))}
-            for images, labels in _dataset(job, service.stdout.readline().strip())
-        )
+        batches = (_as_torch(element) for element in _dataset(job, service.stdout.readline().strip()))
         with closing(batches):  # while the dispatcher is there to hear of it
             yield batches
     finally:
