@@ -113,7 +113,7 @@ def running_s3(timeout=90):
             "s3.port.iceberg": 0,
         }
         command = [find_weed(), "-logtostderr", "server", *(f"-{k}={v}" for k, v in settings.items())]
-        environment = {"PATH": os.defpath, "HOME": name, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        environment = {"PATH": os.defpath, "HOME": name}
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         try:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from batchserver.errors import ConfigError
 from batchserver.storage.base import Store
 from batchserver.storage.local import LocalStore
 
@@ -37,10 +38,14 @@ def is_remote(location: str) -> bool:
     return scheme is not None and scheme[1].lower() != "file"
 
 
-def open_store(root: str, options: Mapping[str, str] | None = None) -> Store:
+def open_store(root: str, options: Mapping[str, Any] | None = None) -> Store:
     """The folder at a path or URL. `options` set up object storage, and are ignored for a path."""
     if not is_remote(root):
         return LocalStore(root)
     from batchserver.storage.remote import RemoteStore
 
-    return RemoteStore(root, options or {})
+    try:
+        text = _options_as_text(options)
+    except ValueError as error:
+        raise ConfigError(f"storage_options: {error}") from None
+    return RemoteStore(root, text)

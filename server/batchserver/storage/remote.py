@@ -20,7 +20,8 @@ from batchserver.storage.clients import http_status, locate
 T = TypeVar("T")
 
 _CONCURRENT_REQUESTS = 64
-_READ_AHEAD = 8 << 20
+# One connection to S3 gives under 100 MB/s, so a file is read ahead in several pieces at once.
+_READ_AHEAD, _PIECE = 16 << 20, 4 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _PASSING_CLIENT_ERRORS = (408, 429)
 _jitter = random.SystemRandom()
@@ -176,7 +177,7 @@ def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each read is a range request of its own, so a failure costs one piece and not the whole file."""
+    """Reads are range requests of their own, so a failure costs one piece and not the whole file."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         self._store, self._name, self._size = store, name, size
@@ -204,9 +205,9 @@ class _RemoteFile(io.RawIOBase):
         return self._take(self._size)
 
     def _take(self, most: int) -> bytes:
-        length = min(most, self._size - self._position)
-        if length <= 0:
-            return b""
-        (data,) = self._store.read([Span(self._name, self._position, length, self._size)])
-        self._position += length
+        end = min(self._position + most, self._size)
+        starts = range(self._position, end, _PIECE)
+        spans = [Span(self._name, start, min(_PIECE, end - start), self._size) for start in starts]
+        data = b"".join(self._store.read(spans))
+        self._position += len(data)
         return data

@@ -118,6 +118,7 @@ def test_the_option_names_of_fsspec_and_of_the_environment(s3, folder):
         ("s3://data", {"retry_seconds": "soon"}, "retry_seconds must be a number"),
         ("s3://data", {"read_timeout": "soon"}, "read_timeout"),
         ("s3://data", {"endpoint_url": "http://127.0.0.1"}, "endpoint"),
+        ("s3://data", {"client_kwargs": {"secret": SECRET_KEY}}, "client_kwargs must be one value"),
         ("s3://", {}, "names no bucket"),
         ("hdfs://data", {}, "hdfs:// is not supported"),
         (f"s3://me:{SECRET_KEY}@data/x", {}, "s3://data/x: a URL cannot hold a password"),
@@ -128,6 +129,11 @@ def test_mistakes_are_named_before_any_request(web, url, options, complaint):
         open_store(url, s3_options(web.url, **options))
     assert SECRET_KEY not in str(raised.value)
     assert not web.authorizations
+
+
+def test_options_left_empty_are_unset(s3, folder):
+    options = {**s3.options, "session_token": "", "proxy_url": None, "allow_http": True}
+    assert open_store(folder, options).stat("a").size == len(DATA)
 
 
 def test_an_endpoint_needs_its_scheme(web):

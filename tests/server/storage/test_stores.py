@@ -103,12 +103,12 @@ def test_a_file_written_again_at_its_size_is_warned_of_once(store_of, caplog):
 
 def test_a_large_file_is_written_and_opened(store_of):
     store = store_of({})
-    data = random.Random(1).randbytes(11 << 20)  # several parts of an upload, and more than one read ahead
+    data = random.Random(1).randbytes(17 << 20)  # several parts of an upload, and more than one read ahead
     store.write("new/large", [data[:100], data[100:]])
     with store.open("new/large") as file:
         assert file.read(10) == data[:10]
-        file.seek(8_388_000)
-        assert file.read(2000) == data[8_388_000:8_390_000]
+        file.seek(16_777_000)
+        assert file.read(2000) == data[16_777_000:16_779_000]
         file.seek(-5, os.SEEK_END)
         assert file.read(50) == data[-5:]
         file.seek(0)
