@@ -58,7 +58,7 @@ IMAGE_BYTES = 3 * 256 * 256
 
 def _ours(workload: str, variant: str = "", label: str = "", **options: Any) -> Entry:
     if not variant:
-        return Entry(workload, "batchserver", "batchserver", OURS)
+        return Entry(workload, "batchserver", "batchserver", OURS, options)
     return Entry(workload, f"batchserver-{variant}", f"batchserver, {label}", OURS, options)
 
 
@@ -88,7 +88,7 @@ LINEUP = [
     _ours("pyramid", "bfloat16", "bfloat16", float_dtype="bfloat16"),
     _ours("pyramid", "exact", "fidelity: exact", fidelity="exact"),
     _ours("pyramid", "one-worker", "one worker", workers=1),
-    _ours("pyramid"),
+    _ours("pyramid", cache_share=0),
     *_peers("pyramid"),
     Entry("pyramid", "floor-decoding", "Floor: JPEG decoding alone", DECODING, variables=TUNED_MALLOC),
     _grpc_floor("pyramid", PYRAMID_BYTES),

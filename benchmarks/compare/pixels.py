@@ -82,10 +82,10 @@ def _resized(job: Job, label: int) -> np.ndarray:
 
 def _best_match(resized: np.ndarray, crop: np.ndarray) -> Match:
     windows = sliding_window_view(resized, crop.shape)[:, :, 0]
-    sparse = np.s_[..., ::SEARCH_STRIDE, ::SEARCH_STRIDE, :]
+    sparse = np.s_[..., ::SEARCH_STRIDE, ::SEARCH_STRIDE, 1]
     candidates = []
     for flipped, pixels in ((False, crop), (True, crop[:, ::-1])):
-        errors = np.abs(windows[sparse] - pixels[sparse]).sum(axis=(2, 3, 4))
+        errors = np.abs(windows[sparse] - pixels[sparse]).sum(axis=(2, 3))
         top, left = np.unravel_index(errors.argmin(), errors.shape)
         centred = abs(2 * top - len(errors)) <= 4 and abs(2 * left - errors.shape[1]) <= 4
         error = float(np.abs(windows[top, left] - pixels).mean())

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from benchmarks.compare.checks import check_work
 from benchmarks.compare.job import BATCH_SIZE, CORES, Job

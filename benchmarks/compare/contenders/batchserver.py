@@ -22,8 +22,8 @@ def _dataset(job: Job) -> dict[str, Any]:
     if job.workload == "pyramid":
         pipeline = {"type": "pyramid_flow", "fidelity": job.options.get("fidelity", "fast")}
         dataset: dict[str, Any] = {"source": folder, "pipeline": pipeline}
-        if "cache_share" in job.options:
-            dataset["cache"] = {"size": int(job.options["cache_share"] * _resized_bytes(job))}
+        if share := job.options.get("cache_share"):
+            dataset["cache"] = {"size": int(share * _resized_bytes(job))}
         return dataset
     if job.workload == "own-dataset":
         code = "benchmarks.compare.plain"

@@ -1,0 +1,114 @@
+"""The comparison runs, its baseline is the real work, and it refuses a loader that does less."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from benchmarks.compare import data, plain, plain_pyramid, report
+from benchmarks.compare.checks import check_work
+from benchmarks.compare.job import Job
+from benchmarks.compare.results import Results, Row
+from support.images import write_image_folder
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux, 2 cores"
+)
+def test_a_short_run_writes_tables_and_a_chart(tmp_path):
+    images, output = write_image_folder(tmp_path / "images", 6, 1), tmp_path / "output"
+    command = [sys.executable, "-m", "benchmarks.compare", "--images", images, "--output", output]
+    options = ["--only", "sdxl-shards", "--repeats", "1", "--seconds", "0.3"]
+    done = subprocess.run([*command, *options], cwd=REPOSITORY, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    rows = json.loads((output / "results.json").read_text())["rows"]
+    assert {row["name"]: row["problem"] for row in rows} == {"batchserver": None, "webdataset": None}
+    for row in rows:
+        (turn,) = row["turns"]
+        assert turn["samples"] >= 64
+        assert turn["cpu"] > turn["trainer_cpu"] > 0  # the workers are counted too
+    target = next(
+        line for line in (output / "results.md").read_text().splitlines() if "`sdxl` against" in line
+    )
+    assert "not measured" not in target
+    assert "webdataset" in (output / "chart.svg").read_text()
+
+
+def test_the_baseline_pyramid_is_the_original_loaders(shared):
+    reference = np.load(shared / "reference/pyramid_batch.npz")
+    stages, steps = torch.tensor(reference["in_stage"]), torch.tensor(reference["in_timestep_index"])
+    images = torch.tensor(reference["in_images"]).permute(0, 3, 1, 2) / 127.5 - 1
+    noises = (
+        torch.stack([torch.tensor(reference[f"in_noise_{n}"]) for n in range(6) if stages[n] == stage])
+        for stage in (3, 2, 1, 0)
+    )
+    batch = plain_pyramid.pack(images, reference["in_labels"], stages, steps, lambda _: next(noises))
+    for key in reference:
+        if not key.startswith("in_"):
+            np.testing.assert_allclose(np.asarray(batch[key]), reference[key], atol=1e-4, err_msg=key)
+
+
+@pytest.fixture(scope="module")
+def laid_out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compare")
+    data.lay_out(data.find_jpegs(write_image_folder(folder / "given", 32, 1)), folder, epoch=32)
+    return folder
+
+
+def plain_batch(job, step=None, replacement=None):
+    torch.manual_seed(0)
+    transform = plain.image_transform(job.workload)
+    if replacement:
+        transform.transforms[step] = replacement
+    samples = [(transform(Image.open(path)), label) for path, label in job.files()]
+    return plain.collate_function(job.workload)(samples)
+
+
+@pytest.mark.parametrize("workload", ["pyramid", "resize-crop-flip"])
+def test_the_plain_workloads_pass_the_check(laid_out, workload):
+    job = Job(workload, laid_out)
+    check_work(job, [plain_batch(job)])
+
+
+@pytest.mark.parametrize(
+    ("step", "replacement", "complaint"),
+    [
+        (0, transforms.Resize(512), "levels away"),
+        (1, transforms.CenterCrop(256), "not random"),
+        (2, transforms.RandomHorizontalFlip(0), "0% of the images are flipped"),
+    ],
+)
+def test_other_work_is_refused(laid_out, step, replacement, complaint):
+    job = Job("resize-crop-flip", laid_out)
+    with pytest.raises(ValueError, match=complaint):
+        check_work(job, [plain_batch(job, step, replacement)])
+
+
+def test_a_pyramid_with_other_noise_is_refused(laid_out, monkeypatch):
+    job = Job("pyramid", laid_out)
+    monkeypatch.setattr(torch, "randn_like", lambda like: 0.9 * torch.randn(like.shape))
+    with pytest.raises(ValueError, match="the noise has"):
+        check_work(job, [plain_batch(job)])
+
+
+def test_targets_are_judged_from_the_turns():
+    def row(name, kind, cpu, trainer_cpu):
+        turn = {"samples": 1000, "seconds": 1, "trainer_cpu": trainer_cpu, "machine_cpu": 0}
+        return Row("pyramid", name, name, kind, turns=[{**turn, "cpu": each} for each in cpu])
+
+    rows = [row("batchserver", "ours", [4, 5, 4], 0.5), row("dataloader", "local", [10, 10, 12], 0.1)]
+    text = report.markdown(Results("A machine", "Some images", 1, 3, rows))
+    assert "against DataLoader: the minimum | 2.00x | 2.50x | 2.00x to 3.00x | met |" in text
+    assert "against DataLoader | 3.00x | 2.50x | 2.00x to 3.00x | **missed** |" in text
+    assert "against DataLoader | 1/15.0 | 1/20.0 | 1/20.0 to 1/24.0 | met |" in text
+    assert "fully cached | 6.00x |  |  | not measured |" in text
