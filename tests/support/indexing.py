@@ -5,9 +5,9 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from batchserver.index import Index
+from batchserver.pipelines.pretokenized import Pretokenized
 from batchserver.records import Needs
 from batchserver.sources.jsonl import JsonLines
 
@@ -49,18 +49,27 @@ class BySize(Asking):
 LINES = ByLine(Needs(("json",), json=True))
 
 
+def _watch(file):
+    """Note a scan, with its process, in `scans.log`, and wait while `<file>.hold` exists."""
+    with open(file.parent / "scans.log", "a") as log:
+        log.write(f"{file.name} {os.getpid()}\n")
+    while Path(f"{file}.hold").exists():
+        time.sleep(0.01)
+
+
 class WatchedLines(JsonLines):
-    """Notes each scan, with its process, in `scans.log`. A scan waits while `<file>.hold` exists."""
-
-    scans_in_processes: ClassVar[bool] = True
-
     def scan(self, part, needs, report):
-        folder = Path(self.path[0]).parent
-        with open(folder / "scans.log", "a") as log:
-            log.write(f"{part.name} {os.getpid()}\n")
-        while (folder / f"{part.name}.hold").exists():
-            time.sleep(0.01)
+        _watch(Path(self.path[0]).parent / part.name)
         yield from super().scan(part, needs, report)
+
+
+class WatchedTokens(Pretokenized):
+    """A pipeline that watches scans, for configs. Each line names its `file`."""
+
+    def accept(self, metadata):
+        if metadata["key"] == "1":
+            _watch(Path(metadata["json"]["file"]))
+        return True
 
 
 def take_scans(folder):

@@ -1,6 +1,8 @@
 import logging
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,6 +16,7 @@ from batchserver.records import Needs
 from batchserver.sources.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES, Asking, ByLine, WatchedLines, names, take_scans, write_lines
+from support.servers import environment
 
 
 @pytest.fixture
@@ -213,6 +216,26 @@ def test_racing_builders_agree(data, tmp_path):
     assert all(
         names(snapshot) == [f"{file}:{n}" for file in "abc" for n in (1, 2, 3)] for snapshot in snapshots
     )
+
+
+BUILDER = """
+import sys
+from batchserver.index import Index
+from support.indexing import LINES, WatchedLines
+Index(sys.argv[1]).ensure(WatchedLines(path=sys.argv[2:]), LINES, progress=lambda *n: print(*n, flush=True))
+"""
+
+
+def test_a_killed_build_keeps_the_parts_that_it_finished(index, data, tmp_path):
+    (data / "b.hold").touch()
+    command = [sys.executable, "-c", BUILDER, tmp_path / "index", *source(data).path]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as builder:
+        progress = [builder.stdout.readline() for _ in range(3)]
+        builder.kill()
+    assert progress == ["0 3\n", "1 3\n", "2 3\n"]
+    (data / "b.hold").unlink()
+    scanned(data)
+    assert (len(names(index.ensure(source(data), LINES))), scanned(data)) == (9, "b")
 
 
 def test_large_builds_use_processes_and_leave_none_behind(index, data, tmp_path, monkeypatch):
