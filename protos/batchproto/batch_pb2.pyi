@@ -78,14 +78,16 @@ class BatchRequest(_message.Message):
 class Blend(_message.Message):
     __slots__ = ["offset", "shares"]
     class Share(_message.Message):
-        __slots__ = ["source", "taken", "weight"]
+        __slots__ = ["order_key", "source", "taken", "weight"]
+        ORDER_KEY_FIELD_NUMBER: _ClassVar[int]
         SOURCE_FIELD_NUMBER: _ClassVar[int]
         TAKEN_FIELD_NUMBER: _ClassVar[int]
         WEIGHT_FIELD_NUMBER: _ClassVar[int]
+        order_key: str
         source: str
         taken: int
         weight: int
-        def __init__(self, source: _Optional[str] = ..., weight: _Optional[int] = ..., taken: _Optional[int] = ...) -> None: ...
+        def __init__(self, source: _Optional[str] = ..., weight: _Optional[int] = ..., taken: _Optional[int] = ..., order_key: _Optional[str] = ...) -> None: ...
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     offset: int

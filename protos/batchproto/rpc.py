@@ -1,4 +1,4 @@
-"""The names and limits of batch.proto that are not in its messages."""
+"""The names and limits that both sides know, beyond the messages of batch.proto."""
 
 import xxhash
 
@@ -9,6 +9,9 @@ GET_BATCH = f"/{SERVICE}/GetBatch"
 CHECKSUM_KEY = "batchserver-checksum"
 STARTED_KEY = "batchserver-started"
 REFUSED_KEY = "batchserver-refused"
+
+DEFAULT_PORT = 50051
+REGISTRATION_SUFFIX = ".server"
 
 MAX_REQUEST_BYTES = 64 << 10
 MAX_BATCH_SIZE = 65_536
@@ -24,3 +27,7 @@ def text_bytes(text: str) -> bytes:
 
 def bytes_text(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

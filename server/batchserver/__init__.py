@@ -1,1 +1,50 @@
 """The server, and what users' own pipelines build on."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchproto.values import AttrDict, Constant, Pixels
+    from batchserver.draws import BatchScope, Visit
+    from batchserver.errors import BadRecord, BatchServerError, ReadError
+    from batchserver.imaging import Picture
+    from batchserver.local import LocalLoader
+    from batchserver.pipelines.base import Pipeline
+    from batchserver.pipelines.image_pipeline import ImagePipeline
+    from batchserver.records import Needs, Record
+
+__all__ = [
+    "AttrDict",
+    "BadRecord",
+    "BatchScope",
+    "BatchServerError",
+    "Constant",
+    "ImagePipeline",
+    "LocalLoader",
+    "Needs",
+    "Picture",
+    "Pipeline",
+    "Pixels",
+    "ReadError",
+    "Record",
+    "Visit",
+]
+
+# Imported on demand: a server whose pipelines need no torch never loads it.
+_HOMES = {
+    "batchproto.values": ("AttrDict", "Constant", "Pixels"),
+    "batchserver.draws": ("BatchScope", "Visit"),
+    "batchserver.errors": ("BadRecord", "BatchServerError", "ReadError"),
+    "batchserver.imaging": ("Picture",),
+    "batchserver.local": ("LocalLoader",),
+    "batchserver.pipelines.base": ("Pipeline",),
+    "batchserver.pipelines.image_pipeline": ("ImagePipeline",),
+    "batchserver.records": ("Needs", "Record"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'batchserver' has no attribute {name!r}")

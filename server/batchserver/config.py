@@ -121,6 +121,18 @@ class DatasetConfig:
     pipeline: Pipeline
     sources: tuple[WeightedSource, ...]
 
+    def defaults(self) -> dict[str, bool]:
+        """What a loader takes for `shuffle`, `drop_last` and `pad` unless it is told otherwise."""
+        settings, training = self.settings, not self.pipeline.evaluation
+        shuffle, drop_last, pad = settings.shuffle, settings.drop_last, settings.pad
+        if pad is None:
+            pad = training and bool(settings.samples_per_epoch) and not drop_last
+        return {
+            "shuffle": training if shuffle is None else shuffle,
+            "drop_last": training and not pad if drop_last is None else drop_last,
+            "pad": pad,
+        }
+
 
 @dataclass(frozen=True)
 class Config:

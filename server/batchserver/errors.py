@@ -22,3 +22,11 @@ class ReadError(BatchServerError):
 
 class SourceChanged(BatchServerError):
     """A file is missing or is not the one that was indexed. Asking again will not help."""
+
+
+class InvalidRequest(BatchServerError):
+    """A request is malformed or beyond a limit."""
+
+
+class BuildFailed(BatchServerError):
+    """A batch cannot be built, here or anywhere. The message names the record."""

@@ -1,0 +1,48 @@
+"""Memory for received batches."""
+
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+
+_POOLED_FROM_BYTES = 128 << 10
+_MAX_FREE_BLOCKS = 16
+_MAX_FREE_BYTES = 1 << 30
+
+
+class BufferPool:
+    """Hands memory out again once no tensor refers to it: fresh pages cost more than the copy into them."""
+
+    def __init__(self) -> None:
+        self._free: deque[np.ndarray] = deque(maxlen=_MAX_FREE_BLOCKS)
+        self._lock = threading.Lock()
+
+    def allocate(self, size: int) -> np.ndarray:
+        if not _POOLED_FROM_BYTES <= size <= _MAX_FREE_BYTES // 4:
+            return np.empty(size, np.uint8)
+        block = self._take(size)
+        # Through a memoryview, so that every view of the lease keeps the lease alive, not just the block.
+        lease = np.frombuffer(block.data, np.uint8, size)
+        # A finaliser may run in any thread at any time, so it takes no lock.
+        weakref.finalize(lease, self._free.append, block).atexit = False
+        return lease
+
+    def _take(self, size: int) -> np.ndarray:
+        with self._lock:
+            found, kept, kept_bytes = None, [], 0
+            while self._free:
+                block = self._free.pop()
+                if found is None and size <= len(block) <= size * 1.25:
+                    found = block
+                elif kept_bytes + len(block) <= _MAX_FREE_BYTES:
+                    kept.append(block)
+                    kept_bytes += len(block)
+            self._free.extendleft(kept[: _MAX_FREE_BLOCKS - 1])
+        return np.empty(size, np.uint8) if found is None else found
+
+
+def pinned_buffer(size: int) -> np.ndarray:
+    """Page-locked memory, which torch pools itself."""
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()

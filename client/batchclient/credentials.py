@@ -1,0 +1,50 @@
+"""The token and the certificates that a client presents, from arguments or the environment."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from batchproto.tokens import read_token
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. Without `ca` the system's authorities are trusted; `cert` and `key` name us."""
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
+    """The name in the servers' certificate, if it is not the one that is dialled."""
+
+    def __post_init__(self) -> None:
+        if bool(self.cert) != bool(self.key):
+            raise ValueError("a client certificate needs both `cert` and `key`")
+
+
+def tls_from_environment() -> Tls | None:
+    values = [
+        os.environ.get(f"BATCHSERVER_TLS_{name}") or None for name in ("CA", "CERT", "KEY", "SERVER_NAME")
+    ]
+    return Tls(*values) if any(values) else None
+
+
+def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
+    def read(name: str) -> bytes | None:
+        path = getattr(tls, name)
+        try:
+            data = Path(path).expanduser().read_bytes() if path else None
+        except OSError as error:
+            raise ValueError(f"cannot read the TLS {name} {path}: {error.strerror}") from None
+        if data is not None and b"-----BEGIN" not in data:
+            raise ValueError(f"the TLS {name} {path} is not in PEM format; convert it with openssl")
+        return data
+
+    return grpc.ssl_channel_credentials(read("ca"), read("key"), read("cert"))
+
+
+def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
+    token = read_token(token, None)
+    return (("authorization", f"Bearer {token}"),) if token else ()

@@ -1,0 +1,82 @@
+"""From what the user wrote to the addresses that can be dialled now."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchproto.rpc import DEFAULT_PORT, REGISTRATION_SUFFIX, join_host_port
+
+# A server touches its file every 10 s. Files are compared with each other, as the nodes' clocks may differ.
+_STALE_SECONDS = 120
+_HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    port: int
+
+    def __str__(self) -> str:
+        return join_host_port(self.name, self.port)
+
+    def resolve(self) -> dict[str, str]:
+        """Each address, with the name that its certificate must have."""
+        found = socket.getaddrinfo(self.name, self.port, type=socket.SOCK_STREAM)
+        return {join_host_port(str(entry[4][0]), self.port): self.name for entry in found}
+
+
+@dataclass(frozen=True)
+class Registry:
+    """A folder in which servers started with `--register` keep their addresses."""
+
+    folder: Path
+
+    def __str__(self) -> str:
+        return f"dir:{self.folder}"
+
+    def resolve(self) -> dict[str, str]:
+        entries = []
+        for name in os.listdir(self.folder):
+            if name.endswith(REGISTRATION_SUFFIX):
+                with contextlib.suppress(OSError, ValueError), (self.folder / name).open("rb") as file:
+                    host = _parse_host(file.read(300).decode("utf-8-sig").strip())
+                    entries.append((os.fstat(file.fileno()).st_mtime, host))
+        newest = max((touched for touched, _ in entries), default=0)
+        addresses: dict[str, str] = {}
+        failure = OSError("no server has registered there")
+        for touched, host in entries:
+            try:
+                addresses |= host.resolve() if touched > newest - _STALE_SECONDS else {}
+            except (OSError, UnicodeError) as error:
+                failure = OSError(f"{host}: {error}")
+        if not addresses:
+            raise failure
+        return addresses
+
+
+Target = Host | Registry
+
+
+def parse_targets(servers: str | Iterable[str]) -> list[Target]:
+    entries = [servers] if isinstance(servers, str) else list(servers)
+    if not all(isinstance(entry, str) for entry in entries):
+        raise TypeError(f"a server's address is text such as 'cpu-pool:{DEFAULT_PORT}', not {servers!r}")
+    words = [word.strip() for entry in entries for word in re.split("[,\n]", entry) if word.strip()]
+    if not words:
+        raise ValueError(f"name at least one server, such as 'cpu-pool:{DEFAULT_PORT}'")
+    return [
+        Registry(Path(word[4:]).expanduser()) if re.match(r"dir:\D", word) else _parse_host(word)
+        for word in dict.fromkeys(words)
+    ]
+
+
+def _parse_host(text: str) -> Host:
+    match = _HOST_PORT.fullmatch(text)
+    port = int(match[3] or DEFAULT_PORT) if match else 0
+    if not match or not 0 < port < 65536:
+        raise ValueError(f"{text!r:.100} is no server's address; write HOST:PORT, [IPV6]:PORT or dir:FOLDER")
+    return Host(match[1] or match[2], port)

@@ -1,0 +1,101 @@
+"""The loader that takes its batches from servers."""
+
+import logging
+import math
+import os
+import socket
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from batchclient.assembly import Assembler
+from batchclient.calls import Dialler
+from batchclient.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
+from batchclient.discovery import Host, parse_targets
+from batchclient.loader import Loader, Transport, whole_number
+from batchclient.pacing import MAX_WINDOW, Pacing
+from batchclient.ranks import Ranks
+from batchclient.transport import RemoteTransport
+from batchproto import batch_pb2 as pb
+
+logger = logging.getLogger("batchclient")
+
+
+class RemoteLoader(Loader):
+    """Finished batches of one dataset, for this rank. It connects at first use.
+
+    `servers` is `HOST:PORT`, several of them in a list or joined by commas, or `dir:FOLDER` for servers that
+    register there. A DNS name stands for all its addresses. docs/client.md describes the keywords.
+    """
+
+    def __init__(
+        self,
+        servers: str | Iterable[str],
+        dataset: str = "train",
+        *,
+        batch_size: int,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        process_group: Any = None,
+        shuffle: bool | None = None,
+        drop_last: bool | None = None,
+        pad: bool | None = None,
+        endless: bool = False,
+        global_batch_size: int | None = None,
+        device: torch.device | str | int | None = None,
+        float_dtype: torch.dtype | None = None,
+        expect: Mapping[str, Any] | None = None,
+        max_bad_share: float = 0.05,
+        on_mismatch: Literal["raise", "next_epoch"] = "raise",
+        prefetch: int | None = None,
+        prefetch_bytes: int = 1 << 30,
+        timeout: float | None = 120.0,
+        token: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        super().__init__(
+            dataset=dataset,
+            batch_size=batch_size,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            process_group=process_group,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            pad=pad,
+            endless=endless,
+            global_batch_size=global_batch_size,
+            device=device,
+            float_dtype=float_dtype,
+            expect=expect,
+            max_bad_share=max_bad_share,
+            on_mismatch=on_mismatch,
+        )
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is a positive number of seconds or None, not {timeout!r}")
+        if not isinstance(tls, Tls | None):
+            raise TypeError("tls is a batchclient.Tls, such as Tls(ca='ca.pem')")
+        self._targets = parse_targets(servers)
+        self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
+        self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
+        self._timeout = timeout or math.inf
+        self._metadata, self._tls = token_metadata(token), tls or tls_from_environment()
+        is_local = all(
+            isinstance(t, Host) and t.name in ("localhost", "127.0.0.1", "::1") for t in self._targets
+        )
+        if self._metadata and not self._tls and not is_local:
+            logger.warning("the token crosses the network in the clear; set `tls` as well")
+
+    def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> Transport:
+        tls = self._tls
+        dialler = Dialler(
+            channel_credentials(tls) if tls else None, tls.server_name if tls else None, self._metadata
+        )
+        client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
+        known = self._description if self._description.signature and ranks == self._ranks else None
+        pacing = Pacing(self._prefetch, self._prefetch_bytes)
+        return RemoteTransport(
+            self._targets, dialler, request, known, assembler, pacing, self._timeout, client
+        )

@@ -1,0 +1,58 @@
+"""Whether the trainer waits for data, and on what."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from batchclient.assembly import Arrival
+
+_RECENT_BATCHES = 100
+_NEGLIGIBLE_WAIT = 0.02
+
+
+@dataclass(frozen=True)
+class _Timing:
+    waited: float
+    trained: float
+    stages: dict[str, float]
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.samples = self.bad = 0
+        self._batches = self._bytes = self._cache_hits = 0
+        self._wait_seconds = 0.0
+        self._recent: deque[_Timing] = deque(maxlen=_RECENT_BATCHES)
+
+    def add(self, arrival: Arrival, latency: float, waited: float, trained: float | None) -> None:
+        """`trained` is the time since the previous batch of the pass was handed over, if there was one."""
+        header = arrival.header
+        self._batches += 1
+        self.samples += len(header.names)
+        self.bad += sum(not substitution.denied for substitution in header.substitutions)
+        self._bytes += arrival.wire_bytes
+        self._cache_hits += header.cache_hits
+        self._wait_seconds += waited
+        stages = {"server cpu": header.queue_seconds + header.compute_seconds, "storage": header.read_seconds}
+        stages["network"] = max(0.0, latency - sum(stages.values()))
+        if trained is not None:
+            self._recent.append(_Timing(waited, trained, stages))
+
+    def summary(self) -> dict[str, Any]:
+        waited = sum(timing.waited for timing in self._recent)
+        elapsed = waited + sum(timing.trained for timing in self._recent)
+        wait_share = waited / elapsed if elapsed else 0.0
+        limit = "trainer"
+        if wait_share > _NEGLIGIBLE_WAIT:
+            limit = max(self._recent[0].stages, key=lambda stage: sum(t.stages[stage] for t in self._recent))
+        return {
+            "batches": self._batches,
+            "samples": self.samples,
+            "bytes": self._bytes,
+            "wait_seconds": self._wait_seconds,
+            "wait_share": wait_share,
+            "limit": limit,
+            "bad_records": self.bad,
+            "cache_hits": self._cache_hits,
+            "cache_hit_rate": self._cache_hits / self.samples if self.samples else 0.0,
+        }

@@ -1,0 +1,32 @@
+"""The bearer token, found in the same way on both sides. No message holds it."""
+
+import codecs
+import os
+from pathlib import Path
+
+MAX_TOKEN_LENGTH = 4096
+
+
+def read_token(token: str | None, path: str | None) -> str | None:
+    """`token`, or else the file at `path`, `BATCHSERVER_TOKEN`, or the file at `BATCHSERVER_TOKEN_FILE`."""
+    if not token and not path:
+        token, path = os.environ.get("BATCHSERVER_TOKEN"), os.environ.get("BATCHSERVER_TOKEN_FILE")
+    where = "the token"
+    if not token:
+        if not path:
+            return None
+        where = f"the token in {path}"
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                data = file.read(4 * MAX_TOKEN_LENGTH)
+        except OSError as error:
+            raise ValueError(f"cannot read {where}: {error.strerror}") from None
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        token = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    token = token.strip()
+    if not (0 < len(token) <= MAX_TOKEN_LENGTH and token.isascii() and token.isprintable()):
+        raise ValueError(
+            f"{where} must be one line of 1 to {MAX_TOKEN_LENGTH} ASCII characters; "
+            "make one with `openssl rand -hex 32`"
+        )
+    return token

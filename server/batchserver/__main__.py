@@ -1,0 +1,5 @@
+import sys
+
+from batchserver.cli import main
+
+sys.exit(main())

@@ -1,0 +1,107 @@
+"""`batchserver check`."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from batchclient import LoaderError
+from batchserver.commands.options import add_config, at_least, chosen_datasets, config_of, opened
+from batchserver.config import Config
+from batchserver.datasets import Dataset
+from batchserver.datasets.addressing import Pick
+from batchserver.errors import BadRecord, BuildFailed, SourceChanged
+from batchserver.local import LocalLoader
+from batchserver.logs import printable
+
+_RECORDS_PER_READ = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--dataset", help="default: all")
+    parser.add_argument("--batch-size", type=at_least(1), default=8)
+    parser.add_argument("--all", action="store_true", help="decode every record and list the bad ones")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config, bad = config_of(arguments), 0
+    for chosen in chosen_datasets(config, arguments.dataset):
+        dataset = opened(config, chosen)
+        records = sum(shelf.count for shelf in dataset.shelves)
+        print(f"{chosen.name}: {records:,} records, pipeline {chosen.pipeline_type}")
+        if arguments.all:
+            found = 0
+            for line in _bad_records(dataset):
+                tqdm.write(f"  bad: {printable(line)}")
+                found += 1
+            print(f"  {found:,} of {records:,} records are bad")
+            bad += found
+        dataset.close()
+        try:
+            _show_first_batch(config, chosen.name, arguments.batch_size)
+        except LoaderError:
+            if not bad:
+                raise
+    return int(bad > 0)
+
+
+def _show_first_batch(config: Config, name: str, batch_size: int) -> None:
+    options = {"rank": 0, "world_size": 1, "drop_last": False, "pad": False, "max_bad_share": 1}
+    with LocalLoader(config, name, batch_size=batch_size, **options) as loader:
+        for line in outline(next(iter(loader))):
+            print(f"  {printable(line)}")
+        stats = loader.stats()
+        print(
+            f"  a batch of {stats['samples']} is {stats['bytes'] / 1e6:,.2f} MB on the wire, constants included"
+        )
+
+
+def outline(value: Any, path: str = "batch") -> Iterator[str]:
+    """A line for each leaf of a batch, with its type and shape."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from outline(item, str(key) if path == "batch" else f"{path}.{key}")
+    elif hasattr(value, "shape"):
+        yield f"{path}: {value.dtype} {list(value.shape)}"
+    elif isinstance(value, list | tuple) and value:
+        lines = [list(outline(item, f"{path}[{index}]")) for index, item in enumerate(value)]
+        kinds = {(type(item), getattr(item, "shape", None)) for item in value}
+        if len(kinds) == 1 and len(lines[0]) == 1:
+            yield f"{path}: {type(value).__name__} of {len(value)}, like {lines[0][0].partition(': ')[2]}"
+        else:
+            yield from (line for item in lines for line in item)
+    else:
+        yield f"{path}: {value!r:.70}"
+
+
+def _bad_records(dataset: Dataset) -> Iterator[str]:
+    for shelf in dataset.shelves:
+        with tqdm(total=shelf.count, desc=f"checking {shelf.name or dataset.name}", disable=None) as bar:
+            for start in range(0, shelf.count, _RECORDS_PER_READ):
+                numbers = range(start, min(start + _RECORDS_PER_READ, shelf.count))
+                yield from _failures(dataset, [Pick(shelf, number, number) for number in numbers])
+                bar.update(len(numbers))
+
+
+def _failures(dataset: Dataset, picks: list[Pick]) -> Iterator[str]:
+    try:
+        records = dataset.builder.load(picks)
+    except SourceChanged as error:
+        if len(picks) == 1:
+            yield str(error)
+        else:
+            yield from (line for pick in picks for line in _failures(dataset, [pick]))
+        return
+    for record in records:
+        try:
+            if not dataset.builder.is_denied(record):
+                dataset.builder.sample(record, seed=0, epoch=0)
+        except BadRecord as error:
+            yield f"{record.full_name}: {error}"
+        except BuildFailed as error:
+            yield str(error).partition("\n")[0]

@@ -1,0 +1,75 @@
+"""Who may connect: the token, the certificates, and the rule for binds beyond loopback."""
+
+import hmac
+import logging
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from batchproto.tokens import read_token
+from batchserver.config import ServerSettings, TlsSettings
+from batchserver.errors import ConfigError
+from batchserver.serving.ports import is_loopback
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Security:
+    token: str | None = field(repr=False)
+    tls: TlsSettings | None
+
+    @classmethod
+    def checked(cls, settings: ServerSettings, address: str) -> "Security":
+        """Read the secrets, and refuse to listen on `address` for anyone at all."""
+        try:
+            token = read_token(
+                settings.token.get_secret_value() if settings.token else None, settings.token_file
+            )
+        except ValueError as error:
+            raise ConfigError(f"server.token: {error}") from None
+        security = cls(token, settings.tls)
+        security.ssl_context()
+        if not is_loopback(address):
+            if not (token or (settings.tls and settings.tls.client_ca) or settings.insecure):
+                raise ConfigError(
+                    f"on {settings.host}, anyone on the network could read the data; set BATCHSERVER_TOKEN or "
+                    "server.tls.client_ca, or pass --insecure on a network that you trust"
+                )
+            if token and not settings.tls:
+                logger.warning("the token crosses the network in the clear; set server.tls as well")
+        return security
+
+    def accepts(self, token: str) -> bool:
+        return self.token is None or hmac.compare_digest(token.encode(errors="replace"), self.token.encode())
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        if self.tls is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        files = f"cert {self.tls.cert} with key {self.tls.key}"
+        try:
+            context.load_cert_chain(_path(self.tls.cert), _path(self.tls.key), password=b"")
+            if self.tls.client_ca:
+                files = f"client_ca {self.tls.client_ca}"
+                context.load_verify_locations(_path(self.tls.client_ca))
+                context.verify_mode = ssl.CERT_REQUIRED
+        except OSError as error:
+            reason = getattr(error, "reason", None) or error.strerror
+            raise ConfigError(
+                f"server.tls: cannot load {files} ({reason}); give PEM files, the key unencrypted and matching"
+            ) from None
+        return context
+
+    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+        if self.tls is None:
+            return None
+        pair = (_path(self.tls.key).read_bytes(), _path(self.tls.cert).read_bytes())
+        authority = _path(self.tls.client_ca).read_bytes() if self.tls.client_ca else None
+        return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def _path(name: str) -> Path:
+    return Path(name).expanduser()
