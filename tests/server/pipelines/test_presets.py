@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -63,3 +65,27 @@ def test_each_dataset_of_a_preset_yields_its_batch(preset):
 def test_training_drops_its_tail_and_validation_keeps_it(preset):
     lengths = [len(LocalLoader(preset, dataset=name, batch_size=5)) for name in ("train", "validation")]
     assert lengths == [48 // 5, 28 // 5 + 1]
+
+
+def test_validation_can_be_left_out(monkeypatch):
+    monkeypatch.delenv("VALIDATION_SHARDS")
+    assert list(load_config("sdxl.yaml", ["datasets.validation=null"]).datasets) == ["train"]
+
+
+def test_presets_without_models_or_tensors_build_batches_without_torch():
+    script = """
+import sys
+from batchproto import batch_pb2 as pb
+from batchserver.config_file import load_config
+from batchserver.datasets import index_dataset, open_dataset
+from batchserver.datasets.opening import open_index
+
+for preset in sys.argv[1:]:
+    config = load_config(preset)
+    train = config.dataset("train")
+    dataset = open_dataset(train, index_dataset(train, open_index(config.server)))
+    address = pb.Address(size=2, order=pb.OrderChoice(batch_size=2, world_size=1))
+    assert dataset.build(dataset.fetch(address)).encode(pb.BatchRequest())
+    assert "torch" not in sys.modules, preset
+"""
+    subprocess.run([sys.executable, "-c", script, *LAYOUTS], check=True)
