@@ -17,6 +17,7 @@ from batchproto import batch_pb2 as pb
 from batchproto.rpc import bytes_text
 from batchserver.commands.check import outline
 from batchserver.commands.options import add_config, at_least, config_of, opened
+from batchserver.commands.preview import png_path, save_sheet
 from batchserver.errors import ConfigError
 from batchserver.local import LocalTransport
 from batchserver.logs import printable
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", help="whose cursor to take, if the file has several")
     parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--output", type=Path, metavar="FILE.pt", help="save the batch with torch.save")
+    parser.add_argument("--sheet", type=png_path, metavar="FILE.png", help="draw it as a contact sheet")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -57,7 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         world_size=layout.world_size,
     )
     assembler = Assembler(None, getattr(torch, arguments.float_dtype))
-    transport = LocalTransport(opened(config, config.dataset(saved.dataset)), request, assembler)
+    dataset = opened(config, config.dataset(saved.dataset))
+    transport = LocalTransport(dataset, request, assembler)
     description = transport.describe()
     _require_same_data(segment, description, step)
     address = address_of(segment.stream, layout, place, rank, description.order)
@@ -78,6 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
                 torch.save(_portable(arrival.batch), file)
         except OSError as error:
             raise ConfigError(f"cannot write {arguments.output}: {error.strerror}") from None
+    if arguments.sheet:
+        save_sheet(dataset, address, f"step {step}, rank {rank} of {layout.world_size}", arguments.sheet)
 
 
 def read_cursor(path: Path, dataset: str | None) -> Checkpoint:

@@ -1,12 +1,14 @@
 """What a worker has done since it last reported to the supervisor."""
 
 import threading
+import time
 from collections import defaultdict
 from typing import Any
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import bytes_text
 
+STAGES = ("queue", "read", "sample", "collate", "send")
 MAX_CLIENTS = 4096
 _MAX_BAD_PER_REPORT = 1000
 
@@ -17,6 +19,7 @@ class Ledger:
         self._counts: dict[tuple[str, str, str], float] = defaultdict(float)
         self._clients: dict[str, list[Any]] = {}
         self._bad: dict[tuple[str, str], str] = {}
+        self._drained_at, self._cpu_seconds = time.monotonic(), 0.0
 
     def count(self, metric: str, dataset: str = "", label: str = "", amount: float = 1) -> None:
         with self._lock:
@@ -47,11 +50,15 @@ class Ledger:
 
     def drain(self) -> dict[str, Any]:
         with self._lock:
+            now, cpu_seconds = time.monotonic(), time.process_time()
+            self._counts["cpu_seconds", "", ""] = cpu_seconds - self._cpu_seconds
             report = {
+                "seconds": now - self._drained_at,
                 "counts": [[*key, amount] for key, amount in self._counts.items()],
                 "clients": dict(self._clients),
                 "bad": [[*key, reason] for key, reason in self._bad.items()],
             }
             for table in (self._counts, self._clients, self._bad):
                 table.clear()
+            self._drained_at, self._cpu_seconds = now, cpu_seconds
         return report

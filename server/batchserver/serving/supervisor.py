@@ -1,4 +1,4 @@
-"""The parent process: it owns the port and the index, and keeps the workers alive. No batch passes through it."""
+"""The parent process: it owns the port and the index, and keeps the workers alive."""
 
 import logging
 import os
@@ -23,6 +23,9 @@ from batchserver.serving.registration import Registration
 from batchserver.serving.security import Security
 from batchserver.serving.totals import Totals
 from batchserver.serving.worker_process import WorkerProcess, cause_of_death
+from batchserver.status.sheet_desk import SheetDesk
+from batchserver.status.state import Phase, State
+from batchserver.status.web import serving_status
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +53,9 @@ class Supervisor:
         self._told: dict[str, Any] = {}
         self._totals = Totals()
         self._registration: Registration | None = None
-        self._ticked_at = self._awake_since = time.monotonic()
+        self._sheets = SheetDesk(lambda *order: self._post(None, "sheet wanted", order))
+        self._sheet_builder: WorkerProcess | None = None
+        self._started_at = self._ticked_at = self._awake_since = time.monotonic()
 
     def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
@@ -79,6 +84,10 @@ class Supervisor:
                     if dataset.settings.cache and not dataset.settings.cache.dir
                 },
             }
+            if settings.status_port is not None:
+                stack.enter_context(
+                    serving_status(settings, self._address, self._security, self._state, self._sheets)
+                )
             threading.Thread(target=self._index, name="index", daemon=True).start()
             while self._stop_by is None or (self._workers and time.monotonic() < self._stop_by):
                 self._tick()
@@ -89,6 +98,24 @@ class Supervisor:
 
     def _post(self, worker: WorkerProcess | None, kind: str, content: Any) -> None:
         self._events.put((worker, kind, content))
+
+    def _state(self) -> State:
+        """Called from the status server's threads."""
+        workers = list(self._workers.values())
+        ready = sum(worker.is_ready for worker in workers)
+        phase: Phase = "starting" if not self._is_serving else "serving" if ready else "restarting"
+        return State(
+            phase=phase if self._stop_by is None else "draining",
+            address=self._start["address"],
+            uptime=time.monotonic() - self._started_at,
+            progress={"task": "opening the pipelines"} if "snapshots" in self._told else self._progress,
+            datasets={name: dataset.pipeline_type for name, dataset in self._config.datasets.items()},
+            workers=self._count,
+            ready_workers=ready,
+            gauges=[worker.gauges for worker in workers],
+            crashes=self._told.get("crashes", {}).get("messages", []),
+            totals=self._totals,
+        )
 
     def _index(self) -> None:
         try:
@@ -146,6 +173,8 @@ class Supervisor:
             self._stop(content)
         elif kind == "indexed":
             self._tell("snapshots", content)
+        elif kind == "sheet wanted":
+            self._order_sheet(content)
         elif worker is None:
             return
         elif kind == "ready":
@@ -155,13 +184,27 @@ class Supervisor:
                 raise BatchServerError(content)
             logger.error("worker %d cannot start: %s", worker.index, content)
         elif kind == "report":
-            self._totals.add(content)
-            self._totals.counts["cpu_seconds", "", ""] += content["cpu_seconds"] - worker.cpu_seconds
-            worker.gauges, worker.cpu_seconds = content["gauges"], content["cpu_seconds"]
+            self._totals.add(worker.index, content)
+            worker.gauges = content["gauges"]
             for dataset, record in content["acquitted"]:
                 self._crashes.acquit(dataset, record)
+        elif kind == "sheet":
+            self._deliver_sheet(worker, content)
         elif kind == "ended":
             self._ended(worker, content)
+
+    def _order_sheet(self, order: tuple[str, int]) -> None:
+        ready = [worker for worker in self._workers.values() if worker.is_ready]
+        if ready and self._is_serving and self._stop_by is None:
+            self._sheet_builder = min(ready, key=lambda worker: worker.gauges.get("admitted", 0))
+            self._sheet_builder.send("sheet", order)
+        else:
+            self._sheets.deliver(None)
+
+    def _deliver_sheet(self, worker: WorkerProcess, sheet: dict[str, Any] | None) -> None:
+        if worker is self._sheet_builder:
+            self._sheet_builder = None
+            self._sheets.deliver(sheet)
 
     def _ready(self, worker: WorkerProcess, signatures: dict[str, str]) -> None:
         self._signatures = self._signatures or signatures
@@ -191,7 +234,8 @@ class Supervisor:
             raise BatchServerError(f"{message} before it could serve")
         logger.error("%s; starting another", message)
         self._crashes.add(message, dataset, record)
-        self._totals.counts["worker_restarts", "", ""] += 1
+        self._totals.count("worker_restarts")
+        self._deliver_sheet(worker, {"error": message})
         self._failed_starts[worker.index] += not worker.is_ready
         delay = min(2 ** self._failed_starts[worker.index] - 1, _MAX_RESTART_DELAY_SECONDS)
         self._start_at[worker.index] = time.monotonic() + delay

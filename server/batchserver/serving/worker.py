@@ -127,7 +127,15 @@ class Worker:
                 service.suspects = {(dataset, record): n for dataset, record, n in content["suspects"]}
             elif kind == "drain":
                 self._begin_drain(content)
+            elif kind == "sheet":
+                threading.Thread(target=self._send_sheet, args=content, name="sheet", daemon=True).start()
         os._exit(1)
+
+    def _send_sheet(self, dataset: str, step: int) -> None:
+        # Only now, since it loads image code that this worker's pipelines may not need.
+        from batchserver.status.sheet_building import build_sheet
+
+        self._link.send("sheet", build_sheet(self._service, dataset, step))
 
     def _report(self) -> None:
         service = self._service
@@ -136,8 +144,9 @@ class Worker:
             "admitted": service.admission.admitted,
             "waiting": service.admission.waiting,
             "admitted_bytes": service.admission.admitted_bytes,
+            "budget_bytes": service.admission.budget,
         }
-        report = {"gauges": gauges, "cpu_seconds": time.process_time(), "acquitted": acquitted}
+        report = {"gauges": gauges, "acquitted": acquitted}
         self._link.send("report", report | service.ledger.drain())
 
     def _begin_drain(self, seconds: float) -> None:

@@ -1,0 +1,1 @@
+"""The supervisor's HTTP port: Prometheus metrics, probes and the status page."""
