@@ -260,7 +260,7 @@ class Loader(IterableDataset[Any]):
         self._cursor = self._new_cursor(description, ranks)
         self._ranks, self._description = ranks, description
         for notice in description.notices:
-            logger.warning("WARNING: %s", notice)
+            logger.warning("batchserver warns: %s", notice)
         return self._cursor
 
     def _open(self, ranks: Ranks) -> _Link:

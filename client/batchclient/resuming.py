@@ -9,7 +9,7 @@ from batchproto.mixing import counts
 
 
 def resume(saved: Checkpoint, now: Stream, *, forgive: bool) -> tuple[Stream, Place]:
-    """The stream and place to go on from. With `forgive`, a mismatch finishes the epoch instead of raising."""
+    """The stream and place to go on from. With `forgive`, a mismatch only finishes the epoch."""
     old, place = saved.stream, saved.place
     now = replace(now, seed=old.seed)
     shares = _saved_shares(old, place, now)

@@ -165,8 +165,8 @@ class RemoteTransport:
                     self._progress_at = now
                 if now - max(started, self._progress_at) > self._timeout:
                     raise LoaderTimeout(
-                        f"no batch of dataset {self._dataset!r} for {self._timeout:g} s. {self._fleet.report()}. "
-                        "Check the address and that batchserver runs there, or raise `timeout`"
+                        f"no batch of dataset {self._dataset!r} for {self._timeout:g} s. "
+                        f"{self._fleet.report()}. Check that batchserver runs there, or raise `timeout`"
                     )
                 if now - reported > _REPORT_SECONDS + (reported - started) / 4:
                     logger.warning("waiting for batchserver, %.0f s: %s", now - started, self._fleet.report())
@@ -199,25 +199,20 @@ class RemoteTransport:
     def _dispatch(self) -> None:
         with self._changed:
             busy_at = time.monotonic()
-            while (
-                not self._is_closed
-                and (now := time.monotonic()) < busy_at + _IDLE_SECONDS
-                or self._is_waiting
-                and not self._is_closed
-            ):
+            while not self._is_closed:
+                now = time.monotonic()
                 unfinished = [slot for slot in self._slots if slot.outcome is None]
                 # Nobody needs a prefetch yet that has failed for as long as a trainer would wait.
-                is_given_up = not self._is_waiting and now > self._last_activity() + self._timeout
-                if self._is_waiting or (unfinished and not is_given_up):
+                is_stale = now > max(self._progress_at, self._waited_at, self._taken_at or 0) + self._timeout
+                if self._is_waiting or (unfinished and not is_stale):
                     busy_at = now
-                    self._fleet.maintain(now, self._pacing.window, now < self._waited_at + 1)
+                    self._fleet.maintain(now, self._pacing.window, is_starved=now < self._waited_at + 1)
                     for slot in unfinished:
                         self._tend(slot, now, is_first=slot is unfinished[0])
+                elif now > busy_at + _IDLE_SECONDS:
+                    break
                 self._changed.wait(_TICK_SECONDS)
             self._is_dispatching = False
-
-    def _last_activity(self) -> float:
-        return max(self._progress_at, self._waited_at, self._taken_at or 0.0)
 
     def _tend(self, slot: _Slot, now: float, is_first: bool) -> None:
         if now < slot.due_at:
@@ -326,10 +321,11 @@ class RemoteTransport:
             if slot.refusals > 1:
                 return LoaderError(f"{endpoint.label}: {failure}")
         slot.broken += failure.started
+        address = slot.address
         if slot.broken >= MAX_BROKEN_ATTEMPTS:
             return LoaderError(
-                f"the connection broke {slot.broken} times during the batch at position {slot.address.offset} "
-                f"of epoch {slot.address.epoch}. If one of its records kills the workers, the server's log "
+                f"the connection broke {slot.broken} times during the batch at position {address.offset} "
+                f"of epoch {address.epoch}. If one of its records kills the workers, the server's log "
                 f"names it: add it to the dataset's `deny` list. {self._fleet.report()}"
             )
         return None

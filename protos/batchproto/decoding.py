@@ -1,4 +1,4 @@
-"""The batch that a protobuf tree and its buffers describe. Nothing is imported or run on the sender's word."""
+"""The batch that a protobuf tree and its buffers describe. The sender can have nothing imported or run."""
 
 import collections
 import dataclasses

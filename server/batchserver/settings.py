@@ -54,6 +54,8 @@ class Settings(BaseModel):
                 message = "is required; add it"
             elif problem["type"] == "value_error":
                 message = problem["msg"].removeprefix("Value error, ")
+            elif isinstance(problem["input"], Mapping | list) or key.endswith("token") or "options" in key:
+                message = problem["msg"]  # the value may hold a secret
             else:
                 message = f"{problem['msg']}, not {problem['input']!r:.60}"
             raise ConfigError(f"{key or 'config'}: {message}") from None

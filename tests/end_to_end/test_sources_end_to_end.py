@@ -1,20 +1,26 @@
 """The sources of loose files and `batchserver index`, through real commands, servers and loaders."""
 
+import io
 import json
 import os
 import re
 import shutil
+import tarfile
 from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchclient import CursorMismatch, RemoteLoader
 from batchserver import LocalLoader
+from batchserver.config import parse_config
+from batchserver.datasets import index_dataset
+from batchserver.index import Index
 from support.images import jpeg_bytes, write_image_folder
-from support.indexing import take_scans, write_lines
+from support.indexing import names, take_scans, write_lines
 from support.servers import Server, run_command, running_server, wait_until, write_config
 
 SMALL_IMAGES = {"type": "class_conditional", "image_size": 8}
@@ -174,6 +180,33 @@ def test_an_added_file_ends_a_cursor_unless_the_snapshot_is_pinned(tmp_path):
     pinned = loader(mounted, state["fingerprint"])
     pinned.load_state_dict(state)
     assert [batch["paths"] for batch in pinned] == rest
+
+
+def test_the_examples_of_the_docs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/sources.md").read_text()
+    folder, shards = (
+        text.replace("/data", str(tmp_path)) for text in re.findall(r"```yaml\n(.*?)```", page, re.S)
+    )
+    write_image_folder(tmp_path / "imagenet/train", 1, 2, 16)
+    good = {"aesthetic": 6, "language": "de", "exif": {"Make": "Canon"}}
+    changes = [{}, {"aesthetic": 5}, {"language": "fr"}, {"exif": {"Make": "Leica Camera"}}, {}]
+    (tmp_path / "laion").mkdir()
+    with tarfile.open(tmp_path / "laion/00000.tar", "w") as tar:
+        for key, change in enumerate(changes):
+            fields = {"jpg": jpeg_bytes(16, 16), "txt": b"", "json": json.dumps(good | change).encode()}
+            for field, data in fields.items():
+                member = tarfile.TarInfo(f"{key:09}.{field}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    (tmp_path / "takedowns.txt").write_text("000000004\n")
+
+    for text, expected in [
+        (folder, ["class_000/0000.jpg", "class_000/0001.jpg"]),
+        (shards.replace("00999", "00000"), ["00000.tar/000000000"]),
+    ]:
+        config = parse_config(yaml.safe_load(text))
+        [snapshot] = index_dataset(config.dataset("train"), Index(str(tmp_path / "index")))
+        assert names(snapshot) == expected
 
 
 FILES = "abcd"

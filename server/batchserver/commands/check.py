@@ -55,7 +55,7 @@ def _show_first_batch(config: Config, name: str, batch_size: int) -> None:
             print(f"  {printable(line)}")
         stats = loader.stats()
         print(
-            f"  a batch of {stats['samples']} is {stats['bytes'] / 1e6:,.2f} MB on the wire, constants included"
+            f"  a batch of {stats['samples']} is {stats['bytes'] / 1e6:,.2f} MB on the wire, with constants"
         )
 
 

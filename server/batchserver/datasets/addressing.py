@@ -106,6 +106,8 @@ class Addressing:
 
     def check(self, address: pb.Address) -> None:
         _check_sizes(address.size, 1)
+        if address.offset >= 1 << 63:
+            raise InvalidRequest("an offset must be below 2**63")
         shares = address.blend.shares
         if bool(shares) != self._is_mixture:
             raise InvalidRequest("an address has a blend if, and only if, its dataset is a mixture")

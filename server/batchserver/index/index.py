@@ -191,7 +191,7 @@ class Index:
             scans = scan_parts(dataclasses.replace(scanner, stores=False), parts, progress, known)
             fingerprint = fingerprint_of(scanner.source.version, parts, scans)
             if self._files.store.stat(manifest_name(fingerprint)):
-                logger.warning("index_dir is read-only; `snapshot: %s` would save this scan", fingerprint)
+                logger.warning("index_dir is read-only; `snapshot: %s` would spare this scan", fingerprint)
                 return self._open(fingerprint, _sum_left_out(scans), fresh=True)
         raise ConfigError(
             "the source has no up-to-date index, and index_dir is read-only; choose another index_dir, "
@@ -248,7 +248,7 @@ def _warn_of_idle_exclusions(selection: Selection, scans: Sequence[Scan], left_o
         return
     if idle := selection.exclusions.difference(*(scan.exclusions_met for scan in scans)):
         logger.warning(
-            "%d excluded entries match no key or record name, such as %s; quote keys with leading zeros",
+            "%d excluded entries match no key or record name, such as %s; check for lost leading zeros",
             len(idle),
             ", ".join(map(repr, sorted(idle)[:3])),
         )

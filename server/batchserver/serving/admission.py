@@ -88,7 +88,7 @@ class Admission:
 
     @contextmanager
     def turn(self, ticket: Ticket) -> Iterator[None]:
-        """One request computes at a time. Clients take turns; within a client the lowest sequence goes first."""
+        """One request computes at a time. Clients take turns, each with its lowest sequence first."""
         with self._lock:
             if ticket.client not in self._queued:
                 self._rotation.append(ticket.client)

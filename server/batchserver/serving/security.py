@@ -35,8 +35,8 @@ class Security:
         if not is_loopback(address):
             if not (token or (settings.tls and settings.tls.client_ca) or settings.insecure):
                 raise ConfigError(
-                    f"on {settings.host}, anyone on the network could read the data; set BATCHSERVER_TOKEN or "
-                    "server.tls.client_ca, or pass --insecure on a network that you trust"
+                    f"on {settings.host}, anyone on the network could read the data; set BATCHSERVER_TOKEN "
+                    "or server.tls.client_ca, or pass --insecure on a network that you trust"
                 )
             if token and not settings.tls:
                 logger.warning("the token crosses the network in the clear; set server.tls as well")
@@ -59,7 +59,7 @@ class Security:
         except OSError as error:
             reason = getattr(error, "reason", None) or error.strerror
             raise ConfigError(
-                f"server.tls: cannot load {files} ({reason}); give PEM files, the key unencrypted and matching"
+                f"server.tls: cannot load {files} ({reason}); give PEM files, with a matching plain key"
             ) from None
         return context
 

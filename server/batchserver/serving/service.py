@@ -159,7 +159,7 @@ class Service:
             raise Refusal(
                 Code.OUT_OF_RANGE,
                 f"a batch of {address.size:,} needs about {estimate / 1e6:,.0f} MB, and a worker has "
-                f"{budget / 1e6:,.0f} MB for batches; lower the batch size or --workers, or raise server.memory",
+                f"{budget / 1e6:,.0f} MB for batches; lower the batch size, or raise server.memory",
             )
         return estimate
 

@@ -1,0 +1,131 @@
+"""Three servers, four ranks, and faults in a seeded order. `CHAOS_FAULTS=120` makes it the long run."""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support.servers import Server, wait_until
+from support.tcp_proxy import Proxy
+from support.toys import config_of, digests, numbers
+
+from batchclient import RemoteLoader
+
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "18"))
+SEED = int(os.environ.get("CHAOS_SEED", "0"))
+RANKS = 4
+CONFIG = config_of(numbers(500, rich=True, bad=[3, 77], cache={"size": "20kB"}))
+
+
+class Fleet:
+    """Each method other than the first three is a fault, done to server `n`."""
+
+    def __init__(self, folder, stack):
+        self._folder, self._stack = folder, stack
+        self.servers = [self._start(0) for _ in range(3)]
+        ports = [server.wait_until_ready().port for server in self.servers]
+        self.proxies = [stack.enter_context(Proxy(port, SEED)) for port in ports]
+        self.addresses = [proxy.address for proxy in self.proxies]
+
+    def _start(self, port):
+        server = Server(CONFIG, self._folder, workers=2, port=port)
+        self._stack.callback(server.kill)
+        return server
+
+    def _restart(self, numbers):
+        for n in numbers:
+            self.servers[n] = self._start(self.servers[n].port)
+        for n in numbers:
+            self.servers[n].wait_until_ready()
+
+    def kill_worker(self, n):
+        wait_until(self.servers[n].workers)[0].kill()
+
+    def freeze_worker(self, n):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker = wait_until(self.servers[n].workers)[-1]
+            worker.suspend()
+            time.sleep(0.8)
+            worker.resume()
+
+    def kill_server(self, n):
+        self.servers[n].kill()
+        self._restart([n])
+
+    def drain_server(self, n):
+        self.servers[n].process.terminate()
+        assert self.servers[n].process.wait() == 0
+        self._restart([n])
+
+    def freeze_server(self, n):
+        self.servers[n].signal_all(signal.SIGSTOP)
+        time.sleep(0.8)
+        self.servers[n].signal_all(signal.SIGCONT)
+
+    def kill_all(self, n):
+        for server in self.servers:
+            server.kill()
+        self._restart(range(3))
+
+    def cut(self, n):
+        self.proxies[n].cut()
+
+    def stall(self, n):
+        self.proxies[n].stall()
+
+    def corrupt(self, n):
+        self.proxies[n].corrupt("down", 2)
+        self.proxies[n].corrupt("up", 2)
+
+
+KINDS = [name for name in vars(Fleet) if not name.startswith("_")]
+
+
+def train(addresses, rank, seen, goes_on, pause):
+    with RemoteLoader(addresses, batch_size=4, rank=rank, world_size=RANKS, endless=True) as loader:
+        for batch in itertools.takewhile(lambda _: goes_on(), loader):
+            seen += digests([batch])
+            time.sleep(pause)
+        return loader.stats()
+
+
+@pytest.mark.timeout(120 + 20 * FAULTS)
+def test_the_stream_is_that_of_the_undisturbed_run(tmp_path):
+    rng, is_over = random.Random(SEED), threading.Event()
+    faults = [KINDS[i % len(KINDS)] for i in range(FAULTS)]
+    rng.shuffle(faults)
+    seen, undisturbed = ([[] for _ in range(RANKS)] for _ in range(2))
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(RANKS) as pool:
+        fleet = Fleet(tmp_path, stack)
+        runs = [
+            pool.submit(train, fleet.addresses, rank, seen[rank], lambda: not is_over.is_set(), 0.03)
+            for rank in range(RANKS)
+        ]
+        try:
+            for fault in faults:
+                goals = [len(each) + 3 for each in seen]
+                wait_until(
+                    lambda goals=goals: (
+                        any(run.done() and run.result() for run in runs)
+                        or all(len(each) >= goal for each, goal in zip(seen, goals, strict=True))
+                    ),
+                    what="every rank to go on",
+                )
+                getattr(fleet, fault)(rng.randrange(3))
+        finally:
+            is_over.set()
+        stats = [run.result() for run in runs]
+        direct = [server.address for server in fleet.servers]
+        for rank, again in enumerate(undisturbed):
+            train(direct, rank, again, lambda again=again, rank=rank: len(again) < len(seen[rank]), 0)
+    retries, hedges = (sum(each[key] for each in stats) for key in ("retries", "hedges"))
+    print(f"{dict(Counter(faults))}: {sum(map(len, seen))} batches, {retries} retries, {hedges} hedges")
+    assert seen == undisturbed
+    assert retries and hedges and sum(proxy.corrupted for proxy in fleet.proxies)

@@ -1,0 +1,169 @@
+"""RemoteLoader while servers come, go, freeze and disagree. The stream must stay the same."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+
+import pytest
+from support.servers import Server, running_server, wait_until
+from support.tcp_proxy import Proxy
+from support.toys import config_of, digests, numbers
+
+from batchclient import LoaderError, LoaderTimeout, RemoteLoader
+from batchserver import LocalLoader
+
+CONFIG = config_of(numbers(4000, payload=50_000, batch_seconds=0.005))
+OTHER = config_of(numbers(4000, payload=50_001, batch_seconds=0.005))
+
+
+class Trainer:
+    def __init__(self, servers, **options):
+        self.loader = RemoteLoader(servers, batch_size=4, endless=True, **options)
+        self.seen = []
+
+    def train(self, steps=20):
+        self.seen += digests(itertools.islice(self.loader, steps))
+        return True
+
+    def batches_from(self, server):
+        return self.loader.stats()["servers"].get(server.address, {}).get("batches", 0)
+
+    def train_until_served_by(self, server):
+        before = self.batches_from(server) if self.seen else 0
+        wait_until(
+            lambda: self.train(5) and self.batches_from(server) > before, what="the server to get work"
+        )
+
+
+@pytest.fixture
+def trainer():
+    made = []
+    yield lambda *servers, **options: made.append(Trainer(*servers, **options)) or made[-1]
+    for each in made:
+        each.loader.close()
+        local = LocalLoader(config_of(numbers(4000, payload=50_000)), batch_size=4, endless=True)
+        assert each.seen == digests(itertools.islice(local, len(each.seen)))
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda config=CONFIG, **options: stack.enter_context(
+            running_server(config, tmp_path, **options)
+        )
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    servers = [Server(CONFIG, tmp_path_factory.mktemp("pair")) for _ in range(2)]
+    try:
+        yield [server.wait_until_ready() for server in servers]
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def test_a_frozen_server_is_worked_around_and_taken_back(pair, trainer):
+    run = trainer([server.address for server in pair], timeout=8)
+    run.train_until_served_by(pair[0])
+    pair[0].signal_all(signal.SIGSTOP)
+    try:
+        run.train(100)
+    finally:
+        pair[0].signal_all(signal.SIGCONT)
+    assert run.loader.stats()["hedges"] > 0
+    run.train_until_served_by(pair[0])
+
+
+def test_a_timeout_lists_each_server_and_the_loader_can_go_on(pair, trainer):
+    run = trainer([server.address for server in pair], timeout=3)
+    for server in pair:
+        run.train_until_served_by(server)
+    for server in pair:
+        server.signal_all(signal.SIGSTOP)
+    try:
+        with pytest.raises(LoaderTimeout) as error:
+            while True:
+                run.train(1)
+    finally:
+        for server in pair:
+            server.signal_all(signal.SIGCONT)
+    assert all(f"{server.address}: it has gone silent" in str(error.value) for server in pair)
+    run.train()
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall", "up", "down"])
+def test_the_only_connection_is_cut_stalled_or_corrupted(pair, trainer, fault):
+    with Proxy(pair[0].port) as proxy:
+        run = trainer(proxy.address, timeout=30)
+        for _ in range(6):
+            run.train(10)
+            proxy.corrupt(fault) if fault in ("up", "down") else getattr(proxy, fault)()
+        run.train(10)
+    stats = run.loader.stats()
+    assert stats["retries"] + stats["hedges"] > 0
+
+
+def test_a_name_stands_for_its_addresses_as_they_change(start, trainer, monkeypatch):
+    first = start()
+    second = start(port=first.port, arguments=["--host", "127.0.0.2"])
+    records = ["127.0.0.1"]
+
+    def name_server(name, port, **options):
+        if not records:
+            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (address, port)) for address in records]
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    run = trainer(f"pool.test:{first.port}")
+    run.train()
+    records.append("127.0.0.2")
+    run.train_until_served_by(second)
+    records.remove("127.0.0.1")
+    wait_until(lambda: run.train(5) and list(run.loader.stats()["servers"]) == [second.address])
+    records.clear()
+    first.kill()
+    run.train(400)
+
+
+def test_registered_servers_are_found_and_replaced_while_the_trainer_pauses(start, trainer, tmp_path):
+    registry = tmp_path / "servers"
+    first = start(arguments=["--register", registry])
+    (registry / "crashed.server").write_text(f"127.0.0.3:{first.port}\n")
+    os.utime(registry / "crashed.server", (1, 1))
+    run = trainer(f"dir:{registry}")
+    run.train()
+    assert list(run.loader.stats()["servers"]) == [first.address]
+    second = start(arguments=["--register", registry])
+    first.process.terminate()
+    assert first.process.wait() == 0 and len(list(registry.iterdir())) == 2
+    run.train_until_served_by(second)
+
+
+def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog):
+    other = start(OTHER)
+    with pytest.raises(LoaderError, match=r"different batches: pipeline\.payload is 5000., not 5000."):
+        len(RemoteLoader([pair[0].address, other.address], batch_size=4))
+    other.kill()
+    run = trainer([pair[0].address, other.address])
+    run.train()
+    other = start(OTHER, port=other.port)
+    wait_until(lambda: run.train(5) and "gets no work" in caplog.text)
+    assert run.batches_from(other) == 0 and "payload is 50001, not 50000" in caplog.text
+
+
+def test_a_restart_with_a_new_default_key_is_no_difference_but_with_other_settings_is(start, trainer):
+    server = start()
+    run = trainer(server.address)
+    run.train()
+    server.kill()
+    same = config_of(numbers(4000, payload=50_000, batch_seconds=0.005, rich=False, cache={"size": "1MB"}))
+    server = start(same, port=server.port)
+    run.train()
+    server.kill()
+    start(OTHER, port=server.port)
+    with pytest.raises(LoaderError, match="other batches than this run has had"):
+        while True:
+            run.train(1)

@@ -1,0 +1,129 @@
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support.images import write_image_folder
+from support.servers import running_server, wait_until
+from support.toys import config_of, numbers
+
+from batchclient import RemoteLoader
+from batchserver import LocalLoader, Pipeline
+from batchserver.datasets.cache_file import CacheFile
+
+
+def epochs(loader, count=2):
+    with loader:
+        tensors = [v for _ in range(count) for batch in loader for v in batch.values() if torch.is_tensor(v)]
+        return [tensor.numpy().tobytes() for tensor in tensors], loader.stats()["cache_hits"]
+
+
+def local(dataset):
+    return LocalLoader(config_of(dataset), batch_size=4)
+
+
+def test_pyramid_batches_are_the_same_with_the_cache_off_cold_partial_or_warm(tmp_path):
+    source = {"type": "image_folder", "root": write_image_folder(tmp_path / "images", 4, 6)}
+    dataset = {"source": source, "pipeline": {"type": "pyramid_flow", "resolution": 64}}
+    expected, _ = epochs(local(dataset))
+    on_disk = {**dataset, "cache": {"size": "10MB", "dir": tmp_path / "cache"}}
+    assert epochs(local(on_disk)) == (expected, 24)
+    for image in (tmp_path / "images").glob("*/*"):
+        image.write_bytes(bytes(image.stat().st_size))
+    assert epochs(local(on_disk)) == (expected, 48)
+    write_image_folder(tmp_path / "images", 4, 6)
+    got, hits = epochs(local({**dataset, "cache": {"size": "200kB"}}))
+    assert got == expected and 8 <= hits <= 200_000 // (72 * 86 * 3)
+
+
+def test_workers_share_the_cache_and_it_outlives_them(tmp_path):
+    dataset = numbers(200, payload=100, journal=tmp_path / "journal", cache={"size": "1MB"})
+    with running_server(config_of(dataset), tmp_path, workers=2) as server:
+        loader = RemoteLoader(server.address, batch_size=4)
+        first, _ = epochs(loader, 1)
+        for worker in server.workers():
+            worker.kill()
+        prepared = len((tmp_path / "journal").read_text().splitlines())
+        second, hits = epochs(loader, 1)
+    assert first + second == epochs(local(numbers(200, payload=100)))[0]
+    assert hits == 200 and len((tmp_path / "journal").read_text().splitlines()) == prepared
+
+
+def test_other_settings_start_afresh_within_the_same_bound(tmp_path):
+    cache = {"size": "50kB", "dir": tmp_path}
+    epochs(local(numbers(200, payload=1000, cache=cache)))
+    assert epochs(local(numbers(200, payload=999, cache=cache)), 1)[1] == 0
+    (file,) = tmp_path.iterdir()
+    assert 45_000 < file.stat().st_size <= 50_000
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "garbage"])
+def test_a_damaged_cache_file_changes_no_batch(tmp_path, damage):
+    dataset = numbers(40, payload=500, cache={"size": "1MB", "dir": tmp_path})
+    expected, _ = epochs(local(dataset))
+    (file,) = tmp_path.iterdir()
+    data = bytearray(file.read_bytes())
+    data[3000::1500] = bytes(byte ^ 1 for byte in data[3000::1500])
+    file.write_bytes(
+        {"flip": data, "truncate": data[:9000], "garbage": random.Random(0).randbytes(9000)}[damage]
+    )
+    got, hits = epochs(local(dataset))
+    assert got == expected and hits < 80
+
+
+def test_a_full_disk_changes_no_batch(tmp_path, caplog):
+    expected, _ = epochs(local(numbers(40, payload=5000)))
+    loader = local(numbers(40, payload=5000, cache={"size": "1MB", "dir": tmp_path}))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+    try:
+        got, hits = epochs(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert got == expected and 0 < hits < 12
+    assert caplog.text.count("takes no more records") == 1
+
+
+WRITER = """
+import os, sys
+from batchserver.datasets.cache_file import CacheFile
+cache = CacheFile(os.open(sys.argv[1], os.O_RDWR), 1 << 28, 50_000)
+for key in range(int(sys.argv[2]), 50_000, 2):
+    cache.put(key, key.to_bytes(4, "little") * 500)
+"""
+
+
+def test_writers_that_are_killed_leave_a_usable_file(tmp_path):
+    (path := tmp_path / "cache").touch()
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, first]) for first in "12"]
+    cache = CacheFile(os.open(path, os.O_RDWR), 1 << 28, 50_000)
+    wait_until(lambda: cache.get(101) is not None and cache.get(102) is not None)
+    for writer in writers:
+        writer.send_signal(signal.SIGKILL)
+        writer.wait()
+    cache.put(50_001, (50_001).to_bytes(4, "little") * 500)
+    held = {key: blob for key in range(1, 50_002) if (blob := cache.get(key)) is not None}
+    assert {*range(1, 103), 50_001} <= held.keys()
+    assert all(blob.tobytes() == key.to_bytes(4, "little") * 500 for key, blob in held.items())
+
+
+class Uncacheable(Pipeline):
+    def length(self):
+        return 8
+
+    def prepare(self, record):
+        return {record.metadata["index"]}
+
+    def sample(self, prepared, visit):
+        return {"index": np.array(list(prepared))}
+
+
+def test_what_cannot_be_cached_is_served_with_a_warning(caplog):
+    dataset = {"pipeline": {"type": f"{__name__}:Uncacheable"}}
+    assert epochs(local({**dataset, "cache": {"size": "1MB"}})) == epochs(local(dataset))
+    assert "the cache is off: what `prepare` gave" in caplog.text

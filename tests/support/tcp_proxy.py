@@ -1,0 +1,72 @@
+"""A proxy in front of one loopback port, which can cut, stall and corrupt what passes."""
+
+import contextlib
+import random
+import socket
+import threading
+
+
+class Proxy:
+    def __init__(self, port, seed=0):
+        self._port, self._random = port, random.Random(seed)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.downstream_bytes = self.corrupted = 0
+        self._pairs, self._stalled = [], set()
+        self._to_corrupt = {"up": 0, "down": 0}
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        _close(self._listener)
+        self.cut()
+
+    def cut(self):
+        pairs, self._pairs = self._pairs, []
+        for pair in pairs:
+            _close(*pair)
+
+    def stall(self):
+        """The present connections pass nothing any more. New ones work."""
+        self._stalled.update(end for pair in self._pairs for end in pair)
+
+    def corrupt(self, direction, times=1):
+        """Flip a bit in each of the next pieces that go "up" to the server or "down" from it."""
+        self._to_corrupt[direction] += times
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._port), timeout=1)
+                except OSError:
+                    client.close()
+                    continue
+                server.settimeout(None)
+                self._pairs.append((client, server))
+                for ends in ((client, server, "up"), (server, client, "down")):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, target, direction):
+        with contextlib.suppress(OSError):
+            while piece := bytearray(source.recv(1 << 18)):
+                if source in self._stalled:
+                    continue
+                if self._to_corrupt[direction] > 0:
+                    self._to_corrupt[direction] -= 1
+                    self.corrupted += 1
+                    piece[self._random.randrange(len(piece))] ^= 1 << self._random.randrange(8)
+                self.downstream_bytes += len(piece) * (direction == "down")
+                target.sendall(piece)
+        _close(source, target)
+
+
+def _close(*sockets):
+    for end in sockets:
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+        end.close()
