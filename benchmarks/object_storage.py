@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
@@ -51,7 +51,7 @@ def write_shards(images: Path, folder: Path) -> dict[str, int]:
 
 def run_proxy(port: int, delay: float, connection: Connection) -> None:
     """Answers each message with the requests and bytes since the one before."""
-    with Proxy(port, delay) as proxy:
+    with Proxy(port, delay) as proxy, suppress(EOFError):
         connection.send(proxy.url)
         while connection.recv():
             exchanges, proxy.exchanges = proxy.exchanges, []
