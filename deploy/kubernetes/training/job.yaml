@@ -1,0 +1,58 @@
+# Gives rank 0 the name train-0.train.
+apiVersion: v1
+kind: Service
+metadata: {name: train}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: train}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train}
+spec:
+  completionMode: Indexed
+  completions: 2  # as --nnodes
+  parallelism: 2
+  backoffLimit: 20
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: train, batchserver-client: "true"}
+    spec:
+      subdomain: train
+      restartPolicy: OnFailure  # when one rank fails, all do, and go on from the last checkpoint
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: train
+          image: batchserver
+          command: [torchrun]
+          args:
+            - --nnodes=2
+            - --nproc-per-node=1  # the GPUs of a pod
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --master-addr=train-0.train
+            - --master-port=29500
+            - examples/train.py
+            - --server=batchserver:50051
+            - --steps=1000
+            - --checkpoint=/checkpoints
+          env:
+            - {name: BATCHSERVER_TOKEN_FILE, value: /secrets/token}
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+            - {name: checkpoints, mountPath: /checkpoints}
+      volumes:
+        - {name: token, secret: {secretName: batchserver-token}}
+        - {name: checkpoints, persistentVolumeClaim: {claimName: train-checkpoints}}
