@@ -1,0 +1,44 @@
+import json
+import runpy
+
+import pytest
+
+from batchserver.config_file import load_config
+from support.images import write_image_folder
+from support.servers import running_server
+from support.torchrun import EXAMPLES, run_ranks
+
+
+@pytest.fixture(scope="package")
+def pyramid_server(tmp_path_factory):
+    """The examples' own config, on 43 training and 21 validation images, each a class of its own."""
+    folder = tmp_path_factory.mktemp("pyramid")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IMAGENET_ROOT", str(write_image_folder(folder / "train", 43, 1)))
+        patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 21, 1)))
+        config = load_config(EXAMPLES / "pyramid_with_validation.yaml").document
+    with running_server(config, folder) as server:
+        yield server.address
+
+
+@pytest.fixture(scope="module")
+def demo_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    runpy.run_path(EXAMPLES / "make_demo_shards.py")["write_demo"](folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DATA", str(folder))
+        config = load_config(EXAMPLES / "bucketed_shards.yaml").document
+    with running_server(config, folder) as server:
+        yield server.address
+
+
+@pytest.fixture(scope="package")
+def run_job(tmp_path_factory):
+    """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder."""
+
+    def run(job, ranks, server):
+        folder = tmp_path_factory.mktemp(job)
+        log = run_ranks(ranks, "-m", "support.framework_ranks", job, server, folder)
+        return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)], log, folder
+
+    return run

@@ -1,0 +1,67 @@
+"""Two ranks of batch size 4 on 43 images: an epoch is 5 steps and 40 images, and a run is two epochs."""
+
+import pytest
+
+from batchclient import RemoteLoader
+from support.framework_ranks import summary
+
+
+@pytest.fixture(scope="module")
+def lightning(pyramid_server, run_job):
+    return run_job("lightning", 2, pyramid_server)[0]
+
+
+@pytest.fixture(scope="module")
+def accelerate(pyramid_server, run_job):
+    return run_job("accelerate", 2, pyramid_server)[0]
+
+
+@pytest.fixture(params=["lightning", "accelerate"])
+def ranks(request):
+    return request.getfixturevalue(request.param)
+
+
+def labels(batches):
+    return [label for batch in batches for label in batch["labels"]]
+
+
+def test_two_ranks_cover_each_epoch_with_no_second_sharding(ranks, pyramid_server):
+    first, second = (rank["unbroken"]["train"] for rank in ranks)
+    assert len(first) == len(second) == 10
+    for epoch in (slice(0, 5), slice(5, 10)):
+        assert len(set(labels(first[epoch] + second[epoch]))) == 40
+
+    with RemoteLoader(pyramid_server, batch_size=4, seed=42) as alone:
+        expected = [summary(batch) for _ in range(2) for batch in alone]
+    assert (first, second) == (expected[0::2], expected[1::2])
+    assert ranks[0]["unbroken"]["weights"] == ranks[1]["unbroken"]["weights"]
+
+
+@pytest.mark.parametrize("step", [2, 5, 7], ids=["first epoch", "last batch of an epoch", "second epoch"])
+def test_the_frameworks_own_checkpoint_resumes_exactly(ranks, step):
+    for rank in ranks:
+        resumed, unbroken = rank[f"from step {step}"], rank["unbroken"]
+        assert resumed["train"] == unbroken["train"][step:]
+        assert resumed["weights"] == unbroken["weights"]
+
+
+@pytest.mark.parametrize(("saved_at", "step"), [("epoch end", 5), ("validation", 3)])
+def test_lightning_resumes_from_its_other_checkpoints(lightning, saved_at, step):
+    for rank in lightning:
+        resumed, unbroken = rank[f"from {saved_at}"], rank["unbroken"]
+        assert resumed["train"] == unbroken["train"][step:]
+        assert resumed["weights"] == unbroken["weights"]
+
+
+def test_lightning_validates_on_each_sample_once_with_or_without_a_sanity_check(lightning):
+    passes = [rank["no sanity check"]["validation"][:3] for rank in lightning]
+    assert sorted(labels(passes[0] + passes[1])) == list(range(21))
+    for rank, whole in zip(lightning, passes, strict=True):
+        assert rank["no sanity check"]["validation"] == whole * 2
+        assert rank["unbroken"]["validation"] == whole[:2] + whole * 2
+
+
+def test_limit_val_batches_gives_the_same_samples_each_time(lightning):
+    for rank in lightning:
+        whole = rank["no sanity check"]["validation"]
+        assert rank["limited"]["validation"] == whole[:1] + whole[:2] * 2

@@ -1,0 +1,61 @@
+import re
+import sys
+
+import psutil
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from support.torchrun import EXAMPLES, Job, run_ranks, torchrun
+
+TRAIN = EXAMPLES / "train.py"
+
+
+def saved_state(folder):
+    dcp_to_torch_save(folder, folder / "whole.pt")
+    return torch.load(folder / "whole.pt")
+
+
+def listening_hosts(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(pyramid_server, tmp_path):
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    words = [TRAIN, "--server", pyramid_server, "--batch-size", 4, "--save-every", 7]
+    with torchrun(2, *words, "--checkpoint", broken, "--steps", 10**6) as job:
+        job.wait_for((broken / "step-000000014" / ".metadata").exists)
+        assert listening_hosts(job.family()) == {"127.0.0.1"}
+        job.kill()
+    last = max(file.parent for file in broken.glob("*/.metadata"))
+    done = int(last.name[-9:])
+    cut_short = broken / f"step-{done + 7:09}"
+    cut_short.mkdir(exist_ok=True)
+    (cut_short / "__0_0.distcp").write_bytes(b"half a file")
+
+    steps = done + 12
+    log = run_ranks(2, *words, "--checkpoint", broken, "--steps", steps)
+    assert f"resuming from {last}" in log
+    assert not re.search(r"^step 1 ", log, re.MULTILINE)
+    run_ranks(2, *words, "--checkpoint", unbroken, "--steps", steps)
+
+    resumed, expected = (saved_state(folder / f"step-{steps:09}") for folder in (broken, unbroken))
+    torch.testing.assert_close(resumed["model"], expected["model"], rtol=0, atol=0)
+    assert resumed["loader"] == expected["loader"]
+    assert resumed["loader"]["epoch"] == (steps - 1) // 5
+    assert not torch.equal(resumed["model"]["patch.weight"], saved_state(last)["model"]["patch.weight"])
+
+
+def test_four_processes_as_two_data_parallel_ranks(pyramid_server, run_job):
+    ranks, _, _ = run_job("model_parallel", 4, pyramid_server)
+    assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
+    assert ranks[0]["cursor"] == ranks[2]["cursor"]
+    first, second = ({label for batch in rank["train"] for label in batch["labels"]} for rank in ranks[::2])
+    assert len(first) == len(second) == 20
+    assert not first & second
+
+
+def test_a_wrong_address_is_one_line():
+    with Job(sys.executable, TRAIN, "--server", "127.0.0.1:port") as job:
+        log = job.finish(status=1)
+    assert "127.0.0.1:port" in log and "Traceback" not in log
