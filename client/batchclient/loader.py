@@ -266,11 +266,10 @@ class Loader(IterableDataset[Any]):
     def _open(self, ranks: Ranks) -> _Link:
         if self._link is None:
             request = pb.DescribeRequest(
-                dataset=self._dataset,
-                shuffle=self._shuffle,
-                batch_size=self._batch_size,
-                world_size=ranks.world_size,
+                dataset=self._dataset, batch_size=self._batch_size, world_size=ranks.world_size
             )
+            if self._shuffle is not None:
+                request.shuffle = self._shuffle
             assembler = Assembler(self._device, self._float_dtype)
             transport = self._connect(request, assembler, ranks)
             self._pid = os.getpid()

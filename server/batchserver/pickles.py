@@ -225,7 +225,7 @@ class _Unpickler(pickle._Unpickler):
             own: Any = target.__reduce__()[2]
             if tuple(state[2:8]) != own[2:8]:
                 raise _Refused("an array of an unusual dtype")
-            target.__setstate__(state)
+            target.__setstate__(state)  # type: ignore[attr-defined]
         elif isinstance(target, np.ndarray) and target.size == 0:
             target.__setstate__(state)
         elif not isinstance(target, collections.OrderedDict):  # a state dict's `_metadata` is left behind

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+
+from batchclient import RemoteLoader
 from support.servers import Server, wait_until
 from support.tcp_proxy import Proxy
 from support.toys import config_of, digests, numbers
-
-from batchclient import RemoteLoader
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "18"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))

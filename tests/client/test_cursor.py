@@ -9,10 +9,10 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from support.toys import config_of, indices, lines_source, numbers, visits
 
 from batchclient import CursorMismatch
 from batchserver import LocalLoader
+from support.toys import config_of, indices, lines_source, numbers, visits
 
 BATCH = 3
 

@@ -7,12 +7,12 @@ import signal
 import socket
 
 import pytest
-from support.servers import Server, running_server, wait_until
-from support.tcp_proxy import Proxy
-from support.toys import config_of, digests, numbers
 
 from batchclient import LoaderError, LoaderTimeout, RemoteLoader
 from batchserver import LocalLoader
+from support.servers import Server, running_server, wait_until
+from support.tcp_proxy import Proxy
+from support.toys import config_of, digests, numbers
 
 CONFIG = config_of(numbers(4000, payload=50_000, batch_seconds=0.005))
 OTHER = config_of(numbers(4000, payload=50_001, batch_seconds=0.005))

@@ -14,15 +14,15 @@ import time
 import psutil
 import pytest
 import torch
-from support.servers import running_server, wait_until
-from support.tcp_proxy import Proxy
-from support.toys import TABLE, digests, indices, numbers, visits
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchclient import LoaderError, LoaderTimeout, RemoteLoader
 from batchclient.assembly import widen_tensor
 from batchproto.values import Pixels
 from batchserver import LocalLoader
+from support.servers import running_server, wait_until
+from support.tcp_proxy import Proxy
+from support.toys import TABLE, digests, indices, numbers, visits
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import json
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support.toys import config_of, indices, lines_source, numbers, visits
 
 from batchclient import CursorMismatch, LoaderError
 from batchserver import LocalLoader
+from support.toys import config_of, indices, lines_source, numbers, visits
 
 lengths, worlds, batch_sizes = st.integers(1, 70), st.integers(1, 4), st.integers(1, 6)
 TAILS = {"drop": {"drop_last": True}, "keep": {"drop_last": False}, "pad": {"pad": True}}

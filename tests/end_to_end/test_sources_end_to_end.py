@@ -8,6 +8,7 @@ import shutil
 import tarfile
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 import yaml

@@ -71,7 +71,7 @@ def test_all_permutations_of_a_few_records_are_equally_likely():
 
 @pytest.mark.parametrize(("run", "low", "high"), [(1, 31.3, 31.7), (8, 3.9, 4.1)])
 def test_distinct_classes_per_batch_are_as_documented(run, low, high):
-    """ImageNet's size, sorted by class, at batch 32. A uniform shuffle gives 1000 * (1 - 0.999**32) = 31.5."""
+    """ImageNet's size, sorted by class, batch 32. A uniform shuffle gives 1000 * (1 - 0.999**32) = 31.5."""
     permutation = Permutation(1_281_000, run, (0,))
     classes = np.array([permutation[i] // 1281 for i in range(32 * 300)]).reshape(-1, 32)
     assert low < np.mean([len(set(batch)) for batch in classes]) < high

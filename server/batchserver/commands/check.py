@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show_first_batch(config: Config, name: str, batch_size: int) -> None:
-    options = {"rank": 0, "world_size": 1, "drop_last": False, "pad": False, "max_bad_share": 1}
+    options: dict[str, Any] = {"rank": 0, "world_size": 1, "drop_last": False, "pad": False, "max_bad_share": 1}
     with LocalLoader(config, name, batch_size=batch_size, **options) as loader:
         for line in outline(next(iter(loader))):
             print(f"  {printable(line)}")

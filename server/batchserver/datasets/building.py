@@ -137,8 +137,9 @@ class Builder:
             mapped = self._map(sample, metadata, visit.draws("map").numpy())
             if mapped is None:
                 raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
-            is_comparable = before is not None and isinstance(mapped, dict)
-            return mapped, [key for key in mapped if key not in before] if is_comparable else []
+            if before is None or not isinstance(mapped, dict):
+                return mapped, []
+            return mapped, [key for key in mapped if key not in before]
 
     def _good_sample(
         self, record: Loaded, address: pb.Address, header: pb.Header, working_on: Callable[[str], Any]
@@ -177,9 +178,10 @@ class Builder:
 @contextmanager
 def _blaming(culprit: str, *expected: type[Exception]) -> Iterator[None]:
     """Failures of a pipeline's code become `BuildFailed`, with the traceback from that code on."""
+    passed_on: tuple[type[Exception], ...] = (ReadError, *expected)
     try:
         yield
-    except (ReadError, *expected):
+    except passed_on:
         raise
     except BatchServerError as error:
         raise BuildFailed(f"{culprit}: {error}") from error

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from support.images import write_image_folder
-from support.servers import running_server, write_config
-from support.toys import config_of, digests, lines_source, numbers
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
 from batchserver.cli import main
+from support.images import write_image_folder
+from support.servers import running_server, write_config
+from support.toys import config_of, digests, lines_source, numbers
 
 CONFIG = config_of(numbers(50, payload=1000, bad=[9], sample_seconds=0.001))
 

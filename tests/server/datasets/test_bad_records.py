@@ -1,8 +1,8 @@
 import pytest
-from support.toys import config_of, indices, lines_source, numbers, visits
 
 from batchclient import LoaderError
 from batchserver import LocalLoader
+from support.toys import config_of, indices, lines_source, numbers, visits
 
 
 def loader_of(dataset, **options):

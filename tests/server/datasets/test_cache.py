@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.images import write_image_folder
-from support.servers import running_server, wait_until
-from support.toys import config_of, numbers
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader, Pipeline
 from batchserver.datasets.cache_file import CacheFile
+from support.images import write_image_folder
+from support.servers import running_server, wait_until
+from support.toys import config_of, numbers
 
 
 def epochs(loader, count=2):

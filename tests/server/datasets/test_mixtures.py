@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.toys import config_of, indices, lines_source, numbers, visits
 
 from batchclient import CursorMismatch
 from batchserver import LocalLoader
+from support.toys import config_of, indices, lines_source, numbers, visits
 
 IDS = {"a": range(0, 17), "b": range(100, 109), "c": range(200, 231)}
 

@@ -2,10 +2,10 @@ import contextlib
 import threading
 
 import pytest
-from support.servers import wait_until
 
 from batchserver.serving import resources
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
+from support.servers import wait_until
 
 
 def in_thread(gate, ticket, log):

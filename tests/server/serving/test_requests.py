@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import xxhash
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from support.servers import running_server, wait_until
-from support.toys import digests, numbers
 
 from batchclient import LoaderError, RemoteLoader
 from batchproto import batch_pb2 as pb
 from batchserver import LocalLoader
+from support.servers import running_server, wait_until
+from support.toys import digests, numbers
 
 Code = grpc.StatusCode
 

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from support.images import write_image_folder
-from support.servers import Server, is_gone, run_command, running_server, wait_until, write_config
-from support.toys import config_of, digests, indices, numbers
 
 from batchclient import LoaderError, RemoteLoader
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
+from support.images import write_image_folder
+from support.servers import Server, is_gone, run_command, running_server, wait_until, write_config
+from support.toys import config_of, digests, indices, numbers
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 

@@ -1,12 +1,12 @@
 import pytest
-from support.certificates import Authority
-from support.servers import run_command, running_server, write_config
-from support.toys import config_of, numbers
 
 from batchclient import LoaderError, RemoteLoader, Tls
 from batchserver.config import ServerSettings
 from batchserver.errors import ConfigError
 from batchserver.serving.security import Security
+from support.certificates import Authority
+from support.servers import run_command, running_server, write_config
+from support.toys import config_of, numbers
 
 TOKEN = "open-sesame"
 
