@@ -47,8 +47,10 @@ def cells_of(built: Built, pipeline: Pipeline) -> list[Cell]:
     cells = []
     for i, name in enumerate(names[:shown]):
         values = {path: column[i] for path, column in columns.items() if i in column}
+        # The header names a substitute, not its place, and the same record may also be here in its own right.
+        which = "" if (copies := names.count(name)) == 1 else f"one of its {copies} copies "
         warnings = [
-            f"replaces {bytes_text(bad.name)}: {bad.reason}"
+            f"{which}replaces {bytes_text(bad.name)}: {bad.reason}"
             for bad in built.header.substitutions
             if bytes_text(bad.replacement) == name
         ]
