@@ -1,0 +1,113 @@
+"""The manual's examples run, its links lead somewhere, and it lists every key and argument.
+
+The examples of the pages on pipelines, frameworks and deployment are run beside the tests of those.
+"""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from batchclient import RemoteLoader
+from batchserver import cli
+from batchserver.config import CacheSettings, DatasetSettings, OrderSettings, ServerSettings, TlsSettings
+from batchserver.config_file import load_config
+from support.pipeline_data import write_layouts
+from support.servers import running_server
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    found = write_layouts(tmp_path_factory.mktemp("data"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**found, "VALIDATION_ROOT": found["IMAGENET_ROOT"]}.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def server(variables, tmp_path_factory):
+    with running_server(
+        load_config("imagenet_pyramid.yaml").document, tmp_path_factory.mktemp("server")
+    ) as it:
+        yield it
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/client.md", "docs/configuration.md", "docs/performance.md"]
+)
+def test_examples_run(page, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    blocks = [block for block in _BLOCK.findall((ROOT / page).read_text()) if block[0] != "console"]
+    assert blocks
+    for language, text in blocks:
+        text = text.replace("127.0.0.1:50051", server.address)
+        if language == "yaml":
+            Path("config.yaml").write_text(text)
+            assert cli.main(["check", "--config", "config.yaml", "--batch-size", "2"]) == 0
+        elif language == "sh":
+            for line in text.replace("\\\n", "").splitlines():
+                program, *words = shlex.split(line, comments=True)
+                brief = ["--seconds", "0.2"] if words[0] in ("bench", "plan") else []
+                assert program == "batchserver" and cli.main([*words, *brief]) == 0
+                assert all(Path(word).stat().st_size for word in words if word.endswith((".png", ".pt")))
+        else:
+            assert language == "python"
+            exec(text, namespace)
+            namespace["loader"].close()
+
+
+@pytest.mark.parametrize("page", ["docs/sources.md", "docs/storage.md"])
+def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
+    configs = [text for language, text in _BLOCK.findall((ROOT / page).read_text()) if language == "yaml"]
+    assert configs
+    for text in configs:
+        (tmp_path / "config.yaml").write_text(text)
+        assert load_config(tmp_path / "config.yaml").datasets
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    def anchors(file):
+        headings = re.findall(r"^#+ (.*)", _BLOCK.sub("", file.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", _BLOCK.sub("", page.read_text())
+    ):
+        file = page.parent / target if target else page
+        assert file.exists() and (not anchor or anchor in anchors(file)), f"{target}#{anchor}"
+
+
+def documented(page):
+    return set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
+
+
+def test_every_key_and_command_is_documented():
+    models = (ServerSettings, TlsSettings, DatasetSettings, OrderSettings, CacheSettings)
+    keys = {field.alias or name for model in models for name, field in model.model_fields.items()}
+    assert keys - documented("configuration.md") == set()
+    text = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == ["serve"]
+
+
+def test_all_of_the_loader_is_documented(server):
+    inherited = dir(IterableDataset)
+    with RemoteLoader(server.address, batch_size=2) as loader:
+        next(iter(loader))
+        members = {name for name in dir(loader) if not name.startswith("_") and name not in inherited}
+        names = {
+            *inspect.signature(RemoteLoader).parameters,
+            *members,
+            *loader.stats(),
+            *vars(loader.last_batch),
+        }
+    assert names - documented("client.md") == set()
