@@ -14,8 +14,8 @@ log=$(mktemp)
 stop() {
     for job in $(jobs -p); do
         kill "$job" 2>/dev/null || true
-        wait "$job" 2>/dev/null || true
     done
+    wait 2>/dev/null
     rm -f "$log"
 }
 trap stop EXIT

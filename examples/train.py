@@ -82,16 +82,14 @@ def log(line: str) -> None:
         print(line, flush=True)
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
+def train(args: argparse.Namespace, loader: RemoteLoader, device: torch.device) -> None:
     torch.manual_seed(0)
     model: nn.Module = PatchFlow().to(device)
     if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
-    with RemoteLoader(
-        args.server, batch_size=args.batch_size, seed=42, endless=True, device=device, expect=PIPELINE
-    ) as loader:
+    with loader:
         done = resume(args.checkpoint, model, optimizer, loader) if args.checkpoint else 0
         for step, batch in enumerate(islice(loader, max(0, args.steps - done)), start=done + 1):
             loss = model(batch)
@@ -116,8 +114,15 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.steps, args.batch_size, args.save_every) < 1:
         parser.error("--steps, --batch-size and --save-every must be at least 1")
+    device = start_ranks()
     try:
-        train(args, start_ranks())
+        loader = RemoteLoader(
+            args.server, batch_size=args.batch_size, seed=42, endless=True, device=device, expect=PIPELINE
+        )
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        train(args, loader, device)
     except LoaderError as error:
         raise SystemExit(f"error: {error}") from None
     if dist.is_initialized():

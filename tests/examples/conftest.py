@@ -11,11 +11,11 @@ from support.torchrun import EXAMPLES, run_ranks
 
 @pytest.fixture(scope="package")
 def pyramid_server(tmp_path_factory):
-    """The examples' own config, on 43 training and 21 validation images, each a class of its own."""
+    """The examples' own config, on 43 training and 27 validation images, each a class of its own."""
     folder = tmp_path_factory.mktemp("pyramid")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMAGENET_ROOT", str(write_image_folder(folder / "train", 43, 1)))
-        patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 21, 1)))
+        patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 27, 1)))
         config = load_config(EXAMPLES / "pyramid_with_validation.yaml").document
     with running_server(config, folder) as server:
         yield server.address

@@ -54,14 +54,15 @@ def test_lightning_resumes_from_its_other_checkpoints(lightning, saved_at, step)
 
 
 def test_lightning_validates_on_each_sample_once_with_or_without_a_sanity_check(lightning):
-    passes = [rank["no sanity check"]["validation"][:3] for rank in lightning]
-    assert sorted(labels(passes[0] + passes[1])) == list(range(21))
-    for rank, whole in zip(lightning, passes, strict=True):
-        assert rank["no sanity check"]["validation"] == whole * 2
+    unchecked = [rank["saving at epoch end"]["validation"] for rank in lightning]
+    passes = [unchecked[0][:4], unchecked[1][:3]]  # 27 images: the second rank runs out a step early
+    assert sorted(labels(passes[0] + passes[1])) == list(range(27))
+    for rank, both_epochs, whole in zip(lightning, unchecked, passes, strict=True):
+        assert both_epochs == whole * 2
         assert rank["unbroken"]["validation"] == whole[:2] + whole * 2
 
 
 def test_limit_val_batches_gives_the_same_samples_each_time(lightning):
     for rank in lightning:
-        whole = rank["no sanity check"]["validation"]
+        whole = rank["saving at epoch end"]["validation"]
         assert rank["limited"]["validation"] == whole[:1] + whole[:2] * 2

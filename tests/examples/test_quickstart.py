@@ -11,7 +11,8 @@ from support.torchrun import EXAMPLES, Job
 
 def quickstart(*words, **env):
     env = {"PYTHON": sys.executable, "IMAGENET_ROOT": "", **env}
-    return Job("bash", EXAMPLES / "quickstart.sh", *words, env=env)
+    # A test run in the background ignores SIGINT, and bash cannot trap a signal that it inherits ignored.
+    return Job("env", "--default-signal=INT", "bash", EXAMPLES / "quickstart.sh", *words, env=env)
 
 
 def started(job):
@@ -31,15 +32,18 @@ def test_the_loss_falls_and_the_server_stops():
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["Ctrl-C", "kill"]
+    ("send", "number", "moment"),
+    [(os.killpg, signal.SIGINT, "step 1 "), (os.kill, signal.SIGTERM, "serving on")],
+    ids=["Ctrl-C in training", "kill before training"],
 )
-def test_a_signal_leaves_no_process(send, number):
-    with quickstart("--steps", 10**6) as job:
-        job.wait_for(lambda: "step 1 " in job.log)
+def test_a_signal_leaves_nothing_behind(send, number, moment, tmp_path):
+    with quickstart("--steps", 10**6, TMPDIR=str(tmp_path)) as job:
+        job.wait_for(lambda: moment in job.log)
         family = job.family()
-        send(job.process.pid, number)
+        send(job.process.pid, number)  # the job leads a process group of its own
         assert "Traceback" not in job.finish(status=128 + number)
     wait_until(lambda: all(map(is_gone, family)), 10)
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
 
 
 def test_a_failed_trainer_stops_the_server():

@@ -1,11 +1,13 @@
 import re
+import runpy
 import sys
 
 import psutil
+import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from support.torchrun import EXAMPLES, Job, run_ranks, torchrun
+from support.torchrun import EXAMPLES, run_ranks, torchrun
 
 TRAIN = EXAMPLES / "train.py"
 
@@ -55,7 +57,13 @@ def test_four_processes_as_two_data_parallel_ranks(pyramid_server, run_job):
     assert not first & second
 
 
-def test_a_wrong_address_is_one_line():
-    with Job(sys.executable, TRAIN, "--server", "127.0.0.1:port") as job:
-        log = job.finish(status=1)
-    assert "127.0.0.1:port" in log and "Traceback" not in log
+def test_mistakes_end_in_one_line(pyramid_server, monkeypatch, capsys):
+    def exit_code(*words):
+        monkeypatch.setattr(sys, "argv", ["train.py", *words])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(TRAIN), run_name="__main__")
+        return stop.value.code
+
+    assert exit_code("--server", "127.0.0.1:port") == 2
+    assert "error: '127.0.0.1:port' is no server's address" in capsys.readouterr().err
+    assert "lower the batch size" in exit_code("--server", pyramid_server, "--batch-size", "44")

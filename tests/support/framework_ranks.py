@@ -51,14 +51,15 @@ def lightning_job(server, folder):
             example.main(list(map(str, [*words, "--output", folder / name])))
         return seen
 
-    def fit(data=None, resume=None, **options):
+    def fit(resume=None, **options):
+        torch.manual_seed(0)
         options = {"enable_checkpointing": "callbacks" in options, **options}
         trainer = lightning.Trainer(
             devices=2, max_epochs=2, logger=False, enable_progress_bar=False, **options
         )
         with recording("PatchFlow") as seen:
-            trainer.fit(example.FlowModule(), data or example.ServedData(server, 4), ckpt_path=resume)
-        return seen | {"metrics": {key: value.item() for key, value in trainer.callback_metrics.items()}}
+            trainer.fit(example.FlowModule(), example.ServedData(server, 4), ckpt_path=resume)
+        return seen
 
     runs = {"unbroken": run_example("unbroken", "--save-every", 1)}
     for step in (2, 5, 7):
@@ -66,11 +67,11 @@ def lightning_job(server, folder):
         runs[f"from step {step}"] = run_example(f"from-{step}", "--resume", checkpoint)
 
     for name, options in {"epoch end": {}, "validation": {"val_check_interval": 3}}.items():
-        fit(callbacks=[ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)], **options)
+        saving = ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)
+        runs[f"saving at {name}"] = fit(callbacks=[saving], num_sanity_val_steps=0, **options)
         runs[f"from {name}"] = fit(resume=folder / name / "epoch=0.ckpt", **options)
 
     runs["limited"] = fit(limit_val_batches=2, num_sanity_val_steps=1)
-    runs["no sanity check"] = fit(num_sanity_val_steps=0)
     return runs
 
 
@@ -95,7 +96,8 @@ def model_parallel_job(server, folder):
     from torch.distributed.device_mesh import init_device_mesh
 
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    with RemoteLoader(server, batch_size=4, process_group=mesh.get_group("data")) as loader:
+    loader = RemoteLoader(server, batch_size=4, process_group=mesh.get_group("data"))
+    with loader:
         return {"train": list(map(summary, loader)), "cursor": loader.state_dict()}
 
 

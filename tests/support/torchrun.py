@@ -1,6 +1,7 @@
 """Real torchrun jobs on CPU whose sockets stay on loopback."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -17,10 +18,11 @@ EXAMPLES = ROOT / "examples"
 
 def rank_environment(**extra):
     return environment(
-        PYTHONPATH=str(EXAMPLES),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")])),
         GLOO_SOCKET_IFNAME="lo",
         CUDA_VISIBLE_DEVICES="",
         OMP_NUM_THREADS="1",
+        PYTHONDONTWRITEBYTECODE="",  # or every process compiles torch anew
         **extra,
     )
 
