@@ -1,0 +1,213 @@
+"""Failover, sharing and leaks, with real servers on loopback: `python -m benchmarks.fleet [SCENARIO ...]`.
+
+The pipeline sleeps instead of computing, so that two cores can stand in for a fleet. Needs Linux.
+"""
+
+import argparse
+import signal
+import socket
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from batchclient import RemoteLoader
+from benchmarks.measuring import process_tree
+from tests.support.servers import Server, wait_until
+from tests.support.toys import config_of, numbers
+
+BATCH_SIZE = 8
+BATCH_SECONDS = 0.05
+FAULTS = 5
+
+
+class Fleet:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder, self._stack = folder, stack
+
+    def start(
+        self, batch_bytes: int, batch_seconds: float, *arguments: str, workers: int = 1, port: int = 0
+    ) -> Server:
+        config = config_of(numbers(10**9, payload=batch_bytes // BATCH_SIZE, batch_seconds=batch_seconds))
+        server = Server(config, self._folder, workers, port, arguments)
+        self._stack.callback(server.kill)
+        return server.wait_until_ready()
+
+    def start_usual(self, *arguments: str, port: int = 0) -> Server:
+        return self.start(2_000_000, BATCH_SECONDS, *arguments, port=port)
+
+
+class Rank:
+    """A training loop that notes how long each `next` took, and checks that no position is missed."""
+
+    def __init__(self, loader: RemoteLoader, step: float) -> None:
+        self.loader, self._step = loader, step
+        self.waits: list[float] = []
+        self.may_run, self.must_stop = threading.Event(), threading.Event()
+        self.may_run.set()
+
+    def train(self) -> None:
+        batches = iter(self.loader)
+        while self.may_run.wait() and not self.must_stop.is_set():
+            asked = time.perf_counter()
+            next(batches)
+            assert self.loader.last_batch and self.loader.last_batch.step == len(self.waits)
+            self.waits.append(time.perf_counter() - asked)
+            time.sleep(self._step)
+
+    def longest_wait_during(self, event: Callable[[], Any]) -> float:
+        first = len(self.waits)
+        event()
+        goal = len(self.waits) + 40
+        wait_until(lambda: len(self.waits) > goal, what="the trainer to go on")
+        return max(self.waits[first:])
+
+    def batches_from(self, server: Server) -> int:
+        return self.loader.stats()["servers"].get(server.address, {}).get("batches", 0)
+
+    def wait_until_served_by(self, server: Server) -> None:
+        before = self.batches_from(server)
+        wait_until(lambda: self.batches_from(server) > before, what="the server to get work")
+
+
+@contextmanager
+def training(servers: Any, ranks: int = 1, step: float = 0) -> Iterator[list[Rank]]:
+    options = {"batch_size": BATCH_SIZE, "world_size": ranks, "endless": True}
+    loops = [Rank(RemoteLoader(servers, rank=rank, **options), step) for rank in range(ranks)]
+    with ThreadPoolExecutor(ranks) as pool:
+        runs = [pool.submit(loop.train) for loop in loops]
+        try:
+            wait_until(lambda: all(loop.waits for loop in loops), 120, "every rank's first batch")
+            yield loops
+        finally:
+            for loop in loops:
+                loop.must_stop.set()
+                loop.may_run.set()
+            for loop, run in zip(loops, runs, strict=True):
+                run.result()
+                loop.loader.close()
+
+
+def stalls(fleet: Fleet) -> None:
+    servers = [fleet.start_usual() for _ in range(3)]
+    for step, trainer in ((BATCH_SECONDS, "50 ms steps"), (0, "no steps")):
+        with training([server.address for server in servers], step=step) as (rank,):
+            usual = rank.longest_wait_during(lambda: time.sleep(2))
+            print(f"{trainer}, undisturbed: longest wait {usual:.2f} s")
+            for fault in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
+                waits = []
+                for server in (servers[n % 3] for n in range(FAULTS)):
+                    rank.wait_until_served_by(server)
+                    waits.append(rank.longest_wait_during(lambda s=server, f=fault: s.signal_all(f)))
+                    server.kill()
+                    servers[servers.index(server)] = fleet.start_usual(port=server.port)
+                middle = statistics.median(waits)
+                print(
+                    f"{trainer}, {fault.name}: longest wait {max(waits):.2f} s, median of {FAULTS} {middle:.2f} s"
+                )
+
+
+def discovery(fleet: Fleet) -> None:
+    """The name's addresses come from a list in this process, so no resolver's own cache adds to the time."""
+    first = fleet.start_usual()
+    hosts, servers, delays = ["127.0.0.1"], [first], []
+
+    def name_server(name: str, port: int, **options: Any) -> list[Any]:
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, port)) for host in hosts]
+
+    with (
+        mock.patch("socket.getaddrinfo", name_server),
+        training(f"pool.test:{first.port}", step=0.1) as (rank,),
+    ):
+        for host in (f"127.0.0.{n}" for n in range(2, 2 + FAULTS)):
+            servers.append(fleet.start_usual("--host", host, port=first.port))
+            hosts.append(host)
+            listed = time.perf_counter()
+            rank.wait_until_served_by(servers[-1])
+            delays.append(time.perf_counter() - listed)
+        print(f"a server that appears in DNS delivers a batch within {max(delays):.1f} s")
+        rank.may_run.clear()
+        time.sleep(2)
+        for server in servers:
+            server.kill()
+        hosts[:] = ["127.0.0.100", "127.0.0.101"]
+        for host in hosts:
+            fleet.start_usual("--host", host, port=first.port)
+        wait = rank.longest_wait_during(rank.may_run.set)
+        print(f"every server replaced during a pause: no error, longest wait {wait:.2f} s")
+
+
+def sharing(fleet: Fleet) -> None:
+    batch_seconds, seconds = 0.2, 20
+    servers = [fleet.start(8000, batch_seconds, workers=8) for _ in range(2)]
+    with training([server.address for server in servers], ranks=8) as ranks:
+        time.sleep(5)
+        before = sum(len(rank.waits) for rank in ranks)
+        time.sleep(seconds)
+        batches = sum(len(rank.waits) for rank in ranks) - before
+    print(
+        f"8 ranks keep 16 workers {batches * batch_seconds / 16 / seconds:.1%} busy with batches that are used"
+    )
+
+
+def crowd(fleet: Fleet) -> None:
+    bound = 200_000_000
+    server = fleet.start(2_000_000, 0.01, f"server.memory={bound}", workers=2)
+
+    def memory() -> int:
+        return sum(process.memory_info().rss for process in process_tree(server.process.pid))
+
+    idle = peak = memory()
+    with training(server.address, ranks=256) as ranks:
+        before, deadline = [len(rank.waits) for rank in ranks], time.monotonic() + 40
+        while time.monotonic() < deadline:
+            peak = max(peak, memory())
+            time.sleep(0.05)
+        counts = sorted(len(rank.waits) - earlier for rank, earlier in zip(ranks, before, strict=True))
+    print(
+        f"256 ranks got {counts[0]} to {counts[-1]} batches each in 40 s (median {counts[128]}); the server "
+        f"grew from {idle / 1e6:.0f} MB by {(peak - idle) / 1e6:.0f} MB, with server.memory {bound / 1e6:.0f} MB"
+    )
+
+
+def endurance(fleet: Fleet) -> None:
+    server = fleet.start(200_000, 0, workers=2)
+    sides = {"trainer": [psutil.Process()], "server": process_tree(server.process.pid)}
+    with RemoteLoader(server.address, batch_size=BATCH_SIZE, endless=True) as loader:
+        batches = iter(loader)
+        for steps in (5_000, 20_000, 25_000):
+            for _ in islice(batches, steps):
+                pass
+            usage = (
+                f"{side} {sum(p.memory_info().rss for p in processes) / 1e6:.1f} MB and "
+                f"{sum(p.num_fds() for p in processes)} descriptors"
+                for side, processes in sides.items()
+            )
+            print(f"after {loader.stats()['batches']:,} batches: {', '.join(usage)}")
+
+
+SCENARIOS = {function.__name__: function for function in (endurance, stalls, discovery, sharing, crowd)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)}")
+    names = parser.parse_args().scenarios or list(SCENARIOS)
+    if unknown := [name for name in names if name not in SCENARIOS]:
+        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="batchserver-fleet-") as folder, ExitStack() as stack:
+            SCENARIOS[name](Fleet(Path(folder), stack))
+
+
+if __name__ == "__main__":
+    main()
