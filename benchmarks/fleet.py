@@ -6,7 +6,6 @@ The pipeline sleeps instead of computing, so that two cores can stand in for a f
 import argparse
 import signal
 import socket
-import statistics
 import tempfile
 import threading
 import time
@@ -110,10 +109,7 @@ def stalls(fleet: Fleet) -> None:
                     waits.append(rank.longest_wait_during(lambda s=server, f=fault: s.signal_all(f)))
                     server.kill()
                     servers[servers.index(server)] = fleet.start_usual(port=server.port)
-                middle = statistics.median(waits)
-                print(
-                    f"{trainer}, {fault.name}: longest wait {max(waits):.2f} s, median of {FAULTS} {middle:.2f} s"
-                )
+                print(f"{trainer}, {fault.name}: longest waits {min(waits):.2f} to {max(waits):.2f} s")
 
 
 def discovery(fleet: Fleet) -> None:
@@ -154,9 +150,7 @@ def sharing(fleet: Fleet) -> None:
         before = sum(len(rank.waits) for rank in ranks)
         time.sleep(seconds)
         batches = sum(len(rank.waits) for rank in ranks) - before
-    print(
-        f"8 ranks keep 16 workers {batches * batch_seconds / 16 / seconds:.1%} busy with batches that are used"
-    )
+    print(f"8 ranks keep 16 workers {batches * batch_seconds / 16 / seconds:.1%} busy")
 
 
 def crowd(fleet: Fleet) -> None:
@@ -175,7 +169,7 @@ def crowd(fleet: Fleet) -> None:
         counts = sorted(len(rank.waits) - earlier for rank, earlier in zip(ranks, before, strict=True))
     print(
         f"256 ranks got {counts[0]} to {counts[-1]} batches each in 40 s (median {counts[128]}); the server "
-        f"grew from {idle / 1e6:.0f} MB by {(peak - idle) / 1e6:.0f} MB, with server.memory {bound / 1e6:.0f} MB"
+        f"grew from {idle / 1e6:.0f} MB by {(peak - idle) / 1e6:.0f} MB; its bound is {bound / 1e6:.0f} MB"
     )
 
 

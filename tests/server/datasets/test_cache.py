@@ -1,9 +1,11 @@
+import base64
 import os
 import random
 import resource
 import signal
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -127,3 +129,17 @@ def test_what_cannot_be_cached_is_served_with_a_warning(caplog):
     dataset = {"pipeline": {"type": f"{__name__}:Uncacheable"}}
     assert epochs(local({**dataset, "cache": {"size": "1MB"}})) == epochs(local(dataset))
     assert "the cache is off: what `prepare` gave" in caplog.text
+
+
+def test_a_stored_cache_of_format_1_is_used_whole(tmp_path):
+    stored = (
+        "eNrLYGEAgwtHXBonL3Kf4cEE4XdAKIZMh4Ips8OFMx8wo4pTC7BynI7xV7oy/wKavX5/vd58OZ8vHUEje0cBdUE0lOYK8wrh"
+        "YtZiNOKSDpKEMJgEWIRYtZizUyuF2LVYM/NSUiu4dIK0QOJcAlZ8HExCrKWZeSUWUozMCgxwJUKcWuwFiZU5+YkpXExODEKM"
+        "zCj2MTExofBXevfd0GBf8BjdHcYwdxgD7WPD4Q428t3BzIzKd4rkkP1a+SMG3R0GMHcYAO1jwOEOBvLdgQ5sFnjdmy2s0o7u"
+        "DkOYOwyB9jHhcAcT+e5gZGRE4X8rLzDdzLczBwCiBGR6"
+    )
+    (tmp_path / "train.34fb96585482fc49b93d18364e17c4f7.cache").write_bytes(
+        zlib.decompress(base64.b64decode(stored))
+    )
+    expected, _ = epochs(local(numbers(4, payload=3)), 1)
+    assert epochs(local(numbers(4, payload=3, cache={"size": "20kB", "dir": tmp_path})), 1) == (expected, 4)
