@@ -6,6 +6,7 @@ from batchserver.serving.totals import WINDOW_SECONDS
 from batchserver.status.state import State
 
 _SATURATED = 0.85
+_QUEUED_PER_WORKER = 2
 _PHASES = {
     "starting": "It serves once the index is built and every worker has opened its pipelines.",
     "restarting": "No worker is ready. The log says why they ended.",
@@ -44,4 +45,9 @@ def bottleneck(state: State, stages: Mapping[str, float], cores: float, refused:
         )
     if refused or state.gauge("waiting"):
         return "memory", "Requests wait for memory while workers have time to spare. Raise server.memory."
+    if stages["queue"] >= _QUEUED_PER_WORKER * state.ready_workers:
+        return "queue", (
+            "Requests queue though the workers are not always busy: they come in bursts or to few workers, "
+            "or other processes have the cores. If trainers wait, add cores or servers."
+        )
     return "trainers", "The workers have time to spare: the trainers set the pace."

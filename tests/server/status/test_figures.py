@@ -57,6 +57,7 @@ def test_rates_add_up_over_workers_and_old_ranks_are_forgotten(clock):
         ({"sample": 0.95, "cpu_seconds": 0.1}, {}, "pipeline"),
         ({"sample": 0.2, "read": 4, "send": 1}, {}, "storage"),
         ({"sample": 0.2, "read": 1, "send": 4}, {}, "network"),
+        ({"sample": 0.6, "queue": 12, "cpu_seconds": 0.2}, {}, "queue"),
         ({"sample": 0.2}, {"waiting": 1}, "memory"),
     ],
 )

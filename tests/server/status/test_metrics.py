@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 
-from batchclient import RemoteLoader
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
+from batchproto.framing import read_chunks
 from support.servers import running_server, wait_until
 from support.status import get, metrics, status_port
 from support.toys import numbers
@@ -54,8 +55,8 @@ def describe(channel, dataset):
 
 def ask(channel, dataset, client, offset=0):
     address = pb.Address(offset=offset, size=4, order=describe(channel, dataset).order)
-    request = pb.BatchRequest(dataset=dataset, client=client, address=address)
-    return channel.unary_stream(rpc.GET_BATCH)(request.SerializeToString())
+    request = pb.BatchRequest(dataset=dataset, client=client, address=address).SerializeToString()
+    return request, channel.unary_stream(rpc.GET_BATCH)(request)
 
 
 def once(server, expected):
@@ -68,30 +69,28 @@ def once(server, expected):
     return found
 
 
-def test_throughput_cache_and_bad_records_are_what_the_ranks_received(server):
+def test_throughput_cache_and_bad_records_are_what_the_clients_received(server, channels):
+    """Bare requests, since a loader also fetches batches that it never hands over."""
     assert metrics(status_port(server))["samples_total", "train"] == 0
-    # A window of one, so that nothing is fetched that a rank does not take.
-    options = {"batch_size": 4, "world_size": 2, "prefetch": 1}
-    with (
-        RemoteLoader(server.address, rank=0, **options) as first,
-        RemoteLoader(server.address, rank=1, **options) as second,
-    ):
-        batches = [*first, *second, *first, *second]
-        known = {
-            key: first.stats()[key] + second.stats()[key]
-            for key in ("batches", "samples", "cache_hits", "bad_records")
-        }
-        assert (known["samples"], known["bad_records"]) == (96, 4) and known["cache_hits"] >= 46
-        known["sent_bytes"] = sum(tensor.nbytes for batch in batches for tensor in batch.values())
-        expected = {(f"{key}_total", "train"): count for key, count in known.items()}
-        once(server, {**expected, "clients": 2, "ready_workers": 2})
+    headers, received = [], 0
+    for channel in channels:
+        for step in range(12):
+            request, call = ask(channel, "train", f"rank {step % 2}", 4 * step)
+            header, buffers = read_chunks(request, iter(list(call)), lambda size: np.empty(size, np.uint8))
+            headers.append(header)
+            received += sum(buffer.nbytes for buffer in buffers)
+    hits = sum(header.cache_hits for header in headers)
+    assert hits >= 46 and received > 96 * 1000 and {header.worker.index for header in headers} == {0, 1}
+    known = {"batches": 24, "samples": 96, "bad_records": 4, "cache_hits": hits, "sent_bytes": received}
+    expected = {(f"{key}_total", "train"): count for key, count in known.items()}
+    once(server, {**expected, "clients": 2, "ready_workers": 2})
     summary = json.loads(get(status_port(server), "/status.json").text)
-    assert [(c["name"][:8], c["samples"]) for c in summary["clients"]] == [("rank 0/2", 48), ("rank 1/2", 48)]
+    assert [(c["name"], c["samples"]) for c in summary["clients"]] == [("rank 0", 48), ("rank 1", 48)]
     assert len(summary["bad_records"]) == server.log.count("is bad") == 2
 
 
 def test_time_per_stage_is_summed_over_both_workers(server, channels):
-    for call in [ask(channel, "slow", "a", offset) for channel in channels for offset in (0, 4, 8)]:
+    for _, call in [ask(channel, "slow", "a", offset) for channel in channels for offset in (0, 4, 8)]:
         list(call)
     found = once(server, {("batches_total", "slow"): 6, ("samples_total", "slow"): 24})
     # Sleeps give lower bounds, which one worker's half would not reach.
@@ -108,7 +107,7 @@ def test_the_queue_and_counters_that_outlive_a_worker(server, channels):
     assert found["admitted_bytes"] == pytest.approx(found["budget_bytes"])
     with pytest.raises(grpc.RpcError):
         describe(channels[0], "missing")
-    for call in calls:
+    for _, call in calls:
         call.cancel()
     # Each worker is left with the request that hangs in its pipeline.
     expected = {("cancelled_requests_total", "hanging"): 10, ("refused_requests_total", "not_found"): 1}

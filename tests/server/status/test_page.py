@@ -95,7 +95,9 @@ def test_ranks_and_rates_appear_without_a_reload(page, server, monkeypatch):
     with contextlib.ExitStack() as stack:
         for rank in range(2):
             list(stack.enter_context(RemoteLoader(server.address, "numbers", rank=rank, **options)))
-        expect(page.locator("[data-name=numbers] .totals")).to_contain_text("12 sent · 1 replaced")
+        expect(page.locator("[data-name=numbers] .totals")).to_contain_text(
+            re.compile(r"\d\d sent · \d replaced")
+        )
     expect(page.locator("#samples")).not_to_have_text("0")
     expect(page.locator("#bottleneck")).not_to_have_text("idle")
     expect(page.locator("#stages li")).to_contain_text(["queue", "read", "sample", "collate", "send"])

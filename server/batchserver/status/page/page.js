@@ -106,7 +106,7 @@ function figure({ name, pictures, caption, details, warnings }) {
   row.append(...pictures.map(([label, src]) => Object.assign(element("img"), { src, alt: label, title: label })));
   words.append(...warnings.map((warning) => element("p", warning, "warning")));
   if (caption !== null) words.append(element("p", caption || "(empty)", caption ? "caption" : "faint"));
-  words.append(element("p", name, caption ? "name faint" : "name"), element("p", details.join(" · "), "faint"));
+  words.append(element("p", name, caption ? "name faint" : "name"), ...details.map((text) => element("p", text, "faint")));
   for (const line of words.children) Object.assign(line, { title: line.textContent, dir: "auto" });
   node.append(...(pictures.length ? [row] : []), words);
   return node;
