@@ -4,6 +4,7 @@ The pipeline sleeps instead of computing, so that two cores can stand in for a f
 """
 
 import argparse
+import multiprocessing
 import signal
 import socket
 import tempfile
@@ -79,10 +80,12 @@ class Rank:
 
 
 @contextmanager
-def training(servers: Any, ranks: int = 1, step: float = 0) -> Iterator[list[Rank]]:
-    options = {"batch_size": BATCH_SIZE, "world_size": ranks, "endless": True}
-    loops = [Rank(RemoteLoader(servers, rank=rank, **options), step) for rank in range(ranks)]
-    with ThreadPoolExecutor(ranks) as pool:
+def training(
+    servers: Any, ranks: range = range(1), world_size: int = 1, step: float = 0
+) -> Iterator[list[Rank]]:
+    options = {"batch_size": BATCH_SIZE, "world_size": world_size, "endless": True}
+    loops = [Rank(RemoteLoader(servers, rank=rank, **options), step) for rank in ranks]
+    with ThreadPoolExecutor(len(ranks)) as pool:
         runs = [pool.submit(loop.train) for loop in loops]
         try:
             wait_until(lambda: all(loop.waits for loop in loops), 120, "every rank's first batch")
@@ -145,7 +148,7 @@ def discovery(fleet: Fleet) -> None:
 def sharing(fleet: Fleet) -> None:
     batch_seconds, seconds = 0.2, 20
     servers = [fleet.start(8000, batch_seconds, workers=8) for _ in range(2)]
-    with training([server.address for server in servers], ranks=8) as ranks:
+    with training([server.address for server in servers], range(8), 8) as ranks:
         time.sleep(5)
         before = sum(len(rank.waits) for rank in ranks)
         time.sleep(seconds)
@@ -153,23 +156,43 @@ def sharing(fleet: Fleet) -> None:
     print(f"8 ranks keep 16 workers {batches * batch_seconds / 16 / seconds:.1%} busy")
 
 
+def _crowd_member(address: str, ranks: range, counts: Any) -> None:
+    with training(address, ranks, world_size=len(counts)) as loops:
+        while True:
+            time.sleep(0.2)
+            counts[ranks.start : ranks.stop] = [len(loop.waits) for loop in loops]
+
+
 def crowd(fleet: Fleet) -> None:
-    bound = 200_000_000
-    server = fleet.start(2_000_000, 0.01, f"server.memory={bound}", workers=2)
+    """Sixteen ranks to a process: more threads than that would measure the interpreter's lock."""
+    bound, seconds, context = 200_000_000, 40, multiprocessing.get_context("spawn")
+    server = fleet.start(2_000_000, 0.02, f"server.memory={bound}", workers=2)
+    counts = context.RawArray("q", 256)
+    members = [
+        context.Process(target=_crowd_member, args=(server.address, range(n, n + 16), counts))
+        for n in range(0, len(counts), 16)
+    ]
 
     def memory() -> int:
         return sum(process.memory_info().rss for process in process_tree(server.process.pid))
 
     idle = peak = memory()
-    with training(server.address, ranks=256) as ranks:
-        before, deadline = [len(rank.waits) for rank in ranks], time.monotonic() + 40
+    for member in members:
+        member.start()
+    try:
+        wait_until(lambda: all(counts), 180, "every rank's first batch")
+        before, deadline = counts[:], time.monotonic() + seconds
         while time.monotonic() < deadline:
             peak = max(peak, memory())
             time.sleep(0.05)
-        counts = sorted(len(rank.waits) - earlier for rank, earlier in zip(ranks, before, strict=True))
+        got = sorted(now - earlier for now, earlier in zip(counts[:], before, strict=True))
+        assert all(member.is_alive() for member in members)
+    finally:
+        for member in members:
+            member.kill()
+    print(f"256 ranks got {got[0]} to {got[-1]} batches each in {seconds} s, {sum(got):,} in all")
     print(
-        f"256 ranks got {counts[0]} to {counts[-1]} batches each in 40 s (median {counts[128]}); the server "
-        f"grew from {idle / 1e6:.0f} MB by {(peak - idle) / 1e6:.0f} MB; its bound is {bound / 1e6:.0f} MB"
+        f"the server grew from {idle / 1e6:.0f} MB by {(peak - idle) / 1e6:.0f}, of {bound / 1e6:.0f} allowed"
     )
 
 
@@ -198,6 +221,7 @@ def main() -> None:
     names = parser.parse_args().scenarios or list(SCENARIOS)
     if unknown := [name for name in names if name not in SCENARIOS]:
         parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in names:
         with tempfile.TemporaryDirectory(prefix="batchserver-fleet-") as folder, ExitStack() as stack:
             SCENARIOS[name](Fleet(Path(folder), stack))

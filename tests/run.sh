@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 [[ -x .venv/bin/pip ]] || python3 -m venv .venv
 [[ -x .venv/bin/uv ]] || .venv/bin/pip install --quiet uv
-.venv/bin/uv pip install --quiet --python .venv/bin/python --editable ".[test]"
+.venv/bin/uv pip install --quiet --compile-bytecode --python .venv/bin/python --editable ".[test]"
 
 # An S3 server and the validators of deploy/. Tests skip, with a reason, where a program is missing.
 conda=$(command -v micromamba || command -v mamba || command -v conda || true)

@@ -87,6 +87,8 @@ class _Sampler:
 
 
 class Loader(IterableDataset[Any]):
+    batch_sampler = None  # Lightning reads it wherever there is a `sampler`
+
     def __init__(
         self,
         *,

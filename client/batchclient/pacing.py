@@ -8,6 +8,9 @@ MAX_WINDOW = 256
 _FIRST_WINDOW = 2
 _FIRST_LATENCY = 1.0
 _SMOOTHING = 0.125
+# In an overloaded fleet every batch is late, and doubling them all would make it worse.
+_HEDGES_PER_BATCH = 0.05
+_MAX_SAVED_HEDGES = 4.0
 
 
 def _smoothed(average: float | None, value: float) -> float:
@@ -23,6 +26,7 @@ class Pacing:
         self._step: float | None = None
         self._overlap: float | None = None
         self._batch_bytes: float | None = None
+        self._saved_hedges = 1.0
 
     @property
     def window(self) -> int:
@@ -35,7 +39,16 @@ class Pacing:
         typical = _FIRST_LATENCY if self._latency is None else self._latency
         return typical + min(max(typical, 4 * self._deviation), 0.4) + 0.1
 
+    @property
+    def may_hedge(self) -> bool:
+        """Whether a request that is only slow may be doubled. One to a silent server always is."""
+        return self._saved_hedges >= 1
+
+    def hedged(self) -> None:
+        self._saved_hedges = max(0.0, self._saved_hedges - 1)
+
     def arrived(self, header: pb.Header, memory_bytes: int, latency: float) -> None:
+        self._saved_hedges = min(self._saved_hedges + _HEDGES_PER_BATCH, _MAX_SAVED_HEDGES)
         self._deviation = _smoothed(self._deviation, abs(latency - (self._latency or latency)))
         self._latency = _smoothed(self._latency, latency)
         self._batch_bytes = max(memory_bytes, _smoothed(self._batch_bytes, memory_bytes))

@@ -171,7 +171,7 @@ class RemoteTransport:
                 if now - reported > _REPORT_SECONDS + (reported - started) / 4:
                     logger.warning("waiting for batchserver, %.0f s: %s", now - started, self._fleet.report())
                     reported = now
-                self._arrived.wait(_TICK_SECONDS if self._slots else 0.005)
+                self._arrived.wait(4 * _TICK_SECONDS if self._slots else 0.01)
         finally:
             self._is_waiting = False
 
@@ -231,8 +231,12 @@ class RemoteTransport:
             if age > 10 * late_after:
                 # The stream may be lost although its connection works.
                 busy = []
+            elif not self._pacing.may_hedge:
+                return
         if connection := self._fleet.pick(now, busy, slot.failed_on):
             self._hedges += bool(slot.attempts)
+            if hopeful:
+                self._pacing.hedged()
             slot.attempts.append(attempt := _Attempt(connection, now))
             connection.in_flight += 1
             connection.used_at = now
