@@ -4,7 +4,9 @@ The pipeline sleeps instead of computing, so that two cores can stand in for a f
 """
 
 import argparse
+import logging
 import multiprocessing
+import os
 import signal
 import socket
 import tempfile
@@ -157,6 +159,8 @@ def sharing(fleet: Fleet) -> None:
 
 
 def _crowd_member(address: str, ranks: range, counts: Any) -> None:
+    os.nice(10)  # real ranks have cores of their own
+    logging.disable(logging.WARNING)
     with training(address, ranks, world_size=len(counts)) as loops:
         while True:
             time.sleep(0.2)
@@ -166,7 +170,7 @@ def _crowd_member(address: str, ranks: range, counts: Any) -> None:
 def crowd(fleet: Fleet) -> None:
     """Sixteen ranks to a process: more threads than that would measure the interpreter's lock."""
     bound, seconds, context = 200_000_000, 40, multiprocessing.get_context("spawn")
-    server = fleet.start(2_000_000, 0.02, f"server.memory={bound}", workers=2)
+    server = fleet.start(2_000_000, 0.05, f"server.memory={bound}", workers=2)
     counts = context.RawArray("q", 256)
     members = [
         context.Process(target=_crowd_member, args=(server.address, range(n, n + 16), counts))

@@ -4,6 +4,7 @@ Everything here runs under the transport's lock, except the functions handed to 
 """
 
 import logging
+import math
 import random
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -26,6 +27,7 @@ _REPLACE_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 2.0
 _MAX_HANDSHAKES = 8
 _MIN_CONNECTIONS = 3
+_ROOM_PER_BATCH = 0.125
 # At the start, how long the other servers get to show that they agree with the first.
 _ROLL_CALL_SECONDS = 0.5
 _jitter = random.SystemRandom()
@@ -44,6 +46,7 @@ class Endpoint:
     workers: int = 0
     """0 until it has answered."""
     dialled_at: float = 0.0
+    probed_at: float = 0.0
     retry_at: float = 0.0
     failures: int = 0
     refusals: int = 0
@@ -71,7 +74,18 @@ class Connection:
     used_at: float = 0.0
     rests_until: float = 0.0
     refusals: int = 0
+    room: float = math.inf
+    """How many of our requests the worker will hold. Refusals cost both sides CPU, so they must stay rare."""
     is_retired: bool = False
+
+    def was_full(self, now: float) -> None:
+        self.refusals += 1
+        self.rests_until = now + backoff(self.refusals + 1)
+        self.room = max(1, min(self.room, self.in_flight) - 1)
+
+    def delivered(self) -> None:
+        self.refusals, self.rests_until = 0, 0.0
+        self.room += _ROOM_PER_BATCH
 
     def is_silent(self, now: float) -> bool:
         return self.asked_at is not None and now - self.asked_at > _SILENT_AFTER_SECONDS
@@ -178,14 +192,16 @@ class Fleet:
             self._retire_one(sound)
 
     def pick(
-        self, now: float, busy_with_it: Collection[Connection], avoid: Endpoint | None
+        self, now: float, busy_with_it: Collection[Connection], avoid: Endpoint | None, is_urgent: bool
     ) -> Connection | None:
         """The least loaded connection, on another server than those that have the request or failed it."""
         tried = {avoid, *(connection.endpoint for connection in busy_with_it)}
         usable = [
             c for c in self._connections if c.is_sound(now) and now >= c.rests_until and c not in busy_with_it
         ]
-        return min(usable, key=lambda c: (c.endpoint in tried, c.load, c.used_at), default=None)
+        roomy = [c for c in usable if c.in_flight + 1 <= c.room]
+        choices = roomy or (usable if is_urgent else ())
+        return min(choices, key=lambda c: (c.endpoint in tried, c.load, c.used_at), default=None)
 
     def probe(self, connection: Connection, now: float) -> None:
         """Ask whether the worker is there. Until it answers, the connection counts as silent."""
@@ -195,6 +211,7 @@ class Fleet:
             self._spawn(self._describe, connection)
 
     def probe_server(self, endpoint: Endpoint, now: float) -> None:
+        endpoint.probed_at = now
         for connection in self._connections:
             if connection.endpoint is endpoint and not connection.is_retired:
                 self.probe(connection, now)

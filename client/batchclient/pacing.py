@@ -35,6 +35,10 @@ class Pacing:
         return max(1, min(self._wanted, int(self._max_bytes / max(1.0, self._batch_bytes))))
 
     @property
+    def latency(self) -> float:
+        return self._latency or 0.0
+
+    @property
     def late_after(self) -> float:
         typical = _FIRST_LATENCY if self._latency is None else self._latency
         return typical + min(max(typical, 4 * self._deviation), 0.4) + 0.1

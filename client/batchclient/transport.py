@@ -51,7 +51,6 @@ class _Slot:
     outcome: Arrival | BaseException | None = None
     latency: float = 0.0
     due_at: float = 0.0
-    probed_at: float = 0.0
     failures: int = 0
     broken: int = 0
     refusals: int = 0
@@ -211,7 +210,7 @@ class RemoteTransport:
                         self._tend(slot, now, is_first=slot is unfinished[0])
                 elif now > busy_at + _IDLE_SECONDS:
                     break
-                self._changed.wait(_TICK_SECONDS)
+                self._changed.wait(min(max(_TICK_SECONDS, self._pacing.latency / 16), 4 * _TICK_SECONDS))
             self._is_dispatching = False
 
     def _tend(self, slot: _Slot, now: float, is_first: bool) -> None:
@@ -223,9 +222,9 @@ class RemoteTransport:
             age, late_after = now - hopeful[-1].sent_at, self._pacing.late_after
             if age < late_after:
                 return
-            if now > slot.probed_at + late_after:
-                slot.probed_at = now
-                self._fleet.probe_server(hopeful[-1].connection.endpoint, now)
+            endpoint = hopeful[-1].connection.endpoint
+            if now > endpoint.probed_at + late_after:
+                self._fleet.probe_server(endpoint, now)
             if not is_first or len(hopeful) >= _MAX_PARALLEL_ATTEMPTS or age < late_after * len(hopeful) ** 2:
                 return
             if age > 10 * late_after:
@@ -233,7 +232,7 @@ class RemoteTransport:
                 busy = []
             elif not self._pacing.may_hedge:
                 return
-        if connection := self._fleet.pick(now, busy, slot.failed_on):
+        if connection := self._fleet.pick(now, busy, slot.failed_on, is_urgent=is_first):
             self._hedges += bool(slot.attempts)
             if hopeful:
                 self._pacing.hedged()
@@ -281,6 +280,8 @@ class RemoteTransport:
             call.cancel()
         with self._changed:
             attempt.connection.in_flight -= 1
+            if any(waiting.outcome is None and not waiting.attempts for waiting in self._slots):
+                self._changed.notify_all()
 
     def _conclude(self, slot: _Slot, attempt: _Attempt, outcome: Arrival | BaseException, now: float) -> None:
         connection = attempt.connection
@@ -296,9 +297,7 @@ class RemoteTransport:
             connection.worker = pb.Worker()
             connection.worker.CopyFrom(worker)
             connection.endpoint.batches += 1
-            if connection.refusals:
-                connection.refusals, connection.rests_until = 0, 0.0
-                self._changed.notify_all()
+            connection.delivered()
             first, _ = self._worker_cpu.get((worker.server, worker.index), (math.inf, 0))
             self._worker_cpu[worker.server, worker.index] = min(first, worker.cpu_seconds), worker.cpu_seconds
         if slot.outcome is not None:
@@ -311,8 +310,7 @@ class RemoteTransport:
         """Note the failure. Returns the error to give the trainer if another attempt would be in vain."""
         endpoint = slot.failed_on = connection.endpoint
         if failure.refusal == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            connection.refusals += 1
-            connection.rests_until = now + backoff(connection.refusals + 1)
+            connection.was_full(now)
             return None
         self._retries += 1
         slot.failures += 1

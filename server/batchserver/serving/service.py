@@ -106,9 +106,12 @@ class Service:
                     context.send_initial_metadata(((rpc.STARTED_KEY, "1"),))
                     header, buffers, stages = self._build(dataset, request, ticket, arrived)
                     sending = time.perf_counter()
-                    yield from write_chunks(raw, header, buffers)
-                    stages["send"] = time.perf_counter() - sending
-                    self.ledger.served(request, ticket.client, header, stages)
+                    try:
+                        yield from write_chunks(raw, header, buffers)
+                    finally:
+                        # Also when cut short: a client that has all it wants may hang up before we know.
+                        stages["send"] = time.perf_counter() - sending
+                        self.ledger.served(request, ticket.client, header, stages)
             except Cancelled:
                 self.ledger.count("cancelled", dataset.name)
 
