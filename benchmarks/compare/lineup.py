@@ -50,8 +50,8 @@ TF_DATA = Peer("tf_data", "remote", "tensorflow", needs_isolation=True)
 DECODING = Peer("decoding_floor", "floor")
 GRPC = Peer("grpc_floor", "floor")
 
-# 32 MiB is the largest mmap threshold that every glibc accepts.
-TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+# As in our own workers. A raised mmap threshold would not do: it stops at 32 MiB, below a pyramid batch.
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 PYRAMID_BYTES = 522_240  # per sample: input and target in float32, averaged over the four stages
 IMAGE_BYTES = 3 * 256 * 256
 

@@ -23,7 +23,7 @@ from benchmarks.measuring import descendant_cpu_seconds
 PR_SET_CHILD_SUBREAPER = 36
 CHECKED_BATCHES = 3
 WARM_UP_BATCHES = 8
-SETTLE_SECONDS = 0.6
+SETTLE_SECONDS = 1.5
 
 
 def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[int, float]:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 _POOLED_FROM_BYTES = 128 << 10
-_MAX_FREE_BLOCKS = 16
+_LARGE_BLOCK_BYTES = 16 << 20
+_MAX_FREE_BLOCKS = 64
 _MAX_FREE_BYTES = 1 << 30
 
 
@@ -18,6 +19,9 @@ class BufferPool:
     def __init__(self) -> None:
         self._free: deque[np.ndarray] = deque(maxlen=_MAX_FREE_BLOCKS)
         self._lock = threading.Lock()
+        # glibc keeps freed memory up to the size of the largest block that it has seen freed. Until it has
+        # seen one like this, grpcio's every chunk comes from fresh pages, which can double our CPU time.
+        np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     def allocate(self, size: int) -> np.ndarray:
         if not _POOLED_FROM_BYTES <= size <= _MAX_FREE_BYTES // 4:

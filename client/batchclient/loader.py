@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from batchclient.assembly import Arrival, Assembler
 from batchclient.checkpoint import Checkpoint, address_of, described_stream
@@ -22,6 +22,7 @@ from batchclient.expectations import check_expected
 from batchclient.ranks import Ranks, resolve_ranks
 from batchclient.schedule import Layout, Tail
 from batchclient.stats import Stats
+from batchclient.wrappers import refuse_data_loader_worker, refuse_second_sharding
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 
@@ -238,11 +239,7 @@ class Loader(IterableDataset[Any]):
         return {**vars(self), "_link": None, "_pid": None, "_live_pass": None}
 
     def _refuse_other_process(self) -> None:
-        if get_worker_info() is not None:
-            raise LoaderError(
-                "each DataLoader worker would give the same batches; iterate over this loader itself, or "
-                "wrap it with DataLoader(loader, batch_size=None, num_workers=0)"
-            )
+        refuse_data_loader_worker()
         if self._pid not in (None, os.getpid()):
             raise LoaderError("this loader was in use when the process forked; make a new one in the child")
 
@@ -381,7 +378,10 @@ class _Pass:
         loader = self._loader
         loader._refuse_other_process()
         if self._token is None:
-            loader._ready_cursor().start_pass()
+            cursor = loader._ready_cursor()
+            if cursor.layout.world_size > 1:
+                refuse_second_sharding()
+            cursor.start_pass()
             self._token = loader._live_pass = object()
         if loader._live_pass is not self._token:
             raise StopIteration

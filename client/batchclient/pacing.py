@@ -8,6 +8,8 @@ MAX_WINDOW = 256
 _FIRST_WINDOW = 2
 _FIRST_LATENCY = 1.0
 _SMOOTHING = 0.125
+# Batches that a request finds ahead of it at a worker which never runs dry.
+_AMPLE_BACKLOG = 0.75
 # In an overloaded fleet every batch is late, and doubling them all would make it worse.
 _HEDGES_PER_BATCH = 0.05
 _MAX_SAVED_HEDGES = 4.0
@@ -25,6 +27,7 @@ class Pacing:
         self._deviation = 0.0
         self._step: float | None = None
         self._overlap: float | None = None
+        self._backlog: float | None = None
         self._batch_bytes: float | None = None
         self._saved_hedges = 1.0
 
@@ -56,8 +59,9 @@ class Pacing:
         self._deviation = _smoothed(self._deviation, abs(latency - (self._latency or latency)))
         self._latency = _smoothed(self._latency, latency)
         self._batch_bytes = max(memory_bytes, _smoothed(self._batch_bytes, memory_bytes))
-        in_motion = (latency - header.queue_seconds) / max(header.compute_seconds, 1e-4)
-        self._overlap = _smoothed(self._overlap, min(in_motion, 8))
+        compute = max(header.compute_seconds, 1e-4)
+        self._overlap = _smoothed(self._overlap, min((latency - header.queue_seconds) / compute, 8))
+        self._backlog = _smoothed(self._backlog, min(header.queue_seconds / compute, 8))
 
     def taken(self, step_seconds: float | None, workers: int, had_to_wait: bool) -> None:
         """`step_seconds` is the trainer's own time for the batch before. The window never shrinks."""
@@ -68,6 +72,7 @@ class Pacing:
             return
         covering = math.ceil(1.5 * self._latency / max(self._step, 1e-6)) + 1
         # Beyond what keeps every worker busy, more requests only queue.
-        useful = math.ceil(workers * 2 * max(1.25, self._overlap or 0)) + 1
+        overlap = 0 if (self._backlog or 0) > _AMPLE_BACKLOG else self._overlap or 0
+        useful = math.ceil(workers * 2 * max(1.25, overlap)) + 1
         if self._wanted < min(covering + had_to_wait, useful, MAX_WINDOW):
             self._wanted = min(self._wanted + 1 + self._wanted // 8, MAX_WINDOW)

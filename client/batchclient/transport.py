@@ -108,6 +108,11 @@ class RemoteTransport:
                 raise slot.outcome or AssertionError
             self._pacing.taken(step_seconds, self._fleet.workers, had_to_wait)
             self._fill()
+            # Right now the GPU may be idle, and the trainer needs the interpreter. If there is time, the
+            # dispatcher finds the new request at its next tick.
+            is_ahead = len(self._slots) > 1 and self._slots[0].outcome is not None
+            if not (is_ahead and self._is_dispatching and (step_seconds or 0) > _TICK_SECONDS):
+                self._wake_dispatcher()
         self._taken_at = time.monotonic()
         return slot.outcome, slot.latency
 
@@ -144,7 +149,6 @@ class RemoteTransport:
     def _fill(self) -> None:
         for address in itertools.islice(self._following, max(0, self._pacing.window - len(self._slots))):
             self._slots.append(_Slot(address, next(self._sequence)))
-        self._wake_dispatcher()
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
         if is_done():

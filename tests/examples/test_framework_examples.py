@@ -1,8 +1,9 @@
 """Two ranks of batch size 4 on 43 images: an epoch is 5 steps and 40 images, and a run is two epochs."""
 
 import pytest
+from torch.utils.data import DataLoader
 
-from batchclient import RemoteLoader
+from batchclient import LoaderError, RemoteLoader
 from support.framework_ranks import summary
 
 
@@ -66,3 +67,16 @@ def test_limit_val_batches_gives_the_same_samples_each_time(lightning):
     for rank in lightning:
         whole = rank["saving at epoch end"]["validation"]
         assert rank["limited"]["validation"] == whole[:1] + whole[:2] * 2
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_a_dataloader_that_accelerate_would_shard_again_is_refused(pyramid_server, dispatch):
+    from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
+
+    device = Accelerator(cpu=True).device
+    with RemoteLoader(pyramid_server, batch_size=4, rank=0, world_size=2) as loader:
+        wrapped = DataLoader(loader, batch_size=None if dispatch else 1)
+        prepared = prepare_data_loader(wrapped, device, 2, 0, put_on_device=True, dispatch_batches=dispatch)
+        with pytest.raises(LoaderError, match="Accelerate would shard"):
+            next(iter(prepared))
