@@ -22,8 +22,11 @@ class Cursor:
     history: tuple[Segment, ...] = ()
     _loaded: Place | None = None
     """Until a batch is handed over, `set_epoch` can return here."""
-    _kept: bool = False
-    """`set_epoch` has just done so."""
+    _skipped_from: int = 0
+    """It also does for the epochs from this one on, which `skip` has left behind."""
+    _named_epoch: int | None = None
+    """What `set_epoch` has said of the coming pass."""
+    _pass_epoch: int = 0
     _ran_out: bool = False
     """This rank has had its last batch, and has none in the epoch's last step."""
     _epochs_are_set: bool = False
@@ -32,8 +35,9 @@ class Cursor:
         self._epochs_are_set = True
         self._sit_out_last_step()
         base = self._loaded or self.place
-        self._kept = self._loaded is not None and epoch == base.epoch
-        self.place = base if self._kept else self.layout.start_of(base, epoch)
+        keeps = self._loaded is not None and self._skipped_from <= epoch <= base.epoch
+        self.place = base if keeps else self.layout.start_of(base, epoch)
+        self._named_epoch = epoch
 
     def load(self, saved: Checkpoint, now: Stream, *, forgive: bool) -> None:
         self.stream, place = resume(saved, now, forgive=forgive)
@@ -43,8 +47,11 @@ class Cursor:
     def skip(self, steps: int) -> None:
         self._sit_out_last_step()
         if steps:
-            self._note_segment(self.layout.next_step(self.place))
-            self._jump(self.layout.after(self.place, steps))
+            first = self.layout.next_step(self.place)
+            self._note_segment(first)
+            if self.place != self._loaded:
+                self._skipped_from = first.epoch
+            self.place = self._loaded = self.layout.after(self.place, steps)
 
     def seek(self, samples: int) -> None:
         """Stand where a run in this layout stands after so many samples over all ranks and epochs."""
@@ -59,16 +66,21 @@ class Cursor:
     def start_pass(self) -> None:
         self._sit_out_last_step()
         place, finished = self.place, not self.layout.steps_left(self.place)
-        stays_finished, self._kept = finished and self._kept, False
-        if stays_finished:
+        named, self._named_epoch = self._named_epoch, None
+        if named is not None and (finished or named != place.epoch):
+            self._pass_epoch = named
             return
         if self.restarts and (finished or place != self._loaded):
             self.place = self.layout.start_of(place, place.epoch)
         else:
             self.place = self.layout.next_step(place)
+        self._pass_epoch = self.place.epoch
 
     def has_batch(self) -> bool:
         """Whether the pass goes on. If it does not, the epoch is finished on this rank as on the others."""
+        if self.place.epoch != self._pass_epoch:
+            # If it followed `skip` into a later epoch, the next `set_epoch` would have that epoch repeated.
+            return False
         if self.layout.batches_left(self.place, self.rank):
             return True
         self._ran_out = True
@@ -94,7 +106,7 @@ class Cursor:
 
     def _jump(self, place: Place) -> None:
         self.place = self._loaded = place
-        self._kept = self._ran_out = False
+        self._skipped_from, self._named_epoch, self._ran_out = place.epoch, None, False
 
     def _sit_out_last_step(self) -> None:
         if self._ran_out and self.layout.steps_left(self.place):

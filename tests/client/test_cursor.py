@@ -189,3 +189,27 @@ def test_a_pickled_loader_keeps_its_place():
     loader = loader_of()
     next(iter(loader))
     assert visits(pickle.loads(pickle.dumps(loader))) == visits(loader)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 6, 11])
+@pytest.mark.parametrize("when", ["after loading", "after set_epoch", "in the pass"])
+def test_skipping_past_an_epochs_end_repeats_nothing(when, steps, shuffle):
+    def run(skipped):
+        loader, seen = LocalLoader(config_of(numbers(12)), batch_size=3, shuffle=shuffle), []
+        if when == "after loading":
+            loader.load_state_dict(loader.state_dict())
+            loader.skip(skipped)
+        for epoch in range(4):
+            loader.set_epoch(epoch)
+            if when == "after set_epoch" and not epoch:
+                loader.skip(skipped)
+            for batch in loader:
+                assert loader.last_batch.epoch == epoch
+                seen.append((loader.last_batch.step, visits([batch])))
+                if when == "in the pass" and len(seen) == 2:
+                    loader.skip(skipped)
+        return seen
+
+    whole, first = run(0), 2 if when == "in the pass" else 0
+    assert run(steps) == whole[:first] + whole[first + steps :]
