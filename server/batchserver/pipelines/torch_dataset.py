@@ -1,10 +1,14 @@
 """Serves a map-style torch `Dataset` as it is."""
 
+import copy
+import dataclasses
 import traceback
+from collections import UserDict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from batchserver.draws import BatchScope, Draws, Visit
@@ -74,16 +78,43 @@ class TorchDataset(Pipeline):
         dataset, index = self._dataset, prepared["index"]
         with repeatable(visit.draws("dataset")):
             try:
-                return dataset[index]
+                item = dataset[index]
             except (BadRecord, ReadError):
                 raise
             except Exception as error:
                 raise RuntimeError(f"sample {index} of {self.factory} raised {_described(error)}") from error
+        # The dataset may hold on to its item. A change to it would show at later visits, on this worker only.
+        return _copied(item) if self.map or self.collate_fn else item
 
     def collate(self, samples: list[Any], scope: BatchScope) -> Any:
         collate = self._collate
         with repeatable(scope.draws("collate_fn")):
             return collate(samples)
+
+
+def _copied(value: Any) -> Any:
+    """Not `deepcopy`, which copies the whole storage of a tensor that is one row of it."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(type(value), map(_copied, value))
+    if isinstance(value, dict | UserDict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = _copied(item)
+        return mapping
+    if dataclasses.is_dataclass(type(value)):
+        instance = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(instance, field.name, _copied(getattr(value, field.name, None)))
+        return instance
+    return value
 
 
 def _described(error: Exception) -> str:
