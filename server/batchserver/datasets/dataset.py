@@ -23,6 +23,8 @@ class Dataset:
         self._cache = None
         if config.settings.cache:
             recipe = [pipeline_identity(config), [shelf.fingerprint for shelf in shelves]]
+            # A list of files has one fingerprint under any root, whatever the files hold.
+            recipe += [[entry.name, entry.source.location()] for entry in config.sources]
             records = sum(shelf.count for shelf in shelves)
             self._cache = PreparedCache(self.name, config.settings.cache, recipe, records, cache_fd)
         self.builder = Builder(config, self._cache)

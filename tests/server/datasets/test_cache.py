@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from batchclient import RemoteLoader
-from batchserver import LocalLoader, Pipeline
+from batchserver import LocalLoader, Needs, Pipeline
 from batchserver.datasets.cache_file import CacheFile
 from support.images import write_image_folder
 from support.servers import running_server, wait_until
@@ -143,3 +143,27 @@ def test_a_stored_cache_of_format_1_is_used_whole(tmp_path):
     )
     expected, _ = epochs(local(numbers(4, payload=3)), 1)
     assert epochs(local(numbers(4, payload=3, cache={"size": "20kB", "dir": tmp_path})), 1) == (expected, 4)
+
+
+class Contents(Pipeline):
+    def needs(self):
+        return Needs(fields=("image",))
+
+    def prepare(self, record):
+        return int(record.fields["image"])
+
+
+def listed_under(root, content):
+    """Sources that differ only in what their files hold, so that their fingerprints are equal."""
+    root.mkdir()
+    (root / "list.txt").write_text("".join(f"{i}.png 0\n" for i in range(4)))
+    for i in range(4):
+        (root / f"{i}.png").write_text(str(content))
+    return {"type": "datalist", "root": str(root), "list_file": str(root / "list.txt")}
+
+
+def test_the_same_list_under_another_root_starts_afresh(tmp_path):
+    keys = {"pipeline": {"type": f"{__name__}:Contents"}, "cache": {"size": "50kB", "dir": tmp_path / "c"}}
+    for content in (1, 2):
+        with local({"source": listed_under(tmp_path / str(content), content), **keys}) as loader:
+            assert next(iter(loader)).tolist() == [content] * 4
