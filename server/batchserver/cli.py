@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -30,8 +32,15 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and words[0] in COMMANDS else "serve"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and captions, whatever the locale
     try:
-        return _run(name, words)
+        status = _run(name, words)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_MODULES:
             raise
@@ -59,6 +68,8 @@ def _run(name: str, words: list[str]) -> int:
     command = importlib.import_module(f"batchserver.commands.{name}")
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
+    if late := [word for word in getattr(arguments, "overrides", ()) if word in COMMANDS]:
+        parser.error(f"the command comes first, as in `batchserver {late[0]} --config FILE`")
     configure_logging()
     try:
         return int(command.run(arguments) or 0)

@@ -22,7 +22,11 @@ _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 
 Auto = BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)
 Port = Annotated[int, Field(ge=0, le=65535)]
-Size = Annotated[ByteSize, Field(gt=0)]
+# Kubernetes writes 8Gi for 8GiB.
+_WholeUnit = BeforeValidator(
+    lambda size: f"{size}B" if isinstance(size, str) and size.endswith("i") else size
+)
+Size = Annotated[ByteSize, Field(gt=0), _WholeUnit]
 
 
 class TlsSettings(Settings):
@@ -85,6 +89,20 @@ class DatasetSettings(Settings):
     def _order_by_name(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
 
+    @field_validator("source", "pipeline", mode="before")
+    @classmethod
+    def _needs_a_type(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError("must be a mapping; write {type: NAME}, with that type's keys beside it")
+        return value
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _needs_a_size(cls, value: Any) -> Any:
+        if isinstance(value, str | int):
+            raise ValueError("must be a mapping; write {size: 8GB}, or null for no cache")
+        return value
+
     @field_validator("deny", mode="before")
     @classmethod
     def _one_name(cls, value: Any) -> Any:
@@ -103,6 +121,11 @@ class _Mixture(Settings):
 class _Document(Settings):
     server: ServerSettings = Field(default_factory=ServerSettings)
     datasets: dict[str, DatasetSettings] = Field(min_length=1)
+
+    @field_validator("server", mode="before")
+    @classmethod
+    def _every_key_commented_out(cls, value: Any) -> Any:
+        return {} if value is None else value
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,13 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = (), **server: Any
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not all(key.split(".")):
-            raise ConfigError(f"{key!r} is not an override; write dotted.key=value")
-        _set(document, key, _copy(_parse_yaml(value, key), key, [MAX_VALUES]))
+            raise ConfigError(f"{key!r} is not an override; write dotted.key=value, with no spaces round =")
+        if key.partition(".")[0] not in ("server", "datasets"):
+            raise ConfigError(
+                f"{key}: an override starts with `server.` or `datasets.`; "
+                "write the whole key, as in datasets.train.pipeline.resolution=128"
+            )
+        _set(document, key, _copy(_parse_value(value, key), key, [MAX_VALUES]))
     for key, value in server.items():
         if value is not None:
             _set(document, f"server.{key}", value)
@@ -68,11 +73,14 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = (), **server: Any
 
 def _read(name: str) -> str:
     presets = {file.name: file for file in (resources.files("batchserver") / "presets").iterdir()}
-    path: Any = Path(name).expanduser()
+    path: Any = Path(os.path.expanduser(name))
     if os.sep not in name and not path.is_file():
         path = presets.get(name) or presets.get(f"{name}.yaml")
         if path is None:
-            raise ConfigError(f"{name} is neither a file here nor a preset; {suggest(name, presets)}")
+            known = [*presets, *(file.name for file in Path().glob("*.y*ml"))]
+            raise ConfigError(
+                f"--config {name!r} is neither a file here nor a preset; {suggest(name, known)}"
+            )
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -85,6 +93,16 @@ def _read(name: str) -> str:
         raise ConfigError(f"{name}: {error}") from None
 
 
+def _parse_value(text: str, key: str) -> Any:
+    """The shell has delimited it, so `#`, `*` and `: ` are plain text, where YAML would cut or fail."""
+    if text.lstrip().startswith(("[", "{", '"', "'")):
+        try:
+            return _parse_yaml(text, key)
+        except ConfigError as error:
+            raise ConfigError(f"""{error}, or give text in two pairs of quotes: key='"text"'""") from None
+    return _parse_yaml(text, key) if re.fullmatch(r"\s*([-+]?[\w.+-]*\w\.?|~)?\s*", text) else text
+
+
 def _parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -94,6 +112,8 @@ def _parse_yaml(text: str, where: str) -> Any:
         fix = "indent with spaces" if "'\\t'" in str(error.problem) else "correct the YAML"
         if "${" in "".join(text.splitlines()[line - 1 : line]):
             fix = "inside { } or [ ], put quotes round a value with ${...}"
+        if "\xa0" in "".join(text.splitlines()[max(line - 2, 0) : line]):
+            fix = "replace the no-break space, here or in the line above, with a plain one"
         raise ConfigError(f"{where}, line {line}: {error.problem}; {fix}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{where}: not readable as YAML: {str(error).splitlines()[0]}") from None
@@ -118,16 +138,31 @@ def _copy(value: Any, where: str, values_left: list[int], depth: int = 0) -> Any
 def _set(document: dict[str, Any], dotted: str, value: Any) -> None:
     *parents, last = dotted.split(".")
     for depth, key in enumerate(parents):
-        if parents[:depth] == ["datasets"] and document and key not in document and len(parents) > 2:
-            raise ConfigError(f"{dotted}: there is no dataset {key!r}; {suggest(key, document)}")
+        # Only these keys can start a new dataset or source; with any other, the name is mistyped.
+        if [*parents[depth + 1 :], last] not in (["pipeline"], ["source"]):
+            _require_entry(document, parents[:depth], key, dotted)
         if document.get(key) is None:
             document[key] = {}
         document = document[key]
         if not isinstance(document, dict):
             raise ConfigError(f"{dotted}: {key} has no keys of its own; override all of it")
-    document[last] = value
-    if parents == ["datasets"] and value is None:
-        del document[last]
+    if value is None and _entry_kind(parents):
+        _require_entry(document, parents, last, dotted)
+        document.pop(last, None)
+    else:
+        document[last] = value
+
+
+def _entry_kind(path: list[str]) -> str | None:
+    """What the mapping at `path` holds, if its keys are the user's own names."""
+    if path[:1] != ["datasets"]:
+        return None
+    return "dataset" if len(path) == 1 else "source" if path[2:] == ["source", "sources"] else None
+
+
+def _require_entry(entries: dict[str, Any], path: list[str], name: str, dotted: str) -> None:
+    if (kind := _entry_kind(path)) and entries and name not in entries:
+        raise ConfigError(f"{dotted}: there is no {kind} {name!r}; {suggest(name, entries)}")
 
 
 def _expand(value: Any, key: str) -> Any:
@@ -140,9 +175,10 @@ def _expand(value: Any, key: str) -> Any:
                 f"{key}: write a variable as ${{NAME}} or ${{NAME:-default}}, and '${{' as '$${{'"
             )
         if default is None and not os.environ.get(name):
-            raise ConfigError(
-                f"{key}: the environment variable {name} is not set; set it or override the key"
-            )
+            fix = "set it or override the key"
+            if key.startswith("datasets.validation."):
+                fix = "set it, or do without that dataset: datasets.validation=null"
+            raise ConfigError(f"{key}: the environment variable {name} is not set; {fix}")
         return os.environ.get(name) or default
 
     if isinstance(value, dict):

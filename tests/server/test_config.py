@@ -83,13 +83,61 @@ def test_keys_with_leading_zeros_stay_text(tmp_path):
         (CLEAN, ["datasets.train.pad=true", "datasets.train.drop_last=true"], "exclude each other"),
         (CLEAN, ["datasets.train.pipeline.type=no.such:Thing"], "cannot import 'no.such:Thing'"),
         (CLEAN, ["datasets.train.pipeline.type=json:dumps"], "subclass of batchserver.Pipeline"),
-        (CLEAN, ["datasets.train.cache.size=lots"], r"cache\.size"),
+        (CLEAN, ["datasets.train.cache.size=lots"], r"cache\.size: must be a size, such as"),
+        (CLEAN, ["datasets.train.cache=8GB"], r"cache: .*write \{size: 8GB\}"),
+        (CLEAN, ["datasets.train.source=/data"], r"source: .*write \{type: NAME\}"),
+        (CLEAN, ["datasets.train.pipeline.num_stages=true"], "num_stages is not a switch"),
+        (CLEAN, ["server.workers=yes"], "workers is not a switch"),
+        (CLEAN, ["datasets.train.source.version=1.10"], "version is text, .* put quotes"),
+        (CLEAN, ["datasets.train.source.root={0..9}.tar"], "two pairs of quotes"),
+        (CLEAN, ["resolution=128"], "write the whole key"),
+        (CLEAN, ["datasets.trian=null"], "did you mean 'train'"),
+        (CLEAN, ["datasets.trian.shuffle=false"], "did you mean 'train'"),
+        (CLEAN.replace("  train:", "  train:\xa0"), [], "no-break space"),
     ],
 )
 def test_a_mistake_gets_one_line_with_its_place_and_fix(tmp_path, text, overrides, message):
     with pytest.raises(ConfigError, match=message) as error:
         load(tmp_path, text, *overrides)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("text", ["/data/run #2", "*", "a: b", "@home", "-", "12:30"])
+def test_text_in_an_override_stays_as_typed(tmp_path, text):
+    config = load(tmp_path, CLEAN, f"datasets.train.source.root={text}")
+    assert config.datasets["train"].sources[0].source.root == text
+
+
+def test_an_empty_server_section_and_kubernetes_sizes(tmp_path):
+    config = load(tmp_path, "server:\n" + CLEAN.partition("\n")[2], "datasets.train.cache.size=2Gi")
+    assert (config.server.port, config.datasets["train"].settings.cache.size) == (50051, 2 << 30)
+
+
+def test_overrides_know_the_sources_of_a_mixture(tmp_path):
+    entry = "{weight: 1, source: {type: jsonl, path: a}}"
+    mixed = f"datasets.train.source={{type: mixture, sources: {{web: {entry}, books: {entry}}}}}"
+    config = load(tmp_path, CLEAN, mixed, "datasets.train.source.sources.web=null")
+    assert [source.name for source in config.datasets["train"].sources] == ["books"]
+    with pytest.raises(ConfigError, match="no source 'boks'; did you mean 'books'"):
+        load(tmp_path, CLEAN, mixed, "datasets.train.source.sources.boks.weight=2")
+
+
+@pytest.mark.parametrize(
+    ("module", "code", "message"),
+    [
+        ("faulty", "def f(:", r"faulty\.py:1; correct"),
+        ("faulty", "import json\njson.loads('')", r"raised JSONDecodeError: .*faulty\.py:2"),
+        ("faulty", "raise SystemExit(2)", r"exits at .*faulty\.py:1; .*__main__"),
+        ("./faulty.py", "", "names a file; write package.module:name"),
+    ],
+)
+def test_a_module_that_cannot_be_imported_is_named_with_its_line(
+    tmp_path, monkeypatch, module, code, message
+):
+    (tmp_path / "faulty.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, CLEAN, f"datasets.train.pipeline.type={module}:Thing")
 
 
 def test_an_unknown_name_suggests_a_preset():

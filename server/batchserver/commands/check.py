@@ -2,32 +2,57 @@
 
 import argparse
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
 
 from batchclient import LoaderError
+from batchclient.assembly import Assembler
+from batchclient.ranks import Ranks
+from batchproto import batch_pb2 as pb
+from batchproto.rpc import MAX_BATCH_SIZE
 from batchserver.commands.options import add_config, at_least, chosen_datasets, config_of, opened
 from batchserver.config import Config
 from batchserver.datasets import Dataset
 from batchserver.datasets.addressing import Pick
-from batchserver.errors import BadRecord, BuildFailed, SourceChanged
-from batchserver.local import LocalLoader
+from batchserver.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
+from batchserver.local import LocalLoader, LocalTransport
 from batchserver.logs import printable
+from batchserver.serving.ports import resolve_host
+from batchserver.serving.security import Security
+
+logger = logging.getLogger(__name__)
 
 _RECORDS_PER_READ = 64
+
+
+class _OpenLoader(LocalLoader):
+    """Takes over a dataset that is open, since opening may load models or list a user's whole `Dataset`."""
+
+    def __init__(self, config: Config, dataset: Dataset, **options: Any) -> None:
+        super().__init__(config, dataset.name, **options)
+        self._opened = dataset
+
+    def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> LocalTransport:
+        return LocalTransport(self._opened, request, assembler)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--dataset", help="default: all")
-    parser.add_argument("--batch-size", type=at_least(1), default=8)
+    parser.add_argument("--batch-size", type=at_least(1, MAX_BATCH_SIZE), default=8)
     parser.add_argument("--all", action="store_true", help="decode every record and list the bad ones")
 
 
 def run(arguments: argparse.Namespace) -> int:
     config, bad = config_of(arguments), 0
+    try:
+        Security.checked(config.server, resolve_host(config.server.host))
+    except ConfigError as error:
+        # No failure: secrets are often mounted only where the server runs, and flags may supply the rest.
+        logger.warning("a server would not start here: %s", error)
     for chosen in chosen_datasets(config, arguments.dataset):
         dataset = opened(config, chosen)
         records = sum(shelf.count for shelf in dataset.shelves)
@@ -39,18 +64,23 @@ def run(arguments: argparse.Namespace) -> int:
                 found += 1
             print(f"  {found:,} of {records:,} records are bad")
             bad += found
-        dataset.close()
         try:
-            _show_first_batch(config, chosen.name, arguments.batch_size)
+            _show_first_batch(config, dataset, arguments.batch_size)
         except LoaderError:
             if not bad:
                 raise
     return int(bad > 0)
 
 
-def _show_first_batch(config: Config, name: str, batch_size: int) -> None:
-    options: dict[str, Any] = {"rank": 0, "world_size": 1, "drop_last": False, "pad": False, "max_bad_share": 1}
-    with LocalLoader(config, name, batch_size=batch_size, **options) as loader:
+def _show_first_batch(config: Config, dataset: Dataset, batch_size: int) -> None:
+    options: dict[str, Any] = {
+        "rank": 0,
+        "world_size": 1,
+        "drop_last": False,
+        "pad": False,
+        "max_bad_share": 1,
+    }
+    with _OpenLoader(config, dataset, batch_size=batch_size, **options) as loader:
         for line in outline(next(iter(loader))):
             print(f"  {printable(line)}")
         stats = loader.stats()

@@ -1,8 +1,11 @@
 """Arguments that several commands share."""
 
 import argparse
+import contextlib
 import math
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from batchserver.config import Config, DatasetConfig
@@ -36,16 +39,25 @@ def opened(config: Config, dataset: DatasetConfig) -> Dataset:
     return open_dataset(dataset, snapshots)
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
+def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if not lowest <= int(text) < 1 << 63:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest} (and below 2**63), not {text}")
+        if not lowest <= int(text) <= at_most:
+            bound = f"at least {lowest}" if int(text) < lowest else f"at most {at_most:,}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
         return int(text)
 
     return integer
 
 
+def output_path(text: str) -> Path:
+    path = Path(os.path.expanduser(text))
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path
+
+
 def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be positive, not {text}")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number with no unit, such as 0.2, not {text!r}")

@@ -6,9 +6,11 @@ from pathlib import Path
 from batchclient.checkpoint import address_of, described_stream
 from batchclient.schedule import Layout, Place, Tail
 from batchproto import batch_pb2 as pb
-from batchserver.commands.options import add_config, at_least, config_of, opened
+from batchproto.rpc import MAX_BATCH_SIZE
+from batchserver.commands.options import add_config, at_least, config_of, opened, output_path
 from batchserver.contact_sheet import cells_of, write_sheet
 from batchserver.datasets import Dataset
+from batchserver.datasets.addressing import MAX_WORLD_SIZE
 from batchserver.errors import ConfigError
 from batchserver.logs import printable, show_notices
 
@@ -19,18 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epoch", type=at_least(0), default=0, help="default 0")
     parser.add_argument("--step", type=at_least(0), default=0, help="within the epoch; default 0")
     parser.add_argument("--rank", type=at_least(0), default=0, help="default 0")
-    parser.add_argument("--world-size", type=at_least(1), default=1, help="default 1")
-    parser.add_argument("--batch-size", type=at_least(1), default=16, help="default 16")
+    parser.add_argument("--world-size", type=at_least(1, MAX_WORLD_SIZE), default=1, help="default 1")
+    parser.add_argument("--batch-size", type=at_least(1, MAX_BATCH_SIZE), default=16, help="default 16")
     parser.add_argument("--seed", type=int, default=0, help="default 0")
     parser.add_argument("--output", type=png_path, required=True, metavar="FILE.png")
 
 
 def png_path(text: str) -> Path:
-    path = Path(text).expanduser()
+    path = output_path(text)
     if path.suffix.lower() != ".png":
         raise argparse.ArgumentTypeError(f"the sheet is a PNG, so end its name in .png, unlike {text!r}")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
 
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from batchclient import LoaderError
 from batchclient.assembly import Assembler
 from batchclient.checkpoint import Checkpoint, Segment, address_of, described_stream
 from batchclient.cursor import place_at
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import bytes_text
 from batchserver.commands.check import outline
-from batchserver.commands.options import add_config, at_least, config_of, opened
+from batchserver.commands.options import add_config, at_least, config_of, opened, output_path
 from batchserver.commands.preview import png_path, save_sheet
 from batchserver.errors import ConfigError
 from batchserver.local import LocalTransport
@@ -42,12 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rank", type=at_least(0), default=0, help="among the ranks of that step; default 0")
     parser.add_argument("--dataset", help="whose cursor to take, if the file has several")
     parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
-    parser.add_argument("--output", type=Path, metavar="FILE.pt", help="save the batch with torch.save")
+    parser.add_argument(
+        "--output", type=output_path, metavar="FILE.pt", help="save the batch with torch.save"
+    )
     parser.add_argument("--sheet", type=png_path, metavar="FILE.png", help="draw it as a contact sheet")
 
 
 def run(arguments: argparse.Namespace) -> None:
     config, saved = config_of(arguments), read_cursor(arguments.cursor, arguments.dataset)
+    if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.cursor):
+        raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
     step, rank = arguments.step, arguments.rank
     segment = _segment_of(saved, step)
     layout, place = segment.layout, place_at(segment, step)
@@ -86,7 +91,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def read_cursor(path: Path, dataset: str | None) -> Checkpoint:
-    cursors = {Checkpoint.from_dict(state) for state in _cursors_in(_load(path), 0)}
+    try:
+        cursors = {Checkpoint.from_dict(state) for state in _cursors_in(_load(path), 0)}
+    except LoaderError as error:
+        raise ConfigError(f"{path}: {error}") from None
     matching = [cursor for cursor in cursors if dataset in (None, cursor.dataset)]
     if len(matching) == 1:
         return matching[0]
@@ -100,7 +108,10 @@ def _load(path: Path) -> Any:
     fix = "save loader.state_dict() with json.dump or torch.save"
     try:
         with path.open("rb") as file:
-            if file.read(2) == b"PK":
+            magic = file.read(2)
+            if magic.startswith(pickle.PROTO):  # also torch.save's older format
+                raise pickle.UnpicklingError
+            if magic == b"PK":
                 return torch.load(path, map_location="meta", weights_only=True)
             file.seek(0)
             return json.loads(decode_text(file.read(_MAX_JSON_BYTES)))
@@ -108,9 +119,11 @@ def _load(path: Path) -> Any:
         raise ConfigError(f"cannot read {path}: {error.strerror}; --cursor takes one file") from None
     except pickle.UnpicklingError:
         raise ConfigError(
-            f"loading {path} would run code; load it yourself, and save the cursor as JSON"
+            f"loading {path} could run code; load it yourself, and save the cursor as JSON"
         ) from None
-    except (ValueError, RuntimeError) as error:
+    except RuntimeError:
+        raise ConfigError(f"cannot read {path}: it is cut short, or is no checkpoint; {fix}") from None
+    except ValueError as error:
         raise ConfigError(f"cannot read {path}: {str(error).splitlines()[0]:.200}; {fix}") from None
 
 

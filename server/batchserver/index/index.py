@@ -119,7 +119,8 @@ class Index:
         scanner = dataclasses.replace(self._scanner(source, selection, force=True), stores=False)
         fingerprint = _pin(source) or (self._read_latest(scanner) or {}).get("fingerprint")
         if not fingerprint:
-            return [f"no index of this source is stored in {self._files.store.url('')}"]
+            folder = self._files.store.url("")
+            return [f"no index of this source is stored in {folder}; run without --verify first"]
         try:
             manifest = Manifest(self._files, fingerprint, fresh=True)
         except Unusable as problem:
@@ -248,7 +249,8 @@ def _warn_of_idle_exclusions(selection: Selection, scans: Sequence[Scan], left_o
         return
     if idle := selection.exclusions.difference(*(scan.exclusions_met for scan in scans)):
         logger.warning(
-            "%d excluded entries match no key or record name, such as %s; check for lost leading zeros",
+            "%d excluded entries match no key or record name, such as %s; "
+            "write names as they are inside the source, and check for lost leading zeros",
             len(idle),
             ", ".join(map(repr, sorted(idle)[:3])),
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from batchserver.sources.named_files import read_named_file
 from batchserver.text_files import text_lines
 
 logger = logging.getLogger(__name__)
+
+_COLUMN_GAP = re.compile("[,;\t|]")
 
 
 class Selector(Protocol):
@@ -35,11 +38,27 @@ def _exclusions(source: Source, index_options: Mapping[str, str] | None) -> froz
         lines = text_lines(data, source.exclude_file)
         if not any(map(str.strip, lines)):
             logger.warning("%s is empty, so it excludes nothing", source.exclude_file)
+        cells = []
         for line in lines:
             # A spreadsheet pads and quotes its cells.
             entry = line.strip().rstrip(",;").strip()
-            entries.add(entry[1:-1] if len(entry) > 1 and entry[0] == entry[-1] == '"' else entry)
-    return frozenset(entries - {""})
+            if entry:
+                cells.append(entry[1:-1] if len(entry) > 1 and entry[0] == entry[-1] == '"' else entry)
+        # Names may hold commas too, so this cannot be an error, nor can the first column be taken.
+        if 2 * sum(map(bool, map(_COLUMN_GAP.search, cells))) > len(cells):
+            logger.warning(
+                "%s looks like a table (%.60r), but each whole line is taken as one name; "
+                "keep only the column of keys",
+                source.exclude_file,
+                cells[-1],
+            )
+        entries.update(cells)
+    return frozenset(map(_plain_path, entries)) - {""}
+
+
+def _plain_path(name: str) -> str:
+    """Lists written on Windows have backslashes, and `find` starts its paths with `./`."""
+    return name.replace("\\", "/").removeprefix("./")
 
 
 class Selection:
@@ -63,7 +82,7 @@ class Selection:
         )
 
     def excluded_by(self, found: Found) -> frozenset[str]:
-        return self.exclusions.intersection((found.name, str(found.metadata.get("key"))))
+        return self.exclusions.intersection(map(_plain_path, (found.name, str(found.metadata.get("key")))))
 
     def judge(self, found: Found) -> Bucket | str:
         """The record's bucket, or as text the reason to leave it out."""

@@ -62,6 +62,10 @@ class JsonLines(Source):
             name = path[len(self._folder) + 1 :]
             if name in parts:
                 raise ConfigError(f"`path` names {self._store.url(name)} twice; remove one")
+            if re.search(r"[*?{]", name) and not self._store.stat(name):
+                raise ConfigError(
+                    f"`path` takes no patterns, such as {name}; list the files: [a.jsonl, b.jsonl]"
+                )
             info = require_file(self._store, name, "path")
             parts[name] = Part(name, info.size, info.stamp)
         return list(parts.values())

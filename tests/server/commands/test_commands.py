@@ -1,6 +1,9 @@
 import itertools
 import json
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,6 +48,45 @@ def test_check_prints_a_batch_and_with_all_lists_the_bad_records(command, tmp_pa
     assert f"pixel_values: torch.float32 [{64**2 + 32**2 + 16**2 + 8**2}, 48]" in output and " MB " in output
     status, output = command(*words, "--all")
     assert status == 1 and "bad: class_001/0002.jpg: " in output and "1 of 10 records are bad" in output
+
+
+def test_check_opens_a_dataset_once_and_warns_of_missing_secrets(command, tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"class_id": 1, "tokens": [2]}')
+    words = [f"datasets.train.source.path={tmp_path}/a.jsonl", f"server.token_file={tmp_path}/absent"]
+    assert command("check", "--config", "pretokenized", *words)[0] == 0
+    assert caplog.text.count("1 records, snapshot") == 1
+    assert f"a server would not start here: server.token: cannot read the token in {tmp_path}" in caplog.text
+
+
+def test_an_ascii_locale_and_a_closed_pipe_give_no_traceback(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{}")
+    words = ["-m", "batchserver", "index", "--config", "pretokenized", "--verify"]
+    words += [f"datasets.train.source.path={tmp_path}/a.jsonl", f"server.index_dir={tmp_path}/é"]
+    options = {"env": os.environ | {"PYTHONIOENCODING": "ascii"}, "stderr": subprocess.PIPE, "timeout": 60}
+    assert b"/\\xe9" in subprocess.run([sys.executable, *words], stdout=subprocess.PIPE, **options).stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        result = subprocess.run([sys.executable, *words], stdout=closed, **options)
+    assert result.returncode == 141 and b"Error" not in result.stderr
+
+
+def test_replay_names_a_faulty_checkpoint_and_never_overwrites_one(command, tmp_path):
+    with LocalLoader(CONFIG, batch_size=2) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    path = tmp_path / "checkpoint.pt"
+    torch.save(state, path)
+    saved = path.read_bytes()
+    words = ["replay", "--config", write_config(CONFIG, tmp_path), "--cursor", path, "--step", 0]
+    assert command(*words)[0] == 0
+    assert "would overwrite" in command(*words, "--output", path)[1] and path.read_bytes() == saved
+    path.write_bytes(saved[:500])
+    assert f"{path}: it is cut short" in command(*words)[1]
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    assert "save the cursor as JSON" in command(*words)[1]
+    path.write_text(json.dumps(state | {"seed": "x"}))
+    assert f"{path}: the cursor is damaged" in command(*words)[1]
 
 
 def test_bench_and_plan_measure_a_running_server(command, server):
@@ -125,6 +167,11 @@ def test_replay_knows_the_weights_of_each_step(command, tmp_path):
     [
         ([], "--config"),
         (["chek"], "did you mean 'check'"),
+        (["--config", "synthetic", "check"], "the command comes first"),
+        (["check", "--config", "~no-such-user/a.yaml"], "cannot read the config"),
+        (["check", "--config", "synthetic", "--batch-size", 10**8], "at most 65,536"),
+        (["preview", "--config", "synthetic", "--output", "a.png", "--world-size", 10**11], "at most"),
+        (["bench", "--step-time", "200ms"], "no unit"),
         (["bench"], "either --server"),
         (["bench", "--server", "a:b"], "HOST:PORT"),
         (["plan", "--gpus", 0, "--step-time", 1], "at least 1"),

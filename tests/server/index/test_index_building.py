@@ -127,6 +127,17 @@ def test_filters_count_what_they_leave_out(index, data, caplog):
     assert names(index.ensure(filtered, LINES))[:2] == ["a:3", "b:2"]
 
 
+def test_exclusions_as_find_and_spreadsheets_write_them(index, data, caplog):
+    (data / "out.txt").write_text("./a:1\n.\\a:2\n")
+    filtered = source(data, exclude_file=str(data / "out.txt"))
+    assert names(index.ensure(filtered, LINES))[0] == "a:3" and not caplog.text
+    (data / "out.txt").write_text("key,reason\na:1,takedown\n")
+    for _ in ("built", "loaded"):
+        caplog.clear()
+        index.ensure(filtered, LINES)
+        assert "out.txt looks like a table ('a:1,takedown')" in caplog.text
+
+
 def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data, caplog):
     (data / "out.txt").write_text("".join(f"{number:09}\n" for number in range(100_001)))
     index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES)

@@ -88,3 +88,8 @@ def test_lines_may_be_arrays_of_objects_and_may_end_in_commas(tmp_path):
 def test_a_compressed_file_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="is compressed"):
         read(tmp_path, gzip.compress(b"{}"))
+
+
+def test_a_pattern_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(ConfigError, match=r"takes no patterns, such as \*\.jsonl; list the files"):
+        JsonLines(path=f"{tmp_path}/*.jsonl").parts({})
