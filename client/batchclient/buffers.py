@@ -49,4 +49,4 @@ class BufferPool:
 
 def pinned_buffer(size: int) -> np.ndarray:
     """Page-locked memory, which torch pools itself."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -35,7 +35,7 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     def read(name: str) -> bytes | None:
         path = getattr(tls, name)
         try:
-            data = Path(path).expanduser().read_bytes() if path else None
+            data = Path(os.path.expanduser(path)).read_bytes() if path else None
         except OSError as error:
             raise ValueError(f"cannot read the TLS {name} {path}: {error.strerror}") from None
         if data is not None and b"-----BEGIN" not in data:

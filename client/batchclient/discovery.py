@@ -69,7 +69,7 @@ def parse_targets(servers: str | Iterable[str]) -> list[Target]:
     if not words:
         raise ValueError(f"name at least one server, such as 'cpu-pool:{DEFAULT_PORT}'")
     return [
-        Registry(Path(word[4:]).expanduser()) if re.match(r"dir:\D", word) else _parse_host(word)
+        Registry(Path(os.path.expanduser(word[4:]))) if re.match(r"dir:\D", word) else _parse_host(word)
         for word in dict.fromkeys(words)
     ]
 

@@ -142,6 +142,10 @@ class Fleet:
             self._is_settled = (heard and resolved) or now > self._first_answer[0] + _ROLL_CALL_SECONDS
         return self._is_settled
 
+    def is_any_starting(self, now: float) -> bool:
+        """Only a recent answer counts: a server is not asked again while there are enough connections."""
+        return any(e.starting and now < e.retry_at + _HANDSHAKE_SECONDS for e in self.endpoints.values())
+
     def raise_if_hopeless(self) -> None:
         if self._disagreement:
             raise LoaderError(self._disagreement)

@@ -17,7 +17,7 @@ def read_token(token: str | None, path: str | None) -> str | None:
             return None
         where = f"the token in {path}"
         try:
-            with Path(path).expanduser().open("rb") as file:
+            with Path(os.path.expanduser(path)).open("rb") as file:
                 data = file.read(4 * MAX_TOKEN_LENGTH)
         except OSError as error:
             raise ValueError(f"cannot read {where}: {error.strerror}") from None

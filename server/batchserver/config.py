@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from batchserver.cache_home import cache_home
 from batchserver.errors import ConfigError
@@ -26,7 +34,15 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 _WholeUnit = BeforeValidator(
     lambda size: f"{size}B" if isinstance(size, str) and size.endswith("i") else size
 )
-Size = Annotated[ByteSize, Field(gt=0), _WholeUnit]
+
+
+def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
+    if size < 4096:
+        raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 8GB")
+    return size
+
+
+Size = Annotated[ByteSize, _WholeUnit, AfterValidator(_not_a_forgotten_unit)]
 
 
 class TlsSettings(Settings):

@@ -113,3 +113,13 @@ def visits(batches):
 
 def digests(batches):
     return [hashlib.sha256(b"".join(t.numpy().tobytes() for t in b.values())).hexdigest() for b in batches]
+
+
+class Uneven(Pipeline):
+    """The first eight items are a thousand times as large as the rest. Each tells how strings hash here."""
+
+    def length(self):
+        return 64
+
+    def prepare(self, record):
+        return {"hash": hash("a string"), "blob": bytes(1_000_000 if record.metadata["index"] < 8 else 1000)}

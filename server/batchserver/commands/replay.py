@@ -112,6 +112,8 @@ def _load(path: Path) -> Any:
             if magic.startswith(pickle.PROTO):  # also torch.save's older format
                 raise pickle.UnpicklingError
             if magic == b"PK":
+                # Many trainers keep their arguments in the checkpoint. Older torch has no such list.
+                getattr(torch.serialization, "add_safe_globals", list)([argparse.Namespace])
                 return torch.load(path, map_location="meta", weights_only=True)
             file.seek(0)
             return json.loads(decode_text(file.read(_MAX_JSON_BYTES)))

@@ -74,7 +74,8 @@ class PreparedCache:
 
 
 def _key(pick: Pick) -> int:
-    return xxhash.xxh3_64_intdigest(f"{pick.shelf.fingerprint}/{pick.number}".encode()) or 1
+    # Two sources of a mixture may have one fingerprint: a list of files has the same under any root.
+    return xxhash.xxh3_64_intdigest(f"{pick.shelf.name}{pick.shelf.fingerprint}/{pick.number}".encode()) or 1
 
 
 def _render_pictures(value: Any) -> tuple[Any, list[Any]]:
@@ -123,7 +124,7 @@ def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
 
 
 def _open_on_disk(folder: str, name: str, digest: str) -> int:
-    path = Path(folder).expanduser() / f"{name}.{digest}.cache"
+    path = Path(os.path.expanduser(folder)) / f"{name}.{digest}.cache"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+INT8, INT16, INT32 = (ir.IntType(bits) for bits in (8, 16, 32))
 FLOAT32 = ir.FloatType()
 
 

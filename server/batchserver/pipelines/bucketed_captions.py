@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -59,7 +60,7 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
 
     @cached_property
     def _encodings(self) -> EncodingCache:
-        return EncodingCache(Path(self.encoding_cache_dir or cache_home() / "encodings").expanduser())
+        return EncodingCache(Path(os.path.expanduser(self.encoding_cache_dir or cache_home() / "encodings")))
 
     @property
     def _fixed_prompts(self) -> bool:

@@ -1,6 +1,7 @@
 """Where a Hugging Face model's files are, and a digest of them that is the same wherever they lie."""
 
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -96,7 +97,7 @@ class ModelFolder(Settings):
             ) from error
 
     def _root(self, patterns: tuple[str, ...]) -> Path:
-        local = Path(self.path).expanduser()
+        local = Path(os.path.expanduser(self.path))
         if local.is_dir():
             return local
         if local.exists() or not _HUB_NAME.fullmatch(self.path):

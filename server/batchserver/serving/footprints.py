@@ -33,6 +33,13 @@ class Footprints:
 
     def __init__(self) -> None:
         self._per_sample: dict[str, float] = {}
+        self._largest_built: dict[str, int] = {}
+
+    def built(self, dataset: str, samples: int) -> None:
+        self._largest_built[dataset] = max(samples, self._largest_built.get(dataset, 0))
+
+    def has_built(self, dataset: str, samples: int) -> bool:
+        return samples <= self._largest_built.get(dataset, 0)
 
     def estimate(self, dataset: str, samples: int) -> int | None:
         known = self._per_sample.get(dataset)

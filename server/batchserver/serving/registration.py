@@ -22,7 +22,7 @@ class Registration:
         is_wildcard = ipaddress.ip_address(address.partition("%")[0]).is_unspecified
         host = advertise or (socket.gethostname() if is_wildcard else address)
         self._address = host if re.fullmatch(r"([^:]+|\[.+\]):\d+", host) else join_host_port(host, port)
-        self._path = Path(folder).expanduser() / (
+        self._path = Path(os.path.expanduser(folder)) / (
             re.sub(r"[^\w.-]", "_", self._address) + REGISTRATION_SUFFIX
         )
         self._is_withdrawn = threading.Event()

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,4 +73,4 @@ class Security:
 
 
 def _path(name: str) -> Path:
-    return Path(name).expanduser()
+    return Path(os.path.expanduser(name))

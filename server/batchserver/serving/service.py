@@ -129,6 +129,7 @@ class Service:
             header.compute_seconds = time.perf_counter() - began
             total = bytes_read(fetched) + sum(buffer.nbytes for buffer in buffers)
             self._footprints.learn(dataset.name, len(header.names), total)
+            self._footprints.built(dataset.name, request.address.size)
         if self.suspects:
             names = {(dataset.name, record.full_name) for record in fetched.records}
             self.acquitted += names.intersection(self.suspects)
@@ -158,7 +159,8 @@ class Service:
         estimate = self._footprints.estimate(dataset.name, address.size)
         if estimate is None:
             return budget // 4
-        if estimate > budget:
+        # Some outsize records must not shut out a size that has been served, and could never correct them.
+        if estimate > budget and not self._footprints.has_built(dataset.name, address.size):
             raise Refusal(
                 Code.OUT_OF_RANGE,
                 f"a batch of {address.size:,} needs about {estimate / 1e6:,.0f} MB, and a worker has "

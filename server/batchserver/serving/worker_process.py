@@ -30,7 +30,9 @@ def _environment(memory: int) -> dict[str, str]:
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(min(memory // 2, 1 << 30)),
     }
-    return {**one_thread, **keep_pages, "TOKENIZERS_PARALLELISM": "false", **os.environ}
+    # Or code that iterates over a set of strings would give other batches on each worker.
+    same_hashes = {"PYTHONHASHSEED": "0"}
+    return {**one_thread, **keep_pages, "TOKENIZERS_PARALLELISM": "false", **os.environ, **same_hashes}
 
 
 class WorkerProcess:

@@ -64,7 +64,7 @@ class WebDataset(Source):
 
     @cached_property
     def _spool(self) -> Spool:
-        folder = Path(self.spool_dir).expanduser() if self.spool_dir else cache_home() / "spool"
+        folder = Path(os.path.expanduser(self.spool_dir)) if self.spool_dir else cache_home() / "spool"
         return Spool(folder, self.spool_size)
 
     def _store_at(self, folder: str) -> Store:

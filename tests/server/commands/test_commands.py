@@ -1,3 +1,4 @@
+import argparse
 import itertools
 import json
 import math
@@ -10,27 +11,11 @@ import torch
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
-from batchserver.cli import main
 from support.images import write_image_folder
 from support.servers import running_server, write_config
 from support.toys import config_of, digests, lines_source, numbers
 
 CONFIG = config_of(numbers(50, payload=1000, bad=[9], sample_seconds=0.001))
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr("logging.basicConfig", lambda **options: None)
-
-    def command(*words):
-        try:
-            status = main(list(map(str, words)))
-        except SystemExit as exit:
-            status = exit.code
-        output = capsys.readouterr()
-        return status, output.out + output.err
-
-    return command
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +116,10 @@ def test_replay_rebuilds_every_step_of_every_rank_across_elastic_resumes(command
                     received[loader.last_batch.step, rank] = batch, loader.last_batch.names
                 last_state = loader.state_dict()
         state = last_state
-    torch.save({"model": torch.ones(3), "data": [state]}, tmp_path / "checkpoint.pt")
+    torch.save(
+        {"model": torch.ones(3), "args": argparse.Namespace(lr=1), "data": [state]},
+        tmp_path / "checkpoint.pt",
+    )
     words = ["replay", "--config", server.config_file, "--cursor", tmp_path / "checkpoint.pt"]
     assert len(received) == 37
     for (step, rank), (batch, names) in received.items():

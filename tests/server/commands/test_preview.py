@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 from batchserver import LocalLoader
-from batchserver.cli import main
 from support.images import encoded, photo, write_image_folder
 from support.pipeline_data import SAMPLES, write_layouts
 from support.servers import write_config
@@ -25,20 +24,6 @@ PIPELINES = {
     "class_conditional": {"image_size": 32},
     "tokenizer_images": {"resize_shorter_edge": 32, "crop_size": 32},
 }
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr("logging.basicConfig", lambda **options: None)
-
-    def command(*words):
-        try:
-            status = main(list(map(str, words)))
-        except SystemExit as exit:
-            status = exit.code
-        return status, "".join(capsys.readouterr())
-
-    return command
 
 
 @pytest.fixture

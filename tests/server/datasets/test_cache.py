@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from batchclient import RemoteLoader
-from batchserver import LocalLoader, Needs, Pipeline
+from batchserver import BatchServerError, LocalLoader, Needs, Pipeline
 from batchserver.datasets.cache_file import CacheFile
 from support.images import write_image_folder
 from support.servers import running_server, wait_until
@@ -167,3 +167,17 @@ def test_the_same_list_under_another_root_starts_afresh(tmp_path):
     for content in (1, 2):
         with local({"source": listed_under(tmp_path / str(content), content), **keys}) as loader:
             assert next(iter(loader)).tolist() == [content] * 4
+
+
+def test_sources_of_a_mixture_with_one_fingerprint_keep_their_own_entries(tmp_path):
+    sources = {name: {"weight": 1, "source": listed_under(tmp_path / name, name)} for name in ("1", "2")}
+    keys = {"pipeline": {"type": f"{__name__}:Contents"}, "cache": {"size": "50kB"}}
+    with local({"source": {"type": "mixture", "sources": sources}, **keys}) as loader:
+        assert [batch.tolist() for _ in range(2) for batch in loader] == [[1, 2, 1, 2]] * 4
+        assert loader.stats()["cache_hits"] == 8
+
+
+@pytest.mark.parametrize("size", [8, "8", 0, -1])
+def test_a_size_without_its_unit_is_refused(size):
+    with pytest.raises(BatchServerError, match=r"cache\.size"):
+        local(numbers(4, cache={"size": size}))

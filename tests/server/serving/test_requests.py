@@ -1,6 +1,9 @@
 """The service as a client written from batch.proto alone would see it."""
 
+import os
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -26,6 +29,7 @@ def outage(tmp_path_factory):
 @pytest.fixture(scope="module")
 def config(outage):
     datasets = {"train": numbers(100_000), "heavy": numbers(1000, payload=100_000, outage_file=outage)}
+    datasets["uneven"] = {"pipeline": {"type": "support.toys:Uneven"}, "shuffle": False}
     return {"server": {"memory": "3MB"}, "datasets": datasets}
 
 
@@ -105,6 +109,19 @@ def test_a_batch_that_can_never_fit_is_an_error(server):
     loader = RemoteLoader(server.address, "heavy", batch_size=500)
     with loader, pytest.raises(LoaderError, match=r"batch of 500 needs about 5\d MB.*server\.memory"):
         next(iter(loader))
+
+
+def test_outsize_records_do_not_shut_out_later_batches(server):
+    with RemoteLoader(server.address, "uneven", batch_size=8, prefetch=1) as loader:
+        assert [len(batch["blob"][0]) for batch in loader] == [1_000_000] + [1000] * 7
+
+
+def test_every_worker_hashes_strings_alike(server):
+    program = [sys.executable, "-c", "print(hash('a string'))"]
+    expected = int(subprocess.check_output(program, env={**os.environ, "PYTHONHASHSEED": "0"}))
+    with RemoteLoader(server.address, "uneven", batch_size=1) as loader:
+        loader.skip(9)
+        assert next(iter(loader))["hash"].item() == expected
 
 
 def test_many_clients_share_a_server_that_holds_two_batches(server, config):
