@@ -25,22 +25,18 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
-def descendant_cpu_seconds(pid: int) -> float:
-    """User and system time of a process's descendants, those that have ended and been waited for too."""
-    total = 0.0
+def cpu_seconds_by_process(pid: int) -> dict[int, float]:
+    """User and system time of a process and of each living descendant."""
+    seconds = {}
     for process in process_tree(pid):
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
-            total += times.children_user + times.children_system
-            if process.pid != pid:
-                total += times.user + times.system
-    return total
+            seconds[process.pid] = times.user + times.system
+    return seconds
 
 
 def tree_cpu_seconds(pid: int) -> float:
-    """User and system time of a process and its descendants."""
-    own = psutil.Process(pid).cpu_times()
-    return own.user + own.system + descendant_cpu_seconds(pid)
+    return sum(cpu_seconds_by_process(pid).values())
 
 
 def stop_tree(process: subprocess.Popen, grace: float = 10) -> None:

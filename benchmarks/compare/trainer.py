@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.compare.checks import check_work
 from benchmarks.compare.job import BATCH_SIZE, CORES, Job
-from benchmarks.measuring import descendant_cpu_seconds
+from benchmarks.measuring import cpu_seconds_by_process
 
 PR_SET_CHILD_SUBREAPER = 36
 CHECKED_BATCHES = 3
@@ -49,15 +49,16 @@ def take_turn(source: Iterable[Any], seconds: float, step: float) -> dict[str, f
     batches = iter(source)
     consume(batches, SETTLE_SECONDS + 15 * step, step)
     # Reading other processes' times is slow, so it stays outside the trainer's own readings.
-    others, machine = descendant_cpu_seconds(os.getpid()), _machine_cpu_seconds()
+    others, machine = cpu_seconds_by_process(os.getpid()), _machine_cpu_seconds()
     own, began = time.process_time(), time.perf_counter()
     count, waited = consume(batches, seconds, step)
     own, wall = time.process_time() - own, time.perf_counter() - began
-    machine, others = _machine_cpu_seconds() - machine, descendant_cpu_seconds(os.getpid()) - others
+    machine, later = _machine_cpu_seconds() - machine, cpu_seconds_by_process(os.getpid())
+    del later[os.getpid()]
     return {
         "samples": count * BATCH_SIZE,
         "seconds": wall,
-        "cpu": own + others,
+        "cpu": own + sum(seconds - others.get(pid, 0) for pid, seconds in later.items()),
         "trainer_cpu": own,
         "machine_cpu": machine,
         "waited": waited,

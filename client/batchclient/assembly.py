@@ -109,6 +109,9 @@ class Assembler:
     def close(self) -> None:
         while self._copying:
             self._copying.popleft()[0].synchronize()
+        # The transport refers to itself, so this object may wait long for the garbage collector.
+        self._pool.release()
+        self._constants, self._device_constants = OrderedDict(), {}
 
     def _constant(self, spec: pb.Array, sent: np.ndarray | None, arrival: Arrival) -> np.ndarray:
         buffer = elements(spec, arrival.constants.get(spec.constant, sent)).reshape(-1).view(np.uint8)

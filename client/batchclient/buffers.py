@@ -30,20 +30,28 @@ class BufferPool:
         # Through a memoryview, so that every view of the lease keeps the lease alive, not just the block.
         lease = np.frombuffer(block.data, np.uint8, size)
         # A finaliser may run in any thread at any time, so it takes no lock.
-        weakref.finalize(lease, self._free.append, block).atexit = False
+        weakref.finalize(lease, self._give_back, block).atexit = False
         return lease
+
+    def release(self) -> None:
+        """Give up the free blocks now, and the others when their tensors go."""
+        # No lock: the garbage collector may close a loader in a thread that holds it.
+        self._free = deque(maxlen=0)
+
+    def _give_back(self, block: np.ndarray) -> None:
+        self._free.append(block)
 
     def _take(self, size: int) -> np.ndarray:
         with self._lock:
-            found, kept, kept_bytes = None, [], 0
-            while self._free:
-                block = self._free.pop()
+            free, found, kept, kept_bytes = self._free, None, [], 0
+            while free:
+                block = free.pop()
                 if found is None and size <= len(block) <= size * 1.25:
                     found = block
                 elif kept_bytes + len(block) <= _MAX_FREE_BYTES:
                     kept.append(block)
                     kept_bytes += len(block)
-            self._free.extendleft(kept[: _MAX_FREE_BLOCKS - 1])
+            free.extendleft(kept[: _MAX_FREE_BLOCKS - 1])
         return np.empty(size, np.uint8) if found is None else found
 
 

@@ -96,7 +96,8 @@ class Channel:
     def _failure(self, error: Any) -> CallFailed:
         if not isinstance(error, grpc.RpcError):
             return CallFailed(str(error))
-        call: Any = error
+        # The error is the call itself, so its traceback is a cycle, which would hold a batch's buffers.
+        call: Any = error.with_traceback(None)
         code, details = call.code(), call.details() or ""
         if rpc.REFUSED_KEY in dict(call.trailing_metadata() or ()):
             return CallFailed(details, code)
@@ -139,7 +140,7 @@ class BatchCall:
         chunks: Iterator[bytes] = self._call
         try:
             next(chunks, None)
-        except (grpc.RpcError, ValueError):
-            pass
+        except (grpc.RpcError, ValueError) as error:
+            error.__traceback__ = None
         finally:
             self._call.cancel()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 
 import psutil
 import pytest
@@ -214,6 +215,21 @@ def test_closing_or_forgetting_a_loader_ends_its_threads_and_the_servers_work(se
             loader.close()
         assert not our_threads()
         assert settled(lambda: journal_length(journal)) - before < 400 * 8
+
+
+def test_closing_frees_the_buffers_without_the_garbage_collector(connect):
+    loader = connect("large", endless=True)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        batches = list(itertools.islice(loader, 5))
+        loader.close()
+        assert tracemalloc.get_traced_memory()[0] > 5 * 6_000_000
+        del batches
+        assert tracemalloc.get_traced_memory()[0] < 6_000_000
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_ctrl_c_ends_a_waiting_trainer(server):
