@@ -23,7 +23,7 @@ def import_models_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConfigError(
-            f"tokenizers, VAEs and text encoders need {module} ({error}); pip install 'batchserver[models]'"
+            f"tokenizers, VAEs and text encoders need {module} ({error}); install the `models` extra"
         ) from error
 
 
