@@ -1,8 +1,8 @@
 """The trainer's side of batchserver."""
 
+from batchclient.batch_info import BatchInfo, Substitution
 from batchclient.credentials import Tls
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
-from batchclient.loader import BatchInfo, Substitution
 from batchclient.remote import RemoteLoader
 
 __all__ = [

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from batchclient.assembly import Arrival, Assembler
+from batchclient.batch_info import BadRecords, BatchInfo, Substitution
 from batchclient.checkpoint import Checkpoint, address_of, described_stream
 from batchclient.cursor import MAX_HISTORY, Cursor
 from batchclient.errors import LoaderError
@@ -28,38 +29,6 @@ from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 
 logger = logging.getLogger("batchclient")
 L = TypeVar("L", bound="Loader")
-
-# The share of bad records is taken of at least this many samples, so that one early one ends nothing.
-_MIN_SAMPLES_FOR_SHARE = 500
-_MAX_NAMED_BAD_RECORDS = 1000
-
-
-@dataclass(frozen=True)
-class Substitution:
-    name: str
-    replacement: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class BatchInfo:
-    """A batch's address and records. Lists are in the order of the batch's samples."""
-
-    step: int
-    """Counted from 0 over the whole run: what `batchserver replay --step` takes."""
-    seed: int
-    epoch: int
-    offset: int
-    size: int
-    names: list[str]
-    positions: list[int]
-    is_real: list[bool]
-    """False for the samples that `pad` added."""
-    substitutions: list[Substitution]
-
-    @property
-    def num_real(self) -> int:
-        return sum(self.is_real)
 
 
 class Transport(Protocol):
@@ -133,12 +102,12 @@ class Loader(IterableDataset[Any]):
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device is {device!r}, but CUDA is not available here")
-        self._float_dtype, self._expect, self._max_bad_share = float_dtype, expect, max_bad_share
+        self._float_dtype, self._expect = float_dtype, expect
         self._forgives = _forgives(on_mismatch)
 
         self.last_batch: BatchInfo | None = None
         self._stats = Stats()
-        self._bad_names: set[str] = set()
+        self._bad_records = BadRecords(max_bad_share)
         self._ranks: Ranks | None = None
         self._cursor: Cursor | None = None
         self._description = pb.Description()
@@ -331,9 +300,8 @@ class Loader(IterableDataset[Any]):
             Substitution(bytes_text(s.name), bytes_text(s.replacement), s.reason)
             for s in header.substitutions
         ]
-        self._report_bad(
-            [s for s, sent in zip(substitutions, header.substitutions, strict=True) if not sent.denied]
-        )
+        bad = [s for s, sent in zip(substitutions, header.substitutions, strict=True) if not sent.denied]
+        self._bad_records.report(bad, self._stats.bad, self._stats.samples)
         batch = link.assembler.hand_over(arrival)
         self.last_batch = BatchInfo(
             step=place.step,
@@ -348,19 +316,6 @@ class Loader(IterableDataset[Any]):
         )
         cursor.handed_over()
         return batch
-
-    def _report_bad(self, substitutions: list[Substitution]) -> None:
-        for bad in substitutions:
-            if bad.name not in self._bad_names and len(self._bad_names) < _MAX_NAMED_BAD_RECORDS:
-                self._bad_names.add(bad.name)
-                logger.warning("record %r is bad, and others take its place: %s", bad.name, bad.reason)
-        count, samples = self._stats.bad, self._stats.samples
-        if substitutions and count > self._max_bad_share * max(samples, _MIN_SAMPLES_FOR_SHARE):
-            raise LoaderError(
-                f"{count:,} bad records in {samples:,} samples pass max_bad_share={self._max_bad_share}; the "
-                f"last is {substitutions[-1].name!r} ({substitutions[-1].reason}). List them with "
-                "`batchserver check --all`"
-            )
 
 
 class _Pass:
