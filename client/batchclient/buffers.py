@@ -39,6 +39,7 @@ class BufferPool:
         self._free = deque(maxlen=0)
 
     def _give_back(self, block: np.ndarray) -> None:
+        """Looks `_free` up anew, so that a lease does not keep a released pool's blocks alive."""
         self._free.append(block)
 
     def _take(self, size: int) -> np.ndarray:

@@ -25,7 +25,7 @@ from batchclient.schedule import Layout, Tail
 from batchclient.stats import Stats
 from batchclient.wrappers import refuse_data_loader_worker, refuse_second_sharding
 from batchproto import batch_pb2 as pb
-from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
+from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE, bytes_text
 
 logger = logging.getLogger("batchclient")
 L = TypeVar("L", bound="Loader")
@@ -92,7 +92,7 @@ class Loader(IterableDataset[Any]):
         self._seed = whole_number("seed", seed, -(1 << 64), 1 << 64) % (1 << 64)
         self._rank_options = (
             None if rank is None else whole_number("rank", rank, 0),
-            None if world_size is None else whole_number("world_size", world_size, 1, 1 << 20),
+            None if world_size is None else whole_number("world_size", world_size, 1, MAX_WORLD_SIZE),
             process_group,
         )
         self._shuffle, self._drop_last, self._pad, self._endless = shuffle, drop_last, pad, endless

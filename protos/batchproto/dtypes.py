@@ -19,10 +19,9 @@ def storage_dtype(name: str) -> np.dtype | None:
     return None
 
 
-def narrow(values: np.ndarray, name: str, out: np.ndarray | None = None) -> np.ndarray:
+def narrow(values: np.ndarray, name: str) -> np.ndarray:
     """Contiguous float32 rounded to nearest even, as `float16` or as the bits of `bfloat16`."""
-    if out is None:
-        out = np.empty(values.shape, storage_dtype(name))
+    out = np.empty(values.shape, storage_dtype(name))
     if name == "float16":
         with np.errstate(over="ignore"):
             np.copyto(out, values, casting="same_kind")

@@ -15,6 +15,7 @@ REGISTRATION_SUFFIX = ".server"
 
 MAX_REQUEST_BYTES = 64 << 10
 MAX_BATCH_SIZE = 65_536
+MAX_WORLD_SIZE = 1 << 20
 
 
 def checksum(message: bytes) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 from batchclient.checkpoint import address_of, described_stream
 from batchclient.schedule import Layout, Place, Tail
 from batchproto import batch_pb2 as pb
-from batchproto.rpc import MAX_BATCH_SIZE
+from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchserver.commands.options import add_config, at_least, config_of, opened, output_path
 from batchserver.contact_sheet import cells_of, write_sheet
 from batchserver.datasets import Dataset
-from batchserver.datasets.addressing import MAX_WORLD_SIZE
 from batchserver.errors import ConfigError
 from batchserver.logs import printable, show_notices
 

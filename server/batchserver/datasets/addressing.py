@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
 from batchproto.mixing import whose_turn
-from batchproto.rpc import MAX_BATCH_SIZE
+from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchserver import orders
 from batchserver.config import DatasetSettings
 from batchserver.datasets.shelves import Shelf
 from batchserver.errors import InvalidRequest
-
-MAX_WORLD_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from batchproto import batch_pb2 as pb
@@ -10,7 +10,7 @@ from batchserver.config import DatasetConfig
 from batchserver.datasets.addressing import Addressing, choose_order
 from batchserver.datasets.building import Builder, Built, Fetched
 from batchserver.datasets.cache import PreparedCache
-from batchserver.datasets.identity import dataset_identity, pipeline_identity, visible_settings
+from batchserver.datasets.identity import dataset_identity, visible_settings
 from batchserver.datasets.shelves import Shelf
 from batchserver.index.files import digest_of
 
@@ -22,13 +22,22 @@ class Dataset:
         self.signature = digest_of(self._identity)
         self._cache = None
         if config.settings.cache:
-            recipe = [pipeline_identity(config), [shelf.fingerprint for shelf in shelves]]
+            recipe = [self._identity["pipeline"], [shelf.fingerprint for shelf in shelves]]
             # A list of files has one fingerprint under any root, whatever the files hold.
             recipe += [[entry.name, entry.source.location()] for entry in config.sources]
             records = sum(shelf.count for shelf in shelves)
             self._cache = PreparedCache(self.name, config.settings.cache, recipe, records, cache_fd)
         self.builder = Builder(config, self._cache)
         self._addressing = lru_cache(64)(self._new_addressing)
+
+    # Once, not for each Describe: clients probe with it, and most when the server is busy.
+    @cached_property
+    def _identity_json(self) -> str:
+        return json.dumps(self._identity, sort_keys=True)
+
+    @cached_property
+    def _settings_json(self) -> str:
+        return json.dumps(visible_settings(self.config))
 
     def close(self) -> None:
         if self._cache:
@@ -50,8 +59,8 @@ class Dataset:
             )
         return pb.Description(
             signature=self.signature,
-            identity_json=json.dumps(self._identity, sort_keys=True),
-            settings_json=json.dumps(visible_settings(self.config)),
+            identity_json=self._identity_json,
+            settings_json=self._settings_json,
             order=order,
             order_name=addressing.name,
             length=addressing.length,

@@ -16,7 +16,7 @@ def _free_form_keys(pipeline: Pipeline) -> set[str]:
     return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
 
 
-def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
+def _pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     pipeline, hidden = config.pipeline, _free_form_keys(config.pipeline)
     settings = {k: digest_of(v) if k in hidden else v for k, v in pipeline.identity().items()}
     return {**settings, "type": config.pipeline_type, "revision": pipeline.revision}
@@ -27,7 +27,7 @@ def dataset_identity(config: DatasetConfig, shelves: Sequence[Shelf]) -> dict[st
     identity = config.settings.model_dump(
         mode="json", exclude_defaults=True, include={"order", "samples_per_epoch", "on_error"}
     )
-    identity |= {"pipeline": pipeline_identity(config), **config.defaults()}
+    identity |= {"pipeline": _pipeline_identity(config), **config.defaults()}
     if config.settings.deny:
         identity["deny"] = digest_of(sorted(config.settings.deny))
     if shelves[0].name:

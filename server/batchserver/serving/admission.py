@@ -31,6 +31,12 @@ class Ticket:
         self.is_cancelled = True
         self.wake.set()
 
+    def wait(self) -> None:
+        """Until it is woken, which a cancellation does too."""
+        self.wake.wait()
+        self.wake.clear()
+        self.check()
+
     def check(self) -> None:
         if self.is_cancelled:
             raise Cancelled
@@ -70,9 +76,7 @@ class Admission:
             self._held[ticket.client] += 1
             self._admit_waiting()
         try:
-            ticket.wake.wait()
-            ticket.wake.clear()
-            ticket.check()
+            ticket.wait()
             yield
         finally:
             with self._lock:
@@ -95,9 +99,7 @@ class Admission:
             self._queued.setdefault(ticket.client, []).append(ticket)
             self._pass_turn()
         try:
-            ticket.wake.wait()
-            ticket.wake.clear()
-            ticket.check()
+            ticket.wait()
             yield
         finally:
             with self._lock:

@@ -44,7 +44,6 @@ class WorkerProcess:
         self.heard_at = time.monotonic()
         self.killed_because = ""
         self.gauges: dict[str, float] = {}
-        self.cpu_seconds = 0.0
         mark_fd = anonymous_file()
         self.mark = Mark(mark_fd)
         ours, theirs = socket.socketpair()
@@ -58,7 +57,6 @@ class WorkerProcess:
         finally:
             theirs.close()
             os.close(mark_fd)
-        self.pid = self._process.pid
         self._link, self._post = Link(ours), post
         self.send = self._link.send
         # Over the link, not on the command line: it holds secrets.

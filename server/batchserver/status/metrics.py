@@ -11,7 +11,7 @@ from batchserver.status.state import State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BY_DATASET = {
-    "batches": ("batches", "Batches sent whole."),
+    "batches": ("batches", "Batches built and sent, whole or in part."),
     "samples": ("samples", "Samples in those batches."),
     "bytes": ("sent_bytes", "Bytes of tensors in those batches."),
     "cache_hits": ("cache_hits", "Samples that came from the dataset's cache."),

@@ -47,6 +47,7 @@ def build_sheet(service: Service, name: str, step: int) -> dict[str, Any] | None
 
 def _address(dataset: Dataset, step: int) -> tuple[pb.Address, int]:
     """A step of a lone rank in epoch 0 with seed 0, and the number of whole steps there."""
+    # Not through the client's `address_of`, whose import would load torch into every worker.
     description = dataset.describe(pb.DescribeRequest(batch_size=BATCH_SIZE, world_size=1))
     size = min(description.order.batch_size, description.length)
     steps = description.length // size
