@@ -57,6 +57,11 @@ class Endpoint:
     batches: int = 0
 
     @property
+    def is_awaited(self) -> bool:
+        """It has yet to serve, or to come back from a restart."""
+        return not self.workers or self.failures > 0 or bool(self.starting)
+
+    @property
     def label(self) -> str:
         return self.address if self.name in self.address else f"{self.name} ({self.address})"
 
@@ -143,7 +148,7 @@ class Fleet:
         return self._is_settled
 
     def is_any_starting(self, now: float) -> bool:
-        """Only a recent answer counts: a server is not asked again while there are enough connections."""
+        """Only a recent answer counts: in a large fleet, a server may not be asked again."""
         return any(e.starting and now < e.retry_at + _HANDSHAKE_SECONDS for e in self.endpoints.values())
 
     def raise_if_hopeless(self) -> None:
@@ -257,14 +262,14 @@ class Fleet:
                 counts[c.endpoint] += not c.is_silent(now)
                 live += not c.is_silent(now)
         dialled = False
-        # Few enough servers get a connection each even when the window does not need it, so that a new one
-        # has work at once. In a large fleet each client keeps to a random few.
+        # Few enough servers get a connection each even when the window does not need it, so that a new or
+        # restarted one has work at once. In a large fleet each client keeps to a random few.
         candidates = [
             e for e in self.endpoints.values() if now >= e.retry_at and counts[e] < (e.workers or 1)
         ]
         _jitter.shuffle(candidates)
         for endpoint in sorted(candidates, key=lambda e: (e.failures > 0, counts[e], e.dialled_at)):
-            is_new = not endpoint.workers and not counts[endpoint] and self._wants_newcomer(endpoint, limit)
+            is_new = endpoint.is_awaited and not counts[endpoint] and self._wants_newcomer(endpoint, limit)
             is_free = handshakes[endpoint] < (1 if endpoint.failures or not endpoint.workers else 3)
             if is_free and sum(handshakes.values()) < _MAX_HANDSHAKES and (live < limit or is_new):
                 connection = Connection(endpoint, Channel(endpoint.address, endpoint.name, self._dialler))

@@ -25,7 +25,7 @@ CONFIG = config_of(numbers(500, rich=True, bad=[3, 77], cache={"size": "20kB"}))
 
 
 class Fleet:
-    """Each method other than the first three is a fault, done to server `n`."""
+    """Each public method is a fault, done to server `n`."""
 
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
@@ -81,8 +81,15 @@ class Fleet:
         self.proxies[n].stall()
 
     def corrupt(self, n):
-        self.proxies[n].corrupt("down", 2)
-        self.proxies[n].corrupt("up", 2)
+        """On every proxy, since ranks owe no traffic to any one server."""
+        before = self._corrupted()
+        for proxy in self.proxies:
+            proxy.corrupt("down")
+            proxy.corrupt("up")
+        wait_until(lambda: self._corrupted() >= before + 2, what="bytes to corrupt")
+
+    def _corrupted(self):
+        return sum(proxy.corrupted for proxy in self.proxies)
 
 
 KINDS = [name for name in vars(Fleet) if not name.startswith("_")]
@@ -128,4 +135,4 @@ def test_the_stream_is_that_of_the_undisturbed_run(tmp_path):
     retries, hedges = (sum(each[key] for each in stats) for key in ("retries", "hedges"))
     print(f"{dict(Counter(faults))}: {sum(map(len, seen))} batches, {retries} retries, {hedges} hedges")
     assert seen == undisturbed
-    assert retries and hedges and sum(proxy.corrupted for proxy in fleet.proxies)
+    assert retries and hedges

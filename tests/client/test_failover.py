@@ -27,8 +27,11 @@ class Trainer:
         self.seen += digests(itertools.islice(self.loader, steps))
         return True
 
+    def stats_of(self, server):
+        return self.loader.stats()["servers"].get(server.address, {})
+
     def batches_from(self, server):
-        return self.loader.stats()["servers"].get(server.address, {}).get("batches", 0)
+        return self.stats_of(server).get("batches", 0)
 
     def train_until_served_by(self, server):
         before = self.batches_from(server) if self.seen else 0
@@ -75,6 +78,15 @@ def test_a_frozen_server_is_worked_around_and_taken_back(pair, trainer):
         pair[0].signal_all(signal.SIGCONT)
     assert run.loader.stats()["hedges"] > 0
     run.train_until_served_by(pair[0])
+
+
+def test_a_restarted_server_is_taken_back_although_the_others_suffice(start, trainer):
+    ample, restarted = start(workers=3), start()
+    run = trainer([ample.address, restarted.address], prefetch=1)
+    run.train_until_served_by(restarted)
+    restarted.kill()
+    wait_until(lambda: run.train(5) and run.stats_of(ample)["connections"] == 3)
+    run.train_until_served_by(start(port=restarted.port))
 
 
 def test_a_timeout_lists_each_server_and_the_loader_can_go_on(pair, trainer):
