@@ -38,12 +38,16 @@ class CallFailed(Exception):
     FOREIGN = _Code.NOT_FOUND
     """A server with other data counts as one without the dataset."""
 
-    def __init__(self, message: str, refusal: grpc.StatusCode | None = None, started: bool = False) -> None:
+    def __init__(
+        self, message: str, refusal: grpc.StatusCode | None = None, started: bool = False, hint: str = ""
+    ) -> None:
         super().__init__(message)
         self.refusal = refusal
         """The server's own answer, or None if the transport failed."""
         self.started = started
         """The connection broke while a worker had the request."""
+        self.hint = hint
+        """A likely cause, if the server has never answered."""
 
     @property
     def is_final(self) -> bool:
@@ -109,15 +113,12 @@ class Channel:
             return CallFailed("it is a gRPC server, but no batchserver; check the port", _Code.NOT_FOUND)
         if code == _Code.DEADLINE_EXCEEDED:
             return CallFailed("it does not answer")
-        started = rpc.STARTED_KEY in dict(call.initial_metadata() or ())
-        if (
-            not started
-            and "refused" not in details
-            and re.search("closed|reset|handshake|alert", details, re.I)
-        ):
+        if rpc.STARTED_KEY in dict(call.initial_metadata() or ()):
+            return CallFailed(details, started=True)
+        if "refused" not in details and re.search("closed|reset|handshake|alert", details, re.I):
             mine = "this client's certificate" if self._dialler.credentials else "a client without TLS"
-            details += f" (does it accept {mine}?)"
-        return CallFailed(details, started=started)
+            return CallFailed(details, hint=f"does it accept {mine}?")
+        return CallFailed(details)
 
 
 class BatchCall:

@@ -170,7 +170,8 @@ class Fleet:
             mine = [c for c in self._connections if c.endpoint is endpoint]
             state = endpoint.starting or endpoint.last_failure or "it does not answer"
             if any(c.is_sound(now) for c in mine):
-                state = "connected" + (f", last failure: {state}" if endpoint.last_failure else "")
+                failure = endpoint.last_failure
+                state = f"connected, last failure: {failure}" if failure else "connected"
             elif any(c.worker for c in mine):
                 state = "it has gone silent"
             lines.append("; ".join([f"{endpoint.label}: {state}", *endpoint.crashes]))
@@ -228,7 +229,8 @@ class Fleet:
     def failed(self, connection: Connection, failure: CallFailed, now: float) -> None:
         """A new connection would reach another worker, or another server, so it needs a new handshake."""
         endpoint = connection.endpoint
-        endpoint.last_failure, endpoint.starting = str(failure), ""
+        hint = f" ({failure.hint})" if failure.hint and not endpoint.workers else ""
+        endpoint.last_failure, endpoint.starting = f"{failure}{hint}", ""
         connection.is_retired = True
         if connection.worker is None:
             endpoint.failures += 1

@@ -118,6 +118,18 @@ def test_the_only_connection_is_cut_stalled_or_corrupted(pair, trainer, fault):
     assert stats["retries"] + stats["hedges"] > 0
 
 
+def test_a_server_that_has_answered_is_not_suspected_of_wanting_tls(start, trainer):
+    server = start()
+    with Proxy(server.port) as proxy:
+        run = trainer(proxy.address, timeout=3)
+        run.train()
+        server.kill()
+        with pytest.raises(LoaderTimeout, match=r"closed|reset") as error:
+            while True:
+                run.train(1)
+    assert "TLS" not in str(error.value)
+
+
 def test_a_name_stands_for_its_addresses_as_they_change(start, trainer, monkeypatch):
     first = start()
     second = start(port=first.port, arguments=["--host", "127.0.0.2"])
