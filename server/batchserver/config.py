@@ -5,21 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from batchserver.cache_home import cache_home
 from batchserver.errors import ConfigError
 from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.pipelines.base import Pipeline
-from batchserver.settings import Settings, import_object, suggest
+from batchserver.settings import Settings, Size, import_object, suggest
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Source
 
@@ -30,19 +22,6 @@ _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 
 Auto = BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)
 Port = Annotated[int, Field(ge=0, le=65535)]
-# Kubernetes writes 8Gi for 8GiB.
-_WholeUnit = BeforeValidator(
-    lambda size: f"{size}B" if isinstance(size, str) and size.endswith("i") else size
-)
-
-
-def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
-    if size < 4096:
-        raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 8GB")
-    return size
-
-
-Size = Annotated[ByteSize, _WholeUnit, AfterValidator(_not_a_forgotten_unit)]
 
 
 class TlsSettings(Settings):

@@ -9,7 +9,15 @@ from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ByteSize, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
 
 from batchserver.errors import ConfigError
 
@@ -22,6 +30,20 @@ _WANTED = {
     "int_parsing": "must be a whole number in plain digits",
     "float_parsing": "must be a number, such as 0.5",
 }
+
+
+def _with_whole_unit(size: Any) -> Any:
+    """Kubernetes writes 8Gi for 8GiB."""
+    return f"{size}B" if isinstance(size, str) and size.endswith("i") else size
+
+
+def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
+    if size < 4096:
+        raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 8GB")
+    return size
+
+
+Size = Annotated[ByteSize, BeforeValidator(_with_whole_unit), AfterValidator(_not_a_forgotten_unit)]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

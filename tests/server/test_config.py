@@ -108,9 +108,19 @@ def test_text_in_an_override_stays_as_typed(tmp_path, text):
     assert config.datasets["train"].sources[0].source.root == text
 
 
-def test_an_empty_server_section_and_kubernetes_sizes(tmp_path):
-    config = load(tmp_path, "server:\n" + CLEAN.partition("\n")[2], "datasets.train.cache.size=2Gi")
-    assert (config.server.port, config.datasets["train"].settings.cache.size) == (50051, 2 << 30)
+def test_an_empty_server_section(tmp_path):
+    assert load(tmp_path, "server:\n" + CLEAN.partition("\n")[2]).server.port == 50051
+
+
+def test_every_size_takes_kubernetes_units_and_refuses_a_forgotten_one(tmp_path):
+    text = CLEAN.replace("image_folder, root", "webdataset, shards")
+    keys = ["server.memory", "datasets.train.cache.size", "datasets.train.source.spool_size"]
+    config = load(tmp_path, text, *(f"{key}=2Gi" for key in keys))
+    train = config.datasets["train"]
+    assert config.server.memory == train.settings.cache.size == train.sources[0].source.spool_size == 2 << 30
+    for key in keys:
+        with pytest.raises(ConfigError, match=f"{key}: 20 bytes is too little; give a unit"):
+            load(tmp_path, text, f"{key}=20")
 
 
 def test_overrides_know_the_sources_of_a_mixture(tmp_path):

@@ -14,6 +14,7 @@ from pydantic import ByteSize, Field, field_validator
 from batchserver.cache_home import cache_home
 from batchserver.errors import BadRecord, ReadError
 from batchserver.records import Needs, Record
+from batchserver.settings import Size
 from batchserver.sources import shard_patterns
 from batchserver.sources.base import Entry, Found, Part, Report, Source
 from batchserver.sources.shard_listing import list_shards
@@ -39,7 +40,7 @@ class WebDataset(Source):
     storage_options: StorageOptions = Field(default_factory=dict)
     spool_dir: str | None = None
     """Where compressed shards are unpacked."""
-    spool_size: ByteSize = Field(default=ByteSize(20 << 30), gt=0)
+    spool_size: Size = ByteSize(20 << 30)
 
     @field_validator("shards", mode="before")
     @classmethod
