@@ -70,7 +70,7 @@ class Pretokenized(Captioned):
         if not isinstance(line, dict) or "class_id" not in line or "tokens" not in line:
             raise BadRecord("it is not a JSON object with class_id and tokens")
         label, tokens = line["class_id"], line["tokens"]
-        if type(label) is not int or not isinstance(tokens, list) or set(map(type, tokens)) != {int}:
+        if not isinstance(tokens, list) or not tokens or not _are_whole([label, *tokens]):
             raise BadRecord("its class_id must be a whole number, and its tokens a list of them")
         try:
             return {"label": int(np.int64(label)), "tokens": np.array(tokens, np.int64)}
@@ -95,6 +95,13 @@ class Pretokenized(Captioned):
             batch["aes_score"] = np.array([s.get("aes_score", math.nan) for s in samples], np.float32)
         self.add_captions(batch, "text", samples)
         return batch
+
+
+def _are_whole(numbers: list[Any]) -> bool:
+    """Tables with a gap in a column are saved with 12.0 for 12. Past 2**53, such a float may be rounded."""
+    return set(map(type, numbers)) == {int} or all(
+        type(n) is int or (type(n) is float and n.is_integer() and abs(n) < 2**53) for n in numbers
+    )
 
 
 def _shard_tokens(record: Record) -> np.ndarray:

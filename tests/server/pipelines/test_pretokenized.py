@@ -30,6 +30,12 @@ def test_lines_give_a_tuple():
     assert same(batch_of(pipeline("pretokenized"), lines), expected)
 
 
+def test_whole_numbers_may_be_written_as_floats():
+    line = record({"json": b'{"class_id": 7.0, "tokens": [12.0, 1e3, 9007199254740993]}'})
+    expected = np.array([7], np.int64), np.array([[12, 1000, 2**53 + 1]], np.int64)
+    assert same(batch_of(pipeline("pretokenized"), [line]), expected)
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -38,6 +44,9 @@ def test_lines_give_a_tuple():
         {"class_id": "1", "tokens": [1]},
         {"class_id": 1, "tokens": []},
         {"class_id": 1, "tokens": [1.5]},
+        {"class_id": True, "tokens": [1]},
+        {"class_id": float("nan"), "tokens": [1]},
+        {"class_id": 1, "tokens": [1e17]},
         {"class_id": 1, "tokens": [1 << 63]},
     ],
 )
