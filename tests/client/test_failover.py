@@ -110,12 +110,18 @@ def test_a_timeout_lists_each_server_and_the_loader_can_go_on(pair, trainer):
 def test_the_only_connection_is_cut_stalled_or_corrupted(pair, trainer, fault):
     with Proxy(pair[0].port) as proxy:
         run = trainer(proxy.address, timeout=30)
-        for _ in range(6):
-            run.train(10)
-            proxy.corrupt(fault) if fault in ("up", "down") else getattr(proxy, fault)()
         run.train(10)
-    stats = run.loader.stats()
-    assert stats["retries"] + stats["hedges"] > 0
+
+        def is_noticed():
+            proxy.corrupt(fault) if fault in ("up", "down") else getattr(proxy, fault)()
+            run.train(10)
+            stats = run.loader.stats()
+            return stats["retries"] + stats["hedges"] > 0
+
+        for _ in range(5):
+            is_noticed()
+        # A flipped bit in a ping or a window update harms nothing.
+        wait_until(is_noticed, what="a fault that takes effect")
 
 
 def test_a_server_that_has_answered_is_not_suspected_of_wanting_tls(start, trainer):

@@ -127,11 +127,10 @@ def test_tensors_are_writable_and_never_overwritten(connect, config):
 
 def test_a_constant_crosses_once_and_pixels_cross_as_bytes(connect, server):
     with Proxy(server.port) as proxy:
-        batches = list(connect(address=proxy.address, prefetch=1))
+        batches = list(loader := connect(address=proxy.address, prefetch=1))
         per_batch = 4 * (20_000 * 4 + 2 * 3 * 64 * 64)
-        assert (
-            24 * per_batch + TABLE.data.nbytes < proxy.downstream_bytes < 26 * per_batch + TABLE.data.nbytes
-        )
+        doubled = loader.stats()["hedges"] * (per_batch + TABLE.data.nbytes)
+        assert 24 * per_batch < proxy.downstream_bytes - TABLE.data.nbytes < 26 * per_batch + doubled
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     assert torch.equal(batches[0]["pixels"], (batches[0]["raw_pixels"].float() / 255 - mean) / std)
 
@@ -234,7 +233,8 @@ def test_closing_frees_the_buffers_without_the_garbage_collector(connect):
 
 def test_ctrl_c_ends_a_waiting_trainer(server):
     program = f"""
-import sys, batchclient
+import signal, sys, batchclient
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 assert not {{"PIL", "diffusers", "webdataset", "batchserver", "pydantic"}} & sys.modules.keys()
 loader = batchclient.RemoteLoader("{server.address}", "logged", batch_size=50_000)
 print(len(loader), flush=True)
