@@ -70,7 +70,8 @@ def journal_length(journal):
     return len(journal.read_text().splitlines()) if journal.exists() else 0
 
 
-def settled(measure):
+def settled(measure, at_least=0):
+    wait_until(lambda: measure() >= at_least, what=f"a count of {at_least}")
     last, now = None, measure()
     while now != last:
         time.sleep(0.4)
@@ -165,10 +166,10 @@ def test_cuda_batches_equal_cpu_batches(connect):
 def test_prefetch_carries_across_an_epochs_end(connect):
     loader = connect("short", prefetch=3)
     list(loader)
-    fetched = settled(lambda: next(iter(loader.stats()["servers"].values()))["batches"])
+    fetched = settled(lambda: next(iter(loader.stats()["servers"].values()))["batches"], 6)
     loader.set_epoch(1)
     assert fetched == 6 and len(list(loader)) == 3
-    assert settled(lambda: next(iter(loader.stats()["servers"].values()))["batches"]) == 9
+    assert settled(lambda: next(iter(loader.stats()["servers"].values()))["batches"], 9) == 9
 
 
 @pytest.mark.parametrize(("options", "window"), [({"prefetch": 5}, 5), ({"prefetch_bytes": 150}, 2)])
@@ -176,9 +177,9 @@ def test_a_stalled_trainer_stalls_the_servers_work(connect, journal, options, wi
     before = settled(lambda: journal_length(journal))
     loader = connect("logged", **options)
     list(itertools.islice(loader, 10))
-    built = settled(lambda: journal_length(journal)) - before
+    built = settled(lambda: journal_length(journal), before + 4 * (10 + window)) - before
     assert loader.stats()["window"] == window
-    assert 4 * (10 + window) <= built <= 4 * (10 + window + loader.stats()["hedges"])
+    assert built <= 4 * (10 + window + loader.stats()["hedges"])
 
 
 def test_the_window_grows_for_a_hungry_trainer_and_stats_say_why(connect):

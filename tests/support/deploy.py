@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from support.ports import free_port
 from support.torchrun import ROOT, Job
 
 DEPLOY = ROOT / "deploy"
@@ -29,11 +29,6 @@ def dockerfile_stages():
     text = re.sub(r"\\\n", " ", (DEPLOY / "Dockerfile").read_text())
     stages = re.split(r"^(?=FROM )", text, flags=re.MULTILINE)[1:]
     return [re.findall(r"^([A-Z]+) (.*)", stage, re.MULTILINE) for stage in stages]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Container:

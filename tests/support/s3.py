@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -19,6 +18,8 @@ from typing import NamedTuple
 import boto3
 import botocore.config
 import botocore.exceptions
+
+from .ports import free_port  # benchmarks import this package under another name
 
 ACCESS_KEY, SECRET_KEY, REGION = "dummy-access-key", "dummy-secret-key", "us-east-1"
 NO_WEED = "needs SeaweedFS's `weed` on PATH or in .tools/bin (conda-forge package seaweedfs)"
@@ -77,12 +78,6 @@ def _key(url):
     return url.removeprefix(f"s3://{BUCKET}/")
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in sockets]
-
-
 @contextlib.contextmanager
 def running_s3(timeout=90):
     with tempfile.TemporaryDirectory(prefix="s3-") as name:  # short, as it holds Unix sockets
@@ -93,7 +88,7 @@ def running_s3(timeout=90):
         flags = [
             f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
         ]
-        ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
+        ports = {flag: free_port() for flag in flags}
         settings = {
             **ports,
             "ip": "127.0.0.1",

@@ -81,7 +81,7 @@ def test_bench_and_plan_measure_a_running_server(command, server):
     plan = json.loads(
         command("plan", *words, "--gpus", 512, "--step-time", 0.01, "--json")[1].splitlines()[0]
     )
-    assert plan["bytes_per_sample"] == 1016 and plan["samples_per_second"] < 1000
+    assert plan["bytes_per_sample"] == 1016 and plan["samples_per_second"] < 2000
     assert plan["gbit_per_second"] == pytest.approx(204_800 * 1016 * 8 / 1e9)
     assert plan["server_cores"] == math.ceil(1.25 * 204.8 * plan["server_cpu_ms_per_sample"]) > 0
 

@@ -47,13 +47,13 @@ def test_workers_share_the_cache_and_it_outlives_them(tmp_path):
     dataset = numbers(200, payload=100, journal=tmp_path / "journal", cache={"size": "1MB"})
     with running_server(config_of(dataset), tmp_path, workers=2) as server:
         loader = RemoteLoader(server.address, batch_size=4)
-        first, _ = epochs(loader, 1)
+        first, early_hits = epochs(loader, 1)  # a prefetch for the next epoch may come first
         for worker in server.workers():
             worker.kill()
         prepared = len((tmp_path / "journal").read_text().splitlines())
         second, hits = epochs(loader, 1)
     assert first + second == epochs(local(numbers(200, payload=100)))[0]
-    assert hits == 200 and len((tmp_path / "journal").read_text().splitlines()) == prepared
+    assert hits - early_hits == 200 and len((tmp_path / "journal").read_text().splitlines()) == prepared
 
 
 def test_other_settings_start_afresh_within_the_same_bound(tmp_path):
