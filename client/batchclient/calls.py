@@ -115,7 +115,7 @@ class Channel:
             return CallFailed("it does not answer")
         if rpc.STARTED_KEY in dict(call.initial_metadata() or ()):
             return CallFailed(details, started=True)
-        if "refused" not in details and re.search("closed|reset|handshake|alert", details, re.I):
+        if "refused" not in details and re.search("closed|reset|pipe|handshake|alert", details, re.I):
             mine = "this client's certificate" if self._dialler.credentials else "a client without TLS"
             return CallFailed(details, hint=f"does it accept {mine}?")
         return CallFailed(details)

@@ -45,6 +45,8 @@ class Endpoint:
     name: str
     workers: int = 0
     """0 until it has answered."""
+    is_awaited: bool = True
+    """It has yet to serve, or to come back from a failure."""
     dialled_at: float = 0.0
     probed_at: float = 0.0
     retry_at: float = 0.0
@@ -55,11 +57,6 @@ class Endpoint:
     starting: str = ""
     crashes: Sequence[str] = ()
     batches: int = 0
-
-    @property
-    def is_awaited(self) -> bool:
-        """It has yet to serve, or to come back from a restart."""
-        return not self.workers or self.failures > 0 or bool(self.starting)
 
     @property
     def label(self) -> str:
@@ -147,8 +144,10 @@ class Fleet:
             self._is_settled = (heard and resolved) or now > self._first_answer[0] + _ROLL_CALL_SECONDS
         return self._is_settled
 
-    def is_any_starting(self, now: float) -> bool:
-        """Only a recent answer counts: in a large fleet, a server may not be asked again."""
+    def awaits_a_start(self, now: float) -> bool:
+        """No server serves, but one has lately said that it is starting."""
+        if any(connection.is_sound(now) for connection in self._connections):
+            return False
         return any(e.starting and now < e.retry_at + _HANDSHAKE_SECONDS for e in self.endpoints.values())
 
     def raise_if_hopeless(self) -> None:
@@ -231,7 +230,7 @@ class Fleet:
         endpoint = connection.endpoint
         hint = f" ({failure.hint})" if failure.hint and not endpoint.workers else ""
         endpoint.last_failure, endpoint.starting = f"{failure}{hint}", ""
-        connection.is_retired = True
+        connection.is_retired = endpoint.is_awaited = True
         if connection.worker is None:
             endpoint.failures += 1
             endpoint.refusals = endpoint.refusals + 1 if failure.is_final else 0
@@ -255,6 +254,7 @@ class Fleet:
         }
 
     def _dial(self, now: float, limit: int) -> bool:
+        """Returns whether it dialled a server that is known to serve."""
         counts = dict.fromkeys(self.endpoints.values(), 0)
         handshakes = dict.fromkeys(self.endpoints.values(), 0)
         live = 0
@@ -277,7 +277,8 @@ class Fleet:
                 connection = Connection(endpoint, Channel(endpoint.address, endpoint.name, self._dialler))
                 self._connections.append(connection)
                 self.probe(connection, now)
-                endpoint.dialled_at, dialled = now, True
+                endpoint.dialled_at = now
+                dialled |= not endpoint.is_awaited
                 handshakes[endpoint] += 1
                 live += 1
         return dialled
@@ -337,7 +338,7 @@ class Fleet:
             parts = f", {progress.done:,} of {progress.total:,} parts" if progress.total else ""
             endpoint.starting, endpoint.retry_at = f"{progress.task}{parts}", now + 0.2
             endpoint.failures = endpoint.refusals = 0
-            connection.is_retired = True
+            connection.is_retired = endpoint.is_awaited = True
             return
         if self.description is None:
             self.description, self._first_answer = answer, (now, endpoint)
@@ -353,7 +354,7 @@ class Fleet:
             self.failed(connection, CallFailed(message, CallFailed.FOREIGN), now)
             return
         endpoint.workers, endpoint.crashes, endpoint.starting = answer.worker.count, answer.crashes, ""
-        endpoint.failures = endpoint.refusals = 0
+        endpoint.failures, endpoint.refusals, endpoint.is_awaited = 0, 0, False
         is_new, connection.worker, connection.asked_at = connection.worker is None, answer.worker, None
         for twin in self._connections if is_new else ():
             same = twin.worker and (twin.worker.server, twin.worker.index) == (

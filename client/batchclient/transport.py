@@ -164,7 +164,7 @@ class RemoteTransport:
                         "the loader was closed" if self._is_closed else "its dispatcher failed"
                     ) from self._crash
                 self._fleet.raise_if_hopeless()
-                if self._fleet.is_any_starting(now):
+                if self._fleet.awaits_a_start(now):
                     self._progress_at = now
                 if now - max(started, self._progress_at) > self._timeout:
                     raise LoaderTimeout(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import signal
 import socket
 
@@ -10,6 +11,7 @@ import pytest
 
 from batchclient import LoaderError, LoaderTimeout, RemoteLoader
 from batchserver import LocalLoader
+from support.ports import free_port
 from support.servers import Server, running_server, wait_until
 from support.tcp_proxy import Proxy
 from support.toys import config_of, digests, numbers
@@ -80,13 +82,41 @@ def test_a_frozen_server_is_worked_around_and_taken_back(pair, trainer):
     run.train_until_served_by(pair[0])
 
 
-def test_a_restarted_server_is_taken_back_although_the_others_suffice(start, trainer):
-    ample, restarted = start(workers=3), start()
-    run = trainer([ample.address, restarted.address], prefetch=1)
-    run.train_until_served_by(restarted)
-    restarted.kill()
-    wait_until(lambda: run.train(5) and run.stats_of(ample)["connections"] == 3)
-    run.train_until_served_by(start(port=restarted.port))
+@pytest.mark.parametrize("workers", [(3, 1), (1, 1, 1, 1)], ids=["idle workers", "an idle server"])
+def test_a_restarted_server_is_taken_back_although_the_others_suffice(start, trainer, workers):
+    servers = [start(workers=count) for count in workers]
+    run = trainer([server.address for server in servers], prefetch=1)
+
+    def connections(servers):
+        return sum(run.stats_of(server)["connections"] for server in servers)
+
+    wait_until(lambda: run.train(5) and connections(servers) == 3)
+    restarted = next(server for server in reversed(servers) if connections([server]))
+    others = set(servers) - {restarted}
+    for _ in range(2):  # the second time it is the one dialled last, so the last in line
+        restarted.kill()
+        wait_until(lambda: run.train(5) and connections(others) == 3)
+        restarted = start(port=restarted.port)
+        run.train_until_served_by(restarted)
+
+
+def test_a_starting_server_does_not_put_off_the_timeout_of_those_that_serve(start, tmp_path):
+    (tmp_path / "outage").touch()
+    failing = start(config_of(numbers(8, outage_file=tmp_path / "outage")))
+    starting = Server(
+        config_of(numbers(8, open_gate=tmp_path / "gate")), tmp_path, port=(port := free_port())
+    )
+    try:
+        with RemoteLoader([failing.address, f"127.0.0.1:{port}"], batch_size=4, timeout=2) as loader:
+
+            def error():
+                with pytest.raises(LoaderTimeout) as raised:
+                    next(iter(loader))
+                return str(raised.value)
+
+            wait_until(lambda: re.search("the disk is away.*opening the pipelines", error()))
+    finally:
+        starting.kill()
 
 
 def test_a_timeout_lists_each_server_and_the_loader_can_go_on(pair, trainer):
@@ -130,7 +160,7 @@ def test_a_server_that_has_answered_is_not_suspected_of_wanting_tls(start, train
         run = trainer(proxy.address, timeout=3)
         run.train()
         server.kill()
-        with pytest.raises(LoaderTimeout, match=r"closed|reset") as error:
+        with pytest.raises(LoaderTimeout, match=r"closed|reset|pipe") as error:
             while True:
                 run.train(1)
     assert "TLS" not in str(error.value)
@@ -172,7 +202,8 @@ def test_registered_servers_are_found_and_replaced_while_the_trainer_pauses(star
     run.train_until_served_by(second)
 
 
-def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog):
+def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog, monkeypatch):
+    monkeypatch.setattr("batchclient.fleet._ROLL_CALL_SECONDS", 30)
     other = start(OTHER)
     with pytest.raises(LoaderError, match=r"different batches: pipeline\.payload is 5000., not 5000."):
         len(RemoteLoader([pair[0].address, other.address], batch_size=4))
