@@ -4,7 +4,6 @@ import json
 import math
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import torch
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
 from support.images import write_image_folder
-from support.servers import running_server, write_config
+from support.servers import COMMAND, running_server, write_config
 from support.toys import config_of, digests, lines_source, numbers
 
 CONFIG = config_of(numbers(50, payload=1000, bad=[9], sample_seconds=0.001))
@@ -45,14 +44,14 @@ def test_check_opens_a_dataset_once_and_warns_of_missing_secrets(command, tmp_pa
 
 def test_an_ascii_locale_and_a_closed_pipe_give_no_traceback(tmp_path):
     (tmp_path / "a.jsonl").write_text("{}")
-    words = ["-m", "batchserver", "index", "--config", "pretokenized", "--verify"]
+    words = [*COMMAND, "index", "--config", "pretokenized", "--verify"]
     words += [f"datasets.train.source.path={tmp_path}/a.jsonl", f"server.index_dir={tmp_path}/é"]
     options = {"env": os.environ | {"PYTHONIOENCODING": "ascii"}, "stderr": subprocess.PIPE, "timeout": 60}
-    assert b"/\\xe9" in subprocess.run([sys.executable, *words], stdout=subprocess.PIPE, **options).stdout
+    assert b"/\\xe9" in subprocess.run(words, stdout=subprocess.PIPE, **options).stdout
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as closed:
-        result = subprocess.run([sys.executable, *words], stdout=closed, **options)
+        result = subprocess.run(words, stdout=closed, **options)
     assert result.returncode == 141 and b"Error" not in result.stderr
 
 
