@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.forks import check_forking_trainer
 from support.servers import running_server
 from support.toys import config_of, numbers
 
@@ -54,14 +55,15 @@ def test_the_main_job_runs(origin, wheel, tmp_path):
     assert "serving on" in log and "step 2 " in log
 
 
-def test_the_oldest_grpcio_and_protobuf_take_batches(wheel, tmp_path):
+def test_the_oldest_grpcio_and_protobuf_take_batches_and_survive_forks(wheel, tmp_path):
     if sys.version_info >= (3, 13):
         pytest.skip("they have no wheels for this Python")
     python = install(tmp_path / "env", wheel, "grpcio==1.60.0", "protobuf==4.21.6")
-    with running_server(config_of(numbers(12, rich=True)), tmp_path) as server:
+    with running_server(config_of(numbers(96, rich=True)), tmp_path) as server:
         program = f"""
 import grpc, google.protobuf, batchclient
 loader = batchclient.RemoteLoader("{server.address}", batch_size=4, shuffle=False)
 print(grpc.__version__, google.protobuf.__version__, [i for b in loader for i in b["index"].tolist()])
 """
-        assert run(python, "-c", program, cwd=tmp_path) == f"1.60.0 4.21.6 {list(range(12))}\n"
+        assert run(python, "-c", program, cwd=tmp_path) == f"1.60.0 4.21.6 {list(range(96))}\n"
+        check_forking_trainer(python, server.address, tmp_path)

@@ -1,5 +1,11 @@
 """The trainer's side of batchserver."""
 
+import os
+
+# By default gRPC restarts its threads in every forked child, such as a DataLoader's worker, where they read
+# from the parent's sockets and now and then abort. Some releases read this as they are imported.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 from batchclient.batch_info import BatchInfo, Substitution
 from batchclient.credentials import Tls
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout

@@ -1,5 +1,6 @@
 """The iterable that a trainer holds. Subclasses say where batches come from."""
 
+import ctypes
 import dataclasses
 import logging
 import operator
@@ -18,7 +19,7 @@ from batchclient.assembly import Arrival, Assembler
 from batchclient.batch_info import BadRecords, BatchInfo, Substitution
 from batchclient.checkpoint import Checkpoint, address_of, described_stream
 from batchclient.cursor import MAX_HISTORY, Cursor
-from batchclient.errors import LoaderError
+from batchclient.errors import FORKED_AFTER_USE, LoaderError
 from batchclient.expectations import check_expected
 from batchclient.ranks import Ranks, resolve_ranks
 from batchclient.schedule import Layout, Tail
@@ -210,7 +211,7 @@ class Loader(IterableDataset[Any]):
     def _refuse_other_process(self) -> None:
         refuse_data_loader_worker()
         if self._pid not in (None, os.getpid()):
-            raise LoaderError("this loader was in use when the process forked; make a new one in the child")
+            raise LoaderError(FORKED_AFTER_USE)
 
     def _ready_cursor(self) -> Cursor:
         self._refuse_other_process()
@@ -359,6 +360,9 @@ def _close(transport: Transport, assembler: Assembler, pid: int) -> None:
     if pid == os.getpid():
         transport.close()
         assembler.close()
+    else:
+        # Never freed, not even at exit: that can hang a forked child and end its parent's connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))
 
 
 def _forgives(on_mismatch: str) -> bool:

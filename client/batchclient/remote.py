@@ -13,6 +13,7 @@ from batchclient.assembly import Assembler
 from batchclient.calls import Dialler
 from batchclient.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
 from batchclient.discovery import Host, parse_targets
+from batchclient.errors import FORKED_AFTER_USE, LoaderError
 from batchclient.loader import Loader, Transport, whole_number
 from batchclient.pacing import MAX_WINDOW, Pacing
 from batchclient.ranks import Ranks
@@ -20,6 +21,8 @@ from batchclient.transport import RemoteTransport
 from batchproto import batch_pb2 as pb
 
 logger = logging.getLogger("batchclient")
+
+_grpc_owner: int | None = None
 
 
 class RemoteLoader(Loader):
@@ -89,6 +92,7 @@ class RemoteLoader(Loader):
             logger.warning("the token crosses the network in the clear; set `tls` as well")
 
     def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> Transport:
+        _claim_grpc()
         tls = self._tls
         dialler = Dialler(
             channel_credentials(tls) if tls else None, tls.server_name if tls else None, self._metadata
@@ -99,3 +103,11 @@ class RemoteLoader(Loader):
         return RemoteTransport(
             self._targets, dialler, request, known, assembler, pacing, self._timeout, client
         )
+
+
+def _claim_grpc() -> None:
+    """gRPC would hang or crash in a fork of a process that has used it, even after all was closed."""
+    global _grpc_owner
+    if _grpc_owner not in (None, os.getpid()):
+        raise LoaderError(FORKED_AFTER_USE)
+    _grpc_owner = os.getpid()

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import multiprocessing
 import os
 import signal
 import socket
@@ -253,23 +252,6 @@ def test_wrapped_in_a_dataloader_it_gives_the_right_stream_or_a_clear_error(conn
     assert digests(DataLoader(connect(), batch_size=None)) == digests(connect())
     with pytest.raises(LoaderError, match="each DataLoader worker would give the same batches"):
         next(iter(DataLoader(connect(), batch_size=None, num_workers=1)))
-
-
-def test_it_survives_forks_and_refuses_to_run_in_them(connect):
-    def child():
-        with pytest.raises(LoaderError, match="forked"):
-            next(batches)
-        loader.close()
-
-    loader = connect()
-    batches, seen = iter(loader), []
-    for _ in range(3):
-        seen += digests(itertools.islice(batches, 8))
-        process = multiprocessing.get_context("fork").Process(target=child)
-        process.start()
-        process.join(60)
-        assert process.exitcode == 0
-    assert seen == digests(connect())
 
 
 def test_ranks_come_from_the_environment_at_first_use(connect, monkeypatch):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from batchserver import BadRecord, Constant, Needs, Pipeline, Pixels, ReadError
 
@@ -123,3 +124,17 @@ class Uneven(Pipeline):
 
     def prepare(self, record):
         return {"hash": hash("a string"), "blob": bytes(1_000_000 if record.metadata["index"] < 8 else 1000)}
+
+
+class Forking(Pipeline):
+    def length(self):
+        return 8
+
+    def prepare(self, record):
+        return {"threads": threads_in_a_child()}
+
+
+def threads_in_a_child():
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    os._exit(psutil.Process().num_threads())

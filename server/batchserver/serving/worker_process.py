@@ -24,6 +24,7 @@ _PROGRAM = (
 
 def _environment(memory: int) -> dict[str, str]:
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    one_thread["TOKENIZERS_PARALLELISM"] = "false"
     # glibc would give each batch's pages back and fault them in again, which costs a third of the CPU.
     keep_pages = {
         "MALLOC_ARENA_MAX": "1",
@@ -32,7 +33,9 @@ def _environment(memory: int) -> dict[str, str]:
     }
     # Or code that iterates over a set of strings would give other batches on each worker.
     same_hashes = {"PYTHONHASHSEED": "0"}
-    return {**one_thread, **keep_pages, "TOKENIZERS_PARALLELISM": "false", **os.environ, **same_hashes}
+    # Or gRPC would go on serving from a process that a user's dataset forks.
+    quiet_forks = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+    return {**one_thread, **keep_pages, **quiet_forks, **os.environ, **same_hashes}
 
 
 class WorkerProcess:
