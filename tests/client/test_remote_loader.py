@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 import tracemalloc
 
@@ -22,7 +21,7 @@ from batchproto.values import Pixels
 from batchserver import LocalLoader
 from support.servers import running_server, wait_until
 from support.tcp_proxy import Proxy
-from support.toys import TABLE, digests, indices, numbers, visits
+from support.toys import TABLE, digests, indices, numbers, our_threads, visits
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +58,6 @@ def connect(server):
     yield connect
     for loader in loaders:
         loader.close()
-
-
-def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "batchclient"]
 
 
 def journal_length(journal):

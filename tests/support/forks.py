@@ -7,12 +7,10 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 
 from batchclient import LoaderError, RemoteLoader
-from support.servers import environment
-from support.toys import digests, threads_in_a_child
+from support.servers import environment, wait_until
+from support.toys import digests, our_threads, threads_in_a_child
 
 GRPC_SETTING = "GRPC_ENABLE_FORK_SUPPORT"
 
@@ -50,8 +48,7 @@ def train(address):
         threads.append(threads_in_a_child())
     claims["the parent's pass is refused"] = holds_in_a_child(lambda: is_refused(lambda: next(batches)))
     claims["a new loader is refused"] = holds_in_a_child(lambda: is_refused(lambda: len(connect())))
-    while any(thread.name == "batchclient" for thread in threading.enumerate()):
-        time.sleep(0.05)
+    wait_until(lambda: not our_threads(), what="the loader to go idle")
     claims["an idle loader can be dropped"] = holds_in_a_child(drop_the_loader)
     seen += digests(batches)
     loader.close()

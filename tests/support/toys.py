@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -132,6 +133,10 @@ class Forking(Pipeline):
 
     def prepare(self, record):
         return {"threads": threads_in_a_child()}
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "batchclient"]
 
 
 def threads_in_a_child():
