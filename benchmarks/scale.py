@@ -15,7 +15,7 @@ from unittest import mock
 import psutil
 
 from batchclient import RemoteLoader
-from batchserver.config import parse_config
+from batchserver.config.schema import parse_config
 from batchserver.index import Index, Snapshot
 from batchserver.index.scanning import Scan
 from benchmarks.measuring import process_tree, serving

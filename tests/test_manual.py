@@ -13,8 +13,14 @@ from torch.utils.data import IterableDataset
 
 from batchclient import RemoteLoader
 from batchserver import cli
-from batchserver.config import CacheSettings, DatasetSettings, OrderSettings, ServerSettings, TlsSettings
-from batchserver.config_file import load_config
+from batchserver.config.files import load_config
+from batchserver.config.schema import (
+    CacheSettings,
+    DatasetSettings,
+    OrderSettings,
+    ServerSettings,
+    TlsSettings,
+)
 from support.pipeline_data import write_layouts
 from support.servers import running_server
 

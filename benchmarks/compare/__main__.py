@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
-from batchserver.cache_home import cache_home
+from batchserver.core.files import cache_home
 from benchmarks.compare import chart, data, lineup, report
 from benchmarks.compare.environments import NotRun, interpreter
 from benchmarks.compare.job import CORES

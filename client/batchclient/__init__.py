@@ -7,8 +7,8 @@ import os
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from batchclient.batch_info import BatchInfo, Substitution
-from batchclient.credentials import Tls
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
+from batchclient.network.credentials import Tls
 from batchclient.remote import RemoteLoader
 
 __all__ = [

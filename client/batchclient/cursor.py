@@ -1,11 +1,11 @@
 """One rank's place in the stream, and how each event of a training loop moves it. No I/O."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from batchclient.checkpoint import Checkpoint, Segment, Stream
-from batchclient.resuming import resume
-from batchclient.schedule import Layout, Place
+from batchproto.stream.checkpoint import Checkpoint, Segment, Stream, place_at
+from batchproto.stream.resuming import resume
+from batchproto.stream.schedule import Layout, Place
 
 MAX_HISTORY = 1000
 
@@ -127,10 +127,3 @@ class Cursor:
                 return
         earlier = [segment for segment in self.history if segment.start.step < place.step]
         self.history = (*earlier, Segment(place, self.layout, self.stream))[-self.history_limit :]
-
-
-def place_at(segment: Segment, step: int) -> Place:
-    layout = segment.layout
-    return replace(
-        layout.next_step(layout.after(segment.start, max(0, step - segment.start.step))), step=step
-    )

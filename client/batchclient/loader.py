@@ -15,18 +15,19 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch.utils.data import IterableDataset
 
-from batchclient.assembly import Arrival, Assembler
 from batchclient.batch_info import BadRecords, BatchInfo, Substitution
-from batchclient.checkpoint import Checkpoint, address_of, described_stream
 from batchclient.cursor import MAX_HISTORY, Cursor
-from batchclient.errors import FORKED_AFTER_USE, LoaderError
+from batchclient.errors import FORKED_AFTER_USE, CursorMismatch, LoaderError
 from batchclient.expectations import check_expected
+from batchclient.guards import refuse_data_loader_worker, refuse_second_sharding
 from batchclient.ranks import Ranks, resolve_ranks
-from batchclient.schedule import Layout, Tail
 from batchclient.stats import Stats
-from batchclient.wrappers import refuse_data_loader_worker, refuse_second_sharding
+from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
+from batchproto.errors import UnusableCursor
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE, bytes_text
+from batchproto.stream.checkpoint import Checkpoint, address_of, described_stream
+from batchproto.stream.schedule import Layout, Tail
 
 logger = logging.getLogger("batchclient")
 L = TypeVar("L", bound="Loader")
@@ -177,8 +178,12 @@ class Loader(IterableDataset[Any]):
         self, state: Mapping[str, Any], on_mismatch: Literal["raise", "next_epoch"] | None = None
     ) -> None:
         forgive = self._forgives if on_mismatch is None else _forgives(on_mismatch)
-        saved, cursor = Checkpoint.from_dict(state), self._ready_cursor()
-        cursor.load(saved, described_stream(self._description, self._seed), forgive=forgive)
+        try:
+            saved = Checkpoint.from_dict(state)
+            cursor = self._ready_cursor()
+            cursor.load(saved, described_stream(self._description, self._seed), forgive=forgive)
+        except UnusableCursor as error:
+            raise CursorMismatch(str(error)) from None
         self._live_pass = None
 
     def load_consumed_samples(self, samples: int) -> None:

@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 import torch
 
-from batchclient.assembly import Assembler
-from batchclient.calls import Dialler
-from batchclient.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
-from batchclient.discovery import Host, parse_targets
 from batchclient.errors import FORKED_AFTER_USE, LoaderError
 from batchclient.loader import Loader, Transport, whole_number
-from batchclient.pacing import MAX_WINDOW, Pacing
+from batchclient.network.calls import Dialler
+from batchclient.network.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
+from batchclient.network.discovery import Host, parse_targets
+from batchclient.network.pacing import MAX_WINDOW, Pacing
+from batchclient.network.transport import RemoteTransport
 from batchclient.ranks import Ranks
-from batchclient.transport import RemoteTransport
+from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 
 logger = logging.getLogger("batchclient")

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from batchclient.assembly import Arrival
+from batchclient.tensors.assembly import Arrival
 
 _RECENT_BATCHES = 100
 _NEGLIGIBLE_WAIT = 0.02

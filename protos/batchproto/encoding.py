@@ -11,9 +11,9 @@ from batchproto import batch_pb2 as pb
 from batchproto.dtypes import NUMERIC, narrow, storage_dtype
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
+from batchproto.tree import MAX_DEPTH
 from batchproto.values import Constant, Pixels
 
-MAX_DEPTH = 24
 _NARROW_FLOATS = {pb.ENCODING_BFLOAT16: "bfloat16", pb.ENCODING_FLOAT16: "float16"}
 
 

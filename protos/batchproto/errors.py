@@ -1,4 +1,4 @@
-"""The two ways in which the codec fails."""
+"""How the codec and the cursor's arithmetic fail."""
 
 
 class Unsendable(TypeError):
@@ -7,3 +7,7 @@ class Unsendable(TypeError):
 
 class Malformed(ValueError):
     """Received bytes are truncated, damaged or inconsistent."""
+
+
+class UnusableCursor(ValueError):
+    """A saved cursor is damaged, or belongs to other data or another order."""

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchproto.values import AttrDict, Constant, Pixels
-    from batchserver.draws import BatchScope, Visit
-    from batchserver.errors import BadRecord, BatchServerError, ReadError
+    from batchserver.core.draws import BatchScope, Visit
+    from batchserver.core.errors import BadRecord, BatchServerError, ReadError
+    from batchserver.core.records import Needs, Record
     from batchserver.imaging import Picture
     from batchserver.local import LocalLoader
     from batchserver.pipelines.base import Pipeline
     from batchserver.pipelines.image_pipeline import ImagePipeline
-    from batchserver.records import Needs, Record
 
 __all__ = [
     "AttrDict",
@@ -33,13 +33,13 @@ __all__ = [
 # Imported on demand: a server whose pipelines need no torch never loads it.
 _HOMES = {
     "batchproto.values": ("AttrDict", "Constant", "Pixels"),
-    "batchserver.draws": ("BatchScope", "Visit"),
-    "batchserver.errors": ("BadRecord", "BatchServerError", "ReadError"),
+    "batchserver.core.draws": ("BatchScope", "Visit"),
+    "batchserver.core.errors": ("BadRecord", "BatchServerError", "ReadError"),
     "batchserver.imaging": ("Picture",),
     "batchserver.local": ("LocalLoader",),
     "batchserver.pipelines.base": ("Pipeline",),
     "batchserver.pipelines.image_pipeline": ("ImagePipeline",),
-    "batchserver.records": ("Needs", "Record"),
+    "batchserver.core.records": ("Needs", "Record"),
 }
 
 

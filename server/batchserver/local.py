@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from batchclient import LoaderError
-from batchclient.assembly import Arrival, Assembler
 from batchclient.loader import Loader, Transport
 from batchclient.ranks import Ranks
+from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
-from batchserver.config import Config
-from batchserver.config_file import ConfigLike, load_config
+from batchserver.config.files import ConfigLike, load_config
+from batchserver.config.schema import Config
+from batchserver.core.errors import BatchServerError
 from batchserver.datasets import Dataset, index_dataset, open_dataset
 from batchserver.datasets.opening import open_index
-from batchserver.errors import BatchServerError
 
 
 class LocalLoader(Loader):

@@ -1,7 +1,7 @@
 """The rules that keep an overloaded fleet from being asked for still more."""
 
-from batchclient.fleet import Connection, Endpoint
-from batchclient.pacing import Pacing
+from batchclient.network.fleet import Connection, Endpoint
+from batchclient.network.pacing import Pacing
 from batchproto import batch_pb2 as pb
 
 

@@ -49,6 +49,6 @@ def test_the_copied_files_make_a_whole_wheel(tmp_path):
         assert set(files.namelist()) >= {
             "batchclient/__init__.py",
             "batchproto/batch_pb2.py",
-            "batchserver/presets/imagenet_pyramid.yaml",
+            "batchserver/config/presets/imagenet_pyramid.yaml",
             "batchserver/status/page/page.js",
         }

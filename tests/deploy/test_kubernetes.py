@@ -12,7 +12,7 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchclient import RemoteLoader, Tls
-from batchserver.config import ServerSettings
+from batchserver.config.schema import ServerSettings
 from support.certificates import Authority
 from support.deploy import DEPLOY, Container, dockerfile_stages, run_tool
 from support.images import write_image_folder

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from batchclient import CursorMismatch, RemoteLoader
 from batchserver import LocalLoader
-from batchserver.config import parse_config
+from batchserver.config.schema import parse_config
 from batchserver.datasets import index_dataset
 from batchserver.index import Index
 from support.images import jpeg_bytes, write_image_folder

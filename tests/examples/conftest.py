@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from batchserver.config_file import load_config
+from batchserver.config.files import load_config
 from support.images import write_image_folder
 from support.servers import running_server
 from support.torchrun import EXAMPLES, run_ranks

@@ -4,7 +4,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchproto.mixing import counts, whose_turn
+from batchproto.stream.mixing import counts, whose_turn
 
 weights = st.lists(st.integers(1, 10**12), min_size=1, max_size=9)
 

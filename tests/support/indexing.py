@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchserver.core.records import Needs
 from batchserver.index import Index
-from batchserver.pipelines.pretokenized import Pretokenized
-from batchserver.records import Needs
-from batchserver.sources.jsonl import JsonLines
+from batchserver.pipelines.titok.pretokenized import Pretokenized
+from batchserver.sources.tables.jsonl import JsonLines
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from batchproto.values import Pixels
-from batchserver.draws import BatchScope, Visit
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.records import Record
+from batchserver.core.settings import import_object
 from batchserver.pipelines import PIPELINE_TYPES
-from batchserver.records import Record
-from batchserver.settings import import_object
 
 
 def pipeline(type, **keys):

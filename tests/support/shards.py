@@ -5,7 +5,7 @@ import random
 import tarfile
 from pathlib import Path
 
-from batchserver.sources.webdataset import WebDataset
+from batchserver.sources.webdataset.source import WebDataset
 
 _MODES = {".gz": "w:gz", ".tgz": "w:gz", ".bz2": "w:bz2", ".xz": "w:xz"}
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
-from batchproto.mixing import whose_turn
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
-from batchserver import orders
-from batchserver.config import DatasetSettings
+from batchproto.stream.mixing import whose_turn
+from batchserver.config.schema import DatasetSettings
+from batchserver.core.errors import InvalidRequest
+from batchserver.datasets import orders
 from batchserver.datasets.shelves import Shelf
-from batchserver.errors import InvalidRequest
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,15 @@ from batchproto import batch_pb2 as pb
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
-from batchserver.config import DatasetConfig
+from batchserver.config.schema import DatasetConfig
+from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError, ReadError
+from batchserver.core.records import Record
+from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache import Prepared, PreparedCache
+from batchserver.datasets.cache.prepared import Prepared, PreparedCache
 from batchserver.datasets.shelves import Shelf
-from batchserver.draws import BatchScope, Draws, Visit
-from batchserver.errors import BadRecord, BatchServerError, BuildFailed, ConfigError, ReadError
 from batchserver.pipelines.collate import default_collate
-from batchserver.records import Record
-from batchserver.settings import import_object
 
 MAX_SUBSTITUTES = 32
 _DENIED = "it is on the deny list"

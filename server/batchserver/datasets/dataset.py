@@ -6,13 +6,13 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from batchproto import batch_pb2 as pb
-from batchserver.config import DatasetConfig
+from batchserver.config.schema import DatasetConfig
+from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, choose_order
 from batchserver.datasets.building import Builder, Built, Fetched
-from batchserver.datasets.cache import PreparedCache
+from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.identity import dataset_identity, visible_settings
 from batchserver.datasets.shelves import Shelf
-from batchserver.index.files import digest_of
 
 
 class Dataset:

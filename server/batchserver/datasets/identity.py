@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from batchserver.config import DatasetConfig
+from batchserver.config.schema import DatasetConfig
+from batchserver.core.digests import digest_of
 from batchserver.datasets.shelves import Shelf
-from batchserver.index.files import digest_of
 from batchserver.pipelines.base import Pipeline
 
 _SECRET = re.compile(r"secret|passw|credential|token$|(access|api|account|private)_?key", re.IGNORECASE)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from batchserver.config import DatasetConfig, ServerSettings
+from batchserver.config.schema import DatasetConfig, ServerSettings
+from batchserver.core.errors import ConfigError
 from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.shelves import NumberedShelf, Shelf, StoredShelf
-from batchserver.errors import ConfigError
 from batchserver.index import Index, Snapshot
 
 logger = logging.getLogger(__name__)

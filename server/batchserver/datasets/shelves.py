@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from batchserver.config import WeightedSource
-from batchserver.errors import BadRecord
+from batchserver.config.schema import WeightedSource
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Needs, Record
+from batchserver.datasets.orders import Buckets
 from batchserver.index import Snapshot
-from batchserver.index.files import digest_of
-from batchserver.orders import Buckets
 from batchserver.pipelines.base import Pipeline
-from batchserver.records import Needs, Record
 
 
 class Shelf(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
-from batchserver.errors import BadRecord
+from batchserver.core.errors import BadRecord
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535

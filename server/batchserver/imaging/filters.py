@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numba import types
 
-from batchserver.imaging.kernels import kernel, subroutine, writes
+from batchserver.simd.compiler import kernel, subroutine, writes
 
 Filter = Literal["bicubic", "bilinear", "box", "lanczos"]
 

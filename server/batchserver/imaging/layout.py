@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.errors import BatchServerError
-from batchserver.imaging.kernels import kernel, reads, writes
-from batchserver.imaging.vectors import Memory, Value, vector_code
+from batchserver.core.errors import BatchServerError
+from batchserver.simd.compiler import kernel, reads, writes
+from batchserver.simd.vectors import Memory, Value, vector_code
 
 _RUN = 16  # pixels moved at a time; the last run of a row overlaps the one before it
 

@@ -11,8 +11,8 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from batchserver.draws import Draws
-from batchserver.errors import BadRecord
+from batchserver.core.draws import Draws
+from batchserver.core.errors import BadRecord
 from batchserver.imaging.decode import MAX_PIXELS, EncodedImage, check_size
 from batchserver.imaging.filters import Filter, taps
 from batchserver.imaging.layout import mirror, require_image

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
-from batchserver.imaging.kernels import aligned, kernel, reads, subroutine, writes
 from batchserver.imaging.layout import as_rows
-from batchserver.imaging.vectors import INT16, INT32, Memory, Value, Variable, vector_code
+from batchserver.simd.compiler import aligned, kernel, reads, subroutine, writes
+from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
 _BLOCK_PIXELS = 11  # the fewest that fill a block

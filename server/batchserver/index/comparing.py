@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from batchserver.index.files import IndexFiles, canonical_json
+from batchserver.core.digests import canonical_json
+from batchserver.index.files import IndexFiles
 from batchserver.index.manifest import Manifest
 from batchserver.index.scanning import Scan, Scanner
 from batchserver.index.tables import Table, table_name, table_problem

@@ -7,7 +7,6 @@ selections/<key>          proof that certain filters gave a snapshot, and what t
 latest/<key>              the listing last seen at a location, and the snapshot that it gave
 """
 
-import hashlib
 import json
 import os
 import zlib
@@ -16,17 +15,15 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from batchserver.cache_home import cache_home
-from batchserver.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.digests import canonical_json, digest_of
+from batchserver.core.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.files import cache_home
 from batchserver.storage import open_store
 from batchserver.storage.base import Span
 
 FORMAT_VERSION = 1
 PREFIX = b"BSINDEX" + bytes([FORMAT_VERSION])
 COPY_BYTES = 1 << 20
-
-# Fingerprints hash this spelling, so it is frozen.
-canonical_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
 
 
 class Unusable(Exception):
@@ -38,10 +35,6 @@ def parse_json(text: bytes) -> Any:
         return from_json(text, cache_strings=False)
     except ValueError:  # the faster parser refuses the surrogates that spell a file name which is not UTF-8
         return json.loads(text)
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]
 
 
 def check_prefix(head: bytes) -> None:

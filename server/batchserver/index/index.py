@@ -6,10 +6,11 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchserver.errors import ConfigError
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
-from batchserver.index.files import IndexFiles, Unusable, digest_of
+from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
 from batchserver.index.presence import missing_files, require_some_file
 from batchserver.index.scanning import EXCLUDED, MAX_TRACKED_EXCLUSIONS, LeftOut, Scan, Scanner, tally
@@ -38,7 +39,7 @@ class Index:
         """
         self._check_place(source)
         snapshot = self._find_or_build(source, selector, progress, force)
-        if source.scans_on_trust or source.snapshot != "auto":
+        if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
         return snapshot
 
@@ -130,7 +131,7 @@ class Index:
         lines = list(differences(self._files, manifest, scanner, parts, scans))
         if not lines and fingerprint_of(source.version, parts, scans) != fingerprint:
             lines.append(f"snapshot {fingerprint} was made with another `version` than {source.version!r}")
-        if not lines and source.scans_on_trust:
+        if not lines and source.lists_unchecked_files:
             lines += missing_files(source, Snapshot(self._files, manifest, {}))
         return lines
 

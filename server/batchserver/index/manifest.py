@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.index.files import (
     PREFIX,
     IndexFiles,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.index.comparing import MAX_LINES_PER_PART
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import Source

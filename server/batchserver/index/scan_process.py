@@ -10,7 +10,7 @@ import threading
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from batchserver.errors import BatchServerError, ReadError
+from batchserver.core.errors import BatchServerError, ReadError
 from batchserver.index.scanning import Scan, Scanner
 from batchserver.sources.base import Part
 

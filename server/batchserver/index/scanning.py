@@ -6,8 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from batchserver.errors import ConfigError
-from batchserver.index.files import IndexFiles, digest_of
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import Report
+from batchserver.index.files import IndexFiles
 from batchserver.index.selection import Selection
 from batchserver.index.tables import (
     Bucket,
@@ -17,7 +19,7 @@ from batchserver.index.tables import (
     table_name,
     table_problem,
 )
-from batchserver.sources.base import Part, Report, Source
+from batchserver.sources.base import Part, Source
 
 LeftOut = dict[str, tuple[int, list[str]]]
 

@@ -7,14 +7,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from batchserver.errors import BadRecord, BatchServerError, ConfigError
-from batchserver.index.files import digest_of
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
+from batchserver.core.records import Needs
+from batchserver.core.text import text_lines
 from batchserver.index.tables import Bucket
-from batchserver.records import Needs
 from batchserver.sources.base import Found, Source
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.named_files import read_named_file
-from batchserver.text_files import text_lines
+from batchserver.storage.named_files import read_named_file
 
 logger = logging.getLogger(__name__)
 

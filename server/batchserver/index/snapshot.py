@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
-from batchserver.errors import SourceChanged
+from batchserver.core.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.manifest import Manifest
 from batchserver.index.scanning import LeftOut

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from batchserver.draws import BatchScope, Visit
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.records import Needs, Record
+from batchserver.core.settings import Settings
 from batchserver.pipelines.collate import default_collate
-from batchserver.records import Needs, Record
-from batchserver.settings import Settings
 
 
 class Pipeline(Settings):

@@ -11,21 +11,21 @@ import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
 from batchproto.values import AttrDict, Pixels
-from batchserver.cache_home import cache_home
-from batchserver.draws import BatchScope, Visit
-from batchserver.errors import ConfigError
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import ConfigError
+from batchserver.core.files import cache_home
+from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.core.text import text_lines, unix_newlines
 from batchserver.imaging import stack_images
-from batchserver.noise import standard_normal
-from batchserver.pipelines.captions import Captioned
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.encoders import TextEncoder, Vae
-from batchserver.pipelines.encoding_cache import EncodingCache
 from batchserver.pipelines.fields import read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.models.captions import Captioned
+from batchserver.pipelines.models.encoders import TextEncoder, Vae
+from batchserver.pipelines.models.encoding_cache import EncodingCache
 from batchserver.pipelines.selective import Selective
-from batchserver.records import IMAGE_FIELDS, Needs, Record
-from batchserver.sources.named_files import read_named_file
-from batchserver.text_files import text_lines, unix_newlines
+from batchserver.simd.noise import standard_normal
+from batchserver.storage.named_files import read_named_file
 
 SIDE_MULTIPLE = 64
 

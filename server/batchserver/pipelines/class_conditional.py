@@ -8,16 +8,16 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from batchproto.values import Pixels
-from batchserver.draws import BatchScope, Visit
-from batchserver.errors import BadRecord, ConfigError
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.core.text import text_lines
+from batchserver.formats.lists import class_names
 from batchserver.imaging import stack_images
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import array_entry, read_integer, read_pickled_dict
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.records import IMAGE_FIELDS, Needs, Record
-from batchserver.sources.list_files import class_names
-from batchserver.sources.named_files import read_named_file
-from batchserver.text_files import text_lines
+from batchserver.storage.named_files import read_named_file
 
 TEST_CLASSES = 1000
 TEST_NOISE_SEED_OFFSET = 1000

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.errors import BatchServerError
+from batchserver.core.errors import BatchServerError
 
 
 def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.errors import BadRecord
-from batchserver.pickles import load_pickle
-from batchserver.records import Record
-from batchserver.text_files import decode_text
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Record
+from batchserver.core.text import decode_text
+from batchserver.formats.pickles import load_pickle
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
-from batchserver.imaging.kernels import load_kernels
 from batchserver.pipelines.base import Pipeline
-from batchserver.records import IMAGE_FIELDS, Record
+from batchserver.simd.compiler import load_kernels
 
 
 def _settling(prepare: Callable[[Any, Record], Any]) -> Callable[[Any, Record], Any]:

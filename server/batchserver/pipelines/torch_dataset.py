@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from batchserver.draws import BatchScope, Draws, Visit
-from batchserver.errors import BadRecord, ConfigError, ReadError
+from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.errors import BadRecord, ConfigError, ReadError
+from batchserver.core.records import Record
+from batchserver.core.settings import import_object
 from batchserver.pipelines.base import Pipeline
-from batchserver.pipelines.torch_state import repeatable
-from batchserver.records import Record
-from batchserver.settings import import_object
+from batchserver.pipelines.models.torch_state import repeatable
 
 
 class TorchDataset(Pipeline):

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 
 from batchproto.rpc import join_host_port
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 
 
 def resolve_host(host: str) -> str:

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from batchproto.rpc import REGISTRATION_SUFFIX, join_host_port
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 
 from batchproto.tokens import read_token
-from batchserver.config import ServerSettings, TlsSettings
-from batchserver.errors import ConfigError
+from batchserver.config.schema import ServerSettings, TlsSettings
+from batchserver.core.errors import ConfigError
 from batchserver.serving.ports import is_loopback
 
 logger = logging.getLogger(__name__)

@@ -14,14 +14,14 @@ from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.errors import Unsendable
 from batchproto.framing import write_chunks
+from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, InvalidRequest, ReadError
+from batchserver.core.settings import suggest
 from batchserver.datasets import Dataset
-from batchserver.errors import BadRecord, BatchServerError, BuildFailed, InvalidRequest, ReadError
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
 from batchserver.serving.crashes import STRIKES, Mark
 from batchserver.serving.footprints import Footprints, bytes_in, bytes_read
-from batchserver.serving.ledger import Ledger
 from batchserver.serving.security import Security
-from batchserver.settings import suggest
+from batchserver.telemetry.counters import Ledger
 
 logger = logging.getLogger(__name__)
 Code = grpc.StatusCode

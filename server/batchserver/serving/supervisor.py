@@ -10,22 +10,22 @@ from contextlib import ExitStack
 from typing import Any
 
 from batchproto.rpc import join_host_port
-from batchserver.config import Config
+from batchserver.config.schema import Config
+from batchserver.core import resources
+from batchserver.core.errors import BatchServerError
+from batchserver.core.files import anonymous_file
 from batchserver.datasets import index_dataset
-from batchserver.datasets.cache import anonymous_file
 from batchserver.datasets.opening import open_index
-from batchserver.errors import BatchServerError
-from batchserver.logs import IndexProgress, announce, show_notices
-from batchserver.serving import resources
 from batchserver.serving.crashes import CrashLog
 from batchserver.serving.ports import reserve_port, resolve_host
 from batchserver.serving.registration import Registration
 from batchserver.serving.security import Security
-from batchserver.serving.totals import Totals
 from batchserver.serving.worker_process import WorkerProcess, cause_of_death
 from batchserver.status.sheet_desk import SheetDesk
-from batchserver.status.state import Phase, State
 from batchserver.status.web import serving_status
+from batchserver.telemetry.logs import IndexProgress, announce, show_notices
+from batchserver.telemetry.state import Phase, State
+from batchserver.telemetry.totals import Totals
 
 logger = logging.getLogger(__name__)
 

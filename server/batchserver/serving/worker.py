@@ -20,16 +20,16 @@ from grpc_reflection.v1alpha import reflection
 
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
-from batchserver.config import ServerSettings, parse_config
+from batchserver.config.schema import ServerSettings, parse_config
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.datasets import open_dataset
 from batchserver.datasets.opening import open_index
-from batchserver.errors import BatchServerError, ConfigError
-from batchserver.logs import configure_logging
 from batchserver.serving.admission import MAX_ADMITTED, MAX_WAITING
 from batchserver.serving.crashes import Mark
 from batchserver.serving.link import Link
 from batchserver.serving.security import Security
 from batchserver.serving.service import Service
+from batchserver.telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from batchserver.datasets.cache import anonymous_file
+from batchserver.core.files import anonymous_file
 from batchserver.serving.crashes import Mark
 from batchserver.serving.link import Link
 

@@ -2,15 +2,15 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from batchserver.errors import BadRecord
-from batchserver.records import Needs, Record
-from batchserver.settings import Settings
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Needs, Record, Report
+from batchserver.core.settings import Settings
 from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
 
@@ -52,16 +52,12 @@ class Entry:
     locator: Any
 
 
-Report = Callable[[str, str], None]
-"""`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
-
-
 class Source(Settings):
     """Stored records. It knows storage and file formats, and nothing of tensors. `read` is thread-safe."""
 
     scans_in_processes: ClassVar[bool] = False
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
-    scans_on_trust: ClassVar[bool] = False
+    lists_unchecked_files: ClassVar[bool] = False
     """Whether a scan takes a list's word that the records' files exist."""
 
     version: str | None = None

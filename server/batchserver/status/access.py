@@ -5,7 +5,7 @@ import ipaddress
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from batchserver.config import ServerSettings
+from batchserver.config.schema import ServerSettings
 from batchserver.serving.security import Security
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from batchserver.serving.totals import WINDOW_SECONDS
-from batchserver.status.state import State
+from batchserver.telemetry.state import State
+from batchserver.telemetry.totals import WINDOW_SECONDS
 
 _SATURATED = 0.85
 _QUEUED_PER_WORKER = 2

@@ -6,8 +6,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batchserver.serving.ledger import STAGES
-from batchserver.status.state import State
+from batchserver.telemetry.counters import STAGES
+from batchserver.telemetry.state import State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BY_DATASET = {

@@ -8,11 +8,11 @@ from typing import Any
 from PIL import Image
 
 from batchproto import batch_pb2 as pb
-from batchserver.contact_sheet import cells_of
+from batchserver.core.errors import BatchServerError
 from batchserver.datasets import Dataset
-from batchserver.errors import BatchServerError
 from batchserver.serving.admission import Full, Ticket
 from batchserver.serving.service import Service
+from batchserver.status.sheets import cells_of
 
 logger = logging.getLogger(__name__)
 

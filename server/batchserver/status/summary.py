@@ -4,10 +4,10 @@ import socket
 import time
 from typing import Any
 
-from batchserver.serving.ledger import STAGES
-from batchserver.serving.totals import Key
 from batchserver.status.bottleneck import bottleneck
-from batchserver.status.state import State
+from batchserver.telemetry.counters import STAGES
+from batchserver.telemetry.state import State
+from batchserver.telemetry.totals import Key
 
 MAX_LISTED_CLIENTS = 512
 

@@ -20,14 +20,14 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from batchproto.rpc import join_host_port
-from batchserver.config import ServerSettings
-from batchserver.errors import ConfigError
+from batchserver.config.schema import ServerSettings
+from batchserver.core.errors import ConfigError
 from batchserver.serving.security import Security
 from batchserver.status import metrics
 from batchserver.status.access import Access
 from batchserver.status.sheet_desk import SheetDesk
-from batchserver.status.state import State
 from batchserver.status.summary import summary, summed
+from batchserver.telemetry.state import State
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.storage.base import Store
 from batchserver.storage.local import LocalStore
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from batchserver.errors import SourceChanged
+from batchserver.core.errors import SourceChanged
 
 logger = logging.getLogger(__name__)
 

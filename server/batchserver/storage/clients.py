@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from obstore import exceptions
 from obstore.store import HTTPStore, from_url
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 
 _WEB = ("http", "https")
 _BUCKETS = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl")

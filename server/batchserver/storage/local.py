@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
-from batchserver.errors import ReadError, SourceChanged
+from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from obstore import exceptions
 
-from batchserver.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 from batchserver.storage.clients import http_status, locate

@@ -13,7 +13,7 @@ import torch
 
 from batchclient import RemoteLoader
 from batchserver import BatchServerError, LocalLoader, Needs, Pipeline
-from batchserver.datasets.cache_file import CacheFile
+from batchserver.datasets.cache.file import CacheFile
 from support.images import write_image_folder
 from support.servers import running_server, wait_until
 from support.toys import config_of, numbers
@@ -93,7 +93,7 @@ def test_a_full_disk_changes_no_batch(tmp_path, caplog):
 
 WRITER = """
 import os, sys
-from batchserver.datasets.cache_file import CacheFile
+from batchserver.datasets.cache.file import CacheFile
 cache = CacheFile(os.open(sys.argv[1], os.O_RDWR), 1 << 28, 50_000)
 for key in range(int(sys.argv[2]), 50_000, 2):
     cache.put(key, key.to_bytes(4, "little") * 500)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from batchserver.errors import BadRecord
+from batchserver.core.errors import BadRecord
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import record

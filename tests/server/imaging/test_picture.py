@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision.transforms import functional as tv
 
-from batchserver.draws import Draws
-from batchserver.errors import BadRecord, BatchServerError
+from batchserver.core.draws import Draws
+from batchserver.core.errors import BadRecord, BatchServerError
 from batchserver.imaging import Picture, stack_images
 from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
 from support.images import jpeg_bytes, photo

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchserver.errors import ConfigError, ReadError
+from batchserver.core.errors import ConfigError, ReadError
+from batchserver.core.records import Needs
 from batchserver.index import Index, building
-from batchserver.records import Needs
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES, Asking, ByLine, WatchedLines, names, take_scans, write_lines
 from support.servers import environment

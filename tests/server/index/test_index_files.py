@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from batchserver.errors import ConfigError, SourceChanged
+from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.index import Index
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.tables.jsonl import JsonLines
 from support.indexing import LINES, all_entries, names, write_lines
 
 PINNED_LINES = [{"bucket": [2, 1]}, {"bucket": [1, 2]}, {"keep": False}, {"bucket": [2, 1], "é": 0}]

@@ -2,13 +2,13 @@ import shutil
 
 import pytest
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import Needs
 from batchserver.index import Index
-from batchserver.records import Needs
-from batchserver.sources.caption_folder import CaptionFolder
-from batchserver.sources.datalist import DataList
-from batchserver.sources.image_folder import ImageFolder
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.folders.caption_folder import CaptionFolder
+from batchserver.sources.folders.image_folder import ImageFolder
+from batchserver.sources.tables.datalist import DataList
+from batchserver.sources.tables.jsonl import JsonLines
 from support.images import write_image_folder
 from support.indexing import Asking, write_lines
 

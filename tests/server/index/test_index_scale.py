@@ -3,7 +3,7 @@ from batchserver.index import index as index_module
 from batchserver.index.files import IndexFiles
 from batchserver.index.scanning import Scan
 from batchserver.sources.base import Part
-from batchserver.sources.webdataset import WebDataset
+from batchserver.sources.webdataset.source import WebDataset
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES
 

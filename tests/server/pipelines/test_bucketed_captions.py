@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from batchserver.errors import ConfigError
-from batchserver.pipelines.encoders import TextEncoder, Vae
-from batchserver.pipelines.encoding_cache import EncodingCache
+from batchserver.core.errors import ConfigError
+from batchserver.pipelines.models.encoders import TextEncoder, Vae
+from batchserver.pipelines.models.encoding_cache import EncodingCache
 from support import plain_pipelines as plain
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, layout, pipeline, record

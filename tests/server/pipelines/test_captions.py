@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from support import plain_pipelines as plain
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, pipeline, record

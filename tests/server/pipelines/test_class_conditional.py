@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchserver.errors import BadRecord, ConfigError
+from batchserver.core.errors import BadRecord, ConfigError
 from support import plain_pipelines as plain
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, layout, pipeline, record

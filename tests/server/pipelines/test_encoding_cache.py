@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from batchserver.pipelines.encoding_cache import EncodingCache
+from batchserver.pipelines.models.encoding_cache import EncodingCache
 
 
 def test_an_entry_written_by_hand_in_the_stored_format_is_used(tmp_path):

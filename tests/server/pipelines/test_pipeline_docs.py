@@ -9,9 +9,9 @@ import pytest
 
 import batchclient
 from batchserver import LocalLoader
-from batchserver.config_file import load_config
+from batchserver.config.files import load_config
+from batchserver.core.settings import import_object
 from batchserver.pipelines import PIPELINE_TYPES
-from batchserver.settings import import_object
 from support.pipeline_data import write_layouts
 from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchserver.errors import BadRecord, BatchServerError, ConfigError
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from support.pipeline_checks import batch_of, layout, pipeline, record, same
 
 KEYS = {"first_stage_key": "images_moments", "cond_stage_key": "captions_encoded"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchserver import LocalLoader
-from batchserver.config_file import load_config
+from batchserver.config.files import load_config
 from support.pipeline_checks import layout
 from support.pipeline_data import write_layouts
 
@@ -48,7 +48,7 @@ def environment(tmp_path_factory):
 
 
 def test_every_preset_is_listed_here():
-    presets = {file.name for file in (resources.files("batchserver") / "presets").iterdir()}
+    presets = {file.name for file in (resources.files("batchserver.config") / "presets").iterdir()}
     assert presets == {*LAYOUTS, "imagenet_pyramid.yaml"}
 
 
@@ -76,7 +76,7 @@ def test_presets_without_models_or_tensors_build_batches_without_torch():
     script = """
 import sys
 from batchproto import batch_pb2 as pb
-from batchserver.config_file import load_config
+from batchserver.config.files import load_config
 from batchserver.datasets import index_dataset, open_dataset
 from batchserver.datasets.opening import open_index
 

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from batchserver.errors import BadRecord, ConfigError
+from batchserver.core.errors import BadRecord, ConfigError
 from support.pipeline_checks import batch_of, layout, pipeline, record, same
 
 TOKENS = np.array([1.5, -2, 3], "<f2")

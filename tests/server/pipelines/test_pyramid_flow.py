@@ -7,13 +7,13 @@ import torch
 from torchvision.transforms import functional as tv
 
 from batchproto.values import Constant
-from batchserver.draws import BatchScope, Draws, Visit
-from batchserver.errors import BatchServerError, ConfigError
+from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.imaging import Picture
-from batchserver.noise import standard_normal
-from batchserver.pipelines import pyramid_flow
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.pyramid_schedule import Schedule
+from batchserver.pipelines.pyramid import flow as pyramid_flow
+from batchserver.pipelines.pyramid.schedule import Schedule
+from batchserver.simd.noise import standard_normal
 from support import plain_pyramid
 from support.images import jpeg_bytes
 from support.pipeline_checks import find_crop, pipeline, record, same

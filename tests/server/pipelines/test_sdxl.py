@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional as F
 
-from batchserver.errors import ConfigError
-from batchserver.pipelines.aspect_buckets import AspectBuckets
+from batchserver.core.errors import ConfigError
+from batchserver.pipelines.nemo.aspect_buckets import AspectBuckets
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import batch_of, layout, pipeline, record

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from support.pipeline_checks import batch_of, layout, pipeline, record
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from torchvision.transforms import functional as F
 
-from batchserver.errors import BadRecord, BatchServerError, ConfigError
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import batch_of, find_crop, layout, pipeline, record

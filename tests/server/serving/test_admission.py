@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from batchserver.serving import resources
+from batchserver.core import resources
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
 from support.servers import wait_until
 

@@ -36,7 +36,7 @@ def epoch(server, dataset="train", **options):
 
 
 def test_the_port_is_live_before_it_is_ready_and_clients_wait_for_it(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("batchclient.transport._REPORT_SECONDS", 0.2)
+    monkeypatch.setattr("batchclient.network.transport._REPORT_SECONDS", 0.2)
     registry = tmp_path / "servers"
     server = Server(
         config_of(numbers(8, open_gate=tmp_path / "gate")), tmp_path, arguments=["--register", registry]

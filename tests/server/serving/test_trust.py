@@ -1,8 +1,8 @@
 import pytest
 
 from batchclient import LoaderError, RemoteLoader, Tls
-from batchserver.config import ServerSettings
-from batchserver.errors import ConfigError
+from batchserver.config.schema import ServerSettings
+from batchserver.core.errors import ConfigError
 from batchserver.serving.security import Security
 from support.certificates import Authority
 from support.servers import run_command, running_server, write_config

@@ -1,8 +1,8 @@
 import pytest
 
-from batchserver.errors import ConfigError, SourceChanged
-from batchserver.records import Needs
-from batchserver.sources.caption_folder import CaptionFolder
+from batchserver.core.errors import ConfigError, SourceChanged
+from batchserver.core.records import Needs
+from batchserver.sources.folders.caption_folder import CaptionFolder
 from support.images import jpeg_bytes
 from support.indexing import all_entries, read_all
 

@@ -1,8 +1,8 @@
 import pytest
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.tables.jsonl import JsonLines
 
 DOCUMENT = {
     "score": 5.5,

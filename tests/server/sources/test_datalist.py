@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from batchserver.errors import BadRecord, ConfigError, SourceChanged
+from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
+from batchserver.core.records import Needs
+from batchserver.formats.lists import class_names, listed_files
 from batchserver.index import Index
-from batchserver.records import Needs
-from batchserver.sources.datalist import DataList
-from batchserver.sources.list_files import class_names, listed_files
+from batchserver.sources.tables.datalist import DataList
 from support.images import jpeg_bytes
 from support.indexing import BySize, read_all
 

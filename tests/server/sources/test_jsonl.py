@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 
-from batchserver.errors import ConfigError, SourceChanged
-from batchserver.records import Needs
-from batchserver.sources import jsonl
-from batchserver.sources.jsonl import JsonLines
+from batchserver.core.errors import ConfigError, SourceChanged
+from batchserver.core.records import Needs
+from batchserver.sources.tables import jsonl
+from batchserver.sources.tables.jsonl import JsonLines
 from support.indexing import all_entries, read_all, write_lines
 
 LINES = ['{"name": "café \u2028 \x85 😀"}', "", '{"n": [1, 2]}']

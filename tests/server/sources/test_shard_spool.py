@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchserver.errors import ConfigError, ReadError
-from batchserver.records import Needs
-from batchserver.sources.shard_spool import Spool
+from batchserver.core.errors import ConfigError, ReadError
+from batchserver.core.records import Needs
+from batchserver.sources.webdataset.spool import Spool
 from support.indexing import read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
 
@@ -76,7 +76,7 @@ def test_racing_writers_stay_within_the_bound(tmp_path):
 def test_a_killed_writer_needs_no_cleaning(tmp_path, wanted):
     script = f"""
 import os, pathlib
-from batchserver.sources.shard_spool import Spool
+from batchserver.sources.webdataset.spool import Spool
 def pieces():
     yield bytes(1000)
     os.kill(os.getpid(), 9)

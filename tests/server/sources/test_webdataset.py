@@ -13,11 +13,11 @@ import webdataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchserver.errors import BadRecord, ConfigError, SourceChanged
+from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
+from batchserver.core.records import Needs
+from batchserver.formats.tar.members import members
 from batchserver.index import Index
-from batchserver.records import Needs
 from batchserver.sources.base import Entry
-from batchserver.sources.tar_members import members
 from support.images import encoded, jpeg_bytes, photo
 from support.indexing import Asking, BySize, all_entries, read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_members, write_shard

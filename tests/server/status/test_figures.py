@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchserver.serving.ledger import STAGES
-from batchserver.serving.totals import WINDOW_SECONDS, Totals
 from batchserver.status.sheet_desk import PAUSE_SECONDS, SheetDesk
-from batchserver.status.state import State
 from batchserver.status.summary import summary
+from batchserver.telemetry.counters import STAGES
+from batchserver.telemetry.state import State
+from batchserver.telemetry.totals import WINDOW_SECONDS, Totals
 
 
 @pytest.fixture

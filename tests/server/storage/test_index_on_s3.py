@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from batchserver.errors import ConfigError, SourceChanged
+from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.index import Index
-from batchserver.sources.datalist import DataList
-from batchserver.sources.jsonl import JsonLines
+from batchserver.sources.tables.datalist import DataList
+from batchserver.sources.tables.jsonl import JsonLines
 from support.indexing import LINES, names, read_all, write_lines
 from support.s3 import s3_options
 

@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-from batchserver.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.storage import open_store
 from batchserver.storage.base import Span
 from support.s3 import ACCESS_KEY, REGION, SECRET_KEY, Proxy, s3_options

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from batchserver.errors import ConfigError
+from batchserver.core.errors import ConfigError
 from support.indexing import read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
 

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from batchserver.errors import ReadError, SourceChanged
+from batchserver.core.errors import ReadError, SourceChanged
+from batchserver.core.records import Needs
 from batchserver.index import Index
-from batchserver.records import Needs
 from support.indexing import Asking, all_entries
 from support.s3 import s3_options
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from batchserver.errors import ReadError, SourceChanged
+from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.storage import open_store
 from batchserver.storage.base import Span
 

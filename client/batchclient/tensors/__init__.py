@@ -1,0 +1,1 @@
+"""From received bytes to the tensors that the trainer gets."""

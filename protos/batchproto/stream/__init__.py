@@ -1,0 +1,1 @@
+"""The arithmetic of a run: from steps to addresses, and the saved cursor. No torch and no I/O."""

@@ -1,0 +1,63 @@
+"""Arguments that several commands share."""
+
+import argparse
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from batchserver.config.files import load_config
+from batchserver.config.schema import Config, DatasetConfig
+from batchserver.datasets import Dataset, index_dataset, open_dataset
+from batchserver.datasets.opening import open_index
+from batchserver.telemetry.logs import IndexProgress, configure_logging
+
+
+def add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument("--config", required=required, metavar="FILE", help="a YAML file, or a preset's name")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="dotted.key=value", help="replaces a key of the config"
+    )
+
+
+def config_of(arguments: argparse.Namespace, **server: Any) -> Config:
+    config = load_config(arguments.config, arguments.overrides, **server)
+    arguments.log_format = config.server.log_format
+    configure_logging(config.server.log_format)
+    return config
+
+
+def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
+    return [config.dataset(name)] if name else list(config.datasets.values())
+
+
+def opened(config: Config, dataset: DatasetConfig) -> Dataset:
+    with IndexProgress(config.server.log_format) as progress:
+        snapshots = index_dataset(dataset, open_index(config.server), progress)
+    return open_dataset(dataset, snapshots)
+
+
+def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not lowest <= int(text) <= at_most:
+            bound = f"at least {lowest}" if int(text) < lowest else f"at most {at_most:,}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def output_path(text: str) -> Path:
+    path = Path(os.path.expanduser(text))
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path
+
+
+def positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number with no unit, such as 0.2, not {text!r}")

@@ -1,0 +1,68 @@
+"""`batchserver preview`."""
+
+import argparse
+from pathlib import Path
+
+from batchproto import batch_pb2 as pb
+from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
+from batchproto.stream.checkpoint import address_of, described_stream
+from batchproto.stream.schedule import Layout, Place, Tail
+from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
+from batchserver.core.errors import ConfigError
+from batchserver.datasets import Dataset
+from batchserver.status.sheets import cells_of, write_sheet
+from batchserver.telemetry.logs import printable, show_notices
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--dataset", help="default: train, or else the config's first")
+    parser.add_argument("--epoch", type=at_least(0), default=0, help="default 0")
+    parser.add_argument("--step", type=at_least(0), default=0, help="within the epoch; default 0")
+    parser.add_argument("--rank", type=at_least(0), default=0, help="default 0")
+    parser.add_argument("--world-size", type=at_least(1, MAX_WORLD_SIZE), default=1, help="default 1")
+    parser.add_argument("--batch-size", type=at_least(1, MAX_BATCH_SIZE), default=16, help="default 16")
+    parser.add_argument("--seed", type=int, default=0, help="default 0")
+    parser.add_argument("--output", type=png_path, required=True, metavar="FILE.png")
+
+
+def png_path(text: str) -> Path:
+    path = output_path(text)
+    if path.suffix.lower() != ".png":
+        raise argparse.ArgumentTypeError(f"the sheet is a PNG, so end its name in .png, unlike {text!r}")
+    return path
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config, rank, ranks = config_of(arguments), arguments.rank, arguments.world_size
+    if rank >= ranks:
+        raise ConfigError(f"--rank {rank} needs a --world-size above {rank}")
+    name = arguments.dataset or ("train" if "train" in config.datasets else next(iter(config.datasets)))
+    dataset = opened(config, config.dataset(name))
+    show_notices(config)
+    description = dataset.describe(pb.DescribeRequest(batch_size=arguments.batch_size, world_size=ranks))
+    size = description.order.batch_size
+    # Fewer samples than one step would be no batch for a trainer, but are still worth a look.
+    drops = description.drop_last and description.length >= ranks * size
+    tail: Tail = "pad" if description.pad else "drop" if drops else "keep"
+    layout = Layout(description.length, ranks, size, tail, ranks * size)
+    start = layout.start_of(Place(), arguments.epoch)
+    steps = layout.batches_left(start, rank)
+    if arguments.step >= steps:
+        raise ConfigError(
+            f"an epoch of {name} has {steps:,} steps for rank {rank} of {ranks} at batch size {size}; "
+            "--step counts from 0 in each --epoch"
+        )
+    stream = described_stream(description, arguments.seed % (1 << 64))
+    place = layout.after(start, arguments.step)
+    where = f"epoch {arguments.epoch}, step {arguments.step}, rank {rank} of {ranks}"
+    save_sheet(dataset, address_of(stream, layout, place, rank, description.order), where, arguments.output)
+
+
+def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:
+    built = dataset.build(dataset.fetch(address))
+    cells, size = cells_of(built, dataset.config.pipeline), len(built.header.names)
+    count = f"the first {len(cells)} of {size:,} samples" if len(cells) < size else f"batch of {size}"
+    title = f"{dataset.name}, seed {address.seed}, {where}, {count}"
+    write_sheet(cells, title, path)
+    print(printable(f"wrote {path}: {title}"))

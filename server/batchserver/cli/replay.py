@@ -1,0 +1,175 @@
+"""`batchserver replay`."""
+
+import argparse
+import dataclasses
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchclient.tensors.assembly import Assembler
+from batchproto import batch_pb2 as pb
+from batchproto.errors import UnusableCursor
+from batchproto.rpc import bytes_text
+from batchproto.stream.checkpoint import Checkpoint, Segment, address_of, described_stream, place_at
+from batchserver.cli.check import outline
+from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
+from batchserver.cli.preview import png_path, save_sheet
+from batchserver.core.errors import ConfigError
+from batchserver.core.text import decode_text
+from batchserver.local import LocalTransport
+from batchserver.telemetry.logs import printable
+
+_MAX_JSON_BYTES = 256 << 20
+_MAX_DEPTH = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--cursor",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="JSON or a torch.save file that holds a cursor",
+    )
+    parser.add_argument(
+        "--step", type=at_least(0), required=True, help="from 0, as in loader.last_batch.step"
+    )
+    parser.add_argument("--rank", type=at_least(0), default=0, help="among the ranks of that step; default 0")
+    parser.add_argument("--dataset", help="whose cursor to take, if the file has several")
+    parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    parser.add_argument(
+        "--output", type=output_path, metavar="FILE.pt", help="save the batch with torch.save"
+    )
+    parser.add_argument("--sheet", type=png_path, metavar="FILE.png", help="draw it as a contact sheet")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config, saved = config_of(arguments), read_cursor(arguments.cursor, arguments.dataset)
+    if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.cursor):
+        raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
+    step, rank = arguments.step, arguments.rank
+    segment = _segment_of(saved, step)
+    layout, place = segment.layout, place_at(segment, step)
+    if rank >= layout.world_size or not layout.run(place, rank)[1]:
+        raise ConfigError(f"rank {rank} had no batch at step {step}, which {layout.world_size} ranks took")
+    request = pb.DescribeRequest(
+        shuffle=not segment.stream.order.startswith("sequential/"),
+        batch_size=layout.batch_size,
+        world_size=layout.world_size,
+    )
+    assembler = Assembler(None, getattr(torch, arguments.float_dtype))
+    dataset = opened(config, config.dataset(saved.dataset))
+    transport = LocalTransport(dataset, request, assembler)
+    description = transport.describe()
+    _require_same_data(segment, description, step)
+    address = address_of(segment.stream, layout, place, rank, description.order)
+    arrival, _ = transport.take(address, iter(()))
+    header = arrival.header
+    print(f"step {step}, rank {rank} of {layout.world_size}: epoch {place.epoch}, offset {address.offset}")
+    lines = [
+        *outline(arrival.batch),
+        *(f"sample {i}: {bytes_text(name)}" for i, name in enumerate(header.names)),
+    ]
+    lines += [
+        f"{bytes_text(s.replacement)} replaces {bytes_text(s.name)}: {s.reason}" for s in header.substitutions
+    ]
+    print("\n".join(f"  {printable(line)}" for line in lines))
+    if arguments.output:
+        try:
+            with arguments.output.open("wb") as file:
+                torch.save(_portable(arrival.batch), file)
+        except OSError as error:
+            raise ConfigError(f"cannot write {arguments.output}: {error.strerror}") from None
+    if arguments.sheet:
+        save_sheet(dataset, address, f"step {step}, rank {rank} of {layout.world_size}", arguments.sheet)
+
+
+def read_cursor(path: Path, dataset: str | None) -> Checkpoint:
+    try:
+        cursors = {Checkpoint.from_dict(state) for state in _cursors_in(_load(path), 0)}
+    except UnusableCursor as error:
+        raise ConfigError(f"{path}: {error}") from None
+    matching = [cursor for cursor in cursors if dataset in (None, cursor.dataset)]
+    if len(matching) == 1:
+        return matching[0]
+    if not cursors:
+        raise ConfigError(f"{path} holds no cursor; save loader.state_dict() in it")
+    names = ", ".join(sorted(cursor.dataset for cursor in cursors))
+    raise ConfigError(f"{path} holds cursors of {names}; choose one with --dataset, or save it alone as JSON")
+
+
+def _load(path: Path) -> Any:
+    fix = "save loader.state_dict() with json.dump or torch.save"
+    try:
+        with path.open("rb") as file:
+            magic = file.read(2)
+            if magic.startswith(pickle.PROTO):  # also torch.save's older format
+                raise pickle.UnpicklingError
+            if magic == b"PK":
+                # Many trainers keep their arguments in the checkpoint. Older torch has no such list.
+                getattr(torch.serialization, "add_safe_globals", list)([argparse.Namespace])
+                return torch.load(path, map_location="meta", weights_only=True)
+            file.seek(0)
+            return json.loads(decode_text(file.read(_MAX_JSON_BYTES)))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; --cursor takes one file") from None
+    except pickle.UnpicklingError:
+        raise ConfigError(
+            f"loading {path} could run code; load it yourself, and save the cursor as JSON"
+        ) from None
+    except RuntimeError:
+        raise ConfigError(f"cannot read {path}: it is cut short, or is no checkpoint; {fix}") from None
+    except ValueError as error:
+        raise ConfigError(f"cannot read {path}: {str(error).splitlines()[0]:.200}; {fix}") from None
+
+
+def _cursors_in(value: Any, depth: int) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping) and {"format", "position", "fingerprint"} <= value.keys():
+        yield value
+    elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _cursors_in(item, depth + 1)
+
+
+def _segment_of(saved: Checkpoint, step: int) -> Segment:
+    """A step after the cursor's is the one that the run takes if nothing changes."""
+    earlier = [segment for segment in saved.history if segment.start.step <= step]
+    if not earlier:
+        known = (
+            f"from {saved.history[0].start.step}"
+            if saved.history
+            else "of no run: it was saved before the first"
+        )
+        raise ConfigError(f"the cursor knows the steps {known}; give another step or another cursor")
+    return earlier[-1]
+
+
+def _require_same_data(segment: Segment, description: pb.Description, step: int) -> None:
+    then, now = segment.stream, described_stream(description, segment.stream.seed)
+    needed = {(share.name, share.fingerprint) for share in then.mixture if share.weight}
+    if then.mixture:
+        fits = needed <= {(share.name, share.fingerprint) for share in now.mixture}
+    else:
+        fits = (then.fingerprint, then.length) == (now.fingerprint, now.length)
+    if not fits or then.order != now.order:
+        data = then.fingerprint or ", ".join(f"{name} {fingerprint}" for name, fingerprint in sorted(needed))
+        raise ConfigError(
+            f"step {step} came from other data or another order (snapshot {data}, order {then.order}); "
+            "give the config of that time, or pin that snapshot"
+        )
+
+
+def _portable(value: Any) -> Any:
+    """Plain containers, which `torch.load` reads with no class to import."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_portable, value))
+    return value

@@ -1,0 +1,26 @@
+"""`batchserver --config FILE`."""
+
+import argparse
+
+from batchserver.cli.options import add_config, config_of
+from batchserver.serving.supervisor import Supervisor
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--host", help="default 127.0.0.1; others need a token, client certificates or --insecure"
+    )
+    parser.add_argument("--port", help="default 50051; 0 picks a free one")
+    parser.add_argument("--workers", help="default auto: one for each usable core")
+    parser.add_argument(
+        "--insecure", action="store_const", const=True, help="let anyone who can connect read"
+    )
+    parser.add_argument(
+        "--register", metavar="FOLDER", help="list this server where clients watch dir:FOLDER"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    keys = {key: getattr(arguments, key) for key in ("host", "port", "workers", "insecure", "register")}
+    Supervisor(config_of(arguments, **keys)).run()

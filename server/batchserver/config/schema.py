@@ -1,0 +1,231 @@
+"""The keys of a config, checked."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.files import cache_home
+from batchserver.core.settings import Settings, Size, import_object, suggest
+from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.pipelines.base import Pipeline
+from batchserver.sources import SOURCE_TYPES
+from batchserver.sources.base import Source
+
+T = TypeVar("T", Source, Pipeline)
+MAX_MIXTURE_SOURCES = 256
+_WEIGHT_SCALE = 10**9
+_NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+
+Auto = BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class TlsSettings(Settings):
+    cert: str
+    key: str
+    client_ca: str | None = None
+
+
+class ServerSettings(Settings):
+    host: str = "127.0.0.1"
+    port: Port = 50051
+    workers: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, Auto] = None
+    memory: Annotated[Size | None, Auto] = None
+    index_dir: str = Field(default_factory=lambda: str(cache_home() / "index"), min_length=1)
+    index_storage_options: dict[str, Any] = Field(default={}, repr=False)
+    token: SecretStr | None = None
+    token_file: str | None = None
+    tls: TlsSettings | None = None
+    insecure: bool = False
+    status_port: Port | None = None
+    log_format: Literal["text", "json"] = "text"
+    register_dir: str | None = Field(default=None, alias="register")
+    advertise: str | None = None
+    drain_seconds: float = Field(default=20, ge=0)
+    stuck_seconds: float = Field(default=120, ge=1)
+
+
+class OrderSettings(Settings):
+    type: Literal["shuffle", "block"] = "shuffle"
+    run: int = Field(default=8, ge=1, le=65536)
+    same_bucket_per_step: bool = False
+
+    @model_validator(mode="after")
+    def _run_needs_blocks(self) -> "OrderSettings":
+        if "run" in self.model_fields_set and self.type != "block":
+            raise ValueError("run belongs to the block order; add type: block")
+        return self
+
+
+class CacheSettings(Settings):
+    size: Size
+    dir: str | None = None
+
+
+class DatasetSettings(Settings):
+    source: dict[str, Any] | None = Field(default=None, repr=False)
+    pipeline: dict[str, Any] = Field(repr=False)
+    order: OrderSettings = OrderSettings()
+    evaluation: bool = False
+    shuffle: bool | None = None
+    drop_last: bool | None = None
+    pad: bool | None = None
+    samples_per_epoch: int | None = Field(default=None, ge=1, le=1 << 60)
+    on_error: Literal["substitute", "raise"] = "substitute"
+    deny: frozenset[str] = frozenset()
+    cache: CacheSettings | None = None
+
+    @field_validator("order", mode="before")
+    @classmethod
+    def _order_by_name(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+    @field_validator("source", "pipeline", mode="before")
+    @classmethod
+    def _needs_a_type(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError("must be a mapping; write {type: NAME}, with that type's keys beside it")
+        return value
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _needs_a_size(cls, value: Any) -> Any:
+        if isinstance(value, str | int):
+            raise ValueError("must be a mapping; write {size: 8GB}, or null for no cache")
+        return value
+
+    @field_validator("deny", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+
+class _MixtureEntry(Settings):
+    weight: float = Field(ge=0, le=10**9)
+    source: dict[str, Any]
+
+
+class _Mixture(Settings):
+    sources: dict[str, _MixtureEntry] = Field(min_length=1, max_length=MAX_MIXTURE_SOURCES)
+
+
+class _Document(Settings):
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    datasets: dict[str, DatasetSettings] = Field(min_length=1)
+
+    @field_validator("server", mode="before")
+    @classmethod
+    def _every_key_commented_out(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+@dataclass(frozen=True)
+class WeightedSource:
+    name: str
+    """Empty outside a mixture."""
+    source: Source
+    weight: int = 0
+
+
+@dataclass(frozen=True)
+class DatasetConfig:
+    name: str
+    settings: DatasetSettings
+    pipeline_type: str
+    pipeline: Pipeline
+    sources: tuple[WeightedSource, ...]
+
+    def defaults(self) -> dict[str, bool]:
+        """What a loader takes for `shuffle`, `drop_last` and `pad` unless it is told otherwise."""
+        settings, training = self.settings, not self.pipeline.evaluation
+        shuffle, drop_last, pad = settings.shuffle, settings.drop_last, settings.pad
+        if pad is None:
+            pad = training and bool(settings.samples_per_epoch) and not drop_last
+        return {
+            "shuffle": training if shuffle is None else shuffle,
+            "drop_last": training and not pad if drop_last is None else drop_last,
+            "pad": pad,
+        }
+
+
+@dataclass(frozen=True)
+class Config:
+    server: ServerSettings
+    datasets: dict[str, DatasetConfig]
+    document: Mapping[str, Any]
+    """What this was parsed from, for worker processes. It may hold secrets."""
+
+    def __repr__(self) -> str:
+        return f"Config(datasets={list(self.datasets)})"
+
+    def dataset(self, name: str) -> DatasetConfig:
+        if name not in self.datasets:
+            raise ConfigError(f"there is no dataset {name!r}; {suggest(name, self.datasets)}")
+        return self.datasets[name]
+
+
+def parse_config(document: Mapping[str, Any]) -> Config:
+    parsed = _Document.parse(document, "")
+    datasets = {name: _dataset(name, settings) for name, settings in parsed.datasets.items()}
+    return Config(parsed.server, datasets, document)
+
+
+def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
+    where = f"datasets.{name}"
+    _check_name(name, "datasets")
+    keys = {**settings.pipeline, "evaluation": True} if settings.evaluation else settings.pipeline
+    pipeline = _typed(keys, PIPELINE_TYPES, Pipeline, f"{where}.pipeline")
+    sources = _sources(settings.source, f"{where}.source")
+    if settings.drop_last and settings.pad:
+        raise ConfigError(f"{where}: drop_last and pad exclude each other; keep one")
+    if settings.deny and (pipeline.evaluation or settings.on_error == "raise"):
+        raise ConfigError(f"{where}.deny: this dataset never substitutes; use source.exclude instead")
+    if pipeline.evaluation and (settings.shuffle or settings.drop_last):
+        raise ConfigError(f"{where}: an evaluation dataset is unshuffled and keeps its tail; remove one key")
+    if pipeline.evaluation and sources and sources[0].name:
+        raise ConfigError(f"{where}: a mixture has no end to evaluate to; make each source a dataset")
+    return DatasetConfig(name, settings, keys["type"], pipeline, sources)
+
+
+def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, ...]:
+    if keys is None or keys == {"type": "none"}:
+        return ()
+    if keys.get("type") != "mixture":
+        return (WeightedSource("", _typed(keys, SOURCE_TYPES, Source, where)),)
+    mixture = _Mixture.parse({key: value for key, value in keys.items() if key != "type"}, where)
+    sources = []
+    for name, entry in sorted(mixture.sources.items()):
+        _check_name(name, f"{where}.sources")
+        if entry.source.get("type") == "mixture":
+            raise ConfigError(f"{where}.sources.{name}: mixtures do not nest; list its sources here")
+        source = _typed(entry.source, SOURCE_TYPES, Source, f"{where}.sources.{name}.source")
+        weight = max(round(entry.weight * _WEIGHT_SCALE), entry.weight > 0)
+        sources.append(WeightedSource(name, source, int(weight)))
+    if not any(source.weight for source in sources):
+        raise ConfigError(f"{where}.sources: every weight is 0; give one a positive weight")
+    return tuple(sources)
+
+
+def _typed(keys: Mapping[str, Any], types: Mapping[str, str], base: type[T], where: str) -> T:
+    known = [*types, "mixture"] if base is Source else list(types)
+    if "type" not in keys:
+        raise ConfigError(f"{where}.type: is required; {suggest('', known)}")
+    name = str(keys["type"])
+    if name not in types and (":" not in name or base is Source):
+        raise ConfigError(f"{where}.type: unknown type {name!r}; {suggest(name, known)}")
+    try:
+        kind = import_object(types.get(name, name))
+    except ConfigError as error:
+        raise ConfigError(f"{where}.type: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise ConfigError(f"{where}.type: {name} must be a subclass of batchserver.{base.__name__}")
+    return kind.parse({key: value for key, value in keys.items() if key != "type"}, where)
+
+
+def _check_name(name: str, where: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"{where}: rename {name!r}; a name is up to 100 letters, digits, '_' and '-'")

@@ -1,6 +1,0 @@
-"""A batch as a person can look at it: a cell for each sample, with its pictures, caption and small values."""
-
-from batchserver.contact_sheet.cells import MAX_CELLS, Cell, cells_of
-from batchserver.contact_sheet.drawing import write_sheet
-
-__all__ = ["MAX_CELLS", "Cell", "cells_of", "write_sheet"]

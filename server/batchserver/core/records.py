@@ -1,0 +1,60 @@
+"""What passes from a source to a pipeline."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchserver.core.errors import BadRecord
+
+# Sources of loose files call their file "image"; a tar member's field is its extension.
+IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
+
+Report = Callable[[str, str], None]
+"""`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a pipeline asks of its source."""
+
+    fields: tuple[str | tuple[str, ...], ...] = ()
+    """Records that lack one of these are left out of the index. A tuple means the first that is there."""
+    optional: tuple[str, ...] = ()
+    """Read when a record has them."""
+    image_size: bool = False
+    """`accept` and `bucket` want the stored image's `width` and `height`."""
+    json: bool = False
+    """`accept` and `bucket` want the parsed `json` field."""
+
+    def missing(self, present: Collection[str]) -> str | None:
+        """The first needed field that is not in `present`, as a phrase for messages."""
+        for need in self.fields:
+            choices = (need,) if isinstance(need, str) else need
+            if not any(name in present for name in choices):
+                return " or ".join(choices)
+        return None
+
+    def wanted(self, present: Collection[str]) -> list[str]:
+        """The fields of `present` that are worth reading."""
+        names: list[str] = []
+        for need in (*self.fields, *self.optional):
+            choices = (need,) if isinstance(need, str) else need
+            names += [name for name in choices if name in present][:1]
+        return list(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
+class Record:
+    """One stored sample: named byte fields, and what its source knows about it."""
+
+    name: str
+    """Relative to the source, so the same on every machine: `n01/cat.jpg`, `00003.tar/000031234`."""
+    fields: dict[str, bytes] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """JSON-safe. Always has `key`: the tar key, the path as listed, or the line or item number as text."""
+
+    def first(self, *names: str) -> bytes:
+        for name in names:
+            if name in self.fields:
+                return self.fields[name]
+        raise BadRecord(f"it has no {' or '.join(names)} field")

@@ -1,0 +1,153 @@
+"""The base of everything that a config can set, and one-line reports of what is wrong with it."""
+
+import difflib
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from batchserver.core.errors import ConfigError
+
+S = TypeVar("S", bound="Settings")
+# In place of pydantic's words, which name Python types and give no fix.
+_WANTED = {
+    **dict.fromkeys(("dict_type", "model_type"), "must be a mapping, such as {key: value}"),
+    **dict.fromkeys(("list_type", "tuple_type", "frozen_set_type"), "must be a list, such as [a, b]"),
+    **dict.fromkeys(("byte_size", "byte_size_unit"), "must be a size, such as 500MB or 8GiB"),
+    "int_parsing": "must be a whole number in plain digits",
+    "float_parsing": "must be a number, such as 0.5",
+}
+
+
+def _with_whole_unit(size: Any) -> Any:
+    """Kubernetes writes 8Gi for 8GiB."""
+    return f"{size}B" if isinstance(size, str) and size.endswith("i") else size
+
+
+def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
+    if size < 4096:
+        raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 8GB")
+    return size
+
+
+Size = Annotated[ByteSize, BeforeValidator(_with_whole_unit), AfterValidator(_not_a_forgotten_unit)]
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(choices)}"
+
+
+class Settings(BaseModel):
+    """Annotated class attributes are config keys. Validators raise ValueError, with the fix."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            known = {field.alias or name: field for name, field in cls.model_fields.items()}
+            for key, value in values.items():
+                if key not in known:
+                    raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
+                if isinstance(value, bool | float):
+                    _refuse_lossy_value(key, value, _plain_types(known[key].annotation))
+        return values
+
+    @classmethod
+    def parse(cls: type[S], values: Any, where: str) -> S:
+        """Validate `values`, which stand at the dotted key `where` of the config."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(str(part) for part in (where, *problem["loc"]) if part != "")
+            wanted = _WANTED.get(problem["type"], problem["msg"])
+            if problem["type"] == "missing":
+                message = "is required; add it"
+            elif problem["type"] == "value_error":
+                message = problem["msg"].removeprefix("Value error, ")
+            elif isinstance(problem["input"], Mapping | list) or key.endswith("token") or "options" in key:
+                message = wanted  # the value may hold a secret
+            else:
+                message = f"{wanted}, not {problem['input']!r:.60}"
+            raise ConfigError(f"{key or 'config'}: {message}") from None
+
+
+def _plain_types(annotation: Any) -> set[Any]:
+    """The alternatives of an annotation, less None and constraints."""
+    if get_origin(annotation) is Annotated:
+        return _plain_types(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return set().union(*map(_plain_types, get_args(annotation))) - {NoneType}
+    return {annotation}
+
+
+def _refuse_lossy_value(key: str, value: bool | float, types: set[Any]) -> None:
+    """Pydantic would take `true` for 1, and `version: 1.10` for the text "1.1"."""
+    if types == {str}:
+        raise ValueError(f"{key} is text, but YAML reads this one as {value}; put quotes round it")
+    if isinstance(value, bool) and types <= {int, float, ByteSize}:
+        raise ValueError(f"{key} is not a switch; give a number in place of {str(value).lower()}")
+
+
+def import_object(reference: str) -> Any:
+    """Import `package.module:name`, from the environment or the working directory."""
+    module_name, _, path = reference.partition(":")
+    if not module_name or not path:
+        raise ConfigError(f"{reference!r} names no Python object; write it as package.module:name")
+    if module_name.startswith(".") or module_name.endswith(".py") or os.sep in module_name:
+        raise ConfigError(
+            f"{reference!r} names a file; write package.module:name, without .py, "
+            "and start the server in its folder or add that to PYTHONPATH"
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ConfigError(
+            f"cannot import {reference!r}: {error}; install it on the server or add its folder to PYTHONPATH"
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot import {reference!r}: {_import_failure(error)}") from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise ConfigError(f"cannot import {reference!r}: there is no {name!r}; {suggest(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def _import_failure(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{error.msg} at {error.filename}:{error.lineno}; correct that line"
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next((frame for frame in reversed(frames) if frame.name == "<module>"), frames[-1])
+    where = f"{place.filename}:{place.lineno}"
+    if isinstance(error, SystemExit):
+        return f'it exits at {where}; move its script under `if __name__ == "__main__":`'
+    reason = str(error).partition("\n")[0]
+    return f"it raised {type(error).__name__}: {reason:.300} at {where}; correct that line"

@@ -1,0 +1,134 @@
+"""What `Pipeline.prepare` gave for each record, kept in memory or on disk."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from batchproto import batch_pb2 as pb
+from batchproto.decoding import decode, elements, pixels_of, plain_tensor
+from batchproto.encoding import encode
+from batchproto.errors import Unsendable
+from batchproto.values import Constant
+from batchserver.config.schema import CacheSettings
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import ConfigError
+from batchserver.core.files import anonymous_file
+from batchserver.datasets.addressing import Pick
+from batchserver.datasets.cache.file import CacheFile
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    metadata: dict[str, Any]
+    value: Any
+
+
+class PreparedCache:
+    def __init__(self, name: str, settings: CacheSettings, recipe: Any, records: int, fd: int | None) -> None:
+        """`recipe` is all that decides the content. `fd` is memory shared with other workers."""
+        if settings.dir:
+            fd = _open_on_disk(settings.dir, name, digest_of([FORMAT, recipe, records, settings.size]))
+        self._file = CacheFile(anonymous_file() if fd is None else fd, settings.size, records)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def get(self, pick: Pick) -> Prepared | None:
+        blob = self._file.get(_key(pick))
+        return None if blob is None else _unpack(blob)
+
+    def keep(self, pick: Pick, prepared: Prepared) -> Prepared:
+        """Store it if there is room. Returns what to go on with: lazy pictures are rendered only once."""
+        if not self._file.has_room:
+            return prepared
+        value, pictures = _render_pictures(prepared.value)
+        try:
+            self._file.put(_key(pick), _pack(prepared, value, pictures))
+        except Unsendable as error:
+            logger.warning("the cache is off: %s", error)
+            self._file.has_room = False
+        return Prepared(prepared.name, prepared.metadata, _wrap_pictures(value, pictures))
+
+
+def _key(pick: Pick) -> int:
+    # Two sources of a mixture may have one fingerprint: a list of files has the same under any root.
+    return xxhash.xxh3_64_intdigest(f"{pick.shelf.name}{pick.shelf.fingerprint}/{pick.number}".encode()) or 1
+
+
+def _render_pictures(value: Any) -> tuple[Any, list[Any]]:
+    from batchserver.imaging import Picture
+
+    if type(value) is not dict:
+        return value, []
+    rendered = {key: item.pixels() for key, item in value.items() if isinstance(item, Picture)}
+    return {**value, **rendered}, list(rendered)
+
+
+def _wrap_pictures(value: Any, keys: list[Any]) -> Any:
+    from batchserver.imaging import Picture
+
+    return {**value, **{key: Picture.of(value[key]) for key in keys}} if keys else value
+
+
+def _pack(prepared: Prepared, value: Any, pictures: list[Any]) -> bytes:
+    header = pb.Header()
+    content = (prepared.name, prepared.metadata, value, pictures)
+    buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
+    header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
+    head = header.SerializeToString()
+    pieces: list[bytes | memoryview] = []
+    for piece in (memoryview(_LENGTH.pack(len(head)) + head), *(buffer.data for buffer in buffers)):
+        pieces += [piece, bytes(-len(piece) % _ALIGNMENT)]
+    return b"".join(pieces)
+
+
+def _unpack(blob: np.ndarray) -> Prepared:
+    end = _LENGTH.size + _LENGTH.unpack_from(blob.data)[0]
+    header = pb.Header.FromString(blob[_LENGTH.size : end].tobytes())
+    buffers = []
+    for size in header.buffer_sizes:
+        start = end + -end % _ALIGNMENT
+        end = start + size
+        buffers.append(blob[start:end])
+    name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
+    return Prepared(name, metadata, _wrap_pictures(value, pictures))
+
+
+def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
+    if spec.HasField("pixels"):
+        return pixels_of(spec, buffer)
+    return Constant(elements(spec, buffer)) if spec.constant else plain_tensor(spec, buffer)
+
+
+def _open_on_disk(folder: str, name: str, digest: str) -> int:
+    path = Path(os.path.expanduser(folder)) / f"{name}.{digest}.cache"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+    except OSError as error:
+        raise ConfigError(
+            f"datasets.{name}.cache.dir: cannot use {path}: {error.strerror}; choose a folder on a local disk"
+        ) from None
+    for other in path.parent.glob(f"{name}.{'[0-9a-f]' * len(digest)}.cache"):
+        # One made with other settings would break the bound on size. A server that uses it holds its lock.
+        with contextlib.suppress(OSError), other.open("rb") as file:
+            if other != path:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                other.unlink()
+    return fd

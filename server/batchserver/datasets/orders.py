@@ -1,0 +1,129 @@
+"""Which record stands at each position of an epoch.
+
+Every order is computed point by point, in memory that does not grow with the number of records. Orders are
+part of the cursor format: a change to any result needs a new `VERSION`, beside the old one.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Protocol
+
+from batchserver.core.draws import Draws, mix
+
+VERSION = 1
+_ROUNDS = 8
+# A Feistel network on fewer bits reaches too few permutations.
+_MIN_BITS = 6
+
+Key = tuple[int | str, ...]
+
+
+class Permutation:
+    """A keyed bijection on `0 .. count - 1` that keeps runs of `run` neighbours together."""
+
+    def __init__(self, count: int, run: int, key: Key) -> None:
+        draws = Draws(*key)
+        self._count, self._run, self._runs = count, run, count // run
+        self._round_keys = [draws.bits() for _ in range(_ROUNDS)]
+        # Moves the runs' edges, and the short run at the end, from epoch to epoch.
+        self._rotation = draws.below(count)
+        bits = max(_MIN_BITS, (self._runs - 1).bit_length())
+        self._low_bits, self._high_bits = bits // 2, bits - bits // 2
+
+    def __getitem__(self, position: int) -> int:
+        run, within = divmod(position, self._run)
+        if run < self._runs:
+            run = self._encrypt(run)
+            while run >= self._runs:
+                run = self._encrypt(run)
+        return (run * self._run + within + self._rotation) % self._count
+
+    def _encrypt(self, value: int) -> int:
+        low_bits, high_bits = self._low_bits, self._high_bits
+        for key in self._round_keys:
+            low = value & ((1 << low_bits) - 1)
+            high = (value >> low_bits) ^ (mix(low ^ key) >> (64 - high_bits))
+            value = low << high_bits | high
+            low_bits, high_bits = high_bits, low_bits
+        return value
+
+
+permutation = lru_cache(maxsize=1024)(Permutation)
+
+
+class Order(Protocol):
+    length: int
+
+    def record(self, key: Key, position: int) -> int | None:
+        """The record at `position` of the pass named by `key`. None is an empty place in a short batch."""
+
+
+class Sequential:
+    def __init__(self, count: int) -> None:
+        self.length = count
+
+    def record(self, key: Key, position: int) -> int:
+        return position
+
+
+class Shuffled:
+    def __init__(self, count: int, run: int) -> None:
+        self.length, self._run = count, run
+
+    def record(self, key: Key, position: int) -> int:
+        return permutation(self.length, self._run, key)[position]
+
+
+class Buckets:
+    """Record numbers are bucket-major: each bucket is one range."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = list(sizes)
+        self.starts = [0, *accumulate(sizes)]
+
+    def around(self, record: int) -> range:
+        bucket = bisect_right(self.starts, record) - 1
+        return range(self.starts[bucket], self.starts[bucket + 1])
+
+
+class SequentialBuckets:
+    """Every record once, bucket after bucket. A bucket's last batch may be short."""
+
+    def __init__(self, buckets: Buckets, unit: int) -> None:
+        self._buckets = buckets
+        self._first_positions = [0, *accumulate(-(-size // unit) * unit for size in buckets.sizes)]
+        self.length = self._first_positions[-1]
+
+    def record(self, key: Key, position: int) -> int | None:
+        bucket = bisect_right(self._first_positions, position) - 1
+        within = position - self._first_positions[bucket]
+        return self._buckets.starts[bucket] + within if within < self._buckets.sizes[bucket] else None
+
+
+class ShuffledBuckets:
+    """Full batches of one bucket each, in which every record has the same expected count.
+
+    A bucket gives as many whole batches as its share allows. Each batch left over picks a bucket by the
+    remainder of its share, and draws from it with replacement.
+    """
+
+    def __init__(self, buckets: Buckets, unit: int, run: int) -> None:
+        count = buckets.starts[-1]
+        self._buckets, self._unit, self._run, self._batches = buckets, unit, run, count // unit
+        self._first_batches = [0, *accumulate(size * self._batches // count for size in buckets.sizes)]
+        self._remainders = list(accumulate(size * self._batches % count for size in buckets.sizes))
+        self.length = self._batches * unit
+
+    def record(self, key: Key, position: int) -> int:
+        step, within = divmod(position, self._unit)
+        batch = permutation(self._batches, 1, (*key, "batches"))[step]
+        if batch < self._first_batches[-1]:
+            bucket = bisect_right(self._first_batches, batch) - 1
+            shuffled = permutation(self._buckets.sizes[bucket], self._run, (*key, "bucket", bucket))
+            index = shuffled[(batch - self._first_batches[bucket]) * self._unit + within]
+        else:
+            bucket = bisect_right(self._remainders, Draws(*key, "extra", batch).below(self._remainders[-1]))
+            index = Draws(*key, "extra", batch, within).below(self._buckets.sizes[bucket])
+        return self._buckets.starts[bucket] + index

@@ -1,0 +1,1 @@
+"""Tokenizers, text encoders and VAEs, for the pipelines that use them."""

@@ -1,0 +1,122 @@
+"""Where a Hugging Face model's files are, and a digest of them that is the same wherever they lie."""
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import xxhash
+from pydantic import Field, model_validator
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.settings import Settings
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def import_models_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"tokenizers, VAEs and text encoders need {module} ({error}); install the `models` extra"
+        ) from error
+
+
+def weight_patterns(stem: str) -> tuple[tuple[str, ...], ...]:
+    """One file or its shards, without variants such as `model.fp16.safetensors`."""
+    return (
+        (f"{stem}.safetensors", f"{stem}-*-of-?????.safetensors"),
+        (f"*{stem}.bin", f"*{stem}-*-of-?????.bin"),
+    )
+
+
+class ModelFolder(Settings):
+    """A config may give the path alone in place of the mapping."""
+
+    role: ClassVar[str]
+    settings_files: ClassVar[tuple[str, ...]]
+    content_files: ClassVar[tuple[tuple[str, ...], ...]]
+    """Groups of patterns in order of preference. One group must match."""
+
+    path: str = Field(min_length=1)
+    """A folder written by `save_pretrained`, or a name on the Hugging Face Hub."""
+    subfolder: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_path(cls, values: Any) -> Any:
+        return {"path": str(values)} if isinstance(values, str | Path) else values
+
+    @cached_property
+    def files(self) -> list[Path]:
+        for content in self.content_files:
+            patterns = (*self.settings_files, *content)
+            folder = self._root(patterns) / self.subfolder
+            if _matching(folder, content):
+                return _matching(folder, patterns)
+        raise ConfigError(
+            f"{self.role} {Path(self.path, self.subfolder)} has no {self.content_files[0][0]}; "
+            "set its path and subfolder to what save_pretrained wrote"
+        )
+
+    @property
+    def folder(self) -> str:
+        return str(self.files[0].parent)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        with self.loading():
+            for path in self.files:
+                digest.update(f"{path.name}:{path.stat().st_size}:".encode())
+                with path.open("rb") as file:
+                    while block := file.read(1 << 20):
+                        digest.update(block)
+        return digest.hexdigest()
+
+    def identity(self) -> dict[str, Any]:
+        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"path", "subfolder"})
+        return {**keys, "content": self.digest}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Report a failure in one line. The libraries raise many types for a damaged or foreign folder."""
+        try:
+            yield
+        except ConfigError:
+            raise
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise ConfigError(
+                f"cannot load the {self.role} {Path(self.path, self.subfolder)}: {reason:.300}"
+            ) from error
+
+    def _root(self, patterns: tuple[str, ...]) -> Path:
+        local = Path(os.path.expanduser(self.path))
+        if local.is_dir():
+            return local
+        if local.exists() or not _HUB_NAME.fullmatch(self.path):
+            raise ConfigError(f"{self.role} {self.path} is not a folder; name one that save_pretrained wrote")
+        hub = import_models_extra("huggingface_hub")
+        try:
+            return Path(
+                hub.snapshot_download(
+                    self.path,
+                    allow_patterns=[str(Path(self.subfolder, pattern)) for pattern in patterns],
+                    ignore_patterns=[str(Path(self.subfolder, "*/*"))],
+                )
+            )
+        except Exception as error:
+            raise ConfigError(
+                f"{self.role} {self.path} is not a folder, and the Hugging Face Hub did not give it "
+                f"({type(error).__name__}); correct the name, or download it and give the folder"
+            ) from error
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})

@@ -1,0 +1,40 @@
+"""Borrowing process-wide state and giving it back: an in-process loader shares it with the trainer."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from batchserver.core.draws import Draws
+
+_LOCK = threading.RLock()
+
+
+@contextmanager
+def repeatable(draws: Draws) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's CPU generators from `draws`, and keep torch to one thread.
+
+    Sums that are split over threads round differently, so their number must not depend on the machine.
+    """
+    import torch
+
+    # torch.manual_seed would also seed every GPU, slowly and for good.
+    generator = torch.default_generator
+    with _LOCK:
+        states = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
+        threads = torch.get_num_threads()
+        try:
+            if threads != 1:
+                torch.set_num_threads(1)
+            random.seed(draws.bits())
+            np.random.seed(draws.bits() >> 32)
+            generator.manual_seed(draws.bits())
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            generator.set_state(states[2])
+            if threads != 1:
+                torch.set_num_threads(threads)

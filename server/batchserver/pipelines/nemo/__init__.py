@@ -1,0 +1,1 @@
+"""The pipelines of NeMo's Stable Diffusion and SDXL."""

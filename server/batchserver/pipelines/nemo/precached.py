@@ -1,0 +1,57 @@
+"""Latents and text embeddings that NeMo's preprocessing has pickled into shards."""
+
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from batchserver.core.draws import Visit
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Needs, Record
+from batchserver.pipelines.fields import array_entry, read_pickled_dict
+from batchserver.pipelines.nemo.resolution_filter import ResolutionFiltered
+
+
+class Precached(ResolutionFiltered):
+    first_stage_key: str | None = Field(default=None, min_length=1)
+    """Without it, the batch is the whole pickled dict."""
+    cond_stage_key: str = Field(default="captions", min_length=1)
+    trust_pickles: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "Precached":
+        if self._clip and self.first_stage_key is None:
+            raise ValueError("a cond_stage_key that ends in clip_encoded needs a first_stage_key; add one")
+        if self.first_stage_key == self.cond_stage_key:
+            raise ValueError(
+                f"first_stage_key and cond_stage_key are both {self.cond_stage_key!r}; rename one"
+            )
+        return self
+
+    @property
+    def _clip(self) -> bool:
+        return self.cond_stage_key.endswith("clip_encoded")
+
+    @property
+    def _field(self) -> str:
+        return "pyd" if self._clip else "pickle"
+
+    def needs(self) -> Needs:
+        return Needs(fields=(self._field,), image_size=self.resolution_filter is not None)
+
+    def prepare(self, record: Record) -> dict[str, Any]:
+        entries = read_pickled_dict(record, self._field, self.trust_pickles)
+        if self.first_stage_key is None:
+            return entries
+        if self._clip:
+            image, text = array_entry(entries, "image_embed"), array_entry(entries, "captions_embed")
+            if image.ndim == 4 and len(image) == 1:
+                image = image[0]
+            if image.ndim != 3:
+                raise BadRecord(f"its image_embed is {list(image.shape)}, not [C, h, w] or [1, C, h, w]")
+        else:
+            image = array_entry(entries, "autoencoderkl_image")
+            text = array_entry(entries, "clip-vit-large-patch14_text")
+        return {self.first_stage_key: image, self.cond_stage_key: text}
+
+    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        return dict(prepared)

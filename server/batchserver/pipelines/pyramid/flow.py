@@ -1,0 +1,154 @@
+"""PixelFlow's batches: each image at one stage of a resolution pyramid, noised and cut into patches."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.errors import BatchServerError
+from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.imaging.decode import MAX_SIDE
+from batchserver.imaging.layout import require_image
+from batchserver.pipelines.fields import read_integer
+from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.pyramid.packing import pack
+from batchserver.pipelines.pyramid.rotary import RotaryTables
+from batchserver.pipelines.pyramid.schedule import Schedule
+from batchserver.simd.noise import standard_normal
+
+
+class PyramidFlow(ImagePipeline):
+    resolution: int = Field(default=256, gt=0, le=MAX_SIDE)
+    center_crop: bool = False
+    expand_ratio: float = Field(default=1.125, ge=1, le=MAX_SIDE)
+    flip: bool = True
+    num_stages: int = Field(default=4, ge=1, le=15)
+    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 tells no more apart
+    patch_size: PositiveInt = 4
+    attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
+    rotate_stages: bool = False
+    """Pass the stages that a batch has no equal room for from batch to batch."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "PyramidFlow":
+        unit = math.lcm(self.patch_size << (self.num_stages - 1), 1 << self.num_stages)
+        if self.resolution % unit:
+            raise ValueError(
+                f"with num_stages {self.num_stages} and patch_size {self.patch_size}, resolution must be a "
+                f"multiple of {unit}, such as {-(-self.resolution // unit) * unit}, not {self.resolution}"
+            )
+        if self.num_train_timesteps < self.num_stages:
+            raise ValueError(f"num_train_timesteps must be at least num_stages ({self.num_stages})")
+        if self._resized_side**2 > self.max_image_pixels:
+            raise ValueError(
+                f"images resized to {self._resized_side} a side are over max_image_pixels "
+                f"({self.max_image_pixels:,}); raise that, or lower resolution or expand_ratio"
+            )
+        return self
+
+    @property
+    def _resized_side(self) -> int:
+        return self.resolution if self.center_crop else round(self.resolution * self.expand_ratio)
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self.num_train_timesteps, self.num_stages)
+
+    @cached_property
+    def _rotary_tables(self) -> RotaryTables:
+        # A loader meets each rotation of the stages, or else its full batch and its last.
+        return RotaryTables(self.attention_head_dim, self.num_stages if self.rotate_stages else 2)
+
+    def needs(self) -> Needs:
+        return Needs(fields=(IMAGE_FIELDS, "cls"))
+
+    def advice(self, batch_size: int) -> str | None:
+        extra = batch_size % self.num_stages
+        if self.rotate_stages or not extra:
+            return None
+        if batch_size < self.num_stages:
+            effect = f"never trains the finest {self.num_stages - batch_size} of the {self.num_stages} stages"
+        else:
+            effect = f"favours the coarsest {extra} of the {self.num_stages} stages"
+        return (
+            f"a batch size of {batch_size} {effect}; use a multiple of {self.num_stages}, "
+            "or set rotate_stages: true in the pipeline"
+        )
+
+    def prepare(self, record: Record) -> dict[str, Any]:
+        picture = self.picture(record)
+        if self.center_crop:
+            picture = picture.adm_cropped(self.resolution)
+        else:
+            picture = picture.resized_shorter(self._resized_side, "lanczos")
+        return {"image": picture, "label": read_integer(record, "cls")}
+
+    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        picture = prepared["image"]
+        if not self.center_crop:
+            picture = picture.randomly_cropped(self.resolution, self.resolution, visit.draws("crop"))
+        if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
+            picture = picture.flipped()
+        return {
+            "image": picture.pixels(),
+            "label": prepared["label"],
+            "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
+            # The noise itself must wait for the batch, which decides its size.
+            "noise_seed": visit.draws("noise").bits(),
+        }
+
+    def arrange(self, scope: BatchScope) -> list[int]:
+        stages = scope.draws("stages").shuffled(self._slot_stages(scope))
+        return sorted(range(scope.size), key=lambda sample: -stages[sample])
+
+    def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
+        stages = sorted(self._slot_stages(scope), reverse=True)
+        sides = [self.resolution >> (self.num_stages - 1 - stage) for stage in stages]
+        grids = tuple(side // self.patch_size for side in sides)
+        lengths = [grid * grid for grid in grids]
+        for sample in samples:
+            self._check_sample(sample)
+        indices = [sample["timestep_index"] for sample in samples]
+        # One at a time, so that each is still in the CPU's cache when it is used.
+        noises = (
+            standard_normal(Draws(sample["noise_seed"]), 3 * side * side)
+            for sample, side in zip(samples, sides, strict=True)
+        )
+        images = [sample["image"] for sample in samples]
+        inputs, targets = pack(images, stages, indices, noises, self._schedule, self.patch_size)
+        return {
+            "pixel_values": inputs,
+            "input_ids": [int(sample["label"]) for sample in samples],
+            "pos_embed": self._rotary_tables.of(grids),
+            "cumsum_q_len": np.cumsum([0, *lengths], dtype=np.int32),
+            "batch_latent_size": np.array(grids, np.int32),
+            "seqlen_list_q": lengths,
+            "cumsum_kv_len": None,
+            "batch_kv_len": None,
+            "timesteps": np.array(list(map(self._schedule.label, stages, indices)), np.float32),
+            "target_values": targets,
+        }
+
+    def _slot_stages(self, scope: BatchScope) -> list[int]:
+        first = 0
+        if self.rotate_stages:
+            # Counting on from batch to batch balances the stages over each `cycle` positions. Each cycle
+            # starts at a drawn stage, or a rank whose stride is a whole cycle would keep its stages for ever.
+            cycle = math.lcm(scope.size, self.num_stages)
+            whole_cycle = BatchScope(scope.seed, scope.epoch, scope.offset - scope.offset % cycle, cycle)
+            first = scope.offset + whole_cycle.draws("first_stage").below(self.num_stages)
+        return [(first + slot) % self.num_stages for slot in range(scope.size)]
+
+    def _check_sample(self, sample: dict[str, Any]) -> None:
+        for key in ("image", "label", "timestep_index", "noise_seed"):
+            if not isinstance(sample, dict) or key not in sample:
+                raise BatchServerError(f"`map` must return the sample's dict with its {key!r} entry")
+        require_image(sample["image"])
+        if sample["image"].shape != (self.resolution, self.resolution, 3):
+            raise BatchServerError(
+                f"`map` must keep the image at {self.resolution} x {self.resolution}, "
+                f"not make it {list(sample['image'].shape)}"
+            )

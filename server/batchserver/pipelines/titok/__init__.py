@@ -1,0 +1,1 @@
+"""The pipelines of TiTok and 1d-tokenizer."""

@@ -1,0 +1,113 @@
+"""Images that a tokenizer has already encoded: JSON lines with classes, or shards with captions."""
+
+import json
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import Needs, Record
+from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.fields import read_decimal, read_npy, read_text
+from batchserver.pipelines.models.captions import Captioned
+
+RECAPTION_OPENINGS = tuple(
+    f"The image {verb}" for verb in ("depicts", "displays", "showcases", "features", "shows")
+)
+
+
+def tidy_recaption(text: str) -> str:
+    text = text.strip()
+    for opening in RECAPTION_OPENINGS:
+        if text.startswith(opening):
+            rest = text.removeprefix(opening).strip()
+            return rest[:1].upper() + rest[1:]
+    return text
+
+
+class _LineOrSampleNeeds(Needs):
+    """A JSON line is a record with `json` alone. In a shard, `json` does not stand in for another field."""
+
+    def missing(self, present: Collection[str]) -> str | None:
+        return None if set(present) == {"json"} else Needs(("token.npy", "txt")).missing(present)
+
+
+class Pretokenized(Captioned):
+    process_recap: bool = True
+    use_recap_prob: float = Field(default=0.95, ge=0, le=1)
+
+    def needs(self) -> Needs:
+        optional = ("aes_score", "recap_txt") if self.process_recap else ("aes_score",)
+        return _LineOrSampleNeeds(fields=(("token.npy", "json"), ("txt", "json")), optional=optional)
+
+    def prepare(self, record: Record) -> dict[str, Any]:
+        if set(record.fields) == {"json"}:
+            return self._prepare_line(record)
+        prepared = {
+            "key": record.metadata["key"],
+            "tokens": _shard_tokens(record),
+            "caption": read_text(record, "txt"),
+        }
+        if "aes_score" in record.fields:
+            prepared["aes_score"] = read_decimal(record, "aes_score")
+        if self.process_recap and "recap_txt" in record.fields:
+            prepared["recaption"] = tidy_recaption(read_text(record, "recap_txt"))
+        return prepared
+
+    def _prepare_line(self, record: Record) -> dict[str, Any]:
+        try:
+            self.refuse_caption_keys("JSON lines have none")
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        try:
+            line = json.loads(read_text(record, "json"))
+        except (ValueError, RecursionError) as error:
+            raise BadRecord(f"it is not JSON: {error}") from None
+        if not isinstance(line, dict) or "class_id" not in line or "tokens" not in line:
+            raise BadRecord("it is not a JSON object with class_id and tokens")
+        label, tokens = line["class_id"], line["tokens"]
+        if not isinstance(tokens, list) or not tokens or not _are_whole([label, *tokens]):
+            raise BadRecord("its class_id must be a whole number, and its tokens a list of them")
+        try:
+            return {"label": int(np.int64(label)), "tokens": np.array(tokens, np.int64)}
+        except OverflowError:
+            raise BadRecord("it has a number that does not fit in 64 bits") from None
+
+    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        sample = dict(prepared)
+        if "caption" in sample:
+            recaption = sample.pop("recaption", None)
+            if recaption is not None and visit.draws("recaption").chance(self.use_recap_prob):
+                sample["caption"] = recaption
+            sample |= self.caption_entries(sample["caption"], visit)
+        return sample
+
+    def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
+        tokens = default_collate([sample["tokens"] for sample in samples], "tokens")
+        if "key" not in samples[0]:
+            return np.array([sample["label"] for sample in samples], np.int64), tokens
+        batch = {"tokens": tokens, "__key__": [sample["key"] for sample in samples]}
+        if any("aes_score" in sample for sample in samples):
+            batch["aes_score"] = np.array([s.get("aes_score", math.nan) for s in samples], np.float32)
+        self.add_captions(batch, "text", samples)
+        return batch
+
+
+def _are_whole(numbers: list[Any]) -> bool:
+    """Tables with a gap in a column are saved with 12.0 for 12. Past 2**53, such a float may be rounded."""
+    return set(map(type, numbers)) == {int} or all(
+        type(n) is int or (type(n) is float and n.is_integer() and abs(n) < 2**53) for n in numbers
+    )
+
+
+def _shard_tokens(record: Record) -> np.ndarray:
+    data = record.first("token.npy")
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        return read_npy(record, "token.npy")
+    if not data or len(data) % 2:
+        raise BadRecord(f"its token.npy field has {len(data)} bytes: neither a .npy file nor float16 values")
+    return np.frombuffer(data, "<f2").astype(np.float16)

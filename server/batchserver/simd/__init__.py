@@ -1,0 +1,1 @@
+"""Compiled kernels: the compiler, explicit vector operations, and noise."""

@@ -1,0 +1,1 @@
+"""Sources that walk a folder of loose files."""

@@ -1,0 +1,95 @@
+"""What the sources that walk a folder of loose files share."""
+
+import os
+import stat
+import time
+from collections.abc import Sequence
+
+from batchserver.core.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.records import Report
+from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE
+from batchserver.storage import is_remote, open_store
+from batchserver.storage.base import Span
+from batchserver.storage.local import absolute_path
+
+_SECOND = 10**9
+
+
+def refuse_url(root: str) -> str:
+    if is_remote(root):
+        raise ValueError(
+            "must be a folder on a file system; in object storage use `datalist` or `webdataset`"
+        )
+    return root
+
+
+def require_folder(root: str) -> str:
+    path = absolute_path(root)
+    if not os.path.isdir(path):
+        raise ConfigError(f"there is no folder {path}; correct `root`, or mount it")
+    return path
+
+
+def list_folder(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except (FileNotFoundError, NotADirectoryError):
+        raise SourceChanged(f"{path} went missing while it was indexed; start again") from None
+    except OSError as error:
+        raise ReadError(f"cannot list {path}: {error.strerror}; check its permissions and mount") from error
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def settled_times(path: str) -> list[int]:
+    """A file's times, once any further edit is sure to change them. Empty if it is missing.
+
+    Times advance in ticks, of up to two seconds on some file systems, so this waits out the current one.
+    The change time is there for tools that restore the modification time.
+    """
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    times = [status.st_mtime_ns, status.st_ctime_ns]
+    tick = 2 * _SECOND if status.st_ctime_ns % _SECOND == 0 else _SECOND // 50
+    age = time.time_ns() - status.st_ctime_ns
+    if -tick < age < tick:
+        time.sleep((tick - max(age, 0)) / _SECOND)
+    return times
+
+
+def usable_size(entry: os.DirEntry[str], name: str, report: Report) -> int | None:
+    """The size of a file that can be a record. Any other is reported."""
+    try:
+        status = entry.stat()
+    except OSError as error:
+        if not entry.is_symlink():
+            raise ReadError(f"cannot read {entry.path}: {error.strerror}; check its permissions") from error
+        report("it is a broken link", name)
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        report("it is not a regular file", name)
+    elif status.st_size > MAX_RECORD_BYTES:
+        report(TOO_LARGE, name)
+    else:
+        return status.st_size
+    return None
+
+
+def read_files(root: str, spans: Sequence[Span]) -> Sequence[bytes]:
+    try:
+        return open_store(root).read(spans)
+    except SourceChanged as error:
+        raise SourceChanged(f"{error}; an image overwritten in place is noticed only with --force") from None
+
+
+def printable(name: str) -> str:
+    """A file name whose bytes need not be UTF-8, as text that can be logged and sent."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""Sources whose records are the rows of a file."""

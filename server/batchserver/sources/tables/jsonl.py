@@ -1,0 +1,162 @@
+"""Files with a JSON value on each line, read by byte offsets."""
+
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, BinaryIO, ClassVar
+
+from pydantic import Field, field_validator
+from pydantic_core import from_json
+
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import Needs, Record, Report
+from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.storage import StorageOptions, open_store
+from batchserver.storage.base import Span, Store
+from batchserver.storage.changes import changed_file
+from batchserver.storage.named_files import full_name, require_file
+
+MAX_LINE_CHARS = 64 << 20
+_FIELDS = ("json",)
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"PK\x03\x04")
+
+
+class JsonLines(Source):
+    """A part is a file. A locator is `[offset, length, CRC]`, and then the encoding if that is not UTF-8."""
+
+    scans_in_processes: ClassVar[bool] = True
+
+    path: tuple[str, ...] = Field(min_length=1)
+    storage_options: StorageOptions = Field(default_factory=dict)
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _one_path_stands_for_a_list(cls, value: Any) -> Any:
+        if value == "":
+            raise ValueError("is empty; name a file, or a list of files")
+        return (value,) if isinstance(value, str) else value
+
+    @cached_property
+    def _folder(self) -> str:
+        """The deepest folder that holds all the files."""
+        paths = self.location()
+        folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath breaks URLs)
+        if folder.endswith("/") or (not folder and not all(path.startswith("/") for path in paths)):
+            raise ConfigError("the files of `path` must lie in one bucket or file system")
+        return folder
+
+    @cached_property
+    def _store(self) -> Store:
+        return open_store(self._folder or "/", self.storage_options)
+
+    def location(self) -> Any:
+        return [full_name(path) for path in self.path]
+
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        parts: dict[str, Part] = {}
+        for path in self.location():
+            name = path[len(self._folder) + 1 :]
+            if name in parts:
+                raise ConfigError(f"`path` names {self._store.url(name)} twice; remove one")
+            if re.search(r"[*?{]", name) and not self._store.stat(name):
+                raise ConfigError(
+                    f"`path` takes no patterns, such as {name}; list the files: [a.jsonl, b.jsonl]"
+                )
+            info = require_file(self._store, name, "path")
+            parts[name] = Part(name, info.size, info.stamp)
+        return list(parts.values())
+
+    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        with self._store.open(part.name) as file:
+            head = file.read(SNIFFED_BYTES)
+            if head.startswith(_COMPRESSED):
+                raise ConfigError(
+                    f"{self._store.url(part.name)} is compressed; unpack it, since lines are read by offset"
+                )
+            encoding, start = detect_encoding(head)
+            unusual = [] if encoding == "utf-8" else [encoding]
+            is_first = True
+            for number, (offset, line) in enumerate(_lines(file, start, encoding), 1):
+                name = f"{part.name}:{number}"
+                if line is None:
+                    report(f"it is over {MAX_LINE_CHARS:,} characters", name)
+                    continue
+                try:
+                    text = _as_utf8(line, encoding)
+                    if not text:
+                        continue
+                    if is_first and _is_document(text, reaches_end=offset + len(line) == part.size):
+                        raise ConfigError(
+                            f"{self._store.url(part.name)} is one JSON document; write a record on each "
+                            "line, as `jq -c '.[]'` does"
+                        )
+                    is_first = False
+                    value = from_json(text)
+                except ValueError as error:
+                    report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")
+                    continue
+                if isinstance(value, (dict, list)):
+                    locator = [offset, len(line), zlib.crc32(line), *unusual]
+                    yield Found(name, _FIELDS, locator, {"key": str(number), "json": value})
+                else:
+                    report("it is not a JSON object or array", name)
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        return ((self._store, entry.part.name) for entry in entries)
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        spans = [Span(e.part.name, e.locator[0], e.locator[1], e.part.size) for e in entries]
+        wanted = needs.wanted(_FIELDS)
+        records: list[Record | BadRecord] = []
+        for entry, line in zip(entries, self._store.read(spans), strict=True):
+            _, _, crc, *unusual = entry.locator
+            number = entry.name.rpartition(":")[2]
+            if zlib.crc32(line) != crc:
+                what = f"was edited at line {number} after it was indexed"
+                raise changed_file(self._store.url(entry.part.name), what)
+            text = _as_utf8(line, unusual[0] if unusual else "utf-8")
+            metadata = {"key": number, "json": from_json(text)} if needs.json else {"key": number}
+            records.append(Record(entry.name, dict.fromkeys(wanted, text), metadata))
+        return records
+
+
+def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, bytes | None]]:
+    """The offset and stored bytes of each line; None for one that is too long."""
+    file.seek(offset)
+    # Latin-1 maps bytes to characters one to one, and UTF-8 never hides a line end inside a character.
+    codec = "latin-1" if encoding == "utf-8" else encoding
+    reader = io.TextIOWrapper(file, codec, errors="surrogatepass", newline="")
+    start = offset
+    try:
+        while piece := reader.readline(MAX_LINE_CHARS):
+            line = piece.encode(codec, "surrogatepass")
+            whole = start == offset
+            offset += len(line)
+            if len(piece) < MAX_LINE_CHARS or piece.endswith(("\n", "\r")):
+                yield start, line if whole else None
+                start = offset
+    except UnicodeDecodeError:  # a wide file, cut off inside a character
+        yield start, b"\xff"
+    else:
+        if start != offset:
+            yield start, None
+
+
+def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
+    """Whether it opens a document that goes on below, or is a whole file's array of records."""
+    if first_line in (b"[", b"{"):
+        return True
+    if not re.match(rb"\[\s*\{", first_line):
+        return False
+    return reaches_end or not first_line.endswith(b"]")
+
+
+def _as_utf8(line: bytes, encoding: str) -> bytes:
+    if encoding != "utf-8":
+        line = line.decode(encoding).encode()
+    # Files joined with `cat` keep the byte order mark of each, and lines cut from an array their commas.
+    return line.removeprefix(b"\xef\xbb\xbf").strip().removesuffix(b",")

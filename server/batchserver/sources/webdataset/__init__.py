@@ -1,0 +1,1 @@
+"""The source of tar shards in the WebDataset layout."""

@@ -1,0 +1,58 @@
+"""How the members of a tar file make the fields of a sample."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from batchserver.core.errors import BadRecord
+
+MAX_GUNZIPPED_BYTES = 256 << 20
+
+_META = re.compile(r"__[^/]*__($|/)")
+
+
+def is_meta(member_name: str) -> bool:
+    return member_name.startswith("__") and _META.match(member_name) is not None
+
+
+def key_and_field(member_name: str) -> tuple[str, str] | None:
+    """None for a file name with no dot or a leading one."""
+    base = member_name.rfind("/") + 1
+    dot = member_name.find(".", base)
+    return (member_name[:dot], member_name[dot + 1 :].lower()) if dot > base else None
+
+
+def offered_fields(stored: Iterable[str]) -> dict[str, str]:
+    """The stored field behind each name that a pipeline may ask for: `txt.gz` also stands for `txt`."""
+    offered = {field: field for field in stored}
+    for field in [field for field in offered if field.endswith(".gz")]:
+        offered.setdefault(field.removesuffix(".gz"), field)
+    return offered
+
+
+def field_content(field: str, data: bytes) -> bytes:
+    if not field.endswith(".gz") and field != "gz":
+        return data
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            pieces, size = [], 0
+            while size <= MAX_GUNZIPPED_BYTES and (piece := file.read(1 << 18)):
+                pieces.append(piece)
+                size += len(piece)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadRecord(f"its {field} field cannot be gunzipped: {error}") from None
+    if size > MAX_GUNZIPPED_BYTES:
+        raise BadRecord(f"its {field} field gunzips to more than {MAX_GUNZIPPED_BYTES >> 20} MiB")
+    return b"".join(pieces)
+
+
+def json_metadata(data: bytes) -> dict[str, Any]:
+    """`json` and its value, or nothing if `data` is not JSON."""
+    try:
+        return {"json": json.loads(data)}
+    except (ValueError, RecursionError):
+        return {}

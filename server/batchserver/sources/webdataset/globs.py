@@ -1,0 +1,45 @@
+"""Wildcards, with the same meaning on a file system and in object storage."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Sequence
+
+from batchserver.core.errors import ConfigError
+from batchserver.storage.base import FileInfo, Store
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def is_glob(store: Store, path: str) -> bool:
+    """A local file that is really called `a[1].tar` is none."""
+    return bool(_WILDCARD.search(path)) and not (store.local_path(path) and store.stat(path))
+
+
+def matching(store: Store, pattern: str) -> list[FileInfo]:
+    """The files that match, by name. There must be one."""
+    found = sorted(_find(store, pattern), key=lambda info: info.name)
+    if not found:
+        raise ConfigError(f"shards: {store.url(pattern)} matches no file; correct the pattern")
+    return found
+
+
+def _find(store: Store, pattern: str) -> list[FileInfo]:
+    parts = pattern.split("/")
+    fixed = next(count for count, part in enumerate(parts) if _WILDCARD.search(part))
+    deep = fixed < len(parts) - 1 or parts[-1] == "**"
+    if deep and (root := store.local_path("")):  # enters only the folders that can match
+        paths = set(glob.iglob(pattern, root_dir=root, recursive=True))
+        return [info for path in paths if (info := store.stat(path))]
+    return list(store.list("/".join(parts[:fixed]), deep, lambda path: _matches(path.split("/"), parts)))
+
+
+def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """As `glob` does it: `**` is any number of folders, and no wildcard matches a leading dot."""
+    if not path or not pattern:
+        return not path and not pattern
+    if path[0].startswith(".") and not pattern[0].startswith("."):
+        return pattern[0] == "**" and _matches(path, pattern[1:])
+    if pattern[0] == "**":
+        return _matches(path, pattern[1:] or ["*"]) or _matches(path[1:], pattern)
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])

@@ -1,0 +1,172 @@
+"""Tar shards in the WebDataset layout, read where they lie."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar
+
+import xxhash
+from pydantic import ByteSize, Field, field_validator
+
+from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.files import cache_home
+from batchserver.core.records import Needs, Record, Report
+from batchserver.core.settings import Size
+from batchserver.formats.tar.compression import unpacked
+from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.sources.webdataset import patterns as shard_patterns
+from batchserver.sources.webdataset.listing import list_shards
+from batchserver.sources.webdataset.reading import ON_DISK, OVER_NETWORK, RangeRead, WantedRecord, plan_reads
+from batchserver.sources.webdataset.scanning import ShardScan
+from batchserver.sources.webdataset.spool import Spool, too_large
+from batchserver.storage import StorageOptions, open_store
+from batchserver.storage.base import FileInfo, Span, Store
+from batchserver.storage.changes import StampWatch, changed_file, missing_file, resized_file
+
+_SPOOLED_PIECE = 1 << 20
+_CONCURRENT_STORES = 32
+
+
+class WebDataset(Source):
+    scans_in_processes: ClassVar[bool] = True
+
+    shards: tuple[str, ...]
+    """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""
+    local_root_path: str | None = None
+    """What the paths in a wdinfo file are relative to; by default its own folder."""
+    storage_options: StorageOptions = Field(default_factory=dict)
+    spool_dir: str | None = None
+    """Where compressed shards are unpacked."""
+    spool_size: Size = ByteSize(20 << 30)
+
+    @field_validator("shards", mode="before")
+    @classmethod
+    def _one_or_many(cls, shards: Any) -> Any:
+        listed = shards if isinstance(shards, list | tuple) else [shards]
+        return [os.fspath(shard) if isinstance(shard, os.PathLike) else shard for shard in listed]
+
+    def _patterns(self) -> list[shard_patterns.Pattern]:
+        return shard_patterns.patterns(self.shards, self.local_root_path, self.storage_options)
+
+    @cached_property
+    def _roots(self) -> shard_patterns.Roots:
+        return shard_patterns.Roots(pattern.folder for pattern in self._patterns())
+
+    @cached_property
+    def _stores(self) -> dict[str, Store]:
+        return {}
+
+    @cached_property
+    def _stamps(self) -> StampWatch:
+        return StampWatch()
+
+    @cached_property
+    def _spool(self) -> Spool:
+        folder = Path(os.path.expanduser(self.spool_dir)) if self.spool_dir else cache_home() / "spool"
+        return Spool(folder, self.spool_size)
+
+    def _store_at(self, folder: str) -> Store:
+        if folder not in self._stores:
+            self._stores[folder] = open_store(folder, self.storage_options)
+        return self._stores[folder]
+
+    def _locate(self, part: Part) -> tuple[Store, str]:
+        folder, path = self._roots.locate(part.name)
+        return self._store_at(folder), path
+
+    def location(self) -> Any:
+        root = self.local_root_path and shard_patterns.absolute(self.local_root_path)
+        return {"shards": shard_patterns.locations(self.shards), "local_root_path": root}
+
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        return list_shards(self._patterns(), self._roots, self._store_at)
+
+    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        store, path = self._locate(part)
+        _unchanged(store, path, part)
+        try:
+            with store.open(path) as file:
+                content = unpacked(file)
+                yield from ShardScan(part.name, content or file, content is not None, needs, report).samples()
+        except OSError as error:
+            raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
+        if content is not None and content.damaged:
+            report("compressed shard is cut short or fails its checksum", part.name)
+        if content is not None and content.tell() > self.spool_size:
+            raise too_large(store.url(path), self.spool_size)
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        wanted = [WantedRecord(entry, needs) for entry in entries]
+        by_shard: dict[tuple[Part, int], list[WantedRecord]] = defaultdict(list)
+        for entry, record in zip(entries, wanted, strict=True):
+            by_shard[entry.part, entry.locator[0]].append(record)
+
+        by_store: dict[Store, list[tuple[Span, RangeRead]]] = defaultdict(list)
+        for (part, compressed), records in by_shard.items():
+            store, path = self._locate(part)
+            if compressed:
+                self._read_spooled(store, path, part, plan_reads(records, ON_DISK))
+                continue
+            for read in plan_reads(records, ON_DISK if store.local_path("") else OVER_NETWORK):
+                span = Span(path, read.start, read.end - read.start, part.size, part.stamp)
+                by_store[store].append((span, read))
+        if sum(store.local_path("") is None for store in by_store) > 1:
+            with ThreadPoolExecutor(min(len(by_store), _CONCURRENT_STORES)) as threads:
+                list(threads.map(_read_ranges, by_store, by_store.values()))
+        else:
+            for store, reads in by_store.items():
+                _read_ranges(store, reads)
+        return [record.record() for record in wanted]
+
+    def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
+        url = store.url(path)
+        try:
+            # A copy of the very file that was indexed needs no request to storage.
+            with self._spool.find(_spool_key(url, part)) or self._unpack(store, path, part) as file:
+                for read in reads:
+                    read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), url)
+        except OSError as error:
+            raise ReadError(
+                f"cannot unpack {url}: {error}; check the room and rights in spool_dir"
+            ) from error
+
+    def _unpack(self, store: Store, path: str, part: Part) -> BinaryIO:
+        url = store.url(path)
+        # The file as it is now names the copy: one made from a wrong file is never used for the right one.
+        info = _unchanged(store, path, part)
+        self._stamps.check(url, info.stamp, part.stamp)
+
+        def pieces() -> Iterator[bytes]:
+            with store.open(path) as file:
+                content = unpacked(file)
+                if content is None:
+                    raise changed_file(url, "is no longer compressed")
+                while piece := content.read(_SPOOLED_PIECE):
+                    yield piece
+            if store.stat(path) != info:
+                raise ReadError(
+                    f"{url} was written to while it was being unpacked; wait until it is complete"
+                )
+
+        return self._spool.open(_spool_key(url, info), url, pieces)
+
+
+def _read_ranges(store: Store, reads: Sequence[tuple[Span, RangeRead]]) -> None:
+    for (span, read), data in zip(reads, store.read([span for span, _ in reads]), strict=True):
+        read.deliver(data, store.url(span.name))
+
+
+def _spool_key(url: str, file: Part | FileInfo) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii((url, file.size, file.stamp)).encode())
+
+
+def _unchanged(store: Store, path: str, part: Part) -> FileInfo:
+    info = store.stat(path)
+    if info is None:
+        raise missing_file(store.url(path))
+    if info.size != part.size:
+        raise resized_file(store.url(path), info.size, part.size)
+    return info

@@ -1,0 +1,149 @@
+"""A bounded folder of unpacked shards, shared by the threads and processes of a machine.
+
+`KEY.partial` is being written, and its writer holds a lock on it; one that nobody has locked was left by a
+killed process. A rename makes it `KEY.spooled`. A writer claims room, under the folder's lock, by growing its
+file before it writes. Readers keep the file open, so removing it does not disturb them.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from batchserver.core.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(partial|spooled)")
+_LARGEST_CLAIM = 64 << 20
+
+
+class _Crowded(Exception):
+    """Other writers hold the room; `writer` is the file of one."""
+
+    def __init__(self, writer: Path) -> None:
+        self.writer = writer
+
+
+def too_large(url: str, size: int) -> ConfigError:
+    return ConfigError(f"{url} unpacks to more than spool_size ({size} bytes); raise it, or unpack the shard")
+
+
+class Spool:
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder, self._size = folder, size
+        self._warned = False
+
+    def find(self, key: str) -> BinaryIO | None:
+        try:
+            found = (self._folder / f"{key}.spooled").open("rb", buffering=0)
+        except FileNotFoundError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(found.fileno())  # the least recently used file is removed first
+        return found
+
+    def open(self, key: str, url: str, content: Callable[[], Iterator[bytes]]) -> BinaryIO:
+        """The file kept under `key` (32 hex digits), written from `content()` if it is not there."""
+        spooled, partial = self._folder / f"{key}.spooled", self._folder / f"{key}.partial"
+        while True:
+            if found := self.find(key):
+                return found
+            self._folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("ab") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    if not _still_named(lock, partial):
+                        continue
+                    try:
+                        if not spooled.exists():
+                            return self._fill(partial, spooled, url, content())
+                    finally:
+                        if _still_named(lock, partial):
+                            partial.unlink()
+            except _Crowded as crowded:
+                with contextlib.suppress(FileNotFoundError), crowded.writer.open("rb") as other:
+                    fcntl.flock(other, fcntl.LOCK_SH)
+
+    def _fill(self, partial: Path, spooled: Path, url: str, pieces: Iterator[bytes]) -> BinaryIO:
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(partial.open("w+b"))
+            written = claimed = 0
+            for piece in pieces:
+                written += len(piece)
+                if written > self._size:
+                    raise too_large(url, self._size)
+                if written > claimed:
+                    claimed = min(self._size, written + min(written // 8, _LARGEST_CLAIM))
+                    self._claim(partial, claimed)
+                file.write(piece)
+            file.truncate()
+            os.fsync(file.fileno())
+            with self._locked():
+                partial.rename(spooled)
+            on_failure.pop_all()
+            return file
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._folder / "lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _claim(self, own: Path, size: int) -> None:
+        with self._locked():
+            kept: list[tuple[float, int, Path]] = []
+            writers: dict[Path, int] = {}
+            for path in self._folder.iterdir():
+                if path == own or not _OWN_FILE.fullmatch(path.name):
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.stat()
+                    if path.suffix == ".spooled":
+                        kept.append((status.st_mtime, status.st_size, path))
+                    elif not _remove_if_abandoned(path):
+                        writers[path] = status.st_size
+            room = self._size - size - sum(writers.values())
+            if room < 0:
+                # Giving way while the folder is locked means that the last writer left always finishes.
+                own.unlink()
+                raise _Crowded(max(writers, key=writers.__getitem__))
+            excess = sum(kept_size for _, kept_size, _ in kept) - room
+            for _, kept_size, path in sorted(kept):
+                if excess <= 0:
+                    break
+                path.unlink(missing_ok=True)
+                excess -= kept_size
+                self._warn_once()
+            os.truncate(own, size)
+
+    def _warn_once(self) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s is full, so compressed shards may be unpacked again and again; "
+                "raise spool_size, or store the shards as plain .tar",
+                self._folder,
+            )
+
+
+def _still_named(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _remove_if_abandoned(partial: Path) -> bool:
+    with partial.open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if _still_named(file, partial):
+            partial.unlink()
+        return True

@@ -1,0 +1,37 @@
+"""Single files that a config names by path or URL."""
+
+import os
+from collections.abc import Mapping
+
+from batchserver.core.errors import ConfigError
+from batchserver.storage import is_remote, open_store
+from batchserver.storage.base import FileInfo, Span, Store
+from batchserver.storage.local import absolute_path
+
+MAX_LIST_BYTES = 4 << 30
+
+
+def full_name(location: str) -> str:
+    """The same text from any working directory."""
+    return location.rstrip("/") if is_remote(location) else absolute_path(location)
+
+
+def open_folder_of(location: str, options: Mapping[str, str] | None) -> tuple[Store, str]:
+    """The store that holds a file, and the file's name in it."""
+    folder, name = os.path.split(full_name(location))
+    return open_store(folder, options), name
+
+
+def require_file(store: Store, name: str, key: str) -> FileInfo:
+    info = store.stat(name)
+    if info is None:
+        raise ConfigError(f"there is no file {store.url(name)}; correct `{key}`")
+    return info
+
+
+def read_named_file(location: str, key: str, options: Mapping[str, str] | None) -> bytes:
+    """The bytes of the list that the config's `key` names."""
+    store, name = open_folder_of(location, options)
+    if require_file(store, name, key).size > MAX_LIST_BYTES:
+        raise ConfigError(f"{store.url(name)} is over {MAX_LIST_BYTES >> 30} GiB, the limit of `{key}`")
+    return store.read([Span(name)])[0]

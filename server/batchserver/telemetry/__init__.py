@@ -1,0 +1,1 @@
+"""What a server counts and logs. `serving` writes it and `status` shows it."""

@@ -1,0 +1,84 @@
+"""What the commands write to their standard error, as text or as lines of JSON."""
+
+import json
+import logging
+import re
+import sys
+import time
+from datetime import datetime, timezone
+from typing import Any
+
+from tqdm import tqdm
+
+from batchserver.config.schema import Config
+
+logger = logging.getLogger("batchserver")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PROGRESS_LINE_SECONDS = 5
+
+
+def printable(text: str) -> str:
+    """A record's name must not drive the terminal, or pass for a line of its own."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text).replace("\n", "\n  ")
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname} "
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{printable(super().format(record))}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        entry = {"time": when, "level": record.levelname.lower(), "pid": record.process}
+        return json.dumps({**entry, "logger": record.name, "message": super().format(record)})
+
+
+def configure_logging(log_format: str = "text") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(log_format == "json")
+    logger.setLevel(logging.INFO)
+
+
+def announce(message: str) -> None:
+    """A line on standard output, where scripts wait for it, in the log's format."""
+    record = logger.makeRecord(logger.name, logging.INFO, "", 0, message, (), None)
+    print(logging.getLogger().handlers[0].format(record), flush=True)
+
+
+def show_notices(config: Config) -> None:
+    notices = [entry.source.notice() for dataset in config.datasets.values() for entry in dataset.sources]
+    for notice in dict.fromkeys(filter(None, notices)):
+        rule = "!" * 80 if config.server.log_format == "text" else None
+        logger.warning("%s", f"\n{rule}\n{notice}\n{rule}" if rule else notice)
+
+
+class IndexProgress:
+    """A bar on a terminal, and elsewhere a log line now and then."""
+
+    def __init__(self, log_format: str) -> None:
+        self._draws_bar = log_format == "text" and sys.stderr.isatty()
+        self._bar: Any = None
+        self._logged_at = 0.0
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if self._draws_bar:
+            self._bar = self._bar or tqdm(desc=f"indexing {label}", total=total, initial=done, unit=" parts")
+            self._bar.update(done - self._bar.n)
+            if done == total:
+                self.__exit__()
+        elif done == total or time.monotonic() > self._logged_at + _PROGRESS_LINE_SECONDS:
+            self._logged_at = time.monotonic()
+            logger.info("indexing %s: %s of %s parts", label, f"{done:,}", f"{total:,}")
+
+    def __enter__(self) -> "IndexProgress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -1,0 +1,29 @@
+import pytest
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.text import decode_text, text_lines
+
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("text", ["", "a", "a café, 猫 and 一 cat\r\n", "a smiling 😀 cat on a mat\n"])
+def test_unicode_encodings_are_read_with_or_without_a_mark(encoding, mark, text):
+    assert decode_text((mark + text).encode(encoding)) == text
+
+
+def test_a_code_page_is_not_guessed():
+    with pytest.raises(ValueError, match=r"line 2 .*0xe9.*save the file as UTF-8"):
+        decode_text("one\ncafé au lait".encode("cp1252"))
+
+
+def test_doubtful_utf16_is_refused():
+    with pytest.raises(ValueError, match="UTF-16 without a byte order mark"):
+        decode_text("кошка и собака".encode("utf-16-le"))
+
+
+def test_lines_keep_their_numbers_whatever_ends_them():
+    assert text_lines("a\r\n\rb\u2028c\n\ufeffd".encode(), "f") == ["a", "", "b\u2028c", "d"]
+    with pytest.raises(ConfigError, match=r"^list\.txt: line 1"):
+        text_lines(b"\xe9!", "list.txt")

@@ -1,0 +1,80 @@
+"""Compiled code: the same bytes from any CPU, and its cache on disk."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchserver
+from support.images import jpeg_bytes
+
+BATCH = """
+import hashlib, sys
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.pipelines.pyramid.flow import PyramidFlow
+from batchserver.core.records import Record
+
+digest, record = hashlib.sha256(), Record("a", {"image": sys.stdin.buffer.read(), "cls": b"0"})
+for fidelity in ("exact", "fast"):
+    made = PyramidFlow(resolution=64, fidelity=fidelity)
+    samples = [made.sample(made.prepare(record), Visit(0, 0, position)) for position in range(8)]
+    batch = made.collate(samples, BatchScope(0, 0, 0, 8))
+    digest.update(batch["pixel_values"].tobytes() + batch["target_values"].tobytes())
+print(digest.hexdigest())
+"""
+ONE_KERNEL = """
+from batchserver.simd.compiler import kernel, reads
+
+@kernel((reads("uint8", 1),))
+def total(values):
+    return values[0] + values[1]
+
+import numpy
+assert total(numpy.uint8([1, 2])) == 3
+"""
+
+
+def run(*arguments, **environment):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        input=jpeg_bytes(200, 150),
+        env={**inherited, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    return (done.stdout + done.stderr).decode()
+
+
+def test_a_cpu_without_simd_extensions_gives_the_same_bytes():
+    assert run("-c", BATCH, NUMBA_CPU_NAME="generic") == run("-c", BATCH)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder by XDG_CACHE_HOME")
+def test_the_cache_of_a_read_only_installation(tmp_path):
+    package = tmp_path / "batchserver"
+    shutil.copytree(Path(batchserver.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    script, home = package / "one_kernel.py", tmp_path / "cache"
+    script.write_text(ONE_KERNEL)
+    (package / "__pycache__").touch()  # a file in the folder's place stops root too
+
+    def start(cache=home):
+        return run(
+            "-m", "batchserver.one_kernel", PYTHONPATH=tmp_path, XDG_CACHE_HOME=cache, NUMBA_DEBUG_CACHE=1
+        )
+
+    assert f"data saved to '{home}" in start()
+    assert "data loaded" in start()
+
+    (stored,) = home.rglob("*.nbc")
+    stored.write_bytes(stored.read_bytes()[:100])
+    assert "data saved" in start()
+
+    with (package / "imaging/vectors.py").open("a") as upgraded:
+        upgraded.write("# another release\n")
+    assert "data loaded" not in start()
+
+    assert "set NUMBA_CACHE_DIR to a writable folder" in start(cache=script)
