@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from batchproto.errors import UnusableCursor
+from batchclient import CursorMismatch
 from batchserver import LocalLoader
 from support.toys import config_of, indices, lines_source, numbers, visits
 
@@ -135,7 +135,7 @@ def test_other_records_are_named_and_the_override_goes_on_from_the_next_epoch(tm
     next(iter(old))
     grown = numbers(source=lines_source(tmp_path / "a.jsonl", range(16)))
     loader = loader_of(grown)
-    with pytest.raises(UnusableCursor, match=r"other records \(length 12 .* 16 .*next_epoch"):
+    with pytest.raises(CursorMismatch, match=r"other records \(length 12 .* 16 .*next_epoch"):
         loader.load_state_dict(old.state_dict())
     assert loader.state_dict() == loader_of(grown).state_dict()
     loader.load_state_dict(old.state_dict(), on_mismatch="next_epoch")
@@ -152,7 +152,7 @@ def test_other_records_are_named_and_the_override_goes_on_from_the_next_epoch(tm
     ],
 )
 def test_another_order_is_a_mismatch(dataset, options, message):
-    with pytest.raises(UnusableCursor, match=message):
+    with pytest.raises(CursorMismatch, match=message):
         loader_of(dataset, **options).load_state_dict(loader_of().state_dict())
 
 
@@ -167,13 +167,13 @@ def test_another_order_is_a_mismatch(dataset, options, message):
     ],
 )
 def test_a_damaged_cursor_is_refused(change, message):
-    with pytest.raises(UnusableCursor, match=message):
+    with pytest.raises(CursorMismatch, match=message):
         loader_of().load_state_dict({**loader_of().state_dict(), **change})
 
 
 @pytest.mark.parametrize("state", [{"_num_yielded": 3}, None, "cursor.json"])
 def test_another_loaders_state_is_refused(state):
-    with pytest.raises(UnusableCursor, match="not a cursor"):
+    with pytest.raises(CursorMismatch, match="not a cursor"):
         loader_of().load_state_dict(state)
 
 
