@@ -101,20 +101,30 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ["batch_size", "dataset", "shuffle", "world_size"]
+    __slots__ = ["batch_size", "dataset", "shuffle", "snapshots", "world_size"]
+    class SnapshotsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     dataset: str
     shuffle: bool
+    snapshots: _containers.ScalarMap[str, str]
     world_size: int
-    def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+    def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., snapshots: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ["crashes", "drop_last", "evaluation", "identity_json", "length", "notices", "order", "order_name", "pad", "settings_json", "signature", "sources", "starting", "unit", "worker"]
+    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "order", "order_name", "pad", "relabelling", "settings_json", "signature", "sources", "starting", "unit", "worker"]
     CRASHES_FIELD_NUMBER: _ClassVar[int]
+    DENIED_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +133,7 @@ class Description(_message.Message):
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ORDER_NAME_FIELD_NUMBER: _ClassVar[int]
     PAD_FIELD_NUMBER: _ClassVar[int]
+    RELABELLING_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +141,7 @@ class Description(_message.Message):
     UNIT_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     crashes: _containers.RepeatedScalarFieldContainer[str]
+    denied: int
     drop_last: bool
     evaluation: bool
     identity_json: str
@@ -138,20 +150,34 @@ class Description(_message.Message):
     order: OrderChoice
     order_name: str
     pad: bool
+    relabelling: str
     settings_json: str
     signature: str
     sources: _containers.RepeatedCompositeFieldContainer[SourceDescription]
     starting: Progress
     unit: int
     worker: Worker
-    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ...) -> None: ...
+
+class Doubt(_message.Message):
+    __slots__ = ["count", "fix", "names", "what"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIX_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    fix: str
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    what: str
+    def __init__(self, what: _Optional[str] = ..., fix: _Optional[str] = ..., count: _Optional[int] = ..., names: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ["batch", "buffer_sizes", "cache_hits", "compute_seconds", "names", "positions", "queue_seconds", "read_seconds", "substitutions", "worker"]
+    __slots__ = ["batch", "buffer_sizes", "cache_hits", "compute_seconds", "doubts", "names", "positions", "queue_seconds", "read_seconds", "substitutions", "worker"]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     BUFFER_SIZES_FIELD_NUMBER: _ClassVar[int]
     CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DOUBTS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -162,13 +188,14 @@ class Header(_message.Message):
     buffer_sizes: _containers.RepeatedScalarFieldContainer[int]
     cache_hits: int
     compute_seconds: float
+    doubts: _containers.RepeatedCompositeFieldContainer[Doubt]
     names: _containers.RepeatedScalarFieldContainer[bytes]
     positions: _containers.RepeatedScalarFieldContainer[int]
     queue_seconds: float
     read_seconds: float
     substitutions: _containers.RepeatedCompositeFieldContainer[Substitution]
     worker: Worker
-    def __init__(self, batch: _Optional[_Union[Value, _Mapping]] = ..., buffer_sizes: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[bytes]] = ..., positions: _Optional[_Iterable[int]] = ..., substitutions: _Optional[_Iterable[_Union[Substitution, _Mapping]]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., cache_hits: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., read_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, batch: _Optional[_Union[Value, _Mapping]] = ..., buffer_sizes: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[bytes]] = ..., positions: _Optional[_Iterable[int]] = ..., substitutions: _Optional[_Iterable[_Union[Substitution, _Mapping]]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., cache_hits: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., read_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., doubts: _Optional[_Iterable[_Union[Doubt, _Mapping]]] = ...) -> None: ...
 
 class Items(_message.Message):
     __slots__ = ["keys", "type_name", "values"]
@@ -191,26 +218,30 @@ class OrderChoice(_message.Message):
     def __init__(self, shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ["done", "task", "total"]
+    __slots__ = ["activity", "done", "task", "total"]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
+    activity: int
     done: int
     task: str
     total: int
-    def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
+    def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., activity: _Optional[int] = ...) -> None: ...
 
 class SourceDescription(_message.Message):
-    __slots__ = ["fingerprint", "length", "name", "weight"]
+    __slots__ = ["fingerprint", "length", "name", "spot_check", "weight"]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    SPOT_CHECK_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     length: int
     name: str
+    spot_check: str
     weight: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., length: _Optional[int] = ..., weight: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., length: _Optional[int] = ..., weight: _Optional[int] = ..., spot_check: _Optional[str] = ...) -> None: ...
 
 class Substitution(_message.Message):
     __slots__ = ["denied", "name", "reason", "replacement"]
