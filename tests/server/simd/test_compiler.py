@@ -73,7 +73,7 @@ def test_the_cache_of_a_read_only_installation(tmp_path):
     stored.write_bytes(stored.read_bytes()[:100])
     assert "data saved" in start()
 
-    with (package / "imaging/vectors.py").open("a") as upgraded:
+    with (package / "simd/vectors.py").open("a") as upgraded:
         upgraded.write("# another release\n")
     assert "data loaded" not in start()
 
