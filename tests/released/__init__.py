@@ -1,0 +1,1 @@
+"""Pins of what releases gave. README.md says what is pinned, and how to add to it."""
