@@ -8,4 +8,5 @@ canonical_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_c
 
 
 def digest_of(value: Any) -> str:
+    """32 hex digits that depend on the value alone, not on the order of its dicts."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]

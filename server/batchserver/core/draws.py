@@ -27,6 +27,7 @@ class Draws:
     """A stream of random values that depends on its key alone."""
 
     def __init__(self, *key: int | str) -> None:
+        # Each part follows its length, so that ("ab", "c") and ("a", "bc") are different keys.
         text = "".join(f"{len(str(part))}:{part}" for part in key)
         digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
         self._state = int.from_bytes(digest[:8], "little")
@@ -39,7 +40,9 @@ class Draws:
 
     def below(self, bound: int) -> int:
         """Uniform over `0 .. bound - 1`."""
-        return ((self.bits() << 64 | self.bits()) * bound) >> 128
+        # With 128 bits the bias is too small to matter, and no draw has to be rejected.
+        fraction = self.bits() << 64 | self.bits()
+        return (fraction * bound) >> 128
 
     def uniform(self) -> float:
         """Uniform over [0, 1)."""
@@ -49,6 +52,7 @@ class Draws:
         return self.uniform() < probability
 
     def shuffled(self, items: Iterable[T]) -> list[T]:
+        """A Fisher-Yates shuffle."""
         result = list(items)
         for last in range(len(result) - 1, 0, -1):
             other = self.below(last + 1)

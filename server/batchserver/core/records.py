@@ -13,6 +13,11 @@ Report = Callable[[str, str], None]
 """`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
 
 
+def alternatives(need: str | tuple[str, ...]) -> tuple[str, ...]:
+    """The fields that can meet one need, the preferred one first."""
+    return (need,) if isinstance(need, str) else need
+
+
 @dataclass(frozen=True)
 class Needs:
     """What a pipeline asks of its source."""
@@ -29,7 +34,7 @@ class Needs:
     def missing(self, present: Collection[str]) -> str | None:
         """The first needed field that is not in `present`, as a phrase for messages."""
         for need in self.fields:
-            choices = (need,) if isinstance(need, str) else need
+            choices = alternatives(need)
             if not any(name in present for name in choices):
                 return " or ".join(choices)
         return None
@@ -38,8 +43,10 @@ class Needs:
         """The fields of `present` that are worth reading."""
         names: list[str] = []
         for need in (*self.fields, *self.optional):
-            choices = (need,) if isinstance(need, str) else need
-            names += [name for name in choices if name in present][:1]
+            for name in alternatives(need):
+                if name in present:
+                    names.append(name)
+                    break
         return list(dict.fromkeys(names))
 
 
@@ -54,6 +61,7 @@ class Record:
     """JSON-safe. Always has `key`: the tar key, the path as listed, or the line or item number as text."""
 
     def first(self, *names: str) -> bytes:
+        """The first of these fields that the record has. Having none makes it a bad record."""
         for name in names:
             if name in self.fields:
                 return self.fields[name]

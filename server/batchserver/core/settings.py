@@ -34,7 +34,9 @@ _WANTED = {
 
 def _with_whole_unit(size: Any) -> Any:
     """Kubernetes writes 8Gi for 8GiB."""
-    return f"{size}B" if isinstance(size, str) and size.endswith("i") else size
+    if isinstance(size, str) and size.endswith("i"):
+        return f"{size}B"
+    return size
 
 
 def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
@@ -47,9 +49,12 @@ Size = Annotated[ByteSize, BeforeValidator(_with_whole_unit), AfterValidator(_no
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """The fix for a mistyped word: the nearest known one, or else all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(choices)}"
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {', '.join(choices)}"
 
 
 class Settings(BaseModel):
@@ -82,18 +87,23 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(str(part) for part in (where, *problem["loc"]) if part != "")
-            wanted = _WANTED.get(problem["type"], problem["msg"])
-            if problem["type"] == "missing":
-                message = "is required; add it"
-            elif problem["type"] == "value_error":
-                message = problem["msg"].removeprefix("Value error, ")
-            elif isinstance(problem["input"], Mapping | list) or key.endswith("token") or "options" in key:
-                message = wanted  # the value may hold a secret
-            else:
-                message = f"{wanted}, not {problem['input']!r:.60}"
-            raise ConfigError(f"{key or 'config'}: {message}") from None
+            raise ConfigError(_describe_problem(error.errors()[0], where)) from None
+
+
+def _describe_problem(problem: Mapping[str, Any], where: str) -> str:
+    """One of pydantic's errors as a line that starts with the dotted key."""
+    path = [str(part) for part in (where, *problem["loc"]) if part != ""]
+    key = ".".join(path) or "config"
+    if problem["type"] == "missing":
+        return f"{key}: is required; add it"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+    wanted = _WANTED.get(problem["type"], problem["msg"])
+    value = problem["input"]
+    may_hold_secret = isinstance(value, Mapping | list) or key.endswith("token") or "options" in key
+    if may_hold_secret:
+        return f"{key}: {wanted}"
+    return f"{key}: {wanted}, not {value!r:.60}"
 
 
 def _plain_types(annotation: Any) -> set[Any]:
@@ -142,11 +152,14 @@ def import_object(reference: str) -> Any:
 
 
 def _import_failure(error: BaseException) -> str:
+    """Why a user's module failed as it was imported, with the line to look at."""
     if isinstance(error, SyntaxError):
         return f"{error.msg} at {error.filename}:{error.lineno}; correct that line"
     frames = traceback.extract_tb(error.__traceback__)
-    place = next((frame for frame in reversed(frames) if frame.name == "<module>"), frames[-1])
-    where = f"{place.filename}:{place.lineno}"
+    # The innermost statement at a module's top level says more than the library function that raised.
+    top_level = [frame for frame in frames if frame.name == "<module>"]
+    culprit = (top_level or frames)[-1]
+    where = f"{culprit.filename}:{culprit.lineno}"
     if isinstance(error, SystemExit):
         return f'it exits at {where}; move its script under `if __name__ == "__main__":`'
     reason = str(error).partition("\n")[0]

@@ -1,37 +1,24 @@
 """Text as people and their editors save it."""
 
 import codecs
+import json
 
 from batchserver.core.errors import ConfigError
 
-# UTF-32 LE comes before UTF-16 LE, whose mark begins its own.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-SNIFFED_BYTES = 4096
+SNIFFED_BYTES = 16
+"""More than `detect_encoding` looks at."""
 
 
 def detect_encoding(data: bytes) -> tuple[str, int]:
-    """The encoding of a file that begins with `data`, and the length of its byte order mark."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding, len(mark)
-    head = data[:SNIFFED_BYTES]
-    if 0 in head:
-        if len(head) % 4 == 0 and any(head):
-            # In UTF-32 the highest byte is always zero, and the next is a plane, nearly always the first.
-            for encoding, highest, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
-                if not any(head[highest::4]) and 8 * head[plane::4].count(0) >= len(head):
-                    return encoding, 0
-        # Without a mark, UTF-16 is certain only if most of its high bytes are zero and hardly a low one.
-        even, odd, units = head[0::2].count(0), head[1::2].count(0), len(head) // 2
-        if 2 * max(even, odd) >= units and 8 * min(even, odd) < max(even, odd):
-            return ("utf-16-le" if odd > even else "utf-16-be"), 0
-    return "utf-8", 0
+    """The encoding of a file that begins with `data`, and the length of its byte order mark.
+
+    The name includes the byte order, so that any line of the file can be decoded on its own.
+    """
+    encoding = json.detect_encoding(data)
+    mark_length = len("".encode(encoding))
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
+    return encoding.removesuffix("-sig"), mark_length
 
 
 def decode_text(data: bytes) -> str:
@@ -55,6 +42,7 @@ def decode_text(data: bytes) -> str:
 
 
 def unix_newlines(text: str) -> str:
+    """`str.splitlines` would also split at form feeds and Unicode separators, which captions may hold."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -19,14 +19,15 @@ def _options_as_text(options: Any) -> dict[str, str]:
         return {}
     if not isinstance(options, Mapping):
         raise ValueError("must be a mapping, such as {endpoint: https://s3.example.com, region: eu-west-1}")
+    texts = {}
     for key, value in options.items():
         if not isinstance(value, str | int | float | None):
             raise ValueError(f"{key} must be one value; write all options at one level")
-    return {
-        str(key): str(value).lower() if isinstance(value, bool) else str(value)
-        for key, value in options.items()
-        if value not in (None, "")
-    }
+        if isinstance(value, bool):
+            texts[str(key)] = str(value).lower()
+        elif value not in (None, ""):  # an unset ${VARIABLE} leaves the option out
+            texts[str(key)] = str(value)
+    return texts
 
 
 StorageOptions = Annotated[dict[str, str], BeforeValidator(_options_as_text), Field(repr=False)]
@@ -42,6 +43,7 @@ def open_store(root: str, options: Mapping[str, Any] | None = None) -> Store:
     """The folder at a path or URL. `options` set up object storage, and are ignored for a path."""
     if not is_remote(root):
         return LocalStore(root)
+    # Imported late, so that a server of local files never loads obstore.
     from batchserver.storage.remote import RemoteStore
 
     try:

@@ -1,18 +1,19 @@
 """A folder on a local or network file system."""
 
-import contextlib
+import builtins
 import errno
 import os
 import stat
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
 from batchserver.core.errors import ReadError, SourceChanged
+from batchserver.core.files import write_atomically
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 
@@ -25,6 +26,7 @@ _RETRY_PAUSES = (0.05, 0.2, 0.8)
 
 
 def absolute_path(location: str) -> str:
+    """Of a path or a `file://` URL, as people type them."""
     if location.lower().startswith("file://"):
         location = unquote(location[len("file://") :].removeprefix("localhost"))
     return os.path.abspath(os.path.expanduser(location))
@@ -49,18 +51,19 @@ class LocalStore(Store):
             status = self._retrying(name, get_status)
         except SourceChanged:
             return None
-        return (
-            FileInfo(name, status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
-        )
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return FileInfo(name, status.st_size, str(status.st_mtime_ns))
 
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
     ) -> Iterator[FileInfo]:
+        # Each folder comes with the real paths of those above it, so that a loop of links is seen.
         pending = [(folder.rstrip("/"), frozenset[str]())]
         while pending:
             folder, above = pending.pop()
             real = os.path.realpath(self.url(folder))
-            if real in above:  # a link back to a parent
+            if real in above:
                 continue
             for entry in self._retrying(folder, partial(_entries, real)):
                 name = f"{folder}/{entry.name}" if folder else entry.name
@@ -70,18 +73,18 @@ class LocalStore(Store):
                     yield info
 
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
-        return [
-            piece
-            for name, of_one_file in groupby(spans, lambda span: span.name)
-            for piece in self._retrying(name, partial(self._read_file, name, tuple(of_one_file)))
-        ]
+        pieces: builtins.list[bytes] = []
+        for name, of_one_file in groupby(spans, lambda span: span.name):
+            pieces.extend(self._retrying(name, partial(self._read_file, name, tuple(of_one_file))))
+        return pieces
 
     def _read_file(self, name: str, spans: Sequence[Span]) -> Sequence[bytes]:
         path = self.url(name)
         descriptor = os.open(path, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
-            size, pieces = status.st_size, []
+            size = status.st_size
+            pieces = []
             for span in spans:
                 if span.file_size not in (None, size):
                     raise resized_file(path, size, span.file_size)
@@ -89,13 +92,7 @@ class LocalStore(Store):
                 if not 0 <= length <= size - span.start:
                     raise resized_file(path, size, None)
                 self._stamps.check(path, str(status.st_mtime_ns), span.stamp)
-                piece = os.pread(descriptor, length, span.start)
-                while len(piece) < length:  # one call gives at most 2 GiB
-                    more = os.pread(descriptor, length - len(piece), span.start + len(piece))
-                    if not more:
-                        raise OSError(errno.EIO, "the file ended early")
-                    piece += more
-                pieces.append(piece)
+                pieces.append(_read_exactly(descriptor, span.start, length))
             return pieces
         finally:
             os.close(descriptor)
@@ -105,22 +102,12 @@ class LocalStore(Store):
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         path = self.url(name)
-        folder = os.path.dirname(path)
-        temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
         try:
-            os.makedirs(folder, exist_ok=True)
-            with open(temporary, "xb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
+            write_atomically(Path(path), pieces, durable=True)
         except OSError as error:
             raise ReadError(
                 f"cannot write {path}: {error.strerror or error}; check the folder's permissions and space"
             ) from error
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
 
     def _retrying(self, name: str, attempt: Callable[[], T]) -> T:
         pauses = iter(_RETRY_PAUSES)
@@ -137,6 +124,16 @@ class LocalStore(Store):
                         "check its permissions and its mount"
                     ) from error
                 time.sleep(pause)
+
+
+def _read_exactly(descriptor: int, start: int, length: int) -> bytes:
+    data = os.pread(descriptor, length, start)
+    while len(data) < length:  # one call gives at most 2 GiB
+        more = os.pread(descriptor, length - len(data), start + len(data))
+        if not more:
+            raise OSError(errno.EIO, "the file ended early")
+        data += more
+    return data
 
 
 def _entries(path: str) -> list[os.DirEntry[str]]:

@@ -1,7 +1,7 @@
 import pytest
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.text import decode_text, text_lines
+from batchserver.core.text import decode_text, detect_encoding, text_lines
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
@@ -11,6 +11,13 @@ WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 @pytest.mark.parametrize("text", ["", "a", "a café, 猫 and 一 cat\r\n", "a smiling 😀 cat on a mat\n"])
 def test_unicode_encodings_are_read_with_or_without_a_mark(encoding, mark, text):
     assert decode_text((mark + text).encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+def test_the_encoding_that_an_index_stores_names_its_byte_order(encoding):
+    mark = "\ufeff".encode(encoding)
+    assert detect_encoding(mark + "猫".encode(encoding)) == (encoding, len(mark))
+    assert detect_encoding("{}".encode(encoding)) == (encoding, 0)
 
 
 def test_a_code_page_is_not_guessed():

@@ -23,7 +23,8 @@ class Unpacked:
     def __init__(self, decompressing: Any) -> None:
         self._decompressing = decompressing
         self._piece = b""
-        self._piece_start = self._position = 0
+        self._piece_start = 0
+        self._position = 0
         self.damaged = False
 
     def _next_piece(self) -> bool:
@@ -33,7 +34,8 @@ class Unpacked:
             try:
                 self._piece = self._decompressing.read1(_PIECE)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                if getattr(error, "errno", None):  # the disk's failure, not the file's
+                # gzip and bz2 report bad data as an OSError too, but only a failing disk gives an errno.
+                if getattr(error, "errno", None):
                     raise
                 self.damaged = True
         return bool(self._piece)
@@ -43,9 +45,10 @@ class Unpacked:
         while size:
             offset = self._position - self._piece_start
             if offset < len(self._piece):
-                pieces.append(self._piece[offset : offset + size])
-                self._position += len(pieces[-1])
-                size -= len(pieces[-1])
+                piece = self._piece[offset : offset + size]
+                pieces.append(piece)
+                self._position += len(piece)
+                size -= len(piece)
             elif not self._next_piece():
                 break
         return b"".join(pieces)

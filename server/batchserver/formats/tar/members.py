@@ -1,6 +1,10 @@
 """The members of a tar file (v7, ustar, GNU, PAX), in one pass that only moves forward.
 
 `tarfile` is several times slower, and takes a damaged header for the end of the archive.
+
+A member is any number of extended headers (each with data of its own, such as a long name), then its own
+header, then its data. All are padded to blocks of 512 bytes, and a block of zeros ends the archive. Every
+header's checksum is verified, and whatever stops the pass before a clean end raises `TarDamage`.
 """
 
 import zlib
@@ -13,10 +17,25 @@ MAX_EXTENDED_HEADER = 1 << 20
 _MAX_PADDING = 1 << 20
 
 _END = bytes(BLOCK)
+_MAX_SIZE = 1 << 62
+
+# Where a header keeps its fields.
+_NAME = slice(0, 100)
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_KIND = 156
+_MAGIC = slice(257, 263)
+_NAME_PREFIX = slice(345, 500)
+_SPARSE_MAP_GOES_ON = 482
+_SPARSE_BLOCK_GOES_ON = 504
+
+# The kinds of member.
 _FILES = b"0\x007"
 _WITHOUT_DATA = b"123456"
 _EXTENSIONS = b"xXgLK"
-_FOLDER, _SPARSE, _LONG_NAME = b"5SL"
+_FOLDER = ord("5")
+_SPARSE = ord("S")
+_LONG_NAME = ord("L")
 _PAX = b"xX"
 
 
@@ -48,7 +67,9 @@ class TarDamage(Exception):
 
     def __init__(self, reason: str, cut_member: str | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.cut_member = reason, cut_member
+        self.reason = reason
+        self.cut_member = cut_member
+        """The member inside whose data the file ends, if it does."""
 
 
 def padded(size: int) -> int:
@@ -59,32 +80,38 @@ def is_header(block: bytes) -> bool:
     if len(block) < BLOCK:
         return False
     try:
-        stated = _number(block[148:156])
+        stated = _number(block[_CHECKSUM])
     except ValueError:
         return False
-    # The checksum counts its own field as spaces. Adler-32's low half is 1 + the sum of bytes, modulo 65521.
-    correction = 256 - sum(block[148:156])
+    # The checksum is the sum of the header's bytes, with its own field counted as eight spaces.
+    correction = 256 - sum(block[_CHECKSUM])
+    # Adler-32 adds bytes faster than `sum` does: its low half is 1 + their sum, modulo 65521.
     if stated == (zlib.adler32(block) & 0xFFFF) - 1 + correction:
         return True
     unsigned = sum(block) + correction
-    return stated in (unsigned, unsigned - 256 * sum(byte > 127 for byte in block))
+    signed = unsigned - 256 * sum(byte > 127 for byte in block)  # as some old writers add them
+    return stated in (unsigned, signed)
 
 
 def _number(field: bytes) -> int:
+    """Octal digits, or GNU's base 256 for what does not fit in them."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:], "big")
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def _pax_values(data: bytes) -> dict[bytes, bytes]:
-    values, position = {}, 0
+    """Each record is `LENGTH key=value` and a line end, where the length counts all of it."""
+    values = {}
+    position = 0
     while position < len(data) and data[position]:
         space = data.index(b" ", position)
         end = position + int(data[position:space])
         if not space < end <= len(data):
             raise ValueError("a PAX record has an impossible length")
         key, _, value = data[space + 1 : end - 1].partition(b"=")
-        values[key], position = value, end
+        values[key] = value
+        position = end
     return values
 
 
@@ -100,43 +127,51 @@ def read_member(file: Stream, start: int) -> Member | None:
                 return None
             raise TarDamage("shard is truncated" if len(header) < BLOCK else "shard has a damaged header")
         position += BLOCK
-        kind = header[156]
+        kind = header[_KIND]
         try:
-            size = _number(header[124:136])
+            size = _number(header[_SIZE])
             if kind not in _EXTENSIONS:
                 size = int(extended.get(b"size", size))
-            if size < 0 or size > (MAX_EXTENDED_HEADER if kind in _EXTENSIONS else 1 << 62):
-                raise ValueError("impossible size")
-            if kind not in _EXTENSIONS:
+                if not 0 <= size <= _MAX_SIZE:
+                    raise ValueError("impossible size")
                 break
-            data = file.read(padded(size))
-            position += len(data)
-            if len(data) < size:
-                raise TarDamage("shard is truncated")
-            if kind == _LONG_NAME:
-                extended[b"path"] = data[:size].partition(b"\0")[0]
-            elif kind in _PAX and (b"path=" in data or b"size=" in data):  # most hold only times
-                extended.update(_pax_values(data[:size]))
+            extended.update(_read_extension(file, kind, size))
+            position += padded(size)
         except ValueError:
             raise TarDamage("shard has a damaged header") from None
 
-    name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":
-        name = header[345:500].partition(b"\0")[0] + b"/" + name
+    name = header[_NAME].partition(b"\0")[0]
+    if header[_NAME_PREFIX.start] and header[_MAGIC] == b"ustar\0":
+        name = header[_NAME_PREFIX].partition(b"\0")[0] + b"/" + name
     if kind == _SPARSE:
-        more = header[482]
-        while more:
-            more = file.read(BLOCK).ljust(BLOCK, b"\0")[504]
+        goes_on = header[_SPARSE_MAP_GOES_ON]
+        while goes_on:
+            goes_on = file.read(BLOCK).ljust(BLOCK, b"\0")[_SPARSE_BLOCK_GOES_ON]
             position += BLOCK
     if extended:
         name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
         if any(key.startswith(b"GNU.sparse.") for key in extended):
             kind = _SPARSE
-    if kind == 0 and name.endswith(b"/"):
+    if kind == 0 and name.endswith(b"/"):  # v7 has no kind for a folder
         kind = _FOLDER
-    return Member(
-        name.decode("utf-8", "backslashreplace"), kind, start, position, 0 if kind in _WITHOUT_DATA else size
-    )
+    if kind in _WITHOUT_DATA:
+        size = 0
+    return Member(name.decode("utf-8", "backslashreplace"), kind, start, position, size)
+
+
+def _read_extension(file: Stream, kind: int, size: int) -> dict[bytes, bytes]:
+    """What an extended header says of the next member, under PAX's keys."""
+    if not 0 <= size <= MAX_EXTENDED_HEADER:
+        raise ValueError("impossible size")
+    data = file.read(padded(size))[:size]
+    if len(data) < size:
+        raise TarDamage("shard is truncated")
+    if kind == _LONG_NAME:
+        return {b"path": data.partition(b"\0")[0]}
+    # Most PAX headers hold only times, and are not worth parsing.
+    if kind in _PAX and (b"path=" in data or b"size=" in data):
+        return _pax_values(data)
+    return {}
 
 
 def members(file: Stream) -> Iterator[Member]:
