@@ -1,23 +1,27 @@
-"""From a file's bytes to 8-bit RGB: libjpeg-turbo for ordinary JPEGs, Pillow for everything else."""
+"""From a file's bytes to 8-bit RGB: libjpeg-turbo for ordinary JPEGs, Pillow for everything else.
 
-import contextlib
+The pixels are converted to sRGB, laid over the background and turned, in that order, each only if it is asked
+for. What the file holds and the pixels then lack is noted as a doubt, once for each `EncodedImage`.
+"""
+
 import io
-import struct
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
+from batchserver.formats.image_headers import UPRIGHT, opened, ordinary_jpeg_header, read_header
+from batchserver.formats.pillow import raise_unless_damage
+from batchserver.imaging import deep
+from batchserver.imaging.profiles import judge_profile, to_srgb
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
 
-# Raster formats only: for some others, such as EPS, Pillow would run another program on the file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "ICO", "TGA")
-_EXIF_ORIENTATION = 0x0112
-_UPRIGHT = {
+_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,6 +30,17 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_OPAQUE = 255
+_DECODER_BYTES_PER_PIXEL = 12  # a progressive JPEG's coefficients and its pixels, with some to spare
+
+
+class Decoding(NamedTuple):
+    """How files become pixels. The defaults are those of Pillow's `Image.open(file).convert("RGB")`."""
+
+    exif_transpose: bool = False
+    max_pixels: int = MAX_PIXELS
+    background: tuple[int, int, int] | None = None
+    to_srgb: bool = False
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -38,107 +53,161 @@ def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> No
 
 
 class EncodedImage:
-    """An image file of which only the header has been read. `width` and `height` are after any rotation."""
+    """An image file of which only the header has been read. `width` and `height` are after any turn."""
 
-    def __init__(self, data: bytes, exif_transpose: bool, max_pixels: int) -> None:
+    def __init__(self, data: bytes, decoding: Decoding) -> None:
         if not data:
             raise BadRecord("the image file is empty")
         self._data = data
-        self.max_pixels = max_pixels
-        self._turn = None
-        jpeg_size = _ordinary_jpeg_size(data)
-        self._is_jpeg = jpeg_size is not None
-        if jpeg_size is None or exif_transpose:
-            with self._open() as image:
-                self._stored_size = image.size
-                if exif_transpose:
-                    self._turn = _upright(image)
-        else:
-            self._stored_size = jpeg_size
-        check_size(*self._stored_size, max_pixels)
-        quarter_turn = self._turn in [_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
-        self.width, self.height = self._stored_size[::-1] if quarter_turn else self._stored_size
+        self._decoding = decoding
+        self._doubts: set[str] = set()
+        self.max_pixels = decoding.max_pixels
+
+        jpeg_header = ordinary_jpeg_header(data)
+        self._is_ordinary_jpeg = jpeg_header is not None
+        self._header = header = jpeg_header or read_header(io.BytesIO(data), self.max_pixels)
+        check_size(header.width, header.height, self.max_pixels)
+
+        self._turn = self._wanted_turn()
+        self._profile = self._wanted_profile()
+        is_swapped = self._turn is not None and header.turned
+        self.width = header.height if is_swapped else header.width
+        self.height = header.width if is_swapped else header.height
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         """The pixels, and the factor by which they are smaller: 1, 2, 4 or 8, and `reduction` at most."""
-        width, height = self._stored_size
+        if self._profile:
+            reduction = 1  # converting averages of colours does not give the averages of converted ones
         # A reduced image may end in a partial pixel, which a turn would carry to the wrong edge.
-        while self._turn is not None and (width % reduction or height % reduction):
+        while self._turn is not None and (self.width % reduction or self.height % reduction):
             reduction //= 2
-        pixels = self._with_turbo(reduction) if self._is_jpeg else None
+        pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
-            pixels, reduction = self._with_pillow(), 1
+            pixels = self._with_pillow()
+            reduction = 1
         if self._turn is not None:
             pixels = np.asarray(Image.fromarray(pixels).transpose(self._turn))
-        if pixels.shape != (-(-self.height // reduction), -(-self.width // reduction), 3):
-            raise BadRecord(f"the image is not the {width} x {height} that its header says")
+        if pixels.shape != (_reduced(self.height, reduction), _reduced(self.width, reduction), 3):
+            raise BadRecord(f"the image is not the {self.width} x {self.height} that its header says")
         return pixels, reduction
 
+    def _wanted_turn(self) -> Image.Transpose | None:
+        if self._header.orientation == UPRIGHT:
+            return None
+        if self._decoding.exif_transpose:
+            return _TURNS[self._header.orientation]
+        self._doubt("images whose EXIF orientation is ignored", "set pipeline.exif_transpose: true")
+        return None
+
+    def _wanted_profile(self) -> bytes | None:
+        """The profile to convert from."""
+        profile = self._header.profile
+        if profile is None:
+            return None
+        verdict = judge_profile(profile, self._header.mode)
+        if verdict == "other":
+            if self._decoding.to_srgb:
+                return profile
+            self._doubt("images whose colour profile is ignored", "set pipeline.color_profile: srgb")
+        elif verdict == "unusable" and self._decoding.to_srgb:
+            self._doubt(
+                "images left unconverted, because their colour profile is damaged or for other channels",
+                "repair or remove the profiles, or list the files in source.exclude",
+            )
+        return None
+
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
-        width, height = (-(-side // reduction) for side in self._stored_size)
         try:
-            return simplejpeg.decode_jpeg(self._data, min_width=width, min_height=height, min_factor=2)
+            pixels = simplejpeg.decode_jpeg(
+                self._data,
+                min_width=_reduced(self._header.width, reduction),
+                min_height=_reduced(self._header.height, reduction),
+                min_factor=2,
+            )
         except ValueError:
             # Even a warning ends up here. Pillow tells harmless flaws from missing data.
+            self._rule_out_lack_of_memory()
             return None
+        if self._profile:
+            return np.asarray(to_srgb(Image.fromarray(pixels), self._profile))
+        return pixels
 
     def _with_pillow(self) -> np.ndarray:
-        with self._open() as image:
-            if image.mode.startswith("I") or image.mode == "F":
-                return np.repeat(_eight_bits(image)[:, :, None], 3, axis=2)
-            image.load()
-            image.info.pop("transparency", None)
-            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Image.Image]:
-        # Pillow's own limit is global, and must not undercut the configured one.
-        if Image.MAX_IMAGE_PIXELS is not None:
-            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, self.max_pixels)
-        Image.init()
         try:
-            with Image.open(
-                io.BytesIO(self._data), formats=[f for f in _FORMATS if f in Image.OPEN]
-            ) as image:
-                yield image
-        except MemoryError:
-            raise  # luck, not a property of the record
-        except UnidentifiedImageError:
-            raise BadRecord(f"it is not an image in a known format; it starts {self._data[:16]!r}") from None
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise BadRecord(f"the image is over {self.max_pixels:,} pixels; raise max_image_pixels") from None
-        except Exception as error:  # Pillow's decoders report damage with a dozen exception types
-            raise BadRecord(f"the image cannot be decoded: {error}") from None
+            with opened(io.BytesIO(self._data), self.max_pixels, with_pixels=True) as image:
+                pixels = np.asarray(self._as_rgb(image))
+                has_frames = _has_more_frames(image)
+        except BadRecord:
+            self._rule_out_lack_of_memory()
+            raise
+        if has_frames:
+            self._doubt(
+                "images with several frames or pages, of which only the first is served",
+                "save each frame as a file, or list them in source.exclude",
+            )
+        return pixels
+
+    def _as_rgb(self, image: Image.Image) -> Image.Image:
+        is_deep_colour = deep.is_deep_colour(image) and not deep.is_deep_grey(image)
+        image.load()
+        if image.mode == "La":
+            image = image.convert("LA")  # the only conversion that Pillow has for premultiplied grey
+        alpha = _alpha(image) if self._header.has_alpha else None
+        image.info.pop("transparency", None)
+
+        if deep.is_deep_grey(image):
+            image = Image.fromarray(deep.grey_levels(image, self._doubt))
+        if self._profile:
+            image = to_srgb(image, self._profile)
+        elif image.mode != "RGB":
+            image = image.convert("RGB")
+        if is_deep_colour:
+            deep.doubt_if_dark(np.asarray(image), self._doubt)
+
+        if alpha is None or alpha.getextrema()[0] == _OPAQUE:
+            return image
+        return self._flattened(image, alpha)
+
+    def _flattened(self, image: Image.Image, alpha: Image.Image) -> Image.Image:
+        if self._decoding.background is None:
+            self._doubt(
+                "images whose transparency is dropped, which shows whatever colour lies under it",
+                "set pipeline.background: white, black or [R, G, B]",
+            )
+            return image
+        foreground = Image.merge("RGBA", (*image.split(), alpha))
+        background = Image.new("RGBA", image.size, (*self._decoding.background, _OPAQUE))
+        return Image.alpha_composite(background, foreground).convert("RGB")
+
+    def _rule_out_lack_of_memory(self) -> None:
+        """Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError."""
+        np.empty((self.height, self.width, _DECODER_BYTES_PER_PIXEL), np.uint8)
+
+    def _doubt(self, what: str, fix: str) -> None:
+        """A picture may be decoded several times, but it is one culprit."""
+        if what not in self._doubts:
+            self._doubts.add(what)
+            note_doubt(what, fix)
 
 
-def _ordinary_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    if data[:2] != b"\xff\xd8":
-        return None
+def _reduced(side: int, reduction: int) -> int:
+    return -(-side // reduction)
+
+
+def _alpha(image: Image.Image) -> Image.Image:
+    if deep.is_deep_grey(image):
+        is_opaque = np.asarray(image) != image.info["transparency"]
+        return Image.fromarray(is_opaque).convert("L")
+    if "A" not in image.getbands():
+        image = image.convert("RGBA")
+    return image.getchannel("A")
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    if image.format == "MPO":
+        return False  # a camera's preview, depth map or gain map
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):  # KeyError: a subsampling that it has no name for
-        return None
-    # Its conversion from CMYK is not Pillow's.
-    return (width, height) if colours in ("YCbCr", "Gray", "RGB") else None
-
-
-def _upright(image: Image.Image) -> Image.Transpose | None:
-    if image.format == "TIFF":  # Pillow turns these itself, asked or not
-        return None
-    try:
-        # The base method reads only what the header held; PNG's own would decode the whole file.
-        return _UPRIGHT.get(Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1))
-    except (OSError, ValueError, SyntaxError, TypeError, struct.error):
-        return None  # damaged EXIF does not spoil the pixels
-
-
-def _eight_bits(image: Image.Image) -> np.ndarray:
-    """Scale deep grey, which Pillow's `convert` would clip to white."""
-    values = np.asarray(image)
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
-        return (values >> 8).astype(np.uint8)
-    # 32-bit files do not say what white is: take the first usual value that holds all of the image.
-    values = np.nan_to_num(values.astype(np.float64), posinf=0).clip(0)
-    brightest = values.max()
-    white = next((usual for usual in (1, 255, 65535) if brightest <= usual), brightest)
-    return np.rint(values * (255 / white)).astype(np.uint8)
+        return bool(getattr(image, "is_animated", False))
+    except Exception as error:
+        raise_unless_damage(error)
+        return True

@@ -1,16 +1,32 @@
 """What pipelines that read images have in common."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.imaging import Picture
-from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
+from batchserver.imaging.decode import MAX_PIXELS, Decoding, EncodedImage
+from batchserver.imaging.profiles import require_colour_management
 from batchserver.pipelines.base import Pipeline
 from batchserver.simd.compiler import load_kernels
+
+_NAMED_COLOURS = {"white": (255, 255, 255), "black": (0, 0, 0)}
+
+
+def _as_rgb(colour: Any) -> Any:
+    """One form for each colour, so that `white` and `[255, 255, 255]` have one signature."""
+    if colour is None:
+        return None
+    if isinstance(colour, str) and colour in _NAMED_COLOURS:
+        return _NAMED_COLOURS[colour]
+    is_three = isinstance(colour, list | tuple) and len(colour) == 3
+    if is_three and all(type(level) is int and 0 <= level <= 255 for level in colour):
+        return colour
+    raise ValueError(f"must be white, black or [R, G, B] in whole numbers from 0 to 255, not {colour!r:.60}")
 
 
 def _settling(prepare: Callable[[Any, Record], Any]) -> Callable[[Any, Record], Any]:
@@ -31,6 +47,10 @@ class ImagePipeline(Pipeline):
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = False
     """Turn each image as its EXIF orientation asks."""
+    background: Annotated[tuple[int, int, int] | None, BeforeValidator(_as_rgb)] = None
+    """`white`, `black` or `[R, G, B]`, to lay transparent images over. Without it, alpha is dropped."""
+    color_profile: Literal["ignore", "srgb"] = "ignore"
+    """`srgb` converts each image from its embedded ICC profile."""
     max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""
 
@@ -43,10 +63,12 @@ class ImagePipeline(Pipeline):
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""
         load_kernels()
+        if _decoding_of(self).to_srgb:
+            require_colour_management()
 
     def picture(self, record: Record) -> Picture:
         """The record's image. Only its header is read here."""
-        image = EncodedImage(record.first(*IMAGE_FIELDS), self.exif_transpose, self.max_image_pixels)
+        image = EncodedImage(record.first(*IMAGE_FIELDS), _decoding_of(self))
         return Picture.encoded(image, exact=self.fidelity == "exact")
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
@@ -54,3 +76,21 @@ class ImagePipeline(Pipeline):
         if self.exif_transpose and metadata.get("turned"):
             return metadata["height"], metadata["width"]
         return metadata["width"], metadata["height"]
+
+
+def _decoding_of(pipeline: ImagePipeline) -> Decoding:
+    theirs = _redefined_keys(type(pipeline))
+    background = None if "background" in theirs else pipeline.background
+    to_srgb = "color_profile" not in theirs and pipeline.color_profile == "srgb"
+    return Decoding(pipeline.exif_transpose, pipeline.max_image_pixels, background, to_srgb)
+
+
+@functools.cache
+def _redefined_keys(cls: type[ImagePipeline]) -> frozenset[str]:
+    """A user's class may be older than these two keys, and mean something else by their names."""
+    return frozenset(
+        name
+        for name in ("background", "color_profile")
+        for base in cls.__mro__
+        if base is not ImagePipeline and name in inspect.get_annotations(base)
+    )

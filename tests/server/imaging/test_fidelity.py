@@ -6,13 +6,13 @@ from PIL import Image
 from torchvision.transforms import functional as tv
 
 from batchserver.imaging import Picture
-from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
+from batchserver.imaging.decode import Decoding, EncodedImage
 from support.images import encoded, photo
 from support.plain_pipelines import adm, rgb
 
 
 def picture(data, exact):
-    return Picture.encoded(EncodedImage(data, False, MAX_PIXELS), exact)
+    return Picture.encoded(EncodedImage(data, Decoding()), exact)
 
 
 def assert_within_bounds(found, expected):

@@ -11,7 +11,7 @@ from torchvision.transforms import functional as tv
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord, BatchServerError
 from batchserver.imaging import Picture, stack_images
-from batchserver.imaging.decode import MAX_PIXELS, EncodedImage
+from batchserver.imaging.decode import Decoding, EncodedImage
 from support.images import jpeg_bytes, photo
 from support.plain_pipelines import adm
 
@@ -91,7 +91,7 @@ def test_shorter_side_and_adm_crop(width, height, side):
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("size", [(150, 111), (1001, 803)])  # the larger is decoded at half size if fast
 def test_a_pixel_does_not_depend_on_the_crop_that_it_is_computed_in(size, exact):
-    file = EncodedImage(jpeg_bytes(*size), False, MAX_PIXELS)
+    file = EncodedImage(jpeg_bytes(*size), Decoding())
     picture = Picture.encoded(file, exact).resized(125, 100, "lanczos")
     whole = picture.pixels()
     for left, top, width, height in [(0, 0, 1, 1), (124, 99, 1, 1), (7, 13, 64, 33), (90, 0, 35, 100)]:

@@ -1,0 +1,132 @@
+"""Opening an image with Pillow, so that the result depends on the file alone.
+
+Pillow keeps its options in module globals, which any import may have set: `LOAD_TRUNCATED_IMAGES = True` is
+in half of all training scripts. While an image is open here they have the values below, and afterwards the
+user's again. Only damage is a `BadRecord`. A lack of memory, a missing codec or a failing disk says nothing
+about the file, and is raised as something else.
+"""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, TiffImagePlugin
+
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError, ReadError
+
+RASTER_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "ICO", "TGA")
+"""Pillow also knows video, HDF5 and PostScript, for which it runs another program. TGA has no mark: last."""
+
+MAX_METADATA_BYTES = 32 << 20
+"""Of one PNG chunk, once inflated. A longer one is skipped."""
+
+_OPTIONS = {
+    (ImageFile, "LOAD_TRUNCATED_IMAGES"): False,
+    (BmpImagePlugin, "USE_RAW_ALPHA"): False,
+    (GifImagePlugin, "LOADING_STRATEGY"): GifImagePlugin.LoadingStrategy.RGB_AFTER_FIRST,
+    (PngImagePlugin, "MAX_TEXT_CHUNK"): MAX_METADATA_BYTES,
+    (PngImagePlugin, "MAX_TEXT_MEMORY"): 8 * MAX_METADATA_BYTES,
+    (TiffImagePlugin, "READ_LIBTIFF"): False,
+}
+_AVIF_MARKS = (b"ftypavif", b"ftypavis")
+# A damaged offset makes a seek fail with one of these. Any other number comes from the storage.
+_ERRNOS_OF_DAMAGE = (None, errno.EINVAL, errno.EOVERFLOW)
+
+
+class _Options:
+    """Pillow's globals. The first thread to enter sets them, and the last to leave puts them back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pixel_limits: list[int] = []
+        self._replaced: dict[tuple[Any, str], Any] = {}
+
+    @contextlib.contextmanager
+    def fixed(self, max_pixels: int) -> Iterator[None]:
+        with self._lock:
+            self._pixel_limits.append(max_pixels)
+            wanted = {**_OPTIONS, (Image, "MAX_IMAGE_PIXELS"): max(self._pixel_limits)}
+            for (module, name), value in wanted.items():
+                found = getattr(module, name, value)
+                if found != value:
+                    self._replaced.setdefault((module, name), found)
+                    setattr(module, name, value)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pixel_limits.remove(max_pixels)
+                while self._replaced and not self._pixel_limits:
+                    (module, name), value = self._replaced.popitem()
+                    setattr(module, name, value)
+
+
+_options = _Options()
+
+
+@contextlib.contextmanager
+def using_pillow(max_pixels: int) -> Iterator[None]:
+    """Inside, Pillow's options are fixed, and what it raises because of the file becomes a `BadRecord`."""
+    try:
+        with _options.fixed(max_pixels):
+            yield
+    except Exception as error:  # Pillow reports damage with a dozen exception types
+        raise_unless_damage(error)
+        if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+            raise BadRecord(f"the image is over {max_pixels:,} pixels; raise max_image_pixels") from None
+        raise BadRecord(f"the image cannot be decoded: {error}") from None
+
+
+def raise_unless_damage(error: Exception) -> None:
+    """Return only if the file's bytes are to blame for an error of Pillow's."""
+    if isinstance(error, BatchServerError | MemoryError):
+        raise error
+    if isinstance(error, OSError) and error.errno not in _ERRNOS_OF_DAMAGE:
+        raise ReadError(f"cannot read an image: {error}") from error
+    is_missing_decoder = isinstance(error, OSError) and str(error).endswith(" not available")
+    if is_missing_decoder or isinstance(error, ImportError):
+        raise _missing_codec(str(error)) from error
+    if isinstance(error, Warning) and not isinstance(error, Image.DecompressionBombWarning):
+        raise ConfigError(
+            f"a warnings filter makes an error of Pillow's warning {str(error)!r}; exempt the module PIL"
+        ) from error
+
+
+def open_image(file: BinaryIO) -> Image.Image:
+    """Read the header, inside `using_pillow`.
+
+    Unlike `Image.open`, this tells a missing codec from an unknown format, and opens an image of any size.
+    """
+    Image.init()
+    file.seek(0)
+    prefix = file.read(16)
+    if prefix[4:12] in _AVIF_MARKS and "AVIF" not in Image.OPEN:
+        raise _missing_codec("AVIF support not installed")
+    damage = None
+    for name in RASTER_FORMATS:
+        if name not in Image.OPEN:
+            continue
+        factory, accept = Image.OPEN[name]
+        try:
+            verdict = accept(prefix) if accept else True
+            if isinstance(verdict, str):
+                raise _missing_codec(verdict)
+            if verdict:
+                file.seek(0)
+                return factory(file, "")
+        except SyntaxError:
+            continue  # a plugin's way to say that the file is not in its format
+        except Exception as error:
+            raise_unless_damage(error)
+            if accept and len(prefix) == 16:
+                damage = damage or error
+    raise damage or BadRecord(f"it is not an image in a known format; it starts {prefix!r}")
+
+
+def _missing_codec(reason: str) -> ConfigError:
+    return ConfigError(
+        f"this machine's Pillow cannot read an image ({reason}); install a current wheel of it, "
+        "with `pip install --upgrade --only-binary pillow pillow`"
+    )
