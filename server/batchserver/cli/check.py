@@ -12,6 +12,7 @@ from batchclient import LoaderError
 from batchclient.ranks import Ranks
 from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubts
 from batchproto.rpc import MAX_BATCH_SIZE
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, opened
 from batchserver.config.schema import Config
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         logger.warning("a server would not start here: %s", error)
     for chosen in chosen_datasets(config, arguments.dataset):
         dataset = opened(config, chosen)
-        records = sum(shelf.count for shelf in dataset.shelves)
+        records = sum(source.count for source in dataset.sources)
         print(f"{chosen.name}: {records:,} records, pipeline {chosen.pipeline_type}")
         if arguments.all:
             found = 0
@@ -110,17 +111,17 @@ def outline(value: Any, path: str = "batch") -> Iterator[str]:
 
 
 def _bad_records(dataset: Dataset) -> Iterator[str]:
-    for shelf in dataset.shelves:
-        with tqdm(total=shelf.count, desc=f"checking {shelf.name or dataset.name}", disable=None) as bar:
-            for start in range(0, shelf.count, _RECORDS_PER_READ):
-                numbers = range(start, min(start + _RECORDS_PER_READ, shelf.count))
-                yield from _failures(dataset, [Pick(shelf, number, number) for number in numbers])
+    for source in dataset.sources:
+        with tqdm(total=source.count, desc=f"checking {source.name or dataset.name}", disable=None) as bar:
+            for start in range(0, source.count, _RECORDS_PER_READ):
+                numbers = range(start, min(start + _RECORDS_PER_READ, source.count))
+                yield from _failures(dataset, [Pick(source, number, number) for number in numbers])
                 bar.update(len(numbers))
 
 
 def _failures(dataset: Dataset, picks: list[Pick]) -> Iterator[str]:
     try:
-        records = dataset.builder.load(picks)
+        records = dataset.loader.load(picks, Doubts())
     except SourceChanged as error:
         if len(picks) == 1:
             yield str(error)
@@ -129,7 +130,7 @@ def _failures(dataset: Dataset, picks: list[Pick]) -> Iterator[str]:
         return
     for record in records:
         try:
-            if not dataset.builder.is_denied(record):
+            if not record.is_denied:
                 dataset.builder.sample(record, seed=0, epoch=0)
         except BadRecord as error:
             yield f"{record.full_name}: {error}"

@@ -6,7 +6,7 @@ from functools import partial
 
 from batchserver.cli.options import add_config, chosen_datasets, config_of
 from batchserver.datasets import index_dataset
-from batchserver.datasets.opening import naming, open_index, source_label
+from batchserver.datasets.opening import naming, open_index
 from batchserver.telemetry.logs import IndexProgress, printable
 
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     index, differs = open_index(config.server), False
     with IndexProgress(config.server.log_format) as progress:
         for dataset in chosen_datasets(config, arguments.dataset):
-            labels = [source_label(dataset.name, entry.name) for entry in dataset.sources]
+            labels = [dataset.label_of(entry) for entry in dataset.sources]
             if not labels:
                 print(f"{dataset.name}: no source, so no index")
             if not arguments.part and not arguments.verify:

@@ -138,6 +138,15 @@ class DatasetConfig:
     pipeline_type: str
     pipeline: Pipeline
     sources: tuple[WeightedSource, ...]
+    """Empty if the pipeline needs no source. Those of a mixture are sorted by name."""
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(configured.name for configured in self.sources)
+
+    def label_of(self, configured: WeightedSource) -> str:
+        """What messages call one of the dataset's sources."""
+        return f"{self.name}:{configured.name}" if self.is_mixture else self.name
 
     def defaults(self) -> dict[str, bool]:
         """What a loader takes for `shuffle`, `drop_last` and `pad` unless it is told otherwise."""
@@ -186,9 +195,10 @@ def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
         raise ConfigError(f"{where}.deny: this dataset never substitutes; use source.exclude instead")
     if pipeline.evaluation and (settings.shuffle or settings.drop_last):
         raise ConfigError(f"{where}: an evaluation dataset is unshuffled and keeps its tail; remove one key")
-    if pipeline.evaluation and sources and sources[0].name:
+    config = DatasetConfig(name, settings, keys["type"], pipeline, sources)
+    if pipeline.evaluation and config.is_mixture:
         raise ConfigError(f"{where}: a mixture has no end to evaluate to; make each source a dataset")
-    return DatasetConfig(name, settings, keys["type"], pipeline, sources)
+    return config
 
 
 def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, ...]:

@@ -1,33 +1,52 @@
-"""From an address to the records that it stands for. Part of the cursor format."""
+"""From an address to the records that it stands for. Part of the cursor format.
+
+Each position of an address falls in one pass over one source, and that pass's order gives its record. A pass
+is usually an epoch. With `samples_per_epoch`, epochs are cut from the endless sequence of passes. In a
+mixture, the address's blend says how far each source has come, and the epoch plays no part.
+
+With buckets, positions come in units that share a bucket: a batch, or the batches of all ranks in one step.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.mixing import whose_turn
-from batchserver.config.schema import DatasetSettings
+from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
-from batchserver.datasets.shelves import Shelf
+from batchserver.datasets.indexed import IndexedSource
 
 
 @dataclass(frozen=True)
 class Pick:
-    shelf: Shelf
+    """Record `number` of `source`, at `position` of the epoch."""
+
+    source: IndexedSource
     number: int
     position: int
 
 
+class _PassPosition(NamedTuple):
+    source: str
+    order_key: str
+    earlier_passes: int
+    within: int
+
+
 def choose_order(
-    settings: DatasetSettings, shelves: Sequence[Shelf], shuffle: bool, batch_size: int, world_size: int
+    config: DatasetConfig, sources: Sequence[IndexedSource], request: pb.DescribeRequest
 ) -> pb.OrderChoice:
-    """What a client's wish comes to: buckets cap the batch size at what the records can fill."""
-    _check_sizes(batch_size, world_size)
-    if shelves[0].buckets and not shelves[0].name:
-        ranks = world_size if shuffle and settings.order.same_bucket_per_step else 1
-        batch_size = max(1, min(batch_size, shelves[0].count // ranks))
-    return pb.OrderChoice(shuffle=shuffle, batch_size=batch_size, world_size=world_size)
+    """The order that a client gets. Buckets cap its batch size at what the records can fill."""
+    _check_sizes(request.batch_size, request.world_size)
+    shuffle = request.shuffle if request.HasField("shuffle") else config.defaults()["shuffle"]
+    batch_size = request.batch_size
+    if sources[0].buckets and not config.is_mixture:
+        ranks = request.world_size if shuffle and config.settings.order.same_bucket_per_step else 1
+        batch_size = max(1, min(batch_size, sources[0].count // ranks))
+    return pb.OrderChoice(shuffle=shuffle, batch_size=batch_size, world_size=request.world_size)
 
 
 def _check_sizes(batch_size: int, world_size: int) -> None:
@@ -40,67 +59,82 @@ def _check_sizes(batch_size: int, world_size: int) -> None:
 class Addressing:
     """A dataset's epochs under one choice of order."""
 
-    def __init__(self, settings: DatasetSettings, shelves: Sequence[Shelf], choice: pb.OrderChoice) -> None:
-        self._shelves = {shelf.name: shelf for shelf in shelves}
-        self._is_mixture = "" not in self._shelves
-        self._runs_on = bool(settings.samples_per_epoch)
-        self._bucketed_batch = choice.batch_size if shelves[0].buckets else None
-        run = settings.order.run if settings.order.type == "block" else 1
-        kind = settings.order.type if choice.shuffle else "sequential"
-        parameters = {"run": run} if kind == "block" else {}
-        self.unit = 1
-        if self._bucketed_batch is not None:
-            _check_sizes(choice.batch_size, choice.world_size)
-            self.unit = parameters["buckets_of"] = choice.batch_size
-            if choice.shuffle and settings.order.same_bucket_per_step:
-                parameters["same_bucket_on_ranks"] = choice.world_size
-                self.unit *= choice.world_size
-        self.name = " ".join([f"{kind}/{orders.VERSION}", *(f"{k}={v}" for k, v in parameters.items())])
-        self.orders = {shelf.name: self._order(shelf, choice.shuffle, run) for shelf in shelves}
-        if settings.samples_per_epoch:
-            self.length = -(-settings.samples_per_epoch // self.unit) * self.unit
-        else:
-            self.length = sum(self.orders[s.name].length for s in shelves if s.weight or not s.name)
+    def __init__(
+        self, config: DatasetConfig, sources: Sequence[IndexedSource], choice: pb.OrderChoice
+    ) -> None:
+        settings = config.settings
+        self._sources = {source.name: source for source in sources}
+        self._is_mixture = config.is_mixture
+        self._cuts_epochs = bool(settings.samples_per_epoch)
+        self._bucketed_batch_size = choice.batch_size if sources[0].buckets else None
 
-    def _order(self, shelf: Shelf, shuffle: bool, run: int) -> orders.Order:
-        if shelf.buckets is None:
-            return orders.Shuffled(shelf.count, run) if shuffle else orders.Sequential(shelf.count)
+        kind = settings.order.type if choice.shuffle else "sequential"
+        run = settings.order.run if kind == "block" else 1
+        name = [f"{kind}/{orders.VERSION}"]
+        if kind == "block":
+            name.append(f"run={run}")
+        self.unit = 1
+        """How many positions share a bucket."""
+        if self._bucketed_batch_size is not None:
+            _check_sizes(choice.batch_size, choice.world_size)
+            self.unit = choice.batch_size
+            name.append(f"buckets_of={choice.batch_size}")
+            if choice.shuffle and settings.order.same_bucket_per_step:
+                self.unit *= choice.world_size
+                name.append(f"same_bucket_on_ranks={choice.world_size}")
+        self.name = " ".join(name)
+        """Cursors hold it, and are valid only where it is the same."""
+
+        self.orders = {source.name: self._order(source, choice.shuffle, run) for source in sources}
+        if settings.samples_per_epoch:
+            self.length = orders.round_up(settings.samples_per_epoch, self.unit)
+        else:
+            drawn_from = [source for source in sources if source.weight or not config.is_mixture]
+            self.length = sum(self.orders[source.name].length for source in drawn_from)
+
+    def _order(self, source: IndexedSource, shuffle: bool, run: int) -> orders.Order:
+        if source.buckets is None:
+            return orders.Shuffled(source.count, run) if shuffle else orders.Sequential(source.count)
         if not shuffle:
-            return orders.SequentialBuckets(shelf.buckets, self.unit)
-        if shelf.count < self.unit:
+            return orders.SequentialBuckets(source.buckets, self.unit)
+        if source.count < self.unit:
             raise InvalidRequest(
-                f"source {shelf.name or 'of the dataset'} has {shelf.count:,} records, too few for the "
+                f"source {source.name or 'of the dataset'} has {source.count:,} records, too few for the "
                 f"{self.unit:,} that must share a bucket; lower the batch size"
             )
-        return orders.ShuffledBuckets(shelf.buckets, self.unit, run)
+        return orders.ShuffledBuckets(source.buckets, self.unit, run)
 
     def picks(self, address: pb.Address) -> list[Pick]:
         self.check(address)
-        places = self._mixed_places(address) if self._is_mixture else self._places(address)
+        in_passes = self._in_mixture(address) if self._is_mixture else self._in_only_source(address)
         picks = []
-        for position, (name, order_key, passes, within) in enumerate(places, address.offset):
-            number = self.orders[name].record((address.seed, "order", order_key, passes), within)
+        for position, at in enumerate(in_passes, address.offset):
+            key = (address.seed, "order", at.order_key, at.earlier_passes)
+            number = self.orders[at.source].record(key, at.within)
             if number is not None:
-                picks.append(Pick(self._shelves[name], number, position))
+                picks.append(Pick(self._sources[at.source], number, position))
         return picks
 
-    def _places(self, address: pb.Address) -> Iterator[tuple[str, str, int, int]]:
-        length = self.orders[""].length
+    def _in_only_source(self, address: pb.Address) -> Iterator[_PassPosition]:
+        pass_length = self.orders[""].length
         for position in range(address.offset, address.offset + address.size):
-            if self._runs_on:
-                yield "", "", *divmod(address.epoch * self.length + position, length)
+            if self._cuts_epochs:
+                earlier_passes, within = divmod(address.epoch * self.length + position, pass_length)
+                yield _PassPosition("", "", earlier_passes, within)
             else:
-                yield "", "", address.epoch, position % length
+                # Padding runs past the epoch's end, and so round to its beginning.
+                yield _PassPosition("", "", address.epoch, position % pass_length)
 
-    def _mixed_places(self, address: pb.Address) -> Iterator[tuple[str, str, int, int]]:
+    def _in_mixture(self, address: pb.Address) -> Iterator[_PassPosition]:
         shares = address.blend.shares
         weights = [share.weight for share in shares]
         for drawn in range(address.blend.offset, address.blend.offset + address.size):
-            turn, within = divmod(drawn, self.unit)
-            source, turns_before = whose_turn(weights, turn)
-            share = shares[source]
-            taken = share.taken + turns_before * self.unit + within
-            yield share.source, share.order_key, *divmod(taken, self.orders[share.source].length)
+            turn, within_turn = divmod(drawn, self.unit)
+            chosen, its_earlier_turns = whose_turn(weights, turn)
+            share = shares[chosen]
+            taken = share.taken + its_earlier_turns * self.unit + within_turn
+            earlier_passes, within = divmod(taken, self.orders[share.source].length)
+            yield _PassPosition(share.source, share.order_key, earlier_passes, within)
 
     def check(self, address: pb.Address) -> None:
         _check_sizes(address.size, 1)
@@ -109,14 +143,14 @@ class Addressing:
         shares = address.blend.shares
         if bool(shares) != self._is_mixture:
             raise InvalidRequest("an address has a blend if, and only if, its dataset is a mixture")
-        if len(shares) > len(self._shelves):
-            raise InvalidRequest(f"the blend has {len(shares)} shares for {len(self._shelves)} sources")
+        if len(shares) > len(self._sources):
+            raise InvalidRequest(f"the blend has {len(shares)} shares for {len(self._sources)} sources")
         for share in shares:
-            if share.source not in self._shelves or not share.weight or share.taken % self.unit:
+            if share.source not in self._sources or not share.weight or share.taken % self.unit:
                 raise InvalidRequest(
                     f"the blend's share {share.source[:100]!r} needs a source of that name, a positive "
                     f"weight and a multiple of {self.unit} taken"
                 )
-        batch = self._bucketed_batch
-        if batch and (address.size != batch or address.offset % batch or address.blend.offset % batch):
-            raise InvalidRequest(f"with buckets, an address is one whole batch of {batch}")
+        size = self._bucketed_batch_size
+        if size and (address.size != size or address.offset % size or address.blend.offset % size):
+            raise InvalidRequest(f"with buckets, an address is one whole batch of {size}")

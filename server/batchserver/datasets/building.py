@@ -1,57 +1,56 @@
-"""From picked records to a batch: the pipeline's steps, `map`, and substitutes for bad records."""
+"""From loaded records to a batch: the pipeline's steps, `map`, and substitutes for bad records.
+
+Only `BadRecord` leads to a substitute, which is drawn from the visit's own key and the same bucket. So a
+batch stays a function of its address. A failure of storage passes through as `ReadError`, and any other
+failure of a pipeline becomes `BuildFailed`, which names the record.
+"""
 
 import dataclasses
 import time
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubts
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchserver.config.schema import DatasetConfig
+from batchserver.core.doubts import collecting
 from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError, ReadError
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.prepared import Prepared, PreparedCache
-from batchserver.datasets.shelves import Shelf
+from batchserver.datasets.loading import Denied, Fetched, Loaded, NameListener, RecordLoader, ignore_name
 from batchserver.pipelines.collate import default_collate
 
 MAX_SUBSTITUTES = 32
-_DENIED = "it is on the deny list"
+_MAX_REASON_LENGTH = 500
+
+ReadContext = Callable[[], AbstractContextManager[NameListener | None]]
+"""Entered around the read of a substitute. It may give a listener, like `reading` of `Dataset.fetch`."""
 
 
-@dataclass(frozen=True)
-class Loaded:
-    pick: Pick
-    name: str
-    content: Prepared | Record | BadRecord
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.pick.shelf.name}:{self.name}" if self.pick.shelf.name else self.name
-
-
-@dataclass(frozen=True)
-class Fetched:
-    address: pb.Address
-    records: list[Loaded]
+class Sample(NamedTuple):
+    value: Any
+    added_keys: list[Any]
+    """The keys that `map` added, which the pipeline's `collate` does not know."""
+    doubts: Doubts
+    record: Loaded
 
 
 @dataclass(frozen=True)
 class Built:
     batch: Any
     header: pb.Header
-    """Names, positions, substitutions and cache hits."""
+    """Names, positions, substitutions, doubts and cache hits."""
     arrays_as_tensors: bool
     collate_seconds: float
 
@@ -70,122 +69,151 @@ class Built:
 
 
 class Builder:
-    def __init__(self, config: DatasetConfig, cache: PreparedCache | None) -> None:
-        self._pipeline, self._cache, self._deny = config.pipeline, cache, config.settings.deny
-        self._substitutes = config.settings.on_error == "substitute" and not self._pipeline.evaluation
-        self._needs = self._pipeline.needs()
+    """Calls must not overlap, except while one of them is inside its `while_reading`."""
+
+    def __init__(self, config: DatasetConfig, loader: RecordLoader, cache: PreparedCache | None) -> None:
+        self._pipeline = config.pipeline
+        self._loader = loader
+        self._cache = cache
+        self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
         self._map = None
-        if self._pipeline.map:
-            self._map = import_object(self._pipeline.map)
+        if config.pipeline.map:
+            self._map = import_object(config.pipeline.map)
             if not callable(self._map):
-                raise ConfigError(f"map: {self._pipeline.map} is not a function")
-            self._needs = dataclasses.replace(self._needs, json=True)
+                raise ConfigError(f"map: {config.pipeline.map} is not a function")
 
-    def load(self, picks: Sequence[Pick]) -> list[Loaded]:
-        loaded: dict[Pick, Loaded] = {}
-        unread: dict[Shelf, list[Pick]] = defaultdict(list)
-        for pick in picks:
-            if cached := self._cache and self._cache.get(pick):
-                loaded[pick] = Loaded(pick, cached.name, cached)
-            else:
-                unread[pick.shelf].append(pick)
-        for shelf, wanted in unread.items():
-            records = shelf.read([pick.number for pick in wanted], self._needs)
-            loaded |= {pick: Loaded(pick, *read) for pick, read in zip(wanted, records, strict=True)}
-        return [loaded[pick] for pick in picks]
-
-    def build(self, fetched: Fetched, working_on: Callable[[str], Any]) -> Built:
-        address, header = fetched.address, pb.Header()
-        made = [self._good_sample(record, address, header, working_on) for record in fetched.records]
+    def build(self, fetched: Fetched, working_on: NameListener, while_reading: ReadContext) -> Built:
+        header = pb.Header()
+        doubts = Doubts(fetched.doubts)
+        samples = []
+        for record in fetched.records:
+            candidates = self._candidates(record, fetched.address, doubts, while_reading)
+            samples.append(self._first_good(candidates, fetched.address, header, working_on))
         working_on("")
-        started = time.perf_counter()
-        scope = BatchScope(address.seed, address.epoch, address.offset, len(made))
-        with _blaming(f"the batch at position {address.offset} of epoch {address.epoch}"):
-            made = [made[index] for index in self._pipeline.arrange(scope)]
-            added = dict.fromkeys(key for _, _, keys in made for key in keys)
-            batch = self._pipeline.collate([sample for _, sample, _ in made], scope)
-            if isinstance(batch, dict):
-                for key in added:
-                    if key not in batch:
-                        batch[key] = default_collate([s.get(key) for _, s, _ in made], f"sample[{key!r}]")
-        header.names.extend(text_bytes(record.full_name) for record, _, _ in made)
-        header.positions.extend(record.pick.position for record, _, _ in made)
-        header.cache_hits = sum(isinstance(record.content, Prepared) for record, _, _ in made)
-        return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
+        return self.collate(samples, fetched.address, header, doubts)
 
-    def is_denied(self, record: Loaded) -> bool:
-        return not self._deny.isdisjoint((record.name, record.full_name))
-
-    def sample(self, record: Loaded, seed: int, epoch: int) -> tuple[Any, list[Any]]:
-        """A record's sample, and the keys that `map` added to it. Raises `BadRecord`."""
+    def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
+        """Raises `BadRecord` if the record needs a substitute."""
         content = record.content
-        if self.is_denied(record):
-            raise BadRecord(_DENIED)
         if isinstance(content, BadRecord):
             raise content
-        with _blaming(f"record {record.full_name}", BadRecord):
-            if isinstance(content, Record):
-                content = Prepared(record.name, content.metadata, self._pipeline.prepare(content))
-                if self._cache:
-                    content = self._cache.keep(record.pick, content)
-            visit = Visit(seed, epoch, record.pick.position, record.name, content.metadata)
-            sample = self._pipeline.sample(content.value, visit)
-            if self._map is None:
-                return sample, []
-            before = set(sample) if isinstance(sample, dict) else None
-            metadata = {**visit.metadata, "source": record.pick.shelf.name}
-            mapped = self._map(sample, metadata, visit.draws("map").numpy())
-            if mapped is None:
-                raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
-            if before is None or not isinstance(mapped, dict):
-                return mapped, []
-            return mapped, [key for key in mapped if key not in before]
+        doubts = Doubts()
+        try:
+            with collecting(doubts, record.full_name):
+                prepared = self._prepared(record.pick, record.name, content, doubts)
+                visit = Visit(seed, epoch, record.pick.position, record.name, prepared.metadata)
+                value = self._pipeline.sample(prepared.value, visit)
+                value, added_keys = self._mapped(value, visit, record.pick)
+        except (BadRecord, ReadError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise _blame(f"record {record.full_name}", error) from error
+        return Sample(value, added_keys, doubts, record)
 
-    def _good_sample(
-        self, record: Loaded, address: pb.Address, header: pb.Header, working_on: Callable[[str], Any]
-    ) -> tuple[Loaded, Any, list[Any]]:
-        pick, draws = record.pick, None
-        failures: list[tuple[str, str]] = []
-        while True:
-            if not self.is_denied(record):
-                working_on(record.full_name)
+    def collate(self, samples: list[Sample], address: pb.Address, header: pb.Header, doubts: Doubts) -> Built:
+        """Make the batch, and complete its header. `doubts` holds those that belong to no sample."""
+        started = time.perf_counter()
+        scope = BatchScope(address.seed, address.epoch, address.offset, len(samples))
+        try:
+            with collecting(doubts):
+                samples = [samples[index] for index in self._pipeline.arrange(scope)]
+                batch = self._pipeline.collate([sample.value for sample in samples], scope)
+                _collate_added_keys(batch, samples)
+        except ReadError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _blame(f"the batch at position {address.offset} of epoch {address.epoch}", error) from error
+        for sample in samples:
+            for doubt in sample.doubts:
+                # A record counts once, however often its pipeline looked at it.
+                doubts.add(dataclasses.replace(doubt, count=1))
+        header.doubts.extend(doubt.to_message() for doubt in doubts)
+        header.names.extend(text_bytes(sample.record.full_name) for sample in samples)
+        header.positions.extend(sample.record.pick.position for sample in samples)
+        header.cache_hits = sum(isinstance(sample.record.content, Prepared) for sample in samples)
+        return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
+
+    def _prepared(self, pick: Pick, name: str, content: Prepared | Record, doubts: Doubts) -> Prepared:
+        if isinstance(content, Prepared):
+            for doubt in content.doubts:
+                doubts.add(doubt)
+            return content
+        prepared = Prepared(name, content.metadata, self._pipeline.prepare(content))
+        return self._cache.keep(pick, prepared, doubts) if self._cache else prepared
+
+    def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:
+        """The sample after `map`, and the keys that this added."""
+        if self._map is None:
+            return value, []
+        keys_before = set(value) if isinstance(value, dict) else None
+        metadata = {**visit.metadata, "source": pick.source.name}
+        mapped = self._map(value, metadata, visit.draws("map").numpy())
+        if mapped is None:
+            raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
+        if keys_before is None or not isinstance(mapped, dict):
+            return mapped, []
+        return mapped, [key for key in mapped if key not in keys_before]
+
+    def _candidates(
+        self, record: Loaded, address: pb.Address, doubts: Doubts, while_reading: ReadContext
+    ) -> Iterator[Loaded]:
+        """The record itself, then its substitutes. Each is read only when the one before has failed."""
+        yield record
+        pick = record.pick
+        buckets = pick.source.buckets
+        peers = buckets.around(pick.number) if buckets else range(pick.source.count)
+        draws = Draws(address.seed, "substitute", "visit", address.epoch, pick.position)
+        for _ in range(MAX_SUBSTITUTES):
+            substitute = dataclasses.replace(pick, number=peers[draws.below(len(peers))])
+            with while_reading() as reading:
+                (loaded,) = self._loader.load([substitute], doubts, reading or ignore_name)
+            yield loaded
+
+    def _first_good(
+        self, candidates: Iterator[Loaded], address: pb.Address, header: pb.Header, working_on: NameListener
+    ) -> Sample:
+        """The sample of the first candidate that is not bad. The header lists those that it replaces."""
+        replaced: dict[str, pb.Substitution] = {}
+        for record in candidates:
+            name = record.full_name
+            if not record.is_denied:
+                working_on(name)
             try:
-                sample, added = self.sample(record, address.seed, address.epoch)
-                break
+                sample = self.sample(record, address.seed, address.epoch)
             except BadRecord as error:
-                failures.append((record.full_name, str(error)))
-            name, reason = failures[0]
-            if not self._substitutes:
-                raise BuildFailed(f"record {name} is bad: {reason}; repair it, or add it to source.exclude")
-            if len(failures) > MAX_SUBSTITUTES:
-                raise BuildFailed(
-                    f"record {name} is bad ({reason}), and so are {MAX_SUBSTITUTES} substitutes in a row; "
-                    "list the bad records with `batchserver check --all`"
+                if not self._substitutes:
+                    raise BuildFailed(
+                        f"record {name} is bad: {error}; repair it, or add it to source.exclude"
+                    ) from None
+                reason = str(error)[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
+                replaced[name] = pb.Substitution(
+                    name=text_bytes(name), reason=reason, denied=isinstance(error, Denied)
                 )
-            draws = draws or Draws(address.seed, "substitute", "visit", address.epoch, pick.position)
-            peers = pick.shelf.buckets.around(pick.number) if pick.shelf.buckets else range(pick.shelf.count)
-            (record,) = self.load([dataclasses.replace(pick, number=peers[draws.below(len(peers))])])
-        for name, reason in dict(failures).items():
-            header.substitutions.add(
-                name=text_bytes(name),
-                replacement=text_bytes(record.full_name),
-                reason=reason[:500].encode(errors="replace").decode(),
-                denied=reason == _DENIED,
-            )
-        return record, sample, added
+                continue
+            for substitution in replaced.values():
+                substitution.replacement = text_bytes(name)
+                header.substitutions.append(substitution)
+            return sample
+        name, first = next(iter(replaced.items()))
+        raise BuildFailed(
+            f"record {name} is bad ({first.reason}), and so are {MAX_SUBSTITUTES} substitutes in a row; "
+            "list the bad records with `batchserver check --all`"
+        )
 
 
-@contextmanager
-def _blaming(culprit: str, *expected: type[Exception]) -> Iterator[None]:
-    """Failures of a pipeline's code become `BuildFailed`, with the traceback from that code on."""
-    passed_on: tuple[type[Exception], ...] = (ReadError, *expected)
-    try:
-        yield
-    except passed_on:
-        raise
-    except BatchServerError as error:
-        raise BuildFailed(f"{culprit}: {error}") from error
-    except (Exception, SystemExit) as error:
-        report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if Path(frame.filename) != Path(__file__)]
-        raise BuildFailed(f"{culprit} raised {error!r:.500}\n{''.join(report.format())}") from error
+def _collate_added_keys(batch: Any, samples: list[Sample]) -> None:
+    """What `map` added reaches the trainer even if the pipeline's `collate` leaves it out."""
+    if not isinstance(batch, dict):
+        return
+    for key in dict.fromkeys(key for sample in samples for key in sample.added_keys):
+        if key not in batch:
+            batch[key] = default_collate([sample.value.get(key) for sample in samples], f"sample[{key!r}]")
+
+
+def _blame(culprit: str, error: BaseException) -> BuildFailed:
+    """The failure of a pipeline's code, with the traceback from that code on."""
+    if isinstance(error, BatchServerError):
+        return BuildFailed(f"{culprit}: {error}")
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+    return BuildFailed(f"{culprit} raised {error!r:.500}\n{''.join(report.format())}")

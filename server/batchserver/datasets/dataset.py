@@ -1,62 +1,54 @@
-"""One dataset of the config, open and ready to serve."""
+"""One dataset of the config on one snapshot of each source, open and ready to serve."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import cached_property, lru_cache
-from typing import Any
 
 from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt, Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, choose_order
-from batchserver.datasets.building import Builder, Built, Fetched
+from batchserver.datasets.building import Builder, Built, ReadContext
 from batchserver.datasets.cache.prepared import PreparedCache
-from batchserver.datasets.identity import dataset_identity, visible_settings
-from batchserver.datasets.shelves import Shelf
+from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
+from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
+
+_REMEMBERED_ORDERS = 64
 
 
 class Dataset:
-    def __init__(self, config: DatasetConfig, shelves: Sequence[Shelf], cache_fd: int | None = None) -> None:
-        self.name, self.config, self.shelves = config.name, config, shelves
-        self._identity = dataset_identity(config, shelves)
+    """A batch is made in two steps: `fetch`, which waits for storage, and `build`, which computes."""
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        sources: Sequence[IndexedSource],
+        cache: PreparedCache | None,
+        doubts: Iterable[Doubt] = (),
+    ) -> None:
+        self.name = config.name
+        self.config = config
+        self.sources = sources
+        self.cache = cache
+        self.doubts = Doubts(doubts)
+        """Those that are known before any batch is built. Each batch's header has its own."""
+        self._identity = dataset_identity(config, sources)
         self.signature = digest_of(self._identity)
-        self._cache = None
-        if config.settings.cache:
-            recipe = [self._identity["pipeline"], [shelf.fingerprint for shelf in shelves]]
-            # A list of files has one fingerprint under any root, whatever the files hold.
-            recipe += [[entry.name, entry.source.location()] for entry in config.sources]
-            records = sum(shelf.count for shelf in shelves)
-            self._cache = PreparedCache(self.name, config.settings.cache, recipe, records, cache_fd)
-        self.builder = Builder(config, self._cache)
-        self._addressing = lru_cache(64)(self._new_addressing)
-
-    # Once, not for each Describe: clients probe with it, and most when the server is busy.
-    @cached_property
-    def _identity_json(self) -> str:
-        return json.dumps(self._identity, sort_keys=True)
-
-    @cached_property
-    def _settings_json(self) -> str:
-        return json.dumps(visible_settings(self.config))
+        self.loader = RecordLoader(config, cache)
+        self.builder = Builder(config, self.loader, cache)
+        self._addressing_of_bytes = lru_cache(_REMEMBERED_ORDERS)(self._new_addressing)
 
     def close(self) -> None:
-        if self._cache:
-            self._cache.close()
+        if self.cache:
+            self.cache.close()
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
-        defaults, pipeline = self.config.defaults(), self.config.pipeline
-        shuffle = request.shuffle if request.HasField("shuffle") else defaults["shuffle"]
-        order = choose_order(
-            self.config.settings, self.shelves, shuffle, request.batch_size, request.world_size
-        )
-        addressing = self._addressing(order.SerializeToString())
-        notices = [entry.source.notice() for entry in self.config.sources]
-        notices.append(pipeline.advice(order.batch_size))
-        if order.batch_size < request.batch_size:
-            notices.append(
-                f"the dataset has {self.shelves[0].count:,} records, so the batch size is "
-                f"{order.batch_size}, not {request.batch_size}"
-            )
+        order = choose_order(self.config, self.sources, request)
+        addressing = self._addressing(order)
+        defaults = self.config.defaults()
         return pb.Description(
             signature=self.signature,
             identity_json=self._identity_json,
@@ -67,33 +59,76 @@ class Dataset:
             unit=addressing.unit,
             sources=[
                 pb.SourceDescription(
-                    name=shelf.name,
-                    fingerprint=shelf.fingerprint,
-                    length=addressing.orders[shelf.name].length,
-                    weight=shelf.weight,
+                    name=source.name,
+                    fingerprint=source.fingerprint,
+                    length=addressing.orders[source.name].length,
+                    weight=source.weight,
                 )
-                for shelf in self.shelves
+                for source in self.sources
             ],
-            evaluation=pipeline.evaluation,
+            evaluation=self.config.pipeline.evaluation,
             drop_last=defaults["drop_last"],
             pad=defaults["pad"],
-            notices=dict.fromkeys(filter(None, notices)),
+            notices=self._notices(request.batch_size, order.batch_size),
+            denied=len(self.config.settings.deny),
         )
 
     def check(self, address: pb.Address) -> None:
-        self._addressing(address.order.SerializeToString()).check(address)
+        """Raise `InvalidRequest` if the address stands for no batch."""
+        self._addressing(address.order).check(address)
 
-    def fetch(self, address: pb.Address, at_most: int | None = None) -> Fetched:
-        """Read the records of a batch, or its first few. It waits on storage, and is thread-safe."""
+    def fetch(
+        self, address: pb.Address, at_most: int | None = None, *, reading: NameListener = ignore_name
+    ) -> Fetched:
+        """Read the records of a batch, or its first few. It is thread-safe.
+
+        `reading` hears the name of each local file just before it is read: that of a record, or of the shard
+        or list that holds several. It hears "" when a wait begins that belongs to no one file.
+        """
         if self.config.pipeline.evaluation and address.epoch:
             address = pb.Address.FromString(address.SerializeToString())
             address.epoch = 0
-        picks = self._addressing(address.order.SerializeToString()).picks(address)
-        return Fetched(address, self.builder.load(picks[:at_most]))
+        picks = self._addressing(address.order).picks(address)
+        doubts = Doubts()
+        return Fetched(address, self.loader.load(picks[:at_most], doubts, reading), doubts)
 
-    def build(self, fetched: Fetched, working_on: Callable[[str], Any] = lambda name: None) -> Built:
-        """Run the pipeline; calls must not overlap. `working_on` hears each record's name, and may raise."""
-        return self.builder.build(fetched, working_on)
+    def build(
+        self,
+        fetched: Fetched,
+        working_on: NameListener = ignore_name,
+        *,
+        while_reading: ReadContext = nullcontext,
+    ) -> Built:
+        """Run the pipeline. Calls must not overlap, except while one is inside `while_reading`.
+
+        `working_on` hears each record's name before the pipeline gets it, then "" for `collate`, and may
+        raise. `while_reading` is entered around each read of a substitute.
+        """
+        return self.builder.build(fetched, working_on, while_reading)
+
+    def _notices(self, asked_batch_size: int, batch_size: int) -> list[str]:
+        notices = [configured.source.notice() for configured in self.config.sources]
+        notices += map(str, self.doubts)
+        notices.append(self.config.pipeline.advice(batch_size))
+        if batch_size < asked_batch_size:
+            notices.append(
+                f"the dataset has {self.sources[0].count:,} records, so the batch size is "
+                f"{batch_size}, not {asked_batch_size}"
+            )
+        return list(dict.fromkeys(filter(None, notices)))
+
+    # These two are made once: clients probe with Describe, and most often when the server is busy.
+    @cached_property
+    def _identity_json(self) -> str:
+        return json.dumps(visible_identity(self._identity), sort_keys=True)
+
+    @cached_property
+    def _settings_json(self) -> str:
+        return json.dumps(visible_settings(self.config))
+
+    def _addressing(self, choice: pb.OrderChoice) -> Addressing:
+        # A message cannot be a cache's key, but its bytes can.
+        return self._addressing_of_bytes(choice.SerializeToString())
 
     def _new_addressing(self, choice: bytes) -> Addressing:
-        return Addressing(self.config.settings, self.shelves, pb.OrderChoice.FromString(choice))
+        return Addressing(self.config, self.sources, pb.OrderChoice.FromString(choice))

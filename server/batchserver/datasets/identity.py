@@ -1,54 +1,90 @@
-"""What clients are told of a dataset's settings, with no secret in it."""
+"""What decides a dataset's batches, and what clients are told of it.
+
+A signature is the digest of an identity, so identities are frozen: an unchanged config keeps its signature
+from release to release. Secrets are taken out of what is shown only after the signature has been made.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
-from batchserver.datasets.shelves import Shelf
+from batchserver.datasets.indexed import IndexedSource
 from batchserver.pipelines.base import Pipeline
 
-_SECRET = re.compile(r"secret|passw|credential|token$|(access|api|account|private)_?key", re.IGNORECASE)
+_HIDDEN = "(hidden)"
+_SECRET_KEY = re.compile(
+    r"secret|passw|credential|authorization|token$|(access|api|account|private)[_-]?key", re.IGNORECASE
+)
+# A tokenizer's tokens are settings, which a trainer may check with `expect`.
+_VOCABULARY_KEY = re.compile(
+    r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|null|start|end|class|image|instance|placeholder|initializer)_token"
+)
+# The user and password before the host, and what signs a link.
+_SECRET_IN_URL = re.compile(
+    r"(?<=://)[^/@\s]+(?=@)|(?:(?<=signature=)|(?<=token=)|(?<=[?&]sig=))[^&\s]+", re.IGNORECASE
+)
 
 
-def _free_form_keys(pipeline: Pipeline) -> set[str]:
-    return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
-
-
-def _pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
-    pipeline, hidden = config.pipeline, _free_form_keys(config.pipeline)
-    settings = {k: digest_of(v) if k in hidden else v for k, v in pipeline.identity().items()}
-    return {**settings, "type": config.pipeline_type, "revision": pipeline.revision}
-
-
-def dataset_identity(config: DatasetConfig, shelves: Sequence[Shelf]) -> dict[str, Any]:
+def dataset_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dict[str, Any]:
     """All that decides the batches. Defaults are left out, so that a new key is no difference."""
     identity = config.settings.model_dump(
         mode="json", exclude_defaults=True, include={"order", "samples_per_epoch", "on_error"}
     )
-    identity |= {"pipeline": _pipeline_identity(config), **config.defaults()}
+    identity |= config.defaults()
+    identity["pipeline"] = pipeline_identity(config)
     if config.settings.deny:
         identity["deny"] = digest_of(sorted(config.settings.deny))
-    if shelves[0].name:
-        identity["sources"] = {s.name: {"fingerprint": s.fingerprint, "weight": s.weight} for s in shelves}
+    if config.is_mixture:
+        identity["sources"] = {
+            source.name: {"fingerprint": source.fingerprint, "weight": source.weight} for source in sources
+        }
     else:
-        identity["fingerprint"] = shelves[0].fingerprint
+        identity["fingerprint"] = sources[0].fingerprint
     return identity
 
 
+def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
+    """The pipeline must be open."""
+    identity = dict(config.pipeline.identity())
+    for key in _free_form_keys(config.pipeline) & identity.keys():
+        identity[key] = digest_of(identity[key])
+    return {**identity, "type": config.pipeline_type, "revision": config.pipeline.revision}
+
+
+def visible_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    """Digests stand for the secrets, so that a client can still say in which key two servers differ."""
+    return {**identity, "pipeline": _without_secrets(identity["pipeline"], digest_of)}
+
+
 def visible_settings(config: DatasetConfig) -> dict[str, Any]:
-    hidden = _free_form_keys(config.pipeline)
-    settings = config.pipeline.model_dump(mode="json")
-    return {
-        **{k: _masked(v) if k in hidden else v for k, v in settings.items()},
-        "type": config.pipeline_type,
-    }
+    """Every key of the pipeline, for a trainer's `expect`."""
+    settings = _without_secrets(config.pipeline.model_dump(mode="json"), lambda secret: _HIDDEN)
+    return {**settings, "type": config.pipeline_type}
 
 
-def _masked(value: Any) -> Any:
+def _free_form_keys(pipeline: Pipeline) -> set[str]:
+    """Keys such as `kwargs`, which may hold anything. A pipeline marks them with `repr=False`."""
+    return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
+
+
+def _without_secrets(value: Any, stand_in: Callable[[Any], str]) -> Any:
     if isinstance(value, dict):
-        return {key: "(hidden)" if _SECRET.search(key) else _masked(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item) for item in value]
-    return re.sub(r"(?<=://)[^/@\s]+@", "(hidden)@", value) if isinstance(value, str) else value
+        return {
+            key: stand_in(item) if _is_secret(str(key), item) else _without_secrets(item, stand_in)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item, stand_in) for item in value]
+    if isinstance(value, str) and "://" in value:
+        return _SECRET_IN_URL.sub(lambda secret: stand_in(secret[0]), value)
+    return value
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or _VOCABULARY_KEY.fullmatch(key):
+        return False
+    if key.endswith("token") and isinstance(value, int | float):
+        return False  # a size, such as `pixels_per_token`
+    return bool(_SECRET_KEY.search(key))

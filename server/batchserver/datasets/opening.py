@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings
+from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
+from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.shelves import NumberedShelf, Shelf, StoredShelf
+from batchserver.datasets.identity import pipeline_identity
+from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.index import Index, Snapshot
 
 logger = logging.getLogger(__name__)
@@ -21,16 +25,15 @@ def open_index(server: ServerSettings) -> Index:
     return Index(server.index_dir, server.index_storage_options)
 
 
-def source_label(dataset: str, source: str) -> str:
-    return f"{dataset}:{source}" if source else dataset
-
-
 @contextmanager
 def naming(where: str) -> Iterator[None]:
+    """A `ConfigError` inside the block begins with `where`, unless it names its own key."""
     try:
         yield
     except ConfigError as error:
-        raise error if str(error).startswith("datasets.") else ConfigError(f"{where}: {error}") from None
+        if str(error).startswith("datasets."):
+            raise
+        raise ConfigError(f"{where}: {error}") from None
 
 
 def index_dataset(
@@ -40,11 +43,11 @@ def index_dataset(
     if config.sources and config.pipeline.length() is not None:
         raise ConfigError(f"datasets.{config.name}: this pipeline reads no source; remove the `source` key")
     snapshots = []
-    for entry in config.sources:
-        label = source_label(config.name, entry.name)
+    for configured in config.sources:
+        label = config.label_of(configured)
         with naming(f"dataset {label}"):
             report = partial(progress, label) if progress else None
-            snapshot = index.ensure(entry.source, config.pipeline, progress=report, force=force)
+            snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         for reason, (count, culprits) in snapshot.left_out.items():
             logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
@@ -55,14 +58,44 @@ def index_dataset(
 def open_dataset(
     config: DatasetConfig, snapshots: Sequence[Snapshot], cache_fd: int | None = None
 ) -> Dataset:
-    with naming(f"datasets.{config.name}"):
+    """Open the pipeline and the cache. `cache_fd` is memory that the cache shares with other workers."""
+    doubts = Doubts()
+    with naming(f"datasets.{config.name}"), collecting(doubts):
         config.pipeline.open()
-        shelves: list[Shelf] = [StoredShelf(*pair) for pair in zip(config.sources, snapshots, strict=True)]
-        if not shelves:
-            count = config.pipeline.length()
-            if not count:
-                raise ConfigError("add a `source`" if count is None else "the pipeline has no items")
-            shelves = [NumberedShelf(config.pipeline, count)]
-        if len({shelf.buckets is None for shelf in shelves}) > 1:
-            raise ConfigError("some sources have buckets and others none; give every record a bucket")
-        return Dataset(config, shelves, cache_fd)
+        sources = _indexed_sources(config, snapshots)
+        cache = _open_cache(config, sources, cache_fd)
+        return Dataset(config, sources, cache, doubts)
+
+
+def reopen_dataset(dataset: Dataset, snapshots: Sequence[Snapshot]) -> Dataset:
+    """`dataset` on other snapshots. The two share their pipeline and their cache, so close only the first."""
+    return Dataset(dataset.config, _indexed_sources(dataset.config, snapshots), dataset.cache)
+
+
+def _indexed_sources(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Sequence[IndexedSource]:
+    if not config.sources:
+        count = config.pipeline.length()
+        if count is None:
+            raise ConfigError("add a `source`")
+        if count == 0:
+            raise ConfigError("the pipeline has no items")
+        return [NumberedItems(config.pipeline, count)]
+    sources = [
+        StoredRecords(configured, snapshot)
+        for configured, snapshot in zip(config.sources, snapshots, strict=True)
+    ]
+    if len({source.buckets is None for source in sources}) > 1:
+        raise ConfigError("some sources have buckets and others none; give every record a bucket")
+    return sources
+
+
+def _open_cache(
+    config: DatasetConfig, sources: Sequence[IndexedSource], fd: int | None
+) -> PreparedCache | None:
+    if not config.settings.cache:
+        return None
+    recipe = [pipeline_identity(config), [source.fingerprint for source in sources]]
+    # A list of files has one fingerprint under any root, whatever the files hold.
+    recipe += [[configured.name, configured.source.location()] for configured in config.sources]
+    records = sum(source.count for source in sources)
+    return PreparedCache(config.name, config.settings.cache, recipe, records, fd)

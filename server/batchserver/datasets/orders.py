@@ -20,17 +20,28 @@ _MIN_BITS = 6
 Key = tuple[int | str, ...]
 
 
+def round_up(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit * unit
+
+
 class Permutation:
-    """A keyed bijection on `0 .. count - 1` that keeps runs of `run` neighbours together."""
+    """A keyed bijection on `0 .. count - 1` that keeps runs of `run` neighbours together.
+
+    A Feistel network permutes the numbers of the runs. It works on a power of two, so a result beyond the
+    last run is encrypted again until it falls inside ("cycle walking").
+    """
 
     def __init__(self, count: int, run: int, key: Key) -> None:
         draws = Draws(*key)
-        self._count, self._run, self._runs = count, run, count // run
+        self._count = count
+        self._run = run
+        self._runs = count // run
         self._round_keys = [draws.bits() for _ in range(_ROUNDS)]
         # Moves the runs' edges, and the short run at the end, from epoch to epoch.
         self._rotation = draws.below(count)
         bits = max(_MIN_BITS, (self._runs - 1).bit_length())
-        self._low_bits, self._high_bits = bits // 2, bits - bits // 2
+        self._low_bits = bits // 2
+        self._high_bits = bits - self._low_bits
 
     def __getitem__(self, position: int) -> int:
         run, within = divmod(position, self._run)
@@ -41,7 +52,8 @@ class Permutation:
         return (run * self._run + within + self._rotation) % self._count
 
     def _encrypt(self, value: int) -> int:
-        low_bits, high_bits = self._low_bits, self._high_bits
+        low_bits = self._low_bits
+        high_bits = self._high_bits
         for key in self._round_keys:
             low = value & ((1 << low_bits) - 1)
             high = (value >> low_bits) ^ (mix(low ^ key) >> (64 - high_bits))
@@ -70,7 +82,8 @@ class Sequential:
 
 class Shuffled:
     def __init__(self, count: int, run: int) -> None:
-        self.length, self._run = count, run
+        self.length = count
+        self._run = run
 
     def record(self, key: Key, position: int) -> int:
         return permutation(self.length, self._run, key)[position]
@@ -84,6 +97,7 @@ class Buckets:
         self.starts = [0, *accumulate(sizes)]
 
     def around(self, record: int) -> range:
+        """The records in the same bucket as this one."""
         bucket = bisect_right(self.starts, record) - 1
         return range(self.starts[bucket], self.starts[bucket + 1])
 
@@ -93,13 +107,15 @@ class SequentialBuckets:
 
     def __init__(self, buckets: Buckets, unit: int) -> None:
         self._buckets = buckets
-        self._first_positions = [0, *accumulate(-(-size // unit) * unit for size in buckets.sizes)]
+        self._first_positions = [0, *accumulate(round_up(size, unit) for size in buckets.sizes)]
         self.length = self._first_positions[-1]
 
     def record(self, key: Key, position: int) -> int | None:
         bucket = bisect_right(self._first_positions, position) - 1
         within = position - self._first_positions[bucket]
-        return self._buckets.starts[bucket] + within if within < self._buckets.sizes[bucket] else None
+        if within >= self._buckets.sizes[bucket]:
+            return None
+        return self._buckets.starts[bucket] + within
 
 
 class ShuffledBuckets:
@@ -111,7 +127,10 @@ class ShuffledBuckets:
 
     def __init__(self, buckets: Buckets, unit: int, run: int) -> None:
         count = buckets.starts[-1]
-        self._buckets, self._unit, self._run, self._batches = buckets, unit, run, count // unit
+        self._buckets = buckets
+        self._unit = unit
+        self._run = run
+        self._batches = count // unit
         self._first_batches = [0, *accumulate(size * self._batches // count for size in buckets.sizes)]
         self._remainders = list(accumulate(size * self._batches % count for size in buckets.sizes))
         self.length = self._batches * unit
@@ -123,7 +142,7 @@ class ShuffledBuckets:
             bucket = bisect_right(self._first_batches, batch) - 1
             shuffled = permutation(self._buckets.sizes[bucket], self._run, (*key, "bucket", bucket))
             index = shuffled[(batch - self._first_batches[bucket]) * self._unit + within]
-        else:
+        else:  # one of the batches left over
             bucket = bisect_right(self._remainders, Draws(*key, "extra", batch).below(self._remainders[-1]))
             index = Draws(*key, "extra", batch, within).below(self._buckets.sizes[bucket])
         return self._buckets.starts[bucket] + index

@@ -1,4 +1,11 @@
-"""What `Pipeline.prepare` gave for each record, kept in memory or on disk."""
+"""What `Pipeline.prepare` gave for each record, kept in memory or on disk.
+
+An entry is encoded as a batch is on the wire, with the header and each buffer padded to 16 bytes:
+
+    u64 length of the header | header | buffers
+
+The header also holds the doubts that arose while the record was prepared, so a hit reports what a miss does.
+"""
 
 import contextlib
 import fcntl
@@ -14,6 +21,7 @@ import xxhash
 
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
+from batchproto.doubts import Doubt, Doubts
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.values import Constant
@@ -36,6 +44,8 @@ class Prepared:
     name: str
     metadata: dict[str, Any]
     value: Any
+    doubts: tuple[Doubt, ...] = ()
+    """Set only in what comes out of the cache."""
 
 
 class PreparedCache:
@@ -43,7 +53,9 @@ class PreparedCache:
         """`recipe` is all that decides the content. `fd` is memory shared with other workers."""
         if settings.dir:
             fd = _open_on_disk(settings.dir, name, digest_of([FORMAT, recipe, records, settings.size]))
-        self._file = CacheFile(anonymous_file() if fd is None else fd, settings.size, records)
+        elif fd is None:
+            fd = anonymous_file()
+        self._file = CacheFile(fd, settings.size, records)
 
     def close(self) -> None:
         self._file.close()
@@ -52,13 +64,16 @@ class PreparedCache:
         blob = self._file.get(_key(pick))
         return None if blob is None else _unpack(blob)
 
-    def keep(self, pick: Pick, prepared: Prepared) -> Prepared:
-        """Store it if there is room. Returns what to go on with: lazy pictures are rendered only once."""
+    def keep(self, pick: Pick, prepared: Prepared, doubts: Doubts) -> Prepared:
+        """Store it if there is room. Returns what to go on with, so that pictures are rendered only once.
+
+        `doubts` is the record's tally, which rendering may still add to.
+        """
         if not self._file.has_room:
             return prepared
         value, pictures = _render_pictures(prepared.value)
         try:
-            self._file.put(_key(pick), _pack(prepared, value, pictures))
+            self._file.put(_key(pick), _pack(prepared, value, pictures, doubts))
         except Unsendable as error:
             logger.warning("the cache is off: %s", error)
             self._file.has_room = False
@@ -67,10 +82,13 @@ class PreparedCache:
 
 def _key(pick: Pick) -> int:
     # Two sources of a mixture may have one fingerprint: a list of files has the same under any root.
-    return xxhash.xxh3_64_intdigest(f"{pick.shelf.name}{pick.shelf.fingerprint}/{pick.number}".encode()) or 1
+    text = f"{pick.source.name}{pick.source.fingerprint}/{pick.number}"
+    return xxhash.xxh3_64_intdigest(text.encode()) or 1  # 0 marks an empty slot
 
 
 def _render_pictures(value: Any) -> tuple[Any, list[Any]]:
+    """The value with pixels in place of its pictures, and the keys that held them."""
+    # Imported late, so that a server without a cache loads no image code.
     from batchserver.imaging import Picture
 
     if type(value) is not dict:
@@ -85,8 +103,8 @@ def _wrap_pictures(value: Any, keys: list[Any]) -> Any:
     return {**value, **{key: Picture.of(value[key]) for key in keys}} if keys else value
 
 
-def _pack(prepared: Prepared, value: Any, pictures: list[Any]) -> bytes:
-    header = pb.Header()
+def _pack(prepared: Prepared, value: Any, pictures: list[Any], doubts: Doubts) -> bytes:
+    header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
     content = (prepared.name, prepared.metadata, value, pictures)
     buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
     header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
@@ -106,7 +124,8 @@ def _unpack(blob: np.ndarray) -> Prepared:
         end = start + size
         buffers.append(blob[start:end])
     name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
-    return Prepared(name, metadata, _wrap_pictures(value, pictures))
+    doubts = tuple(map(Doubt.from_message, header.doubts))
+    return Prepared(name, metadata, _wrap_pictures(value, pictures), doubts)
 
 
 def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
@@ -125,10 +144,15 @@ def _open_on_disk(folder: str, name: str, digest: str) -> int:
         raise ConfigError(
             f"datasets.{name}.cache.dir: cannot use {path}: {error.strerror}; choose a folder on a local disk"
         ) from None
+    # The dataset's caches of other data or settings would break the bound on size.
     for other in path.parent.glob(f"{name}.{'[0-9a-f]' * len(digest)}.cache"):
-        # One made with other settings would break the bound on size. A server that uses it holds its lock.
-        with contextlib.suppress(OSError), other.open("rb") as file:
-            if other != path:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                other.unlink()
+        if other != path:
+            _remove_unless_in_use(other)
     return fd
+
+
+def _remove_unless_in_use(path: Path) -> None:
+    """A server holds a shared lock on its cache for as long as it runs."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()

@@ -1,0 +1,113 @@
+"""The datasets that one process serves, each on whichever snapshots its clients name.
+
+A dataset's *current* snapshots are those that the server found at its start. A job that began before the
+data grew names others, and is served from them if the index holds them for this dataset with today's
+filters and exclusions. Each set of snapshots has its own signature, by which later requests find it again.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from batchproto import batch_pb2 as pb
+from batchserver.config.schema import Config
+from batchserver.core.errors import BatchServerError
+from batchserver.core.settings import suggest
+from batchserver.datasets.dataset import Dataset
+from batchserver.datasets.opening import open_dataset, reopen_dataset
+from batchserver.index import Index, Snapshot
+
+MAX_OPEN_ON_OTHER_SNAPSHOTS = 16
+"""Beyond so many, the dataset that was used least recently is dropped, and opened again when it is needed."""
+MAX_SIGNATURES = 1024
+"""Beyond so many, the oldest is forgotten, and its client must call Describe again."""
+
+
+class NotServed(BatchServerError):
+    """This server has no such dataset or snapshot. Another server may."""
+
+
+class OtherSignature(BatchServerError):
+    """No dataset of this process has that signature. The client should call Describe again."""
+
+
+class Catalog:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        config: Config,
+        index: Index,
+        snapshots: Mapping[str, Sequence[Snapshot]],
+        cache_fds: Mapping[str, int] | None = None,
+    ) -> None:
+        """Open the datasets that `snapshots` names. `cache_fds` is memory shared with other workers."""
+        self._index = index
+        self._snapshots = snapshots
+        self.datasets = {
+            name: open_dataset(config.dataset(name), its_snapshots, (cache_fds or {}).get(name))
+            for name, its_snapshots in snapshots.items()
+        }
+        """On their current snapshots."""
+        self._on_other_snapshots = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._open_on_other_snapshots)
+        self._fingerprints_by_signature: dict[tuple[str, str], tuple[str, ...]] = {}
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        for dataset in self.datasets.values():
+            dataset.close()
+
+    def describe(self, request: pb.DescribeRequest) -> pb.Description:
+        """Raises `NotServed` or `InvalidRequest`, and `ReadError` if the index cannot be read just now."""
+        return self.on_snapshots(request.dataset, request.snapshots).describe(request)
+
+    def find(self, name: str, signature: str = "") -> Dataset:
+        """The dataset that `describe` gave this signature. An empty one stands for the current snapshots."""
+        if name not in self.datasets:
+            raise NotServed(f"there is no dataset {name[:100]!r}; {suggest(name[:100], self.datasets)}")
+        current = self.datasets[name]
+        if signature in ("", current.signature):
+            return current
+        fingerprints = self._fingerprints_by_signature.get((name, signature))
+        if fingerprints is None:
+            raise OtherSignature("the server has other data or settings than before")
+        return self._on_other_snapshots(name, fingerprints)
+
+    def on_snapshots(self, name: str, wanted: Mapping[str, str]) -> Dataset:
+        """The dataset on the snapshots whose fingerprints are `wanted`, by the name of their source.
+
+        A source that is not named keeps its current snapshot. A name that is no source's is ignored: that
+        source has left the mixture, which the client learns from the description.
+        """
+        current = self.find(name)
+        fingerprints = tuple(wanted.get(source.name, source.fingerprint) for source in current.sources)
+        if fingerprints == tuple(source.fingerprint for source in current.sources):
+            return current
+        dataset = self._on_other_snapshots(name, fingerprints)
+        with self._lock:
+            known = self._fingerprints_by_signature
+            known[name, dataset.signature] = fingerprints
+            if len(known) > MAX_SIGNATURES:
+                del known[next(iter(known))]
+        return dataset
+
+    def _open_on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
+        config = self.datasets[name].config
+        if not config.sources:
+            raise NotServed(
+                f"dataset {name} has other items than before: their number or the pipeline's `version` has "
+                "changed, and a pipeline without a source keeps no snapshots"
+            )
+        snapshots = []
+        for configured, current, wanted in zip(config.sources, self._snapshots[name], fingerprints, strict=True):
+            if wanted == current.fingerprint:
+                snapshots.append(current)
+            elif (stored := self._index.find(configured.source, config.pipeline, wanted)) is not None:
+                snapshots.append(stored)
+            else:
+                raise NotServed(
+                    f"dataset {config.label_of(configured)} is now snapshot {current.fingerprint}, and "
+                    f"{wanted[:32]} cannot be served: it is not in this server's index_dir, its files are "
+                    "gone, or it was made with other filters, exclusions or `version` than today's"
+                )
+        return reopen_dataset(self.datasets[name], snapshots)

@@ -1,0 +1,74 @@
+"""A source together with one snapshot of it: a fixed number of records, read by number."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from batchserver.config.schema import WeightedSource
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Needs, Record
+from batchserver.datasets.orders import Buckets
+from batchserver.index import Snapshot
+from batchserver.pipelines.base import Pipeline
+from batchserver.sources.base import Entry, Part
+
+
+class IndexedSource(Protocol):
+    """Its methods are thread-safe."""
+
+    name: str
+    """Empty outside a mixture."""
+    weight: int
+    fingerprint: str
+    count: int
+    buckets: Buckets | None
+    snapshot: Snapshot | None
+    """None for the items of a pipeline that needs no source."""
+
+    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+        """What the index knows of these records, such as their names. It reads no record."""
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]: ...
+
+
+def qualified(source: str, record: str) -> str:
+    """A record's name within its dataset. In a mixture, that begins with its source's name."""
+    return f"{source}:{record}" if source else record
+
+
+class StoredRecords:
+    def __init__(self, configured: WeightedSource, snapshot: Snapshot) -> None:
+        self.name = configured.name
+        self.weight = configured.weight
+        self.fingerprint = snapshot.fingerprint
+        self.count = len(snapshot)
+        self.buckets = Buckets(snapshot.bucket_sizes) if snapshot.buckets else None
+        self.snapshot: Snapshot | None = snapshot
+        self._entries = snapshot.entries
+        self._source = configured.source
+
+    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+        return self._entries(numbers)
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        return self._source.read(entries, needs)
+
+
+class NumberedItems:
+    """The items of a pipeline that needs no source. An item's locator is its number."""
+
+    _PART = Part("items", 0, "")
+
+    def __init__(self, pipeline: Pipeline, count: int) -> None:
+        self.name = ""
+        self.weight = 0
+        self.fingerprint = digest_of(["items", count, pipeline.selection_identity()])
+        self.count = count
+        self.buckets: Buckets | None = None
+        self.snapshot: Snapshot | None = None
+
+    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+        return [Entry(self._PART, 0, str(number), number) for number in numbers]
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        return [Record(item.name, metadata={"key": item.name, "index": item.locator}) for item in entries]
