@@ -99,7 +99,9 @@ class Catalog:
                 "changed, and a pipeline without a source keeps no snapshots"
             )
         snapshots = []
-        for configured, current, wanted in zip(config.sources, self._snapshots[name], fingerprints, strict=True):
+        for configured, current, wanted in zip(
+            config.sources, self._snapshots[name], fingerprints, strict=True
+        ):
             if wanted == current.fingerprint:
                 snapshots.append(current)
             elif (stored := self._index.find(configured.source, config.pipeline, wanted)) is not None:

@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
-from batchserver.datasets.addressing import Addressing, choose_order
+from batchserver.datasets.addressing import Addressing, Pick, choose_order
 from batchserver.datasets.building import Builder, Built, ReadContext
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
@@ -91,6 +92,28 @@ class Dataset:
         picks = self._addressing(address.order).picks(address)
         doubts = Doubts()
         return Fetched(address, self.loader.load(picks[:at_most], doubts, reading), doubts)
+
+    def buckets(self) -> list[tuple[str, tuple[int, ...], range]]:
+        """Each source's name with each of its buckets, or with (), and the numbers of the records in it."""
+        found: list[tuple[str, tuple[int, ...], range]] = []
+        for source in self.sources:
+            if source.snapshot is None or source.buckets is None:
+                found.append((source.name, (), range(source.count)))
+                continue
+            for bucket, (start, end) in zip(
+                source.snapshot.buckets, pairwise(source.buckets.starts), strict=True
+            ):
+                found.append((source.name, bucket, range(start, end)))
+        return found
+
+    def fetch_records(
+        self, source_name: str, numbers: Sequence[int], *, reading: NameListener = ignore_name
+    ) -> Fetched:
+        """Like `fetch`, for chosen records. They stand at the first positions of epoch 0, with seed 0."""
+        source = next(source for source in self.sources if source.name == source_name)
+        picks = [Pick(source, number, position) for position, number in enumerate(numbers)]
+        doubts = Doubts()
+        return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, reading), doubts)
 
     def build(
         self,

@@ -62,7 +62,9 @@ class RecordLoader:
         if config.pipeline.map:
             self.needs = dataclasses.replace(self.needs, json=True)
 
-    def load(self, picks: Sequence[Pick], doubts: Doubts, reading: NameListener = ignore_name) -> list[Loaded]:
+    def load(
+        self, picks: Sequence[Pick], doubts: Doubts, reading: NameListener = ignore_name
+    ) -> list[Loaded]:
         loaded: dict[Pick, Loaded] = {}
         uncached: dict[IndexedSource, list[Pick]] = defaultdict(list)
         for pick in picks:

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.core.files import write_atomically
+from batchserver.core.reading import note_reading
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 
@@ -75,6 +76,7 @@ class LocalStore(Store):
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
         pieces: builtins.list[bytes] = []
         for name, of_one_file in groupby(spans, lambda span: span.name):
+            note_reading(name)
             pieces.extend(self._retrying(name, partial(self._read_file, name, tuple(of_one_file))))
         return pieces
 
