@@ -22,7 +22,7 @@ def beside_inputs(folder_with_inputs, monkeypatch):
 
 @pytest.fixture(scope="package")
 def todays_server(folder_with_inputs):
-    """The address of a server that has every case as a dataset."""
+    """A server that has every case as a dataset."""
     config = config_of(CASES.values(), "served-index")
-    with processes.serving(processes.REPOSITORY, config, folder_with_inputs) as address:
-        yield address
+    with processes.serving(processes.REPOSITORY, config, folder_with_inputs) as server:
+        yield server

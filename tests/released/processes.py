@@ -1,4 +1,4 @@
-"""The code of a commit, and servers that run it or today's."""
+"""The code of a commit, and servers and other processes that run it or today's."""
 
 import contextlib
 import io
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -56,13 +57,40 @@ def require_code_from(tree):
             raise RuntimeError(f"{package} comes from {file}, not from {tree}")
 
 
+def run_module(tree, module, request, folder):
+    """Run a module of this package on the code in `tree`. The request and the answer travel as JSON."""
+    child = subprocess.run(
+        [sys.executable, "-m", module, tree],
+        input=json.dumps(request),
+        cwd=folder,
+        env=environment(tree),
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stderr
+    return json.loads(child.stdout)
+
+
+def request_from_parent():
+    """The child's half of `run_module`."""
+    require_code_from(Path(sys.argv[1]))
+    return json.load(sys.stdin)
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    status_url: str
+
+
 @contextlib.contextmanager
 def serving(tree, config, folder):
-    """The address of a server that runs the code in `tree`, with `folder` as its working directory."""
+    """A server that runs the code in `tree`, with `folder` as its working directory."""
     config_file = folder / "config.yaml"
     config_file.write_text(json.dumps(config))
     log_file = folder / "server.log"
     words = ["--config", config_file, "--host", "127.0.0.1", "--port", "0", "--workers", "1"]
+    words.append("server.status_port=0")
     with log_file.open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "batchserver", *words],
@@ -74,17 +102,19 @@ def serving(tree, config, folder):
             start_new_session=True,
         )
     try:
-        yield _announced_address(process, log_file)
+        address = _wait_for_log(r"serving on (\S+:\d+)\s", process, log_file)
+        status_url = _wait_for_log(r"(http://127\.0\.0\.1:\d+)\D", process, log_file)
+        yield Server(address, status_url)
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def _announced_address(process, log_file):
+def _wait_for_log(pattern, process, log_file):
     while True:
         log = log_file.read_text(errors="replace")
-        if announcement := re.search(r"serving on (\S+:\d+)\s", log):
+        if announcement := re.search(pattern, log):
             return announcement[1]
         assert process.poll() is None, f"the server exited:\n{log}"
         time.sleep(0.05)

@@ -29,7 +29,7 @@ def test_index_keys(case, beside_inputs, tmp_path):
 
 @every_case
 def test_signature_fingerprints_and_order(case, todays_server):
-    found = describe(todays_server, case)
+    found = describe(todays_server.address, case)
     expected = case.expected()["description"]
     found["settings"] = _without_new_keys(found["settings"], expected["settings"])
     assert_same(found, expected)

@@ -1,0 +1,75 @@
+"""What users keep on disk: which cases have a pin in `stored/`, and how the release wrote each."""
+
+import shutil
+
+import torch.distributed.checkpoint as dcp
+
+from released.cases import CASES, HERE
+from released.runs import RUNS
+
+STORED = HERE / "stored"
+
+INDEXED = (
+    "source_image_folder",
+    "source_caption_folder",
+    "source_datalist",
+    "source_jsonl",
+    "source_shard_folder",
+    "source_compressed_shards",
+    "where",
+    "exclusions_and_version",
+    "sdxl_aspect_buckets",
+    "user_accept_and_bucket",
+)
+CACHED = (
+    "text_image",
+    "pyramid_flow",
+    "precached_whole_dict",
+    "mixture",
+    "user_image_pipeline",
+    "user_draws",
+)
+ENCODED = ("bucketed_captions_encoded",)
+CHECKPOINTED = ("history", "mixture_reweighted_twice")
+
+
+def cache_overrides(folder):
+    return ["cache.size=1MB", f"cache.dir={folder}"]
+
+
+def encoding_overrides(folder):
+    return [f"pipeline.encoding_cache_dir={folder}"]
+
+
+def copy_of(kind, name, scratch):
+    """Opening a stored folder may write to it, so tests never open the committed one."""
+    return shutil.copytree(STORED / kind / name, scratch / kind)
+
+
+def _write_index(name, folder):
+    with CASES[name].local_loader(folder) as loader:
+        loader.state_dict()  # The first use builds the index.
+
+
+def _write_cache(name, folder):
+    with CASES[name].local_loader("local-index", cache_overrides(folder)) as loader:
+        CASES[name].pinned_steps(loader)
+
+
+def _write_encodings(name, folder):
+    with CASES[name].local_loader("local-index", encoding_overrides(folder)) as loader:
+        CASES[name].pinned_steps(loader)
+
+
+def _write_checkpoint(name, folder):
+    with RUNS[name].trained_loader() as loader:
+        dcp.save({"loader": loader}, checkpoint_id=folder, no_dist=True)
+
+
+# For each folder of `stored/`: the names in it, and `write(name, folder)`.
+KINDS = {
+    "indexes": (INDEXED, _write_index),
+    "caches": (CACHED, _write_cache),
+    "encodings": (ENCODED, _write_encodings),
+    "checkpoints": (CHECKPOINTED, _write_checkpoint),
+}
