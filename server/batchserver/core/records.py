@@ -31,6 +31,11 @@ class Needs:
     json: bool = False
     """`accept` and `bucket` want the parsed `json` field."""
 
+    @property
+    def kind(self) -> str:
+        """Tells apart subclasses with rules of their own. It is hashed into the keys of stored indexes."""
+        return "Needs" if type(self) is Needs else type(self).__qualname__
+
     def missing(self, present: Collection[str]) -> str | None:
         """The first needed field that is not in `present`, as a phrase for messages."""
         for need in self.fields:

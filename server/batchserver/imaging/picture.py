@@ -135,12 +135,16 @@ class Picture:
         return self.cropped(offset(self.width, width), offset(self.height, height), width, height)
 
     def randomly_cropped(self, width: int, height: int, draws: Draws) -> "Picture":
+        return self.cropped(*self.random_box(width, height, draws))
+
+    def random_box(self, width: int, height: int, draws: Draws) -> Box:
         if width > self.width or height > self.height:
             raise BadRecord(
                 f"the image is {self.width} x {self.height}, too small for a {width} x {height} crop"
             )
         top = draws.below(self.height - height + 1)
-        return self.cropped(draws.below(self.width - width + 1), top, width, height)
+        left = draws.below(self.width - width + 1)
+        return Box(left, top, width, height)
 
     def flipped(self) -> "Picture":
         def render(box: Box) -> np.ndarray:

@@ -1,12 +1,40 @@
-"""The interface that built-in pipelines and users' own share."""
+"""The interface that built-in pipelines and users' own share.
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+A pipeline describes itself in three ways, and each is hashed into something that outlives a process:
+
+- `identity` is what decides the output. It is in the signature that clients compare, and names the cache.
+- `selection_identity` is what decides which records are indexed. It names the stored index.
+- `corrections` are in the signature alone, so that mending a wrong result orphans no index or cursor.
+
+For a config that worked before, none of them may change unless its output does.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.pipelines.collate import default_collate
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+StandIns = Mapping[str, Callable[[Any], Any]]
+"""For each key, a function of the pipeline. It gives what is compared in the key's place, or None."""
+
+
+def selects_by(settings: Callable[[Any], dict[str, Any]]) -> Callable[[Method], Method]:
+    """Say that an `accept` or `bucket` reads only `settings(pipeline)`, so that other keys keep the index.
+
+    The claim is made on the method, so a subclass that overrides the method does not inherit it.
+    """
+
+    def claim(method: Method) -> Method:
+        method.selects_by = settings  # type: ignore[attr-defined]
+        return method
+
+    return claim
 
 
 class Pipeline(Settings):
@@ -19,6 +47,10 @@ class Pipeline(Settings):
     """Raise it when the output changes: clients will not mix revisions, and caches start afresh."""
     arrays_as_tensors: ClassVar[bool] = True
     """Whether the trainer receives the batch's NumPy arrays as torch tensors."""
+    cacheable: ClassVar[bool] = True
+    """False if `prepare` does no work, so that a cache would save nothing."""
+    compared_by: ClassVar[StandIns] = {}
+    """The keys that `identity` does not take as they are written, such as a path. Subclasses add to it."""
 
     evaluation: bool = False
     """Set by the dataset's key of that name, or by a validator of a pipeline that only evaluates."""
@@ -66,17 +98,42 @@ class Pipeline(Settings):
         """A warning for the trainer that asks for batches of this size."""
         return None
 
+    def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
+        """By label, a uint8 `[H, W, 3]` picture of each of the first `count` samples, for a contact sheet.
+
+        With None, the sheet looks for images in the batch. `batch` holds NumPy arrays, and `open` may not
+        have been called. A label that is a key of the batch is shown in place of that key's numbers.
+        """
+        return None
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide the output, JSON-safe. Servers that differ here are never mixed.
 
-        Keys at their defaults are left out, so that a new key is no difference. Override it to drop a key
-        that has no effect on the output, or to replace a path by a digest of its content.
+        Keys at their defaults are left out, so that a new key is no difference.
         """
-        return self.model_dump(mode="json", exclude_defaults=True)
+        stand_ins: dict[str, Callable[[Any], Any]] = {}
+        for ancestor in reversed(type(self).__mro__):
+            stand_ins.update(vars(ancestor).get("compared_by", {}))
+        identity = self.model_dump(mode="json", exclude_defaults=True, exclude=set(stand_ins))
+        for key, stand_in in stand_ins.items():
+            value = stand_in(self)
+            if value is not None:
+                identity[key] = value
+        return identity
+
+    def corrections(self) -> list[str]:
+        """Names each way in which an earlier release's output was wrong for these very settings."""
+        return []
 
     def selection_identity(self) -> dict[str, Any]:
         """What `accept` and `bucket` depend on, JSON-safe. A change here builds a new index."""
-        selects = type(self).accept is not Pipeline.accept or type(self).bucket is not Pipeline.bucket
-        if not selects:
-            return {}
-        return {"pipeline": type(self).__qualname__, "revision": self.revision, **self.identity()}
+        identity: dict[str, Any] = {}
+        for name in ("accept", "bucket"):
+            method = getattr(type(self), name)
+            if method is getattr(Pipeline, name):
+                continue
+            if not hasattr(method, "selects_by"):
+                # It may read any key. Built-in pipelines never get here, so their class names are not stored.
+                return {"pipeline": type(self).__qualname__, "revision": self.revision, **self.identity()}
+            identity.update(method.selects_by(self))
+        return identity

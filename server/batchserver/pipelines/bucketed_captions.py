@@ -1,48 +1,58 @@
 """Uncropped images in size buckets with templated prompts, for hypernetworks and textual inversion."""
 
-import hashlib
 import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
 from batchproto.values import AttrDict, Pixels
 from batchserver.core.draws import BatchScope, Visit
-from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
-from batchserver.core.text import text_lines, unix_newlines
-from batchserver.imaging import stack_images
+from batchserver.core.text import unix_newlines
+from batchserver.imaging import Picture, stack_images
+from batchserver.imaging.steps import Resize
+from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.captions import Captions, Probability
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.models.captions import Captioned
 from batchserver.pipelines.models.encoders import TextEncoder, Vae
 from batchserver.pipelines.models.encoding_cache import EncodingCache
-from batchserver.pipelines.selective import Selective
+from batchserver.pipelines.models.tokenizers import Tokenizer
+from batchserver.pipelines.prompts import Prompts
 from batchserver.simd.noise import standard_normal
-from batchserver.storage.named_files import read_named_file
 
 SIDE_MULTIPLE = 64
 
 
-class BucketedCaptions(Captioned, Selective, ImagePipeline):
+class BucketedCaptions(ImagePipeline):
     width: PositiveInt
     height: PositiveInt
     template_file: str = Field(min_length=1)
     placeholder_token: str = "*"
     shuffle_tags: bool = False
-    tag_drop_out: float = Field(default=0, ge=0, le=1)
+    tag_drop_out: Probability = 0
     include_cond: bool = False
     latent_sampling_method: Literal["once", "deterministic", "random"] = "once"
     latent_sampling_std: float = -1
     vae: Vae | None = None
     text_encoder: TextEncoder | None = None
     encoding_cache_dir: str | None = None
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {
+        "template_file": lambda self: self._prompts.templates_digest(),
+        "vae": lambda self: self.vae and self.vae.identity(),
+        "text_encoder": lambda self: self._prompt_encoder and self._prompt_encoder.identity(),
+        "encoding_cache_dir": lambda self: None,
+        "tokenizers": lambda self: self._captions.tokenizer_identities(),
+    }
 
     @field_validator("vae", "text_encoder", mode="before")
     @classmethod
@@ -51,52 +61,52 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
         return value or None
 
     @cached_property
-    def _templates(self) -> list[str]:
-        lines = text_lines(read_named_file(self.template_file, "template_file", None), self.template_file)
-        templates = [line.strip() for line in lines if line.strip()]
-        if not templates:
-            raise ConfigError(f"{self.template_file} is empty; add a line such as `a photo of [name]`")
-        return templates
+    def _prompts(self) -> Prompts:
+        return Prompts(self.template_file, self.placeholder_token, self.shuffle_tags, self.tag_drop_out)
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.map)
 
     @cached_property
     def _encodings(self) -> EncodingCache:
-        return EncodingCache(Path(os.path.expanduser(self.encoding_cache_dir or cache_home() / "encodings")))
-
-    @property
-    def _fixed_prompts(self) -> bool:
-        return not (self.shuffle_tags or self.tag_drop_out)
+        folder = self.encoding_cache_dir or cache_home() / "encodings"
+        return EncodingCache(Path(os.path.expanduser(folder)))
 
     @property
     def _prompt_encoder(self) -> TextEncoder | None:
-        return self.text_encoder if self.include_cond and self._fixed_prompts else None
+        """The text encoder, if it is used."""
+        return self.text_encoder if self.include_cond and self._prompts.are_fixed else None
+
+    @property
+    def _encoders(self) -> list[Vae | TextEncoder]:
+        return [encoder for encoder in (self.vae, self._prompt_encoder) if encoder]
 
     def open(self) -> None:
         super().open()
-        _ = self._templates, [encoder.model for encoder in (self.vae, self._prompt_encoder) if encoder]
+        self._captions.open()
+        self._prompts.open()
+        for encoder in self._encoders:
+            encoder.open()
 
     def advice(self, batch_size: int) -> str | None:
-        if self.include_cond and self._prompt_encoder is None:
+        if self._prompt_encoder:
+            return self._prompt_encoder.advice()
+        if self.include_cond:
             return (
                 "cond will hold None: include_cond needs a text_encoder, and no shuffle_tags or tag_drop_out"
             )
+        if self.text_encoder:
+            return "cond will hold None: the text_encoder is only used with include_cond: true"
         return None
 
-    def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        for key in ("encoding_cache_dir", "vae", "text_encoder"):
-            identity.pop(key, None)
-        identity["template_file"] = hashlib.sha256("\n".join(self._templates).encode()).hexdigest()[:32]
-        for key, encoder in (("vae", self.vae), ("text_encoder", self._prompt_encoder)):
-            if encoder:
-                identity[key] = encoder.identity()
-        return identity
+    def corrections(self) -> list[str]:
+        return [correction for encoder in self._encoders for correction in encoder.corrections()]
 
     def needs(self) -> Needs:
         return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=True)
 
-    def selection_keys(self) -> dict[str, Any]:
-        return {"fit": [self.width, self.height], "exif_transpose": self.exif_transpose}
-
+    @selects_by(lambda self: {"fit": [self.width, self.height], "exif_transpose": self.exif_transpose})
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int]:
         return self._fitted(*self.stored_size(metadata))
 
@@ -110,35 +120,30 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
             "filename": record.metadata.get("filename", record.name),
         }
         stored = self.picture(record)
-        picture = stored.resized(*self._fitted(stored.width, stored.height), "lanczos")
-        if (vae := self.vae) is None:
+        width, height = self._fitted(stored.width, stored.height)
+        picture = Resize(height, width, "lanczos").apply(stored)
+        if self.vae is None:
             return {**prepared, "image": picture}
-        recipe = [
-            vae.digest,
-            self.revision,
-            self.fidelity,
-            self.exif_transpose,
-            picture.width,
-            picture.height,
-        ]
-        key = json.dumps(recipe).encode() + record.first(*IMAGE_FIELDS)
-        return {**prepared, "moments": self._encodings.get(key, lambda: vae.moments(picture.pixels()))}
+        return {**prepared, "moments": self._moments(self.vae, record.first(*IMAGE_FIELDS), picture)}
+
+    def _moments(self, vae: Vae, file: bytes, picture: Picture) -> np.ndarray:
+        """The key holds all that decides the pixels, so that a stored result spares decoding too."""
+        recipe: list[Any] = [vae.digest, self.revision, self.fidelity, self.exif_transpose]
+        recipe += [picture.width, picture.height]
+        key = json.dumps(recipe).encode() + file
+        return self._encodings.get(key, lambda: vae.moments(picture.pixels()))
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        prompt = self._prompt(prepared["caption"], visit)
-        sample = {**self.caption_entries(prompt, visit), "filename": prepared["filename"]}
+        caption = prepared["caption"]
+        if self._prompts.use_captions:
+            self._captions.note_if_empty(caption)
+        sample = self._captions.entries(self._prompts.draw(caption, visit), visit)
+        sample["filename"] = prepared["filename"]
         if self.vae is None:
-            return {**sample, "image": prepared["image"].pixels()}
-        scale = np.float32(self.vae.model.config.scaling_factor)
-        return {**sample, "latent": scale * self._latent(prepared["moments"], visit)}
-
-    def _prompt(self, caption: str, visit: Visit) -> str:
-        draws = visit.record_draws("prompt") if self._fixed_prompts else visit.draws("prompt")
-        template = self._templates[draws.below(len(self._templates))]
-        tags = [tag for tag in caption.split(",") if not draws.chance(self.tag_drop_out)]
-        if self.shuffle_tags:
-            tags = draws.shuffled(tags)
-        return template.replace("[name]", self.placeholder_token).replace("[filewords]", ",".join(tags))
+            sample["image"] = prepared["image"].pixels()
+        else:
+            sample["latent"] = self.vae.normalised(self._latent(prepared["moments"], visit))
+        return sample
 
     def _latent(self, moments: np.ndarray, visit: Visit) -> np.ndarray:
         mean, log_variance = np.split(moments, 2)
@@ -151,9 +156,10 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
         return mean + std * standard_normal(visit.draws("latent"), mean.shape)
 
     def _embedding(self, prompt: str) -> np.ndarray | None:
-        if (encoder := self._prompt_encoder) is None:
+        encoder = self._prompt_encoder
+        if encoder is None:
             return None
-        key = json.dumps([encoder.identity(), self.revision, prompt]).encode()
+        key = json.dumps([encoder.identity(), self.revision, prompt, *encoder.corrections()]).encode()
         return self._encodings.get(key, lambda: encoder.embedding(prompt))
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> AttrDict:
@@ -163,9 +169,10 @@ class BucketedCaptions(Captioned, Selective, ImagePipeline):
             batch.pixel_values = Pixels(images, (0.5,), (0.5,))
         else:
             batch.latent_sample = default_collate([sample["latent"] for sample in samples], "latent")
-        batch.cond = []
-        self.add_captions(batch, "cond_text", samples)
-        batch.cond += map(self._embedding, batch.cond_text)
+        # The key is claimed first, so that a tokenizer of that name is refused.
+        batch.cond = None
+        self._captions.add_to(batch, "cond_text", samples)
+        batch.cond = [self._embedding(prompt) for prompt in batch.cond_text]
         return batch
 
 

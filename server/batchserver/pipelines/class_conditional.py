@@ -2,20 +2,22 @@
 
 import hashlib
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from batchproto.values import Pixels
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.core.text import text_lines
 from batchserver.formats.lists import class_names
-from batchserver.imaging import stack_images
+from batchserver.imaging import stack_images, steps
+from batchserver.pipelines.base import StandIns
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import array_entry, read_integer, read_pickled_dict
+from batchserver.pipelines.fields import array_entry, note_if_unlabelled, read_integer, read_pickled_dict
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.storage.named_files import read_named_file
 
@@ -37,6 +39,8 @@ class ClassConditional(ImagePipeline):
     test_label_repeat: PositiveInt = 1
     latent_size: tuple[PositiveInt, ...] = Field(default=(4, 32, 32), min_length=1)
 
+    compared_by: ClassVar[StandIns] = {"names_file": lambda self: self._names_digest()}
+
     @model_validator(mode="after")
     def _test_mode_evaluates(self) -> "ClassConditional":
         if self.test_mode:
@@ -50,19 +54,25 @@ class ClassConditional(ImagePipeline):
         data = read_named_file(self.names_file, "names_file", None)
         return class_names(text_lines(data, self.names_file), self.names_file)
 
+    def _names_digest(self) -> str | None:
+        if not self.names_file:
+            return None
+        names = "\n".join(f"{label} {name}" for label, name in sorted(self._names.items()))
+        return hashlib.sha256(names.encode()).hexdigest()[:32]
+
+    @cached_property
+    def _geometry(self) -> steps.Chain:
+        crop = steps.AdmCrop(self.image_size)
+        if self.flip and not self.evaluation:
+            return steps.Chain(crop, steps.RandomHorizontalFlip())
+        return steps.Chain(crop)
+
     def open(self) -> None:
         if not self.test_mode:
             super().open()
         elif self.names_file:
             for label in range(TEST_CLASSES):
                 self._name(label)
-
-    def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        if identity.pop("names_file", None):
-            names = "\n".join(f"{label} {name}" for label, name in sorted(self._names.items()))
-            identity["names_file"] = hashlib.sha256(names.encode()).hexdigest()[:32]
-        return identity
 
     def length(self) -> int | None:
         return self.num_test_images if self.test_mode else None
@@ -82,26 +92,36 @@ class ClassConditional(ImagePipeline):
         metadata = record.metadata
         if self.test_mode:
             return self._test_item(metadata["index"])
-        label = listed = read_integer(record, "cls") if "cls" in record.fields else None
+        listed = read_integer(record, "cls") if "cls" in record.fields else None
+        label = listed
         prepared: dict[str, Any] = {"id": metadata.get("id", -1), "path": metadata["key"]}
         if "latent" in record.fields:
             entries = read_pickled_dict(record, "latent", self.trust_pickles)
-            latent = array_entry(entries, "x")
-            prepared["latent"] = np.asarray(
-                latent if isinstance(latent, np.ndarray) else latent.float(), "f4"
-            )
+            prepared["latent"] = _float32(array_entry(entries, "x"))
             if entries.get("y") is not None:
                 label = _stored_label(entries["y"])
         else:
-            prepared["image"] = self.picture(record).adm_cropped(self.image_size)
+            prepared["image"] = self._geometry.prepare(self.picture(record))
         if label is None:
             raise BadRecord("it has no label, in the list or as `y`")
+        self._note_if_doubtful(label, listed)
         named_by_source = label == listed and "name" in metadata and not self.names_file
-        return {
-            **prepared,
-            "label": label,
-            "name": metadata["name"] if named_by_source else self._name(label),
-        }
+        prepared["label"] = label
+        prepared["name"] = metadata["name"] if named_by_source else self._name(label)
+        return prepared
+
+    def _note_if_doubtful(self, label: int, listed: int | None) -> None:
+        note_if_unlabelled(label)
+        if label == self.negative_label:
+            note_doubt(
+                f"records whose label is {label}, the negative_label that stands for no class",
+                "set `negative_label` to the number of classes, and count labels from 0",
+            )
+        if listed is not None and listed != label:
+            note_doubt(
+                "latents whose own label `y` is served in place of another that is listed for them",
+                "correct the listed labels, or remove them",
+            )
 
     def _test_item(self, index: int) -> dict[str, Any]:
         """torch's own draws, with the seeds behind published FID figures."""
@@ -116,8 +136,7 @@ class ClassConditional(ImagePipeline):
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         sample = dict(prepared)
         if "image" in sample:
-            flips = self.flip and not self.evaluation and visit.draws("flip").chance(0.5)
-            sample["image"] = (sample["image"].flipped() if flips else sample["image"]).pixels()
+            sample["image"] = self._geometry.sample(sample["image"], visit).pixels()
         return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
@@ -137,6 +156,12 @@ class ClassConditional(ImagePipeline):
             return {**batch, "latents": default_collate([sample["latent"] for sample in samples], "latent")}
         images = stack_images([sample["image"] for sample in samples], channels_first=True)
         return {**batch, "images": Pixels(images)}
+
+
+def _float32(latent: Any) -> np.ndarray:
+    if not isinstance(latent, np.ndarray):
+        latent = latent.float()  # NumPy cannot read a tensor of bfloat16.
+    return np.asarray(latent, np.float32)
 
 
 def _stored_label(y: Any) -> int:

@@ -13,11 +13,11 @@ def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
     """Arrays, tensors and numbers are stacked; dicts and sequences go entry by entry; the rest is listed."""
     first = samples[0]
     torch = sys.modules.get("torch")
-    is_tensor = torch is not None and isinstance(first, torch.Tensor)
-    if is_tensor or isinstance(first, np.ndarray):
-        _require_equal([tuple(np.shape(sample)) for sample in samples], key, "shapes")
-        if torch is not None and is_tensor:
-            return torch.stack([torch.as_tensor(sample) for sample in samples])
+    if torch is not None and isinstance(first, torch.Tensor):
+        _require_equal_shapes(samples, key)
+        return torch.stack([torch.as_tensor(sample) for sample in samples])
+    if isinstance(first, np.ndarray):
+        _require_equal_shapes(samples, key)
         return np.stack(samples)
     if isinstance(first, np.number | np.bool_ | int | float):
         return np.array(samples)
@@ -29,6 +29,10 @@ def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
         columns = [default_collate([s[i] for s in samples], f"{key}[{i}]") for i in range(len(first))]
         return type(first)(*columns) if hasattr(first, "_fields") else columns
     return list(samples)
+
+
+def _require_equal_shapes(samples: Sequence[Any], key: str) -> None:
+    _require_equal([tuple(np.shape(sample)) for sample in samples], key, "shapes")
 
 
 def _require_equal(values: list[Any], key: str, what: str) -> None:

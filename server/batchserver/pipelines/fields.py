@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.core.text import decode_text
@@ -17,6 +18,8 @@ from batchserver.formats.pickles import load_pickle
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# What NumPy raises for a damaged file. It parses the header as Python, and allocates the size stated there.
+_NPY_ERRORS = (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError)
 
 
 def read_text(record: Record, field: str) -> str:
@@ -33,6 +36,21 @@ def read_integer(record: Record, field: str) -> int:
     return int(text)
 
 
+def read_label(record: Record) -> int:
+    label = read_integer(record, "cls")
+    note_if_unlabelled(label)
+    return label
+
+
+def note_if_unlabelled(label: int) -> None:
+    """Datasets write -1 where there is no label, and indexing with it silently takes the last class."""
+    if label < 0:
+        note_doubt(
+            "records with a negative label, which usually means that they have none",
+            "label them, or leave them out with `source.exclude`",
+        )
+
+
 def read_decimal(record: Record, field: str) -> float:
     text = read_text(record, field).strip()
     if not _DECIMAL.fullmatch(text) or abs(float(text)) > _LARGEST_FLOAT32:
@@ -43,16 +61,8 @@ def read_decimal(record: Record, field: str) -> float:
 def read_npy(record: Record, field: str) -> np.ndarray:
     try:
         array = np.load(io.BytesIO(record.first(field)), allow_pickle=False)
-    except (
-        ValueError,
-        TypeError,
-        EOFError,
-        MemoryError,
-        OverflowError,
-        SyntaxError,
-        tokenize.TokenError,
-    ) as e:
-        raise BadRecord(f"its {field} field is not a readable .npy file: {e}") from None
+    except _NPY_ERRORS as error:
+        raise BadRecord(f"its {field} field is not a readable .npy file: {error}") from None
     if array.dtype.kind not in "biuf":
         raise BadRecord(f"its {field} field holds {array.dtype}, not numbers")
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)

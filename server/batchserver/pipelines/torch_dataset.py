@@ -16,11 +16,12 @@ from batchserver.core.errors import BadRecord, ConfigError, ReadError
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.pipelines.base import Pipeline
-from batchserver.pipelines.models.torch_state import repeatable
+from batchserver.pipelines.torch_state import repeatable
 
 
 class TorchDataset(Pipeline):
     arrays_as_tensors = False
+    cacheable = False
 
     factory: str
     """`module:callable` that returns the dataset. Each worker calls it once."""

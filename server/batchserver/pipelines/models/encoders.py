@@ -13,16 +13,19 @@ import numpy as np
 from batchproto.values import Pixels
 from batchserver.core.draws import Draws
 from batchserver.core.errors import ConfigError
-from batchserver.pipelines.models.captions import Tokenizer
 from batchserver.pipelines.models.folders import ModelFolder, import_models_extra, weight_patterns
-from batchserver.pipelines.models.torch_state import repeatable
+from batchserver.pipelines.models.tokenizers import Tokenizer
+from batchserver.pipelines.torch_state import repeatable
 
 _CLIP_TYPES = ("clip", "clip_text_model")
+# The families of diffusers pipelines that pass T5 no attention mask. PixArt, IF and most others pass one.
+_UNMASKED_T5_FAMILIES = ("Flux", "StableDiffusion3", "CogView3", "CogVideoX")
 
 
 class _Encoder(ModelFolder):
     settings_files = ("config.json", "*.safetensors.index.json", "*.bin.index.json")
 
+    @cached_property
     def _config(self) -> dict[str, Any]:
         with self.loading():
             return dict(json.loads(Path(self.folder, "config.json").read_bytes()))
@@ -31,7 +34,8 @@ class _Encoder(ModelFolder):
         with self.loading(), repeatable(Draws("load")):
             model, report = kind.from_pretrained(self.folder, output_loading_info=True, **options)
         # The libraries fill in what is missing with random weights. No pooler is ever run.
-        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+        if missing:
             raise ConfigError(
                 f"{self.role} {self.path} has no weights for {missing[0]}; save the model again"
             )
@@ -43,19 +47,55 @@ class Vae(_Encoder):
     content_files = weight_patterns("diffusion_pytorch_model")
 
     @cached_property
-    def model(self) -> Any:
-        if (kind := self._config().get("_class_name")) != "AutoencoderKL":
+    def _model(self) -> Any:
+        kind = self._config.get("_class_name")
+        if kind != "AutoencoderKL":
             raise ConfigError(f"VAE {self.path} holds a {kind}, not an AutoencoderKL; correct its subfolder")
         safetensors = any(file.suffix == ".safetensors" for file in self.files)
         return self._load(import_models_extra("diffusers").AutoencoderKL, use_safetensors=safetensors)
 
+    @cached_property
+    def _shift_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
+        """Flux and SD3 have one `shift_factor`. Others have a mean and a deviation for each channel."""
+        config = self._model.config
+        shift = config.get("shift_factor") or 0
+        mean = config.get("latents_mean")
+        std = config.get("latents_std")
+        # diffusers ignores either of the two without the other.
+        if mean is None or std is None:
+            return np.array(shift, np.float32), np.array(1, np.float32)
+        if shift:
+            raise ConfigError(
+                f"VAE {self.path} has both a shift_factor and a latents_mean, and no model uses both; "
+                "remove the one that yours does not from its config.json"
+            )
+        if not np.size(mean) == np.size(std) == config.latent_channels or not np.all(std):
+            raise ConfigError(
+                f"VAE {self.path} needs a latents_mean and a latents_std other than 0 for each of its "
+                f"{config.latent_channels} channels; correct its config.json"
+            )
+        return np.array(mean, np.float32).reshape(-1, 1, 1), np.array(std, np.float32).reshape(-1, 1, 1)
+
+    def open(self) -> None:
+        _ = self._shift_and_spread
+
+    def corrections(self) -> list[str]:
+        """The first release only multiplied by the scaling factor."""
+        shift, spread = self._shift_and_spread
+        return ["normalised latents"] if shift.any() or (spread != 1).any() else []
+
     def moments(self, image: np.ndarray) -> np.ndarray:
-        """The latent's mean, then its log variance, along the first axis."""
+        """The latent's mean, then its log variance, along the first axis. Neither is shifted or scaled."""
         import torch
 
         scaled = Pixels(image.transpose(2, 0, 1)[None], (0.5,), (0.5,)).widen()
         with repeatable(Draws("encode")), torch.autocast("cpu", enabled=False):
-            return self.model.encode(torch.from_numpy(scaled)).latent_dist.parameters[0].numpy()
+            return self._model.encode(torch.from_numpy(scaled)).latent_dist.parameters[0].numpy()
+
+    def normalised(self, latent: np.ndarray) -> np.ndarray:
+        """What a diffusion model is trained on, by the steps of diffusers' pipelines."""
+        shift, spread = self._shift_and_spread
+        return (latent - shift) * np.float32(self._model.config.scaling_factor) / spread
 
 
 class TextEncoder(_Encoder):
@@ -64,17 +104,26 @@ class TextEncoder(_Encoder):
 
     tokenizer: Tokenizer | None = None
     """By default in the same folder, or for the subfolder `text_encoder_2` in `tokenizer_2`, and so on."""
+    attention_mask: bool | None = None
+    """Whether padding is masked. By default, as the checkpoint's pipeline in diffusers does it."""
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         subfolder = self.subfolder.replace("text_encoder", "tokenizer")
         return self.tokenizer or Tokenizer(path=self.path, subfolder=subfolder)
 
+    @property
+    def _is_clip(self) -> bool:
+        return self._config.get("model_type") in _CLIP_TYPES
+
+    @property
+    def _is_t5(self) -> bool:
+        return self._config.get("model_type") == "t5"
+
     @cached_property
-    def model(self) -> Any:
-        self._tokenizer.encode([""])
+    def _model(self) -> Any:
         transformers = import_models_extra("transformers")
-        if self._config().get("model_type") in _CLIP_TYPES:
+        if self._is_clip:
             return self._load(transformers.CLIPTextModel)
         with self.loading():
             config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -82,18 +131,52 @@ class TextEncoder(_Encoder):
         kind = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
         return self._load(kind, trust_remote_code=False)
 
+    @cached_property
+    def _masks_padding(self) -> bool:
+        if self.attention_mask is not None:
+            return self.attention_mask
+        if self._is_clip:
+            return bool(self._config.get("use_attention_mask"))
+        if self._is_t5:
+            family = self.pipeline_class
+            return family is not None and not family.startswith(_UNMASKED_T5_FAMILIES)
+        return True
+
+    @property
+    def _pads(self) -> bool:
+        """A text is encoded alone, so it is always the longest."""
+        return self._tokenizer.padding == "max_length"
+
+    def open(self) -> None:
+        self._tokenizer.open()
+        _ = self._model
+
+    def advice(self) -> str | None:
+        if self._is_t5 and self._pads and self.attention_mask is None and self.pipeline_class is None:
+            return (
+                "the T5 text encoder has no model_index.json beside its folder, so padding is not masked, as "
+                "for Flux and SD3; set text_encoder.attention_mask to false to accept that, or to true"
+            )
+        return None
+
     def identity(self) -> dict[str, Any]:
         return {"content": self.digest, "tokenizer": self._tokenizer.identity()}
+
+    def corrections(self) -> list[str]:
+        """The first release masked the padding for every model but CLIP."""
+        masked_at_first = not self._is_clip
+        if not self._pads or self._masks_padding == masked_at_first:
+            return []
+        return ["masked padding" if self._masks_padding else "unmasked padding"]
 
     def embedding(self, text: str) -> np.ndarray:
         """The last hidden state, `[tokens, dim]`."""
         import torch
 
         tokens = self._tokenizer.encode([text])
-        # Stable Diffusion was trained on CLIP's output with the padding unmasked.
-        names = (
-            ["input_ids"] if self.model.config.model_type in _CLIP_TYPES else ["input_ids", "attention_mask"]
-        )
-        inputs = {name: torch.from_numpy(tokens[name]) for name in names if name in tokens}
+        names = ["input_ids"]
+        if self._masks_padding and "attention_mask" in tokens:
+            names.append("attention_mask")
+        inputs = {name: torch.from_numpy(tokens[name]) for name in names}
         with repeatable(Draws("encode")), torch.autocast("cpu", enabled=False):
-            return self.model(**inputs).last_hidden_state[0].numpy()
+            return self._model(**inputs).last_hidden_state[0].numpy()

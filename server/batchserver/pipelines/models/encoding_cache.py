@@ -2,14 +2,14 @@
 
 import io
 import logging
-import os
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import xxhash
+
+from batchserver.core.files import write_atomically
 
 log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = 16
@@ -28,7 +28,8 @@ class EncodingCache:
         path = self._folder / name[:2] / name
         with suppress(OSError):
             entry = path.read_bytes()
-            checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+            checksum = entry[:_CHECKSUM_BYTES]
+            content = entry[_CHECKSUM_BYTES:]
             if checksum == _checksum(name, content):
                 return np.load(io.BytesIO(content), allow_pickle=False)
         array = encode()
@@ -39,14 +40,9 @@ class EncodingCache:
         file = io.BytesIO()
         np.save(file, array, allow_pickle=False)
         content = file.getvalue()
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(_checksum(path.name, content) + content)
-            os.replace(partial, path)
+            write_atomically(path, [_checksum(path.name, content), content])
         except OSError as error:
-            with suppress(OSError):
-                partial.unlink()
             if not self._warned:
                 self._warned = True
                 log.warning(

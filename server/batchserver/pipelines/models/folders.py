@@ -1,6 +1,7 @@
 """Where a Hugging Face model's files are, and a digest of them that is the same wherever they lie."""
 
 import importlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.settings import Settings
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_MODEL_INDEX = "model_index.json"
 
 
 def import_models_extra(module: str) -> Any:
@@ -69,6 +71,15 @@ class ModelFolder(Settings):
         return str(self.files[0].parent)
 
     @cached_property
+    def pipeline_class(self) -> str | None:
+        """Such as `FluxPipeline`, if the folder is part of a diffusers checkpoint."""
+        index = Path(self.folder).absolute().parent / _MODEL_INDEX
+        if not index.is_file():
+            return None
+        with self.loading():
+            return str(json.loads(index.read_bytes())["_class_name"])
+
+    @cached_property
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
         with self.loading():
@@ -103,11 +114,12 @@ class ModelFolder(Settings):
         if local.exists() or not _HUB_NAME.fullmatch(self.path):
             raise ConfigError(f"{self.role} {self.path} is not a folder; name one that save_pretrained wrote")
         hub = import_models_extra("huggingface_hub")
+        wanted = [str(Path(self.subfolder, pattern)) for pattern in patterns]
         try:
             return Path(
                 hub.snapshot_download(
                     self.path,
-                    allow_patterns=[str(Path(self.subfolder, pattern)) for pattern in patterns],
+                    allow_patterns=[_MODEL_INDEX, *wanted],
                     ignore_patterns=[str(Path(self.subfolder, "*/*"))],
                 )
             )

@@ -7,7 +7,6 @@ from itertools import pairwise
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.core.settings import Settings
-from batchserver.imaging import Picture
 
 
 class AspectBuckets(Settings):
@@ -41,9 +40,3 @@ class AspectBuckets(Settings):
 
     def nearest(self, width: int, height: int) -> tuple[int, int]:
         return self.sizes[bisect_left(self._squared_boundaries, width**2 / height**2)]
-
-    def covering(self, picture: Picture) -> Picture:
-        """`picture` at the smallest scale at which it covers its bucket."""
-        width, height = self.nearest(picture.width, picture.height)
-        scale = max(width / picture.width, height / picture.height)
-        return picture.resized(round(picture.width * scale), round(picture.height * scale), "bicubic")

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt, PrivateAttr, model_validator
 
-from batchserver.core.draws import Visit
 from batchserver.core.settings import Settings
-from batchserver.imaging import Picture
+from batchserver.imaging import steps
 
-_RANDOM_STEPS = ("random_crop_h_w", "horizontal_flip")
 _HEIGHT_WIDTH = re.compile(r"\s*([0-9]+)\s*[,x\s]\s*([0-9]+)\s*")
 
 
@@ -31,64 +30,60 @@ class Augmentations(Settings):
     random_crop_h_w: HeightWidth | None = None
     horizontal_flip: bool = False
 
-    _steps: tuple[str, ...] = PrivateAttr(default=())
+    _order: tuple[str, ...] = PrivateAttr(default=())
 
     @model_validator(mode="wrap")
     @classmethod
     def _keep_order(cls, values: Any, validate: Any) -> "Augmentations":
         augmentations = validate({} if values is None else values)
         if isinstance(values, Mapping):
-            augmentations._steps = tuple(name for name in values if getattr(augmentations, name))
+            augmentations._order = tuple(name for name in values if getattr(augmentations, name))
             augmentations._refuse_impossible_crop()
         return augmentations
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        """The names of the steps that are switched on."""
+        return self._order
+
+    @cached_property
+    def chain(self) -> steps.Chain:
+        return steps.Chain(*map(self._step, self.order))
+
+    def identity(self) -> dict[str, Any] | None:
+        return self.model_dump(mode="json", exclude_defaults=True) if self.order else None
+
+    def _step(self, name: str) -> steps.Step | steps.RandomStep:
+        value = getattr(self, name)
+        if name == "resize_smallest_side":
+            return steps.ResizeShorterSide(value, "bicubic")
+        if name == "center_crop_h_w":
+            return steps.CenterCrop(*value)
+        if name == "random_crop_h_w":
+            return steps.RandomCrop(*value)
+        return steps.RandomHorizontalFlip()
 
     def _refuse_impossible_crop(self) -> None:
         if self.random_crop_h_w is None:
             return
         height, width = self.random_crop_h_w
-        fits, size = True, None
-        for name in self._steps[: self._steps.index("random_crop_h_w")]:
-            if name == "center_crop_h_w":
-                size = self.center_crop_h_w
-            elif name == "resize_smallest_side" and self.resize_smallest_side:
-                side = self.resize_smallest_side
-                fits = min(height, width) <= side
-                size = size and (int(side * size[0] / min(size)), int(side * size[1] / min(size)))
-        if size is not None:
-            fits = height <= size[0] and width <= size[1]
-        if not fits:
+        if not self._may_fit(height, width):
             raise ValueError(
                 f"random_crop_h_w ({height}, {width}) is larger than the steps before it leave any image; "
                 "lower it, or raise resize_smallest_side or center_crop_h_w"
             )
 
-    @property
-    def steps(self) -> tuple[str, ...]:
-        return self._steps
-
-    def fixed_part(self, picture: Picture) -> Picture:
-        """Apply the steps that come before the first random one."""
-        for name in self._steps[: self._first_random_step()]:
-            picture = self._apply_fixed(name, picture)
-        return picture
-
-    def random_part(self, picture: Picture, visit: Visit) -> Picture:
-        """Apply the steps that `fixed_part` left."""
-        for name in self._steps[self._first_random_step() :]:
-            if name == "horizontal_flip":
-                picture = picture.flipped() if visit.draws("flip").chance(0.5) else picture
-            elif name == "random_crop_h_w":
-                height, width = getattr(self, name)
-                picture = picture.randomly_cropped(width, height, visit.draws("crop"))
-            else:
-                picture = self._apply_fixed(name, picture)
-        return picture
-
-    def _first_random_step(self) -> int:
-        return next((i for i, name in enumerate(self._steps) if name in _RANDOM_STEPS), len(self._steps))
-
-    def _apply_fixed(self, name: str, picture: Picture) -> Picture:
-        if name == "resize_smallest_side":
-            return picture.resized_shorter(getattr(self, name), "bicubic")
-        height, width = getattr(self, name)
-        return picture.centre_cropped(width, height)
+    def _may_fit(self, height: int, width: int) -> bool:
+        """Whether some image still holds the random crop after the steps before it."""
+        shorter_side = None
+        size = None  # Only a centre crop makes both sides the same for every image.
+        for name in self.order[: self.order.index("random_crop_h_w")]:
+            if name == "center_crop_h_w":
+                size = self.center_crop_h_w
+            elif name == "resize_smallest_side":
+                shorter_side = getattr(self, name)
+                if size is not None:
+                    size = (int(shorter_side * size[0] / min(size)), int(shorter_side * size[1] / min(size)))
+        if size is not None:
+            return height <= size[0] and width <= size[1]
+        return shorter_side is None or min(height, width) <= shorter_side

@@ -1,31 +1,37 @@
 """Latents and text embeddings that NeMo's preprocessing has pickled into shards."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record
+from batchserver.pipelines.base import Pipeline, StandIns, selects_by
 from batchserver.pipelines.fields import array_entry, read_pickled_dict
-from batchserver.pipelines.nemo.resolution_filter import ResolutionFiltered
+from batchserver.pipelines.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
-class Precached(ResolutionFiltered):
-    first_stage_key: str | None = Field(default=None, min_length=1)
+class Precached(Pipeline):
+    first_stage_key: StageKey | None = None
     """Without it, the batch is the whole pickled dict."""
-    cond_stage_key: str = Field(default="captions", min_length=1)
+    cond_stage_key: StageKey = "captions"
+    filterings: Filterings | None = None
     trust_pickles: bool = False
+
+    compared_by: ClassVar[StandIns] = {"filterings": lambda self: self._filter.identity()}
 
     @model_validator(mode="after")
     def _check(self) -> "Precached":
         if self._clip and self.first_stage_key is None:
             raise ValueError("a cond_stage_key that ends in clip_encoded needs a first_stage_key; add one")
-        if self.first_stage_key == self.cond_stage_key:
-            raise ValueError(
-                f"first_stage_key and cond_stage_key are both {self.cond_stage_key!r}; rename one"
-            )
+        require_distinct_stage_keys(self.first_stage_key, self.cond_stage_key)
         return self
+
+    @cached_property
+    def _filter(self) -> Filterings:
+        return self.filterings or Filterings()
 
     @property
     def _clip(self) -> bool:
@@ -36,14 +42,19 @@ class Precached(ResolutionFiltered):
         return "pyd" if self._clip else "pickle"
 
     def needs(self) -> Needs:
-        return Needs(fields=(self._field,), image_size=self.resolution_filter is not None)
+        return Needs(fields=(self._field,), image_size=self._filter.needs_image_size)
+
+    @selects_by(lambda self: self._filter.selection_identity())
+    def accept(self, metadata: dict[str, Any]) -> bool:
+        return self._filter.accept(metadata)
 
     def prepare(self, record: Record) -> dict[str, Any]:
         entries = read_pickled_dict(record, self._field, self.trust_pickles)
         if self.first_stage_key is None:
             return entries
         if self._clip:
-            image, text = array_entry(entries, "image_embed"), array_entry(entries, "captions_embed")
+            image = array_entry(entries, "image_embed")
+            text = array_entry(entries, "captions_embed")
             if image.ndim == 4 and len(image) == 1:
                 image = image[0]
             if image.ndim != 3:

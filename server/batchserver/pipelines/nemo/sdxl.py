@@ -7,6 +7,9 @@ from pydantic import model_validator
 
 from batchserver.core.draws import Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.imaging import Picture
+from batchserver.imaging.steps import RandomCrop, ResizeToCover
+from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import read_pickled_dict, read_text
 from batchserver.pipelines.nemo.aspect_buckets import AspectBuckets
@@ -27,8 +30,8 @@ class Sdxl(TextImage):
     @model_validator(mode="after")
     def _check(self) -> "Sdxl":
         if self.precached_text:
-            self.refuse_caption_keys("the text is precached")
-        sizing = [name for name in self.augmentations.steps if name != "horizontal_flip"]
+            self._captions.require_unused("the text is precached")
+        sizing = [name for name in self.augmentations.order if name != "horizontal_flip"]
         if self.aspect_buckets and sizing:
             raise ValueError(
                 f"aspect_buckets resize and crop by themselves; remove augmentations.{sizing[0]}"
@@ -42,18 +45,20 @@ class Sdxl(TextImage):
     def needs(self) -> Needs:
         return Needs(
             fields=(_PNG_FIRST, "pickle") if self.precached_text else (IMAGE_FIELDS, "txt"),
-            image_size=self.resolution_filter is not None or self.aspect_buckets is not None,
+            image_size=self._filter.needs_image_size or self.aspect_buckets is not None,
         )
 
-    def selection_keys(self) -> dict[str, Any]:
-        keys = super().selection_keys()
-        if self.aspect_buckets:
-            keys["aspect_buckets"] = [list(size) for size in self.aspect_buckets.sizes]
-            keys["exif_transpose"] = self.exif_transpose
-        return keys
+    def _bucket_settings(self) -> dict[str, Any]:
+        if self.aspect_buckets is None:
+            return {}
+        sizes = [list(size) for size in self.aspect_buckets.sizes]
+        return {"aspect_buckets": sizes, "exif_transpose": self.exif_transpose}
 
+    @selects_by(_bucket_settings)
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int] | None:
-        return self.aspect_buckets.nearest(*self.stored_size(metadata)) if self.aspect_buckets else None
+        if self.aspect_buckets is None:
+            return None
+        return self.aspect_buckets.nearest(*self.stored_size(metadata))
 
     def prepare(self, record: Record) -> dict[str, Any]:
         prepared: dict[str, Any] = {"caption": PLACEHOLDER_CAPTION}
@@ -61,34 +66,44 @@ class Sdxl(TextImage):
             prepared["precached"] = read_pickled_dict(record, "pickle", self.trust_pickles)
         else:
             prepared["caption"] = read_text(record, "txt")
-        picture = self.picture(record)
-        resize = self.aspect_buckets.covering if self.aspect_buckets else self.augmentations.fixed_part
-        return {**prepared, "image": resize(picture), "width": picture.width, "height": picture.height}
+        stored = self.picture(record)
+        if self.aspect_buckets:
+            width, height = self.aspect_buckets.nearest(stored.width, stored.height)
+            picture = ResizeToCover(height, width, "bicubic").apply(stored)
+        else:
+            picture = self.augmentations.chain.prepare(stored)
+        return {**prepared, "image": picture, "width": stored.width, "height": stored.height}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        picture = self.augmentations.random_part(prepared["image"], visit)
-        sample = self.caption_entries(prepared["caption"], visit)
+        picture = self.augmentations.chain.sample(prepared["image"], visit)
+        self._captions.note_if_empty(prepared["caption"])
+        sample = self._captions.entries(prepared["caption"], visit)
         if self.precached_text:
             sample["precached"] = dict(prepared["precached"])
         if self._conditions_on_size:
-            if self.aspect_buckets:
-                width, height = self.aspect_buckets.nearest(prepared["width"], prepared["height"])
-            else:
-                width = height = min(picture.width, picture.height)
-            draws = visit.draws("target_crop")
-            top, left = draws.below(picture.height - height + 1), draws.below(picture.width - width + 1)
+            crop = self._target_crop(prepared, picture).draw(picture, visit)
             if self.true_original_size or self.aspect_buckets:
-                original = prepared["height"], prepared["width"]
+                sample["original_size_as_tuple"] = (prepared["height"], prepared["width"])
             else:
-                original = picture.height, picture.width
-            sample.update(zip(SIZE_KEYS, (original, (height, width), (top, left)), strict=True))
-            picture = picture.cropped(left, top, width, height)
+                sample["original_size_as_tuple"] = (picture.height, picture.width)
+            sample["target_size_as_tuple"] = (crop.box.height, crop.box.width)
+            sample["crop_coords_top_left"] = (crop.box.top, crop.box.left)
+            picture = crop.apply(picture)
         return {**sample, "image": picture.pixels()}
+
+    def _target_crop(self, prepared: dict[str, Any], picture: Picture) -> RandomCrop:
+        """To the record's bucket, or else to the largest square."""
+        if self.aspect_buckets:
+            width, height = self.aspect_buckets.nearest(prepared["width"], prepared["height"])
+        else:
+            width = height = min(picture.width, picture.height)
+        return RandomCrop(height, width, purpose="target_crop")
 
     def _conditioning(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         entries = {}
         if self.precached_text:
             entries = default_collate([sample["precached"] for sample in samples], "pickle")
         if self._conditions_on_size:
-            entries.update({key: np.array([s[key] for s in samples], np.int64) for key in SIZE_KEYS})
+            for key in SIZE_KEYS:
+                entries[key] = np.array([sample[key] for sample in samples], np.int64)
         return entries

@@ -1,39 +1,55 @@
 """Standard normal batches in the shapes of NeMo's text-to-image data, for timing a trainer without files."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Record
+from batchserver.pipelines.base import Pipeline, StandIns
+from batchserver.pipelines.captions import Captions, Probability
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.models.captions import Captioned
+from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.nemo.augmentations import Augmentations, HeightWidth
-from batchserver.pipelines.nemo.stage_keys import StageKeys
+from batchserver.pipelines.nemo.keys import StageKey, require_distinct_stage_keys
 from batchserver.simd.compiler import load_kernels
 from batchserver.simd.noise import standard_normal
 
 
-class Synthetic(Captioned, StageKeys):
+class Synthetic(Pipeline):
+    cacheable = False
+
     synthetic_data_length: PositiveInt = 100_000
     center_crop_h_w: HeightWidth | None = None
     """The image size. By default that of `augmentations`, where NeMo has it, or else 512 x 512."""
     augmentations: Augmentations = Field(default_factory=Augmentations)
     seq_len: PositiveInt | None = None
     context_dim: PositiveInt = 768
+    first_stage_key: StageKey = "images"
+    cond_stage_key: StageKey = "captions"
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
 
     @model_validator(mode="after")
     def _check(self) -> "Synthetic":
+        require_distinct_stage_keys(self.first_stage_key, self.cond_stage_key)
         if self.first_stage_key.endswith(("encoded", "moments")) != self._precached:
             raise ValueError(
                 "image and text are both precached or neither: end first_stage_key in 'encoded' or "
                 "'moments' exactly when cond_stage_key ends in 'encoded'"
             )
         if self._precached:
-            self.refuse_caption_keys("the text is precached")
+            self._captions.require_unused("the text is precached")
         if 0 in self._image_shape:
             raise ValueError("latents are an eighth of center_crop_h_w, so raise it to 8, 8 or more")
         return self
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.map)
 
     @property
     def _precached(self) -> bool:
@@ -52,8 +68,14 @@ class Synthetic(Captioned, StageKeys):
             return 1, 8, height // 8, width // 8
         return 8, height // 8, width // 8
 
+    @property
+    def _text_shape(self) -> tuple[int, int]:
+        usual_length = 77 if self._clip else 80
+        return self.seq_len or usual_length, self.context_dim
+
     def open(self) -> None:
         super().open()
+        self._captions.open()
         load_kernels()
 
     def length(self) -> int:
@@ -66,14 +88,13 @@ class Synthetic(Captioned, StageKeys):
         image = standard_normal(visit.draws("image"), self._image_shape)
         if not self._precached:
             caption = f"synthetic caption {prepared['index']}"
-            return {"image": image, **self.caption_entries(caption, visit)}
-        text_shape = (self.seq_len or (77 if self._clip else 80), self.context_dim)
-        return {"image": image, "text_embedding": standard_normal(visit.draws("text"), text_shape)}
+            return {"image": image, **self._captions.entries(caption, visit)}
+        return {"image": image, "text_embedding": standard_normal(visit.draws("text"), self._text_shape)}
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
         batch = {self.first_stage_key: default_collate([sample["image"] for sample in samples], "image")}
         if self._precached:
             batch[self.cond_stage_key] = default_collate([s["text_embedding"] for s in samples], "text")
         else:
-            self.add_captions(batch, self.cond_stage_key, samples)
+            self._captions.add_to(batch, self.cond_stage_key, samples)
         return batch

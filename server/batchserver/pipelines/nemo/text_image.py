@@ -1,53 +1,79 @@
 """Images and captions as NeMo's Stable Diffusion takes them."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from batchproto.values import Pixels
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import stack_images
+from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.captions import Captions, Probability
 from batchserver.pipelines.fields import read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.models.captions import Captioned
+from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.nemo.augmentations import Augmentations
-from batchserver.pipelines.nemo.resolution_filter import ResolutionFiltered
-from batchserver.pipelines.nemo.stage_keys import StageKeys
+from batchserver.pipelines.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
-class TextImage(Captioned, ResolutionFiltered, StageKeys, ImagePipeline):
+class TextImage(ImagePipeline):
     augmentations: Augmentations = Field(default_factory=Augmentations)
+    filterings: Filterings | None = None
+    first_stage_key: StageKey = "images"
+    cond_stage_key: StageKey = "captions"
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {
+        "augmentations": lambda self: self.augmentations.identity(),
+        # Two dicts are equal whatever the order of their keys.
+        "augmentation_order": lambda self: list(self.augmentations.order) or None,
+        "filterings": lambda self: self._filter.identity(),
+        "tokenizers": lambda self: self._captions.tokenizer_identities(),
+    }
+
+    @model_validator(mode="after")
+    def _check_stage_keys(self) -> "TextImage":
+        require_distinct_stage_keys(self.first_stage_key, self.cond_stage_key)
+        return self
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.map)
+
+    @cached_property
+    def _filter(self) -> Filterings:
+        return self.filterings or Filterings()
+
+    def open(self) -> None:
+        super().open()
+        self._captions.open()
 
     def needs(self) -> Needs:
-        return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=self.resolution_filter is not None)
+        return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=self._filter.needs_image_size)
 
-    def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        identity.pop("augmentations", None)
-        if steps := self.augmentations.steps:
-            identity["augmentations"] = self.augmentations.model_dump(mode="json", exclude_defaults=True)
-            # Two dicts are equal whatever the order of their keys.
-            identity["augmentation_order"] = list(steps)
-        return identity
+    @selects_by(lambda self: self._filter.selection_identity())
+    def accept(self, metadata: dict[str, Any]) -> bool:
+        return self._filter.accept(metadata)
 
     def prepare(self, record: Record) -> dict[str, Any]:
         caption = read_text(record, "txt")
-        return {"image": self.augmentations.fixed_part(self.picture(record)), "caption": caption}
+        return {"image": self.augmentations.chain.prepare(self.picture(record)), "caption": caption}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        self._captions.note_if_empty(prepared["caption"])
         return {
-            "image": self.augmentations.random_part(prepared["image"], visit).pixels(),
-            **self.caption_entries(prepared["caption"], visit),
+            "image": self.augmentations.chain.sample(prepared["image"], visit).pixels(),
+            **self._captions.entries(prepared["caption"], visit),
         }
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
         images = stack_images([sample["image"] for sample in samples], channels_first=False)
-        batch = {
-            **self._conditioning(samples),
-            self.first_stage_key: Pixels(images, (0.5,), (0.5,), channel_axis=3),
-        }
-        self.add_captions(batch, self.cond_stage_key, samples)
+        batch = self._conditioning(samples)
+        batch[self.first_stage_key] = Pixels(images, (0.5,), (0.5,), channel_axis=3)
+        self._captions.add_to(batch, self.cond_stage_key, samples)
         return batch
 
     def _conditioning(self, samples: list[dict[str, Any]]) -> dict[str, Any]:

@@ -10,13 +10,15 @@ from pydantic import Field, PositiveInt, model_validator
 from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.layout import require_image
-from batchserver.pipelines.fields import read_integer
+from batchserver.pipelines.fields import read_label
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.pyramid.packing import pack
 from batchserver.pipelines.pyramid.rotary import RotaryTables
 from batchserver.pipelines.pyramid.schedule import Schedule
+from batchserver.pipelines.pyramid.viewing import unpack_pictures
 from batchserver.simd.noise import standard_normal
 
 
@@ -54,6 +56,18 @@ class PyramidFlow(ImagePipeline):
         return self.resolution if self.center_crop else round(self.resolution * self.expand_ratio)
 
     @cached_property
+    def _geometry(self) -> steps.Chain:
+        chain: list[steps.Step | steps.RandomStep] = []
+        if self.center_crop:
+            chain.append(steps.AdmCrop(self.resolution))
+        else:
+            chain.append(steps.ResizeShorterSide(self._resized_side, "lanczos"))
+            chain.append(steps.RandomCrop(self.resolution, self.resolution))
+        if self.flip and not self.evaluation:
+            chain.append(steps.RandomHorizontalFlip())
+        return steps.Chain(*chain)
+
+    @cached_property
     def _schedule(self) -> Schedule:
         return Schedule(self.num_train_timesteps, self.num_stages)
 
@@ -79,21 +93,11 @@ class PyramidFlow(ImagePipeline):
         )
 
     def prepare(self, record: Record) -> dict[str, Any]:
-        picture = self.picture(record)
-        if self.center_crop:
-            picture = picture.adm_cropped(self.resolution)
-        else:
-            picture = picture.resized_shorter(self._resized_side, "lanczos")
-        return {"image": picture, "label": read_integer(record, "cls")}
+        return {"image": self._geometry.prepare(self.picture(record)), "label": read_label(record)}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        picture = prepared["image"]
-        if not self.center_crop:
-            picture = picture.randomly_cropped(self.resolution, self.resolution, visit.draws("crop"))
-        if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
-            picture = picture.flipped()
         return {
-            "image": picture.pixels(),
+            "image": self._geometry.sample(prepared["image"], visit).pixels(),
             "label": prepared["label"],
             "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
             # The noise itself must wait for the batch, which decides its size.
@@ -101,6 +105,7 @@ class PyramidFlow(ImagePipeline):
         }
 
     def arrange(self, scope: BatchScope) -> list[int]:
+        """Deal the stages to the samples at random, and put the finest first."""
         stages = scope.draws("stages").shuffled(self._slot_stages(scope))
         return sorted(range(scope.size), key=lambda sample: -stages[sample])
 
@@ -132,7 +137,13 @@ class PyramidFlow(ImagePipeline):
             "target_values": targets,
         }
 
+    def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
+        if type(self).collate is not PyramidFlow.collate:
+            return None  # A subclass may lay its batch out in another way.
+        return unpack_pictures(batch, count, self._schedule, self.resolution, self.patch_size)
+
     def _slot_stages(self, scope: BatchScope) -> list[int]:
+        """The stages that the batch holds, one for each sample."""
         first = 0
         if self.rotate_stages:
             # Counting on from batch to batch balances the stages over each `cycle` positions. Each cycle

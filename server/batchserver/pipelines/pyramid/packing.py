@@ -29,34 +29,47 @@ def pack(
     Images are uint8 `[side, side, 3]`, with a side that the coarsest stage's halvings and patches divide.
     Each noise is float32, laid out as its sample's tokens are.
     """
-    halvings = [len(schedule.stages) - 1 - stage for stage in stages]
-    counts = [((len(image) >> k) // patch_size) ** 2 for image, k in zip(images, halvings, strict=True)]
-    inputs, targets = (aligned((sum(counts), 3 * patch_size**2), np.float32) for _ in range(2))
-    end = 0
-    for image, stage, index, noise, k, count in zip(
-        images, stages, timestep_indices, noises, halvings, counts, strict=True
+    finest = len(schedule.stages) - 1
+    sides = [len(image) >> (finest - stage) for image, stage in zip(images, stages, strict=True)]
+    token_counts = [(side // patch_size) ** 2 for side in sides]
+    token_size = 3 * patch_size**2
+    inputs = aligned((sum(token_counts), token_size), np.float32)
+    targets = aligned(inputs.shape, np.float32)
+    start = 0
+    for image, stage, index, noise, count in zip(
+        images, stages, timestep_indices, noises, token_counts, strict=True
     ):
+        halvings = finest - stage
         fine = split_channels(image, np.empty((3, *image.shape[:2]), np.uint8))
-        for _ in range(k):
+        for _ in range(halvings):
             fine = _summed_in_fours(fine)
-        start, end = end, end + count
-        noise = noise.reshape(count, 3 * patch_size**2)
-        factors = _factors(schedule, stage, index, k)
-        _blend(
-            fine, _summed_in_fours(fine), noise, factors, patch_size, inputs[start:end], targets[start:end]
-        )
+        coarse = _summed_in_fours(fine)
+        factors = _factors(schedule, stage, index, halvings)
+        rows = slice(start, start + count)
+        noise = noise.reshape(count, token_size)
+        _blend(fine, coarse, noise, factors, patch_size, inputs[rows], targets[rows])
+        start += count
     return inputs, targets
 
 
 def _factors(schedule: Schedule, stage: int, index: int, halvings: int) -> np.ndarray:
-    """For the input and for the target: the factors of fine sums, coarse sums and noise, and a constant."""
-    a, b, t = schedule.stages[stage].start, schedule.stages[stage].end, schedule.time(index)
+    """For the input and for the target: the factors of fine sums, coarse sums and noise, and a constant.
+
+    A stage's path runs from `a * coarse + (1 - a) * noise` to `b * fine + (1 - b) * noise`. The input is
+    the point at `t` on it, and the target is its end less its start.
+    """
+    a = schedule.stages[stage].start
+    b = schedule.stages[stage].end
+    t = schedule.time(index)
+    of_input = (t * b, (1 - t) * a, t * (1 - b) + (1 - t) * (1 - a))
+    of_target = (b, -a, a - b)
+    # From a sum of 8-bit values to their mean in [0, 2]. The constant then moves that to [-1, 1].
     scale = 2 / 255 / 4**halvings
-    shares = ((t * b, (1 - t) * a, t * (1 - b) + (1 - t) * (1 - a)), (b, -a, a - b))
-    return np.array(
-        [(fine * scale, coarse * scale / 4, noise, -fine - coarse) for fine, coarse, noise in shares],
-        np.float32,
-    )
+    factors = [
+        (fine * scale, coarse * scale / 4, noise, -fine - coarse)
+        for fine, coarse, noise in (of_input, of_target)
+    ]
+    return np.array(factors, np.float32)
 
 
 def _summed_in_fours(planes: np.ndarray) -> np.ndarray:
@@ -65,10 +78,13 @@ def _summed_in_fours(planes: np.ndarray) -> np.ndarray:
     return sums
 
 
+# An image's planes are its bytes at the finest stage, and sums of them at the others.
 _PLANES = (reads("uint8", 3), reads("float32", 3))
 
 
 def _adder(lanes: int) -> Any:
+    """Code that sums `lanes` squares of four pixels, which lie side by side."""
+
     @vector_code
     def add(planes: Memory, sums: Memory, channel: Value, y: Value, x: Value) -> None:
         upper, lower = (planes.load((channel, y * 2 + i, x * 2), 2 * lanes).to_float() for i in range(2))
@@ -78,7 +94,8 @@ def _adder(lanes: int) -> Any:
     return add
 
 
-_add_eights, _add_single = _adder(8), _adder(1)
+_add_eights = _adder(8)
+_add_single = _adder(1)
 
 
 @kernel(*[(planes, writes("float32", 3)) for planes in _PLANES])
@@ -119,10 +136,14 @@ def _tile_blender(side: int, whole_lines: bool = False) -> Any:
     ) -> None:
         spread = [[factors.load((out, i), 1).shuffle([0] * side**2) for i in range(4)] for out in range(2)]
         half = (side + 1) // 2
+        # For each pixel of the square, the coarse pixel that covers it.
         doubling = [y // 2 * half + x // 2 for y in range(side) for x in range(side)]
+        # For each line of the square, where its run starts in the token.
         entries = [(channel * patch_size + top + line) * patch_size + left for line in range(side)]
         with grid.times() as column:
-            y, x, token = row * patch_size + top, column * patch_size + left, row * grid + column
+            y = row * patch_size + top
+            x = column * patch_size + left
+            token = row * grid + column
             sharp = _square(fine, channel, y, x, side)
             blurred = _square(coarse, channel, y >> 1, x >> 1, half).shuffle(doubling)
             normal = concatenate([noise.load((token, entry), side) for entry in entries])
@@ -137,12 +158,21 @@ def _tile_blender(side: int, whole_lines: bool = False) -> Any:
     return blend
 
 
-_blend_1, _blend_2, _blend_4 = (_tile_blender(side) for side in (1, 2, 4))
+_blend_1 = _tile_blender(1)
+_blend_2 = _tile_blender(2)
+_blend_4 = _tile_blender(4)
 _blend_patch_4 = _tile_blender(4, whole_lines=True)
-_REST = (reads("float32", 3), *[reads("float32", 2)] * 2, types.int64, *[writes("float32", 2)] * 2)
+_BLEND_TYPES_AFTER_FINE = (
+    reads("float32", 3),  # coarse
+    reads("float32", 2),  # noise
+    reads("float32", 2),  # factors
+    types.int64,  # patch_size
+    writes("float32", 2),  # inputs
+    writes("float32", 2),  # targets
+)
 
 
-@kernel(*[(planes, *_REST) for planes in _PLANES])
+@kernel(*[(planes, *_BLEND_TYPES_AFTER_FINE) for planes in _PLANES])
 def _blend(
     fine: np.ndarray,
     coarse: np.ndarray,
@@ -153,7 +183,13 @@ def _blend(
     targets: np.ndarray,
 ) -> None:
     grid = fine.shape[1] // patch_size
-    side = 4 if patch_size % 4 == 0 else 2 if patch_size % 2 == 0 else 1
+    # The largest square that tiles a patch.
+    if patch_size % 4 == 0:
+        side = 4
+    elif patch_size % 2 == 0:
+        side = 2
+    else:
+        side = 1
     same = (fine, coarse, noise, factors, inputs, targets, patch_size, grid)
     for row in range(grid):
         for channel in range(3):

@@ -3,17 +3,21 @@
 import json
 import math
 from collections.abc import Collection
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
+from batchserver.pipelines.base import Pipeline, StandIns
+from batchserver.pipelines.captions import Captions, Probability
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import read_decimal, read_npy, read_text
-from batchserver.pipelines.models.captions import Captioned
+from batchserver.pipelines.fields import note_if_unlabelled, read_decimal, read_npy, read_text
+from batchserver.pipelines.models.tokenizers import Tokenizer
 
 RECAPTION_OPENINGS = tuple(
     f"The image {verb}" for verb in ("depicts", "displays", "showcases", "features", "shows")
@@ -32,13 +36,31 @@ def tidy_recaption(text: str) -> str:
 class _LineOrSampleNeeds(Needs):
     """A JSON line is a record with `json` alone. In a shard, `json` does not stand in for another field."""
 
+    @property
+    def kind(self) -> str:
+        return "_LineOrSampleNeeds"
+
     def missing(self, present: Collection[str]) -> str | None:
-        return None if set(present) == {"json"} else Needs(("token.npy", "txt")).missing(present)
+        if set(present) == {"json"}:
+            return None
+        return Needs(("token.npy", "txt")).missing(present)
 
 
-class Pretokenized(Captioned):
+class Pretokenized(Pipeline):
     process_recap: bool = True
-    use_recap_prob: float = Field(default=0.95, ge=0, le=1)
+    use_recap_prob: Probability = 0.95
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.map)
+
+    def open(self) -> None:
+        super().open()
+        self._captions.open()
 
     def needs(self) -> Needs:
         optional = ("aes_score", "recap_txt") if self.process_recap else ("aes_score",)
@@ -60,7 +82,7 @@ class Pretokenized(Captioned):
 
     def _prepare_line(self, record: Record) -> dict[str, Any]:
         try:
-            self.refuse_caption_keys("JSON lines have none")
+            self._captions.require_unused("JSON lines have none")
         except ValueError as error:
             raise ConfigError(str(error)) from None
         try:
@@ -69,9 +91,11 @@ class Pretokenized(Captioned):
             raise BadRecord(f"it is not JSON: {error}") from None
         if not isinstance(line, dict) or "class_id" not in line or "tokens" not in line:
             raise BadRecord("it is not a JSON object with class_id and tokens")
-        label, tokens = line["class_id"], line["tokens"]
+        label = line["class_id"]
+        tokens = line["tokens"]
         if not isinstance(tokens, list) or not tokens or not _are_whole([label, *tokens]):
             raise BadRecord("its class_id must be a whole number, and its tokens a list of them")
+        note_if_unlabelled(label)
         try:
             return {"label": int(np.int64(label)), "tokens": np.array(tokens, np.int64)}
         except OverflowError:
@@ -83,7 +107,8 @@ class Pretokenized(Captioned):
             recaption = sample.pop("recaption", None)
             if recaption is not None and visit.draws("recaption").chance(self.use_recap_prob):
                 sample["caption"] = recaption
-            sample |= self.caption_entries(sample["caption"], visit)
+            self._captions.note_if_empty(sample["caption"])
+            sample |= self._captions.entries(sample["caption"], visit)
         return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
@@ -92,16 +117,27 @@ class Pretokenized(Captioned):
             return np.array([sample["label"] for sample in samples], np.int64), tokens
         batch = {"tokens": tokens, "__key__": [sample["key"] for sample in samples]}
         if any("aes_score" in sample for sample in samples):
-            batch["aes_score"] = np.array([s.get("aes_score", math.nan) for s in samples], np.float32)
-        self.add_captions(batch, "text", samples)
+            batch["aes_score"] = _aesthetic_scores(samples)
+        self._captions.add_to(batch, "text", samples)
         return batch
+
+
+def _aesthetic_scores(samples: list[dict[str, Any]]) -> np.ndarray:
+    for sample in samples:
+        if "aes_score" not in sample:
+            note_doubt(
+                "records that lack the aes_score which others have, and get NaN",
+                "give them one with `map`, or leave them out with `source.exclude`",
+                sample["key"],
+            )
+    return np.array([sample.get("aes_score", math.nan) for sample in samples], np.float32)
 
 
 def _are_whole(numbers: list[Any]) -> bool:
     """Tables with a gap in a column are saved with 12.0 for 12. Past 2**53, such a float may be rounded."""
-    return set(map(type, numbers)) == {int} or all(
-        type(n) is int or (type(n) is float and n.is_integer() and abs(n) < 2**53) for n in numbers
-    )
+    if set(map(type, numbers)) == {int}:
+        return True
+    return all(type(n) is int or (type(n) is float and n.is_integer() and abs(n) < 2**53) for n in numbers)
 
 
 def _shard_tokens(record: Record) -> np.ndarray:

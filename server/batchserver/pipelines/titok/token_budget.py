@@ -26,7 +26,9 @@ def _to_grey(rgb: np.ndarray, grey: np.ndarray) -> None:
 def _response_sums(padded: np.ndarray) -> tuple[int, int]:
     total = squares = 0
     for y in range(len(padded) - 2):
-        above, row, below = padded[y], padded[y + 1], padded[y + 2]
+        above = padded[y]
+        row = padded[y + 1]
+        below = padded[y + 2]
         for x in range(len(row) - 2):
             response = np.int32(above[x + 1]) + below[x + 1] + row[x] + row[x + 2] - 4 * row[x + 1]
             total += response

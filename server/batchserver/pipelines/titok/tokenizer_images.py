@@ -1,22 +1,25 @@
 """Images for training an image tokenizer (TiTok, 1d-tokenizer), each with a budget of tokens."""
 
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from batchproto.values import Pixels
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
-from batchserver.imaging import Picture, stack_images
-from batchserver.pipelines.fields import read_integer, read_text
+from batchserver.imaging import Picture, stack_images, steps
+from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.captions import Captions, Probability
+from batchserver.pipelines.fields import read_label, read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.models.captions import Captioned
-from batchserver.pipelines.selective import Selective
+from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 
 
-class TokenizerImages(Captioned, Selective, ImagePipeline):
+class TokenizerImages(ImagePipeline):
     resize_shorter_edge: PositiveInt = 256
     crop_size: PositiveInt = 256
     random_crop: bool = True
@@ -34,6 +37,11 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
     laplacian_center: float = Field(default=2734, gt=0)
     laplacian_spread: float = 3239
 
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
+
     @model_validator(mode="after")
     def _check(self) -> "TokenizerImages":
         if self._crops_at_random and self.crop_size > self.resize_shorter_edge:
@@ -44,12 +52,32 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.labels != "text":
-            self.refuse_caption_keys("labels is not 'text'")
+            self._captions.require_unused("labels is not 'text'")
         return self
 
     @property
     def _crops_at_random(self) -> bool:
         return self.random_crop and not self.evaluation
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.map)
+
+    @cached_property
+    def _geometry(self) -> steps.Chain:
+        side = self.crop_size if self.evaluation else self.resize_shorter_edge
+        chain: list[steps.Step | steps.RandomStep] = [steps.ResizeShorterSide(side, "bicubic")]
+        if self._crops_at_random:
+            chain.append(steps.RandomCrop(self.crop_size, self.crop_size))
+        else:
+            chain.append(steps.CenterCrop(self.crop_size, self.crop_size))
+        if self.flip and not self.evaluation:
+            chain.append(steps.RandomHorizontalFlip())
+        return steps.Chain(*chain)
+
+    def open(self) -> None:
+        super().open()
+        self._captions.open()
 
     def needs(self) -> Needs:
         label_fields = {"class": ("cls",), "text": ("txt",), "none": ()}[self.labels]
@@ -59,22 +87,26 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
             json=self.res_ratio_filtering,
         )
 
-    def selection_keys(self) -> dict[str, Any]:
-        return {"res_ratio_filtering": True} if self.res_ratio_filtering else {}
-
+    @selects_by(lambda self: {"res_ratio_filtering": True} if self.res_ratio_filtering else {})
     def accept(self, metadata: dict[str, Any]) -> bool:
         if not self.res_ratio_filtering:
             return True
         try:
-            height, width = (float(metadata["json"][key]) for key in ("original_height", "original_width"))
+            height = float(metadata["json"]["original_height"])
+            width = float(metadata["json"]["original_width"])
         except (KeyError, TypeError, ValueError, OverflowError):
+            note_doubt(
+                "records that are left out because their json has no original_height and original_width",
+                "add those, or set `res_ratio_filtering: false`",
+                metadata.get("key"),
+            )
             return False
         return width <= 2 * height and height <= 2 * width and max(height, width) >= 256
 
     def prepare(self, record: Record) -> dict[str, Any]:
         prepared: dict[str, Any] = {"key": record.metadata["key"]}
         if self.labels == "class":
-            prepared["label"] = read_integer(record, "cls")
+            prepared["label"] = read_label(record)
             if "filename" in record.fields:
                 prepared["filename"] = read_text(record, "filename")
         elif self.labels == "text":
@@ -84,25 +116,19 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
             pixels = picture.pixels()
             prepared["laplacian_var"] = laplacian_variance(pixels)
             picture = Picture.of(pixels)
-        side = self.crop_size if self.evaluation else self.resize_shorter_edge
-        picture = picture.resized_shorter(side, "bicubic")
-        if not self._crops_at_random:
-            picture = picture.centre_cropped(self.crop_size, self.crop_size)
-        return {**prepared, "image": picture}
+        return {**prepared, "image": self._geometry.prepare(picture)}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        picture = prepared["image"]
-        if self._crops_at_random:
-            picture = picture.randomly_cropped(self.crop_size, self.crop_size, visit.draws("crop"))
-        if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
-            picture = picture.flipped()
+        picture = self._geometry.sample(prepared["image"], visit)
         sample = {**prepared, "image": picture.pixels(), "token_length": self._token_length(prepared, visit)}
         if self.labels == "text":
-            sample |= self.caption_entries(prepared["caption"], visit)
+            self._captions.note_if_empty(prepared["caption"])
+            sample |= self._captions.entries(prepared["caption"], visit)
         return sample
 
     def _token_length(self, prepared: dict[str, Any], visit: Visit) -> int:
-        least, most = self.min_tokens, self.max_tokens
+        least = self.min_tokens
+        most = self.max_tokens
         if self.token_budget == "uniform":
             return least + visit.draws("token_length").below(most - least + 1)
         if self.laplacian_spread <= 0:
@@ -128,5 +154,5 @@ class TokenizerImages(Captioned, Selective, ImagePipeline):
             if any("filename" in sample for sample in samples):
                 batch["filename"] = [sample.get("filename", "") for sample in samples]
         elif self.labels == "text":
-            self.add_captions(batch, "text", samples)
+            self._captions.add_to(batch, "text", samples)
         return batch

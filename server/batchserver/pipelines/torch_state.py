@@ -23,7 +23,9 @@ def repeatable(draws: Draws) -> Iterator[None]:
     # torch.manual_seed would also seed every GPU, slowly and for good.
     generator = torch.default_generator
     with _LOCK:
-        states = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state(legacy=False)
+        torch_state = generator.get_state()
         threads = torch.get_num_threads()
         try:
             if threads != 1:
@@ -33,8 +35,8 @@ def repeatable(draws: Draws) -> Iterator[None]:
             generator.manual_seed(draws.bits())
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            generator.set_state(states[2])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            generator.set_state(torch_state)
             if threads != 1:
                 torch.set_num_threads(threads)

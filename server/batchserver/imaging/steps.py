@@ -1,0 +1,161 @@
+"""The geometry that pipelines share: resizes, crops and flips, as values that can be chained.
+
+A `Step` does the same to a picture at every visit. A `RandomStep` changes no picture itself: it draws a
+`Step`, which the caller can apply, report, or apply to a second picture. A random step's `purpose` is the
+key of its draws, and so part of the cursor format. Sizes are given as height, then width.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from batchserver.core.doubts import note_doubt
+from batchserver.core.draws import Visit
+from batchserver.imaging.filters import Filter
+from batchserver.imaging.picture import Box, Picture
+
+# Ordinary datasets hold thumbnails, but an image that must grow more than this is an icon or a placeholder.
+_MAX_ENLARGEMENT = 16
+_MAX_STRETCH = 2
+_LEAVE_OUT = "leave them out with `source.exclude`"
+
+
+class Step(ABC):
+    @abstractmethod
+    def apply(self, picture: Picture) -> Picture: ...
+
+
+class RandomStep(ABC):
+    @abstractmethod
+    def draw(self, picture: Picture, visit: Visit) -> Step: ...
+
+
+class Chain:
+    """Steps in order, in two runs: one for a pipeline's `prepare`, and the rest for its `sample`."""
+
+    def __init__(self, *steps: Step | RandomStep) -> None:
+        self._fixed: list[Step] = []
+        for step in steps:
+            if isinstance(step, RandomStep):
+                break
+            self._fixed.append(step)
+        self._rest = steps[len(self._fixed) :]
+
+    def prepare(self, picture: Picture) -> Picture:
+        """Apply the steps that come before the first draw. The result can be cached."""
+        for step in self._fixed:
+            picture = step.apply(picture)
+        return picture
+
+    def sample(self, picture: Picture, visit: Visit) -> Picture:
+        """Apply the steps that `prepare` left."""
+        for step in self._rest:
+            if isinstance(step, RandomStep):
+                step = step.draw(picture, visit)
+            picture = step.apply(picture)
+        return picture
+
+
+@dataclass(frozen=True)
+class Resize(Step):
+    """To one size, whatever the picture's shape."""
+
+    height: int
+    width: int
+    filter: Filter
+
+    def apply(self, picture: Picture) -> Picture:
+        less, more = sorted((self.width / picture.width, self.height / picture.height))
+        _note_if_tiny(less)
+        if more > _MAX_STRETCH * less:
+            note_doubt(f"images whose shape is stretched more than {_MAX_STRETCH} times", _LEAVE_OUT)
+        return picture.resized(self.width, self.height, self.filter)
+
+
+@dataclass(frozen=True)
+class ResizeShorterSide(Step):
+    side: int
+    filter: Filter
+
+    def apply(self, picture: Picture) -> Picture:
+        _note_if_tiny(self.side / min(picture.width, picture.height))
+        return picture.resized_shorter(self.side, self.filter)
+
+
+@dataclass(frozen=True)
+class ResizeToCover(Step):
+    """To the smallest scale at which a crop of this size fits."""
+
+    height: int
+    width: int
+    filter: Filter
+
+    def apply(self, picture: Picture) -> Picture:
+        scale = max(self.width / picture.width, self.height / picture.height)
+        _note_if_tiny(scale)
+        return picture.resized(round(picture.width * scale), round(picture.height * scale), self.filter)
+
+
+@dataclass(frozen=True)
+class AdmCrop(Step):
+    """The resize and centre square of OpenAI's guided-diffusion loader."""
+
+    side: int
+
+    def apply(self, picture: Picture) -> Picture:
+        _note_if_tiny(self.side / min(picture.width, picture.height))
+        return picture.adm_cropped(self.side)
+
+
+@dataclass(frozen=True)
+class CenterCrop(Step):
+    height: int
+    width: int
+
+    def apply(self, picture: Picture) -> Picture:
+        if self.width > picture.width or self.height > picture.height:
+            note_doubt(
+                "images that are smaller than the centre crop, and get black borders",
+                f"resize them to the crop's size first, or {_LEAVE_OUT}",
+            )
+        return picture.centre_cropped(self.width, self.height)
+
+
+@dataclass(frozen=True)
+class Crop(Step):
+    box: Box
+
+    def apply(self, picture: Picture) -> Picture:
+        return picture.cropped(*self.box)
+
+
+@dataclass(frozen=True)
+class RandomCrop(RandomStep):
+    """At a uniform offset. A smaller picture is a bad record."""
+
+    height: int
+    width: int
+    purpose: str = "crop"
+
+    def draw(self, picture: Picture, visit: Visit) -> Crop:
+        return Crop(picture.random_box(self.width, self.height, visit.draws(self.purpose)))
+
+
+@dataclass(frozen=True)
+class HorizontalFlip(Step):
+    flips: bool
+
+    def apply(self, picture: Picture) -> Picture:
+        return picture.flipped() if self.flips else picture
+
+
+@dataclass(frozen=True)
+class RandomHorizontalFlip(RandomStep):
+    purpose: str = "flip"
+
+    def draw(self, picture: Picture, visit: Visit) -> HorizontalFlip:
+        return HorizontalFlip(visit.draws(self.purpose).chance(0.5))
+
+
+def _note_if_tiny(scale: float) -> None:
+    if scale > _MAX_ENLARGEMENT:
+        note_doubt(f"tiny images, which are enlarged more than {_MAX_ENLARGEMENT} times", _LEAVE_OUT)
