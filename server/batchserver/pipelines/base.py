@@ -98,6 +98,10 @@ class Pipeline(Settings):
         """A warning for the trainer that asks for batches of this size."""
         return None
 
+    def batch_bytes(self, size: int) -> int | None:
+        """The most that the arrays of a batch of `size` can take. With None, the server measures it."""
+        return None
+
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
         """By label, a uint8 `[H, W, 3]` picture of each of the first `count` samples, for a contact sheet.
 

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
 from batchproto.values import AttrDict, Pixels
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.files import cache_home
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
@@ -28,6 +29,8 @@ from batchserver.pipelines.prompts import Prompts
 from batchserver.simd.noise import standard_normal
 
 SIDE_MULTIPLE = 64
+_JPEG_START = b"\xff\xd8"
+_TIFF_STARTS = (b"II", b"MM")
 
 
 class BucketedCaptions(ImagePipeline):
@@ -37,6 +40,7 @@ class BucketedCaptions(ImagePipeline):
     placeholder_token: str = "*"
     shuffle_tags: bool = False
     tag_drop_out: Probability = 0
+    trim_captions: bool = False
     include_cond: bool = False
     latent_sampling_method: Literal["once", "deterministic", "random"] = "once"
     latent_sampling_std: float = -1
@@ -130,13 +134,22 @@ class BucketedCaptions(ImagePipeline):
         """The key holds all that decides the pixels, so that a stored result spares decoding too."""
         recipe: list[Any] = [vae.digest, self.revision, self.fidelity, self.exif_transpose]
         recipe += [picture.width, picture.height]
+        # What follows is added only where it applies, so that older entries which are right stay in use.
+        for name in ("background", "color_profile"):
+            if getattr(self, name) != ImagePipeline.model_fields[name].default:
+                recipe.append(self.model_dump(mode="json", include={name}))
+        # The first release misread some TIFFs, and missed an orientation that is stored after the pixels.
+        if file.startswith(_TIFF_STARTS) or (self.exif_transpose and not file.startswith(_JPEG_START)):
+            recipe.append("second decoder")
         key = json.dumps(recipe).encode() + file
         return self._encodings.get(key, lambda: vae.moments(picture.pixels()))
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         caption = prepared["caption"]
+        if self.trim_captions:
+            caption = caption.strip()
         if self._prompts.use_captions:
-            self._captions.note_if_empty(caption)
+            self._note_if_doubtful(caption)
         sample = self._captions.entries(self._prompts.draw(caption, visit), visit)
         sample["filename"] = prepared["filename"]
         if self.vae is None:
@@ -144,6 +157,11 @@ class BucketedCaptions(ImagePipeline):
         else:
             sample["latent"] = self.vae.normalised(self._latent(prepared["moments"], visit))
         return sample
+
+    def _note_if_doubtful(self, caption: str) -> None:
+        self._captions.note_if_empty(caption)
+        if caption.endswith("\n"):
+            note_doubt("captions whose last line end goes into the prompt", "set `trim_captions: true`")
 
     def _latent(self, moments: np.ndarray, visit: Visit) -> np.ndarray:
         mean, log_variance = np.split(moments, 2)

@@ -92,6 +92,17 @@ class PyramidFlow(ImagePipeline):
             "or set rotate_stages: true in the pipeline"
         )
 
+    def batch_bytes(self, size: int) -> int | None:
+        if self._has_own_collate:
+            return None
+        # The stages are dealt evenly. Those left over are the coarsest, or under rotation perhaps the finest.
+        tokens = [self._grid(stage) ** 2 for stage in range(self.num_stages)]
+        rounds, extra = divmod(size, self.num_stages)
+        left_over = sorted(tokens, reverse=self.rotate_stages)[:extra]
+        floats_per_token = 2 * 3 * self.patch_size**2 + 2 * self.attention_head_dim
+        # A sample also has a timestep, a grid and an offset, and there is one offset more.
+        return 4 * ((rounds * sum(tokens) + sum(left_over)) * floats_per_token + 3 * size + 1)
+
     def prepare(self, record: Record) -> dict[str, Any]:
         return {"image": self._geometry.prepare(self.picture(record)), "label": read_label(record)}
 
@@ -111,16 +122,15 @@ class PyramidFlow(ImagePipeline):
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
         stages = sorted(self._slot_stages(scope), reverse=True)
-        sides = [self.resolution >> (self.num_stages - 1 - stage) for stage in stages]
-        grids = tuple(side // self.patch_size for side in sides)
+        grids = tuple(map(self._grid, stages))
         lengths = [grid * grid for grid in grids]
         for sample in samples:
             self._check_sample(sample)
         indices = [sample["timestep_index"] for sample in samples]
         # One at a time, so that each is still in the CPU's cache when it is used.
         noises = (
-            standard_normal(Draws(sample["noise_seed"]), 3 * side * side)
-            for sample, side in zip(samples, sides, strict=True)
+            standard_normal(Draws(sample["noise_seed"]), length * 3 * self.patch_size**2)
+            for sample, length in zip(samples, lengths, strict=True)
         )
         images = [sample["image"] for sample in samples]
         inputs, targets = pack(images, stages, indices, noises, self._schedule, self.patch_size)
@@ -138,9 +148,18 @@ class PyramidFlow(ImagePipeline):
         }
 
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
-        if type(self).collate is not PyramidFlow.collate:
-            return None  # A subclass may lay its batch out in another way.
+        if self._has_own_collate:
+            return None
         return unpack_pictures(batch, count, self._schedule, self.resolution, self.patch_size)
+
+    @property
+    def _has_own_collate(self) -> bool:
+        """A subclass may lay its batch out in another way."""
+        return type(self).collate is not PyramidFlow.collate
+
+    def _grid(self, stage: int) -> int:
+        """The patches along one side of a sample at this stage."""
+        return (self.resolution >> (self.num_stages - 1 - stage)) // self.patch_size
 
     def _slot_stages(self, scope: BatchScope) -> list[int]:
         """The stages that the batch holds, one for each sample."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchproto.values import Constant
 
-_KEPT_BYTES = 256 << 20
+_KEPT_BYTES = 32 << 20
 
 
 def rotary_table(grid: int, head_dim: int) -> np.ndarray:
