@@ -24,7 +24,10 @@ def batch_of(made, records, seed=0, epoch=0):
     """What the pipeline collates from `records` at positions from 0, with 8-bit images widened."""
     made.open()
     samples = [
-        made.sample(made.prepare(record), Visit(seed, epoch, position, record.name, record.metadata))
+        made.sample(
+            made.settle_prepared(made.prepare(record)),
+            Visit(seed, epoch, position, record.name, record.metadata),
+        )
         for position, record in enumerate(records)
     ]
     batch = made.collate(samples, BatchScope(seed, epoch, 0, len(samples)))

@@ -28,5 +28,13 @@ class InvalidRequest(BatchServerError):
     """A request is malformed or beyond a limit."""
 
 
+class UnequalShapes(BatchServerError):
+    """Samples cannot be stacked. `samples` are two that differ, by their places in what `collate` got."""
+
+    def __init__(self, message: str, samples: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.samples = samples
+
+
 class BuildFailed(BatchServerError):
     """A batch cannot be built, here or anywhere. The message names the record."""

@@ -23,7 +23,14 @@ from batchproto.rpc import text_bytes
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
 from batchserver.core.draws import BatchScope, Draws, Visit
-from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError, ReadError
+from batchserver.core.errors import (
+    BadRecord,
+    BatchServerError,
+    BuildFailed,
+    ConfigError,
+    ReadError,
+    UnequalShapes,
+)
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
@@ -122,7 +129,11 @@ class Builder:
         except ReadError:
             raise
         except (Exception, SystemExit) as error:
-            raise _blame(f"the batch at position {address.offset} of epoch {address.epoch}", error) from error
+            culprit = f"the batch at position {address.offset} of epoch {address.epoch}"
+            if isinstance(error, UnequalShapes):
+                names = [sample.record.full_name for i, sample in enumerate(samples) if i in error.samples]
+                culprit = f"records {' and '.join(names)}, in {culprit}"
+            raise _blame(culprit, error) from error
         for sample in samples:
             for doubt in sample.doubts:
                 # A record counts once, however often its pipeline looked at it.
@@ -138,7 +149,8 @@ class Builder:
             for doubt in content.doubts:
                 doubts.add(doubt)
             return content
-        prepared = Prepared(name, content.metadata, self._pipeline.prepare(content))
+        value = self._pipeline.settle_prepared(self._pipeline.prepare(content))
+        prepared = Prepared(name, content.metadata, value)
         return self._cache.keep(pick, prepared, doubts) if self._cache else prepared
 
     def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import BatchServerError, UnequalShapes
 from batchserver.simd.compiler import kernel, reads, writes
 from batchserver.simd.vectors import Memory, Value, vector_code
 
@@ -56,12 +56,13 @@ def split_channels(pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
 
 def stack_images(images: Sequence[np.ndarray], channels_first: bool) -> np.ndarray:
     """uint8 `[B, 3, H, W]` or `[B, H, W, 3]`, from uint8 `[H, W, 3]` images of one size."""
-    for image in images:
+    for place, image in enumerate(images):
         require_image(image)
         if image.shape != images[0].shape:
-            raise BatchServerError(
+            raise UnequalShapes(
                 f"cannot stack images of shapes {list(images[0].shape)} and {list(image.shape)} in one "
-                "batch; crop or bucket them to one size"
+                "batch; crop or bucket them to one size",
+                samples=(0, place),
             )
     height, width, _ = images[0].shape
     if not channels_first:

@@ -83,6 +83,10 @@ class Pipeline(Settings):
         """
         return record.fields
 
+    def settle_prepared(self, prepared: Any) -> Any:
+        """What `prepare` gave, made to behave as if it had been through the cache. Not for overriding."""
+        return prepared
+
     def sample(self, prepared: Any, visit: Visit) -> Any:
         """One sample, with its random draws taken from `visit`. May raise `BadRecord`."""
         return prepared

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import UnequalShapes
 
 
 def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
@@ -36,9 +36,10 @@ def _require_equal_shapes(samples: Sequence[Any], key: str) -> None:
 
 
 def _require_equal(values: list[Any], key: str, what: str) -> None:
-    for value in values:
+    for place, value in enumerate(values):
         if value != values[0]:
-            raise BatchServerError(
+            raise UnequalShapes(
                 f"cannot stack {key}: its {what} differ within a batch ({values[0]} and {value}); "
-                "crop, pad or bucket the samples"
+                "crop, pad or bucket the samples",
+                samples=(0, place),
             )

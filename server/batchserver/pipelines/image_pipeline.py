@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import MAX_PIXELS, Decoding, EncodedImage
@@ -29,19 +29,6 @@ def _as_rgb(colour: Any) -> Any:
     raise ValueError(f"must be white, black or [R, G, B] in whole numbers from 0 to 255, not {colour!r:.60}")
 
 
-def _settling(prepare: Callable[[Any, Record], Any]) -> Callable[[Any, Record], Any]:
-    """Give `sample` pictures that behave the same whether or not they have been through the cache."""
-
-    @functools.wraps(prepare)
-    def settled(self: Any, record: Record) -> Any:
-        prepared = prepare(self, record)
-        if isinstance(prepared, dict):
-            prepared.update({k: v.settled() for k, v in prepared.items() if isinstance(v, Picture)})
-        return prepared
-
-    return settled
-
-
 class ImagePipeline(Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
@@ -56,9 +43,7 @@ class ImagePipeline(Pipeline):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        owner = next(base for base in cls.__mro__ if "prepare" in vars(base))
-        if owner is not Pipeline and (owner is cls or not issubclass(owner, ImagePipeline)):
-            cls.prepare = _settling(cls.prepare)  # type: ignore[method-assign,assignment]
+        _settle_overridden_prepares(cls)
 
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""
@@ -69,13 +54,30 @@ class ImagePipeline(Pipeline):
     def picture(self, record: Record) -> Picture:
         """The record's image. Only its header is read here."""
         image = EncodedImage(record.first(*IMAGE_FIELDS), _decoding_of(self))
+        self._doubt_a_stale_size(image, record.metadata)
         return Picture.encoded(image, exact=self.fidelity == "exact")
+
+    def settle_prepared(self, prepared: Any) -> Any:
+        if isinstance(prepared, dict):
+            for key, value in prepared.items():
+                if isinstance(value, Picture):
+                    prepared[key] = value.settled()
+        return prepared
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
         """The width and height that `picture` will have, from the index alone."""
         if self.exif_transpose and metadata.get("turned"):
             return metadata["height"], metadata["width"]
         return metadata["width"], metadata["height"]
+
+    def _doubt_a_stale_size(self, image: EncodedImage, metadata: dict[str, Any]) -> None:
+        """The file was replaced, or the index was made by an older release that misread it."""
+        is_indexed = "turned" in metadata
+        if is_indexed and self.stored_size(metadata) != (image.width, image.height):
+            note_doubt(
+                "images that the index filtered or bucketed by another size than they have",
+                "run `batchserver index --force`",
+            )
 
 
 def _decoding_of(pipeline: ImagePipeline) -> Decoding:
@@ -94,3 +96,27 @@ def _redefined_keys(cls: type[ImagePipeline]) -> frozenset[str]:
         for base in cls.__mro__
         if base is not ImagePipeline and name in inspect.get_annotations(base)
     )
+
+
+def _settle_overridden_prepares(cls: type[ImagePipeline]) -> None:
+    """Where `cls` replaces a parent's `prepare`, make `super().prepare(record)` give settled pictures.
+
+    The dataset settles what the outermost `prepare` returns, but cannot reach a call between two of them.
+    What a subclass does to its parent's pictures has always been exact, and its pixels must stay as they are.
+    """
+    for parent in cls.__mro__[1:]:
+        if not issubclass(parent, ImagePipeline) or parent.prepare in (cls.prepare, Pipeline.prepare):
+            continue
+        author = next(base for base in parent.__mro__ if "prepare" in vars(base))
+        is_mixin = not issubclass(author, ImagePipeline)
+        if (author is parent or is_mixin) and not hasattr(parent.prepare, "settles"):
+            parent.prepare = _settling(parent.prepare)  # type: ignore[method-assign]
+
+
+def _settling(prepare: Any) -> Any:
+    @functools.wraps(prepare)
+    def settling(self: ImagePipeline, record: Record) -> Any:
+        return self.settle_prepared(prepare(self, record))
+
+    settling.settles = True  # type: ignore[attr-defined]
+    return settling

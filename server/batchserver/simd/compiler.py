@@ -2,15 +2,20 @@
 
 Kernels check no bounds and allocate nothing: each has a Python caller that sizes its arrays. Machine code is
 kept in the first writable one of `NUMBA_CACHE_DIR`, the package's `__pycache__` and the user's cache folder.
+It is used again only by the same Numba on the same kind of CPU, and only while the kernel's module, and all
+of this package that the module imports, are unchanged.
 """
 
+import ast
 import functools
 import hashlib
+import importlib.util
 import logging
 import math
 import pickle
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +28,7 @@ logger = logging.getLogger(__name__)
 _KERNELS: list["Kernel"] = []
 _CACHE_LINE = 64
 _LOADING = threading.Lock()
-_SHARED_SOURCES = ("../imaging/filters.py", "compiler.py", "vectors.py")
+_PACKAGE = __name__.partition(".")[0]
 
 
 def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
@@ -39,7 +44,8 @@ def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
     """Like `np.empty`, but starting on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.__array_interface__["data"][0] % _CACHE_LINE)
+    address = room.__array_interface__["data"][0]
+    return np.ndarray(shape, dtype, room, offset=-address % _CACHE_LINE)
 
 
 class Kernel:
@@ -60,50 +66,83 @@ class Kernel:
         return self._compiled
 
     def _compile(self) -> Any:
-        self._function.__qualname__ = f"{self._function.__name__}_{_build_name()}"  # names its cache files
-        compiled = numba.njit(nogil=True, error_model="numpy")(self._function)
+        # Numba names the cache files after the function.
+        self._function.__qualname__ = f"{self._function.__name__}_{_build_name(self._function.__module__)}"
         try:
-            compiled.enable_caching()
-            try:
-                return self._with_signatures(compiled)
-            except (EOFError, pickle.UnpicklingError):
-                compiled.recompile()  # drops the damaged files
-                return self._with_signatures(compiled)
+            return self._compile_with_cache()
         except (OSError, RuntimeError) as error:  # a full disk, or no writable folder
-            if not any(declared._compiled for declared in _KERNELS):
+            is_first = not any(declared._compiled for declared in _KERNELS)
+            if is_first:
                 logger.warning(
                     "compiling at each start (%s); set NUMBA_CACHE_DIR to a writable folder", error
                 )
-            return self._with_signatures(numba.njit(nogil=True, error_model="numpy")(self._function))
+            return self._with_signatures(self._dispatcher())
 
-    def _with_signatures(self, compiled: Any) -> Any:
+    def _compile_with_cache(self) -> Any:
+        dispatcher = self._dispatcher()
+        dispatcher.enable_caching()
+        try:
+            return self._with_signatures(dispatcher)
+        except (EOFError, pickle.UnpicklingError):
+            dispatcher.recompile()  # drops the damaged files
+            return self._with_signatures(dispatcher)
+
+    def _dispatcher(self) -> Any:
+        return numba.njit(nogil=True, error_model="numpy")(self._function)
+
+    def _with_signatures(self, dispatcher: Any) -> Any:
+        """Compile for the declared types. Others are then an error, rather than a pause in a batch."""
         for signature in self._signatures:
-            compiled.compile(signature)
-        compiled.disable_compile()
-        return compiled
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher
 
 
 @functools.cache
-def _build_name() -> str:
-    """A digest of what else a kernel's machine code depends on.
+def _build_name(module: str) -> str:
+    """A digest of all that the machine code of a module's kernels depends on.
 
-    Numba notices changes to a kernel's own file only. It also numbers one kernel's files without a lock, so
-    different CPUs that share a home folder could load each other's.
+    Numba notices changes to a kernel's own file only, though it inlines constants and functions from others.
+    It also numbers one kernel's files without a lock, so different CPUs that share a home folder could load
+    each other's.
     """
-    digest = hashlib.sha256(
-        repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
-    )
-    for name in _SHARED_SOURCES:
-        digest.update((Path(__file__).parent / name).read_bytes())
+    cpu = cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(repr((numba.__version__, cpu)).encode())
+    modules = [module]
+    for name in modules:  # it grows as imports are found
+        source, imports = _source_and_imports(name)
+        digest.update(source)
+        modules.extend(imported for imported in imports if imported not in modules)
     return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _source_and_imports(name: str) -> tuple[bytes, list[str]]:
+    """A module's text, and the modules of this package that it imports at its top level."""
+    module = sys.modules[name]
+    source = Path(str(module.__file__)).read_bytes()
+    imports = _imported_modules(ast.parse(source), module.__package__)
+    return source, [imported for imported in imports if imported.partition(".")[0] == _PACKAGE]
+
+
+def _imported_modules(tree: ast.Module, package: str | None) -> Iterator[str]:
+    for statement in tree.body:
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
+            for alias in statement.names:
+                submodule = f"{parent}.{alias.name}"
+                yield submodule if submodule in sys.modules else parent
 
 
 def kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Kernel]:
     """Declare a function that Python calls, with each tuple of argument types that it takes."""
 
     def declare(function: Callable[..., Any]) -> Kernel:
-        _KERNELS.append(Kernel(function, signatures))
-        return _KERNELS[-1]
+        declared = Kernel(function, signatures)
+        _KERNELS.append(declared)
+        return declared
 
     return declare
 

@@ -204,7 +204,7 @@ def test_a_users_pipeline_may_resize_after_the_cached_step():
     class Own(Preparing, ImagePipeline):
         pass
 
-    lazy = Own().prepare(labelled(jpeg_bytes(900, 800)))["image"]
+    lazy = Own().settle_prepared(Own().prepare(labelled(jpeg_bytes(900, 800))))["image"]
     cached = Picture.of(lazy.pixels())
     assert np.array_equal(*(picture.resized(96, 96, "bicubic").pixels() for picture in (lazy, cached)))
 

@@ -26,14 +26,15 @@ for fidelity in ("exact", "fast"):
 print(digest.hexdigest())
 """
 ONE_KERNEL = """
+from batchserver.relay import EXTRA
 from batchserver.simd.compiler import kernel, reads
 
 @kernel((reads("uint8", 1),))
 def total(values):
-    return values[0] + values[1]
+    return values[0] + values[1] + EXTRA
 
 import numpy
-assert total(numpy.uint8([1, 2])) == 3
+print("total", total(numpy.uint8([1, 2])))
 """
 
 
@@ -59,6 +60,8 @@ def test_the_cache_of_a_read_only_installation(tmp_path):
     shutil.copytree(Path(batchserver.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     script, home = package / "one_kernel.py", tmp_path / "cache"
     script.write_text(ONE_KERNEL)
+    (package / "relay.py").write_text("from batchserver.constants import EXTRA")
+    (package / "constants.py").write_text("EXTRA = 0")
     (package / "__pycache__").touch()  # a file in the folder's place stops root too
 
     def start(cache=home):
@@ -73,8 +76,7 @@ def test_the_cache_of_a_read_only_installation(tmp_path):
     stored.write_bytes(stored.read_bytes()[:100])
     assert "data saved" in start()
 
-    with (package / "simd/vectors.py").open("a") as upgraded:
-        upgraded.write("# another release\n")
-    assert "data loaded" not in start()
+    (package / "constants.py").write_text("EXTRA = 100")
+    assert "total 103" in start()
 
     assert "set NUMBA_CACHE_DIR to a writable folder" in start(cache=script)
