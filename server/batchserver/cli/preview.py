@@ -10,7 +10,7 @@ from batchproto.stream.schedule import Layout, Place, Tail
 from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
 from batchserver.core.errors import ConfigError
 from batchserver.datasets import Dataset
-from batchserver.status.sheets import cells_of, write_sheet
+from batchserver.status.sheets import SHEET_ENCODINGS, cells_of, write_sheet
 from batchserver.telemetry.logs import printable, show_notices
 
 
@@ -61,7 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:
     built = dataset.build(dataset.fetch(address))
-    cells, size = cells_of(built, dataset.config.pipeline), len(built.header.names)
+    buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
+    cells = cells_of(built.header, buffers, dataset.config.pipeline)
+    size = len(built.header.names)
     count = f"the first {len(cells)} of {size:,} samples" if len(cells) < size else f"batch of {size}"
     title = f"{dataset.name}, seed {address.seed}, {where}, {count}"
     write_sheet(cells, title, path)

@@ -12,7 +12,7 @@ from batchserver.core.errors import BatchServerError
 from batchserver.datasets import Dataset
 from batchserver.serving.admission import Full, Ticket
 from batchserver.serving.service import Service
-from batchserver.status.sheets import cells_of
+from batchserver.status.sheets import SHEET_ENCODINGS, cells_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,10 @@ def build_sheet(service: Service, name: str, step: int) -> dict[str, Any] | None
             fetched = dataset.fetch(address)
             with service.computing(ticket):
                 built = dataset.build(fetched, lambda record: service.working_on(ticket, name, record))
+                buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
                 cells = [
                     {**vars(cell), "pictures": [[label, _data_url(image)] for label, image in cell.pictures]}
-                    for cell in cells_of(built, dataset.config.pipeline)[: 2 * BATCH_SIZE]
+                    for cell in cells_of(built.header, buffers, dataset.config.pipeline)[: 2 * BATCH_SIZE]
                 ]
     except Full:
         return None

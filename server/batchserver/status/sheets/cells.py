@@ -1,19 +1,23 @@
 """What is shown of each sample."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from batchproto import batch_pb2 as pb
+from batchproto.decoding import decode, elements, pixels_of
 from batchproto.rpc import bytes_text
-from batchserver.datasets.building import Built
+from batchproto.values import Constant
 from batchserver.pipelines.base import Pipeline
 from batchserver.status.sheets.columns import Columns, columns_of
-from batchserver.status.sheets.pictures import panels_of
-from batchserver.status.sheets.pyramid import pyramid_panels
+from batchserver.status.sheets.pictures import Panel, guess_panels
 
+SHEET_ENCODINGS = (pb.ENCODING_PIXELS,)
+"""What to accept when asking for a batch to show: images then keep their 8 bits, with no scale to guess."""
 MAX_CELLS = 256
 THUMBNAIL_SIDE = 224
 _MAX_TEXT = 600
@@ -21,6 +25,7 @@ _MAX_DETAILS = 8
 _LISTED_NUMBERS = 12
 _CAPTION_KEY = re.compile(r"caption|text|txt|prompt", re.IGNORECASE)
 _NAME_KEY = re.compile(r"(path|file|filename|key|url|\bid)s?_*$", re.IGNORECASE)
+# Control characters, those that reverse the direction of text, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -34,51 +39,80 @@ class Cell:
     warnings: list[str]
 
 
-def cells_of(built: Built, pipeline: Pipeline) -> list[Cell]:
-    """The first `MAX_CELLS` samples, in the batch's order."""
-    names = [bytes_text(name) for name in built.header.names]
-    columns, size = columns_of(built.batch, len(names))
+def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipeline) -> list[Cell]:
+    """The first `MAX_CELLS` samples of a batch as it crosses the wire. `pipeline` need not be open."""
+    batch = decode(header.batch, buffers, _without_torch)
+    names = [bytes_text(name) for name in header.names]
+    columns, size = columns_of(batch, len(names))
     if size != len(names):
-        names = [f"row {i} of {size}, from {len(names)} records" for i in range(size)]
-    shown = min(size, MAX_CELLS)
-    panels = pyramid_panels(pipeline, built.batch, shown) or panels_of(columns, shown)
+        names = [f"row {row} of {size}, from {len(names)} records" for row in range(size)]
+    count = min(size, MAX_CELLS)
+    panels = _own_panels(pipeline, batch, count) or guess_panels(columns, count)
     caption_path = _caption_path(columns)
-    elsewhere = {caption_path, *(panel.path for panel in panels)}
+    shown_elsewhere = {caption_path, *(panel.path for panel in panels)}
+
     cells = []
-    for i, name in enumerate(names[:shown]):
-        values = {path: column[i] for path, column in columns.items() if i in column}
-        # The header names a substitute, not its place, and the same record may also be here in its own right.
-        which = "" if (copies := names.count(name)) == 1 else f"one of its {copies} copies "
-        warnings = [
-            f"{which}replaces {bytes_text(bad.name)}: {bad.reason}"
-            for bad in built.header.substitutions
-            if bytes_text(bad.replacement) == name
+    for sample, name in enumerate(names[:count]):
+        values = {path: column[sample] for path, column in columns.items() if sample in column}
+        pictures = [
+            (_line(panel.label), _thumbnail(panel.pictures[sample]))
+            for panel in panels
+            if sample in panel.pictures
         ]
+        caption = _line(str(values[caption_path])) if caption_path in values else None
+        details = _details({path: values[path] for path in values if path not in shown_elsewhere}, name)
+        warnings = _substitutions(header, name, copies=names.count(name))
         warnings += [f"{path} has NaN or infinity" for path, value in values.items() if not _is_finite(value)]
-        details = [
-            f"{path}: {_summary(value)}"
-            for path, value in sorted(values.items(), key=lambda entry: np.size(entry[1]) > _LISTED_NUMBERS)
-            if path not in elsewhere
-            and not (isinstance(value, str) and value and value in name and _NAME_KEY.search(path))
-        ]
-        cells.append(
-            Cell(
-                _line(name),
-                [(_line(p.label), _thumbnail(p.pictures[i])) for p in panels if i in p.pictures],
-                _line(str(values[caption_path])) if caption_path in values else None,
-                list(map(_line, details[:_MAX_DETAILS])),
-                list(map(_line, warnings[:_MAX_DETAILS])),
-            )
-        )
+        cells.append(Cell(_line(name), pictures, caption, _first_lines(details), _first_lines(warnings)))
     return cells
 
 
+def _without_torch(spec: pb.Array, buffer: np.ndarray | None) -> Any:
+    """A tensor as NumPy holds it, so that showing a batch does not import torch."""
+    if spec.HasField("pixels"):
+        return pixels_of(spec, buffer)
+    array = elements(spec, buffer)
+    if spec.dtype == "bfloat16":
+        array = np.asarray(array.astype(np.uint32) << 16, np.uint32).view(np.float32)
+    return Constant(array) if spec.constant else array
+
+
+def _own_panels(pipeline: Pipeline, batch: Any, count: int) -> list[Panel]:
+    by_label = pipeline.sheet_pictures(batch, count) or {}
+    return [Panel(label, label, dict(enumerate(pictures))) for label, pictures in by_label.items()]
+
+
 def _caption_path(columns: Columns) -> str | None:
+    """The column of text that is called a caption, or else the first that is neither names nor numbers."""
     texts = [path for path, column in columns.items() if all(isinstance(v, str) for v in column.values())]
-    named = [path for path in texts if _CAPTION_KEY.search(path)]
-    # A class's "name" that is only its number says nothing by itself.
-    others = [p for p in texts if not _NAME_KEY.search(p) and not all(map(str.isdigit, columns[p].values()))]
-    return next(iter(named + others), None)
+    for path in texts:
+        if _CAPTION_KEY.search(path):
+            return path
+    for path in texts:
+        if not _NAME_KEY.search(path) and not all(text.isdigit() for text in columns[path].values()):
+            return path
+    return None
+
+
+def _details(values: dict[str, Any], name: str) -> list[str]:
+    """Small values first, and none that only repeats the record's name."""
+    details = []
+    for path in sorted(values, key=lambda path: np.size(values[path]) > _LISTED_NUMBERS):
+        value = values[path]
+        repeats_name = isinstance(value, str) and value and value in name and _NAME_KEY.search(path)
+        if not repeats_name:
+            details.append(f"{path}: {_summary(value)}")
+    return details
+
+
+def _substitutions(header: pb.Header, name: str, copies: int) -> list[str]:
+    # The header names a substitute, not its place, and the same record may also be here in its own right.
+    which = "" if copies == 1 else f"one of its {copies} copies "
+    return [
+        f"{which}replaces {bytes_text(bad.name)}: {bad.reason}"
+        for bad in header.substitutions
+        if bytes_text(bad.replacement) == name
+    ]
 
 
 def _is_finite(value: Any) -> bool:
@@ -87,18 +121,26 @@ def _is_finite(value: Any) -> bool:
 
 
 def _summary(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        numbers = " ".join(map(_summary, value.flat[:_LISTED_NUMBERS].tolist()))
-        is_whole = value.ndim == 1 and 0 < value.size <= _LISTED_NUMBERS
-        return (
-            numbers if is_whole else f"{list(value.shape)} {numbers}{' …' * (value.size > _LISTED_NUMBERS)}"
-        )
     if isinstance(value, bytes):
         return f"{len(value):,} bytes"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if not isinstance(value, np.ndarray):
+        return str(value)
+    numbers = " ".join(map(_summary, value.flat[:_LISTED_NUMBERS].tolist()))
+    if value.size > _LISTED_NUMBERS:
+        return f"{list(value.shape)} {numbers} …"
+    if value.ndim == 1 and value.size:
+        return numbers
+    return f"{list(value.shape)} {numbers}"
+
+
+def _first_lines(texts: list[str]) -> list[str]:
+    return [_line(text) for text in texts[:_MAX_DETAILS]]
 
 
 def _line(text: str) -> str:
+    """Users' text as one short line, with what cannot be printed escaped."""
     text = " ".join(text[: 2 * _MAX_TEXT].split())
     text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 1]}…"
@@ -108,6 +150,6 @@ def _thumbnail(pixels: np.ndarray) -> Image.Image:
     """A small picture keeps its square pixels, so that its size can be seen."""
     height, width, _ = pixels.shape
     scale = THUMBNAIL_SIDE / max(height, width)
-    size = max(1, round(width * scale)), max(1, round(height * scale))
+    size = (max(1, round(width * scale)), max(1, round(height * scale)))
     resample = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
     return Image.fromarray(pixels).resize(size, resample)

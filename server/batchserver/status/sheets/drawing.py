@@ -4,19 +4,45 @@ import functools
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from batchserver.core.errors import ConfigError
 from batchserver.status.sheets.cells import THUMBNAIL_SIDE, Cell
 
-_PAPER, _CARD, _MAT = "#f1f2f5", "#ffffff", "#e4e6eb"
-_INK, _FAINT_INK, _WARNING_INK = "#1a1d24", "#626a7a", "#b3261e"
-_GAP, _PADDING, _LINE, _TITLE = 12, 8, 17, 48
-_PICTURES_ACROSS = 8
+_PAPER = "#f1f2f5"
+_CARD = "#ffffff"
+_MAT = "#e4e6eb"
+_INK = "#1a1d24"
+_FAINT_INK = "#626a7a"
+_WARNING_INK = "#b3261e"
+
+# In pixels.
+_GAP = 12
+_PADDING = 8
+_LINE_HEIGHT = 17
+_HEADING_HEIGHT = 48
+_HEADING_FONT = 15
+_TEXT_FONT = 12
+_MAX_HEADING_WIDTH = 1600
 _TEXT_ONLY_WIDTH = 360
-_Line = tuple[str, str]
+
+_PICTURES_ACROSS = 8
+
+
+class _Line(NamedTuple):
+    text: str
+    colour: str
+
+
+class _Card(NamedTuple):
+    """The measures that all cells of a sheet share."""
+
+    width: int
+    height: int
+    picture_height: int
+    text_top: int
 
 
 def write_sheet(cells: list[Cell], title: str, path: Path) -> None:
@@ -35,60 +61,97 @@ def write_sheet(cells: list[Cell], title: str, path: Path) -> None:
 
 def _draw(cells: list[Cell], title: str) -> Image.Image:
     panels = max((len(cell.pictures) for cell in cells), default=0)
-    inner = panels * (THUMBNAIL_SIDE + _PADDING) - _PADDING if panels else _TEXT_ONLY_WIDTH
-    tallest = max((picture.height for cell in cells for _, picture in cell.pictures), default=0)
-    across = max(
-        1, min(_PICTURES_ACROSS // (panels or 2), math.ceil(math.sqrt(len(cells) * 2 / (panels or 2))))
-    )
-    across = next((n for n in range(across, across // 2, -1) if not len(cells) % n), across)
-    texts = [_lines(cell, inner, 4 if panels else 10) for cell in cells]
-    text_top = _PADDING + (tallest + _PADDING if panels else 0)
-    width, height = inner + 2 * _PADDING, text_top + _LINE * max(map(len, texts), default=0) + _PADDING
+    picture_height = max((picture.height for cell in cells for _, picture in cell.pictures), default=0)
+    if panels:
+        text_width = panels * (THUMBNAIL_SIDE + _PADDING) - _PADDING
+        text_top = picture_height + 2 * _PADDING
+        caption_lines = 4
+    else:
+        text_width = _TEXT_ONLY_WIDTH
+        text_top = _PADDING
+        caption_lines = 10
+    texts = [_lines(cell, text_width, caption_lines) for cell in cells]
+    text_height = _LINE_HEIGHT * max(map(len, texts), default=0)
+    card = _Card(text_width + 2 * _PADDING, text_top + text_height + _PADDING, picture_height, text_top)
+
     labels = dict.fromkeys(label for cell in cells for label, _ in cell.pictures)
     heading = f"{title}. Shown: {' | '.join(labels)}" if labels else title
-    sheet_width = max(_GAP + across * (width + _GAP), min(1600, int(_font(15).getlength(heading)) + 2 * _GAP))
-    sheet = Image.new("RGB", (sheet_width, _TITLE + -(-len(cells) // across) * (height + _GAP)), _PAPER)
-    pen = ImageDraw.Draw(sheet)
-    pen.text((_GAP, 15), heading, _INK, _font(15))
-    for i, (cell, lines) in enumerate(zip(cells, texts, strict=True)):
-        x, y = _GAP + i % across * (width + _GAP), _TITLE + i // across * (height + _GAP)
-        pen.rounded_rectangle(
-            (x, y, x + width, y + height), 6, _CARD, _WARNING_INK if cell.warnings else _MAT
-        )
-        for place, (_, picture) in enumerate(cell.pictures):
-            left, top = x + _PADDING + place * (THUMBNAIL_SIDE + _PADDING), y + _PADDING
-            sheet.paste(_MAT, (left, top, left + THUMBNAIL_SIDE, top + tallest))
-            corner = left + (THUMBNAIL_SIDE - picture.width) // 2, top + (tallest - picture.height) // 2
-            sheet.paste(picture, corner)
-        for number, (text, colour) in enumerate(lines):
-            pen.text((x + _PADDING, y + text_top + number * _LINE), text, colour, _font(12))
+    heading_width = min(_MAX_HEADING_WIDTH, int(_font(_HEADING_FONT).getlength(heading)) + 2 * _GAP)
+
+    across = _cards_across(len(cells), panels)
+    width = max(_GAP + across * (card.width + _GAP), heading_width)
+    height = _HEADING_HEIGHT + math.ceil(len(cells) / across) * (card.height + _GAP)
+    sheet = Image.new("RGB", (width, height), _PAPER)
+    ImageDraw.Draw(sheet).text((_GAP, 15), heading, _INK, _font(_HEADING_FONT))
+    for number, (cell, lines) in enumerate(zip(cells, texts, strict=True)):
+        row, column = divmod(number, across)
+        x = _GAP + column * (card.width + _GAP)
+        y = _HEADING_HEIGHT + row * (card.height + _GAP)
+        _draw_card(sheet, x, y, card, cell, lines)
     return sheet
 
 
+def _cards_across(cards: int, panels: int) -> int:
+    """For a sheet about twice as wide as it is tall, with a full last row if a few columns fewer give one."""
+    card_width = panels or 2  # in pictures
+    most = min(_PICTURES_ACROSS // card_width, math.ceil(math.sqrt(cards * 2 / card_width)))
+    most = max(1, most)
+    return next((across for across in range(most, most // 2, -1) if cards % across == 0), most)
+
+
+def _draw_card(sheet: Image.Image, x: int, y: int, card: _Card, cell: Cell, lines: list[_Line]) -> None:
+    pen = ImageDraw.Draw(sheet)
+    outline = _WARNING_INK if cell.warnings else _MAT
+    pen.rounded_rectangle((x, y, x + card.width, y + card.height), radius=6, fill=_CARD, outline=outline)
+    top = y + _PADDING
+    for place, (_, picture) in enumerate(cell.pictures):
+        left = x + _PADDING + place * (THUMBNAIL_SIDE + _PADDING)
+        sheet.paste(_MAT, (left, top, left + THUMBNAIL_SIDE, top + card.picture_height))
+        side_margin = (THUMBNAIL_SIDE - picture.width) // 2
+        top_margin = (card.picture_height - picture.height) // 2
+        sheet.paste(picture, (left + side_margin, top + top_margin))
+    for number, line in enumerate(lines):
+        corner = (x + _PADDING, y + card.text_top + number * _LINE_HEIGHT)
+        pen.text(corner, line.text, line.colour, _font(_TEXT_FONT))
+
+
 def _lines(cell: Cell, width: int, caption_lines: int) -> list[_Line]:
-    paragraphs = [(warning, _WARNING_INK, 3) for warning in cell.warnings]
-    if cell.caption is not None:
-        paragraphs.append((cell.caption, _INK, caption_lines) if cell.caption else ("(empty)", _FAINT_INK, 1))
-    paragraphs.append((cell.name, _FAINT_INK if cell.caption else _INK, 2))
-    paragraphs += [(detail, _FAINT_INK, 1) for detail in cell.details]
-    return [(line, colour) for text, colour, most in paragraphs for line in _wrapped(text, width, most)]
+    lines: list[_Line] = []
+
+    def add(text: str, colour: str, max_lines: int) -> None:
+        lines.extend(_Line(piece, colour) for piece in _wrapped(text, width, max_lines))
+
+    for warning in cell.warnings:
+        add(warning, _WARNING_INK, max_lines=3)
+    if cell.caption:
+        add(cell.caption, _INK, max_lines=caption_lines)
+    elif cell.caption is not None:
+        add("(empty)", _FAINT_INK, max_lines=1)
+    add(cell.name, _FAINT_INK if cell.caption else _INK, max_lines=2)
+    for detail in cell.details:
+        add(detail, _FAINT_INK, max_lines=1)
+    return lines
 
 
-def _wrapped(text: str, width: int, most: int) -> list[str]:
+def _wrapped(text: str, width: int, max_lines: int) -> list[str]:
+    """Broken after a space or a slash where there is one. What does not fit ends in an ellipsis."""
     lines: list[str] = []
     while text:
-        is_last = len(lines) + 1 == most
-        fits = _fitting(text, width)
-        if fits < len(text) and is_last:
-            return [*lines, f"{text[: _fitting(text, width - 12)]}…"]
-        if fits < len(text):
-            fits = max(text.rfind(" ", 0, fits + 1), text.rfind("/", 0, fits)) + 1 or fits
-        lines.append(text[:fits])
-        text = text[fits:]
+        length = _fitting(text, width)
+        if length < len(text):
+            if len(lines) + 1 == max_lines:
+                length = _fitting(text, width - _advance("…"))
+                return [*lines, f"{text[:length]}…"]
+            last_break = max(text.rfind(" ", 0, length + 1), text.rfind("/", 0, length))
+            if last_break >= 0:
+                length = last_break + 1
+        lines.append(text[:length])
+        text = text[length:]
     return lines
 
 
 def _fitting(text: str, width: float) -> int:
+    """How many characters fit: at least one, so that wrapping ends."""
     for count, character in enumerate(text):
         width -= _advance(character)
         if width < 0:
@@ -98,7 +161,7 @@ def _fitting(text: str, width: float) -> int:
 
 @functools.lru_cache(4096)
 def _advance(character: str) -> float:
-    return float(_font(12).getlength(character))
+    return float(_font(_TEXT_FONT).getlength(character))
 
 
 @functools.cache

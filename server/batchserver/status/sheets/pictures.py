@@ -10,7 +10,10 @@ from batchserver.status.sheets.columns import Columns
 MAX_PANELS = 3
 _MAX_CHANNELS = 64
 _MIN_PLANE_SIDE = 8
-_IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225])
+_IMAGENET_LOWEST = -2.12
+_IMAGENET_HIGHEST = 2.64
 _SLACK = 0.05  # resampling overshoots a range a little
 
 
@@ -23,19 +26,33 @@ class Panel:
     pictures: dict[int, np.ndarray]
 
 
-def panels_of(columns: Columns, samples: int) -> list[Panel]:
+def guess_panels(columns: Columns, count: int) -> list[Panel]:
     """Images and latents, and the masks of their size. Failing those, one matrix, such as an embedding."""
-    deep, flat = {}, {}
+    images: dict[str, dict[int, np.ndarray]] = {}
+    matrices: dict[str, dict[int, np.ndarray]] = {}
     for path, column in columns.items():
-        arrays = {i: _channels_last(value) for i, value in column.items() if i < samples}
-        if images := {i: array for i, array in arrays.items() if array is not None and array.ndim == 3}:
-            deep[path] = images
-        elif planes := {i: array[..., None] for i, array in arrays.items() if array is not None}:
-            flat[path] = planes
-    sizes = {image.shape[:2] for images in deep.values() for image in images.values()}
-    masks = {path: planes for path, planes in flat.items() if next(iter(planes.values())).shape[:2] in sizes}
-    chosen = [*deep.items(), *masks.items()][:MAX_PANELS] or list(flat.items())[:1]
-    return [_panel(path, images) for path, images in chosen]
+        for sample, value in column.items():
+            array = _channels_last(value) if sample < count else None
+            if array is None:
+                continue
+            if array.ndim == 3:
+                images.setdefault(path, {})[sample] = array
+            else:
+                matrices.setdefault(path, {})[sample] = array[..., None]
+    sizes = {image.shape[:2] for column in images.values() for image in column.values()}
+    masks = {
+        path: column
+        for path, column in matrices.items()
+        if path not in images and _first(column).shape[:2] in sizes
+    }
+    chosen = [*images.items(), *masks.items()][:MAX_PANELS]
+    if not chosen:
+        chosen = list(matrices.items())[:1]
+    return [_panel(path, column) for path, column in chosen]
+
+
+def _first(column: dict[int, np.ndarray]) -> np.ndarray:
+    return next(iter(column.values()))
 
 
 def _channels_last(value: object) -> np.ndarray | None:
@@ -46,45 +63,63 @@ def _channels_last(value: object) -> np.ndarray | None:
         return value if min(value.shape) >= _MIN_PLANE_SIDE else None
     array = value
     while array.ndim > 3:
-        is_channels_then_time = array.ndim == 4 and len(array) == 3 and not {1, 3} & {*array.shape[1::2]}
-        array = array[:, 0] if is_channels_then_time else array[0]
-    first, last = array.shape[0], array.shape[2]
-    if first in (1, 3) and last != 3:
-        is_last = False
-    else:
-        is_last = last in (1, 3) or (last < first and (last == 4 or array.shape[1] == first))
-    array = array if is_last else np.moveaxis(array, 0, 2)
-    return array if array.shape[2] <= _MAX_CHANNELS and min(array.shape[:2]) > 1 else array[..., 0]
+        array = array[:, 0] if _is_channels_then_time(array.shape) else array[0]
+    if not _ends_in_channels(array.shape):
+        array = np.moveaxis(array, 0, 2)
+    height, width, channels = array.shape
+    if channels > _MAX_CHANNELS or min(height, width) == 1:
+        return array[..., 0]
+    return array
+
+
+def _is_channels_then_time(shape: tuple[int, ...]) -> bool:
+    """`[3, T, H, W]`, rather than three images of `[C, H, W]` or `[H, W, C]`."""
+    return len(shape) == 4 and shape[0] == 3 and shape[1] not in (1, 3) and shape[3] not in (1, 3)
+
+
+def _ends_in_channels(shape: tuple[int, ...]) -> bool:
+    first, middle, last = shape
+    if last == 3:
+        return True
+    if first in (1, 3):
+        return False
+    return last == 1 or (last < first and (last == 4 or middle == first))
 
 
 def _panel(path: str, images: dict[int, np.ndarray]) -> Panel:
-    first = next(iter(images.values()))
-    channels = first.shape[2]
-    is_latent = channels not in (1, 3) and not (channels == 4 and first.dtype == np.uint8)
-    to_unit = None if is_latent else _known_scale(images.values(), first.dtype, channels)
+    dtype = _first(images).dtype
+    channels = _first(images).shape[2]
+    is_image = channels in (1, 3) or (channels == 4 and dtype == np.uint8)
+    to_unit = _known_scale(images.values(), dtype, channels) if is_image else None
+    label = path
+    if to_unit is None:
+        to_unit = _stretched
+        label += " (stretched)" if is_image else " (false colour)"
     pictures = {
-        i: as_rgb((to_unit or _stretched)(image[..., :3].astype(np.float32))) for i, image in images.items()
+        sample: _as_rgb(to_unit(image[..., :3].astype(np.float32))) for sample, image in images.items()
     }
-    return Panel(
-        path, path if to_unit else f"{path} ({'false colour' if is_latent else 'stretched'})", pictures
-    )
+    return Panel(path, label, pictures)
 
 
 def _known_scale(
     images: Iterable[np.ndarray], dtype: np.dtype, channels: int
 ) -> Callable[[np.ndarray], np.ndarray] | None:
-    """Judged over all samples: one bright image in [-1, 1] has no negative value."""
+    """What brings the values to [0, 1], if their range is a usual one.
+
+    It is judged over all samples: one bright image in [-1, 1] has no negative value.
+    """
     if dtype == np.uint8 and channels > 1:
         return lambda values: values / 255
-    finite = [values for image in images if (values := image[np.isfinite(image)]).size]
-    low, high = min((v.min() for v in finite), default=0), max((v.max() for v in finite), default=0)
+    finite = [image[np.isfinite(image)] for image in images]
+    low = min((values.min() for values in finite if values.size), default=0)
+    high = max((values.max() for values in finite if values.size), default=0)
     if low >= -_SLACK and high <= 1 + _SLACK:
         return lambda values: values
     if low >= -1 - _SLACK and high <= 1 + _SLACK:
         return lambda values: values / 2 + 0.5
     if low >= 0 and 64 <= high <= 255:
         return lambda values: values / 255
-    if channels == 3 and -2.12 - _SLACK <= low < 0 and high <= 2.64 + _SLACK:
+    if channels == 3 and _IMAGENET_LOWEST - _SLACK <= low < 0 and high <= _IMAGENET_HIGHEST + _SLACK:
         return lambda values: values * _IMAGENET_STD + _IMAGENET_MEAN
     return None
 
@@ -93,12 +128,14 @@ def _stretched(values: np.ndarray) -> np.ndarray:
     """Each channel over its own range, less the outliers."""
     values = np.nan_to_num(values, posinf=0, neginf=0).astype(np.float64)
     low, high = np.percentile(values, (1, 99), axis=(0, 1))
+    # In a sparse channel the outliers are all that there is to see.
     is_sparse = high <= low
-    low, high = np.where(is_sparse, values.min((0, 1)), low), np.where(is_sparse, values.max((0, 1)), high)
+    low = np.where(is_sparse, values.min((0, 1)), low)
+    high = np.where(is_sparse, values.max((0, 1)), high)
     return (values - low) / np.where(high > low, high - low, 1)
 
 
-def as_rgb(unit: np.ndarray) -> np.ndarray:
+def _as_rgb(unit: np.ndarray) -> np.ndarray:
     """uint8 `[H, W, 3]` from one to three channels in [0, 1]."""
     levels = np.rint(np.nan_to_num(unit).clip(0, 1) * 255).astype(np.uint8)
     return levels[..., np.arange(3) % levels.shape[2]]
