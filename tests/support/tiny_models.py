@@ -54,7 +54,18 @@ def write_text_encoder(folder, seed=0, dim=16, max_length=12):
     return Path(folder)
 
 
-def write_vae(folder, seed=0, scaling_factor=0.18215):
+def write_t5(folder):
+    """A `T5EncoderModel` for `write_tokenizer`'s tokens. Returns `folder`."""
+    from transformers import T5Config, T5EncoderModel
+
+    config = T5Config(vocab_size=len(VOCABULARY), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        T5EncoderModel(config).save_pretrained(folder)
+    return Path(folder)
+
+
+def write_vae(folder, seed=0, scaling_factor=0.18215, **config):
     """An `AutoencoderKL` that gives 4 channels at an eighth of the size. Returns `folder`."""
     from diffusers import AutoencoderKL
 
@@ -66,5 +77,6 @@ def write_vae(folder, seed=0, scaling_factor=0.18215):
             block_out_channels=(4,) * 4,
             norm_num_groups=2,
             scaling_factor=scaling_factor,
+            **config,
         ).save_pretrained(folder)
     return Path(folder)

@@ -124,3 +124,34 @@ class Squares(Pipeline):
 
     def prepare(self, record):
         return record.metadata["index"] ** 2
+
+
+class Files(Dataset):
+    """Opens its images with Pillow."""
+
+    def __init__(self, root, count):
+        self.root, self.count = root, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        from PIL import Image
+
+        with Image.open(f"{self.root}/{index}.jpg") as image:
+            image.load()
+        return index
+
+
+class OnlyBatches(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitems__(self, indices):
+        """Each item depends on its batch, as when it is padded to the longest."""
+        return [(index, max(indices), random.getrandbits(30)) for index in indices]
+
+
+class ItemsAndBatches(OnlyBatches):
+    def __getitem__(self, index):
+        return index, index, 0

@@ -273,3 +273,13 @@ def test_a_map_that_spoils_the_sample_is_told_how(change, message):
     made = pyramid()
     with pytest.raises(BatchServerError, match=message):
         collated(made, [change(sample) for sample in samples_of(made, FILES[:1])])
+
+
+@pytest.mark.parametrize("rotate_stages", [False, True])
+@pytest.mark.parametrize("size", [1, 4, 7])
+def test_batch_bytes_is_the_largest_batch(size, rotate_stages):
+    made = pyramid(resolution=32, rotate_stages=rotate_stages)
+    samples = samples_of(made, FILES[:size])
+    batches = [collated(made, samples, offset=step * size) for step in range(8)]
+    sizes = [sum(v.nbytes for v in batch.values() if isinstance(v, torch.Tensor)) for batch in batches]
+    assert made.batch_bytes(size) == max(sizes)

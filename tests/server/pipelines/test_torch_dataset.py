@@ -5,8 +5,10 @@ import pytest
 import torch
 from scipy import stats
 
-from batchclient import CursorMismatch
+from batchclient import CursorMismatch, LoaderError
 from batchserver import BatchServerError, LocalLoader
+from support import user_code
+from support.images import jpeg_bytes
 from support.pipeline_checks import pipeline, same
 
 CODE = "support.user_code"
@@ -81,11 +83,56 @@ def test_a_dataset_may_ask_for_a_substitute():
     assert (len(indices), set(range(400)) - set(indices)) == (400, {5})
 
 
+@pytest.fixture
+def files(tmp_path):
+    """The arguments of a `Files` whose item 5 is cut short."""
+    for index in range(40):
+        (tmp_path / f"{index}.jpg").write_bytes(jpeg_bytes(32, 32)[: -40 if index == 5 else None])
+    return {"root": str(tmp_path), "count": 40}
+
+
+def test_an_exception_names_the_key_that_would_make_it_a_bad_record(files):
+    with pytest.raises(LoaderError, match=r"sample 5 .*truncated.*add OSError to bad_record_errors"):
+        list(loader("Files", kwargs=files))
+
+
+def test_a_named_exception_is_a_bad_record(files):
+    errors = ["PIL:UnidentifiedImageError", "OSError"]
+    indices = torch.cat(list(loader("Files", kwargs=files, bad_record_errors=errors))).tolist()
+    assert (len(indices), set(range(40)) - set(indices)) == (40, {5})
+
+
+def test_a_failed_read_is_never_a_bad_record(files, tmp_path):
+    (tmp_path / "7.jpg").unlink()
+    with pytest.raises(LoaderError, match=r"sample 7 .*FileNotFoundError.*7\.jpg"):
+        list(loader("Files", kwargs=files, bad_record_errors=["Exception"]))
+
+
+@pytest.mark.parametrize("factory", ["OnlyBatches", "ItemsAndBatches"])
+def test_batched_reads_as_a_dataloader_does_and_repeats_its_draws(factory):
+    def batches():
+        return list(loader(factory, batched=True, dataset={"shuffle": False}))
+
+    first = batches()
+    theirs = list(torch.utils.data.DataLoader(getattr(user_code, factory)(), batch_size=4))
+    assert same([batch[:2] for batch in first], [batch[:2] for batch in theirs])
+    assert len(torch.cat([batch[2] for batch in first]).unique()) == 8
+    assert same(batches(), first)
+
+
+def test_without_batched_an_item_does_not_depend_on_its_batch():
+    assert all(torch.equal(index, largest) for index, largest, _ in loader("ItemsAndBatches"))
+
+
 @pytest.mark.parametrize(
     ("factory", "keys", "message"),
     [
         ("Stream", {}, "returned Stream, an IterableDataset"),
         ("Path", {}, "lacks __len__ or __getitem__"),
+        ("OnlyBatches", {}, "set `batched: true`"),
+        ("Noisy", {"batched": True}, "has no __getitems__"),
+        ("OnlyBatches", {"batched": True, "map": "a:b"}, "work on single items"),
+        ("Noisy", {"bad_record_errors": ["UnidentifiedImageError"]}, "is not an exception; name one such as"),
         ("Noisey", {}, "did you mean 'Noisy'"),
         ("np", {}, "is a module; name a function or a class"),
         ("Noisy", {"kwargs": {"cont": 3}}, "unexpected keyword argument 'cont'.*check kwargs"),
