@@ -94,6 +94,11 @@ def names(snapshot):
     return [entry.name for entry in all_entries(snapshot)]
 
 
+def doubts(snapshot):
+    """As they are logged, one a line."""
+    return "\n".join(map(str, snapshot.doubts))
+
+
 def read_all(source, index_dir, *fields, **needs):
     """The snapshot of a source, and its records with those of `fields` that they have."""
     selector = Asking(Needs(optional=fields, **needs))

@@ -1,7 +1,15 @@
-"""Lists of `path label`, and of class names, as people write and export them."""
+"""Lists of `path label`, of class names and of keys, as people write and export them.
 
+Each means what its own syntax says: quotes and escapes are undone as the format that they come from does it.
+A line that cannot be read is an error, because skipping it would shift the ids or labels of those below.
+"""
+
+import ast
+import json
 import re
+import warnings
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Report
@@ -9,76 +17,52 @@ from batchserver.core.records import Report
 MAX_LINE_CHARS = 8192
 MAX_HEADER_LINES = 10
 LATENT_EXTENSIONS = (".pt", ".pth")
+HEADER_OR_COMMENT = "it is a header or a comment in the list"
 
 _GAPS = " \t,;|\xa0"
-_PLAIN = re.compile(r"([\w/.-]+\.[A-Za-z]+) ([0-9]{1,9})")
+_PLAIN_ROW = re.compile(r"([\w/.-]+\.[A-Za-z]+) ([0-9]{1,9})")
+# Spreadsheets quote labels, and pandas writes them as 3.0.
 _LABEL = re.compile(r"""(["']?)(-?[0-9]{1,18})(?:\.0+)?\1""")
 _LAST_GAP = re.compile(f"(.*)[{_GAPS}](.*)")
+_NUMBER_FIRST = re.compile(f"{_LABEL.pattern}[{_GAPS}]")
 _EXTENSION = r"\.(?:jpe?g|png|webp|bmp|p[bgp]m|tiff?|gif|avif|pth?)"
 _NAMES_A_FILE = re.compile(rf"{_EXTENSION}\b", re.I)
 _ENDS_AS_A_FILE = re.compile(rf"{_EXTENSION}$", re.I)
 _EXTRA_COLUMN = re.compile(rf"""{_EXTENSION}["']?[{_GAPS}]""", re.I)
-_CLASS_NAME = re.compile(r"""\{?\s*(["']?)([0-9]{1,18})\1\s*:\s*u?(["'])(.*)\3\s*,?\s*\}?""")
+_FOLDER_OR_EXTENSION = re.compile(r"[^\W\d]\w*/|\.[A-Za-z]")
+
+_CLASS_LINE = re.compile(r"""\{?\s*(["']?)(?P<label>[0-9]{1,18})\1\s*:\s*u?(?P<rest>["'].*)""")
+_LINE_END = r"\s*,?\s*\}?"
+_WELL_QUOTED = re.compile(rf"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.|'')*'){_LINE_END}\s*(?:#.*)?""")
+# Lists written by hand leave a name's own quotes as they are: 'jack-o'-lantern'.
+_LOOSELY_QUOTED = re.compile(rf"""(["'])(.*)\1{_LINE_END}""")
 
 
 def is_latent(path: str) -> bool:
     return path.lower().endswith(LATENT_EXTENSIONS)
 
 
-def _split(line: str) -> tuple[str, int | None]:
-    """The path, and the label if the line ends with one."""
-    path, label = line, None
-    if (halves := _LAST_GAP.fullmatch(line)) and (number := _LABEL.fullmatch(halves[2])):
-        path, label = halves[1].rstrip(_GAPS), int(number[2])
-    if len(path) > 1 and path[0] == path[-1] and path[0] in "\"'":
-        path = path[1:-1].replace('""', '"')
-    return path, label
-
-
-def _header_length(lines: Sequence[str]) -> int:
-    """Lines above the first that names a file are a header. Without extensions, a label marks that line."""
-    filled = (number for number, line in enumerate(lines) if line.strip(_GAPS))
-    first = [number for number, _ in zip(filled, range(MAX_HEADER_LINES + 1), strict=False)]
-    named = [number for number in first if _NAMES_A_FILE.search(lines[number])]
-    labelled = [
-        number for number in first if _split(lines[number].strip(_GAPS)[:MAX_LINE_CHARS])[1] is not None
-    ]
-    # A title may end in a number, but has no folder in it.
-    pathlike = [number for number in labelled if re.search(r"[^\W\d]\w*/|\.[A-Za-z]", lines[number])]
-    return min(named[:1] + pathlike[:1] or labelled[:1] or [0])
-
-
 def listed_files(lines: Sequence[str], file: str, report: Report) -> Iterator[tuple[str, int | None]]:
-    """Each path with its label. A line that cannot be read is an error: skipping it would shift the ids."""
+    """Each path with its label. Only a latent may have none."""
     header_length = _header_length(lines)
     first_path = None
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_CHARS:
             raise ConfigError(f"{file}:{number}: a line may have {MAX_LINE_CHARS} characters at most")
         label: int | None
-        if number > header_length and (plain := _PLAIN.fullmatch(line)):
-            path, label = plain[1], int(plain[2])
+        if number > header_length and (plain := _PLAIN_ROW.fullmatch(line)):
+            path = plain[1]
+            label = int(plain[2])
         else:
             line = line.strip(_GAPS)
             if not line.strip(_GAPS + '"'):
                 continue
-            path, label = _split(line)
-            is_comment = line.startswith("# ") or (line.startswith("#") and not _NAMES_A_FILE.search(line))
-            if is_comment or number <= header_length:
-                report("it is a header or a comment in the list", f"{file}:{number}")
+            if number <= header_length or _is_comment(line):
+                report(HEADER_OR_COMMENT, f"{file}:{number}")
                 continue
-            if label is None and not is_latent(path):
-                raise ConfigError(
-                    f"{file}:{number}: {line!r:.80} does not end in a label; write `path label`"
-                )
-            if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path):
-                raise ConfigError(
-                    f"{file}:{number}: {line!r:.80} has more than two columns; write `path label`"
-                )
-            if first_path and "." in first_path and not re.search(r"[./\\]", path):
-                raise ConfigError(
-                    f"{file}:{number}: {line!r:.80} names no file; remove it, or start it with ./"
-                )
+            path, label = _split(line)
+            if fault := _fault(path, label, first_path):
+                raise ConfigError(f"{file}:{number}: {line!r:.80} {fault}")
         first_path = first_path or path
         if is_latent(path) != is_latent(first_path):
             raise ConfigError(
@@ -88,19 +72,153 @@ def listed_files(lines: Sequence[str], file: str, report: Report) -> Iterator[tu
         yield path, label
 
 
+def may_be_two_columns(path: str) -> bool:
+    """Whether a listed path could hold another column. Only a look for the file can tell."""
+    return bool(re.search("[,;\t|]", path) or _NUMBER_FIRST.match(path))
+
+
+def _is_comment(line: str) -> bool:
+    """`#1.jpg` is a file."""
+    return line.startswith("# ") or (line.startswith("#") and not _NAMES_A_FILE.search(line))
+
+
+def _split(line: str) -> tuple[str, int | None]:
+    """The path, and the label if the line ends with one."""
+    if (halves := _LAST_GAP.fullmatch(line)) and (label := _LABEL.fullmatch(halves[2])):
+        return _unquoted(halves[1].rstrip(_GAPS), "\"'"), int(label[2])
+    return _unquoted(line, "\"'"), None
+
+
+def _unquoted(cell: str, quotes: str) -> str:
+    """As in CSV, a quote inside a quoted cell is doubled."""
+    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in quotes:
+        return cell[1:-1].replace('""', '"') if cell[0] == '"' else cell[1:-1]
+    return cell
+
+
+def _fault(path: str, label: int | None, first_path: str | None) -> str | None:
+    """What is wrong with a row, and the fix."""
+    if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path) and label is not None:
+        return "has more than two columns; keep only `path label`, as `cut -d, -f1,2` does"
+    if label is None and not is_latent(path):
+        if _NUMBER_FIRST.match(path):
+            return "has its label first; write `path label`, as `awk '{print $2, $1}'` does"
+        return "does not end in a label; write `path label`, with a number for the label and nothing after it"
+    if first_path and "." in first_path and not re.search(r"[./\\]", path):
+        return "names no file; remove it, or start it with ./"
+    return None
+
+
+def _header_length(lines: Sequence[str]) -> int:
+    """Lines above the first that names a file are a header. Without extensions, a label marks that line."""
+    filled = (number for number, line in enumerate(lines) if line.strip(_GAPS))
+    first_labelled = None
+    for number in islice(filled, MAX_HEADER_LINES + 1):
+        line = lines[number]
+        _, label = _split(line.strip(_GAPS)[:MAX_LINE_CHARS])
+        # A title may end in a number, but has no folder in it.
+        if _NAMES_A_FILE.search(line) or (label is not None and _FOLDER_OR_EXTENSION.search(line)):
+            return number
+        if label is not None and first_labelled is None:
+            first_labelled = number
+    return first_labelled or 0
+
+
+def one_column(lines: Sequence[str]) -> list[str]:
+    """The entries of a list with one on each line, which a spreadsheet may have padded and quoted."""
+    cells = (line.strip().rstrip(",;").strip() for line in lines)
+    return [_unquoted(cell, '"') for cell in cells if cell]
+
+
 def class_names(lines: Sequence[str], file: str) -> dict[int, str]:
-    """From lines like `0: 'tench, Tinca tinca',`. The name is all between the quotes."""
+    """From lines like `0: 'tench, Tinca tinca',`, as Python, JSON or YAML writes them."""
     names: dict[int, str] = {}
     for number, line in enumerate(lines, 1):
         line = line.strip()
         if not line.strip("{}, ") or line.startswith("#"):
             continue
-        match = _CLASS_NAME.fullmatch(line) if len(line) <= MAX_LINE_CHARS else None
-        if not match:
-            raise ConfigError(f"{file}:{number}: cannot read {line!r:.60}; write `0: 'name',`, one a line")
-        label, name = int(match[2]), match[4]
-        if re.search(rf"""{match[3]}\s*,\s*["']?[0-9]+["']?\s*:""", name):
-            raise ConfigError(f"{file}:{number}: has several classes; give each its own line")
+        try:
+            label, name = _label_and_name(line)
+        except ValueError as error:
+            raise ConfigError(f"{file}:{number}: {error}") from None
         if names.setdefault(label, name) != name:
             raise ConfigError(f"{file}:{number}: class {label} is named a second time; remove one")
     return names
+
+
+def _label_and_name(line: str) -> tuple[int, str]:
+    if len(line) <= MAX_LINE_CHARS and (match := _CLASS_LINE.fullmatch(line)):
+        label = int(match["label"])
+        if literal := _WELL_QUOTED.fullmatch(match["rest"]):
+            return label, _unescaped(literal[1])
+        if loose := _LOOSELY_QUOTED.fullmatch(match["rest"]):
+            quote, name = loose.groups()
+            if re.search(rf"""{quote}\s*,\s*["']?[0-9]+["']?\s*:""", name):
+                raise ValueError("has several classes; give each its own line")
+            return label, name
+    raise ValueError(f"cannot read {line!r:.60}; write `0: 'name',`, one a line")
+
+
+def _unescaped(literal: str) -> str:
+    """The text of a quoted string. Where a backslash starts no valid escape, it stands for itself."""
+    inner = literal[1:-1]
+    if literal[0] == "'" and "''" in inner.replace("\\'", ""):
+        return inner.replace("''", "'")  # YAML's doubled quote; it has no other escapes between these quotes
+    if "\\" not in inner:
+        return inner
+    # JSON comes first, since only it joins the halves of a surrogate pair.
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                name = parse(literal)
+            name.encode()  # Half of a pair could never be sent.
+            return name
+        except (ValueError, SyntaxError):
+            continue
+    return inner
+
+
+def class_list(lines: Sequence[str], file: str) -> list[str]:
+    """Class names in the order of their labels: a JSON list or object, a names file, or one name a line."""
+    text = "\n".join(lines).strip()
+    if not text:
+        raise ConfigError(f"{file} is empty; write one class on each line")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, list | dict):
+        return _json_classes(document, file)
+    first = next((line.strip() for line in lines if line.strip("{ \t") and not line.startswith("#")), "")
+    if _CLASS_LINE.fullmatch(first):
+        return _in_label_order(list(class_names(lines, file).items()), file)
+    if text.startswith(("[", "{")) and text.endswith(("]", "}")):
+        raise ConfigError(f"{file} is not valid JSON; correct it, or write one class on each line")
+    names = one_column(lines)
+    if len(names) != text.count("\n") + 1:
+        raise ConfigError(f"{file} has a blank line between classes, so their labels are unclear; remove it")
+    return names
+
+
+def _json_classes(document: list[object] | dict[str, object], file: str) -> list[str]:
+    """An object is torchvision's `class_to_idx`, or Hugging Face's `id2label`."""
+    if isinstance(document, list):
+        if all(type(name) in (str, int) for name in document):
+            return [str(name) for name in document]
+    elif all(type(label) is int for label in document.values()):
+        return _in_label_order([(int(str(label)), name) for name, label in document.items()], file)
+    elif all(re.fullmatch("[0-9]{1,18}", label) and type(name) is str for label, name in document.items()):
+        return _in_label_order([(int(label), str(name)) for label, name in document.items()], file)
+    raise ConfigError(f'{file}: write the classes as ["cat", "dog"], {{"cat": 0}} or {{"0": "cat"}}')
+
+
+def _in_label_order(classes: list[tuple[int, str]], file: str) -> list[str]:
+    classes = sorted(classes)
+    for expected, (label, name) in enumerate(classes):
+        if label != expected:
+            raise ConfigError(
+                f"{file}: {name!r:.60} has label {label}, where {expected} is due; "
+                "number the classes from 0, without gaps"
+            )
+    return [name for _, name in classes]

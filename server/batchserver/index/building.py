@@ -1,19 +1,24 @@
-"""Scanning many parts at once."""
+"""Scanning many parts at once.
 
-import os
+Threads take parts from one queue. Each scans them itself or, where a scan is bound by Python, hands them to a
+child process of its own. The first error ends the build; the parts that are finished by then stay stored.
+"""
+
 import queue
 import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 
+from batchserver.core.resources import usable_cores
 from batchserver.index.scan_process import ScanProcess
 from batchserver.index.scanning import Scan, Scanner, Stopped
 from batchserver.sources.base import Part
 
 Progress = Callable[[int, int], None]
+"""`progress(parts done, parts in all)`. Advances within a part show in `core.activity`."""
 
 THREADS = 16
 MAX_PROCESSES = 32
@@ -21,71 +26,96 @@ MAX_PROCESSES = 32
 BYTES_PER_PROCESS = 16 << 20
 # File times advance in ticks. Once the tick that stamped a part has passed, any edit gives another stamp.
 _FILE_CLOCK_TICK_SECONDS = 0.02
-
-
-def _process_count(scanner: Scanner, parts: Sequence[Part]) -> int:
-    if not scanner.source.scans_in_processes:
-        return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(cores, MAX_PROCESSES, len(parts), sum(part.size for part in parts) // BYTES_PER_PROCESS)
-    return count if count > 1 else 0
+# A thread may be waiting on storage that has gone silent, so the build's end waits no longer for it.
+_JOIN_SECONDS = 2
 
 
 def scan_parts(
-    scanner: Scanner, parts: Sequence[Part], progress: Progress | None, known: dict[str, Scan] | None = None
+    scanner: Scanner,
+    parts: Sequence[Part],
+    progress: Progress | None,
+    known: Mapping[str, Scan] | None = None,
 ) -> list[Scan]:
     """The scan of each part. `known` has scans by their part's key. `progress` is called in this thread."""
-    scans: dict[int, Scan] = {}
-    if known:
-        keys = map(scanner.part_key, parts)
-        scans = {number: known[key] for number, key in enumerate(keys) if key in known}
-    numbers = [number for number in range(len(parts)) if number not in scans]
-    # Replicas that start together take the parts in different orders, and so reuse each other's work.
-    random.Random().shuffle(numbers)
-    waiting = deque(numbers)
-    outcomes: queue.SimpleQueue[tuple[int, Scan] | BaseException] = queue.SimpleQueue()
-    stop = threading.Event()
-    processes = _process_count(scanner, [parts[number] for number in numbers])
-
-    def work() -> None:
-        try:
-            with ExitStack() as stack:
-                process = stack.enter_context(closing(ScanProcess())) if processes else None
-                if process and not process.adopt(scanner):
-                    process = None
-                while not stop.is_set():
-                    try:
-                        number = waiting.popleft()
-                    except IndexError:
-                        return
-                    scan = process.scan(parts[number], stop) if process else None
-                    if stop.is_set():
-                        return
-                    outcomes.put((number, scan or scanner.scan(parts[number], stop)))
-        except Stopped:
-            pass
-        except BaseException as error:
-            outcomes.put(error)
-
-    threads = [
-        threading.Thread(target=work, name="index-scan", daemon=True)
-        for _ in range(processes or min(THREADS, len(numbers)))
-    ]
+    scans = _reusable(scanner, parts, known) if known else {}
+    unscanned = {number: part for number, part in enumerate(parts) if number not in scans}
     time.sleep(_FILE_CLOCK_TICK_SECONDS)
-    for thread in threads:
-        thread.start()
-    try:
+    with closing(_ScanPool(scanner, unscanned)) as pool:
         while True:
             if progress:
                 progress(len(scans), len(parts))
             if len(scans) == len(parts):
                 return [scans[number] for number in range(len(parts))]
-            outcome = outcomes.get()
-            if isinstance(outcome, BaseException):
-                raise outcome
-            scans[outcome[0]] = outcome[1]
-    finally:
-        stop.set()
-        deadline = time.monotonic() + 2  # a thread may be waiting on storage that has gone silent
-        for thread in threads:
+            number, scan = pool.next_scan()
+            scans[number] = scan
+
+
+def _reusable(scanner: Scanner, parts: Sequence[Part], known: Mapping[str, Scan]) -> dict[int, Scan]:
+    scans = {}
+    for number, part in enumerate(parts):
+        scan = known.get(scanner.part_key(part))
+        if scan and scan.rules == scanner.source.scan_rules:
+            scans[number] = scan
+    return scans
+
+
+def _process_count(scanner: Scanner, parts: Sequence[Part]) -> int:
+    """0 if threads will do."""
+    if not scanner.source.scans_in_processes:
+        return 0
+    worthwhile = sum(part.size for part in parts) // BYTES_PER_PROCESS
+    count = min(usable_cores(), MAX_PROCESSES, len(parts), worthwhile)
+    return count if count > 1 else 0
+
+
+class _ScanPool:
+    """Scans parts, which are given by their numbers, in the background."""
+
+    def __init__(self, scanner: Scanner, parts: Mapping[int, Part]) -> None:
+        self._scanner = scanner
+        # Replicas that start together take the parts in different orders, and so reuse each other's work.
+        self._waiting = deque(random.Random().sample(list(parts.items()), len(parts)))
+        self._outcomes: queue.SimpleQueue[tuple[int, Scan] | BaseException] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        processes = _process_count(scanner, list(parts.values()))
+        self._uses_processes = processes > 0
+        self._threads = [
+            threading.Thread(target=self._work, name="index-scan", daemon=True)
+            for _ in range(processes or min(THREADS, len(parts)))
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def next_scan(self) -> tuple[int, Scan]:
+        """Waits for one more part, and gives its number and scan."""
+        outcome = self._outcomes.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._stop.set()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        try:
+            if self._uses_processes:
+                with closing(ScanProcess()) as process:
+                    self._take_parts(process if process.adopt(self._scanner) else None)
+            else:
+                self._take_parts(None)
+        except Stopped:
+            pass
+        except BaseException as error:
+            self._outcomes.put(error)
+
+    def _take_parts(self, process: ScanProcess | None) -> None:
+        while not self._stop.is_set():
+            try:
+                number, part = self._waiting.popleft()
+            except IndexError:
+                return
+            scan = process.scan(part, self._stop) if process else None
+            self._outcomes.put((number, scan or self._scanner.scan(part, self._stop)))

@@ -3,7 +3,7 @@
 tables/<digest>           one part's records, named by its content, so no rebuild harms an old snapshot
 scans/<key>               the outcome of scanning one state of one part, which a later build need not repeat
 snapshots/<fingerprint>   the manifest: parts, their tables, and cumulative counts by bucket
-selections/<key>          proof that certain filters gave a snapshot, and what they left out
+selections/<key>          proof that certain filters gave a snapshot, what they left out, and its findings
 latest/<key>              the listing last seen at a location, and the snapshot that it gave
 """
 

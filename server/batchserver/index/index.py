@@ -1,22 +1,29 @@
-"""Finding the snapshot that a config asks for, and building it if need be."""
+"""Finding the snapshot that a config or a client asks for, and building it if need be.
 
+A snapshot never changes and is never deleted, so pins and live jobs outlast any rebuild. Every file is
+written atomically, and after the files that it points to, so builds may race or be killed without locks.
+Unchanged data keeps its stored snapshot, even one that older scan rules made. Any new scan redoes the parts
+that were scanned under other rules, so no snapshot mixes them.
+"""
+
+import contextlib
 import dataclasses
 import logging
-import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from batchserver.core.digests import digest_of
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
+from batchserver.index.documents import Build, LatestBuild, Provenance
 from batchserver.index.files import IndexFiles, Unusable
+from batchserver.index.findings import findings_of, large_shares_left_out, review
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
-from batchserver.index.presence import missing_files, require_some_file
-from batchserver.index.scanning import EXCLUDED, MAX_TRACKED_EXCLUSIONS, LeftOut, Scan, Scanner, tally
+from batchserver.index.presence import is_of_source, missing_files, require_some_file, spot_check
+from batchserver.index.scanning import Scan, Scanner, sum_left_out
 from batchserver.index.selection import Selection, Selector
-from batchserver.index.snapshot import Snapshot
-from batchserver.sources.base import Part, Source
+from batchserver.index.snapshot import Snapshot, Summary
+from batchserver.index.tables import table_name
+from batchserver.sources.base import FINGERPRINT, Part, Source
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +31,7 @@ _HOW_TO_PIN = "run `batchserver index` with `snapshot: auto`, and pin the finger
 
 
 class Index:
-    """The snapshots in one folder. Any number of processes may build in it at once, and be killed."""
+    """The snapshots in one folder. Any number of processes may use it at once."""
 
     def __init__(self, index_dir: str, storage_options: Mapping[str, str] | None = None) -> None:
         self._files = IndexFiles(index_dir, storage_options)
@@ -38,55 +45,50 @@ class Index:
         `progress(parts done, parts in all)` is called while parts are scanned.
         """
         self._check_place(source)
-        snapshot = self._find_or_build(source, selector, progress, force)
+        scanner = self._scanner(source, selector, reuses=not force)
+        if force:
+            snapshot = self._build(scanner, source.parts({}), {}, progress)
+        else:
+            snapshot = self._kept(scanner) or self._find_or_build(scanner, progress)
         if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
+        snapshot = self._completed(snapshot, scanner)
+        source.check_labels(snapshot.classes)
         return snapshot
 
-    def _check_place(self, source: Source) -> None:
-        if path := self._files.store.local_path(""):
-            source.check_index_dir(path)
+    def find(self, source: Source, selector: Selector, fingerprint: str) -> Snapshot | None:
+        """A stored snapshot, if it was made of this source's records with today's filters and exclusions.
 
-    def _find_or_build(
-        self, source: Source, selector: Selector, progress: Progress | None, force: bool
-    ) -> Snapshot:
-        selection = Selection(source, selector, self._storage_options)
-        pin = _pin(source)
-        if pin and not force:
-            return self._pinned(pin, selection)
-        scanner = self._scanner(source, selection, force)
-        name = f"latest/{scanner.key}"
-        if source.snapshot == "stored" and not force and (kept := self._read_latest(scanner)):
-            return self._open(kept["fingerprint"], kept["left_out"], fresh=True)
-        latest = None if force else self._files.recall(name)
-        parts = _list_parts(source, latest)
-        listing = [[part.name, part.size, part.stamp] for part in parts]
-        rescan = self._files.recall(f"{name}.rescan")
-        known = None
-        if latest and latest["rescan"] == rescan:
-            if latest["parts"] == listing:
-                try:
-                    manifest = Manifest(self._files, latest["fingerprint"], fresh=True)
-                    return Snapshot(self._files, manifest, latest["left_out"])
-                except Unusable as problem:
-                    logger.warning("snapshot %s %s; building it again", latest["fingerprint"], problem)
-            else:
-                known = self._known_scans(name, rescan)
-        if why := self._files.why_read_only():
-            return self._find_stored(scanner, parts, progress, known, why)
-        scans = scan_parts(scanner, parts, progress, known)
-        fingerprint, left_out = self._join(scanner, parts, scans)
-        if pin and pin != fingerprint:
-            raise ConfigError(
-                f"the source now gives snapshot {fingerprint}, not the pinned {pin}; pin the new one, "
-                "or see what differs with `batchserver index --verify`"
-            )
-        by_key = dict(zip(map(scanner.part_key, parts), scans, strict=True))
-        self._files.write_document(f"{name}.scans", {"rescan": rescan, "scans": by_key})
-        self._files.write_document(
-            name, {"fingerprint": fingerprint, "left_out": left_out, "parts": listing, "rescan": rescan}
-        )
-        return self._open(fingerprint, left_out, fresh=True)
+        The fingerprint may come from a client. Nothing is listed or scanned.
+        """
+        if not FINGERPRINT.fullmatch(fingerprint):
+            return None
+        scanner = self._scanner(source, selector)
+        left_out = Provenance(self._files, fingerprint, scanner.selection).left_out()
+        if left_out is None or not self._files.store.stat(manifest_name(fingerprint)):
+            return None
+        snapshot = self._open(Summary(fingerprint, left_out))
+        if not is_of_source(source, scanner.selection.needs, snapshot):
+            return None
+        return self._completed(snapshot, scanner)
+
+    def stored(self, source: Source, selector: Selector) -> Snapshot | None:
+        """The pinned or the latest snapshot, if there is one. It may be out of date: nothing is scanned."""
+        scanner = self._scanner(source, selector)
+        if source.pin:
+            return self.find(source, selector, source.pin)
+        build = LatestBuild(scanner).recall()
+        return self._completed(self._open(_summary_of(build)), scanner) if build else None
+
+    def reopen(self, reference: str) -> Snapshot:
+        """The snapshot that has this `reference` in another process. Only its manifest is read."""
+        summary = Summary.from_text(reference)
+        return Snapshot(self._files, self._manifest(summary.fingerprint, fresh=False), summary)
+
+    def load(self, fingerprint: str) -> Snapshot:
+        """The records of a snapshot that is known to exist, without its findings."""
+        manifest = self._manifest(fingerprint, fresh=False)
+        return Snapshot(self._files, manifest, Summary(fingerprint, manifest.left_out))
 
     def build_share(
         self,
@@ -102,26 +104,20 @@ class Index:
         if not 0 <= share < shares:
             raise ConfigError(f"there is no share {share} of {shares}; shares count from 0")
         self._check_place(source)
-        if why := self._files.why_read_only():
-            raise ConfigError(f"index_dir cannot be written: {why}")
-        scanner = self._scanner(source, Selection(source, selector, self._storage_options), force)
+        self._require_writable()
+        scanner = self._scanner(source, selector, reuses=not force)
         scan_parts(scanner, source.parts({})[share::shares], progress)
         if force:
-            # The listing is unchanged, so the next `ensure` must be told that the scans are not.
-            self._files.write_document(f"latest/{scanner.key}.rescan", uuid.uuid4().hex)
-
-    def load(self, fingerprint: str) -> Snapshot:
-        """A snapshot that is known to exist. Nothing is listed, and no table is read."""
-        return self._open(fingerprint, None, fresh=False)
+            LatestBuild(scanner).note_rescan()
 
     def verify(self, source: Source, selector: Selector, *, progress: Progress | None = None) -> list[str]:
         """Scan everything, writing nothing, and give a line for each difference from the stored snapshot."""
-        selection = Selection(source, selector, self._storage_options)
-        scanner = dataclasses.replace(self._scanner(source, selection, force=True), stores=False)
-        fingerprint = _pin(source) or (self._read_latest(scanner) or {}).get("fingerprint")
+        scanner = self._scanner(source, selector, reuses=False, stores=False)
+        fingerprint = source.pin
+        if not fingerprint and (build := LatestBuild(scanner).read()):
+            fingerprint = build.fingerprint
         if not fingerprint:
-            folder = self._files.store.url("")
-            return [f"no index of this source is stored in {folder}; run without --verify first"]
+            return [f"no index of this source is stored in {self._folder()}; run without --verify first"]
         try:
             manifest = Manifest(self._files, fingerprint, fresh=True)
         except Unusable as problem:
@@ -132,60 +128,133 @@ class Index:
         if not lines and fingerprint_of(source.version, parts, scans) != fingerprint:
             lines.append(f"snapshot {fingerprint} was made with another `version` than {source.version!r}")
         if not lines and source.lists_unchecked_files:
-            lines += missing_files(source, Snapshot(self._files, manifest, {}))
+            lines += missing_files(source, Snapshot(self._files, manifest, Summary(fingerprint, {})))
         return lines
 
-    def _scanner(self, source: Source, selection: Selection, force: bool) -> Scanner:
-        key = digest_of([selection.key, type(source).__qualname__, source.location()])
-        return Scanner(self._files, source, selection, key, reuses=not force)
+    def restore(
+        self, source: Source, selector: Selector, snapshot: Snapshot, *, progress: Progress | None = None
+    ) -> None:
+        """Write an open snapshot again after its files were deleted. Those who have it open can go on."""
+        self._require_writable()
+        scanner = self._scanner(source, selector)
+        manifest = snapshot.manifest
+        stored = map(manifest.part, manifest.filled_parts())
+        lost = {part: table for part, table in stored if not self._files.store.stat(table_name(table))}
+        scans = scan_parts(scanner, list(lost), progress)
+        for (part, table), scan in zip(lost.items(), scans, strict=True):
+            if scan.table != table:
+                raise ConfigError(
+                    f"snapshot {snapshot.fingerprint} was deleted from {self._folder()}, and {part.name} no "
+                    "longer gives the same records; copy the folder from another server, or restart this one"
+                )
+        self._files.write(manifest_name(snapshot.fingerprint), [manifest.encoded()])
+        if findings := snapshot.summary.findings:
+            Provenance(self._files, snapshot.fingerprint, scanner.selection).write(
+                snapshot.left_out, findings
+            )
 
-    def _read_latest(self, scanner: Scanner) -> Any:
-        name = f"latest/{scanner.key}"
-        try:
-            return self._files.read_document(name)
-        except Unusable as problem:
-            raise ConfigError(self._files.complaint(name, problem)) from None
+    # Finding
 
-    def _known_scans(self, latest_name: str, rescan: str | None) -> dict[str, Scan] | None:
-        """The last build's scans, from one file rather than one for each part."""
-        stored = self._files.recall(f"{latest_name}.scans")
-        if not stored or stored["rescan"] != rescan:
-            return None
-        return {key: Scan.from_json(scan) for key, scan in stored["scans"].items()}
-
-    def _open(self, fingerprint: str, left_out: LeftOut | None, *, fresh: bool) -> Snapshot:
-        try:
-            manifest = Manifest(self._files, fingerprint, fresh=fresh)
-        except Unusable as problem:
-            if self._files.is_remote and not fresh:
-                return self._open(fingerprint, left_out, fresh=True)
-            raise ConfigError(self._files.complaint(manifest_name(fingerprint), problem)) from None
-        return Snapshot(self._files, manifest, manifest.left_out if left_out is None else left_out)
+    def _kept(self, scanner: Scanner) -> Snapshot | None:
+        """The snapshot that the config asks for whatever has become of the data."""
+        source = scanner.source
+        if source.pin:
+            return self._pinned(source.pin, scanner.selection)
+        if source.snapshot == "stored" and (build := LatestBuild(scanner).read()):
+            return self._open(_summary_of(build))
+        return None
 
     def _pinned(self, fingerprint: str, selection: Selection) -> Snapshot:
-        folder = self._files.store.url("")
         if not self._files.store.stat(manifest_name(fingerprint)):
             raise ConfigError(
-                f"there is no snapshot {fingerprint} in {folder}; check index_dir, or {_HOW_TO_PIN}"
+                f"there is no snapshot {fingerprint} in {self._folder()}; check index_dir, or {_HOW_TO_PIN}"
             )
-        name = _selection_name(fingerprint, selection)
-        try:
-            left_out = self._files.read_document(name)
-        except Unusable as problem:
-            raise ConfigError(self._files.complaint(name, problem)) from None
+        left_out = Provenance(self._files, fingerprint, selection).left_out()
         if left_out is None:
             raise ConfigError(
-                f"snapshot {fingerprint} in {folder} was made with other fields, filters, buckets or "
+                f"snapshot {fingerprint} in {self._folder()} was made with other fields, filters, buckets or "
                 f"`version` than this dataset's; {_HOW_TO_PIN}"
             )
-        return self._open(fingerprint, left_out, fresh=True)
+        return self._open(Summary(fingerprint, left_out))
 
-    def _find_stored(
+    def _find_or_build(self, scanner: Scanner, progress: Progress | None) -> Snapshot:
+        """The snapshot of the data as it is now."""
+        source = scanner.source
+        latest = LatestBuild(scanner)
+        build = latest.recall()
+        if build is None:
+            return self._build(scanner, source.parts({}), {}, progress)
+
+        parts = source.parts({part.name: part for part in build.parts})
+        rescan = latest.rescan()
+        is_unchanged = parts == build.parts and rescan == build.rescan
+        if is_unchanged:
+            try:
+                manifest = Manifest(self._files, build.fingerprint, fresh=True)
+                return Snapshot(self._files, manifest, _summary_of(build))
+            except Unusable as problem:
+                logger.warning("snapshot %s %s; building it again", build.fingerprint, problem)
+
+        if build.rules != source.scan_rules:
+            parts = source.parts({})
+        # Known scans are taken without a look at their tables, so not from a folder that has lost a file.
+        known = {} if is_unchanged else latest.scans(rescan)
+        return self._build(scanner, parts, known, progress)
+
+    def _completed(self, snapshot: Snapshot, scanner: Scanner) -> Snapshot:
+        """The snapshot with its findings, and with what is checked anew at each start."""
+        source = scanner.source
+        selection = scanner.selection
+        provenance = Provenance(self._files, snapshot.fingerprint, selection)
+        findings = snapshot.summary.findings or provenance.findings()
+        if findings is None or findings.rules < source.scan_rules:
+            findings = review(source, selection.needs, snapshot)
+            # If the folder is read-only, the next start reviews it again.
+            with contextlib.suppress(BatchServerError):
+                provenance.write_findings(findings)
+        summary = dataclasses.replace(
+            snapshot.summary,
+            findings=findings,
+            startup_doubts=[
+                *large_shares_left_out(source, snapshot.left_out, len(snapshot)),
+                *selection.doubts,
+            ],
+            spot_check=spot_check(source, snapshot),
+        )
+        return Snapshot(self._files, snapshot.manifest, summary)
+
+    # Building
+
+    def _build(
+        self, scanner: Scanner, parts: list[Part], known: Mapping[str, Scan], progress: Progress | None
+    ) -> Snapshot:
+        source = scanner.source
+        if why := self._files.why_read_only():
+            return self._match_stored(scanner, parts, known, progress, why)
+        latest = LatestBuild(scanner)
+        rescan = latest.rescan()
+        scans = scan_parts(scanner, parts, progress, known)
+        _require_records(parts, scans)
+        fingerprint = fingerprint_of(source.version, parts, scans)
+        self._write_manifest(fingerprint, parts, scans)
+        snapshot = self._open_scanned(scanner, fingerprint, scans)
+        findings = snapshot.summary.findings
+        assert findings is not None
+        Provenance(self._files, fingerprint, scanner.selection).write(snapshot.left_out, findings)
+        if source.pin and source.pin != fingerprint:
+            raise ConfigError(
+                f"the source now gives snapshot {fingerprint}, not the pinned {source.pin}; pin the new one, "
+                "or see what differs with `batchserver index --verify`"
+            )
+        latest.write(Build(parts, fingerprint, snapshot.left_out, rescan, source.scan_rules, findings), scans)
+        return snapshot
+
+    def _match_stored(
         self,
         scanner: Scanner,
         parts: Sequence[Part],
+        known: Mapping[str, Scan],
         progress: Progress | None,
-        known: dict[str, Scan] | None,
         why_read_only: str,
     ) -> Snapshot:
         """Nothing can be stored, but the records may be a stored snapshot's, at a new time or place."""
@@ -194,64 +263,76 @@ class Index:
             fingerprint = fingerprint_of(scanner.source.version, parts, scans)
             if self._files.store.stat(manifest_name(fingerprint)):
                 logger.warning("index_dir is read-only; `snapshot: %s` would spare this scan", fingerprint)
-                return self._open(fingerprint, _sum_left_out(scans), fresh=True)
+                return self._open_scanned(scanner, fingerprint, scans)
         raise ConfigError(
             "the source has no up-to-date index, and index_dir is read-only; choose another index_dir, "
             f"run `batchserver index` where it can be written, or pin a stored snapshot ({why_read_only})"
         )
 
-    def _join(self, scanner: Scanner, parts: Sequence[Part], scans: Sequence[Scan]) -> tuple[str, LeftOut]:
-        left_out = _sum_left_out(scans)
-        if not any(scan.counts for scan in scans):
-            reasons = "; ".join(
-                f"{count:,} because {reason} ({names[0]})" for reason, (count, names) in left_out.items()
-            )
-            raise ConfigError(
-                f"the source has no records left. Left out: {reasons}. Check the source and its filters"
-                if reasons
-                else f"the source has no records; check that {parts[0].name if parts else 'it'} is not empty"
-            )
-        _warn_of_idle_exclusions(scanner.selection, scans, left_out)
-        fingerprint = fingerprint_of(scanner.source.version, parts, scans)
-        manifest = encode_manifest(fingerprint, parts, scans, left_out)
+    def _write_manifest(self, fingerprint: str, parts: Sequence[Part], scans: Sequence[Scan]) -> None:
+        """An equal one is left alone: over NFS, replacing it would break the hosts that have it open."""
+        manifest = encode_manifest(fingerprint, parts, scans, sum_left_out(scans))
+        with contextlib.suppress(Unusable):
+            if manifest.endswith(Manifest(self._files, fingerprint, fresh=True).checksum):
+                return
+        self._files.write(manifest_name(fingerprint), [manifest])
+
+    def _open_scanned(self, scanner: Scanner, fingerprint: str, scans: Sequence[Scan]) -> Snapshot:
+        """A stored snapshot, with the findings of the scans that have just given it."""
+        selection = scanner.selection
+        left_out = sum_left_out(scans)
+        snapshot = self._open(Summary(fingerprint, left_out))
+        doubts = [doubt for scan in scans for doubt in scan.doubts]
+        doubts += selection.idle_exclusions([scan.exclusions_met for scan in scans], left_out)
+        findings = findings_of(scanner.source, selection.needs, snapshot, doubts)
+        return Snapshot(self._files, snapshot.manifest, Summary(fingerprint, left_out, findings))
+
+    # Shared steps
+
+    def _scanner(
+        self, source: Source, selector: Selector, *, reuses: bool = True, stores: bool = True
+    ) -> Scanner:
+        selection = Selection(source, selector, self._storage_options)
+        return Scanner.of(self._files, source, selection, reuses=reuses, stores=stores)
+
+    def _open(self, summary: Summary) -> Snapshot:
+        return Snapshot(self._files, self._manifest(summary.fingerprint, fresh=True), summary)
+
+    def _manifest(self, fingerprint: str, *, fresh: bool) -> Manifest:
         try:
-            is_stored = manifest.endswith(Manifest(self._files, fingerprint, fresh=True).checksum)
-        except Unusable:
-            is_stored = False
-        if not is_stored:
-            self._files.write(manifest_name(fingerprint), [manifest])
-        self._files.write_document(_selection_name(fingerprint, scanner.selection), left_out)
-        return fingerprint, left_out
+            return Manifest(self._files, fingerprint, fresh=fresh)
+        except Unusable as problem:
+            if self._files.is_remote and not fresh:  # Perhaps only the local copy is damaged.
+                return self._manifest(fingerprint, fresh=True)
+            raise ConfigError(self._files.complaint(manifest_name(fingerprint), problem)) from None
+
+    def _folder(self) -> str:
+        return self._files.store.url("")
+
+    def _check_place(self, source: Source) -> None:
+        if path := self._files.store.local_path(""):
+            source.check_index_dir(path)
+
+    def _require_writable(self) -> None:
+        if why := self._files.why_read_only():
+            raise ConfigError(f"index_dir cannot be written: {why}")
 
 
-def _pin(source: Source) -> str | None:
-    return None if source.snapshot in ("auto", "stored") else source.snapshot
+def _summary_of(build: Build) -> Summary:
+    return Summary(build.fingerprint, build.left_out, build.findings)
 
 
-def _selection_name(fingerprint: str, selection: Selection) -> str:
-    return f"selections/{fingerprint}-{selection.key}"
-
-
-def _list_parts(source: Source, latest: Any) -> list[Part]:
-    return source.parts({row[0]: Part(*row) for row in latest["parts"]} if latest else {})
-
-
-def _sum_left_out(scans: Sequence[Scan]) -> LeftOut:
-    left_out: LeftOut = {}
-    for scan in scans:
-        for reason, (count, culprits) in sorted(scan.left_out.items()):
-            tally(left_out, reason, count, culprits)
-    return left_out
-
-
-def _warn_of_idle_exclusions(selection: Selection, scans: Sequence[Scan], left_out: LeftOut) -> None:
-    # Matches of a long list are not tracked, so it is known to be idle only if it excluded nothing.
-    if len(selection.exclusions) > MAX_TRACKED_EXCLUSIONS and EXCLUDED in left_out:
+def _require_records(parts: Sequence[Part], scans: Sequence[Scan]) -> None:
+    if any(scan.counts for scan in scans):
         return
-    if idle := selection.exclusions.difference(*(scan.exclusions_met for scan in scans)):
-        logger.warning(
-            "%d excluded entries match no key or record name, such as %s; "
-            "write names as they are inside the source, and check for lost leading zeros",
-            len(idle),
-            ", ".join(map(repr, sorted(idle)[:3])),
+    left_out = sum_left_out(scans)
+    if not left_out:
+        raise ConfigError(
+            f"the source has no records; check that {parts[0].name if parts else 'it'} is not empty"
         )
+    reasons = "; ".join(
+        f"{count:,} because {reason} ({names[0]})" for reason, (count, names) in left_out.items()
+    )
+    raise ConfigError(
+        f"the source has no records left. Left out: {reasons}. Check the source and its filters"
+    )

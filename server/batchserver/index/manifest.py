@@ -15,19 +15,12 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
+from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import ConfigError
-from batchserver.index.files import (
-    PREFIX,
-    IndexFiles,
-    Unusable,
-    canonical_json,
-    check_prefix,
-    digest_of,
-    parse_json,
-)
-from batchserver.index.scanning import LeftOut, Scan
-from batchserver.index.tables import Bucket, Counts
-from batchserver.sources.base import Part
+from batchserver.index.files import PREFIX, IndexFiles, Unusable, check_prefix, parse_json
+from batchserver.index.scanning import Scan
+from batchserver.index.tables import Bucket, Counts, bucket_from_json, bucket_order
+from batchserver.sources.base import LeftOut, Part
 
 MAX_BUCKETS = 10_000
 _HEAD = struct.Struct(f"<{len(PREFIX)}sQ")
@@ -53,24 +46,18 @@ def fingerprint_of(version: str | None, parts: Sequence[Part], scans: Sequence[S
 def encode_manifest(
     fingerprint: str, parts: Sequence[Part], scans: Sequence[Scan], left_out: LeftOut
 ) -> bytes:
-    found = {bucket for scan in scans for bucket, _ in scan.counts}
-    if None in found and len(found) > 1:
-        raise ConfigError("the pipeline gives some records a bucket and others None; give each record one")
-    if len(found) > MAX_BUCKETS:
-        raise ConfigError(
-            f"the pipeline gives {len(found):,} buckets; round sizes to get {MAX_BUCKETS:,} at most"
-        )
-    buckets = {bucket: row for row, bucket in enumerate(sorted(found, key=lambda bucket: bucket or ()))}
+    buckets = _buckets_of(scans)
+    row_of = {bucket: row for row, bucket in enumerate(buckets)}
     counts = np.zeros((len(buckets), len(parts) + 1), "<i8")
     for number, scan in enumerate(scans, 1):
         for bucket, count in scan.counts:
-            counts[buckets[bucket], number] = count
+            counts[row_of[bucket], number] = count
     rows = [
         canonical_json((part.name, part.size, part.stamp, scan.table)).encode()
         for part, scan in zip(parts, scans, strict=True)
     ]
     header = canonical_json(
-        {"fingerprint": fingerprint, "buckets": list(buckets), "parts": len(parts), "left_out": left_out}
+        {"fingerprint": fingerprint, "buckets": buckets, "parts": len(parts), "left_out": left_out}
     ).encode()
     header += b" " * (-len(header) % 8)
     body = b"".join(
@@ -85,33 +72,56 @@ def encode_manifest(
     return body + xxhash.xxh3_64_digest(body)
 
 
+def _buckets_of(scans: Sequence[Scan]) -> list[Bucket]:
+    buckets = {bucket for scan in scans for bucket, _ in scan.counts}
+    if None in buckets and len(buckets) > 1:
+        raise ConfigError("the pipeline gives some records a bucket and others None; give each record one")
+    if len(buckets) > MAX_BUCKETS:
+        raise ConfigError(
+            f"the pipeline gives {len(buckets):,} buckets; round sizes to get {MAX_BUCKETS:,} at most"
+        )
+    return sorted(buckets, key=bucket_order)
+
+
+def _read_checked(files: IndexFiles, name: str, fresh: bool) -> bytes | mmap.mmap:
+    data: bytes | mmap.mmap
+    try:
+        with open(files.open(name, fresh=fresh), "rb") as file:
+            if os.fstat(file.fileno()).st_size >= _MAPPED_FROM_BYTES:
+                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            else:
+                data = file.read()
+    except OSError as error:
+        raise files.read_error(name, error) from error
+    check_prefix(data[: len(PREFIX)])
+    if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
+        raise Unusable("is damaged")
+    return data
+
+
 class Manifest:
+    """A stored manifest. Opening one raises `Unusable` if it is missing or damaged."""
+
     def __init__(self, files: IndexFiles, fingerprint: str, *, fresh: bool = False) -> None:
-        name = manifest_name(fingerprint)
-        self._data: bytes | mmap.mmap
-        try:
-            with open(files.open(name, fresh=fresh), "rb") as file:
-                mapped = os.fstat(file.fileno()).st_size >= _MAPPED_FROM_BYTES
-                self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else file.read()
-        except OSError as error:
-            raise files.read_error(name, error) from error
-        data = self._data
-        check_prefix(data[: len(PREFIX)])
-        self.checksum = data[-_CHECKSUM_BYTES:]
-        if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) != self.checksum:
-            raise Unusable("is damaged")
-        start = _HEAD.size + _HEAD.unpack_from(data)[1]
-        header = parse_json(data[_HEAD.size : start])
+        self._data = _read_checked(files, manifest_name(fingerprint), fresh)
+        self.checksum = self._data[-_CHECKSUM_BYTES:]
+
+        _, header_length = _HEAD.unpack_from(self._data)
+        header_end = _HEAD.size + header_length
+        header = parse_json(self._data[_HEAD.size : header_end])
         if header["fingerprint"] != fingerprint:
             raise Unusable(f"holds another snapshot, {header['fingerprint']}")
-        self.fingerprint = fingerprint
         self.left_out: LeftOut = header["left_out"]
         self.part_count: int = header["parts"]
-        self.buckets: list[Bucket] = [None if b is None else tuple(b) for b in header["buckets"]]
+        self.buckets = [bucket_from_json(bucket) for bucket in header["buckets"]]
+
+        # The row offsets follow the counts, and are as long as one bucket's, so they are read as a last row.
         shape = (len(self.buckets) + 1, self.part_count + 1)
-        integers = np.frombuffer(data, "<i8", shape[0] * shape[1], start).reshape(shape)
-        self.records_before, self._row_offsets = integers[:-1], integers[-1]
-        self._rows_start = start + integers.nbytes
+        integers = np.frombuffer(self._data, "<i8", shape[0] * shape[1], header_end).reshape(shape)
+        self.records_before = integers[:-1]
+        """`[bucket, part]`: how many of the bucket's records lie in earlier parts."""
+        self._row_offsets = integers[-1]
+        self._rows_start = header_end + integers.nbytes
 
     def part(self, number: int) -> tuple[Part, str]:
         """A part, and the digest of its table."""
@@ -122,3 +132,10 @@ class Manifest:
     def counts(self, number: int) -> Counts:
         sizes = self.records_before[:, number + 1] - self.records_before[:, number]
         return [(bucket, size) for bucket, size in zip(self.buckets, sizes.tolist(), strict=True) if size]
+
+    def filled_parts(self) -> list[int]:
+        """The numbers of the parts that have records, and so a table."""
+        return np.flatnonzero(np.diff(self.records_before.sum(axis=0))).tolist()
+
+    def encoded(self) -> bytes:
+        return self._data[:]

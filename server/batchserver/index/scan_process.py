@@ -1,89 +1,104 @@
 """A child process that scans parts.
 
-It is not started by `multiprocessing`, which would run the main module again: that may be a trainer's script.
+The parent sends the scanner, and the child answers once it has unpickled it. Then each part that the parent
+sends is answered by any number of heartbeats, and one outcome.
 """
 
-import os
-import subprocess
-import sys
+import contextlib
+import enum
 import threading
-from multiprocessing import Pipe
+import time
 from multiprocessing.connection import Connection
 
+from batchserver.core.activity import activity, note_activity
 from batchserver.core.errors import BatchServerError, ReadError
-from batchserver.index.scanning import Scan, Scanner
+from batchserver.core.processes import ChildProcess, cause_of_death
+from batchserver.index.scanning import Scan, Scanner, Stopped
 from batchserver.sources.base import Part
 
 _POLL_SECONDS = 0.1
 
 
+class _Signal(enum.Enum):
+    READY = enum.auto()
+    ADVANCED = enum.auto()
+    """The heartbeat. It is sent only if the scan has moved on since the last one."""
+    BUG = enum.auto()
+    """The scan raised an error that is not ours. The parent should meet it again, with its traceback."""
+
+
 class ScanProcess:
     def __init__(self) -> None:
-        self._connection, far_end = Pipe()
-        with far_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve({far_end.fileno()})"],
-                stdin=subprocess.PIPE,
-                pass_fds=[far_end.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
-                start_new_session=True,  # Ctrl-C is for the parent
-            )
+        self._child = ChildProcess(_serve)
+        self._connection = self._child.connection
 
     def adopt(self, scanner: Scanner) -> bool:
         """False if the scanner cannot travel, as when its pipeline is defined in the main module."""
         try:
             self._connection.send(scanner)
-            return self._connection.recv()
+            return self._connection.recv() is _Signal.READY
         except Exception:
             return False
 
     def scan(self, part: Part, stop: threading.Event) -> Scan | None:
-        """None if the build was stopped, or a fault arose that is best met again with its traceback."""
+        """None if the caller should scan the part itself."""
         try:
             self._connection.send(part)
-            while not self._connection.poll(_POLL_SECONDS):
-                if stop.is_set():
-                    return None
-            outcome = self._connection.recv()
+            outcome = self._outcome(stop)
         except (EOFError, OSError):
             raise ReadError(
-                f"the process that scanned {part.name} ended with status {self._process.wait()}; "
+                f"the process that scanned {part.name} {cause_of_death(self._child.wait())}; "
                 "check that file and the machine's memory"
             ) from None
         if isinstance(outcome, BatchServerError):
             raise outcome
-        return outcome
+        return outcome if isinstance(outcome, Scan) else None
+
+    def _outcome(self, stop: threading.Event) -> object:
+        while not stop.is_set():
+            if self._connection.poll(_POLL_SECONDS):
+                message = self._connection.recv()
+                note_activity()
+                if message is not _Signal.ADVANCED:
+                    return message
+        raise Stopped
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-        self._connection.close()
+        self._child.close()
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(0)
-
-
-def serve(descriptor: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection = Connection(descriptor)
+def _serve(connection: Connection) -> None:
+    """The child's side."""
     try:
         scanner: Scanner = connection.recv()
     except Exception:
         return
-    never = threading.Event()
-    try:
-        connection.send(True)
+    sending = threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            connection.send(message)
+
+    def beat() -> None:
+        reported = activity()
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(_POLL_SECONDS)
+                if activity() != reported:
+                    reported = activity()
+                    send(_Signal.ADVANCED)
+
+    with contextlib.suppress(EOFError, OSError):
+        send(_Signal.READY)
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
         while True:
-            part = connection.recv()
-            outcome: Scan | BatchServerError | None
-            try:
-                outcome = scanner.scan(part, never)
-            except BatchServerError as error:
-                outcome = error
-            except Exception:
-                outcome = None
-            connection.send(outcome)
-    except (EOFError, OSError):
-        return
+            send(_outcome_of(scanner, connection.recv()))
+
+
+def _outcome_of(scanner: Scanner, part: Part) -> Scan | BatchServerError | _Signal:
+    try:
+        return scanner.scan(part, stop=threading.Event())  # The parent stops a child by killing it.
+    except BatchServerError as error:
+        return error
+    except Exception:
+        return _Signal.BUG

@@ -1,33 +1,27 @@
 """Scanning one part into its table."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from batchproto.doubts import Doubt, Doubts
+from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
+from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Report
 from batchserver.index.files import IndexFiles
-from batchserver.index.selection import Selection
-from batchserver.index.tables import (
-    Bucket,
-    Counts,
-    TableWriter,
-    counts_from_json,
-    table_name,
-    table_problem,
-)
-from batchserver.sources.base import Part, Source
-
-LeftOut = dict[str, tuple[int, list[str]]]
+from batchserver.index.findings import doubts_from_json, doubts_to_json
+from batchserver.index.selection import EXCLUDED, Selection
+from batchserver.index.tables import Bucket, Counts, TableWriter, counts_from_json, table_name, table_problem
+from batchserver.sources.base import FIRST_SCAN_RULES, LeftOut, Part, Source
 
 CULPRITS_KEPT = 5
 MAX_REASONS = 100
-MAX_TRACKED_EXCLUSIONS = 100_000
-EXCLUDED = "it is excluded"
 
+# Pipelines are promised that calls never overlap.
 _selector_lock = threading.Lock()
 
 
@@ -39,22 +33,40 @@ class Scan(NamedTuple):
     """What a part's scan gave."""
 
     table: str
+    """The digest of its records."""
     counts: Counts
     left_out: LeftOut
     exclusions_met: list[str]
+    doubts: Sequence[Doubt] = ()
+    rules: int = FIRST_SCAN_RULES
+
+    def to_json(self) -> list[Any]:
+        doubts = doubts_to_json(self.doubts)
+        return [self.table, self.counts, self.left_out, self.exclusions_met, doubts, self.rules]
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Scan":
-        return cls(value[0], counts_from_json(value[1]), value[2], value[3])
+        """The first release wrote, and reads, only the first four items."""
+        table, counts, left_out, exclusions_met = value[:4]
+        doubts, rules = value[4:6] or ([], FIRST_SCAN_RULES)
+        return cls(table, counts_from_json(counts), left_out, exclusions_met, doubts_from_json(doubts), rules)
 
 
-def tally(left_out: LeftOut, reason: str, count: int, culprits: Iterable[str]) -> None:
+def _tally(left_out: LeftOut, reason: str, count: int, culprits: Iterable[str]) -> None:
     if reason not in left_out and len(left_out) >= MAX_REASONS:
         reason = "other reasons"
     before, kept = left_out.get(reason, (0, []))
     if len(kept) < CULPRITS_KEPT:
         kept = [*kept, *culprits][:CULPRITS_KEPT]
     left_out[reason] = (before + count, kept)
+
+
+def sum_left_out(scans: Sequence[Scan]) -> LeftOut:
+    left_out: LeftOut = {}
+    for scan in scans:
+        for reason, (count, culprits) in sorted(scan.left_out.items()):
+            _tally(left_out, reason, count, culprits)
+    return left_out
 
 
 @dataclass(frozen=True)
@@ -65,51 +77,80 @@ class Scanner:
     source: Source
     selection: Selection
     key: str
-    """Of the selection and the source's location."""
-    reuses: bool = True
-    stores: bool = True
+    """Of the selection and the source's location. Users' indexes are stored under it, so it is frozen."""
+    reuses: bool
+    """Whether a stored scan of a part stands for a new one."""
+    stores: bool
+
+    @classmethod
+    def of(
+        cls, files: IndexFiles, source: Source, selection: Selection, *, reuses: bool, stores: bool
+    ) -> "Scanner":
+        source_class = type(source)
+        stored_name = vars(source_class).get("stored_name", source_class.__qualname__)
+        key = digest_of([selection.key, stored_name, source.location()])
+        return cls(files, source, selection, key, reuses, stores)
 
     def part_key(self, part: Part) -> str:
         return digest_of([self.key, part.name, part.size, part.stamp])
 
     def scan(self, part: Part, stop: threading.Event) -> Scan:
+        note_activity()
         key = self.part_key(part)
         name = f"scans/{key[:2]}/{key}"
-        if self.reuses and (stored := self.files.recall(name)):
-            scan = Scan.from_json(stored)
-            if not scan.counts or self.files.store.stat(table_name(scan.table)):
-                return scan
+        if self.reuses and (stored := self._stored_scan(name)):
+            return stored
+        scan = self._new_scan(part, stop)
+        if self.stores:
+            self.files.write_document(name, scan.to_json())
+        return scan
+
+    def _stored_scan(self, name: str) -> Scan | None:
+        document = self.files.recall(name)
+        if not document:
+            return None
+        scan = Scan.from_json(document)
+        if scan.rules != self.source.scan_rules:
+            return None
+        if scan.counts and not self.files.store.stat(table_name(scan.table)):
+            return None
+        return scan
+
+    def _new_scan(self, part: Part, stop: threading.Event) -> Scan:
         left_out: LeftOut = {}
-        met: set[str] = set()
+        exclusions_met: set[str] = set()
+        doubts = Doubts()
 
         def report(reason: str, culprit: str) -> None:
-            tally(left_out, reason, 1, [culprit])
+            note_activity()
+            _tally(left_out, reason, 1, [culprit])
 
-        with closing(TableWriter()) as writer:
-            for record in self.selected(part, report, met):
+        with closing(TableWriter()) as writer, collecting(doubts):
+            for record in self.selected(part, report, exclusions_met):
                 if stop.is_set():
                     raise Stopped
+                note_activity()
                 writer.add(*record)
             digest, counts = writer.finish()
             if self.stores and counts and not self._has_table(digest, counts):
                 self.files.write(table_name(digest), writer.pieces(digest, counts))
-        scan = Scan(digest, counts, left_out, sorted(met))
-        if self.stores:
-            self.files.write_document(name, scan)
-        return scan
+        return Scan(digest, counts, left_out, sorted(exclusions_met), list(doubts), self.source.scan_rules)
 
     def _has_table(self, digest: str, counts: Counts) -> bool:
         """A sound table is left alone: over NFS, replacing it would break the hosts that have it open."""
         return not self.files.is_remote and table_problem(self.files, digest, counts) is None
 
-    def selected(self, part: Part, report: Report, met: set[str]) -> Iterator[tuple[Bucket, str, Any]]:
+    def selected(
+        self, part: Part, report: Report, exclusions_met: set[str]
+    ) -> Iterator[tuple[Bucket, str, Any]]:
+        """The bucket, name and locator of each record that enters the index."""
         selection = self.selection
         try:
             for found in self.source.scan(part, selection.needs, report):
-                if selection.exclusions and (entries := selection.excluded_by(found)):
+                if selection.exclusions and (matches := selection.excluded_by(found)):
                     report(EXCLUDED, found.name)
-                    if len(selection.exclusions) <= MAX_TRACKED_EXCLUSIONS:
-                        met |= entries
+                    if selection.tracks_exclusions:
+                        exclusions_met |= matches
                     continue
                 with _selector_lock:
                     verdict = selection.judge(found)

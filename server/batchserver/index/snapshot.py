@@ -1,38 +1,80 @@
 """A stored index, open for reading."""
 
 import contextlib
+import json
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
+from batchproto.doubts import Doubt
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.manifest import Manifest
-from batchserver.index.scanning import LeftOut
-from batchserver.index.tables import BLOCK_RECORDS, BlockPlace, Bucket, Table, table_name
-from batchserver.sources.base import Entry
+from batchserver.index.findings import Findings, doubts_from_json, doubts_to_json
+from batchserver.index.manifest import Manifest, manifest_name
+from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, table_name
+from batchserver.sources.base import Entry, LeftOut, Part
 
 _CACHED_PARTS = 2048
 _CONCURRENT_FETCHES = 32
+# The bounds of `some_entries`. ImageNet fits into the first two.
+_SOME_RECORDS = 2_000_000
+_SOME_LOCAL_TABLES = 2048
+_SOME_REMOTE_TABLES = 32
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that a process needs, besides the index folder, to open a snapshot as another process has it."""
+
+    fingerprint: str
+    left_out: LeftOut
+    findings: Findings | None = None
+    startup_doubts: list[Doubt] = field(default_factory=list)
+    """Those that are not stored, since they are cheap to find again."""
+    spot_check: str = ""
+
+    def to_text(self) -> str:
+        findings = self.findings and self.findings.to_json()
+        doubts = doubts_to_json(self.startup_doubts)
+        return json.dumps([self.fingerprint, self.left_out, findings, doubts, self.spot_check])
+
+    @classmethod
+    def from_text(cls, text: str) -> "Summary":
+        fingerprint, left_out, findings, doubts, spot_check = json.loads(text)
+        findings = findings and Findings.from_json(findings)
+        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), spot_check)
 
 
 class Snapshot:
     """Records are numbered bucket by bucket, and in the source's order within a bucket. Thread-safe."""
 
-    def __init__(self, files: IndexFiles, manifest: Manifest, left_out: LeftOut) -> None:
-        self.fingerprint = manifest.fingerprint
+    def __init__(self, files: IndexFiles, manifest: Manifest, summary: Summary) -> None:
+        findings = summary.findings or Findings()
+        self.manifest = manifest
+        self.summary = summary
+        self.fingerprint = summary.fingerprint
         self.buckets: list[tuple[int, ...]] = [bucket for bucket in manifest.buckets if bucket is not None]
         """Sorted; empty if the records have no buckets."""
         self.bucket_sizes: list[int] = manifest.records_before[:, -1].tolist()
         """One entry, the length, if the records have no buckets."""
-        self.left_out: LeftOut = {reason: (count, names) for reason, (count, names) in left_out.items()}
-        """For each reason, how often it arose and the first few culprits."""
+        self.left_out: LeftOut = {
+            reason: (count, names) for reason, (count, names) in summary.left_out.items()
+        }
+        self.doubts: list[Doubt] = [*findings.doubts, *summary.startup_doubts]
+        self.classes: dict[str, int] = findings.classes
+        """The label of each class, in the labels' order. Empty if the source does not name its classes."""
+        self.corrections: list[str] = findings.corrections
+        """How its records' bytes differ from the first release's. If any do, they enter the signature."""
+        self.spot_check = summary.spot_check
+        """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
+
         self._files = files
-        self._manifest = manifest
         self._bucket_starts = [0, *accumulate(self.bucket_sizes)]
         self._part = lru_cache(_CACHED_PARTS)(manifest.part)
         self._table = lru_cache(_CACHED_PARTS)(partial(Table, files))
@@ -40,10 +82,22 @@ class Snapshot:
     def __len__(self) -> int:
         return self._bucket_starts[-1]
 
+    @property
+    def reference(self) -> str:
+        """For `Index.reopen`."""
+        return self.summary.to_text()
+
+    def is_stored(self) -> bool:
+        """Whether the index folder still has it, by a look at its manifest and its first table."""
+        _, part_number, _ = self._locate(0)
+        _, table = self._part(part_number)
+        return all(map(self._files.store.stat, (manifest_name(self.fingerprint), table_name(table))))
+
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        wanted: dict[int, dict[BlockPlace, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+        # By part and block, the (index in `numbers`, row in the block) of each record: a block is read once.
+        wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for slot, number in enumerate(numbers):
-            bucket, part_number, within = self._place(int(number))
+            bucket, part_number, within = self._locate(int(number))
             block_number, row = divmod(within, BLOCK_RECORDS)
             wanted[part_number][bucket, block_number].append((slot, row))
         if self._files.is_remote:
@@ -56,31 +110,53 @@ class Snapshot:
                     entries[slot] = Entry(part, part_number, *block[row])
         return [entries[slot] for slot in range(len(entries))]
 
-    def _place(self, number: int) -> tuple[Bucket, int, int]:
+    def parts(self) -> list[Part]:
+        return [self.manifest.part(number)[0] for number in range(self.manifest.part_count)]
+
+    def parts_in_use(self) -> int:
+        return self.manifest.filled_parts()[-1] + 1
+
+    def some_entries(self) -> Iterator[Entry]:
+        """The entries of evenly spread parts: of all, unless the snapshot is very large."""
+        filled = self.manifest.filled_parts()
+        tables = _SOME_REMOTE_TABLES if self._files.is_remote else _SOME_LOCAL_TABLES
+        step = 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)
+        for number in filled[::step]:
+            part, digest = self._part(number)
+            try:
+                table = Table(self._files, digest, fresh=True)
+                for _, name, locator in table.records(self.manifest.counts(number)):
+                    note_activity()
+                    yield Entry(part, number, name, locator)
+            except Unusable as problem:
+                raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
+
+    def _locate(self, number: int) -> tuple[Bucket, int, int]:
         """A record's bucket, its part, and its number among that part's records of that bucket."""
         if not 0 <= number < len(self):
             raise IndexError(f"there is no record {number} among {len(self)}")
         row = bisect_right(self._bucket_starts, number) - 1
         number -= self._bucket_starts[row]
-        before = self._manifest.records_before[row]
+        before = self.manifest.records_before[row]
         part_number = int(before.searchsorted(number, "right")) - 1
-        return self._manifest.buckets[row], part_number, number - int(before[part_number])
+        return self.manifest.buckets[row], part_number, number - int(before[part_number])
 
     def _fetch(self, digests: set[str]) -> None:
+        """Copy these tables from object storage at once, rather than one by one as they are read."""
         absent = [name for name in map(table_name, digests) if not self._files.is_at_hand(name)]
         if len(absent) > 1:
             # A missing table is reported when it is read.
             with ThreadPoolExecutor(_CONCURRENT_FETCHES) as pool, contextlib.suppress(Unusable):
                 list(pool.map(self._files.path, absent))
 
-    def _blocks(self, digest: str, places: Collection[BlockPlace]) -> list[list[Any]]:
+    def _blocks(self, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
         try:
-            return list(self._table(digest).blocks(places))
+            return list(self._table(digest).blocks(ids))
         except (Unusable, OSError):
             # The file may have been replaced since it was first read, or only its local copy be damaged.
             self._table.cache_clear()
         try:
-            return list(Table(self._files, digest, fresh=True).blocks(places))
+            return list(Table(self._files, digest, fresh=True).blocks(ids))
         except Unusable as problem:
             raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
         except OSError as error:

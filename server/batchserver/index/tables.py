@@ -17,20 +17,13 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from batchserver.index.files import (
-    COPY_BYTES,
-    PREFIX,
-    IndexFiles,
-    Unusable,
-    canonical_json,
-    check_prefix,
-    digest_of,
-    parse_json,
-)
+from batchserver.core.digests import canonical_json, digest_of
+from batchserver.index.files import COPY_BYTES, PREFIX, IndexFiles, Unusable, check_prefix, parse_json
 
 Bucket = tuple[int, ...] | None
 Counts = list[tuple[Bucket, int]]
-BlockPlace = tuple[Bucket, int]
+BlockId = tuple[Bucket, int]
+"""A block's bucket, and its number among that bucket's blocks."""
 
 BLOCK_RECORDS = 32
 _HEAD = struct.Struct(f"<{len(PREFIX)}sI")
@@ -42,8 +35,21 @@ def table_name(digest: str) -> str:
     return f"tables/{digest[:2]}/{digest}"
 
 
+def bucket_from_json(bucket: list[int] | None) -> Bucket:
+    return None if bucket is None else tuple(bucket)
+
+
+def bucket_order(bucket: Bucket) -> tuple[int, ...]:
+    """The key by which buckets are sorted, in tables and manifests alike."""
+    return bucket or ()
+
+
 def counts_from_json(pairs: list[Any]) -> Counts:
-    return [(None if bucket is None else tuple(bucket), count) for bucket, count in pairs]
+    return [(bucket_from_json(bucket), count) for bucket, count in pairs]
+
+
+def _block_numbers(record_count: int) -> range:
+    return range((record_count + BLOCK_RECORDS - 1) // BLOCK_RECORDS)
 
 
 def _check(digest: str, bucket: Bucket, number: int, block_crc: int) -> int:
@@ -61,6 +67,8 @@ class _Column:
 
 
 class TableWriter:
+    """Takes a part's records in the source's order. Call `finish`, and then `pieces` for the file's bytes."""
+
     def __init__(self) -> None:
         self._columns: dict[Bucket, _Column] = {}
         self._blocks = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
@@ -75,7 +83,7 @@ class TableWriter:
 
     def _flush(self, column: _Column) -> None:
         text = canonical_json(column.waiting).encode()
-        # Each record is hashed with a comma after it: the digest outlives the block size and the compression.
+        # Each record is hashed with a comma after it, so the digest does not depend on where blocks end.
         column.hash.update(text[1:-1] + b",")
         block = zlib.compress(text, 1)
         column.slots.extend((self._blocks.tell(), len(block), zlib.crc32(block)))
@@ -85,7 +93,7 @@ class TableWriter:
 
     def finish(self) -> tuple[str, Counts]:
         """The digest of the records, and their counts."""
-        self._columns = dict(sorted(self._columns.items(), key=lambda item: item[0] or ()))
+        self._columns = dict(sorted(self._columns.items(), key=lambda item: bucket_order(item[0])))
         for column in self._columns.values():
             if column.waiting:
                 self._flush(column)
@@ -124,7 +132,7 @@ class Table:
             header = self._read(descriptor, _HEAD.size, header_length)
             for bucket, count in counts_from_json(parse_json(header)):
                 self._directories[bucket] = position
-                position += len(range(0, count, BLOCK_RECORDS)) * _SLOT.size
+                position += len(_block_numbers(count)) * _SLOT.size
         except (ValueError, TypeError):
             raise Unusable("is damaged") from None
         finally:
@@ -133,16 +141,18 @@ class Table:
         self._path = files.path(table_name(digest))
 
     def _read(self, descriptor: int, start: int, length: int) -> bytes:
-        data = os.pread(descriptor, length, start) if start + length <= self._size else None
-        if data is None or len(data) != length:
+        if start + length > self._size:  # A damaged length could ask for gigabytes.
+            raise Unusable("is damaged")
+        data = os.pread(descriptor, length, start)
+        if len(data) != length:
             raise Unusable("is damaged")
         return data
 
-    def blocks(self, places: Iterable[BlockPlace]) -> Iterator[list[Any]]:
+    def blocks(self, ids: Iterable[BlockId]) -> Iterator[list[Any]]:
         """The `[name, locator]` pairs of each block."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
-            for bucket, number in places:
+            for bucket, number in ids:
                 if bucket not in self._directories:
                     raise Unusable("is damaged")
                 slot = self._read(descriptor, self._directories[bucket] + number * _SLOT.size, _SLOT.size)
@@ -156,7 +166,7 @@ class Table:
 
     def records(self, counts: Counts) -> Iterator[tuple[Bucket, str, Any]]:
         for bucket, count in counts:
-            for block in self.blocks((bucket, number) for number in range(-(-count // BLOCK_RECORDS))):
+            for block in self.blocks((bucket, number) for number in _block_numbers(count)):
                 for name, locator in block:
                     yield bucket, name, locator
 

@@ -127,7 +127,7 @@ class Supervisor:
                     self._progress = {"task": f"indexing {label}", "done": done, "total": total}
 
                 for name, dataset in self._config.datasets.items():
-                    snapshots[name] = [each.fingerprint for each in index_dataset(dataset, index, progress)]
+                    snapshots[name] = [each.reference for each in index_dataset(dataset, index, progress)]
             self._post(None, "indexed", snapshots)
         except BaseException as error:
             self._post(None, "raise", error)

@@ -76,7 +76,7 @@ class Worker:
         self._service.progress = pb.Progress(task="opening the pipelines")
         datasets = {
             name: open_dataset(
-                dataset, list(map(index.load, fingerprints[name])), self._start["cache_fds"].get(name)
+                dataset, list(map(index.reopen, fingerprints[name])), self._start["cache_fds"].get(name)
             )
             for name, dataset in config.datasets.items()
         }

@@ -1,21 +1,37 @@
-"""What the index asks of a source: list its parts, scan one, and read records back."""
+"""What the index asks of a source: list its parts, scan one, and read records back.
+
+A source is divided into parts, which are scanned on their own. A scan gives each record a name and a locator.
+Those enter the fingerprint, so for data that was read rightly they never change. `read` is given the entries
+of any stored snapshot, also of one from before the data grew, and so it takes a record's identity and label
+from the entry, never from today's listing.
+"""
 
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from pydantic import field_validator
 
-from batchserver.core.errors import BadRecord
+from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Settings
+from batchserver.formats.junk import is_junk
 from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
 
 MAX_RECORD_BYTES = 1 << 30
 TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
+NO_IMAGE_SIZE = "its image size cannot be read"
+NOT_AN_IMAGE = "it is not an image"
+
+FIRST_SCAN_RULES = 1
+"""The version of the first release, whose index files state none."""
+FINGERPRINT = re.compile("[0-9a-f]{32}")
+
+LeftOut = dict[str, tuple[int, list[str]]]
+"""For each reason that a scan reported, how often it arose and the first few culprits."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +68,30 @@ class Entry:
     locator: Any
 
 
+class Contents(Protocol):
+    """What a source may see of one of its stored snapshots."""
+
+    left_out: LeftOut
+
+    def parts(self) -> list[Part]:
+        """All of them, in their order."""
+
+    def parts_in_use(self) -> int:
+        """The number of parts up to the last one that has a record."""
+
+    def some_entries(self) -> Iterator[Entry]:
+        """The entries of as many whole parts as can be read in a few seconds, and of one at least."""
+
+
 class Source(Settings):
     """Stored records. It knows storage and file formats, and nothing of tensors. `read` is thread-safe."""
 
+    stored_name: ClassVar[str]
+    """Stands for the class in stored keys. It is not inherited: the default is the class's own name."""
+    scan_rules: ClassVar[int] = FIRST_SCAN_RULES
+    """Raise it when a correction changes what a scan finds, and let `misread` tell whom that affects."""
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset()
+    """The reasons that a scan reports although no sample is lost, such as a list's header."""
     scans_in_processes: ClassVar[bool] = False
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
     lists_unchecked_files: ClassVar[bool] = False
@@ -74,7 +111,9 @@ class Source(Settings):
     @field_validator("where", "exclude", mode="before")
     @classmethod
     def _one_stands_for_a_list(cls, value: Any) -> Any:
-        return () if value in (None, "") else (value,) if isinstance(value, (str, int)) else value
+        if value in (None, ""):
+            return ()
+        return (value,) if isinstance(value, (str, int)) else value
 
     @field_validator("where")
     @classmethod
@@ -87,11 +126,16 @@ class Source(Settings):
     @classmethod
     def _check_snapshot(cls, value: Any) -> str:
         snapshot = "auto" if value in (None, "") else str(value).strip().lower()
-        if not re.fullmatch("auto|stored|[0-9a-f]{32}", snapshot):
+        if snapshot not in ("auto", "stored") and not FINGERPRINT.fullmatch(snapshot):
             raise ValueError(
                 f"must be auto, stored, or a fingerprint that `batchserver index` prints, not {value!r:.60}"
             )
         return snapshot
+
+    @property
+    def pin(self) -> str | None:
+        """The fingerprint that the config pins, if any."""
+        return None if self.snapshot in ("auto", "stored") else self.snapshot
 
     @abstractmethod
     def location(self) -> Any:
@@ -99,19 +143,71 @@ class Source(Settings):
 
     @abstractmethod
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        """The parts in their order, cheaply: no `stat` per record. `known` are those of the stored index."""
+        """The parts in their order, cheaply: no `stat` per record.
+
+        `known` are those of the stored index. Unchanged data must give them again, even one that today's
+        rules pass over, or it would lose its snapshot. A scan after older rules starts with none known.
+        """
 
     @abstractmethod
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        """Every record of `part`, in order, including those that lack a needed field."""
+        """Every record of `part`, in order, including those that lack a needed field.
+
+        What it passes to `note_doubt` is stored with the snapshot.
+        """
 
     @abstractmethod
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         """The records, in the order asked for. Raises `ReadError` or `SourceChanged` if storage fails."""
 
+    # The rest is optional.
+
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
-        """The file that holds each record, so that the index can see that the data is there. Optional."""
+        """The file that holds each record, so that the index can see that the data is there."""
         return iter(())
+
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Whether each entry, which may be from another source's snapshot, is a record of this one."""
+        for entry in entries:
+            try:
+                self.read([entry], needs)
+            except (ReadError, MemoryError):
+                raise
+            except Exception:  # A locator of another type of source can fail in any way.
+                yield False
+            else:
+                yield True
+
+    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
+        """Names in a snapshot of older `scan_rules` that today's rules may read otherwise.
+
+        It may also note the doubts that a scan would note today, where they are cheap to find.
+        """
+        # An empty part counts too: it shifts the numbers of those after it, which can be labels.
+        for part in stored.parts()[: stored.parts_in_use()]:
+            if is_junk(part.name):
+                yield part.name
+        for entry in stored.some_entries():
+            if is_misread_file(entry.name, needs):
+                yield entry.name
+        # The first rules took a PNG with long metadata for no image.
+        for reason in (NO_IMAGE_SIZE, NOT_AN_IMAGE):
+            _, culprits = stored.left_out.get(reason, (0, []))
+            yield from (name for name in culprits if name.lower().endswith(".png") and not is_junk(name))
+
+    def corrections(self, stored: Contents, needs: Needs) -> list[str]:
+        """The ways in which `read` gives other bytes for this snapshot than the first release did.
+
+        They enter the signature, so their wording is frozen.
+        """
+        return []
+
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        """The label of each class in a snapshot, if classes have names."""
+        return {}
+
+    def check_labels(self, labels: Mapping[str, int]) -> None:
+        """Raise `ConfigError` if the settings contradict the `class_labels` of the snapshot to be served."""
 
     def check_index_dir(self, path: str) -> None:
         """Raise `ConfigError` if an index in this local folder would be taken for data."""
@@ -119,3 +215,8 @@ class Source(Settings):
     def notice(self) -> str | None:
         """A warning that the server and every client must show."""
         return None
+
+
+def is_misread_file(name: str, needs: Needs) -> bool:
+    """The first rules took junk for data, and could take a turned TIFF's width for its height."""
+    return is_junk(name) or (needs.image_size and name.lower().endswith((".tif", ".tiff")))

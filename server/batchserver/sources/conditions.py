@@ -22,6 +22,7 @@ _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
 }
 _ABSENT = object()
+_FAILS = "it fails "
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ class Condition:
             passes = ordering(found, self.values[0])
         else:
             passes = (found in self.values) == (self.comparison in ("==", "in"))
-        return None if passes else f"it fails `{self.text}`"
+        return None if passes else f"{_FAILS}`{self.text}`"
+
+
+def is_failed_condition(reason: str) -> bool:
+    """Whether an objection is a plain "no", rather than a value that could not be tested."""
+    return reason.startswith(_FAILS)
 
 
 def _kind(value: Any) -> str:

@@ -1,4 +1,3 @@
-import logging
 import os
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from batchserver.core.records import Needs
 from batchserver.index import Index, building
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
-from support.indexing import LINES, Asking, ByLine, WatchedLines, names, take_scans, write_lines
+from support.indexing import LINES, Asking, ByLine, WatchedLines, doubts, names, take_scans, write_lines
 from support.servers import environment
 
 
@@ -104,12 +103,11 @@ def test_the_fingerprint_follows_the_records_and_not_times_or_places(index, data
     assert len({original, *others}) == 5
 
 
-def test_filters_count_what_they_leave_out(index, data, caplog):
+def test_filters_count_what_they_leave_out(index, data):
     write_lines(data / "c", [{"n": 1}, {"m": 1}, {"n": 1, "keep": False}, {"n": 1}, {"n": 1}])
     (data / "out.txt").write_bytes('"b:2",\r\n\r\nnothing\r\n'.encode("utf-16"))
     filtered = source(data, where="n > 0", exclude=["4"], exclude_file=str(data / "out.txt"))
-    with caplog.at_level(logging.WARNING):
-        snapshot = index.ensure(filtered, LINES)
+    snapshot = index.ensure(filtered, LINES)
     assert names(snapshot) == ["a:2", "a:3", "b:3", "c:1", "c:5"]
     assert snapshot.left_out == {
         "it fails `n > 0`": (2, ["a:1", "b:1"]),
@@ -122,28 +120,28 @@ def test_filters_count_what_they_leave_out(index, data, caplog):
         == index.load(snapshot.fingerprint).left_out
         == snapshot.left_out
     )
-    assert "1 excluded entries match no key or record name, such as 'nothing'" in caplog.text
+    assert "match no key or record name: 1, such as 'nothing'" in doubts(index.ensure(filtered, LINES))
     (data / "out.txt").write_text("a:2")
     assert names(index.ensure(filtered, LINES))[:2] == ["a:3", "b:2"]
 
 
-def test_exclusions_as_find_and_spreadsheets_write_them(index, data, caplog):
+def test_exclusions_as_find_and_spreadsheets_write_them(index, data):
     (data / "out.txt").write_text("./a:1\n.\\a:2\n")
     filtered = source(data, exclude_file=str(data / "out.txt"))
-    assert names(index.ensure(filtered, LINES))[0] == "a:3" and not caplog.text
+    snapshot = index.ensure(filtered, LINES)
+    assert (names(snapshot)[0], snapshot.doubts) == ("a:3", [])
     (data / "out.txt").write_text("key,reason\na:1,takedown\n")
     for _ in ("built", "loaded"):
-        caplog.clear()
-        index.ensure(filtered, LINES)
-        assert "out.txt looks like a table ('a:1,takedown')" in caplog.text
+        assert "taken as one name: 2, such as 'a:1,takedown'" in doubts(index.ensure(filtered, LINES))
+    (data / "out.txt").write_text("\n")
+    assert "exclusion files that are empty" in doubts(index.ensure(filtered, LINES))
 
 
-def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data, caplog):
+def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data):
     (data / "out.txt").write_text("".join(f"{number:09}\n" for number in range(100_001)))
-    index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES)
-    assert not caplog.text
-    index.ensure(source(data, exclude_file=str(data / "out.txt")), LINES)
-    assert "100001 excluded entries match no key" in caplog.text
+    assert not index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES).doubts
+    snapshot = index.ensure(source(data, exclude_file=str(data / "out.txt")), LINES)
+    assert "match no key or record name: 100,001" in doubts(snapshot)
 
 
 def test_no_records_left_is_an_error_with_the_reasons(index, data):

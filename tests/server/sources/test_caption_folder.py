@@ -49,7 +49,7 @@ def test_the_word_regex_applies_to_stems_only(root):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_caption_is_whole_in_any_unicode_encoding(root, encoding):
     files = {"a.jpg": IMAGE, "a.TXT": " a café,\r\nat night\r".encode(encoding), "b.jpg": IMAGE, "b.txt": b""}
-    assert captions(root, files)[1] == {"a.jpg": " a café,\nat night\n", "b.jpg": ""}
+    assert captions(root, files)[1] == {"a.jpg": " a café,\nat night", "b.jpg": ""}
 
 
 def test_all_that_is_not_used_is_counted(root):

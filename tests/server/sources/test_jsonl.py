@@ -63,7 +63,7 @@ def test_files_keep_the_order_given_and_names_from_their_common_folder(tmp_path)
             read_all(JsonLines(path=path), tmp_path / "index")
 
 
-@pytest.mark.parametrize(("edited", "message"), [(b"[2]", "edited at line 1"), (b"[1]\n[2]", "has 7 bytes")])
+@pytest.mark.parametrize(("edited", "message"), [(b"[2]", "edited at line 1"), (b"{}", "has 2 bytes")])
 def test_an_edited_file_is_refused_and_then_indexed_anew(tmp_path, edited, message):
     old, _ = read(tmp_path, b"[1]")
     assert read(tmp_path, edited)[0].fingerprint != old.fingerprint

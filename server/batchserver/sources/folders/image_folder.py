@@ -2,20 +2,31 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import field_validator
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.formats.image_headers import probe_image
-from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.formats.junk import JUNK, is_junk
+from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.folders.sample_images import sample_folder
+from batchserver.sources.folders.sidecars import (
+    SIDECAR,
+    is_caption,
+    is_metadata_table,
+    is_sidecar,
+    note_metadata_table,
+)
 from batchserver.sources.folders.walking import (
+    IMAGE_EXTENSIONS,
     is_folder,
     list_folder,
     printable,
@@ -25,19 +36,39 @@ from batchserver.sources.folders.walking import (
     settled_times,
     usable_size,
 )
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.storage import open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _FIELDS = ("image", "cls", "txt")
 _LISTING_THREADS = 16
-# The last part, which only counts the files that lie in no class folder.
+# The last part, which only reports what lies in no class folder.
 _ROOT_PART = "."
+# The stamp of a class that `classes` names but that has no folder. It only holds its label.
+_NO_FOLDER = ""
+
+_EMPTY_CLASS = "it is a class folder with no images, yet takes a label"
+_LOOP = "it is a link back to a folder above it"
+_OTHER_EXTENSION = "it has no image extension"
+_IN_NO_CLASS = "it lies in no class folder"
+
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_NUMBERED = re.compile(r"(\D*)([0-9]{1,18})")
 
 
-class ImageFolder(Source):
-    """A part is a class folder, so its number is the label. A locator is the file's size."""
+class _Folder(NamedTuple):
+    name: str
+    times: list[int]
+    files: list[os.DirEntry[str]]
+
+
+class ImageFolder(LabelledSource):
+    """A part is a class, and its number is the label. A locator is the file's size."""
+
+    stored_name: ClassVar[str] = "ImageFolder"
+    scan_rules: ClassVar[int] = 2
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({SIDECAR, NOT_IN_CLASSES, _EMPTY_CLASS, _LOOP})
 
     root: str | None
     """Empty or null serves generated sample images."""
@@ -60,61 +91,72 @@ class ImageFolder(Source):
         )
 
     def location(self) -> Any:
-        return self._path
+        return self._with_classes(self._path)
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         root_times = settled_times(require_folder(self._path))
-        classes = [entry.name for entry in list_folder(self._path) if is_folder(entry)]
-        if not classes:
+        folders = [entry.name for entry in list_folder(self._path) if is_folder(entry)]
+        # The first rules took junk for a class, and their snapshot stands until the data changes.
+        folders = [name for name in folders if not is_junk(name) or (name in known and not self.classes)]
+        if not folders:
             raise ConfigError(
                 f"{self._path} has no class folders; set `root` to a folder with one sub-folder of images "
-                "per class, or use `caption_folder` for a flat one"
+                "per class. For a flat one, use `caption_folder`, or `datalist` with a list of labels"
             )
+        if self.classes:
+            folders = [name for name in folders if printable(name) in self._fixed_labels]
         with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-            parts = list(pool.map(self._class_part, classes, map(known.get, classes)))
+            parts = list(pool.map(self._class_part, folders, map(known.get, folders)))
+        if self.classes:
+            by_name = {printable(part.name): part for part in parts}
+            parts = [by_name.get(name, Part(name, 0, _NO_FOLDER)) for name in self._fixed_labels]
         return [*parts, Part(_ROOT_PART, 0, json.dumps(root_times))]
 
     def _class_part(self, name: str, known: Part | None) -> Part:
         """The stamp names each folder of the class with its times, so an unchanged class is not listed."""
-        if known and all(
-            settled_times(os.path.join(self._path, folder)) == times
-            for folder, times in json.loads(known.stamp).items()
-        ):
-            return known
-        folders = {folder: times for folder, times, _ in self._walk(name, lambda reason, culprit: None)}
+        if known and known.stamp != _NO_FOLDER:
+            stamped = json.loads(known.stamp).items()
+            if all(settled_times(os.path.join(self._path, folder)) == times for folder, times in stamped):
+                return known
+        folders = {folder.name: folder.times for folder in self._walk(name, lambda reason, culprit: None)}
         return Part(name, 0, json.dumps(folders, sort_keys=True))
 
-    def _walk(self, name: str, report: Report) -> Iterator[tuple[str, list[int], list[os.DirEntry[str]]]]:
-        """Each folder of a class, in no particular order, with its times and its files."""
+    def _walk(self, name: str, report: Report) -> Iterator[_Folder]:
+        """Each folder of a class, in no particular order, without its junk."""
         waiting = [(name, frozenset([os.path.realpath(self._path)]))]
         while waiting:
-            folder, above = waiting.pop()
+            folder, ancestors = waiting.pop()
             path = os.path.join(self._path, folder)
-            real = os.path.realpath(path)
-            if real in above:
-                report("it is a link back to a folder above it", printable(folder))
+            real_path = os.path.realpath(path)
+            if real_path in ancestors:
+                report(_LOOP, printable(folder))
                 continue
-            times, files = settled_times(path), []
+            # Before the listing, so that a file added in between changes them.
+            times = settled_times(path)
+            files = []
             for entry in list_folder(path):
-                if is_folder(entry):
-                    waiting.append((f"{folder}/{entry.name}", above | {real}))
+                if is_junk(entry.name):
+                    report(JUNK, printable(f"{folder}/{entry.name}"))
+                elif is_folder(entry):
+                    waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
                 else:
                     files.append(entry)
-            yield folder, times, files
+            yield _Folder(folder, times, files)
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        if part.stamp == _NO_FOLDER:
+            return
         if part.name == _ROOT_PART:
-            for entry in list_folder(self._path):
-                if not is_folder(entry):
-                    report("it lies in no class folder", printable(entry.name))
+            self._scan_root(needs, report)
             return
         is_empty = True
-        for folder, _, files in sorted(self._walk(part.name, report), key=lambda found: found[0]):
-            for entry in files:
-                name = f"{folder}/{entry.name}"
+        for folder in sorted(self._walk(part.name, report), key=lambda folder: folder.name):
+            for entry in folder.files:
+                name = f"{folder.name}/{entry.name}"
                 shown = printable(name)
-                if not name.lower().endswith(EXTENSIONS):
-                    report("it has no image extension", shown)
+                if not name.lower().endswith(IMAGE_EXTENSIONS):
+                    report(SIDECAR if is_sidecar(name) else _OTHER_EXTENSION, shown)
+                    _note_if_unread(shown, needs)
                 elif (size := usable_size(entry, shown, report)) is not None:
                     is_empty = False
                     metadata = {"key": shown}
@@ -123,7 +165,35 @@ class ImageFolder(Source):
                             metadata |= probe_image(file) or {}
                     yield Found(shown, _FIELDS, size if shown == name else [size, name], metadata)
         if is_empty:
-            report("it is a class folder with no images, yet takes a label", printable(part.name))
+            report(_EMPTY_CLASS, printable(part.name))
+
+    def _scan_root(self, needs: Needs, report: Report) -> None:
+        classes = []
+        for entry in list_folder(self._path):
+            name = printable(entry.name)
+            if is_junk(name):
+                report(JUNK, name)
+            elif not is_folder(entry):
+                report(SIDECAR if is_sidecar(name) else _IN_NO_CLASS, name)
+                if is_metadata_table(name):
+                    _note_if_unread(name, needs)
+            elif self.classes and name not in self._fixed_labels:
+                report_unlisted(report, name)
+            else:
+                classes.append(name)
+        if not self.classes:
+            _note_doubtful_classes(classes, needs)
+
+    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
+        self._scan_root(needs, lambda reason, culprit: None)
+        _, passed_over = stored.left_out.get(_OTHER_EXTENSION, (0, []))
+        for name in passed_over:
+            _note_if_unread(name, needs)
+        return super().misread(stored, needs)
+
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        *classes, _root = stored.parts()
+        return {printable(part.name): label for label, part in enumerate(classes)}
 
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         store = open_store(require_folder(self._path))
@@ -149,6 +219,57 @@ class ImageFolder(Source):
 
 
 def _span(entry: Entry) -> Span:
-    """A file whose name is not UTF-8 has its true name in its locator."""
-    size, name = entry.locator if isinstance(entry.locator, list) else (entry.locator, entry.name)
-    return Span(name, file_size=size)
+    if isinstance(entry.locator, list):  # A name that is not UTF-8 has its true spelling here.
+        size, name = entry.locator
+        return Span(name, file_size=size)
+    return Span(entry.name, file_size=entry.locator)
+
+
+def _note_if_unread(name: str, needs: Needs) -> None:
+    """Note a file that seems to hold labels or captions, if the pipeline gets folders' names instead."""
+    wanted = needs.wanted(("cls", "txt"))
+    if wanted and is_metadata_table(name):
+        note_metadata_table(name)
+    elif "txt" in wanted and is_caption(name):
+        note_doubt(
+            "caption files that go unused, since `image_folder` takes the folder's name for the caption",
+            "use `caption_folder`, or move them out of `root`",
+            name,
+        )
+
+
+def _note_doubtful_classes(classes: list[str], needs: Needs) -> None:
+    """`classes` are the folders' names, in the order of their labels."""
+    if len(classes) > 1 and all(name.lower() in _SPLIT_NAMES for name in classes):
+        for name in classes:
+            note_doubt(
+                "classes that are named like the splits of a dataset",
+                "set `root` to one of them, or list them in `classes` if they are meant",
+                name,
+            )
+    for name in classes:
+        if name.startswith("."):
+            note_doubt("hidden folders that count as classes", "list the real ones in `classes`", name)
+    if needs.wanted(("cls",)):
+        for name in _misnumbered(classes):
+            note_doubt(
+                "numbered class folders whose label is not their number, since names are sorted as text",
+                "list them in `classes`, in the order that you want",
+                name,
+            )
+
+
+def _misnumbered(classes: list[str]) -> list[str]:
+    """If all classes are numbered, such as `10` or `class_10`, those whose label would be a surprise."""
+    matches = [match for match in map(_NUMBERED.fullmatch, classes) if match]
+    if len(matches) < len(classes) or len({match[1] for match in matches}) != 1:
+        return []
+    numbers = [int(match[2]) for match in matches]
+    # Numbers from 0 look like labels. Others, such as years or WordNet's ids, promise only an order.
+    expected = numbers if min(numbers) == 0 else _ranks(numbers)
+    return [name for label, name in enumerate(classes) if expected[label] != label]
+
+
+def _ranks(numbers: list[int]) -> list[int]:
+    rank = {number: place for place, number in enumerate(sorted(numbers))}
+    return [rank[number] for number in numbers]

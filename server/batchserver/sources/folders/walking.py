@@ -5,6 +5,7 @@ import stat
 import time
 from collections.abc import Sequence
 
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Report
 from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE
@@ -12,6 +13,8 @@ from batchserver.storage import is_remote, open_store
 from batchserver.storage.base import Span
 from batchserver.storage.local import absolute_path
 
+IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+"""Those of torchvision's ImageFolder."""
 _SECOND = 10**9
 
 
@@ -31,13 +34,18 @@ def require_folder(root: str) -> str:
 
 
 def list_folder(path: str) -> list[os.DirEntry[str]]:
+    """Sorted by name."""
+    listed = []
     try:
         with os.scandir(path) as entries:
-            return sorted(entries, key=lambda entry: entry.name)
+            for entry in entries:
+                note_activity()
+                listed.append(entry)
     except (FileNotFoundError, NotADirectoryError):
         raise SourceChanged(f"{path} went missing while it was indexed; start again") from None
     except OSError as error:
         raise ReadError(f"cannot list {path}: {error.strerror}; check its permissions and mount") from error
+    return sorted(listed, key=lambda entry: entry.name)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -53,12 +61,14 @@ def settled_times(path: str) -> list[int]:
     Times advance in ticks, of up to two seconds on some file systems, so this waits out the current one.
     The change time is there for tools that restore the modification time.
     """
+    note_activity()
     try:
         status = os.stat(path)
     except OSError:
         return []
     times = [status.st_mtime_ns, status.st_ctime_ns]
-    tick = 2 * _SECOND if status.st_ctime_ns % _SECOND == 0 else _SECOND // 50
+    counts_whole_seconds = status.st_ctime_ns % _SECOND == 0
+    tick = 2 * _SECOND if counts_whole_seconds else _SECOND // 50
     age = time.time_ns() - status.st_ctime_ns
     if -tick < age < tick:
         time.sleep((tick - max(age, 0)) / _SECOND)

@@ -3,6 +3,7 @@
 import hashlib
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -15,20 +16,41 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.text import text_lines
 from batchserver.formats.image_headers import probe_image
-from batchserver.formats.lists import class_names, is_latent, listed_files
-from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Entry, Found, Part, Source
+from batchserver.formats.junk import JUNK, is_junk
+from batchserver.formats.lists import (
+    HEADER_OR_COMMENT,
+    class_names,
+    is_latent,
+    listed_files,
+    may_be_two_columns,
+)
+from batchserver.sources.base import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    Contents,
+    Entry,
+    Found,
+    Part,
+    is_misread_file,
+)
 from batchserver.sources.folders.walking import require_folder
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, read_named_file
 
 _PROBING_THREADS = 32
 _PROBED_AT_ONCE = 1024
+# What the first rules left in a class's name: an escape, a doubled quote, or a comment that ends in a quote.
+_UNDONE_SYNTAX = re.compile(r"""\\|''|['"],?\s*#""")
 
 
-class DataList(Source):
+class DataList(LabelledSource):
     """The list is the one part. A record's name is its path as listed; its locator, `[id, label, name]`."""
 
+    stored_name: ClassVar[str] = "DataList"
+    scan_rules: ClassVar[int] = 2
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({HEADER_OR_COMMENT, NOT_IN_CLASSES})
     lists_unchecked_files: ClassVar[bool] = True
 
     root: str = Field(min_length=1)
@@ -41,7 +63,8 @@ class DataList(Source):
         return open_store(self.root, self.storage_options)
 
     def location(self) -> Any:
-        return [full_name(path) if path else None for path in (self.root, self.list_file, self.names_file)]
+        paths = (self.root, self.list_file, self.names_file)
+        return self._with_classes([full_name(path) if path else None for path in paths])
 
     def _read(self, key: str) -> bytes:
         location = getattr(self, key)
@@ -63,21 +86,58 @@ class DataList(Source):
             while some := list(islice(listed, _PROBED_AT_ONCE)):
                 yield from pool.map(self._with_size, some)
 
+    def _rows(self, report: Report) -> Iterator[tuple[str, int | None]]:
+        return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)
+
     def _listed(self, report: Report) -> Iterator[Found]:
-        names_file = self.names_file or ""
-        names = class_names(text_lines(self._read("names_file"), names_file), names_file)
-        lines = text_lines(self._read("list_file"), self.list_file)
-        for number, (path, label) in enumerate(listed_files(lines, self.list_file, report)):
-            if number == 0 and re.search("[,;\t|]", path) and not self._store.stat(_file_name(path)):
-                raise ConfigError(
-                    f"{self.list_file}: there is no file {path!r:.80} under `root`; "
-                    "if that is two columns, keep only `path label`"
-                )
-            name = None if label is None else names.get(label) if names_file else str(label)
-            if name is None and label is not None and not is_latent(path):
-                raise ConfigError(f"{names_file} has no name for label {label}, of {path}; add one")
+        """A row that is left out still takes its id, so that ids are the rows' numbers."""
+        names = self._class_names()
+        for number, (path, label) in enumerate(self._rows(report)):
+            if number == 0:
+                self._check_first_row(path)
+            if is_junk(_with_slashes(path)):
+                report(JUNK, path)
+                continue
+            name = self._name_of(label, path, names)
+            if self.classes:
+                if name not in self._fixed_labels:
+                    report_unlisted(report, path)
+                    continue
+                label = self._fixed_labels[name]
             locator = [number, label, name]
             yield Found(path, _field_names(path, label, name), locator, _metadata(path, locator))
+
+    def _class_names(self) -> dict[int, str]:
+        if not self.names_file:
+            return {}
+        names = class_names(text_lines(self._read("names_file"), self.names_file), self.names_file)
+        for name, count in Counter(names.values()).items():
+            if count > 1 and name in self._fixed_labels:
+                raise ConfigError(
+                    f"{self.names_file} gives {count} labels the name {name!r:.60}, "
+                    "so `classes` would merge them; give each a name of its own"
+                )
+        return names
+
+    def _check_first_row(self, path: str) -> None:
+        if may_be_two_columns(path) and not self._store.stat(_file_name(path)):
+            raise ConfigError(
+                f"{self.list_file}: there is no file {path!r:.80} under `root`; "
+                "if that is two columns, keep only `path label`, in that order"
+            )
+        if self.classes and is_latent(path):
+            raise ConfigError(
+                "a latent may hold its own label, which `classes` cannot change; remove that key"
+            )
+
+    def _name_of(self, label: int | None, path: str, names: Mapping[int, str]) -> str | None:
+        if label is None:
+            return None
+        if not self.names_file:
+            return str(label)
+        if label not in names and not is_latent(path):
+            raise ConfigError(f"{self.names_file} has no name for label {label}, of {path}; add one")
+        return names.get(label)
 
     def _with_size(self, found: Found) -> Found:
         with self._store.open(_file_name(found.name)) as file:
@@ -87,24 +147,50 @@ class DataList(Source):
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         return ((self._store, _file_name(entry.name)) for entry in entries)
 
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Lists for training and validation often share a root, so a file that is there proves nothing."""
+        paths = (path for path, _ in self._rows(lambda reason, culprit: None))
+        unseen = {entry.name for entry in entries}
+        for entry, is_readable in zip(entries, super().holds(entries, needs), strict=True):
+            # The list is read no further than need be.
+            while entry.name in unseen and (path := next(paths, None)) is not None:
+                unseen.discard(path)
+            yield is_readable and entry.name not in unseen
+
+    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
+        for entry in stored.some_entries():
+            _, _, class_name = entry.locator
+            path = _with_slashes(entry.name)
+            if is_misread_file(path, needs) or _UNDONE_SYNTAX.search(class_name or ""):
+                yield entry.name
+
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        classes = {tuple(entry.locator[1:]) for entry in stored.some_entries()}
+        labels: dict[str, int] = {}
+        for label, name in sorted(pair for pair in classes if None not in pair):
+            labels.setdefault(name, label)  # ImageNet has two classes named "crane".
+        return labels
+
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         records: list[Record | BadRecord] = []
+        # For each file to read: its record's index, that record's fields, and the field that the file fills.
         files: list[tuple[int, dict[str, bytes], str]] = []
         for entry in entries:
             _, label, name = entry.locator
-            content, *_ = present = _field_names(entry.name, label, name)
+            present = _field_names(entry.name, label, name)
+            file_field = present[0]
             wanted = needs.wanted(present)
             texts = {"cls": label, "txt": name}
-            fields = {field: str(texts[field]).encode() for field in wanted if field != content}
-            if content in wanted:
+            fields = {field: str(texts[field]).encode() for field in wanted if field != file_field}
+            if file_field in wanted:
                 if self._is_too_large(entry.name):
                     records.append(BadRecord(TOO_LARGE))
                     continue
-                files.append((len(records), fields, content))
+                files.append((len(records), fields, file_field))
             records.append(Record(entry.name, fields, _metadata(entry.name, entry.locator)))
         spans = [Span(_file_name(entries[number].name)) for number, _, _ in files]
-        for (number, fields, content), data in zip(files, self._store.read(spans), strict=True):
-            fields[content] = data
+        for (number, fields, file_field), data in zip(files, self._store.read(spans), strict=True):
+            fields[file_field] = data
             if len(data) > MAX_RECORD_BYTES:
                 records[number] = BadRecord(TOO_LARGE)
         return records
@@ -115,14 +201,23 @@ class DataList(Source):
         return info is not None and info.size > MAX_RECORD_BYTES
 
 
+def _with_slashes(path: str) -> str:
+    """Lists written on Windows have backslashes."""
+    return path.replace("\\", "/")
+
+
 def _file_name(path: str) -> str:
-    """Lists written on Windows have backslashes, and `find` starts its paths with `./`."""
-    return posixpath.normpath(path.replace("\\", "/"))
+    return posixpath.normpath(_with_slashes(path))
 
 
 def _field_names(path: str, label: int | None, name: str | None) -> tuple[str, ...]:
-    content = "latent" if is_latent(path) else "image"
-    return (content,) if label is None else (content, "cls") if name is None else (content, "cls", "txt")
+    """The file's field comes first."""
+    file_field = "latent" if is_latent(path) else "image"
+    if label is None:
+        return (file_field,)
+    if name is None:
+        return file_field, "cls"
+    return file_field, "cls", "txt"
 
 
 def _metadata(path: str, locator: list[Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"PK\x03\x
 class JsonLines(Source):
     """A part is a file. A locator is `[offset, length, CRC]`, and then the encoding if that is not UTF-8."""
 
+    stored_name: ClassVar[str] = "JsonLines"
     scans_in_processes: ClassVar[bool] = True
 
     path: tuple[str, ...] = Field(min_length=1)
@@ -71,14 +72,12 @@ class JsonLines(Source):
         return list(parts.values())
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        url = self._store.url(part.name)
         with self._store.open(part.name) as file:
             head = file.read(SNIFFED_BYTES)
             if head.startswith(_COMPRESSED):
-                raise ConfigError(
-                    f"{self._store.url(part.name)} is compressed; unpack it, since lines are read by offset"
-                )
+                raise ConfigError(f"{url} is compressed; unpack it, since lines are read by offset")
             encoding, start = detect_encoding(head)
-            unusual = [] if encoding == "utf-8" else [encoding]
             is_first = True
             for number, (offset, line) in enumerate(_lines(file, start, encoding), 1):
                 name = f"{part.name}:{number}"
@@ -91,35 +90,61 @@ class JsonLines(Source):
                         continue
                     if is_first and _is_document(text, reaches_end=offset + len(line) == part.size):
                         raise ConfigError(
-                            f"{self._store.url(part.name)} is one JSON document; write a record on each "
-                            "line, as `jq -c '.[]'` does"
+                            f"{url} is one JSON document; write a record on each line, as `jq -c '.[]'` does"
                         )
                     is_first = False
                     value = from_json(text)
                 except ValueError as error:
                     report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")
                     continue
-                if isinstance(value, (dict, list)):
-                    locator = [offset, len(line), zlib.crc32(line), *unusual]
-                    yield Found(name, _FIELDS, locator, {"key": str(number), "json": value})
-                else:
+                if not isinstance(value, (dict, list)):
                     report("it is not a JSON object or array", name)
+                    continue
+                locator: list[int | str] = [offset, len(line), zlib.crc32(line)]
+                if encoding != "utf-8":
+                    locator.append(encoding)
+                yield Found(name, _FIELDS, locator, {"key": str(number), "json": value})
+
+    @cached_property
+    def _files_by_part(self) -> dict[str, str]:
+        """Today's name of each file, by every name that its part may have had.
+
+        Names are relative to the folder that holds all files, so they grow when a file is added outside it.
+        """
+        names = [path[len(self._folder) + 1 :] for path in self.location()]
+        files: dict[str, str] = {}
+        for name in names:
+            steps = name.split("/")
+            for start in range(1, len(steps)):
+                files.setdefault("/".join(steps[start:]), name)
+        return files | {name: name for name in names}
+
+    def _file_of(self, entry: Entry) -> str:
+        return self._files_by_part.get(entry.part.name, entry.part.name)
 
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
-        return ((self._store, entry.part.name) for entry in entries)
+        return ((self._store, self._file_of(entry)) for entry in entries)
+
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Files for training and validation often share a folder, so one that is there proves nothing."""
+        for entry, is_readable in zip(entries, super().holds(entries, needs), strict=True):
+            yield is_readable and entry.part.name in self._files_by_part
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
-        spans = [Span(e.part.name, e.locator[0], e.locator[1], e.part.size) for e in entries]
+        # The file's size is not checked: lines may have been appended, and the CRC vouches for each old one.
+        spans = [Span(self._file_of(entry), entry.locator[0], entry.locator[1]) for entry in entries]
         wanted = needs.wanted(_FIELDS)
         records: list[Record | BadRecord] = []
         for entry, line in zip(entries, self._store.read(spans), strict=True):
-            _, _, crc, *unusual = entry.locator
+            _, _, crc, *encoding = entry.locator
             number = entry.name.rpartition(":")[2]
             if zlib.crc32(line) != crc:
                 what = f"was edited at line {number} after it was indexed"
-                raise changed_file(self._store.url(entry.part.name), what)
-            text = _as_utf8(line, unusual[0] if unusual else "utf-8")
-            metadata = {"key": number, "json": from_json(text)} if needs.json else {"key": number}
+                raise changed_file(self._store.url(self._file_of(entry)), what)
+            text = _as_utf8(line, *encoding)
+            metadata = {"key": number}
+            if needs.json:
+                metadata["json"] = from_json(text)
             records.append(Record(entry.name, dict.fromkeys(wanted, text), metadata))
         return records
 
@@ -155,7 +180,7 @@ def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
     return reaches_end or not first_line.endswith(b"]")
 
 
-def _as_utf8(line: bytes, encoding: str) -> bytes:
+def _as_utf8(line: bytes, encoding: str = "utf-8") -> bytes:
     if encoding != "utf-8":
         line = line.decode(encoding).encode()
     # Files joined with `cat` keep the byte order mark of each, and lines cut from an array their commas.

@@ -31,6 +31,7 @@ _CONCURRENT_STORES = 32
 
 
 class WebDataset(Source):
+    stored_name: ClassVar[str] = "WebDataset"
     scans_in_processes: ClassVar[bool] = True
 
     shards: tuple[str, ...]
