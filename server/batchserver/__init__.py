@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from batchserver.core.records import Needs, Record
     from batchserver.imaging import Picture
     from batchserver.local import LocalLoader
-    from batchserver.pipelines.base import Pipeline
+    from batchserver.pipelines.base import Pipeline, selects_by
     from batchserver.pipelines.image_pipeline import ImagePipeline
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "ReadError",
     "Record",
     "Visit",
+    "selects_by",
 ]
 
 # Imported on demand: a server whose pipelines need no torch never loads it.
@@ -37,7 +38,7 @@ _HOMES = {
     "batchserver.core.errors": ("BadRecord", "BatchServerError", "ReadError"),
     "batchserver.imaging": ("Picture",),
     "batchserver.local": ("LocalLoader",),
-    "batchserver.pipelines.base": ("Pipeline",),
+    "batchserver.pipelines.base": ("Pipeline", "selects_by"),
     "batchserver.pipelines.image_pipeline": ("ImagePipeline",),
     "batchserver.core.records": ("Needs", "Record"),
 }

@@ -41,10 +41,12 @@ def _fields(key, sample):
     }
 
 
-def write_layouts(root):
+def write_layouts(root, depth_maps=False):
     """Write the files, and return the presets' environment variables that name them."""
     root = Path(root)
     stored = [(key, _fields(key, sample)) for key, sample in SAMPLES.items()]
+    if depth_maps:
+        stored = [(key, {**fields, "depth.png": fields["jpg"]}) for key, fields in stored]
     write_shard(root / "shards/0.tar", stored[:20])
     write_shard(root / "shards/1.tar", stored[20:])
     (root / "loose").mkdir()

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from batchserver import Needs, Pipeline
-from batchserver.pipelines.base import selects_by
+from batchserver import Needs, Pipeline, selects_by
 from batchserver.pipelines.nemo.sdxl import Sdxl
 from support.pipeline_checks import pipeline
 

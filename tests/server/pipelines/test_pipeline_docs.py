@@ -1,4 +1,4 @@
-"""Runs the examples of docs/pipelines.md and docs/migrating.md, on small data and in this process."""
+"""Runs the examples of the pages on pipelines and on migrating, on small data and in this process."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
 DOCS = Path(__file__).parents[3] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": blocks
-    for page in ("pipelines.md", "migrating.md")
+    for page in ("pipelines.md", "own-pipelines.md", "migrating.md")
     for section in re.split(r"^## ", (DOCS / page).read_text(), flags=re.MULTILINE)
     if (blocks := re.findall(r"^```(\w*)\n(.*?)^```", section, re.MULTILINE | re.DOTALL))
 }
@@ -30,7 +30,8 @@ def variables(tmp_path_factory):
     write_text_encoder(root / "text_encoder")
     for name in ("tokenizer", "tokenizer_2"):
         write_tokenizer(root / name)
-    return {**write_layouts(root), "VAE": str(write_vae(root / "vae")), "CHECKPOINT": str(root)}
+    layouts = write_layouts(root, depth_maps=True)
+    return {**layouts, "VAE": str(write_vae(root / "vae")), "CHECKPOINT": str(root)}
 
 
 @pytest.mark.parametrize("section", SECTIONS)
@@ -68,5 +69,6 @@ def test_examples(section, variables, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("type", PIPELINE_TYPES)
 def test_every_key_is_documented(type):
-    documented = set(re.findall(r"`(\w+)", (DOCS / "pipelines.md").read_text()))
+    pages = (DOCS / "pipelines.md").read_text() + (DOCS / "own-pipelines.md").read_text()
+    documented = set(re.findall(r"`(\w+)", pages))
     assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
