@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -134,12 +135,20 @@ def _wait_until_writable(s3, process, log, deadline):
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text(errors='replace')[-3000:]}")
 
 
+class Answer(NamedTuple):
+    status: int
+    headers: tuple = ()
+    body: bytes = b""
+
+
 class Exchange(NamedTuple):
     method: str
     path: str
     size: int
     """Of the answer's body."""
-    fault: int | str | None
+    fault: int | str | Answer | None
+    headers: dict
+    """Of the request, in lower case."""
 
 
 class Proxy(ThreadingHTTPServer):
@@ -147,6 +156,7 @@ class Proxy(ThreadingHTTPServer):
 
     Each request takes the next of `faults`, or else `lasting_fault`: an HTTP status, `"short"` (half the
     body, then the connection ends), `"stall"` (half the body, then silence), `"silent"`, `"reset"`, or None.
+    An `Answer` is sent as it is. `choose_fault` may be replaced by a function of the method and the path.
     """
 
     request_queue_size = 256
@@ -157,6 +167,8 @@ class Proxy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults, self.lasting_fault = deque(), None
         self.exchanges = []
+        self.upload_rate = math.inf
+        """Bytes a second."""
         self.gate = None
         """A barrier at which requests wait for each other."""
         self.closing = threading.Event()
@@ -170,7 +182,7 @@ class Proxy(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def next_fault(self):
+    def choose_fault(self, method, path):
         try:
             return self.faults.popleft()
         except IndexError:
@@ -189,20 +201,26 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         proxy = self.server
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = proxy.next_fault()
+        time.sleep(len(sent) / proxy.upload_rate)
+        fault = proxy.choose_fault(self.command, self.path)
         if proxy.gate:
             proxy.gate.wait()
         time.sleep(proxy.delay)
         status, headers, body = fault, [("Content-Length", "0")], b""
         if fault in (None, "short", "stall"):
             status, headers, body = self._ask_upstream(sent)
-        proxy.exchanges.append(Exchange(self.command, self.path, len(body), fault))
+        elif isinstance(fault, Answer):
+            status = fault.status
+            headers = [*fault.headers, ("Content-Length", str(len(fault.body)))]
+            body = b"" if self.command == "HEAD" else fault.body
+        asked = {name.lower(): value for name, value in self.headers.items()}
+        proxy.exchanges.append(Exchange(self.command, self.path, len(body), fault, asked))
         if status not in ("silent", "reset"):
             self.send_response_only(status)
             for name, value in headers:
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body if fault is None else body[: len(body) // 2])
+            self.wfile.write(body[: len(body) // 2] if fault in ("short", "stall") else body)
         if fault in ("silent", "stall"):
             proxy.closing.wait()
         self.close_connection = isinstance(fault, str)

@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from batchserver.core.errors import ReadError
+
+
+class CannotList(ReadError):
+    """A folder cannot be listed, although its files may be readable by name."""
+
 
 @dataclass(frozen=True)
 class FileInfo:
@@ -56,6 +62,7 @@ class Store(ABC):
         """The files in `folder`, in no particular order, named from the root. Empty if it is missing.
 
         `keep` selects by that name, which spares a file system the `stat` of every other file.
+        Raises `CannotList` if a bucket refuses listings, or holds a key that breaks them.
         """
 
     @abstractmethod

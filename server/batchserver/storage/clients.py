@@ -1,4 +1,4 @@
-"""From a URL and `storage_options` to an obstore client, and from its errors to words without secrets."""
+"""From a URL and `storage_options` to obstore's clients."""
 
 import functools
 import math
@@ -6,18 +6,26 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote
 
 from obstore import exceptions
-from obstore.store import HTTPStore, from_url
+from obstore.store import HTTPStore
 
 from batchserver.core.errors import ConfigError
+from batchserver.core.resources import usable_cores
+from batchserver.storage.failures import Failure
+from batchserver.storage.providers import SCHEMES, open_bucket, plain_key
+
+FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 2.0
+SLOWEST_UPLOAD = 32 << 10
+"""Bytes a second. An upload that keeps this pace is not taken for a silent one."""
 
 _WEB = ("http", "https")
-_BUCKETS = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AZURE_STORAGE_ENDPOINT")
-_ENDPOINT_KEY = re.compile(r"(aws_|azure_storage_|azure_|google_)?(endpoint|endpoint_url|base_url)")
+_ENDPOINT_KEYS = ("endpoint", "endpoint_url", "endpoint_url_s3", "base_url")
 # obstore takes these apart from the options of a provider.
 _HTTP_CLIENT_KEYS = frozenset(
     {
@@ -50,16 +58,8 @@ _FSSPEC_KEYS = {
 }
 _DEFAULTS = {"read_timeout": "10s", "timeout": "10min"}
 _RETRY_SECONDS = 30.0
-_WRONG_REGION = "redirect without LOCATION"
-_CAUSES = {
-    _WRONG_REGION: "the bucket is in another region",
-    "TimedOut": "it did not answer in time",
-    "ConnectionRefused": "the connection was refused",
-    "dns error": "its host name is unknown",
-    "InvalidCertificate": "its TLS certificate is not trusted",
-    "IncompleteBody": "the answer ended early",
-    "IncompleteMessage": "the answer ended early",
-}
+# Each worker process has its own, and they only move bytes, so a few are enough on a node of any size.
+_MAX_NETWORK_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -74,53 +74,54 @@ class Bucket:
     def is_web(self) -> bool:
         return self.origin.partition(":")[0] in _WEB
 
-    def client(self) -> Any:
-        return _client(self, os.getpid())
+    def reading_client(self) -> Any:
+        """It makes each request once."""
+        return _client(self, os.getpid(), retries=False, sending_seconds=0)
 
-    def explain(self, error: BaseException) -> str:
-        """Why a request failed. obstore's own text quotes signed URLs and the server's echo of the keys."""
-        text = str(error)
-        if re.search(r"/latest/api/token|/computeMetadata/|/metadata/identity/", text):
-            return "no credentials were found (a public bucket needs `skip_signature: true`)"
-        if status := re.search(r"status code: (\d{3}[A-Za-z ]*)", text):
-            code = re.search(r"<Code>(\w+)</Code>", text)
-            return f"the server answered {status[1].strip()}" + (f" ({code[1]})" if code else "")
-        for sign, cause in _CAUSES.items():
-            if sign in text:
-                return cause
-        line = re.sub(r"\w+://\S+", "the server", text.partition("\n")[0])
-        for key, value in sorted(self.options, key=lambda option: -len(option[1])):
-            line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"<{key}>", line)
-        return line[:200]
+    def listing_client(self) -> Any:
+        """It repeats a page that fails."""
+        return _client(self, os.getpid(), retries=True, sending_seconds=0)
 
+    def uploading_client(self, bytes_in_flight: int) -> Any:
+        """It repeats a part that fails, and gives the bytes time to cross.
 
-def http_status(error: BaseException) -> int | None:
-    if _WRONG_REGION in str(error):
-        return 301
-    status = re.search(r"status code: (\d{3})", str(error))
-    return int(status[1]) if status else None
+        obstore's `read_timeout` runs from the start of a request, so it takes sending for silence.
+        """
+        seconds = bytes_in_flight // SLOWEST_UPLOAD
+        # Rounded up to a power of two, so that a few clients serve all sizes.
+        sending_seconds = 1 << seconds.bit_length() if seconds else 0
+        return _client(self, os.getpid(), retries=True, sending_seconds=sending_seconds)
 
 
 def locate(url: str, options: Mapping[str, str]) -> tuple[Bucket, str]:
     """The bucket of `url`, and the path within it."""
     scheme, _, rest = url.partition("://")
-    scheme = "gs" if scheme.lower() == "gcs" else scheme.lower()
+    scheme = scheme.lower()
+    if scheme == "gcs":
+        scheme = "gs"
     host, _, path = rest.partition("/")
-    if scheme not in (*_WEB, *_BUCKETS):
+    if scheme not in (*_WEB, *SCHEMES):
         raise ConfigError(f"{scheme}:// is not supported; use a path, s3://, gs://, az:// or http(s)://")
     if not host:
         raise ConfigError(f"{url} names no bucket; write it as {scheme}://bucket/folder")
     refuse_secrets(url)
     settings = {_FSSPEC_KEYS.get(key.lower(), key.lower()): str(value) for key, value in options.items()}
-    try:
-        retry_seconds = float(settings.pop("retry_seconds", _RETRY_SECONDS))
-    except ValueError:
-        retry_seconds = math.nan
-    if not 0 <= retry_seconds < math.inf:
-        raise ConfigError("storage_options: retry_seconds must be a number of seconds, such as 30")
+    retry_seconds = _parse_retry_seconds(settings.pop("retry_seconds", _RETRY_SECONDS))
     bucket = Bucket(f"{scheme}://{host}", tuple(sorted(settings.items())), retry_seconds)
-    bucket.client()  # a mistyped option fails now, not at the first read
-    return bucket, (unquote(path) if scheme in _WEB else path).strip("/")
+    bucket.reading_client()  # a mistyped option fails now, not at the first read
+    if bucket.is_web:
+        path = unquote(path)
+    return bucket, path.strip("/")
+
+
+def _parse_retry_seconds(value: str | float) -> float:
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ConfigError("storage_options: retry_seconds must be a number of seconds, such as 30")
+    return seconds
 
 
 def refuse_secrets(url: str) -> None:
@@ -134,38 +135,71 @@ def refuse_secrets(url: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _client(bucket: Bucket, _pid: int) -> Any:
-    provider = dict(bucket.options)
-    http: dict[str, Any] = {**_DEFAULTS}
-    for key in _HTTP_CLIENT_KEYS & provider.keys():
-        value = provider.pop(key)
-        http[key] = f"{value}s" if key.endswith("timeout") and re.fullmatch(r"[\d.]+", value) else value
-    endpoints = {key: value for key, value in provider.items() if _ENDPOINT_KEY.fullmatch(key)}
-    if bucket.is_web:
-        endpoints = {"the URL": bucket.origin}
-    elif not endpoints:
-        endpoints = {name: os.environ[name] for name in _ENDPOINT_VARIABLES if os.environ.get(name)}
-    for key, endpoint in endpoints.items():
-        if not re.fullmatch(r"https?://[^\s/]\S*", endpoint):
-            raise ConfigError(f"{bucket.origin}: {key} must be a URL that starts with https:// or http://")
-        if endpoint.startswith("http://"):
-            http.setdefault("allow_http", True)
-    # Retries are the store's own, so that one limit covers failed requests and bodies that end early.
-    common: dict[str, Any] = {"client_options": http, "retry_config": {"max_retries": 0}}
+def _client(bucket: Bucket, _pid: int, *, retries: bool, sending_seconds: int) -> Any:
+    """The process id is a part of the cache's key, because connections do not survive a fork."""
+    # obstore reads this at its first request. Otherwise it starts a thread for each core of the node.
+    if "TOKIO_WORKER_THREADS" not in os.environ:
+        os.environ["TOKIO_WORKER_THREADS"] = str(min(usable_cores(), _MAX_NETWORK_THREADS))
+    provider = {key: value for key, value in bucket.options if key not in _HTTP_CLIENT_KEYS}
+    http = _http_options(bucket)
+    if sending_seconds:
+        http["read_timeout"] += f" {sending_seconds}s"  # obstore adds up the terms of a duration
+    retry_config: Any = {"max_retries": 0}
+    if retries:
+        retry_config = _retry_config(bucket.retry_seconds, sending_seconds)
     try:
-        if not bucket.is_web:
-            return from_url(bucket.origin, config=provider or None, **common)  # type: ignore[arg-type]
-        if "authorization" in provider:
-            http["default_headers"] = {"Authorization": provider.pop("authorization")}
-        if provider:
-            raise ConfigError(
-                f"storage_options: {min(provider)!r} does not apply to {bucket.origin}; remove it"
-            )
-        return HTTPStore.from_url(bucket.origin, **common)
+        if bucket.is_web:
+            return _open_web_server(bucket.origin, provider, http, retry_config)
+        return open_bucket(bucket.origin, provider, client_options=http, retry_config=retry_config)
     except exceptions.UnknownConfigurationKeyError as error:
         problem = str(error).partition("\n")[0].rstrip(".")
         raise ConfigError(f"storage_options: {problem}; docs/storage.md lists the keys") from None
     except (exceptions.BaseError, ValueError, TypeError, OSError) as error:
-        raise ConfigError(
-            f"cannot open {bucket.origin}: {bucket.explain(error)}; correct storage_options"
-        ) from None
+        cause = Failure(error).explain(bucket.options)
+        raise ConfigError(f"cannot open {bucket.origin}: {cause}; correct storage_options") from None
+
+
+def _http_options(bucket: Bucket) -> dict[str, Any]:
+    http: dict[str, Any] = dict(_DEFAULTS)
+    for key, value in bucket.options:
+        if key.endswith("timeout") and re.fullmatch(r"[\d.]+", value):
+            value += "s"
+        if key in _HTTP_CLIENT_KEYS:
+            http[key] = value
+    for origin, endpoint in _endpoints(bucket).items():
+        if not re.fullmatch(r"https?://[^\s/]\S*", endpoint):
+            raise ConfigError(f"{bucket.origin}: {origin} must be a URL that starts with https:// or http://")
+        if endpoint.startswith("http://"):
+            http.setdefault("allow_http", True)
+    return http
+
+
+def _endpoints(bucket: Bucket) -> dict[str, str]:
+    """Each endpoint that may be used, under the name of what sets it."""
+    if bucket.is_web:
+        return {"the URL": bucket.origin}
+    if given := {key: value for key, value in bucket.options if plain_key(key) in _ENDPOINT_KEYS}:
+        return given
+    return {name: os.environ[name] for name in _ENDPOINT_VARIABLES if os.environ.get(name)}
+
+
+def _retry_config(retry_seconds: float, sending_seconds: int) -> dict[str, Any]:
+    # obstore's clock includes the time spent sending, so a count bounds the retries that fail quickly.
+    seconds = min(retry_seconds, timedelta(days=1).total_seconds())
+    return {
+        "max_retries": math.ceil(seconds),
+        "retry_timeout": timedelta(seconds=seconds + sending_seconds),
+        "backoff": {
+            "init_backoff": timedelta(seconds=FIRST_PAUSE),
+            "max_backoff": timedelta(seconds=LONGEST_PAUSE),
+            "base": 3,
+        },
+    }
+
+
+def _open_web_server(origin: str, options: dict[str, str], http: Any, retry_config: Any) -> Any:
+    if "authorization" in options:
+        http["default_headers"] = {"Authorization": options.pop("authorization")}
+    if options:
+        raise ConfigError(f"storage_options: {min(options)!r} does not apply to {origin}; remove it")
+    return HTTPStore.from_url(origin, client_options=http, retry_config=retry_config)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.core.files import write_atomically
 from batchserver.core.reading import note_reading
@@ -67,6 +68,7 @@ class LocalStore(Store):
             if real in above:
                 continue
             for entry in self._retrying(folder, partial(_entries, real)):
+                note_activity()
                 name = f"{folder}/{entry.name}" if folder else entry.name
                 if recursive and entry.is_dir():
                     pending.append((name, above | {real}))

@@ -1,34 +1,37 @@
 """A folder in object storage or on a web server."""
 
+import contextlib
 import functools
 import io
 import os
-import random
 import tempfile
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from obstore import exceptions
 
-from batchserver.core.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.activity import note_activity
+from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
-from batchserver.storage.clients import http_status, locate
-
-T = TypeVar("T")
+from batchserver.storage.clients import locate
+from batchserver.storage.failures import Failure
+from batchserver.storage.retrying import Retrier
 
 _CONCURRENT_REQUESTS = 64
 # One connection to S3 gives under 100 MB/s, so a file is read ahead in several pieces at once.
-_READ_AHEAD, _PIECE = 16 << 20, 4 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_PASSING_CLIENT_ERRORS = (408, 429)
-_jitter = random.SystemRandom()
+_READ_AHEAD = 16 << 20
+_PIECE = 4 << 20
+_UPLOAD_PART = 5 << 20
+_CONCURRENT_PARTS = 4
+_RANGE_NOT_SATISFIABLE = 416
 
 
 @functools.cache
 def _request_threads(_pid: int) -> ThreadPoolExecutor:
+    """The process id is the cache's key, because threads do not survive a fork."""
     return ThreadPoolExecutor(_CONCURRENT_REQUESTS, thread_name_prefix="storage")
 
 
@@ -36,6 +39,7 @@ class RemoteStore(Store):
     def __init__(self, root: str, options: Mapping[str, str]) -> None:
         self._bucket, self._root = locate(root, options)
         self.can_list = not self._bucket.is_web
+        self._retrier = Retrier(self._bucket)
         self._stamps = StampWatch()
 
     def _path(self, name: str) -> str:
@@ -48,12 +52,14 @@ class RemoteStore(Store):
         return None
 
     def stat(self, name: str) -> FileInfo | None:
-        if not self._path(name):
+        path = self._path(name)
+        if not path:
             return None
         try:
-            return _describe(name, self._retrying(name, lambda client: client.head(self._path(name))))
+            meta = self._retrier.run(lambda: self._bucket.reading_client().head(path), "read", self.url(name))
         except SourceChanged:
             return None
+        return _describe(name, meta)
 
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
@@ -62,18 +68,20 @@ class RemoteStore(Store):
             raise ConfigError(f"{self.url(folder)}: a web server cannot list a folder; name the files")
         prefix = self._path(folder) or None
 
-        def attempt(client: Any) -> Any:
-            return (
-                client.list(prefix).collect() if recursive else client.list_with_delimiter(prefix)["objects"]
-            )
+        def attempt() -> Any:
+            client = self._bucket.listing_client()
+            if recursive:
+                return client.list(prefix).collect()
+            return client.list_with_delimiter(prefix)["objects"]
 
         try:
-            objects = self._retrying(folder, attempt, "list")
+            with _showing_activity():
+                objects = self._retrier.run(attempt, "list", self.url(folder))
         except SourceChanged:
             return
         root = self._path("")
         for meta in objects:
-            name = meta["path"].removeprefix(f"{root}/") if root else meta["path"]
+            name = meta["path"].removeprefix(f"{root}/")
             # Consoles mark a folder with an empty object of its name.
             if meta["path"] != prefix and (keep is None or keep(name)):
                 yield _describe(name, meta)
@@ -93,12 +101,13 @@ class RemoteStore(Store):
         elif span.start:
             options["range"] = {"offset": span.start}
 
-        def attempt(client: Any) -> bytes:
+        def attempt() -> bytes:
             try:
-                answer = client.get(self._path(span.name), options=options)
+                answer = self._bucket.reading_client().get(self._path(span.name), options=options)
             except exceptions.GenericError as error:
-                if http_status(error) != 416:
+                if Failure(error).status != _RANGE_NOT_SATISFIABLE:
                     raise
+                # Either the file has shrunk, or all from its very end was asked for.
                 self._check_size(span, self._size(span.name))
                 if span.length is None:
                     return b""
@@ -107,11 +116,12 @@ class RemoteStore(Store):
             self._check_size(span, info.size)
             self._stamps.check(self.url(span.name), info.stamp, span.stamp)
             data: bytes = answer.bytes().to_bytes()
-            if len(data) != (info.size - span.start if span.length is None else span.length):
+            expected = info.size - span.start if span.length is None else span.length
+            if len(data) != expected:
                 raise ConnectionError("the answer ended early")
             return data
 
-        return self._retrying(span.name, attempt)
+        return self._retrier.run(attempt, "read", self.url(span.name))
 
     def _size(self, name: str) -> int:
         info = self.stat(name)
@@ -120,67 +130,63 @@ class RemoteStore(Store):
         return info.size
 
     def _check_size(self, span: Span, size: int) -> None:
-        if span.file_size not in (None, size) or span.start + (span.length or 0) > size:
-            raise resized_file(self.url(span.name), size, None if span.file_size == size else span.file_size)
+        if span.file_size not in (None, size):
+            raise resized_file(self.url(span.name), size, span.file_size)
+        if span.start + (span.length or 0) > size:
+            raise resized_file(self.url(span.name), size, None)
 
     def open(self, name: str) -> BinaryIO:
         size = self._size(name)
-        return io.BufferedReader(_RemoteFile(self, name, size), max(1, min(size, _READ_AHEAD)))
+        buffer_size = max(1, min(size, _READ_AHEAD))
+        return io.BufferedReader(_RemoteFile(self, name, size), buffer_size)
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         with tempfile.TemporaryFile() as copy:  # a retry needs the bytes again
             copy.writelines(pieces)
+            client = self._bucket.uploading_client(min(copy.tell(), _CONCURRENT_PARTS * _UPLOAD_PART))
 
-            def attempt(client: Any) -> None:
+            def attempt() -> None:
                 copy.seek(0)
-                client.put(self._path(name), copy, max_concurrency=4)
+                client.put(self._path(name), copy, chunk_size=_UPLOAD_PART, max_concurrency=_CONCURRENT_PARTS)
 
             try:
-                self._retrying(name, attempt, "write")
+                with _showing_activity():
+                    self._retrier.run(attempt, "write", self.url(name))
             except SourceChanged:
                 raise ConfigError(
                     f"cannot write {self.url(name)}: there is no such bucket; create it"
                 ) from None
 
-    def _retrying(self, name: str, attempt: Callable[[Any], T], verb: str = "read") -> T:
-        started, pause = time.monotonic(), _FIRST_PAUSE
-        while True:
-            try:
-                return attempt(self._bucket.client())
-            except (FileNotFoundError, exceptions.NotFoundError):
-                raise missing_file(self.url(name)) from None
-            except (ValueError, exceptions.InvalidPathError, exceptions.NotSupportedError) as error:
-                raise ConfigError(
-                    f"cannot {verb} {self.url(name)}: {self._bucket.explain(error)}; "
-                    "use a plain path on a server that answers range requests"
-                ) from None
-            except (exceptions.BaseError, OSError) as error:
-                status, waited = http_status(error), time.monotonic() - started
-                if status == 404:
-                    raise missing_file(self.url(name)) from None
-                failure = f"cannot {verb} {self.url(name)}: {self._bucket.explain(error)}"
-                if status is not None and status < 500 and status not in _PASSING_CLIENT_ERRORS:
-                    raise ReadError(
-                        f"{failure}; check the credentials and region in storage_options"
-                    ) from None
-                if waited >= self._bucket.retry_seconds:
-                    raise ReadError(
-                        f"{failure} (tried for {waited:.0f} s); check the service and storage_options"
-                    ) from None
-            time.sleep(min(pause * _jitter.uniform(0.5, 1), self._bucket.retry_seconds - waited))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+
+@contextlib.contextmanager
+def _showing_activity() -> Iterator[None]:
+    """For one long call, of which obstore shows no steps. It cannot hang: each request in it times out."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(1):
+            note_activity()
+
+    threading.Thread(target=beat, name="storage-activity", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
+    stamp = meta["e_tag"] or meta["last_modified"].isoformat()
     # Azure quotes an ETag in a header and not in a listing.
-    return FileInfo(name, meta["size"], (meta["e_tag"] or meta["last_modified"].isoformat()).strip('"'))
+    return FileInfo(name, meta["size"], stamp.strip('"'))
 
 
 class _RemoteFile(io.RawIOBase):
     """Reads are range requests of their own, so a failure costs one piece and not the whole file."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
-        self._store, self._name, self._size = store, name, size
+        self._store = store
+        self._name = name
+        self._size = size
         self._position = 0
 
     def readable(self) -> bool:
@@ -190,7 +196,8 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError("cannot seek before the start of a file")
         self._position = position

@@ -44,7 +44,7 @@ def test_every_operation_is_retried(s3, proxy, fault):
         (lambda: store.stat("a").size, len(DATA)),
         (lambda: [info.name for info in store.list()], ["a"]),
         (lambda: [info.name for info in store.list(recursive=True)], ["a"]),
-        (lambda: store.write("b", iter([DATA, b"!"])) or s3.get(f"{url}/b"), DATA + b"!"),
+        (lambda: store.write("b", iter([DATA[:999], b"!"])) or s3.get(f"{url}/b"), DATA[:999] + b"!"),
     ]
     for operation, expected in operations:
         proxy.faults.append(fault)

@@ -1,0 +1,88 @@
+"""What an error of obstore means. It has few error classes, so most of that is read from its text."""
+
+import re
+from collections.abc import Iterable
+
+from obstore import exceptions
+
+_WRONG_REGION = "redirect without LOCATION"
+_CAUSES = {
+    _WRONG_REGION: "the bucket is in another region",
+    "TimedOut": "it did not answer in time",
+    "ConnectionRefused": "the connection was refused",
+    "dns error": "its host name is unknown",
+    "InvalidCertificate": "its TLS certificate is not trusted",
+    "IncompleteBody": "the answer ended early",
+    "IncompleteMessage": "the answer ended early",
+}
+# Where the machines of AWS, Google and Azure ask for the credentials of their role.
+_ROLE_LOOKUP = re.compile(
+    r"/latest/api/token|/latest/meta-data/iam/|/computeMetadata/v1/|/metadata/identity/oauth2/"
+)
+
+
+class Failure:
+    """A failed call. obstore's text quotes signed URLs and the server's echo of keys, so it is not shown."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+        self._text = str(error)
+        self.url = self._find(r"Error performing \w+ (https?://\S+)")
+        """Of the request that failed. It may hold a signature."""
+        self.code = self._find(r"<Code>(\w+)</Code>")
+        """The service's own name for the error, such as `SlowDown`."""
+
+    def _find(self, pattern: str) -> str | None:
+        found = re.search(pattern, self._text)
+        return found[1] if found else None
+
+    @property
+    def status(self) -> int | None:
+        if _WRONG_REGION in self._text:
+            return 301
+        if digits := self._find(r"status code: (\d{3})"):
+            return int(digits)
+        if isinstance(self._error, FileNotFoundError | exceptions.NotFoundError):
+            return 404
+        return None
+
+    @property
+    def is_role_lookup(self) -> bool:
+        """Whether it was the request for credentials that failed, and not the one for data."""
+        return _ROLE_LOOKUP.search(self._text) is not None
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may succeed later."""
+        if self.status is None or self.status >= 500:
+            return True
+        # S3 answers an upload that has paused with 400 and this code, where others answer 408.
+        return self.status in (408, 429) or self.code == "RequestTimeout"
+
+    @property
+    def seconds_retried(self) -> float:
+        """How long obstore itself has been repeating the request."""
+        return float(self._find(r" in ([\d.]+)s, after \d+ retries") or 0)
+
+    @property
+    def unlistable_key(self) -> str | None:
+        """A key that obstore cannot take for a path, such as `a//b`. It fails any listing that meets it."""
+        return self._find(r'"([^\n]*?)" contained empty path segment') or self._find(
+            r'Error parsing Path "([^\n]*?)": '
+        )
+
+    def explain(self, options: Iterable[tuple[str, str]]) -> str:
+        """The cause in a few words, which hold none of the values in `options`."""
+        if self.is_role_lookup:
+            return "no credentials were found"
+        if status := self._find(r"status code: (\d{3}[A-Za-z ]*)"):
+            answer = f"the server answered {status.strip()}"
+            return f"{answer} ({self.code})" if self.code else answer
+        for sign, cause in _CAUSES.items():
+            if sign in self._text:
+                return cause
+        line = re.sub(r"\w+://\S+", "the server", self._text.partition("\n")[0])
+        # The longest first, since one value may be a part of another.
+        for key, value in sorted(options, key=lambda option: -len(option[1])):
+            line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"<{key}>", line)
+        return line[:200]
