@@ -1,11 +1,13 @@
 """Local files: where the server keeps them, and how it writes them safely."""
 
 import contextlib
+import io
 import os
 import tempfile
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 
 def cache_home() -> Path:
@@ -38,3 +40,44 @@ def anonymous_file() -> int:
         return os.memfd_create("batchserver")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+class SeekableReader(io.RawIOBase):
+    """A file of `size` bytes, made of whatever can be read by range. A subclass gives `read_range`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._position = 0
+
+    def read_range(self, start: int, end: int) -> bytes:
+        raise NotImplementedError
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}
+        position = origins[whence] + offset
+        if position < 0:
+            raise OSError("cannot seek before the start of a file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self.size)
+
+    def _take(self, most: int) -> bytes:
+        end = min(self._position + most, self.size)
+        if end <= self._position:
+            return b""
+        data = self.read_range(self._position, end)
+        self._position += len(data)
+        return data

@@ -1,12 +1,23 @@
-"""Pickles and `torch.save` files, read without running code that they name.
+"""Pickles and `torch.save` files, read without running code that they name, and within bounds.
 
 No global that a pickle asks for is handed over as it is if it could reach further: `torch.load` is never
 called, `numpy.ndarray` cannot be called on a buffer, and state is set only on arrays, dtypes and dicts.
+
+No size that a pickle claims is allocated before its bytes have been seen. A small pickle can still stand for
+a vast value, by naming one list many times or by giving a tensor a stride of 0, and whoever batches it would
+write that out in full. So a value's size in full is limited, in proportion to the size of the file.
+
+Whether a pickle is a bad record depends on its bytes alone. A failure of this machine is passed on as it is.
 """
 
 import collections
+import functools
 import io
+import itertools
+import math
+import operator
 import pickle
+import struct
 import zipfile
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,8 +27,13 @@ import numpy as np
 from batchserver.core.errors import BadRecord
 
 MAX_UNPACKED_BYTES = 2**31
-"""The most that the members of a `torch.save` file may hold together."""
+MAX_DEPTH = 100
+# Written out in full, a value may take this much, plus this many times the size of its file.
+_FREE_BYTES = 16 << 20
+_GROWTH = 16
+_BYTES_A_VALUE = 16
 
+_NUMBERS = frozenset({int, float, bool, complex, type(None)})
 _ZIP_START = b"PK\x03\x04"
 # What `torch.save` wrote first before it wrote zip files, and still writes for a tensor inside a pickle.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -39,11 +55,18 @@ _STORAGE_DTYPES = {
 
 
 class _Refused(Exception):
-    """The pickle holds something outside the allow-list; the message says what."""
+    """The pickle may be sound, but is loaded only on trust. The message completes "its pickle ..."."""
+
+
+def _not_allowed(what: str) -> _Refused:
+    return _Refused(f"holds {what:.200}, but only arrays, tensors and plain containers are loaded")
 
 
 def load_pickle(data: bytes, trust: bool = False) -> Any:
-    """The value in a pickle or `torch.save` file, with tensors on the CPU. `trust` lifts the allow-list."""
+    """The value in a pickle or `torch.save` file, with tensors on the CPU.
+
+    `trust` lifts the allow-list and the limits.
+    """
     try:
         try:
             return _load_allowed(data)
@@ -53,11 +76,54 @@ def load_pickle(data: bytes, trust: bool = False) -> Any:
         return _load_anything(data)
     except _Refused as refused:
         raise BadRecord(
-            f"its pickle holds {refused!s:.200}, but only arrays, tensors and plain containers are "
-            "loaded; set `trust_pickles: true` if you trust whoever wrote the data"
+            f"its pickle {refused}; set `trust_pickles: true` if you trust whoever wrote the data"
         ) from None
     except Exception as error:  # damaged pickles raise nearly every type
+        if isinstance(error, RuntimeError) and "allocate memory" in str(error):  # torch's way to say it
+            raise MemoryError(str(error)) from error
+        if isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None):
+            raise
         raise BadRecord(f"its pickle cannot be read: {error!r:.200}") from error
+
+
+class _Limit:
+    """The size that the value in one file may have, written out in full."""
+
+    def __init__(self, stored: int) -> None:
+        self._stored = stored
+        self._most = min(_FREE_BYTES + _GROWTH * stored, MAX_UNPACKED_BYTES)
+        self._reused = 0
+
+    def check(self, size: int) -> None:
+        if size > self._most:
+            raise _Refused(
+                f"of {self._stored:,} bytes unpacks to more than its limit of {self._most:,} "
+                f"({_FREE_BYTES >> 20} MiB plus {_GROWTH} times its size, "
+                f"and {MAX_UNPACKED_BYTES >> 30} GiB at most)"
+            )
+
+    def count_reuse(self, value: Any) -> None:
+        """Loading itself may copy or hash a value each time that it is named, so this cannot wait."""
+        self._reused += _full_size(value, {})
+        self.check(self._reused)
+
+
+def _full_size(value: Any, sizes: dict[int, int], depth: int = 0) -> int:
+    """About the bytes of a copy that shares nothing. `sizes` has those of the containers met, by their id."""
+    if isinstance(value, str | bytes | bytearray):
+        return _BYTES_A_VALUE + len(value)
+    if not isinstance(value, list | tuple | dict | set | frozenset):
+        array_bytes = 0 if isinstance(value, type) else getattr(value, "nbytes", 0)
+        return _BYTES_A_VALUE + array_bytes
+    if id(value) not in sizes:
+        if depth >= MAX_DEPTH:
+            raise _Refused(f"holds itself, or is nested more than {MAX_DEPTH} deep")
+        size = _BYTES_A_VALUE
+        items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
+        for item in items:
+            size += _BYTES_A_VALUE if type(item) in _NUMBERS else _full_size(item, sizes, depth + 1)
+        sizes[id(value)] = size
+    return sizes[id(value)]
 
 
 def _is_legacy_torch(data: bytes) -> bool:
@@ -73,40 +139,48 @@ def _load_anything(data: bytes) -> Any:
 
 
 def _load_allowed(data: bytes) -> Any:
+    limit = _Limit(len(data))
     if data.startswith(_ZIP_START):
-        return _load_torch_zip(data)
-    if _is_legacy_torch(data):
-        return _load_torch_legacy(data)
-    return _Unpickler(io.BytesIO(data)).load()
+        value = _load_torch_zip(data, limit)
+    elif _is_legacy_torch(data):
+        value = _load_torch_legacy(data, limit)
+    else:
+        value = _Unpickler(io.BytesIO(data), limit).load()
+    limit.check(_full_size(value, {}))
+    return value
 
 
-def _load_torch_zip(data: bytes) -> Any:
-    import torch
-
+def _load_torch_zip(data: bytes, limit: _Limit) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(data))
-    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-        raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES} bytes")
+    limit.check(sum(member.file_size for member in archive.infolist()))
     names = archive.namelist()
     folder = names[0].partition("/")[0]
-    if f"{folder}/byteorder" in names and archive.read(f"{folder}/byteorder") != b"little":
-        raise _Refused("big-endian tensors")
+
+    def read(name: str) -> bytes:
+        member = archive.getinfo(f"{folder}/{name}")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is compressed in a way that torch does not read")
+        with archive.open(member) as file:
+            # Without a size, all is inflated before the stated size is looked at.
+            return file.read(member.file_size)
+
+    if f"{folder}/byteorder" in names and read("byteorder") != b"little":
+        raise _not_allowed("big-endian tensors")
     storages: dict[str, Any] = {}
 
     def storage(dtype: Any, key: str, _count: int) -> Any:
         if key not in storages:
-            raw = bytearray(archive.read(f"{folder}/data/{key}"))
-            storages[key] = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+            storages[key] = _flat_tensor(bytearray(read(f"data/{key}")), dtype)
         return storages[key]
 
-    return _Unpickler(io.BytesIO(archive.read(f"{folder}/data.pkl")), storage).load()
+    return _Unpickler(io.BytesIO(read("data.pkl")), limit, storage).load()
 
 
-def _load_torch_legacy(data: bytes) -> Any:
+def _load_torch_legacy(data: bytes, limit: _Limit) -> Any:
     """Five pickles (magic, version, system, value, storage keys), then each storage's count and bytes."""
-    import torch
-
     file = io.BytesIO(data)
     storages: dict[str, Any] = {}
+    buffers: dict[str, bytearray] = {}
     unclaimed = len(data)
 
     def storage(dtype: Any, key: str, count: int) -> Any:
@@ -115,30 +189,34 @@ def _load_torch_legacy(data: bytes) -> Any:
             unclaimed -= count * dtype.itemsize
             if unclaimed < 0:
                 raise EOFError("its tensors are cut short")
-            storages[key] = torch.empty(count, dtype=dtype)
+            buffers[key] = bytearray(count * dtype.itemsize)
+            storages[key] = _flat_tensor(buffers[key], dtype)
         return storages[key]
 
-    *_, value, keys = [_Unpickler(file, storage).load() for _ in range(5)]
-    if set(keys) != set(storages):
+    *_, value, keys = [_Unpickler(file, limit, storage).load() for _ in range(5)]
+    if set(_sequence(keys)) != set(storages):
         raise ValueError("it lists other storages than its tensors use")
     for key in keys:
         file.seek(8, io.SEEK_CUR)
-        if storages[key].numel():
-            raw = storages[key].view(torch.uint8).numpy()
-            if file.readinto(raw) != raw.size:
-                raise EOFError("its tensors are cut short")
+        if file.readinto(buffers[key]) != len(buffers[key]):
+            raise EOFError("its tensors are cut short")
     return value
+
+
+def _flat_tensor(buffer: bytearray, dtype: Any) -> Any:
+    import torch
+
+    if not buffer:  # `frombuffer` refuses an empty one
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype)
 
 
 def _tensor(
     storage: Any, offset: int, size: Any, stride: Any, _grad: bool, _hooks: Any, flags: Any = None
 ) -> Any:
     if flags:
-        raise _Refused("a conjugated or negated view of a tensor")
-    tensor = storage.as_strided(size, stride, offset)  # checks the bounds
-    if tensor.nbytes > MAX_UNPACKED_BYTES:
-        raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES} bytes")
-    return tensor
+        raise _not_allowed("a conjugated or negated view of a tensor")
+    return storage.as_strided(size, stride, offset)  # checks the bounds
 
 
 def _retyped_tensor(
@@ -150,7 +228,7 @@ def _retyped_tensor(
 def _dtype(code: str, *_: Any) -> np.dtype[Any]:
     dtype = np.dtype(code, copy=True)
     if dtype.kind not in "biufcSUmM":
-        raise _Refused(f"an array of dtype {dtype}")
+        raise _not_allowed(f"an array of dtype {dtype}")
     return dtype
 
 
@@ -162,21 +240,30 @@ def _array_from_buffer(buffer: Any, dtype: Any, shape: Any, order: str, axes: An
 
 
 def _scalar(dtype: Any, raw: bytes) -> Any:
-    return np.frombuffer(raw, dtype)[0] if raw else dtype.type()
+    if not raw:  # an empty string
+        return dtype.type()
+    return np.frombuffer(raw, dtype)[0]
 
 
 def _latin1(text: str, _encoding: str) -> bytes:
     return text.encode("latin-1")
 
 
+def _sequence(items: Any) -> Any:
+    """Anything else, such as a tensor with a stride of 0, might take for ever to go through."""
+    if not isinstance(items, list | tuple):
+        raise TypeError(f"a {type(items).__name__} stands in place of a list")
+    return items
+
+
 _ALLOWED: dict[str, Any] = {
-    "builtins.set": set,
-    "builtins.frozenset": frozenset,
+    "builtins.set": lambda items=(): set(_sequence(items)),
+    "builtins.frozenset": lambda items=(): frozenset(_sequence(items)),
     "builtins.complex": complex,
     "builtins.bytes": lambda: b"",
     "builtins.bytearray": lambda raw=b"": bytearray(memoryview(raw)),
     "_codecs.encode": _latin1,
-    "collections.OrderedDict": collections.OrderedDict,
+    "collections.OrderedDict": lambda pairs=(): collections.OrderedDict(map(_sequence, _sequence(pairs))),
     "numpy.dtype": _dtype,
     "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
     "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
@@ -185,36 +272,56 @@ _ALLOWED: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _retyped_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch.storage._load_from_bytes": _load_torch_legacy,
 }
 
 
-# The Python unpickler, because the one in C has no hook on setting an object's state.
-class _Unpickler(pickle._Unpickler):
-    stack: list[Any]
+def _counting_reuse(opcode: bytes) -> Callable[["_Unpickler"], None]:
+    """The handler of an opcode that names an earlier value again."""
+    fetch = pickle._Unpickler.dispatch[opcode[0]]
 
-    def __init__(self, file: io.BytesIO, storage: Callable[[Any, str, int], Any] | None = None) -> None:
+    def fetch_and_count(unpickler: "_Unpickler") -> None:
+        fetch(unpickler)
+        unpickler.limit.count_reuse(unpickler.stack[-1])
+
+    return fetch_and_count
+
+
+class _Unpickler(pickle._Unpickler):
+    """The unpickler written in Python, because the one in C has no hooks on its opcodes."""
+
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(
+        self, file: io.BytesIO, limit: _Limit, storage: Callable[[Any, str, int], Any] | None = None
+    ) -> None:
         super().__init__(file)
+        self.limit = limit
         self._storage = storage
 
     def find_class(self, module: str, name: str) -> Any:
+        # NumPy 1 and Python 2 had other names for these modules.
         current = module.replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
         if f"{current}.{name}" in _ALLOWED:
             return _ALLOWED[f"{current}.{name}"]
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return functools.partial(_load_torch_legacy, limit=self.limit)
         if module in ("torch", "torch.storage"):
             import torch
 
             found = vars(torch).get(_STORAGE_DTYPES.get(name, name))
-            if isinstance(found, torch.dtype) or found is torch.Size:
+            if isinstance(found, torch.dtype):
                 return found
-        raise _Refused(repr(f"{module}.{name}"))
+            if found is torch.Size:
+                return lambda sizes=(): torch.Size(_sequence(sizes))
+        raise _not_allowed(repr(f"{module}.{name}"))
 
     def persistent_load(self, pid: Any) -> Any:
         if self._storage is None:
             raise pickle.UnpicklingError("it refers to data outside itself")
-        _, dtype, key, _device, count, *view = pid
+        _, dtype, key, _device, count, *view = _sequence(pid)
         if any(view):
-            raise _Refused("a view of a storage")
+            raise _not_allowed("a view of a storage")
         return self._storage(dtype, key, count)
 
     def _set_state(self) -> None:
@@ -224,14 +331,28 @@ class _Unpickler(pickle._Unpickler):
             # NumPy believes the sizes and flags in a state, so only those that it would write itself pass.
             own: Any = target.__reduce__()[2]
             if tuple(state[2:8]) != own[2:8]:
-                raise _Refused("an array of an unusual dtype")
+                raise _not_allowed("an array of an unusual dtype")
             target.__setstate__(state)  # type: ignore[attr-defined]
         elif isinstance(target, np.ndarray) and target.size == 0:
+            # NumPy answers a vast shape with MemoryError, which must mean only that memory is short.
+            shape, dtype, _is_fortran, raw = state[-4:]
+            if math.prod(map(operator.index, _sequence(shape))) * dtype.itemsize != len(raw):
+                raise ValueError(f"an array's shape does not fit the {len(raw):,} bytes that it has")
             target.__setstate__(state)
         elif not isinstance(target, collections.OrderedDict):  # a state dict's `_metadata` is left behind
-            raise _Refused(f"attributes for a {type(target).__name__}")
+            raise _not_allowed(f"attributes for a {type(target).__name__}")
+
+    def _load_bytearray(self) -> None:
+        """Python's own handler allocates the claimed size before it reads."""
+        (claimed,) = struct.unpack("<Q", self.read(8))
+        data = self.read(claimed)
+        if len(data) < claimed:
+            raise EOFError(f"it claims {claimed:,} bytes, and is limited to the {len(data):,} that follow")
+        self.stack.append(bytearray(data))
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **pickle._Unpickler.dispatch,
         pickle.BUILD[0]: _set_state,
+        pickle.BYTEARRAY8[0]: _load_bytearray,
+        **{op[0]: _counting_reuse(op) for op in (pickle.GET, pickle.BINGET, pickle.LONG_BINGET, pickle.DUP)},
     }

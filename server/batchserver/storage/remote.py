@@ -14,6 +14,7 @@ from obstore import exceptions
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, SourceChanged
+from batchserver.core.files import SeekableReader
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 from batchserver.storage.clients import locate
@@ -180,41 +181,14 @@ def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
     return FileInfo(name, meta["size"], stamp.strip('"'))
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(SeekableReader):
     """Reads are range requests of their own, so a failure costs one piece and not the whole file."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
+        super().__init__(size)
         self._store = store
         self._name = name
-        self._size = size
-        self._position = 0
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        position = origins[whence] + offset
-        if position < 0:
-            raise OSError("cannot seek before the start of a file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def _take(self, most: int) -> bytes:
-        end = min(self._position + most, self._size)
-        starts = range(self._position, end, _PIECE)
-        spans = [Span(self._name, start, min(_PIECE, end - start), self._size) for start in starts]
-        data = b"".join(self._store.read(spans))
-        self._position += len(data)
-        return data
+    def read_range(self, start: int, end: int) -> bytes:
+        spans = [Span(self._name, at, min(_PIECE, end - at), self.size) for at in range(start, end, _PIECE)]
+        return b"".join(self._store.read(spans))

@@ -118,6 +118,25 @@ def test_trust_lifts_the_allow_list(write):
 
 
 @every_format
+def test_ordinary_sharing_is_within_the_limits(write):
+    row = np.arange(768.0)
+    loaded = load_pickle(
+        write({"rows": [row] * 77, "mask": torch.ones(1).expand(512, 512), "ids": [0] * 9999})
+    )
+    assert np.array_equal(loaded["rows"], np.tile(row, (77, 1)))
+    assert loaded["mask"].sum() == 512 * 512
+
+
+def test_trust_lifts_the_limits():
+    assert load_pickle(saved(torch.ones(1).expand(1 << 28)), trust=True).shape == (1 << 28,)
+
+
+def test_a_module_that_this_server_lacks_is_no_bad_record():
+    with pytest.raises(ModuleNotFoundError, match="not_installed_here"):
+        load_pickle(b"cnot_installed_here\nThing\n.", trust=True)
+
+
+@every_format
 def test_a_cut_pickle_is_a_bad_record(write):
     data = write({"x": torch.ones(100), "y": np.ones(3)})
     for length in range(0, len(data), 37):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs
+from batchserver.formats.junk import JUNK
 from batchserver.formats.tar.members import members
 from batchserver.index import Index
 from batchserver.sources.base import Entry
@@ -90,6 +91,8 @@ def test_keys_and_fields_are_the_librarys(tmp_path, format, suffix):
     st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT]),
 )
 def test_any_names_are_read_as_the_library_does(tmp_path_factory, files, format):
+    # The library needs the members of a key side by side.
+    files = sorted(files, key=lambda file: webdataset.tariterators.base_plus_ext(file[0])[0])
     contents = [(name, bytes([number]) * size) for number, (name, size) in enumerate(files)]
     path = write_members(tmp_path_factory.mktemp("any") / "shard.tar", contents, format)
     assert scanned(path)[0] == library_samples(path)
@@ -183,10 +186,10 @@ def test_oddities_are_reported_by_file_and_member(tmp_path):
     assert reports == [
         ("field is repeated in its sample (the first is kept)", "s.tar/a.TXT"),
         ("member's name has no dot or starts with one (skipped)", "s.tar/README"),
-        ("member's name has no dot or starts with one (skipped)", "s.tar/in/._b.txt"),
+        (JUNK, "s.tar/in/._b.txt"),
         ("member is a link, a device or a sparse file (skipped)", "s.tar/link.txt"),
-        ("json field is not valid JSON (ignored)", "s.tar/b.json"),
         ("key appears again in its shard (both samples are kept)", "s.tar/a.txt"),
+        ("json field is not valid JSON (ignored)", "s.tar/b.json"),
     ]
 
 

@@ -74,7 +74,9 @@ def test_a_failed_part_is_sent_again_and_no_other(s3, proxy):
     data = random.Random(0).randbytes(11 << 20)
     open_store(url, s3_options(proxy.url)).write("a", [data])
     assert s3.get(f"{url}/a") == data
-    assert sorted(query(one.path, "partNumber") for one in proxy.exchanges if one.method == "PUT") == [*"1223"]
+    assert sorted(query(one.path, "partNumber") for one in proxy.exchanges if one.method == "PUT") == [
+        *"1223"
+    ]
 
 
 def test_a_slow_steady_upload_outlasts_read_timeout(s3, proxy):
@@ -148,7 +150,9 @@ def test_an_ambient_azure_token_stays_home(mock, monkeypatch):
 
 def test_a_variable_that_cannot_be_outranked_is_refused(mock, monkeypatch):
     monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "ambient")
-    with pytest.raises(ConfigError, match="GOOGLE_BEARER_TOKEN would be used in place of `service_account_key`"):
+    with pytest.raises(
+        ConfigError, match="GOOGLE_BEARER_TOKEN would be used in place of `service_account_key`"
+    ):
         open_store("gs://data", {"base_url": mock.url, "service_account_key": "{}"})
 
 

@@ -169,7 +169,7 @@ def test_other_providers_read_ranges(web, name):
     with Proxy(web.server_port) as proxy:
         url, options, authorization = provider(name, proxy.url)
         store = open_store(url, {**options, "allow_http": "true"})
-        proxy.faults += ["short", 503]
+        proxy.faults += ["short", 500]
         assert list(store.read([Span("a b", 10, 100, len(DATA)), Span("a b")])) == [DATA[10:110], DATA]
         assert store.stat("a b").size == len(DATA)
         assert store.stat("gone") is None

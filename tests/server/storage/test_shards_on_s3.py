@@ -11,7 +11,7 @@ from batchserver.core.records import Needs
 from batchserver.index import Index
 from support.indexing import Asking, all_entries
 from support.s3 import s3_options
-from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
+from support.shards import keys_and_fields, numbered_samples, tar_source, write_members, write_shard
 
 BOTH = Needs(("bin", "txt"))
 SAMPLES = numbered_samples(240)
@@ -127,3 +127,17 @@ def test_a_replaced_object_is_reported(s3, url, proxy, tmp_path):
     s3.delete(shard)
     with pytest.raises(SourceChanged, match=f"{shard} is missing"):
         source.read(snapshot.entries([30]), BOTH)
+
+
+@pytest.mark.parametrize("name", ["0.tar", "0.tgz"])
+def test_an_unsorted_shard_gives_whole_samples_and_costs_only_their_bytes(s3, proxy, tmp_path, name):
+    samples = dict(numbered_samples(40, size=30_000))
+    members = [(f"{key}.{field}", data) for key, fields in samples.items() for field, data in fields.items()]
+    random.Random(0).shuffle(members)
+    url = s3.folder(write_members(tmp_path / "in" / name, members).parent)
+    source, snapshot = indexed(f"{url}/{name}", proxy, tmp_path)
+    for key, fields in keys_and_fields(source.read(snapshot.entries([0, 9, 30]), BOTH)):
+        assert fields == samples[key]
+    if name == "0.tar":
+        assert sum(exchange.size for exchange in proxy.exchanges) < 3 * 50_000
+    assert dict(keys_and_fields(source.read(all_entries(snapshot), BOTH))) == samples

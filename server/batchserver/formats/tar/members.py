@@ -7,9 +7,12 @@ header, then its data. All are padded to blocks of 512 bytes, and a block of zer
 header's checksum is verified, and whatever stops the pass before a clean end raises `TarDamage`.
 """
 
+import io
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
+
+from batchserver.core.files import SeekableReader
 
 BLOCK = 512
 MAX_EXTENDED_HEADER = 1 << 20
@@ -188,3 +191,19 @@ def members(file: Stream) -> Iterator[Member]:
     rest = file.read(_MAX_PADDING + 1)
     if len(rest) > _MAX_PADDING or rest.count(0) < len(rest):
         raise TarDamage("shard goes on after its end marker")
+
+
+def member_file(file: Stream, member: Member) -> BinaryIO:
+    """A member of an uncompressed tar as a file of its own, of which only what is asked for is read."""
+    return io.BufferedReader(_MemberData(file, member), 4096)
+
+
+class _MemberData(SeekableReader):
+    def __init__(self, file: Stream, member: Member) -> None:
+        super().__init__(member.size)
+        self._file = file
+        self._data_start = member.data_start
+
+    def read_range(self, start: int, end: int) -> bytes:
+        self._file.seek(self._data_start + start)
+        return self._file.read(end - start)

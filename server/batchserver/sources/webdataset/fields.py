@@ -16,6 +16,7 @@ _META = re.compile(r"__[^/]*__($|/)")
 
 
 def is_meta(member_name: str) -> bool:
+    """Whether it is like `__meta__/x`, which the `webdataset` library passes over."""
     return member_name.startswith("__") and _META.match(member_name) is not None
 
 
@@ -23,7 +24,9 @@ def key_and_field(member_name: str) -> tuple[str, str] | None:
     """None for a file name with no dot or a leading one."""
     base = member_name.rfind("/") + 1
     dot = member_name.find(".", base)
-    return (member_name[:dot], member_name[dot + 1 :].lower()) if dot > base else None
+    if dot <= base:
+        return None
+    return member_name[:dot], member_name[dot + 1 :].lower()
 
 
 def offered_fields(stored: Iterable[str]) -> dict[str, str]:
@@ -35,11 +38,13 @@ def offered_fields(stored: Iterable[str]) -> dict[str, str]:
 
 
 def field_content(field: str, data: bytes) -> bytes:
+    """What a stored field stands for: a `.gz` one is gunzipped."""
     if not field.endswith(".gz") and field != "gz":
         return data
+    pieces = []
+    size = 0
     try:
         with gzip.open(io.BytesIO(data)) as file:
-            pieces, size = [], 0
             while size <= MAX_GUNZIPPED_BYTES and (piece := file.read(1 << 18)):
                 pieces.append(piece)
                 size += len(piece)

@@ -5,6 +5,7 @@ import glob
 import re
 from collections.abc import Sequence
 
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
 from batchserver.storage.base import FileInfo, Store
 
@@ -13,7 +14,9 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 def is_glob(store: Store, path: str) -> bool:
     """A local file that is really called `a[1].tar` is none."""
-    return bool(_WILDCARD.search(path)) and not (store.local_path(path) and store.stat(path))
+    if not _WILDCARD.search(path):
+        return False
+    return store.local_path(path) is None or store.stat(path) is None
 
 
 def matching(store: Store, pattern: str) -> list[FileInfo]:
@@ -26,12 +29,22 @@ def matching(store: Store, pattern: str) -> list[FileInfo]:
 
 def _find(store: Store, pattern: str) -> list[FileInfo]:
     parts = pattern.split("/")
-    fixed = next(count for count, part in enumerate(parts) if _WILDCARD.search(part))
-    deep = fixed < len(parts) - 1 or parts[-1] == "**"
-    if deep and (root := store.local_path("")):  # enters only the folders that can match
-        paths = set(glob.iglob(pattern, root_dir=root, recursive=True))
-        return [info for path in paths if (info := store.stat(path))]
-    return list(store.list("/".join(parts[:fixed]), deep, lambda path: _matches(path.split("/"), parts)))
+    first_wild = next(number for number, part in enumerate(parts) if _WILDCARD.search(part))
+    recursive = first_wild < len(parts) - 1 or parts[-1] == "**"
+    if recursive and (root := store.local_path("")):
+        return _find_on_disk(store, root, pattern)
+    folder = "/".join(parts[:first_wild])
+    return list(store.list(folder, recursive, lambda path: _matches(path.split("/"), parts)))
+
+
+def _find_on_disk(store: Store, root: str, pattern: str) -> list[FileInfo]:
+    """Unlike a recursive listing, `glob` enters only the folders that can match."""
+    found = set()
+    for path in glob.iglob(pattern, root_dir=root, recursive=True):
+        note_activity()
+        if info := store.stat(path):
+            found.add(info)
+    return list(found)
 
 
 def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -1,62 +1,81 @@
 """The files that shard patterns stand for, at one listing a folder."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
+from batchserver.formats.junk import is_junk
 from batchserver.sources.base import Part
+from batchserver.sources.webdataset.braces import MAX_SHARDS, expand_braces
 from batchserver.sources.webdataset.globs import is_glob, matching
-from batchserver.sources.webdataset.patterns import Pattern, Roots, expand_braces, names_a_shard
-from batchserver.storage.base import FileInfo, Store
+from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS, ShardFile, ShardNames
+from batchserver.sources.webdataset.patterns import Pattern, names_a_shard
+from batchserver.storage.base import CannotList, FileInfo, Store
 
 # Up to this many files of one folder are asked for by name: the folder may hold a million others.
 _FEW = 4
-_CONCURRENT_LOOKUPS = 32
+# Asking by name stops after a round in which a file is missing, since a wrong range may name millions.
+_LOOKUPS_A_ROUND = 512
 
-_File = tuple[str, str]
-"""A pattern's folder, and a path in it."""
+StoreAt = Callable[[str], Store]
 
 
-def list_shards(patterns: Sequence[Pattern], roots: Roots, store_at: Callable[[str], Store]) -> list[Part]:
-    """In the order of the patterns and of their braces; what a wildcard or a folder gives is sorted."""
-    files: list[_File] = []
-    infos: dict[_File, FileInfo] = {}
+def list_shards(patterns: Sequence[Pattern], store_at: StoreAt, known: Container[str]) -> list[Part]:
+    """In the order of the patterns and of their braces; what a wildcard or a folder gives is sorted.
+
+    Junk that a wildcard matches is passed over, unless its name is `known`: a stored index keeps its shards.
+    """
+    names = ShardNames(patterns, store_at)
+    files: list[ShardFile] = []
+    infos: dict[ShardFile, FileInfo | None] = {}
     for folder, rest, _ in patterns:
         store = store_at(folder)
         for path in expand_braces(rest):
-            if is_glob(store, path):
-                matches = matching(store, path)
-            elif not path or not (path.endswith(".tar") or names_a_shard(store.url(path))):
-                matches = _tars_in(store, path)
-            else:
-                files.append((folder, path))
+            matches = _matches(store, path)
+            if matches is None:
+                files.append(ShardFile(folder, path))
                 continue
             for info in matches:
-                files.append((folder, info.name))
-                infos[folder, info.name] = info
+                file = ShardFile(folder, info.name)
+                if not is_junk(info.name) or names.name(file) in known:
+                    files.append(file)
+                    infos[file] = info
+        if len(files) > MAX_SHARDS:
+            raise ConfigError(f"shards: stands for more than {MAX_SHARDS:,} files; check its ranges")
 
-    infos.update(_look_up([file for file in files if file not in infos], store_at))
-    if missing := [file for file in files if file not in infos]:
-        folder, path = missing[0]
-        others = f" (nor do {len(missing) - 1} more of the {len(files)} shards)" if missing[1:] else ""
-        wdinfo = next((one.wdinfo for one in patterns if (one.folder, one.rest) == missing[0]), None)
-        fix = f"{wdinfo} lists it, so check local_root_path" if wdinfo else "correct the path"
-        raise ConfigError(f"shards: {store_at(folder).url(path)} does not exist{others}; {fix}")
+    infos.update(_listed([file for file in files if file not in infos], store_at))
+    infos.update(_asked_by_name([file for file in files if file not in infos], store_at))
 
-    prefixes = {folder: roots.prefix(folder) for folder in {pattern.folder for pattern in patterns}}
     parts: dict[str, Part] = {}
-    for folder, path in files:
-        name, info = prefixes[folder] + path, infos[folder, path]
+    for file in files:
+        found = infos.get(file)
+        if found is None:
+            raise _missing(files, infos, patterns, store_at)
+        name = names.name(file)
         if name in parts:
-            raise ConfigError(f"shards: {store_at(folder).url(path)} is named twice; remove one")
-        parts[name] = Part(name, info.size, info.stamp)
+            raise ConfigError(f"shards: {store_at(file.folder).url(file.path)} is named twice; remove one")
+        parts[name] = Part(name, found.size, found.stamp)
     return list(parts.values())
+
+
+def _matches(store: Store, path: str) -> list[FileInfo] | None:
+    """The files of a wildcard or a folder. None if `path` names one file."""
+    if is_glob(store, path):
+        return matching(store, path)
+    # The suffix is tried first, because it spares millions of names a look at the disk.
+    if path.endswith(".tar") or (path and names_a_shard(store.url(path))):
+        return None
+    return _tars_in(store, path)
 
 
 def _tars_in(store: Store, folder: str) -> list[FileInfo]:
     def is_tar(path: str) -> bool:
-        return path[-4:].lower() == ".tar" and not path.rpartition("/")[2].startswith(".")
+        name = path.rpartition("/")[2]
+        return name.lower().endswith(".tar") and not name.startswith(".")
 
     found = sorted(store.list(folder, keep=is_tar), key=lambda info: info.name)
     if not found:
@@ -67,25 +86,70 @@ def _tars_in(store: Store, folder: str) -> list[FileInfo]:
     return found
 
 
-def _look_up(files: Sequence[_File], store_at: Callable[[str], Store]) -> dict[_File, FileInfo]:
-    by_parent: dict[_File, set[str]] = defaultdict(set)
+def _listed(files: Sequence[ShardFile], store_at: StoreAt) -> dict[ShardFile, FileInfo | None]:
+    """What listings say of the files, in the folders where one is allowed and worth its while."""
+    by_parent: dict[ShardFile, set[str]] = defaultdict(set)
     for folder, path in files:
-        by_parent[folder, path.rpartition("/")[0]].add(path)
-    lookups: list[tuple[str, str, set[str]]] = []
-    for (folder, parent), paths in by_parent.items():
-        if len(paths) > _FEW and store_at(folder).can_list:
-            lookups.append((folder, parent, paths))
-        else:
-            lookups += [(folder, parent, {path}) for path in paths]
+        by_parent[ShardFile(folder, path.rpartition("/")[0])].add(path)
 
-    def look_up(folder: str, parent: str, paths: set[str]) -> list[tuple[_File, FileInfo]]:
-        store = store_at(folder)
-        found = store.list(parent, keep=paths.__contains__) if len(paths) > 1 else map(store.stat, paths)
-        return [((folder, info.name), info) for info in found if info]
+    def list_parent(parent: ShardFile) -> dict[ShardFile, FileInfo | None]:
+        paths = by_parent[parent]
+        with contextlib.suppress(CannotList):
+            listing = store_at(parent.folder).list(parent.path, keep=paths.__contains__)
+            found = {info.name: info for info in listing}
+            return {ShardFile(parent.folder, path): found.get(path) for path in paths}
+        return {}
 
-    remote = [lookup for lookup in lookups if store_at(lookup[0]).local_path("") is None]
-    # On a file system, threads would only fight over the GIL.
-    local = [look_up(*lookup) for lookup in lookups if store_at(lookup[0]).local_path("") is not None]
-    with ThreadPoolExecutor(_CONCURRENT_LOOKUPS) as threads:
-        answers = [*local, *threads.map(lambda lookup: look_up(*lookup), remote)]
-    return {file: info for answer in answers for file, info in answer}
+    parents = [
+        parent
+        for parent, paths in by_parent.items()
+        if len(paths) > _FEW and store_at(parent.folder).can_list
+    ]
+    infos: dict[ShardFile, FileInfo | None] = {}
+    with _mapping_over(parents, store_at) as mapper:
+        for answer in mapper(list_parent, parents):
+            infos |= answer
+    return infos
+
+
+def _asked_by_name(files: Sequence[ShardFile], store_at: StoreAt) -> dict[ShardFile, FileInfo | None]:
+    def stat(file: ShardFile) -> FileInfo | None:
+        note_activity()
+        return store_at(file.folder).stat(file.path)
+
+    infos: dict[ShardFile, FileInfo | None] = {}
+    with _mapping_over(files, store_at) as mapper:
+        for start in range(0, len(files), _LOOKUPS_A_ROUND):
+            asked = files[start : start + _LOOKUPS_A_ROUND]
+            answers = list(mapper(stat, asked))
+            infos.update(zip(asked, answers, strict=True))
+            if None in answers:
+                break
+    return infos
+
+
+@contextlib.contextmanager
+def _mapping_over(files: Sequence[ShardFile], store_at: StoreAt) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` that overlaps requests over a network. On a file system, threads would gain nothing."""
+    if all(store_at(folder).local_path("") for folder in {file.folder for file in files}):
+        yield map
+    else:
+        with ThreadPoolExecutor(CONCURRENT_LOOKUPS) as threads:
+            yield threads.map
+
+
+def _missing(
+    files: Sequence[ShardFile],
+    infos: dict[ShardFile, FileInfo | None],
+    patterns: Sequence[Pattern],
+    store_at: StoreAt,
+) -> ConfigError:
+    first, *others = [file for file in files if file in infos and infos[file] is None]
+    complaint = f"shards: {store_at(first.folder).url(first.path)} does not exist"
+    if others:
+        at_least = "" if all(file in infos for file in files) else "at least "
+        complaint += f" (nor do {at_least}{len(others)} more of the {len(files)} shards)"
+    for pattern in patterns:
+        if pattern.wdinfo and (pattern.folder, pattern.rest) == first:
+            return ConfigError(f"{complaint}; {pattern.wdinfo} lists it, so check local_root_path")
+    return ConfigError(f"{complaint}; correct the path")

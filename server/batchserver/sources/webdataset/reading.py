@@ -1,19 +1,28 @@
-"""From index entries of one shard to a few byte ranges, and from those bytes to records."""
+"""From index entries to a few byte ranges of each shard, and from those bytes to records.
+
+Members that lie close together are fetched in one read, as long as few of its bytes are *foreign*: bytes of
+records that nobody asked for. Each member's header is checked against the index before its data is used.
+"""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from batchserver.core.errors import BadRecord
+from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.core.records import Needs, Record
-from batchserver.formats.tar.members import BLOCK, TarDamage, padded, read_member
+from batchserver.formats.tar.members import BLOCK, Member, TarDamage, padded, read_member
 from batchserver.sources.base import Entry
 from batchserver.sources.webdataset.fields import field_content, json_metadata, key_and_field, offered_fields
 from batchserver.storage.changes import changed_file
 
-# Bytes of records that nobody asked for may add this share to a read.
+MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30
+"""Counts only what is beyond `_ORDINARY_RATIO` times the stored size, so ordinary data never meets it."""
+_ORDINARY_RATIO = 8
+# Foreign bytes may add this share to a read.
 _FOREIGN_SHARE = 0.2
+# A gap of this size between a record's members is junk that an archiver put there, or too small to matter.
+_GAP_WITHIN_RECORD = 16 << 10
 
 
 class Joining(NamedTuple):
@@ -27,7 +36,9 @@ ON_DISK = Joining(largest_gap=16 << 10, largest_read=256 << 10)
 OVER_NETWORK = Joining(largest_gap=1 << 20, largest_read=32 << 20)
 
 
-class Place(NamedTuple):
+class StoredField(NamedTuple):
+    """A member, from its first header to the end of its data."""
+
     start: int
     end: int
     field: str
@@ -38,72 +49,128 @@ class WantedRecord:
     """The members to read for one entry, and their data once it has come."""
 
     def __init__(self, entry: Entry, needs: Needs) -> None:
-        self.name, self.key = entry.name, entry.name[len(entry.part.name) + 1 :]
-        stored = {
-            field: Place(block * BLOCK, (block + header_blocks) * BLOCK + size, field, size)
+        self.name = entry.name
+        self.key = entry.name[len(entry.part.name) + 1 :]
+        stored = [
+            StoredField(block * BLOCK, (block + header_blocks) * BLOCK + size, field, size)
             for field, block, header_blocks, size in entry.locator[1:]
-        }
-        offered = offered_fields(stored)
-        self.start, self.end = min(stored.values()).start, padded(max(stored.values()).end)
+        ]
+        offered = offered_fields([one.field for one in stored])
         self._fields = {name: offered[name] for name in needs.wanted(offered)}
         self._json = offered.get("json") if needs.json else None
-        self.places = [
-            place for field, place in stored.items() if field in (self._json, *self._fields.values())
-        ]
         self.data: dict[str, bytes] = {}
+        wanted = (self._json, *self._fields.values())
+        self.members = [
+            WantedMember(one, stretch[0].start, padded(stretch[-1].end), self.key, self.data)
+            for stretch in _stretches(stored)
+            for one in stretch
+            if one.field in wanted
+        ]
 
-    def record(self) -> Record | BadRecord:
-        try:
-            content = {field: field_content(field, data) for field, data in self.data.items()}
-        except BadRecord as bad:
-            return bad
+    def record(self, content: dict[str, bytes]) -> Record:
         metadata: dict[str, Any] = {"key": self.key}
         if self._json is not None:
             metadata.update(json_metadata(content[self._json]))
         return Record(self.name, {name: content[field] for name, field in self._fields.items()}, metadata)
 
 
+class WantedMember(NamedTuple):
+    stored: StoredField
+    own_start: int
+    own_end: int
+    """The bytes around the member that belong to its record, wanted or not."""
+    key: str
+    destination: dict[str, bytes]
+    """Its record's `data`. The record itself would make a cycle, and keep the bytes until a collection."""
+
+
+def _stretches(stored: Sequence[StoredField]) -> list[list[StoredField]]:
+    """A record's members, split where other records lie between them. A sorted shard gives one stretch."""
+    stretches = [[stored[0]]]
+    for one in stored[1:]:
+        if one.start - stretches[-1][-1].end > _GAP_WITHIN_RECORD:
+            stretches.append([])
+        stretches[-1].append(one)
+    return stretches
+
+
+def finish_records(wanted: Iterable[WantedRecord]) -> list[Record | BadRecord]:
+    """The records of one batch, once their data has come."""
+    records: list[Record | BadRecord] = []
+    excess = 0
+    for one in wanted:
+        content = {}
+        try:
+            for field, data in one.data.items():
+                content[field] = field_content(field, data)
+                if content[field] is not data:
+                    excess += max(0, len(content[field]) - _ORDINARY_RATIO * len(data))
+        except BadRecord as bad:
+            # Its traceback would keep all that was gunzipped.
+            records.append(BadRecord(str(bad)))
+            continue
+        # No bad record, because what is bad must not depend on the rest of the batch.
+        if excess > MAX_GUNZIPPED_BYTES_A_BATCH:
+            raise BuildFailed(
+                f"the .gz fields of one batch, up to {one.name}, gunzip to over the limit of "
+                f"{MAX_GUNZIPPED_BYTES_A_BATCH >> 30} GiB; "
+                "use smaller batches, or store the fields uncompressed"
+            )
+        records.append(one.record(content))
+    return records
+
+
 @dataclass
 class RangeRead:
     start: int
     end: int
-    members: list[tuple[WantedRecord, Place]]
+    members: list[WantedMember]
     foreign: int = 0
+
+    def try_to_add(self, member: WantedMember, joining: Joining) -> bool:
+        """Extend the read to a member that lies further on, if that is cheaper than a read of its own."""
+        foreign = self.foreign + max(0, member.own_start - self.members[-1].own_end)
+        length = member.stored.end - self.start
+        if (
+            member.stored.start - self.end > joining.largest_gap
+            or length > joining.largest_read
+            or foreign > _FOREIGN_SHARE * (length - foreign)
+        ):
+            return False
+        self.end = member.stored.end
+        self.foreign = foreign
+        self.members.append(member)
+        return True
 
     def deliver(self, data: bytes, url: str) -> None:
         """Hand each member's data to its record, once its header shows that it is the one indexed."""
         file = io.BytesIO(data)
-        for record, place in self.members:
+        for stored, _, _, key, destination in self.members:
             try:
-                member = read_member(file, place.start - self.start)
+                found = read_member(file, stored.start - self.start)
             except TarDamage:
-                member = None
-            if (
-                member is None
-                or not member.is_file
-                or key_and_field(member.name) != (record.key, place.field)
-                or (member.size, self.start + member.data_start + member.size) != (place.size, place.end)
-                or len(content := file.read(member.size)) != place.size
-            ):
-                raise changed_file(url, f"has changed: {record.key}.{place.field} is not as it was indexed")
-            record.data[place.field] = content
+                found = None
+            content = file.read(stored.size)
+            if not self._is_indexed(found, key, stored) or len(content) != stored.size:
+                raise changed_file(url, f"has changed: {key}.{stored.field} is not as it was indexed")
+            destination[stored.field] = content
+
+    def _is_indexed(self, found: Member | None, key: str, stored: StoredField) -> bool:
+        return (
+            found is not None
+            and found.is_file
+            and key_and_field(found.name) == (key, stored.field)
+            and found.size == stored.size
+            and self.start + found.data_start + found.size == stored.end
+        )
 
 
 def plan_reads(records: Iterable[WantedRecord], joining: Joining) -> list[RangeRead]:
+    """For records of one shard."""
+    members = [member for record in records for member in record.members]
+    members.sort(key=lambda member: member.stored.start)
     reads: list[RangeRead] = []
-    members = sorted(((record, place) for record in records for place in record.places), key=lambda m: m[1])
-    for record, place in members:
-        if reads:
-            read = reads[-1]
-            foreign = read.foreign + max(0, record.start - read.members[-1][0].end)
-            length = place.end - read.start
-            if (
-                place.start - read.end <= joining.largest_gap
-                and length <= joining.largest_read
-                and foreign <= _FOREIGN_SHARE * (length - foreign)
-            ):
-                read.end, read.foreign = place.end, foreign
-                read.members.append((record, place))
-                continue
-        reads.append(RangeRead(place.start, place.end, [(record, place)]))
+    for member in members:
+        if not reads or not reads[-1].try_to_add(member, joining):
+            reads.append(RangeRead(member.stored.start, member.stored.end, [member]))
     return reads

@@ -1,16 +1,32 @@
 """One pass over a shard: its samples, where their fields lie, and what filters want to know.
 
 A locator is 1 if the shard is compressed, else 0; then `[field, first block, header blocks, size]` a member.
+Locators and their order enter the fingerprint, so both are frozen.
+
+A *run* is a stretch of adjacent members with one key. In a sorted shard each run is a sample, as in the
+`webdataset` library. Plain `tar cf` writes files in the order of their directory, which scatters a sample
+over several runs, so runs of one key are joined. They are never joined if a field comes twice among them,
+because nothing would then tell which caption belongs to which image. Since the last member may belong to the
+first sample, no sample is given out before the whole shard has been read.
 """
 
+import contextlib
 import io
+import pickle
+import tempfile
+from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from batchserver.core.errors import BadRecord
-from batchserver.core.records import IMAGE_FIELDS, Needs, Report
+from batchserver.core.activity import note_activity
+from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import IMAGE_FIELDS, Needs, Report, alternatives
 from batchserver.formats.image_headers import probe_image
-from batchserver.formats.tar.members import BLOCK, Member, Stream, TarDamage, members
+from batchserver.formats.junk import JUNK, is_junk
+from batchserver.formats.tar.compression import Unpacked
+from batchserver.formats.tar.members import BLOCK, Member, Stream, TarDamage, member_file, members
 from batchserver.sources.base import MAX_RECORD_BYTES, Found
 from batchserver.sources.webdataset.fields import (
     field_content,
@@ -20,116 +36,245 @@ from batchserver.sources.webdataset.fields import (
     offered_fields,
 )
 
-_IMAGE_HEAD = 4096
-# Formats whose size and orientation come before their pixels.
-_SIZE_COMES_FIRST = (b"\xff\xd8", b"\x89PNG")
+# The reasons that a scan reports. Indexes store them.
+KEY_AGAIN = "key appears again in its shard (both samples are kept)"
+FIELD_AGAIN = "field is repeated in its sample (the first is kept)"
+NO_KEY = "member's name has no dot or starts with one (skipped)"
+NOT_JSON = "json field is not valid JSON (ignored)"
+_NO_FILE = "member is a link, a device or a sparse file (skipped)"
+_TOO_LARGE = f"member is over {MAX_RECORD_BYTES >> 30} GiB (skipped)"
+_NO_TAR = "file is empty or not a tar (plain, gzip, bzip2 or xz)"
+_BAD_COMPRESSION = "compressed shard is cut short or fails its checksum"
+
+# The reasons that deserve a warning however rare they are, each with what it is called and its fix.
+_DOUBTS = {
+    KEY_AGAIN: (
+        "keys that stand for several samples of one shard",
+        "write the shard again with one key for each sample",
+    ),
+    FIELD_AGAIN: (
+        "tar members left out because their sample has that field already",
+        "write the shard again with one key for each sample",
+    ),
+    _NO_FILE: (
+        "tar members left out because they are links, devices or sparse files",
+        "write the shard again with `tar --dereference --hard-dereference`, without --sparse",
+    ),
+    _TOO_LARGE: (
+        f"tar members left out because they are over {MAX_RECORD_BYTES >> 30} GiB",
+        "split them, or write the shard without them",
+    ),
+}
+_DAMAGE = (
+    "shards that cannot be read to their end",
+    "fetch or write them again, or take them out of `shards`",
+)
+
+_PIECE = 1 << 24
+_RUNS_IN_MEMORY_BYTES = 16 << 20
+
+
+@dataclass(slots=True)
+class _Run:
+    key: str
+    places: dict[str, list[Any]]
+    """The locator's entry for each field."""
+    contents: dict[str, Any]
+    """For the fields that filters look into: an image's size, or the bytes of JSON."""
+    is_cut: bool = False
+    """The shard ends inside one of its members."""
+
+
+class _RunLog:
+    """A list of runs that spills to disk, because one tar file may hold a whole dataset."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_RUNS_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._bounds = array("Q", [0])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def append(self, run: _Run) -> None:
+        """Only before the first run is read back."""
+        written = self._file.write(pickle.dumps((run.key, run.places, run.contents, run.is_cut)))
+        self._bounds.append(self._bounds[-1] + written)
+
+    def __getitem__(self, number: int) -> _Run:
+        start = self._bounds[number]
+        self._file.seek(start)
+        return _Run(*pickle.loads(self._file.read(self._bounds[number + 1] - start)))
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class ShardScan:
-    def __init__(self, shard: str, file: Stream, compressed: bool, needs: Needs, report: Report) -> None:
-        self._shard, self._file, self._compressed = shard, file, compressed
-        self._needs, self._report = needs, report
-        asked = [name for need in (*needs.fields, *needs.optional) for name in _choices(need)]
-        images = [name for name in asked if name in IMAGE_FIELDS] or IMAGE_FIELDS
-        self._image_fields = tuple(images) if needs.image_size else ()
-        self._inspected = {
-            name + suffix for name in (*self._image_fields, *["json"] * needs.json) for suffix in ("", ".gz")
-        }
+    def __init__(self, shard: str, file: Stream, needs: Needs, report: Report) -> None:
+        self._shard = shard
+        self._file = file
+        self._is_compressed = isinstance(file, Unpacked)
+        self._needs = needs
+        self._report = report
+        self._is_damaged = False
+        asked = [name for need in (*needs.fields, *needs.optional) for name in alternatives(need)]
+        self._image_fields: tuple[str, ...] = ()
+        if needs.image_size:
+            self._image_fields = tuple(name for name in asked if name in IMAGE_FIELDS) or IMAGE_FIELDS
+        self._inspected = _plain_or_gzipped(*self._image_fields)
+        if needs.json:
+            self._inspected |= _plain_or_gzipped("json")
+        # A pipeline's `map` reads the json field without asking the index for it.
+        self._readable = _plain_or_gzipped(*asked, *self._image_fields, "json")
 
     def samples(self) -> Iterator[Found]:
-        key: str | None = None
-        places: dict[str, list[Any]] = {}
-        facts: dict[str, dict[str, Any]] = {}
-        seen: set[str] = set()
-        last = None
+        with contextlib.closing(_RunLog()) as runs:
+            first_run: dict[str, int] = {}
+            later_runs: dict[str, list[int]] = {}
+            for number, run in enumerate(self._runs()):
+                runs.append(run)
+                if first_run.setdefault(run.key, number) != number:
+                    later_runs.setdefault(run.key, []).append(number)
+            if isinstance(self._file, Unpacked) and self._file.damaged:
+                self._note_damage(_BAD_COMPRESSION, self._shard)
+
+            # Samples that have been worked out, by the number of the run whose place they take.
+            ready: dict[int, _Run] = {}
+            for number in range(len(runs)):
+                run = runs[number]
+                if run.key not in later_runs:
+                    ready[number] = run
+                elif first_run[run.key] == number:
+                    ready |= self._regroup({own: runs[own] for own in (number, *later_runs[run.key])})
+                sample = ready.pop(number, None)
+                if sample is not None and not sample.is_cut:
+                    yield self._found(sample)
+
+    def _runs(self) -> Iterator[_Run]:
+        run = None
+        last_name = None
         try:
             for member in members(self._file):
-                last = member.name
+                note_activity()
+                last_name = member.name
                 named = self._key_and_field(member)
                 if named is None:
                     continue
-                if named[0] != key:
-                    if key is not None:
-                        yield self._found(key, places, facts)
-                    key, places, facts = named[0], {}, {}
-                    if key in seen:
-                        self._note("key appears again in its shard (both samples are kept)", member.name)
-                    seen.add(key)
-                field = named[1]
-                if field in places:
-                    self._note("field is repeated in its sample (the first is kept)", member.name)
-                    continue
-                header_blocks = (member.data_start - member.start) // BLOCK
-                places[field] = [field, member.start // BLOCK, header_blocks, member.size]
-                if field in self._inspected:
-                    facts[field] = self._inspect(field, member.size)
+                key, field = named
+                if run is None or key != run.key:
+                    if run is not None:
+                        yield run
+                    run = _Run(key, {}, {})
+                self._add(run, field, member)
         except TarDamage as damage:
             if damage.cut_member is not None:
-                self._note(damage.reason, damage.cut_member)
+                self._note_damage(damage.reason, f"{self._shard}/{damage.cut_member}")
                 cut = key_and_field(damage.cut_member)
-                if cut is not None and cut[0] == key:
-                    key = None
-            elif last is None:
-                self._report("file is empty or not a tar (plain, gzip, bzip2 or xz)", self._shard)
+                if run is not None and cut is not None:
+                    run.is_cut = cut[0] == run.key
+            elif last_name is None:
+                self._note_damage(_NO_TAR, self._shard)
             else:
-                self._report(damage.reason, f"{self._shard}, after {last}")
-        if key is not None:
-            yield self._found(key, places, facts)
-
-    def _note(self, reason: str, member_name: str) -> None:
-        self._report(reason, f"{self._shard}/{member_name}")
+                self._note_damage(damage.reason, f"{self._shard}, after {last_name}")
+        if run is not None:
+            yield run
 
     def _key_and_field(self, member: Member) -> tuple[str, str] | None:
+        """None for a member that is no part of a sample."""
         if member.is_folder or is_meta(member.name):
             return None
-        if not member.is_file:
-            self._note("member is a link, a device or a sparse file (skipped)", member.name)
-            return None
-        if member.size > MAX_RECORD_BYTES:
-            self._note(f"member is over {MAX_RECORD_BYTES >> 30} GiB (skipped)", member.name)
-            return None
-        named = key_and_field(member.name)
-        if named is None:
-            self._note("member's name has no dot or starts with one (skipped)", member.name)
-        return named
+        if is_junk(member.name):
+            reason = JUNK
+        elif not member.is_file:
+            reason = _NO_FILE
+        elif member.size > MAX_RECORD_BYTES:
+            reason = _TOO_LARGE
+        elif named := key_and_field(member.name):
+            return named
+        else:
+            reason = NO_KEY
+        self._note(reason, member.name)
+        return None
 
-    def _inspect(self, field: str, size: int) -> dict[str, Any]:
-        """What the member at the file's position adds to a sample's metadata."""
-        data = b""
-        if field in self._image_fields:
-            data = self._file.read(min(size, _IMAGE_HEAD))
-            while data.startswith(_SIZE_COMES_FIRST):
-                if facts := probe_image(io.BytesIO(data)):
-                    return facts
-                more = self._file.read(min(size - len(data), 15 * len(data)))
-                if not more:
-                    return {}
-                data += more
-        # In pieces, because a damaged header may claim any size.
-        pieces, left = [data], size - len(data)
-        while left and (more := self._file.read(min(left, 1 << 24))):
-            pieces.append(more)
-            left -= len(more)
+    def _add(self, run: _Run, field: str, member: Member) -> None:
+        if field in run.places:
+            self._note(FIELD_AGAIN, member.name)
+            return
+        header_blocks = (member.data_start - member.start) // BLOCK
+        run.places[field] = [field, member.start // BLOCK, header_blocks, member.size]
+        if field not in self._inspected:
+            return
+        if field.startswith("json"):
+            run.contents[field] = self._content(field, member)
+        else:
+            run.contents[field] = self._image_size(field, member)
+
+    def _image_size(self, field: str, member: Member) -> dict[str, Any]:
         try:
-            data = field_content(field, b"".join(pieces))
-        except BadRecord:
-            return {}
-        return json_metadata(data) if field.startswith("json") else probe_image(io.BytesIO(data)) or {}
+            if self._is_compressed or field.endswith(".gz"):
+                return probe_image(io.BytesIO(self._content(field, member))) or {}
+            return probe_image(member_file(self._file, member)) or {}
+        except ConfigError as error:
+            raise ConfigError(f"{self._shard}/{member.name}: {error}") from error
 
-    def _found(self, key: str, places: dict[str, list[Any]], facts: dict[str, dict[str, Any]]) -> Found:
-        offered = offered_fields(places)
-        metadata: dict[str, Any] = {"key": key}
+    def _content(self, field: str, member: Member) -> bytes:
+        """Of the member at the file's position. Empty if it cannot be gunzipped."""
+        # In pieces, because a damaged header may claim any size.
+        pieces = []
+        left = member.size
+        while left and (piece := self._file.read(min(left, _PIECE))):
+            pieces.append(piece)
+            left -= len(piece)
+        try:
+            return field_content(field, b"".join(pieces))
+        except BadRecord:
+            return b""
+
+    def _regroup(self, runs: dict[int, _Run]) -> dict[int, _Run]:
+        """The samples that the runs of one key make. Both are by the run's number, in order."""
+        first, *later = runs.values()
+        fields = [field for run in runs.values() for field in run.places]
+        if len(set(fields)) < len(fields):
+            for run in later:
+                self._note(KEY_AGAIN, f"{run.key}.{next(iter(run.places))}")
+            return runs
+        # If one run holds all that can be read, it is the sample as it stands. Indexes made before runs were
+        # joined have it that way, and it served rightly, so it keeps its fingerprint.
+        useful = {number: run for number, run in runs.items() if not self._readable.isdisjoint(run.places)}
+        if self._needs.fields and len(useful) == 1:
+            return useful
+        for run in later:
+            first.places |= run.places
+            first.contents |= run.contents
+            first.is_cut |= run.is_cut
+        return {min(runs): first}
+
+    def _found(self, sample: _Run) -> Found:
+        offered = offered_fields(sample.places)
+        metadata: dict[str, Any] = {"key": sample.key}
         for name in self._image_fields:
             if name in offered:
-                metadata.update(facts[offered[name]])
+                metadata.update(sample.contents[offered[name]])
                 break
         if self._needs.json and "json" in offered:
-            metadata.update(facts[offered["json"]])
+            metadata.update(json_metadata(sample.contents[offered["json"]]))
             if "json" not in metadata:
-                self._note("json field is not valid JSON (ignored)", f"{key}.{offered['json']}")
-        locator = [int(self._compressed), *places.values()]
-        return Found(f"{self._shard}/{key}", tuple(offered), locator, metadata)
+                self._note(NOT_JSON, f"{sample.key}.{offered['json']}")
+        locator = [int(self._is_compressed), *sample.places.values()]
+        return Found(f"{self._shard}/{sample.key}", tuple(offered), locator, metadata)
+
+    def _note(self, reason: str, member_name: str) -> None:
+        culprit = f"{self._shard}/{member_name}"
+        self._report(reason, culprit)
+        if reason in _DOUBTS:
+            note_doubt(*_DOUBTS[reason], culprit)
+
+    def _note_damage(self, reason: str, culprit: str) -> None:
+        self._report(reason, culprit)
+        if not self._is_damaged:
+            self._is_damaged = True
+            note_doubt(*_DAMAGE, self._shard)
 
 
-def _choices(need: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (need,) if isinstance(need, str) else need
+def _plain_or_gzipped(*fields: str) -> set[str]:
+    return {*fields, *(f"{field}.gz" for field in fields)}

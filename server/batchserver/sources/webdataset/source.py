@@ -11,16 +11,24 @@ from typing import Any, BinaryIO, ClassVar
 import xxhash
 from pydantic import ByteSize, Field, field_validator
 
-from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.errors import BadRecord, ReadError, SourceChanged
 from batchserver.core.files import cache_home
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
 from batchserver.formats.tar.compression import unpacked
-from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.sources.base import Contents, Entry, Found, Part, Source
 from batchserver.sources.webdataset import patterns as shard_patterns
 from batchserver.sources.webdataset.listing import list_shards
-from batchserver.sources.webdataset.reading import ON_DISK, OVER_NETWORK, RangeRead, WantedRecord, plan_reads
-from batchserver.sources.webdataset.scanning import ShardScan
+from batchserver.sources.webdataset.naming import ShardNames
+from batchserver.sources.webdataset.reading import (
+    ON_DISK,
+    OVER_NETWORK,
+    RangeRead,
+    WantedRecord,
+    finish_records,
+    plan_reads,
+)
+from batchserver.sources.webdataset.scanning import FIELD_AGAIN, KEY_AGAIN, NO_KEY, NOT_JSON, ShardScan
 from batchserver.sources.webdataset.spool import Spool, too_large
 from batchserver.storage import StorageOptions, open_store
 from batchserver.storage.base import FileInfo, Span, Store
@@ -32,6 +40,8 @@ _CONCURRENT_STORES = 32
 
 class WebDataset(Source):
     stored_name: ClassVar[str] = "WebDataset"
+    scan_rules: ClassVar[int] = 2
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, FIELD_AGAIN, NO_KEY, NOT_JSON})
     scans_in_processes: ClassVar[bool] = True
 
     shards: tuple[str, ...]
@@ -49,12 +59,12 @@ class WebDataset(Source):
         listed = shards if isinstance(shards, list | tuple) else [shards]
         return [os.fspath(shard) if isinstance(shard, os.PathLike) else shard for shard in listed]
 
-    def _patterns(self) -> list[shard_patterns.Pattern]:
-        return shard_patterns.patterns(self.shards, self.local_root_path, self.storage_options)
-
     @cached_property
-    def _roots(self) -> shard_patterns.Roots:
-        return shard_patterns.Roots(pattern.folder for pattern in self._patterns())
+    def _names(self) -> ShardNames:
+        patterns = shard_patterns.patterns(
+            self.shards, self.local_root_path, self.storage_options, strict=False
+        )
+        return ShardNames(patterns, self._store_at)
 
     @cached_property
     def _stores(self) -> dict[str, Store]:
@@ -66,8 +76,8 @@ class WebDataset(Source):
 
     @cached_property
     def _spool(self) -> Spool:
-        folder = Path(os.path.expanduser(self.spool_dir)) if self.spool_dir else cache_home() / "spool"
-        return Spool(folder, self.spool_size)
+        folder = self.spool_dir or cache_home() / "spool"
+        return Spool(Path(os.path.expanduser(folder)), self.spool_size)
 
     def _store_at(self, folder: str) -> Store:
         if folder not in self._stores:
@@ -75,15 +85,24 @@ class WebDataset(Source):
         return self._stores[folder]
 
     def _locate(self, part: Part) -> tuple[Store, str]:
-        folder, path = self._roots.locate(part.name)
+        try:
+            folder, path = self._names.locate(part)
+        except SourceChanged:
+            self._forget_names()  # a wdinfo file may be back by the next request
+            raise
         return self._store_at(folder), path
+
+    def _forget_names(self) -> None:
+        vars(self).pop("_names", None)
 
     def location(self) -> Any:
         root = self.local_root_path and shard_patterns.absolute(self.local_root_path)
         return {"shards": shard_patterns.locations(self.shards), "local_root_path": root}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        return list_shards(self._patterns(), self._roots, self._store_at)
+        patterns = shard_patterns.patterns(self.shards, self.local_root_path, self.storage_options)
+        self._forget_names()
+        return list_shards(patterns, self._store_at, known)
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         store, path = self._locate(part)
@@ -91,19 +110,24 @@ class WebDataset(Source):
         try:
             with store.open(path) as file:
                 content = unpacked(file)
-                yield from ShardScan(part.name, content or file, content is not None, needs, report).samples()
+                yield from ShardScan(part.name, content or file, needs, report).samples()
         except OSError as error:
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
-        if content is not None and content.damaged:
-            report("compressed shard is cut short or fails its checksum", part.name)
         if content is not None and content.tell() > self.spool_size:
             raise too_large(store.url(path), self.spool_size)
+
+    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
+        yield from super().misread(stored, needs)
+        # The first rules took each run of members for a sample, and reported the other runs of its key so.
+        _, culprits = stored.left_out.get(KEY_AGAIN, (0, []))
+        yield from culprits
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [WantedRecord(entry, needs) for entry in entries]
         by_shard: dict[tuple[Part, int], list[WantedRecord]] = defaultdict(list)
         for entry, record in zip(entries, wanted, strict=True):
-            by_shard[entry.part, entry.locator[0]].append(record)
+            compressed = entry.locator[0]
+            by_shard[entry.part, compressed].append(record)
 
         by_store: dict[Store, list[tuple[Span, RangeRead]]] = defaultdict(list)
         for (part, compressed), records in by_shard.items():
@@ -111,16 +135,19 @@ class WebDataset(Source):
             if compressed:
                 self._read_spooled(store, path, part, plan_reads(records, ON_DISK))
                 continue
-            for read in plan_reads(records, ON_DISK if store.local_path("") else OVER_NETWORK):
+            joining = ON_DISK if store.local_path("") else OVER_NETWORK
+            for read in plan_reads(records, joining):
                 span = Span(path, read.start, read.end - read.start, part.size, part.stamp)
                 by_store[store].append((span, read))
-        if sum(store.local_path("") is None for store in by_store) > 1:
+        # A store overlaps its own requests, but those of several stores must be overlapped here.
+        remote_stores = sum(store.local_path("") is None for store in by_store)
+        if remote_stores > 1:
             with ThreadPoolExecutor(min(len(by_store), _CONCURRENT_STORES)) as threads:
                 list(threads.map(_read_ranges, by_store, by_store.values()))
         else:
             for store, reads in by_store.items():
                 _read_ranges(store, reads)
-        return [record.record() for record in wanted]
+        return finish_records(wanted)
 
     def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
         url = store.url(path)

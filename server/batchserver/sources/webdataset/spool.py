@@ -10,16 +10,19 @@ import fcntl
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(partial|spooled)")
 _LARGEST_CLAIM = 64 << 20
+_POLL_SECONDS = 0.01
 
 
 class _Crowded(Exception):
@@ -35,10 +38,12 @@ def too_large(url: str, size: int) -> ConfigError:
 
 class Spool:
     def __init__(self, folder: Path, size: int) -> None:
-        self._folder, self._size = folder, size
+        self._folder = folder
+        self._size = size
         self._warned = False
 
     def find(self, key: str) -> BinaryIO | None:
+        """The file kept under `key`, if it is whole."""
         try:
             found = (self._folder / f"{key}.spooled").open("rb", buffering=0)
         except FileNotFoundError:
@@ -49,14 +54,16 @@ class Spool:
 
     def open(self, key: str, url: str, content: Callable[[], Iterator[bytes]]) -> BinaryIO:
         """The file kept under `key` (32 hex digits), written from `content()` if it is not there."""
-        spooled, partial = self._folder / f"{key}.spooled", self._folder / f"{key}.partial"
+        spooled = self._folder / f"{key}.spooled"
+        partial = self._folder / f"{key}.partial"
         while True:
             if found := self.find(key):
                 return found
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("ab") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    _wait_for_writer(lock, fcntl.LOCK_EX)
+                    # The writer whom we waited for has renamed or removed the file that we have locked.
                     if not _still_named(lock, partial):
                         continue
                     try:
@@ -67,18 +74,22 @@ class Spool:
                             partial.unlink()
             except _Crowded as crowded:
                 with contextlib.suppress(FileNotFoundError), crowded.writer.open("rb") as other:
-                    fcntl.flock(other, fcntl.LOCK_SH)
+                    _wait_for_writer(other, fcntl.LOCK_SH)
 
     def _fill(self, partial: Path, spooled: Path, url: str, pieces: Iterator[bytes]) -> BinaryIO:
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(partial.open("w+b"))
-            written = claimed = 0
+            written = 0
+            claimed = 0
             for piece in pieces:
+                note_activity()
                 written += len(piece)
                 if written > self._size:
                     raise too_large(url, self._size)
                 if written > claimed:
-                    claimed = min(self._size, written + min(written // 8, _LARGEST_CLAIM))
+                    # A claim looks at the whole folder, so each one takes some room in advance.
+                    ahead = min(written // 8, _LARGEST_CLAIM)
+                    claimed = min(self._size, written + ahead)
                     self._claim(partial, claimed)
                 file.write(piece)
             file.truncate()
@@ -95,6 +106,7 @@ class Spool:
             yield
 
     def _claim(self, own: Path, size: int) -> None:
+        """Grow our file to `size`, and remove the least recently used shards to make that room."""
         with self._locked():
             kept: list[tuple[float, int, Path]] = []
             writers: dict[Path, int] = {}
@@ -129,6 +141,20 @@ class Spool:
                 "raise spool_size, or store the shards as plain .tar",
                 self._folder,
             )
+
+
+def _wait_for_writer(partial: BinaryIO, lock: int) -> None:
+    """Take the file's lock. While its writer advances, this worker must not be taken for a hung one."""
+    last_write = None
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(partial, lock | fcntl.LOCK_NB)
+            return
+        written_at = os.fstat(partial.fileno()).st_mtime_ns
+        if written_at != last_write:
+            last_write = written_at
+            note_activity()
+        time.sleep(_POLL_SECONDS)
 
 
 def _still_named(file: BinaryIO, path: Path) -> bool:
