@@ -1,15 +1,10 @@
-"""What the trainer is told about a batch's records."""
+"""What `loader.last_batch` tells of a batch."""
 
-import logging
 from dataclasses import dataclass
 
-from batchclient.errors import LoaderError
-
-logger = logging.getLogger("batchclient")
-
-# The share of bad records is taken of at least this many samples, so that one early one ends nothing.
-_MIN_SAMPLES_FOR_SHARE = 500
-_MAX_NAMED_BAD_RECORDS = 1000
+from batchproto import batch_pb2 as pb
+from batchproto.rpc import bytes_text
+from batchproto.stream.schedule import Place
 
 
 @dataclass(frozen=True)
@@ -17,6 +12,10 @@ class Substitution:
     name: str
     replacement: str
     reason: str
+
+
+def substitution_of(message: pb.Substitution) -> Substitution:
+    return Substitution(bytes_text(message.name), bytes_text(message.replacement), message.reason)
 
 
 @dataclass(frozen=True)
@@ -40,22 +39,15 @@ class BatchInfo:
         return sum(self.is_real)
 
 
-class BadRecords:
-    """Names each one once, and ends the stream when there are too many."""
-
-    def __init__(self, max_share: float) -> None:
-        self._max_share = max_share
-        self._named: set[str] = set()
-
-    def report(self, substitutions: list[Substitution], count: int, samples: int) -> None:
-        """`count` and `samples` are totals, this batch included."""
-        for bad in substitutions:
-            if bad.name not in self._named and len(self._named) < _MAX_NAMED_BAD_RECORDS:
-                self._named.add(bad.name)
-                logger.warning("record %r is bad, and others take its place: %s", bad.name, bad.reason)
-        if substitutions and count > self._max_share * max(samples, _MIN_SAMPLES_FOR_SHARE):
-            raise LoaderError(
-                f"{count:,} bad records in {samples:,} samples pass max_bad_share={self._max_share}; the "
-                f"last is {substitutions[-1].name!r} ({substitutions[-1].reason}). List them with "
-                "`batchserver check --all`"
-            )
+def batch_info(header: pb.Header, address: pb.Address, place: Place, epoch_length: int) -> BatchInfo:
+    return BatchInfo(
+        step=place.step,
+        seed=address.seed,
+        epoch=place.epoch,
+        offset=address.offset,
+        size=len(header.names),
+        names=list(map(bytes_text, header.names)),
+        positions=list(header.positions),
+        is_real=[position < epoch_length for position in header.positions],
+        substitutions=list(map(substitution_of, header.substitutions)),
+    )

@@ -1,129 +1,292 @@
-"""One rank's place in the stream, and how each event of a training loop moves it. No I/O."""
+"""One rank's place in the run, and how each event of a training loop moves it. No I/O.
+
+A cursor never changes: each event returns a new one. A loader therefore moves by one assignment, which
+another thread or a KeyboardInterrupt sees whole or not at all. The place counts batches handed to the
+training loop, never those prefetched, so ranks that have taken equally many steps have equal places.
+
+Beside its place, a cursor has two small state machines. `StepState` says how it came to that place, and
+`PassState` what the next pass will do. Their tables are below; an event that a row lacks changes nothing.
+These are the events' effects on the place:
+
+    set_epoch(e)   The start of `e`. If JUMPED, and `e` is an epoch that the jump reached or passed over,
+                   the place that it reached.
+    load, seek     The place given.
+    skip(n)        `n` steps on, into later epochs if need be.
+    start_pass     If EPOCH_SET, the place stays, so the pass is empty if that epoch is over. Otherwise a
+                   finished epoch gives way to the next, and an unfinished one goes on. A loader that
+                   `restarts` goes to the start of the same epoch, unless it has JUMPED to within it.
+    handed_over    One step on. The epoch is finished with its last batch, not when the pass ends.
+
+A rank that OWES_A_STEP takes it before any other event. A cursor whose plan has a successor moves to it as
+it enters a later epoch, by whichever event.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
 
-from batchproto.stream.checkpoint import Checkpoint, Segment, Stream, place_at
+from batchclient.errors import CursorMismatch
+from batchproto import batch_pb2 as pb
+from batchproto.stream.addresses import address_of
+from batchproto.stream.history import MAX_SEGMENTS, History, Segment, with_step
 from batchproto.stream.resuming import resume
 from batchproto.stream.schedule import Layout, Place
+from batchproto.stream.streams import Stream
 
-MAX_HISTORY = 1000
+
+class Event(Enum):
+    SET_EPOCH = auto()
+    LOAD = auto()
+    SKIP = auto()
+    START_PASS = auto()
+    END_PASS = auto()
+    STEP = auto()
+    RUN_OUT = auto()
+    """This rank has no batch in the epoch's last step, since a kept tail is too short to reach it."""
 
 
-@dataclass
-class Cursor:
+class StepState(Enum):
+    STEPPING = auto()
+    JUMPED = auto()
+    """A load or a skip has put the cursor somewhere, and no batch has been handed over since."""
+    OWES_A_STEP = auto()
+    """This rank has had its last batch, while others have one more. Until it goes on, it stays with them."""
+
+
+class PassState(Enum):
+    IDLE = auto()
+    EPOCH_SET = auto()
+    """`set_epoch` has said which epoch the next pass is."""
+    RUNNING = auto()
+
+
+STEP_TRANSITIONS = {
+    StepState.STEPPING: {
+        Event.LOAD: StepState.JUMPED,
+        Event.SKIP: StepState.JUMPED,
+        Event.RUN_OUT: StepState.OWES_A_STEP,
+    },
+    StepState.JUMPED: {
+        Event.STEP: StepState.STEPPING,
+        Event.RUN_OUT: StepState.OWES_A_STEP,
+    },
+    StepState.OWES_A_STEP: {
+        Event.LOAD: StepState.JUMPED,
+        Event.STEP: StepState.STEPPING,
+    },
+}
+
+PASS_TRANSITIONS = {
+    PassState.IDLE: {
+        Event.SET_EPOCH: PassState.EPOCH_SET,
+        Event.START_PASS: PassState.RUNNING,
+    },
+    PassState.EPOCH_SET: {
+        Event.LOAD: PassState.IDLE,
+        Event.START_PASS: PassState.RUNNING,
+    },
+    PassState.RUNNING: {
+        Event.SET_EPOCH: PassState.EPOCH_SET,
+        Event.LOAD: PassState.IDLE,
+        Event.END_PASS: PassState.IDLE,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What epochs are made of: a dataset as a server described it, read as this stream in these steps."""
+
+    description: pb.Description
     stream: Stream
     layout: Layout
+    successor: "Plan | None" = None
+    """Takes over from the next epoch, after a resume with on_mismatch="finish_epoch"."""
+    refusal: str = ""
+    """Why the run must not move to this plan, if so."""
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Where a load or a skip has put the cursor."""
+
+    plan: Plan
+    place: Place
+    first_epoch: int
+    """The epoch in which a skip began. Passes over it, and over those up to the place's own, are empty."""
+
+
+@dataclass(frozen=True)
+class Cursor:
+    plan: Plan
     rank: int
     restarts: bool
     """Each pass starts its epoch afresh, as an unshuffled loader's does."""
-    history_limit: int = MAX_HISTORY
     place: Place = field(default_factory=Place)
-    history: tuple[Segment, ...] = ()
-    _loaded: Place | None = None
-    """Until a batch is handed over, `set_epoch` can return here."""
-    _skipped_from: int = 0
-    """It also does for the epochs from this one on, which `skip` has left behind."""
-    _named_epoch: int | None = None
-    """What `set_epoch` has said of the coming pass."""
-    _pass_epoch: int = 0
-    _ran_out: bool = False
-    """This rank has had its last batch, and has none in the epoch's last step."""
-    _epochs_are_set: bool = False
+    history: History = ()
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epochs_are_set = True
-        self._sit_out_last_step()
-        base = self._loaded or self.place
-        keeps = self._loaded is not None and self._skipped_from <= epoch <= base.epoch
-        self.place = base if keeps else self.layout.start_of(base, epoch)
-        self._named_epoch = epoch
+    step_state: StepState = StepState.STEPPING
+    jump: Jump | None = None
+    """Set while JUMPED, and only then."""
+    pass_state: PassState = PassState.IDLE
+    pass_epoch: int = 0
+    """The epoch of the pass that is set or running."""
+    pass_token: object = None
+    """Identifies the pass that is running."""
+    epochs_are_set: bool = False
+    """Whether the trainer has ever called `set_epoch`. It only guides prefetching."""
 
-    def load(self, saved: Checkpoint, now: Stream, *, forgive: bool) -> None:
-        self.stream, place = resume(saved, now, forgive=forgive)
-        self.history = saved.history
-        self._jump(place)
+    @property
+    def layout(self) -> Layout:
+        return self.plan.layout
 
-    def skip(self, steps: int) -> None:
-        self._sit_out_last_step()
-        if steps:
-            first = self.layout.next_step(self.place)
-            self._note_segment(first)
-            if self.place != self._loaded:
-                self._skipped_from = first.epoch
-            self.place = self._loaded = self.layout.after(self.place, steps)
+    @property
+    def has_batch(self) -> bool:
+        """Whether the running pass goes on."""
+        # A pass does not follow `skip` into a later epoch, which the next `set_epoch` would then repeat.
+        return self.place.epoch == self.pass_epoch and self._batches_left > 0
 
-    def seek(self, samples: int) -> None:
+    def is_running(self, token: object) -> bool:
+        return self.pass_state is PassState.RUNNING and self.pass_token is token
+
+    def addresses(self) -> Iterator[pb.Address]:
+        """Of the batch at this place, then of those that will probably follow, on through later epochs."""
+        plan = self.plan
+        layout = plan.layout
+        place = self.place
+        repeats_its_epoch = self.restarts and not self.epochs_are_set
+        while layout.batches_left(place, self.rank):
+            address = address_of(plan.stream, layout, place, self.rank, plan.description.order)
+            if plan.description.evaluation:
+                # All its epochs are equal, so what is prefetched fits whichever comes next.
+                address.epoch = 0
+            yield address
+            place = layout.after(place, 1)
+            if not layout.batches_left(place, self.rank) and not plan.successor:
+                place = layout.start_of(place, place.epoch if repeats_its_epoch else place.epoch + 1)
+
+    # Events
+
+    def set_epoch(self, epoch: int) -> "Cursor":
+        cursor = self._owed_step_taken()
+        jump = cursor.jump
+        if jump:
+            cursor = replace(cursor, plan=jump.plan, place=jump.place)
+        keeps_the_jump = jump and jump.first_epoch <= epoch <= jump.place.epoch
+        if not keeps_the_jump:
+            cursor = cursor._at_start_of(epoch)
+        return cursor._after(Event.SET_EPOCH, pass_epoch=epoch, epochs_are_set=True)
+
+    def load(self, plan: Plan, place: Place, history: History) -> "Cursor":
+        jump = Jump(plan, place, first_epoch=place.epoch)
+        return self._after(Event.LOAD, plan=plan, place=place, history=history, jump=jump)
+
+    def seek(self, samples: int) -> "Cursor":
         """Stand where a run in this layout stands after so many samples over all ranks and epochs."""
         layout = self.layout
-        span = layout.start_of(Place(), 1).drawn
-        epoch, position = divmod(samples, span)
-        position -= position % self.stream.unit
+        epoch, position = divmod(samples, layout.positions_per_epoch)
+        position -= position % self.plan.stream.unit
         step = epoch * layout.steps_per_epoch + position // layout.stride
-        self.history = ()
-        self._jump(Place(step, epoch, position, origin=epoch * span, drawn=epoch * span + position))
+        origin = epoch * layout.positions_per_epoch
+        return self.load(self.plan, Place(step, epoch, position, origin=origin, drawn=origin + position), ())
 
-    def start_pass(self) -> None:
-        self._sit_out_last_step()
-        place, finished = self.place, not self.layout.steps_left(self.place)
-        named, self._named_epoch = self._named_epoch, None
-        if named is not None and (finished or named != place.epoch):
-            self._pass_epoch = named
-            return
-        if self.restarts and (finished or place != self._loaded):
-            self.place = self.layout.start_of(place, place.epoch)
+    def skip(self, steps: int) -> "Cursor":
+        cursor = self._owed_step_taken()
+        if not steps:
+            return cursor
+        if cursor.jump and cursor._stands_where_it_jumped:
+            first_epoch = cursor.jump.first_epoch
         else:
-            self.place = self.layout.next_step(place)
-        self._pass_epoch = self.place.epoch
+            first_epoch = cursor.layout.next_step(cursor.place).epoch
+        cursor = cursor._advanced(steps)
+        return cursor._after(Event.SKIP, jump=Jump(cursor.plan, cursor.place, first_epoch))
 
-    def has_batch(self) -> bool:
-        """Whether the pass goes on. If it does not, the epoch is finished on this rank as on the others."""
-        if self.place.epoch != self._pass_epoch:
-            # If it followed `skip` into a later epoch, the next `set_epoch` would have that epoch repeated.
-            return False
-        if self.layout.batches_left(self.place, self.rank):
-            return True
-        self._ran_out = True
-        self._sit_out_last_step()
-        return False
+    def start_pass(self, token: object) -> "Cursor":
+        cursor = self._owed_step_taken()
+        is_finished = not cursor._steps_left
+        if cursor.pass_state is PassState.EPOCH_SET:
+            set_epoch_is_over = is_finished or cursor.pass_epoch != cursor.place.epoch
+            if set_epoch_is_over:
+                return cursor._after(Event.START_PASS, pass_token=token)
 
-    def handed_over(self) -> None:
-        self._take_step()
-        self._ran_out = not self.layout.batches_left(self.place, self.rank)
+        if not cursor.restarts:
+            if is_finished:
+                cursor = cursor._at_start_of(cursor.place.epoch + 1)
+        elif is_finished:
+            # Its epoch's number stays, but the new pass is as good as a new epoch.
+            cursor = cursor._moved_to_successor()._at_start_of(cursor.place.epoch)
+        elif not cursor._stands_where_it_jumped:
+            cursor = cursor._at_start_of(cursor.place.epoch)
+        return cursor._after(Event.START_PASS, pass_epoch=cursor.place.epoch, pass_token=token)
 
-    def upcoming(self) -> Iterator[Place]:
-        """This place, then those that will probably follow, on through later epochs."""
-        layout, rank, place = self.layout, self.rank, self.place
-        repeats = self.restarts and not self._epochs_are_set
-        while layout.batches_left(place, rank):
-            yield place
-            place = layout.after(place, 1)
-            if not layout.batches_left(place, rank):
-                place = layout.start_of(place, place.epoch + (not repeats))
+    def handed_over(self) -> "Cursor":
+        return self._stepped()._run_out_noted()
 
-    def checkpoint(self, dataset: str) -> Checkpoint:
-        return Checkpoint(dataset, self.stream, self.place, self.history)
+    def exhausted(self) -> "Cursor":
+        """The pass has found no batch. Its epoch is then finished on this rank, as on the others."""
+        if self.place.epoch != self.pass_epoch:
+            return self
+        return self._run_out_noted()._owed_step_taken()
 
-    def _jump(self, place: Place) -> None:
-        self.place = self._loaded = place
-        self._skipped_from, self._named_epoch, self._ran_out = place.epoch, None, False
+    def end_pass(self) -> "Cursor":
+        return self._after(Event.END_PASS, pass_token=None)
 
-    def _sit_out_last_step(self) -> None:
-        if self._ran_out and self.layout.steps_left(self.place):
-            self._take_step()
-        self._ran_out = False
+    # What the events are made of
 
-    def _take_step(self) -> None:
-        self._note_segment(self.place)
-        self.place, self._loaded = self.layout.after(self.place, 1), None
+    def _after(self, event: Event, **changes: Any) -> "Cursor":
+        step_state = STEP_TRANSITIONS[self.step_state].get(event, self.step_state)
+        pass_state = PASS_TRANSITIONS[self.pass_state].get(event, self.pass_state)
+        if step_state is not StepState.JUMPED:
+            changes["jump"] = None
+        return replace(self, step_state=step_state, pass_state=pass_state, **changes)
 
-    def _note_segment(self, place: Place) -> None:
-        """The history grows only where the step about to be taken does not follow from it."""
-        if self.history:
-            last = self.history[-1]
-            if (last.layout, last.stream) == (self.layout, self.stream) and place_at(
-                last, place.step
-            ) == place:
-                return
-        earlier = [segment for segment in self.history if segment.start.step < place.step]
-        self.history = (*earlier, Segment(place, self.layout, self.stream))[-self.history_limit :]
+    @property
+    def _steps_left(self) -> int:
+        return self.layout.steps_left(self.place)
+
+    @property
+    def _batches_left(self) -> int:
+        return self.layout.batches_left(self.place, self.rank)
+
+    @property
+    def _stands_where_it_jumped(self) -> bool:
+        return self.jump is not None and self.jump.place == self.place
+
+    def _stepped(self) -> "Cursor":
+        return self._advanced(1)._after(Event.STEP)
+
+    def _run_out_noted(self) -> "Cursor":
+        if not self._batches_left and self._steps_left:
+            return self._after(Event.RUN_OUT)
+        return self
+
+    def _owed_step_taken(self) -> "Cursor":
+        return self._stepped() if self.step_state is StepState.OWES_A_STEP else self
+
+    def _advanced(self, steps: int) -> "Cursor":
+        """So many steps on, which the history records."""
+        if not steps:
+            return self
+        if self.plan.successor and steps > self._steps_left:
+            at_the_end = self._advanced(self._steps_left)
+            return at_the_end._moved_to_successor()._advanced(steps - self._steps_left)
+        first = Segment(self.layout.next_step(self.place), self.layout, self.plan.stream)
+        # Each evaluation pass would add a segment, and all of them hold the same batches.
+        limit = 1 if self.plan.description.evaluation else MAX_SEGMENTS
+        history = with_step(self.history, first, limit)
+        return replace(self, place=self.layout.after(self.place, steps), history=history)
+
+    def _at_start_of(self, epoch: int) -> "Cursor":
+        cursor = self._moved_to_successor() if epoch > self.place.epoch else self
+        return replace(cursor, place=cursor.layout.start_of(cursor.place, epoch))
+
+    def _moved_to_successor(self) -> "Cursor":
+        """At the end of this epoch in the successor's stream, where on_mismatch="next_epoch" would put it."""
+        successor = self.plan.successor
+        if successor is None:
+            return self
+        if successor.refusal:
+            raise CursorMismatch(successor.refusal)
+        stream, place = resume(self.plan.stream, self.place, successor.stream)
+        return replace(self, plan=replace(successor, stream=stream), place=place)

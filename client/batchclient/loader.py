@@ -1,59 +1,47 @@
-"""The iterable that a trainer holds. Subclasses say where batches come from."""
+"""The iterable that a trainer holds. Subclasses say where batches come from.
 
-import ctypes
-import dataclasses
-import logging
-import operator
+All that a loader knows of its place is one immutable `Cursor`, and it moves by assigning another. So
+`state_dict()` is right in any thread, and an interrupted `next()` is undone by putting the old one back.
+Only the first use takes a lock, since any thread may be the first. The link serves the cursor's plan, and
+is opened anew whenever it does not: after `close()`, or when the cursor has moved to other snapshots.
+"""
+
 import os
+import threading
 import time
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import IterableDataset
 
-from batchclient.batch_info import BadRecords, BatchInfo, Substitution
-from batchclient.cursor import MAX_HISTORY, Cursor
+from batchclient.batch_info import BatchInfo, batch_info
+from batchclient.cursor import Cursor, Plan
 from batchclient.errors import FORKED_AFTER_USE, CursorMismatch, LoaderError
-from batchclient.expectations import check_expected
-from batchclient.guards import refuse_data_loader_worker, refuse_second_sharding
+from batchclient.expectations import check_expected, pipeline_settings
+from batchclient.guards import refuse_data_loader_worker
+from batchclient.iteration import Pass
+from batchclient.link import Link, Transport
+from batchclient.options import OnMismatch, Options, checked_on_mismatch, whole_number
 from batchclient.ranks import Ranks, resolve_ranks
+from batchclient.report import Report
+from batchclient.resuming import resume_plan
 from batchclient.stats import Stats
-from batchclient.tensors.assembly import Arrival, Assembler
+from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
-from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE, bytes_text
-from batchproto.stream.checkpoint import Checkpoint, address_of, described_stream
-from batchproto.stream.schedule import Layout, Tail
+from batchproto.stream.checkpoint import Checkpoint
+from batchproto.stream.schedule import Place
+from batchproto.stream.streams import described_snapshots, described_stream
 
-logger = logging.getLogger("batchclient")
 L = TypeVar("L", bound="Loader")
 
 
-class Transport(Protocol):
-    def describe(self) -> pb.Description: ...
-
-    def take(self, address: pb.Address, following: Iterator[pb.Address]) -> tuple[Arrival, float]:
-        """The staged batch and its latency. `following` predicts the next addresses."""
-
-    def stats(self) -> dict[str, Any]: ...
-
-    def close(self) -> None: ...
-
-
-@dataclass
-class _Link:
-    """What cannot be pickled or forked."""
-
-    transport: Transport
-    assembler: Assembler
-    close: "weakref.finalize[Any, Any]"
-
-
 class _Sampler:
+    """Trainers call `loader.sampler.set_epoch`."""
+
     def __init__(self, loader: "Loader") -> None:
         self.set_epoch = loader.set_epoch
 
@@ -61,74 +49,37 @@ class _Sampler:
 class Loader(IterableDataset[Any]):
     batch_sampler = None  # Lightning reads it wherever there is a `sampler`
 
-    def __init__(
-        self,
-        *,
-        dataset: str = "train",
-        batch_size: int,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
-        process_group: Any = None,
-        shuffle: bool | None = None,
-        drop_last: bool | None = None,
-        pad: bool | None = None,
-        endless: bool = False,
-        global_batch_size: int | None = None,
-        device: torch.device | str | int | None = None,
-        float_dtype: torch.dtype | None = None,
-        expect: Mapping[str, Any] | None = None,
-        max_bad_share: float = 0.05,
-        on_mismatch: Literal["raise", "next_epoch"] = "raise",
-    ) -> None:
-        if not isinstance(dataset, str):
-            raise TypeError("dataset is a name in the server's config, such as 'train'")
-        if drop_last and pad:
-            raise ValueError("drop_last and pad exclude each other; keep one")
-        if float_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-            raise ValueError(f"float_dtype is torch.bfloat16, torch.float16 or None, not {float_dtype!r}")
-        if not 0 <= max_bad_share <= 1:
-            raise ValueError(f"max_bad_share is a share from 0 to 1, not {max_bad_share!r}")
-        self._dataset = dataset
-        self._batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-        self._seed = whole_number("seed", seed, -(1 << 64), 1 << 64) % (1 << 64)
-        self._rank_options = (
-            None if rank is None else whole_number("rank", rank, 0),
-            None if world_size is None else whole_number("world_size", world_size, 1, MAX_WORLD_SIZE),
-            process_group,
-        )
-        self._shuffle, self._drop_last, self._pad, self._endless = shuffle, drop_last, pad, endless
-        self._global_batch_size = None
-        if global_batch_size is not None:
-            self._global_batch_size = whole_number("global_batch_size", global_batch_size, 1)
-        self._device = None if device is None else torch.device(device)
-        if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError(f"device is {device!r}, but CUDA is not available here")
-        self._float_dtype, self._expect = float_dtype, expect
-        self._forgives = _forgives(on_mismatch)
-
+    def __init__(self, **options: Any) -> None:
+        self._options = Options(**options)
         self.last_batch: BatchInfo | None = None
         self._stats = Stats()
-        self._bad_records = BadRecords(max_bad_share)
-        self._ranks: Ranks | None = None
+        self._report = Report(self._options.dataset, self._options.max_bad_share)
         self._cursor: Cursor | None = None
-        self._description = pb.Description()
         self._first_epoch: int | None = None
-        self._link: _Link | None = None
+        """What `set_epoch` said before there was a cursor."""
+        self._ranks_are_final = False
+        self._link: Link | None = None
+        self._in_force: dict[tuple[str, int], pb.Description] = {}
+        """What each plan's description has become as `deny` grew, by its signature and world size."""
         self._pid: int | None = None
-        self._live_pass: object | None = None
+        self._first_use = threading.RLock()
 
     @abstractmethod
-    def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> Transport: ...
+    def _connect(
+        self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
+    ) -> Transport:
+        """`known` is what an earlier transport answered to `request`, and this one must serve the same."""
+
+    # Iterating
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_other_process()
-        self._live_pass = None
-        return _Pass(self)
+        self._end_pass()
+        return Pass(self)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        if self._endless:
+        if self._options.endless:
             raise TypeError("an endless loader has no len(); num_batches has the steps of an epoch")
         return self.num_batches
 
@@ -138,71 +89,79 @@ class Loader(IterableDataset[Any]):
     @property
     def num_batches(self) -> int:
         cursor = self._ready_cursor()
-        return cursor.layout.batches_left(cursor.layout.start_of(cursor.place, 0), cursor.rank)
+        return cursor.layout.batches_left(Place(), cursor.rank)
 
     @property
     def num_samples(self) -> int:
         """The samples that all ranks together get in a whole epoch."""
-        layout = self._ready_cursor().layout
-        return layout.length if layout.tail == "keep" else layout.steps_per_epoch * layout.stride
+        return self._ready_cursor().layout.positions_per_epoch
 
     @property
     def batch_size(self) -> int:
         """As asked for, until a server has said that a small bucketed dataset caps it."""
-        return self._cursor.layout.batch_size if self._cursor else self._batch_size
+        return self._cursor.layout.batch_size if self._cursor else self._options.batch_size
 
     @property
     def epoch(self) -> int:
-        return self._cursor.place.epoch if self._cursor else self._first_epoch or 0
+        if self._cursor:
+            return self._cursor.place.epoch
+        return self._first_epoch or 0
 
     @property
     def sampler(self) -> _Sampler:
         return _Sampler(self)
 
+    def stats(self) -> dict[str, Any]:
+        link = self._link
+        return self._stats.summary() | (link.transport.stats() if link else {})
+
+    # Moving the cursor
+
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless a cursor in that epoch has just been loaded."""
         epoch = whole_number("epoch", epoch, 0)
-        if self._endless:
+        if self._options.endless:
             return
-        self._live_pass = None
+        if not self._cursor:
+            with self._first_use:
+                self._first_epoch = epoch
         if self._cursor:
-            self._cursor.set_epoch(epoch)
-        else:
-            self._first_epoch = epoch
-
-    def state_dict(self) -> dict[str, Any]:
-        """Small, JSON-safe, and equal on all ranks that have taken equally many steps."""
-        return self._ready_cursor().checkpoint(self._dataset).to_dict()
-
-    def load_state_dict(
-        self, state: Mapping[str, Any], on_mismatch: Literal["raise", "next_epoch"] | None = None
-    ) -> None:
-        forgive = self._forgives if on_mismatch is None else _forgives(on_mismatch)
-        try:
-            saved = Checkpoint.from_dict(state)
-            cursor = self._ready_cursor()
-            cursor.load(saved, described_stream(self._description, self._seed), forgive=forgive)
-        except UnusableCursor as error:
-            raise CursorMismatch(str(error)) from None
-        self._live_pass = None
-
-    def load_consumed_samples(self, samples: int) -> None:
-        """Take over another loader's count of samples, over all ranks and epochs, as if it were a cursor."""
-        self._ready_cursor().seek(whole_number("samples", samples, 0))
-        self._live_pass = None
+            self._cursor = self._cursor.set_epoch(epoch)
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without building them. Call it on every rank."""
-        self._ready_cursor().skip(whole_number("steps", steps, 0))
+        self._cursor = self._ready_cursor().skip(whole_number("steps", steps, 0))
 
-    def stats(self) -> dict[str, Any]:
-        return self._stats.summary() | (self._link.transport.stats() if self._link else {})
+    def state_dict(self) -> dict[str, Any]:
+        """Small, JSON-safe, and equal on all ranks that have taken equally many steps."""
+        return self._checkpoint().to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], on_mismatch: OnMismatch | None = None) -> None:
+        """Go on from a saved cursor. `on_mismatch` overrides the loader's own."""
+        if on_mismatch is None:
+            on_mismatch = self._options.on_mismatch
+        checked_on_mismatch(on_mismatch)
+        try:
+            saved = Checkpoint.from_dict(state)
+        except UnusableCursor as error:
+            raise CursorMismatch(str(error)) from None
+        cursor = self._ready_cursor()
+        ranks = _ranks_of(cursor)
+        newest = cursor.plan.successor or cursor.plan
+        current = self._plan_of(newest.description, ranks)
+        plan, place = resume_plan(saved, current, on_mismatch, partial(self._ask_for_plan, ranks))
+        self._cursor = cursor.load(plan, place, saved.history)
+
+    def load_consumed_samples(self, samples: int) -> None:
+        """Take over another loader's count of samples, over all ranks and epochs, as if it were a cursor."""
+        self._cursor = self._ready_cursor().seek(whole_number("samples", samples, 0))
+
+    # Closing and copying
 
     def close(self) -> None:
         """End all requests and threads. The cursor stays, and further use connects again."""
-        link, self._link, self._live_pass = self._link, None, None
-        if link:
-            link.close()
+        self._end_pass()
+        self._close_link()
 
     def __enter__(self: L) -> L:
         return self
@@ -211,7 +170,36 @@ class Loader(IterableDataset[Any]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_link": None, "_pid": None, "_live_pass": None}
+        cursor = self._cursor.end_pass() if self._cursor else None
+        return {**vars(self), "_cursor": cursor, "_link": None, "_pid": None, "_first_use": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._first_use = threading.RLock()
+
+    # The cursor
+
+    def _checkpoint(self) -> Checkpoint:
+        """The cursor as it stands. Unlike its dict, this costs next to nothing however long the run."""
+        self._refuse_other_process()
+        cursor = self._cursor
+        # Once steps have been taken, nothing that is saved depends on whether more ranks turn up.
+        if not cursor or not cursor.place.step:
+            cursor = self._ready_cursor()
+        plan = cursor.plan
+        next_snapshots = plan.successor.stream.snapshots if plan.successor else {}
+        return Checkpoint(
+            dataset=self._options.dataset,
+            stream=plan.stream,
+            place=cursor.place,
+            history=cursor.history,
+            settings=tuple(pipeline_settings(plan.description).items()),
+            next_snapshots=tuple(next_snapshots.items()),
+        )
+
+    def _end_pass(self) -> None:
+        if self._cursor:
+            self._cursor = self._cursor.end_pass()
 
     def _refuse_other_process(self) -> None:
         refuse_data_loader_worker()
@@ -219,169 +207,119 @@ class Loader(IterableDataset[Any]):
             raise LoaderError(FORKED_AFTER_USE)
 
     def _ready_cursor(self) -> Cursor:
+        """The cursor, made at the first use, and made again if `torch.distributed` has started since."""
         self._refuse_other_process()
-        if self._cursor and self._ranks and not self._ranks.is_fallback:
+        if self._cursor and self._ranks_are_final:
             return self._cursor
-        ranks = resolve_ranks(*self._rank_options)
-        if self._cursor and self._ranks and ranks.world_size == self._ranks.world_size:
-            self._ranks = ranks
-            return self._cursor
-        if self._cursor:
-            self.close()
-        description = self._open(ranks).transport.describe()
-        if self._expect:
-            check_expected(self._expect, description.settings_json)
-        self._cursor = self._new_cursor(description, ranks)
-        self._ranks, self._description = ranks, description
-        for notice in description.notices:
-            logger.warning("batchserver warns: %s", notice)
+        ranks = resolve_ranks(self._options.rank, self._options.world_size, self._options.process_group)
+        if not self._has_cursor_for(ranks):
+            with self._first_use:
+                if not self._cursor:
+                    self._cursor = self._first_cursor(ranks)
+                elif not self._has_cursor_for(ranks):
+                    self._cursor = self._cursor_for_more_ranks(self._cursor, ranks)
+        self._ranks_are_final = not ranks.is_fallback
+        assert self._cursor
         return self._cursor
 
-    def _open(self, ranks: Ranks) -> _Link:
-        if self._link is None:
-            request = pb.DescribeRequest(
-                dataset=self._dataset, batch_size=self._batch_size, world_size=ranks.world_size
-            )
-            if self._shuffle is not None:
-                request.shuffle = self._shuffle
-            assembler = Assembler(self._device, self._float_dtype)
-            transport = self._connect(request, assembler, ranks)
-            self._pid = os.getpid()
-            close = weakref.finalize(self, _close, transport, assembler, self._pid)
-            self._link = _Link(transport, assembler, close)
-        return self._link
+    def _has_cursor_for(self, ranks: Ranks) -> bool:
+        return self._cursor is not None and self._cursor.layout.world_size == ranks.world_size
 
-    def _new_cursor(self, description: pb.Description, ranks: Ranks) -> Cursor:
-        layout, stream = self._layout(description, ranks), described_stream(description, self._seed)
-        if old := self._cursor:
-            # torch.distributed has started since the first use.
-            stream = dataclasses.replace(
-                old.stream, order=stream.order, length=stream.length, unit=stream.unit
-            )
-            if stream != old.stream and old.place.step:
-                raise LoaderError("the order depends on the world size; start torch.distributed first")
-            return dataclasses.replace(old, stream=stream, layout=layout, rank=ranks.rank)
-        restarts = not description.order.shuffle and not self._endless
-        cursor = Cursor(stream, layout, ranks.rank, restarts, 1 if description.evaluation else MAX_HISTORY)
+    def _first_cursor(self, ranks: Ranks) -> Cursor:
+        plan = self._ask_for_plan(ranks, snapshots={})
+        restarts = not plan.description.order.shuffle and not self._options.endless
+        cursor = Cursor(plan, ranks.rank, restarts)
         if self._first_epoch is not None:
-            cursor.set_epoch(self._first_epoch)
+            cursor = cursor.set_epoch(self._first_epoch)
         return cursor
 
-    def _layout(self, description: pb.Description, ranks: Ranks) -> Layout:
-        pad = description.pad and not self._drop_last if self._pad is None else self._pad
-        drop_last = description.drop_last if self._drop_last is None else self._drop_last
-        tail: Tail = "pad" if pad else "drop" if drop_last or self._global_batch_size else "keep"
-        batch_size = description.order.batch_size
-        stride = ranks.world_size * batch_size
-        step = f"{ranks.world_size} ranks x batch size {batch_size}"
-        if (self._global_batch_size or stride) % stride:
-            raise LoaderError(f"global_batch_size {self._global_batch_size} is no multiple of {step}")
-        if self._endless and tail == "keep" and ranks.world_size > 1:
-            raise LoaderError("endless ranks would drift apart at each epoch's tail; pass drop_last or pad")
-        layout = Layout(
-            description.length, ranks.world_size, batch_size, tail, self._global_batch_size or stride
-        )
-        if not layout.steps_per_epoch:
-            needed = f"global_batch_size {layout.global_batch_size}" if self._global_batch_size else step
-            raise LoaderError(
-                f"dataset {self._dataset!r} has {layout.length:,} samples, too few for one step of {needed} "
-                "with drop_last; lower the batch size, or pass pad=True"
+    def _cursor_for_more_ranks(self, cursor: Cursor, ranks: Ranks) -> Cursor:
+        def replanned(plan: Plan) -> Plan:
+            successor = plan.successor and replanned(plan.successor)
+            new = self._ask_for_plan(ranks, described_snapshots(plan.description))
+            stream = replace(
+                plan.stream, order=new.stream.order, length=new.stream.length, unit=new.stream.unit
             )
-        return layout
+            if stream != plan.stream and cursor.place.step:
+                raise LoaderError(
+                    "the order depends on the world size; call torch.distributed.init_process_group() "
+                    "before the loader's first use, or pass rank and world_size"
+                )
+            return replace(new, stream=stream, successor=successor, refusal=plan.refusal)
 
-    def _next_batch(self, trained: float | None) -> Any:
-        cursor, description = self._cursor, self._description
-        assert cursor and self._ranks
-        if self._endless:
-            cursor.start_pass()
-        if not cursor.has_batch():
-            raise StopIteration
-        link, place, started = self._open(self._ranks), cursor.place, time.monotonic()
-        addresses = _addresses(dataclasses.replace(cursor), description)
+        plan = replanned(cursor.plan)
+        jump = cursor.jump
+        if jump:
+            jump = replace(jump, plan=plan if jump.plan is cursor.plan else replanned(jump.plan))
+        return replace(cursor.end_pass(), plan=plan, jump=jump, rank=ranks.rank)
+
+    def _ask_for_plan(self, ranks: Ranks, snapshots: Mapping[str, str]) -> Plan:
+        """The dataset with these snapshots, and with the servers' own for the sources left out."""
+        link = self._open_link(ranks, snapshots, known=None)
+        try:
+            description = link.transport.describe()
+        except LoaderError:
+            self._close_link()
+            raise
+        link.description = description
+        if self._options.expect:
+            check_expected(self._options.expect, description.settings_json)
+        plan = self._plan_of(description, ranks)
+        self._report.of_dataset(description)
+        return plan
+
+    def _plan_of(self, description: pb.Description, ranks: Ranks) -> Plan:
+        stream = described_stream(description, self._options.seed)
+        return Plan(description, stream, self._options.layout(description, ranks.world_size))
+
+    # Batches
+
+    def _take_batch(self, cursor: Cursor, trained: float | None) -> tuple[Any, BatchInfo]:
+        """The batch at the cursor, which stays where it is. `trained` is the time since the one before."""
+        link = self._link_for(cursor)
+        addresses = cursor.addresses()
         address = next(addresses)
+        started = time.monotonic()
         arrival, latency = link.transport.take(address, addresses)
         self._stats.add(arrival, latency, time.monotonic() - started, trained)
-        header = arrival.header
-        substitutions = [
-            Substitution(bytes_text(s.name), bytes_text(s.replacement), s.reason)
-            for s in header.substitutions
-        ]
-        bad = [s for s, sent in zip(substitutions, header.substitutions, strict=True) if not sent.denied]
-        self._bad_records.report(bad, self._stats.bad, self._stats.samples)
-        batch = link.assembler.hand_over(arrival)
-        self.last_batch = BatchInfo(
-            step=place.step,
-            seed=address.seed,
-            epoch=place.epoch,
-            offset=address.offset,
-            size=len(header.names),
-            names=list(map(bytes_text, header.names)),
-            positions=list(header.positions),
-            is_real=[position < cursor.layout.length for position in header.positions],
-            substitutions=substitutions,
-        )
-        cursor.handed_over()
-        return batch
+
+        step = cursor.place.step
+        in_force = link.transport.describe()
+        self._report.of_deny_list(in_force, step)
+        self._in_force[_key_of(cursor.plan)] = in_force
+        self._report.of_batch(arrival.header, step, self._stats.bad, self._stats.samples)
+        info = batch_info(arrival.header, address, cursor.place, cursor.layout.length)
+        return link.assembler.hand_over(arrival), info
+
+    def _link_for(self, cursor: Cursor) -> Link:
+        description = cursor.plan.description
+        if self._link and self._link.description is description:
+            return self._link
+        known = self._in_force.get(_key_of(cursor.plan), description)
+        link = self._open_link(_ranks_of(cursor), described_snapshots(description), known)
+        link.description = description
+        return link
+
+    def _open_link(self, ranks: Ranks, snapshots: Mapping[str, str], known: pb.Description | None) -> Link:
+        self._close_link()
+        request = self._options.request(ranks.world_size, snapshots)
+        assembler = Assembler(self._options.device, self._options.float_dtype)
+        transport = self._connect(request, assembler, ranks, known)
+        self._pid = os.getpid()
+        link = Link(transport, assembler)
+        self._link = link
+        return link
+
+    def _close_link(self) -> None:
+        link = self._link
+        self._link = None
+        if link:
+            link.close()
 
 
-class _Pass:
-    """One iteration. It reads the cursor at its first `next`, and ends when anything else takes it over."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._token: object | None = None
-        self._handed_over_at: float | None = None
-
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        loader._refuse_other_process()
-        if self._token is None:
-            cursor = loader._ready_cursor()
-            if cursor.layout.world_size > 1:
-                refuse_second_sharding()
-            cursor.start_pass()
-            self._token = loader._live_pass = object()
-        if loader._live_pass is not self._token:
-            raise StopIteration
-        since = self._handed_over_at
-        batch = loader._next_batch(None if since is None else time.monotonic() - since)
-        self._handed_over_at = time.monotonic()
-        return batch
+def _ranks_of(cursor: Cursor) -> Ranks:
+    return Ranks(cursor.rank, cursor.layout.world_size)
 
 
-def _addresses(cursor: Cursor, description: pb.Description) -> Iterator[pb.Address]:
-    for place in cursor.upcoming():
-        address = address_of(cursor.stream, cursor.layout, place, cursor.rank, description.order)
-        if description.evaluation:
-            # All its epochs are equal, so what is prefetched fits whichever comes next.
-            address.epoch = 0
-        yield address
-
-
-def _close(transport: Transport, assembler: Assembler, pid: int) -> None:
-    if pid == os.getpid():
-        transport.close()
-        assembler.close()
-    else:
-        # Never freed, not even at exit: that can hang a forked child and end its parent's connections.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))
-
-
-def _forgives(on_mismatch: str) -> bool:
-    if on_mismatch not in ("raise", "next_epoch"):
-        raise ValueError(f"on_mismatch is 'raise' or 'next_epoch', not {on_mismatch!r}")
-    return on_mismatch == "next_epoch"
-
-
-def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 62) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if not lowest <= number <= highest:
-        bound = f"at least {lowest:,}" if number < lowest else f"at most {highest:,}"
-        raise ValueError(f"{name} must be {bound}, not {number:,}")
-    return number
+def _key_of(plan: Plan) -> tuple[str, int]:
+    return plan.description.signature, plan.layout.world_size

@@ -18,30 +18,34 @@ class Ranks:
 
 
 def resolve_ranks(rank: int | None, world_size: int | None, process_group: Any) -> Ranks:
+    """What the arguments leave open comes from `torch.distributed`, then from the environment."""
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:
         found = _detect(process_group)
         if found is None:
-            if (rank, world_size) not in ((None, None), (0, None)):
+            if rank or world_size:
                 raise LoaderError("pass both rank and world_size, or start torch.distributed first")
             _refuse_lone_slurm_task()
             return Ranks(0, 1, is_fallback=True)
-        rank = found[0] if rank is None else rank
-        world_size = found[1] if world_size is None else world_size
+        if rank is None:
+            rank = found.rank
+        if world_size is None:
+            world_size = found.world_size
     if not 0 <= rank < world_size:
         raise LoaderError(f"there is no rank {rank} in a world of {world_size}; check rank and world_size")
     return Ranks(rank, world_size)
 
 
-def _detect(process_group: Any) -> tuple[int, int] | None:
+def _detect(process_group: Any) -> Ranks | None:
     if process_group is not None or (dist.is_available() and dist.is_initialized()):
-        return dist.get_rank(process_group), dist.get_world_size(process_group)
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        return Ranks(dist.get_rank(process_group), dist.get_world_size(process_group))
+    rank = os.environ.get("RANK", "")
+    world_size = os.environ.get("WORLD_SIZE", "")
     if not rank and world_size in ("", "1"):
         return None
     try:
-        return int(rank), int(world_size)
+        return Ranks(int(rank), int(world_size))
     except ValueError:
         raise LoaderError(
             f"RANK is {rank!r} and WORLD_SIZE is {world_size!r}; set both to integers, start "

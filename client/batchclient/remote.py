@@ -5,18 +5,21 @@ import math
 import os
 import socket
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from batchclient.errors import FORKED_AFTER_USE, LoaderError
-from batchclient.loader import Loader, Transport, whole_number
+from batchclient.link import Transport
+from batchclient.loader import Loader
 from batchclient.network.calls import Dialler
 from batchclient.network.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
 from batchclient.network.discovery import Host, parse_targets
 from batchclient.network.pacing import MAX_WINDOW, Pacing
 from batchclient.network.transport import RemoteTransport
+from batchclient.options import OnMismatch, whole_number
 from batchclient.ranks import Ranks
+from batchclient.secret import Secret
 from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 
@@ -51,7 +54,7 @@ class RemoteLoader(Loader):
         float_dtype: torch.dtype | None = None,
         expect: Mapping[str, Any] | None = None,
         max_bad_share: float = 0.05,
-        on_mismatch: Literal["raise", "next_epoch"] = "raise",
+        on_mismatch: OnMismatch = "raise",
         prefetch: int | None = None,
         prefetch_bytes: int = 1 << 30,
         timeout: float | None = 120.0,
@@ -84,21 +87,26 @@ class RemoteLoader(Loader):
         self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
         self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
         self._timeout = timeout or math.inf
-        self._metadata, self._tls = token_metadata(token), tls or tls_from_environment()
+        self._metadata = Secret(token_metadata(token))
+        self._tls = tls or tls_from_environment()
         is_local = all(
             isinstance(t, Host) and t.name in ("localhost", "127.0.0.1", "::1") for t in self._targets
         )
-        if self._metadata and not self._tls and not is_local:
+        if self._metadata.value and not self._tls and not is_local:
             logger.warning("the token crosses the network in the clear; set `tls` as well")
 
-    def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> Transport:
+    def _connect(
+        self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
+    ) -> Transport:
         _claim_grpc()
         tls = self._tls
+        # A loader that comes out of a pickle has no token, and finds one in the environment.
+        metadata = self._metadata.value or token_metadata(None)
         dialler = Dialler(
-            channel_credentials(tls) if tls else None, tls.server_name if tls else None, self._metadata
+            channel_credentials(tls) if tls else None, tls.server_name if tls else None, metadata
         )
         client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
-        known = self._description if self._description.signature and ranks == self._ranks else None
+        assembler.limit_memory(self._prefetch_bytes)
         pacing = Pacing(self._prefetch, self._prefetch_bytes)
         return RemoteTransport(
             self._targets, dialler, request, known, assembler, pacing, self._timeout, client

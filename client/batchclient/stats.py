@@ -12,15 +12,21 @@ _NEGLIGIBLE_WAIT = 0.02
 
 @dataclass(frozen=True)
 class _Timing:
+    """One step, in seconds."""
+
     waited: float
     trained: float
     stages: dict[str, float]
+    """Where the batch spent its time on the way, under the names that `limit` reports."""
 
 
 class Stats:
     def __init__(self) -> None:
-        self.samples = self.bad = 0
-        self._batches = self._bytes = self._cache_hits = 0
+        self.samples = 0
+        self.bad = 0
+        self._batches = 0
+        self._bytes = 0
+        self._cache_hits = 0
         self._wait_seconds = 0.0
         self._recent: deque[_Timing] = deque(maxlen=_RECENT_BATCHES)
 
@@ -39,12 +45,13 @@ class Stats:
             self._recent.append(_Timing(waited, trained, stages))
 
     def summary(self) -> dict[str, Any]:
-        waited = sum(timing.waited for timing in self._recent)
-        elapsed = waited + sum(timing.trained for timing in self._recent)
+        recent = list(self._recent)  # a copy, since another thread may be training
+        waited = sum(timing.waited for timing in recent)
+        elapsed = waited + sum(timing.trained for timing in recent)
         wait_share = waited / elapsed if elapsed else 0.0
         limit = "trainer"
         if wait_share > _NEGLIGIBLE_WAIT:
-            limit = max(self._recent[0].stages, key=lambda stage: sum(t.stages[stage] for t in self._recent))
+            limit = max(recent[0].stages, key=lambda stage: sum(timing.stages[stage] for timing in recent))
         return {
             "batches": self._batches,
             "samples": self.samples,

@@ -1,1 +1,1 @@
-"""What the server and the client share: the messages, the batch codec and the mixture arithmetic."""
+"""What the server and the client share: the messages, the batch codec and the arithmetic of a run."""

@@ -102,6 +102,7 @@ class _Decoder:
 
 
 def _loaded_class(type_name: str) -> Any:
+    """The class of this name, if the trainer has imported it. The look-up runs no code of its module."""
     module, _, path = type_name.partition(":")
     found: Any = sys.modules.get(module)
     for name in path.split("."):
@@ -111,6 +112,7 @@ def _loaded_class(type_name: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _lookalike(type_name: str, fields: tuple[str, ...], named_tuple: bool) -> Any:
+    """A stand-in with the same name and fields, for a class that the trainer lacks."""
     name = type_name.replace(":", ".").rpartition(".")[2]
     try:
         if named_tuple:

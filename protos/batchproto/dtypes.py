@@ -26,12 +26,15 @@ def narrow(values: np.ndarray, name: str) -> np.ndarray:
         with np.errstate(over="ignore"):
             np.copyto(out, values, casting="same_kind")
         return out
-    source, target = values.reshape(-1), out.reshape(-1)
+    source = values.reshape(-1)
+    target = out.reshape(-1)
     scratch = np.empty(_BLOCK, np.uint32)
     # In blocks, so that the passes stay in the CPU's cache.
     for start in range(0, len(source), _BLOCK):
         block = source[start : start + _BLOCK]
-        bits, rounded = block.view(np.uint32), scratch[: len(block)]
+        bits = block.view(np.uint32)
+        rounded = scratch[: len(block)]
+        # Adding 0x7FFF, and 1 more if the upper half is odd, carries into that half when it must round up.
         np.right_shift(bits, 16, out=rounded)
         rounded &= 1
         rounded += bits

@@ -1,17 +1,16 @@
 """A batch as a protobuf tree and a list of buffers. Array bytes are not copied."""
 
-import dataclasses
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from batchproto import batch_pb2 as pb
+from batchproto import tree
 from batchproto.dtypes import NUMERIC, narrow, storage_dtype
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
-from batchproto.tree import MAX_DEPTH
 from batchproto.values import Constant, Pixels
 
 _NARROW_FLOATS = {pb.ENCODING_BFLOAT16: "bfloat16", pb.ENCODING_FLOAT16: "float16"}
@@ -42,8 +41,8 @@ class _Encoder:
 
     def value(self, value: Any, out: pb.Value, path: str, depth: int) -> None:
         torch = sys.modules.get("torch")
-        if depth > MAX_DEPTH:
-            raise Unsendable(f"{path} is nested more than {MAX_DEPTH} deep; flatten it")
+        if depth > tree.MAX_DEPTH:
+            raise Unsendable(f"{path} is nested more than {tree.MAX_DEPTH} deep; flatten it")
         if value is None:
             out.SetInParent()
         elif isinstance(value, str):
@@ -75,29 +74,18 @@ class _Encoder:
             self._container(value, out, path, depth + 1)
 
     def _container(self, value: Any, out: pb.Value, path: str, depth: int) -> None:
-        kind = type(value)
-        if isinstance(value, Mapping):
-            by_attribute = hasattr(kind, "__getattr__") or dataclasses.is_dataclass(kind)
-            self._pairs(value.items(), out.attribute_dict if by_attribute else out.dict, path, depth)
-        elif isinstance(value, tuple) and hasattr(value, "_fields"):
-            out.named_tuple.type_name = f"{kind.__module__}:{kind.__qualname__}"
-            self._pairs(zip(value._fields, value, strict=True), out.named_tuple, path, depth)
-        elif isinstance(value, list | tuple):
-            items = out.list if isinstance(value, list) else out.tuple
-            items.SetInParent()
-            for index, item in enumerate(value):
-                self.value(item, items.values.add(), f"{path}[{index}]", depth)
-        elif dataclasses.is_dataclass(kind):
-            out.dataclass.type_name = f"{kind.__module__}:{kind.__qualname__}"
-            pairs = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(kind)]
-            self._pairs(pairs, out.dataclass, path, depth)
-        else:
-            raise _unsendable(path, f"a {kind.__module__}.{kind.__qualname__}")
-
-    def _pairs(self, pairs: Iterable[tuple[Any, Any]], items: pb.Items, path: str, depth: int) -> None:
-        items.SetInParent()
-        for key, item in pairs:
-            self.value(key, items.keys.add(), f"a key of {path}", depth)
+        kind = tree.kind_of(value)
+        cls = type(value)
+        if kind is None:
+            raise _unsendable(path, f"a {cls.__module__}.{cls.__qualname__}")
+        items: pb.Items = getattr(out, kind)
+        items.SetInParent()  # or an empty container would arrive as None
+        if kind in ("named_tuple", "dataclass"):
+            items.type_name = f"{cls.__module__}:{cls.__qualname__}"
+        has_keys = kind not in ("list", "tuple")
+        for key, item in tree.children(value) or ():
+            if has_keys:
+                self.value(key, items.keys.add(), f"a key of {path}", depth)
             self.value(item, items.values.add(), f"{path}[{key!r}]", depth)
 
     def _numpy(self, array: np.ndarray, out: pb.Array, path: str, form: "pb.Array.Form") -> None:
@@ -129,9 +117,11 @@ class _Encoder:
     def _array(self, array: np.ndarray, name: str, out: pb.Array, form: "pb.Array.Form") -> None:
         out.form = form
         out.shape.extend(array.shape)
+        # Vectors, such as timesteps, and constants, such as rotary tables, need their precision.
         may_narrow = form == pb.Array.FORM_TENSOR and array.ndim >= 2 and not out.constant
-        if may_narrow and name == "float32" != self._floats:
-            array, name = narrow(np.ascontiguousarray(array), self._floats), self._floats
+        if may_narrow and name == "float32" and self._floats != "float32":
+            name = self._floats
+            array = narrow(np.ascontiguousarray(array), name)
         out.dtype = name
         if not out.constant or out.constant not in self._held:
             out.buffer = self._add(array)

@@ -21,6 +21,7 @@ _DATA_TAG = b"\x0a"
 
 
 def _chunk_prefix(length: int) -> bytes:
+    """What protobuf writes before the bytes of `Chunk.data`: the field's tag, and the length as a varint."""
     prefix = bytearray(_DATA_TAG)
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
@@ -46,13 +47,15 @@ def write_chunks(request: bytes, header: pb.Header, buffers: Sequence[np.ndarray
     room = CHUNK_BYTES
     for piece in pieces():
         while piece:
-            part, piece = piece[:room], piece[room:]
+            part = piece[:room]
+            piece = piece[room:]
             running.update(part)
             held.append(part)
             room -= len(part)
             if not room:
                 yield b"".join([_chunk_prefix(CHUNK_BYTES), *held])
-                held, room = [], CHUNK_BYTES
+                held = []
+                room = CHUNK_BYTES
     if held:
         yield b"".join([_chunk_prefix(CHUNK_BYTES - room), *held])
 
@@ -83,6 +86,7 @@ class _Reader:
         chunk = next(self._chunks, None)
         if chunk is None:
             raise Malformed("the stream ended early")
+        # A chunk that holds its data and nothing else, after a prefix of 2 to 5 bytes, is read in place.
         for start in range(2, 6):
             if len(chunk) >= start and chunk.startswith(_chunk_prefix(len(chunk) - start)):
                 return np.frombuffer(chunk, np.uint8, offset=start)

@@ -10,7 +10,8 @@ MAX_TOKEN_LENGTH = 4096
 def read_token(token: str | None, path: str | None) -> str | None:
     """`token`, or else the file at `path`, `BATCHSERVER_TOKEN`, or the file at `BATCHSERVER_TOKEN_FILE`."""
     if not token and not path:
-        token, path = os.environ.get("BATCHSERVER_TOKEN"), os.environ.get("BATCHSERVER_TOKEN_FILE")
+        token = os.environ.get("BATCHSERVER_TOKEN")
+        path = os.environ.get("BATCHSERVER_TOKEN_FILE")
     where = "the token"
     if not token:
         if not path:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from batchproto import tree
+
 
 class AttrDict(dict[str, Any]):
     """A dict whose entries can also be read and set as attributes."""
@@ -21,13 +23,35 @@ class AttrDict(dict[str, Any]):
         self[name] = value
 
     def to(self, *args: Any, **kwargs: Any) -> "AttrDict":
-        """Move the tensors in place, as a tokenizer's output does."""
-        self.update({key: value.to(*args, **kwargs) for key, value in self.items() if hasattr(value, "to")})
+        """Move the tensors in place, as a tokenizer's output does.
+
+        Lightning and Accelerate look no further into a value that has this method, so it reaches every depth.
+        """
+        device = args[0] if args else kwargs.get("device")
+
+        def moved(value: Any) -> Any:
+            if hasattr(value, "to"):
+                return fit_for_device(value, device).to(*args, **kwargs)
+            return tree.map_children(moved, value)
+
+        self.update({key: moved(value) for key, value in self.items()})
         return self
 
 
+def fit_for_device(tensor: Any, device: Any) -> Any:
+    """`tensor` in a type that `device` can hold: Apple's GPUs have no double precision."""
+    if not str(device).startswith("mps"):
+        return tensor
+    dtype = str(getattr(tensor, "dtype", None))
+    if dtype == "torch.float64":
+        return tensor.float()
+    if dtype == "torch.complex128":
+        return tensor.cfloat()
+    return tensor
+
+
 @dataclass(frozen=True)
-class Pixels:
+class Pixels(tree.Leaf):
     """8-bit images that the trainer receives as the float32 tensor `(data / 255 - mean) / std`.
 
     They cross the network as bytes. `mean` and `std` hold one entry, or one per index of `channel_axis`.
@@ -48,7 +72,8 @@ class Pixels:
             out = np.empty(self.data.shape, np.float32)
         mean = np.broadcast_to(self.per_channel(self.mean), out.shape)
         std = np.broadcast_to(self.per_channel(self.std), out.shape)
-        subtract, divide = any(self.mean), set(self.std) != {1.0}
+        subtract = any(self.mean)
+        divide = set(self.std) != {1.0}
         # Image by image, so that the later passes find their input in the CPU's cache.
         for i in range(len(out)):
             image = out[i : i + 1]
@@ -62,7 +87,7 @@ class Pixels:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
+class Constant(tree.Leaf):
     """A tensor that many batches share, so that it crosses the network once.
 
     Keep the instance and put the same one in each batch: its digest is computed once. Never change `data`.

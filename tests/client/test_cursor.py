@@ -127,7 +127,7 @@ def test_the_state_stays_small_over_many_epochs():
     for epoch in range(50):
         loader.set_epoch(epoch)
         list(loader)
-    assert len(json.dumps(loader.state_dict())) < 500
+    assert len(json.dumps(loader.state_dict())) < 600
 
 
 def test_other_records_are_named_and_the_override_goes_on_from_the_next_epoch(tmp_path):

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchclient import LoaderError, LoaderTimeout, RemoteLoader
-from batchclient.tensors.assembly import widen_tensor
+from batchclient.tensors.device import widen_tensor
 from batchproto.values import Pixels
 from batchserver import LocalLoader
 from support.servers import running_server, wait_until

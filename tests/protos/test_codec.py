@@ -12,10 +12,11 @@ from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.decoding import decode
 from batchproto.dtypes import narrow
-from batchproto.encoding import MAX_DEPTH, encode
+from batchproto.encoding import encode
 from batchproto.errors import Malformed, Unsendable
 from batchproto.framing import CHUNK_BYTES, read_chunks, write_chunks
 from batchproto.tokens import read_token
+from batchproto.tree import MAX_DEPTH
 from batchproto.values import AttrDict, Constant, Pixels
 
 Point = collections.namedtuple("Point", "x y")

@@ -1,61 +1,117 @@
-"""Memory for received batches."""
+"""Memory for received batches.
 
-import threading
+Fresh pages cost more than the copy into them, so a block is used again once no tensor refers to it. Free
+blocks are kept only in the room that prefetched batches leave under the pool's limit. What the trainer has
+been handed is its own, and does not count.
+
+Nothing here takes a lock. A block comes back in a finaliser, which may run in any thread at any moment, and
+the trainer's thread may be interrupted at any line. Each change is one atomic operation on a dict instead.
+"""
+
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
-import torch
 
 _POOLED_FROM_BYTES = 128 << 10
 _LARGE_BLOCK_BYTES = 16 << 20
 _MAX_FREE_BLOCKS = 64
-_MAX_FREE_BYTES = 1 << 30
+_MAX_OVERSIZE = 1.25
 
 
 class BufferPool:
-    """Hands memory out again once no tensor refers to it: fresh pages cost more than the copy into them."""
-
-    def __init__(self) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=_MAX_FREE_BLOCKS)
-        self._lock = threading.Lock()
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._free: dict[int, np.ndarray] = {}
+        """Blocks by their ids, the longest unused first."""
+        self._prefetched: dict[int, int] = {}
+        """The bytes of each buffer that the trainer has not been handed, by the buffer's id."""
         # glibc keeps freed memory up to the size of the largest block that it has seen freed. Until it has
         # seen one like this, grpcio's every chunk comes from fresh pages, which can double our CPU time.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     def allocate(self, size: int) -> np.ndarray:
-        if not _POOLED_FROM_BYTES <= size <= _MAX_FREE_BYTES // 4:
+        if size < _POOLED_FROM_BYTES:
             return np.empty(size, np.uint8)
-        block = self._take(size)
-        # Through a memoryview, so that every view of the lease keeps the lease alive, not just the block.
-        lease = np.frombuffer(block.data, np.uint8, size)
-        # A finaliser may run in any thread at any time, so it takes no lock.
-        weakref.finalize(lease, self._give_back, block).atexit = False
-        return lease
+        block = self._take_free(size)
+        if block is None:
+            return self._allocate_new(size)
+        return self._lend(block, size, is_reusable=True)
+
+    def hand_over(self, buffer: np.ndarray) -> None:
+        """From now on `buffer` is the trainer's. It still comes back when the trainer lets go of it."""
+        self._prefetched.pop(id(buffer), None)
 
     def release(self) -> None:
         """Give up the free blocks now, and the others when their tensors go."""
-        # No lock: the garbage collector may close a loader in a thread that holds it.
-        self._free = deque(maxlen=0)
+        self.max_bytes = 0
+        self._free.clear()
 
-    def _give_back(self, block: np.ndarray) -> None:
-        """Looks `_free` up anew, so that a lease does not keep a released pool's blocks alive."""
-        self._free.append(block)
+    def _allocate_new(self, size: int) -> np.ndarray:
+        self._trim(room=size)
+        return self._lend(np.empty(size, np.uint8), size, is_reusable=True)
 
-    def _take(self, size: int) -> np.ndarray:
-        with self._lock:
-            free, found, kept, kept_bytes = self._free, None, [], 0
-            while free:
-                block = free.pop()
-                if found is None and size <= len(block) <= size * 1.25:
-                    found = block
-                elif kept_bytes + len(block) <= _MAX_FREE_BYTES:
-                    kept.append(block)
-                    kept_bytes += len(block)
-            free.extendleft(kept[: _MAX_FREE_BLOCKS - 1])
-        return np.empty(size, np.uint8) if found is None else found
+    def _take_free(self, size: int) -> np.ndarray | None:
+        for key, block in reversed(self._free.copy().items()):
+            # Another thread may have taken it since the copy.
+            if size <= len(block) <= size * _MAX_OVERSIZE and self._free.pop(key, None) is not None:
+                return block
+        return None
+
+    def _lend(self, block: np.ndarray, size: int, is_reusable: bool) -> np.ndarray:
+        # Through a memoryview, so that every view of the buffer keeps the buffer alive, not just the block.
+        buffer = np.frombuffer(block.data, np.uint8, size)
+        weakref.finalize(buffer, self._take_back, id(buffer), block if is_reusable else None).atexit = False
+        self._prefetched[id(buffer)] = len(block)
+        return buffer
+
+    def _take_back(self, buffer_id: int, block: np.ndarray | None) -> None:
+        self._prefetched.pop(buffer_id, None)
+        if block is not None:
+            self._keep(block)
+
+    def _keep(self, block: np.ndarray) -> None:
+        self._free[id(block)] = block
+        self._trim()
+
+    def _trim(self, room: int = 0) -> None:
+        """Let go of the longest unused blocks, until `room` more bytes fit under the limit."""
+        free = self._free.copy()
+        held = sum(self._prefetched.copy().values()) + sum(map(len, free.values()))
+        blocks = len(free)
+        for key, block in free.items():
+            if held + room <= self.max_bytes and blocks <= _MAX_FREE_BLOCKS:
+                break
+            self._free.pop(key, None)
+            held -= len(block)
+            blocks -= 1
 
 
-def pinned_buffer(size: int) -> np.ndarray:
-    """Page-locked memory, which torch pools itself."""
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+class PinnedPool(BufferPool):
+    """Page-locked blocks, which a GPU reads while the host goes on.
+
+    Making or freeing one is a CUDA call, and one from another thread would break the trainer's capture of a
+    CUDA graph. So only `restock` does either. A thread that finds no block gets ordinary memory this once.
+    """
+
+    def __init__(self, max_bytes: int, pin: Callable[[int], np.ndarray]) -> None:
+        super().__init__(max_bytes)
+        self._pin = pin
+        self._missed_sizes: deque[int] = deque(maxlen=_MAX_FREE_BLOCKS)
+
+    def restock(self) -> None:
+        """Call it in the trainer's thread."""
+        while self._missed_sizes:
+            size = self._missed_sizes.popleft()
+            self._trim(room=size)
+            if sum(self._prefetched.copy().values()) + size <= self.max_bytes:
+                self._keep(self._pin(size))
+        self._trim()
+
+    def _allocate_new(self, size: int) -> np.ndarray:
+        self._missed_sizes.append(size)
+        return self._lend(np.empty(size, np.uint8), size, is_reusable=False)
+
+    def _keep(self, block: np.ndarray) -> None:
+        self._free[id(block)] = block

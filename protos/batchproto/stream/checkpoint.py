@@ -1,54 +1,41 @@
 """What a saved cursor holds, and its form as a dict.
 
 The dict always has the same keys, and lists in place of nested dicts: `torch.distributed.checkpoint` loads
-only the keys that a fresh loader's state has.
+the keys that a fresh loader's state has, and fails on a checkpoint that lacks one.
+
+So whatever was added after the first release is a note: a row at the start of `history`. It has the shape
+of a segment, which lets the first release resume from today's cursors too. Its kind stands where a segment
+has its order, and its text where a segment has its fingerprint.
+
+    settings         the pipeline's, as JSON, to warn of a resume under others
+    next_snapshots   those that the run moves to when this epoch ends, as JSON
+    segments         a long history, compressed, in place of its rows
 """
 
+import base64
 import dataclasses
+import itertools
+import json
+import zlib
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
+from batchproto.stream.history import History, Segment
 from batchproto.stream.schedule import Layout, Place
+from batchproto.stream.streams import MixedSource, Stream
 
 FORMAT = 1
+MAX_HISTORY_BYTES = 256 << 20
+"""Once decompressed."""
 
+_NOTE_KINDS = ("settings", "next_snapshots", "segments")
+_MAX_PLAIN_ENTRIES = 32
+"""A history with more segments and sources than this, some 3 kB, is compressed."""
 
-@dataclass(frozen=True)
-class MixedSource:
-    """One source of a mixture."""
-
-    name: str
-    order_key: str
-    fingerprint: str
-    length: int
-    weight: int
-    taken: int
-    """Positions taken from it before these weights came into force."""
-
-
-@dataclass(frozen=True)
-class Stream:
-    """What is being read."""
-
-    seed: int
-    fingerprint: str
-    """Empty for a mixture."""
-    order: str
-    length: int
-    unit: int
-    mixture: tuple[MixedSource, ...]
-
-
-@dataclass(frozen=True)
-class Segment:
-    """From `start` until the next segment, steps followed one another in this layout."""
-
-    start: Place
-    layout: Layout
-    stream: Stream
+Pairs = tuple[tuple[str, str], ...]
+"""A dict that can be hashed."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +43,11 @@ class Checkpoint:
     dataset: str
     stream: Stream
     place: Place
-    history: tuple[Segment, ...]
+    history: History
+    settings: Pairs = ()
+    """The pipeline's keys, each with its value as text. Empty in a cursor of the first release."""
+    next_snapshots: Pairs = ()
+    """Each source's name and fingerprint from the next epoch on. Empty if they stay as they are."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -64,10 +55,7 @@ class Checkpoint:
             "dataset": self.dataset,
             **vars(self.place),
             **dict(zip(vars(self.stream), _stream_row(self.stream), strict=True)),
-            "history": [
-                [list(astuple(segment.start)), list(astuple(segment.layout)), _stream_row(segment.stream)]
-                for segment in self.history
-            ],
+            "history": self._history_rows(),
         }
 
     @classmethod
@@ -80,78 +68,128 @@ class Checkpoint:
                 f"the cursor has format {state['format']!r}, and this release reads {FORMAT}; upgrade it"
             )
         try:
+            notes, history = _read_history(state["history"])
             return cls(
-                str(state["dataset"]),
-                _stream([state[field.name] for field in dataclasses.fields(Stream)]),
-                _checked(Place, [state[field.name] for field in dataclasses.fields(Place)]),
-                tuple(
-                    Segment(_checked(Place, start), _layout(layout), _stream(stream))
-                    for start, layout, stream in state["history"]
-                ),
+                dataset=str(state["dataset"]),
+                stream=_read_stream([state[field.name] for field in dataclasses.fields(Stream)]),
+                place=_read(Place, [state[field.name] for field in dataclasses.fields(Place)]),
+                history=history,
+                settings=_read_pairs(notes.get("settings", "{}")),
+                next_snapshots=_read_pairs(notes.get("next_snapshots", "{}")),
             )
         except KeyError as error:
             raise UnusableCursor(f"the cursor lacks {error}; {fix}") from None
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError, zlib.error) as error:
             raise UnusableCursor(f"the cursor is damaged ({error}); {fix}") from None
+
+    def _history_rows(self) -> list[Any]:
+        rows = []
+        if self.settings:
+            rows.append(_note_row("settings", _json(dict(self.settings))))
+        if self.next_snapshots:
+            rows.append(_note_row("next_snapshots", _json(dict(self.next_snapshots))))
+        if sum(1 + len(segment.stream.mixture) for segment in self.history) > _MAX_PLAIN_ENTRIES:
+            rows.append(_note_row("segments", _compress(self.history)))
+        else:
+            rows += map(_segment_row, self.history)
+        return rows
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _row(record: Any) -> list[Any]:
+    return list(vars(record).values())
 
 
 def _stream_row(stream: Stream) -> list[Any]:
-    *plain, mixture = astuple(stream)
-    return [*plain, [list(share) for share in mixture]]
+    *plain, mixture = _row(stream)
+    return [*plain, [_row(source) for source in mixture]]
 
 
-def _stream(row: list[Any]) -> Stream:
-    *plain, mixture = row
-    stream: Stream = _checked(Stream, [*plain, tuple(_checked(MixedSource, share) for share in mixture)])
-    if not stream.unit or not all(share.length for share in stream.mixture):
+def _segment_row(segment: Segment) -> list[Any]:
+    return [_row(segment.start), _row(segment.layout), _stream_row(segment.stream)]
+
+
+def _note_row(kind: str, text: str) -> list[Any]:
+    stream = Stream(seed=0, fingerprint=text, order=kind, length=1, unit=1, mixture=())
+    return [[], _row(Layout(1, 1, 1, "pad", 1)), _stream_row(stream)]
+
+
+def _compress(history: History) -> str:
+    """Neighbours mostly share their stream, which is large for a mixture, so each run of them has it once."""
+    runs = [
+        [_stream_row(stream), [[_row(segment.start), _row(segment.layout)] for segment in segments]]
+        for stream, segments in itertools.groupby(history, key=lambda segment: segment.stream)
+    ]
+    return base64.b64encode(zlib.compress(_json(runs).encode())).decode()
+
+
+def _decompress(text: str) -> list[Segment]:
+    decompressor = zlib.decompressobj()
+    runs = decompressor.decompress(base64.b64decode(text, validate=True), MAX_HISTORY_BYTES)
+    if not decompressor.eof:
+        raise ValueError(f"its history is cut short, or passes {MAX_HISTORY_BYTES >> 20} MiB")
+    segments = []
+    for stream_row, rows in json.loads(runs):
+        stream = _read_stream(stream_row)
+        segments += [Segment(_read(Place, start), _read_layout(layout), stream) for start, layout in rows]
+    return segments
+
+
+def _read_history(rows: list[Any]) -> tuple[dict[str, str], History]:
+    """The notes by their kinds, and the segments."""
+    notes = {}
+    segments = []
+    for stream_row, run in itertools.groupby(rows, key=_stream_in):
+        stream = _read_stream(stream_row)
+        if stream.order in _NOTE_KINDS:
+            notes[stream.order] = stream.fingerprint
+            continue
+        segments += [Segment(_read(Place, start), _read_layout(layout), stream) for start, layout, _ in run]
+    if "segments" in notes:
+        # There are rows as well if the first release has trained on from a compressed history.
+        segments = _decompress(notes["segments"]) + segments
+    return notes, tuple(segments)
+
+
+def _stream_in(segment_row: list[Any]) -> Any:
+    _, _, stream_row = segment_row
+    return stream_row
+
+
+def _read_pairs(text: str) -> Pairs:
+    return tuple((str(key), str(value)) for key, value in dict(json.loads(text)).items())
+
+
+def _read_stream(row: list[Any]) -> Stream:
+    *plain, source_rows = row
+    mixture = tuple(_read(MixedSource, source_row) for source_row in source_rows)
+    stream: Stream = _read(Stream, [*plain, mixture])
+    if not stream.unit or not all(source.length for source in mixture):
         raise ValueError("a length is 0")
-    if stream.mixture and not any(share.weight for share in stream.mixture):
+    if mixture and not stream.weights:
         raise ValueError("every weight is 0")
     return stream
 
 
-def _layout(row: list[Any]) -> Layout:
-    layout: Layout = _checked(Layout, row)
+def _read_layout(row: list[Any]) -> Layout:
+    layout: Layout = _read(Layout, row)
     if not (all(row) and layout.tail in ("drop", "keep", "pad") and layout.steps_per_epoch):
         raise ValueError(f"{row} is no layout")
     return layout
 
 
-def _checked(kind: Any, values: list[Any]) -> Any:
-    made = kind(*values)
-    for field, value in zip(dataclasses.fields(kind), values, strict=False):
-        wrong_type = field.type in (int, str) and type(value) is not field.type
-        lowest = -(1 << 63) if field.name == "origin" else 0
-        if wrong_type or (field.type is int and not lowest <= value < 1 << 64):
+def _read(kind: Any, row: list[Any]) -> Any:
+    """A dataclass from its row, with the types and ranges of its numbers and strings checked."""
+    record = kind(*row)
+    for field, value in zip(dataclasses.fields(kind), row, strict=False):
+        is_valid = field.type not in (int, str) or type(value) is field.type
+        if is_valid and field.type is int:
+            # When weights change within an epoch, a new stream begins there, after the epoch's start.
+            lowest = -(1 << 63) if field.name == "origin" else 0
+            is_valid = lowest <= value < 1 << 64
+        if not is_valid:
             raise ValueError(f"{field.name} is {value!r:.40}")
-    return made
-
-
-def described_stream(description: pb.Description, seed: int) -> Stream:
-    """A server's dataset, from its beginning."""
-    sources = description.sources
-    mixture = tuple(
-        MixedSource(s.name, s.name, s.fingerprint, s.length, s.weight, 0) for s in sources if s.name
-    )
-    fingerprint = "" if mixture else sources[0].fingerprint
-    return Stream(seed, fingerprint, description.order_name, description.length, description.unit, mixture)
-
-
-def address_of(stream: Stream, layout: Layout, place: Place, rank: int, order: pb.OrderChoice) -> pb.Address:
-    offset, size = layout.run(place, rank)
-    address = pb.Address(seed=stream.seed, epoch=place.epoch, offset=offset, size=size, order=order)
-    if stream.mixture:
-        address.blend.offset = place.drawn + offset - place.position
-        for share in stream.mixture:
-            if share.weight:
-                address.blend.shares.add(
-                    source=share.name, weight=share.weight, taken=share.taken, order_key=share.order_key
-                )
-    return address
-
-
-def place_at(segment: Segment, step: int) -> Place:
-    layout = segment.layout
-    return replace(
-        layout.next_step(layout.after(segment.start, max(0, step - segment.start.step))), step=step
-    )
+    return record

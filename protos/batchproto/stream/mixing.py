@@ -17,7 +17,8 @@ def counts(weights: Sequence[int], turns: int) -> list[int]:
     """How many of the first `turns` turns each source has. Weights are positive."""
     if len(weights) == 1:
         return [turns]
-    middle, left = len(weights) // 2, _left_turns(weights, turns)
+    middle = len(weights) // 2
+    left = _left_turns(weights, turns)
     return counts(weights[:middle], left) + counts(weights[middle:], turns - left)
 
 
@@ -25,9 +26,14 @@ def whose_turn(weights: Sequence[int], turn: int) -> tuple[int, int]:
     """The source that has this turn, and how many turns it had before."""
     source = 0
     while len(weights) > 1:
-        middle, left = len(weights) // 2, _left_turns(weights, turn)
-        if _left_turns(weights, turn + 1) > left:
-            weights, turn = weights[:middle], left
+        middle = len(weights) // 2
+        left = _left_turns(weights, turn)
+        goes_left = _left_turns(weights, turn + 1) > left
+        if goes_left:
+            weights = weights[:middle]
+            turn = left
         else:
-            source, weights, turn = source + middle, weights[middle:], turn - left
+            source += middle
+            weights = weights[middle:]
+            turn -= left
     return source, turn

@@ -1,85 +1,101 @@
-"""Fitting a saved cursor to the dataset that the servers have now."""
+"""Fitting a saved cursor to the dataset that the servers have now.
+
+A cursor fits if its order and its records are the same. A mixture may also gain, lose or reweigh sources:
+its stream then begins anew at the cursor, and each source goes on from what has been taken of it.
+"""
 
 from dataclasses import replace
 
-from batchproto.errors import UnusableCursor
-from batchproto.stream.checkpoint import Checkpoint, MixedSource, Stream
 from batchproto.stream.mixing import counts
-from batchproto.stream.schedule import Place
+from batchproto.stream.schedule import Place, ceil_divide
+from batchproto.stream.streams import MixedSource, Stream
 
 
-def resume(saved: Checkpoint, now: Stream, *, forgive: bool) -> tuple[Stream, Place]:
-    """The stream and place to go on from. With `forgive`, a mismatch only finishes the epoch."""
-    old, place = saved.stream, saved.place
-    now = replace(now, seed=old.seed)
-    shares = _saved_shares(old, place, now)
-    problems = _differences(old, now, shares)
-    if problems and not forgive:
-        raise UnusableCursor(
-            f"the cursor (of dataset {saved.dataset!r}) does not fit the server's dataset: "
-            f"{'; '.join(problems)}. Restore what changed, or pass on_mismatch='next_epoch' to go on from "
-            "the start of the next epoch"
-        )
-    was_finished = place.position >= old.length and not place.accumulated
-    if problems or was_finished or (place.position > now.length != old.length):
-        place = replace(place, position=now.length, accumulated=0, accumulating_to=0)
-    if not now.mixture:
-        return now, place
-    if not problems and _weights(old) == _weights(now):
-        return replace(now, mixture=_continued(now, {s.name: s for s in old.mixture}, old.order)), place
-    place = replace(place, origin=-place.position, drawn=0)
-    return replace(now, mixture=_continued(now, shares, old.order)), place
-
-
-def _weights(stream: Stream) -> dict[str, int]:
-    return {share.name: share.weight for share in stream.mixture if share.weight}
-
-
-def _saved_shares(old: Stream, place: Place, now: Stream) -> dict[str, MixedSource]:
-    """Each source of the cursor, with all that has been taken from it."""
-    if not old.mixture:
-        # A dataset's only source has become part of a mixture.
-        heir = next((share for share in now.mixture if share.fingerprint == old.fingerprint), None)
-        taken = place.epoch * old.length + min(place.position, old.length)
-        return {heir.name: replace(heir, order_key="", taken=taken)} if heir else {}
-    weights = _weights(old)
-    turns = dict(zip(weights, counts(list(weights.values()), place.drawn // old.unit), strict=True))
-    return {s.name: replace(s, taken=s.taken + turns.get(s.name, 0) * old.unit) for s in old.mixture}
-
-
-def _continued(now: Stream, saved: dict[str, MixedSource], saved_order: str) -> tuple[MixedSource, ...]:
-    # A source that has left the config rests, so that it can come back where it stopped.
-    shares = {name: replace(share, weight=0) for name, share in saved.items()}
-    shares |= {share.name: share for share in now.mixture}
-    for name, before in saved.items():
-        share, taken = shares[name], before.taken
-        if share.fingerprint != before.fingerprint or now.order != saved_order:
-            taken = -(-taken // before.length) * share.length
-        shares[name] = replace(share, order_key=before.order_key, taken=taken - taken % now.unit)
-    return tuple(shares[name] for name in sorted(shares))
-
-
-def _differences(old: Stream, now: Stream, shares: dict[str, MixedSource]) -> list[str]:
+def mismatches(old: Stream, now: Stream) -> list[str]:
+    """Why the rest of an epoch of `old` cannot be read from `now`. Empty if it can."""
     problems = []
     if old.order != now.order:
         problems.append(f"the order was {old.order!r} and is now {now.order!r}")
+    if now.mixture:
+        problems += _mixture_mismatches(_sources_so_far(old, Place(), now), now)
+    elif old.mixture:
+        problems.append("it was a mixture and is now one source")
+    elif old.fingerprint != now.fingerprint:
+        problems.append(_other_records("the dataset", old, now))
+    elif old.length != now.length and not problems:
+        problems.append(f"an epoch had {old.length:,} samples and now has {now.length:,}")
+    return problems
+
+
+def resume(old: Stream, place: Place, now: Stream) -> tuple[Stream, Place]:
+    """The stream and place to go on from. If there are `mismatches`, the epoch counts as finished."""
+    now = replace(now, seed=old.seed)
+    fits = not mismatches(old, now)
+    sources = _sources_so_far(old, place, now)
+
+    was_finished = place.position >= old.length and not place.accumulated
+    is_past_a_new_end = now.length != old.length and place.position > now.length
+    if was_finished or is_past_a_new_end or not fits:
+        place = replace(place, position=now.length, accumulated=0, accumulating_to=0)
     if not now.mixture:
-        if old.mixture:
-            problems.append("it was a mixture and is now one source")
-        elif old.fingerprint != now.fingerprint:
-            problems.append(_other_records("the dataset", old, now))
-        elif old.length != now.length and not problems:
-            problems.append(f"an epoch had {old.length:,} samples and now has {now.length:,}")
-    elif not shares.keys() & {share.name for share in now.mixture}:
+        return now, place
+
+    if fits and old.weights == now.weights:
+        # The same stream goes on, so what its sources had given at its start still holds.
+        sources = {source.name: source for source in old.mixture}
+    else:
+        place = replace(place, origin=-place.position, drawn=0)
+    return replace(now, mixture=_continued(sources, old.order, now)), place
+
+
+def _sources_so_far(old: Stream, place: Place, now: Stream) -> dict[str, MixedSource]:
+    """Each source of `old` by its name, with all that has been taken from it up to `place`."""
+    if not old.mixture:
+        # A dataset's only source may have become part of a mixture, where its records identify it.
+        taken = place.epoch * old.length + min(place.position, old.length)
+        for source in now.mixture:
+            if source.fingerprint == old.fingerprint:
+                return {source.name: replace(source, order_key="", taken=taken)}
+        return {}
+    weights = old.weights
+    turns = dict(zip(weights, counts(list(weights.values()), place.drawn // old.unit), strict=True))
+    return {
+        source.name: replace(source, taken=source.taken + turns.get(source.name, 0) * old.unit)
+        for source in old.mixture
+    }
+
+
+def _continued(saved: dict[str, MixedSource], saved_order: str, now: Stream) -> tuple[MixedSource, ...]:
+    """The sources of `now`, each going on from where it stopped."""
+    # A source that has left the config rests, so that it can come back where it stopped.
+    sources = {name: replace(source, weight=0) for name, source in saved.items()}
+    sources |= {source.name: source for source in now.mixture}
+    for name, before in saved.items():
+        source = sources[name]
+        taken = before.taken
+        if source.fingerprint != before.fingerprint or now.order != saved_order:
+            # Its pass cannot be continued in another permutation, so it starts its next.
+            taken = ceil_divide(taken, before.length) * source.length
+        sources[name] = replace(source, order_key=before.order_key, taken=taken - taken % now.unit)
+    return tuple(sources[name] for name in sorted(sources))
+
+
+def _mixture_mismatches(saved: dict[str, MixedSource], now: Stream) -> list[str]:
+    problems = []
+    names = {source.name for source in now.mixture}
+    if not saved.keys() & names:
         problems.append("none of its sources is in the mixture")
-    for share in now.mixture:
-        if share.name in shares and shares[share.name].fingerprint != share.fingerprint:
-            problems.append(_other_records(f"source {share.name!r}", shares[share.name], share))
-    known = {share.fingerprint: name for name, share in shares.items()}
-    for share in now.mixture:
-        former = known.get(share.fingerprint)
-        if former and share.name not in shares and former not in {s.name for s in now.mixture}:
-            problems.append(f"source {former!r} has been renamed {share.name!r}")
+    for source in now.mixture:
+        before = saved.get(source.name)
+        if before and before.fingerprint != source.fingerprint:
+            problems.append(_other_records(f"source {source.name!r}", before, source))
+
+    # Under a new name a source would start again from its beginning, and repeat samples.
+    former_names = {source.fingerprint: name for name, source in saved.items()}
+    for source in now.mixture:
+        former = former_names.get(source.fingerprint)
+        if former and former not in names and source.name not in saved:
+            problems.append(f"source {former!r} has been renamed {source.name!r}")
     return problems
 
 

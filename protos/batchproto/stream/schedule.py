@@ -1,9 +1,18 @@
-"""The arithmetic of steps: which positions each rank gets, and where an epoch ends. No state, no I/O."""
+"""The arithmetic of steps: which positions each rank gets, and where an epoch ends.
+
+A step takes `stride` positions of the epoch's order, one batch for each rank. An epoch is finished when
+it has no step left, and its `position` is then its length, whatever the tail dropped or padded. A place
+stays in a finished epoch until a step is taken in the next.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 Tail = Literal["drop", "keep", "pad"]
+
+
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 @dataclass(frozen=True)
@@ -14,18 +23,21 @@ class Place:
     """Batches per rank since the run began."""
     epoch: int = 0
     position: int = 0
+    """In the epoch's order: where the next step starts."""
     accumulated: int = 0
-    """Positions since the optimiser's last step..."""
+    """Positions consumed since the optimiser's last step."""
     accumulating_to: int = 0
-    """...out of this many. 0 between optimiser steps."""
+    """The global batch size of the optimiser step that is under way. 0 if none is."""
     origin: int = 0
-    """In a mixture's stream: where position 0 of this epoch lies..."""
+    """A mixture is one stream that runs through all epochs. This is where the epoch starts in it."""
     drawn: int = 0
-    """...and where the next step starts."""
+    """Where the next step starts in a mixture's stream."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How an epoch is cut into steps."""
+
     length: int
     world_size: int
     batch_size: int
@@ -41,11 +53,21 @@ class Layout:
     def steps_per_epoch(self) -> int:
         return self.steps_left(Place())
 
+    @property
+    def positions_per_epoch(self) -> int:
+        """What all ranks get in a whole epoch: without a dropped tail, and with padding."""
+        return self._positions(Place(), self.steps_per_epoch)
+
     def steps_left(self, place: Place) -> int:
+        # Epochs hold whole optimiser steps, so count from the start of the one that is under way.
         accumulated = self._accumulated(place)
-        remaining, group = self.length - place.position + accumulated, self.global_batch_size
-        groups = remaining // group if self.tail == "drop" else -(-remaining // group)
-        return max(0, (groups * group - accumulated) // self.stride)
+        remaining = self.length - place.position + accumulated
+        if self.tail == "drop":
+            optimiser_steps = remaining // self.global_batch_size
+        else:
+            optimiser_steps = ceil_divide(remaining, self.global_batch_size)
+        positions = optimiser_steps * self.global_batch_size - accumulated
+        return max(0, positions // self.stride)
 
     def run(self, place: Place, rank: int) -> tuple[int, int]:
         """The offset and size of a rank's batch at an unfinished place. A size of 0 is no batch."""
@@ -55,27 +77,37 @@ class Layout:
         return offset, self.batch_size
 
     def batches_left(self, place: Place, rank: int) -> int:
-        if self.tail == "keep":
-            return max(0, -(-(self.length - place.position - rank * self.batch_size) // self.stride))
-        return self.steps_left(place)
+        """As `steps_left`, or one fewer if a kept tail is too short to reach this rank."""
+        if self.tail != "keep":
+            return self.steps_left(place)
+        offset = place.position + rank * self.batch_size
+        return max(0, ceil_divide(self.length - offset, self.stride))
 
     def after(self, place: Place, steps: int) -> Place:
         """The place `steps` later. It enters a new epoch only to take a step there."""
-        left = self.steps_left(place)
-        if steps > left:
-            epochs, within = divmod(steps - left - 1, self.steps_per_epoch)
-            start = self.start_of(place, place.epoch + 1 + epochs)
-            return self.after(replace(start, step=place.step + steps - within - 1), within + 1)
         if not steps:
             return place
+        left = self.steps_left(place)
+        if steps > left:
+            whole_epochs, steps_before_last = divmod(steps - left - 1, self.steps_per_epoch)
+            steps_there = steps_before_last + 1
+            start = self.start_of(place, place.epoch + 1 + whole_epochs)
+            return self.after(replace(start, step=place.step + steps - steps_there), steps_there)
+
         positions = self._positions(place, steps)
-        accumulated = 0 if steps == left else (self._accumulated(place) + positions) % self.global_batch_size
-        return replace(
-            place,
+        if steps == left:
+            position = self.length
+            accumulated = 0
+        else:
+            position = place.position + positions
+            accumulated = (self._accumulated(place) + positions) % self.global_batch_size
+        return Place(
             step=place.step + steps,
-            position=self.length if steps == left else place.position + positions,
+            epoch=place.epoch,
+            position=position,
             accumulated=accumulated,
             accumulating_to=self.global_batch_size if accumulated else 0,
+            origin=place.origin,
             drawn=place.drawn + positions,
         )
 
@@ -85,17 +117,20 @@ class Layout:
 
     def start_of(self, place: Place, epoch: int) -> Place:
         """A mixture's stream stands where whole epochs would have brought it, but never before its start."""
-        span = self._positions(Place(), self.steps_per_epoch)
         if epoch > place.epoch:
-            drawn = place.drawn + self._positions(place, self.steps_left(place))
-            drawn += (epoch - place.epoch - 1) * span
+            rest_of_this_epoch = self._positions(place, self.steps_left(place))
+            epochs_between = epoch - place.epoch - 1
+            drawn = place.drawn + rest_of_this_epoch + epochs_between * self.positions_per_epoch
         else:
-            drawn = max(0, place.origin - (place.epoch - epoch) * span)
+            drawn = max(0, place.origin - (place.epoch - epoch) * self.positions_per_epoch)
         return Place(step=place.step, epoch=epoch, origin=drawn, drawn=drawn)
 
     def _positions(self, place: Place, steps: int) -> int:
+        """How many the next steps consume."""
         positions = steps * self.stride
-        return min(positions, max(0, self.length - place.position)) if self.tail == "keep" else positions
+        if self.tail == "keep":
+            return min(positions, max(0, self.length - place.position))
+        return positions
 
     def _accumulated(self, place: Place) -> int:
         """An optimiser step that another layout began counts only if this one can complete it."""

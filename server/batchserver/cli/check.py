@@ -8,18 +8,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from batchclient import LoaderError
-from batchclient.ranks import Ranks
-from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubts
 from batchproto.rpc import MAX_BATCH_SIZE
+from batchproto.stream.addresses import step_address
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, opened
-from batchserver.config.schema import Config
-from batchserver.core.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
+from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError, SourceChanged
 from batchserver.datasets import Dataset
 from batchserver.datasets.addressing import Pick
-from batchserver.local import LocalLoader, LocalTransport
+from batchserver.local import as_trained
 from batchserver.serving.ports import resolve_host
 from batchserver.serving.security import Security
 from batchserver.telemetry.logs import printable
@@ -27,17 +24,6 @@ from batchserver.telemetry.logs import printable
 logger = logging.getLogger(__name__)
 
 _RECORDS_PER_READ = 64
-
-
-class _OpenLoader(LocalLoader):
-    """Takes over a dataset that is open, since opening may load models or list a user's whole `Dataset`."""
-
-    def __init__(self, config: Config, dataset: Dataset, **options: Any) -> None:
-        super().__init__(config, dataset.name, **options)
-        self._opened = dataset
-
-    def _connect(self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks) -> LocalTransport:
-        return LocalTransport(self._opened, request, assembler)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,28 +52,22 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  {found:,} of {records:,} records are bad")
             bad += found
         try:
-            _show_first_batch(config, dataset, arguments.batch_size)
-        except LoaderError:
+            _show_first_batch(dataset, arguments.batch_size)
+        except BatchServerError:
             if not bad:
                 raise
     return int(bad > 0)
 
 
-def _show_first_batch(config: Config, dataset: Dataset, batch_size: int) -> None:
-    options: dict[str, Any] = {
-        "rank": 0,
-        "world_size": 1,
-        "drop_last": False,
-        "pad": False,
-        "max_bad_share": 1,
-    }
-    with _OpenLoader(config, dataset, batch_size=batch_size, **options) as loader:
-        for line in outline(next(iter(loader))):
-            print(f"  {printable(line)}")
-        stats = loader.stats()
-        print(
-            f"  a batch of {stats['samples']} is {stats['bytes'] / 1e6:,.2f} MB on the wire, with constants"
-        )
+def _show_first_batch(dataset: Dataset, batch_size: int) -> None:
+    description = dataset.describe(pb.DescribeRequest(batch_size=batch_size, world_size=1))
+    for notice in description.notices:
+        logger.warning("%s", notice)
+    built = dataset.build(dataset.fetch(step_address(description, 0)))
+    batch, wire_bytes = as_trained(built)
+    for line in outline(batch):
+        print(f"  {printable(line)}")
+    print(f"  a batch of {len(built.header.names)} is {wire_bytes / 1e6:,.2f} MB on the wire, with constants")
 
 
 def outline(value: Any, path: str = "batch") -> Iterator[str]:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
-from batchproto.stream.checkpoint import address_of, described_stream
-from batchproto.stream.schedule import Layout, Place, Tail
+from batchproto.stream.addresses import step_address, steps_in_epoch
 from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
 from batchserver.core.errors import ConfigError
 from batchserver.datasets import Dataset
@@ -42,21 +41,15 @@ def run(arguments: argparse.Namespace) -> None:
     show_notices(config)
     description = dataset.describe(pb.DescribeRequest(batch_size=arguments.batch_size, world_size=ranks))
     size = description.order.batch_size
-    # Fewer samples than one step would be no batch for a trainer, but are still worth a look.
-    drops = description.drop_last and description.length >= ranks * size
-    tail: Tail = "pad" if description.pad else "drop" if drops else "keep"
-    layout = Layout(description.length, ranks, size, tail, ranks * size)
-    start = layout.start_of(Place(), arguments.epoch)
-    steps = layout.batches_left(start, rank)
+    steps = steps_in_epoch(description, rank)
     if arguments.step >= steps:
         raise ConfigError(
             f"an epoch of {name} has {steps:,} steps for rank {rank} of {ranks} at batch size {size}; "
             "--step counts from 0 in each --epoch"
         )
-    stream = described_stream(description, arguments.seed % (1 << 64))
-    place = layout.after(start, arguments.step)
+    address = step_address(description, arguments.step, seed=arguments.seed, epoch=arguments.epoch, rank=rank)
     where = f"epoch {arguments.epoch}, step {arguments.step}, rank {rank} of {ranks}"
-    save_sheet(dataset, address_of(stream, layout, place, rank, description.order), where, arguments.output)
+    save_sheet(dataset, address, where, arguments.output)
 
 
 def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:

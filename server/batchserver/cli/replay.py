@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 
-from batchclient.tensors.assembly import Assembler
-from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
 from batchproto.rpc import bytes_text
-from batchproto.stream.checkpoint import Checkpoint, Segment, address_of, described_stream, place_at
+from batchproto.stream.checkpoint import Checkpoint
+from batchproto.stream.history import past_step
 from batchserver.cli.check import outline
 from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
 from batchserver.cli.preview import png_path, save_sheet
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import decode_text
-from batchserver.local import LocalTransport
+from batchserver.local import as_trained
 from batchserver.telemetry.logs import printable
 
 _MAX_JSON_BYTES = 256 << 20
@@ -53,26 +52,18 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.cursor):
         raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
     step, rank = arguments.step, arguments.rank
-    segment = _segment_of(saved, step)
-    layout, place = segment.layout, place_at(segment, step)
-    if rank >= layout.world_size or not layout.run(place, rank)[1]:
-        raise ConfigError(f"rank {rank} had no batch at step {step}, which {layout.world_size} ranks took")
-    request = pb.DescribeRequest(
-        shuffle=not segment.stream.order.startswith("sequential/"),
-        batch_size=layout.batch_size,
-        world_size=layout.world_size,
-    )
-    assembler = Assembler(None, getattr(torch, arguments.float_dtype))
-    dataset = opened(config, config.dataset(saved.dataset))
-    transport = LocalTransport(dataset, request, assembler)
-    description = transport.describe()
-    _require_same_data(segment, description, step)
-    address = address_of(segment.stream, layout, place, rank, description.order)
-    arrival, _ = transport.take(address, iter(()))
-    header = arrival.header
+    try:
+        past = past_step(saved.history, step, rank)
+        dataset = opened(config, config.dataset(saved.dataset))
+        address = past.address(dataset.describe(past.request(saved.dataset)))
+    except UnusableCursor as error:
+        raise ConfigError(str(error)) from None
+    built = dataset.build(dataset.fetch(address))
+    batch, _ = as_trained(built, getattr(torch, arguments.float_dtype))
+    header, layout, place = built.header, past.layout, past.place
     print(f"step {step}, rank {rank} of {layout.world_size}: epoch {place.epoch}, offset {address.offset}")
     lines = [
-        *outline(arrival.batch),
+        *outline(batch),
         *(f"sample {i}: {bytes_text(name)}" for i, name in enumerate(header.names)),
     ]
     lines += [
@@ -82,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         try:
             with arguments.output.open("wb") as file:
-                torch.save(_portable(arrival.batch), file)
+                torch.save(_portable(batch), file)
         except OSError as error:
             raise ConfigError(f"cannot write {arguments.output}: {error.strerror}") from None
     if arguments.sheet:
@@ -134,34 +125,6 @@ def _cursors_in(value: Any, depth: int) -> Iterator[Mapping[str, Any]]:
     elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _cursors_in(item, depth + 1)
-
-
-def _segment_of(saved: Checkpoint, step: int) -> Segment:
-    """A step after the cursor's is the one that the run takes if nothing changes."""
-    earlier = [segment for segment in saved.history if segment.start.step <= step]
-    if not earlier:
-        known = (
-            f"from {saved.history[0].start.step}"
-            if saved.history
-            else "of no run: it was saved before the first"
-        )
-        raise ConfigError(f"the cursor knows the steps {known}; give another step or another cursor")
-    return earlier[-1]
-
-
-def _require_same_data(segment: Segment, description: pb.Description, step: int) -> None:
-    then, now = segment.stream, described_stream(description, segment.stream.seed)
-    needed = {(share.name, share.fingerprint) for share in then.mixture if share.weight}
-    if then.mixture:
-        fits = needed <= {(share.name, share.fingerprint) for share in now.mixture}
-    else:
-        fits = (then.fingerprint, then.length) == (now.fingerprint, now.length)
-    if not fits or then.order != now.order:
-        data = then.fingerprint or ", ".join(f"{name} {fingerprint}" for name, fingerprint in sorted(needed))
-        raise ConfigError(
-            f"step {step} came from other data or another order (snapshot {data}, order {then.order}); "
-            "give the config of that time, or pin that snapshot"
-        )
 
 
 def _portable(value: Any) -> Any:

@@ -1,0 +1,47 @@
+"""A loader's connection to where its batches come from: all that can be neither pickled nor forked."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from batchclient.tensors.assembly import Arrival, Assembler
+from batchproto import batch_pb2 as pb
+
+
+class Transport(Protocol):
+    """Serves one dataset, in one order and from one set of snapshots."""
+
+    def describe(self) -> pb.Description:
+        """The description in force. Only the first call may wait; a later one differs only in `deny`."""
+
+    def take(self, address: pb.Address, following: Iterator[pb.Address]) -> tuple[Arrival, float]:
+        """The staged batch and its latency. `following` predicts the next addresses.
+
+        After an interruption the loader asks for the same address again, even if this call had returned.
+        """
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+class Link:
+    """Closes itself when it is forgotten, so a loader that is never closed still ends its threads."""
+
+    def __init__(self, transport: Transport, assembler: Assembler) -> None:
+        self.transport = transport
+        self.assembler = assembler
+        self.description: pb.Description | None = None
+        """That of the plan which it serves. None until that is known."""
+        self.close = weakref.finalize(self, _close, transport, assembler, os.getpid())
+
+
+def _close(transport: Transport, assembler: Assembler, pid: int) -> None:
+    if pid == os.getpid():
+        transport.close()
+        assembler.close()
+    else:
+        # Never freed, not even at exit: that can hang a forked child and end its parent's connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))

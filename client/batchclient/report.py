@@ -1,0 +1,70 @@
+"""What the trainer's log says of the data: the servers' doubts, bad records and a changed `deny` list."""
+
+import logging
+
+from batchclient.batch_info import substitution_of
+from batchclient.errors import LoaderError
+from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt, Doubts
+
+logger = logging.getLogger("batchclient")
+
+# The share of bad records is taken of at least this many samples, so that one early one ends nothing.
+_MIN_SAMPLES_FOR_SHARE = 500
+_MAX_NAMED_BAD_RECORDS = 1000
+
+
+class Report:
+    """Says each thing once in a loader's life, however often it connects."""
+
+    def __init__(self, dataset: str, max_bad_share: float) -> None:
+        self._dataset = dataset
+        self._max_bad_share = max_bad_share
+        self._notices: set[str] = set()
+        self._doubts = Doubts()
+        self._bad_names: set[str] = set()
+        self._denied: int | None = None
+
+    def of_dataset(self, description: pb.Description) -> None:
+        for notice in description.notices:
+            if notice not in self._notices:
+                self._notices.add(notice)
+                logger.warning("batchserver warns: %s", notice)
+        if self._denied is None:
+            self._denied = description.denied
+
+    def of_deny_list(self, description: pb.Description, step: int) -> None:
+        """A longer list changes batches under a running job, so the log says when. A shorter one raises."""
+        before = self._denied or 0
+        if description.denied < before and description.HasField("denied"):
+            raise LoaderError(
+                f"the `deny` list of dataset {self._dataset!r} has shrunk from {before:,} names to "
+                f"{description.denied:,}; restore it, or resume from a checkpoint in a new loader"
+            )
+        if description.denied > before:
+            self._denied = description.denied
+            logger.warning(
+                "at step %d the `deny` list of dataset %r has grown from %d names to %d",
+                step,
+                self._dataset,
+                before,
+                description.denied,
+            )
+
+    def of_batch(self, header: pb.Header, step: int, bad_so_far: int, samples_so_far: int) -> None:
+        """Raises if there are too many bad records. The totals include this batch."""
+        for doubt in map(Doubt.from_message, header.doubts):
+            if self._doubts.add(doubt):
+                logger.warning("batchserver warns, first in the batch of step %d: %s", step, doubt)
+
+        bad = [substitution_of(message) for message in header.substitutions if not message.denied]
+        for record in bad:
+            if record.name not in self._bad_names and len(self._bad_names) < _MAX_NAMED_BAD_RECORDS:
+                self._bad_names.add(record.name)
+                logger.warning("record %r is bad, and others take its place: %s", record.name, record.reason)
+        if bad and bad_so_far > self._max_bad_share * max(samples_so_far, _MIN_SAMPLES_FOR_SHARE):
+            raise LoaderError(
+                f"{bad_so_far:,} bad records in {samples_so_far:,} samples pass "
+                f"max_bad_share={self._max_bad_share}; the last is {bad[-1].name!r} ({bad[-1].reason}). "
+                "List them with `batchserver check --all`"
+            )

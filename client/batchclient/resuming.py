@@ -1,0 +1,115 @@
+"""Loading a saved cursor: what each `on_mismatch` does if the servers' dataset is not the cursor's."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from batchclient.cursor import Plan
+from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
+from batchclient.expectations import pipeline_settings, settings_changes
+from batchclient.options import OnMismatch
+from batchproto.stream.checkpoint import Checkpoint
+from batchproto.stream.resuming import mismatches, resume
+from batchproto.stream.schedule import Place
+from batchproto.stream.streams import described_snapshots
+
+logger = logging.getLogger("batchclient")
+
+PlanFor = Callable[[Mapping[str, str]], Plan]
+"""Asks the servers for the dataset with these snapshots."""
+
+_FINISH_EPOCH = (
+    "loader.load_state_dict(state, on_mismatch='finish_epoch') finishes the epoch on the cursor's records, "
+    "then moves to the new ones"
+)
+_NEXT_EPOCH = (
+    "loader.load_state_dict(state, on_mismatch='next_epoch') drops the rest of the epoch and starts the next"
+)
+
+
+def resume_plan(
+    saved: Checkpoint, current: Plan, on_mismatch: OnMismatch, plan_for: PlanFor
+) -> tuple[Plan, Place]:
+    """The plan and the place to go on from. `current` is the dataset as the loader found it, unread."""
+    plan = current
+    if problems := mismatches(saved.stream, current.stream):
+        if on_mismatch == "finish_epoch":
+            plan = _plan_to_finish(saved, current, plan_for, problems)
+        elif on_mismatch == "raise":
+            may_finish = _own_snapshots(saved, current) and saved.stream.order == current.stream.order
+            ways_on = [_FINISH_EPOCH, _NEXT_EPOCH] if may_finish else [_NEXT_EPOCH]
+            raise _mismatch(saved, problems, ways_on)
+
+    if saved.settings:
+        changes = settings_changes(dict(saved.settings), pipeline_settings(plan.description))
+        if changes:
+            logger.warning(
+                "the cursor of dataset %r was saved under other pipeline settings: %s. The same samples "
+                "follow, as the new settings make them",
+                saved.dataset,
+                "; ".join(changes),
+            )
+    stream, place = resume(saved.stream, saved.place, plan.stream)
+    return replace(plan, stream=stream), place
+
+
+def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> Plan:
+    """The cursor's own snapshots, with a successor."""
+    own = _own_snapshots(saved, current)
+    if not own:
+        raise _mismatch(saved, problems, [_NEXT_EPOCH])
+    chosen_before = _successor_chosen_before(saved, current, plan_for)
+    try:
+        plan = plan_for(described_snapshots(current.description) | own)
+    except LoaderTimeout:
+        raise
+    except LoaderError as error:
+        raise _mismatch(
+            saved, [*problems, f"its snapshot cannot be served ({error})"], [_NEXT_EPOCH]
+        ) from None
+    if remaining := mismatches(saved.stream, plan.stream):
+        raise _mismatch(saved, remaining, [_NEXT_EPOCH])
+
+    # A server compares labels with those of its newest snapshots. Two that it finds alike agree.
+    relabelling = plan.description.relabelling
+    successor = current
+    if chosen_before and chosen_before.description.relabelling == relabelling:
+        successor = chosen_before
+    if successor.description.relabelling != relabelling:
+        refusal = (
+            f"dataset {saved.dataset!r} cannot move to its new records after epoch {saved.place.epoch}: "
+            f"{relabelling or successor.description.relabelling}"
+        )
+        logger.warning("the run will stop at this epoch's end: %s", refusal)
+        successor = replace(successor, refusal=refusal)
+    return replace(plan, successor=successor)
+
+
+def _own_snapshots(saved: Checkpoint, current: Plan) -> dict[str, str]:
+    """The cursor's snapshot of each source whose records have changed."""
+    now = described_snapshots(current.description)
+    return {name: then for name, then in saved.stream.snapshots.items() if now.get(name, then) != then}
+
+
+def _successor_chosen_before(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> Plan | None:
+    """A run that resumes again within the epoch keeps to the snapshots that its first resume found."""
+    now = described_snapshots(current.description)
+    chosen = dict(saved.next_snapshots)
+    wanted = {name: chosen.get(name, fingerprint) for name, fingerprint in now.items()}
+    if wanted == now:
+        return None
+    try:
+        plan = plan_for(wanted)
+    except LoaderTimeout:
+        raise
+    except LoaderError as error:
+        logger.warning("the next epoch has the newest records, not those that the cursor names: %s", error)
+        return None
+    return plan if mismatches(saved.stream, plan.stream) else None
+
+
+def _mismatch(saved: Checkpoint, problems: list[str], ways_on: list[str]) -> CursorMismatch:
+    return CursorMismatch(
+        f"the cursor (of dataset {saved.dataset!r}) does not fit the server's dataset: "
+        f"{'; '.join(problems)}. Restore what changed, or go on: {'; '.join(ways_on)}"
+    )

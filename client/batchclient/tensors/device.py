@@ -1,0 +1,108 @@
+"""Making a batch's tensors on the trainer's device. All of it runs in the trainer's thread."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchclient.tensors.buffers import PinnedPool
+from batchproto import batch_pb2 as pb
+from batchproto.decoding import decode, pixels_of, plain_tensor
+from batchproto.tree import leaves
+from batchproto.values import Pixels, fit_for_device
+
+Constants = Mapping[bytes, np.ndarray]
+
+
+class Mover:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._constants: dict[tuple[bytes, str, tuple[int, ...]], torch.Tensor] = {}
+        """On the device, by digest, type and shape."""
+
+    def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
+        """`held` are the constants that the request listed."""
+        self._constants = {key: tensor for key, tensor in self._constants.items() if key[0] in held}
+
+        def make_tensor(spec: pb.Array, buffer: np.ndarray | None) -> torch.Tensor:
+            if spec.constant:
+                # The trainer may change its tensor in place.
+                return self._constant(spec, held.get(spec.constant, buffer)).clone()
+            if spec.HasField("pixels"):
+                pixels = pixels_of(spec, buffer)
+                data = self._copy(torch.from_numpy(pixels.data))
+                return widen_tensor(data, pixels).to(getattr(torch, spec.dtype))
+            return self._copy(plain_tensor(spec, buffer))
+
+        return decode(batch, buffers, make_tensor)
+
+    def close(self) -> None:
+        self._constants = {}
+
+    def _constant(self, spec: pb.Array, buffer: np.ndarray | None) -> torch.Tensor:
+        key = (spec.constant, spec.dtype, tuple(spec.shape))
+        if key not in self._constants:
+            self._constants[key] = self._copy(plain_tensor(spec, buffer))
+        return self._constants[key]
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = fit_for_device(tensor, self._device)
+        return tensor.to(self._device, non_blocking=self._device.type == "cuda")
+
+
+class CudaMover(Mover):
+    """Copies on a side stream. The host runs ahead of the GPU, so they overlap the step before."""
+
+    def __init__(self, device: torch.device, pool: PinnedPool) -> None:
+        super().__init__(device)
+        self._pool = pool
+        self._side_stream: Any = None
+        self._copying: deque[tuple[Any, Sequence[np.ndarray]]] = deque()
+        """Each batch's buffers, with the event after which the GPU has read them."""
+
+    def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
+        if self._side_stream is None:
+            # Not before the first batch: trainers often take `len(loader)` before they choose their GPU.
+            if self._device.index is None:
+                self._device = torch.device("cuda", torch.cuda.current_device())
+            self._side_stream = torch.cuda.Stream(self._device)
+        training_stream = torch.cuda.current_stream(self._device)
+        try:
+            with torch.cuda.stream(self._side_stream):
+                moved = super().move(batch, buffers, held)
+        finally:
+            # Also if interrupted, since copies that are under way still read the buffers.
+            copied = self._side_stream.record_event()
+            self._copying.append((copied, buffers))
+
+        training_stream.wait_event(copied)
+        for _, leaf in leaves(moved):
+            if isinstance(leaf, torch.Tensor):
+                leaf.record_stream(training_stream)
+        while self._copying and self._copying[0][0].query():
+            self._copying.popleft()
+        with torch.cuda.device(self._device):  # or pinning would open a context on the first GPU
+            self._pool.restock()
+        return moved
+
+    def close(self) -> None:
+        while self._copying:
+            copied, _ = self._copying.popleft()
+            copied.synchronize()
+        super().close()
+
+
+def pinned_block(size: int) -> np.ndarray:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+
+def widen_tensor(data: torch.Tensor, pixels: Pixels) -> torch.Tensor:
+    """`Pixels.widen` for `data` on any device, to the same bits."""
+
+    def operand(values: tuple[float, ...]) -> torch.Tensor:
+        # Never a Python number: CUDA divides by one through its reciprocal, which rounds differently.
+        return torch.from_numpy(pixels.per_channel(values)).to(data.device, non_blocking=data.is_cuda)
+
+    return data.float().div_(operand((255.0,))).sub_(operand(pixels.mean)).div_(operand(pixels.std))

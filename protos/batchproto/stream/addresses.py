@@ -1,0 +1,69 @@
+"""From a step to the address of its batch. Loaders, commands and the status page all come here."""
+
+from dataclasses import replace
+
+from batchproto import batch_pb2 as pb
+from batchproto.stream.schedule import Layout, Place, Tail
+from batchproto.stream.streams import Stream, described_stream
+
+
+def described_layout(
+    description: pb.Description,
+    world_size: int,
+    *,
+    drop_last: bool | None = None,
+    pad: bool | None = None,
+    global_batch_size: int | None = None,
+) -> Layout:
+    """The steps of a loader with these options. Those left out have the dataset's defaults."""
+    if pad is None:
+        pad = description.pad and not drop_last
+    if drop_last is None:
+        drop_last = description.drop_last
+
+    tail: Tail = "keep"
+    if pad:
+        tail = "pad"
+    elif drop_last or global_batch_size:
+        tail = "drop"
+    batch_size = description.order.batch_size
+    stride = world_size * batch_size
+    return Layout(description.length, world_size, batch_size, tail, global_batch_size or stride)
+
+
+def address_of(stream: Stream, layout: Layout, place: Place, rank: int, order: pb.OrderChoice) -> pb.Address:
+    """A rank's batch in the step that starts at `place`."""
+    offset, size = layout.run(place, rank)
+    address = pb.Address(seed=stream.seed, epoch=place.epoch, offset=offset, size=size, order=order)
+    if stream.mixture:
+        address.blend.offset = place.drawn + offset - place.position
+        for source in stream.mixture:
+            if source.weight:
+                address.blend.shares.add(
+                    source=source.name, weight=source.weight, taken=source.taken, order_key=source.order_key
+                )
+    return address
+
+
+def steps_in_epoch(description: pb.Description, rank: int = 0) -> int:
+    """The steps that `step_address` has for this rank in each epoch."""
+    return _viewing_layout(description).batches_left(Place(), rank)
+
+
+def step_address(
+    description: pb.Description, step: int, *, seed: int = 0, epoch: int = 0, rank: int = 0
+) -> pb.Address:
+    """What a new loader with default options asks for at this step of an epoch.
+
+    The batch size and the number of ranks are those that the description was asked for.
+    """
+    layout = _viewing_layout(description)
+    place = layout.after(layout.start_of(Place(), epoch), step)
+    stream = described_stream(description, seed % (1 << 64))
+    return address_of(stream, layout, place, rank, description.order)
+
+
+def _viewing_layout(description: pb.Description) -> Layout:
+    layout = described_layout(description, description.order.world_size)
+    # Fewer samples than one step would be no batch for a trainer, but are still worth a look.
+    return layout if layout.steps_per_epoch else replace(layout, tail="keep")
