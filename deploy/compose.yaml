@@ -48,6 +48,7 @@ services:
     environment:
       BATCHSERVER_TOKEN: ${BATCHSERVER_TOKEN}
     volumes: ["checkpoints:/checkpoints"]
+    shm_size: 2gb  # NCCL needs more than the default 64 MB
     depends_on:
       server: {condition: service_healthy}
 

@@ -71,7 +71,7 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             namespace["loader"].close()
 
 
-@pytest.mark.parametrize("page", ["docs/sources.md", "docs/storage.md"])
+@pytest.mark.parametrize("page", ["docs/sources.md", "docs/shards.md", "docs/storage.md"])
 def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
     configs = [text for language, text in _BLOCK.findall((ROOT / page).read_text()) if language == "yaml"]
     assert configs

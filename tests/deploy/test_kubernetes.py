@@ -137,6 +137,11 @@ def test_the_resources_fit_each_other(tmp_path):
     assert f"--master-addr=train-0.{trainer['template']['spec']['subdomain']}" in words
     assert resources["Service", trainer["template"]["spec"]["subdomain"]]["spec"]["clusterIP"] == "None"
 
+    trainer_pod = trainer["template"]["spec"]
+    mounts = {mount["mountPath"]: mount["name"] for mount in trainer_pod["containers"][0]["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in trainer_pod["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
+
     for (kind, _), resource in resources.items():
         if kind in ("Deployment", "Job"):
             pod = resource["spec"]["template"]["spec"]

@@ -9,6 +9,7 @@ from support.images import write_image_folder
 from support.torchrun import Job
 
 SRUN = """#!/bin/bash
+[[ " $* " == *" --cpus-per-task=$SLURM_CPUS_PER_TASK "* ]] || { echo "srun may not inherit it"; exit 1; }
 while [[ $1 == --* ]]; do shift; done
 export SLURM_NTASKS=2
 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" &

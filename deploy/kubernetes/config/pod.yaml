@@ -31,5 +31,5 @@ spec:
         - {name: config, configMap: {name: batchserver-config}}
         - {name: data, persistentVolumeClaim: {claimName: batchserver-data, readOnly: true}}
         - {name: index, persistentVolumeClaim: {claimName: batchserver-index}}
-        - {name: cache, emptyDir: {}}
+        - {name: cache, emptyDir: {}}  # outlives a killed container, whose crash marks name the record
         - {name: tmp, emptyDir: {}}

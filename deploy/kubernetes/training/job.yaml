@@ -53,6 +53,9 @@ spec:
           volumeMounts:
             - {name: token, mountPath: /secrets, readOnly: true}
             - {name: checkpoints, mountPath: /checkpoints}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: token, secret: {secretName: batchserver-token}}
         - {name: checkpoints, persistentVolumeClaim: {claimName: train-checkpoints}}
+        # NCCL needs more shared memory than a pod's 64 MB. What it uses counts as the container's memory.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

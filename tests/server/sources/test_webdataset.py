@@ -7,9 +7,11 @@ import os
 import shutil
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 import webdataset
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -152,6 +154,20 @@ def test_the_layout_of_img2dataset(tmp_path):
     assert chosen.buckets == [(44, 30), (47, 30)]
     assert chosen.left_out["it has no txt field"] == (1, ["00000.tar/000000011"])
     assert sum(count for count, _ in chosen.left_out.values()) == 2
+
+
+def test_the_manuals_filter_fits_what_img2dataset_writes(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/shards.md").read_text()
+    example = page.partition("## Shards from img2dataset")[2].split("```")[1].removeprefix("yaml")
+    where = yaml.safe_load(example)["datasets"]["train"]["source"]["where"]
+    with webdataset.TarWriter(str(tmp_path / "00000.tar")) as writer:
+        for key, side in [("000000000", 1024), ("000000001", 100)]:
+            sizes = {"width": 256, "height": 256, "original_width": side, "original_height": side}
+            exif = json.dumps({"Image Make": "Leica Camera"})
+            meta = {"key": key, "status": "success", "error_message": None, "exif": exif, **sizes}
+            writer.write({"__key__": key, "jpg": b"", "json": json.dumps(meta, indent=4)})
+    _, records = read_all(tar_source(tmp_path, where=where), tmp_path / "index", "jpg")
+    assert [record.metadata["key"] for record in records] == ["000000000"]
 
 
 @pytest.mark.parametrize("suffix", [".tar", ".tgz"])

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Installs the oldest Python and packages that pyproject.toml allows, and runs a smoke test on them.
+# Run it after changing a bound. It is not part of CI, because it installs a second torch.
+#
+#   tests/floors.sh [FOLDER]      the environment; by default .venv-floors. It needs uv, as tests/run.sh installs it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+environment=${1:-$PWD/.venv-floors}
+python=$environment/bin/python
+uv=$(command -v uv || echo .venv/bin/uv)
+
+# Every `"name>=version` of the project becomes name==version.
+floors=$(grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
+oldest_python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+oldest_torch=$(sed -n 's/^torch==//p' <<<"$floors")
+
+if [[ ! -x $python ]]; then
+    conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+    if [[ -n $conda ]]; then
+        # PyPI's torch for Linux brings gigabytes of CUDA libraries.
+        "$conda" create --yes --quiet --prefix "$environment" --override-channels --channel conda-forge \
+            "python=$oldest_python" "pytorch-cpu==$oldest_torch"
+    else
+        "$uv" venv --python "$oldest_python" "$environment"
+    fi
+fi
+# shellcheck disable=SC2086
+"$uv" pip install --quiet --python "$python" --editable ".[models]" $floors boto3 hypothesis pytest pytest-timeout
+
+unset PYTHONPATH
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+export XDG_CACHE_HOME=$scratch/cache
+
+# A server feeds the example trainer, which then resumes from its checkpoint.
+for steps in 2 4; do
+    PYTHON=$python examples/quickstart.sh --steps $steps --checkpoint "$scratch/checkpoints"
+done
+# The wire, the pickles, the kernels, storage, and a batch of every source and pipeline.
+"$python" -m pytest -q -p no:cacheprovider \
+    tests/protos/test_codec.py \
+    tests/server/formats/test_pickles.py \
+    tests/server/simd/test_compiler.py \
+    tests/server/storage/test_real_services.py \
+    tests/released/test_cases.py::test_batches
