@@ -63,6 +63,16 @@ class WatchedLines(JsonLines):
         yield from super().scan(part, needs, report)
 
 
+class EndlessLines(JsonLines):
+    """Its scan keeps passing over lines while `<file>.hold` exists."""
+
+    def scan(self, part, needs, report):
+        while Path(f"{self.path[0]}.hold").exists():
+            report("it is held", part.name)
+            time.sleep(0.01)
+        yield from super().scan(part, needs, report)
+
+
 class WatchedTokens(Pretokenized):
     """A pipeline that watches scans, for configs. Each line names its `file`."""
 
@@ -84,6 +94,20 @@ def write_lines(path, values):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(value) + "\n" for value in values))
     return str(path)
+
+
+def write_files(root, files):
+    """`files` has the content of each, as bytes or text, by its path under `root`."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def labels(source, snapshot):
+    """The label of each record, by its name, as the source serves it."""
+    records = source.read(all_entries(snapshot), Needs(("cls",)))
+    return {record.name: int(record.fields["cls"]) for record in records}
 
 
 def all_entries(snapshot):

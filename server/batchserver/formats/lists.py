@@ -29,11 +29,16 @@ _EXTENSION = r"\.(?:jpe?g|png|webp|bmp|p[bgp]m|tiff?|gif|avif|pth?)"
 _NAMES_A_FILE = re.compile(rf"{_EXTENSION}\b", re.I)
 _ENDS_AS_A_FILE = re.compile(rf"{_EXTENSION}$", re.I)
 _EXTRA_COLUMN = re.compile(rf"""{_EXTENSION}["']?[{_GAPS}]""", re.I)
+_LABEL_IN_THE_MIDDLE = re.compile(rf"""{_EXTENSION}["']?[{_GAPS}]+{_NUMBER_FIRST.pattern}""", re.I)
+_THREE_DECIMALS = re.compile(r"""\.000["']?$""")
 _FOLDER_OR_EXTENSION = re.compile(r"[^\W\d]\w*/|\.[A-Za-z]")
 
+_CLASS_HEADER = re.compile(
+    r"(class|label|category)[ _]?names?|class(es)?|labels?|names?|categor(y|ies)", re.I
+)
 _CLASS_LINE = re.compile(r"""\{?\s*(["']?)(?P<label>[0-9]{1,18})\1\s*:\s*u?(?P<rest>["'].*)""")
-_LINE_END = r"\s*,?\s*\}?"
-_WELL_QUOTED = re.compile(rf"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.|'')*'){_LINE_END}\s*(?:#.*)?""")
+_LINE_END = r"[\s,}]*"
+_WELL_QUOTED = re.compile(rf"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.|'')*'){_LINE_END}(?:#.*)?""")
 # Lists written by hand leave a name's own quotes as they are: 'jack-o'-lantern'.
 _LOOSELY_QUOTED = re.compile(rf"""(["'])(.*)\1{_LINE_END}""")
 
@@ -45,6 +50,7 @@ def is_latent(path: str) -> bool:
 def listed_files(lines: Sequence[str], file: str, report: Report) -> Iterator[tuple[str, int | None]]:
     """Each path with its label. Only a latent may have none."""
     header_length = _header_length(lines)
+    first_line = None
     first_path = None
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_CHARS:
@@ -61,8 +67,9 @@ def listed_files(lines: Sequence[str], file: str, report: Report) -> Iterator[tu
                 report(HEADER_OR_COMMENT, f"{file}:{number}")
                 continue
             path, label = _split(line)
-            if fault := _fault(path, label, first_path):
+            if fault := _fault(line, path, label, first_line or line, first_path):
                 raise ConfigError(f"{file}:{number}: {line!r:.80} {fault}")
+        first_line = first_line or line
         first_path = first_path or path
         if is_latent(path) != is_latent(first_path):
             raise ConfigError(
@@ -92,18 +99,24 @@ def _split(line: str) -> tuple[str, int | None]:
 def _unquoted(cell: str, quotes: str) -> str:
     """As in CSV, a quote inside a quoted cell is doubled."""
     if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in quotes:
-        return cell[1:-1].replace('""', '"') if cell[0] == '"' else cell[1:-1]
+        quote = cell[0]
+        return cell[1:-1].replace(quote * 2, quote)
     return cell
 
 
-def _fault(path: str, label: int | None, first_path: str | None) -> str | None:
+def _fault(line: str, path: str, label: int | None, first_line: str, first_path: str | None) -> str | None:
     """What is wrong with a row, and the fix."""
-    if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path) and label is not None:
-        return "has more than two columns; keep only `path label`, as `cut -d, -f1,2` does"
+    extra_column = "has more than two columns; keep only `path label`, as `cut -d, -f1,2` does"
     if label is None and not is_latent(path):
-        if _NUMBER_FIRST.match(path):
-            return "has its label first; write `path label`, as `awk '{print $2, $1}'` does"
-        return "does not end in a label; write `path label`, with a number for the label and nothing after it"
+        if _LABEL_IN_THE_MIDDLE.search(line):
+            return extra_column
+        if _NUMBER_FIRST.match(line):
+            return "has its label first; write `path label`, as `awk -F'[ ,]' '{print $2, $1}'` does"
+        return "does not end in a label; write `path label`, with a whole number for the label"
+    if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path):
+        return extra_column
+    if _THREE_DECIMALS.search(line) and not _THREE_DECIMALS.search(first_line):
+        return "has a label that may be in thousands; write it in plain digits"
     if first_path and "." in first_path and not re.search(r"[./\\]", path):
         return "names no file; remove it, or start it with ./"
     return None
@@ -114,8 +127,8 @@ def _header_length(lines: Sequence[str]) -> int:
     filled = (number for number, line in enumerate(lines) if line.strip(_GAPS))
     first_labelled = None
     for number in islice(filled, MAX_HEADER_LINES + 1):
-        line = lines[number]
-        _, label = _split(line.strip(_GAPS)[:MAX_LINE_CHARS])
+        line = lines[number].strip(_GAPS)[:MAX_LINE_CHARS]
+        _, label = _split(line)
         # A title may end in a number, but has no folder in it.
         if _NAMES_A_FILE.search(line) or (label is not None and _FOLDER_OR_EXTENSION.search(line)):
             return number
@@ -181,7 +194,7 @@ def _unescaped(literal: str) -> str:
 
 def class_list(lines: Sequence[str], file: str) -> list[str]:
     """Class names in the order of their labels: a JSON list or object, a names file, or one name a line."""
-    text = "\n".join(lines).strip()
+    text = "\n".join(line for line in lines if not line.startswith("# ")).strip()
     if not text:
         raise ConfigError(f"{file} is empty; write one class on each line")
     try:
@@ -190,14 +203,20 @@ def class_list(lines: Sequence[str], file: str) -> list[str]:
         document = None
     if isinstance(document, list | dict):
         return _json_classes(document, file)
-    first = next((line.strip() for line in lines if line.strip("{ \t") and not line.startswith("#")), "")
-    if _CLASS_LINE.fullmatch(first):
+    if _CLASS_LINE.match(text.lstrip("{ \t\n")):
         return _in_label_order(list(class_names(lines, file).items()), file)
-    if text.startswith(("[", "{")) and text.endswith(("]", "}")):
-        raise ConfigError(f"{file} is not valid JSON; correct it, or write one class on each line")
+    return _plain_classes(text.split("\n"), file)
+
+
+def _plain_classes(lines: Sequence[str], file: str) -> list[str]:
+    """A line that is taken for a class by mistake would shift every label below it."""
     names = one_column(lines)
-    if len(names) != text.count("\n") + 1:
+    if len(names) != len(lines):
         raise ConfigError(f"{file} has a blank line between classes, so their labels are unclear; remove it")
+    if any(name.startswith(("[", "{")) for name in names):
+        raise ConfigError(f"{file} is not valid JSON; correct it, or write one class on each line")
+    if _CLASS_HEADER.fullmatch(names[0]):
+        raise ConfigError(f"{file} starts with {names[0]!r}; remove that header, or write a JSON list")
     return names
 
 

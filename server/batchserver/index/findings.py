@@ -78,11 +78,13 @@ def large_shares_left_out(source: Source, left_out: LeftOut, records: int) -> It
     """What `where` and `exclude` leave out was asked for by name, and so is never doubtful."""
     refused: LeftOut = {}
     lost: LeftOut = {}
-    for reason, tally in left_out.items():
+    for reason, (count, culprits) in left_out.items():
+        if reason == EXCLUDED or is_failed_condition(reason):
+            continue
         if reason == REFUSED:
-            refused[reason] = tally
-        elif reason not in (EXCLUDED, JUNK, *source.harmless_reasons) and not is_failed_condition(reason):
-            lost[reason] = tally
+            refused[reason] = (count, culprits)
+        elif reason != JUNK and source.loses_samples(reason, culprits):
+            lost[reason] = (count, culprits)
     yield from _if_large(lost, records, LARGE_SHARE_LOST, "mend or remove them, or correct the source's keys")
     yield from _if_large(refused, records, LARGE_SHARE_REFUSED, "check the pipeline's filter keys")
 

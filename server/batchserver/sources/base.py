@@ -195,6 +195,10 @@ class Source(Settings):
             _, culprits = stored.left_out.get(reason, (0, []))
             yield from (name for name in culprits if name.lower().endswith(".png") and not is_junk(name))
 
+    def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
+        """Whether what a scan left out for this reason was data. Older rules gave junk no reason of its own."""
+        return reason not in self.harmless_reasons and not all(map(is_junk, culprits))
+
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         """The ways in which `read` gives other bytes for this snapshot than the first release did.
 

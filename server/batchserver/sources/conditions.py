@@ -10,8 +10,14 @@ from typing import Any
 MAX_CONDITION_CHARS = 1_000_000
 
 _SHAPE = re.compile(
-    r"""\s*("[^"]+"|'[^']+'|[^\s=!<>"'()]+)(?:\s*(==|!=|<=|>=|<|>)|\s+(not\s+in|in)\b)(.*)""", re.S
+    r"""
+    \s* (?P<path> "[^"]+" | '[^']+' | [^\s=!<>"'()]+ )
+    (?: \s* (?P<symbol> == | != | <= | >= | < | > ) | \s+ (?P<membership> not\s+in | in ) \b )
+    (?P<operand> .* )
+    """,
+    re.DOTALL | re.VERBOSE,
 )
+# In double quotes with JSON's escapes, in single quotes without, or a bare word.
 _VALUE = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]()"'=!<>&|]+))\s*""")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -27,7 +33,10 @@ _FAILS = "it fails "
 
 @dataclass(frozen=True)
 class Condition:
+    """`path`, `comparison` and `values` enter the keys of stored indexes."""
+
     text: str
+    """As messages show it."""
     path: str
     comparison: str
     values: tuple[Any, ...]
@@ -41,13 +50,17 @@ class Condition:
         if found is None:
             if ordering:
                 return f"its json has null for {self.path}"
-        elif all(_kind(value) != _kind(found) for value in self.values) and self.values != (None,):
+        elif not self._can_test(found):
             return f"its json has {_kind(found)} for {self.path}, which `{self.text}` cannot test"
         if ordering:
             passes = ordering(found, self.values[0])
         else:
             passes = (found in self.values) == (self.comparison in ("==", "in"))
         return None if passes else f"{_FAILS}`{self.text}`"
+
+    def _can_test(self, found: Any) -> bool:
+        """Anything can be compared with null."""
+        return self.values == (None,) or any(_kind(value) == _kind(found) for value in self.values)
 
 
 def is_failed_condition(reason: str) -> bool:
@@ -58,7 +71,9 @@ def is_failed_condition(reason: str) -> bool:
 def _kind(value: Any) -> str:
     if isinstance(value, (int, float)):
         return "a number or boolean"
-    return "text" if isinstance(value, str) else "null" if value is None else "a list or object"
+    if isinstance(value, str):
+        return "text"
+    return "null" if value is None else "a list or object"
 
 
 def _look_up(document: Any, path: str) -> Any:
@@ -84,14 +99,14 @@ def parse_condition(text: str) -> Condition:
             f"cannot read {text!r:.80}; write a field, one of == != < <= > >= in, not in, and a value, "
             "as in `aesthetic >= 5.5`"
         )
-    comparison = shape[2] or " ".join(shape[3].split())
-    operand = shape[4].strip()
-    if shape[3]:
+    comparison = shape["symbol"] or " ".join(shape["membership"].split())
+    operand = shape["operand"].strip()
+    if shape["membership"]:
         if operand[:1] + operand[-1:] not in ("[]", "()"):
             raise ValueError(f"{text!r:.80} needs a list, as in `language {comparison} [en, de]`")
         operand = operand[1:-1].strip().removesuffix(",")
     values = _parse_values(operand)
-    if values is None or (shape[2] and len(values) > 1):
+    if values is None or (shape["symbol"] and len(values) > 1):
         raise ValueError(
             f"cannot read the value in {text!r:.80}; quote text that has spaces, write decimals with a "
             "point, and give each condition its own list item"
@@ -99,23 +114,28 @@ def parse_condition(text: str) -> Condition:
     if comparison in _ORDERINGS and (values[0] is None or isinstance(values[0], bool)):
         raise ValueError(f"{text!r:.80} orders by {operand}; use == or !=")
     shown = text.strip() if len(text) <= 100 else f"{text[:97]}..."
-    return Condition(shown, shape[1].strip("\"'"), comparison, tuple(values))
+    return Condition(shown, shape["path"].strip("\"'"), comparison, tuple(values))
 
 
 def _parse_values(text: str) -> list[Any] | None:
+    """Values with commas between them. None if there is anything else."""
     values: list[Any] = []
     position = 0
     while match := _VALUE.match(text, position):
-        double_quoted, single_quoted, word = match.groups()
-        if word is None:
-            values.append(json.loads(double_quoted) if double_quoted else single_quoted)
-        elif _NUMBER.fullmatch(word):
-            values.append(int(word) if word.lstrip("+-").isdigit() else float(word))
-        else:
-            values.append(_WORDS.get(word.lower(), word))
+        values.append(_value(*match.groups()))
         if match.end() == len(text):
             return values
         if text[match.end()] != ",":
             break
         position = match.end() + 1
     return None
+
+
+def _value(double_quoted: str | None, single_quoted: str | None, word: str | None) -> Any:
+    if double_quoted is not None:
+        return json.loads(double_quoted)
+    if word is None:
+        return single_quoted
+    if _NUMBER.fullmatch(word):
+        return int(word) if word.lstrip("+-").isdigit() else float(word)
+    return _WORDS.get(word.lower(), word)

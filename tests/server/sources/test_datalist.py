@@ -1,6 +1,9 @@
+import json
 import os
+import pprint
 
 import pytest
+import yaml
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs
@@ -48,6 +51,9 @@ def test_paths_need_no_extension():
         ("a.jpg 1.5", "does not end in a label"),
         ("a.jpg,1\nTotal,1", r"list\.txt:2: .*names no file"),
         ("a.jpg 1 2", "more than two columns"),
+        ("a.jpg,1,checked", "more than two columns; keep only `path label`"),
+        ("label,path\n1,a.jpg", r"list\.txt:2: .*has its label first; write `path label`"),
+        ("a.jpg;999\nb.jpg;1.000", r"list\.txt:2: .*may be in thousands"),
         ("a.pt\nb.jpg 1", r"list\.txt:2: .*mixes images and latents"),
         ("a.jpg 1\n" + "a" * 9000, "8192 characters"),
     ],
@@ -67,6 +73,35 @@ def test_class_names():
     for lines in (["tench"], ["0: 'a', 1: 'b'"], ["0: 'a'", "0: 'b'"]):
         with pytest.raises(ConfigError, match=f"^f:{len(lines)}: "):
             class_names(lines, "f")
+
+
+NAMES = ["potter's wheel", "café 🐈", 'a "b"', 'it\'s "both"', "AC\\DC", "a, b # c"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda names: pprint.pformat(names, width=30),
+        lambda names: json.dumps(names, indent=1),
+        lambda names: "\n".join(f"{label}: {name!r},  # it's 'fine'" for label, name in names.items()),
+        lambda names: (
+            "\n".join(
+                f"{label}: {yaml.dump(name, default_style=chr(39), allow_unicode=True)}"
+                for label, name in names.items()
+                if "\\" not in name
+            )
+            + r"4: 'AC\DC'"
+        ),
+    ],
+    ids=["python", "json", "comments", "yaml"],
+)
+def test_class_names_mean_what_their_syntax_says(write):
+    names = dict(enumerate(NAMES))
+    assert class_names(write(names).split("\n"), "f") == names
+
+
+def test_quoted_paths_and_decimal_labels():
+    assert listed(""""a ""b"".jpg",1.000\n'it''s.jpg',2.000""") == [('a "b".jpg', 1), ("it's.jpg", 2)]
 
 
 def test_records_and_a_fingerprint_that_follows_what_the_lists_say(tmp_path):
@@ -121,5 +156,7 @@ def test_sizes_are_read_when_buckets_need_them(tmp_path):
 def test_an_index_column_or_a_missing_list_is_an_error(tmp_path):
     with pytest.raises(ConfigError, match="keep only `path label`"):
         read_all(datalist(tmp_path, ",path,label\n0,a.jpg,3", files=["a.jpg"]), tmp_path / "index")
+    with pytest.raises(ConfigError, match="keep only `path label`, in that order"):
+        read_all(datalist(tmp_path, "3 a.pt", files=["a.pt"]), tmp_path / "index")
     with pytest.raises(ConfigError, match="correct `list_file`"):
         read_all(DataList(root=str(tmp_path), list_file=str(tmp_path / "none")), tmp_path / "index")

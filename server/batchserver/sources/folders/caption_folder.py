@@ -20,6 +20,7 @@ from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import NOT_AN_IMAGE, Contents, Entry, Found, Part, Source
 from batchserver.sources.folders.sidecars import (
     SIDECAR,
+    are_no_samples,
     is_caption,
     is_metadata_table,
     is_readme,
@@ -146,6 +147,11 @@ class CaptionFolder(Source):
         files = self._file_sizes(lambda reason, culprit: None)
         _note_doubtful_captions(files, [entry.locator["file"] for entry in stored.some_entries()], needs)
         return super().misread(stored, needs)
+
+    def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
+        if reason == NOT_AN_IMAGE and are_no_samples(culprits):
+            return False
+        return super().loses_samples(reason, culprits)
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         if needs.wanted(("txt",)):

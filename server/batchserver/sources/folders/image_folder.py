@@ -20,6 +20,7 @@ from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.folders.sample_images import sample_folder
 from batchserver.sources.folders.sidecars import (
     SIDECAR,
+    are_no_samples,
     is_caption,
     is_metadata_table,
     is_sidecar,
@@ -190,6 +191,11 @@ class ImageFolder(LabelledSource):
         for name in passed_over:
             _note_if_unread(name, needs)
         return super().misread(stored, needs)
+
+    def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
+        if reason in (_OTHER_EXTENSION, _IN_NO_CLASS) and are_no_samples(culprits):
+            return False
+        return super().loses_samples(reason, culprits)
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
         *classes, _root = stored.parts()

@@ -55,6 +55,7 @@ def sample_folder() -> Path:
 
 def _draw(class_name: str, number: int) -> bytes:
     colour, corners = _CLASSES[class_name]
+    # 64 numbers from 0 to 1: two for the size, two for the centre, the radius, the angle, and the background.
     chance = np.frombuffer(hashlib.shake_128(f"{class_name}/{number}".encode()).digest(64), np.uint8) / 255
     width, height = (300 + int(200 * share) for share in chance[:2])
     patches = 0.3 * np.array(colour) + 50 * chance[16:].reshape(4, 4, 3)

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from batchserver.core.doubts import note_doubt
+from batchserver.formats.junk import is_junk
 
 SIDECAR = "it is a text or data file"
 """The reason with which a scan reports one. No sample is lost by it."""
@@ -19,6 +21,11 @@ _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[sc]e|notice|citation)(\.\w+)?", r
 def is_sidecar(name: str) -> bool:
     extension = os.path.splitext(name)[1].lower()
     return extension in (*CAPTION_EXTENSIONS, *_TABLE_EXTENSIONS, *_OTHER_EXTENSIONS) or is_readme(name)
+
+
+def are_no_samples(names: Iterable[str]) -> bool:
+    """For the culprits of a snapshot of the first rules, which counted these among damaged images."""
+    return all(is_sidecar(name) or is_junk(name) for name in names)
 
 
 def is_readme(name: str) -> bool:

@@ -155,6 +155,7 @@ def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, by
     # Latin-1 maps bytes to characters one to one, and UTF-8 never hides a line end inside a character.
     codec = "latin-1" if encoding == "utf-8" else encoding
     reader = io.TextIOWrapper(file, codec, errors="surrogatepass", newline="")
+    # A line that is too long arrives in several pieces. `start` stays at its beginning while `offset` moves.
     start = offset
     try:
         while piece := reader.readline(MAX_LINE_CHARS):
