@@ -196,7 +196,7 @@ class Source(Settings):
             yield from (name for name in culprits if name.lower().endswith(".png") and not is_junk(name))
 
     def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
-        """Whether what a scan left out for this reason was data. Older rules gave junk no reason of its own."""
+        """Whether what a scan left out for this reason was data. Older rules had no reason for junk."""
         return reason not in self.harmless_reasons and not all(map(is_junk, culprits))
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:

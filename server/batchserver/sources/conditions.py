@@ -1,4 +1,4 @@
-"""Conditions on a record's JSON, such as `aesthetic >= 5.5` or `exif.Make not in [Canon, Nikon]`."""
+"""Conditions on a record's JSON, such as `aesthetic >= 5.5` or `camera.make not in [Canon, Nikon]`."""
 
 import json
 import operator
