@@ -47,7 +47,8 @@ def server(variables, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/client.md", "docs/configuration.md", "docs/performance.md"]
+    "page",
+    ["README.md", "docs/client.md", "docs/commands.md", "docs/configuration.md", "docs/performance.md"],
 )
 def test_examples_run(page, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -71,7 +72,9 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             namespace["loader"].close()
 
 
-@pytest.mark.parametrize("page", ["docs/sources.md", "docs/shards.md", "docs/storage.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/data-changes.md", "docs/sources.md", "docs/shards.md", "docs/storage.md"]
+)
 def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
     configs = [text for language, text in _BLOCK.findall((ROOT / page).read_text()) if language == "yaml"]
     assert configs
@@ -101,7 +104,7 @@ def test_every_key_and_command_is_documented():
     models = (ServerSettings, TlsSettings, DatasetSettings, OrderSettings, CacheSettings)
     keys = {field.alias or name for model in models for name, field in model.model_fields.items()}
     assert keys - documented("configuration.md") == set()
-    text = (ROOT / "docs/configuration.md").read_text()
+    text = (ROOT / "docs/commands.md").read_text()
     assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == ["serve"]
 
 

@@ -38,8 +38,7 @@ class Doubts:
 
     def __init__(self, doubts: Iterable[Doubt] = ()) -> None:
         self._by_kind: dict[tuple[str, str], Doubt] = {}
-        for doubt in doubts:
-            self.add(doubt)
+        self.update(doubts)
 
     def add(self, doubt: Doubt) -> bool:
         """Count it. Returns whether it is the first of its kind, so that a caller can warn once."""
@@ -51,6 +50,10 @@ class Doubts:
         names = tuple(dict.fromkeys(before.names + doubt.names))[:MAX_NAMES]
         self._by_kind[kind] = Doubt(*kind, before.count + doubt.count, names)
         return known is None
+
+    def update(self, doubts: Iterable[Doubt]) -> None:
+        for doubt in doubts:
+            self.add(doubt)
 
     def __iter__(self) -> Iterator[Doubt]:
         return iter(self._by_kind.values())

@@ -1,10 +1,11 @@
-"""The `batchserver` command."""
+"""Choosing a subcommand, and turning its failures into one line and an exit status."""
 
 import argparse
 import importlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -14,7 +15,7 @@ from batchserver.core.errors import BatchServerError
 
 COMMANDS = {
     "serve": "serve the config's datasets (the default)",
-    "check": "validate a config and build a batch; --all decodes every record",
+    "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
     "preview": "write a batch as a contact sheet",
     "replay": "rebuild a past step from a checkpoint's cursor",
@@ -40,31 +41,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_MODULES:
             raise
         print(f"batchserver: error: {error.name} is missing; install the `server` extra", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
 
 
 def _run(name: str, words: list[str]) -> int:
-    from batchserver.core.settings import suggest
+    # Imports are late in this module, so that `main` can explain a missing `server` extra.
     from batchserver.telemetry.logs import configure_logging, printable
 
-    listing = "\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items())
-    parser = _Parser(
-        prog="batchserver" if name == "serve" else f"batchserver {name}",
-        description=COMMANDS[name],
-        epilog=f"commands:\n{listing}" if name == "serve" else None,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    if name == "serve" and words and words[0].isalpha():
-        parser.error(f"there is no command {words[0]!r}; {suggest(words[0], COMMANDS)}")
-    parser.add_argument("--version", action="version", version=f"batchserver {version('batchserver')}")
+    parser = _parser(name, words)
     command = importlib.import_module(f"batchserver.cli.{name}")
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
@@ -73,14 +64,28 @@ def _run(name: str, words: list[str]) -> int:
     configure_logging()
     try:
         return int(command.run(arguments) or 0)
-    except Exception as error:
-        client_errors = sys.modules.get("batchclient.errors")
-        if not isinstance(
-            error, (BatchServerError, client_errors.LoaderError) if client_errors else BatchServerError
-        ):
-            raise
+    except BatchServerError as error:
         if getattr(arguments, "log_format", None) == "json":
             logging.getLogger("batchserver").error("%s", error)
         else:
             print(f"batchserver: error: {printable(str(error))}", file=sys.stderr)
         return 1
+
+
+def _parser(name: str, words: list[str]) -> argparse.ArgumentParser:
+    from batchserver.core.settings import suggest
+
+    parser = _Parser(
+        prog=f"batchserver {name}",
+        description=COMMANDS[name],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"batchserver {version('batchserver')}")
+    if name == "serve":
+        listing = [f"  {command:9}{summary}" for command, summary in COMMANDS.items()]
+        parser.prog = "batchserver"
+        parser.epilog = "\n".join(["commands:", *listing])
+        if words and words[0].isalpha():
+            parser.error(f"there is no command {words[0]!r}; {suggest(words[0], COMMANDS)}")
+    return parser

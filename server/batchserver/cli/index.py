@@ -1,13 +1,18 @@
 """`batchserver index`."""
 
 import argparse
+import logging
 import re
 from functools import partial
 
 from batchserver.cli.options import add_config, chosen_datasets, config_of
+from batchserver.config.schema import DatasetConfig
 from batchserver.datasets import index_dataset
-from batchserver.datasets.opening import naming, open_index
+from batchserver.datasets.opening import Progress, naming, open_index
+from batchserver.index import Index
 from batchserver.telemetry.logs import IndexProgress, printable
+
+logger = logging.getLogger(__name__)
 
 
 def _share(text: str) -> tuple[int, int]:
@@ -32,34 +37,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = config_of(arguments)
-    index, differs = open_index(config.server), False
+    index = open_index(config.server)
+    differs = False
     with IndexProgress(config.server.log_format) as progress:
         for dataset in chosen_datasets(config, arguments.dataset):
-            labels = [dataset.label_of(entry) for entry in dataset.sources]
-            if not labels:
+            if not dataset.sources:
                 print(f"{dataset.name}: no source, so no index")
-            if not arguments.part and not arguments.verify:
-                snapshots = index_dataset(dataset, index, progress, force=arguments.force)
-                for label, snapshot in zip(labels, snapshots, strict=True):
-                    print(f"{label}: {len(snapshot):,} records, snapshot {snapshot.fingerprint}")
-                continue
-            for label, entry in zip(labels, dataset.sources, strict=True):
-                report = partial(progress, label)
-                with naming(f"dataset {label}"):
-                    if arguments.verify:
-                        lines = index.verify(entry.source, dataset.pipeline, progress=report)
-                        differs |= bool(lines)
-                        lines = lines or ["the index matches the source"]
-                    else:
-                        share, shares = arguments.part
-                        index.build_share(
-                            entry.source,
-                            dataset.pipeline,
-                            share,
-                            shares,
-                            progress=report,
-                            force=arguments.force,
-                        )
-                        lines = [f"part {share}/{shares} is scanned"]
-                print("\n".join(f"{label}: {printable(line)}" for line in lines))
-    return int(differs)
+            elif arguments.verify:
+                differs |= _verify(dataset, index, progress)
+            elif arguments.part:
+                _scan_share(dataset, index, progress, arguments.part, arguments.force)
+            else:
+                _build(dataset, index, progress, arguments.force)
+    return 1 if differs else 0
+
+
+def _build(dataset: DatasetConfig, index: Index, progress: Progress, force: bool) -> None:
+    snapshots = index_dataset(dataset, index, progress, force=force)
+    for configured, snapshot in zip(dataset.sources, snapshots, strict=True):
+        label = dataset.label_of(configured)
+        for doubt in snapshot.doubts:
+            logger.warning("%s: %s", label, doubt)
+        print(f"{label}: {len(snapshot):,} records, snapshot {snapshot.fingerprint}")
+
+
+def _scan_share(
+    dataset: DatasetConfig, index: Index, progress: Progress, part: tuple[int, int], force: bool
+) -> None:
+    share, shares = part
+    for configured in dataset.sources:
+        label = dataset.label_of(configured)
+        report = partial(progress, label)
+        with naming(f"dataset {label}"):
+            index.build_share(
+                configured.source, dataset.pipeline, share, shares, progress=report, force=force
+            )
+        print(f"{label}: part {share}/{shares} is scanned")
+
+
+def _verify(dataset: DatasetConfig, index: Index, progress: Progress) -> bool:
+    """Print the differences, and return whether there were any."""
+    differs = False
+    for configured in dataset.sources:
+        label = dataset.label_of(configured)
+        with naming(f"dataset {label}"):
+            lines = index.verify(configured.source, dataset.pipeline, progress=partial(progress, label))
+        differs |= bool(lines)
+        for line in lines or ["the index matches the source"]:
+            print(f"{label}: {printable(line)}")
+    return differs

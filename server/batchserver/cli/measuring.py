@@ -6,14 +6,14 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from batchclient import RemoteLoader
-from batchserver.cli.options import add_config, at_least, config_of, positive
-from batchserver.core.errors import ConfigError
+from batchclient import LoaderError, RemoteLoader
+from batchserver.cli.options import add_config, add_float_dtype, at_least, config_of, positive
+from batchserver.core.errors import BatchServerError, ConfigError
 
 _WARM_UP_SHARE = 0.25
 
@@ -35,7 +35,7 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=at_least(1), help="of the server that --config starts")
     parser.add_argument("--dataset", default="train")
     parser.add_argument("--batch-size", type=at_least(1), default=32, help="for each rank; default 32")
-    parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    add_float_dtype(parser)
     parser.add_argument("--seconds", type=positive, default=10, help="how long to measure; default 10")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
@@ -56,7 +56,10 @@ def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measureme
         except ValueError as error:
             raise ConfigError(str(error)) from None
         with loader:
-            return _drive(loader, arguments.seconds, step_seconds)
+            try:
+                return _drive(loader, arguments.seconds, step_seconds)
+            except LoaderError as error:
+                raise BatchServerError(str(error)) from None
 
 
 def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measurement:
@@ -64,7 +67,8 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
 
     def train(duration: float) -> None:
         # At least a few windows, so that what was prefetched at either end hardly counts.
-        deadline, steps = time.monotonic() + duration, 3 * loader.stats()["window"]
+        steps = 3 * loader.stats()["window"]
+        deadline = time.monotonic() + duration
         while steps > 0 or time.monotonic() < deadline:
             next(batches)
             time.sleep(step_seconds)
@@ -72,9 +76,13 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
 
     next(batches)
     train(seconds * _WARM_UP_SHARE)
-    before, started, cpu = loader.stats(), time.monotonic(), time.process_time()
+    before = loader.stats()
+    started = time.monotonic()
+    cpu_before = time.process_time()
     train(seconds)
-    after, elapsed, cpu = loader.stats(), time.monotonic() - started, time.process_time() - cpu
+    after = loader.stats()
+    elapsed = time.monotonic() - started
+    cpu = time.process_time() - cpu_before
     samples = after["samples"] - before["samples"]
 
     def per_sample(key: str) -> float:
@@ -101,26 +109,20 @@ def _server(arguments: argparse.Namespace) -> Iterator[str]:
     config_of(arguments).dataset(arguments.dataset)
     # A private server: whatever the config says for a deployment, nobody else can find or reach this one.
     private = [f"server.{key}=null" for key in ("tls", "token", "token_file", "register", "status_port")]
-    words = [
-        "--config",
-        arguments.config,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-        *arguments.overrides,
-        *private,
-    ]
-    words += ["--workers", str(arguments.workers)] if arguments.workers else []
-    with subprocess.Popen(
-        [sys.executable, "-m", "batchserver", *words], stdout=subprocess.PIPE, text=True
-    ) as server:
+    command = [sys.executable, "-m", "batchserver", "--config", arguments.config]
+    command += ["--host", "127.0.0.1", "--port", "0", *arguments.overrides, *private]
+    if arguments.workers:
+        command += ["--workers", str(arguments.workers)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            found = (re.search(r"serving on (\S+)", line) for line in server.stdout or ())
-            announced = next(filter(None, found), None)
-            if not announced:
-                raise ConfigError("the server did not start; its message is above")
-            yield announced[1]
+            yield _announced_address(server.stdout or ())
         finally:
             server.terminate()
             server.communicate()
+
+
+def _announced_address(lines: Iterable[str]) -> str:
+    for line in lines:
+        if announced := re.search(r"serving on (\S+)", line):
+            return announced[1]
+    raise ConfigError("the server did not start; its message is above")

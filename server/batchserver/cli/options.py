@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from batchserver.config.files import load_config
 from batchserver.config.schema import Config, DatasetConfig
-from batchserver.datasets import Dataset, index_dataset, open_dataset
+from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.telemetry.logs import IndexProgress, configure_logging
 
@@ -22,8 +22,13 @@ def add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> Non
     )
 
 
+def add_float_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+
+
 def config_of(arguments: argparse.Namespace, **server: Any) -> Config:
     config = load_config(arguments.config, arguments.overrides, **server)
+    # An error that ends the command is printed in this format too.
     arguments.log_format = config.server.log_format
     configure_logging(config.server.log_format)
     return config
@@ -33,18 +38,24 @@ def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
     return [config.dataset(name)] if name else list(config.datasets.values())
 
 
-def opened(config: Config, dataset: DatasetConfig) -> Dataset:
+def open_catalog(config: Config, names: Sequence[str], *, quiet: bool = False) -> Catalog:
+    """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged."""
+    index = open_index(config.server)
     with IndexProgress(config.server.log_format) as progress:
-        snapshots = index_dataset(dataset, open_index(config.server), progress)
-    return open_dataset(dataset, snapshots)
+        snapshots = {
+            name: index_dataset(config.dataset(name), index, progress, quiet=quiet) for name in names
+        }
+    return Catalog(config, index, snapshots)
 
 
 def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if not lowest <= int(text) <= at_most:
-            bound = f"at least {lowest}" if int(text) < lowest else f"at most {at_most:,}"
-            raise argparse.ArgumentTypeError(f"must be {bound}, not {text}")
-        return int(text)
+        number = int(text)
+        if number < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, not {text}")
+        if number > at_most:
+            raise argparse.ArgumentTypeError(f"must be at most {at_most:,}, not {text}")
+        return number
 
     return integer
 

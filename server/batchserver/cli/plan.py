@@ -25,7 +25,8 @@ def needs(
     found: Measurement, gpus: int, batch_size: int, step_time: float, link_gbit: float
 ) -> dict[str, float]:
     rate = gpus * batch_size / step_time
-    cores, gbit = rate * found.server_cpu_ms_per_sample / 1000, rate * found.bytes_per_sample * 8 / 1e9
+    cores = rate * found.server_cpu_ms_per_sample / 1000
+    gbit = rate * found.bytes_per_sample * 8 / 1e9
     return {
         "needed_samples_per_second": rate,
         "server_cores": math.ceil(HEADROOM * cores),

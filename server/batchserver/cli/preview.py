@@ -1,16 +1,20 @@
 """`batchserver preview`."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.addresses import step_address, steps_in_epoch
-from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
+from batchserver.cli.options import add_config, at_least, config_of, open_catalog, output_path
 from batchserver.core.errors import ConfigError
 from batchserver.datasets import Dataset
 from batchserver.status.sheets import SHEET_ENCODINGS, cells_of, write_sheet
 from batchserver.telemetry.logs import printable, show_notices
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +37,14 @@ def png_path(text: str) -> Path:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, rank, ranks = config_of(arguments), arguments.rank, arguments.world_size
+    config = config_of(arguments)
+    rank = arguments.rank
+    ranks = arguments.world_size
     if rank >= ranks:
         raise ConfigError(f"--rank {rank} needs a --world-size above {rank}")
-    name = arguments.dataset or ("train" if "train" in config.datasets else next(iter(config.datasets)))
-    dataset = opened(config, config.dataset(name))
+    default_name = "train" if "train" in config.datasets else next(iter(config.datasets))
+    name = arguments.dataset or default_name
+    dataset = open_catalog(config, [name]).find(name)
     show_notices(config)
     description = dataset.describe(pb.DescribeRequest(batch_size=arguments.batch_size, world_size=ranks))
     size = description.order.batch_size
@@ -54,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:
     built = dataset.build(dataset.fetch(address))
+    for doubt in (*dataset.doubts, *map(Doubt.from_message, built.header.doubts)):
+        logger.warning("%s: %s", dataset.name, doubt)
     buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
     cells = cells_of(built.header, buffers, dataset.config.pipeline)
     size = len(built.header.names)

@@ -1,7 +1,6 @@
 """`batchserver replay`."""
 
 import argparse
-import dataclasses
 import json
 import pickle
 from collections.abc import Iterator, Mapping
@@ -10,15 +9,25 @@ from typing import Any
 
 import torch
 
+from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
 from batchproto.rpc import bytes_text
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.history import past_step
-from batchserver.cli.check import outline
-from batchserver.cli.options import add_config, at_least, config_of, opened, output_path
+from batchproto.tree import children
+from batchserver.cli.options import (
+    add_config,
+    add_float_dtype,
+    at_least,
+    config_of,
+    open_catalog,
+    output_path,
+)
+from batchserver.cli.outline import outline
 from batchserver.cli.preview import png_path, save_sheet
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import decode_text
+from batchserver.datasets import NotServed
 from batchserver.local import as_trained
 from batchserver.telemetry.logs import printable
 
@@ -40,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rank", type=at_least(0), default=0, help="among the ranks of that step; default 0")
     parser.add_argument("--dataset", help="whose cursor to take, if the file has several")
-    parser.add_argument("--float-dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    add_float_dtype(parser)
     parser.add_argument(
         "--output", type=output_path, metavar="FILE.pt", help="save the batch with torch.save"
     )
@@ -48,36 +57,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, saved = config_of(arguments), read_cursor(arguments.cursor, arguments.dataset)
+    config = config_of(arguments)
+    saved = read_cursor(arguments.cursor, arguments.dataset)
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.cursor):
         raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
-    step, rank = arguments.step, arguments.rank
     try:
-        past = past_step(saved.history, step, rank)
-        dataset = opened(config, config.dataset(saved.dataset))
-        address = past.address(dataset.describe(past.request(saved.dataset)))
+        past = past_step(saved.history, arguments.step, arguments.rank)
+        request = past.request(saved.dataset)
+        dataset = open_catalog(config, [saved.dataset]).on_snapshots(saved.dataset, request.snapshots)
+        address = past.address(dataset.describe(request))
     except UnusableCursor as error:
         raise ConfigError(str(error)) from None
+    except NotServed as error:
+        raise ConfigError(
+            f"step {arguments.step} came from other data: {error}; give the config and index_dir of that time"
+        ) from None
+
     built = dataset.build(dataset.fetch(address))
     batch, _ = as_trained(built, getattr(torch, arguments.float_dtype))
-    header, layout, place = built.header, past.layout, past.place
-    print(f"step {step}, rank {rank} of {layout.world_size}: epoch {place.epoch}, offset {address.offset}")
-    lines = [
-        *outline(batch),
-        *(f"sample {i}: {bytes_text(name)}" for i, name in enumerate(header.names)),
-    ]
-    lines += [
-        f"{bytes_text(s.replacement)} replaces {bytes_text(s.name)}: {s.reason}" for s in header.substitutions
-    ]
-    print("\n".join(f"  {printable(line)}" for line in lines))
+    where = f"step {arguments.step}, rank {arguments.rank} of {past.layout.world_size}"
+    print(f"{where}: epoch {address.epoch}, offset {address.offset}")
+    for line in (*outline(batch), *_lines_on_records(built.header)):
+        print(f"  {printable(line)}")
     if arguments.output:
-        try:
-            with arguments.output.open("wb") as file:
-                torch.save(_portable(batch), file)
-        except OSError as error:
-            raise ConfigError(f"cannot write {arguments.output}: {error.strerror}") from None
+        _save(batch, arguments.output)
     if arguments.sheet:
-        save_sheet(dataset, address, f"step {step}, rank {rank} of {layout.world_size}", arguments.sheet)
+        save_sheet(dataset, address, where, arguments.sheet)
+
+
+def _lines_on_records(header: pb.Header) -> Iterator[str]:
+    for number, name in enumerate(header.names):
+        yield f"sample {number}: {bytes_text(name)}"
+    for each in header.substitutions:
+        yield f"{bytes_text(each.replacement)} replaces {bytes_text(each.name)}: {each.reason}"
+
+
+def _save(batch: Any, path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(_portable(batch), file)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _portable(value: Any) -> Any:
+    """In plain containers, which `torch.load` reads with no class to import."""
+    items = children(value)
+    if items is None:
+        return value
+    plain = {key: _portable(item) for key, item in items}
+    if isinstance(value, list):
+        return list(plain.values())
+    return tuple(plain.values()) if isinstance(value, tuple) else plain
 
 
 def read_cursor(path: Path, dataset: str | None) -> Checkpoint:
@@ -122,17 +153,6 @@ def _load(path: Path) -> Any:
 def _cursors_in(value: Any, depth: int) -> Iterator[Mapping[str, Any]]:
     if isinstance(value, Mapping) and {"format", "position", "fingerprint"} <= value.keys():
         yield value
-    elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif depth < _MAX_DEPTH:
+        for _, item in children(value) or ():
             yield from _cursors_in(item, depth + 1)
-
-
-def _portable(value: Any) -> Any:
-    """Plain containers, which `torch.load` reads with no class to import."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {key: _portable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_portable, value))
-    return value

@@ -1,4 +1,8 @@
-"""The keys of a config, checked."""
+"""The keys of a config, checked.
+
+The `...Settings` classes mirror the file. `parse_config` turns them into a `Config`, in which each `type` has
+become a source or a pipeline. Nothing here reads any data.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,6 +21,8 @@ from batchserver.sources.base import Source
 
 T = TypeVar("T", Source, Pipeline)
 MAX_MIXTURE_SOURCES = 256
+MAX_WORKERS = 1024
+# Weights travel as integers, so that every machine takes the same turns.
 _WEIGHT_SCALE = 10**9
 _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 
@@ -33,7 +39,7 @@ class TlsSettings(Settings):
 class ServerSettings(Settings):
     host: str = "127.0.0.1"
     port: Port = 50051
-    workers: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, Auto] = None
+    workers: Annotated[Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None, Auto] = None
     memory: Annotated[Size | None, Auto] = None
     index_dir: str = Field(default_factory=lambda: str(cache_home() / "index"), min_length=1)
     index_storage_options: dict[str, Any] = Field(default={}, repr=False)
@@ -150,15 +156,19 @@ class DatasetConfig:
 
     def defaults(self) -> dict[str, bool]:
         """What a loader takes for `shuffle`, `drop_last` and `pad` unless it is told otherwise."""
-        settings, training = self.settings, not self.pipeline.evaluation
-        shuffle, drop_last, pad = settings.shuffle, settings.drop_last, settings.pad
+        settings = self.settings
+        is_training = not self.pipeline.evaluation
+        shuffle = settings.shuffle
+        if shuffle is None:
+            shuffle = is_training
+        pad = settings.pad
         if pad is None:
-            pad = training and bool(settings.samples_per_epoch) and not drop_last
-        return {
-            "shuffle": training if shuffle is None else shuffle,
-            "drop_last": training and not pad if drop_last is None else drop_last,
-            "pad": pad,
-        }
+            # Such an epoch is cut from an endless stream, so its last step may as well be filled.
+            pad = is_training and bool(settings.samples_per_epoch) and not settings.drop_last
+        drop_last = settings.drop_last
+        if drop_last is None:
+            drop_last = is_training and not pad
+        return {"shuffle": shuffle, "drop_last": drop_last, "pad": pad}
 
 
 @dataclass(frozen=True)
@@ -213,19 +223,23 @@ def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, .
         if entry.source.get("type") == "mixture":
             raise ConfigError(f"{where}.sources.{name}: mixtures do not nest; list its sources here")
         source = _typed(entry.source, SOURCE_TYPES, Source, f"{where}.sources.{name}.source")
-        weight = max(round(entry.weight * _WEIGHT_SCALE), entry.weight > 0)
-        sources.append(WeightedSource(name, source, int(weight)))
+        weight = round(entry.weight * _WEIGHT_SCALE)
+        if entry.weight > 0:
+            weight = max(weight, 1)
+        sources.append(WeightedSource(name, source, weight))
     if not any(source.weight for source in sources):
         raise ConfigError(f"{where}.sources: every weight is 0; give one a positive weight")
     return tuple(sources)
 
 
 def _typed(keys: Mapping[str, Any], types: Mapping[str, str], base: type[T], where: str) -> T:
+    """The source or pipeline that `keys` describe. A pipeline's type may also be `module:Class`."""
     known = [*types, "mixture"] if base is Source else list(types)
     if "type" not in keys:
         raise ConfigError(f"{where}.type: is required; {suggest('', known)}")
     name = str(keys["type"])
-    if name not in types and (":" not in name or base is Source):
+    is_users_class = base is Pipeline and ":" in name
+    if name not in types and not is_users_class:
         raise ConfigError(f"{where}.type: unknown type {name!r}; {suggest(name, known)}")
     try:
         kind = import_object(types.get(name, name))

@@ -4,8 +4,6 @@ They call `note_doubt` wherever they notice something. Whoever runs them collect
 and a dataset around each record. A doubt never changes what is served.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from batchproto.doubts import Doubt, Doubts
@@ -21,11 +19,17 @@ def note_doubt(what: str, fix: str, name: str | None = None) -> None:
         doubts.add(Doubt(what, fix, names=(culprit,) if culprit else ()))
 
 
-@contextmanager
-def collecting(doubts: Doubts, record: str = "") -> Iterator[None]:
-    """What this thread notes inside the block goes into `doubts`."""
-    token = _collector.set((doubts, record))
-    try:
-        yield
-    finally:
-        _collector.reset(token)
+class collecting:
+    """What this thread notes inside the `with` block goes into `doubts`."""
+
+    # It is entered for every sample, and a class is quicker than `contextmanager`.
+    __slots__ = ("_collector", "_token")
+
+    def __init__(self, doubts: Doubts, record: str = "") -> None:
+        self._collector = (doubts, record)
+
+    def __enter__(self) -> None:
+        self._token = _collector.set(self._collector)
+
+    def __exit__(self, *exception: object) -> None:
+        _collector.reset(self._token)

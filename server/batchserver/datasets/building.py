@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubts
+from batchproto.doubts import Doubt, Doubts
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
@@ -51,6 +51,10 @@ class Sample(NamedTuple):
     """The keys that `map` added, which the pipeline's `collate` does not know."""
     doubts: Doubts
     record: Loaded
+
+    def counted_doubts(self) -> list[Doubt]:
+        """A record counts once in each kind, however often its pipeline looked at it."""
+        return [dataclasses.replace(doubt, count=1) for doubt in self.doubts]
 
 
 @dataclass(frozen=True)
@@ -129,15 +133,14 @@ class Builder:
         except ReadError:
             raise
         except (Exception, SystemExit) as error:
-            culprit = f"the batch at position {address.offset} of epoch {address.epoch}"
+            culprit = batch_name(address)
             if isinstance(error, UnequalShapes):
                 names = [sample.record.full_name for i, sample in enumerate(samples) if i in error.samples]
                 culprit = f"records {' and '.join(names)}, in {culprit}"
             raise _blame(culprit, error) from error
         for sample in samples:
-            for doubt in sample.doubts:
-                # A record counts once, however often its pipeline looked at it.
-                doubts.add(dataclasses.replace(doubt, count=1))
+            if sample.doubts:
+                doubts.update(sample.counted_doubts())
         header.doubts.extend(doubt.to_message() for doubt in doubts)
         header.names.extend(text_bytes(sample.record.full_name) for sample in samples)
         header.positions.extend(sample.record.pick.position for sample in samples)
@@ -146,8 +149,7 @@ class Builder:
 
     def _prepared(self, pick: Pick, name: str, content: Prepared | Record, doubts: Doubts) -> Prepared:
         if isinstance(content, Prepared):
-            for doubt in content.doubts:
-                doubts.add(doubt)
+            doubts.update(content.doubts)
             return content
         value = self._pipeline.settle_prepared(self._pipeline.prepare(content))
         prepared = Prepared(name, content.metadata, value)
@@ -211,6 +213,10 @@ class Builder:
             f"record {name} is bad ({first.reason}), and so are {MAX_SUBSTITUTES} substitutes in a row; "
             "list the bad records with `batchserver check --all`"
         )
+
+
+def batch_name(address: pb.Address) -> str:
+    return f"the batch at position {address.offset} of epoch {address.epoch}"
 
 
 def _collate_added_keys(batch: Any, samples: list[Sample]) -> None:

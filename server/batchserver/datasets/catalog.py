@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from batchproto import batch_pb2 as pb
-from batchserver.config.schema import Config
+from batchserver.config.schema import Config, DatasetConfig
 from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
 from batchserver.datasets.dataset import Dataset
+from batchserver.datasets.labels import Labels, label_doubts, relabelling
 from batchserver.datasets.opening import open_dataset, reopen_dataset
 from batchserver.index import Index, Snapshot
 
@@ -42,6 +43,7 @@ class Catalog:
         cache_fds: Mapping[str, int] | None = None,
     ) -> None:
         """Open the datasets that `snapshots` names. `cache_fds` is memory shared with other workers."""
+        self._config = config
         self._index = index
         self._snapshots = snapshots
         self.datasets = {
@@ -49,6 +51,8 @@ class Catalog:
             for name, its_snapshots in snapshots.items()
         }
         """On their current snapshots."""
+        for dataset in self.datasets.values():
+            self._compare_labels(dataset, snapshots[dataset.name])
         self._on_other_snapshots = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._open_on_other_snapshots)
         self._fingerprints_by_signature: dict[tuple[str, str], tuple[str, ...]] = {}
         self._lock = threading.Lock()
@@ -112,4 +116,36 @@ class Catalog:
                     f"{wanted[:32]} cannot be served: it is not in this server's index_dir, its files are "
                     "gone, or it was made with other filters, exclusions or `version` than today's"
                 )
-        return reopen_dataset(self.datasets[name], snapshots)
+        dataset = reopen_dataset(self.datasets[name], snapshots)
+        changes = [
+            relabelling(config.label_of(configured), then.classes, now.classes)
+            for configured, then, now in zip(config.sources, snapshots, self._snapshots[name], strict=True)
+        ]
+        dataset.relabelling = "\n".join(filter(None, changes))
+        return dataset
+
+    def _compare_labels(self, dataset: Dataset, snapshots: Sequence[Snapshot]) -> None:
+        own = _labels(dataset.config, snapshots)
+        if not own:
+            return
+        others: dict[str, Labels] = {}
+        for config in self._config.datasets.values():
+            if config.name != dataset.name:
+                others |= _labels(config, self._snapshots.get(config.name) or self._stored_snapshots(config))
+        dataset.doubts.update(label_doubts(own, others))
+
+    def _stored_snapshots(self, config: DatasetConfig) -> Sequence[Snapshot | None]:
+        """Of a dataset that this process does not serve. Its data may not be here, so nothing is scanned."""
+        try:
+            return [self._index.stored(configured.source, config.pipeline) for configured in config.sources]
+        except BatchServerError:
+            return [None] * len(config.sources)
+
+
+def _labels(config: DatasetConfig, snapshots: Sequence[Snapshot | None]) -> dict[str, Labels]:
+    """Of each source that names its classes."""
+    return {
+        config.label_of(configured): snapshot.classes
+        for configured, snapshot in zip(config.sources, snapshots, strict=True)
+        if snapshot is not None and snapshot.classes
+    }

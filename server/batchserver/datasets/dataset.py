@@ -14,7 +14,7 @@ from batchserver.datasets.addressing import Addressing, Pick, choose_order
 from batchserver.datasets.building import Builder, Built, ReadContext
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
-from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.indexed import IndexedSource, scan_doubts
 from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
 
 _REMEMBERED_ORDERS = 64
@@ -28,14 +28,20 @@ class Dataset:
         config: DatasetConfig,
         sources: Sequence[IndexedSource],
         cache: PreparedCache | None,
-        doubts: Iterable[Doubt] = (),
+        config_doubts: Iterable[Doubt] = (),
     ) -> None:
         self.name = config.name
         self.config = config
         self.sources = sources
         self.cache = cache
-        self.doubts = Doubts(doubts)
-        """Those that are known before any batch is built. Each batch's header has its own."""
+        self.config_doubts = list(config_doubts)
+        """Those that arose as the pipeline and the cache were opened. They hold for any snapshot."""
+        self.doubts = Doubts(self.config_doubts)
+        """All that are known before a batch is built. Each batch's header has its own."""
+        for source in sources:
+            self.doubts.update(scan_doubts(source))
+        self.relabelling = ""
+        """Set by the catalog, if a class has another label in the server's current snapshots."""
         self._identity = dataset_identity(config, sources)
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
@@ -64,6 +70,7 @@ class Dataset:
                     fingerprint=source.fingerprint,
                     length=addressing.orders[source.name].length,
                     weight=source.weight,
+                    spot_check="" if source.snapshot is None else source.snapshot.spot_check,
                 )
                 for source in self.sources
             ],
@@ -72,6 +79,7 @@ class Dataset:
             pad=defaults["pad"],
             notices=self._notices(request.batch_size, order.batch_size),
             denied=len(self.config.settings.deny),
+            relabelling=self.relabelling,
         )
 
     def check(self, address: pb.Address) -> None:
@@ -93,6 +101,9 @@ class Dataset:
         doubts = Doubts()
         return Fetched(address, self.loader.load(picks[:at_most], doubts, reading), doubts)
 
+    def source_named(self, name: str) -> IndexedSource:
+        return next(source for source in self.sources if source.name == name)
+
     def buckets(self) -> list[tuple[str, tuple[int, ...], range]]:
         """Each source's name with each of its buckets, or with (), and the numbers of the records in it."""
         found: list[tuple[str, tuple[int, ...], range]] = []
@@ -110,7 +121,7 @@ class Dataset:
         self, source_name: str, numbers: Sequence[int], *, reading: NameListener = ignore_name
     ) -> Fetched:
         """Like `fetch`, for chosen records. They stand at the first positions of epoch 0, with seed 0."""
-        source = next(source for source in self.sources if source.name == source_name)
+        source = self.source_named(source_name)
         picks = [Pick(source, number, position) for position, number in enumerate(numbers)]
         doubts = Doubts()
         return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, reading), doubts)

@@ -42,6 +42,8 @@ def dataset_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) ->
         }
     else:
         identity["fingerprint"] = sources[0].fingerprint
+    if corrections := source_corrections(sources):
+        identity["corrections"] = corrections
     return identity
 
 
@@ -50,7 +52,15 @@ def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     identity = dict(config.pipeline.identity())
     for key in _free_form_keys(config.pipeline) & identity.keys():
         identity[key] = digest_of(identity[key])
+    if corrections := config.pipeline.corrections():
+        identity["corrections"] = corrections
     return {**identity, "type": config.pipeline_type, "revision": config.pipeline.revision}
+
+
+def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
+    """The ways in which these records are read otherwise than the first release read them."""
+    snapshots = [source.snapshot for source in sources if source.snapshot is not None]
+    return sorted({correction for snapshot in snapshots for correction in snapshot.corrections})
 
 
 def visible_identity(identity: dict[str, Any]) -> dict[str, Any]:

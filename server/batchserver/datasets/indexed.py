@@ -1,8 +1,10 @@
 """A source together with one snapshot of it: a fixed number of records, read by number."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
+from batchproto.doubts import Doubt
 from batchserver.config.schema import WeightedSource
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
@@ -34,6 +36,16 @@ class IndexedSource(Protocol):
 def qualified(source: str, record: str) -> str:
     """A record's name within its dataset. In a mixture, that begins with its source's name."""
     return f"{source}:{record}" if source else record
+
+
+def scan_doubts(source: IndexedSource) -> list[Doubt]:
+    """What the index found doubtful in it."""
+    if source.snapshot is None:
+        return []
+    return [
+        dataclasses.replace(doubt, names=tuple(qualified(source.name, name) for name in doubt.names))
+        for doubt in source.snapshot.doubts
+    ]
 
 
 class StoredRecords:

@@ -7,11 +7,11 @@ from functools import partial
 
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings
-from batchserver.core.doubts import collecting
+from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.identity import pipeline_identity
+from batchserver.datasets.identity import pipeline_identity, source_corrections
 from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.index import Index, Snapshot
 
@@ -37,9 +37,14 @@ def naming(where: str) -> Iterator[None]:
 
 
 def index_dataset(
-    config: DatasetConfig, index: Index, progress: Progress | None = None, *, force: bool = False
+    config: DatasetConfig,
+    index: Index,
+    progress: Progress | None = None,
+    *,
+    force: bool = False,
+    quiet: bool = False,
 ) -> list[Snapshot]:
-    """The snapshot of each source, built if need be. What was left out is logged."""
+    """The snapshot of each source, built if need be. Unless `quiet`, what was left out is logged."""
     if config.sources and config.pipeline.length() is not None:
         raise ConfigError(f"datasets.{config.name}: this pipeline reads no source; remove the `source` key")
     snapshots = []
@@ -49,8 +54,9 @@ def index_dataset(
             report = partial(progress, label) if progress else None
             snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
-        for reason, (count, culprits) in snapshot.left_out.items():
-            logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
+        if not quiet:
+            for reason, (count, culprits) in snapshot.left_out.items():
+                logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
         snapshots.append(snapshot)
     return snapshots
 
@@ -69,7 +75,8 @@ def open_dataset(
 
 def reopen_dataset(dataset: Dataset, snapshots: Sequence[Snapshot]) -> Dataset:
     """`dataset` on other snapshots. The two share their pipeline and their cache, so close only the first."""
-    return Dataset(dataset.config, _indexed_sources(dataset.config, snapshots), dataset.cache)
+    sources = _indexed_sources(dataset.config, snapshots)
+    return Dataset(dataset.config, sources, dataset.cache, dataset.config_doubts)
 
 
 def _indexed_sources(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Sequence[IndexedSource]:
@@ -94,8 +101,14 @@ def _open_cache(
 ) -> PreparedCache | None:
     if not config.settings.cache:
         return None
+    if not config.pipeline.cacheable:
+        what = "caches that stay empty, since their pipeline does all its work anew at each visit"
+        note_doubt(what, "remove `cache`", config.name)
+        return None
     recipe = [pipeline_identity(config), [source.fingerprint for source in sources]]
     # A list of files has one fingerprint under any root, whatever the files hold.
     recipe += [[configured.name, configured.source.location()] for configured in config.sources]
+    if corrections := source_corrections(sources):
+        recipe.append(corrections)
     records = sum(source.count for source in sources)
     return PreparedCache(config.name, config.settings.cache, recipe, records, fd)

@@ -1,0 +1,160 @@
+"""The arguments of `check`, and its course."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, nullcontext, redirect_stdout
+
+from tqdm import tqdm
+
+from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt
+from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
+from batchproto.stream.addresses import step_address
+from batchserver.cli.check.duplicates import DuplicateFinder
+from batchserver.cli.check.report import Report
+from batchserver.cli.check.survey import RecordId, Survey, Task
+from batchserver.cli.check.workers import Workers
+from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
+from batchserver.cli.outline import as_outlined, outline
+from batchserver.config.schema import MAX_WORKERS, Config
+from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.resources import usable_cores
+from batchserver.datasets import Dataset
+from batchserver.serving.ports import resolve_host
+from batchserver.serving.security import Security
+from batchserver.telemetry.logs import printable
+
+logger = logging.getLogger(__name__)
+
+_RECORDS_PER_TASK = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--dataset", help="default: all")
+    parser.add_argument("--batch-size", type=at_least(1, MAX_BATCH_SIZE), default=8, help="default 8")
+    parser.add_argument("--all", action="store_true", help="put every record into a batch, and report on all")
+    parser.add_argument("--workers", type=at_least(1, MAX_WORKERS), help="for --all; default: server.workers")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 on any doubt")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # With --json, standard output holds the JSON alone. The text, and all that pipelines print, goes aside.
+    with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
+        config = config_of(arguments)
+        _warn_if_no_server_would_start(config)
+        names = [dataset.name for dataset in chosen_datasets(config, arguments.dataset)]
+        with (
+            closing(open_catalog(config, names, quiet=True)) as catalog,
+            closing(DuplicateFinder()) as finder,
+        ):
+            reports = {name: _check(config, catalog.find(name), finder, arguments) for name in names}
+            duplicates = finder.copies()
+        for copies in duplicates:
+            print(printable(f"doubt: {copies.doubt()}"))
+
+    has_failures = any(report.has_failures for report in reports.values())
+    has_doubts = bool(duplicates) or any(report.doubts for report in reports.values())
+    passed = not has_failures and not (arguments.strict and has_doubts)
+    if arguments.json:
+        document = {
+            "passed": passed,
+            "datasets": {name: report.to_json() for name, report in reports.items()},
+            "duplicates": [dataclasses.asdict(copies) for copies in duplicates],
+        }
+        print(json.dumps(document))
+    return 0 if passed else 1
+
+
+def _warn_if_no_server_would_start(config: Config) -> None:
+    try:
+        Security.checked(config.server, resolve_host(config.server.host))
+    except ConfigError as error:
+        # No failure: secrets are often mounted only where the server runs, and flags may supply the rest.
+        logger.warning("a server would not start here: %s", error)
+
+
+def _check(
+    config: Config, dataset: Dataset, finder: DuplicateFinder, arguments: argparse.Namespace
+) -> Report:
+    report = Report(dataset)
+    _add_notices(dataset, arguments.batch_size, report)
+    print(f"{dataset.name}: {report.records:,} records, pipeline {dataset.config.pipeline_type}")
+    if arguments.all:
+        count = arguments.workers or config.server.workers or usable_cores()
+        with closing(Workers(config, dataset, arguments.batch_size, count)) as workers:
+            _survey_all(dataset, workers, arguments.batch_size, report, finder)
+    # A record that killed or hung a worker would do the same to this process.
+    if not report.lost_workers:
+        try:
+            _build_first_batch(dataset, arguments.batch_size, report)
+        except BatchServerError:
+            if not report.has_failures:
+                raise
+    for line in report.lines():
+        print(f"  {printable(line)}")
+    return report
+
+
+def _add_notices(dataset: Dataset, batch_size: int, report: Report) -> None:
+    for configured in dataset.config.sources:
+        if notice := configured.source.notice():
+            report.doubts.add(Doubt("sources with a warning", notice))
+    if advice := dataset.config.pipeline.advice(batch_size):
+        report.notices.append(advice)
+
+
+def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> None:
+    description = dataset.describe(pb.DescribeRequest(batch_size=batch_size, world_size=1))
+    built = dataset.build(dataset.fetch(step_address(description, 0)))
+    batch, report.batch_bytes = as_outlined(built)
+    report.batch_size = len(built.header.names)
+    report.batch_outline = list(outline(batch))
+    if report.is_surveyed:
+        return  # its records have been counted already
+    report.doubts.update(map(Doubt.from_message, built.header.doubts))
+    for substitution in built.header.substitutions:
+        if not substitution.denied:
+            name = bytes_text(substitution.name)
+            report.doubts.add(Doubt("bad records in this batch", "`check --all` lists all", names=(name,)))
+
+
+def _survey_all(
+    dataset: Dataset, workers: Workers, batch_size: int, report: Report, finder: DuplicateFinder
+) -> None:
+    # For each bucket, a record of each shape of batch that it gave.
+    examples: dict[tuple[int, ...], dict[str, RecordId]] = defaultdict(dict)
+    with tqdm(total=report.records, desc=f"checking {dataset.name}", unit=" records", disable=None) as bar:
+        for task, survey in workers.surveys(_tasks(dataset, batch_size)):
+            _add_survey(survey, report)
+            finder.add(dataset.config, survey.digests)
+            for shapes, record in survey.batch_shapes.items():
+                if len(examples[task.bucket]) < batch_size:
+                    examples[task.bucket].setdefault(shapes, record)
+            bar.update(len(task.records))
+    # Neighbours were batched together. In a shuffled epoch, records of unlike batches will meet too.
+    mixed = [Task(bucket, list(unlike.values())) for bucket, unlike in examples.items() if len(unlike) > 1]
+    for _, survey in workers.surveys(mixed):
+        _add_survey(Survey(bad_batches=survey.bad_batches), report)
+    report.end_survey()
+
+
+def _add_survey(survey: Survey, report: Report) -> None:
+    report.add(survey)
+    for (name,), reason in survey.bad_records:
+        tqdm.write(printable(f"  bad: {name}: {reason}"), file=sys.stdout)
+    for names, reason in survey.bad_batches:
+        tqdm.write(printable(f"  bad batch: {reason} (of {', '.join(names)})"), file=sys.stdout)
+
+
+def _tasks(dataset: Dataset, batch_size: int) -> Iterator[Task]:
+    size = max(1, _RECORDS_PER_TASK // batch_size) * batch_size
+    for source, bucket, numbers in dataset.buckets():
+        for start in range(0, len(numbers), size):
+            yield Task(bucket, [RecordId(source, number) for number in numbers[start : start + size]])

@@ -1,0 +1,187 @@
+"""What `check --all` learns from a few records, by reading them and building batches of them."""
+
+import contextlib
+import io
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, groupby, islice
+from typing import Any, NamedTuple
+
+import xxhash
+
+from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt, Doubts
+from batchproto.tree import leaves
+from batchserver.cli.outline import as_outlined
+from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
+from batchserver.core.records import IMAGE_FIELDS, Record
+from batchserver.core.text import decode_text
+from batchserver.datasets import Dataset
+from batchserver.datasets.building import Sample, batch_name
+from batchserver.datasets.indexed import qualified
+from batchserver.datasets.loading import Loaded
+from batchserver.formats.image_headers import UPRIGHT, read_header
+from batchserver.imaging.profiles import judge_profile
+
+_MAX_LABEL_BYTES = 100
+
+
+class RecordId(NamedTuple):
+    source: str
+    number: int
+
+
+class Task(NamedTuple):
+    """Records of one bucket."""
+
+    bucket: tuple[int, ...]
+    records: Sequence[RecordId]
+
+
+class Failure(NamedTuple):
+    names: list[str]
+    """One record, or those of a batch."""
+    reason: str
+
+
+@dataclass
+class Survey:
+    bad_records: list[Failure] = field(default_factory=list)
+    bad_batches: list[Failure] = field(default_factory=list)
+    doubts: Doubts = field(default_factory=Doubts)
+    denied: set[str] = field(default_factory=set)
+    """The entries of `deny` that matched a record."""
+    counts: defaultdict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
+    """For each property, such as `width`, how many records have each value."""
+    lost_worker: bool = False
+    """The task's one record killed or hung its worker."""
+    digests: list[tuple[bytes, str]] = field(default_factory=list)
+    """Of each record's content, with its name."""
+    batch_shapes: dict[str, RecordId] = field(default_factory=dict)
+    """The shapes that the batches had, apart from their first axis, each with a record of such a batch."""
+
+
+def name_of(dataset: Dataset, record: RecordId) -> str:
+    (entry,) = dataset.source_named(record.source).entries([record.number])
+    return qualified(record.source, entry.name)
+
+
+class Surveyor:
+    """Runs one task. `advanced` is called at each step, so that a hang can be told from slow work."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, advanced: Callable[[], object]) -> None:
+        self._dataset = dataset
+        self._batch_size = batch_size
+        self._advanced = advanced
+        self._survey = Survey()
+
+    def survey(self, task: Task) -> Survey:
+        samples = []
+        for source, records in groupby(task.records, lambda record: record.source):
+            for record in self._load(source, [record.number for record in records]):
+                if sample := self._sample(record):
+                    samples.append(sample)
+                if len(samples) == self._batch_size:
+                    self._try_batch(samples)
+                    samples = []
+        if samples:
+            self._try_batch(samples)
+        return self._survey
+
+    def _load(self, source: str, numbers: list[int]) -> list[Loaded]:
+        try:
+            fetched = self._dataset.fetch_records(source, numbers, reading=lambda name: self._advanced())
+        except SourceChanged as error:
+            if len(numbers) > 1:
+                return [record for number in numbers for record in self._load(source, [number])]
+            name = name_of(self._dataset, RecordId(source, numbers[0]))
+            self._survey.bad_records.append(Failure([name], str(error)))
+            return []
+        self._survey.doubts.update(fetched.doubts)
+        return fetched.records
+
+    def _sample(self, record: Loaded) -> Sample | None:
+        self._advanced()
+        name = record.full_name
+        if record.is_denied:
+            self._survey.denied |= {record.name, name}
+            return None
+        if isinstance(record.content, Record):
+            self._measure(name, record.content.fields)
+        try:
+            sample = self._dataset.builder.sample(record, seed=0, epoch=0)
+        except (BadRecord, BuildFailed) as error:
+            reason = _first_line(error).removeprefix(f"record {name}").lstrip(": ")
+            self._survey.bad_records.append(Failure([name], reason))
+            return None
+        self._survey.doubts.update(sample.counted_doubts())
+        return sample._replace(doubts=Doubts())
+
+    def _measure(self, name: str, fields: dict[str, bytes]) -> None:
+        counts = self._survey.counts
+        image = next((fields[key] for key in IMAGE_FIELDS if key in fields), None)
+        # The pipeline decides whether a record is bad. One that cannot be measured is only not counted.
+        if image is not None:
+            with contextlib.suppress(BadRecord):
+                self._measure_image(image)
+        if "txt" in fields:
+            with contextlib.suppress(ValueError):
+                counts["caption_length"][len(decode_text(fields["txt"]).strip())] += 1
+        if "cls" in fields:
+            counts["label"][fields["cls"][:_MAX_LABEL_BYTES].decode(errors="replace").strip()] += 1
+        # An image that returns with another label or caption is still a copy.
+        content = image or b"".join(fields[key] for key in sorted(fields))
+        if content:
+            self._survey.digests.append((xxhash.xxh3_128_digest(content), name))
+
+    def _measure_image(self, data: bytes) -> None:
+        header = read_header(io.BytesIO(data))
+        counts = self._survey.counts
+        counts["width"][header.width] += 1
+        counts["height"][header.height] += 1
+        counts["shorter_side"][min(header.width, header.height)] += 1
+        counts["mode"][header.mode] += 1
+        counts["trait"]["turned"] += header.orientation != UPRIGHT
+        counts["trait"]["with_alpha"] += header.has_alpha
+        if header.profile:
+            counts["trait"]["not_srgb"] += judge_profile(header.profile, header.mode) == "other"
+
+    def _try_batch(self, samples: list[Sample]) -> None:
+        try:
+            batch, doubts = self._build(samples)
+        except BuildFailed as error:
+            if not self._works_when_full(samples):
+                names = [sample.record.full_name for sample in samples]
+                # The batch stands at no real position.
+                reason = _first_line(error).replace(batch_name(pb.Address()), "a batch")
+                self._survey.bad_batches.append(Failure(names, reason))
+            return
+        self._survey.doubts.update(doubts)
+        shapes = {str(list(leaf.shape)[1:]) for _, leaf in leaves(batch) if hasattr(leaf, "shape")}
+        pick = samples[0].record.pick
+        self._survey.batch_shapes.setdefault(
+            " ".join(sorted(shapes)), RecordId(pick.source.name, pick.number)
+        )
+
+    def _works_when_full(self, samples: list[Sample]) -> bool:
+        """A `collate` may count on full batches, if its dataset never gives a short one."""
+        defaults = self._dataset.config.defaults()
+        if len(samples) == self._batch_size or not (defaults["drop_last"] or defaults["pad"]):
+            return False
+        try:
+            repeated = islice(cycle(samples), self._batch_size)
+            self._build([self._dataset.builder.sample(each.record, seed=0, epoch=0) for each in repeated])
+        except (BadRecord, BuildFailed):
+            return False
+        return True
+
+    def _build(self, samples: list[Sample]) -> tuple[Any, list[Doubt]]:
+        self._advanced()
+        built = self._dataset.builder.collate(samples, pb.Address(), pb.Header(), Doubts())
+        batch, _ = as_outlined(built)
+        return batch, [Doubt.from_message(doubt) for doubt in built.header.doubts]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,48 @@
+"""A batch in a few lines: the type and shape of each of its values."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from batchproto import batch_pb2 as pb
+from batchproto.decoding import decode
+from batchproto.tree import Path, leaves
+from batchserver.datasets.building import Built
+
+
+class _Tensor:
+    """Stands for the tensor that a trainer would get, so that an outline needs no torch."""
+
+    def __init__(self, spec: pb.Array, buffer: object) -> None:
+        self.dtype = f"torch.{spec.dtype}"
+        self.shape = tuple(spec.shape)
+
+
+def as_outlined(built: Built) -> tuple[Any, int]:
+    """The batch as a trainer gets it, but with only the types of its tensors, and its bytes on the wire."""
+    buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))
+    return decode(built.header.batch, buffers, _Tensor), sum(buffer.nbytes for buffer in buffers)
+
+
+def outline(batch: Any) -> Iterator[str]:
+    """A line for each value. A list of values of one type and shape shares a line."""
+    for parent, siblings in groupby(leaves(batch), lambda leaf: leaf[0][:-1]):
+        paths, values = zip(*siblings, strict=True)
+        is_list = [path[-1:] for path in paths] == [(index,) for index in range(len(paths))]
+        kinds = {(type(value), getattr(value, "shape", None)) for value in values}
+        if is_list and len(kinds) == 1 and len(values) > 1:
+            yield f"{_name(parent)}: list of {len(values)}, like {_described(values[0])}"
+        else:
+            for path, value in zip(paths, values, strict=True):
+                yield f"{_name(path)}: {_described(value)}"
+
+
+def _name(path: Path) -> str:
+    name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return name[1:] if name.startswith(".") else f"batch{name}"
+
+
+def _described(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"{value!r:.70}"

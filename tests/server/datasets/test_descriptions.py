@@ -1,0 +1,68 @@
+"""Doubts reach descriptions and headers. Secrets do not."""
+
+import hashlib
+import json
+
+import pytest
+
+from batchproto import batch_pb2 as pb
+from batchproto.doubts import Doubt
+from batchserver.config.files import load_config
+from batchserver.datasets import open_dataset
+
+REQUEST = pb.DescribeRequest(batch_size=6, world_size=1)
+
+
+def dataset_of(pipeline, **keys):
+    config = load_config({"datasets": {"train": {"pipeline": pipeline, **keys}}})
+    return open_dataset(config.dataset("train"), [])
+
+
+def first_header(dataset):
+    return dataset.build(dataset.fetch(pb.Address(size=6))).header
+
+
+@pytest.mark.parametrize(("cache", "hits"), [(None, 0), ({"size": "1MB"}, 6)])
+def test_doubts_are_the_same_with_the_cache_cold_warm_or_off(cache, hits):
+    dataset = dataset_of({"type": "support.odd_pipelines:Doubting"}, cache=cache)
+    assert dataset.describe(REQUEST).notices == ["odd settings: 1, such as 'a key'; change them"]
+    for _ in range(2):
+        header = first_header(dataset)
+        assert set(map(Doubt.from_message, header.doubts)) == {
+            Doubt("odd items", "drop them", 3, ("1", "3", "5")),
+            Doubt("batches", "do nothing"),
+        }
+    assert header.cache_hits == hits
+
+
+def test_a_cache_that_would_save_nothing_counts_no_hits():
+    pipeline = {"type": "torch_dataset", "factory": "torch:ones", "kwargs": {"size": [6]}}
+    dataset = dataset_of(pipeline, cache={"size": "1MB"})
+    assert [first_header(dataset).cache_hits for _ in range(2)] == [0, 0]
+    assert "remove `cache`" in dataset.describe(REQUEST).notices[0]
+
+
+def test_secrets_stay_out_of_descriptions_and_signatures_stay_the_first_releases():
+    keys = {
+        "hf_token": "hunter1",
+        "pad_token": "<pad>",
+        "model": "https://me:hunter2@example.org/a?X-Amz-Signature=hunter3&b=1",
+        "client": {"headers": [{"Authorization": "hunter4"}], "aws_secret_access_key": "hunter5", "size": 3},
+    }
+    kind = "support.odd_pipelines:WithSecrets"
+    description = dataset_of({"type": kind, **keys}).describe(REQUEST)
+    assert b"hunter" not in description.SerializeToString()
+    settings = json.loads(description.settings_json)
+    assert (settings["hf_token"], settings["pad_token"], settings["client"]["size"]) == (
+        "(hidden)",
+        "<pad>",
+        3,
+    )
+
+    identity = {
+        "pipeline": {**keys, "type": kind, "revision": 1},
+        "fingerprint": description.sources[0].fingerprint,
+        **{"shuffle": True, "drop_last": True, "pad": False},
+    }
+    text = json.dumps(identity, separators=(",", ":"), sort_keys=True)
+    assert description.signature == hashlib.sha256(text.encode()).hexdigest()[:32]
