@@ -1,0 +1,147 @@
+"""What a saved cursor holds beyond its place: a long history, and the pipeline's settings."""
+
+import base64
+import json
+import subprocess
+import sys
+import zlib
+
+import pytest
+
+from batchclient import CursorMismatch
+from batchproto.stream.checkpoint import Checkpoint
+from batchproto.stream.history import past_step
+from batchserver import LocalLoader
+from released import processes
+from support.toys import config_of, lines_source, numbers, visits
+
+
+def loader_of(dataset, **options):
+    return LocalLoader(config_of(dataset), **{"batch_size": 2, **options})
+
+
+def cut_short(loader, epochs):
+    """Take a step of each epoch, as Lightning's `limit_train_batches` would, and skip some more."""
+    taken = []
+    for epoch in epochs:
+        loader.set_epoch(epoch)
+        next(iter(loader))
+        taken.append(loader.last_batch)
+        loader.skip(epoch * epoch % 7)
+    return taken
+
+
+def places(state, steps):
+    history = Checkpoint.from_dict(state).history
+    return [past_step(history, step, rank=0).place for step in steps]
+
+
+def test_a_thousand_short_epochs_stay_small_and_can_all_be_replayed():
+    loader = loader_of(numbers(1_281_167))
+    taken = cut_short(loader, range(1000))
+    text = json.dumps(loader.state_dict())
+    assert len(text) < 30_000
+    found = places(json.loads(text), [info.step for info in taken])
+    assert [(place.epoch, place.position) for place in found] == [(epoch, 0) for epoch in range(1000)]
+
+
+def test_so_do_those_of_a_mixture_of_256_sources(tmp_path):
+    sources = {
+        f"source_{n}": {"weight": 1 + n % 5, "source": lines_source(tmp_path / f"{n}.jsonl", range(n + 1))}
+        for n in range(256)
+    }
+    loader = loader_of(numbers(source={"type": "mixture", "sources": sources}, samples_per_epoch=10**6))
+    for epoch in range(1000):
+        loader.set_epoch(epoch)
+        loader.skip(1 + epoch * epoch % 7)
+    text = json.dumps(loader.state_dict())
+    assert len(text) < 60_000
+    history = Checkpoint.from_dict(json.loads(text)).history
+    assert [segment.start.drawn for segment in history] == [epoch * 10**6 for epoch in range(1000)]
+    assert all(len(segment.stream.mixture) == 256 for segment in history)
+
+
+STREAM = [42, "3864ffa9fa0ac2e17fa594a429cf03ff", "shuffle/1", 100, 1, []]
+
+
+def note(kind, text):
+    return [[], [1, 1, 1, "pad", 1], [0, text, kind, 1, 1, []]]
+
+
+def test_the_notes_keep_their_form():
+    """Users store these, so later releases must read them."""
+    loader = loader_of(numbers(100), seed=42)
+    settings = note("settings", '{"count":"100","type":"support.toys:Numbers"}')
+    assert loader.state_dict()["history"] == [settings]
+
+    layout = [100, 1, 2, "drop", 2]
+    runs = [[STREAM, [[[0, 0, 0, 0, 0, 0, 0], layout], [[3, 5, 0, 0, 0, 500, 500], layout]]]]
+    segments = note("segments", base64.b64encode(zlib.compress(json.dumps(runs).encode())).decode())
+    later = [[4, 9, 0, 0, 0, 900, 900], layout, STREAM]
+    found = places({**loader.state_dict(), "history": [settings, segments, later]}, [2, 3, 5])
+    assert [(place.epoch, place.position) for place in found] == [(0, 4), (5, 0), (9, 2)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        note("segments", "no base64"),
+        note("segments", base64.b64encode(b"no zlib").decode()),
+        note("segments", base64.b64encode(zlib.compress(b"[[1]]")).decode()),
+        note("segments", base64.b64encode(zlib.compress(b"[]")[:-2]).decode()),
+        note("segments", base64.b64encode(zlib.compress(b"[" + b" " * (2 << 20) + b"]")).decode()),
+        note("settings", "[1]"),
+        note("settings", "[" * 100_000),
+        note("next_snapshots", "{"),
+    ],
+)
+def test_a_damaged_note_is_refused(row, monkeypatch):
+    monkeypatch.setattr("batchproto.stream.checkpoint.MAX_HISTORY_BYTES", 1 << 20)
+    loader = loader_of(numbers(100))
+    with pytest.raises(CursorMismatch, match="damaged"):
+        loader.load_state_dict({**loader.state_dict(), "history": [row]})
+
+
+RESUME_IN_THE_RELEASE = """
+import json, sys
+from pathlib import Path
+from batchserver import LocalLoader
+from released.processes import require_code_from
+from support.toys import config_of, numbers, visits
+
+require_code_from(Path(sys.argv[1]))
+loader = LocalLoader(config_of(numbers(100)), batch_size=2)
+loader.load_state_dict(json.load(sys.stdin))
+print(json.dumps([visits([next(iter(loader))]), loader.state_dict()]))
+"""
+
+
+@pytest.mark.skipif(not processes.has_commit(processes.FIRST_RELEASE), reason="needs the git history")
+def test_a_run_can_go_back_to_the_first_release_and_return(tmp_path):
+    loader = loader_of(numbers(100))
+    taken = cut_short(loader, range(40))
+    release = processes.export(processes.FIRST_RELEASE, tmp_path)
+    output = subprocess.check_output(
+        [sys.executable, "-c", RESUME_IN_THE_RELEASE, release],
+        input=json.dumps(loader.state_dict()).encode(),
+        env=processes.environment(release),
+    )
+    seen, state = json.loads(output)
+    assert list(map(tuple, seen)) == visits([next(iter(loader))])
+    taken.append(loader.last_batch)
+    found = places(state, [info.step for info in taken])
+    assert [(place.epoch, place.position) for place in found] == [(i.epoch, i.offset) for i in taken]
+
+
+def test_a_resume_under_other_settings_names_them_once(caplog):
+    state = loader_of(numbers(100, payload=32, rich=True, outage_file="x" * 40)).state_dict()
+    assert "x" * 40 not in json.dumps(state)
+    loader = loader_of(numbers(100, payload=48, outage_file="y" * 40))
+    loader.load_state_dict(state)
+    (message,) = caplog.messages
+    changes = "outage_file has changed; payload was 32 and is now 48; rich was true and is now the default"
+    assert changes in message
+
+    loader.load_state_dict(loader.state_dict())
+    loader.load_state_dict({**state, "history": []})  # as the first release saved it
+    assert len(caplog.messages) == 1
