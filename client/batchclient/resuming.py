@@ -16,7 +16,7 @@ from batchproto.stream.streams import described_snapshots
 logger = logging.getLogger("batchclient")
 
 PlanFor = Callable[[Mapping[str, str]], Plan]
-"""Asks the servers for the dataset with these snapshots."""
+"""Asks the servers for the dataset with these snapshots, and with their newest for the sources left out."""
 
 _FINISH_EPOCH = (
     "loader.load_state_dict(state, on_mismatch='finish_epoch') finishes the epoch on the cursor's records, "
@@ -31,6 +31,8 @@ def resume_plan(
     saved: Checkpoint, current: Plan, on_mismatch: OnMismatch, plan_for: PlanFor
 ) -> tuple[Plan, Place]:
     """The plan and the place to go on from. `current` is the dataset as the loader found it, unread."""
+    if on_mismatch == "finish_epoch" and mismatches(saved.stream, current.stream):
+        current = plan_for({})  # the data may have grown again since the loader's first use
     plan = current
     if problems := mismatches(saved.stream, current.stream):
         if on_mismatch == "finish_epoch":

@@ -15,20 +15,17 @@ from support.toys import indices, lines_source, numbers, visits
 
 
 class Data:
-    """Lists of records that can grow, and loaders that find them as they are then."""
+    """A list of records that can grow, and loaders that find it as it is then."""
 
     def __init__(self, folder):
         self.folder = folder
         self.index_dir = folder / "index"
-        (folder / "lists").mkdir()
+        self.ids = []
         self.add(range(12))
 
     def add(self, ids):
-        lines_source(self.folder / "lists" / f"{ids[0]:03}.jsonl", ids)
-
-    @property
-    def source(self):
-        return {"type": "jsonl", "path": str(self.folder / "lists" / "*.jsonl")}
+        self.ids += ids
+        self.source = lines_source(self.folder / "records.jsonl", self.ids)
 
     def loader(self, dataset=None, state=None, **options):
         dataset = dataset or numbers(source=self.source)
@@ -121,6 +118,15 @@ def test_the_cursor_holds_the_snapshot_that_it_moves_to(data):
         assert [visits(resumed), visits(resumed)] == [rest[2:], next_epoch]
 
 
+def test_a_loader_that_was_in_use_moves_to_what_is_there_when_it_loads(data):
+    state, rest = data.interrupted()
+    loader = data.loader()
+    assert len(loader) == 8
+    data.add(range(16, 20))
+    loader.load_state_dict(state)
+    assert visits(loader) == rest and sorted(indices(loader)) == list(range(20))
+
+
 def test_ranks_that_turn_up_after_the_load_finish_and_move_too(data, monkeypatch):
     state, rest = data.interrupted()
     next_epoch = data.fresh_epoch(1)
@@ -186,7 +192,7 @@ def test_a_move_that_would_relabel_is_refused_until_classes_are_named(data, tmp_
         return {
             (name.partition("/")[0], label)
             for batch in loader
-            for name, label in zip(loader.last_batch.names, batch[1].tolist(), strict=True)
+            for name, label in zip(loader.last_batch.names, batch["labels"].tolist(), strict=True)
         }
 
     write_image_folder(tmp_path / "images", ["cat", "dog"], 3, size=16)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import subprocess
 import sys
 import zlib
@@ -9,11 +10,15 @@ import zlib
 import pytest
 
 from batchclient import CursorMismatch
+from batchclient.cursor import Cursor, Plan
+from batchproto import batch_pb2 as pb
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.history import past_step
+from batchproto.stream.schedule import Layout
+from batchproto.stream.streams import MixedSource, Stream
 from batchserver import LocalLoader
 from released import processes
-from support.toys import config_of, lines_source, numbers, visits
+from support.toys import config_of, numbers, visits
 
 
 def loader_of(dataset, **options):
@@ -45,20 +50,21 @@ def test_a_thousand_short_epochs_stay_small_and_can_all_be_replayed():
     assert [(place.epoch, place.position) for place in found] == [(epoch, 0) for epoch in range(1000)]
 
 
-def test_so_do_those_of_a_mixture_of_256_sources(tmp_path):
-    sources = {
-        f"source_{n}": {"weight": 1 + n % 5, "source": lines_source(tmp_path / f"{n}.jsonl", range(n + 1))}
+def test_so_do_those_of_a_mixture_of_256_sources():
+    """With no loader, which would have 256 indexes to build."""
+    sources = [
+        MixedSource(f"source_{n}", f"source_{n}", random.Random(n).randbytes(16).hex(), 977 * n + 1, n + 1, 0)
         for n in range(256)
-    }
-    loader = loader_of(numbers(source={"type": "mixture", "sources": sources}, samples_per_epoch=10**6))
+    ]
+    stream = Stream(0, "", "shuffle/1", 10**6, 1, tuple(sources))
+    cursor = Cursor(Plan(pb.Description(), stream, Layout(10**6, 8, 25, "drop", 200)), rank=0, restarts=False)
     for epoch in range(1000):
-        loader.set_epoch(epoch)
-        loader.skip(1 + epoch * epoch % 7)
-    text = json.dumps(loader.state_dict())
+        cursor = cursor.set_epoch(epoch).skip(1 + epoch * epoch % 7)
+    text = json.dumps(Checkpoint("train", stream, cursor.place, cursor.history).to_dict())
     assert len(text) < 60_000
     history = Checkpoint.from_dict(json.loads(text)).history
     assert [segment.start.drawn for segment in history] == [epoch * 10**6 for epoch in range(1000)]
-    assert all(len(segment.stream.mixture) == 256 for segment in history)
+    assert history[0].stream == history[-1].stream == stream
 
 
 STREAM = [42, "3864ffa9fa0ac2e17fa594a429cf03ff", "shuffle/1", 100, 1, []]
@@ -105,6 +111,10 @@ def test_a_damaged_note_is_refused(row, monkeypatch):
 RESUME_IN_THE_RELEASE = """
 import json, sys
 from pathlib import Path
+from batchclient.cursor import Cursor, Plan
+from batchproto import batch_pb2 as pb
+from batchproto.stream.schedule import Layout
+from batchproto.stream.streams import MixedSource, Stream
 from batchserver import LocalLoader
 from released.processes import require_code_from
 from support.toys import config_of, numbers, visits
