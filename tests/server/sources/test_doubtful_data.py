@@ -74,12 +74,13 @@ def test_junk_and_notes_in_a_caption_folder_raise_no_doubt(index, root):
 
 def test_unused_and_missing_captions_are_doubted_at_every_start(index, root, tmp_path):
     files = {"a.txt": "a", "b.caption": "b", "c.jpg.txt": "c", "d.json": "{}"}
-    write_files(root, files | images("a.jpg", "b.jpg", "c.jpg", "d.jpg", "more/e.jpg"))
+    write_files(root, files | images("a.jpg", "a.png", "b.jpg", "c.jpg", "d.jpg", "more/e.jpg"))
     source = CaptionFolder(root=str(root))
     built = index.ensure(source, CAPTIONED)
     assert culprits(built) == {
         "caption files": ("b.caption", "c.jpg.txt", "d.json"),
         "images captioned": ("b.jpg", "c.jpg", "d.jpg"),
+        "images that": ("a.jpg", "a.png"),
         "sub-folders whose": ("more",),
     }
     later = Index(str(tmp_path / "index"))

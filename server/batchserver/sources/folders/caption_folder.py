@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -23,7 +24,6 @@ from batchserver.sources.folders.sidecars import (
     are_no_samples,
     is_caption,
     is_metadata_table,
-    is_readme,
     is_sidecar,
     note_metadata_table,
 )
@@ -207,22 +207,39 @@ def _has_images(folder: str) -> bool:
 
 
 def _note_doubtful_captions(files: Collection[str], images: Collection[str], needs: Needs) -> None:
-    if not needs.wanted(("txt",)):
-        return
-    texts = _texts_by_stem(files)
+    if needs.wanted(("txt",)):
+        texts = _texts_by_stem(files)
+        _note_unused_files(files, images, texts)
+        _note_images_without_their_own_caption(images, texts)
+
+
+def _note_unused_files(files: Collection[str], images: Collection[str], texts: Mapping[str, str]) -> None:
     # A caption is not to blame if its image is damaged or filtered out.
     claimed = {texts.get(_stem(name)) for name in files if not is_sidecar(name)}
-    uncaptioned = [name for name in images if _stem(name) not in texts]
-    uncaptioned_stems = {*uncaptioned, *map(_stem, uncaptioned)}
+    uncaptioned = {stem for name in images if _stem(name) not in texts for stem in (name, _stem(name))}
     for name in files:
-        if name in claimed or is_readme(name):
+        if name in claimed:
             continue
+        # JSON beside a caption file describes the image. In place of one, it probably holds the caption.
+        is_json_caption = name.lower().endswith(".json") and _stem(name) in uncaptioned
         if is_metadata_table(name):
             note_metadata_table(printable(name))
-        elif is_caption(name) or (name.lower().endswith(".json") and _stem(name) in uncaptioned_stems):
+        elif is_caption(name) or is_json_caption:
             note_doubt(
                 "caption files that go unused",
                 "write each caption to `<image's stem>.txt`, as `cat.txt` for `cat.jpg`, and remove the rest",
+                printable(name),
+            )
+
+
+def _note_images_without_their_own_caption(images: Collection[str], texts: Mapping[str, str]) -> None:
+    uncaptioned = [name for name in images if _stem(name) not in texts]
+    images_of_stem = Counter(map(_stem, images))
+    for name in images:
+        if _stem(name) in texts and images_of_stem[_stem(name)] > 1:
+            note_doubt(
+                "images that share a caption file, since only their extensions differ",
+                "give each a stem and a caption of its own, or `exclude` the copy",
                 printable(name),
             )
     if len(uncaptioned) < len(images):
