@@ -101,8 +101,10 @@ class Server:
     def signal_all(self, number):
         """The supervisor and its workers, as when their machine freezes or fails."""
         if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, number)
+            # Each worker leads a process group of its own.
+            for group in [self.process, *self.workers()]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(group.pid, number)
 
     def kill(self):
         workers = self.workers() if self.process.poll() is None else []

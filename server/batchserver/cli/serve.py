@@ -4,6 +4,7 @@ import argparse
 
 from batchserver.cli.options import add_config, config_of
 from batchserver.serving.supervisor import Supervisor
+from batchserver.status.web import serving_status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     keys = {key: getattr(arguments, key) for key in ("host", "port", "workers", "insecure", "register")}
-    Supervisor(config_of(arguments, **keys)).run()
+    config = config_of(arguments, **keys)
+    supervisor = Supervisor(config)
+    status_page = None
+    if config.server.status_port is not None:
+        status_page = serving_status(config, supervisor.host_address, supervisor.security, supervisor.state)
+    supervisor.run(status_page)

@@ -1,62 +1,184 @@
-"""Finding the record that kills a worker, or hangs it."""
+"""Finding the record that kills a worker, or hangs it.
 
+Each worker writes the name of the record that it is computing into a file that it shares with the supervisor.
+When the worker dies, that record gets a strike. Workers refuse a record that has `STRIKES` with no success in
+between, so that it cannot kill them for ever.
+
+When a container runs out of memory, Kubernetes kills the supervisor too. So the file is on disk, also holds
+the strikes, and is read by the next start of the same server. A server that ends in order deletes it.
+
+    the strikes, as JSON padded with zeros | a `CurrentRecord` for each worker
+"""
+
+import contextlib
+import fcntl
+import json
+import logging
 import mmap
 import os
+import socket
 import struct
 import time
 from collections import deque
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
-from batchproto.rpc import text_bytes
+from batchproto.rpc import bytes_text, text_bytes
+from batchserver.config.schema import Config
+from batchserver.core.digests import digest_of
+from batchserver.core.files import anonymous_file, cache_home
+from batchserver.serving.messages import Crashes, RecordName
+
+logger = logging.getLogger(__name__)
 
 STRIKES = 3
 # A record may have been unlucky: in a worker that was killed from outside, or on a disk that hung.
 _FORGIVEN_AFTER_SECONDS = 600
-_HEAD = struct.Struct("<dI")
-_MARK_BYTES = 4096
+_ABANDONED_AFTER_SECONDS = 30 * 24 * 3600
+_SHOWN_MESSAGES = 3
+
+# Both are whole pages on every machine.
+_STRIKES_BYTES = 64 << 10
+_SLOT_BYTES = 16 << 10
+_SLOT_HEAD = struct.Struct("<dI")
+"""Since when, or 0 while idle; and the length of the "dataset/record" that follows."""
+_MAX_NAME_CHARACTERS = 4000
 
 
-class Mark:
-    """What a worker is working on, in memory that outlives it."""
+class CurrentRecord:
+    """What one worker is computing. Writing it takes no system call."""
 
-    def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _MARK_BYTES)
-        self._memory = mmap.mmap(fd, _MARK_BYTES)
+    def __init__(self, fd: int, worker: int) -> None:
+        self._memory = mmap.mmap(fd, _STRIKES_BYTES + (worker + 1) * _SLOT_BYTES)
+        self._start = _STRIKES_BYTES + worker * _SLOT_BYTES
 
     def set(self, dataset: str, record: str) -> None:
-        text = text_bytes(f"{dataset}/{record}")[: _MARK_BYTES - _HEAD.size]
-        self._memory[: _HEAD.size + len(text)] = _HEAD.pack(time.monotonic(), len(text)) + text
+        text = text_bytes(f"{dataset}/{record}"[:_MAX_NAME_CHARACTERS])
+        data = _SLOT_HEAD.pack(time.monotonic(), len(text)) + text
+        self._memory[self._start : self._start + len(data)] = data
 
     def clear(self) -> None:
-        _HEAD.pack_into(self._memory, 0, 0.0, 0)
+        _SLOT_HEAD.pack_into(self._memory, self._start, 0.0, 0)
 
-    def read(self) -> tuple[float, str, str]:
-        """Since when (0 if idle), the dataset, and the record (empty while collating)."""
-        since, length = _HEAD.unpack_from(self._memory)
-        dataset, _, record = self._memory[_HEAD.size :][:length].decode(errors="replace").partition("/")
-        return since, dataset, record
+    def since(self) -> float | None:
+        """By the monotonic clock. None while the worker is not computing."""
+        return _SLOT_HEAD.unpack_from(self._memory, self._start)[0] or None
+
+    def name(self) -> RecordName | None:
+        return _name_in(self._memory[self._start : self._start + _SLOT_BYTES])
+
+
+def _name_in(slot: bytes) -> RecordName | None:
+    try:
+        _, length = _SLOT_HEAD.unpack_from(slot)
+        dataset, _, record = bytes_text(slot[_SLOT_HEAD.size :][:length]).partition("/")
+    except (struct.error, UnicodeDecodeError):  # the worker was killed while it wrote
+        return None
+    return RecordName(dataset, record) if dataset else None
+
+
+class _Strikes(NamedTuple):
+    number: int
+    latest_at: float
+    """By the wall clock, which means the same to the next start."""
 
 
 class CrashLog:
-    """The supervisor's list of deaths. Workers refuse a record with `STRIKES` and no success in between."""
+    """The supervisor's list of deaths."""
 
-    def __init__(self) -> None:
-        self._latest: deque[tuple[float, str]] = deque(maxlen=3)
-        self._strikes: dict[tuple[str, str], tuple[int, float]] = {}
+    def __init__(self, config: Config, workers: int) -> None:
+        self._messages: deque[tuple[float, str]] = deque(maxlen=_SHOWN_MESSAGES)
+        self._strikes: dict[RecordName, _Strikes] = {}
+        self._path: Path | None = _file_of(config)
+        size = _STRIKES_BYTES + workers * _SLOT_BYTES
+        try:
+            self.fd, left_behind = _take_over(self._path, size)
+        except OSError:
+            # The folder is read-only, or an identical server runs beside this one.
+            self._path = None
+            self.fd = anonymous_file()
+            os.ftruncate(self.fd, size)
+            left_behind = b""
+        self._memory = mmap.mmap(self.fd, _STRIKES_BYTES)
+        self._recall(left_behind)
 
-    def add(self, message: str, dataset: str, record: str) -> None:
-        self._latest.append((time.monotonic(), message))
-        if record:
-            strikes, _ = self._strikes.get((dataset, record), (0, 0.0))
-            self._strikes[dataset, record] = strikes + 1, time.monotonic()
+    def close(self) -> None:
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+        self._memory.close()
+        os.close(self.fd)
 
-    def acquit(self, dataset: str, record: str) -> None:
-        self._strikes.pop((dataset, record), None)
+    def add(self, message: str, culprit: RecordName | None) -> None:
+        now = time.time()
+        self._messages.append((now, message))
+        if culprit and culprit.record:
+            earlier = self._strikes.pop(culprit, _Strikes(0, now))
+            self._strikes[culprit] = _Strikes(earlier.number + 1, now)
+            self._save()
 
-    def summary(self) -> dict[str, Any]:
-        oldest = time.monotonic() - _FORGIVEN_AFTER_SECONDS
-        self._strikes = {key: entry for key, entry in self._strikes.items() if entry[1] > oldest}
-        return {
-            "messages": [message for when, message in self._latest if when > oldest],
-            "suspects": [[*key, strikes] for key, (strikes, _) in self._strikes.items()],
-        }
+    def acquit(self, name: RecordName) -> None:
+        if self._strikes.pop(name, None):
+            self._save()
+
+    def recent(self) -> Crashes:
+        self._forgive()
+        oldest = time.time() - _FORGIVEN_AFTER_SECONDS
+        return Crashes(
+            messages=[message for when, message in self._messages if when > oldest],
+            strikes={name: strikes.number for name, strikes in self._strikes.items()},
+        )
+
+    def _forgive(self) -> None:
+        oldest = time.time() - _FORGIVEN_AFTER_SECONDS
+        self._strikes = {name: each for name, each in self._strikes.items() if each.latest_at > oldest}
+
+    def _save(self) -> None:
+        rows = [[*name, *strikes] for name, strikes in self._strikes.items()]
+        while len(text := json.dumps(rows).encode()) > _STRIKES_BYTES:
+            rows = rows[(len(rows) + 1) // 2 :]
+        self._memory[:] = text.ljust(_STRIKES_BYTES, b"\0")
+
+    def _recall(self, left_behind: bytes) -> None:
+        with contextlib.suppress(ValueError, TypeError):
+            for dataset, record, number, latest_at in json.loads(left_behind[:_STRIKES_BYTES].rstrip(b"\0")):
+                self._strikes[RecordName(dataset, record)] = _Strikes(int(number), float(latest_at))
+        self._forgive()
+        self._save()
+        starts = range(_STRIKES_BYTES, len(left_behind), _SLOT_BYTES)
+        names = [_name_in(left_behind[start : start + _SLOT_BYTES]) for start in starts]
+        for name in dict.fromkeys(filter(None, names)):
+            message = f"this server was killed (out of memory?) with a worker {computing(name)}"
+            logger.warning("before this start, %s", message)
+            self.add(message, name)
+
+
+def computing(name: RecordName) -> str:
+    """What a worker was doing, to end a sentence."""
+    if name.record:
+        return f"on record {name.record!r} of {name.dataset}"
+    return f"collating a batch of {name.dataset}"
+
+
+def _file_of(config: Config) -> Path:
+    """The same for each start of one server. Replicas may share the folder."""
+    settings = config.server
+    identity = [socket.gethostname(), settings.port, settings.index_dir, list(config.datasets)]
+    return cache_home() / "crashes" / digest_of(identity)
+
+
+def _take_over(path: Path, size: int) -> tuple[int, bytes]:
+    """The file, locked and filled with `size` zeros, and what it held before."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for other in path.parent.iterdir():
+        with contextlib.suppress(OSError):
+            if other.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                other.unlink()
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        left_behind = file.read()
+        file.seek(0)
+        # Real zeros, not a hole: on a full disk, writing to a mapped hole would kill the process.
+        file.write(bytes(size))
+        file.truncate()
+        return os.dup(file.fileno()), left_behind

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from batchproto.rpc import REGISTRATION_SUFFIX, join_host_port
 from batchserver.core.errors import ConfigError
+from batchserver.core.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -19,16 +20,12 @@ _REFRESH_SECONDS = 10
 
 class Registration:
     def __init__(self, folder: str, advertise: str | None, address: str, port: int) -> None:
-        is_wildcard = ipaddress.ip_address(address.partition("%")[0]).is_unspecified
-        host = advertise or (socket.gethostname() if is_wildcard else address)
-        self._address = host if re.fullmatch(r"([^:]+|\[.+\]):\d+", host) else join_host_port(host, port)
-        self._path = Path(os.path.expanduser(folder)) / (
-            re.sub(r"[^\w.-]", "_", self._address) + REGISTRATION_SUFFIX
-        )
+        self._address = _address_for_clients(advertise, address, port)
+        file_name = re.sub(r"[^\w.-]", "_", self._address) + REGISTRATION_SUFFIX
+        self._path = Path(os.path.expanduser(folder)) / file_name
         self._is_withdrawn = threading.Event()
         self._lock = threading.Lock()
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._write()
         except OSError as error:
             raise ConfigError(f"cannot register in {folder}: {error.strerror}; check --register") from None
@@ -41,9 +38,7 @@ class Registration:
             self._path.unlink()
 
     def _write(self) -> None:
-        partial = self._path.with_suffix(f".{os.getpid()}.partial")
-        partial.write_text(f"{self._address}\n")
-        partial.replace(self._path)
+        write_atomically(self._path, [f"{self._address}\n".encode()])
 
     def _refresh(self) -> None:
         while not self._is_withdrawn.wait(_REFRESH_SECONDS):
@@ -53,3 +48,12 @@ class Registration:
                         self._write()
             except OSError as error:
                 logger.warning("cannot refresh %s: %s", self._path, error.strerror)
+
+
+def _address_for_clients(advertise: str | None, address: str, port: int) -> str:
+    if advertise:
+        has_port = re.fullmatch(r"([^:]+|\[.+\]):\d+", advertise)
+        return advertise if has_port else join_host_port(advertise, port)
+    if ipaddress.ip_address(address.partition("%")[0]).is_unspecified:
+        return join_host_port(socket.gethostname(), port)
+    return join_host_port(address, port)

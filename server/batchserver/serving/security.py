@@ -25,16 +25,17 @@ class Security:
     @classmethod
     def checked(cls, settings: ServerSettings, address: str) -> "Security":
         """Read the secrets, and refuse to listen on `address` for anyone at all."""
+        configured = settings.token.get_secret_value() if settings.token else None
         try:
-            token = read_token(
-                settings.token.get_secret_value() if settings.token else None, settings.token_file
-            )
+            token = read_token(configured, settings.token_file)
         except ValueError as error:
             raise ConfigError(f"server.token: {error}") from None
         security = cls(token, settings.tls)
+        # gRPC does not say what is wrong with a certificate, so Python's `ssl` loads it first.
         security.ssl_context()
         if not is_loopback(address):
-            if not (token or (settings.tls and settings.tls.client_ca) or settings.insecure):
+            checks_certificates = settings.tls and settings.tls.client_ca
+            if not (token or checks_certificates or settings.insecure):
                 raise ConfigError(
                     f"on {settings.host}, anyone on the network could read the data; set BATCHSERVER_TOKEN "
                     "or server.tls.client_ca, or pass --insecure on a network that you trust"

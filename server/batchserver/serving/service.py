@@ -1,9 +1,17 @@
-"""A worker's answers to Describe and GetBatch."""
+"""A worker's answers to Describe and GetBatch.
 
-import logging
+Each call has a thread of its own. A GetBatch is checked against the memory bound, admitted, read, computed in
+its turn, and sent from the moment that it is built. The worker tells the service what changes through its
+public methods, which any thread may call.
+"""
+
+import concurrent.futures
+import dataclasses
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -12,46 +20,39 @@ from google.protobuf.message import DecodeError
 
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
-from batchproto.errors import Unsendable
 from batchproto.framing import write_chunks
-from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, InvalidRequest, ReadError
-from batchserver.core.settings import suggest
-from batchserver.datasets import Dataset
+from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
+from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
-from batchserver.serving.crashes import STRIKES, Mark
-from batchserver.serving.footprints import Footprints, bytes_in, bytes_read
+from batchserver.serving.estimates import Estimate, bytes_read, measure
+from batchserver.serving.job import Job
+from batchserver.serving.memory import OVERSIZED, MemoryRules, OversizeLock
+from batchserver.serving.messages import Heartbeat, Start
+from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
-from batchserver.telemetry.counters import Ledger
+from batchserver.serving.watch import RecordWatch
+from batchserver.telemetry.counters import Counters, Series
+from batchserver.telemetry.state import Progress
 
-logger = logging.getLogger(__name__)
-Code = grpc.StatusCode
 M = TypeVar("M", pb.DescribeRequest, pb.BatchRequest)
 
-# A status travels in headers, where a byte may take three, and 8 kB is the safe limit.
-_MAX_STATUS_BYTES = 2400
-# A first batch of more samples is sized up from a few of them, before it is read.
-_PROBED_ABOVE = 128
-_PROBED_SAMPLES = 8
-
-
-class Refusal(Exception):
-    def __init__(self, code: Code, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+_MAX_CLIENT_NAME = 100
+# Describe must answer soon. A longer measurement shows as a start that is still going on.
+_MEASURING_WAIT_SECONDS = 0.5
 
 
 class Service:
-    def __init__(self, worker: pb.Worker, security: Security, memory: int, mark: Mark) -> None:
-        self.datasets: Mapping[str, Dataset] | None = None
-        self.progress = pb.Progress(task="starting")
-        self.crashes: list[str] = []
-        self.suspects: dict[tuple[str, str], int] = {}
-        self.acquitted: list[tuple[str, str]] = []
-        self.ledger = Ledger()
-        # The rest is for the samples of the request that is computing, and for chunks on their way out.
-        self.admission = Admission(memory * 2 // 3)
-        self._worker, self._security, self._mark = worker, security, mark
-        self._footprints = Footprints()
+    def __init__(self, start: Start, security: Security, watch: RecordWatch) -> None:
+        self._identity = pb.Worker(server=start.server_id, index=start.index, count=start.count)
+        self._security = security
+        self._watch = watch
+        self._progress = start.progress
+        self._catalog: Catalog | None = None
+        self._counters = Counters()
+        self._memory = MemoryRules(start.memory, self._measure)
+        self._admission = Admission(budget=start.memory.share * 2 // 3)
+        self._oversize_lock = OversizeLock(start.oversize_fd)
+        self._has_failed_reads = threading.Event()
 
     def handler(self) -> Any:
         methods: dict[str, Any] = {
@@ -60,117 +61,141 @@ class Service:
         }
         return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
 
-    @contextmanager
-    def computing(self, ticket: Ticket) -> Iterator[None]:
-        with self.admission.turn(ticket):
-            try:
-                yield
-            finally:
-                self._mark.clear()
+    def show_progress(self, progress: Progress) -> None:
+        """What clients are told until `serve` is called."""
+        self._progress = progress
 
-    def working_on(self, ticket: Ticket, dataset: str, record: str) -> None:
-        ticket.check()
-        if self.suspects.get((dataset, record), 0) >= STRIKES:
-            raise BuildFailed(
-                f"record {record} has killed or hung {STRIKES} workers; add it to datasets.{dataset}.deny "
-                "(or source.exclude for evaluation) and restart the servers"
-            )
-        self._mark.set(dataset, record)
+    def serve(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def is_idle(self) -> bool:
+        return not self._admission.load()
+
+    def take_heartbeat(self) -> Heartbeat:
+        """All that has happened since the last call."""
+        has_failed_reads = self._has_failed_reads.is_set()
+        self._has_failed_reads.clear()
+        return Heartbeat(
+            report=self._counters.take_report(),
+            gauges=self._admission.gauges(),
+            acquitted=self._watch.take_acquitted(),
+            has_failed_reads=has_failed_reads,
+        )
 
     def _describe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._refusing(context):
-            request = self._parse(pb.DescribeRequest, raw, context)
-            if self.datasets is None:
-                description = pb.Description(starting=self.progress)
-            else:
-                description = self._dataset(request.dataset).describe(request)
-                description.crashes.extend(self.crashes)
+            description = self._description(self._parse(pb.DescribeRequest, raw, context))
             description.worker.CopyFrom(self._worker_now(None))
             answer = description.SerializeToString()
             context.set_trailing_metadata(((rpc.CHECKSUM_KEY, rpc.checksum(answer)),))
             return answer
 
+    def _description(self, request: pb.DescribeRequest) -> pb.Description:
+        if self._catalog is None:
+            return pb.Description(starting=pb.Progress(**dataclasses.asdict(self._progress)))
+        description = self._catalog.describe(request)
+        description.crashes.extend(self._watch.crash_messages())
+        dataset = self._catalog.find(request.dataset, description.signature)
+        size = min(description.order.batch_size, description.length)
+        try:
+            # A failure of storage is for GetBatch to report, which is retried.
+            with suppress(ReadError, Full):
+                self._memory.check(dataset, size, _MEASURING_WAIT_SECONDS)
+        except concurrent.futures.TimeoutError:
+            return pb.Description(starting=pb.Progress(task="measuring a batch for server.memory"))
+        return description
+
     def _get_batch(self, raw: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._refusing(context):
+            arrived_at = time.perf_counter()
             request = self._parse(pb.BatchRequest, raw, context)
-            dataset = self._dataset(request.dataset)
-            if request.signature not in ("", dataset.signature):
-                raise Refusal(Code.FAILED_PRECONDITION, "the server has other data or settings than before")
-            ticket = Ticket(request.client[:100] or context.peer(), request.sequence)
-            if not context.add_callback(ticket.cancel):
+            if self._catalog is None:
+                raise Refusal(Code.UNAVAILABLE, f"the server is not ready: {self._progress.task}")
+            dataset = self._catalog.find(request.dataset, request.signature)
+            dataset.check(request.address)
+            ticket = Ticket(request.client[:_MAX_CLIENT_NAME] or context.peer(), request.sequence)
+            if not context.add_callback(partial(self._admission.cancel, ticket)):
                 return
-            arrived = time.perf_counter()
-            ticket.bytes = self._estimate(dataset, request, ticket)
+            job = Job(dataset, ticket, self._admission, self._watch)
+            # Only the status page connects through the private socket.
+            is_for_sheet = context.peer().startswith("unix:")
             try:
-                with self.admission.admit(ticket):
+                with self._admitted(job, request.address.size):
                     context.send_initial_metadata(((rpc.STARTED_KEY, "1"),))
-                    header, buffers, stages = self._build(dataset, request, ticket, arrived)
-                    sending = time.perf_counter()
+                    header, buffers, collate_seconds = self._build(job, request)
+                    built_at = time.perf_counter()
+                    self._add_figures(header, job, built_at - arrived_at)
                     try:
                         yield from write_chunks(raw, header, buffers)
                     finally:
                         # Also when cut short: a client that has all it wants may hang up before we know.
-                        stages["send"] = time.perf_counter() - sending
-                        self.ledger.served(request, ticket.client, header, stages)
+                        if is_for_sheet:
+                            self._counters.count(Series("sheets", dataset.name))
+                        else:
+                            stages = _stage_seconds(header, collate_seconds, time.perf_counter() - built_at)
+                            self._counters.count_batch(request, ticket.client, header, stages)
             except Cancelled:
-                self.ledger.count("cancelled", dataset.name)
+                self._counters.count(Series("cancelled", dataset.name))
+            except SourceChanged as error:
+                self._has_failed_reads.set()
+                if all(source.snapshot.is_stored() for source in dataset.sources if source.snapshot):
+                    raise
+                # The supervisor writes a lost index again, so asking again may help.
+                raise ReadError(str(error)) from error
 
-    def _build(
-        self, dataset: Dataset, request: pb.BatchRequest, ticket: Ticket, arrived: float
-    ) -> tuple[pb.Header, list[np.ndarray], dict[str, float]]:
-        admitted = time.perf_counter()
-        fetched = dataset.fetch(request.address)
-        read = time.perf_counter()
-        with self.computing(ticket):
-            began = time.perf_counter()
-            built = dataset.build(fetched, lambda record: self.working_on(ticket, dataset.name, record))
+    @contextmanager
+    def _admitted(self, job: Job, size: int) -> Iterator[None]:
+        reservation = self._memory.learned(job.dataset.name, size)
+        if reservation is None:
+            # Nothing has been built yet. Four at a time is few enough to be safe, and enough to read ahead.
+            reservation = self._admission.budget // 4
+        reservation = max(reservation, self._checked_estimate(job, size))
+        with ExitStack() as stack:
+            stack.enter_context(self._admission.admit(job.ticket, reservation))
+            if reservation > self._memory.share:
+                stack.enter_context(self._oversize_lock.held(job.ticket))
+            yield
+
+    def _checked_estimate(self, job: Job, size: int) -> int:
+        while True:
+            with suppress(concurrent.futures.TimeoutError):
+                return self._memory.check(job.dataset, size, _MEASURING_WAIT_SECONDS)
+            job.ticket.check()
+
+    def _build(self, job: Job, request: pb.BatchRequest) -> tuple[pb.Header, list[np.ndarray], float]:
+        """The header, the buffers and the seconds spent collating. The records are freed on return."""
+        name = job.dataset.name
+        was_guessed = self._memory.learned(name, request.address.size) is None
+        with job.reading() as reading:
+            fetched = job.dataset.fetch(request.address, reading=reading)
+        total_bytes = bytes_read(fetched)
+        self._admission.enlarge(job.ticket, total_bytes)
+        with job.turn():
+            if was_guessed and (self._memory.learned(name, request.address.size) or 0) > self._memory.share:
+                # The first batch has shown that this one must not run beside it. The client will ask again.
+                raise Full
+            built = job.build(fetched)
             buffers = built.encode(request)
-            header = built.header
-            header.compute_seconds = time.perf_counter() - began
-            total = bytes_read(fetched) + sum(buffer.nbytes for buffer in buffers)
-            self._footprints.learn(dataset.name, len(header.names), total)
-            self._footprints.built(dataset.name, request.address.size)
-        if self.suspects:
-            names = {(dataset.name, record.full_name) for record in fetched.records}
-            self.acquitted += names.intersection(self.suspects)
-        header.queue_seconds, header.read_seconds = admitted - arrived + began - read, read - admitted
-        header.worker.CopyFrom(self._worker_now(ticket.client))
-        stages = {
-            "queue": header.queue_seconds,
-            "read": header.read_seconds,
-            "sample": header.compute_seconds - built.collate_seconds,
-            "collate": built.collate_seconds,
-        }
-        return header, buffers, stages
+            total_bytes += sum(buffer.nbytes for buffer in buffers)
+            self._memory.learn(name, len(built.header.names), total_bytes)
+        self._admission.enlarge(job.ticket, total_bytes)
+        if job.ticket.bytes > self._memory.share:
+            built.header.doubts.append(OVERSIZED.to_message())
+        return built.header, buffers, built.collate_seconds
 
-    def _estimate(self, dataset: Dataset, request: pb.BatchRequest, ticket: Ticket) -> int:
-        address, budget = request.address, self.admission.budget
-        dataset.check(address)
-        if address.size > _PROBED_ABOVE and self._footprints.estimate(dataset.name, 1) is None:
-            fetched = dataset.fetch(address, at_most=_PROBED_SAMPLES)
-            total = bytes_read(fetched)
-            with self.computing(ticket):
-                for record in fetched.records:
-                    # The batch itself will report a record that fails.
-                    with suppress(BadRecord, BuildFailed):
-                        self.working_on(ticket, dataset.name, record.full_name)
-                        total += bytes_in(dataset.builder.sample(record, address.seed, address.epoch)[0])
-            self._footprints.learn(dataset.name, len(fetched.records), total)
-        estimate = self._footprints.estimate(dataset.name, address.size)
-        if estimate is None:
-            return budget // 4
-        # Some outsize records must not shut out a size that has been served, and could never correct them.
-        if estimate > budget and not self._footprints.has_built(dataset.name, address.size):
-            raise Refusal(
-                Code.OUT_OF_RANGE,
-                f"a batch of {address.size:,} needs about {estimate / 1e6:,.0f} MB, and a worker has "
-                f"{budget / 1e6:,.0f} MB for batches; lower the batch size, or raise server.memory",
-            )
-        return estimate
+    def _measure(self, dataset: Dataset) -> Estimate | None:
+        # No client owns the ticket, so none can cancel what all of them wait for.
+        return measure(Job(dataset, Ticket("measuring", 0), self._admission, self._watch))
+
+    def _add_figures(self, header: pb.Header, job: Job, total_seconds: float) -> None:
+        header.read_seconds = job.read_seconds
+        header.compute_seconds = job.compute_seconds
+        header.queue_seconds = total_seconds - job.read_seconds - job.compute_seconds
+        header.worker.CopyFrom(self._worker_now(job.ticket.client))
 
     def _worker_now(self, client: str | None) -> pb.Worker:
-        worker = pb.Worker(load=self.admission.load(apart_from=client), cpu_seconds=time.process_time())
-        worker.MergeFrom(self._worker)
+        worker = pb.Worker(load=self._admission.load(apart_from=client), cpu_seconds=time.process_time())
+        worker.MergeFrom(self._identity)
         return worker
 
     def _parse(self, kind: type[M], raw: bytes, context: grpc.ServicerContext) -> M:
@@ -190,44 +215,29 @@ class Service:
         except DecodeError:
             raise InvalidRequest(f"the request is no {kind.DESCRIPTOR.full_name}") from None
 
-    def _dataset(self, name: str) -> Dataset:
-        if self.datasets is None:
-            raise Refusal(Code.UNAVAILABLE, f"the server is not ready: {self.progress.task}")
-        if name not in self.datasets:
-            raise Refusal(
-                Code.NOT_FOUND, f"there is no dataset {name[:100]!r}; {suggest(name[:100], self.datasets)}"
-            )
-        return self.datasets[name]
-
     @contextmanager
     def _refusing(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """A failure inside the block ends the call with its status."""
         try:
             yield
             return
-        except Cancelled:
-            return
-        except Refusal as refusal:
-            code, message = refusal.code, str(refusal)
-        except Full:
-            code, message = Code.RESOURCE_EXHAUSTED, "the worker is full"
-        except InvalidRequest as error:
-            code, message = Code.INVALID_ARGUMENT, str(error)
-        except (BatchServerError, Unsendable) as error:
-            code, message = Code.UNAVAILABLE if isinstance(error, ReadError) else Code.ABORTED, str(error)
-            logger.error("%s", error)
         except Exception as error:
-            if not context.is_active():
+            if isinstance(error, ReadError):
+                self._has_failed_reads.set()
+            if not (context.is_active() or isinstance(error, BatchServerError)):
+                # gRPC itself raises when the client has gone.
                 return
-            code, message = Code.ABORTED, f"the server failed with {error!r}; its log has the traceback"
-            logger.exception("a request failed")
-        self.ledger.count("refused", label=code.name.lower())
+            code, details = status_of(error)
+        self._counters.count(Series("refused", label=code.name.lower()))
         context.set_trailing_metadata(((rpc.REFUSED_KEY, "1"),))
-        context.abort(code, _shortened(message))
+        context.abort(code, details)
 
 
-def _shortened(message: str) -> str:
-    """Without its middle: a traceback has the record at its start and the cause at its end."""
-    data = message.encode(errors="backslashreplace")
-    if len(data) > _MAX_STATUS_BYTES:
-        data = data[: _MAX_STATUS_BYTES // 2] + b"\n  ...\n" + data[-_MAX_STATUS_BYTES // 2 :]
-    return data.decode(errors="ignore")
+def _stage_seconds(header: pb.Header, collate_seconds: float, send_seconds: float) -> dict[str, float]:
+    return {
+        "queue": header.queue_seconds,
+        "read": header.read_seconds,
+        "sample": header.compute_seconds - collate_seconds,
+        "collate": collate_seconds,
+        "send": send_seconds,
+    }

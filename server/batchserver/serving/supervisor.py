@@ -1,265 +1,281 @@
-"""The parent process: it owns the port and the index, and keeps the workers alive."""
+"""The parent process: it owns the port and the index, and keeps the workers alive.
+
+All that happens reaches it as an event on one queue, and one thread handles those. Other threads only read.
+"""
 
 import logging
 import os
 import queue
 import signal
-import threading
+import tempfile
 import time
-from contextlib import ExitStack
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import astuple, dataclass
 
 from batchproto.rpc import join_host_port
 from batchserver.config.schema import Config
 from batchserver.core import resources
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.files import anonymous_file
-from batchserver.datasets import index_dataset
-from batchserver.datasets.opening import open_index
+from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog
+from batchserver.serving.index_keeper import Indexed, IndexingFailed, IndexKeeper
+from batchserver.serving.pool import WorkerPool
 from batchserver.serving.ports import reserve_port, resolve_host
 from batchserver.serving.registration import Registration
 from batchserver.serving.security import Security
-from batchserver.serving.worker_process import WorkerProcess, cause_of_death
-from batchserver.status.sheet_desk import SheetDesk
-from batchserver.status.web import serving_status
-from batchserver.telemetry.logs import IndexProgress, announce, show_notices
-from batchserver.telemetry.state import Phase, State
+from batchserver.serving.worker_process import Ended, Said, WorkerProcess
+from batchserver.telemetry.counters import Gauges
+from batchserver.telemetry.logs import announce, show_notices
+from batchserver.telemetry.state import Phase, Progress, State
 from batchserver.telemetry.totals import Totals
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _INTERRUPT_GRACE_SECONDS = 0.2
-_MAX_RESTART_DELAY_SECONDS = 30
+# What a worker gets to end by itself, beyond the grace of its requests.
+_EXIT_SECONDS = 2
+_KILL_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Signalled:
+    number: signal.Signals
 
 
 class Supervisor:
     def __init__(self, config: Config) -> None:
-        self._config, self._settings = config, config.server
-        self._address = resolve_host(self._settings.host)
-        self._security = Security.checked(self._settings, self._address)
-        self._events: queue.SimpleQueue[tuple[WorkerProcess | None, str, Any]] = queue.SimpleQueue()
+        self._config = config
+        self._settings = config.server
+        self.host_address = resolve_host(self._settings.host)
+        self.security = Security.checked(self._settings, self.host_address)
         self._count = resources.worker_count(self._settings.workers)
-        self._workers: dict[int, WorkerProcess] = {}
-        self._start_at = dict.fromkeys(range(self._count), 0.0)
-        self._failed_starts = dict.fromkeys(range(self._count), 0)
-        self._start: dict[str, Any] = {}
-        self._progress: dict[str, Any] = {"task": "listing the sources"}
-        self._signatures: dict[str, str] | None = None
-        self._is_serving = False
-        self._stop_by: float | None = None
-        self._crashes = CrashLog()
-        self._told: dict[str, Any] = {}
+        self._memory = memory_bound(config, self._count)
+        self._events: queue.SimpleQueue[Said | Ended | Indexed | IndexingFailed | _Signalled]
+        self._events = queue.SimpleQueue()
+        self._keeper = IndexKeeper(config, self._events.put)
         self._totals = Totals()
-        self._registration: Registration | None = None
-        self._sheets = SheetDesk(lambda *order: self._post(None, "sheet wanted", order))
-        self._sheet_builder: WorkerProcess | None = None
-        self._started_at = self._ticked_at = self._awake_since = time.monotonic()
+        self._server_id = os.urandom(8).hex()
+        self._started_at = time.monotonic()
+        self._is_indexed = False
+        self._impairment: str | None = None
+        self._crash_messages: list[str] = []
+        self._stop_by: float | None = None
+        """Set once the server is stopping."""
 
-    def run(self) -> None:
-        """Serve until SIGTERM or SIGINT."""
-        settings = self._settings
+    def run(self, status_page: AbstractContextManager[object] | None = None) -> None:
+        """Serve until a signal stops it. `status_page` is entered once `state` can be called."""
+        resources.raise_file_limit()
         with ExitStack() as stack:
-            port = stack.enter_context(reserve_port(self._address, settings.port)).getsockname()[1]
-            for number in (signal.SIGTERM, signal.SIGINT):
-                previous = signal.signal(number, lambda number, _: self._post(None, "signal", number))
-                stack.callback(signal.signal, number, previous)
-            stack.callback(self._kill_workers)
-            if settings.register_dir:
-                self._registration = Registration(
-                    settings.register_dir, settings.advertise, self._address, port
-                )
-                stack.callback(self._registration.withdraw)
-            self._start = {
-                "document": self._config.document,
-                "address": join_host_port(self._address, port),
-                "token": self._security.token,
-                "server": os.urandom(8).hex(),
-                "count": self._count,
-                "memory": (settings.memory or resources.usable_memory() // 4) // self._count,
-                "cache_fds": {
-                    name: anonymous_file()
-                    for name, dataset in self._config.datasets.items()
-                    if dataset.settings.cache and not dataset.settings.cache.dir
-                },
-            }
-            if settings.status_port is not None:
-                stack.enter_context(
-                    serving_status(settings, self._address, self._security, self._state, self._sheets)
-                )
-            threading.Thread(target=self._index, name="index", daemon=True).start()
-            while self._stop_by is None or (self._workers and time.monotonic() < self._stop_by):
+            self._acquire(stack, needs_private_sockets=status_page is not None)
+            stack.enter_context(status_page or nullcontext())
+            self._keeper.start()
+            while self._stop_by is None:
                 self._tick()
-                try:
-                    self._handle(*self._events.get(timeout=_TICK_SECONDS))
-                except queue.Empty:
-                    continue
+                self._handle_next_event()
+            while self._pool.workers() and time.monotonic() < self._stop_by:
+                self._handle_next_event()
 
-    def _post(self, worker: WorkerProcess | None, kind: str, content: Any) -> None:
-        self._events.put((worker, kind, content))
-
-    def _state(self) -> State:
-        """Called from the status server's threads."""
-        workers = list(self._workers.values())
-        ready = sum(worker.is_ready for worker in workers)
-        phase: Phase = "starting" if not self._is_serving else "serving" if ready else "restarting"
+    def state(self) -> State:
+        """Any thread may call it."""
+        workers = self._pool.workers()
+        ready = [worker for worker in workers if worker.is_ready]
+        least_busy = min(ready, key=lambda worker: worker.gauges.admitted, default=None)
+        gauges_by_field = zip(*(astuple(worker.gauges) for worker in workers), strict=True)
         return State(
-            phase=phase if self._stop_by is None else "draining",
-            address=self._start["address"],
+            phase=self._phase(has_ready_worker=bool(ready)),
+            address=self._address,
             uptime=time.monotonic() - self._started_at,
-            progress={"task": "opening the pipelines"} if "snapshots" in self._told else self._progress,
+            progress=self._progress(),
             datasets={name: dataset.pipeline_type for name, dataset in self._config.datasets.items()},
             workers=self._count,
-            ready_workers=ready,
-            gauges=[worker.gauges for worker in workers],
-            crashes=self._told.get("crashes", {}).get("messages", []),
+            ready_workers=len(ready),
+            gauges=Gauges(*map(sum, gauges_by_field)),
             totals=self._totals,
+            crashes=self._crash_messages,
+            impairment=self._impairment,
+            private_target=least_busy.private_target if least_busy else None,
         )
 
-    def _index(self) -> None:
-        try:
-            index, snapshots = open_index(self._settings), {}
-            with IndexProgress(self._settings.log_format) as bar:
+    def _acquire(self, stack: ExitStack, needs_private_sockets: bool) -> None:
+        """Take all that the server holds while it runs. `stack` gives it back."""
+        settings = self._settings
+        port = stack.enter_context(reserve_port(self.host_address, settings.port)).getsockname()[1]
+        self._address = join_host_port(self.host_address, port)
+        self._catch_signals(stack)
+        self._socket_folder: str | None = None
+        if needs_private_sockets:
+            # Only this user can enter the folder, so its sockets need no TLS.
+            self._socket_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchserver-"))
+        self._oversize_fd = anonymous_file()
+        self._cache_fds = {name: anonymous_file() for name in _caches_in_memory(self._config)}
+        for fd in (self._oversize_fd, *self._cache_fds.values()):
+            stack.callback(os.close, fd)
+        self._crashes = stack.enter_context(closing(CrashLog(self._config, self._count)))
+        self._pool = WorkerPool(self._count, self._spawn, settings.stuck_seconds, self._crashes, self._totals)
+        stack.callback(self._kill_workers)
+        self._registration: Registration | None = None
+        if settings.register_dir:
+            self._registration = Registration(
+                settings.register_dir, settings.advertise, self.host_address, port
+            )
+            stack.callback(self._registration.withdraw)
 
-                def progress(label: str, done: int, total: int) -> None:
-                    bar(label, done, total)
-                    self._progress = {"task": f"indexing {label}", "done": done, "total": total}
+    def _catch_signals(self, stack: ExitStack) -> None:
+        def post(number: int, frame: object) -> None:
+            self._events.put(_Signalled(signal.Signals(number)))
 
-                for name, dataset in self._config.datasets.items():
-                    snapshots[name] = [each.reference for each in index_dataset(dataset, index, progress)]
-            self._post(None, "indexed", snapshots)
-        except BaseException as error:
-            self._post(None, "raise", error)
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        # Under `nohup`, the user wants the server to outlive its terminal.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, post))
+
+    def _spawn(self, index: int) -> WorkerProcess:
+        start = messages.Start(
+            document=self._config.document,
+            token=self.security.token,
+            address=self._address,
+            private_target=f"unix:{self._socket_folder}/{index}" if self._socket_folder else None,
+            server_id=self._server_id,
+            index=index,
+            count=self._count,
+            memory=self._memory,
+            progress=self._progress(),
+            crash_fd=self._crashes.fd,
+            oversize_fd=self._oversize_fd,
+            cache_fds=self._cache_fds,
+        )
+        return WorkerProcess(start, self._events.put)
+
+    def _phase(self, has_ready_worker: bool) -> Phase:
+        if self._stop_by is not None:
+            return "draining"
+        if not self._pool.has_served:
+            return "starting"
+        if self._impairment:
+            return "impaired"
+        return "serving" if has_ready_worker else "restarting"
+
+    def _progress(self) -> Progress:
+        if self._is_indexed:
+            return Progress("opening the pipelines", activity=self._pool.start_activity)
+        return self._keeper.progress()
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        if now - self._ticked_at > 1:
-            # We were paused, perhaps with the workers: their silence proves nothing.
-            self._awake_since = now
-        self._ticked_at = now
+        impairment = self._keeper.impairment()
+        if impairment and impairment != self._impairment:
+            logger.error("not ready: %s", impairment)
+        elif self._impairment and not impairment:
+            logger.info("ready again: the index and the data are there")
+        self._impairment = impairment
+        crashes = self._crashes.recent()
+        self._crash_messages = crashes.messages
+        self._pool.tell(crashes)
+        self._pool.tell(messages.Impaired(impairment is not None))
+        self._pool.tell(self._progress())
+        self._pool.tick()
+
+    def _handle_next_event(self) -> None:
+        try:
+            event = self._events.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return
+        match event:
+            case _Signalled(number):
+                self._stop(number)
+            case IndexingFailed(error):
+                raise error
+            case Indexed(references):
+                self._is_indexed = True
+                self._pool.open(messages.Open(references))
+            case Said(worker, message):
+                self._hear(worker, message)
+            case Ended(worker, status) if self._stop_by is None:
+                self._pool.replace(worker, status)
+            case Ended(worker):
+                self._pool.remove(worker)
+
+    def _hear(self, worker: WorkerProcess, message: messages.ToSupervisor) -> None:
+        worker.heard_at = time.monotonic()
+        match message:
+            case messages.Ready():
+                self._welcome(worker, message)
+            case messages.CannotStart(reason):
+                if not self._pool.has_served:
+                    raise BatchServerError(reason)
+                logger.error("worker %d cannot start: %s", worker.index, reason)
+            case messages.Heartbeat():
+                worker.gauges = message.gauges
+                self._totals.add(worker.index, message.report)
+                for name in message.acquitted:
+                    self._crashes.acquit(name)
+                if message.has_failed_reads:
+                    self._keeper.check_soon()
+            case messages.HungRead(culprit):
+                self._pool.kill_for_hung_read(worker, culprit)
+
+    def _welcome(self, worker: WorkerProcess, ready: messages.Ready) -> None:
+        had_served = self._pool.has_served
+        self._pool.mark_ready(worker, ready.signatures)
+        if had_served or not self._pool.has_served or self._stop_by is not None:
+            return
+        show_notices(self._config)
+        # Every worker finds the same doubts at its start, so those of one will do.
+        for dataset, doubts in ready.doubts.items():
+            self._totals.add_doubts(dataset, doubts)
+        workers = "1 worker" if self._count == 1 else f"{self._count} workers"
+        announce(f"serving on {self._address} ({workers}; datasets: {', '.join(ready.signatures)})")
+
+    def _stop(self, number: signal.Signals) -> None:
         if self._stop_by is not None:
+            # A second signal ends the wait. But a closing terminal sends two hang-ups by itself.
+            if number != signal.SIGHUP:
+                self._stop_by = 0.0
             return
-        for index, due in list(self._start_at.items()):
-            if now >= due:
-                del self._start_at[index]
-                self._spawn(index)
-        self._tell("crashes", self._crashes.summary())
-        self._tell("progress", self._progress)
-        limit = self._settings.stuck_seconds
-        for worker in self._workers.values():
-            since = min(worker.mark.read()[0] or now, worker.heard_at + 1)
-            if worker.is_ready and now - max(since, self._awake_since) > limit:
-                worker.kill(f"was stuck for over {limit:g} s (server.stuck_seconds)")
-
-    def _tell(self, kind: str, content: Any) -> None:
-        if self._told.get(kind) != content:
-            self._told[kind] = content
-            for worker in self._workers.values():
-                worker.send(kind, content)
-
-    def _spawn(self, index: int) -> None:
-        worker = WorkerProcess(
-            {**self._start, "index": index, "is_replacement": self._is_serving}, self._post
-        )
-        self._workers[index] = worker
-        for kind, content in self._told.items():
-            worker.send(kind, content)
-
-    def _handle(self, worker: WorkerProcess | None, kind: str, content: Any) -> None:
-        if kind == "raise":
-            raise content
-        if kind == "signal":
-            self._stop(content)
-        elif kind == "indexed":
-            self._tell("snapshots", content)
-        elif kind == "sheet wanted":
-            self._order_sheet(content)
-        elif worker is None:
-            return
-        elif kind == "ready":
-            self._ready(worker, content)
-        elif kind == "failed":
-            if not self._is_serving:
-                raise BatchServerError(content)
-            logger.error("worker %d cannot start: %s", worker.index, content)
-        elif kind == "report":
-            self._totals.add(worker.index, content)
-            worker.gauges = content["gauges"]
-            for dataset, record in content["acquitted"]:
-                self._crashes.acquit(dataset, record)
-        elif kind == "sheet":
-            self._deliver_sheet(worker, content)
-        elif kind == "ended":
-            self._ended(worker, content)
-
-    def _order_sheet(self, order: tuple[str, int]) -> None:
-        ready = [worker for worker in self._workers.values() if worker.is_ready]
-        if ready and self._is_serving and self._stop_by is None:
-            self._sheet_builder = min(ready, key=lambda worker: worker.gauges.get("admitted", 0))
-            self._sheet_builder.send("sheet", order)
-        else:
-            self._sheets.deliver(None)
-
-    def _deliver_sheet(self, worker: WorkerProcess, sheet: dict[str, Any] | None) -> None:
-        if worker is self._sheet_builder:
-            self._sheet_builder = None
-            self._sheets.deliver(sheet)
-
-    def _ready(self, worker: WorkerProcess, signatures: dict[str, str]) -> None:
-        self._signatures = self._signatures or signatures
-        changed = [name for name, signature in signatures.items() if signature != self._signatures[name]]
-        if changed:
-            raise BatchServerError(
-                f"workers disagree about dataset {changed[0]}: its code, model or length differs from one "
-                "start to the next; make it repeatable, and restart the server after a change"
-            )
-        worker.is_ready, self._failed_starts[worker.index] = True, 0
-        ready = sum(each.is_ready for each in self._workers.values())
-        if not self._is_serving and ready == self._count and self._stop_by is None:
-            self._is_serving = True
-            show_notices(self._config)
-            workers = f"{self._count} worker{'s' * (self._count > 1)}"
-            announce(f"serving on {self._start['address']} ({workers}; datasets: {', '.join(signatures)})")
-
-    def _ended(self, worker: WorkerProcess, status: int) -> None:
-        del self._workers[worker.index]
-        if self._stop_by is not None:
-            return
-        _, dataset, record = worker.mark.read()
-        message = f"worker {worker.index} {worker.killed_because or cause_of_death(status)}"
-        if dataset:
-            message += f" on record {record!r} of {dataset}" if record else f" collating a batch of {dataset}"
-        if not self._is_serving and not worker.is_ready:
-            raise BatchServerError(f"{message} before it could serve")
-        logger.error("%s; starting another", message)
-        self._crashes.add(message, dataset, record)
-        self._totals.count("worker_restarts")
-        self._deliver_sheet(worker, {"error": message})
-        self._failed_starts[worker.index] += not worker.is_ready
-        delay = min(2 ** self._failed_starts[worker.index] - 1, _MAX_RESTART_DELAY_SECONDS)
-        self._start_at[worker.index] = time.monotonic() + delay
-
-    def _stop(self, number: int) -> None:
-        if self._stop_by is not None or not self._is_serving:
+        if not self._pool.has_served:
+            logger.info("stopping on %s", number.name)
             self._stop_by = 0.0
             return
-        grace = self._settings.drain_seconds if number == signal.SIGTERM else _INTERRUPT_GRACE_SECONDS
-        logger.info("stopping; requests in progress get %g s", grace)
-        self._stop_by = time.monotonic() + grace + 2
-        for worker in self._workers.values():
-            worker.send("drain", grace)
+        grace = _INTERRUPT_GRACE_SECONDS if number == signal.SIGINT else self._settings.drain_seconds
+        logger.info("stopping on %s; requests in progress get %g s", number.name, grace)
+        self._stop_by = time.monotonic() + grace + _EXIT_SECONDS
+        for worker in self._pool.workers():
+            worker.send(messages.Drain(grace))
         if self._registration:
             self._registration.withdraw()
 
     def _kill_workers(self) -> None:
-        for worker in self._workers.values():
+        for worker in self._pool.workers():
             worker.kill()
-        deadline = time.monotonic() + 5
-        while self._workers and time.monotonic() < deadline:
+        # Wait for them, so that the port is free when the command returns.
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self._pool.workers() and time.monotonic() < deadline:
             try:
-                ended, kind, _ = self._events.get(timeout=_TICK_SECONDS)
+                event = self._events.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 continue
-            if ended and kind == "ended":
-                del self._workers[ended.index]
+            if isinstance(event, Ended):
+                self._pool.remove(event.worker)
+
+
+def memory_bound(config: Config, workers: int) -> messages.MemoryBound:
+    """Each worker's share of `server.memory`. Refuses caches that would get the whole server killed."""
+    usable = resources.usable_memory()
+    caches = _caches_in_memory(config)
+    if sum(caches.values()) > usable:
+        keys = " and ".join(f"datasets.{name}.cache.size" for name in caches)
+        raise ConfigError(
+            f"{keys}: {sum(caches.values()) / 1e9:,.1f} GB of cache cannot fit in the {usable / 1e9:,.1f} GB "
+            "of this machine or container; lower it, or put the cache on disk with `dir`"
+        )
+    total = config.server.memory or usable // 4
+    return messages.MemoryBound(total // workers, is_explicit=bool(config.server.memory))
+
+
+def _caches_in_memory(config: Config) -> dict[str, int]:
+    """Their sizes, by dataset."""
+    caches = {name: dataset.settings.cache for name, dataset in config.datasets.items()}
+    return {name: cache.size for name, cache in caches.items() if cache and not cache.dir}

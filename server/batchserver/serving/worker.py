@@ -1,41 +1,45 @@
-"""A worker process: one gRPC server, which obeys the supervisor and ends with it."""
+"""A worker process: one gRPC server, which obeys the supervisor and ends with it.
 
-import ctypes
+The main thread opens the datasets, and then sends a heartbeat each second. A second thread takes the
+supervisor's messages. gRPC's threads run the `Service`.
+"""
+
+import contextlib
 import gc
 import logging
 import os
 import queue
 import signal
-import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchserver.config.schema import ServerSettings, parse_config
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.datasets import open_dataset
+from batchserver.datasets import Catalog
 from batchserver.datasets.opening import open_index
+from batchserver.serving import messages
 from batchserver.serving.admission import MAX_ADMITTED, MAX_WAITING
-from batchserver.serving.crashes import Mark
-from batchserver.serving.link import Link
+from batchserver.serving.crashes import CurrentRecord
+from batchserver.serving.ports import drop_sockets
 from batchserver.serving.security import Security
 from batchserver.serving.service import Service
+from batchserver.serving.watch import RecordWatch
 from batchserver.telemetry.logs import configure_logging
+from batchserver.telemetry.state import Progress
 
 logger = logging.getLogger(__name__)
 
-REPORT_SECONDS = 1.0
-_SPARE_THREADS = 256
-_PR_SET_PDEATHSIG = 1
+# For health checks, Describe, and cancelled requests whose reads go on.
+_SPARE_THREADS = 384
 _OPTIONS = (
     ("grpc.so_reuseport", 1),
     # Above our own limit, whose refusal is the clearer one.
@@ -53,140 +57,166 @@ _Health = health_pb2.HealthCheckResponse
 
 
 class Worker:
-    def __init__(self, link: Link, start: dict[str, Any]) -> None:
-        self._link, self._start = link, start
-        self._settings = ServerSettings.parse(start["document"].get("server", {}), "server")
-        self._security = Security(start["token"], self._settings.tls)
+    def __init__(self, connection: Connection, start: messages.Start) -> None:
+        self._connection = connection
+        self._start = start
+        self._settings = ServerSettings.parse(start.document.get("server") or {}, "server")
         configure_logging(self._settings.log_format)
-        identity = pb.Worker(server=start["server"], index=start["index"], count=start["count"])
-        self._service = Service(identity, self._security, start["memory"], Mark(start["mark_fd"]))
+        self._security = Security(start.token, self._settings.tls)
+        self._watch = RecordWatch(CurrentRecord(start.crash_fd, start.index))
+        self._service = Service(start, self._security, self._watch)
         self._health = health.HealthServicer()
+        self._health.set("liveness", _Health.SERVING)
+        self._order_to_open: queue.SimpleQueue[messages.Open] = queue.SimpleQueue()
+        self._sending = threading.Lock()
+        self._drain_begun = threading.Lock()
+        self._lock = threading.Lock()
+        """Guards the server and the reasons."""
         self._server: grpc.Server | None = None
-        self._snapshots: queue.SimpleQueue[dict[str, list[str]]] = queue.SimpleQueue()
-        self._draining = threading.Lock()
+        self._reasons_not_ready: set[str] = set()
 
-    def run(self, messages: Iterator[tuple[str, Any]]) -> None:
+    def run(self) -> NoReturn:
+        self._hold_back_readiness("starting", True)
         signal.signal(signal.SIGTERM, lambda *_: self._begin_drain(self._settings.drain_seconds))
-        threading.Thread(target=self._obey, args=(messages,), name="orders", daemon=True).start()
-        # A replacement stays off the port until it can serve: its siblings already do.
-        if not self._start["is_replacement"]:
-            self._listen()
-        config = parse_config(self._start["document"])
-        index, fingerprints = open_index(config.server), self._snapshots.get()
-        self._service.progress = pb.Progress(task="opening the pipelines")
-        datasets = {
-            name: open_dataset(
-                dataset, list(map(index.reopen, fingerprints[name])), self._start["cache_fds"].get(name)
-            )
-            for name, dataset in config.datasets.items()
-        }
+        os.register_at_fork(after_in_child=self._become_plain_fork)
+        threading.Thread(target=self._obey, name="supervisor", daemon=True).start()
+        try:
+            self._open()
+        except Exception as error:
+            self._give_up(error)
+        while True:
+            self._send(self._service.take_heartbeat())
+            if culprit := self._watch.find_hung_read(self._settings.stuck_seconds):
+                self._send(messages.HungRead(culprit))
+            time.sleep(messages.HEARTBEAT_SECONDS)
+
+    def _open(self) -> None:
+        config = parse_config(self._start.document)
+        index = open_index(config.server)
+        references = self._order_to_open.get().snapshots
+        snapshots = {name: list(map(index.reopen, references[name])) for name in config.datasets}
+        catalog = Catalog(config, index, snapshots, self._start.cache_fds)
         # The collector need never look at the libraries again.
         gc.collect()
         gc.freeze()
-        self._service.datasets = datasets
-        if self._server is None:
-            self._listen()
-        self._set_readiness(_Health.SERVING)
-        self._link.send("ready", {name: dataset.signature for name, dataset in datasets.items()})
-        while True:
-            self._report()
-            time.sleep(REPORT_SECONDS)
+        self._service.serve(catalog)
+        self._hold_back_readiness("starting", False)
+        self._listen()
+        signatures = {name: dataset.signature for name, dataset in catalog.datasets.items()}
+        doubts = {name: list(dataset.doubts) for name, dataset in catalog.datasets.items()}
+        self._send(messages.Ready(signatures, doubts))
+
+    def _obey(self) -> None:
+        try:
+            while True:
+                self._handle(self._connection.recv())
+        except (EOFError, OSError):
+            _exit(1)
+        except Exception as error:
+            self._give_up(error)
+
+    def _handle(self, message: messages.ToWorker) -> None:
+        match message:
+            case messages.Listen():
+                self._listen()
+            case Progress():
+                self._service.show_progress(message)
+            case messages.Open():
+                self._order_to_open.put(message)
+            case messages.Crashes():
+                self._watch.hear_of(message)
+            case messages.Impaired():
+                self._hold_back_readiness("impaired", message.is_impaired)
+            case messages.Drain():
+                self._begin_drain(message.seconds)
+
+    def _send(self, message: messages.ToSupervisor) -> None:
+        # If the supervisor has gone, `_obey` ends this process.
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send(message)
 
     def _listen(self) -> None:
-        threads = MAX_ADMITTED + MAX_WAITING + _SPARE_THREADS
-        server = grpc.server(
-            ThreadPoolExecutor(threads, "request"), [self._service.handler()], options=_OPTIONS
-        )
-        self._set_readiness(_Health.NOT_SERVING)
-        self._health.set("liveness", _Health.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection(
-            (rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server
-        )
-        address, credentials = self._start["address"], self._security.grpc_credentials()
-        try:
-            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-        except RuntimeError:
-            raise ConfigError(f"cannot listen on {address}; check --port and server.tls") from None
-        server.start()
-        self._server = server
+        with self._lock:
+            if self._server:
+                return
+            threads = ThreadPoolExecutor(MAX_ADMITTED + MAX_WAITING + _SPARE_THREADS, "request")
+            server = grpc.server(threads, [self._service.handler()], options=_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            services = (rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+            reflection.enable_server_reflection(services, server)
+            _bind(server, self._start.address, self._security.grpc_credentials(), "--port and server.tls")
+            if self._start.private_target:
+                _bind(server, self._start.private_target, None, "that TMPDIR is a short, local path")
+            server.start()
+            self._server = server
 
-    def _set_readiness(self, status: int) -> None:
-        for name in ("", rpc.SERVICE):
-            self._health.set(name, status)
+    def _hold_back_readiness(self, reason: str, applies: bool) -> None:
+        """The health service says that the worker is ready while no reason applies."""
+        with self._lock:
+            if applies:
+                self._reasons_not_ready.add(reason)
+            else:
+                self._reasons_not_ready.discard(reason)
+            for name in ("", rpc.SERVICE):
+                self._health.set(name, _Health.NOT_SERVING if self._reasons_not_ready else _Health.SERVING)
 
-    def _obey(self, messages: Iterator[tuple[str, Any]]) -> None:
-        service = self._service
-        for kind, content in messages:
-            if kind == "progress":
-                service.progress = pb.Progress(**content)
-            elif kind == "snapshots":
-                self._snapshots.put(content)
-            elif kind == "crashes":
-                service.crashes = content["messages"]
-                service.suspects = {(dataset, record): n for dataset, record, n in content["suspects"]}
-            elif kind == "drain":
-                self._begin_drain(content)
-            elif kind == "sheet":
-                threading.Thread(target=self._send_sheet, args=content, name="sheet", daemon=True).start()
-        os._exit(1)
-
-    def _send_sheet(self, dataset: str, step: int) -> None:
-        # Only now, since it loads image code that this worker's pipelines may not need.
-        from batchserver.status.sheet_building import build_sheet
-
-        self._link.send("sheet", build_sheet(self._service, dataset, step))
-
-    def _report(self) -> None:
-        service = self._service
-        acquitted, service.acquitted = service.acquitted, []
-        gauges = {
-            "admitted": service.admission.admitted,
-            "waiting": service.admission.waiting,
-            "admitted_bytes": service.admission.admitted_bytes,
-            "budget_bytes": service.admission.budget,
-        }
-        report = {"gauges": gauges, "acquitted": acquitted}
-        self._link.send("report", report | service.ledger.drain())
+    def _become_plain_fork(self) -> None:
+        """Users' code has forked, as `multiprocessing.Manager` does. The copy is no worker."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        drop_sockets(int(self._start.address.rpartition(":")[2]))
 
     def _begin_drain(self, seconds: float) -> None:
-        if self._draining.acquire(blocking=False):
+        # A signal handler calls this, so it must not wait for a lock.
+        if self._drain_begun.acquire(blocking=False):
             threading.Thread(target=self._drain, args=(seconds,), name="drain", daemon=True).start()
 
     def _drain(self, seconds: float) -> None:
-        self._set_readiness(_Health.NOT_SERVING)
+        self._hold_back_readiness("draining", True)
         if self._server:
             self._server.stop(seconds)
-            # Not until every connection has closed: an idle client does not notice that it should.
-            deadline, admission = time.monotonic() + seconds, self._service.admission
-            while admission.load() and time.monotonic() < deadline:
+            # gRPC would wait until every connection has closed, which an idle client never does.
+            deadline = time.monotonic() + seconds
+            while not self._service.is_idle() and time.monotonic() < deadline:
                 time.sleep(0.02)
             self._server.wait_for_termination(0.3)
-        self._report()
-        _exit(self._link, 0)
+        self._send(self._service.take_heartbeat())
+        _exit(0)
+
+    def _give_up(self, error: Exception) -> NoReturn:
+        reason = str(error)
+        if not isinstance(error, BatchServerError):
+            logger.error("a worker failed", exc_info=error)
+            reason = f"a worker failed with {error!r}"
+        self._send(messages.CannotStart(reason))
+        _exit(1)
 
 
-def _exit(link: Link, status: int) -> NoReturn:
+def _bind(server: grpc.Server, target: str, credentials: grpc.ServerCredentials | None, hint: str) -> None:
+    try:
+        if credentials:
+            server.add_secure_port(target, credentials)
+        else:
+            server.add_insecure_port(target)
+    except RuntimeError:
+        raise ConfigError(f"cannot listen on {target}; check {hint}") from None
+
+
+def _exit(status: int) -> NoReturn:
     """At once: a pipeline's threads, or one stuck in storage, must not keep the process."""
-    link.close()
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):  # the terminal may have hung up
+        sys.stdout.flush()
     os._exit(status)
 
 
-def main() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def main(connection: Connection) -> None:
+    # Only the supervisor acts on these, even if they are sent to every process of a job.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # Threads that send chunks need the interpreter briefly and often while another computes.
     sys.setswitchinterval(0.001)
-    link = Link(socket.socket(fileno=int(sys.argv[1])))
-    messages = link.receive()
     try:
-        Worker(link, next(messages)[1]).run(messages)
-    except BatchServerError as error:
-        link.send("failed", str(error))
-    except StopIteration:
-        pass
-    except Exception as error:
-        logger.exception("a worker failed")
-        link.send("failed", f"a worker failed with {error!r}")
-    _exit(link, 1)
+        Worker(connection, connection.recv()).run()
+    except SystemExit as request:
+        # Users' code has asked to exit. Python would wait for gRPC's threads first.
+        logger.error("a pipeline called sys.exit(%r)", request.code)
+        _exit(1)

@@ -1,91 +1,143 @@
 """The supervisor's handle on one worker."""
 
+import contextlib
 import os
-import signal
-import socket
-import subprocess
-import sys
+import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
-from batchserver.core.files import anonymous_file
-from batchserver.serving.crashes import Mark
-from batchserver.serving.link import Link
+import psutil
 
-# Ctrl-C reaches the whole process group, but only the supervisor acts on it. The working directory leaves the
-# path, so that no file there can shadow a library.
-_PROGRAM = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = filter(None, sys.path); "
-    "from batchserver.serving.worker import main; main()"
-)
+from batchserver.core.processes import ChildProcess
+from batchserver.serving import worker
+from batchserver.serving.crashes import CurrentRecord
+from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker
+from batchserver.telemetry.counters import Gauges
+
+# Less than this may be the traffic of an idle process.
+_SIGN_OF_WORK_BYTES = 1 << 20
 
 
-def _environment(memory: int) -> dict[str, str]:
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    one_thread["TOKENIZERS_PARALLELISM"] = "false"
-    # glibc would give each batch's pages back and fault them in again, which costs a third of the CPU.
-    keep_pages = {
-        "MALLOC_ARENA_MAX": "1",
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(min(memory // 2, 1 << 30)),
-    }
-    # Or code that iterates over a set of strings would give other batches on each worker.
-    same_hashes = {"PYTHONHASHSEED": "0"}
-    # Or gRPC would go on serving from a process that a user's dataset forks.
-    quiet_forks = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
-    return {**one_thread, **keep_pages, **quiet_forks, **os.environ, **same_hashes}
+@dataclass(frozen=True)
+class Said:
+    worker: "WorkerProcess"
+    message: ToSupervisor
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The last event of a worker."""
+
+    worker: "WorkerProcess"
+    status: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why the supervisor killed a worker."""
+
+    reason: str
+    culprit: RecordName | None = None
 
 
 class WorkerProcess:
-    """`post(worker, kind, content)` gets the worker's messages, and last "ended" with its exit status."""
+    """Its threads only carry messages and `post` events. Its attributes belong to the supervisor's thread."""
 
-    def __init__(self, start: dict[str, Any], post: Callable[["WorkerProcess", str, Any], None]) -> None:
-        self.index: int = start["index"]
+    def __init__(self, start: Start, post: Callable[[Said | Ended], None]) -> None:
+        self.index = start.index
+        self.private_target = start.private_target
         self.is_ready = False
+        self.opening_since: float | None = None
+        """When it was told to open the datasets."""
         self.heard_at = time.monotonic()
-        self.killed_because = ""
-        self.gauges: dict[str, float] = {}
-        mark_fd = anonymous_file()
-        self.mark = Mark(mark_fd)
-        ours, theirs = socket.socketpair()
+        self.gauges = Gauges()
+        self.verdict: Verdict | None = None
+        self.current_record = CurrentRecord(start.crash_fd, start.index)
+        self._most_work = 0
+        self._post = post
+        self._outbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
+        self._child = ChildProcess(
+            worker.main,
+            environment=worker_environment(start.memory.share),
+            shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values()],
+        )
+        self.send(start)
+        threading.Thread(target=self._attend, name=f"worker-{self.index}", daemon=True).start()
+
+    def send(self, message: ToWorker) -> None:
+        """Never blocks, even if the worker is frozen."""
+        self._outbox.put(message)
+
+    def kill(self, verdict: Verdict | None = None) -> None:
+        self.verdict = self.verdict or verdict
+        self._child.kill()
+
+    def has_advanced(self) -> bool:
+        """Whether its start shows new signs of work since the last call.
+
+        A user's code does not report its progress. But code that loads, lists or downloads takes up memory
+        or moves bytes through files, while code that waits or spins does neither.
+        """
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), mark_fd, *start["cache_fds"].values()],
-                env=_environment(start["memory"]),
-            )
-        finally:
-            theirs.close()
-            os.close(mark_fd)
-        self._link, self._post = Link(ours), post
-        self.send = self._link.send
-        # Over the link, not on the command line: it holds secrets.
-        self.send("start", {**start, "mark_fd": mark_fd})
-        threading.Thread(target=self._watch, name=f"worker-{self.index}", daemon=True).start()
+            process = psutil.Process(self._child.pid)
+            work = sum(map(_work_done, [process, *process.children(recursive=True)]))
+        except psutil.Error:
+            return False
+        if work < self._most_work + _SIGN_OF_WORK_BYTES:
+            return False
+        self._most_work = work
+        return True
 
-    def kill(self, because: str = "") -> None:
-        self.killed_because = self.killed_because or because
-        self._process.kill()
+    def _attend(self) -> None:
+        sender = threading.Thread(target=self._send_all, daemon=True)
+        receiver = threading.Thread(target=self._receive_all, daemon=True)
+        sender.start()
+        receiver.start()
+        status = self._child.wait()
+        # Its last words come before its end.
+        receiver.join(1)
+        self._post(Ended(self, status))
+        self._outbox.put(None)
+        sender.join()
+        receiver.join()
+        self._child.close()
 
-    def _watch(self) -> None:
-        listener = threading.Thread(target=self._listen, daemon=True)
-        listener.start()
-        status = self._process.wait()
-        listener.join(0.5)
-        self._link.close()
-        self._post(self, "ended", status)
+    def _send_all(self) -> None:
+        with contextlib.suppress(OSError):
+            while (message := self._outbox.get()) is not None:
+                self._child.connection.send(message)
 
-    def _listen(self) -> None:
-        for kind, content in self._link.receive():
-            self.heard_at = time.monotonic()
-            self._post(self, kind, content)
+    def _receive_all(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._post(Said(self, self._child.connection.recv()))
 
 
-def cause_of_death(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = " (out of memory?)" if -status == signal.SIGKILL else ""
-    return f"died of signal {-status}, {signal.strsignal(-status)}{hint}"
+def _work_done(process: psutil.Process) -> int:
+    """The bytes that it holds, and on Linux those that it has read and written."""
+    work = process.memory_info().rss
+    with contextlib.suppress(AttributeError, psutil.AccessDenied):
+        counters = process.io_counters()
+        work += counters.read_chars + counters.write_chars
+    return work
+
+
+def worker_environment(memory_share: int) -> dict[str, str]:
+    defaults = {
+        # There is a worker for each core already.
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        # glibc would give each batch's pages back and fault them in again, which costs a third of the CPU.
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(min(memory_share // 2, 1 << 30)),
+        # gRPC would go on serving from a process that a user's dataset forks.
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+    }
+    # Code that iterates over a set of strings must give the same batches on every worker.
+    required = {"PYTHONHASHSEED": "0"}
+    return {**defaults, **os.environ, **required}

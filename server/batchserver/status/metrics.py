@@ -6,10 +6,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batchserver.telemetry.counters import STAGES
+from batchserver.telemetry.counters import STAGES, Series
 from batchserver.telemetry.state import State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# For each counter that is kept by dataset: its name for Prometheus, and its meaning.
 _BY_DATASET = {
     "batches": ("batches", "Batches built and sent, whole or in part."),
     "samples": ("samples", "Samples in those batches."),
@@ -41,7 +42,7 @@ def _counters(state: State) -> Iterator[Metric]:
     for key, (name, meaning) in _BY_DATASET.items():
         family = CounterMetricFamily(f"batchserver_{name}", meaning, labels=["dataset"])
         for dataset in state.datasets:
-            family.add_metric([dataset], counts[key, dataset, ""])
+            family.add_metric([dataset], counts[Series(key, dataset)])
         yield family
     family = CounterMetricFamily(
         "batchserver_stage_seconds",
@@ -50,17 +51,18 @@ def _counters(state: State) -> Iterator[Metric]:
     )
     for dataset in state.datasets:
         for stage in STAGES:
-            family.add_metric([dataset, stage], counts["stage_seconds", dataset, stage])
+            family.add_metric([dataset, stage], counts[Series("stage_seconds", dataset, stage)])
     yield family
     family = CounterMetricFamily("batchserver_refused_requests", "By gRPC status.", labels=["code"])
-    for code in sorted({*_USUAL_REFUSALS, *(label for key, _, label in counts if key == "refused")}):
-        family.add_metric([code], counts["refused", "", code])
+    codes_seen = [series.label for series in counts if series.metric == "refused"]
+    for code in sorted({*_USUAL_REFUSALS, *codes_seen}):
+        family.add_metric([code], counts[Series("refused", label=code)])
     yield family
     for name, meaning in (
         ("cpu_seconds", "CPU time of all workers, dead ones included."),
         ("worker_restarts", "Workers that died or were killed as stuck."),
     ):
-        yield CounterMetricFamily(f"batchserver_{name}", meaning, counts[name, "", ""])
+        yield CounterMetricFamily(f"batchserver_{name}", meaning, counts[Series(name)])
 
 
 def _gauges(state: State) -> Iterator[Metric]:
@@ -68,16 +70,12 @@ def _gauges(state: State) -> Iterator[Metric]:
         ("ready", "1 while batches are served.", state.phase == "serving"),
         ("workers", "Workers that should run.", state.workers),
         ("ready_workers", "Workers that can serve.", state.ready_workers),
-        (
-            "admitted_requests",
-            "Requests being read, built or sent, or next in turn.",
-            state.gauge("admitted"),
-        ),
-        ("waiting_requests", "Requests waiting for memory.", state.gauge("waiting")),
-        ("admitted_bytes", "Memory set aside for admitted requests.", state.gauge("admitted_bytes")),
-        ("budget_bytes", "Memory that may be set aside.", state.gauge("budget_bytes")),
+        ("admitted_requests", "Requests being read, built or sent, or next in turn.", state.gauges.admitted),
+        ("waiting_requests", "Requests waiting for memory.", state.gauges.waiting),
+        ("admitted_bytes", "Memory set aside for admitted requests.", state.gauges.admitted_bytes),
+        ("budget_bytes", "Memory that may be set aside.", state.gauges.budget_bytes),
         ("clients", "Loaders that got a batch in the last minute.", len(state.totals.clients())),
-        ("index_parts", "Parts of the source that is being indexed.", state.progress.get("total", 0)),
-        ("index_parts_done", "Those that have been scanned.", state.progress.get("done", 0)),
+        ("index_parts", "Parts of the source that is being indexed.", state.progress.total),
+        ("index_parts_done", "Those that have been scanned.", state.progress.done),
     ):
         yield GaugeMetricFamily(f"batchserver_{name}", meaning, float(value))

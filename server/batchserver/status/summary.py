@@ -1,67 +1,67 @@
-"""The state as the page shows it."""
+"""The state as the page shows it: the content of /status.json."""
 
 import socket
 import time
+from dataclasses import asdict
 from typing import Any
 
 from batchserver.status.bottleneck import bottleneck
-from batchserver.telemetry.counters import STAGES
+from batchserver.telemetry.counters import STAGES, Series
 from batchserver.telemetry.state import State
-from batchserver.telemetry.totals import Key
+from batchserver.telemetry.totals import Client
 
 MAX_LISTED_CLIENTS = 512
 
 
-def summed(amounts: dict[Key, float], metric: str, dataset: str | None = None, label: str = "") -> float:
-    return sum(
-        amount
-        for (name, its_dataset, its_label), amount in amounts.items()
-        if name == metric and its_label == label and dataset in (None, its_dataset)
-    )
+def summed(amounts: dict[Series, float], metric: str, label: str = "") -> float:
+    """Over all datasets."""
+    return sum(amount for key, amount in amounts.items() if key.metric == metric and key.label == label)
 
 
 def summary(state: State) -> dict[str, Any]:
-    totals, now = state.totals, time.monotonic()
-    counts, rates = totals.counts(), totals.rates()
-    clients, client_rates = totals.clients(), totals.client_rates()
-    stages = {stage: summed(rates, "stage_seconds", label=stage) for stage in STAGES}
-    cores, full = summed(rates, "cpu_seconds"), summed(rates, "refused", label="resource_exhausted")
-    limit, advice = bottleneck(state, stages, cores, full)
+    totals = state.totals
+    counts = totals.counts()
+    rates = totals.rates()
+    clients = totals.clients()
+    stages = {stage: summed(rates, "stage_seconds", stage) for stage in STAGES}
+    cores = summed(rates, "cpu_seconds")
+    refused = summed(rates, "refused", "resource_exhausted")
     return {
         "host": socket.gethostname(),
         "address": state.address,
         "phase": state.phase,
         "uptime": state.uptime,
-        "progress": state.progress,
+        "progress": asdict(state.progress),
         "workers": state.workers,
         "ready_workers": state.ready_workers,
-        "restarts": counts["worker_restarts", "", ""],
+        "restarts": counts[Series("worker_restarts")],
         "crashes": state.crashes,
-        "bottleneck": {"name": limit, "advice": advice},
+        "bottleneck": bottleneck(state, stages, cores, refused)._asdict(),
         "rates": {metric: summed(rates, metric) for metric in ("samples", "batches", "bytes")},
         "cores": cores,
         "stages": stages,
-        "requests": {
-            key: state.gauge(key) for key in ("admitted", "waiting", "admitted_bytes", "budget_bytes")
-        },
+        "requests": asdict(state.gauges),
         "datasets": [
             {
                 "name": name,
                 "pipeline": pipeline,
-                "rate": rates["samples", name, ""],
-                **{key: counts[key, name, ""] for key in ("samples", "cache_hits", "bad_records")},
+                "rate": rates[Series("samples", name)],
+                **{key: counts[Series(key, name)] for key in ("samples", "cache_hits", "bad_records")},
             }
             for name, pipeline in state.datasets.items()
         ],
         "client_count": len(clients),
-        "clients": [
-            {
-                "name": name,
-                "rate": client_rates[name],
-                "idle": now - seen.at,
-                **{key: getattr(seen, key) for key in ("dataset", "epoch", "offset", "samples")},
-            }
-            for name, seen in sorted(clients.items())[:MAX_LISTED_CLIENTS]
+        "clients": _client_rows(clients, totals.client_rates()),
+        "bad_records": totals.latest_bad_records(),
+        "doubts": [
+            {"dataset": dataset, **asdict(doubt), "text": str(doubt)} for dataset, doubt in totals.doubts()
         ],
-        "bad_records": totals.latest_bad(),
     }
+
+
+def _client_rows(clients: dict[str, Client], rates: dict[str, float]) -> list[dict[str, Any]]:
+    now = time.monotonic()
+    return [
+        {"name": name, "rate": rates[name], "idle": now - client.seen_at, **asdict(client.note)}
+        for name, client in sorted(clients.items())[:MAX_LISTED_CLIENTS]
+    ]

@@ -20,12 +20,11 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from batchproto.rpc import join_host_port
-from batchserver.config.schema import ServerSettings
+from batchserver.config.schema import Config
 from batchserver.core.errors import ConfigError
-from batchserver.serving.security import Security
 from batchserver.status import metrics
-from batchserver.status.access import Access
-from batchserver.status.sheet_desk import SheetDesk
+from batchserver.status.access import Access, Credentials
+from batchserver.status.sheet_requests import SheetCache, SheetClient
 from batchserver.status.summary import summary, summed
 from batchserver.telemetry.state import State
 
@@ -53,10 +52,12 @@ _HEADERS = {
 
 @contextlib.contextmanager
 def serving_status(
-    settings: ServerSettings, address: str, security: Security, state: Callable[[], State], sheets: SheetDesk
+    config: Config, address: str, credentials: Credentials, state: Callable[[], State]
 ) -> Iterator[None]:
+    """Serve on `server.status_port` of `address` during the block. Any thread may call `state`."""
+    settings = config.server
     try:
-        server = _Server(settings, address, security, state, sheets)
+        server = _Server(config, address, credentials, state)
     except OSError as error:
         where = join_host_port(address, settings.status_port or 0)
         reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
@@ -64,7 +65,7 @@ def serving_status(
     with server:
         threading.Thread(target=server.serve_forever, args=(0.2,), name="status", daemon=True).start()
         where = join_host_port(address, server.server_address[1])
-        logger.info("status page at %s://%s/", "https" if security.tls else "http", where)
+        logger.info("status page at %s://%s/", "https" if settings.tls else "http", where)
         try:
             yield
         finally:
@@ -72,32 +73,30 @@ def serving_status(
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
     block_on_close = False
     request_queue_size = 128
 
     def __init__(
-        self,
-        settings: ServerSettings,
-        address: str,
-        security: Security,
-        state: Callable[[], State],
-        sheets: SheetDesk,
+        self, config: Config, address: str, credentials: Credentials, state: Callable[[], State]
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self.state, self.sheets, self.access = state, sheets, Access(security, settings)
+        self.state = state
+        self.sheets = SheetCache(SheetClient(config, credentials.token, state).make)
+        self.access = Access(credentials, config.server)
         self.history: deque[float] = deque(maxlen=_HISTORY_SECONDS)
         """Samples per second, each second."""
         self._next_point_at = time.monotonic()
         page = resources.files("batchserver.status") / "page"
         self.files = {path: ((page / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
-        self._tls = security.ssl_context()
+        self._tls = credentials.ssl_context()
         if self._tls and self._tls.verify_mode == ssl.CERT_REQUIRED:
             # Kubelet's probes have no certificate. `Access` demands one for everything else.
             self._tls.verify_mode = ssl.CERT_OPTIONAL
         self._lock = threading.Lock()
         self._opened_at: dict[socket.socket, float] = {}
-        super().__init__((address, settings.status_port or 0), _Handler)
+        super().__init__((address, config.server.status_port or 0), _Handler)
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, peer = super().get_request()
@@ -117,6 +116,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
+        """`serve_forever` calls it several times a second."""
         now = time.monotonic()
         with self._lock:
             for connection, opened_at in list(self._opened_at.items()):
@@ -142,16 +142,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        if path in ("/livez", "/readyz"):
-            is_well = path == "/livez" or self.server.state().phase == "serving"
-            self._send_text(
-                *((HTTPStatus.OK, "ok") if is_well else (HTTPStatus.SERVICE_UNAVAILABLE, "not ready"))
-            )
-        elif refusal := self.server.access.refusal(
-            self.headers.get("Host", ""),
-            self.headers.get("Authorization", ""),
-            isinstance(self.connection, ssl.SSLSocket) and bool(self.connection.getpeercert()),
-        ):
+        if path == "/readyz" and self.server.state().phase != "serving":
+            self._send_text(HTTPStatus.SERVICE_UNAVAILABLE, "not ready")
+        elif path in ("/livez", "/readyz"):
+            self._send_text(HTTPStatus.OK, "ok")
+        elif refusal := self._refusal():
             self._send_text(*refusal)
         elif path in self.server.files:
             self._send(HTTPStatus.OK, *self.server.files[path])
@@ -166,8 +161,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _refusal(self) -> tuple[HTTPStatus, str] | None:
+        has_certificate = isinstance(self.connection, ssl.SSLSocket) and bool(self.connection.getpeercert())
+        host = self.headers.get("Host", "")
+        return self.server.access.refusal(host, self.headers.get("Authorization", ""), has_certificate)
+
     def _send_sheet(self, query: dict[str, str]) -> None:
-        dataset, step = query.get("dataset", ""), query.get("step", "0")
+        dataset = query.get("dataset", "")
+        step = query.get("step", "0")
         if dataset not in self.server.state().datasets or not re.fullmatch(r"[0-9]{1,15}", step):
             self._send_text(HTTPStatus.BAD_REQUEST, "give dataset=NAME of the config, and step=NUMBER")
         elif sheet := self.server.sheets.get(dataset, int(step)):

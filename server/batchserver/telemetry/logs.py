@@ -51,10 +51,14 @@ def announce(message: str) -> None:
 
 
 def show_notices(config: Config) -> None:
+    """What a source must tell its user, such as that it serves generated images. It is hard to overlook."""
     notices = [entry.source.notice() for dataset in config.datasets.values() for entry in dataset.sources]
+    rule = "!" * 80
     for notice in dict.fromkeys(filter(None, notices)):
-        rule = "!" * 80 if config.server.log_format == "text" else None
-        logger.warning("%s", f"\n{rule}\n{notice}\n{rule}" if rule else notice)
+        if config.server.log_format == "text":
+            logger.warning("\n%s\n%s\n%s", rule, notice, rule)
+        else:
+            logger.warning("%s", notice)
 
 
 class IndexProgress:
@@ -70,7 +74,7 @@ class IndexProgress:
             self._bar = self._bar or tqdm(desc=f"indexing {label}", total=total, initial=done, unit=" parts")
             self._bar.update(done - self._bar.n)
             if done == total:
-                self.__exit__()
+                self._close_bar()
         elif done == total or time.monotonic() > self._logged_at + _PROGRESS_LINE_SECONDS:
             self._logged_at = time.monotonic()
             logger.info("indexing %s: %s of %s parts", label, f"{done:,}", f"{total:,}")
@@ -79,6 +83,9 @@ class IndexProgress:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._close_bar()
+
+    def _close_bar(self) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None

@@ -1,14 +1,18 @@
-"""The workers' reports, added up. It outlives each worker, and any thread may read it."""
+"""The workers' reports, added up. It outlives each worker, and any thread may read it.
+
+Each bad record and each kind of doubt is logged here, so once for the server however many workers meet it.
+"""
 
 import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from batchserver.telemetry.counters import MAX_CLIENTS
+from batchproto.doubts import Doubt, Doubts
+from batchserver.telemetry.counters import MAX_CLIENTS, BadRecordNote, ClientNote, Report, Series
 
 logger = logging.getLogger(__name__)
 
@@ -17,64 +21,61 @@ _CLIENT_GONE_SECONDS = 60
 _MAX_LOGGED_BAD_RECORDS = 100_000
 _LATEST_BAD_RECORDS = 20
 
-Key = tuple[str, str, str]
-"""Metric, dataset and label."""
-K = TypeVar("K", Key, str)
+K = TypeVar("K", Series, str)
 
 
 @dataclass(frozen=True)
 class Client:
-    samples: int
-    dataset: str
-    epoch: int
-    offset: int
-    at: float
+    note: ClientNote
+    """Its `samples` are all that the client has got."""
+    seen_at: float
 
 
 @dataclass(frozen=True)
-class _Interval:
+class _Received:
     worker: int
-    ended_at: float
-    seconds: float
-    counts: dict[Key, float]
-    client_samples: dict[str, float]
+    at: float
+    report: Report
 
 
 class Totals:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts: dict[Key, float] = defaultdict(float)
+        self._counts: dict[Series, float] = defaultdict(float)
         self._clients: dict[str, Client] = {}
-        self._recent: deque[_Interval] = deque()
-        self._bad: set[tuple[str, str]] = set()
-        self._latest_bad: deque[tuple[str, str, str]] = deque(maxlen=_LATEST_BAD_RECORDS)
+        """In the order of their latest batches."""
+        self._recent: deque[_Received] = deque()
+        self._logged_bad: set[tuple[str, str]] = set()
+        self._latest_bad: deque[BadRecordNote] = deque(maxlen=_LATEST_BAD_RECORDS)
+        self._doubts: dict[str, Doubts] = defaultdict(Doubts)
 
-    def count(self, metric: str) -> None:
+    def count(self, series: Series) -> None:
         with self._lock:
-            self._counts[metric, "", ""] += 1
+            self._counts[series] += 1
 
-    def add(self, worker: int, report: dict[str, Any]) -> None:
+    def add(self, worker: int, report: Report) -> None:
         now = time.monotonic()
-        counts = {(metric, dataset, label): amount for metric, dataset, label, amount in report["counts"]}
         with self._lock:
             self._forget_old(now)
-            for key, amount in counts.items():
-                self._counts[key] += amount
-            for name, (samples, dataset, epoch, offset) in report["clients"].items():
-                if known := self._clients.pop(name, None):
-                    samples += known.samples
-                if len(self._clients) < MAX_CLIENTS:
-                    self._clients[name] = Client(samples, dataset, epoch, offset, now)
-            by_client = {name: entry[0] for name, entry in report["clients"].items()}
-            self._recent.append(_Interval(worker, now, report["seconds"], counts, by_client))
-        for dataset, name, reason in report["bad"]:
-            if (dataset, name) not in self._bad and len(self._bad) < _MAX_LOGGED_BAD_RECORDS:
-                self._bad.add((dataset, name))
-                with self._lock:
-                    self._latest_bad.appendleft((dataset, name, reason))
-                logger.warning("%s: record %r is bad, and others take its place: %s", dataset, name, reason)
+            self._recent.append(_Received(worker, now, report))
+            for series, amount in report.counts.items():
+                self._counts[series] += amount
+            for name, note in report.clients.items():
+                self._add_client(name, note, now)
+        for bad in report.bad_records:
+            self._add_bad_record(bad)
+        for dataset, doubts in report.doubts.items():
+            self.add_doubts(dataset, doubts)
 
-    def counts(self) -> dict[Key, float]:
+    def add_doubts(self, dataset: str, doubts: Iterable[Doubt]) -> None:
+        for doubt in doubts:
+            with self._lock:
+                is_first = self._doubts[dataset].add(doubt)
+            if is_first:
+                logger.warning("%s: %s", dataset, doubt)
+
+    def counts(self) -> dict[Series, float]:
+        """0 for a series that has not been counted."""
         with self._lock:
             return defaultdict(float, self._counts)
 
@@ -83,37 +84,59 @@ class Totals:
             self._forget_old(time.monotonic())
             return dict(self._clients)
 
-    def latest_bad(self) -> list[tuple[str, str, str]]:
-        """Dataset, record and reason, the newest first."""
+    def latest_bad_records(self) -> list[BadRecordNote]:
+        """The newest first."""
         with self._lock:
             return list(self._latest_bad)
 
-    def rates(self) -> dict[Key, float]:
+    def doubts(self) -> list[tuple[str, Doubt]]:
+        """Each with its dataset."""
+        with self._lock:
+            return [(dataset, doubt) for dataset, doubts in self._doubts.items() for doubt in doubts]
+
+    def rates(self) -> dict[Series, float]:
         """Per second, over the last `WINDOW_SECONDS`."""
-        return self._rates(lambda interval: interval.counts)
+        return self._rates(lambda report: report.counts)
 
     def client_rates(self) -> dict[str, float]:
-        return self._rates(lambda interval: interval.client_samples)
+        """Samples per second."""
+        return self._rates(lambda report: {name: note.samples for name, note in report.clients.items()})
 
-    def _rates(self, amounts: Callable[[_Interval], dict[K, float]]) -> dict[K, float]:
-        """Each worker's over its own intervals: a fixed window would hold now nine reports and now ten."""
+    def _add_client(self, name: str, note: ClientNote, now: float) -> None:
+        if known := self._clients.pop(name, None):
+            note = replace(note, samples=known.note.samples + note.samples)
+        if len(self._clients) < MAX_CLIENTS:
+            self._clients[name] = Client(note, now)
+
+    def _add_bad_record(self, bad: BadRecordNote) -> None:
+        record = (bad.dataset, bad.name)
+        with self._lock:
+            if record in self._logged_bad or len(self._logged_bad) >= _MAX_LOGGED_BAD_RECORDS:
+                return
+            self._logged_bad.add(record)
+            self._latest_bad.appendleft(bad)
+        logger.warning("%s: record %r is bad, and others take its place: %s", *bad)
+
+    def _rates(self, amounts: Callable[[Report], Mapping[K, float]]) -> dict[K, float]:
         with self._lock:
             self._forget_old(time.monotonic())
             recent = list(self._recent)
-        spans: dict[int, float] = defaultdict(float)
-        for interval in recent:
-            spans[interval.worker] += interval.seconds
+        # A window holds now nine of a worker's reports and now ten. So that rates do not flicker, a worker's
+        # amounts are divided by the time that its reports cover, not by the window.
+        covered_seconds: dict[int, float] = defaultdict(float)
+        for received in recent:
+            covered_seconds[received.worker] += received.report.seconds
         rates: dict[K, float] = defaultdict(float)
-        for interval in recent:
-            for key, amount in amounts(interval).items():
-                rates[key] += amount / max(1, spans[interval.worker])
+        for received in recent:
+            for key, amount in amounts(received.report).items():
+                rates[key] += amount / max(1, covered_seconds[received.worker])
         return rates
 
     def _forget_old(self, now: float) -> None:
-        while self._recent and now - self._recent[0].ended_at > WINDOW_SECONDS:
+        while self._recent and now - self._recent[0].at > WINDOW_SECONDS:
             self._recent.popleft()
-        # Clients are in the order of their last batches.
-        while (
-            self._clients and now - self._clients[name := next(iter(self._clients))].at > _CLIENT_GONE_SECONDS
-        ):
+        while self._clients:
+            name, oldest = next(iter(self._clients.items()))
+            if now - oldest.seen_at <= _CLIENT_GONE_SECONDS:
+                break
             del self._clients[name]

@@ -8,6 +8,21 @@ from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
 from support.servers import wait_until
 
 
+def admitted(admission):
+    return lambda ticket: admission.admit(ticket, 60)
+
+
+def in_turn(admission):
+    @contextlib.contextmanager
+    def turn(ticket):
+        try:
+            yield admission.take_turn(ticket)
+        finally:
+            admission.end_turn(ticket)
+
+    return turn
+
+
 def in_thread(gate, ticket, log):
     def enter():
         with contextlib.suppress(Cancelled), gate(ticket):
@@ -20,31 +35,44 @@ def in_thread(gate, ticket, log):
 
 def test_beyond_the_budget_each_client_has_one_place_in_the_queue():
     admission, log = Admission(100), []
-    with admission.admit(Ticket("greedy", 0, 60)):
+    with admission.admit(Ticket("greedy", 0), 60):
         threads = []
-        for waiting, ticket in enumerate([Ticket("greedy", 1, 60), Ticket("modest", 0, 60)], 1):
-            threads.append(in_thread(admission.admit, ticket, log))
-            wait_until(lambda waiting=waiting: admission.waiting == waiting)
-        with pytest.raises(Full), admission.admit(Ticket("greedy", 2, 1)):
+        for waiting, ticket in enumerate([Ticket("greedy", 1), Ticket("modest", 0)], 1):
+            threads.append(in_thread(admitted(admission), ticket, log))
+            wait_until(lambda waiting=waiting: admission.gauges().waiting == waiting)
+        with pytest.raises(Full), admission.admit(Ticket("greedy", 2), 1):
             pass
-        assert (admission.admitted_bytes, admission.load(apart_from="greedy")) == (60, 1)
+        assert (admission.gauges().admitted_bytes, admission.load(apart_from="greedy")) == (60, 1)
     for thread in threads:
         thread.join()
-    assert log == [("greedy", 1), ("modest", 0)] and (admission.load(), admission.admitted_bytes) == (0, 0)
+    assert log == [("greedy", 1), ("modest", 0)] and (
+        admission.load(),
+        admission.gauges().admitted_bytes,
+    ) == (0, 0)
 
 
 def test_clients_take_turns_and_a_cancelled_request_gives_up_its_own():
     admission, log, threads = Admission(100), [], []
     tickets = [Ticket("a", 3), Ticket("a", 1), Ticket("a", 2), Ticket("b", 7), Ticket("c", 0), Ticket("b", 8)]
-    with admission.turn(Ticket("a", 0)):
+    with in_turn(admission)(Ticket("a", 0)):
         for ticket in tickets:
-            threads.append(in_thread(admission.turn, ticket, log))
-            wait_until(lambda ticket=ticket: ticket in admission._queued.get(ticket.client, ()))
-        tickets[4].cancel()
+            threads.append(in_thread(in_turn(admission), ticket, log))
+            wait_until(lambda ticket=ticket: ticket in admission._ready_to_compute.get(ticket.client, ()))
+        admission.cancel(tickets[4])
         threads[4].join()
     for thread in threads:
         thread.join()
     assert log == [("b", 7), ("a", 1), ("b", 8), ("a", 2), ("a", 3)]
+
+
+def test_a_cancelled_request_frees_its_memory_at_once_unless_it_is_computing():
+    admission = Admission(100)
+    reading, computing = Ticket("a", 0), Ticket("b", 0)
+    with admission.admit(reading, 60), admission.admit(computing, 30), in_turn(admission)(computing):
+        admission.cancel(reading)
+        admission.cancel(computing)
+        assert (admission.load(), admission.gauges().admitted_bytes) == (1, 30)
+    assert (admission.load(), admission.gauges().admitted_bytes) == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,30 +4,16 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchclient import LoaderError, RemoteLoader
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
+from support.ailing import pipeline
+from support.calls import channel_to, is_healthy
 from support.images import write_image_folder
 from support.servers import Server, is_gone, run_command, running_server, wait_until, write_config
 from support.toys import config_of, digests, indices, numbers
-
-SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
-
-
-def channel_to(address):
-    return grpc.insecure_channel(
-        address, [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 100)]
-    )
-
-
-def health(address, service=""):
-    with channel_to(address) as channel:
-        request = health_pb2.HealthCheckRequest(service=service)
-        return health_pb2_grpc.HealthStub(channel).Check(request, timeout=60, wait_for_ready=True).status
 
 
 def epoch(server, dataset="train", **options):
@@ -35,23 +21,22 @@ def epoch(server, dataset="train", **options):
         return list(loader)
 
 
-def test_the_port_is_live_before_it_is_ready_and_clients_wait_for_it(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("batchclient.network.transport._REPORT_SECONDS", 0.2)
+def test_the_port_is_live_before_it_is_ready_and_clients_wait_while_the_start_advances(tmp_path):
     registry = tmp_path / "servers"
-    server = Server(
-        config_of(numbers(8, open_gate=tmp_path / "gate")), tmp_path, arguments=["--register", registry]
-    )
+    state = tmp_path / "state"
+    state.write_text("work")
+    config = config_of(pipeline("Starting", state_file=state))
+    server = Server(config, tmp_path, arguments=["--register", registry])
     try:
         server.address = wait_until(lambda: list(registry.glob("*.server")))[0].read_text().strip()
-        assert (health(server.address, "liveness"), health(server.address)) == (SERVING, NOT_SERVING)
+        assert is_healthy(server.address, "liveness") and not is_healthy(server.address)
         with ThreadPoolExecutor(1) as pool:
-            batches = pool.submit(epoch, server, timeout=3)
-            wait_until(lambda: "opening the pipelines" in caplog.text)
-            time.sleep(3.5)
+            batches = pool.submit(epoch, server, timeout=5)
+            time.sleep(6)
             assert "serving on" not in server.log
-            (tmp_path / "gate").touch()
+            state.write_text("done")
             assert len(batches.result()) == 2
-        assert health(server.wait_until_ready().address) == SERVING and server.log.count("serving on") == 1
+        assert is_healthy(server.wait_until_ready().address) and server.log.count("serving on") == 1
     finally:
         server.kill()
 

@@ -1,42 +1,44 @@
 """Rates, the bottleneck and the pace of contact sheets, on a clock that the test moves."""
 
+import queue
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from batchserver.status.sheet_desk import PAUSE_SECONDS, SheetDesk
+from batchserver.status.sheet_requests import PAUSE_SECONDS, SheetCache
 from batchserver.status.summary import summary
-from batchserver.telemetry.counters import STAGES
-from batchserver.telemetry.state import State
+from batchserver.telemetry.counters import STAGES, ClientNote, Gauges, Report, Series
+from batchserver.telemetry.state import Progress, State
 from batchserver.telemetry.totals import WINDOW_SECONDS, Totals
+from support.servers import wait_until
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    for module in ("serving.totals", "status.sheet_desk", "status.summary"):
+    for module in ("telemetry.totals", "status.sheet_requests", "status.summary"):
         monkeypatch.setattr(f"batchserver.{module}.time", clock)
     return clock
 
 
-def report(counts, seconds=1.0, clients=None):
-    rows = [
-        ["stage_seconds", "train", key, n] if key in STAGES else [key, "train", "", n]
-        for key, n in counts.items()
-    ]
-    return {"seconds": seconds, "counts": rows, "clients": clients or {}, "bad": []}
+def report(amounts, seconds=1.0, clients=None):
+    def series(key):
+        return Series("stage_seconds", "train", key) if key in STAGES else Series(key, "train")
+
+    return Report(seconds, {series(key): amount for key, amount in amounts.items()}, clients or {})
 
 
 def summary_of(totals, **gauges):
-    return summary(State("serving", "", 0, {}, {"train": "toy"}, 2, 2, [gauges], [], totals))
+    return summary(State("serving", "", 0, Progress(""), {"train": "toy"}, 2, 2, Gauges(**gauges), totals))
 
 
 def test_rates_add_up_over_workers_and_old_ranks_are_forgotten(clock):
     totals = Totals()
     for _ in range(25):
         clock.now += 1.25
-        totals.add(0, report({"samples": 50}, 1.25, {"a": [50, "train", 0, 0]}))
-        totals.add(1, report({"samples": 25}, 1.25, {"a": [25, "train", 3, 64]}))
+        totals.add(0, report({"samples": 50}, 1.25, {"a": ClientNote(50, "train", 0, 0)}))
+        totals.add(1, report({"samples": 25}, 1.25, {"a": ClientNote(25, "train", 3, 64)}))
     shown = summary_of(totals)
     (rank,) = shown["clients"]
     assert shown["rates"]["samples"] == pytest.approx(60) and rank["rate"] == pytest.approx(60)
@@ -69,11 +71,19 @@ def test_the_bottleneck(clock, each_second, gauges, name):
 
 
 def test_viewers_get_one_sheet_at_a_time_with_a_pause(clock):
-    orders = []
-    desk = SheetDesk(lambda *order: orders.append(order))
-    assert not any(desk.get("train", step) for step in range(50))
-    desk.deliver({"step": 0})
-    assert desk.get("train", 1) is None and orders == [("train", 0)]
+    orders = queue.SimpleQueue()
+    may_finish = threading.Event()
+
+    def make(dataset, step):
+        orders.put(step)
+        may_finish.wait()
+        return {"step": step}
+
+    sheets = SheetCache(make)
+    assert not any(sheets.get("train", step) for step in range(50))
+    may_finish.set()
+    assert wait_until(lambda: sheets.get("train", 0)) == {"step": 0}
+    assert sheets.get("train", 1) is None
     clock.now += PAUSE_SECONDS
-    assert desk.get("train", 0) == {"step": 0} and desk.get("train", 1) is None
-    assert orders == [("train", 0), ("train", 1)]
+    assert wait_until(lambda: sheets.get("train", 2)) == {"step": 2}
+    assert [orders.get(), orders.get()] == [0, 2] and orders.empty()

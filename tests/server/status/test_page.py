@@ -12,6 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from batchclient import RemoteLoader
+from support.ailing import pipeline
 from support.images import encoded
 from support.servers import Server
 from support.status import status_port
@@ -56,6 +57,7 @@ def server(tmp_path_factory):
         "train": {"source": {"type": "caption_folder", "root": root}, "pipeline": squares},
         "numbers": numbers(12, bad=[3], open_gate=folder / "gate"),
         "failing": numbers(4, raises=[1]),
+        "doubtful": pipeline("Doubting"),
     }
     server = Server({"server": {"status_port": 0, "token": TOKEN}, "datasets": datasets}, folder)
     try:
@@ -105,6 +107,7 @@ def test_ranks_and_rates_appear_without_a_reload(page, server, monkeypatch):
         [f"rank {r}/2 at {MARKUP}" for r in (0, 1)]
     )
     expect(page.locator("#troubles")).to_contain_text("it is noise")
+    expect(page.locator("#doubts")).to_contain_text("doubtful: odd <b>models</b>: 1, such as 'model.bin'")
     assert_no_markup_or_secret(page)
 
 

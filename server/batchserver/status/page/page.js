@@ -73,7 +73,7 @@ function showBottleneck({ bottleneck, stages, rates }) {
 }
 
 function showProgress({ phase, progress }) {
-  byId("starting").hidden = phase !== "starting";
+  byId("starting").hidden = phase !== "starting" && phase !== "restarting";
   show("task", progress.task);
   show("parts", progress.total ? `${whole(progress.done)} of ${counted(progress.total, "part")}` : "");
   if (progress.total) byId("progress").value = progress.done / progress.total;
@@ -99,6 +99,11 @@ function showTrouble({ crashes, bad_records: bad }) {
   const lines = [...crashes, ...bad.map(([dataset, name, reason]) => `${dataset}: ${name} is bad: ${reason}`)];
   byId("trouble").hidden = !lines.length;
   fill("troubles", lines, (line) => element("li", line, "warning"));
+}
+
+function showDoubts({ doubts }) {
+  byId("doubtful").hidden = !doubts.length;
+  fill("doubts", doubts.map(({ dataset, text }) => `${dataset}: ${text}`), (line) => element("li", line, "warning"));
 }
 
 function figure({ name, pictures, caption, details, warnings }) {
@@ -165,7 +170,7 @@ for (;;) {
     uptime = status.uptime;
     document.title = `${status.host} · batchserver`;
     show("identity", `${status.host} · ${status.address} · up ${duration(uptime)}`);
-    for (const part of [showProgress, showFigures, showBottleneck, showClients, showTrouble]) part(status);
+    for (const part of [showProgress, showFigures, showBottleneck, showClients, showTrouble, showDoubts]) part(status);
     showChart(status.history);
     status.datasets.forEach(showDataset);
   }

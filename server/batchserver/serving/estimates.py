@@ -1,0 +1,92 @@
+"""How large a dataset's batches are, found from the config alone: never from what was asked before.
+
+A pipeline may say. Otherwise a few fixed records are built alone, and the typical one of the largest bucket
+is built twice over as well. That tells the bytes that each sample adds from those that a batch has anyway.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from batchproto import batch_pb2 as pb
+from batchproto.tree import leaves
+from batchserver.core.errors import BuildFailed, SourceChanged
+from batchserver.core.records import Record
+from batchserver.datasets.loading import Fetched
+from batchserver.serving.job import Job
+
+_MEASURED_BUCKETS = 8
+_RECORDS_PER_BUCKET = 3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    fixed_bytes: int
+    sample_bytes: int
+    record_bytes: int
+    """Of one record as read. It is smaller or larger once cached, so no refusal may rest on it."""
+
+    def batch_bytes(self, size: int) -> int:
+        return self.fixed_bytes + size * self.sample_bytes
+
+
+class _Measured(NamedTuple):
+    batch_bytes: int
+    source: str
+    number: int
+    record_bytes: int
+
+
+def measure(job: Job) -> Estimate | None:
+    """None if none of the chosen records can be built. The batches that hold them will say why."""
+    # A bucket is a shape or a length, so its product ranks it. Measuring several allows for other meanings.
+    buckets = sorted(job.dataset.buckets(), key=lambda entry: math.prod(entry[1]), reverse=True)
+    typical = [_typical(job, source, numbers) for source, _, numbers in buckets[:_MEASURED_BUCKETS]]
+    alone = max(filter(None, typical), default=None)
+    if alone is None:
+        return None
+    sample_bytes = alone.batch_bytes
+    if twice := _build(job, alone.source, alone.number, copies=2):
+        sample_bytes = max(0, twice.batch_bytes - alone.batch_bytes)
+    return Estimate(max(0, alone.batch_bytes - sample_bytes), sample_bytes, alone.record_bytes)
+
+
+def bytes_read(fetched: Fetched) -> int:
+    """What the records hold, as read or as they came from the cache."""
+    total = 0
+    for loaded in fetched.records:
+        if isinstance(loaded.content, Record):
+            total += sum(map(len, loaded.content.fields.values()))
+        else:
+            total += sum(_bytes_in(leaf) for _, leaf in leaves(loaded.content))
+    return total
+
+
+def _bytes_in(leaf: object) -> int:
+    if isinstance(leaf, bytes | str):
+        return len(leaf)
+    # `Pixels` and `Constant` wrap an array.
+    array = leaf if hasattr(leaf, "nbytes") else getattr(leaf, "data", None)
+    return int(getattr(array, "nbytes", 0))
+
+
+def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:
+    """The median of a few, so that one outsize record does not shut out a whole dataset."""
+    middles = [(2 * i + 1) * len(numbers) // (2 * _RECORDS_PER_BUCKET) for i in range(_RECORDS_PER_BUCKET)]
+    tried = [_build(job, source, numbers[index], copies=1) for index in dict.fromkeys(middles)]
+    measured = sorted(filter(None, tried))
+    return measured[len(measured) // 2] if measured else None
+
+
+def _build(job: Job, source: str, number: int, copies: int) -> _Measured | None:
+    with suppress(BuildFailed, SourceChanged):
+        with job.reading() as reading:
+            fetched = job.dataset.fetch_records(source, [number] * copies, reading=reading)
+        with job.turn():
+            built = job.build(fetched)
+            buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))
+        batch_bytes = built.header.batch.ByteSize() + sum(buffer.nbytes for buffer in buffers)
+        return _Measured(batch_bytes, source, number, bytes_read(fetched) // copies)
+    return None

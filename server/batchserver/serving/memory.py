@@ -1,0 +1,152 @@
+"""`server.memory` in one worker: which batches are refused, and how much is set aside for the others.
+
+A worker's share has three thirds. Two are the budget of the admitted requests, for their records and their
+batches. The last is for the samples and scratch arrays of the one request that computes.
+
+A *refusal* rests on an `Estimate`, which depends on the config alone, so every worker gives the same answer
+whatever it has served, and a loader that has connected is never refused later. An explicit bound refuses
+batches above a third of the share. `auto` refuses only what the machine could not hold.
+
+A *reservation* only decides who waits, so it also learns from the batches that were built. A request whose
+reservation passes the share is oversized: it runs alone in its worker, and one at a time in the server.
+"""
+
+import fcntl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+
+from batchproto.doubts import Doubt
+from batchserver.core.errors import BatchServerError
+from batchserver.core.resources import usable_memory
+from batchserver.datasets import Dataset
+from batchserver.serving.admission import Ticket
+from batchserver.serving.estimates import Estimate
+from batchserver.serving.messages import MemoryBound
+
+OVERSIZED = Doubt(
+    "batches that need more than a worker's share of memory, and so are built one at a time",
+    "lower the batch size or --workers, or raise server.memory",
+)
+# Under `auto`, measuring is only worth its cost for batches that might not fit the machine.
+_MEASURED_ABOVE_SAMPLES = 128
+# So many samples move the learned mean by a quarter, which is the most that one batch may.
+_SAMPLES_OF_FULL_WEIGHT = 32
+_POLL_SECONDS = 0.02
+
+
+class TooLarge(BatchServerError):
+    """The batch can never be served under this config."""
+
+
+class MemoryRules:
+    """Thread-safe. `measure` is called in a thread of its own, once for each dataset that needs it."""
+
+    def __init__(self, bound: MemoryBound, measure: Callable[[Dataset], Estimate | None]) -> None:
+        self.share = bound.share
+        self._is_explicit = bound.is_explicit
+        self._machine_bytes = usable_memory()
+        self._measure = measure
+        self._lock = threading.Lock()
+        self._estimates: dict[tuple[str, str], Future[Estimate | None]] = {}
+        self._learned_sample_bytes: dict[str, float] = {}
+
+    def check(self, dataset: Dataset, size: int, timeout: float) -> int:
+        """The least that a request will need, or 0 if nothing is known.
+
+        Raises `TooLarge`, or `concurrent.futures.TimeoutError` while the dataset is being measured.
+        """
+        batch_bytes = dataset.config.pipeline.batch_bytes(size)
+        record_bytes = 0
+        if batch_bytes is None:
+            needs_estimate = self._is_explicit or size > _MEASURED_ABOVE_SAMPLES
+            estimate = self._estimate(dataset).result(timeout) if needs_estimate else None
+            if estimate is None:
+                return 0
+            batch_bytes = estimate.batch_bytes(size)
+            record_bytes = estimate.record_bytes * size
+        needs = f"a batch of {size:,} needs about {_megabytes(batch_bytes)}"
+        if self._is_explicit and batch_bytes > self.share // 3:
+            raise TooLarge(
+                f"{needs}, and may have a third of a worker's {_megabytes(self.share)}; lower the batch "
+                "size or --workers, or raise server.memory"
+            )
+        if batch_bytes > self._machine_bytes:
+            raise TooLarge(
+                f"{needs}, and the server's machine has {_megabytes(self._machine_bytes)}; lower the batch "
+                "size, since no server.memory can help"
+            )
+        return batch_bytes + record_bytes
+
+    def learned(self, dataset: str, size: int) -> int | None:
+        """What the records and the batch of such a request have lately taken."""
+        sample_bytes = self._learned_sample_bytes.get(dataset)
+        return None if sample_bytes is None else int(sample_bytes * size)
+
+    def learn(self, dataset: str, samples: int, total_bytes: int) -> None:
+        if not samples:
+            return
+        seen = total_bytes / samples
+        weight = min(1, samples / _SAMPLES_OF_FULL_WEIGHT) / 4
+        with self._lock:
+            known = self._learned_sample_bytes.get(dataset, seen)
+            self._learned_sample_bytes[dataset] = known + (seen - known) * weight
+
+    def _estimate(self, dataset: Dataset) -> Future[Estimate | None]:
+        key = (dataset.name, dataset.signature)
+
+        def run(future: Future[Estimate | None]) -> None:
+            try:
+                future.set_result(self._measure(dataset))
+            except Exception as error:
+                future.set_exception(error)
+            # Storage may have been away, so the next request tries again.
+            if future.exception() or future.result() is None:
+                with self._lock:
+                    del self._estimates[key]
+
+        with self._lock:
+            if key not in self._estimates:
+                self._estimates[key] = Future()
+                threading.Thread(target=run, args=[self._estimates[key]], name="measure", daemon=True).start()
+            return self._estimates[key]
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.0f} MB" if count >= 10e6 else f"{count / 1e6:.2g} MB"
+
+
+class OversizeLock:
+    """Held by at most one request in the whole server. The system releases it if its worker dies."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        # A file's lock belongs to a process, so it does not keep a worker's own threads apart.
+        self._in_worker = threading.Lock()
+
+    @contextmanager
+    def held(self, ticket: Ticket) -> Iterator[None]:
+        with ExitStack() as stack:
+            while not self._in_worker.acquire(timeout=_POLL_SECONDS):
+                ticket.check()
+            stack.callback(self._in_worker.release)
+            # Byte 0 is held by whoever is next. Without it, a busy worker would always take byte 1 back.
+            with self._byte(0, ticket):
+                stack.enter_context(self._byte(1, ticket))
+            yield
+
+    @contextmanager
+    def _byte(self, offset: int, ticket: Ticket) -> Iterator[None]:
+        while True:
+            try:
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+                break
+            except BlockingIOError:
+                ticket.check()
+                time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, offset)
