@@ -1,7 +1,7 @@
 """From a file's bytes to 8-bit RGB: libjpeg-turbo for ordinary JPEGs, Pillow for everything else.
 
 The pixels are converted to sRGB, laid over the background and turned, in that order, each only if it is asked
-for. What the file holds and the pixels then lack is noted as a doubt, once for each `EncodedImage`.
+for. What the file holds and the pixels then lack is noted as a doubt.
 """
 
 import io
@@ -60,7 +60,6 @@ class EncodedImage:
             raise BadRecord("the image file is empty")
         self._data = data
         self._decoding = decoding
-        self._doubts: set[str] = set()
         self.max_pixels = decoding.max_pixels
 
         jpeg_header = ordinary_jpeg_header(data)
@@ -96,7 +95,7 @@ class EncodedImage:
             return None
         if self._decoding.exif_transpose:
             return _TURNS[self._header.orientation]
-        self._doubt("images whose EXIF orientation is ignored", "set pipeline.exif_transpose: true")
+        note_doubt("images whose EXIF orientation is ignored", "set pipeline.exif_transpose: true")
         return None
 
     def _wanted_profile(self) -> bytes | None:
@@ -108,9 +107,9 @@ class EncodedImage:
         if verdict == "other":
             if self._decoding.to_srgb:
                 return profile
-            self._doubt("images whose colour profile is ignored", "set pipeline.color_profile: srgb")
+            note_doubt("images whose colour profile is ignored", "set pipeline.color_profile: srgb")
         elif verdict == "unusable" and self._decoding.to_srgb:
-            self._doubt(
+            note_doubt(
                 "images left unconverted, because their colour profile is damaged or for other channels",
                 "repair or remove the profiles, or list the files in source.exclude",
             )
@@ -141,7 +140,7 @@ class EncodedImage:
             self._rule_out_lack_of_memory()
             raise
         if has_frames:
-            self._doubt(
+            note_doubt(
                 "images with several frames or pages, of which only the first is served",
                 "save each frame as a file, or list them in source.exclude",
             )
@@ -156,13 +155,13 @@ class EncodedImage:
         image.info.pop("transparency", None)
 
         if deep.is_deep_grey(image):
-            image = Image.fromarray(deep.grey_levels(image, self._doubt))
+            image = Image.fromarray(deep.grey_levels(image))
         if self._profile:
             image = to_srgb(image, self._profile)
         elif image.mode != "RGB":
             image = image.convert("RGB")
         if is_deep_colour:
-            deep.doubt_if_dark(np.asarray(image), self._doubt)
+            deep.doubt_if_dark(np.asarray(image))
 
         if alpha is None or alpha.getextrema()[0] == _OPAQUE:
             return image
@@ -170,7 +169,7 @@ class EncodedImage:
 
     def _flattened(self, image: Image.Image, alpha: Image.Image) -> Image.Image:
         if self._decoding.background is None:
-            self._doubt(
+            note_doubt(
                 "images whose transparency is dropped, which shows whatever colour lies under it",
                 "set pipeline.background: white, black or [R, G, B]",
             )
@@ -182,12 +181,6 @@ class EncodedImage:
     def _rule_out_lack_of_memory(self) -> None:
         """Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError."""
         np.empty((self.height, self.width, _DECODER_BYTES_PER_PIXEL), np.uint8)
-
-    def _doubt(self, what: str, fix: str) -> None:
-        """A picture may be decoded several times, but it is one culprit."""
-        if what not in self._doubts:
-            self._doubts.add(what)
-            note_doubt(what, fix)
 
 
 def _reduced(side: int, reduction: int) -> int:

@@ -38,6 +38,7 @@ def as_rows(pixels: np.ndarray, min_height: int, min_width: int) -> np.ndarray:
 
 
 def mirror(pixels: np.ndarray) -> np.ndarray:
+    """Left and right exchanged."""
     if pixels.shape[1] < _RUN:
         return pixels[:, ::-1]
     out = np.empty(pixels.shape, np.uint8)
@@ -75,14 +76,15 @@ def stack_images(images: Sequence[np.ndarray], channels_first: bool) -> np.ndarr
 
 def _gather(source: Memory, row: Value, column: Value, order: list[int]) -> list[Value]:
     """The 48 bytes of a run of pixels, taken in `order`, as three vectors."""
-    a, b, c = (source.load((row, column * 3 + 16 * i), 16) for i in range(3))
-    thirds = [order[start : start + 16] for start in (0, 16, 32)]
-    return [
-        a.shuffle([min(byte, 31) for byte in third], b).shuffle(
-            [lane if byte < 32 else byte - 16 for lane, byte in enumerate(third)], c
-        )
-        for third in thirds
-    ]
+    first, second, last = (source.load((row, column * 3 + 16 * i), 16) for i in range(3))
+    vectors = []
+    for start in (0, 16, 32):
+        wanted = order[start : start + 16]
+        # A shuffle reads two vectors. So take what the first two hold, then fill in from the last.
+        partial = first.shuffle([min(byte, 31) for byte in wanted], second)
+        lanes = [lane if byte < 32 else byte - 16 for lane, byte in enumerate(wanted)]
+        vectors.append(partial.shuffle(lanes, last))
+    return vectors
 
 
 @vector_code

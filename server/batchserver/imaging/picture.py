@@ -34,6 +34,14 @@ class Box(NamedTuple):
     def cut(self, pixels: np.ndarray) -> np.ndarray:
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
+    def within(self, width: int, height: int) -> "Box":
+        """The part that lies in an image of that size. If none does, a side is zero or less."""
+        left = max(self.left, 0)
+        top = max(self.top, 0)
+        right = min(self.left + self.width, width)
+        bottom = min(self.top + self.height, height)
+        return Box(left, top, right - left, bottom - top)
+
 
 @dataclass(frozen=True, eq=False)
 class Picture:
@@ -62,7 +70,8 @@ class Picture:
         def render(box: Box) -> np.ndarray:
             return box.cut(image.decode()[0])
 
-        return cls(image.width, image.height, render, image.max_pixels, exact, None if exact else image)
+        reducible = None if exact else image
+        return cls(image.width, image.height, render, image.max_pixels, exact, reducible)
 
     def pixels(self) -> np.ndarray:
         """uint8 `[height, width, 3]`, C-contiguous and the caller's to change. May raise `BadRecord`."""
@@ -76,12 +85,13 @@ class Picture:
     def resized(self, width: int, height: int, filter: Filter) -> "Picture":
         if filter not in _FILTERS:
             raise ValueError(f"unknown filter {filter!r}; choose from: {', '.join(_FILTERS)}")
-        width, height = map(operator.index, (width, height))
+        width, height = map(operator.index, (width, height))  # small NumPy integers would overflow
         check_size(width, height, self._max_pixels, "would be resized to")
-        reduction = self._reduction(width, height) if filter != "box" else 1
+        reduction = self._reduction(width, height, filter)
 
         def render(box: Box) -> np.ndarray:
-            source, factor = self._render, 1
+            source = self._render
+            factor = 1
             if self._reducible and reduction > 1:
                 pixels, factor = self._reducible.decode(reduction)
                 source = Picture.of(pixels)._render
@@ -111,15 +121,14 @@ class Picture:
         check_size(width, height, self._max_pixels, "would be cropped to")
 
         def render(box: Box) -> np.ndarray:
-            x, y = left + box.left, top + box.top
-            x0, x1 = max(x, 0), min(x + box.width, self.width)
-            y0, y1 = max(y, 0), min(y + box.height, self.height)
-            inside = Box(x0, y0, x1 - x0, y1 - y0)
-            if inside[2:] == box[2:]:
+            wanted = Box(left + box.left, top + box.top, box.width, box.height)
+            inside = wanted.within(self.width, self.height)
+            if inside == wanted:
                 return self._render(inside)
             padded = np.zeros((box.height, box.width, 3), np.uint8)
-            if x0 < x1 and y0 < y1:
-                padded[y0 - y : y1 - y, x0 - x : x1 - x] = self._render(inside)
+            if inside.width > 0 and inside.height > 0:
+                place = inside._replace(left=inside.left - wanted.left, top=inside.top - wanted.top)
+                place.cut(padded)[:] = self._render(inside)
             else:
                 self._render(Box(0, 0, 1, 1))  # a bad file is bad here too
             return padded
@@ -130,7 +139,9 @@ class Picture:
         """As torchvision does it: black padding if need be, the odd pixel going right or below."""
 
         def offset(side: int, crop: int) -> int:
-            return round((side - crop) / 2) if crop <= side else -((crop - side) // 2)
+            if crop > side:
+                return -((crop - side) // 2)
+            return round((side - crop) / 2)
 
         return self.cropped(offset(self.width, width), offset(self.height, height), width, height)
 
@@ -155,8 +166,9 @@ class Picture:
     def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
         return Picture(width, height, render, self._max_pixels, self._exact)
 
-    def _reduction(self, width: int, height: int) -> int:
-        if min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
+    def _reduction(self, width: int, height: int, filter: Filter) -> int:
+        """By how much a JPEG may be reduced while it is decoded, before a resize to this size."""
+        if filter == "box" or min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
             return 1
         spare = min(self.width / width, self.height / height) / _LEFT_TO_FILTER
         return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
@@ -170,18 +182,21 @@ def _resize(
     box: Box,
     exact: bool,
 ) -> np.ndarray:
+    """`box` of the image that `source` gives, once it is resized from `extent` to `size`."""
+    old_width, old_height = extent
+    width, height = size
     passes = []
     needed = box
-    if extent[0] != size[0]:
-        across = taps(filter, extent[0], size[0], box.left, box.width, exact)
+    if old_width != width:
+        across = taps(filter, old_width, width, box.left, box.width, exact)
         needed = needed._replace(left=across.start, width=across.length)
         passes.append((resample_width, across))
-    if extent[1] != size[1]:
-        down = taps(filter, extent[1], size[1], box.top, box.height, exact)
+    if old_height != height:
+        down = taps(filter, old_height, height, box.top, box.height, exact)
         needed = needed._replace(top=down.start, height=down.length)
         passes.append((resample_height, down))
     # Pixels are rounded between the passes, so their order shows. This is Pillow 13's rule for it.
-    if extent[1] - size[1] > max(0, 2 * (extent[0] - size[0])):
+    if old_height - height > max(0, 2 * (old_width - width)):
         passes.reverse()
     pixels = source(needed)
     for resample, weights in passes:

@@ -2,6 +2,9 @@
 
 The vertical pass adds up whole rows, which suits SIMD. The horizontal pass transposes a strip of 32 rows,
 small enough to stay in the CPU's cache, does the same to it, and transposes the result back.
+
+Kernels check no bounds and have no code for a ragged end. Instead, the last block of a row or strip overlaps
+the one before it, and the two functions that call them pad whatever is smaller than one block.
 """
 
 from typing import Any
@@ -27,48 +30,64 @@ def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
 def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
     source = as_rows(pixels, _BLOCK, max(taps.weights.shape[2], _BLOCK_PIXELS))
     out = np.empty((len(source), 3 * max(len(taps.first), _BLOCK_PIXELS)), np.uint8)
-    before, after = (aligned((rows.shape[1], _BLOCK), np.uint8) for rows in (source, out))
-    columns = (strip.reshape(-1, 3 * _BLOCK) for strip in (before, after))
-    _horizontal(source, taps.first, taps.weights, before, after, *columns, out)
+    before = aligned((source.shape[1], _BLOCK), np.uint8)
+    after = aligned((out.shape[1], _BLOCK), np.uint8)
+    columns_before = before.reshape(-1, 3 * _BLOCK)
+    columns_after = after.reshape(-1, 3 * _BLOCK)
+    _horizontal(source, taps.first, taps.weights, before, after, columns_before, columns_after, out)
     return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
 
 
 def _block_blender(parts: int) -> Any:
+    """The code for 32 bytes of one output row, from weights in one part (fast) or in two (exact)."""
+
     @vector_code
     def blend(
         source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
     ) -> None:
         zero = source.load((top, left), _BLOCK).like(0)
+        # Each part has 32 sums, in four vectors. Those of the high bits start at a half, so that they round.
         half = 1 << (WEIGHT_BITS - LOW_BITS - 1)
-        totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in (half, 0)[:parts]]
+        starts = (half, 0)[:parts]
+        totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
+
+        # One instruction multiplies two neighbouring int16s by two weights and adds the products. So take
+        # the rows in pairs, and put each byte next to the one below it, widened with zeros.
         with pairs.times() as pair:
-            upper, lower = (source.load((top + pair * 2 + i, left), _BLOCK) for i in range(2))
+            upper = source.load((top + pair * 2, left), _BLOCK)
+            lower = source.load((top + pair * 2 + 1, left), _BLOCK)
             quarters = [
                 wide.view(INT16) for both in upper.interleave(lower) for wide in both.interleave(zero)
             ]
             for part in range(parts):
-                weight = weights.load((row, part, pair * 2), 2).view(INT32).shuffle([0] * 8).view(INT16)
+                two_weights = weights.load((row, part, pair * 2), 2).view(INT32)
+                repeated = two_weights.shuffle([0] * 8).view(INT16)
                 for total, quarter in zip(totals[part], quarters, strict=True):
-                    total.value += quarter.multiply_pairs(weight)
+                    total.value += quarter.multiply_pairs(repeated)
+
         if parts == 2:
             for high, low in zip(*totals, strict=True):
                 high.value += low.value >> LOW_BITS
-        a, b, c, d = (total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0])
-        out.store((row, left), a.narrow(b).narrow(c.narrow(d)))
+        levels = [total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0]]
+        first_half = levels[0].narrow(levels[1])
+        second_half = levels[2].narrow(levels[3])
+        out.store((row, left), first_half.narrow(second_half))
 
     return blend
 
 
-_blend_fast, _blend_exact = _block_blender(1), _block_blender(2)
+_blend_fast = _block_blender(parts=1)
+_blend_exact = _block_blender(parts=2)
 
 
 @subroutine
 def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    width, pairs = source.shape[1], weights.shape[2] // 2
+    width = source.shape[1]
+    pairs = weights.shape[2] // 2
     for row in range(len(first)):
         top = first[row]
         for start in range(0, width, _BLOCK):
-            left = min(start, width - _BLOCK)  # here and below, the last block overlaps the one before it
+            left = min(start, width - _BLOCK)
             if weights.shape[1] == 2:
                 _blend_exact(source, top, left, weights, pairs, out, row)
             else:
@@ -79,6 +98,7 @@ def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out:
 def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> None:
     """32 rows of 16 bytes, as two squares side by side in the registers."""
     rows = [source.load((top + i, left), 16).joined(source.load((top + i + 16, left), 16)) for i in range(16)]
+    # Each round moves one bit of a byte's row number into its column number, so four exchange the two.
     for _ in range(4):
         rows = [half for i in range(8) for half in rows[i].interleave(rows[i + 8])]
     for i, row in enumerate(rows):
@@ -93,6 +113,7 @@ def _transpose(source: np.ndarray, out: np.ndarray) -> None:
             _transpose_block(source, min(top, height - _BLOCK), min(left, width - 16), out)
 
 
+# The types of `source`, `first` and `weights`.
 _INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int16", 3))
 
 
@@ -112,7 +133,10 @@ def _horizontal(
     columns_after: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`columns_before` and `columns_after` are the two strips again, with a row per column of pixels."""
+    """`before` and `after` are scratch space for one transposed strip, with a row for each column of bytes.
+
+    `columns_before` and `columns_after` are the same memory, with a row for each column of pixels.
+    """
     for start in range(0, len(source), _BLOCK):
         top = min(start, len(source) - _BLOCK)
         _transpose(source[top : top + _BLOCK], before)

@@ -1,6 +1,7 @@
 """Standard normal noise from keyed draws: sixteen SFC64 generators side by side, then Box-Muller.
 
 The logarithm, sine and cosine are series in plain float32 operations, so every CPU gives the same bytes.
+Those bytes are in users' batches: the order of the operations, and so their rounding, must not change.
 """
 
 import math
@@ -13,11 +14,14 @@ from batchserver.simd.compiler import aligned, kernel, writes
 from batchserver.simd.vectors import FLOAT32, INT32, Memory, Value, vector_code
 
 _GENERATORS = 16
-_BLOCK = 2 * _GENERATORS
-_WARM_UP = 18
+_BLOCK = 2 * _GENERATORS  # each draw of 64 bits gives two values
+_BLOCKS_IN_CACHE = 64
+_WARM_UP = 18  # draws that are thrown away, so that similar seeds drift apart
+# SFC64's words a, b, c and counter, for each generator. The draws fill a and b; c tells the generators apart.
 _FIRST_STATE = np.ones((4, _GENERATORS), np.uint64)
 _FIRST_STATE[2] = range(_GENERATORS)
 
+# Taylor series, in powers of the argument's square.
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
 _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(7)]
 _ATANH = [1 / (2 * n + 1) for n in range(5)]
@@ -28,17 +32,23 @@ def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
     """float32 values, which reach 7.4 standard deviations. A smaller shape gives a prefix of a larger."""
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
     state = _FIRST_STATE.copy()
-    state[0], state[1] = draws.bits(), draws.bits()
-    out = aligned((-(-count // _BLOCK), 2, _GENERATORS), np.float32)
+    state[0] = draws.bits()
+    state[1] = draws.bits()
+    blocks = -(-count // _BLOCK)
+    out = aligned((blocks, 2, _GENERATORS), np.float32)
     _fill(state, out)
     return out.reshape(-1)[:count].reshape(shape)
 
 
 def _next_bits(state: Memory) -> Value:
+    """One step of SFC64."""
     a, b, c, counter = (state.load((word, 0), _GENERATORS) for word in range(4))
     bits = a + b + counter
-    for word, value in enumerate((b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + bits, counter + 1)):
-        state.store((word, 0), value)
+    rotated = (c << 24) | (c >> 40)
+    state.store((0, 0), b ^ (b >> 11))
+    state.store((1, 0), c + (c << 3))
+    state.store((2, 0), rotated + bits)
+    state.store((3, 0), counter + 1)
     return bits
 
 
@@ -60,24 +70,29 @@ def _skip(state: Memory) -> None:
 def _draw(state: Memory, out: Memory, block: Value) -> None:
     """Of each 64 bits, 39 make a uniform value for the radius, and 25 are kept for the direction."""
     halves = _next_bits(state).view(INT32)
-    low, high = (halves.shuffle(range(half, _BLOCK, 2)) for half in range(2))
+    low = halves.shuffle(range(0, _BLOCK, 2))
+    high = halves.shuffle(range(1, _BLOCK, 2))
     uniform = (high >> 1).to_float() * 2.0**-31 + ((low & 255).to_float() + 0.5) * 2.0**-39
+    direction = (low & -256) | (high & 1)
     out.store((block, 0, 0), uniform)
-    out.store((block, 1, 0), ((low & -256) | (high & 1)).view(FLOAT32))
+    out.store((block, 1, 0), direction.view(FLOAT32))
 
 
 @vector_code
 def _to_radius(out: Memory, block: Value) -> None:
-    out.store((block, 0, 0), (_log(out.load((block, 0, 0), _GENERATORS)) * -2.0).sqrt())
+    uniform = out.load((block, 0, 0), _GENERATORS)
+    out.store((block, 0, 0), (_log(uniform) * -2.0).sqrt())
 
 
 @vector_code
 def _to_normal(out: Memory, block: Value) -> None:
     """24 bits give an angle on the right half of the circle, and one mirrors it."""
-    radius, direction = out.load((block, 0, 0), _GENERATORS), out.load((block, 1, 0), _GENERATORS).view(INT32)
+    radius = out.load((block, 0, 0), _GENERATORS)
+    direction = out.load((block, 1, 0), _GENERATORS).view(INT32)
     angle = (direction.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
     square = angle * angle
-    cosine = (square.polynomial(_COSINE).view(INT32) ^ (direction << 31)).view(FLOAT32)
+    sign_bit = direction << 31
+    cosine = (square.polynomial(_COSINE).view(INT32) ^ sign_bit).view(FLOAT32)
     out.store((block, 0, 0), radius * cosine)
     out.store((block, 1, 0), radius * angle * square.polynomial(_SINE))
 
@@ -86,9 +101,10 @@ def _to_normal(out: Memory, block: Value) -> None:
 def _fill(state: np.ndarray, out: np.ndarray) -> None:
     for _ in range(_WARM_UP):
         _skip(state)
-    # Three short loops over what fits the CPU's nearest cache overlap their rounds better than one long one.
-    for start in range(0, len(out), 64):
-        end = min(start + 64, len(out))
+    # A CPU works on several rounds of a short loop at once, but not of a long one. So there are three short
+    # loops, each over as much as stays in the nearest cache.
+    for start in range(0, len(out), _BLOCKS_IN_CACHE):
+        end = min(start + _BLOCKS_IN_CACHE, len(out))
         for block in range(start, end):
             _draw(state, out, block)
         for block in range(start, end):

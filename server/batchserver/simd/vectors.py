@@ -15,15 +15,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-INT8, INT16, INT32 = (ir.IntType(bits) for bits in (8, 16, 32))
+INT8 = ir.IntType(8)
+INT16 = ir.IntType(16)
+INT32 = ir.IntType(32)
 FLOAT32 = ir.FloatType()
 
 
-def _size(element: Any) -> int:
+def _bits(element: Any) -> int:
     return 32 if element == FLOAT32 else element.width
 
 
 def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any], "Value"]:
+    """A method of `Value`, from the names of the LLVM instructions that do it."""
+
     def apply(self: "Value", other: Any) -> "Value":
         instruction = getattr(self.builder, for_floats if self.element == FLOAT32 else for_integers)
         return self.derive(instruction(self.code, self.like(other).code))
@@ -35,8 +39,10 @@ class Value:
     """A number or a vector in a register. Integers wrap around, and `>>` shifts in zeros."""
 
     def __init__(self, builder: Any, code: Any, avx2: bool) -> None:
-        self.builder, self.code, self.avx2 = builder, code, avx2
-        self.lanes: int = getattr(code.type, "count", 0)
+        self.builder = builder
+        self.code = code
+        self.avx2 = avx2
+        self.lanes: int = getattr(code.type, "count", 0)  # 0 for a single number
         self.element = code.type.element if self.lanes else code.type
 
     __add__ = _operator("add", "fadd")
@@ -51,12 +57,14 @@ class Value:
     signed_shift = _operator("ashr")
 
     def derive(self, code: Any) -> "Value":
+        """Wrap the result of an instruction."""
         return Value(self.builder, code, self.avx2)
 
     def like(self, other: "Value | float") -> "Value":
         """`other`, repeated over this value's lanes if it is a single number."""
         if not isinstance(other, Value):
-            return self.derive(ir.Constant(self.code.type, [other] * self.lanes if self.lanes else other))
+            content = [other] * self.lanes if self.lanes else other
+            return self.derive(ir.Constant(self.code.type, content))
         return other if other.lanes == self.lanes else other.repeated(self.lanes)
 
     def repeated(self, lanes: int) -> "Value":
@@ -73,7 +81,7 @@ class Value:
 
     def view(self, element: Any) -> "Value":
         """The same bits, as lanes of another type."""
-        lanes = self.lanes * _size(self.element) // _size(element)
+        lanes = self.lanes * _bits(self.element) // _bits(element)
         return self.derive(self.builder.bitcast(self.code, ir.VectorType(element, lanes)))
 
     def to_float(self) -> "Value":
@@ -94,14 +102,15 @@ class Value:
 
     def interleave(self, other: "Value") -> tuple["Value", "Value"]:
         """Alternate lanes of the two, from the low and from the high half of each group of 16 bytes."""
-        group = 128 // _size(self.element)
+        group = 128 // _bits(self.element)
         low = [
             start + lane + side
             for start in range(0, self.lanes, group)
             for lane in range(group // 2)
             for side in (0, self.lanes)
         ]
-        return self.shuffle(low, other), self.shuffle([lane + group // 2 for lane in low], other)
+        high = [lane + group // 2 for lane in low]
+        return self.shuffle(low, other), self.shuffle(high, other)
 
     def multiply_pairs(self, other: "Value") -> "Value":
         """From 16 int16 lanes each, the 8 int32 sums of neighbouring products."""
@@ -112,15 +121,18 @@ class Value:
 
     def narrow(self, other: "Value") -> "Value":
         """Undo a widening by `interleave` of 32 bytes, with saturation: int32 to int16, or that to uint8."""
-        name, element, low, high = (
-            ("packssdw", INT16, -32768, 32767) if self.element == INT32 else ("packuswb", INT8, 0, 255)
-        )
+        if self.element == INT32:
+            return self._pack(other, "packssdw", INT16, low=-32768, high=32767)
+        return self._pack(other, "packuswb", INT8, low=0, high=255)
+
+    def _pack(self, other: "Value", avx2_name: str, element: Any, low: int, high: int) -> "Value":
         if self.avx2:
-            return self._call(f"llvm.x86.avx2.{name}", ir.VectorType(element, 2 * self.lanes), other)
+            return self._call(f"llvm.x86.avx2.{avx2_name}", ir.VectorType(element, 2 * self.lanes), other)
         both = self.joined(other)
-        for extreme, bound in (("smax", low), ("smin", high)):
-            name = f"llvm.{extreme}.v{both.lanes}i{_size(both.element)}"
-            both = both._call(name, both.code.type, both.like(bound))
+        vector = f"v{both.lanes}i{_bits(both.element)}"
+        both = both._call(f"llvm.smax.{vector}", both.code.type, both.like(low))
+        both = both._call(f"llvm.smin.{vector}", both.code.type, both.like(high))
+        # AVX2 packs each group of 16 bytes by itself, which exchanges the two middle quarters.
         half = self.lanes // 2
         order = [quarter * half + lane for quarter in (0, 2, 1, 3) for lane in range(half)]
         return both._convert("trunc", element).shuffle(order)
@@ -143,11 +155,15 @@ class Value:
 
 def concatenate(values: Sequence[Value]) -> Value:
     """Join 1, 2, 4, ... vectors of one type."""
+    if len(values) == 1:
+        return values[0]
     half = len(values) // 2
-    return concatenate(values[:half]).joined(concatenate(values[half:])) if half else values[0]
+    return concatenate(values[:half]).joined(concatenate(values[half:]))
 
 
 class Variable:
+    """A `Value` that a loop at run time changes."""
+
     def __init__(self, initial: Value) -> None:
         self._initial = initial
         self._slot = cgutils.alloca_once_value(initial.builder, initial.code)
@@ -165,10 +181,12 @@ class Memory:
     """An array whose last axis is dense. Accesses run along that axis, unaligned and unchecked."""
 
     def __init__(self, builder: Any, array: Any, avx2: bool) -> None:
-        self._builder, self._data = builder, array.data
+        self._builder = builder
+        self._data = array.data
         strides = cgutils.unpack_tuple(builder, array.strides)
         self._strides = [Value(builder, stride, avx2) for stride in strides]
-        self._strides[-1] = self._strides[-1].like(_size(self._data.type.pointee) // 8)
+        # As a constant, the last stride folds into the addresses.
+        self._strides[-1] = self._strides[-1].like(_bits(self._data.type.pointee) // 8)
 
     def load(self, index: Sequence[Value | int], lanes: int) -> Value:
         return self._strides[0].derive(self._builder.load(self._pointer(index, lanes), align=1))
@@ -192,17 +210,16 @@ def vector_code(function: Callable[..., None]) -> Any:
     """Make `function` callable from kernels. Its arguments are arrays, int64 and float32."""
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-        avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
-        function(
-            *(
-                Memory(builder, context.make_array(kind)(context, builder, code), avx2)
-                if isinstance(kind, types.Array)
-                else Value(builder, code, avx2)
-                for kind, code in zip(
-                    signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True
-                )
-            )
-        )
+        _, _, cpu_features = context.codegen().magic_tuple()
+        avx2 = "+avx2" in cpu_features.split(",")
+        arguments: list[Memory | Value] = []
+        for kind, code in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True):
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, code)
+                arguments.append(Memory(builder, array, avx2))
+            else:
+                arguments.append(Value(builder, code, avx2))
+        function(*arguments)
         return context.get_dummy_value()
 
     def declare(typing_context: Any, *arguments: Any) -> Any:

@@ -1,0 +1,300 @@
+"""What a file holds and the default pixels lack is a doubt, and the key that the doubt names settles it."""
+
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from batchclient import LoaderError
+from batchproto.doubts import Doubts
+from batchserver import ImagePipeline, LocalLoader, Picture
+from batchserver.core.doubts import collecting
+from batchserver.core.errors import ConfigError
+from support.image_files import GREY_INKS, LINEAR_GREY, RED_FOR_GREEN, SRGB, exif, grey_tiff, png_16_bit_rgb
+from support.images import encoded, jpeg_bytes, photo
+from support.pipeline_checks import batch_of, record
+
+PHOTO = Image.fromarray(photo(32, 16))
+ALPHA = Image.fromarray(np.arange(512).reshape(16, 32).astype(np.uint8))
+RGBA = Image.merge("RGBA", (*PHOTO.split(), ALPHA))
+LEVELS = np.asarray(ALPHA).astype(int)
+
+
+def decoded(data, metadata=None, **keys):
+    """The pixels, and the doubts as text."""
+    doubts = Doubts()
+    with collecting(doubts, "a"):
+        pixels = ImagePipeline(**keys).picture(record({"image": data}, **metadata or {})).pixels()
+    return pixels, "\n".join(map(str, doubts))
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+def in_srgb(image, profile):
+    srgb = ImageCms.createProfile("sRGB")
+    return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+
+
+def over(colour, image):
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image.convert("RGBA")).convert("RGB")
+
+
+CLEAN = {
+    "plain": encoded(PHOTO, "JPEG"),
+    "upright": encoded(PHOTO, "JPEG", exif=exif(1)),
+    "a TIFF, which is always turned": encoded(PHOTO, "TIFF", exif=exif(6)),
+    "sRGB": encoded(PHOTO, "JPEG", icc_profile=SRGB),
+    "grey with sRGB": encoded(PHOTO.convert("L"), "JPEG", icc_profile=SRGB),
+    "opaque alpha": encoded(PHOTO.convert("RGBA"), "PNG"),
+    "an unused transparent colour": encoded(PHOTO.quantize(16), "GIF", transparency=200, optimize=False),
+    "CMYK": encoded(PHOTO.convert("CMYK"), "JPEG"),
+    "a camera's second picture": encoded(PHOTO.convert("CMYK"), "MPO", save_all=True, append_images=[PHOTO]),
+    "dark in 8 bits": encoded(np.asarray(PHOTO) // 16, "PNG"),
+    "16-bit colour": png_16_bit_rgb(np.asarray(PHOTO).astype(int) * 257),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize(
+    "keys", [{}, {"exif_transpose": True, "background": "white", "color_profile": "srgb"}]
+)
+def test_clean_data_raises_no_doubt_and_no_key_changes_it(name, keys):
+    pixels, doubts = decoded(CLEAN[name], **keys)
+    assert np.array_equal(pixels, opened(CLEAN[name]).convert("RGB"))
+    assert not doubts
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", [2, 3, 6])
+def test_an_ignored_turn(format, orientation):
+    data = encoded(PHOTO, format, exif=exif(orientation))
+    assert decoded(data)[1] == (
+        "images whose EXIF orientation is ignored: 1, such as 'a'; set pipeline.exif_transpose: true"
+    )
+    assert not decoded(data, exif_transpose=True)[1]
+
+
+TRANSPARENT = {
+    "PNG": encoded(RGBA, "PNG"),
+    "grey": encoded(RGBA.convert("LA"), "PNG"),
+    "palette with alphas": encoded(PHOTO.quantize(16), "PNG", transparency=bytes(range(0, 256, 16))),
+    "GIF": encoded(PHOTO.quantize(16), "GIF", transparency=3),
+    "one colour": encoded(PHOTO, "PNG", transparency=PHOTO.getpixel((3, 3))),
+    "one grey": encoded(ALPHA, "PNG", transparency=7),
+    "WebP": encoded(RGBA, "WEBP"),
+    "TIFF": encoded(RGBA, "TIFF"),
+    "TGA": encoded(RGBA, "TGA"),
+    "QOI": b"qoif\0\0\0\2\0\0\0\1\4\0\xff\1\2\3\x80\xff\4\5\6\0" + bytes(7) + b"\1",
+}
+
+
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize("name", TRANSPARENT)
+def test_transparency(name):
+    data = TRANSPARENT[name]
+    pixels, doubts = decoded(data)
+    assert np.array_equal(pixels, opened(data).convert("RGB"))
+    assert "set pipeline.background" in doubts
+    for background, colour in (("white", "white"), ("black", "black"), ([10, 200, 30], (10, 200, 30))):
+        pixels, doubts = decoded(data, background=background)
+        assert np.array_equal(pixels, over(colour, opened(data)))
+        assert not doubts
+
+
+def test_a_transparent_level_of_16_bit_grey():
+    data = encoded(np.uint16([[0x1200, 0x1201, 0xF000]]), "PNG", transparency=0x1201)
+    assert decoded(data, background="white")[0][0, :, 0].tolist() == [0x12, 255, 0xF0]
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "profile"),
+    [
+        *((format, "RGB", RED_FOR_GREEN) for format in ("JPEG", "PNG", "WEBP", "TIFF")),
+        ("JPEG", "RGB", RED_FOR_GREEN + bytes(100_000)),
+        ("PNG", "P", RED_FOR_GREEN),
+        ("JPEG", "L", LINEAR_GREY),
+        ("PNG", "L", LINEAR_GREY),
+        ("JPEG", "CMYK", GREY_INKS),
+    ],
+    ids=lambda value: len(value) if isinstance(value, bytes) else value,
+)
+def test_colour_profiles(format, mode, profile):
+    data = encoded(PHOTO.convert(mode), format, icc_profile=profile)
+    stored, doubts = decoded(data)
+    assert np.array_equal(stored, opened(data).convert("RGB"))
+    assert "set pipeline.color_profile: srgb" in doubts
+    converted, doubts = decoded(data, color_profile="srgb")
+    assert np.array_equal(converted, in_srgb(opened(data).convert(mode.replace("P", "RGB")), profile))
+    assert not np.array_equal(converted, stored)
+    assert not doubts
+
+
+@pytest.mark.parametrize("profile", [b"rubbish", SRGB[:200], GREY_INKS], ids=["rubbish", "cut", "for CMYK"])
+def test_a_profile_that_cannot_be_used_does_not_spoil_the_pixels(profile):
+    data = encoded(PHOTO, "PNG", icc_profile=profile)
+    assert not decoded(data)[1]
+    pixels, doubts = decoded(data, color_profile="srgb")
+    assert np.array_equal(pixels, PHOTO)
+    assert "left unconverted" in doubts
+
+
+def test_all_three_keys_together_and_the_background_is_not_converted():
+    data = encoded(RGBA, "PNG", icc_profile=RED_FOR_GREEN, exif=exif(6))
+    converted = Image.merge("RGBA", (*in_srgb(PHOTO, RED_FOR_GREEN).split(), ALPHA))
+    pixels, _ = decoded(data, exif_transpose=True, color_profile="srgb", background=[255, 0, 0])
+    assert np.array_equal(pixels, np.rot90(over("red", converted), -1))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [grey_tiff(LEVELS * 4095 // 255, 12), grey_tiff(65535 - LEVELS * 257, 16, white_is_zero=True)],
+    ids=len,
+)
+def test_a_tiff_is_read_by_the_depth_and_the_white_that_it_declares(data):
+    pixels, doubts = decoded(data)
+    assert np.array_equal(pixels[:, :, 0], LEVELS)
+    assert not doubts
+
+
+@pytest.mark.parametrize(
+    ("data", "doubt"),
+    [
+        (encoded((LEVELS * 4).astype(np.uint16), "PNG"), "are dark"),
+        (encoded((LEVELS * 64).astype(np.uint16), "TIFF"), "are dark"),
+        (png_16_bit_rgb(np.dstack([LEVELS * 4] * 3)), "are dark"),
+        (encoded((LEVELS / 250).astype(np.float32), "TIFF"), "are dark"),
+        (encoded((LEVELS / 128 - 1).astype(np.float32), "TIFF"), "negative, infinite or NaN"),
+        (encoded(np.float32([[1, np.nan]]), "TIFF"), "negative, infinite or NaN"),
+        (encoded((LEVELS * 1000).astype(np.int32), "TIFF"), "scaled by its own brightest"),
+        *(
+            (
+                encoded(PHOTO, format, save_all=True, append_images=[PHOTO.rotate(90)]),
+                "several frames or pages",
+            )
+            for format in ("GIF", "PNG", "WEBP", "TIFF")
+        ),
+    ],
+    ids=lambda value: len(value) if isinstance(value, bytes) else value,
+)
+def test_doubts_that_only_other_files_settle(data, doubt):
+    doubts = decoded(data)[1]
+    assert doubt in doubts
+    assert "source.exclude" in doubts
+
+
+def test_an_index_that_has_a_tiff_turned_twice():
+    data = encoded(PHOTO, "TIFF", exif=exif(6))
+    as_released = {"width": 16, "height": 32, "turned": True}
+    assert "index --force" in decoded(data, as_released, exif_transpose=True)[1]
+    assert not decoded(data, as_released)[1]
+
+
+def test_the_new_keys_are_in_a_signature_only_when_set():
+    assert ImagePipeline(background=None, color_profile="ignore").identity() == {}
+    for white in ("white", [255, 255, 255]):
+        made = ImagePipeline(background=white, color_profile="srgb")
+        assert made.identity() == {"background": [255, 255, 255], "color_profile": "srgb"}
+
+
+@pytest.mark.parametrize("wrong", ["grey", "#ffffff", 255, True, [1, 2], [0, 0, 256], [1.0, 1.0, 1.0], {}])
+def test_a_wrong_background(wrong):
+    with pytest.raises(ConfigError, match=r"pipeline\.background: must be white, black or \[R, G, B\]"):
+        ImagePipeline.parse({"background": wrong}, "pipeline")
+
+
+def test_a_users_own_key_called_background_keeps_its_meaning():
+    class Letterbox(ImagePipeline):
+        background: int = 114
+
+    assert np.array_equal(Letterbox().picture(record({"image": TRANSPARENT["PNG"]})).pixels(), PHOTO)
+
+
+@pytest.mark.parametrize("as_mixin", [False, True])
+def test_what_a_subclass_does_to_its_parents_picture_is_exact(as_mixin):
+    def whole(self, record):
+        return {"image": self.picture(record)}
+
+    if as_mixin:
+        parent = type(
+            "Parent", (type("Whole", (), {"prepare": whole}), ImagePipeline), {"__module__": __name__}
+        )
+    else:
+        parent = type("Parent", (ImagePipeline,), {"prepare": whole, "__module__": __name__})
+    assert parent.prepare is whole
+
+    class Child(parent):
+        def prepare(self, record):
+            return {"image": super().prepare(record)["image"].resized(96, 96, "bicubic")}
+
+        def sample(self, prepared, visit):
+            return prepared["image"].pixels()
+
+    data = jpeg_bytes(900, 800)
+    exact = Picture.of(np.asarray(opened(data))).resized(96, 96, "bicubic").pixels()
+    assert np.array_equal(batch_of(Child(), [record({"image": data})])[0], exact)
+
+
+def loader_of(root, **keys):
+    source = {"type": "caption_folder", "root": str(root)}
+    return LocalLoader(
+        {"datasets": {"train": {"source": source, "pipeline": keys}}}, batch_size=2, shuffle=False
+    )
+
+
+def test_turned_files_of_two_formats_share_a_bucket(tmp_path):
+    for format in ("TIFF", "JPEG"):
+        (tmp_path / f"a.{format}").write_bytes(encoded(photo(128, 64), format, exif=exif(6)))
+    with loader_of(tmp_path, type="bucketed_captions", width=128, height=128, exif_transpose=True) as loader:
+        (batch,) = loader
+    assert [list(value.shape) for value in batch.values() if hasattr(value, "shape")] == [[2, 3, 128, 64]]
+
+
+def test_a_batch_that_fails_on_shapes_names_the_files(tmp_path):
+    (tmp_path / "square.jpg").write_bytes(jpeg_bytes(32, 32))
+    (tmp_path / "wide.jpg").write_bytes(jpeg_bytes(64, 32))
+    loader = loader_of(tmp_path, type="text_image", augmentations={})
+    with loader, pytest.raises(LoaderError, match=r"records square\.jpg and wide\.jpg, .*cannot stack"):
+        list(loader)
+
+
+SHORT_OF_MEMORY = """
+import resource, sys
+import psutil
+from batchserver.imaging.decode import Decoding, EncodedImage
+
+image = EncodedImage(sys.stdin.buffer.read(), Decoding())
+used = psutil.Process().memory_info().vms
+for spare in range(20, 400, 20):
+    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), -1))
+    try:
+        image.decode()
+        print("decoded")
+        break
+    except MemoryError:
+        print("MemoryError")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_a_lack_of_memory_inside_a_codec_makes_no_bad_record():
+    # libjpeg holds all coefficients of a progressive file, and reports a failure to get room as damage.
+    data = encoded(Image.new("RGB", (4000, 4000)), "JPEG", progressive=True, subsampling=0)
+    done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], input=data, capture_output=True)
+    assert set(done.stdout.split()) == {b"MemoryError", b"decoded"}, done.stderr.decode()
+
+
+def test_real_photographs(shared):
+    doubts = Doubts()
+    for path in sorted((shared / "images").glob("*/*")):
+        with collecting(doubts, path.name):
+            ImagePipeline().picture(record({"image": path.read_bytes()}))
+    # By Pillow: one has an orientation, and 19 a profile whose description does not say sRGB.
+    assert {doubt.fix: doubt.count for doubt in doubts} == {
+        "set pipeline.color_profile: srgb": 19,
+        "set pipeline.exif_transpose: true": 1,
+    }
