@@ -1,14 +1,12 @@
 """What an image file says about its pixels. The index and the decoder both ask here, so they agree.
 
 Every answer is Pillow's: the size that it decodes, and the turn that `ImageOps.exif_transpose` would then
-make. Pillow needs a twentieth of a JPEG's decoding time to open it, so ordinary JPEGs that are already in
+make. Pillow is slow to open a JPEG, next to the time that decoding takes, so ordinary JPEGs that are already in
 memory take a shortcut to the same answer.
 """
 
-import contextlib
 import io
 import re
-from collections.abc import Iterator
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import simplejpeg
@@ -25,6 +23,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 _MAX_PIXELS_TO_OPEN = 89_478_485
 
 _MODES_OF_ORDINARY_JPEGS = {"YCbCr": "RGB", "RGB": "RGB", "Gray": "L"}
+_LAST_START_OF_FRAME = 0xCF
 _APP1 = 0xE1
 _APP2 = 0xE2
 _START_OF_SCAN = 0xDA
@@ -75,39 +74,49 @@ def probe_image(file: BinaryIO) -> dict[str, Any] | None:
     return {"width": header.width, "height": header.height, "turned": header.turned}
 
 
-def read_header(file: BinaryIO, max_pixels: int = _MAX_PIXELS_TO_OPEN) -> ImageHeader:
+def read_header(file: BinaryIO) -> ImageHeader:
     """Raises `BadRecord` if the file is not an image."""
-    with opened(file, max_pixels, with_pixels=False) as image:
-        width, height = image.size
-        orientation = _orientation(image)
-        if isinstance(image, TiffImagePlugin.TiffImageFile):
-            # Pillow's size allows for a turn in the TIFF's own tag, but not for one in its XMP.
-            width = image.tag_v2[TiffImagePlugin.IMAGEWIDTH]
-            height = image.tag_v2[TiffImagePlugin.IMAGELENGTH]
-            if orientation in _QUARTER_TURNS:
-                width, height = height, width
-            orientation = UPRIGHT
-        profile = image.info.get("icc_profile")
-        if not profile or not isinstance(profile, bytes):
-            profile = None
-        has_alpha = image.mode.endswith(("A", "a")) or "transparency" in image.info
-        has_alpha |= image.palette is not None and "A" in (image.palette.rawmode or image.palette.mode)
-        return ImageHeader(width, height, image.mode, orientation, has_alpha, profile)
+    with using_pillow(_MAX_PIXELS_TO_OPEN):
+        return _header_of(_opened(file, with_pixels=False))
 
 
-@contextlib.contextmanager
-def opened(file: BinaryIO, max_pixels: int, with_pixels: bool) -> Iterator[Image.Image]:
-    """Pillow's image. Damage that shows inside the block is a `BadRecord` too."""
+def open_for_decoding(data: bytes, max_pixels: int) -> tuple[ImageHeader, Image.Image]:
+    """The header, and Pillow's image, which is to be loaded inside `using_pillow`."""
     with using_pillow(max_pixels):
-        file.seek(0)
-        info = {}
-        if file.read(len(png.SIGNATURE)) == png.SIGNATURE:
-            chunks = png.Png(file)
-            info = chunks.info()
-            file = chunks.stripped(with_pixels)
-        with open_image(file) as image:
-            image.info.update(info)
-            yield image
+        image = _opened(io.BytesIO(data), with_pixels=True)
+        return _header_of(image), image
+
+
+def _opened(file: BinaryIO, with_pixels: bool) -> Image.Image:
+    file.seek(0)
+    if file.read(len(png.SIGNATURE)) != png.SIGNATURE:
+        return open_image(file)
+    chunks = png.Png(file)
+    image = open_image(chunks.stripped(with_pixels))
+    image.info.update(chunks.info())
+    return image
+
+
+def _header_of(image: Image.Image) -> ImageHeader:
+    width, height = image.size
+    orientation = _orientation(image)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        # Pillow's size allows for a turn in the TIFF's own tag, but not for one in its XMP.
+        width = image.tag_v2[TiffImagePlugin.IMAGEWIDTH]
+        height = image.tag_v2[TiffImagePlugin.IMAGELENGTH]
+        if orientation in _QUARTER_TURNS:
+            width, height = height, width
+        orientation = UPRIGHT
+    profile = image.info.get("icc_profile")
+    if not profile or not isinstance(profile, bytes):
+        profile = None
+    return ImageHeader(width, height, image.mode, orientation, _has_alpha(image), profile)
+
+
+def _has_alpha(image: Image.Image) -> bool:
+    if image.mode.endswith(("A", "a")) or "transparency" in image.info:
+        return True
+    return image.palette is not None and "A" in (image.palette.rawmode or image.palette.mode)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -117,7 +126,7 @@ def _orientation(image: Image.Image) -> int:
     except Exception as error:
         raise_unless_damage(error)
         return UPRIGHT  # damaged EXIF does not spoil the pixels
-    return next((number for number in range(2, 9) if number == orientation), UPRIGHT)
+    return int(orientation) if orientation in range(2, 9) else UPRIGHT
 
 
 def ordinary_jpeg_header(data: bytes) -> ImageHeader | None:
@@ -143,6 +152,7 @@ def ordinary_jpeg_header(data: bytes) -> ImageHeader | None:
 def _skim_jpeg(data: bytes) -> tuple[bool, bytes | None]:
     """Whether the JPEG is surely upright and has a colour profile in one piece at most, and that profile."""
     profile = None
+    is_past_frame = False  # Pillow ignores a profile that follows the frame's header
     at = 2
     try:
         while (marker := data[at + 1]) != _START_OF_SCAN:
@@ -150,13 +160,15 @@ def _skim_jpeg(data: bytes) -> tuple[bool, bytes | None]:
                 return False, None  # stray bytes between the segments
             start = at + 4
             at += 2 + (data[at + 2] << 8) + data[at + 3]
-            if marker == _APP1:
+            if marker <= _LAST_START_OF_FRAME:
+                is_past_frame = True
+            elif marker == _APP1:
                 if _may_turn(data, start, at):
                     return False, None
             elif marker == _APP2 and data.startswith(_PROFILE_MARK, start):
                 start += len(_PROFILE_MARK)
                 pieces = data[start + 1]
-                if pieces != 1 or profile is not None:
+                if pieces != 1 or profile is not None or is_past_frame:
                     return False, None
                 profile = data[start + 2 : at]
     except IndexError:

@@ -73,7 +73,7 @@ class Png:
 
     def _read_up_to_pixels(self) -> _Chunk | None:
         chunk = self._chunk_at(len(SIGNATURE))
-        while chunk and chunk.kind not in _HOLD_PIXELS:
+        while chunk and chunk.kind not in (*_HOLD_PIXELS, b"IEND"):
             if chunk.kind in _DESCRIBE_PIXELS:
                 self._file.seek(chunk.start)
                 self._head += self._file.read(min(chunk.end - chunk.start, _MAX_DESCRIPTION_BYTES))
@@ -91,7 +91,7 @@ class Png:
         while chunk and chunk.kind in _HOLD_PIXELS:
             end = chunk.end
             chunk = self._chunk_at(end)
-        while chunk and chunk.kind != b"fcTL":
+        while chunk and chunk.kind not in (b"fcTL", b"IEND"):
             self._note_metadata(chunk)
             chunk = self._chunk_at(chunk.end)
         return end
@@ -112,13 +112,13 @@ class Png:
         return _Chunk(kind, tail_start + at - 4, length)
 
     def _chunk_at(self, start: int) -> _Chunk | None:
-        """None at the end of the image, and at what is no chunk."""
+        """None at the end of the file, and at what is no chunk."""
         self._file.seek(start)
         frame = self._file.read(_FRAME.size)
         if len(frame) < _FRAME.size:
             return None
         length, kind = _FRAME.unpack(frame)
-        if kind == b"IEND" or not PngImagePlugin.is_cid(kind):
+        if not PngImagePlugin.is_cid(kind):
             return None
         return _Chunk(kind, start, length)
 

@@ -4,7 +4,6 @@ The pixels are converted to sRGB, laid over the background and turned, in that o
 for. What the file holds and the pixels then lack is noted as a doubt.
 """
 
-import io
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,8 @@ from PIL import Image
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.formats.image_headers import UPRIGHT, opened, ordinary_jpeg_header, read_header
-from batchserver.formats.pillow import raise_unless_damage
+from batchserver.formats.image_headers import UPRIGHT, open_for_decoding, ordinary_jpeg_header
+from batchserver.formats.pillow import raise_unless_damage, using_pillow
 from batchserver.imaging import deep
 from batchserver.imaging.profiles import judge_profile, to_srgb
 
@@ -62,9 +61,12 @@ class EncodedImage:
         self._decoding = decoding
         self.max_pixels = decoding.max_pixels
 
-        jpeg_header = ordinary_jpeg_header(data)
-        self._is_ordinary_jpeg = jpeg_header is not None
-        self._header = header = jpeg_header or read_header(io.BytesIO(data), self.max_pixels)
+        self._unloaded: Image.Image | None = None  # kept for the first decode, so as to open the file once
+        header = ordinary_jpeg_header(data)
+        self._is_ordinary_jpeg = header is not None
+        if header is None:
+            header, self._unloaded = open_for_decoding(data, self.max_pixels)
+        self._header = header
         check_size(header.width, header.height, self.max_pixels)
 
         self._turn = self._wanted_turn()
@@ -132,8 +134,12 @@ class EncodedImage:
         return pixels
 
     def _with_pillow(self) -> np.ndarray:
+        image = self._unloaded
+        self._unloaded = None
+        if image is None:
+            _, image = open_for_decoding(self._data, self.max_pixels)
         try:
-            with opened(io.BytesIO(self._data), self.max_pixels, with_pixels=True) as image:
+            with using_pillow(self.max_pixels):
                 pixels = np.asarray(self._as_rgb(image))
                 has_frames = _has_more_frames(image)
         except BadRecord:

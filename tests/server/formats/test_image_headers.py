@@ -110,6 +110,8 @@ def test_the_shortcut_for_jpegs_gives_pillows_answer_however_the_metadata_is_dam
         for in_xmp in (1, 8)
     ]
     files.append(encoded(PIXELS, "JPEG", icc_profile=RED_FOR_GREEN + bytes(100_000)))
+    late_profile = b"\xff\xe2\0\x13ICC_PROFILE\0\1\1abc"
+    files.append(JPEG.replace(b"\xff\xda", late_profile + b"\xff\xda", 1))
     draws = random.Random(0)
     compared = 0
     for _ in range(2000):
@@ -193,7 +195,7 @@ def test_a_missing_codec_is_the_machines_fault(monkeypatch):
     monkeypatch.delitem(Image.OPEN, "AVIF", raising=False)
     monkeypatch.delattr(Image.core, "zip_decoder")
     for data in (webp, avif):
-        with pytest.raises(ConfigError, match="support not installed.*pip install"):
+        with pytest.raises(ConfigError, match=r"support not installed.*pip install"):
             probe_image(io.BytesIO(data))
     for data in (webp, avif, PNG):
         with pytest.raises(ConfigError, match="this machine's Pillow cannot read"):

@@ -53,7 +53,10 @@ CLEAN = {
     "opaque alpha": encoded(PHOTO.convert("RGBA"), "PNG"),
     "an unused transparent colour": encoded(PHOTO.quantize(16), "GIF", transparency=200, optimize=False),
     "CMYK": encoded(PHOTO.convert("CMYK"), "JPEG"),
-    "a camera's second picture": encoded(PHOTO.convert("CMYK"), "MPO", save_all=True, append_images=[PHOTO]),
+    # The stray bytes send it to Pillow, which counts its pictures.
+    "a camera's second picture": encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO]).replace(
+        b"\xff\xdb", b"\0\0\xff\xdb", 1
+    ),
     "dark in 8 bits": encoded(np.asarray(PHOTO) // 16, "PNG"),
     "16-bit colour": png_16_bit_rgb(np.asarray(PHOTO).astype(int) * 257),
 }
@@ -247,9 +250,12 @@ def loader_of(root, **keys):
 
 
 def test_turned_files_of_two_formats_share_a_bucket(tmp_path):
+    (root := tmp_path / "images").mkdir()
+    (templates := tmp_path / "templates.txt").write_text("[filewords]")
     for format in ("TIFF", "JPEG"):
-        (tmp_path / f"a.{format}").write_bytes(encoded(photo(128, 64), format, exif=exif(6)))
-    with loader_of(tmp_path, type="bucketed_captions", width=128, height=128, exif_transpose=True) as loader:
+        (root / f"a.{format}").write_bytes(encoded(photo(128, 64), format, exif=exif(6)))
+    keys = {"width": 128, "height": 128, "exif_transpose": True, "template_file": str(templates)}
+    with loader_of(root, type="bucketed_captions", **keys) as loader:
         (batch,) = loader
     assert [list(value.shape) for value in batch.values() if hasattr(value, "shape")] == [[2, 3, 128, 64]]
 
