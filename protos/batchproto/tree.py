@@ -45,7 +45,7 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
         case "list" | "tuple":
             return list(enumerate(value))
         case "dataclass":
-            return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+            return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
 
 

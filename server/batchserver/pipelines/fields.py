@@ -1,6 +1,7 @@
 """The values that a record's fields hold. Whatever cannot be read is a bad record."""
 
 import io
+import math
 import re
 import sys
 import tokenize
@@ -18,8 +19,8 @@ from batchserver.formats.pickles import load_pickle
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-# What NumPy raises for a damaged file. It parses the header as Python, and allocates the size stated there.
-_NPY_ERRORS = (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError)
+# NumPy parses a header as Python. The parser's MemoryError means that it nests too deeply, and is no luck.
+_HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
 
 
 def read_text(record: Record, field: str) -> str:
@@ -59,13 +60,36 @@ def read_decimal(record: Record, field: str) -> float:
 
 
 def read_npy(record: Record, field: str) -> np.ndarray:
+    """Not `np.load`, which allocates whatever the header claims before it looks at the bytes."""
+    data = record.first(field)
+    file = io.BytesIO(data)
+    unreadable = f"its {field} field is not a readable .npy file"
     try:
-        array = np.load(io.BytesIO(record.first(field)), allow_pickle=False)
-    except _NPY_ERRORS as error:
-        raise BadRecord(f"its {field} field is not a readable .npy file: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise BadRecord(f"its {field} field holds {array.dtype}, not numbers")
-    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+        shape, fortran_order, dtype = _npy_header(file)
+    except _HEADER_ERRORS as error:
+        raise BadRecord(f"{unreadable}: {error}") from None
+    if dtype.kind not in "biuf":
+        raise BadRecord(f"its {field} field holds {dtype}, not numbers")
+    try:
+        values = np.frombuffer(data, dtype, count=math.prod(shape), offset=file.tell())
+        array = values.reshape(shape, order="F" if fortran_order else "C")
+    except (ValueError, TypeError, OverflowError):
+        raise BadRecord(f"{unreadable}: it does not hold the {shape} values of its header") from None
+    return array.astype(dtype.newbyteorder("="), order="C")
+
+
+def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(file)
+    if version == (1, 0):
+        header = np.lib.format.read_array_header_1_0(file)
+    elif version in ((2, 0), (3, 0)):  # They differ only in the encoding of field names.
+        header = np.lib.format.read_array_header_2_0(file)
+    else:
+        raise ValueError(f"its format's version is {version}")
+    shape = header[0]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape}")
+    return header
 
 
 def read_pickled_dict(record: Record, field: str, trust: bool) -> dict[Any, Any]:

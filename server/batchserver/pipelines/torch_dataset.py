@@ -5,8 +5,6 @@ the stream: the factory by nothing, an item by its visit, and `collate_fn` by it
 """
 
 import builtins
-import copy
-import dataclasses
 import traceback
 from collections import UserDict
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, model_validator
 
-from batchproto.tree import map_leaves
+from batchproto.tree import kind_of, map_children, map_leaves
 from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BadRecord, ConfigError, ReadError
 from batchserver.core.records import Record
@@ -165,20 +163,10 @@ def _copied(value: Any) -> Any:
         return value.clone()
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return tuple.__new__(type(value), map(_copied, value))
-    if isinstance(value, dict | UserDict):
-        mapping = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = _copied(item)
-        return mapping
-    if dataclasses.is_dataclass(type(value)):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, _copied(getattr(value, field.name, None)))
-        return instance
+    # The user's own kinds of list, tuple and mapping would lose their class, so they stay as they are.
+    keeps_its_class = type(value) in (list, tuple) or isinstance(value, dict | UserDict)
+    if keeps_its_class or kind_of(value) in ("named_tuple", "dataclass"):
+        return map_children(_copied, value)
     return value
 
 

@@ -9,7 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
+from batchproto import batch_pb2 as pb
+from batchserver.config.schema import parse_config
 from batchserver.core.errors import ConfigError
+from batchserver.datasets.opening import index_dataset, open_dataset, open_index
 from batchserver.pipelines.bucketed_captions import BucketedCaptions
 from batchserver.pipelines.models.encoders import Vae
 from support import plain_pipelines as plain
@@ -112,6 +115,28 @@ def test_a_correction_does_not_reach_the_index_of_a_subclass_that_filters(bucket
     made = bucketed(Filtering, vae=str(write_vae(tmp_path / "vae", shift_factor=0.1)))
     assert made.selection_identity()["vae"].keys() == {"content"}
     assert "normalised" not in json.dumps(made.selection_identity())
+
+
+def test_a_correction_changes_the_signature_and_nothing_that_a_cursor_holds(bucketed, tmp_path, monkeypatch):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/cat.jpg").write_bytes(WIDE)
+    keys = bucketed(vae=str(write_vae(tmp_path / "vae", shift_factor=0.1))).model_dump(exclude_defaults=True)
+    dataset = {
+        "source": {"type": "caption_folder", "root": str(tmp_path / "images")},
+        "pipeline": {"type": "bucketed_captions", **keys},
+    }
+    config = parse_config({"server": {"index_dir": str(tmp_path / "index")}, "datasets": {"train": dataset}})
+
+    def described():
+        train = config.dataset("train")
+        opened = open_dataset(train, index_dataset(train, open_index(config.server)))
+        return opened.describe(pb.DescribeRequest(batch_size=1, world_size=1))
+
+    corrected = described()
+    monkeypatch.setattr(Vae, "corrections", lambda self: [])
+    uncorrected = described()
+    assert corrected.signature != uncorrected.signature
+    assert (corrected.sources, corrected.order_name) == (uncorrected.sources, uncorrected.order_name)
 
 
 def test_stored_moments_are_not_used_under_another_background(bucketed, tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.pipelines.fields import read_npy
 from support.pipeline_checks import batch_of, layout, pipeline, record, same
 
 TOKENS = np.array([1.5, -2, 3], "<f2")
@@ -102,3 +103,21 @@ def test_recaptions_are_drawn_at_each_visit():
     records = [sample(recap_txt=b"new")] * 2000
     assert 65 < texts(records).count(" plain ") < 135
     assert set(texts(records[:50], process_recap=False)) == {" plain "}
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+@pytest.mark.parametrize("array", [np.arange(6, dtype=">i4").reshape(2, 3).T, np.array(7.5)])
+def test_every_version_and_layout_of_npy_is_read(version, array):
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, version)
+    found = read_npy(record({"npy": file.getvalue()}), "npy")
+    assert found.tolist() == array.tolist()
+    assert found.dtype.isnative and found.flags.c_contiguous and found.flags.writeable
+
+
+@pytest.mark.parametrize("shape", [(3,), (1 << 50,), (1 << 70,), (-1,)])
+def test_a_npy_header_that_claims_other_values_than_are_there_is_a_bad_record(shape):
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": "<i2", "fortran_order": False, "shape": shape})
+    with pytest.raises(BadRecord, match=r"not a readable \.npy file"):
+        read_npy(record({"npy": file.getvalue() + bytes(4)}), "npy")

@@ -145,3 +145,9 @@ def test_without_batched_an_item_does_not_depend_on_its_batch():
 def test_what_cannot_be_served_is_named(factory, keys, message):
     with pytest.raises(BatchServerError, match=message):
         list(loader(factory, **keys))
+
+
+def test_a_cache_that_could_save_nothing_counts_no_hits():
+    made = loader(dataset={"cache": {"size": "1MB"}})
+    assert len([*made, *made]) == 6
+    assert not made.stats()["cache_hit_rate"]
