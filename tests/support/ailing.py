@@ -43,6 +43,17 @@ class Starting(Pipeline):
         return record.metadata["index"]
 
 
+class Choosing(FileBytes):
+    """Its scan waits until `gate` exists."""
+
+    gate: str
+
+    def accept(self, metadata):
+        while not Path(self.gate).exists():
+            time.sleep(0.1)
+        return True
+
+
 class Parent(Pipeline):
     """Starts a fork and a program, as users' datasets do."""
 

@@ -18,6 +18,7 @@ from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.index import Index, Snapshot
 from batchserver.index.presence import require_some_file
+from batchserver.serving.pool import LEAST_START_PATIENCE_SECONDS
 from batchserver.sources.base import Source
 from batchserver.telemetry.logs import IndexProgress
 from batchserver.telemetry.state import Progress
@@ -52,7 +53,7 @@ class _Kept:
 
 
 class IndexKeeper:
-    """Only its own thread writes its attributes. Any thread may call its public methods."""
+    """Any thread may call its public methods, but only one may call `impairment`."""
 
     def __init__(self, config: Config, post: Callable[[Indexed | IndexingFailed], None]) -> None:
         self._config = config
@@ -62,6 +63,8 @@ class IndexKeeper:
         self._check_in_progress: tuple[str, float] | None = None
         """The source's label, and since when."""
         self._check_wanted = threading.Event()
+        self._is_built = False
+        self._last_advance = (self._progress, time.monotonic())
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="index", daemon=True).start()
@@ -75,11 +78,25 @@ class IndexKeeper:
     def impairment(self) -> str | None:
         """What is lost, or None if all is well."""
         limit = self._config.server.stuck_seconds
+        if not self._is_built:
+            return self._stall(limit)
         if check := self._check_in_progress:
             label, since = check
             if time.monotonic() > since + limit:
                 return f"{label}: its storage has not answered for {limit:g} s; check the mount"
         return self._problem
+
+    def _stall(self, limit: float) -> str | None:
+        """A build that hangs cannot be killed like a worker, and may yet go on. So it is only reported."""
+        progress = self.progress()
+        seen, seen_at = self._last_advance
+        if progress != seen:
+            self._last_advance = (progress, time.monotonic())
+        elif time.monotonic() > seen_at + max(limit, LEAST_START_PATIENCE_SECONDS):
+            return (
+                f"{progress.task} has stopped advancing; check the mount, and look for pipes among the files"
+            )
+        return None
 
     def _run(self) -> None:
         try:
@@ -88,6 +105,7 @@ class IndexKeeper:
             references: dict[str, list[str]] = {name: [] for name in self._config.datasets}
             for each in kept:
                 references[each.dataset.name].append(each.snapshot.reference)
+            self._is_built = True
             self._post(Indexed(references))
         except BaseException as error:
             self._post(IndexingFailed(error))

@@ -34,6 +34,7 @@ OVERSIZED = Doubt(
 _MEASURED_ABOVE_SAMPLES = 128
 # So many samples move the learned mean by a quarter, which is the most that one batch may.
 _SAMPLES_OF_FULL_WEIGHT = 32
+_MEASURE_AGAIN_SECONDS = 60
 _POLL_SECONDS = 0.02
 
 
@@ -102,10 +103,14 @@ class MemoryRules:
                 future.set_result(self._measure(dataset))
             except Exception as error:
                 future.set_exception(error)
-            # Storage may have been away, so the next request tries again.
-            if future.exception() or future.result() is None:
-                with self._lock:
-                    del self._estimates[key]
+            else:
+                if future.result() is not None:
+                    return
+                # The records may never build alone, so not every request should pay for trying.
+                time.sleep(_MEASURE_AGAIN_SECONDS)
+            # Storage may have been away. A later request tries again.
+            with self._lock:
+                del self._estimates[key]
 
         with self._lock:
             if key not in self._estimates:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _MAX_RETRY_DELAY_SECONDS = 30
 _RESPAWN_DELAY_SECONDS = 1
 # On a busy machine, even an import can go some seconds without a sign of work.
-_LEAST_START_PATIENCE_SECONDS = 10
+LEAST_START_PATIENCE_SECONDS = 10
 _LOOK_AT_STARTS_SECONDS = 1
 # The supervisor ticks several times a second. A longer gap means that it was paused.
 _PAUSE_SECONDS = 1
@@ -167,7 +167,7 @@ class WorkerPool:
             # Doing again what has failed is no progress, or a client would wait through failures for ever.
             if not self._seats[advanced.index].failed_starts:
                 self.start_activity += 1
-        limit = max(self._stuck_seconds, _LEAST_START_PATIENCE_SECONDS)
+        limit = max(self._stuck_seconds, LEAST_START_PATIENCE_SECONDS)
         for worker in opening:
             if now - max(worker.opening_since or 0, self._starts_advanced_at, self._awake_since) > limit:
                 worker.kill(Verdict(f"{self._was_stuck()} opening the pipelines"))

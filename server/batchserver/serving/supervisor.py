@@ -44,7 +44,19 @@ class _Signalled:
     number: signal.Signals
 
 
+_Event = Said | Ended | Indexed | IndexingFailed | _Signalled
+
+
 class Supervisor:
+    # These exist only while it runs. `_acquire` sets them.
+    _address: str
+    _socket_folder: str | None = None
+    _oversize_fd: int
+    _cache_fds: dict[str, int]
+    _crashes: CrashLog
+    _pool: WorkerPool
+    _registration: Registration | None = None
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._settings = config.server
@@ -52,8 +64,7 @@ class Supervisor:
         self.security = Security.checked(self._settings, self.host_address)
         self._count = resources.worker_count(self._settings.workers)
         self._memory = memory_bound(config, self._count)
-        self._events: queue.SimpleQueue[Said | Ended | Indexed | IndexingFailed | _Signalled]
-        self._events = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         self._keeper = IndexKeeper(config, self._events.put)
         self._totals = Totals()
         self._server_id = os.urandom(8).hex()
@@ -104,10 +115,9 @@ class Supervisor:
         port = stack.enter_context(reserve_port(self.host_address, settings.port)).getsockname()[1]
         self._address = join_host_port(self.host_address, port)
         self._catch_signals(stack)
-        self._socket_folder: str | None = None
         if needs_private_sockets:
             # Only this user can enter the folder, so its sockets need no TLS.
-            self._socket_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="batchserver-"))
+            self._socket_folder = stack.enter_context(_private_folder())
         self._oversize_fd = anonymous_file()
         self._cache_fds = {name: anonymous_file() for name in _caches_in_memory(self._config)}
         for fd in (self._oversize_fd, *self._cache_fds.values()):
@@ -115,7 +125,6 @@ class Supervisor:
         self._crashes = stack.enter_context(closing(CrashLog(self._config, self._count)))
         self._pool = WorkerPool(self._count, self._spawn, settings.stuck_seconds, self._crashes, self._totals)
         stack.callback(self._kill_workers)
-        self._registration: Registration | None = None
         if settings.register_dir:
             self._registration = Registration(
                 settings.register_dir, settings.advertise, self.host_address, port
@@ -169,7 +178,7 @@ class Supervisor:
         if impairment and impairment != self._impairment:
             logger.error("not ready: %s", impairment)
         elif self._impairment and not impairment:
-            logger.info("ready again: the index and the data are there")
+            logger.info("that has passed: the storage answers, and nothing is missing")
         self._impairment = impairment
         crashes = self._crashes.recent()
         self._crash_messages = crashes.messages
@@ -259,6 +268,13 @@ class Supervisor:
                 continue
             if isinstance(event, Ended):
                 self._pool.remove(event.worker)
+
+
+def _private_folder() -> AbstractContextManager[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="batchserver-")
+    except OSError as error:
+        raise ConfigError(f"the status page needs a temporary folder ({error}); set TMPDIR") from None
 
 
 def memory_bound(config: Config, workers: int) -> messages.MemoryBound:

@@ -107,6 +107,23 @@ def test_a_replacement_is_live_with_true_progress_and_is_killed_if_it_hangs(tmp_
         wait_until(lambda: is_healthy(server.address))
 
 
+def test_an_index_that_stops_advancing_shows_no_progress_and_is_reported(tmp_path):
+    dataset = {**files_dataset(tmp_path / "data", [b"x"]), **pipeline("Choosing", gate=tmp_path / "gate")}
+    config = {"server": {"stuck_seconds": 1}, **config_of(dataset)}
+    server = Server(config, tmp_path, arguments=["--register", tmp_path / "servers"])
+    try:
+        wait_until(lambda: "indexing train has stopped advancing" in server.log, 200)
+        (entry,) = (tmp_path / "servers").glob("*.server")
+        with channel_to(entry.read_text().strip()) as channel:
+            progress = describe(channel).starting
+            time.sleep(1)
+            assert describe(channel).starting == progress and progress.task == "indexing train"
+        (tmp_path / "gate").touch()
+        wait_until(lambda: is_healthy(server.wait_until_ready().address))
+    finally:
+        server.kill()
+
+
 def test_a_workers_children_never_hold_the_port_and_end_with_it(tmp_path):
     with running_server(config_of(pipeline("Parent")), tmp_path) as server:
         for victim in ("worker", "supervisor"):

@@ -27,6 +27,7 @@ from batchserver.core.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.serving.ports import resolve_host
 from batchserver.serving.security import Security
+from batchserver.serving.supervisor import memory_bound
 from batchserver.telemetry.logs import printable
 
 logger = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _warn_if_no_server_would_start(config: Config) -> None:
     try:
         Security.checked(config.server, resolve_host(config.server.host))
+        memory_bound(config, workers=1)
     except ConfigError as error:
         # No failure: secrets are often mounted only where the server runs, and flags may supply the rest.
         logger.warning("a server would not start here: %s", error)

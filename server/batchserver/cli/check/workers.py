@@ -23,7 +23,7 @@ from batchserver.core.processes import ChildProcess, cause_of_death
 from batchserver.core.resources import usable_memory
 from batchserver.datasets import Dataset, open_dataset
 from batchserver.datasets.opening import open_index
-from batchserver.serving.worker_process import worker_environment as worker_environment
+from batchserver.serving.worker_process import worker_environment
 from batchserver.telemetry.logs import configure_logging
 
 _HEARTBEAT_SECONDS = 0.25
