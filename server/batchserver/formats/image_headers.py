@@ -107,7 +107,7 @@ def _has_alpha(image: Image.Image) -> bool:
 def _orientation(image: Image.Image) -> int:
     try:
         # The base class's method: a PNG's own would decode the whole file.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, UPRIGHT)
     except Exception as error:
         raise_unless_damage(error)
         return UPRIGHT  # damaged EXIF does not spoil the pixels

@@ -13,9 +13,20 @@ from batchproto.doubts import Doubts
 from batchserver import ImagePipeline, LocalLoader, Picture
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
-from support.image_files import GREY_INKS, LINEAR_GREY, RED_FOR_GREEN, SRGB, exif, grey_tiff, png_16_bit_rgb
+from support.image_files import (
+    GREY_INKS,
+    LINEAR_GREY,
+    RED_FOR_GREEN,
+    SRGB,
+    exif,
+    grey_tiff,
+    png_16_bit_rgb,
+    png_chunk,
+    png_with,
+)
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import batch_of, record
+from support.shards import write_shard
 
 PHOTO = Image.fromarray(photo(32, 16))
 ALPHA = Image.fromarray(np.arange(512).reshape(16, 32).astype(np.uint8))
@@ -304,3 +315,18 @@ def test_real_photographs(shared):
         "set pipeline.color_profile: srgb": 19,
         "set pipeline.exif_transpose: true": 1,
     }
+
+
+def test_a_shards_index_finds_an_orientation_at_the_end_of_a_large_png(tmp_path):
+    stored = np.random.default_rng(0).integers(0, 256, (256, 512, 3), np.uint8)
+    turned = png_with(encoded(stored, "PNG"), after_pixels=png_chunk(b"eXIf", exif(6)[6:]))
+    upright = encoded(np.rot90(stored, -1), "PNG")
+    samples = [(key, {"png": data, "txt": b"a"}) for key, data in (("0", turned), ("1", upright))]
+    source = {"type": "webdataset", "shards": str(write_shard(tmp_path / "a.tar", samples))}
+    (templates := tmp_path / "templates.txt").write_text("[filewords]")
+    keys = {"width": 128, "height": 128, "exif_transpose": True, "template_file": str(templates)}
+    dataset = {"source": source, "pipeline": {"type": "bucketed_captions", **keys}}
+    with LocalLoader({"datasets": {"train": dataset}}, batch_size=2) as loader:
+        (batch,) = loader
+    ((first, second),) = [value for value in batch.values() if hasattr(value, "shape")]
+    assert first.equal(second)
