@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from batchserver.core.errors import ConfigError
+from batchserver.core.secrets import HIDDEN, is_secret, without_secrets
 
 S = TypeVar("S", bound="Settings")
 # In place of pydantic's words, which name Python types and give no fix.
@@ -100,10 +101,11 @@ def _describe_problem(problem: Mapping[str, Any], where: str) -> str:
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}"
     wanted = _WANTED.get(problem["type"], problem["msg"])
     value = problem["input"]
-    may_hold_secret = isinstance(value, Mapping | list) or key.endswith("token") or "options" in key
+    may_hold_secret = isinstance(value, Mapping | list) or is_secret(key, str(value)) or "options" in key
     if may_hold_secret:
         return f"{key}: {wanted}"
-    return f"{key}: {wanted}, not {value!r:.60}"
+    shown = without_secrets(value, lambda secret: HIDDEN)
+    return f"{key}: {wanted}, not {shown!r:.60}"
 
 
 def _plain_types(annotation: Any) -> set[Any]:

@@ -6,8 +6,9 @@ filters and exclusions. Each set of snapshots has its own signature, by which la
 """
 
 import threading
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 
 from batchproto import batch_pb2 as pb
 from batchserver.config.schema import Config, DatasetConfig
@@ -22,6 +23,7 @@ MAX_OPEN_ON_OTHER_SNAPSHOTS = 16
 """Beyond so many, the dataset that was used least recently is dropped, and opened again when it is needed."""
 MAX_SIGNATURES = 1024
 """Beyond so many, the oldest is forgotten, and its client must call Describe again."""
+_REFUSAL_SECONDS = 5
 
 
 class NotServed(BatchServerError):
@@ -30,6 +32,34 @@ class NotServed(BatchServerError):
 
 class OtherSignature(BatchServerError):
     """No dataset of this process has that signature. The client should call Describe again."""
+
+
+class _Slot:
+    """One dataset on one set of other snapshots.
+
+    All ranks of a job ask for it at once, and go on asking a server that refuses. So one thread looks in the
+    index while the others wait, and a refusal stands for a few seconds.
+    """
+
+    def __init__(self, open_it: Callable[[], Dataset]) -> None:
+        self._open_it = open_it
+        self._dataset: Dataset | None = None
+        self._refusal = ""
+        self._refused_until = 0.0
+        self._lock = threading.Lock()
+
+    def dataset(self) -> Dataset:
+        with self._lock:
+            if self._dataset is None:
+                if time.monotonic() < self._refused_until:
+                    raise NotServed(self._refusal)
+                try:
+                    self._dataset = self._open_it()
+                except NotServed as error:
+                    self._refusal = str(error)
+                    self._refused_until = time.monotonic() + _REFUSAL_SECONDS
+                    raise
+            return self._dataset
 
 
 class Catalog:
@@ -53,7 +83,7 @@ class Catalog:
         """On their current snapshots."""
         for dataset in self.datasets.values():
             self._compare_labels(dataset, snapshots[dataset.name])
-        self._on_other_snapshots = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._open_on_other_snapshots)
+        self._slot = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._new_slot)
         self._fingerprints_by_signature: dict[tuple[str, str], tuple[str, ...]] = {}
         self._lock = threading.Lock()
 
@@ -94,6 +124,14 @@ class Catalog:
             if len(known) > MAX_SIGNATURES:
                 del known[next(iter(known))]
         return dataset
+
+    def _on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
+        with self._lock:
+            slot = self._slot(name, fingerprints)
+        return slot.dataset()
+
+    def _new_slot(self, name: str, fingerprints: tuple[str, ...]) -> _Slot:
+        return _Slot(partial(self._open_on_other_snapshots, name, fingerprints))
 
     def _open_on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
         config = self.datasets[name].config

@@ -4,27 +4,14 @@ A signature is the digest of an identity, so identities are frozen: an unchanged
 from release to release. Secrets are taken out of what is shown only after the signature has been made.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
+from batchserver.core.secrets import HIDDEN, without_secrets
 from batchserver.datasets.indexed import IndexedSource
 from batchserver.pipelines.base import Pipeline
-
-_HIDDEN = "(hidden)"
-_SECRET_KEY = re.compile(
-    r"secret|passw|credential|authorization|token$|(access|api|account|private)[_-]?key", re.IGNORECASE
-)
-# A tokenizer's tokens are settings, which a trainer may check with `expect`.
-_VOCABULARY_KEY = re.compile(
-    r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|null|start|end|class|image|instance|placeholder|initializer)_token"
-)
-# The user and password before the host, and what signs a link.
-_SECRET_IN_URL = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)|(?:(?<=signature=)|(?<=token=)|(?<=[?&]sig=))[^&\s]+", re.IGNORECASE
-)
 
 
 def dataset_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dict[str, Any]:
@@ -65,36 +52,15 @@ def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
 
 def visible_identity(identity: dict[str, Any]) -> dict[str, Any]:
     """Digests stand for the secrets, so that a client can still say in which key two servers differ."""
-    return {**identity, "pipeline": _without_secrets(identity["pipeline"], digest_of)}
+    return {**identity, "pipeline": without_secrets(identity["pipeline"], digest_of)}
 
 
 def visible_settings(config: DatasetConfig) -> dict[str, Any]:
     """Every key of the pipeline, for a trainer's `expect`."""
-    settings = _without_secrets(config.pipeline.model_dump(mode="json"), lambda secret: _HIDDEN)
+    settings = without_secrets(config.pipeline.model_dump(mode="json"), lambda secret: HIDDEN)
     return {**settings, "type": config.pipeline_type}
 
 
 def _free_form_keys(pipeline: Pipeline) -> set[str]:
     """Keys such as `kwargs`, which may hold anything. A pipeline marks them with `repr=False`."""
     return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
-
-
-def _without_secrets(value: Any, stand_in: Callable[[Any], str]) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: stand_in(item) if _is_secret(str(key), item) else _without_secrets(item, stand_in)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_without_secrets(item, stand_in) for item in value]
-    if isinstance(value, str) and "://" in value:
-        return _SECRET_IN_URL.sub(lambda secret: stand_in(secret[0]), value)
-    return value
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    if value is None or isinstance(value, bool) or _VOCABULARY_KEY.fullmatch(key):
-        return False
-    if key.endswith("token") and isinstance(value, int | float):
-        return False  # a size, such as `pixels_per_token`
-    return bool(_SECRET_KEY.search(key))

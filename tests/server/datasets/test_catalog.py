@@ -1,6 +1,7 @@
 """Data that changes under a run, and labels that disagree."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -123,6 +124,14 @@ def test_few_snapshots_stay_open_and_all_are_served(start, tmp_path, monkeypatch
     with pytest.raises(OtherSignature):
         labels(catalog, oldest)
     assert len(labels(catalog, describe(catalog, oldest))) == 1
+
+
+def test_ranks_that_ask_at_once_share_one_opening(start, tmp_path):
+    before = describe(start(train=folder(tmp_path / "d", "cat/1.jpg")))
+    catalog = start(train=folder(tmp_path / "d", "cat/2.jpg"))
+    wanted = {"": before.sources[0].fingerprint}
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(lambda _: catalog.on_snapshots("train", wanted), range(32)))) == 1
 
 
 def test_labels_that_differ_between_datasets_or_sources_are_doubted(start, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt
 from batchserver.config.files import load_config
+from batchserver.core.errors import ConfigError
 from batchserver.datasets import open_dataset
 
 REQUEST = pb.DescribeRequest(batch_size=6, world_size=1)
@@ -40,6 +41,12 @@ def test_a_cache_that_would_save_nothing_counts_no_hits():
     dataset = dataset_of(pipeline, cache={"size": "1MB"})
     assert [first_header(dataset).cache_hits for _ in range(2)] == [0, 0]
     assert "remove `cache`" in dataset.describe(REQUEST).notices[0]
+
+
+def test_a_mistyped_secret_is_not_repeated():
+    with pytest.raises(ConfigError, match="must be a mapping") as error:
+        dataset_of({"type": "support.odd_pipelines:WithSecrets", "client": "https://me:hunter2@example.org"})
+    assert "example.org" in str(error.value) and "hunter" not in str(error.value)
 
 
 def test_secrets_stay_out_of_descriptions_and_signatures_stay_the_first_releases():

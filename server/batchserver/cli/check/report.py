@@ -98,7 +98,7 @@ class Report:
         if self.bad_batches.count:
             yield f"{self.bad_batches.count:,} batches cannot be built"
         for each in self._left_out():
-            yield f"left out: {each['count']:,}, since {each['reason']} ({', '.join(each['names'])})"
+            yield f"left out: {each['count']:,} x {each['reason']} ({', '.join(each['names'])})"
         yield from self._lines_on_buckets()
         yield from self._lines_on_content()
         yield from self.batch_outline
@@ -118,10 +118,7 @@ class Report:
 
     def _lines_on_content(self) -> Iterator[str]:
         for name, spread in self._spreads().items():
-            yield (
-                f"{_SPREADS[name]}: {spread['min']:,} to {spread['max']:,}, median {spread['median']:,}; "
-                f"nine in ten are {spread['p5']:,} to {spread['p95']:,}"
-            )
+            yield f"{_SPREADS[name]}: {_in_words(spread)}"
         if modes := self._counts["mode"].most_common():
             kinds = [f"{count:,} {mode}" for mode, count in modes]
             traits = self._counts["trait"]
@@ -176,6 +173,15 @@ class Failures:
 
     def to_json(self) -> dict[str, Any]:
         return {"count": self.count, "first": [failure._asdict() for failure in self._first]}
+
+
+def _in_words(spread: Mapping[str, int]) -> str:
+    if spread["min"] == spread["max"]:
+        return f"always {spread['min']:,}"
+    return (
+        f"{spread['min']:,} to {spread['max']:,}, median {spread['median']:,}; "
+        f"nine in ten are {spread['p5']:,} to {spread['p95']:,}"
+    )
 
 
 def _quantiles(counts: Mapping[int, int]) -> dict[str, int]:
