@@ -130,12 +130,14 @@ def test_replay_rebuilds_every_step_of_every_rank_across_elastic_resumes(command
 
 
 def test_replay_uses_the_snapshot_of_its_step(command, tmp_path):
-    source = lines_source(tmp_path / "a.jsonl", range(20)) | {"path": str(tmp_path / "*.jsonl")}
+    source = lines_source(tmp_path / "a.jsonl", range(20))
     config = write_config(config_of(numbers(source=source)), tmp_path)
     with LocalLoader(config, batch_size=6) as loader:
         received = digests(loader)
         (tmp_path / "cursor.json").write_text(json.dumps(loader.state_dict()))
-    lines_source(tmp_path / "b.jsonl", range(20, 30))
+    added = lines_source(tmp_path / "b.jsonl", range(20, 30))
+    grown = source | {"path": [source["path"], added["path"]]}
+    config = write_config(config_of(numbers(source=grown)), tmp_path)
     words = ["--cursor", tmp_path / "cursor.json", "--step", 2, "--output", tmp_path / "batch.pt"]
     assert command("replay", "--config", config, *words)[0] == 0
     assert digests([torch.load(tmp_path / "batch.pt")]) == received[2:]
