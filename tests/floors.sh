@@ -2,7 +2,7 @@
 # Installs the oldest Python and packages that pyproject.toml allows, and runs a smoke test on them.
 # Run it after changing a bound. It is not part of CI, because it installs a second torch.
 #
-#   tests/floors.sh [FOLDER]      the environment; by default .venv-floors. It needs uv, as tests/run.sh installs it.
+#   tests/floors.sh [FOLDER]      the environment; by default .venv-floors. Run tests/run.sh first, for uv.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -24,6 +24,10 @@ if [[ ! -x $python ]]; then
     else
         "$uv" venv --python "$oldest_python" "$environment"
     fi
+fi
+if [[ -d $environment/conda-meta ]]; then
+    # That build calls itself 2.3.0.post100 or so, which a pin would replace.
+    floors=$(grep -v '^torch==' <<<"$floors")
 fi
 # shellcheck disable=SC2086
 "$uv" pip install --quiet --python "$python" --editable ".[models]" $floors boto3 hypothesis pytest pytest-timeout
