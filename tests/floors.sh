@@ -42,7 +42,9 @@ for steps in 2 4; do
     PYTHON=$python examples/quickstart.sh --steps $steps --checkpoint "$scratch/checkpoints"
 done
 # The wire, the pickles, the kernels, storage, and a batch of every source and pipeline.
+# Left out are inputs that old packages cannot make or read: a saved uint16 tensor, a newer tokenizer's files.
 "$python" -m pytest -q -p no:cacheprovider \
+    -k "not (newer_dtypes or text_image_tokenized or bucketed_captions_encoded)" \
     tests/protos/test_codec.py \
     tests/server/formats/test_pickles.py \
     tests/server/simd/test_compiler.py \

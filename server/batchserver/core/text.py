@@ -14,7 +14,7 @@ def detect_encoding(data: bytes) -> tuple[str, int]:
 
     The name includes the byte order, so that any line of the file can be decoded on its own.
     """
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     mark_length = len("".encode(encoding))
     if encoding in ("utf-16", "utf-32"):
         encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"

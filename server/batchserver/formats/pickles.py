@@ -277,7 +277,7 @@ _ALLOWED: dict[str, Any] = {
 
 def _counting_reuse(opcode: bytes) -> Callable[["_Unpickler"], None]:
     """The handler of an opcode that names an earlier value again."""
-    fetch = pickle._Unpickler.dispatch[opcode[0]]
+    fetch: Any = pickle._Unpickler.dispatch[opcode[0]]
 
     def fetch_and_count(unpickler: "_Unpickler") -> None:
         fetch(unpickler)

@@ -64,3 +64,24 @@ def test_a_shard_that_cannot_be_told_from_another_is_not_guessed(tmp_path):
         read_pinned(shards, fingerprint, tmp_path)
     write_shard(tmp_path / "data/a/0.tar", numbered_samples(9))
     assert read_pinned(shards, fingerprint, tmp_path) == numbered_samples(1)
+
+
+def test_a_snapshot_holds_when_the_config_gains_a_folder(tmp_path):
+    add_folder(tmp_path / "b", 0)
+    fingerprint = indexed(tmp_path / "b", tmp_path)
+    add_folder(tmp_path / "a", 1)
+    assert read_pinned([tmp_path / "a", tmp_path / "b"], fingerprint, tmp_path) == numbered_samples(1)
+
+
+@pytest.mark.parametrize("train", ["train-{0..2}.tar", "train-*.tar", "wdinfo.pkl"])
+def test_the_snapshot_of_other_shards_in_the_folder_is_not_taken_for_an_older_one(tmp_path, train):
+    names = ["train-0.tar", "train-1.tar", "val-0.tar"]
+    for number, name in enumerate(names):
+        write_shard(tmp_path / name, numbered_samples(3, 3 * number))
+    (tmp_path / "wdinfo.pkl").write_bytes(pickle.dumps({"tar_files": names[:2]}))
+    older = indexed(tmp_path / "train-0.tar", tmp_path)
+    validation = indexed(tmp_path / "val-0.tar", tmp_path)
+    index = Index(str(tmp_path / "index"))
+    source = tar_source(tmp_path / train)
+    assert index.find(source, Asking(BOTH), older) is not None
+    assert index.find(source, Asking(BOTH), validation) is None

@@ -27,6 +27,21 @@ def matching(store: Store, pattern: str) -> list[FileInfo]:
     return found
 
 
+def is_shard_of_folder(path: str) -> bool:
+    """Whether the file is one of those that its folder stands for."""
+    name = path.rpartition("/")[2]
+    return name.lower().endswith(".tar") and not name.startswith(".")
+
+
+def stands_for(spelling: str, path: str) -> bool:
+    """Whether a file's name, a folder or a wildcard takes in the file at `path`."""
+    if spelling == path:
+        return True
+    if spelling == path.rpartition("/")[0]:
+        return is_shard_of_folder(path)
+    return _WILDCARD.search(spelling) is not None and _matches(path.split("/"), spelling.split("/"))
+
+
 def _find(store: Store, pattern: str) -> list[FileInfo]:
     parts = pattern.split("/")
     first_wild = next(number for number, part in enumerate(parts) if _WILDCARD.search(part))

@@ -11,7 +11,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.formats.junk import is_junk
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.braces import MAX_SHARDS, expand_braces
-from batchserver.sources.webdataset.globs import is_glob, matching
+from batchserver.sources.webdataset.globs import is_glob, is_shard_of_folder, matching
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS, ShardFile, ShardNames
 from batchserver.sources.webdataset.patterns import Pattern, names_a_shard
 from batchserver.storage.base import CannotList, FileInfo, Store
@@ -73,11 +73,7 @@ def _matches(store: Store, path: str) -> list[FileInfo] | None:
 
 
 def _tars_in(store: Store, folder: str) -> list[FileInfo]:
-    def is_tar(path: str) -> bool:
-        name = path.rpartition("/")[2]
-        return name.lower().endswith(".tar") and not name.startswith(".")
-
-    found = sorted(store.list(folder, keep=is_tar), key=lambda info: info.name)
+    found = sorted(store.list(folder, keep=is_shard_of_folder), key=lambda info: info.name)
     if not found:
         raise ConfigError(
             f"shards: {store.url(folder)} is missing or holds no .tar file; "

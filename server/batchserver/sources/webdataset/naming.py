@@ -4,10 +4,9 @@ A name holds no mount point: it is relative to the outermost folder that a patte
 such *roots* it begins with a *label*: the last parts of its root's path, as few as tell the roots apart.
 Names enter fingerprints, so this is frozen.
 
-The roots of a config's own patterns never change. Those of wdinfo files do, as when a folder is added under
-`*/wdinfo.pkl`, and the labels change with them. An older snapshot then holds names that today's roots would
-not give. Each is still some label and a path, so the file is looked for under every label that a folder could
-have had, and known by its size and stamp.
+Roots change when a folder is added under `*/wdinfo.pkl` or to the config, and the labels change with them.
+An older snapshot then holds names that today's roots would not give. Each is still some label and a path, so
+the file is looked for under every label that a folder could have had, and known by its size and stamp.
 """
 
 import posixpath
@@ -17,8 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
-from batchserver.core.errors import ConfigError, SourceChanged
+from batchserver.core.errors import SourceChanged
 from batchserver.sources.base import Part
+from batchserver.sources.webdataset.braces import expand_braces
+from batchserver.sources.webdataset.globs import stands_for
 from batchserver.sources.webdataset.patterns import Pattern
 from batchserver.storage.base import FileInfo, Store
 
@@ -43,7 +44,7 @@ class ShardNames:
         self._label_depth = labels[0].count("/") if labels else 0
         self._label_of = dict(zip(roots, labels, strict=True))
         self._root_with_label = dict(zip(labels, roots, strict=True))
-        self._roots_may_change = not patterns or any(pattern.wdinfo for pattern in patterns)
+        self._has_wdinfo = any(pattern.wdinfo for pattern in patterns)
         self._endings: dict[int, Counter[str]] = {}
         self._found: dict[Part, ShardFile] = {}
 
@@ -58,17 +59,22 @@ class ShardNames:
         label, path = _split_label(part.name, self._label_depth)
         root = self._root_with_label.get(label)
         today = None if root is None else ShardFile(root, path)
-        if not self._roots_may_change:
-            if today is None:
-                raise ConfigError(
-                    f"the index holds {part.name}, which `shards` does not name; index the source again"
-                )
-            return today
-        if today is not None and self._is_unmistakable(part.name):
+        if today is not None and (not self._has_wdinfo or self._is_unmistakable(part.name)):
             return today
         if part not in self._found:
             self._found[part] = self._search(part, today)
         return self._found[part]
+
+    def is_named(self, file: ShardFile) -> bool:
+        """Whether a pattern stands for the file. Nothing is listed, so other shards may be missing."""
+        location = posixpath.join(*file)
+        for folder, rest, _ in self._patterns:
+            prefix = posixpath.join(folder, "")
+            if location.startswith(prefix):
+                path = location.removeprefix(prefix)
+                if any(stands_for(spelling, path) for spelling in expand_braces(rest)):
+                    return True
+        return False
 
     def _is_unmistakable(self, name: str) -> bool:
         """Whether a wdinfo file lists the file of this name, and no other path that ends like it."""

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, ClassVar
 import xxhash
 from pydantic import ByteSize, Field, field_validator
 
-from batchserver.core.errors import BadRecord, ReadError, SourceChanged
+from batchserver.core.errors import BadRecord, ConfigError, ReadError, SourceChanged
 from batchserver.core.files import cache_home
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
@@ -121,6 +121,15 @@ class WebDataset(Source):
         # The first rules took each run of members for a sample, and reported the other runs of its key so.
         _, culprits = stored.left_out.get(KEY_AGAIN, (0, []))
         yield from culprits
+
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Shards for training and validation often share a folder, so one that is there proves nothing."""
+        for entry in entries:
+            try:
+                is_named = self._names.is_named(self._names.locate(entry.part))
+            except (ConfigError, SourceChanged):
+                is_named = False
+            yield is_named and all(super().holds([entry], needs))
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [WantedRecord(entry, needs) for entry in entries]
