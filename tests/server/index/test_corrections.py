@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from PIL import Image
@@ -23,6 +24,7 @@ IMAGE = jpeg_bytes(16, 16)
 FIELDS = ("image", "cls", "txt")
 CLEAN = {"cat/1.jpg": IMAGE, "dog/1.jpg": IMAGE}
 LIST = {"type": "datalist", "list_file": "list", "names_file": "names"}
+SHARD = {"type": "webdataset", "shards": "s.tar"}
 
 
 def turned_tiff():
@@ -30,6 +32,14 @@ def turned_tiff():
     exif[0x0112] = 6
     file = io.BytesIO()
     Image.new("RGB", (32, 16)).save(file, "TIFF", exif=exif)
+    return file.getvalue()
+
+
+def tar_of(*names):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for name in names:
+            tar.addfile(tarfile.TarInfo(name))
     return file.getvalue()
 
 
@@ -45,6 +55,8 @@ CASES = {
     "listed_junk": (LIST, {"list": "1.jpg 0\n._1.jpg 0", "names": "0: 'a'", "1.jpg": IMAGE, "._1.jpg": ""}),
     "escaped_name": (LIST, {"list": "1.jpg 0", "names": r"0: 'potter\'s'", "1.jpg": IMAGE}),
     "turned": ({"type": "image_folder"}, CLEAN | {"cat/scan.tif": turned_tiff()}),
+    "unsorted_tar": (SHARD, {"s.tar": tar_of("a.txt", "b.txt", "a.cls", "b.cls")}),
+    "junk_member": (SHARD, {"s.tar": tar_of("a.txt", ".ipynb_checkpoints/a.txt")}),
     "growing": ({"type": "image_folder"}, CLEAN | {"dog/._1.jpg": "\0", "__MACOSX/1.jpg": ""}),
     "read_only": ({"type": "image_folder"}, CLEAN | {"dog/._1.jpg": "\0"}),
     "numbered": ({"type": "image_folder"}, {"0/1.jpg": IMAGE, "10/1.jpg": IMAGE, "2/1.jpg": IMAGE}),
@@ -81,7 +93,9 @@ class Case:
         self.index = Index(str(self.index_dir))
         self.selector = Asking(Needs(optional=FIELDS, image_size=name == "turned"))
         paths = {key: str(self.root / value) for key, value in keys.items() if key != "type"}
-        self.keys = {**keys, **paths, "root": str(self.root)}
+        self.keys = {**keys, **paths}
+        if "shards" not in keys:
+            self.keys["root"] = str(self.root)
         self.fingerprint = None
         """What the release gave."""
 
@@ -130,6 +144,8 @@ def test_data_that_was_read_rightly_is_not_scanned_and_keeps_its_fingerprint(cas
         ("listed_junk", "._1.jpg"),
         ("escaped_name", "1.jpg"),
         ("turned", "cat/scan.tif"),
+        ("unsorted_tar", "s.tar/a.cls"),
+        ("junk_member", "s.tar/.ipynb_checkpoints/a"),
     ],
 )
 def test_misread_data_keeps_its_snapshot_with_a_warning_until_a_forced_scan(cases, name, culprit):
