@@ -15,17 +15,25 @@ CORNERS = {"triangle": 3, "square": 4, "disc": 64}
 SIZES = [(96, 96), (128, 80), (80, 128)]
 
 
+def draw_sample(key: int) -> dict[str, bytes]:
+    """A shape and its caption, by the file extension that each has in a shard."""
+    rng = random.Random(key)
+    colour = rng.choice(COLOURS)
+    shape = rng.choice(list(CORNERS))
+    width, height = rng.choice(SIZES)
+    circle = (width / 2, height / 2, rng.uniform(20, 38))
+    image = Image.new("RGB", (width, height))
+    ImageDraw.Draw(image).regular_polygon(circle, CORNERS[shape], rng.uniform(0, 360), fill=colour)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG")
+    return {"jpg": jpeg.getvalue(), "txt": f"a {colour} {shape}".encode()}
+
+
 def write_shard(path: Path, keys: range) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as tar:
         for key in keys:
-            rng = random.Random(key)
-            colour, shape, (width, height) = rng.choice(COLOURS), rng.choice([*CORNERS]), rng.choice(SIZES)
-            image, jpeg = Image.new("RGB", (width, height)), io.BytesIO()
-            circle = (width / 2, height / 2, rng.uniform(20, 38))
-            ImageDraw.Draw(image).regular_polygon(circle, CORNERS[shape], rng.uniform(0, 360), fill=colour)
-            image.save(jpeg, "JPEG")
-            for field, data in {"jpg": jpeg.getvalue(), "txt": f"a {colour} {shape}".encode()}.items():
+            for field, data in draw_sample(key).items():
                 member = tarfile.TarInfo(f"{key:06}.{field}")
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))

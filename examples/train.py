@@ -9,7 +9,6 @@ Kill it at any time: the same command goes on from the last checkpoint, on any n
 import argparse
 import os
 import warnings
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +89,12 @@ def train(args: argparse.Namespace, loader: RemoteLoader, device: torch.device) 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
     with loader:
-        done = resume(args.checkpoint, model, optimizer, loader) if args.checkpoint else 0
-        for step, batch in enumerate(islice(loader, max(0, args.steps - done)), start=done + 1):
-            loss = model(batch)
+        done = 0
+        if args.checkpoint:
+            done = resume(args.checkpoint, model, optimizer, loader)
+        batches = iter(loader)
+        for step in range(done + 1, args.steps + 1):
+            loss = model(next(batches))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator  # type: ignore[import-untyped]
 from train import PIPELINE, PatchFlow
 
-from batchclient import RemoteLoader
+from batchclient import RemoteLoader, huggingface
 
 
 def train(accelerator: Accelerator, args: argparse.Namespace) -> None:
@@ -23,24 +23,24 @@ def train(accelerator: Accelerator, args: argparse.Namespace) -> None:
     loader = RemoteLoader(
         args.server, batch_size=args.batch_size, seed=42, device=accelerator.device, expect=PIPELINE
     )
-    # The loader is sharded already. `prepare` returns it as it is, so it needs `device` and registering.
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    accelerator.register_for_checkpointing(loader)
+    batches = huggingface.prepare(accelerator, loader)
+    model, optimizer = accelerator.prepare(model, optimizer)
     if args.resume:
         accelerator.load_state(args.resume)
 
     with loader:
         for epoch in range(loader.epoch, args.epochs):
-            loader.set_epoch(epoch)  # keeps a position that has just been loaded
-            for batch in loader:
+            batches.set_epoch(epoch)  # keeps a position that has just been loaded
+            for batch in batches:
                 loss = model(batch)
                 accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-                step = loader.state_dict()["step"]
-                if step % args.save_every == 0:
-                    accelerator.print(f"step {step}  epoch {epoch}  loss {loss.item():.4f}")
-                    accelerator.save_state(args.output / f"step-{step}")
+                assert loader.last_batch
+                steps_done = loader.last_batch.step + 1
+                if steps_done % args.save_every == 0:
+                    accelerator.print(f"step {steps_done}  epoch {epoch}  loss {loss.item():.4f}")
+                    accelerator.save_state(args.output / f"step-{steps_done}")
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:

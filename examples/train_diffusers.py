@@ -10,7 +10,7 @@ The second run goes on with one rank. Each optimiser step has the samples that i
 """
 
 import argparse
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +83,22 @@ def validate(model: TextToImage, loader: RemoteLoader, device: torch.device) -> 
     return f"validation loss {totals[0] / totals[1]:.4f} over {totals[1]:.0f} samples"
 
 
+def averaging_gradients(model: nn.Module, now: bool) -> AbstractContextManager[None]:
+    """Ranks need to exchange gradients only in an optimiser step's last backward pass."""
+    if isinstance(model, DistributedDataParallel) and not now:
+        return model.no_sync()
+    return nullcontext()
+
+
 def train(args: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     model = TextToImage(args.vocabulary).to(device)
-    parallel = DistributedDataParallel(model) if dist.is_initialized() else None
+    parallel: nn.Module = model
+    world_size = 1
+    if dist.is_initialized():
+        parallel = DistributedDataParallel(model)
+        world_size = dist.get_world_size()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    world_size = dist.get_world_size() if parallel else 1
     accumulations = args.global_batch_size // (world_size * args.batch_size)
 
     options = {"batch_size": args.batch_size, "device": device, "expect": {"type": "sdxl"}}
@@ -99,10 +109,10 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         log(f"step {done}  {validate(model, validation, device)}")
         batches = iter(loader)
         for step in range(done + 1, args.steps + 1):
-            for left in reversed(range(accumulations)):
+            for number in range(1, accumulations + 1):
                 batch = next(batches)
-                with parallel.no_sync() if parallel and left else nullcontext():
-                    losses = (parallel or model)(batch, batch_generator(loader, device))
+                with averaging_gradients(parallel, now=number == accumulations):
+                    losses = parallel(batch, batch_generator(loader, device))
                     (losses.mean() / accumulations).backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -6,6 +6,7 @@ import os
 # from the parent's sockets and now and then abort. Some releases read this as they are imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+from batchclient import huggingface as huggingface
 from batchclient.batch_info import BatchInfo, Substitution
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
 from batchclient.network.credentials import Tls

@@ -2,14 +2,19 @@
 
 A `next()` either returns a batch and moves the cursor past it, or raises and leaves the cursor at that
 batch. This holds for a KeyboardInterrupt at any line, after which the same pass or a new one goes on.
+
+Some frameworks hold each batch until they have the next. Under them the loader also keeps the cursor from
+before the held batch: that is what it saves, and where it returns to if the pass is abandoned.
 """
 
 import time
 from typing import TYPE_CHECKING, Any
 
-from batchclient.guards import refuse_second_sharding
+from batchclient.batch_info import BatchInfo
+from batchclient.guards import UNPREPARED_UNDER_ACCELERATE, check_readers
 
 if TYPE_CHECKING:
+    from batchclient.cursor import Cursor
     from batchclient.loader import Loader
 
 
@@ -20,6 +25,8 @@ class Pass:
         self._loader = loader
         self._token = object()
         self._has_started = False
+        self._reader_holds_a_batch = False
+        self._held_batch: BatchInfo | None = None
         self._handed_over_at: float | None = None
 
     def __iter__(self) -> "Pass":
@@ -29,15 +36,18 @@ class Pass:
         loader = self._loader
         loader._refuse_other_process()
         if not self._has_started:
-            self._start()
+            self.start()
         cursor = loader._cursor
         if not cursor or not cursor.is_running(self._token):
             raise StopIteration
+        before = cursor
         if loader._options.endless and not cursor.has_batch:
             cursor = cursor.start_pass(self._token)
             loader._cursor = cursor
         if not cursor.has_batch:
             loader._cursor = cursor.exhausted()
+            if self._reader_holds_a_batch:
+                self._release_held_batch(None, None)
             raise StopIteration
 
         batch, info = loader._take_batch(cursor, self._seconds_since_last_batch())
@@ -45,7 +55,10 @@ class Pass:
         self._handed_over_at = time.monotonic()
         last_batch = loader.last_batch
         try:
-            loader.last_batch = info
+            if self._reader_holds_a_batch:
+                self._release_held_batch(info, before)
+            else:
+                loader.last_batch = info
             loader._cursor = moved
             return batch
         except BaseException:
@@ -54,14 +67,23 @@ class Pass:
             loader.last_batch = last_batch
             raise
 
-    def _start(self) -> None:
+    def start(self) -> None:
         cursor = self._loader._ready_cursor()
-        if cursor.layout.world_size > 1:
-            refuse_second_sharding()
+        readers = check_readers(cursor)
+        self._reader_holds_a_batch = readers.hold_a_batch
+        if readers.lack_prepare:
+            self._loader._report.warn_once(UNPREPARED_UNDER_ACCELERATE)
         # It runs already if an earlier call was interrupted just before the last line.
         if not cursor.is_running(self._token):
             self._loader._cursor = cursor.start_pass(self._token)
         self._has_started = True
+
+    def _release_held_batch(self, next_held: BatchInfo | None, cursor_before_it: "Cursor | None") -> None:
+        """The reader has asked for more, so the batch that it held is now the training loop's."""
+        if self._held_batch:
+            self._loader.last_batch = self._held_batch
+        self._held_batch = next_held
+        self._loader._before_held_batch = cursor_before_it
 
     def _seconds_since_last_batch(self) -> float | None:
         if self._handed_over_at is None:

@@ -55,6 +55,8 @@ class Loader(IterableDataset[Any]):
         self._stats = Stats()
         self._report = Report(self._options.dataset, self._options.max_bad_share)
         self._cursor: Cursor | None = None
+        self._before_held_batch: Cursor | None = None
+        """Set by a pass whose reader holds a batch that the training loop has not had yet."""
         self._first_epoch: int | None = None
         """What `set_epoch` said before there was a cursor."""
         self._ranks_are_final = False
@@ -103,8 +105,8 @@ class Loader(IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
-        if self._cursor:
-            return self._cursor.place.epoch
+        if cursor := self._trained_cursor():
+            return cursor.place.epoch
         return self._first_epoch or 0
 
     @property
@@ -125,12 +127,14 @@ class Loader(IterableDataset[Any]):
         if not self._cursor:
             with self._first_use:
                 self._first_epoch = epoch
-        if self._cursor:
-            self._cursor = self._cursor.set_epoch(epoch)
+        if cursor := self._trained_cursor():
+            self._cursor = cursor.set_epoch(epoch)
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without building them. Call it on every rank."""
         self._cursor = self._ready_cursor().skip(whole_number("steps", steps, 0))
+        if self._before_held_batch:
+            self._before_held_batch = self._before_held_batch.skip(steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Small, JSON-safe, and equal on all ranks that have taken equally many steps."""
@@ -170,8 +174,9 @@ class Loader(IterableDataset[Any]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        cursor = self._cursor.end_pass() if self._cursor else None
-        return {**vars(self), "_cursor": cursor, "_link": None, "_pid": None, "_first_use": None}
+        cursor = self._trained_cursor()
+        left_behind = dict.fromkeys(["_before_held_batch", "_link", "_pid", "_first_use"])
+        return {**vars(self), **left_behind, "_cursor": cursor and cursor.end_pass()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -182,10 +187,11 @@ class Loader(IterableDataset[Any]):
     def _checkpoint(self) -> Checkpoint:
         """The cursor as it stands. Unlike its dict, this costs next to nothing however long the run."""
         self._refuse_other_process()
-        cursor = self._cursor
+        cursor = self._trained_cursor()
         # Once steps have been taken, nothing that is saved depends on whether more ranks turn up.
         if not cursor or not cursor.place.step:
-            cursor = self._ready_cursor()
+            ready = self._ready_cursor()
+            cursor = self._trained_cursor() or ready
         plan = cursor.plan
         next_snapshots = plan.successor.stream.snapshots if plan.successor else {}
         return Checkpoint(
@@ -197,9 +203,23 @@ class Loader(IterableDataset[Any]):
             next_snapshots=tuple(next_snapshots.items()),
         )
 
+    def _trained_cursor(self) -> Cursor | None:
+        """The cursor without any batch that a framework has read ahead in the running pass."""
+        cursor = self._cursor
+        earlier = self._before_held_batch
+        if cursor and earlier and cursor.is_running(earlier.pass_token):
+            return earlier
+        return cursor
+
     def _end_pass(self) -> None:
-        if self._cursor:
-            self._cursor = self._cursor.end_pass()
+        if cursor := self._trained_cursor():
+            self._cursor = cursor.end_pass()
+
+    def _pad_tail(self) -> None:
+        """As if the loader had been made with `pad=True`."""
+        cursor = self._ready_cursor()
+        self._options.pad = True
+        self._cursor = self._replanned_cursor(cursor, _ranks_of(cursor))
 
     def _refuse_other_process(self) -> None:
         refuse_data_loader_worker()
@@ -217,7 +237,7 @@ class Loader(IterableDataset[Any]):
                 if not self._cursor:
                     self._cursor = self._first_cursor(ranks)
                 elif not self._has_cursor_for(ranks):
-                    self._cursor = self._cursor_for_more_ranks(self._cursor, ranks)
+                    self._cursor = self._replanned_cursor(self._cursor, ranks)
         self._ranks_are_final = not ranks.is_fallback
         assert self._cursor
         return self._cursor
@@ -233,7 +253,9 @@ class Loader(IterableDataset[Any]):
             cursor = cursor.set_epoch(self._first_epoch)
         return cursor
 
-    def _cursor_for_more_ranks(self, cursor: Cursor, ranks: Ranks) -> Cursor:
+    def _replanned_cursor(self, cursor: Cursor, ranks: Ranks) -> Cursor:
+        """At the same place, in the layout that these ranks and today's options give."""
+
         def replanned(plan: Plan) -> Plan:
             successor = plan.successor and replanned(plan.successor)
             new = self._ask_for_plan(ranks, described_snapshots(plan.description))

@@ -25,11 +25,14 @@ class Report:
         self._bad_names: set[str] = set()
         self._denied: int | None = None
 
+    def warn_once(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.add(text)
+            logger.warning("%s", text)
+
     def of_dataset(self, description: pb.Description) -> None:
         for notice in description.notices:
-            if notice not in self._notices:
-                self._notices.add(notice)
-                logger.warning("batchserver warns: %s", notice)
+            self.warn_once(f"batchserver warns: {notice}")
         if self._denied is None:
             self._denied = description.denied
 

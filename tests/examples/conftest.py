@@ -1,3 +1,4 @@
+import functools
 import json
 import runpy
 
@@ -7,18 +8,28 @@ from batchserver.config.files import load_config
 from support.images import write_image_folder
 from support.servers import running_server
 from support.torchrun import EXAMPLES, run_ranks
+from support.toys import lines_source, numbers
 
 
 @pytest.fixture(scope="package")
-def pyramid_server(tmp_path_factory):
-    """The examples' own config, on 43 training and 27 validation images, each a class of its own."""
+def server(tmp_path_factory):
+    """The examples' own config, on 43 training and 27 validation images, each a class of its own.
+
+    Beside them it serves 37 numbers: to train on, to evaluate, and to evaluate in three buckets.
+    """
     folder = tmp_path_factory.mktemp("pyramid")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMAGENET_ROOT", str(write_image_folder(folder / "train", 43, 1)))
         patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 27, 1)))
         config = load_config(EXAMPLES / "pyramid_with_validation.yaml").document
-    with running_server(config, folder) as server:
-        yield server.address
+    lines = lines_source(folder / "numbers.jsonl", range(37))
+    config["datasets"] |= {
+        "numbers": numbers(37),
+        "numbers_validation": numbers(37, evaluation=True),
+        "bucketed_validation": numbers(source=lines, bucketed=True, evaluation=True),
+    }
+    with running_server(config, folder) as running:
+        yield running.address
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +39,18 @@ def demo_server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DATA", str(folder))
         config = load_config(EXAMPLES / "bucketed_shards.yaml").document
-    with running_server(config, folder) as server:
-        yield server.address
+    with running_server(config, folder) as running:
+        yield running.address
 
 
 @pytest.fixture(scope="package")
 def run_job(tmp_path_factory):
-    """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder."""
+    """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder.
 
+    Each launch is made once, however many modules ask for it.
+    """
+
+    @functools.cache
     def run(job, ranks, server):
         folder = tmp_path_factory.mktemp(job)
         log = run_ranks(ranks, "-m", "support.framework_ranks", job, server, folder)

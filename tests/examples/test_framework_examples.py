@@ -1,38 +1,34 @@
 """Two ranks of batch size 4 on 43 images: an epoch is 5 steps and 40 images, and a run is two epochs."""
 
 import pytest
-from torch.utils.data import DataLoader
 
-from batchclient import LoaderError, RemoteLoader
+from batchclient import RemoteLoader
 from support.framework_ranks import summary
 
 
 @pytest.fixture(scope="module")
-def lightning(pyramid_server, run_job):
-    return run_job("lightning", 2, pyramid_server)[0]
+def lightning(server, run_job):
+    return run_job("lightning", 2, server)[0]
 
 
-@pytest.fixture(scope="module")
-def accelerate(pyramid_server, run_job):
-    return run_job("accelerate", 2, pyramid_server)[0]
-
-
-@pytest.fixture(params=["lightning", "accelerate"])
-def ranks(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(params=["lightning", "accelerate", "transformers"])
+def ranks(request, server, run_job):
+    if request.param == "lightning":
+        return request.getfixturevalue("lightning")
+    return [rank[f"{request.param} example"] for rank in run_job("huggingface", 2, server)[0]]
 
 
 def labels(batches):
     return [label for batch in batches for label in batch["labels"]]
 
 
-def test_two_ranks_cover_each_epoch_with_no_second_sharding(ranks, pyramid_server):
+def test_two_ranks_cover_each_epoch_with_no_second_sharding(ranks, server):
     first, second = (rank["unbroken"]["train"] for rank in ranks)
     assert len(first) == len(second) == 10
     for epoch in (slice(0, 5), slice(5, 10)):
         assert len(set(labels(first[epoch] + second[epoch]))) == 40
 
-    with RemoteLoader(pyramid_server, batch_size=4, seed=42) as alone:
+    with RemoteLoader(server, batch_size=4, seed=42) as alone:
         expected = [summary(batch) for _ in range(2) for batch in alone]
     assert (first, second) == (expected[0::2], expected[1::2])
     assert ranks[0]["unbroken"]["weights"] == ranks[1]["unbroken"]["weights"]
@@ -69,14 +65,12 @@ def test_limit_val_batches_gives_the_same_samples_each_time(lightning):
         assert rank["limited"]["validation"] == whole[:1] + whole[:2] * 2
 
 
-@pytest.mark.parametrize("dispatch", [False, True])
-def test_a_dataloader_that_accelerate_would_shard_again_is_refused(pyramid_server, dispatch):
-    from accelerate import Accelerator
-    from accelerate.data_loader import prepare_data_loader
-
-    device = Accelerator(cpu=True).device
-    with RemoteLoader(pyramid_server, batch_size=4, rank=0, world_size=2) as loader:
-        wrapped = DataLoader(loader, batch_size=None if dispatch else 1)
-        prepared = prepare_data_loader(wrapped, device, 2, 0, put_on_device=True, dispatch_batches=dispatch)
-        with pytest.raises(LoaderError, match="Accelerate would shard"):
-            next(iter(prepared))
+@pytest.mark.parametrize("run", ["endless", "endless in short epochs"])
+def test_lightning_loses_no_batch_by_reading_ahead_of_an_endless_loader(lightning, run):
+    for rank in lightning:
+        unbroken = rank[run]
+        assert unbroken["train"] == rank["unbroken"]["train"][:8]
+        for step in (3, 5):
+            resumed = rank[f"{run}, from step {step}"]
+            assert resumed["train"] == unbroken["train"][step:]
+            assert resumed["weights"] == unbroken["weights"]

@@ -19,4 +19,4 @@ def test_each_block_is_an_excerpt():
 
 def test_each_link_leads_to_a_file():
     links = re.findall(r"\]\((.+?)\)", PAGE.read_text())
-    assert links and [link for link in links if not (PAGE.parent / link).is_file()] == []
+    assert links and [link for link in links if not (PAGE.parent / link.partition("#")[0]).is_file()] == []

@@ -22,9 +22,9 @@ def listening_hosts(processes):
     return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
-def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(pyramid_server, tmp_path):
+def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(server, tmp_path):
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
-    words = [TRAIN, "--server", pyramid_server, "--batch-size", 4, "--save-every", 7]
+    words = [TRAIN, "--server", server, "--batch-size", 4, "--save-every", 7]
     with torchrun(2, *words, "--checkpoint", broken, "--steps", 10**6) as job:
         job.wait_for((broken / "step-000000014" / ".metadata").exists)
         assert listening_hosts(job.family()) == {"127.0.0.1"}
@@ -48,8 +48,8 @@ def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(pyramid_serve
     assert not torch.equal(resumed["model"]["patch.weight"], saved_state(last)["model"]["patch.weight"])
 
 
-def test_four_processes_as_two_data_parallel_ranks(pyramid_server, run_job):
-    ranks, _, _ = run_job("model_parallel", 4, pyramid_server)
+def test_four_processes_as_two_data_parallel_ranks(server, run_job):
+    ranks, _, _ = run_job("model_parallel", 4, server)
     assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
     assert ranks[0]["cursor"] == ranks[2]["cursor"]
     first, second = ({label for batch in rank["train"] for label in batch["labels"]} for rank in ranks[::2])
@@ -57,7 +57,7 @@ def test_four_processes_as_two_data_parallel_ranks(pyramid_server, run_job):
     assert not first & second
 
 
-def test_mistakes_end_in_one_line(pyramid_server, monkeypatch, capsys):
+def test_mistakes_end_in_one_line(server, monkeypatch, capsys):
     def exit_code(*words):
         monkeypatch.setattr(sys, "argv", ["train.py", *words])
         with pytest.raises(SystemExit) as stop:
@@ -66,4 +66,4 @@ def test_mistakes_end_in_one_line(pyramid_server, monkeypatch, capsys):
 
     assert exit_code("--server", "127.0.0.1:port") == 2
     assert "error: '127.0.0.1:port' is no server's address" in capsys.readouterr().err
-    assert "lower the batch size" in exit_code("--server", pyramid_server, "--batch-size", "44")
+    assert "lower the batch size" in exit_code("--server", server, "--batch-size", "44")

@@ -5,6 +5,7 @@ It leaves what the model was given in FOLDER/RANK.json, for the tests to judge.
 """
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
@@ -28,7 +29,9 @@ def summary(batch):
 
 @contextlib.contextmanager
 def recording(model_name, summarise=summary):
-    seen, models = {"train": [], "validation": []}, []
+    """What the model of that class is given, and its weights at the end."""
+    seen = {"train": [], "validation": []}
+    models = []
 
     def record(module, inputs):
         if type(module).__name__ == model_name:
@@ -72,23 +75,74 @@ def lightning_job(server, folder):
         runs[f"from {name}"] = fit(resume=folder / name / "epoch=0.ckpt", **options)
 
     runs["limited"] = fit(limit_val_batches=2, num_sanity_val_steps=1)
+
+    class WithoutSchedule(example.FlowModule):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def fit_endless(resume=None, **options):
+        """With no data module, so Lightning itself saves and loads the cursor."""
+        torch.manual_seed(0)
+        trainer = lightning.Trainer(
+            devices=2, max_steps=8, limit_val_batches=0, logger=False, enable_progress_bar=False, **options
+        )
+        with (
+            recording("PatchFlow") as seen,
+            RemoteLoader(server, batch_size=4, seed=42, endless=True) as data,
+        ):
+            trainer.fit(WithoutSchedule(), data, ckpt_path=resume)
+        return seen
+
+    for name, options in {"endless": {}, "endless in short epochs": {"limit_train_batches": 3}}.items():
+        saving = ModelCheckpoint(folder / name, "{step}", every_n_train_steps=1, save_top_k=-1)
+        runs[name] = fit_endless(callbacks=[saving], **options)
+        for step in (3, 5):
+            checkpoint = folder / name / f"step={step}.ckpt"
+            runs[f"{name}, from step {step}"] = fit_endless(checkpoint, enable_checkpointing=False, **options)
     return runs
 
 
-def accelerate_job(server, folder):
+def accelerate_example(server, folder):
     import train_accelerate as example
     from accelerate import Accelerator
 
-    def run_example(name, *words):
+    def main(words):
+        example.train(Accelerator(cpu=True), example.parse_arguments(words))
+
+    return run_and_resume(main, server, folder, "step-{}")
+
+
+def transformers_example(server, folder):
+    import train_transformers as example
+
+    return run_and_resume(example.main, server, folder, "checkpoint-{}")
+
+
+def run_and_resume(main, server, folder, checkpoint_name):
+    def run(name, *words):
         words = ["--server", server, "--epochs", 2, "--batch-size", 4, "--output", folder / name, *words]
         with recording("PatchFlow") as seen:
-            example.train(Accelerator(cpu=True), example.parse_arguments(list(map(str, words))))
+            main(list(map(str, words)))
         dist.barrier()
         return seen
 
-    runs = {"unbroken": run_example("unbroken", "--save-every", 1)}
+    runs = {"unbroken": run("unbroken", "--save-every", 1)}
     for step in (2, 5, 7):
-        runs[f"from step {step}"] = run_example("later", "--resume", folder / "unbroken" / f"step-{step}")
+        runs[f"from step {step}"] = run(
+            "later", "--resume", folder / "unbroken" / checkpoint_name.format(step)
+        )
+    return runs
+
+
+def huggingface_job(server, folder):
+    from support import huggingface_ranks
+
+    # Hugging Face collects garbage before each run, which takes long with its modules in the heap.
+    gc.freeze()
+    runs = huggingface_ranks.run_all(server, folder)
+    if os.environ["WORLD_SIZE"] == "2":
+        runs["accelerate example"] = accelerate_example(server, folder / "accelerate example")
+        runs["transformers example"] = transformers_example(server, folder / "transformers example")
     return runs
 
 
@@ -119,7 +173,8 @@ def diffusers_job(server, folder):
 
 
 if __name__ == "__main__":
-    job, server, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    job, server, folder_name = sys.argv[1:]
+    folder = Path(folder_name)
     result = globals()[f"{job}_job"](server, folder)
     (folder / f"{os.environ.get('RANK', 'alone')}.json").write_text(json.dumps(result))
     if dist.is_initialized():

@@ -1,0 +1,55 @@
+"""Gathering one row for each real sample of a step whose batches are short or hold padding.
+
+Each rank drops its own padding, and the ranks then gather what is left. Which collectives are called depends
+only on the data's structure, never on one rank's batch, or the ranks would wait for each other for ever.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object, recursively_apply
+
+from batchclient.loader import Loader
+
+
+def gather_real_samples(accelerator: Accelerator, loader: Loader, data: Any, as_objects: bool) -> Any:
+    """`data` has a row for each sample of the loader's last batch: a list, or tensors in any containers."""
+    if as_objects or not _holds_only_tensors(data):
+        return gather_object(_real_rows(loader, data))
+    return recursively_apply(partial(_gather_tensor, accelerator, loader), data)
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+def _gather_tensor(accelerator: Accelerator, loader: Loader, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.ndim:
+        gathered: torch.Tensor = accelerator.gather(tensor)
+        return gathered
+    rows = _real_rows(loader, tensor)
+    counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
+    # A collective takes tensors of one size, and not all backends take empty ones.
+    size = max(*counts, 1)
+    filled = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
+    shares = accelerator.gather(filled).split(size)
+    return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
+
+
+def _real_rows(loader: Loader, rows: Any) -> Any:
+    """Anything that does not have a row for each sample is left as it is."""
+    assert loader.last_batch
+    is_real = loader.last_batch.is_real
+    # Trainer repeats a batch's loss for a full batch, even if this one is short.
+    if isinstance(rows, dict) or len(rows) not in (len(is_real), loader.batch_size):
+        return rows
+    kept = [index for index, real in enumerate(is_real) if real]
+    if isinstance(rows, list | tuple):
+        return [rows[index] for index in kept]
+    return rows[kept]

@@ -1,0 +1,300 @@
+"""A loader in the shape of a `DataLoader` that Accelerate has prepared.
+
+Accelerate's own wrapper reads a batch ahead to find an epoch's end, and shards what is sharded already. This
+one asks the cursor, so the cursor always stands just after the batch that the training loop has.
+
+`skip_first_batches` does not call the loader that it is given. It builds a new `DataLoader` from that one's
+`dataset` and `batch_sampler`, and throws away the sampler's first items. So all behaviour lives in those two.
+The sampler yields a ticket for each step, and the dataset redeems a ticket for the next batch. Tickets that
+are thrown away cost nothing: they are counted, and the cursor jumps over that many steps.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import count
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset
+
+from batchclient.cursor import PassState
+from batchclient.errors import LoaderError
+from batchclient.huggingface.gathering import gather_real_samples
+from batchclient.iteration import Pass
+from batchclient.loader import Loader
+
+logger = logging.getLogger("batchclient")
+
+
+def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
+    """What `accelerator.prepare` would return for a `DataLoader` of the same batches.
+
+    It moves batches to the device, tells `accumulate` and `gather_for_metrics` of an epoch's end, and has
+    its cursor in `save_state`. Its length is already this process's share.
+    """
+    prepared = PreparedLoader(accelerator, loader)
+    accelerator.prepare_data_loader(prepared)
+    if prepared.use_stateful_dataloader:
+        accelerator.register_load_state_pre_hook(_warn_if_no_cursor)
+    return prepared
+
+
+class PreparedLoader(DataLoader[Any]):
+    _is_accelerate_prepared = True  # so `accelerator.prepare` registers it, and returns it as it is
+    batch_sampler: "_Tickets"
+    dataset: "_Batches"
+
+    def __init__(
+        self, accelerator: Accelerator, loader: Loader, finish: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`finish` is applied to each batch before it goes to the device."""
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"pass a RemoteLoader or a LocalLoader itself, not a {type(loader).__name__}; other loaders "
+                "go to accelerator.prepare"
+            )
+        _refuse_other_sharding(accelerator, loader)
+        layout = loader._ready_cursor().layout
+        if layout.tail == "keep" and layout.world_size > 1 and accelerator.even_batches:
+            loader._pad_tail()
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
+
+        super().__init__(
+            _Batches(accelerator, loader, finish),
+            batch_sampler=_Tickets(accelerator, loader),
+            collate_fn=itemgetter(0),
+            # Each pass draws a seed for workers. From the global generator, that would shift a resumed run.
+            generator=torch.Generator(),
+        )
+        self.loader = loader
+        # DeepSpeed reads it. DataLoader lets nobody set it beside a batch sampler.
+        vars(self)["batch_size"] = loader.batch_size
+        # `save_state` saves stateful loaders. An evaluation is never resumed: each pass is whole.
+        self.use_stateful_dataloader = not loader._ready_cursor().plan.description.evaluation
+
+    @property
+    def total_batch_size(self) -> int:
+        return self.loader._ready_cursor().layout.stride
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batch_sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+
+    def resume_in_passes_of_fixed_length(self, state: Mapping[str, Any]) -> None:
+        """Load a cursor for a trainer that works out by itself where epochs end.
+
+        Its count is off once the data or the layout has changed. So from now on each pass has the length
+        that the trainer was told, and holds whatever the cursor has next, across the ends of epochs.
+        """
+        if not self.loader._options.endless:
+            self.batch_sampler.fixed_length = len(self.loader)
+        self.loader.load_state_dict(state)
+        self.batch_sampler.continuation = _across_epochs(self.loader)
+
+
+class _Tickets:
+    """The batch sampler. While one of its passes runs, that is Accelerate's active loader."""
+
+    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+        self._gradient_state = accelerator.gradient_state
+        self._loader = loader
+        self.continuation: Iterator[Any] | None = None
+        """If set, passes take their batches from here, and neither `set_epoch` nor skipping has a say."""
+        self.fixed_length: int | None = None
+
+    def __len__(self) -> int:
+        return self.fixed_length or len(self._loader)
+
+    def __iter__(self) -> Iterator[list["_PreparedPass"]]:
+        if self.continuation:
+            current: _PreparedPass = _ContinuingPass(self._loader, self.continuation, self.fixed_length)
+        else:
+            current = _PreparedPass(self._loader, iter(self._loader))
+        self._gradient_state._add_dataloader(current)
+        try:
+            while not current.end_of_dataloader:
+                yield [current]
+                if not current.has_started:
+                    current.pass_over_a_step()
+        finally:
+            self._gradient_state._remove_dataloader(current)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.continuation:
+            self._loader.set_epoch(epoch)
+
+
+class _Batches(Dataset[Any]):
+    """The dataset. Its length is in samples, since that is what scripts and `Trainer` ask it for."""
+
+    def __init__(self, accelerator: Accelerator, loader: Loader, finish: Callable[[Any], Any] | None) -> None:
+        self._accelerator = accelerator
+        self._loader = loader
+        self._finish = finish
+
+    def __len__(self) -> int:
+        return self._loader._ready_cursor().layout.length
+
+    def __getitem__(self, ticket: "_PreparedPass") -> Any:
+        if not isinstance(ticket, _PreparedPass):
+            raise TypeError("a served dataset has no single samples to index; iterate over its loader")
+        batch = ticket.next_batch()
+        if self._finish:
+            batch = self._finish(batch)
+        accelerator = self._accelerator
+        if not accelerator.device_placement:
+            return batch
+        return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+
+
+class _PreparedPass:
+    """The rest of one epoch. Accelerate reads `end_of_dataloader` and `remainder`."""
+
+    def __init__(self, loader: Loader, batches: Iterator[Any]) -> None:
+        self.loader = loader
+        self.has_started = False
+        self.end_of_dataloader = False
+        self.remainder = -1
+        """The real samples of a last step that is not full, over all ranks."""
+        self.is_ragged = False
+        """Whether any rank's latest batch may be short or hold padding. All ranks agree on it."""
+        self._passed_over = 0
+        self._batches = batches
+
+    def pass_over_a_step(self) -> None:
+        self._passed_over += 1
+        if self.loader._options.endless or self._passed_over < len(self.loader):
+            return
+        # The whole epoch is skipped. If the cursor is at its end already, the next one must not start.
+        cursor = self.loader._ready_cursor()
+        if cursor.layout.steps_left(cursor.place) or cursor.pass_state is PassState.EPOCH_SET:
+            self._start()
+        self.end_of_dataloader = True
+
+    def next_batch(self) -> Any:
+        if not self.has_started:
+            self._start()
+        batch = next(self._batches)
+        self._note_step()
+        return batch
+
+    def _start(self) -> None:
+        """Jump over the skipped steps. Those that a loaded cursor has behind it count among them."""
+        assert isinstance(self._batches, Pass)
+        self._batches.start()
+        self.has_started = True
+        if not self._passed_over:
+            return
+        cursor = self.loader._ready_cursor()
+        steps_left = cursor.layout.steps_left(cursor.place)
+        if self.loader._options.endless:
+            done = cursor.place.step
+            steps_left = self._passed_over
+        else:
+            done = cursor.layout.steps_per_epoch - steps_left
+        if done not in (0, self._passed_over):
+            logger.warning(
+                "skip_first_batches skips %d batches, but the cursor is past %d, so the pass starts after "
+                "%d. A loaded cursor needs no skipping",
+                self._passed_over,
+                done,
+                max(done, self._passed_over),
+            )
+        if self._passed_over > done:
+            self.loader.skip(min(self._passed_over - done, steps_left))
+
+    def _note_step(self) -> None:
+        cursor = self.loader._ready_cursor()
+        layout = cursor.layout
+        assert self.loader.last_batch
+        step_start = self.loader.last_batch.offset - cursor.rank * layout.batch_size
+        has_buckets = cursor.plan.stream.unit > 1
+        self.is_ragged = has_buckets or step_start + layout.stride > layout.length
+        if layout.tail != "drop":
+            self.remainder = layout.length % layout.stride
+        self.end_of_dataloader = not cursor.has_batch and not self.loader._options.endless
+
+
+class _ContinuingPass(_PreparedPass):
+    """`length` steps, of which those that are not skipped are the cursor's next, whatever their epoch."""
+
+    def __init__(self, loader: Loader, batches: Iterator[Any], length: int | None) -> None:
+        super().__init__(loader, batches)
+        self._length = length
+        self._steps = 0
+
+    def pass_over_a_step(self) -> None:
+        self._count_a_step()
+
+    def next_batch(self) -> Any:
+        self.has_started = True
+        batch = next(self._batches)
+        self._note_step()
+        self._count_a_step()
+        return batch
+
+    def _count_a_step(self) -> None:
+        self._steps += 1
+        self.end_of_dataloader = self._steps == self._length
+
+
+def _across_epochs(loader: Loader) -> Iterator[Any]:
+    for epoch in count(loader.epoch):
+        loader.set_epoch(epoch)
+        yield from loader
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Stands in for the accelerator's method, which can only cut rows off the end of an epoch's last step.
+
+    Here a pipeline may have sorted the padding into a batch, and any bucket may end in a short one.
+    """
+    current = accelerator.gradient_state.active_dataloader
+    if isinstance(current, _PreparedPass) and current.is_ragged:
+        return gather_real_samples(accelerator, current.loader, input_data, use_gather_object)
+    return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _refuse_other_sharding(accelerator: Accelerator, loader: Loader) -> None:
+    world_size = loader._ready_cursor().layout.world_size
+    if accelerator.split_batches and world_size > 1:
+        raise LoaderError(
+            "a loader's batch_size is each process's, but with split_batches it would be that of all; turn "
+            f"split_batches off, and divide batch_size by {world_size}"
+        )
+    if loader._options.world_size is not None or loader._options.process_group is not None:
+        return
+    replicas = accelerator.num_processes
+    if parallelism := getattr(accelerator, "parallelism_config", None):
+        replicas //= parallelism.tp_size * parallelism.cp_size
+    if world_size != replicas:
+        raise LoaderError(
+            f"the loader is one of {world_size} ranks, but Accelerate trains {replicas} copies of the model; "
+            "pass the data-parallel process_group to the loader, or with no GPU, cpu=True to Accelerator "
+            "(use_cpu=True in TrainingArguments)"
+        )
+
+
+def _warn_if_no_cursor(models: list[Any], folder: str) -> None:
+    """Accelerate passes over a loader's missing state without a word."""
+    names = [file.name for file in Path(folder).iterdir()]
+    if not any(name.startswith(("dl_state_dict", "custom_checkpoint")) for name in names):
+        logger.warning(
+            "%s holds no cursor, so the loader stays where it is; move it with set_epoch and "
+            "skip_first_batches",
+            folder,
+        )

@@ -1,0 +1,174 @@
+"""Transformers' `Trainer`, with loaders in place of datasets.
+
+Trainer takes all the batches of an optimiser step before it trains on the first, and it can be made to save
+at any moment. So a checkpoint holds the cursor as it stood after the last optimiser step, which is where
+the weights stand.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from batchclient.errors import CursorMismatch, LoaderError
+from batchclient.huggingface.prepared import PreparedLoader
+from batchclient.loader import Loader
+from batchproto.stream.checkpoint import Checkpoint
+
+logger = logging.getLogger("batchclient")
+
+CURSOR_FILE = "loader_cursor.json"
+
+
+class Trainer(transformers.Trainer):
+    """Takes loaders wherever `transformers.Trainer` takes datasets, and datasets as before.
+
+    A loader's batches are finished, so its own batch size, seed and tail hold, and no collator is called.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._trained = _TrainedCursor()
+        self.add_callback(self._trained)
+        # Wrapped on the instance, so that a subclass's own getters may return loaders too.
+        getters = {
+            "get_train_dataloader": self._prepare_to_train,
+            "get_eval_dataloader": self._prepare_to_evaluate,
+            "get_test_dataloader": self._prepare_to_evaluate,
+        }
+        for name, prepare in getters.items():
+            setattr(self, name, partial(_get_prepared, getattr(self, name), prepare))
+
+    def get_train_dataloader(self) -> Any:
+        if isinstance(self.train_dataset, Loader):
+            return self.train_dataset
+        return super().get_train_dataloader()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(chosen, str):
+            chosen = self.eval_dataset[chosen]
+        if isinstance(chosen, Loader):
+            return chosen
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Loader):
+            return test_dataset
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, PreparedLoader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        # Trainer weighs each batch's loss by the batch size in its arguments.
+        configured = self.args.per_device_eval_batch_size
+        self.args.per_device_eval_batch_size = self._per_device(dataloader.loader)
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args.per_device_eval_batch_size = configured
+
+    # Preparing loaders
+
+    def _prepare_to_train(self, loader: Loader) -> PreparedLoader:
+        if self.args.auto_find_batch_size:
+            raise LoaderError("auto_find_batch_size cannot change a loader's batch size; turn it off")
+        prepared = self._prepare_loader(loader)
+        # Trainer counts samples by these, and passes them on to DeepSpeed.
+        self.args.per_device_train_batch_size = self._per_device(loader)
+        self._train_batch_size = loader.batch_size
+        return prepared
+
+    def _prepare_to_evaluate(self, loader: Loader) -> PreparedLoader:
+        if loader._options.endless:
+            raise LoaderError("an evaluation on an endless loader would never end; leave `endless` out")
+        if self.is_in_train and loader is self.train_dataset:
+            raise LoaderError("an evaluation would move the training loader's cursor; give it its own loader")
+        prepared = self._prepare_loader(loader)
+        left_out = len(prepared.dataset) - loader.num_samples
+        if left_out > 0:
+            logger.warning(
+                "the evaluation leaves out the last %d samples of dataset %r; mark it `evaluation: true` in "
+                "the server's config, or pass drop_last=False",
+                left_out,
+                loader._options.dataset,
+            )
+        return prepared
+
+    def _prepare_loader(self, loader: Loader) -> PreparedLoader:
+        is_default = self.data_collator is transformers.default_data_collator
+        if not is_default and not isinstance(self.data_collator, transformers.DataCollatorWithPadding):
+            logger.warning(
+                "data_collator is not called on the batches of dataset %r, which arrive finished; move it to "
+                "the server, as the `collate_fn` of a `torch_dataset`",
+                loader._options.dataset,
+            )
+        return PreparedLoader(self.accelerator, loader, self._without_unused_keys)
+
+    def _without_unused_keys(self, batch: Any) -> Any:
+        if not self.args.remove_unused_columns or not isinstance(batch, Mapping):
+            return batch
+        self._set_signature_columns_if_needed()
+        return {key: value for key, value in batch.items() if key in self._signature_columns}
+
+    def _per_device(self, loader: Loader) -> int:
+        """One process may split each batch among several GPUs."""
+        devices: int = max(1, self.args.n_gpu)
+        if loader.batch_size % devices:
+            raise LoaderError(f"this process uses {devices} GPUs; make batch_size a multiple of {devices}")
+        return loader.batch_size // devices
+
+    # Checkpoints. These two methods are called with the folder, before it counts as a checkpoint.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self._trained.checkpoint and self.args.should_save:
+            Path(output_dir, CURSOR_FILE).write_text(json.dumps(self._trained.checkpoint.to_dict()))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._trained.resumes_from = checkpoint
+
+
+class _TrainedCursor(transformers.TrainerCallback):
+    """Loads the training loader's cursor as a resumed run begins, and notes it after each optimiser step."""
+
+    def __init__(self) -> None:
+        self.resumes_from: str | None = None
+        self.checkpoint: Checkpoint | None = None
+
+    def on_train_begin(self, *args: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
+        folder = self.resumes_from
+        self.resumes_from = None
+        self.checkpoint = None
+        # Without a cursor, Trainer's own count of epochs and steps places the loader.
+        if folder and isinstance(train_dataloader, PreparedLoader) and Path(folder, CURSOR_FILE).exists():
+            train_dataloader.resume_in_passes_of_fixed_length(_read_cursor(Path(folder, CURSOR_FILE)))
+            self.checkpoint = train_dataloader.loader._checkpoint()
+
+    def on_step_end(self, *args: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
+        if isinstance(train_dataloader, PreparedLoader):
+            self.checkpoint = train_dataloader.loader._checkpoint()
+
+
+def _get_prepared(
+    get: Callable[..., Any], prepare: Callable[[Loader], Any], *args: Any, **kwargs: Any
+) -> Any:
+    found = get(*args, **kwargs)
+    return prepare(found) if isinstance(found, Loader) else found
+
+
+def _read_cursor(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise CursorMismatch(
+            f"{file} is damaged ({error}); delete it, and Trainer's count of steps places the loader"
+        ) from None
