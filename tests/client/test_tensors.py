@@ -1,6 +1,7 @@
 """Memory for received batches, and their way to a device."""
 
 import dataclasses
+import os
 import random
 import threading
 import tracemalloc
@@ -26,7 +27,7 @@ def address(buffer):
     return buffer.ctypes.data
 
 
-def test_free_blocks_and_prefetched_batches_share_the_bound():
+def test_free_blocks_and_prefetched_batches_share_the_bound(traceable_buffers):
     sizes = random.Random(0)
     pool = BufferPool(100 * MB)
     window = deque()
@@ -37,12 +38,12 @@ def test_free_blocks_and_prefetched_batches_share_the_bound():
             while sum(map(len, window)) + size > 100 * MB:
                 pool.hand_over(window.popleft())
             window.append(pool.allocate(size))
-            assert tracemalloc.get_traced_memory()[0] <= 126 * MB
+            assert tracemalloc.get_traced_memory()[0] <= 113 * MB
     finally:
         tracemalloc.stop()
 
 
-def test_blocks_are_reused_however_much_the_trainer_holds():
+def test_blocks_are_reused_however_much_the_trainer_holds(traceable_buffers):
     assembler = Assembler(None, None)
     assembler.limit_memory(4 * MB)
     batch = {
@@ -59,6 +60,17 @@ def test_blocks_are_reused_however_much_the_trainer_holds():
     finally:
         tracemalloc.stop()
     assert len({tensor.data_ptr() for batch in held for tensor in batch.values()}) == 20
+
+
+def test_a_forked_child_does_not_write_to_its_parents_batch():
+    buffer = BufferPool(0).allocate(2 * MB)
+    buffer[:] = 1
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+        assert buffer.all()
+    else:
+        buffer[:] = 0
+        os._exit(0)
 
 
 def staged(assembler, batch):

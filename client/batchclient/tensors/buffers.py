@@ -8,6 +8,8 @@ Nothing here takes a lock. A block comes back in a finaliser, which may run in a
 the trainer's thread may be interrupted at any line. Each change is one atomic operation on a dict instead.
 """
 
+import contextlib
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -15,9 +17,10 @@ from collections.abc import Callable
 import numpy as np
 
 _POOLED_FROM_BYTES = 128 << 10
+_MAPPED_FROM_BYTES = 1 << 20
 _LARGE_BLOCK_BYTES = 16 << 20
 _MAX_FREE_BLOCKS = 64
-_MAX_OVERSIZE = 1.25
+_MAX_OVERSIZE = 1.125
 
 
 class BufferPool:
@@ -50,7 +53,7 @@ class BufferPool:
 
     def _allocate_new(self, size: int) -> np.ndarray:
         self._trim(room=size)
-        return self._lend(np.empty(size, np.uint8), size, is_reusable=True)
+        return self._lend(_new_block(size), size, is_reusable=True)
 
     def _take_free(self, size: int) -> np.ndarray | None:
         for key, block in reversed(self._free.copy().items()):
@@ -111,7 +114,17 @@ class PinnedPool(BufferPool):
 
     def _allocate_new(self, size: int) -> np.ndarray:
         self._missed_sizes.append(size)
-        return self._lend(np.empty(size, np.uint8), size, is_reusable=False)
+        return self._lend(_new_block(size), size, is_reusable=False)
 
     def _keep(self, block: np.ndarray) -> None:
         self._free[id(block)] = block
+
+
+def _new_block(size: int) -> np.ndarray:
+    if size < _MAPPED_FROM_BYTES:
+        return np.empty(size, np.uint8)
+    # Straight from the system, to which it returns when freed. malloc would keep it, for each thread apart.
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
