@@ -103,12 +103,12 @@ class SheetClient:
                 except grpc.RpcError as error:
                     code = error.code()
                     details = error.details()
-                    is_refusal = rpc.REFUSED_KEY in dict(error.trailing_metadata() or ())
+                    metadata = error.trailing_metadata() or ()
                 if code != grpc.StatusCode.OUT_OF_RANGE:
                     break
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return None
-        if is_refusal:
+        if any(entry.key == rpc.REFUSED_KEY for entry in metadata):
             return {"error": details}
         return {"error": "the worker ended or fell silent while it built this batch; the log says why"}
 

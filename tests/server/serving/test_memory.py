@@ -1,5 +1,6 @@
 """`server.memory`: the same answer whatever came before, and no surprise after a loader has connected."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,6 +14,7 @@ from batchserver.serving.supervisor import memory_bound
 from support.ailing import pipeline
 from support.calls import BatchCall, channel_to, describe
 from support.servers import running_server, wait_until
+from support.status import get, metrics, status_port
 from support.toys import config_of, lines_source, numbers
 
 Code = grpc.StatusCode
@@ -30,7 +32,9 @@ def server(tmp_path_factory):
         "buckets": {"source": rare_large_bucket, **pipeline("ExpandingByBucket", each=20_000)},
         "declared": pipeline("Declaring", each=100_000),
     }
-    with running_server({"server": {"memory": "3MB"}, "datasets": datasets}, folder) as server:
+    with running_server(
+        {"server": {"memory": "3MB", "status_port": 0}, "datasets": datasets}, folder
+    ) as server:
         yield server
 
 
@@ -71,6 +75,14 @@ def test_a_refused_batch_is_never_built(server, channel):
     before = worker.memory_info().vms
     assert BatchCall(channel, "fresh", size=10_000).code() == Code.OUT_OF_RANGE
     assert worker.memory_info().vms - before < 300e6
+
+
+def test_a_contact_sheet_takes_a_batch_that_fits_and_is_not_counted_as_a_trainers(server):
+    port = status_port(server)
+    sheet = wait_until(lambda: (answer := get(port, "/sheet.json?dataset=buckets")).status == 200 and answer)
+    assert json.loads(sheet.text)["batch_size"] == 4
+    wait_until(lambda: metrics(port)["contact_sheets_total", "buckets"] == 1)
+    assert metrics(port)["batches_total", "buckets"] == 0
 
 
 def test_under_auto_oversized_batches_are_served_one_at_a_time(tmp_path):
