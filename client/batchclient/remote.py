@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import random
 import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,8 +16,10 @@ from batchclient.loader import Loader
 from batchclient.network.calls import Dialler
 from batchclient.network.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
 from batchclient.network.discovery import Host, parse_targets
-from batchclient.network.pacing import MAX_WINDOW, Pacing
-from batchclient.network.transport import RemoteTransport
+from batchclient.network.driver import RemoteTransport
+from batchclient.network.policy.agreement import Agreement
+from batchclient.network.policy.machine import Policy
+from batchclient.network.policy.pacing import MAX_WINDOW, Pacing
 from batchclient.options import OnMismatch, whole_number
 from batchclient.ranks import Ranks
 from batchclient.secret import Secret
@@ -99,18 +102,18 @@ class RemoteLoader(Loader):
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:
         _claim_grpc()
-        tls = self._tls
-        # A loader that comes out of a pickle has no token, and finds one in the environment.
-        metadata = self._metadata.value or token_metadata(None)
-        dialler = Dialler(
-            channel_credentials(tls) if tls else None, tls.server_name if tls else None, metadata
-        )
         client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
         assembler.limit_memory(self._prefetch_bytes)
         pacing = Pacing(self._prefetch, self._prefetch_bytes)
-        return RemoteTransport(
-            self._targets, dialler, request, known, assembler, pacing, self._timeout, client
-        )
+        policy = Policy(self._targets, Agreement(request, known), pacing, self._timeout, random.Random())
+        return RemoteTransport(policy, self._dialler(), assembler, client, self._timeout)
+
+    def _dialler(self) -> Dialler:
+        # A loader that comes out of a pickle has no token, and finds one in the environment.
+        metadata = self._metadata.value or token_metadata(None)
+        if self._tls is None:
+            return Dialler(None, None, metadata)
+        return Dialler(channel_credentials(self._tls), self._tls.server_name, metadata)
 
 
 def _claim_grpc() -> None:

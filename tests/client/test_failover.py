@@ -203,7 +203,7 @@ def test_registered_servers_are_found_and_replaced_while_the_trainer_pauses(star
 
 
 def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog, monkeypatch):
-    monkeypatch.setattr("batchclient.network.fleet._ROLL_CALL_SECONDS", 30)
+    monkeypatch.setattr("batchclient.network.policy.agreement.ROLL_CALL_SECONDS", 30)
     other = start(OTHER)
     with pytest.raises(LoaderError, match=r"different batches: pipeline\.payload is 5000., not 5000."):
         len(RemoteLoader([pair[0].address, other.address], batch_size=4))

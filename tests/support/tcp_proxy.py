@@ -1,13 +1,32 @@
-"""A proxy in front of one loopback port, which can cut, stall and corrupt what passes."""
+"""A proxy in front of one loopback port, which can cut, stall, slow and corrupt what passes."""
 
 import contextlib
 import random
 import socket
 import threading
+import time
+
+
+class ThinLink:
+    """A bandwidth that all who pass it share."""
+
+    def __init__(self, bytes_per_second):
+        self._bytes_per_second = bytes_per_second
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def carry(self, size):
+        with self._lock:
+            # A sleep that ran over must not cost bandwidth.
+            start = max(self._free_at, time.monotonic() - 0.01)
+            end = self._free_at = start + size / self._bytes_per_second
+        time.sleep(max(0.0, end - time.monotonic()))
 
 
 class Proxy:
-    def __init__(self, port, seed=0):
+    def __init__(self, port, seed=0, link=None):
+        self.link = link
+        """A ThinLink for what comes from the server, or None. It may change at any time."""
         self._port, self._random = port, random.Random(seed)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -53,14 +72,17 @@ class Proxy:
 
     def _pump(self, source, target, direction):
         with contextlib.suppress(OSError):
-            while piece := bytearray(source.recv(1 << 18)):
+            while piece := bytearray(source.recv(1 << 16 if self.link else 1 << 18)):
                 if source in self._stalled:
                     continue
                 if self._to_corrupt[direction] > 0:
                     self._to_corrupt[direction] -= 1
                     self.corrupted += 1
                     piece[self._random.randrange(len(piece))] ^= 1 << self._random.randrange(8)
-                self.downstream_bytes += len(piece) * (direction == "down")
+                if direction == "down":
+                    if link := self.link:
+                        link.carry(len(piece))
+                    self.downstream_bytes += len(piece)
                 target.sendall(piece)
         _close(source, target)
 

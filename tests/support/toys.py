@@ -1,5 +1,6 @@
 """Pipelines whose batches say which records they hold, and that misbehave on request."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,6 +14,13 @@ import psutil
 from batchserver import BadRecord, Constant, Needs, Pipeline, Pixels, ReadError
 
 TABLE = Constant(np.arange(60_000, dtype=np.float32).reshape(-1, 3))
+
+
+def slowdown():
+    """A busy neighbour: the factor in the file that SLOWDOWN_FILE names. It is no part of the config."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        return float(Path(os.environ["SLOWDOWN_FILE"]).read_text())
+    return 1
 
 
 class Numbers(Pipeline):
@@ -30,6 +38,8 @@ class Numbers(Pipeline):
     raises: tuple[int, ...] = ()
     sample_seconds: float = 0
     outage_file: str | None = None
+    slow_every: int = 0
+    """Each record whose index is a multiple of this takes two seconds."""
     journal: str | None = None
     """Each prepared record is appended here, with the process id."""
 
@@ -53,6 +63,8 @@ class Numbers(Pipeline):
                 file.write(f"{os.getpid()} {index}\n")
         if self.outage_file and Path(self.outage_file).exists():
             raise ReadError("the disk is away")
+        if self.slow_every and index % self.slow_every == 0:
+            time.sleep(2)
         if index in self.bad:
             raise BadRecord("it is noise")
         if index in self.exits:
@@ -69,7 +81,7 @@ class Numbers(Pipeline):
         return {**prepared, "draw": draw}
 
     def collate(self, samples, scope):
-        time.sleep(self.batch_seconds)
+        time.sleep(self.batch_seconds * slowdown())
         batch = super().collate(samples, scope)
         if self.rich:
             rng = scope.draws("rich").numpy()

@@ -9,13 +9,29 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from batchclient.network.policy.messages import Cause, Failure
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.errors import Malformed
 from batchproto.framing import read_chunks
 
 _Code = grpc.StatusCode
-_FINAL = (_Code.UNAUTHENTICATED, _Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.OUT_OF_RANGE, _Code.ABORTED)
+# What a server's own refusal means. Any other says that it cannot serve for now.
+_CAUSES_IN_DESCRIBE = {
+    _Code.UNAUTHENTICATED: Cause.REFUSED,
+    _Code.NOT_FOUND: Cause.REFUSED,
+    _Code.INVALID_ARGUMENT: Cause.REFUSED,
+    _Code.OUT_OF_RANGE: Cause.REFUSED,
+    _Code.ABORTED: Cause.REFUSED,
+}
+_CAUSES_IN_GET_BATCH = {
+    **_CAUSES_IN_DESCRIBE,
+    _Code.RESOURCE_EXHAUSTED: Cause.FULL,
+    # The handshake passed, so another server has the address now. A new handshake will say which.
+    _Code.FAILED_PRECONDITION: Cause.DISCONNECTED,
+    _Code.UNAUTHENTICATED: Cause.DISCONNECTED,
+    _Code.NOT_FOUND: Cause.DISCONNECTED,
+}
 _UNTRUSTED = re.compile(r"CERTIFICATE_VERIFY_FAILED|not in peer certificate|Verification Check failed", re.I)
 _OPTIONS = (
     # A connection of its own, so that each channel can reach another worker behind the shared port.
@@ -23,8 +39,9 @@ _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    # On a thin link the answer to a ping queues behind data. The policy notices a dead peer sooner.
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),
@@ -35,23 +52,9 @@ _OPTIONS = (
 
 
 class CallFailed(Exception):
-    FOREIGN = _Code.NOT_FOUND
-    """A server with other data counts as one without the dataset."""
-
-    def __init__(
-        self, message: str, refusal: grpc.StatusCode | None = None, started: bool = False, hint: str = ""
-    ) -> None:
-        super().__init__(message)
-        self.refusal = refusal
-        """The server's own answer, or None if the transport failed."""
-        self.started = started
-        """The connection broke while a worker had the request."""
-        self.hint = hint
-        """A likely cause, if the server has never answered."""
-
-    @property
-    def is_final(self) -> bool:
-        return self.refusal in _FINAL
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Dialler:
 
 class Channel:
     def __init__(self, address: str, name: str, dialler: Dialler) -> None:
-        target = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
+        scheme = "ipv6" if address.startswith("[") else "ipv4"
+        target = f"{scheme}:{address}"
         if dialler.credentials:
             override = ("grpc.ssl_target_name_override", dialler.server_name or name)
             self._channel = grpc.secure_channel(target, dialler.credentials, (*_OPTIONS, override))
@@ -82,66 +86,77 @@ class Channel:
                 request, timeout=timeout, metadata=self._metadata(request)
             )
             if dict(call.trailing_metadata() or ()).get(rpc.CHECKSUM_KEY) != rpc.checksum(answer):
-                raise CallFailed("its description fails its checksum")
+                raise CallFailed(Failure(Cause.DISCONNECTED, "its description fails its checksum"))
             return pb.Description.FromString(answer)
         except (grpc.RpcError, DecodeError, ValueError) as error:
-            raise self._failure(error) from None
+            raise CallFailed(self._failure(error, _CAUSES_IN_DESCRIBE)) from None
 
     def get_batch(self, request: bytes, timeout: float) -> "BatchCall":
+        def failure(error: Exception) -> Failure:
+            return self._failure(error, _CAUSES_IN_GET_BATCH)
+
         try:
             call = self._get_batch(request, timeout=timeout, metadata=self._metadata(request))
         except (grpc.RpcError, ValueError) as error:
-            raise self._failure(error) from None
-        return BatchCall(request, call, self._failure)
+            raise CallFailed(failure(error)) from None
+        return BatchCall(request, call, failure)
 
     def _metadata(self, request: bytes) -> tuple[tuple[str, str], ...]:
         return (*self._dialler.metadata, (rpc.CHECKSUM_KEY, rpc.checksum(request)))
 
-    def _failure(self, error: Any) -> CallFailed:
+    def _failure(self, error: Any, causes: dict[grpc.StatusCode, Cause]) -> Failure:
         if not isinstance(error, grpc.RpcError):
-            return CallFailed(str(error))
+            return Failure(Cause.DISCONNECTED, str(error))
         # The error is the call itself, so its traceback is a cycle, which would hold a batch's buffers.
         call: Any = error.with_traceback(None)
-        code, details = call.code(), call.details() or ""
+        code = call.code()
+        details = call.details() or ""
         if rpc.REFUSED_KEY in dict(call.trailing_metadata() or ()):
-            return CallFailed(details, code)
+            return Failure(causes.get(code, Cause.UNAVAILABLE), details)
         details = details.rpartition("last error: ")[2]
         if _UNTRUSTED.search(details):
             message = f"its certificate is not trusted ({details}); check the CA and server_name in `tls`"
-            return CallFailed(message, _Code.UNAUTHENTICATED)
+            return Failure(causes[_Code.UNAUTHENTICATED], message)
         if code == _Code.UNIMPLEMENTED:
-            return CallFailed("it is a gRPC server, but no batchserver; check the port", _Code.NOT_FOUND)
+            return Failure(causes[_Code.NOT_FOUND], "it is a gRPC server, but no batchserver; check the port")
         if code == _Code.DEADLINE_EXCEEDED:
-            return CallFailed("it does not answer")
+            return Failure(Cause.DISCONNECTED, "it does not answer")
         if rpc.STARTED_KEY in dict(call.initial_metadata() or ()):
-            return CallFailed(details, started=True)
+            return Failure(Cause.BROKE_MIDWAY, details)
         if "refused" not in details and re.search("closed|reset|pipe|handshake|alert", details, re.I):
             mine = "this client's certificate" if self._dialler.credentials else "a client without TLS"
-            return CallFailed(details, hint=f"does it accept {mine}?")
-        return CallFailed(details)
+            return Failure(Cause.DISCONNECTED, details, hint=f"does it accept {mine}?")
+        return Failure(Cause.DISCONNECTED, details)
 
 
 class BatchCall:
-    def __init__(self, request: bytes, call: Any, failure: Callable[[Any], CallFailed]) -> None:
-        self._request, self._call, self._failure = request, call, failure
+    def __init__(self, request: bytes, call: Any, failure: Callable[[Exception], Failure]) -> None:
+        self.received_bytes = 0
+        self._request = request
+        self._call = call
+        self._failure = failure
 
     def cancel(self) -> None:
         self._call.cancel()
 
     def receive(self, allocate: Callable[[int], np.ndarray]) -> tuple[pb.Header, list[np.ndarray]]:
         try:
-            return read_chunks(self._request, self._call, allocate)
+            return read_chunks(self._request, self._counted_chunks(), allocate)
         except Malformed as error:
-            raise CallFailed(f"a batch arrived damaged: {error}") from None
+            raise CallFailed(Failure(Cause.DISCONNECTED, f"a batch arrived damaged: {error}")) from None
         except (grpc.RpcError, ValueError) as error:
-            raise self._failure(error) from None
+            raise CallFailed(self._failure(error)) from None
 
     def finish(self) -> None:
         """Read on to the status, or the server would take a delivered batch for a cancelled one."""
-        chunks: Iterator[bytes] = self._call
         try:
-            next(chunks, None)
+            next(self._call, None)
         except (grpc.RpcError, ValueError) as error:
             error.__traceback__ = None
         finally:
             self._call.cancel()
+
+    def _counted_chunks(self) -> Iterator[bytes]:
+        for chunk in self._call:
+            self.received_bytes += len(chunk)
+            yield chunk

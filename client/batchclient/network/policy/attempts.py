@@ -1,0 +1,257 @@
+"""Sending requests, and learning from how they end."""
+
+import math
+import random
+from dataclasses import replace
+
+from batchclient.errors import LoaderError
+from batchclient.network.policy.budget import Budget, Purpose
+from batchclient.network.policy.fleet import Fleet
+from batchclient.network.policy.health import Connection, Server, Speed, backoff
+from batchclient.network.policy.messages import Action, Cancel, Cause, Delivery, Failure, Ready, Send
+from batchclient.network.policy.pacing import Pacing
+from batchclient.network.policy.reports import fleet_report
+from batchclient.network.policy.requests import Attempt, Request
+from batchclient.network.policy.routing import choose, need_of
+
+MAX_BROKEN_ATTEMPTS = 8
+_MAX_PARALLEL_ATTEMPTS = 3
+# A server must say twice that it never can: once may be the answer to a damaged request.
+_REFUSALS_THAT_COUNT = 2
+_GIVE_UP_SECONDS = 20.0
+
+
+class Attempts:
+    def __init__(
+        self, fleet: Fleet, pacing: Pacing, actions: list[Action], rng: random.Random, grace: float
+    ) -> None:
+        self.retries = 0
+        self.hedges = 0
+        self._fleet = fleet
+        self._pacing = pacing
+        self._actions = actions
+        self._rng = rng
+        self._grace = grace
+        self._budget = Budget()
+        self.in_flight = 0
+
+    def tend(self, now: float, request: Request, position: int, signature: str) -> bool:
+        """Send an open request if it should go. Returns False if a first attempt found no connection."""
+        purpose = Purpose.RESCUE if request.tries else None
+        if request.attempts:
+            purpose = need_of(now, request, position, self._pacing)
+            if purpose is None:
+                return True
+        if request.refusals and self._is_refused_by_all(now, request):
+            self._give_up(now, request, LoaderError(request.last_refusal))
+            return True
+        choice = choose(now, request, position == 0, self._fleet, self._pacing, self._budget)
+        if request.tries and (choice is None or choice[0].server in request.tries):
+            self._fleet.seek_one_of([s for s in self._candidates(now, request) if s not in request.tries])
+        if choice is None:
+            return bool(request.tries)
+        connection, suspicion = choice
+        purpose = purpose or suspicion
+        if purpose is Purpose.HEDGE and not self._is_worth_a_hedge(now, request, connection):
+            return True
+        if purpose is None or self._budget.allows(now, purpose):
+            self._send(now, request, connection, signature, is_borrowed=purpose is not None)
+        return True
+
+    def watch(self, now: float) -> None:
+        """Probe the connections that owe a batch and send nothing, and give up those that stay silent."""
+        for connection in self._fleet.connections:
+            if connection.asked_at is not None:
+                self._watch_probed(now, connection)
+            elif connection.attempts:
+                speed = connection.server.speed or self._pacing.typical
+                usual = speed.total + connection.load * speed.compute
+                if now - max(connection.heard_at, connection.attempts[0].sent_at) > 1.5 * usual + 0.05:
+                    self._fleet.probe(now, connection)
+
+    def received(self, now: float, attempt: Attempt, total_bytes: int) -> None:
+        connection = attempt.connection
+        is_news = not attempt.received_bytes or connection.is_silent(now)
+        # Before its first bytes, the wait was for the batch to be built, which says nothing of the link.
+        gap = now - connection.heard_at if attempt.received_bytes else connection.silence(now)
+        connection.heard(now, gap)
+        attempt.received_bytes = total_bytes
+        attempt.received_at = now
+        if is_news:
+            # The link should carry each batch once.
+            for rival in [a for a in attempt.request.attempts if not a.received_bytes]:
+                self._outrun(now, rival, attempt)
+
+    def delivered(self, now: float, attempt: Attempt, delivery: Delivery) -> None:
+        request = attempt.request
+        connection = attempt.connection
+        header = delivery.header
+        latency = now - attempt.sent_at
+        on_server = header.queue_seconds + header.read_seconds + header.compute_seconds
+        network = max(0.0, latency - on_server)
+        company = max(attempt.company, connection.server.in_flight)
+        measured = Speed(header.compute_seconds, header.read_seconds, network / company)
+        sharers = max(attempt.sharers, self.in_flight)
+
+        self._end(now, attempt)
+        # A batch that came in one piece gave no sign of life while it crossed.
+        connection.heard(now, gap=0.0 if attempt.received_bytes else network)
+        connection.reported(now, header.worker)
+        connection.had_room()
+        connection.server.delivered(now, measured, network, sharers)
+        work_seconds = measured.compute + measured.read + connection.server.transit
+        self._pacing.delivered(
+            replace(measured, link=network / sharers), work_seconds, latency, delivery.memory_bytes
+        )
+        self._budget.earn()
+        if attempt.is_borrowed:
+            self._budget.give_back()
+        request.ready = Ready(request.address, delivery.batch, latency)
+        request.memory_bytes = delivery.memory_bytes
+        for rival in list(request.attempts):
+            self._outrun(now, rival, attempt)
+
+    def failed(self, now: float, attempt: Attempt, failure: Failure) -> None:
+        request = attempt.request
+        self._end(now, attempt)
+        if failure.error is not None:
+            self._give_up(now, request, failure.error)
+        elif failure.cause is Cause.FULL:
+            attempt.connection.heard(now)
+            attempt.connection.was_full(now, self._rng)
+            self._forgive(attempt)
+        elif failure.cause is Cause.NO_ROOM_HERE:
+            self._pacing.sized(failure.memory_bytes)
+            self._forgive(attempt)
+        else:
+            self._blame(now, attempt, failure)
+
+    def cancel(self, now: float, request: Request) -> None:
+        for attempt in list(request.attempts):
+            self._cancel(now, attempt)
+
+    def _send(
+        self, now: float, request: Request, connection: Connection, signature: str, is_borrowed: bool
+    ) -> None:
+        server = connection.server
+        if request.attempts:
+            self.hedges += 1
+        if len(request.attempts) >= _MAX_PARALLEL_ATTEMPTS:
+            # The first stays: if the batch is slow everywhere, that one is nearest its end.
+            self._cancel(now, request.attempts[1])
+        if is_borrowed:
+            self._budget.borrow()
+        due_at = now + connection.expected_seconds(now, self._pacing.typical)
+        server.in_flight += 1
+        self.in_flight += 1
+        attempt = Attempt(request, connection, now, due_at, server.in_flight, self.in_flight, is_borrowed)
+        request.attempts.append(attempt)
+        request.tries[server] = request.tries.get(server, 0) + 1
+        connection.attempts.append(attempt)
+        connection.used_at = now
+        self._actions.append(Send(attempt, signature))
+
+    def _end(self, now: float, attempt: Attempt) -> None:
+        attempt.is_over = True
+        attempt.request.attempts.remove(attempt)
+        attempt.connection.attempts.remove(attempt)
+        attempt.connection.server.in_flight -= 1
+        self.in_flight -= 1
+        attempt.connection.server.used_at = now
+
+    def _cancel(self, now: float, attempt: Attempt) -> None:
+        self._end(now, attempt)
+        self._actions.append(Cancel(attempt))
+
+    def _outrun(self, now: float, loser: Attempt, winner: Attempt) -> None:
+        self._cancel(now, loser)
+        # To lose despite a head start is to fail.
+        if loser.sent_at < winner.sent_at:
+            loser.connection.server.strike(now, loser.sent_at, self._rng)
+
+    def _forgive(self, attempt: Attempt) -> None:
+        """Nothing is wrong with the server, so the attempt does not count as one."""
+        tries = attempt.request.tries
+        server = attempt.connection.server
+        tries[server] -= 1
+        if not tries[server]:
+            del tries[server]
+        if attempt.is_borrowed:
+            self._budget.give_back()
+
+    def _blame(self, now: float, attempt: Attempt, failure: Failure) -> None:
+        request = attempt.request
+        server = attempt.connection.server
+        self.retries += 1
+        server.last_failure = failure.message
+        if request.tries[server] == 1:
+            # A batch that fails everywhere again and again says no more of this server than it did at first.
+            server.strike(now, attempt.sent_at, self._rng)
+        else:
+            request.retry_at[server] = now + backoff(request.tries[server], self._rng)
+
+        if failure.cause is Cause.REFUSED:
+            request.refusals[server] = request.refusals.get(server, 0) + 1
+            request.last_refusal = f"{server.label}: {failure.message}"
+        else:
+            request.refusals.pop(server, None)
+
+        if failure.cause in (Cause.DISCONNECTED, Cause.BROKE_MIDWAY):
+            self._fleet.disconnected(now, attempt.connection, failure)
+        else:
+            attempt.connection.heard(now)
+        request.broken += failure.cause is Cause.BROKE_MIDWAY
+        if request.broken >= MAX_BROKEN_ATTEMPTS:
+            # Here we do not ask every server, since a record that kills its decoder would kill them all.
+            self._give_up(now, request, LoaderError(self._killer_message(now, request)))
+
+    def _give_up(self, now: float, request: Request, error: BaseException) -> None:
+        self.cancel(now, request)
+        request.error = error
+        request.failed_at = now
+
+    def _candidates(self, now: float, request: Request) -> list[Server]:
+        """The servers that could still deliver this batch."""
+        return [
+            server
+            for server in self._fleet.servers.values()
+            if request.refusals.get(server, 0) < _REFUSALS_THAT_COUNT and server.may_serve(now, self._grace)
+        ]
+
+    def _is_refused_by_all(self, now: float, request: Request) -> bool:
+        if max(request.refusals.values()) < _REFUSALS_THAT_COUNT:
+            return False
+        candidates = self._candidates(now, request)
+        if not any(server.connections for server in candidates):
+            self._fleet.seek_one_of(candidates)
+        return not candidates
+
+    def _is_worth_a_hedge(self, now: float, request: Request, connection: Connection) -> bool:
+        """What is late is likely to take as long again, so another worker must promise better than that."""
+        if any(attempt.connection is connection for attempt in request.attempts):
+            return False
+        age = now - request.attempts[-1].sent_at
+        return connection.expected_seconds(now, self._pacing.typical) < age / 2
+
+    def _watch_probed(self, now: float, connection: Connection) -> None:
+        if connection.worker is None or (connection.is_retired and not connection.attempts):
+            return
+        self._fleet.probe(now, connection)
+        if not connection.is_silent(now):
+            return
+        # Most often the whole machine is gone, so its other workers are asked before they get the work.
+        for sibling in connection.server.connections:
+            if sibling.heard_at < (connection.asked_at or math.inf) and not sibling.is_retired:
+                self._fleet.probe(now, sibling)
+        if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.patience:
+            for attempt in list(connection.attempts):
+                self._cancel(now, attempt)
+            self._fleet.disconnected(now, connection, Failure(Cause.DISCONNECTED, "it has gone silent"))
+
+    def _killer_message(self, now: float, request: Request) -> str:
+        address = request.address
+        return (
+            f"the connection broke {request.broken} times during the batch at position {address.offset} "
+            f"of epoch {address.epoch}. If one of its records kills the workers, the server's log "
+            f"names it: add it to the dataset's `deny` list. {fleet_report(now, self._fleet)}"
+        )

@@ -1,0 +1,54 @@
+"""A batch that is wanted, and the attempts to get it."""
+
+from dataclasses import dataclass, field
+
+from batchclient.network.policy.health import Connection, Server
+from batchclient.network.policy.messages import Ready
+from batchproto import batch_pb2 as pb
+
+
+@dataclass(eq=False)
+class Request:
+    address: pb.Address
+    sequence: int
+    """Servers build a client's lowest first."""
+    attempts: list["Attempt"] = field(default_factory=list)
+    """Those under way, oldest first."""
+    tries: dict[Server, int] = field(default_factory=dict)
+    """How often each server has had it. The next attempt goes to one that has had it least."""
+    refusals: dict[Server, int] = field(default_factory=dict)
+    """How often in a row each has said that it never can."""
+    last_refusal: str = ""
+    broken: int = 0
+    """Connections that broke while a worker had it."""
+    retry_at: dict[Server, float] = field(default_factory=dict)
+    """When each that has failed it may have it again."""
+    most_bytes: int = 0
+    """The furthest that any attempt has come."""
+
+    ready: Ready | None = None
+    memory_bytes: int = 0
+    error: BaseException | None = None
+    failed_at: float = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self.ready is None and self.error is None
+
+
+@dataclass(eq=False)
+class Attempt:
+    request: Request
+    connection: Connection
+    sent_at: float
+    due_at: float
+    """When it was expected."""
+    company: int
+    """The requests that its server had from us then, itself included."""
+    sharers: int
+    """The same for all servers together."""
+    is_borrowed: bool
+    """It took a token from the budget."""
+    received_bytes: int = 0
+    received_at: float = 0.0
+    is_over: bool = False

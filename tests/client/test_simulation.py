@@ -1,0 +1,37 @@
+"""The network policy through seeded faults. `python -m benchmarks.simulation SEED` replays a history."""
+
+import pytest
+
+from batchclient.network.policy import attempts
+from support.simulation.histories import History
+
+SEEDS_PER_TEST = 50
+
+
+def violations(seeds):
+    return [(seed, violation) for seed in seeds for violation in History(seed).run().violations]
+
+
+@pytest.mark.parametrize("first", range(0, 300, SEEDS_PER_TEST))
+def test_every_batch_comes_with_bounded_stalls_and_waste(first):
+    assert violations(range(first, first + SEEDS_PER_TEST)) == []
+
+
+def test_a_seed_replays():
+    outcome = History(7).run()
+    assert outcome.faults and outcome.batches
+    assert History(7).run() == outcome
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "found"),
+    [
+        (attempts, "need_of", lambda *arguments: None, "a stall"),
+        (attempts.Attempts, "_candidates", lambda *arguments: [], "an error although"),
+        (attempts, "need_of", lambda *arguments: attempts.Purpose.RESCUE, "requests wasted"),
+    ],
+    ids=["no hedges", "one server's word is final", "all are doubled"],
+)
+def test_a_broken_policy_is_found_out(monkeypatch, owner, name, broken, found):
+    monkeypatch.setattr(owner, name, broken)
+    assert any(found in violation for seed in range(300) for _, violation in violations([seed]))
