@@ -189,6 +189,23 @@ class EncodedImage:
         np.empty((self.height, self.width, _DECODER_BYTES_PER_PIXEL), np.uint8)
 
 
+class SharedImage(EncodedImage):
+    """For several pictures of one file. It is decoded once at each size, and the pixels are read-only."""
+
+    def __init__(self, data: bytes, decoding: Decoding) -> None:
+        super().__init__(data, decoding)
+        self._decoded: dict[int, tuple[np.ndarray, int]] = {}
+
+    def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
+        if not self._is_ordinary_jpeg:
+            reduction = 1
+        if reduction not in self._decoded:
+            pixels, factor = super().decode(reduction)
+            pixels.flags.writeable = False
+            self._decoded[reduction] = (pixels, factor)
+        return self._decoded[reduction]
+
+
 def _reduced(side: int, reduction: int) -> int:
     return -(-side // reduction)
 

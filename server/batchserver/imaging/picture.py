@@ -7,7 +7,7 @@ never depends on the box that it was computed in, so caching a picture halfway c
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -22,7 +22,12 @@ from batchserver.imaging.resample import resample_height, resample_width
 # has sides this long. Below either figure, real photographs pass half a level of mean error.
 _LEFT_TO_FILTER = 4
 _MIN_SIDE_AFTER_REDUCTION = 96
-_FILTERS = get_args(Filter)
+_FILTERS = (*get_args(Filter), "nearest")
+
+Interpolation = Literal[Filter, "nearest"]
+Colour = tuple[int, int, int]
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+BLACK = (0, 0, 0)
 
 
 class Box(NamedTuple):
@@ -82,11 +87,17 @@ class Picture:
         """A lazy `Picture.of(self.pixels())`: later steps are exact, and start from those pixels."""
         return Picture(self.width, self.height, self._render)
 
-    def resized(self, width: int, height: int, filter: Filter) -> "Picture":
+    def with_settings(self, exact: bool, max_pixels: int) -> "Picture":
+        """The same pixels, for later steps of this fidelity and limit. They never decode at reduced size."""
+        return Picture(self.width, self.height, self._render, max_pixels, exact)
+
+    def resized(self, width: int, height: int, filter: Interpolation) -> "Picture":
         if filter not in _FILTERS:
             raise ValueError(f"unknown filter {filter!r}; choose from: {', '.join(_FILTERS)}")
         width, height = map(operator.index, (width, height))  # small NumPy integers would overflow
         check_size(width, height, self._max_pixels, "would be resized to")
+        if filter == "nearest":
+            return self._gathered(_nearest(self.width, width), _nearest(self.height, height))
         reduction = self._reduction(width, height, filter)
 
         def render(box: Box) -> np.ndarray:
@@ -100,7 +111,7 @@ class Picture:
 
         return self._then(width, height, render)
 
-    def resized_shorter(self, side: int, filter: Filter) -> "Picture":
+    def resized_shorter(self, side: int, filter: Interpolation) -> "Picture":
         """The shorter side becomes `side`; the longer is rounded down, as torchvision does."""
         if self.width <= self.height:
             return self.resized(side, int(side * self.height / self.width), filter)
@@ -108,15 +119,29 @@ class Picture:
 
     def adm_cropped(self, side: int) -> "Picture":
         """The centre square, by the steps of OpenAI's guided-diffusion (ADM) loader."""
+        resizes, box = self.adm_plan(side)
         picture = self
-        while min(picture.width, picture.height) >= 2 * side:
-            picture = picture.resized(picture.width // 2, picture.height // 2, "box")
-        scale = side / min(picture.width, picture.height)
-        picture = picture.resized(round(picture.width * scale), round(picture.height * scale), "bicubic")
-        return picture.cropped((picture.width - side) // 2, (picture.height - side) // 2, side, side)
+        for width, height, filter in resizes:
+            picture = picture.resized(width, height, filter)
+        return picture.cropped(*box)
 
-    def cropped(self, left: int, top: int, width: int, height: int) -> "Picture":
-        """What lies outside the image is black."""
+    def adm_plan(self, side: int) -> tuple[list[tuple[int, int, Filter]], Box]:
+        """The width, height and filter of each resize of `adm_cropped`, and the crop that ends it."""
+        resizes: list[tuple[int, int, Filter]] = []
+        width = self.width
+        height = self.height
+        while min(width, height) >= 2 * side:
+            width //= 2
+            height //= 2
+            resizes.append((width, height, "box"))
+        scale = side / min(width, height)
+        width = round(width * scale)
+        height = round(height * scale)
+        resizes.append((width, height, "bicubic"))
+        return resizes, Box((width - side) // 2, (height - side) // 2, side, side)
+
+    def cropped(self, left: int, top: int, width: int, height: int, fill: Colour = BLACK) -> "Picture":
+        """What lies outside the image has the colour `fill`, which is black by default."""
         left, top, width, height = map(operator.index, (left, top, width, height))
         check_size(width, height, self._max_pixels, "would be cropped to")
 
@@ -126,6 +151,8 @@ class Picture:
             if inside == wanted:
                 return self._render(inside)
             padded = np.zeros((box.height, box.width, 3), np.uint8)
+            if fill != BLACK:
+                padded[:] = fill
             if inside.width > 0 and inside.height > 0:
                 place = inside._replace(left=inside.left - wanted.left, top=inside.top - wanted.top)
                 place.cut(padded)[:] = self._render(inside)
@@ -137,13 +164,15 @@ class Picture:
 
     def centre_cropped(self, width: int, height: int) -> "Picture":
         """As torchvision does it: black padding if need be, the odd pixel going right or below."""
+        return self.cropped(*self.centre_box(width, height))
 
+    def centre_box(self, width: int, height: int) -> Box:
         def offset(side: int, crop: int) -> int:
             if crop > side:
                 return -((crop - side) // 2)
             return round((side - crop) / 2)
 
-        return self.cropped(offset(self.width, width), offset(self.height, height), width, height)
+        return Box(offset(self.width, width), offset(self.height, height), width, height)
 
     def randomly_cropped(self, width: int, height: int, draws: Draws) -> "Picture":
         return self.cropped(*self.random_box(width, height, draws))
@@ -163,6 +192,37 @@ class Picture:
 
         return self._then(self.width, self.height, render)
 
+    def flipped_vertically(self) -> "Picture":
+        def render(box: Box) -> np.ndarray:
+            return self._render(box._replace(top=self.height - box.top - box.height))[::-1].copy()
+
+        return self._then(self.width, self.height, render)
+
+    def padded(self, sides: tuple[int, int, int, int], mode: PaddingMode, fill: Colour) -> "Picture":
+        """With borders of these widths on the left, top, right and bottom, filled as `numpy.pad` does."""
+        left, top, right, bottom = sides
+        width = left + self.width + right
+        height = top + self.height + bottom
+        check_size(width, height, self._max_pixels, "would be padded to")
+        if mode == "constant":
+            return self.cropped(-left, -top, width, height, fill)
+        columns = np.pad(np.arange(self.width), (left, right), mode)
+        rows = np.pad(np.arange(self.height), (top, bottom), mode)
+        return self._gathered(columns, rows)
+
+    def _gathered(self, columns: np.ndarray, rows: np.ndarray) -> "Picture":
+        """The picture that is made of these columns and rows of this one."""
+
+        def render(box: Box) -> np.ndarray:
+            across = columns[box.left : box.left + box.width]
+            down = rows[box.top : box.top + box.height]
+            left = int(across.min())
+            top = int(down.min())
+            source = self._render(Box(left, top, int(across.max()) + 1 - left, int(down.max()) + 1 - top))
+            return source[down - top].take(across - left, axis=1)
+
+        return self._then(len(columns), len(rows), render)
+
     def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
         return Picture(width, height, render, self._max_pixels, self._exact)
 
@@ -172,6 +232,13 @@ class Picture:
             return 1
         spare = min(self.width / width, self.height / height) / _LEFT_TO_FILTER
         return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+
+
+def _nearest(extent: int, size: int) -> np.ndarray:
+    """The input that each output copies. Pillow adds up its steps, and the rounding of that sum shows."""
+    steps = np.full(size, extent / size)
+    steps[0] /= 2
+    return np.minimum(np.cumsum(steps).astype(np.intp), extent - 1)
 
 
 def _resize(

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Visit
-from batchserver.imaging.filters import Filter
-from batchserver.imaging.picture import Box, Picture
+from batchserver.imaging.picture import BLACK, Box, Colour, Interpolation, PaddingMode, Picture
 
 # Ordinary datasets hold thumbnails, but an image that must grow more than this is an icon or a placeholder.
 _MAX_ENLARGEMENT = 16
@@ -56,16 +55,28 @@ class Chain:
 
 
 @dataclass(frozen=True)
+class Scale(Step):
+    """To a size that the caller has worked out, and has judged."""
+
+    height: int
+    width: int
+    filter: Interpolation
+
+    def apply(self, picture: Picture) -> Picture:
+        return picture.resized(self.width, self.height, self.filter)
+
+
+@dataclass(frozen=True)
 class Resize(Step):
     """To one size, whatever the picture's shape."""
 
     height: int
     width: int
-    filter: Filter
+    filter: Interpolation
 
     def apply(self, picture: Picture) -> Picture:
         less, more = sorted((self.width / picture.width, self.height / picture.height))
-        _note_if_tiny(less)
+        note_if_tiny(less)
         if more > _MAX_STRETCH * less:
             note_doubt(f"images whose shape is stretched more than {_MAX_STRETCH} times", _LEAVE_OUT)
         return picture.resized(self.width, self.height, self.filter)
@@ -74,10 +85,10 @@ class Resize(Step):
 @dataclass(frozen=True)
 class ResizeShorterSide(Step):
     side: int
-    filter: Filter
+    filter: Interpolation
 
     def apply(self, picture: Picture) -> Picture:
-        _note_if_tiny(self.side / min(picture.width, picture.height))
+        note_if_tiny(self.side / min(picture.width, picture.height))
         return picture.resized_shorter(self.side, self.filter)
 
 
@@ -87,11 +98,11 @@ class ResizeToCover(Step):
 
     height: int
     width: int
-    filter: Filter
+    filter: Interpolation
 
     def apply(self, picture: Picture) -> Picture:
         scale = max(self.width / picture.width, self.height / picture.height)
-        _note_if_tiny(scale)
+        note_if_tiny(scale)
         return picture.resized(round(picture.width * scale), round(picture.height * scale), self.filter)
 
 
@@ -102,7 +113,7 @@ class AdmCrop(Step):
     side: int
 
     def apply(self, picture: Picture) -> Picture:
-        _note_if_tiny(self.side / min(picture.width, picture.height))
+        note_if_tiny(self.side / min(picture.width, picture.height))
         return picture.adm_cropped(self.side)
 
 
@@ -112,11 +123,7 @@ class CenterCrop(Step):
     width: int
 
     def apply(self, picture: Picture) -> Picture:
-        if self.width > picture.width or self.height > picture.height:
-            note_doubt(
-                "images that are smaller than the centre crop, and get black borders",
-                f"resize them to the crop's size first, or {_LEAVE_OUT}",
-            )
+        note_if_padded(picture, self.height, self.width)
         return picture.centre_cropped(self.width, self.height)
 
 
@@ -126,6 +133,17 @@ class Crop(Step):
 
     def apply(self, picture: Picture) -> Picture:
         return picture.cropped(*self.box)
+
+
+@dataclass(frozen=True)
+class Pad(Step):
+    sides: tuple[int, int, int, int]
+    """Left, top, right and bottom."""
+    mode: PaddingMode = "constant"
+    fill: Colour = BLACK
+
+    def apply(self, picture: Picture) -> Picture:
+        return picture.padded(self.sides, self.mode, self.fill)
 
 
 @dataclass(frozen=True)
@@ -149,6 +167,12 @@ class HorizontalFlip(Step):
 
 
 @dataclass(frozen=True)
+class VerticalFlip(Step):
+    def apply(self, picture: Picture) -> Picture:
+        return picture.flipped_vertically()
+
+
+@dataclass(frozen=True)
 class RandomHorizontalFlip(RandomStep):
     purpose: str = "flip"
 
@@ -156,6 +180,14 @@ class RandomHorizontalFlip(RandomStep):
         return HorizontalFlip(visit.draws(self.purpose).chance(0.5))
 
 
-def _note_if_tiny(scale: float) -> None:
+def note_if_tiny(scale: float) -> None:
     if scale > _MAX_ENLARGEMENT:
         note_doubt(f"tiny images, which are enlarged more than {_MAX_ENLARGEMENT} times", _LEAVE_OUT)
+
+
+def note_if_padded(picture: Picture, height: int, width: int) -> None:
+    if width > picture.width or height > picture.height:
+        note_doubt(
+            "images that are smaller than the centre crop, and get black borders",
+            f"resize them to the crop's size first, or {_LEAVE_OUT}",
+        )

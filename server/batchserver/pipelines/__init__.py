@@ -1,6 +1,7 @@
 """Pipelines, by the `type` that a config gives them. Each is imported only when a config names it."""
 
 PIPELINE_TYPES = {
+    "recipe": "batchserver.pipelines.recipe.pipeline:Recipe",
     "pyramid_flow": "batchserver.pipelines.pyramid.flow:PyramidFlow",
     "text_image": "batchserver.pipelines.nemo.text_image:TextImage",
     "sdxl": "batchserver.pipelines.nemo.sdxl:Sdxl",

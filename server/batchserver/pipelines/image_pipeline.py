@@ -29,12 +29,15 @@ def _as_rgb(colour: Any) -> Any:
     raise ValueError(f"must be white, black or [R, G, B] in whole numbers from 0 to 255, not {colour!r:.60}")
 
 
+Background = Annotated[tuple[int, int, int] | None, BeforeValidator(_as_rgb)]
+
+
 class ImagePipeline(Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = False
     """Turn each image as its EXIF orientation asks."""
-    background: Annotated[tuple[int, int, int] | None, BeforeValidator(_as_rgb)] = None
+    background: Background = None
     """`white`, `black` or `[R, G, B]`, to lay transparent images over. Without it, alpha is dropped."""
     color_profile: Literal["ignore", "srgb"] = "ignore"
     """`srgb` converts each image from its embedded ICC profile."""

@@ -1,0 +1,151 @@
+"""What an entry of the batch is, and what it is given to work with.
+
+An entry goes through a pipeline's three phases on its own. All that it keeps between `prepare` and `sample`
+may have been through the cache, and all of its draws are keyed by its name.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from batchserver.core.draws import Draws, Visit
+from batchserver.core.records import Needs, Record
+from batchserver.core.settings import Settings
+from batchserver.imaging import Picture
+from batchserver.imaging.decode import SharedImage
+from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.recipe.canvas import Move, Size
+
+if TYPE_CHECKING:
+    from batchserver.pipelines.recipe.pipeline import Recipe
+
+
+def _one_stands_for_a_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+FieldNames = Annotated[tuple[str, ...], BeforeValidator(_one_stands_for_a_list), Field(min_length=1)]
+"""A field, or a list of which the first that a record has is used."""
+
+
+@dataclass
+class Preparing:
+    """One record, while its entries are prepared."""
+
+    recipe: "Recipe"
+    record: Record
+    bucket: Size | None = None
+    """From the recipe's `buckets`."""
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """They stay lazy unless there is a cache. `Sampling.pictures` has them under the same keys."""
+    geometry: dict[str, tuple[Size, list[Move]]] = field(default_factory=dict)
+    """By image entry: the file's size, and the moves so far."""
+    shared: dict[Any, Any] = field(default_factory=dict)
+    """For what several entries parse out of one field. It is not kept."""
+
+    def image(self, name: str) -> SharedImage:
+        """The image in a field, which is decoded once for all entries."""
+        key = ("image", name)
+        if key not in self.shared:
+            self.shared[key] = SharedImage(self.record.fields[name], self.recipe.decoding)
+        return self.shared[key]
+
+
+@dataclass
+class Sampling:
+    """One visit, while its entries are sampled."""
+
+    recipe: "Recipe"
+    visit: Visit
+    bucket: Size | None
+    pictures: Mapping[str, Picture]
+    prepared: Mapping[str, Any]
+    """By entry, what its `prepare` gave."""
+    moves: dict[str, list[list[Move]]] = field(default_factory=dict)
+    """By image entry, the moves that each view has made since `prepare`."""
+
+
+class Entry(Settings):
+    """Annotated attributes are its config keys. The one that `kind` names holds its `FieldNames`."""
+
+    kind: ClassVar[str]
+    """Its key in `ENTRY_TYPES`."""
+
+    default: Any = None
+    """For records that have none of the fields. Without it they are left out. Subclasses give it a type."""
+    _name: str = ""
+
+    @cached_property
+    def name(self) -> str:
+        """Its key in `batch`. It is not yet known to validators."""
+        return self._name
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """The fields that it can take, the preferred one first."""
+        return getattr(self, self.kind)
+
+    @property
+    def leader(self) -> str | None:
+        """The entry that must be prepared and sampled before this one."""
+        return None
+
+    def field_of(self, record: Record) -> str | None:
+        """The field to read, or None if `default` stands in."""
+        for name in self.fields:
+            if name in record.fields:
+                return name
+        if self.default is None:
+            record.first(*self.fields)  # Raises BadRecord.
+        return None
+
+    def draws(self, visit: Visit, purpose: str) -> Draws:
+        """This entry's own draws. `purpose` is part of the cursor format."""
+        return visit.draws(f"recipe/{self.name}/{purpose}")
+
+    def check(self, recipe: "Recipe") -> None:
+        """Raise ValueError, with the fix, if the entry does not suit the rest of the recipe."""
+
+    def open(self) -> None:
+        """Load models and files, once in each process."""
+
+    def needs(self) -> Needs:
+        if self.default is None:
+            return Needs(fields=(self.fields,))
+        return Needs(optional=self.fields)
+
+    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...]:
+        """What this entry adds to the record's bucket, from what `needs` asked the index for."""
+        return ()
+
+    def selection_identity(self) -> Any:
+        """What `bucket` depends on besides `needs`, JSON-safe. None if nothing."""
+        return None
+
+    @abstractmethod
+    def prepare(self, preparing: Preparing) -> Any:
+        """The work that needs no draw, as values that a batch can hold. May raise `BadRecord`."""
+
+    def sample(self, prepared: Any, sampling: Sampling) -> Any:
+        """One sample's value. It must leave `prepared` as it is."""
+        return prepared
+
+    def keys(self) -> tuple[str, ...]:
+        """The keys of what `collate` gives."""
+        return (self.name,)
+
+    def collate(self, values: list[Any]) -> dict[str, Any]:
+        return {self.name: default_collate(values, self.name)}
+
+    def sheet_pictures(self, stacked: Any, count: int) -> dict[str, list[np.ndarray]]:
+        """As a pipeline's, from the batch's value for this entry."""
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the output, JSON-safe. Keys at their defaults are left out."""
+        return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,280 @@
+"""Image entries.
+
+The bytes of an entry depend on its own field, steps and draws, and on the geometry of an entry that it
+follows. They do not depend on the cache: `prepare` may decode at reduced size, where a resize comes first,
+but `sample` always starts from exactly the pixels that the cache would have kept.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from batchproto.values import Pixels
+from batchserver.core.draws import Draws, Visit
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import IMAGE_FIELDS
+from batchserver.imaging import Picture, stack_images, steps
+from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.recipe.canvas import Canvas, Move, Size
+from batchserver.pipelines.recipe.chain import Chain, Link, size_after
+from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sampling
+from batchserver.pipelines.recipe.geometry import FillBucket, InterpolationName
+from batchserver.pipelines.recipe.reports import Placement
+from batchserver.pipelines.recipe.step import Fill, PlannedSize, Step, parse_steps
+
+if TYPE_CHECKING:
+    from batchserver.pipelines.recipe.pipeline import Recipe
+
+MAX_VIEWS = 256
+_RATIO_TOLERANCE = 0.01
+_NO_DRAWS = Draws()
+
+
+class ImageEntry(Entry):
+    kind: ClassVar[str] = "image"
+
+    image: FieldNames
+    steps: tuple[SerializeAsAny[Step], ...] = ()
+    views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)
+    """Run the steps this many times, with other draws, and stack the results on a new axis."""
+    follows: str | None = None
+    """The entry whose geometry this one takes before its own steps."""
+    interpolation: InterpolationName | None = None
+    """In place of the interpolation of the steps that it follows: `nearest` for a mask."""
+    fill: Fill | None = None
+    """In place of the fill of the steps that it follows."""
+    default: Fill | None = None
+    dtype: Literal["float32", "uint8"] = "float32"
+    channels: Literal[1, 3] = 3
+    channels_last: bool = False
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _parse_steps(cls, written: Any) -> Any:
+        return parse_steps(written, Step)
+
+    @model_validator(mode="after")
+    def _check(self) -> "ImageEntry":
+        chain = self._chains[False]
+        if chain.normalize:
+            if self.dtype == "uint8":
+                raise ValueError("normalize gives floats; remove it, or `dtype: uint8`")
+            for key in ("mean", "std"):
+                if len(getattr(chain.normalize, key)) not in (1, self.channels):
+                    raise ValueError(f"normalize.{key}: give one number, or one a channel ({self.channels})")
+        if chain.patchify and self.channels_last:
+            raise ValueError("patchify has a layout of its own; remove channels_last")
+        for key in ("interpolation", "fill"):
+            if getattr(self, key) is not None and not self.follows:
+                raise ValueError(f"{key} is for an entry that `follows`; give it to the step instead")
+        if self.follows and self.views:
+            raise ValueError(f"it has the views of {self.follows}, which it follows; remove `views`")
+        return self
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """`image` also stands for the names that an image has in a tar."""
+        groups = (IMAGE_FIELDS if name == "image" else (name,) for name in self.image)
+        return tuple(dict.fromkeys(name for group in groups for name in group))
+
+    @property
+    def leader(self) -> str | None:
+        return self.follows
+
+    @property
+    def is_patchified(self) -> bool:
+        return self._chains[False].patchify is not None
+
+    @property
+    def fills_bucket(self) -> bool:
+        return any(isinstance(step, FillBucket) for step in self.steps)
+
+    def check(self, recipe: "Recipe") -> None:
+        if self.follows:
+            leader = recipe.image_entry(self.follows, "follows")
+            if leader.follows:
+                raise ValueError(f"follows: {self.follows} follows too; name an entry that follows none")
+        if self.fills_bucket and not recipe.buckets:
+            raise ValueError("fill_bucket needs `buckets` beside `batch`, such as {resolution: 1024}")
+        if self.planned_size(recipe, "bucket") == "varies":
+            fix = "fill_bucket" if recipe.buckets else "center_crop, random_crop or `resize: [height, width]`"
+            raise ValueError(
+                f"its steps leave images of different sizes, which cannot be stacked; add {fix}, without `p`"
+            )
+        if recipe.buckets and self.fills_bucket:
+            patchify = self._chains[False].patchify
+            for size in recipe.buckets.table or [Size(recipe.buckets.step, recipe.buckets.step)]:
+                if patchify and isinstance(self.steps[-2], FillBucket):
+                    size_after([patchify], size, recipe.evaluation)
+
+    def planned_size(self, recipe: "Recipe", bucket: PlannedSize) -> PlannedSize:
+        """The size of the result for a record of this bucket."""
+        size: PlannedSize = "varies"
+        if self.follows:
+            size = recipe.image_entry(self.follows, "follows").planned_size(recipe, bucket)
+        return size_after(self.steps, size, recipe.evaluation)
+
+    def views_in(self, recipe: "Recipe") -> int | None:
+        return recipe.images[self.follows].views if self.follows else self.views
+
+    def identity(self) -> dict[str, Any]:
+        keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"})
+        return {**keys, "steps": [step.identity() for step in self.steps]}
+
+    def prepare(self, preparing: Preparing) -> dict[str, Any]:
+        recipe = preparing.recipe
+        try:
+            canvas = recipe.canvas(self._stored(preparing), preparing.bucket)
+        except BadRecord as error:
+            raise self._blamed(error) from None
+        original = canvas.size
+        if self.follows:
+            leader_size, moves = preparing.geometry[self.follows]
+            self._scale_to(leader_size, canvas)
+            self._follow(moves, canvas)
+        else:
+            for step in self._chains[recipe.evaluation].fixed:
+                step.apply(canvas, _NO_DRAWS)
+        preparing.geometry[self.name] = (original, canvas.moves)
+
+        # Entries that have done nothing to a field yet, such as DINO's two, share one picture in the cache.
+        key = f"entry {self.name}"
+        field = self.field_of(preparing.record)
+        if field and not self.follows:
+            key = f"field {field} {self._fixed_identities[recipe.evaluation]}"
+        preparing.pictures.setdefault(key, canvas.picture())
+        prepared: dict[str, Any] = {"picture": key}
+        if self.name in recipe.reported:
+            prepared["original_size"] = tuple(original)
+            prepared["placement"] = tuple(Placement().after(canvas.moves))
+        return prepared
+
+    def sample(self, prepared: dict[str, Any], sampling: Sampling) -> np.ndarray | list[np.ndarray]:
+        """uint8 `[H, W, 3]`, or after steps on floats float32 `[C, H, W]`. With views, a list of them."""
+        recipe = sampling.recipe
+        chain = self._chains[recipe.evaluation]
+        picture = sampling.pictures[prepared["picture"]]
+        views = self.views_in(recipe)
+
+        images = []
+        sampling.moves[self.name] = []
+        for view in range(views or 1):
+            canvas = recipe.canvas(picture, sampling.bucket)
+            if self.follows:
+                self._follow(sampling.moves[self.follows][view], canvas)
+                for step in chain.fixed:
+                    step.apply(canvas, _NO_DRAWS)
+            for step, draws in self._taken(chain.drawn, sampling.visit, view):
+                step.apply(canvas, draws)
+            sampling.moves[self.name].append(canvas.moves)
+            try:
+                image = canvas.pixels()
+            except BadRecord as error:
+                raise self._blamed(error) from None
+            if chain.on_floats:
+                image = self._pixels(self._stacked([image], channels_last=False), channel_axis=1).widen()[0]
+                for step, draws in self._taken(chain.on_floats, sampling.visit, view):
+                    image = step.apply_to_floats(image, draws)
+            images.append(image)
+        return images if views else images[0]
+
+    def collate(self, values: list[Any]) -> dict[str, Any]:
+        has_views = isinstance(values[0], list)
+        images = [view for views in values for view in views] if has_views else values
+        patchify = self._chains[False].patchify
+        channels_last = self.channels_last or patchify is not None
+        is_float = self._chains[False].on_floats and getattr(images[0], "dtype", None) == np.float32
+        if is_float:
+            data = default_collate(images, self.name)
+            if channels_last:
+                data = np.ascontiguousarray(np.moveaxis(data, 1, -1))
+        else:
+            data = self._stacked(images, channels_last)
+        if patchify:
+            data = patchify.patches(data)
+        channel_axis = data.ndim - 1 if channels_last else 1
+        if has_views:
+            data = data.reshape(len(values), -1, *data.shape[1:])
+            channel_axis += 1
+        if is_float or self.dtype == "uint8":
+            return {self.name: data}
+        return {self.name: self._pixels(data, channel_axis)}
+
+    @cached_property
+    def _chains(self) -> dict[bool, Chain]:
+        """For training and for evaluation."""
+        return {evaluation: Chain(self.steps, evaluation) for evaluation in (False, True)}
+
+    @cached_property
+    def _fixed_identities(self) -> dict[bool, str]:
+        return {
+            evaluation: json.dumps([[type(step).__name__, step.identity()] for step in chain.fixed])
+            for evaluation, chain in self._chains.items()
+        }
+
+    def _stored(self, preparing: Preparing) -> Picture:
+        field = self.field_of(preparing.record)
+        if field:
+            return Picture.encoded(preparing.image(field), exact=preparing.recipe.fidelity == "exact")
+        if self.follows:
+            size: Any = preparing.geometry[self.follows][0]
+        else:
+            size = self.planned_size(preparing.recipe, "bucket")
+            if size == "bucket":
+                size = preparing.bucket
+        return Picture.of(np.broadcast_to(np.array(self.default, np.uint8), (*size, 3)))
+
+    def _blamed(self, error: BadRecord) -> BadRecord:
+        """A record may have several images, so say which."""
+        return BadRecord(f"{self.name}: {error}")
+
+    def _scale_to(self, size: Size, canvas: Canvas) -> None:
+        own = canvas.size
+        if own == size:
+            return
+        narrower, wider = sorted((own.width * size.height, size.width * own.height))
+        if wider > narrower * (1 + _RATIO_TOLERANCE):
+            raise BadRecord(
+                f"{self.name} has the size {list(own)} and {self.follows} has {list(size)}, "
+                "so their aspect ratios disagree and they cannot be aligned"
+            )
+        canvas.move(steps.Scale(*size, self.interpolation or "bicubic"))
+
+    def _follow(self, moves: Sequence[Move], canvas: Canvas) -> None:
+        for move in moves:
+            step: Any = move.step
+            if self.interpolation and hasattr(step, "filter"):
+                step = dataclasses.replace(step, filter=self.interpolation)
+            if self.fill and hasattr(step, "fill"):
+                step = dataclasses.replace(step, fill=self.fill)
+            canvas.move(step)
+
+    def _taken(self, links: Sequence[Link], visit: Visit, view: int) -> Iterator[tuple[Step, Draws]]:
+        """The stages that run at this visit, each with its draws."""
+        for link in links:
+            draws = self.draws(visit, f"{link.key}/{view}")
+            if link.p == 1 or draws.chance(link.p):
+                for stage in link.stages:
+                    yield stage, draws
+
+    def _stacked(self, images: list[np.ndarray], channels_last: bool) -> np.ndarray:
+        if self.channels == 3:
+            return stack_images(images, channels_first=not channels_last)
+        grey = default_collate([np.asarray(Image.fromarray(each).convert("L")) for each in images], self.name)
+        return np.expand_dims(grey, -1 if channels_last else 1)
+
+    def _pixels(self, data: np.ndarray, channel_axis: int) -> Pixels:
+        normalize = self._chains[False].normalize
+        if normalize is None:
+            return Pixels(data, channel_axis=channel_axis)
+        # Along a patch, the channels repeat.
+        length = data.shape[channel_axis]
+        mean = normalize.mean * (length // len(normalize.mean))
+        std = normalize.std * (length // len(normalize.std))
+        return Pixels(data, mean, std, channel_axis)

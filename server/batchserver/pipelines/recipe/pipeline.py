@@ -1,0 +1,213 @@
+"""A pipeline whose batch the config spells out, entry by entry."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.core.settings import import_object, suggest
+from batchserver.imaging import Picture
+from batchserver.imaging.decode import Decoding
+from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.image_pipeline import Background, ImagePipeline
+from batchserver.pipelines.recipe import ENTRY_TYPES
+from batchserver.pipelines.recipe.buckets import Buckets
+from batchserver.pipelines.recipe.canvas import Canvas, Size
+from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
+from batchserver.pipelines.recipe.images import ImageEntry
+from batchserver.pipelines.recipe.reports import Report
+from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
+
+MAX_ENTRIES = 256
+
+
+def _parse_entry(written: Any) -> Entry:
+    if not isinstance(written, Mapping):
+        raise ValueError("must be a mapping that names a field, such as {image: image} or {text: txt}")
+    kinds = [key for key in written if key in ENTRY_TYPES]
+    if not kinds:
+        first = str(next(iter(written), ""))
+        raise ValueError(
+            f"needs a key that says what it is and names its field; {suggest(first, ENTRY_TYPES)}"
+        )
+    if len(kinds) > 1:
+        raise ValueError(f"cannot be both {kinds[0]} and {kinds[1]}; make them two entries")
+    return import_object(ENTRY_TYPES[kinds[0]]).model_validate(written)
+
+
+class Recipe(ImagePipeline):
+    compared_by: ClassVar[StandIns] = {
+        "batch": lambda recipe: [[name, entry.identity()] for name, entry in recipe.batch.items()],
+        "batch_steps": lambda recipe: [step.identity() for step in recipe.batch_steps] or None,
+    }
+
+    batch: dict[str, Annotated[SerializeAsAny[Entry], BeforeValidator(_parse_entry)]] = Field(
+        min_length=1, max_length=MAX_ENTRIES
+    )
+    batch_steps: tuple[SerializeAsAny[BatchStep], ...] = ()
+    """Steps on the stacked batch. Evaluation skips them."""
+    buckets: Buckets | None = None
+    as_tuple: bool = False
+    """Give the entries' values in their order, for loops that unpack `images, labels`."""
+    exif_transpose: bool = True
+    background: Background = (255, 255, 255)
+
+    @field_validator("batch_steps", mode="before")
+    @classmethod
+    def _parse_batch_steps(cls, written: Any) -> Any:
+        return parse_steps(written, BatchStep)
+
+    @model_validator(mode="after")
+    def _check(self) -> "Recipe":
+        for name, entry in self.batch.items():
+            entry._name = name
+        makers: dict[str, str] = {}
+        for entry in self._in_order:
+            try:
+                entry.check(self)
+            except ValueError as error:
+                raise ValueError(f"batch.{entry.name}: {error}") from None
+            for key in entry.keys():  # noqa: SIM118
+                if makers.setdefault(key, entry.name) != entry.name:
+                    raise ValueError(f"batch: {makers[key]} and {entry.name} both give {key!r}; rename one")
+        for step in self.batch_steps:
+            try:
+                step.check(self.batch)
+            except ValueError as error:
+                raise ValueError(f"batch_steps: {step.name}: {error}") from None
+        if self.buckets:
+            self._check_buckets()
+        return self
+
+    def _check_buckets(self) -> None:
+        filling = [entry for entry in self.images.values() if entry.fills_bucket]
+        if not filling:
+            raise ValueError("no entry uses `buckets`; add the step fill_bucket to an image, or remove them")
+        if not any(entry.fields[0] in IMAGE_FIELDS for entry in self.images.values()):
+            field = filling[0].image[0]
+            raise ValueError(
+                f"batch.{filling[0].name}: buckets go by the size of the field `image`; "
+                f"write `image: image` here, and `fields: {{image: {field}}}` in the source"
+            )
+
+    @cached_property
+    def images(self) -> dict[str, ImageEntry]:
+        return {name: entry for name, entry in self.batch.items() if isinstance(entry, ImageEntry)}
+
+    @cached_property
+    def reported(self) -> frozenset[str]:
+        """The image entries whose sizes or offsets another entry reports."""
+        return frozenset(entry.leader for entry in self.batch.values() if isinstance(entry, Report))
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        to_srgb = self.color_profile == "srgb"
+        return Decoding(self.exif_transpose, self.max_image_pixels, self.background, to_srgb)
+
+    @cached_property
+    def _in_order(self) -> list[Entry]:
+        """Each entry comes after its leader. A report may be of an image that follows."""
+        entries = self.batch.values()
+        return sorted(entries, key=lambda entry: (isinstance(entry, Report), entry.leader is not None))
+
+    def image_entry(self, name: str, key: str) -> ImageEntry:
+        """The entry that another names under `key`. Raises ValueError if it is no image."""
+        if name not in self.images:
+            raise ValueError(f"{key}: {name!r} is no image entry of the batch; {suggest(name, self.images)}")
+        return self.images[name]
+
+    def canvas(self, picture: Picture, bucket: Size | None) -> Canvas:
+        return Canvas(picture, self.fidelity == "exact", self.max_image_pixels, bucket)
+
+    def open(self) -> None:
+        super().open()
+        for entry in self.batch.values():
+            entry.open()
+
+    def needs(self) -> Needs:
+        own = Needs(fields=(IMAGE_FIELDS,), image_size=True) if self.buckets else Needs()
+        return _merged([own, *(entry.needs() for entry in self.batch.values())])
+
+    def _bucket_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        if self.buckets:
+            settings = {"recipe_buckets": self.buckets.identity(), "exif_transpose": self.exif_transpose}
+        of_entries = [entry.selection_identity() for entry in self.batch.values()]
+        if any(of_entries):
+            settings["recipe_entries"] = [identity for identity in of_entries if identity]
+        return settings
+
+    @selects_by(_bucket_settings)
+    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...] | None:
+        bucket: tuple[int, ...] = ()
+        if self.buckets:
+            width, height = self.stored_size(metadata)
+            bucket += self.buckets.of(Size(height, width))
+        for entry in self.batch.values():
+            bucket += entry.bucket(metadata)
+        return bucket or None
+
+    def prepare(self, record: Record) -> dict[str, Any]:
+        preparing = Preparing(self, record)
+        if self.buckets:
+            preparing.bucket = self._bucket_of(preparing, self.buckets)
+        entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
+        # The cache renders the pictures that it finds at the top level.
+        return {"entries": entries, "bucket": tuple(preparing.bucket or ()), **preparing.pictures}
+
+    def _bucket_of(self, preparing: Preparing, buckets: Buckets) -> Size:
+        record = preparing.record
+        field = next((name for name in IMAGE_FIELDS if name in record.fields), None)
+        if field is None:
+            raise BadRecord("it has no image field")
+        image = preparing.image(field)
+        self._doubt_a_stale_size(image, record.metadata)
+        return buckets.of(Size(image.height, image.width))
+
+    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        pictures = {
+            key: value.with_settings(self.fidelity == "exact", self.max_image_pixels)
+            for key, value in prepared.items()
+            if isinstance(value, Picture)
+        }
+        bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
+        entries = prepared["entries"]
+        sampling = Sampling(self, visit, bucket, pictures, entries)
+        return {entry.name: entry.sample(entries[entry.name], sampling) for entry in self._in_order}
+
+    def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
+        batch: dict[str, Any] = {}
+        for name, entry in self.batch.items():
+            batch.update(entry.collate([sample[name] for sample in samples]))
+        for key in samples[0]:
+            if key not in self.batch:  # `map` added it.
+                batch[key] = default_collate([sample.get(key) for sample in samples], key)
+        if not self.evaluation:
+            self._take_batch_steps(batch, scope)
+        return tuple(batch.values()) if self.as_tuple else batch
+
+    def _take_batch_steps(self, batch: dict[str, Any], scope: BatchScope) -> None:
+        for key, step in keyed(self.batch_steps):
+            draws = scope.draws(f"recipe/{key}")
+            if step.p == 1 or draws.chance(step.p):
+                step.apply(batch, self.batch, draws)
+            else:
+                step.skip(batch, self.batch)
+
+
+def _merged(needs: Iterable[Needs]) -> Needs:
+    """All that any of them asks for. Each attribute is a switch or a tuple."""
+    merged = dataclasses.asdict(Needs())
+    for each in needs:
+        for key, value in vars(each).items():
+            if isinstance(value, tuple):
+                merged[key] = tuple(dict.fromkeys((*merged[key], *value)))
+            else:
+                merged[key] = merged[key] or value
+    return Needs(**merged)
