@@ -1,5 +1,6 @@
 """What passes from a source to a pipeline."""
 
+import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,14 @@ def alternatives(need: str | tuple[str, ...]) -> tuple[str, ...]:
     return (need,) if isinstance(need, str) else need
 
 
+def json_metadata(data: bytes) -> dict[str, Any]:
+    """`json` and its value, or nothing if `data` is not JSON."""
+    try:
+        return {"json": json.loads(data)}
+    except (ValueError, RecursionError):
+        return {}
+
+
 @dataclass(frozen=True)
 class Needs:
     """What a pipeline asks of its source."""
@@ -30,11 +39,21 @@ class Needs:
     """`accept` and `bucket` want the stored image's `width` and `height`."""
     json: bool = False
     """`accept` and `bucket` want the parsed `json` field."""
+    sized: tuple[str, ...] = ()
+    """`image_size` is of the first of these fields that a record has. By default, of its image."""
 
     @property
     def kind(self) -> str:
         """Tells apart subclasses with rules of their own. It is hashed into the keys of stored indexes."""
         return "Needs" if type(self) is Needs else type(self).__qualname__
+
+    def asked(self) -> list[str]:
+        """Every field that may be read."""
+        return [name for need in (*self.fields, *self.optional) for name in alternatives(need)]
+
+    def sized_fields(self) -> tuple[str, ...]:
+        """The fields that `image_size` may be of, the preferred one first."""
+        return self.sized or tuple(name for name in self.asked() if name in IMAGE_FIELDS) or IMAGE_FIELDS
 
     def missing(self, present: Collection[str]) -> str | None:
         """The first needed field that is not in `present`, as a phrase for messages."""

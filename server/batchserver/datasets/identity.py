@@ -10,7 +10,7 @@ from typing import Any
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.secrets import HIDDEN, without_secrets
-from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
 
 
@@ -29,6 +29,8 @@ def dataset_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) ->
         }
     else:
         identity["fingerprint"] = sources[0].fingerprint
+    if fields := renamed_fields(config):
+        identity["fields"] = fields
     if corrections := source_corrections(sources):
         identity["corrections"] = corrections
     return identity
@@ -42,6 +44,15 @@ def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     if corrections := config.pipeline.corrections():
         identity["corrections"] = corrections
     return {**identity, "type": config.pipeline_type, "revision": config.pipeline.revision}
+
+
+def renamed_fields(config: DatasetConfig) -> dict[str, str]:
+    """Each source's `fields`. The same records give other bytes under them, which no fingerprint shows."""
+    return {
+        qualified(configured.name, name): stored
+        for configured in config.sources
+        for name, stored in configured.source.fields.items()
+    }
 
 
 def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:

@@ -13,6 +13,7 @@ from batchserver.datasets.orders import Buckets
 from batchserver.index import Snapshot
 from batchserver.pipelines.base import Pipeline
 from batchserver.sources.base import Entry, Part
+from batchserver.sources.renaming import Renaming
 
 
 class IndexedSource(Protocol):
@@ -63,7 +64,11 @@ class StoredRecords:
         return self._entries(numbers)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
-        return self._source.read(entries, needs)
+        if not self._source.fields:
+            return self._source.read(entries, needs)
+        renaming = Renaming(self._source.fields, needs)
+        records = self._source.read(entries, renaming.stored_needs)
+        return [renaming.record(record) if isinstance(record, Record) else record for record in records]
 
 
 class NumberedItems:

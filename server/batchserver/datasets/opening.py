@@ -11,9 +11,10 @@ from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.identity import pipeline_identity, source_corrections
+from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
 from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.index import Index, Snapshot
+from batchserver.index.portion import OUTSIDE_PORTION
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def index_dataset(
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         if not quiet:
             for reason, (count, culprits) in snapshot.left_out.items():
-                logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
+                if reason != OUTSIDE_PORTION:
+                    logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
         snapshots.append(snapshot)
     return snapshots
 
@@ -110,5 +112,7 @@ def _open_cache(
     recipe += [[configured.name, configured.source.location()] for configured in config.sources]
     if corrections := source_corrections(sources):
         recipe.append(corrections)
+    if fields := renamed_fields(config):
+        recipe.append(fields)
     records = sum(source.count for source in sources)
     return PreparedCache(config.name, config.settings.cache, recipe, records, fd)

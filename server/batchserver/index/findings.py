@@ -12,6 +12,7 @@ from batchproto.doubts import Doubt, Doubts
 from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.records import Needs
 from batchserver.formats.junk import JUNK
+from batchserver.index.portion import OUTSIDE_PORTION
 from batchserver.index.selection import EXCLUDED, REFUSED
 from batchserver.sources.base import FIRST_SCAN_RULES, Contents, LeftOut, Source
 from batchserver.sources.conditions import is_failed_condition
@@ -81,7 +82,9 @@ def large_shares_left_out(source: Source, left_out: LeftOut, records: int) -> It
     for reason, (count, culprits) in left_out.items():
         if reason == EXCLUDED or is_failed_condition(reason):
             continue
-        if reason == REFUSED:
+        if reason == OUTSIDE_PORTION:
+            records += count
+        elif reason == REFUSED:
             refused[reason] = (count, culprits)
         elif reason != JUNK and source.loses_samples(reason, culprits):
             lost[reason] = (count, culprits)

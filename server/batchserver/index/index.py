@@ -68,7 +68,7 @@ class Index:
         if left_out is None or not self._files.store.stat(manifest_name(fingerprint)):
             return None
         snapshot = self._open(Summary(fingerprint, left_out))
-        if not is_of_source(source, scanner.selection.needs, snapshot):
+        if not is_of_source(source, scanner.selection.stored_needs, snapshot):
             return None
         return self._completed(snapshot, scanner)
 
@@ -208,7 +208,7 @@ class Index:
         provenance = Provenance(self._files, snapshot.fingerprint, selection)
         findings = snapshot.summary.findings or provenance.findings()
         if findings is None or findings.rules < source.scan_rules:
-            findings = review(source, selection.needs, snapshot)
+            findings = review(source, selection.stored_needs, snapshot)
             # If the folder is read-only, the next start reviews it again.
             with contextlib.suppress(BatchServerError):
                 provenance.write_findings(findings)
@@ -284,7 +284,7 @@ class Index:
         snapshot = self._open(Summary(fingerprint, left_out))
         doubts = [doubt for scan in scans for doubt in scan.doubts]
         doubts += selection.idle_exclusions([scan.exclusions_met for scan in scans], left_out)
-        findings = findings_of(scanner.source, selection.needs, snapshot, doubts)
+        findings = findings_of(scanner.source, selection.stored_needs, snapshot, doubts)
         return Snapshot(self._files, snapshot.manifest, Summary(fingerprint, left_out, findings))
 
     # Shared steps

@@ -146,7 +146,7 @@ class Scanner:
         """The bucket, name and locator of each record that enters the index."""
         selection = self.selection
         try:
-            for found in self.source.scan(part, selection.needs, report):
+            for found, portion_objection in selection.candidates(part, report):
                 if selection.exclusions and (matches := selection.excluded_by(found)):
                     report(EXCLUDED, found.name)
                     if selection.tracks_exclusions:
@@ -156,6 +156,9 @@ class Scanner:
                     verdict = selection.judge(found)
                 if isinstance(verdict, str):
                     report(verdict, found.name)
+                elif portion_objection:
+                    # It comes last, so that every other reason is counted over the whole source.
+                    report(portion_objection, found.name)
                 else:
                     yield verdict, found.name, found.locator
         except PermissionError as error:

@@ -3,25 +3,31 @@
 import dataclasses
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 from batchproto.doubts import MAX_NAMES, Doubt
 from batchserver.core.digests import digest_of
+from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
-from batchserver.core.records import Needs
+from batchserver.core.records import Needs, Record, Report
 from batchserver.core.text import text_lines
 from batchserver.formats.junk import is_junk
 from batchserver.formats.lists import one_column
+from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
 from batchserver.index.tables import Bucket
-from batchserver.sources.base import NO_IMAGE_SIZE, Found, LeftOut, Source
+from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, LeftOut, Part, Source
+from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
+from batchserver.sources.renaming import Renaming
 from batchserver.storage.named_files import read_named_file
 
 EXCLUDED = "it is excluded"
 REFUSED = "the pipeline's filter refuses it"
 MAX_TRACKED_EXCLUSIONS = 100_000
 
+_PEEKED_AT_ONCE = 256
 _COLUMN_GAP = re.compile("[,;\t|]")
 
 
@@ -40,16 +46,20 @@ class Selection:
     def __init__(self, source: Source, selector: Selector, index_options: Mapping[str, str] | None) -> None:
         needs = selector.needs()
         self.needs = dataclasses.replace(needs, json=needs.json or bool(source.where))
+        self._source = source
+        self._renaming = Renaming(source.fields, self.needs)
+        self.stored_needs = self._renaming.stored_needs
+        """`needs`, by the names that the source knows."""
         self._conditions = [parse_condition(text) for text in source.where]
         self._selector = selector
 
         listed: list[str] = []
-        self.doubts: list[Doubt] = []
+        self.doubts = [*_unasked_fields(source, self.needs), *_unstable_portion(source)]
         if source.exclude_file:
             options = getattr(source, "storage_options", None) or index_options
             data = read_named_file(source.exclude_file, "exclude_file", options)
             listed = one_column(text_lines(data, source.exclude_file))
-            self.doubts = _exclusion_file_doubts(listed, source.exclude_file)
+            self.doubts += _exclusion_file_doubts(listed, source.exclude_file)
         self.exclusions = frozenset(map(_plain_path, (*source.exclude, *listed))) - {""}
         self.tracks_exclusions = len(self.exclusions) <= MAX_TRACKED_EXCLUSIONS
         """Whether scans store which exclusions they met."""
@@ -62,9 +72,68 @@ class Selection:
                 "where": [(each.path, each.comparison, each.values) for each in self._conditions],
                 "exclude": sorted(self.exclusions),
                 "version": source.version,
+                **source.model_dump(include={"fields", "portion", "portion_by"}, exclude_defaults=True),
             }
         )
         """Users' indexes are stored under it, so it is frozen."""
+
+    def candidates(self, part: Part, report: Report) -> Iterator[tuple[Found, str | None]]:
+        """What a scan finds, by the pipeline's names. With each, the reason if `portion` leaves it out."""
+        source = self._source
+        found = source.scan(part, self.stored_needs, report)
+        if not source.fields and source.portion == WHOLE:
+            yield from ((each, None) for each in found)
+            return
+        unmet = {stored for name, stored in source.fields.items() if name in self.needs.asked()}
+        is_empty = True
+        while some := list(islice(found, _PEEKED_AT_ONCE)):
+            is_empty = False
+            for each, record in zip(some, self._peek(part, some), strict=True):
+                unmet.difference_update(each.fields)
+                yield self._renamed(each, record), self._portion_objection(record)
+        for stored in sorted(unmet) if not is_empty else ():
+            what = "stored names in `fields` that no record of a file or folder has"
+            note_doubt(what, "correct `fields`", f"{stored} in {part.name}")
+
+    def _peek(self, part: Part, found: Sequence[Found]) -> list[Record]:
+        """The records, with only what `portion_by` and a renamed `json` need of them."""
+        names = tuple(filter(None, (self._group_field, self._renaming.json_field)))
+        records: Sequence[Record | BadRecord | None] = [None] * len(found)
+        if names:
+            is_in_json = self._group_field and any(self._group_field not in each.fields for each in found)
+            records = self._source.peek(part, found, Needs(optional=names, json=bool(is_in_json)))
+        return [
+            record if isinstance(record, Record) else Record(each.name)
+            for each, record in zip(found, records, strict=True)
+        ]
+
+    @property
+    def _group_field(self) -> str | None:
+        """The stored name of `portion_by`."""
+        source = self._source
+        if not source.portion_by or source.portion == WHOLE:
+            return None
+        return source.fields.get(source.portion_by, source.portion_by)
+
+    def _renamed(self, found: Found, record: Record) -> Found:
+        if not self._source.fields:
+            return found
+        metadata = self._with_renamed_json(found.metadata, record)
+        return Found(found.name, self._renaming.offered(found.fields), found.locator, metadata)
+
+    def _with_renamed_json(self, metadata: dict[str, Any], record: Record) -> dict[str, Any]:
+        if json_field := self._renaming.json_field:
+            return Renaming.with_json(metadata, record.fields.get(json_field))
+        return metadata
+
+    def _portion_objection(self, record: Record) -> str | None:
+        key: bytes | None = cell_bytes(record.name)
+        if field := self._group_field:
+            metadata = self._with_renamed_json(record.metadata, record)
+            key = group_key(Record(record.name, record.fields, metadata), field)
+        if key is None:
+            return f"it has no {field} for `portion_by`"
+        return None if is_in_portion(key, self._source.portion) else OUTSIDE_PORTION
 
     def excluded_by(self, found: Found) -> frozenset[str]:
         return self.exclusions.intersection(map(_plain_path, (found.name, str(found.metadata.get("key")))))
@@ -108,6 +177,21 @@ class Selection:
                 f"the pipeline's accept or bucket failed on {found.name}: {error!r}; "
                 "they must return a boolean, and a tuple of integers or None"
             ) from error
+
+
+def _unasked_fields(source: Source, needs: Needs) -> Iterator[Doubt]:
+    """The usual cause is a pair that is written the wrong way round."""
+    unasked = sorted(set(source.fields) - {*needs.asked(), "json", source.portion_by})
+    if unasked:
+        what = "names in `fields` that the pipeline does not read"
+        fix = "write the pipeline's name first and the stored one second, as in {txt: prompt}"
+        yield Doubt(what, fix, len(unasked), tuple(unasked[:MAX_NAMES]))
+
+
+def _unstable_portion(source: Source) -> Iterator[Doubt]:
+    if source.names_are_row_numbers and source.portion != WHOLE and not source.portion_by:
+        what = "sources whose `portion` goes by row numbers, so that rewriting the files changes the split"
+        yield Doubt(what, "set `portion_by` to a column that identifies a record")
 
 
 def _exclusion_file_doubts(listed: list[str], file: str) -> list[Doubt]:

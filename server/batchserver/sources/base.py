@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
-from pydantic import field_validator
+from pydantic import Field, field_validator, model_validator
 
 from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.records import Needs, Record, Report
@@ -28,6 +28,8 @@ NOT_AN_IMAGE = "it is not an image"
 
 FIRST_SCAN_RULES = 1
 """The version of the first release, whose index files state none."""
+WHOLE = (0.0, 1.0)
+"""The `portion` that keeps every record."""
 FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 LeftOut = dict[str, tuple[int, list[str]]]
@@ -96,6 +98,8 @@ class Source(Settings):
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
     lists_unchecked_files: ClassVar[bool] = False
     """Whether a scan takes a list's word that the records' files exist."""
+    names_are_row_numbers: ClassVar[bool] = False
+    """Whether a record's name changes when the files are written again."""
 
     version: str | None = None
     """Enters the fingerprint: change it when content changes while names and sizes stay."""
@@ -107,6 +111,41 @@ class Source(Settings):
     """Keys or record names to leave out."""
     exclude_file: str | None = None
     """A file of more of them, one a line."""
+    fields: dict[str, str] = Field(default_factory=dict)
+    """The stored field or column behind a pipeline's name. `scan` and `read` see stored names alone."""
+    portion: tuple[float, float] = WHOLE
+    """Keeps the records whose key hashes into this part of [0, 1)."""
+    portion_by: str | None = None
+    """The field, or the value in `json`, that gives that key. By default it is the record's name."""
+
+    @field_validator("fields", mode="before")
+    @classmethod
+    def _check_fields(cls, fields: Any) -> Any:
+        if fields in (None, ""):
+            return {}
+        if not isinstance(fields, Mapping) or not all(type(name) in (str, int) for name in fields.values()):
+            raise ValueError("must give one stored name for each of the pipeline's, as in {txt: prompt}")
+        return fields
+
+    @field_validator("portion", mode="before")
+    @classmethod
+    def _portion_is_a_pair(cls, portion: Any) -> Any:
+        if portion in (None, ""):
+            return WHOLE
+        if not isinstance(portion, list | tuple) or len(portion) != 2:
+            raise ValueError("must be a start and an end, such as [0, 0.98]")
+        return portion
+
+    @model_validator(mode="after")
+    def _check_portion(self) -> "Source":
+        start, end = self.portion
+        if not 0 <= start < end <= 1:
+            raise ValueError(
+                f"portion [{start:g}, {end:g}] must rise from 0 or more to 1 or less, as [0.98, 1] does"
+            )
+        if self.portion_by and "portion" not in self.model_fields_set:
+            raise ValueError("portion_by needs a `portion`, such as [0, 0.98]")
+        return self
 
     @field_validator("where", "exclude", mode="before")
     @classmethod
@@ -161,6 +200,11 @@ class Source(Settings):
         """The records, in the order asked for. Raises `ReadError` or `SourceChanged` if storage fails."""
 
     # The rest is optional.
+
+    def peek(self, part: Part, found: Sequence[Found], needs: Needs) -> list[Record | BadRecord]:
+        """Records that a scan has just met, for filters that look into their fields."""
+        # The part's number is not known yet. A source that makes a field of it overrides this.
+        return self.read([Entry(part, 0, each.name, each.locator) for each in found], needs)
 
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         """The file that holds each record, so that the index can see that the data is there."""

@@ -43,7 +43,7 @@ class Condition:
 
     def objection(self, document: Any) -> str | None:
         """Why the document fails, or None. A missing or mistyped value fails even `!=`."""
-        found = _look_up(document, self.path)
+        found = look_up(document, self.path, _ABSENT)
         if found is _ABSENT:
             return f"its json has no {self.path}"
         ordering = _ORDERINGS.get(self.comparison)
@@ -76,7 +76,8 @@ def _kind(value: Any) -> str:
     return "null" if value is None else "a list or object"
 
 
-def _look_up(document: Any, path: str) -> Any:
+def look_up(document: Any, path: str, absent: Any = None) -> Any:
+    """The value at a dotted path."""
     if isinstance(document, dict) and path in document:  # flattened tables have dots in their keys
         return document[path]
     step, dot, rest = path.partition(".")
@@ -85,8 +86,8 @@ def _look_up(document: Any, path: str) -> Any:
     elif isinstance(document, list) and step.isdecimal() and int(step) < len(document):
         inner = document[int(step)]
     else:
-        return _ABSENT
-    return _look_up(inner, rest) if dot else inner
+        return absent
+    return look_up(inner, rest, absent) if dot else inner
 
 
 def parse_condition(text: str) -> Condition:

@@ -201,6 +201,11 @@ class ImageFolder(LabelledSource):
         *classes, _root = stored.parts()
         return {printable(part.name): label for label, part in enumerate(classes)}
 
+    def peek(self, part: Part, found: Sequence[Found], needs: Needs) -> list[Record | BadRecord]:
+        if needs.wanted(("cls",)):
+            raise ConfigError("a folder's label can shift as classes are added; use its name, `txt`, instead")
+        return super().peek(part, found, needs)
+
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         store = open_store(require_folder(self._path))
         return ((store, _span(entry).name) for entry in entries)

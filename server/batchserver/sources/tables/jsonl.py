@@ -30,6 +30,7 @@ class JsonLines(Source):
 
     stored_name: ClassVar[str] = "JsonLines"
     scans_in_processes: ClassVar[bool] = True
+    names_are_row_numbers: ClassVar[bool] = True
 
     path: tuple[str, ...] = Field(min_length=1)
     storage_options: StorageOptions = Field(default_factory=dict)

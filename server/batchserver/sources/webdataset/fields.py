@@ -2,11 +2,9 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 from batchserver.core.errors import BadRecord
 
@@ -53,11 +51,3 @@ def field_content(field: str, data: bytes) -> bytes:
     if size > MAX_GUNZIPPED_BYTES:
         raise BadRecord(f"its {field} field gunzips to more than {MAX_GUNZIPPED_BYTES >> 20} MiB")
     return b"".join(pieces)
-
-
-def json_metadata(data: bytes) -> dict[str, Any]:
-    """`json` and its value, or nothing if `data` is not JSON."""
-    try:
-        return {"json": json.loads(data)}
-    except (ValueError, RecursionError):
-        return {}

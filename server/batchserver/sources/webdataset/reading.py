@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from batchserver.core.errors import BadRecord, BuildFailed
-from batchserver.core.records import Needs, Record
+from batchserver.core.records import Needs, Record, json_metadata
 from batchserver.formats.tar.members import BLOCK, Member, TarDamage, padded, read_member
 from batchserver.sources.base import Entry
-from batchserver.sources.webdataset.fields import field_content, json_metadata, key_and_field, offered_fields
+from batchserver.sources.webdataset.fields import field_content, key_and_field, offered_fields
 from batchserver.storage.changes import changed_file
 
 MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30

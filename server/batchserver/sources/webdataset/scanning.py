@@ -22,7 +22,7 @@ from typing import Any
 from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import IMAGE_FIELDS, Needs, Report, alternatives
+from batchserver.core.records import Needs, Report, json_metadata
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tar.compression import Unpacked
@@ -31,7 +31,6 @@ from batchserver.sources.base import MAX_RECORD_BYTES, Found
 from batchserver.sources.webdataset.fields import (
     field_content,
     is_meta,
-    json_metadata,
     key_and_field,
     offered_fields,
 )
@@ -117,15 +116,12 @@ class ShardScan:
         self._needs = needs
         self._report = report
         self._is_damaged = False
-        asked = [name for need in (*needs.fields, *needs.optional) for name in alternatives(need)]
-        self._image_fields: tuple[str, ...] = ()
-        if needs.image_size:
-            self._image_fields = tuple(name for name in asked if name in IMAGE_FIELDS) or IMAGE_FIELDS
+        self._image_fields = needs.sized_fields() if needs.image_size else ()
         self._inspected = _plain_or_gzipped(*self._image_fields)
         if needs.json:
             self._inspected |= _plain_or_gzipped("json")
         # A pipeline's `map` reads the json field without asking the index for it.
-        self._readable = _plain_or_gzipped(*asked, *self._image_fields, "json")
+        self._readable = _plain_or_gzipped(*needs.asked(), *self._image_fields, "json")
 
     def samples(self) -> Iterator[Found]:
         with contextlib.closing(_RunLog()) as runs:
