@@ -174,8 +174,8 @@ def test_only_8_bit_rgb_arrays_are_images(wrong):
 
 def test_a_mistake_in_a_pipeline_is_not_blamed_on_the_record():
     picture = Picture.of(static(8, 8))
-    with pytest.raises(ValueError, match="'nearest'; choose from: bicubic, bilinear, box, lanczos"):
-        picture.resized(4, 4, "nearest")
+    with pytest.raises(ValueError, match="'hamming'; choose from: bicubic, bilinear, box, lanczos"):
+        picture.resized(4, 4, "hamming")
     with pytest.raises(TypeError, match="integer"):
         picture.resized(4.5, 4, "box")
     with pytest.raises(TypeError, match="integer"):

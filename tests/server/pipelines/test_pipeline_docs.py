@@ -69,6 +69,6 @@ def test_examples(section, variables, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("type", PIPELINE_TYPES)
 def test_every_key_is_documented(type):
-    pages = (DOCS / "pipelines.md").read_text() + (DOCS / "own-pipelines.md").read_text()
+    pages = "".join((DOCS / page).read_text() for page in ("pipelines.md", "own-pipelines.md", "recipes.md"))
     documented = set(re.findall(r"`(\w+)", pages))
     assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
