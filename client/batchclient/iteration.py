@@ -54,6 +54,8 @@ class Pass:
         moved = cursor.handed_over()
         self._handed_over_at = time.monotonic()
         last_batch = loader.last_batch
+        held_batch = self._held_batch
+        before_held_batch = loader._before_held_batch
         try:
             if self._reader_holds_a_batch:
                 self._release_held_batch(info, before)
@@ -65,6 +67,8 @@ class Pass:
             # Interrupted on the way out: the trainer has not got the batch.
             loader._cursor = cursor
             loader.last_batch = last_batch
+            self._held_batch = held_batch
+            loader._before_held_batch = before_held_batch
             raise
 
     def start(self) -> None:
