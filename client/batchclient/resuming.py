@@ -37,7 +37,9 @@ def resume_plan(
     if problems := mismatches(saved.stream, current.stream):
         if on_mismatch == "finish_epoch":
             plan = _plan_to_finish(saved, current, plan_for, problems)
-        elif on_mismatch == "raise":
+        elif on_mismatch == "next_epoch":
+            _warn_of_relabelling(saved, current, plan_for)
+        else:
             may_finish = _own_snapshots(saved, current) and saved.stream.order == current.stream.order
             ways_on = [_FINISH_EPOCH, _NEXT_EPOCH] if may_finish else [_NEXT_EPOCH]
             raise _mismatch(saved, problems, ways_on)
@@ -85,6 +87,20 @@ def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problem
         logger.warning("the run will stop at this epoch's end: %s", refusal)
         successor = replace(successor, refusal=refusal)
     return replace(plan, successor=successor)
+
+
+def _warn_of_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> None:
+    own = _own_snapshots(saved, current)
+    if not own:
+        return
+    try:
+        relabelling = plan_for(described_snapshots(current.description) | own).description.relabelling
+    except LoaderError:
+        return  # "next_epoch" is the way on when the old snapshot is gone, so it must work without it
+    if relabelling:
+        logger.warning(
+            "dataset %r goes on with other labels than the cursor had: %s", saved.dataset, relabelling
+        )
 
 
 def _own_snapshots(saved: Checkpoint, current: Plan) -> dict[str, str]:
