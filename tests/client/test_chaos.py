@@ -1,4 +1,4 @@
-"""Three servers, four ranks, and faults in a seeded order. `CHAOS_FAULTS=120` makes it the long run."""
+"""Three servers, four ranks, and faults in a seeded order. `CHAOS_FAULTS=1000` makes it the long run."""
 
 import contextlib
 import itertools
@@ -12,36 +12,59 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from PIL import Image
 
 from batchclient import RemoteLoader
 from support.servers import Server, wait_until
-from support.tcp_proxy import Proxy
-from support.toys import config_of, digests, numbers
+from support.tcp_proxy import Proxy, ThinLink
+from support.toys import digests
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "18"))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "13"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 RANKS = 4
-CONFIG = config_of(numbers(500, rich=True, bad=[3, 77], cache={"size": "20kB"}))
+RECORDS = 200
+FAULT_SECONDS = 0.8
+
+
+def write_data(folder):
+    for number in range(RECORDS):
+        (folder / f"class-{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), number).save(folder / f"class-{number % 2}" / f"{number}.png")
+
+
+def config_for(mount):
+    pipeline = {"type": "support.toys:FromFiles", "rich": True, "bad": [3, 77], "batch_seconds": 0.005}
+    dataset = {
+        "source": {"type": "image_folder", "root": mount},
+        "pipeline": pipeline,
+        "cache": {"size": "20kB"},
+    }
+    return {"server": {"stuck_seconds": 30}, "datasets": {"train": dataset}}
 
 
 class Fleet:
     """Each public method is a fault, done to server `n`."""
 
     def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
-        self.servers = [self._start(0) for _ in range(3)]
+        self._stack = stack
+        self._nodes = [folder / f"node-{n}" for n in range(3)]
+        for node in self._nodes:
+            write_data(node / "mount")
+        self.servers = [self._start(n, port=0) for n in range(3)]
         ports = [server.wait_until_ready().port for server in self.servers]
         self.proxies = [stack.enter_context(Proxy(port, SEED)) for port in ports]
         self.addresses = [proxy.address for proxy in self.proxies]
 
-    def _start(self, port):
-        server = Server(CONFIG, self._folder, workers=2, port=port)
+    def _start(self, n, port):
+        node = self._nodes[n]
+        env = {"SLOWDOWN_FILE": str(node / "slowdown")}
+        server = Server(config_for(node / "mount"), node, workers=2, port=port, env=env)
         self._stack.callback(server.kill)
         return server
 
     def _restart(self, numbers):
         for n in numbers:
-            self.servers[n] = self._start(self.servers[n].port)
+            self.servers[n] = self._start(n, self.servers[n].port)
         for n in numbers:
             self.servers[n].wait_until_ready()
 
@@ -52,7 +75,7 @@ class Fleet:
         with contextlib.suppress(psutil.NoSuchProcess):
             worker = wait_until(self.servers[n].workers)[-1]
             worker.suspend()
-            time.sleep(0.8)
+            time.sleep(FAULT_SECONDS)
             worker.resume()
 
     def kill_server(self, n):
@@ -66,7 +89,7 @@ class Fleet:
 
     def freeze_server(self, n):
         self.servers[n].signal_all(signal.SIGSTOP)
-        time.sleep(0.8)
+        time.sleep(FAULT_SECONDS)
         self.servers[n].signal_all(signal.SIGCONT)
 
     def kill_all(self, n):
@@ -87,6 +110,38 @@ class Fleet:
             proxy.corrupt("down")
             proxy.corrupt("up")
         wait_until(lambda: self._corrupted() >= before + 2, what="bytes to corrupt")
+
+    def lose_mounts(self, n):
+        """All servers but this one."""
+        others = [node for node in self._nodes if node is not self._nodes[n]]
+        for node in others:
+            (node / "mount").rename(node / "lost")
+        time.sleep(FAULT_SECONDS)
+        for node in others:
+            (node / "lost").rename(node / "mount")
+
+    def slow_server(self, n):
+        (self._nodes[n] / "slowdown").write_text("100")
+        time.sleep(FAULT_SECONDS)
+        (self._nodes[n] / "slowdown").unlink()
+
+    def thin_link(self, n):
+        self.proxies[n].link = ThinLink(300_000)
+        time.sleep(FAULT_SECONDS)
+        self.proxies[n].link = None
+
+    def hang_reads(self, n):
+        """A FIFO stands in for each file of a class. A read that has begun to open one never returns."""
+        files = list((self._nodes[n] / "mount" / "class-0").iterdir())
+        fifo = self._nodes[n] / "fifo"
+        contents = [file.read_bytes() for file in files]
+        for file in files:
+            os.mkfifo(fifo)
+            fifo.replace(file)
+        time.sleep(FAULT_SECONDS)
+        for file, content in zip(files, contents, strict=True):
+            fifo.write_bytes(content)
+            fifo.replace(file)
 
     def _corrupted(self):
         return sum(proxy.corrupted for proxy in self.proxies)

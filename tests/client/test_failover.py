@@ -6,15 +6,21 @@ import os
 import re
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from batchclient import LoaderError, LoaderTimeout, RemoteLoader
+from batchclient.network import driver
 from batchserver import LocalLoader
+from support.interrupts import at_line, interrupt
 from support.ports import free_port
 from support.servers import Server, running_server, wait_until
 from support.tcp_proxy import Proxy
-from support.toys import config_of, digests, numbers
+from support.toys import config_of, digests, indices, lines_source, numbers
 
 CONFIG = config_of(numbers(4000, payload=50_000, batch_seconds=0.005))
 OTHER = config_of(numbers(4000, payload=50_001, batch_seconds=0.005))
@@ -228,3 +234,69 @@ def test_a_restart_with_a_new_default_key_is_no_difference_but_with_other_settin
     with pytest.raises(LoaderError, match="other batches than this run has had"):
         while True:
             run.train(1)
+
+
+def test_a_longer_deny_list_is_taken_up_and_a_shorter_one_refused_from_then_on(start, tmp_path, caplog):
+    source = lines_source(tmp_path / "lines.jsonl", range(8))
+    old = start(config_of(numbers(source=source)))
+    port = free_port()
+    with RemoteLoader([old.address, f"127.0.0.1:{port}"], batch_size=8, endless=True) as loader:
+        batches = iter(loader)
+        first = indices([next(batches)])
+        denied = loader.last_batch.names[first.index(3)]
+        new = start(config_of(numbers(source=source, deny=[denied])), port=port)
+        wait_until(lambda: 3 not in indices([next(batches)]))
+        assert 3 not in indices(itertools.islice(batches, 50))
+        wait_until(lambda: next(batches) and "`deny` list is shorter" in caplog.text)
+        assert loader.stats()["servers"][new.address]["batches"] > 50
+
+
+def test_servers_with_one_list_and_other_files_are_told_apart(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("batchclient.network.policy.agreement.ROLL_CALL_SECONDS", 30)
+    (tmp_path / "list.txt").write_text("a.png 0\n")
+    addresses = []
+    for side in (1, 50):
+        (root := tmp_path / str(side)).mkdir()
+        Image.new("L", (side, side)).save(root / "a.png")
+        source = {"type": "datalist", "root": root, "list_file": tmp_path / "list.txt"}
+        dataset = {"source": source, "pipeline": {"type": "support.toys:FromFiles"}}
+        addresses.append(start(config_of(dataset)).address)
+    with pytest.raises(LoaderError, match="the same names but differ in size"):
+        len(RemoteLoader(addresses, batch_size=1, timeout=3))
+
+
+def test_time_in_which_the_trainer_was_stopped_is_not_held_against_the_servers(pair, trainer, monkeypatch):
+    """To a process, having been stopped is a jump of the clock."""
+    run = trainer(pair[0].address, timeout=100)
+    run.train()
+    jumps = []
+    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(jumps)))
+    pair[0].signal_all(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            training = pool.submit(run.train, 300)
+            wait_until(lambda: run.stats_of(pair[0])["connections"] == 0, what="the trainer to wait")
+            jumps.append(150)
+            # Time enough for a timeout to fire. A right loader passes however long this takes.
+            wait([training], timeout=0.5)
+        finally:
+            pair[0].signal_all(signal.SIGCONT)
+        assert training.result()
+
+
+# A generator that is being closed cannot pass an exception on.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("skips", [False, True], ids=["prefetched", "waited for"])
+def test_an_interrupt_at_any_line_leaves_the_network_working(pair, skips):
+    with RemoteLoader(pair[0].address, batch_size=1, shuffle=False, endless=True) as loader:
+        batches = iter(loader)
+        next(batches)
+        for line in itertools.count():
+            loader.skip(300 * skips)
+            with contextlib.suppress(KeyboardInterrupt), at_line(line, interrupt) as reached:
+                next(batches)
+            position = loader.state_dict()["position"] % 4000
+            assert indices([next(batches)]) == [position], f"interrupted at line {line}"
+            if not reached:
+                break
+    assert line > 100

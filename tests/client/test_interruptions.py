@@ -2,46 +2,16 @@
 
 import contextlib
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as FutureTimeout
-from pathlib import Path
 
 import pytest
 
-import batchclient
 from batchserver import LocalLoader
 from batchserver.config.files import load_config
+from support.interrupts import at_line, interrupt
 from support.toys import config_of, numbers
-
-CLIENT = str(Path(batchclient.__file__).parent)
-
-
-@contextlib.contextmanager
-def at_line(number, action):
-    """Call `action` just before this thread runs its `number`th line of the client. Yields whether it did."""
-    lines = itertools.count()
-    reached = []
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(CLIENT):
-            return None
-        if event == "line" and next(lines) == number:
-            reached.append(True)
-            action()
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield reached
-    finally:
-        sys.settrace(before)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import threading
@@ -56,8 +57,11 @@ class Numbers(Pipeline):
     def selection_identity(self):
         return {}
 
+    def index_of(self, record):
+        return record.metadata["index"] if self.count else record.metadata["json"]["id"]
+
     def prepare(self, record):
-        index = record.metadata["index"] if self.count else record.metadata["json"]["id"]
+        index = self.index_of(record)
         if self.journal:
             with open(self.journal, "a") as file:
                 file.write(f"{os.getpid()} {index}\n")
@@ -90,6 +94,18 @@ class Numbers(Pipeline):
             batch["pixels"] = Pixels(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
             batch["raw_pixels"], batch["table"] = pixels, TABLE
         return batch
+
+
+class FromFiles(Numbers):
+    """Each record is an image whose first pixel is its index."""
+
+    def needs(self):
+        return Needs(fields=("image",))
+
+    def index_of(self, record):
+        from PIL import Image
+
+        return Image.open(io.BytesIO(record.fields["image"])).getpixel((0, 0))
 
 
 class Bucketed(Numbers):

@@ -112,11 +112,13 @@ class Dispatcher:
     def _check_room(self, attempt: Attempt, fetch: Fetch) -> None:
         """The window is sized for the batches seen so far. This holds the bound when larger ones come."""
         window = self._policy.window
-        if attempt.request.sequence == window.next_sequence:
-            return
         arriving = self._growth * sum(each.wire_bytes for each in list(self._fetches.values()))
-        if window.held_bytes + arriving > self._policy.pacing.max_bytes:
-            raise CallFailed(Failure(Cause.NO_ROOM_HERE, memory_bytes=int(self._growth * fetch.wire_bytes)))
+        if window.held_bytes + arriving <= self._policy.pacing.max_bytes:
+            return
+        size = int(self._growth * fetch.wire_bytes)
+        self._post(lambda now: self._policy.sized(now, size))
+        if attempt.request.sequence != window.next_sequence:
+            raise CallFailed(Failure(Cause.NO_ROOM_HERE))
 
     def _describe(self, channel: Channel, action: Describe) -> None:
         answer: pb.Description | Failure

@@ -121,7 +121,6 @@ class Attempts:
             attempt.connection.was_full(now, self._rng)
             self._forgive(attempt)
         elif failure.cause is Cause.NO_ROOM_HERE:
-            self._pacing.sized(failure.memory_bytes)
             self._forgive(attempt)
         else:
             self._blame(now, attempt, failure)

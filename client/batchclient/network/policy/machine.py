@@ -103,9 +103,12 @@ class Policy:
         if in_force is not None and self.agreement.description is not in_force:
             # What was fetched ahead may hold a record that is denied now.
             self._withdraw()
-            for position in range(len(self.window.requests)):
-                self.attempts.cancel(now, self.window.requests[position])
-                self.window.renew(position)
+            self._drop_from(now, 0)
+
+    def sized(self, now: float, memory_bytes: int) -> None:
+        """A batch that is arriving will be about this large. Those that do not fit beside it are dropped."""
+        self.pacing.sized(memory_bytes)
+        self._drop_from(now, max(self.pacing.fitting, self.window.announced + 1))
 
     def received(self, now: float, attempt: Attempt, total_bytes: int) -> None:
         if attempt.is_over:
@@ -177,6 +180,11 @@ class Policy:
     def _start_waiting(self, now: float) -> None:
         self._wait.start(now)
         self._has_fleet_changed |= not self.fleet.connections
+
+    def _drop_from(self, now: float, first_position: int) -> None:
+        for position in range(first_position, len(self.window.requests)):
+            self.attempts.cancel(now, self.window.requests[position])
+            self.window.renew(position)
 
     def _withdraw(self) -> None:
         self.window.announced = 0

@@ -39,8 +39,6 @@ class Failure:
     """A likely reason, worth showing only if the server has never answered."""
     error: BaseException | None = None
     """With `LOCAL`: what to raise."""
-    memory_bytes: int = 0
-    """With `NO_ROOM_HERE`: about how large the batch is."""
 
 
 @dataclass(frozen=True)

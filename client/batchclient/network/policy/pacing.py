@@ -51,6 +51,8 @@ class Pacing:
         self.max_bytes = max_bytes
         self.window = min(fixed_window or _FIRST_WINDOW, _FIRST_WINDOW)
         self.concurrency = self.window
+        self.fitting = MAX_WINDOW
+        """How many of the largest recent batches `max_bytes` holds."""
         self.typical = Speed(compute=_FIRST_LATENCY)
         """Of the whole fleet."""
         self.latency = _FIRST_LATENCY
@@ -99,6 +101,6 @@ class Pacing:
     def _fit(self) -> None:
         concurrency = self._fixed_window or math.ceil(self._work.batches)
         window = self._fixed_window or max(concurrency, math.ceil(self._wait.batches))
-        fitting = self.max_bytes // max(1, *self._sizes)
-        self.window = max(1, min(window, fitting))
+        self.fitting = max(1, self.max_bytes // max(1, *self._sizes))
+        self.window = min(window, self.fitting)
         self.concurrency = min(concurrency, self.window)
