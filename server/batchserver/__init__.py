@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from batchserver.local import LocalLoader
     from batchserver.pipelines.base import Pipeline, selects_by
     from batchserver.pipelines.image_pipeline import ImagePipeline
+    from batchserver.pipelines.recipe.step import Step
 
 __all__ = [
     "AttrDict",
@@ -27,6 +28,7 @@ __all__ = [
     "Pixels",
     "ReadError",
     "Record",
+    "Step",
     "Visit",
     "selects_by",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "batchserver.local": ("LocalLoader",),
     "batchserver.pipelines.base": ("Pipeline", "selects_by"),
     "batchserver.pipelines.image_pipeline": ("ImagePipeline",),
+    "batchserver.pipelines.recipe.step": ("Step",),
     "batchserver.core.records": ("Needs", "Record"),
 }
 

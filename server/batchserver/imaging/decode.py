@@ -40,6 +40,8 @@ class Decoding(NamedTuple):
     max_pixels: int = MAX_PIXELS
     background: tuple[int, int, int] | None = None
     to_srgb: bool = False
+    palette_indices: bool = False
+    """Give a palette image's indices as grey levels, in place of their colours."""
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -67,6 +69,7 @@ class EncodedImage:
         if header is None:
             header, self._unloaded = open_for_decoding(data, self.max_pixels)
         self._header = header
+        self.has_palette = header.mode in ("P", "PA")
         check_size(header.width, header.height, self.max_pixels)
 
         self._turn = self._wanted_turn()
@@ -155,6 +158,8 @@ class EncodedImage:
     def _as_rgb(self, image: Image.Image) -> Image.Image:
         is_deep_colour = deep.is_deep_colour(image) and not deep.is_deep_grey(image)
         image.load()
+        if self._decoding.palette_indices and self.has_palette:
+            return Image.fromarray(np.asarray(image.getchannel(0))).convert("RGB")
         if image.mode == "La":
             image = image.convert("LA")  # the only conversion that Pillow has for premultiplied grey
         alpha = _alpha(image) if self._header.has_alpha else None
@@ -190,20 +195,33 @@ class EncodedImage:
 
 
 class SharedImage(EncodedImage):
-    """For several pictures of one file. It is decoded once at each size, and the pixels are read-only."""
+    """For several pictures of one field. It is decoded once at each size, and the pixels are read-only.
 
-    def __init__(self, data: bytes, decoding: Decoding) -> None:
-        super().__init__(data, decoding)
+    A record may have several images, so errors name the field.
+    """
+
+    def __init__(self, field: str, data: bytes, decoding: Decoding) -> None:
+        self._field = field
         self._decoded: dict[int, tuple[np.ndarray, int]] = {}
+        try:
+            super().__init__(data, decoding)
+        except BadRecord as error:
+            raise self._in_field(error) from None
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         if not self._is_ordinary_jpeg:
             reduction = 1
         if reduction not in self._decoded:
-            pixels, factor = super().decode(reduction)
+            try:
+                pixels, factor = super().decode(reduction)
+            except BadRecord as error:
+                raise self._in_field(error) from None
             pixels.flags.writeable = False
             self._decoded[reduction] = (pixels, factor)
         return self._decoded[reduction]
+
+    def _in_field(self, error: BadRecord) -> BadRecord:
+        return BadRecord(f"its {self._field} field: {error}")
 
 
 def _reduced(side: int, reduction: int) -> int:

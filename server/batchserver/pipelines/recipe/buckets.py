@@ -55,6 +55,13 @@ class Buckets(Settings):
             sizes = {Size(height, width) for width, height in equal_area.sizes}
         return sorted(sizes, key=lambda size: (size.width / size.height, -size.height))
 
+    def examples(self) -> list[Size]:
+        """Sizes on which to try a recipe's steps at startup. A table gives all of its own."""
+        if self.max_pixels:
+            side = math.isqrt(self.max_pixels) // self.step * self.step
+            return [Size(side, side), Size(side, side + self.step)]
+        return self.table
+
     def of(self, image: Size) -> Size:
         """Raises `BadRecord` if no bucket will do."""
         if self.max_pixels:

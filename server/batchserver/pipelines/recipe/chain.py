@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from batchserver.pipelines.recipe.geometry import FillBucket
 from batchserver.pipelines.recipe.step import PlannedSize, Step, keyed
 from batchserver.pipelines.recipe.tensors import Normalize, Patchify
 
@@ -59,22 +60,20 @@ class Chain:
             raise ValueError(f"{step.name} works on floats; move it after normalize")
 
 
-def size_after(steps: Sequence[Step], size: PlannedSize, evaluation: bool) -> PlannedSize:
+def size_after(
+    steps: Sequence[Step], size: PlannedSize, bucket: PlannedSize, evaluation: bool
+) -> PlannedSize:
     """Raises ValueError, with the step and the fix, if a step cannot follow those before it."""
     for step in steps:
         if evaluation and (step.p < 1 or not step.stages(evaluation)):
             continue
         try:
-            after = step.size_after(size)
+            after = bucket if isinstance(step, FillBucket) else step.size_after(size)
         except ValueError as error:
             raise ValueError(f"{step.name}: {error}") from None
-        may_differ = step.p < 1 and (after != size or (after == "bucket" and _resizes(step)))
-        size = "varies" if may_differ else after
+        is_left_to_chance = step.p < 1 and after != size
+        size = None if is_left_to_chance else after
     return size
-
-
-def _resizes(step: Step) -> bool:
-    return _defines(step, "size_after")
 
 
 def _defines(step: Step, method: str) -> bool:

@@ -48,11 +48,12 @@ class Preparing:
     shared: dict[Any, Any] = field(default_factory=dict)
     """For what several entries parse out of one field. It is not kept."""
 
-    def image(self, name: str) -> SharedImage:
+    def image(self, name: str, palette_indices: bool = False) -> SharedImage:
         """The image in a field, which is decoded once for all entries."""
-        key = ("image", name)
+        key = ("image", name, palette_indices)
         if key not in self.shared:
-            self.shared[key] = SharedImage(self.record.fields[name], self.recipe.decoding)
+            decoding = self.recipe.decoding._replace(palette_indices=palette_indices)
+            self.shared[key] = SharedImage(name, self.record.fields[name], decoding)
         return self.shared[key]
 
 
@@ -142,8 +143,8 @@ class Entry(Settings):
     def collate(self, values: list[Any]) -> dict[str, Any]:
         return {self.name: default_collate(values, self.name)}
 
-    def sheet_pictures(self, stacked: Any, count: int) -> dict[str, list[np.ndarray]]:
-        """As a pipeline's, from the batch's value for this entry."""
+    def sheet_pictures(self, stacked: Any, recipe: "Recipe") -> dict[str, list[np.ndarray]]:
+        """By label, a uint8 `[H, W, 3]` picture of each sample, from this entry's value in a batch."""
         return {}
 
     def identity(self) -> dict[str, Any]:

@@ -267,9 +267,6 @@ class FillBucket(Step):
     crop: Literal["center", "random"] = "center"
     interpolation: InterpolationName = "bicubic"
 
-    def size_after(self, size: PlannedSize) -> PlannedSize:
-        return "bucket"
-
     def stages(self, evaluation: bool) -> Sequence[Step]:
         is_centred = evaluation or self.crop == "center"
         return (_Cover(interpolation=self.interpolation), _CropToBucket(is_centred=is_centred))

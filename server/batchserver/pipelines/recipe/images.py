@@ -16,6 +16,7 @@ from PIL import Image
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from batchproto.values import Pixels
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Draws, Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import IMAGE_FIELDS
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from batchserver.pipelines.recipe.pipeline import Recipe
 
 MAX_VIEWS = 256
+_VIEWS_ON_A_SHEET = 8
 _RATIO_TOLERANCE = 0.01
 _NO_DRAWS = Draws()
 
@@ -49,6 +51,8 @@ class ImageEntry(Entry):
     """In place of the interpolation of the steps that it follows: `nearest` for a mask."""
     fill: Fill | None = None
     """In place of the fill of the steps that it follows."""
+    palette: Literal["colors", "indices"] | None = None
+    """How a palette image is read. Without it, as colours, which is doubtful for one channel."""
     default: Fill | None = None
     dtype: Literal["float32", "uint8"] = "float32"
     channels: Literal[1, 3] = 3
@@ -102,23 +106,17 @@ class ImageEntry(Entry):
                 raise ValueError(f"follows: {self.follows} follows too; name an entry that follows none")
         if self.fills_bucket and not recipe.buckets:
             raise ValueError("fill_bucket needs `buckets` beside `batch`, such as {resolution: 1024}")
-        if self.planned_size(recipe, "bucket") == "varies":
+        buckets: Sequence[PlannedSize] = recipe.buckets.examples() if recipe.buckets else [None]
+        if not all(self.planned_size(recipe, bucket) for bucket in buckets):
             fix = "fill_bucket" if recipe.buckets else "center_crop, random_crop or `resize: [height, width]`"
             raise ValueError(
                 f"its steps leave images of different sizes, which cannot be stacked; add {fix}, without `p`"
             )
-        if recipe.buckets and self.fills_bucket:
-            patchify = self._chains[False].patchify
-            for size in recipe.buckets.table or [Size(recipe.buckets.step, recipe.buckets.step)]:
-                if patchify and isinstance(self.steps[-2], FillBucket):
-                    size_after([patchify], size, recipe.evaluation)
 
     def planned_size(self, recipe: "Recipe", bucket: PlannedSize) -> PlannedSize:
         """The size of the result for a record of this bucket."""
-        size: PlannedSize = "varies"
-        if self.follows:
-            size = recipe.image_entry(self.follows, "follows").planned_size(recipe, bucket)
-        return size_after(self.steps, size, recipe.evaluation)
+        size = recipe.images[self.follows].planned_size(recipe, bucket) if self.follows else None
+        return size_after(self.steps, size, bucket, recipe.evaluation)
 
     def views_in(self, recipe: "Recipe") -> int | None:
         return recipe.images[self.follows].views if self.follows else self.views
@@ -129,10 +127,7 @@ class ImageEntry(Entry):
 
     def prepare(self, preparing: Preparing) -> dict[str, Any]:
         recipe = preparing.recipe
-        try:
-            canvas = recipe.canvas(self._stored(preparing), preparing.bucket)
-        except BadRecord as error:
-            raise self._blamed(error) from None
+        canvas = recipe.canvas(self._stored(preparing), preparing.bucket)
         original = canvas.size
         if self.follows:
             leader_size, moves = preparing.geometry[self.follows]
@@ -141,13 +136,15 @@ class ImageEntry(Entry):
         else:
             for step in self._chains[recipe.evaluation].fixed:
                 step.apply(canvas, _NO_DRAWS)
+        if canvas.moves and self.views_in(recipe):
+            canvas.pixels()  # Or each view would compute its part of them again.
         preparing.geometry[self.name] = (original, canvas.moves)
 
         # Entries that have done nothing to a field yet, such as DINO's two, share one picture in the cache.
         key = f"entry {self.name}"
         field = self.field_of(preparing.record)
         if field and not self.follows:
-            key = f"field {field} {self._fixed_identities[recipe.evaluation]}"
+            key = f"field {field} {self.palette} {self._fixed_identities[recipe.evaluation]}"
         preparing.pictures.setdefault(key, canvas.picture())
         prepared: dict[str, Any] = {"picture": key}
         if self.name in recipe.reported:
@@ -173,10 +170,7 @@ class ImageEntry(Entry):
             for step, draws in self._taken(chain.drawn, sampling.visit, view):
                 step.apply(canvas, draws)
             sampling.moves[self.name].append(canvas.moves)
-            try:
-                image = canvas.pixels()
-            except BadRecord as error:
-                raise self._blamed(error) from None
+            image = canvas.pixels()
             if chain.on_floats:
                 image = self._pixels(self._stacked([image], channels_last=False), channel_axis=1).widen()[0]
                 for step, draws in self._taken(chain.on_floats, sampling.visit, view):
@@ -206,6 +200,35 @@ class ImageEntry(Entry):
             return {self.name: data}
         return {self.name: self._pixels(data, channel_axis)}
 
+    def sheet_pictures(self, stacked: Any, recipe: "Recipe") -> dict[str, list[np.ndarray]]:
+        images = self._unstacked(stacked, recipe)
+        if images is None:
+            return {}
+        if self.dtype == "uint8" and self.channels == 1 and self.interpolation == "nearest":
+            images = _spread(images)
+        images = np.broadcast_to(images, (*images.shape[:-1], 3))
+        if not self.views_in(recipe):
+            return {self.name: list(images)}
+        shown = range(min(images.shape[1], _VIEWS_ON_A_SHEET))
+        return {f"{self.name}[{view}]": list(images[:, view]) for view in shown}
+
+    def _unstacked(self, stacked: Any, recipe: "Recipe") -> np.ndarray | None:
+        """uint8 `[..., H, W, C]`. None for patches of a bucket, whose shape the batch does not tell."""
+        images = stacked.data if isinstance(stacked, Pixels) else stacked
+        chain = self._chains[False]
+        if chain.patchify:
+            size = self.planned_size(recipe, None)
+            if size is None:
+                return None
+            images = chain.patchify.images(images, size)
+        elif not self.channels_last:
+            images = np.moveaxis(images, -3, -1)
+        if images.dtype == np.uint8:
+            return images
+        if chain.normalize:
+            images = images * np.float32(chain.normalize.std) + np.float32(chain.normalize.mean)
+        return np.rint(np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
+
     @cached_property
     def _chains(self) -> dict[bool, Chain]:
         """For training and for evaluation."""
@@ -220,19 +243,26 @@ class ImageEntry(Entry):
 
     def _stored(self, preparing: Preparing) -> Picture:
         field = self.field_of(preparing.record)
-        if field:
-            return Picture.encoded(preparing.image(field), exact=preparing.recipe.fidelity == "exact")
-        if self.follows:
-            size: Any = preparing.geometry[self.follows][0]
-        else:
-            size = self.planned_size(preparing.recipe, "bucket")
-            if size == "bucket":
-                size = preparing.bucket
-        return Picture.of(np.broadcast_to(np.array(self.default, np.uint8), (*size, 3)))
+        if field is None:
+            return self._plain(preparing)
+        image = preparing.image(field, palette_indices=self.palette == "indices")
+        may_be_labels = self.channels == 1 and self.palette is None
+        if image.has_palette and may_be_labels:
+            note_doubt(
+                f"palette images that {self.name} serves as the brightness of their colours",
+                "give the entry `palette: indices` for the labels, or `palette: colors` if this is meant",
+            )
+        return Picture.encoded(image, exact=preparing.recipe.fidelity == "exact")
 
-    def _blamed(self, error: BadRecord) -> BadRecord:
-        """A record may have several images, so say which."""
-        return BadRecord(f"{self.name}: {error}")
+    def _plain(self, preparing: Preparing) -> Picture:
+        """What `default` stands for."""
+        size: PlannedSize
+        if self.follows:
+            size, _ = preparing.geometry[self.follows]
+        else:
+            size = self.planned_size(preparing.recipe, preparing.bucket)
+        assert size
+        return Picture.of(np.broadcast_to(np.array(self.default, np.uint8), (*size, 3)))
 
     def _scale_to(self, size: Size, canvas: Canvas) -> None:
         own = canvas.size
@@ -278,3 +308,13 @@ class ImageEntry(Entry):
         mean = normalize.mean * (length // len(normalize.mean))
         std = normalize.std * (length // len(normalize.std))
         return Pixels(data, mean, std, channel_axis)
+
+
+def _spread(labels: np.ndarray) -> np.ndarray:
+    """Evenly spaced levels for the labels that occur, since 1 and 2 look as black as 0."""
+    present = np.unique(labels)
+    if len(present) == 1:
+        return labels
+    levels = np.zeros(256, np.uint8)
+    levels[present] = np.linspace(0, 255, len(present))
+    return levels[labels]

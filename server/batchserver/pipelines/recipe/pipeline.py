@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
-from batchserver.core.errors import BadRecord
-from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import Decoding
@@ -81,20 +81,19 @@ class Recipe(ImagePipeline):
                 step.check(self.batch)
             except ValueError as error:
                 raise ValueError(f"batch_steps: {step.name}: {error}") from None
-        if self.buckets:
-            self._check_buckets()
+        if self.buckets and not self._bucket_fields:
+            raise ValueError(
+                "no entry chooses among `buckets`; add the step fill_bucket to an image that has no `default`"
+            )
         return self
 
-    def _check_buckets(self) -> None:
-        filling = [entry for entry in self.images.values() if entry.fills_bucket]
-        if not filling:
-            raise ValueError("no entry uses `buckets`; add the step fill_bucket to an image, or remove them")
-        if not any(entry.fields[0] in IMAGE_FIELDS for entry in self.images.values()):
-            field = filling[0].image[0]
-            raise ValueError(
-                f"batch.{filling[0].name}: buckets go by the size of the field `image`; "
-                f"write `image: image` here, and `fields: {{image: {field}}}` in the source"
-            )
+    @cached_property
+    def _bucket_fields(self) -> tuple[str, ...]:
+        """Those of the entry whose file's size chooses the bucket."""
+        for entry in self._in_order:
+            if isinstance(entry, ImageEntry) and entry.fills_bucket and entry.default is None:
+                return entry.fields
+        return ()
 
     @cached_property
     def images(self) -> dict[str, ImageEntry]:
@@ -131,7 +130,7 @@ class Recipe(ImagePipeline):
             entry.open()
 
     def needs(self) -> Needs:
-        own = Needs(fields=(IMAGE_FIELDS,), image_size=True) if self.buckets else Needs()
+        own = Needs(image_size=bool(self.buckets), sized=self._bucket_fields)
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
 
     def _bucket_settings(self) -> dict[str, Any]:
@@ -163,10 +162,8 @@ class Recipe(ImagePipeline):
 
     def _bucket_of(self, preparing: Preparing, buckets: Buckets) -> Size:
         record = preparing.record
-        field = next((name for name in IMAGE_FIELDS if name in record.fields), None)
-        if field is None:
-            raise BadRecord("it has no image field")
-        image = preparing.image(field)
+        record.first(*self._bucket_fields)  # Raises BadRecord if it has none.
+        image = preparing.image(next(name for name in self._bucket_fields if name in record.fields))
         self._doubt_a_stale_size(image, record.metadata)
         return buckets.of(Size(image.height, image.width))
 
@@ -191,6 +188,16 @@ class Recipe(ImagePipeline):
         if not self.evaluation:
             self._take_batch_steps(batch, scope)
         return tuple(batch.values()) if self.as_tuple else batch
+
+    def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
+        if self.as_tuple:
+            keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118
+            batch = dict(zip(keys, batch, strict=False))
+        pictures = {}
+        for name, entry in self.batch.items():
+            for label, of_samples in entry.sheet_pictures(batch.get(name), self).items():
+                pictures[label] = of_samples[:count]
+        return pictures or None
 
     def _take_batch_steps(self, batch: dict[str, Any], scope: BatchScope) -> None:
         for key, step in keyed(self.batch_steps):

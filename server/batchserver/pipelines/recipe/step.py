@@ -9,7 +9,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 MAX_STEPS = 100
 _EXAMPLE = "such as `- random_horizontal_flip` or `- resize: {size: 256}`"
 
-PlannedSize = Size | Literal["bucket", "varies"]
-"""What is known of an image's size before any is read. `bucket` means that the record's bucket decides it."""
+PlannedSize = Size | None
+"""An image's size as far as it is known at startup. None means that it depends on the file."""
 
 
 def _as_rgb(colour: Any) -> Any:

@@ -43,3 +43,9 @@ class Patchify(Step):
         self.size_after(Size(height, width))
         grid = images.reshape(count, height // self.size, self.size, width // self.size, self.size * channels)
         return grid.swapaxes(2, 3).reshape(count, -1, self.size**2 * channels)
+
+    def images(self, patches: np.ndarray, size: Size) -> np.ndarray:
+        """Undo `patches`, under any leading axes."""
+        leading = patches.shape[:-2]
+        grid = patches.reshape(*leading, size.height // self.size, size.width // self.size, self.size, -1)
+        return grid.swapaxes(-3, -2).reshape(*leading, *size, -1)
