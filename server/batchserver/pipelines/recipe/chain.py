@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.geometry import FillBucket
 from batchserver.pipelines.recipe.step import PlannedSize, Step, keyed
 from batchserver.pipelines.recipe.tensors import Normalize, Patchify
@@ -74,6 +75,14 @@ def size_after(
         is_left_to_chance = step.p < 1 and after != size
         size = None if is_left_to_chance else after
     return size
+
+
+def require_a_fitting_image(steps: Sequence[Step], bucket: PlannedSize, evaluation: bool) -> None:
+    """Raises ValueError if even a huge image fails either way up, as when a crop exceeds the resize."""
+    try:
+        size_after(steps, Size(6_000, 60_000), bucket, evaluation)
+    except ValueError:
+        size_after(steps, Size(60_000, 6_000), bucket, evaluation)
 
 
 def _defines(step: Step, method: str) -> bool:

@@ -195,6 +195,12 @@ class RandomResizedCrop(Step):
     interpolation: InterpolationName = "bilinear"
     antialias: Antialias = True
 
+    @model_validator(mode="after")
+    def _check(self) -> "RandomResizedCrop":
+        if self.scale[0] > 1:
+            raise ValueError("scale is a share of the image's area; give bounds such as [0.08, 1]")
+        return self
+
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         # How much a small crop is enlarged says nothing of the data, so the whole image is judged.
         steps.note_if_tiny(min(self.size) / min(canvas.size))
@@ -226,9 +232,13 @@ class RandomResizedCrop(Step):
         return Size(*self.size)
 
     def stages(self, evaluation: bool) -> Sequence[Step]:
-        if evaluation:
-            return (_Cover(size=self.size, interpolation=self.interpolation), CenterCrop(size=self.size))
-        return (self,)
+        if not evaluation:
+            return (self,)
+        height, width = self.size
+        if height == width:
+            # This is how torchvision's users evaluate, and it rounds the longer side down.
+            return (Resize(size=(height,), interpolation=self.interpolation), CenterCrop(size=self.size))
+        return (_Cover(size=self.size, interpolation=self.interpolation), CenterCrop(size=self.size))
 
 
 class RandomHorizontalFlip(Step):

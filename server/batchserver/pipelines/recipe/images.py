@@ -23,7 +23,7 @@ from batchserver.core.records import IMAGE_FIELDS
 from batchserver.imaging import Picture, stack_images, steps
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Canvas, Move, Size
-from batchserver.pipelines.recipe.chain import Chain, Link, size_after
+from batchserver.pipelines.recipe.chain import Chain, Link, require_a_fitting_image, size_after
 from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sampling
 from batchserver.pipelines.recipe.geometry import FillBucket, InterpolationName
 from batchserver.pipelines.recipe.reports import Placement
@@ -112,6 +112,8 @@ class ImageEntry(Entry):
             raise ValueError(
                 f"its steps leave images of different sizes, which cannot be stacked; add {fix}, without `p`"
             )
+        if not self.follows:
+            require_a_fitting_image(self.steps, buckets[0], recipe.evaluation)
 
     def planned_size(self, recipe: "Recipe", bucket: PlannedSize) -> PlannedSize:
         """The size of the result for a record of this bucket."""

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from batchserver.pipelines.recipe.entry import Entry
 
 MAX_STEPS = 100
+_IMPLIED = ("to_tensor", "to_image", "to_dtype", "pil_to_tensor")
 _EXAMPLE = "such as `- random_horizontal_flip` or `- resize: {size: 256}`"
 
 PlannedSize = Size | None
@@ -178,6 +179,8 @@ def _parse_step(item: Any) -> BaseStep:
     if arguments is None:
         arguments = {}
 
+    if name in _IMPLIED:
+        raise ConfigError(f"{name} is not needed, since an image arrives as floats in [0, 1]; remove it")
     if name not in STEP_TYPES and ":" not in name:
         raise ConfigError(f"unknown step {name!r}; {suggest(name, STEP_TYPES)}")
     kind = import_object(STEP_TYPES.get(name, name))

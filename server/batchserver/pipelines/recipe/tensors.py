@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from batchserver.pipelines.recipe.buckets import Side
 from batchserver.pipelines.recipe.canvas import Size
@@ -17,6 +17,12 @@ def _as_list(value: Any) -> Any:
 class Normalize(Step):
     mean: Annotated[tuple[float, ...], BeforeValidator(_as_list), Field(min_length=1)]
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list), Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _check(self) -> "Normalize":
+        if max(self.mean) > 1:
+            raise ValueError("it works on values in [0, 1]; divide mean and std by 255")
+        return self
 
     @property
     def is_random(self) -> bool:
