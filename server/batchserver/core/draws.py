@@ -48,6 +48,10 @@ class Draws:
         """Uniform over [0, 1)."""
         return (self.bits() >> 11) / (1 << 53)
 
+    def between(self, least: float, most: float) -> float:
+        """Uniform over [least, most)."""
+        return least + (most - least) * self.uniform()
+
     def chance(self, probability: float) -> bool:
         return self.uniform() < probability
 

@@ -223,6 +223,14 @@ class Picture:
 
         return self._then(len(columns), len(rows), render)
 
+    def redrawn(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picture":
+        """For an operation that needs all pixels. `function` gives a new array of the same size."""
+
+        def render(box: Box) -> np.ndarray:
+            return box.cut(function(self._render(Box(0, 0, self.width, self.height))))
+
+        return self._then(self.width, self.height, render)
+
     def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
         return Picture(width, height, render, self._max_pixels, self._exact)
 

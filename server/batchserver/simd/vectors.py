@@ -19,6 +19,7 @@ INT8 = ir.IntType(8)
 INT16 = ir.IntType(16)
 INT32 = ir.IntType(32)
 FLOAT32 = ir.FloatType()
+FLOAT64 = ir.DoubleType()
 
 
 def _bits(element: Any) -> int:
@@ -29,7 +30,8 @@ def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any
     """A method of `Value`, from the names of the LLVM instructions that do it."""
 
     def apply(self: "Value", other: Any) -> "Value":
-        instruction = getattr(self.builder, for_floats if self.element == FLOAT32 else for_integers)
+        is_float = self.element in (FLOAT32, FLOAT64)
+        instruction = getattr(self.builder, for_floats if is_float else for_integers)
         return self.derive(instruction(self.code, self.like(other).code))
 
     return apply
@@ -90,6 +92,14 @@ class Value:
             return self
         return self._convert("uitofp" if self.element == INT8 else "sitofp", FLOAT32)
 
+    def to_double(self) -> "Value":
+        """float64, from unsigned bytes."""
+        return self._convert("uitofp", FLOAT64)
+
+    def to_bytes(self) -> "Value":
+        """From floats that fit an int32: rounded towards zero, then held within 0 to 255."""
+        return self._convert("fptosi", INT32)._clamp(0, 255)._convert("trunc", INT8)
+
     def sqrt(self) -> "Value":
         return self._call(f"llvm.sqrt.v{self.lanes}f32", self.code.type)
 
@@ -128,14 +138,16 @@ class Value:
     def _pack(self, other: "Value", avx2_name: str, element: Any, low: int, high: int) -> "Value":
         if self.avx2:
             return self._call(f"llvm.x86.avx2.{avx2_name}", ir.VectorType(element, 2 * self.lanes), other)
-        both = self.joined(other)
-        vector = f"v{both.lanes}i{_bits(both.element)}"
-        both = both._call(f"llvm.smax.{vector}", both.code.type, both.like(low))
-        both = both._call(f"llvm.smin.{vector}", both.code.type, both.like(high))
+        both = self.joined(other)._clamp(low, high)
         # AVX2 packs each group of 16 bytes by itself, which exchanges the two middle quarters.
         half = self.lanes // 2
         order = [quarter * half + lane for quarter in (0, 2, 1, 3) for lane in range(half)]
         return both._convert("trunc", element).shuffle(order)
+
+    def _clamp(self, low: int, high: int) -> "Value":
+        vector = f"v{self.lanes}i{_bits(self.element)}"
+        raised = self._call(f"llvm.smax.{vector}", self.code.type, self.like(low))
+        return raised._call(f"llvm.smin.{vector}", self.code.type, self.like(high))
 
     @contextlib.contextmanager
     def times(self) -> Iterator["Value"]:
@@ -207,7 +219,7 @@ class Memory:
 
 
 def vector_code(function: Callable[..., None]) -> Any:
-    """Make `function` callable from kernels. Its arguments are arrays, int64 and float32."""
+    """Make `function` callable from kernels. Its arguments are arrays, int64 and floats."""
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         _, _, cpu_features = context.codegen().magic_tuple()

@@ -20,7 +20,17 @@ STEP_TYPES = {
     "pad": f"{_HERE}.geometry:Pad",
     "adm_crop": f"{_HERE}.geometry:AdmCrop",
     "fill_bucket": f"{_HERE}.geometry:FillBucket",
+    "color_jitter": f"{_HERE}.colour:ColorJitter",
+    "random_grayscale": f"{_HERE}.colour:RandomGrayscale",
+    "gaussian_blur": f"{_HERE}.colour:GaussianBlur",
+    "random_solarize": f"{_HERE}.colour:RandomSolarize",
+    "rand_augment": f"{_HERE}.augment:RandAugment",
+    "trivial_augment_wide": f"{_HERE}.augment:TrivialAugmentWide",
+    "random_erasing": f"{_HERE}.erasing:RandomErasing",
     "normalize": f"{_HERE}.tensors:Normalize",
     "patchify": f"{_HERE}.tensors:Patchify",
+    "mix_up": f"{_HERE}.mixing:MixUp",
+    "cut_mix": f"{_HERE}.mixing:CutMix",
+    "random_choice": f"{_HERE}.mixing:RandomChoice",
 }
 """Steps on an image and steps on the batch. A name is part of the key of the step's draws."""

@@ -1,0 +1,95 @@
+"""torchvision's Gaussian blur: float32 sums over an image that is mirrored at its edges, rounded once.
+
+torchvision takes the whole square of weights at each pixel. Here the columns are blurred and then the rows,
+which gives the same sums but for their last bits. So a rare pixel differs, by one level.
+"""
+
+import math
+
+import numpy as np
+from numpy import float32, int32, uint8
+
+from batchserver.core.errors import BadRecord
+from batchserver.simd.compiler import kernel, reads, subroutine, writes
+
+# Weights further out than this many deviations add up to under a hundredth of a level, and are left out.
+_REACH = 4.5
+
+
+def gaussian_blur(pixels: np.ndarray, kernel_width: int, kernel_height: int, sigma: float) -> np.ndarray:
+    """A new uint8 `[height, width, 3]`. The kernel's sides are odd."""
+    height, width, _ = pixels.shape
+    if kernel_width // 2 >= width or kernel_height // 2 >= height:
+        raise BadRecord(
+            f"the image is {width} x {height}, too small for a {kernel_width} x {kernel_height} blur"
+        )
+    across = _weights(kernel_width, sigma)
+    down = _weights(kernel_height, sigma)
+    rows = np.ascontiguousarray(pixels).reshape(height, -1)
+    margins = 2 * (len(across) - 1)
+    line = np.empty(3 * (width + margins), float32)
+    out = np.empty(rows.shape, uint8)
+    _blur(rows, across, down, line, np.empty(3 * width, float32), out)
+    return out.reshape(pixels.shape)
+
+
+def _weights(size: int, sigma: float) -> np.ndarray:
+    """By distance from the centre."""
+    radius = min(size // 2, int(_REACH * sigma + 0.5))
+    bell = [math.exp(-0.5 * (distance / sigma) ** 2) for distance in range(radius + 1)]
+    total = 2 * math.fsum(bell) - bell[0]
+    return np.array([weight / total for weight in bell], float32)
+
+
+@subroutine
+def _mirrored(index: int, length: int) -> int:
+    """The edge itself is not repeated."""
+    last = length - 1
+    return last - abs(last - abs(index))
+
+
+_WEIGHTS = reads("float32", 1)
+_SCRATCH = writes("float32", 1)
+
+
+@kernel((reads("uint8", 2), _WEIGHTS, _WEIGHTS, _SCRATCH, _SCRATCH, writes("uint8", 2)))
+def _blur(
+    rows: np.ndarray,
+    across: np.ndarray,
+    down: np.ndarray,
+    line: np.ndarray,
+    totals: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`line` holds a row between the two passes, with a margin at each end. `totals` holds it after them."""
+    height, length = rows.shape
+    width = length // 3
+    radius = len(across) - 1
+    middle = line[3 * radius :]
+    for row in range(height):
+        weight = down[0]
+        for i in range(length):
+            middle[i] = weight * float32(rows[row, i])
+        for distance in range(1, len(down)):
+            weight = down[distance]
+            above = rows[_mirrored(row - distance, height)]
+            below = rows[_mirrored(row + distance, height)]
+            for i in range(length):
+                middle[i] += weight * float32(int32(above[i] + below[i]))
+
+        for distance in range(1, radius + 1):
+            for channel in range(3):
+                line[3 * (radius - distance) + channel] = middle[3 * distance + channel]
+                middle[3 * (width - 1 + distance) + channel] = middle[3 * (width - 1 - distance) + channel]
+
+        weight = across[0]
+        for i in range(length):
+            totals[i] = weight * middle[i]
+        for distance in range(1, radius + 1):
+            weight = across[distance]
+            left = line[3 * (radius - distance) :]
+            right = line[3 * (radius + distance) :]
+            for i in range(length):
+                totals[i] += weight * (left[i] + right[i])
+        for i in range(length):
+            out[row, i] = uint8(int32(totals[i] + float32(0.5)))

@@ -1,0 +1,183 @@
+"""RandAugment and TrivialAugment, with the operations, magnitudes and distributions of torchvision's v2.
+
+Both choose among the same fourteen operations, whose order here is part of the cursor format. An operation's
+magnitude is one of `num_magnitude_bins` even steps from no change to the policy's strongest.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import AfterValidator, Field, model_validator
+
+from batchserver.core.draws import Draws
+from batchserver.imaging import Picture, colour, steps, warp
+from batchserver.imaging.picture import BLACK
+from batchserver.pipelines.recipe.canvas import Canvas, Size
+from batchserver.pipelines.recipe.geometry import InterpolationName
+from batchserver.pipelines.recipe.step import Fill, Step
+
+MAX_OPS = 100
+MAX_BINS = 10_000
+
+_WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+_ENHANCEMENTS = {
+    "Brightness": colour.adjust_brightness,
+    "Color": colour.adjust_saturation,
+    "Contrast": colour.adjust_contrast,
+    "Sharpness": colour.adjust_sharpness,
+}
+_SIGNED = (*_WARPS, *_ENHANCEMENTS)
+_OPERATIONS = ("Identity", *_SIGNED, "Posterize", "Solarize", "AutoContrast", "Equalize")
+# A warp has no box or Lanczos filter, but an entry that follows may ask for one. It gets the most similar.
+_WARPS_BY: dict[str, warp.Interpolation] = {
+    "nearest": "nearest",
+    "box": "bilinear",
+    "bilinear": "bilinear",
+    "bicubic": "bicubic",
+    "lanczos": "bicubic",
+}
+
+
+def _must_suit_a_warp(interpolation: str) -> str:
+    if _WARPS_BY[interpolation] != interpolation:
+        raise ValueError("must be nearest, bilinear or bicubic, as in torchvision")
+    return interpolation
+
+
+class Operation(NamedTuple):
+    """Named and measured as in torchvision."""
+
+    name: str
+    magnitude: float = 0.0
+
+
+@dataclass(frozen=True)
+class Warp(steps.Step):
+    matrix: warp.Matrix
+    filter: str
+    fill: tuple[int, int, int]
+
+    def apply(self, picture: Picture) -> Picture:
+        return picture.redrawn(lambda pixels: warp.warp(pixels, self.matrix, _WARPS_BY[self.filter], self.fill))
+
+
+class _Limits(NamedTuple):
+    """How strong a policy's operations are in the last bin."""
+
+    shear: float
+    shift_x: float
+    shift_y: float
+    degrees: float
+    enhancement: float
+    bits_dropped: int
+
+
+WarpInterpolation = Annotated[InterpolationName, AfterValidator(_must_suit_a_warp)]
+Bins = Annotated[int, Field(ge=2, le=MAX_BINS)]
+
+
+class RandAugment(Step):
+    num_ops: int = Field(default=2, ge=0, le=MAX_OPS)
+    magnitude: int = Field(default=9, ge=0)
+    num_magnitude_bins: Bins = 31
+    interpolation: WarpInterpolation = "nearest"
+    fill: Fill = BLACK
+
+    @model_validator(mode="after")
+    def _check(self) -> "RandAugment":
+        if self.magnitude >= self.num_magnitude_bins:
+            raise ValueError(f"magnitude must be less than num_magnitude_bins ({self.num_magnitude_bins})")
+        return self
+
+    def draw(self, size: Size, draws: Draws) -> list[Operation]:
+        limits = _Limits(
+            shear=0.3,
+            shift_x=150 / 331 * size.width,
+            shift_y=150 / 331 * size.height,
+            degrees=30,
+            enhancement=0.9,
+            bits_dropped=4,
+        )
+        return [_draw(limits, self.magnitude, self.num_magnitude_bins, draws) for _ in range(self.num_ops)]
+
+    def apply(self, canvas: Canvas, draws: Draws) -> None:
+        for operation in self.draw(canvas.size, draws):
+            _perform(operation, canvas, self.interpolation, self.fill)
+
+
+class TrivialAugmentWide(Step):
+    num_magnitude_bins: Bins = 31
+    interpolation: WarpInterpolation = "nearest"
+    fill: Fill = BLACK
+
+    def draw(self, size: Size, draws: Draws) -> list[Operation]:
+        limits = _Limits(shear=0.99, shift_x=32, shift_y=32, degrees=135, enhancement=0.99, bits_dropped=6)
+        return [_draw(limits, draws.below(self.num_magnitude_bins), self.num_magnitude_bins, draws)]
+
+    def apply(self, canvas: Canvas, draws: Draws) -> None:
+        for operation in self.draw(canvas.size, draws):
+            _perform(operation, canvas, self.interpolation, self.fill)
+
+
+def _draw(limits: _Limits, index: int, bins: int, draws: Draws) -> Operation:
+    """Any of the operations, at the magnitude of bin `index`."""
+    name = _OPERATIONS[draws.below(len(_OPERATIONS))]
+    if name in _SIGNED:
+        strongest = {
+            "ShearX": limits.shear,
+            "ShearY": limits.shear,
+            "TranslateX": limits.shift_x,
+            "TranslateY": limits.shift_y,
+            "Rotate": limits.degrees,
+        }.get(name, limits.enhancement)
+        magnitude = _linspace(0, strongest, bins, index)
+        return Operation(name, -magnitude if draws.chance(0.5) else magnitude)
+    if name == "Posterize":
+        dropped = np.float32(index) / np.float32((bins - 1) / limits.bits_dropped)
+        return Operation(name, round(np.float32(8) - dropped))
+    if name == "Solarize":
+        return Operation(name, _linspace(1, 0, bins, index))
+    return Operation(name)
+
+
+def _linspace(first: float, last: float, count: int, index: int) -> float:
+    """`torch.linspace(first, last, count)[index]`, whose last bit can decide a shift by a whole pixel.
+
+    torch counts from the nearer end, in float32 with a fused multiply and add.
+    """
+    start = np.float32(first)
+    end = np.float32(last)
+    step = float((end - start) / np.float32(count - 1))
+    if index < count // 2:
+        return float(np.float32(float(start) + step * index))
+    return float(np.float32(float(end) - step * (count - 1 - index)))
+
+
+def _perform(operation: Operation, canvas: Canvas, interpolation: str, fill: tuple[int, int, int]) -> None:
+    name, magnitude = operation
+    if name in _WARPS:
+        canvas.move(Warp(_matrix(operation, canvas.size), interpolation, fill))
+    elif name in _ENHANCEMENTS:
+        canvas.paint(_ENHANCEMENTS[name](canvas.pixels(), 1 + magnitude))
+    elif name == "Posterize":
+        canvas.paint(colour.posterize(canvas.pixels(), int(magnitude)))
+    elif name == "Solarize":
+        canvas.paint(colour.solarize(canvas.pixels(), 255 * magnitude))
+    elif name == "AutoContrast":
+        canvas.paint(colour.autocontrast(canvas.pixels()))
+    elif name == "Equalize":
+        canvas.paint(colour.equalize(canvas.pixels()))
+
+
+def _matrix(operation: Operation, size: Size) -> warp.Matrix:
+    name, magnitude = operation
+    if name == "ShearX":
+        return warp.shear_x(magnitude)
+    if name == "ShearY":
+        return warp.shear_y(magnitude)
+    if name == "TranslateX":
+        return warp.translation(int(magnitude), 0)
+    if name == "TranslateY":
+        return warp.translation(0, int(magnitude))
+    return warp.rotation(magnitude, size.width, size.height)

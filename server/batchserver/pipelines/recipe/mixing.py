@@ -1,0 +1,195 @@
+"""MixUp and CutMix, as in torchvision's v2: each sample is mixed with the one before it in the batch.
+
+One draw holds for the whole batch and for all of its image entries. The labels become float32
+`[B, num_classes]`, also in a batch that `p` passes over, so that a training loop sees one form.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import Field, SerializeAsAny, field_validator
+
+from batchproto.values import Pixels
+from batchserver.core.draws import Draws
+from batchserver.core.errors import BatchServerError
+from batchserver.core.settings import suggest
+from batchserver.imaging.picture import Box
+from batchserver.pipelines.recipe.canvas import Size
+from batchserver.pipelines.recipe.entry import Entry
+from batchserver.pipelines.recipe.images import ImageEntry
+from batchserver.pipelines.recipe.step import BatchStep, parse_steps
+
+MAX_CLASSES = 1_000_000
+
+Entries = Mapping[str, Entry]
+
+
+def symmetric_beta(alpha: float, draws: Draws) -> float:
+    """From Beta(alpha, alpha), by Devroye's formula in "Random variate generation in one line of code"."""
+    power = draws.uniform() ** (1 / alpha)
+    leg = math.sqrt(1 - power) * math.cos(2 * math.pi * draws.uniform())
+    return 0.5 + 0.5 * leg / math.hypot(leg, math.sqrt(power))
+
+
+class _Mixing(BatchStep):
+    alpha: float = Field(default=1.0, gt=0)
+    num_classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
+    """Needed unless the labels are an array of probabilities already."""
+    labels_getter: str = "default"
+    """The entry with the labels. By default it is `labels`, or else the only `integer` entry."""
+
+    def check(self, entries: Entries) -> None:
+        if not _images(entries):
+            raise ValueError("the batch has no image to mix")
+        labels = self._labels(entries)
+        if labels.kind not in ("integer", "array"):
+            raise ValueError(f"{labels.name} is no `integer` or `array` entry; name one in labels_getter")
+        if labels.kind == "integer" and self.num_classes is None:
+            raise ValueError("give num_classes, since mixed labels have a share for each class")
+
+    def skip(self, batch: dict[str, Any], entries: Entries) -> None:
+        name = self._labels(entries).name
+        batch[name] = self._as_shares(batch[name], name)
+
+    def _labels(self, entries: Entries) -> Entry:
+        if self.labels_getter != "default":
+            if self.labels_getter not in entries:
+                hint = suggest(self.labels_getter, entries)
+                raise ValueError(f"labels_getter: {self.labels_getter!r} is no entry of the batch; {hint}")
+            return entries[self.labels_getter]
+        if "labels" in entries:
+            return entries["labels"]
+        integers = [entry for entry in entries.values() if entry.kind == "integer"]
+        if len(integers) != 1:
+            raise ValueError("name the entry with the labels in labels_getter, such as {integer: cls}")
+        return integers[0]
+
+    def _mix_labels(self, batch: dict[str, Any], entries: Entries, own_share: float) -> None:
+        name = self._labels(entries).name
+        batch[name] = _blend(self._as_shares(batch[name], name), own_share)
+
+    def _as_shares(self, labels: Any, name: str) -> np.ndarray:
+        """A new float32 `[B, classes]`."""
+        labels = np.asarray(labels)
+        if labels.ndim == 2 and self.num_classes in (None, labels.shape[1]):
+            return labels.astype(np.float32)
+        if labels.ndim != 1 or labels.dtype.kind not in "iu" or self.num_classes is None:
+            raise BatchServerError(
+                f"{self.name}: {name} is {labels.dtype} {list(labels.shape)} and num_classes is "
+                f"{self.num_classes}; it must be integers [B], or shares [B, num_classes]"
+            )
+        outside = labels[(labels < 0) | (labels >= self.num_classes)]
+        if len(outside):
+            raise BatchServerError(
+                f"{self.name}: {name} has the label {outside[0]}, outside 0 to {self.num_classes - 1}; "
+                "correct num_classes, or leave out the records with such labels"
+            )
+        shares = np.zeros((len(labels), self.num_classes), np.float32)
+        shares[np.arange(len(labels)), labels] = 1
+        return shares
+
+
+class MixUp(_Mixing):
+    def check(self, entries: Entries) -> None:
+        super().check(entries)
+        for entry in _images(entries):
+            if entry.dtype == "uint8":
+                raise ValueError(f"it gives floats; remove `dtype: uint8` from {entry.name}, or use cut_mix")
+
+    def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
+        own_share = symmetric_beta(self.alpha, draws)
+        self._mix_labels(batch, entries, own_share)
+        for entry in _images(entries):
+            images = batch[entry.name]
+            if isinstance(images, Pixels):
+                images = images.widen()
+            batch[entry.name] = _blend(images, own_share)
+
+
+class CutMix(_Mixing):
+    """It only moves pixels, so they still cross the network as 8 bits."""
+
+    def check(self, entries: Entries) -> None:
+        super().check(entries)
+        for entry in _images(entries):
+            if entry.is_patchified:
+                raise ValueError(f"it cuts a box out of whole images; remove patchify from {entry.name}")
+
+    def box(self, image: Size, draws: Draws) -> Box:
+        half_side = 0.5 * math.sqrt(1 - symmetric_beta(self.alpha, draws))
+        across = int(half_side * image.width)
+        down = int(half_side * image.height)
+        x = draws.below(image.width)
+        y = draws.below(image.height)
+        return Box(x - across, y - down, 2 * across, 2 * down).within(image.width, image.height)
+
+    def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
+        stacks = [_channels_first(batch[entry.name], entry) for entry in _images(entries)]
+        size = Size(*stacks[0].shape[-2:])
+        box = self.box(size, draws)
+        self._mix_labels(batch, entries, own_share=1 - box.width * box.height / (size.width * size.height))
+        for images in stacks:
+            # An entry of another size than the first has the box at the same place in its picture.
+            height, width = images.shape[-2:]
+            top, bottom = (y * height // size.height for y in (box.top, box.top + box.height))
+            left, right = (x * width // size.width for x in (box.left, box.left + box.width))
+            patches = images[..., top:bottom, left:right]
+            patches[:] = np.roll(patches, 1, axis=0)
+
+
+class RandomChoice(BatchStep):
+    """One of its steps for each batch, all equally likely."""
+
+    transforms: tuple[SerializeAsAny[BatchStep], ...] = Field(min_length=1)
+
+    @field_validator("transforms", mode="before")
+    @classmethod
+    def _parse_steps(cls, written: Any) -> Any:
+        return parse_steps(written, BatchStep)
+
+    def identity(self) -> list[Any]:
+        return [self.name, self.revision, self.p, [step.identity() for step in self.transforms]]
+
+    def check(self, entries: Entries) -> None:
+        for step in self.transforms:
+            try:
+                step.check(entries)
+            except ValueError as error:
+                raise ValueError(f"{step.name}: {error}") from None
+
+    def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
+        chosen = draws.below(len(self.transforms))
+        for place, step in enumerate(self.transforms):
+            if place == chosen and draws.chance(step.p):
+                step.apply(batch, entries, draws)
+            else:
+                step.skip(batch, entries)
+
+    def skip(self, batch: dict[str, Any], entries: Entries) -> None:
+        for step in self.transforms:
+            step.skip(batch, entries)
+
+
+def _images(entries: Entries) -> list[ImageEntry]:
+    return [entry for entry in entries.values() if isinstance(entry, ImageEntry)]
+
+
+def _channels_first(images: Pixels | np.ndarray, entry: ImageEntry) -> np.ndarray:
+    """A view of the batch's own array, whose last axes are height and width."""
+    data = images.data if isinstance(images, Pixels) else images
+    return np.moveaxis(data, -1, -3) if entry.channels_last else data
+
+
+def _blend(values: np.ndarray, own_share: float) -> np.ndarray:
+    """Mix each row with the one before it, in place. Row by row, so that they stay in the CPU's cache."""
+    other_share = np.float32(1 - own_share)
+    borrowed = values[-1] * other_share
+    lent = np.empty_like(borrowed)
+    for row in values:
+        np.multiply(row, other_share, out=lent)
+        row *= np.float32(own_share)
+        row += borrowed
+        borrowed, lent = lent, borrowed
+    return values
