@@ -9,7 +9,6 @@ import math
 import numpy as np
 from numpy import float32, int32, uint8
 
-from batchserver.core.errors import BadRecord
 from batchserver.simd.compiler import kernel, reads, subroutine, writes
 
 # Weights further out than this many deviations add up to under a hundredth of a level, and are left out.
@@ -19,10 +18,6 @@ _REACH = 4.5
 def gaussian_blur(pixels: np.ndarray, kernel_width: int, kernel_height: int, sigma: float) -> np.ndarray:
     """A new uint8 `[height, width, 3]`. The kernel's sides are odd."""
     height, width, _ = pixels.shape
-    if kernel_width // 2 >= width or kernel_height // 2 >= height:
-        raise BadRecord(
-            f"the image is {width} x {height}, too small for a {kernel_width} x {kernel_height} blur"
-        )
     across = _weights(kernel_width, sigma)
     down = _weights(kernel_height, sigma)
     rows = np.ascontiguousarray(pixels).reshape(height, -1)
@@ -43,9 +38,11 @@ def _weights(size: int, sigma: float) -> np.ndarray:
 
 @subroutine
 def _mirrored(index: int, length: int) -> int:
-    """The edge itself is not repeated."""
+    """The edge itself is not repeated. An image that is smaller than the kernel is mirrored again."""
+    if 0 <= index < length:
+        return index
     last = length - 1
-    return last - abs(last - abs(index))
+    return last - abs(last - index % max(2 * last, 1))
 
 
 _WEIGHTS = reads("float32", 1)
@@ -78,9 +75,10 @@ def _blur(
                 middle[i] += weight * float32(int32(above[i] + below[i]))
 
         for distance in range(1, radius + 1):
-            for channel in range(3):
-                line[3 * (radius - distance) + channel] = middle[3 * distance + channel]
-                middle[3 * (width - 1 + distance) + channel] = middle[3 * (width - 1 - distance) + channel]
+            for column in (-distance, width - 1 + distance):
+                inside = _mirrored(column, width)
+                for channel in range(3):
+                    line[3 * (radius + column) + channel] = middle[3 * inside + channel]
 
         weight = across[0]
         for i in range(length):

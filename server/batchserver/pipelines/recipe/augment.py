@@ -59,7 +59,9 @@ class Warp(steps.Step):
     fill: tuple[int, int, int]
 
     def apply(self, picture: Picture) -> Picture:
-        return picture.redrawn(lambda pixels: warp.warp(pixels, self.matrix, _WARPS_BY[self.filter], self.fill))
+        return picture.redrawn(
+            lambda pixels: warp.warp(pixels, self.matrix, _WARPS_BY[self.filter], self.fill)
+        )
 
 
 class _Limits(NamedTuple):

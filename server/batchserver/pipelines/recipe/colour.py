@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from batchserver.core.draws import Draws
 from batchserver.imaging import colour
 from batchserver.imaging.blur import gaussian_blur
-from batchserver.pipelines.recipe.canvas import Canvas, Size
+from batchserver.pipelines.recipe.canvas import Canvas
 from batchserver.pipelines.recipe.geometry import Bounds
-from batchserver.pipelines.recipe.step import PlannedSize, Probability, Step
+from batchserver.pipelines.recipe.step import Probability, Step
 
 MAX_FACTOR = 255  # at which a difference of one level already spans them all
 MAX_KERNEL_SIZE = 1001
@@ -110,15 +110,6 @@ class GaussianBlur(Step):
     kernel_size: Annotated[tuple[KernelSide, KernelSide], BeforeValidator(_one_for_both)]
     """One number, or as torchvision has it here, `[width, height]`."""
     sigma: Annotated[Bounds, BeforeValidator(_one_for_both)] = (0.1, 2.0)
-
-    def size_after(self, size: PlannedSize) -> PlannedSize:
-        width, height = self.kernel_size
-        if isinstance(size, Size) and (width // 2 >= size.width or height // 2 >= size.height):
-            raise ValueError(
-                f"the steps before it leave {list(size)}, too small for this kernel_size; "
-                f"choose at most {2 * min(size) - 1}"
-            )
-        return size
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.paint(gaussian_blur(canvas.pixels(), *self.kernel_size, draws.between(*self.sigma)))
