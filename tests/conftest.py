@@ -29,3 +29,16 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip("needs the real images and reference outputs in ../shared")
     return folder
+
+
+@pytest.fixture
+def seeded_torch():
+    """For torchvision as a reference. On one thread, since on small images more would only spin."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+    torch.set_num_threads(threads)

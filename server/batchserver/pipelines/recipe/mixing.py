@@ -36,7 +36,7 @@ def symmetric_beta(alpha: float, draws: Draws) -> float:
 class _Mixing(BatchStep):
     alpha: float = Field(default=1.0, gt=0)
     num_classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
-    """Needed unless the labels are an array of probabilities already."""
+    """Needed unless the labels have a share for each class already."""
     labels_getter: str = "default"
     """The entry with the labels. By default it is `labels`, or else the only `integer` entry."""
 
@@ -46,7 +46,10 @@ class _Mixing(BatchStep):
         labels = self._labels(entries)
         if labels.kind not in ("integer", "array"):
             raise ValueError(f"{labels.name} is no `integer` or `array` entry; name one in labels_getter")
-        if labels.kind == "integer" and self.num_classes is None:
+        one_hot = getattr(labels, "one_hot", None)
+        if one_hot and self.num_classes not in (None, one_hot):
+            raise ValueError(f"{labels.name} has the {one_hot} classes of its one_hot; remove num_classes")
+        if labels.kind == "integer" and not (one_hot or self.num_classes):
             raise ValueError("give num_classes, since mixed labels have a share for each class")
 
     def skip(self, batch: dict[str, Any], entries: Entries) -> None:
