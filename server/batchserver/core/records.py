@@ -41,6 +41,8 @@ class Needs:
     """`accept` and `bucket` want the parsed `json` field."""
     sized: tuple[str, ...] = ()
     """`image_size` is of the first of these fields that a record has. By default, of its image."""
+    contents: tuple[str, ...] = ()
+    """`accept` and `bucket` want the bytes of these fields, by name under `contents`. It is slow."""
 
     @property
     def kind(self) -> str:

@@ -11,6 +11,7 @@ Whether a pickle is a bad record depends on its bytes alone. A failure of this m
 """
 
 import collections
+import contextlib
 import functools
 import io
 import itertools
@@ -19,7 +20,7 @@ import operator
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,6 +29,8 @@ from batchserver.core.errors import BadRecord
 
 MAX_UNPACKED_BYTES = 2**31
 MAX_DEPTH = 100
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""NumPy has no such type, so this one holds its bits."""
 # Written out in full, a value may take this much, plus this many times the size of its file.
 _FREE_BYTES = 16 << 20
 _GROWTH = 16
@@ -52,6 +55,7 @@ _STORAGE_DTYPES = {
     "ComplexDoubleStorage": "complex128",
     "UntypedStorage": "uint8",
 }
+_ARRAY_DTYPES = frozenset({*_STORAGE_DTYPES.values(), "uint16", "uint32", "uint64"})
 
 
 class _Refused(Exception):
@@ -67,23 +71,33 @@ def load_pickle(data: bytes, trust: bool = False) -> Any:
 
     `trust` lifts the allow-list and the limits.
     """
-    try:
+    with _as_bad_record("its pickle", "set `trust_pickles: true` if you trust whoever wrote the data"):
         try:
-            return _load_allowed(data)
+            return _load_allowed(data, as_arrays=False)
         except _Refused:
             if not trust:
                 raise
         return _load_anything(data)
+
+
+def load_pickled_arrays(data: bytes, what: str) -> Any:
+    """The same value with NumPy arrays in place of tensors, without torch. Messages start with `what`."""
+    with _as_bad_record(what, "save only the tensors, or a dict of them"):
+        return _load_allowed(data, as_arrays=True)
+
+
+@contextlib.contextmanager
+def _as_bad_record(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
     except _Refused as refused:
-        raise BadRecord(
-            f"its pickle {refused}; set `trust_pickles: true` if you trust whoever wrote the data"
-        ) from None
+        raise BadRecord(f"{what} {refused}; {fix}") from None
     except Exception as error:  # damaged pickles raise nearly every type
         if isinstance(error, RuntimeError) and "allocate memory" in str(error):  # torch's way to say it
             raise MemoryError(str(error)) from error
         if isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None):
             raise
-        raise BadRecord(f"its pickle cannot be read: {error!r:.200}") from error
+        raise BadRecord(f"{what} cannot be read: {error!r:.200}") from error
 
 
 class _Limit:
@@ -138,19 +152,19 @@ def _load_anything(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def _load_allowed(data: bytes) -> Any:
+def _load_allowed(data: bytes, as_arrays: bool) -> Any:
     limit = _Limit(len(data))
     if data.startswith(_ZIP_START):
-        value = _load_torch_zip(data, limit)
+        value = _load_torch_zip(data, limit, as_arrays)
     elif _is_legacy_torch(data):
-        value = _load_torch_legacy(data, limit)
+        value = _load_torch_legacy(data, limit, as_arrays)
     else:
-        value = _Unpickler(io.BytesIO(data), limit).load()
+        value = _Unpickler(io.BytesIO(data), limit, as_arrays).load()
     limit.check(_full_size(value, {}))
     return value
 
 
-def _load_torch_zip(data: bytes, limit: _Limit) -> Any:
+def _load_torch_zip(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(data))
     limit.check(sum(member.file_size for member in archive.infolist()))
     names = archive.namelist()
@@ -173,10 +187,10 @@ def _load_torch_zip(data: bytes, limit: _Limit) -> Any:
             storages[key] = _flat_tensor(bytearray(read(f"data/{key}")), dtype)
         return storages[key]
 
-    return _Unpickler(io.BytesIO(read("data.pkl")), limit, storage).load()
+    return _Unpickler(io.BytesIO(read("data.pkl")), limit, as_arrays, storage).load()
 
 
-def _load_torch_legacy(data: bytes, limit: _Limit) -> Any:
+def _load_torch_legacy(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
     """Five pickles (magic, version, system, value, storage keys), then each storage's count and bytes."""
     file = io.BytesIO(data)
     storages: dict[str, Any] = {}
@@ -193,7 +207,7 @@ def _load_torch_legacy(data: bytes, limit: _Limit) -> Any:
             storages[key] = _flat_tensor(buffers[key], dtype)
         return storages[key]
 
-    *_, value, keys = [_Unpickler(file, limit, storage).load() for _ in range(5)]
+    *_, value, keys = [_Unpickler(file, limit, as_arrays, storage).load() for _ in range(5)]
     if set(_sequence(keys)) != set(storages):
         raise ValueError("it lists other storages than its tensors use")
     for key in keys:
@@ -204,6 +218,8 @@ def _load_torch_legacy(data: bytes, limit: _Limit) -> Any:
 
 
 def _flat_tensor(buffer: bytearray, dtype: Any) -> Any:
+    if isinstance(dtype, np.dtype):
+        return np.frombuffer(buffer, dtype)
     import torch
 
     if not buffer:  # `frombuffer` refuses an empty one
@@ -216,7 +232,32 @@ def _tensor(
 ) -> Any:
     if flags:
         raise _not_allowed("a conjugated or negated view of a tensor")
+    if isinstance(storage, np.ndarray):
+        return _strided_array(storage, offset, size, stride)
     return storage.as_strided(size, stride, offset)  # checks the bounds
+
+
+def _strided_array(storage: np.ndarray, offset: int, size: Any, stride: Any) -> np.ndarray:
+    """The bounds are checked here, in integers that cannot overflow."""
+    shape = [operator.index(length) for length in _sequence(size)]
+    steps = [operator.index(step) for step in _sequence(stride)]
+    if 0 in shape:
+        return np.empty(shape, storage.dtype)
+    last = offset + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))
+    if min([offset, *shape, *steps]) < 0 or last >= storage.size:
+        raise ValueError("a tensor reaches outside its storage")
+    width = storage.itemsize
+    return np.ndarray(shape, storage.dtype, storage, offset * width, [step * width for step in steps])
+
+
+def _array_stand_in(name: str) -> Any:
+    """For one of torch's names, or None. Each dtype is a new one, because a pickle can set its state."""
+    name = _STORAGE_DTYPES.get(name, name)
+    if name == "Size":
+        return lambda sizes=(): tuple(_sequence(sizes))
+    if name not in _ARRAY_DTYPES:
+        return None
+    return np.dtype(BFLOAT16 if name == "bfloat16" else name).newbyteorder("<")
 
 
 def _retyped_tensor(
@@ -293,10 +334,15 @@ class _Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
 
     def __init__(
-        self, file: io.BytesIO, limit: _Limit, storage: Callable[[Any, str, int], Any] | None = None
+        self,
+        file: io.BytesIO,
+        limit: _Limit,
+        as_arrays: bool,
+        storage: Callable[[Any, str, int], Any] | None = None,
     ) -> None:
         super().__init__(file)
         self.limit = limit
+        self._as_arrays = as_arrays
         self._storage = storage
 
     def find_class(self, module: str, name: str) -> Any:
@@ -305,8 +351,12 @@ class _Unpickler(pickle._Unpickler):
         if f"{current}.{name}" in _ALLOWED:
             return _ALLOWED[f"{current}.{name}"]
         if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return functools.partial(_load_torch_legacy, limit=self.limit)
-        if module in ("torch", "torch.storage"):
+            return functools.partial(_load_torch_legacy, limit=self.limit, as_arrays=self._as_arrays)
+        is_of_torch = module in ("torch", "torch.storage")
+        if is_of_torch and self._as_arrays:
+            if (stand_in := _array_stand_in(name)) is not None:
+                return stand_in
+        elif is_of_torch:
             import torch
 
             found = vars(torch).get(_STORAGE_DTYPES.get(name, name))

@@ -28,6 +28,7 @@ REFUSED = "the pipeline's filter refuses it"
 MAX_TRACKED_EXCLUSIONS = 100_000
 
 _PEEKED_AT_ONCE = 256
+_CONTENTS_AT_ONCE = 16
 _COLUMN_GAP = re.compile("[,;\t|]")
 
 
@@ -81,6 +82,8 @@ class Selection:
         """What a scan finds, by the pipeline's names. With each, the reason if `portion` leaves it out."""
         source = self._source
         found = source.scan(part, self.stored_needs, report)
+        if self.needs.contents:
+            found = self._with_contents(part, found)
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)
             return
@@ -94,6 +97,14 @@ class Selection:
         for stored in sorted(unmet) if not is_empty else ():
             what = "stored names in `fields` that no record of a file or folder has"
             note_doubt(what, "correct `fields`", f"{stored} in {part.name}")
+
+    def _with_contents(self, part: Part, found: Iterator[Found]) -> Iterator[Found]:
+        """Adds the bytes of `needs.contents`, which may be large, so few records are read at once."""
+        renaming = Renaming(self._source.fields, Needs(optional=self.needs.contents))
+        while some := list(islice(found, _CONTENTS_AT_ONCE)):
+            for each, record in zip(some, self._source.peek(part, some, renaming.stored_needs), strict=True):
+                contents = record if isinstance(record, BadRecord) else renaming.record(record).fields
+                yield dataclasses.replace(each, metadata={**each.metadata, "contents": contents})
 
     def _peek(self, part: Part, found: Sequence[Found]) -> list[Record]:
         """The records, with only what `portion_by` and a renamed `json` need of them."""
@@ -160,6 +171,8 @@ class Selection:
             return NO_IMAGE_SIZE
         if needs.json and "json" not in metadata:
             return "its json cannot be read" if "json" in found.fields else "it has no json field"
+        if isinstance(metadata.get("contents"), BadRecord):
+            return str(metadata["contents"])
         for condition in self._conditions:
             if objection := condition.objection(metadata["json"]):
                 return objection

@@ -14,6 +14,13 @@ from batchserver.pipelines.models.tokenizers import Tokenizer
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
+def note_empty_caption() -> None:
+    note_doubt(
+        "records whose caption is empty",
+        "write their captions, supply them with `map`, or leave them out with `source.exclude`",
+    )
+
+
 @dataclass(frozen=True)
 class Captions:
     dropout: float
@@ -37,10 +44,7 @@ class Captions:
 
     def note_if_empty(self, caption: str) -> None:
         if self.map is None and not caption.strip():
-            note_doubt(
-                "records whose caption is empty",
-                "write their captions, supply them with `map`, or leave them out with `source.exclude`",
-            )
+            note_empty_caption()
 
     def entries(self, caption: str, visit: Visit) -> dict[str, Any]:
         """A sample's entries. Dropout is only drawn here, so that a `map` cannot undo it by accident."""

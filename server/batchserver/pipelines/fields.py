@@ -1,10 +1,7 @@
 """The values that a record's fields hold. Whatever cannot be read is a bad record."""
 
-import io
-import math
 import re
 import sys
-import tokenize
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +11,12 @@ from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.core.text import decode_text
+from batchserver.formats.arrays import parse_npy
 from batchserver.formats.pickles import load_pickle
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-# NumPy parses a header as Python. The parser's MemoryError means that it nests too deeply, and is no luck.
-_HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
 
 
 def read_text(record: Record, field: str) -> str:
@@ -60,36 +56,7 @@ def read_decimal(record: Record, field: str) -> float:
 
 
 def read_npy(record: Record, field: str) -> np.ndarray:
-    """Not `np.load`, which allocates whatever the header claims before it looks at the bytes."""
-    data = record.first(field)
-    file = io.BytesIO(data)
-    unreadable = f"its {field} field is not a readable .npy file"
-    try:
-        shape, fortran_order, dtype = _npy_header(file)
-    except _HEADER_ERRORS as error:
-        raise BadRecord(f"{unreadable}: {error}") from None
-    if dtype.kind not in "biuf":
-        raise BadRecord(f"its {field} field holds {dtype}, not numbers")
-    try:
-        values = np.frombuffer(data, dtype, count=math.prod(shape), offset=file.tell())
-        array = values.reshape(shape, order="F" if fortran_order else "C")
-    except (ValueError, TypeError, OverflowError):
-        raise BadRecord(f"{unreadable}: it does not hold the {shape} values of its header") from None
-    return array.astype(dtype.newbyteorder("="), order="C")
-
-
-def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    version = np.lib.format.read_magic(file)
-    if version == (1, 0):
-        header = np.lib.format.read_array_header_1_0(file)
-    elif version in ((2, 0), (3, 0)):  # They differ only in the encoding of field names.
-        header = np.lib.format.read_array_header_2_0(file)
-    else:
-        raise ValueError(f"its format's version is {version}")
-    shape = header[0]
-    if min(shape, default=0) < 0:
-        raise ValueError(f"its shape is {shape}")
-    return header
+    return parse_npy(record.first(field), f"its {field} field")
 
 
 def read_pickled_dict(record: Record, field: str, trust: bool) -> dict[Any, Any]:

@@ -4,6 +4,10 @@ _HERE = "batchserver.pipelines.recipe"
 
 ENTRY_TYPES = {
     "image": f"{_HERE}.images:ImageEntry",
+    "text": f"{_HERE}.text:TextEntry",
+    "integer": f"{_HERE}.values:IntegerEntry",
+    "number": f"{_HERE}.values:NumberEntry",
+    "array": f"{_HERE}.arrays:ArrayEntry",
     "original_size": f"{_HERE}.reports:OriginalSize",
     "crop_offset": f"{_HERE}.reports:CropOffset",
     "target_size": f"{_HERE}.reports:TargetSize",

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from batchserver.pipelines.recipe.pipeline import Recipe
 
 
-def _one_stands_for_a_list(value: Any) -> Any:
+def one_stands_for_a_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-FieldNames = Annotated[tuple[str, ...], BeforeValidator(_one_stands_for_a_list), Field(min_length=1)]
+FieldNames = Annotated[tuple[str, ...], BeforeValidator(one_stands_for_a_list), Field(min_length=1)]
 """A field, or a list of which the first that a record has is used."""
 
 

@@ -1,0 +1,178 @@
+"""Files of arrays: `.npy`, `.npz`, safetensors, what `torch.save` and `pickle` write, and JSON.
+
+The format is told from the first bytes, because a column has no extension. Nothing here imports torch or
+runs code that a file names, and no size that a header claims is allocated before it has been checked.
+
+What cannot be read raises `BadRecord`. Its message starts with `what`, such as "its npy field".
+"""
+
+import io
+import json
+import math
+import tokenize
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchserver.core.errors import BadRecord
+from batchserver.core.text import decode_text
+from batchserver.formats.pickles import BFLOAT16, load_pickled_arrays
+
+MAX_ARRAY_BYTES = 1 << 30
+MAX_JSON_BYTES = 64 << 20
+
+_NPY_START = b"\x93NUMPY"
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_START = b"\x80"
+# NumPy parses a header as Python. The parser's MemoryError means that it nests too deeply, and is no luck.
+_HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
+_SAFETENSORS_DTYPES: dict[str, Any] = {
+    "BOOL": "?",
+    "BF16": BFLOAT16,
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
+}
+
+
+def parse_arrays(data: bytes, what: str) -> Any:
+    """What the file holds: one value or a mapping of them. `as_array` makes an array of a value."""
+    if _is_safetensors(data):
+        return _parse_safetensors(data, what)
+    if data.startswith(_NPY_START):
+        return parse_npy(data, what)
+    if data.startswith(_ZIP_START):
+        archive = _Npz(data, what)
+        return load_pickled_arrays(data, what) if archive.is_of_torch else archive
+    if data.startswith(_PICKLE_START):
+        return load_pickled_arrays(data, what)
+    return parse_json(data, what, wanted="a whole .npy, .npz, safetensors, .pt or JSON file")
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """Real numbers or booleans. bfloat16, which NumPy lacks, becomes the float32 of the same value."""
+    if isinstance(value, list | tuple):
+        try:
+            value = np.array(value)
+        except (ValueError, TypeError):
+            raise BadRecord(f"{what} holds lists of unequal lengths") from None
+    if not isinstance(value, np.ndarray | np.generic | int | float):
+        raise BadRecord(f"{what} holds a {type(value).__name__}, not an array of numbers")
+    array = np.asarray(value)
+    check_size(array.size * array.itemsize, what)
+    if array.dtype == BFLOAT16:
+        bits = array["bfloat16"].astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    if array.dtype.kind not in "biuf":
+        raise BadRecord(f"{what} holds {array.dtype}, not numbers")
+    return array
+
+
+def check_size(size: int, what: str) -> None:
+    if size > MAX_ARRAY_BYTES:
+        raise BadRecord(f"{what} takes {size:,} bytes, and an array may take {MAX_ARRAY_BYTES >> 30} GiB")
+
+
+def parse_json(data: bytes, what: str, wanted: str = "JSON") -> Any:
+    if len(data) > MAX_JSON_BYTES:
+        raise BadRecord(f"{what} is not {wanted}, or is over JSON's limit of {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        return json.loads(decode_text(data))
+    except (ValueError, RecursionError):
+        raise BadRecord(f"{what} is not {wanted}") from None
+
+
+def parse_npy(data: bytes, what: str) -> np.ndarray:
+    """Not `np.load`, which allocates whatever the header claims before it looks at the bytes."""
+    file = io.BytesIO(data)
+    unreadable = f"{what} is not a readable .npy file"
+    try:
+        shape, fortran_order, dtype = _npy_header(file)
+    except _HEADER_ERRORS as error:
+        raise BadRecord(f"{unreadable}: {error}") from None
+    if dtype.hasobject:
+        raise BadRecord(f"{what} holds pickled objects, not numbers; save it with `allow_pickle=False`")
+    if dtype.kind not in "biuf":
+        raise BadRecord(f"{what} holds {dtype}, not numbers")
+    try:
+        values = np.frombuffer(data, dtype, count=math.prod(shape), offset=file.tell())
+        array = values.reshape(shape, order="F" if fortran_order else "C")
+    except (ValueError, TypeError, OverflowError):
+        raise BadRecord(f"{unreadable}: it does not hold the {shape} values of its header") from None
+    return array.astype(dtype.newbyteorder("="), order="C")
+
+
+def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    version = np.lib.format.read_magic(file)
+    if version == (1, 0):
+        header = np.lib.format.read_array_header_1_0(file)
+    elif version in ((2, 0), (3, 0)):  # They differ only in the encoding of field names.
+        header = np.lib.format.read_array_header_2_0(file)
+    else:
+        raise ValueError(f"its format's version is {version}")
+    shape = header[0]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape}")
+    return header
+
+
+class _Npz(Mapping[str, np.ndarray]):
+    """An array is unpacked only when it is asked for, so the others may hold anything."""
+
+    def __init__(self, data: bytes, what: str) -> None:
+        self._what = what
+        try:
+            self._archive = zipfile.ZipFile(io.BytesIO(data))
+        except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError) as error:
+            raise BadRecord(f"{what} is not a whole .npz or .pt file: {error}") from None
+        self._members = {each.filename.removesuffix(".npy"): each for each in self._archive.infolist()}
+        self.is_of_torch = any(name.endswith("/data.pkl") for name in self._archive.namelist())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        member = self._members[name]
+        what = f"{name!r:.60} in {self._what}"
+        check_size(member.file_size, what)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise BadRecord(f"{what} is compressed in a way that NumPy does not write")
+        try:
+            with self._archive.open(member) as file:
+                # Without a size, all is inflated before the stated size is looked at.
+                data = file.read(member.file_size)
+        except MemoryError:
+            raise
+        except Exception as error:  # Damaged archives raise many types.
+            raise BadRecord(f"{what} cannot be unpacked: {error!r:.200}") from None
+        return parse_npy(data, what)
+
+
+def _is_safetensors(data: bytes) -> bool:
+    """The format has no signature. It starts with the length of a JSON header, and then that header."""
+    return data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= len(data)
+
+
+def _parse_safetensors(data: bytes, what: str) -> dict[str, np.ndarray]:
+    # Imported late: every pipeline that reads a field loads this module.
+    import safetensors
+
+    arrays = {}
+    try:
+        for name, tensor in sorted(safetensors.deserialize(bytes(data))):
+            dtype = _SAFETENSORS_DTYPES.get(tensor["dtype"])
+            if dtype is None:
+                raise ValueError(f"{name!r:.60} is of type {tensor['dtype']}, which batches cannot hold")
+            arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise BadRecord(f"{what} is not a readable safetensors file: {error!s:.200}") from None
+    return arrays

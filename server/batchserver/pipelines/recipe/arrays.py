@@ -1,0 +1,259 @@
+"""Array entries. In this order: a stored array is read, a latent is drawn from it, the result is shifted and
+scaled, given its type, and padded. Only the draw differs between visits.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+
+from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import BadRecord, UnequalShapes
+from batchserver.core.records import Needs, Record
+from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays
+from batchserver.pipelines.recipe.entry import FieldNames, Preparing, Sampling, one_stands_for_a_list
+from batchserver.pipelines.recipe.values import ValueEntry, names_in
+from batchserver.simd.noise import standard_normal
+
+if TYPE_CHECKING:
+    from batchserver.pipelines.recipe.pipeline import Recipe
+
+MAX_LENGTH = 1 << 24
+# Where diffusers' DiagonalGaussianDistribution clamps it.
+_LOG_VARIANCE_BOUNDS = (-30, 20)
+
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+PerChannel = Annotated[tuple[float, ...], BeforeValidator(one_stands_for_a_list), Field(min_length=1)]
+Dtype = Literal["float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64"]
+
+
+class ArrayEntry(ValueEntry):
+    kind: ClassVar[str] = "array"
+
+    array: FieldNames
+    squeeze: bool = False
+    """Remove a first axis of length 1, which an array has if it was saved as a batch of one."""
+    shape: tuple[Length, ...] | None = Field(default=None, max_length=16)
+    """Of the stored array, after `squeeze`. A record with another is bad."""
+    default: float | None = None
+    """The value that fills `shape`."""
+    moments: Literal["log_variance", "deviation"] | None = None
+    """What the second half of the channels holds. The first half is the mean."""
+    shift: PerChannel = (0.0,)
+    scale: PerChannel = (1.0,)
+    """The result is `(value - shift) * scale`."""
+    dtype: Dtype | None = None
+    """By default floats become float32, and others stay as they are stored."""
+    pad_to: Length | Literal["longest"] | None = None
+    """The length of the first axis."""
+    pad_value: int | float = 0
+    mask: str | None = Field(default=None, min_length=1)
+    """The batch's key for bool `[B, length]`, which is false at the padding."""
+    bucket_by_shape: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "ArrayEntry":
+        for key in ("mask", "pad_value"):
+            if key in self.model_fields_set and not self.pad_to:
+                raise ValueError(f"{key} is for padding; add `pad_to`, a length or longest")
+        if self.pad_to and self.bucket_by_shape:
+            raise ValueError("pad_to and bucket_by_shape do the same job; remove one")
+        if self.default is not None and (self.shape is None or self.dtype is None):
+            raise ValueError("a default fills a whole array, so give its `shape` and `dtype` too")
+        if self.default is not None and self.moments:
+            raise ValueError("no latent can be drawn from a default; remove it, or `moments`")
+        if self.shape and math.prod(self.shape) * np.dtype(self.dtype or "uint8").itemsize > MAX_ARRAY_BYTES:
+            raise ValueError(f"shape: an array may take {MAX_ARRAY_BYTES >> 30} GiB")
+        if self._computes and self.dtype and not self.dtype.startswith("float"):
+            raise ValueError(f"moments, shift and scale give floats; remove `dtype: {self.dtype}`")
+        for key in ("default", "pad_value"):
+            value = getattr(self, key)
+            if self.dtype and value is not None and _converted(np.array(value), self.dtype) is None:
+                raise ValueError(f"{key}: {self.dtype} cannot hold {value}; change one of them")
+        return self
+
+    @property
+    def _is_rescaled(self) -> bool:
+        return self.shift != (0,) or self.scale != (1,)
+
+    @property
+    def _computes(self) -> bool:
+        return self._is_rescaled or self.moments is not None
+
+    def check(self, recipe: "Recipe") -> None:
+        if self.mask == self.name:
+            raise ValueError(f"mask is the entry's own name; choose another, such as {self.name}_mask")
+
+    def needs(self) -> Needs:
+        needs = super().needs()
+        return dataclasses.replace(needs, contents=self.fields) if self.bucket_by_shape else needs
+
+    def selection_identity(self) -> Any:
+        if not self.bucket_by_shape:
+            return None
+        keys = {"array", "key", "squeeze", "shape", "default"}
+        return self.model_dump(mode="json", include=keys, exclude_defaults=True)
+
+    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...]:
+        if not self.bucket_by_shape:
+            return ()
+        shape = self._stored(Record("", metadata["contents"]), {}).shape
+        # The count keeps the shapes of two entries apart when their buckets are joined.
+        return (len(shape), *shape)
+
+    def prepare(self, preparing: Preparing) -> Any:
+        """The array, or with `moments` its mean and deviation."""
+        array = self._stored(preparing.record, preparing.shared)
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            note_doubt(
+                "arrays that hold NaN or infinity",
+                "compute them again in float32, or leave them out with `source.exclude`",
+            )
+        if self.moments:
+            return self._mean_and_deviation(self._as_type(array, "float32"))
+        return self._finished(array)
+
+    def sample(self, prepared: Any, sampling: Sampling) -> np.ndarray:
+        if not self.moments:
+            return prepared
+        mean, deviation = prepared
+        if sampling.recipe.evaluation:
+            return self._finished(mean)
+        noise = standard_normal(self.draws(sampling.visit, "latent"), mean.shape)
+        return self._finished(mean + deviation * noise)
+
+    def _stored(self, record: Record, shared: dict[Any, Any]) -> np.ndarray:
+        field = self.field_of(record)
+        value = None if field is None else self._value_in(field, record, shared)
+        if value is None:
+            assert self.shape is not None
+            return np.full(self.shape, self.default, self.dtype)
+        array = as_array(value, f"its {self.key or field}")
+        if self.squeeze and array.shape[:1] == (1,):
+            array = array[0, ...]
+        if self.shape is not None and array.shape != self.shape:
+            raise BadRecord(f"{self.name} has the shape {list(array.shape)}, not {list(self.shape)}")
+        return array
+
+    def _value_in(self, field: str, record: Record, shared: dict[Any, Any]) -> Any:
+        parsed = ("arrays", field)
+        if parsed not in shared:
+            shared[parsed] = parse_arrays(record.fields[field], f"its {field} field")
+        value = shared[parsed]
+        if self.key:
+            return self.under_key(value, field)
+        if isinstance(value, Mapping):
+            if len(value) != 1:
+                raise BadRecord(f"its {field} field holds {names_in(value)}; choose an array with `key`")
+            (value,) = value.values()
+        if value is None and self.default is None:
+            raise BadRecord(f"its {field} field holds no array")
+        return value
+
+    def _mean_and_deviation(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not moments.ndim or len(moments) % 2:
+            raise BadRecord(
+                f"{self.name} has the shape {list(moments.shape)}, but moments need an even number of "
+                "channels on the first axis; if that is a batch of one, set `squeeze: true`"
+            )
+        mean, spread = np.split(moments, 2)
+        has_negatives = bool((spread < 0).any())
+        if self.moments == "deviation":
+            if has_negatives:
+                raise BadRecord(f"{self.name} has negative deviations; try `moments: log_variance`")
+            return mean, spread
+        if not has_negatives:
+            note_doubt(
+                "log variances that are never negative, and so look like deviations",
+                "set `moments: deviation` if they are, as in EDM's files",
+            )
+        # In float32 the last bit of `exp` depends on the CPU.
+        log_variance = spread.astype(np.float64).clip(*_LOG_VARIANCE_BOUNDS)
+        return mean, np.exp(log_variance / 2).astype(np.float32)
+
+    def _finished(self, array: np.ndarray) -> np.ndarray:
+        """All but the padding, which may depend on the batch."""
+        if self._is_rescaled:
+            array = self._as_type(array, "float64" if self.dtype == "float64" else "float32")
+            array = np.asarray(
+                (array - self._per_channel("shift", array)) * self._per_channel("scale", array)
+            )
+        usual = "float32" if array.dtype.kind == "f" else array.dtype.name
+        array = self._as_type(array, self.dtype or usual)
+        if self.pad_to:
+            self._check_padding(array)
+        return array
+
+    def _per_channel(self, key: str, array: np.ndarray) -> np.ndarray:
+        values = np.array(getattr(self, key), array.dtype)
+        if len(values) == 1:
+            return values[0]
+        if array.shape[:1] != values.shape:
+            raise BadRecord(f"{self.name} has the shape {list(array.shape)}, but {len(values)} in `{key}`")
+        return values.reshape(-1, *[1] * (array.ndim - 1))
+
+    def _as_type(self, array: np.ndarray, dtype: str) -> np.ndarray:
+        check_size(array.size * np.dtype(dtype).itemsize, f"as {dtype}, {self.name}")
+        converted = _converted(array, dtype)
+        if converted is None:
+            raise BadRecord(f"{self.name} has values that {dtype} cannot hold; choose another `dtype`")
+        return converted
+
+    def _check_padding(self, array: np.ndarray) -> None:
+        if not array.ndim:
+            raise BadRecord(f"{self.name} is a single number, which cannot be padded")
+        if _converted(np.array(self.pad_value), array.dtype.name) is None:
+            raise BadRecord(f"{self.name} is {array.dtype}, which cannot hold `pad_value`; set `dtype`")
+        if isinstance(self.pad_to, int):
+            if len(array) > self.pad_to:
+                raise BadRecord(f"{self.name} has the length {len(array)}, but `pad_to` is {self.pad_to}")
+            check_size(self.pad_to * math.prod(array.shape[1:]) * array.itemsize, f"padded, {self.name}")
+
+    def keys(self) -> tuple[str, ...]:
+        return (self.name, self.mask) if self.mask else (self.name,)
+
+    def collate(self, values: list[Any]) -> dict[str, Any]:
+        arrays = [np.asarray(value) for value in values]
+        self._require_alike(arrays)
+        if not self.pad_to:
+            return {self.name: np.stack(arrays)}
+        lengths = np.array([len(array) for array in arrays])
+        length = lengths.max() if self.pad_to == "longest" else self.pad_to
+        padded = np.full((len(arrays), length, *arrays[0].shape[1:]), self.pad_value, arrays[0].dtype)
+        for row, array in zip(padded, arrays, strict=True):
+            row[: len(array)] = array
+        batch = {self.name: padded}
+        if self.mask:
+            batch[self.mask] = np.arange(length) < lengths[:, None]
+        return batch
+
+    def _require_alike(self, arrays: list[np.ndarray]) -> None:
+        first = arrays[0]
+        axes = slice(1 if self.pad_to else 0, None)
+        for place, array in enumerate(arrays):
+            if array.shape[axes] != first.shape[axes]:
+                fix = "only the first axis is padded" if self.pad_to else "set bucket_by_shape or pad_to"
+                problem = f"shapes differ within a batch ({list(first.shape)} and {list(array.shape)}); {fix}"
+            elif array.dtype != first.dtype:
+                problem = f"types differ within a batch ({first.dtype} and {array.dtype}); set `dtype`"
+            else:
+                continue
+            raise UnequalShapes(f"cannot stack {self.name}: its {problem}", samples=(0, place))
+
+
+def _converted(array: np.ndarray, dtype: str) -> np.ndarray | None:
+    """None if a value would change by more than a float's rounding."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.hasobject:  # An integer of more than 64 bits.
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(dtype)
+    if converted.dtype.kind == "f":
+        is_faithful = np.can_cast(array.dtype, dtype) or (np.isinf(converted) == np.isinf(array)).all()
+    else:
+        is_faithful = (converted == array).all()
+    return converted if is_faithful else None
