@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import fractions
 import io
 import json
@@ -128,9 +129,7 @@ def test_damage_is_a_bad_record_and_never_another_error():
         for place in range(0, len(data), 3):
             with pytest.raises(BadRecord):
                 read(data[:place], "a")
-            try:
+            with contextlib.suppress(BadRecord):
                 value = parse_arrays(data[:place] + bytes([data[place] ^ 0xFF]) + data[place + 1 :], WHAT)
                 for name in value:
                     as_array(value[name], WHAT)
-            except BadRecord:
-                pass

@@ -30,6 +30,12 @@ PerChannel = Annotated[tuple[float, ...], BeforeValidator(one_stands_for_a_list)
 Dtype = Literal["float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64"]
 
 
+def _is_no_switch(length: Any) -> Any:
+    if isinstance(length, bool):
+        raise ValueError("must be a length, or longest")
+    return length
+
+
 class ArrayEntry(ValueEntry):
     kind: ClassVar[str] = "array"
 
@@ -47,7 +53,7 @@ class ArrayEntry(ValueEntry):
     """The result is `(value - shift) * scale`."""
     dtype: Dtype | None = None
     """By default floats become float32, and others stay as they are stored."""
-    pad_to: Length | Literal["longest"] | None = None
+    pad_to: Annotated[Length | Literal["longest"] | None, BeforeValidator(_is_no_switch)] = None
     """The length of the first axis."""
     pad_value: int | float = 0
     mask: str | None = Field(default=None, min_length=1)
