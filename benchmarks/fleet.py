@@ -34,15 +34,19 @@ FAULTS = 5
 
 class Fleet:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._folder, self._stack = folder, stack
+        self.folder = folder
+        self._stack = stack
+
+    def serve(self, config: dict[str, Any], **options: Any) -> Server:
+        server = Server(config, self.folder, **options)
+        self._stack.callback(server.kill)
+        return server.wait_until_ready()
 
     def start(
         self, batch_bytes: int, batch_seconds: float, *arguments: str, workers: int = 1, port: int = 0
     ) -> Server:
         config = config_of(numbers(10**9, payload=batch_bytes // BATCH_SIZE, batch_seconds=batch_seconds))
-        server = Server(config, self._folder, workers, port, arguments)
-        self._stack.callback(server.kill)
-        return server.wait_until_ready()
+        return self.serve(config, workers=workers, port=port, arguments=arguments)
 
     def start_usual(self, *arguments: str, port: int = 0) -> Server:
         return self.start(2_000_000, BATCH_SECONDS, *arguments, port=port)
@@ -216,20 +220,18 @@ def endurance(fleet: Fleet) -> None:
             print(f"after {loader.stats()['batches']:,} batches: {', '.join(usage)}")
 
 
-SCENARIOS = {function.__name__: function for function in (endurance, stalls, discovery, sharing, crowd)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)}")
-    names = parser.parse_args().scenarios or list(SCENARIOS)
-    if unknown := [name for name in names if name not in SCENARIOS]:
-        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
+def run_scenarios(description: str, functions: list[Callable[[Fleet], None]]) -> None:
+    scenarios = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(scenarios)}")
+    names = parser.parse_args().scenarios or list(scenarios)
+    if unknown := [name for name in names if name not in scenarios]:
+        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(scenarios)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in names:
         with tempfile.TemporaryDirectory(prefix="batchserver-fleet-") as folder, ExitStack() as stack:
-            SCENARIOS[name](Fleet(Path(folder), stack))
+            scenarios[name](Fleet(Path(folder), stack))
 
 
 if __name__ == "__main__":
-    main()
+    run_scenarios(__doc__, [endurance, stalls, discovery, sharing, crowd])

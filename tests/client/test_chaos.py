@@ -12,12 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from PIL import Image
 
 from batchclient import RemoteLoader
 from support.servers import Server, wait_until
 from support.tcp_proxy import Proxy, ThinLink
-from support.toys import digests
+from support.toys import digests, files_source
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "13"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
@@ -26,16 +25,10 @@ RECORDS = 200
 FAULT_SECONDS = 0.8
 
 
-def write_data(folder):
-    for number in range(RECORDS):
-        (folder / f"class-{number % 2}").mkdir(parents=True, exist_ok=True)
-        Image.new("L", (1, 1), number).save(folder / f"class-{number % 2}" / f"{number}.png")
-
-
-def config_for(mount):
+def config_for(source):
     pipeline = {"type": "support.toys:FromFiles", "rich": True, "bad": [3, 77], "batch_seconds": 0.005}
     dataset = {
-        "source": {"type": "image_folder", "root": mount},
+        "source": source,
         "pipeline": pipeline,
         "cache": {"size": "20kB"},
     }
@@ -48,8 +41,7 @@ class Fleet:
     def __init__(self, folder, stack):
         self._stack = stack
         self._nodes = [folder / f"node-{n}" for n in range(3)]
-        for node in self._nodes:
-            write_data(node / "mount")
+        self._configs = [config_for(files_source(node / "mount", RECORDS)) for node in self._nodes]
         self.servers = [self._start(n, port=0) for n in range(3)]
         ports = [server.wait_until_ready().port for server in self.servers]
         self.proxies = [stack.enter_context(Proxy(port, SEED)) for port in ports]
@@ -58,7 +50,7 @@ class Fleet:
     def _start(self, n, port):
         node = self._nodes[n]
         env = {"SLOWDOWN_FILE": str(node / "slowdown")}
-        server = Server(config_for(node / "mount"), node, workers=2, port=port, env=env)
+        server = Server(self._configs[n], node, workers=2, port=port, env=env)
         self._stack.callback(server.kill)
         return server
 
@@ -148,6 +140,7 @@ class Fleet:
 
 
 KINDS = [name for name in vars(Fleet) if not name.startswith("_")]
+RESTARTS = ("kill_server", "drain_server", "kill_all")
 
 
 def train(addresses, rank, seen, goes_on, pause):
@@ -161,7 +154,9 @@ def train(addresses, rank, seen, goes_on, pause):
 @pytest.mark.timeout(120 + 20 * FAULTS)
 def test_the_stream_is_that_of_the_undisturbed_run(tmp_path):
     rng, is_over = random.Random(SEED), threading.Event()
-    faults = [KINDS[i % len(KINDS)] for i in range(FAULTS)]
+    # Each kind comes at least once. Restarts take seconds, so they come in every fifth round only.
+    rounds = itertools.cycle([KINDS, *[[kind for kind in KINDS if kind not in RESTARTS]] * 4])
+    faults = list(itertools.islice(itertools.chain.from_iterable(rounds), FAULTS))
     rng.shuffle(faults)
     seen, undisturbed = ([[] for _ in range(RANKS)] for _ in range(2))
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(RANKS) as pool:

@@ -64,13 +64,13 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, config, folder, workers=1, port=0, arguments=(), env=None):
+    def __init__(self, config, folder, workers=1, port=0, arguments=(), env=None, prefix=()):
         self.config_file = write_config(config, folder)
         self._log_file = self.config_file.with_suffix(".log")
         words = ["--config", self.config_file, "--port", port, "--workers", workers, *arguments]
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, *map(str, words)],
+                [*prefix, *COMMAND, *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -132,6 +132,17 @@ def lines_source(path, ids, bucket=lambda number: number % 3):
     return {"type": "jsonl", "path": str(path)}
 
 
+def files_source(root, count):
+    """For `FromFiles`, in two classes."""
+    from PIL import Image
+
+    for number in range(count):
+        folder = root / f"class-{number % 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1), number).save(folder / f"{number}.png")
+    return {"type": "image_folder", "root": root}
+
+
 def indices(batches):
     return [index for batch in batches for index in batch["index"].tolist()]
 

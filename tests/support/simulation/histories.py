@@ -28,8 +28,10 @@ class Outcome:
 
 def fleet_size(seed, rng):
     """Most are small, since rare races need many histories and large ones cost thousands of times more."""
-    if seed % 1000 == 999:
+    if seed % 5000 == 4999:
         return 200, 1024
+    if seed % 1000 == 999:
+        return rng.randint(20, 200), rng.randint(32, 128)
     if seed % 50 == 49:
         return rng.randint(20, 200), rng.randint(1, 16)
     return rng.randint(1, 8), rng.randint(1, 4)
