@@ -3,6 +3,7 @@
 The pipeline sleeps instead of computing, so that two cores can stand in for a fleet. Needs Linux.
 """
 
+import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -103,4 +104,5 @@ def slow_records(fleet: Fleet) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     run_scenarios(__doc__, [lost_data, speeds, thin_link, slow_records])

@@ -17,7 +17,6 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from batchclient import RemoteLoader
-from batchserver import LocalLoader
 from tests.support.servers import Server, wait_until
 from tests.support.toys import config_of, digests, numbers
 
@@ -100,7 +99,8 @@ def replace_all(cluster: Cluster) -> None:
         finally:
             is_over.set()
         training.result()
-    assert seen == digests(islice(LocalLoader(CONFIG, batch_size=4, endless=True), len(seen)))
+    with RemoteLoader(address, batch_size=4, endless=True) as undisturbed:
+        assert seen == digests(islice(undisturbed, len(seen)))
     print(f"{len(seen)} batches equal the undisturbed ones; a new server had work within {max(delays):.1f} s")
 
 

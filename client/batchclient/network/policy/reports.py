@@ -38,7 +38,10 @@ def server_stats(now: float, fleet: Fleet) -> dict[str, Any]:
 
 
 def _state(now: float, server: Server) -> str:
-    if any(connection.is_sound(now) for connection in server.connections):
+    sound = [connection for connection in server.connections if connection.is_sound(now)]
+    if received := sum(attempt.received_bytes for connection in sound for attempt in connection.attempts):
+        return f"batches are on their way, {received / 1e6:,.0f} MB so far"
+    if sound:
         if server.last_failure:
             return f"connected, last failure: {server.last_failure}"
         return "connected"
