@@ -14,6 +14,8 @@ from tests.support.servers import Server
 from tests.support.tcp_proxy import Proxy, ThinLink
 from tests.support.toys import config_of, files_source, indices, numbers
 
+BATCH_BYTES = 16 << 20
+
 
 def lost_data(fleet: Fleet) -> None:
     mounts = [fleet.folder / f"mount-{n}" for n in range(5)]
@@ -59,7 +61,7 @@ def speeds(fleet: Fleet) -> None:
 
 def _through_a_thin_link(fleet: Fleet, ranks: int, steps: int, bytes_per_second: float) -> None:
     samples = ranks * steps * BATCH_SIZE
-    config = config_of(numbers(samples, payload=(16 << 20) // BATCH_SIZE))
+    config = config_of(numbers(samples, payload=BATCH_BYTES // BATCH_SIZE))
     link = ThinLink(bytes_per_second)
     with ExitStack() as stack, ThreadPoolExecutor(ranks) as pool:
         proxies = [stack.enter_context(Proxy(fleet.serve(config).port, link=link)) for _ in range(2)]
@@ -69,10 +71,13 @@ def _through_a_thin_link(fleet: Fleet, ranks: int, steps: int, bytes_per_second:
         started = time.monotonic()
         seen = [index for each in pool.map(indices, loaders) for index in each]
         seconds = time.monotonic() - started
-        crossed = sum(proxy.downstream_bytes for proxy in proxies)
+        # The loaders have begun on the next epoch. Half a batch would count as waste, so they may finish.
+        crossed = 0
+        while crossed < (crossed := sum(proxy.downstream_bytes for proxy in proxies)):
+            time.sleep(2)
         stats = [loader.stats() for loader in loaders]
     assert sorted(seen) == list(range(samples))
-    delivered = sum(each["bytes"] for each in stats)
+    delivered = BATCH_BYTES * sum(server["batches"] for each in stats for server in each["servers"].values())
     doubled = sum(each["hedges"] + each["retries"] for each in stats)
     print(
         f"{ranks} ranks on {bytes_per_second / 1e6:g} MB/s: all {ranks * steps} batches of 16 MiB in "
@@ -81,9 +86,8 @@ def _through_a_thin_link(fleet: Fleet, ranks: int, steps: int, bytes_per_second:
 
 
 def thin_link(fleet: Fleet) -> None:
-    """The bytes that crossed include what had been prefetched of the next epoch."""
-    _through_a_thin_link(fleet, ranks=1, steps=24, bytes_per_second=3e6)
-    _through_a_thin_link(fleet, ranks=8, steps=24, bytes_per_second=25e6)
+    _through_a_thin_link(fleet, ranks=1, steps=12, bytes_per_second=3e6)
+    _through_a_thin_link(fleet, ranks=8, steps=12, bytes_per_second=25e6)
 
 
 def slow_records(fleet: Fleet) -> None:

@@ -108,6 +108,7 @@ def main() -> None:
     if sys.argv[1:] != ["--inside"]:
         command = ["unshare", "--net", "--mount", sys.executable, "-m", "benchmarks.rolling_dns", "--inside"]
         os.execvp(command[0], command)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="batchserver-dns-") as folder, ExitStack() as stack:
         replace_all(Cluster(Path(folder), stack))
 

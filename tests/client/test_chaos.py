@@ -162,7 +162,7 @@ def test_the_stream_is_that_of_the_undisturbed_run(tmp_path):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(RANKS) as pool:
         fleet = Fleet(tmp_path, stack)
         runs = [
-            pool.submit(train, fleet.addresses, rank, seen[rank], lambda: not is_over.is_set(), 0.03)
+            pool.submit(train, fleet.addresses, rank, seen[rank], lambda: not is_over.is_set(), 0.08)
             for rank in range(RANKS)
         ]
         try:
