@@ -12,6 +12,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

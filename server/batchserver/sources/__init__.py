@@ -6,4 +6,6 @@ SOURCE_TYPES = {
     "datalist": "batchserver.sources.tables.datalist:DataList",
     "caption_folder": "batchserver.sources.folders.caption_folder:CaptionFolder",
     "jsonl": "batchserver.sources.tables.jsonl:JsonLines",
+    "parquet": "batchserver.sources.columnar.source:Parquet",
+    "arrow": "batchserver.sources.columnar.source:Arrow",
 }

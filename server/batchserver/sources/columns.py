@@ -39,10 +39,13 @@ def _conventions(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
     }
 
 
-def column_fields(kinds: Mapping[str, Kind], needs: Needs, file: str) -> dict[str, str]:
+def column_fields(
+    kinds: Mapping[str, Kind], needs: Needs, file: str, renamed: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """The column behind each field. Rows also have a `json` field, unless a column has that name.
 
     Raises `ConfigError` if `needs` asks for a field that no column gives, or that several could.
+    `renamed` is the source's `fields` key, which the error blames if the name came from there.
     """
     fields = {name: name for name in kinds}
     ambiguous = {}
@@ -62,6 +65,10 @@ def column_fields(kinds: Mapping[str, Kind], needs: Needs, file: str) -> dict[st
                     f"{file}: the {name} field could be any of the columns {_listed(ambiguous[name])}; "
                     f"choose one, as in `fields: {{{name}: {ambiguous[name][0]}}}`"
                 )
+        for name in set(choices).intersection((renamed or {}).values()):
+            raise ConfigError(
+                f"{file}: `fields` names the column {name!r:.60}, but the columns are {_listed(list(kinds))}"
+            )
         if need in needs.fields:
             name = "image" if "image" in choices else choices[0]
             raise ConfigError(

@@ -12,6 +12,10 @@ from batchserver.storage.base import FileInfo, Store
 _WILDCARD = re.compile(r"[*?\[]")
 
 
+class NoMatch(ConfigError):
+    """A wildcard matches no file."""
+
+
 def is_glob(store: Store, path: str) -> bool:
     """A local file that is really called `a[1].tar` is none."""
     if not _WILDCARD.search(path):
@@ -23,7 +27,7 @@ def matching(store: Store, pattern: str) -> list[FileInfo]:
     """The files that match, by name. There must be one."""
     found = sorted(_find(store, pattern), key=lambda info: info.name)
     if not found:
-        raise ConfigError(f"shards: {store.url(pattern)} matches no file; correct the pattern")
+        raise NoMatch(f"shards: {store.url(pattern)} matches no file; correct the pattern")
     return found
 
 

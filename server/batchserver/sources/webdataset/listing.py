@@ -24,7 +24,9 @@ _LOOKUPS_A_ROUND = 512
 StoreAt = Callable[[str], Store]
 
 
-def list_shards(patterns: Sequence[Pattern], store_at: StoreAt, known: Container[str]) -> list[Part]:
+def list_shards(
+    patterns: Sequence[Pattern], store_at: StoreAt, known: Container[str], suffix: str
+) -> list[Part]:
     """In the order of the patterns and of their braces; what a wildcard or a folder gives is sorted.
 
     Junk that a wildcard matches is passed over, unless its name is `known`: a stored index keeps its shards.
@@ -35,7 +37,7 @@ def list_shards(patterns: Sequence[Pattern], store_at: StoreAt, known: Container
     for folder, rest, _ in patterns:
         store = store_at(folder)
         for path in expand_braces(rest):
-            matches = _matches(store, path)
+            matches = _matches(store, path, suffix)
             if matches is None:
                 files.append(ShardFile(folder, path))
                 continue
@@ -62,12 +64,12 @@ def list_shards(patterns: Sequence[Pattern], store_at: StoreAt, known: Container
     return list(parts.values())
 
 
-def _matches(store: Store, path: str) -> list[FileInfo] | None:
+def _matches(store: Store, path: str, suffix: str) -> list[FileInfo] | None:
     """The files of a wildcard or a folder. None if `path` names one file."""
     if is_glob(store, path):
         return matching(store, path)
     # The suffix is tried first, because it spares millions of names a look at the disk.
-    if path.endswith(".tar") or (path and names_a_shard(store.url(path))):
+    if path.endswith(suffix) or (path and names_a_shard(store.url(path))):
         return None
     return _tars_in(store, path)
 

@@ -94,6 +94,17 @@ def names_a_shard(location: str) -> bool:
     return os.path.isfile(location)
 
 
+def of_type(location: str, suffix: str) -> Pattern:
+    """The pattern for a location of files other than tars. A folder stands for all with `suffix` in it."""
+    pattern = _split(location)
+    if pattern.rest:
+        return pattern
+    # Spark gives a folder of such files their suffix too.
+    if location.lower().endswith(suffix) and not os.path.isdir(location):
+        return Pattern(*posixpath.split(location))
+    return Pattern(location, f"**/*{suffix}")
+
+
 def _split(location: str) -> Pattern:
     remote = is_remote(location)
     parts = location.split("/")

@@ -5,21 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 import xxhash
-from pydantic import ByteSize, Field, field_validator
+from pydantic import ByteSize, Field
 
-from batchserver.core.errors import BadRecord, ConfigError, ReadError, SourceChanged
-from batchserver.core.files import cache_home
+from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
 from batchserver.formats.tar.compression import unpacked
 from batchserver.sources.base import Contents, Entry, Found, Part, Source
 from batchserver.sources.webdataset import patterns as shard_patterns
-from batchserver.sources.webdataset.listing import list_shards
-from batchserver.sources.webdataset.naming import ShardNames
 from batchserver.sources.webdataset.reading import (
     ON_DISK,
     OVER_NETWORK,
@@ -29,8 +25,9 @@ from batchserver.sources.webdataset.reading import (
     plan_reads,
 )
 from batchserver.sources.webdataset.scanning import FIELD_AGAIN, KEY_AGAIN, NO_KEY, NOT_JSON, ShardScan
-from batchserver.sources.webdataset.spool import Spool, too_large
-from batchserver.storage import StorageOptions, open_store
+from batchserver.sources.webdataset.shard_files import FilePatterns, ShardFiles
+from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
+from batchserver.storage import StorageOptions
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, changed_file, missing_file, resized_file
 
@@ -44,31 +41,18 @@ class WebDataset(Source):
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, FIELD_AGAIN, NO_KEY, NOT_JSON})
     scans_in_processes: ClassVar[bool] = True
 
-    shards: tuple[str, ...]
+    shards: FilePatterns
     """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""
     local_root_path: str | None = None
     """What the paths in a wdinfo file are relative to; by default its own folder."""
     storage_options: StorageOptions = Field(default_factory=dict)
     spool_dir: str | None = None
     """Where compressed shards are unpacked."""
-    spool_size: Size = ByteSize(20 << 30)
-
-    @field_validator("shards", mode="before")
-    @classmethod
-    def _one_or_many(cls, shards: Any) -> Any:
-        listed = shards if isinstance(shards, list | tuple) else [shards]
-        return [os.fspath(shard) if isinstance(shard, os.PathLike) else shard for shard in listed]
+    spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
 
     @cached_property
-    def _names(self) -> ShardNames:
-        patterns = shard_patterns.patterns(
-            self.shards, self.local_root_path, self.storage_options, strict=False
-        )
-        return ShardNames(patterns, self._store_at)
-
-    @cached_property
-    def _stores(self) -> dict[str, Store]:
-        return {}
+    def _files(self) -> ShardFiles:
+        return ShardFiles(self.shards, self.storage_options, self.local_root_path)
 
     @cached_property
     def _stamps(self) -> StampWatch:
@@ -76,36 +60,17 @@ class WebDataset(Source):
 
     @cached_property
     def _spool(self) -> Spool:
-        folder = self.spool_dir or cache_home() / "spool"
-        return Spool(Path(os.path.expanduser(folder)), self.spool_size)
-
-    def _store_at(self, folder: str) -> Store:
-        if folder not in self._stores:
-            self._stores[folder] = open_store(folder, self.storage_options)
-        return self._stores[folder]
-
-    def _locate(self, part: Part) -> tuple[Store, str]:
-        try:
-            folder, path = self._names.locate(part)
-        except SourceChanged:
-            self._forget_names()  # a wdinfo file may be back by the next request
-            raise
-        return self._store_at(folder), path
-
-    def _forget_names(self) -> None:
-        vars(self).pop("_names", None)
+        return Spool.at(self.spool_dir, self.spool_size)
 
     def location(self) -> Any:
         root = self.local_root_path and shard_patterns.absolute(self.local_root_path)
-        return {"shards": shard_patterns.locations(self.shards), "local_root_path": root}
+        return {"shards": self._files.locations(), "local_root_path": root}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        patterns = shard_patterns.patterns(self.shards, self.local_root_path, self.storage_options)
-        self._forget_names()
-        return list_shards(patterns, self._store_at, known)
+        return self._files.parts(known)
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        store, path = self._locate(part)
+        store, path = self._files.locate(part)
         _unchanged(store, path, part)
         try:
             with store.open(path) as file:
@@ -123,13 +88,8 @@ class WebDataset(Source):
         yield from culprits
 
     def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        """Shards for training and validation often share a folder, so one that is there proves nothing."""
         for entry in entries:
-            try:
-                is_named = self._names.is_named(self._names.locate(entry.part))
-            except (ConfigError, SourceChanged):
-                is_named = False
-            yield is_named and all(super().holds([entry], needs))
+            yield self._files.is_named(entry.part) and all(super().holds([entry], needs))
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [WantedRecord(entry, needs) for entry in entries]
@@ -140,7 +100,7 @@ class WebDataset(Source):
 
         by_store: dict[Store, list[tuple[Span, RangeRead]]] = defaultdict(list)
         for (part, compressed), records in by_shard.items():
-            store, path = self._locate(part)
+            store, path = self._files.locate(part)
             if compressed:
                 self._read_spooled(store, path, part, plan_reads(records, ON_DISK))
                 continue

@@ -17,8 +17,11 @@ from typing import BinaryIO
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
+from batchserver.core.files import cache_home
 
 log = logging.getLogger(__name__)
+
+DEFAULT_SPOOL_SIZE = 20 << 30
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(partial|spooled)")
 _LARGEST_CLAIM = 64 << 20
@@ -41,6 +44,11 @@ class Spool:
         self._folder = folder
         self._size = size
         self._warned = False
+
+    @classmethod
+    def at(cls, spool_dir: str | None, size: int) -> "Spool":
+        """The spool that a source's keys name."""
+        return cls(Path(os.path.expanduser(spool_dir or cache_home() / "spool")), size)
 
     def find(self, key: str) -> BinaryIO | None:
         """The file kept under `key`, if it is whole."""
@@ -137,8 +145,8 @@ class Spool:
         if not self._warned:
             self._warned = True
             log.warning(
-                "%s is full, so compressed shards may be unpacked again and again; "
-                "raise spool_size, or store the shards as plain .tar",
+                "%s is full, so compressed files may be unpacked again and again; "
+                "raise spool_size, or store the data uncompressed, as in plain .tar",
                 self._folder,
             )
 

@@ -1,0 +1,257 @@
+"""One page of a binary column.
+
+    header | repetition levels | definition levels | values
+
+Levels say where lists begin and which entries are null. A column that cannot repeat, or cannot be null, has
+no such levels, and a dictionary page has none at all. In a data page of version 1, each section of levels
+begins with its length, and levels and values are compressed together. In version 2 the header has the
+lengths, and only the values are compressed. Plain values follow each other, each after its length in four
+bytes.
+"""
+
+import enum
+import struct
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from batchserver.formats.parquet.thrift import ParquetDamage, Reader, Struct
+
+Bytes = bytes | memoryview
+
+LENGTH = struct.Struct("<I")
+MAX_COMPRESSED_PAGE_BYTES = 32 << 20
+"""Before or after decompression. A larger page costs too much to decompress for one of its values."""
+
+_DATA_PAGE = 0
+_DICTIONARY_PAGE = 2
+_DATA_PAGE_V2 = 3
+_PLAIN = 0
+_PLAIN_DICTIONARY = 2
+_RLE = 3
+_RLE_DICTIONARY = 8
+# fastparquet puts this many zeros after a page's values.
+_PADDING = 8
+_GZIP_WINDOW = 31
+
+
+class Unsupported(Exception):
+    """The file may be sound, but this module does not know how it is written. pyarrow must read it."""
+
+
+class Codec(enum.IntEnum):
+    """Those whose decompressed length can be checked, by their numbers in the format."""
+
+    NONE = 0
+    SNAPPY = 1
+    GZIP = 2
+    ZSTD = 6
+
+
+class Page(NamedTuple):
+    header_length: int
+    stored_length: int
+    """Of the body, which is all that follows the header."""
+    full_length: int
+    """Of the body, once it is decompressed."""
+    checksum: int | None
+    codec: Codec
+    count: int
+    """Of entries, which include nulls and empty lists."""
+    is_dictionary: bool
+    has_indices: bool
+    """Its values are indices into the dictionary page, not plain."""
+    level_lengths: tuple[int, int] | None
+    """Of both sections of levels. None where the body states them."""
+
+    @property
+    def length(self) -> int:
+        return self.header_length + self.stored_length
+
+
+def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
+    """Of the page that `data` begins with. `level_sections` is 0, 1 for a nullable column, or 2 in a list."""
+    reader = Reader(data)
+    header = reader.struct()
+    kind = header.size(1)
+    level_lengths = None
+    if kind == _DICTIONARY_PAGE:
+        details = header.field(7, Struct)
+        encoding = details.size(2)
+        if encoding == _PLAIN_DICTIONARY:  # Older writers' name for a plain dictionary.
+            encoding = _PLAIN
+        level_lengths = (0, 0)
+    elif kind == _DATA_PAGE:
+        details = header.field(5, Struct)
+        encoding = details.size(2)
+        level_encodings = [details.size(3), details.size(4)][:level_sections]
+        if any(level_encoding != _RLE for level_encoding in level_encodings):
+            raise Unsupported
+    elif kind == _DATA_PAGE_V2:
+        details = header.field(8, Struct)
+        encoding = details.size(4)
+        level_lengths = (details.size(6), details.size(5))
+        if not details.field(7, bool, True):
+            codec = Codec.NONE
+    else:
+        raise Unsupported
+    has_indices = encoding in (_PLAIN_DICTIONARY, _RLE_DICTIONARY) and kind != _DICTIONARY_PAGE
+    if encoding != _PLAIN and not has_indices:
+        raise Unsupported
+
+    full_length = header.size(2)
+    stored_length = header.size(3)
+    if codec is Codec.NONE and full_length != stored_length:
+        raise ParquetDamage("an uncompressed page states two different lengths")
+    if codec is not Codec.NONE and max(full_length, stored_length) > MAX_COMPRESSED_PAGE_BYTES:
+        raise Unsupported
+    if sum(level_lengths or ()) > min(full_length, stored_length):
+        raise ParquetDamage("a page's levels are longer than the page")
+    return Page(
+        header_length=reader.position,
+        stored_length=stored_length,
+        full_length=full_length,
+        checksum=header.field(4, int) & 0xFFFFFFFF if 4 in header else None,
+        codec=codec,
+        count=details.size(1),
+        is_dictionary=kind == _DICTIONARY_PAGE,
+        has_indices=has_indices,
+        level_lengths=level_lengths,
+    )
+
+
+def full_body(page: Page, stored: Bytes) -> memoryview:
+    """The body as an uncompressed page would have it."""
+    if page.checksum is not None and page.checksum != zlib.crc32(stored):
+        raise ParquetDamage("a page fails its checksum")
+    stored = memoryview(stored)
+    if page.codec is Codec.NONE:
+        return stored
+    levels = sum(page.level_lengths or ())
+    values = _decompressed(stored[levels:], page.codec, page.full_length - levels)
+    return memoryview(b"".join([stored[:levels], values])) if levels else values
+
+
+def _decompressed(data: memoryview, codec: Codec, length: int) -> memoryview:
+    if length == 0:
+        return memoryview(b"")
+    try:
+        if codec is Codec.GZIP:
+            return memoryview(_gunzipped(data, length))
+        # pyarrow does not notice if Snappy gives less than it was asked for.
+        if codec is Codec.SNAPPY and Reader(data).varint() != length:
+            raise ParquetDamage("a page has another length than its header states")
+        import pyarrow  # Imported late, so that a worker that serves uncompressed files never loads it.
+
+        return memoryview(pyarrow.decompress(data, length, codec.name.lower())).cast("B")
+    except (OSError, ValueError, zlib.error) as error:
+        raise ParquetDamage(f"a page cannot be decompressed ({error})") from None
+
+
+def _gunzipped(data: Bytes, length: int) -> bytes:
+    """A page may be several gzip members in a row."""
+    content = b""
+    while data and len(content) <= length:
+        member = zlib.decompressobj(_GZIP_WINDOW)
+        content += member.decompress(data, length + 1 - len(content))
+        if not member.eof:
+            raise ParquetDamage("a page has another length than its header states")
+        data = member.unused_data
+    if len(content) != length:
+        raise ParquetDamage("a page has another length than its header states")
+    return content
+
+
+class Sections(NamedTuple):
+    """Where the parts of a page lie within its full body."""
+
+    repetition: slice
+    definition: slice
+    values_start: int
+
+
+def sections(page: Page, level_sections: int, body_slice: Callable[[slice], Bytes]) -> Sections:
+    if page.level_lengths is not None:
+        middle = page.level_lengths[0]
+        end = sum(page.level_lengths)
+        return Sections(slice(0, middle), slice(middle, end), end)
+    found = [slice(0, 0)] * (2 - level_sections)
+    end = 0
+    for _ in range(level_sections):
+        start = end + LENGTH.size
+        end = value_end(body_slice(slice(end, start)), end, page.full_length)
+        found.append(slice(start, end))
+    return Sections(found[0], found[1], end)
+
+
+def value_end(prefix: Bytes, position: int, page_end: int) -> int:
+    """The end of what follows the length `prefix`, which was found at `position`."""
+    end = position + LENGTH.size + int.from_bytes(prefix, "little")
+    if end > page_end:
+        raise ParquetDamage("a value runs past the end of its page")
+    return end
+
+
+def check_filled(values_end: int, page_end: int) -> None:
+    """A damaged length nearly always shows here, since it throws all later values off."""
+    if page_end - values_end not in (0, _PADDING):
+        raise ParquetDamage("a page does not hold as many values as it should")
+
+
+def value_bounds(body: memoryview, start: int, count: int) -> list[int]:
+    """Where each of `count` plain values begins, with its length, and where the last one ends."""
+    bounds = [start]
+    position = start
+    length_at = LENGTH.unpack_from
+    try:
+        for _ in range(count):
+            position += LENGTH.size + length_at(body, position)[0]
+            bounds.append(position)
+    except struct.error:
+        raise ParquetDamage("a value runs past the end of its page") from None
+    check_filled(position, len(body))
+    return bounds
+
+
+class PlainPage:
+    """The values of a whole page. `count` is how many the index found, and is checked."""
+
+    def __init__(self, data: Bytes, codec: Codec, level_sections: int, count: int) -> None:
+        try:
+            page = read_header(data, codec, level_sections)
+        except Unsupported:
+            page = None
+        if page is None or page.has_indices or page.length != len(data):
+            raise ParquetDamage("a page is not as it was indexed")
+        self._body = full_body(page, memoryview(data)[page.header_length :])
+        start = sections(page, level_sections, self._body.__getitem__).values_start
+        self._bounds = value_bounds(self._body, start, count)
+
+    def value(self, number: int) -> bytes:
+        return bytes(self._body[self._bounds[number] + LENGTH.size : self._bounds[number + 1]])
+
+
+def read_numbers(data: Bytes, width: int, count: int) -> np.ndarray:
+    """Levels or dictionary indices: runs of one number, and runs of numbers packed into `width` bits each."""
+    if width > 32:
+        raise ParquetDamage("a page's indices are too wide")
+    numbers = np.empty(count, np.int64)
+    reader = Reader(data)
+    filled = 0
+    while filled < count:
+        length, is_packed = divmod(reader.varint(), 2)
+        if is_packed:
+            run = min(8 * length, count - filled)
+            # Some writers leave out the padding of the last run.
+            packed = np.frombuffer(reader.take((run * width + 7) // 8), np.uint8)
+            bits = np.unpackbits(packed, bitorder="little")[: run * width]
+            numbers[filled : filled + run] = bits.reshape(run, width) @ (1 << np.arange(width))
+        else:
+            run = min(length, count - filled)
+            numbers[filled : filled + run] = int.from_bytes(reader.take((width + 7) // 8), "little")
+        if run == 0:
+            raise ParquetDamage("a page has an empty run of levels or indices")
+        filled += run
+    return numbers

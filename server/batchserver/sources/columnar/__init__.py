@@ -1,0 +1,1 @@
+"""Parquet and Arrow files, as Hugging Face keeps datasets. A record is a row."""

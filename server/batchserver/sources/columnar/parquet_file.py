@@ -1,0 +1,124 @@
+"""A Parquet file. pyarrow reads its footer and its small columns, and its embedded files are only located."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchserver.formats.parquet.chunks import Chunk, InRange, Leaf, Place, read_row_groups
+from batchserver.formats.parquet.pages import Unsupported
+from batchserver.formats.parquet.thrift import ParquetDamage, Struct
+from batchserver.sources.columnar import locators
+from batchserver.sources.columnar.files import ColumnarFile, Run, StoredFile, Stretch
+from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columnar.schema import Column, Form, Schema, is_list, leaf_types, stored_type
+from batchserver.sources.columns import Kind
+
+_SMALL_ROWS_A_RUN = 4096
+_LARGE_ROWS_A_RUN = 128
+_BUFFER_BYTES = 1 << 20
+_SMALL_STRETCH_ROWS = 1 << 14
+_LARGE_STRETCH_BYTES = 32 << 20
+
+
+class ParquetFile(ColumnarFile):
+    def __init__(self, file: StoredFile) -> None:
+        super().__init__(file)
+        with self.naming_damage():
+            self._parquet = pq.ParquetFile(
+                file, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+            )
+            self.schema = Schema(self._parquet.schema_arrow, file.url)
+            metadata = self._parquet.metadata
+            self._groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+            if sum(group.num_rows for group in self._groups) != metadata.num_rows:
+                raise ParquetDamage("its row groups do not add up to its number of rows")
+
+    def runs(
+        self, read: Sequence[Column], located: Sequence[Column] = (), groups: range | None = None
+    ) -> Iterator[Run]:
+        for group in groups or range(len(self._groups)):
+            if self._groups[group].num_rows:
+                with self.naming_damage(group):
+                    yield from self._runs_of_group(group, read, located)
+
+    def _runs_of_group(self, group: int, read: Sequence[Column], located: Sequence[Column]) -> Iterator[Run]:
+        places = {column: found for column in located if (found := self._places(group, column))}
+        read = [*read, *(column for column in located if column not in places)]
+        row_count = self._groups[group].num_rows
+        start = 0
+        for count, arrays in self._batches(group, read):
+            if start + count > row_count:
+                break
+            places_of_run: dict[Column, Sequence[Cell]] = {
+                column: list(map(_cell, found[start : start + count])) for column, found in places.items()
+            }
+            yield Run(group, count, arrays, places_of_run)
+            start += count
+        if start != row_count:
+            raise ParquetDamage("a column has another length than its row group")
+
+    def _batches(self, group: int, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        names = list(dict.fromkeys(column.name for column in columns))
+        if not names:
+            row_count = self._groups[group].num_rows
+            for start in range(0, row_count, _SMALL_ROWS_A_RUN):
+                yield min(_SMALL_ROWS_A_RUN, row_count - start), {}
+            return
+        is_small = all(column.kind is Kind.SMALL for column in columns)
+        batch_size = _SMALL_ROWS_A_RUN if is_small else _LARGE_ROWS_A_RUN
+        for batch in self._parquet.iter_batches(batch_size, [group], names, use_threads=False):
+            batch.validate(full=True)
+            yield batch.num_rows, {name: batch.column(name) for name in names}
+
+    @cached_property
+    def _row_groups(self) -> list[Struct]:
+        return read_row_groups(self.file)
+
+    def _places(self, group: int, column: Column) -> list[Place | None] | None:
+        """None if pyarrow must read the column."""
+        if column.form is not Form.FILE:
+            return None
+        number = self._leaf_number(column)
+        stored = self._parquet.schema.column(number)
+        leaf = Leaf(number, stored.max_definition_level, stored.max_repetition_level)
+        if len(self._row_groups) != len(self._groups):
+            raise ParquetDamage("its footer is damaged")
+        try:
+            places = Chunk(self.file, self._row_groups[group], leaf).places(column.item or 0)
+        except Unsupported:
+            return None
+        if len(places) != self._groups[group].num_rows:
+            raise ParquetDamage("a column has another length than its row group")
+        return places
+
+    def _leaf_number(self, column: Column) -> int:
+        """Of the leaf that holds the column's bytes. Leaves are counted, because names may hold dots."""
+        columns = list(self.schema.columns.values())
+        earlier = [other.type for other in columns[: list(self.schema.columns).index(column.name)]]
+        file_type = stored_type(column.type.value_type) if is_list(column.type) else column.type
+        if pa.types.is_struct(file_type):
+            earlier += [file_type.field(number).type for number in range(file_type.get_field_index("bytes"))]
+        return sum(1 for data_type in earlier for _ in leaf_types(data_type))
+
+    def stretches(self, is_small: bool) -> list[Stretch]:
+        first_rows = [0, *accumulate(group.num_rows for group in self._groups)]
+        enough = _SMALL_STRETCH_ROWS if is_small else _LARGE_STRETCH_BYTES
+        stretches = []
+        first = 0
+        size = 0
+        for end, group in enumerate(self._groups, 1):
+            size += group.num_rows if is_small else group.total_byte_size
+            if size >= enough or end == len(self._groups):
+                stretches.append(Stretch(first_rows[first], range(first, end)))
+                first = end
+                size = 0
+        return stretches
+
+
+def _cell(place: Place | None) -> Cell:
+    if place is None:
+        return None
+    return [locators.PREFIXED if isinstance(place, InRange) else locators.PAGE, *place]

@@ -1,0 +1,153 @@
+"""One pass over a file: each row's locator, and what filters want to know."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import BadRecord
+from batchserver.core.records import Needs, Report, alternatives, json_metadata
+from batchserver.formats.image_headers import probe_image
+from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Found
+from batchserver.sources.columnar import locators, values
+from batchserver.sources.columnar.files import ColumnarFile, Damaged, Run
+from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columnar.schema import Column, Form
+from batchserver.sources.columns import JSON_FIELD, Kind
+
+ReadCells = Callable[[int, Sequence[Cell]], Sequence[bytes | BadRecord | None]]
+"""The content of cells of one row group."""
+
+_IMAGES_AT_ONCE = 128
+_NO_BYTES = (
+    "rows left out because their image or other file is null, or is a path without bytes",
+    "embed the files, as `push_to_hub` and `save_to_disk` do, or read the paths with `type: table`",
+)
+
+
+class FileScan:
+    def __init__(
+        self,
+        name: str,
+        file: ColumnarFile,
+        needs: Needs,
+        renamed: Mapping[str, str],
+        report: Report,
+        read: ReadCells,
+    ) -> None:
+        self._name = name
+        self._file = file
+        self._needs = needs
+        self._report = report
+        self._read_cells = read
+        self._fields = file.schema.fields(needs, renamed)
+        self._absent: dict[str, Cell] = {
+            alternatives(need)[0]: None
+            for need in needs.optional
+            if self._fields.keys().isdisjoint(alternatives(need))
+        }
+        """Noted in each locator, so that a read need not ask the file whether it has these fields."""
+        self._json_column = file.schema.columns.get(JSON_FIELD)
+        self._makes_json = self._json_column is None and (needs.json or JSON_FIELD in self._fields)
+        sized = needs.sized_fields() if needs.image_size else ()
+        self._image_fields = [name for name in dict.fromkeys(sized) if name in self._fields]
+
+    def rows(self) -> Iterator[Found]:
+        asked = [column for column in self._fields.values() if column]
+        read = [column for column in asked if column.kind is Kind.SMALL]
+        if self._makes_json:
+            read += self._file.schema.small_columns
+        elif self._needs.json and self._json_column:
+            read.append(self._json_column)
+        located = [column for column in asked if column not in read]
+
+        row = 0
+        for run in self._file.runs(read, located):
+            with self._file.naming_damage(run.group):
+                cells, metadata = self._cells_and_metadata(run)
+            for row_cells, row_metadata in zip(cells, metadata, strict=True):
+                name = locators.row_name(self._name, row)
+                row += 1
+                if found := self._found(name, run.group, row_cells, row_metadata):
+                    yield found
+
+    def _found(self, name: str, group: int, cells: dict[str, Cell], metadata: dict[str, Any]) -> Found | None:
+        present = [field for field, cell in cells.items() if cell is not None]
+        if len(present) < len(cells) and self._lacks_a_file(present):
+            note_doubt(*_NO_BYTES, name)
+        if any(
+            type(cell) is list and len(cell) > 2 and cell[2] > MAX_RECORD_BYTES for cell in cells.values()
+        ):
+            self._report(TOO_LARGE, name)
+            return None
+        metadata["key"] = name
+        return Found(name, present, [group, cells | self._absent], metadata)
+
+    def _lacks_a_file(self, present: list[str]) -> bool:
+        """Whether the row is left out, and would not be if it had all its files."""
+        files = [name for name, column in self._fields.items() if column and column.form is Form.FILE]
+        return bool(self._needs.missing(present)) and not self._needs.missing([*present, *files])
+
+    def _cells_and_metadata(self, run: Run) -> tuple[list[dict[str, Cell]], list[dict[str, Any]]]:
+        count = run.row_count
+        small_rows = []
+        if self._makes_json:
+            small_rows = values.small_rows(self._file.schema.small_columns, run.arrays, count)
+
+        contents: dict[str, list[Any]] = {}
+        by_field: dict[str, Sequence[Cell]] = {}
+        for field, column in self._fields.items():
+            if column in run.places:
+                by_field[field] = run.places[column]
+                continue
+            contents[field] = values.cells(column, run.arrays[column.name]) if column else small_rows
+            by_field[field] = [self._cell(column, content) for content in contents[field]]
+        cells = [{field: found[row] for field, found in by_field.items()} for row in range(count)]
+
+        metadata: list[dict[str, Any]] = [{} for _ in range(count)]
+        if self._needs.json:
+            for row_metadata, document in zip(metadata, self._documents(run, small_rows), strict=True):
+                if document is not None:
+                    row_metadata.update(json_metadata(values.field_bytes(document)))
+        for field in self._image_fields:
+            # A row is measured by the first of these fields that it has.
+            earlier = self._image_fields[: self._image_fields.index(field)]
+            rows = [
+                row
+                for row in range(count)
+                if cells[row][field] is not None and all(cells[row][other] is None for other in earlier)
+            ]
+            for row, image in zip(
+                rows, self._images(run, rows, by_field[field], contents.get(field)), strict=True
+            ):
+                metadata[row].update(probe_image(io.BytesIO(image)) or {})
+        return cells, metadata
+
+    def _documents(self, run: Run, small_rows: list[Any]) -> list[Any]:
+        """Filters are given these as `map` will be: after their way through JSON."""
+        if self._json_column is None:
+            return small_rows
+        return values.cells(self._json_column, run.arrays[JSON_FIELD])
+
+    def _cell(self, column: Column | None, content: Any) -> Cell:
+        if content is None:
+            return None
+        if column is not None and column.kind is not Kind.SMALL:
+            return self._file.place_of(content) or [locators.UNPACKED]
+        if isinstance(content, bytes):  # of a fixed size, such as a hash
+            return [locators.UNPACKED]
+        data = values.field_bytes(content)
+        return data.decode() if len(data) <= locators.MAX_INLINE_BYTES else [locators.UNPACKED]
+
+    def _images(
+        self, run: Run, rows: list[int], cells: Sequence[Cell], contents: list[Any] | None
+    ) -> Iterator[bytes]:
+        if contents is not None:
+            yield from (values.field_bytes(contents[row]) for row in rows)
+            return
+        for start in range(0, len(rows), _IMAGES_AT_ONCE):
+            wanted = [cells[row] for row in rows[start : start + _IMAGES_AT_ONCE]]
+            for image in self._read_cells(run.group, wanted):
+                if not isinstance(image, bytes):
+                    raise Damaged(str(image))
+                yield image

@@ -1,0 +1,208 @@
+"""What a file's columns hold, from their Arrow types and Hugging Face's features."""
+
+import enum
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import IMAGE_FIELDS, Needs
+from batchserver.sources.columns import JSON_FIELD, Kind, column_fields
+
+_LIST_ITEM = re.compile(r"(?P<column>.+)\.(?P<item>[0-9]{1,6})")
+_NAME_OF_LINKS = re.compile("url|path|file_?name", re.IGNORECASE)
+_KINDS_OF_FEATURES = {"Image": Kind.IMAGE, "Video": Kind.VIDEO}
+_MEDIA_FIELDS = (*IMAGE_FIELDS, "video")
+
+
+class Form(enum.Enum):
+    """How a cell becomes a field's bytes."""
+
+    FILE = enum.auto()
+    """Binary, or a struct of `bytes` and `path`."""
+    ARRAY = enum.auto()
+    VALUE = enum.auto()
+
+
+class Column(NamedTuple):
+    name: str
+    type: pa.DataType
+    """Without extension types, whose meaning depends on what the process has imported."""
+    form: Form
+    kind: Kind
+    is_label: bool = False
+    """-1 stands for no label."""
+    classes: tuple[str, ...] = ()
+    item: int | None = None
+    """In a column of lists of files, the place in the list."""
+
+
+class Schema:
+    def __init__(self, schema: pa.Schema, url: str) -> None:
+        self._url = url
+        for name, count in Counter(schema.names).items():
+            if count > 1:
+                raise ConfigError(f"{url} has {count} columns called {name!r:.60}; rename them")
+        features = _features(schema, url)
+        columns = [_column(field, features.get(field.name), bool(features)) for field in schema]
+        self.columns = {column.name: column for column in _with_likely_images(columns)}
+        self.small_columns = [column for column in self.columns.values() if column.kind is Kind.SMALL]
+
+    def kinds(self) -> dict[str, Kind]:
+        """By the name that asks for the column. Of a list of files, that is `name.0`, `name.1` and so on."""
+        return {
+            name if column.item is None else f"{name}.0": column.kind for name, column in self.columns.items()
+        }
+
+    def fields(self, needs: Needs, renamed: Mapping[str, str]) -> dict[str, Column | None]:
+        """The column of each field that `needs` names and the file has. None is the row's small columns.
+
+        `renamed` is the source's `fields` key. Raises `ConfigError` if the columns cannot meet the needs.
+        """
+        asked = needs.asked()
+        media = {renamed.get(name, name) for name in _MEDIA_FIELDS}.intersection(asked)
+        columns = {name: column for name, column in self.columns.items() if column.item is None}
+        for name in asked:
+            item = _LIST_ITEM.fullmatch(name)
+            whole = item and self.columns.get(item["column"])
+            if item and whole and whole.item is not None:
+                columns.setdefault(name, whole._replace(item=int(item["item"])))
+        kinds = self.kinds() | {name: column.kind for name, column in columns.items()}
+        if media and not any(column.form is Form.FILE for column in self.columns.values()):
+            self._refuse_text([name for name in columns if name in media or _NAME_OF_LINKS.search(name)])
+        offered = column_fields(kinds, needs, self._url, renamed)
+        self._refuse_text([offered[name] for name in media if name in offered and name in self.columns])
+        fields: dict[str, Column | None] = {name: columns[offered[name]] for name in asked if name in offered}
+        if JSON_FIELD in asked:
+            fields.setdefault(JSON_FIELD, None)
+        return fields
+
+    def _refuse_text(self, names: list[str]) -> None:
+        """For columns that were meant to give images or videos."""
+        for name in names:
+            if _is_text(self.columns[name].type):
+                raise ConfigError(
+                    f"{self._url}: the column {name!r:.60} holds text, not the files themselves; "
+                    "for paths use `type: table`, and download URLs first, as img2dataset does"
+                )
+
+    def classes(self, field: str) -> tuple[str, ...]:
+        """The names of the labels that a field holds, in their order."""
+        column = self.column_of(field)
+        return column.classes if column else ()
+
+    def column_of(self, field: str) -> Column | None:
+        try:
+            return self.fields(Needs(optional=(field,)), {}).get(field)
+        except ConfigError:
+            return None
+
+    def difference(self, other: "Schema") -> str | None:
+        """Why the two files cannot be of one dataset."""
+        if odd := sorted(self.columns.keys() ^ other.columns.keys()):
+            return f"only one of them has the column {odd[0]!r:.60}"
+        for name, column in self.columns.items():
+            theirs = other.columns[name]
+            if column.classes != theirs.classes:
+                return f"their column {name!r:.60} has different class names"
+            # A writer that met only nulls could not know the type.
+            if column.kind != theirs.kind and pa.null() not in (column.type, theirs.type):
+                return f"their column {name!r:.60} has the types {column.type!s:.80} and {theirs.type!s:.80}"
+        return None
+
+
+def _features(schema: pa.Schema, url: str) -> dict[str, Any]:
+    """Empty for a file that `datasets` did not write, or wrote before it stored them."""
+    text = (schema.metadata or {}).get(b"huggingface")
+    if text is None:
+        return {}
+    try:
+        return dict(json.loads(text).get("info", {}).get("features") or {})
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise ConfigError(f"{url}: its Hugging Face features are damaged; fetch or write it again") from None
+
+
+def _column(field: pa.Field, feature: Any, has_features: bool) -> Column:
+    name = field.name
+    data_type = stored_type(field.type)
+    feature = feature if isinstance(feature, dict) else {}
+    if _is_file(data_type):
+        return Column(name, data_type, Form.FILE, _kind_of_files(name, data_type, feature))
+    if is_list(data_type) and _is_file(stored_type(data_type.value_type)):
+        # Never the row's `image` unasked, or the other images would be dropped in silence.
+        return Column(name, data_type, Form.FILE, Kind.BYTES, item=0)
+    if _is_array(data_type):
+        return Column(name, data_type, Form.ARRAY, Kind.ARRAY)
+    if any(map(_is_binary, leaf_types(data_type))):
+        return Column(name, data_type, Form.VALUE, Kind.BYTES)
+    is_label = feature.get("_type") == "ClassLabel" or (not has_features and name.lower() == "label")
+    names = feature.get("names") if is_label else None
+    classes = tuple(map(str, names)) if isinstance(names, list) else ()
+    return Column(name, data_type, Form.VALUE, Kind.SMALL, is_label, classes)
+
+
+def _kind_of_files(name: str, data_type: pa.DataType, feature: dict[str, Any]) -> Kind:
+    declared = str(feature.get("_type"))
+    if declared in _KINDS_OF_FEATURES:
+        return _KINDS_OF_FEATURES[declared]
+    if "video" in name.lower() or name.lower() in ("mp4", "webm", "mkv", "mov"):
+        return Kind.VIDEO
+    is_undeclared_struct = "_type" not in feature and pa.types.is_struct(data_type)
+    return Kind.IMAGE if is_undeclared_struct and "audio" not in name.lower() else Kind.BYTES
+
+
+def _with_likely_images(columns: list[Column]) -> list[Column]:
+    """In a file with no other images or videos, a bare binary column is taken for images."""
+    if any(column.kind in (Kind.IMAGE, Kind.VIDEO) for column in columns):
+        return columns
+    return [column._replace(kind=Kind.IMAGE) if _is_binary(column.type) else column for column in columns]
+
+
+def stored_type(data_type: pa.DataType) -> pa.DataType:
+    if isinstance(data_type, pa.BaseExtensionType):
+        return stored_type(data_type.storage_type)
+    if pa.types.is_dictionary(data_type):
+        return stored_type(data_type.value_type)
+    return data_type
+
+
+def leaf_types(data_type: pa.DataType) -> Iterator[pa.DataType]:
+    """In the order in which Parquet stores them."""
+    data_type = stored_type(data_type)
+    if data_type.num_fields == 0:
+        yield data_type
+    for number in range(data_type.num_fields):
+        yield from leaf_types(data_type.field(number).type)
+
+
+def is_list(data_type: pa.DataType) -> bool:
+    return data_type.id in (pa.lib.Type_LIST, pa.lib.Type_LARGE_LIST, pa.lib.Type_FIXED_SIZE_LIST)
+
+
+def _is_text(data_type: pa.DataType) -> bool:
+    return data_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _is_binary(data_type: pa.DataType) -> bool:
+    return data_type in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _is_file(data_type: pa.DataType) -> bool:
+    if not pa.types.is_struct(data_type):
+        return _is_binary(data_type)
+    if data_type.get_field_index("bytes") < 0:
+        return False
+    # A writer that met only paths may have given `bytes` no type.
+    content = stored_type(data_type.field("bytes").type)
+    return _is_binary(content) or pa.types.is_null(content)
+
+
+def _is_array(data_type: pa.DataType) -> bool:
+    if not is_list(data_type):
+        return False
+    inner = stored_type(data_type.value_type)
+    return pa.types.is_integer(inner) or pa.types.is_floating(inner) or _is_array(inner)

@@ -1,0 +1,259 @@
+"""The `parquet` and `arrow` sources.
+
+The index holds a row's short fields, and the byte range or the page of each embedded file (`locators`). So a
+row costs one read of what is wanted, in any order. What cannot be had that way is unpacked into the spool.
+The modules that import pyarrow are themselves imported late, so that most workers never load it.
+"""
+
+import contextlib
+import posixpath
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import ByteSize, Field
+
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
+from batchserver.core.settings import Size
+from batchserver.sources.base import Contents, Entry, Found, Part, Source
+from batchserver.sources.columnar import locators, splits
+from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columnar.reading import Wanted, read_cells
+from batchserver.sources.columns import JSON_FIELD
+from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
+from batchserver.sources.webdataset.shard_files import FilePatterns, FilesOfType
+from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool
+from batchserver.storage import StorageOptions
+from batchserver.storage.base import Store
+
+if TYPE_CHECKING:
+    from batchserver.sources.columnar.files import ColumnarFile, StoredFile
+    from batchserver.sources.columnar.schema import Schema
+    from batchserver.sources.columnar.unpacking import Unpacker
+
+Content = bytes | BadRecord | None
+
+
+class ColumnarSource(Source):
+    scans_in_processes: ClassVar[bool] = True
+    names_are_row_numbers: ClassVar[bool] = True
+    suffix: ClassVar[str]
+
+    files: FilePatterns
+    """Folders, files, globs or brace patterns."""
+    split: str | None = None
+    """One of Hugging Face's splits, or several joined by `+`."""
+    storage_options: StorageOptions = Field(default_factory=dict)
+    spool_dir: str | None = None
+    """Where columns are unpacked that cannot be read in place."""
+    spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
+
+    @abstractmethod
+    def _opened(self, file: "StoredFile") -> "ColumnarFile": ...
+
+    @cached_property
+    def _files(self) -> FilesOfType:
+        return FilesOfType(self.files, self.storage_options, self.suffix)
+
+    @cached_property
+    def _unpacker(self) -> "Unpacker":
+        from batchserver.sources.columnar.unpacking import Unpacker
+
+        return Unpacker(Spool.at(self.spool_dir, self.spool_size), self._open)
+
+    def _open(self, part: Part) -> "ColumnarFile":
+        from batchserver.sources.columnar.files import StoredFile
+
+        return self._opened(StoredFile(*self._files.locate(part), part))
+
+    def _url(self, part: Part) -> str:
+        store, path = self._files.locate(part)
+        return store.url(path)
+
+    # Listing
+
+    def location(self) -> Any:
+        return {"files": self._files.locations(), "split": self._chosen_splits}
+
+    @cached_property
+    def _chosen_splits(self) -> list[str]:
+        return sorted({name.strip() for name in (self.split or "").split("+")} - {""})
+
+    def _split_of(self, part: Part) -> str | None:
+        return splits.split_of(part.name, self._url(part))
+
+    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
+        """The split of each file, chosen or not."""
+        return {part: self._split_of(part) for part in self._files.parts(known)}
+
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        listed = self.parts_by_split(known)
+        chosen = self._chosen_splits
+        splits.check_choice(chosen, listed.values())
+        parts = [part for part, split in listed.items() if not chosen or split in chosen]
+        unchanged = [part for part in parts if known.get(part.name) == part]
+        if len(unchanged) < len(parts):
+            # The unchanged files agree with each other, so one speaks for them all.
+            self._require_same_columns(
+                unchanged[:1] + [part for part in parts if known.get(part.name) != part]
+            )
+        return parts
+
+    def schema_of(self, part: Part) -> "Schema":
+        with _refusing_damage():
+            return self._open(part).schema
+
+    def _require_same_columns(self, parts: Sequence[Part]) -> None:
+        first, *others = parts
+        schema = self.schema_of(first)
+        with ThreadPoolExecutor(CONCURRENT_LOOKUPS) as threads:
+            differences = threads.map(lambda part: schema.difference(self.schema_of(part)), others)
+            for part, difference in zip(others, differences, strict=True):
+                if difference:
+                    raise ConfigError(
+                        f"{self._url(first)} and {self._url(part)} are not of one dataset: {difference}; "
+                        "narrow `files`, or make each kind a source of a mixture"
+                    )
+
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        for entry in entries:
+            yield self._has_file(entry.part) and all(super().holds([entry], needs))
+
+    def _has_file(self, part: Part) -> bool:
+        """A read may not tell, since the index holds short fields itself."""
+        if not self._files.is_named(part):
+            return False
+        if self._chosen_splits and self._split_of(part) not in self._chosen_splits:
+            return False
+        store, path = self._files.locate(part)
+        info = store.stat(path)
+        return info is not None and info.size == part.size
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        return (self._files.locate(entry.part) for entry in entries)
+
+    # Scanning
+
+    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        from batchserver.sources.columnar.scanning import FileScan
+
+        with _refusing_damage():
+            file = self._open(part)
+            read = partial(self._read_located, part)
+            yield from FileScan(part.name, file, needs, self.fields, report, read).rows()
+
+    def _read_located(self, part: Part, group: int, cells: Sequence[Cell]) -> list[Content]:
+        wanted = [Wanted(group, cell) for cell in cells if isinstance(cell, list)]
+        read_cells([(*self._files.locate(part), part, wanted)])
+        return [one.content for one in wanted]
+
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        classes = self.schema_of(stored.parts()[0]).classes(self.fields.get("cls", "cls"))
+        return {name: label for label, name in enumerate(classes)}
+
+    # Reading
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        asked = [alternatives(need) for need in (*needs.fields, *needs.optional)]
+        wanted = [*asked, (JSON_FIELD,)] if needs.json else asked
+        contents: list[dict[str, Content]] = [{} for _ in entries]
+        located: dict[Part, list[Wanted]] = defaultdict(list)
+        destinations: list[tuple[dict[str, Content], str, Wanted]] = []
+        unpacked: dict[tuple[Part, str], list[int]] = defaultdict(list)
+        for number, entry in enumerate(entries):
+            group, cells = entry.locator
+            for field in _fields_to_read(cells, wanted):
+                cell = cells.get(field, [locators.UNPACKED])
+                if isinstance(cell, str):
+                    contents[number][field] = cell.encode()
+                elif cell[0] == locators.UNPACKED:
+                    unpacked[entry.part, field].append(number)
+                else:
+                    located[entry.part].append(one := Wanted(group, cell))
+                    destinations.append((contents[number], field, one))
+
+        read_cells([(*self._files.locate(part), part, cells) for part, cells in located.items()])
+        for content, field, one in destinations:
+            content[field] = one.content
+        for (part, field), numbers in unpacked.items():
+            rows = [locators.row_of(entries[number].name) for number in numbers]
+            found = self._unpacker.cells(part, field, rows)
+            for number, row in zip(numbers, rows, strict=True):
+                contents[number][field] = found[row]
+        return [_record(entry.name, content, needs) for entry, content in zip(entries, contents, strict=True)]
+
+
+def _fields_to_read(cells: Mapping[str, Cell], wanted: Iterable[tuple[str, ...]]) -> Iterator[str]:
+    """The first that the row has of each set of choices. All, of a set that the scan was not asked for."""
+    for choices in wanted:
+        scanned = [name for name in choices if name in cells]
+        if not scanned:
+            yield from choices
+        for name in scanned:
+            if cells[name] is not None:
+                yield name
+                break
+
+
+def _record(name: str, contents: Mapping[str, Content], needs: Needs) -> Record | BadRecord:
+    fields = {}
+    for field, content in contents.items():
+        if isinstance(content, BadRecord):
+            return content
+        if content is not None:
+            fields[field] = content
+    metadata = {"key": name}
+    if needs.json and JSON_FIELD in fields:
+        metadata.update(json_metadata(fields[JSON_FIELD]))
+    return Record(name, {field: fields[field] for field in needs.wanted(fields)}, metadata)
+
+
+@contextlib.contextmanager
+def _refusing_damage() -> Iterator[None]:
+    from batchserver.sources.columnar.files import Damaged
+
+    try:
+        yield
+    except Damaged as damage:
+        raise ConfigError(f"{damage}; fetch or write the file again, or take it out of `files`") from None
+
+
+class Parquet(ColumnarSource):
+    stored_name: ClassVar[str] = "Parquet"
+    suffix: ClassVar[str] = ".parquet"
+
+    def _opened(self, file: "StoredFile") -> "ColumnarFile":
+        from batchserver.sources.columnar.parquet_file import ParquetFile
+
+        return ParquetFile(file)
+
+
+class Arrow(ColumnarSource):
+    stored_name: ClassVar[str] = "Arrow"
+    suffix: ClassVar[str] = ".arrow"
+
+    def _opened(self, file: "StoredFile") -> "ColumnarFile":
+        from batchserver.sources.columnar.arrow_file import ArrowFile
+
+        return ArrowFile(file)
+
+    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
+        """Less the files in a dataset's folder that are no part of it."""
+        listed = super().parts_by_split(known)
+        if len(listed) == 1 and self._files.locations() == [self._url(next(iter(listed)))]:
+            return listed
+        saved: dict[tuple[Store, str], list[str] | None] = {}
+        kept = {}
+        for part, split in listed.items():
+            store, path = self._files.locate(part)
+            folder = posixpath.dirname(path)
+            if (store, folder) not in saved:
+                saved[store, folder] = splits.saved_files(store, folder)
+            own = saved[store, folder]
+            if not splits.is_derived(path) and (own is None or path in own):
+                kept[part] = split
+        return kept

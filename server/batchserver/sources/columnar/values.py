@@ -1,0 +1,117 @@
+"""The cells of Arrow arrays, as Python values.
+
+Files and arrays are views of the Arrow array's memory, so that their addresses can tell where they lie.
+Nothing here lets pyarrow import pandas, or gives another value when pandas is installed.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchserver.sources.columnar.schema import Column, Form, is_list
+from batchserver.sources.columns import cell_bytes
+
+_NO_LABEL = -1
+_OFFSET_TYPES = {pa.binary(): "<i4", pa.large_binary(): "<i8"}
+
+
+def cells(column: Column, array: pa.Array) -> list[Any]:
+    """None for null. A file is a `pa.Buffer`, and a rectangular array of numbers a NumPy array."""
+    array = _stored(array)
+    if column.item is not None:
+        return [_file_in_list(cell, column.item) for cell in array]
+    if column.form is Form.FILE:
+        return _files(array)
+    if column.form is Form.ARRAY:
+        return [_numbers(cell.values) if cell.is_valid else None for cell in array]
+    values = _python_values(array)
+    if column.is_label:
+        return [None if value == _NO_LABEL else value for value in values]
+    return values
+
+
+def small_rows(columns: Iterable[Column], arrays: Mapping[str, pa.Array], count: int) -> list[dict[str, Any]]:
+    """Each row's value for its `json` field."""
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for column in columns:
+        for row, value in zip(rows, _python_values(_stored(arrays[column.name])), strict=True):
+            row[column.name] = value
+    return rows
+
+
+def field_bytes(cell: Any) -> bytes:
+    if isinstance(cell, pa.Buffer):
+        return bytes(cell)
+    return cell_bytes(cell)
+
+
+def _stored(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        return _stored(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return _stored(array.dictionary_decode())
+    return array
+
+
+def _python_values(array: pa.Array) -> list[Any]:
+    if pa.types.is_temporal(array.type) and not pa.types.is_interval(array.type):
+        array = array.cast(pa.string())
+    elif pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
+    values: list[Any] = array.to_pylist()
+    return values
+
+
+def _files(array: pa.Array) -> list[pa.Buffer | None]:
+    if isinstance(array, pa.StructArray):
+        # Unlike `field`, `flatten` makes a child null where its parent is.
+        array = _stored(array.flatten()[array.type.get_field_index("bytes")])
+    if array.null_count == len(array):
+        return [None] * len(array)
+    if array.type not in _OFFSET_TYPES:
+        return [None if data is None else pa.py_buffer(data) for data in array.to_pylist()]
+    # A scalar would be a copy.
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, _OFFSET_TYPES[array.type], array.offset + len(array) + 1)
+    return [
+        data.slice(start, end - start) if is_valid else None
+        for (start, end), is_valid in zip(
+            pairwise(bounds[array.offset :].tolist()), array.is_valid().to_pylist(), strict=True
+        )
+    ]
+
+
+def _file_in_list(cell: pa.Scalar, item: int) -> pa.Buffer | None:
+    if not cell.is_valid or item >= len(cell):
+        return None
+    return _files(_stored(cell.values).slice(item, 1))[0]
+
+
+def _numbers(cell: pa.Array) -> np.ndarray | list[Any]:
+    """Nested lists if it is ragged or holds nulls."""
+    values = _stored(cell)
+    shape = [len(values)]
+    while is_list(values.type) and not values.null_count:
+        lengths = set(values.value_lengths().to_pylist())
+        if len(lengths) > 1:
+            return list(cell.to_pylist())
+        shape.append(max(lengths, default=0))
+        values = _stored(values.flatten())
+    if values.null_count:
+        return list(cell.to_pylist())
+    dtype = _dtype(values.type)
+    if len(values) == 0:
+        return np.empty(shape, dtype)
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize).reshape(
+        shape
+    )
+
+
+def _dtype(data_type: pa.DataType) -> np.dtype:
+    size = data_type.bit_width // 8
+    if pa.types.is_floating(data_type):
+        return np.dtype(f"<f{size}")
+    return np.dtype(f"<i{size}" if pa.types.is_signed_integer(data_type) else f"<u{size}")
