@@ -90,14 +90,15 @@ def test_a_mixture_with_a_cache_and_a_bad_image_resumes_on_more_ranks(tmp_path):
         tmp_path / "b.arrow", {"photo": rows(100, 12)["image"], "label": [0] * 12, "n": range(100, 112)}
     )
     sources = {
-        "a": {"type": "parquet", "files": str(tmp_path / "a.parquet"), "weight": 1},
-        "b": {"type": "arrow", "files": str(tmp_path / "b.arrow"), "fields": {"cls": "n"}, "weight": 1},
+        "a": {"type": "parquet", "files": str(tmp_path / "a.parquet")},
+        "b": {"type": "arrow", "files": str(tmp_path / "b.arrow"), "fields": {"cls": "n"}},
     }
     batch = {
         "pixels": {"image": "image", "steps": [{"center_crop": {"size": 8}}]},
         "labels": {"integer": "cls"},
     }
-    dataset = {"sources": sources, "pipeline": {"type": "recipe", "batch": batch}, "cache": {"size": "8MB"}}
+    mixture = {"type": "mixture", "sources": {name: {"weight": 1, "source": sources[name]} for name in "ab"}}
+    dataset = {"source": mixture, "pipeline": {"type": "recipe", "batch": batch}, "cache": {"size": "8MB"}}
     config = {"server": {"index_dir": str(tmp_path / "index")}, "datasets": {"train": dataset}}
 
     def loader(**options):
