@@ -1,4 +1,3 @@
-import functools
 import json
 import runpy
 
@@ -45,12 +44,8 @@ def demo_server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def run_job(tmp_path_factory):
-    """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder.
+    """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder."""
 
-    Each launch is made once, however many modules ask for it.
-    """
-
-    @functools.cache
     def run(job, ranks, server):
         folder = tmp_path_factory.mktemp(job)
         log = run_ranks(ranks, "-m", "support.framework_ranks", job, server, folder)

@@ -3,6 +3,7 @@
 from itertools import islice
 
 import pytest
+import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
 from accelerate.state import AcceleratorState, GradientState
@@ -58,6 +59,23 @@ def resumed(connect, steps):
 
 
 # A prepared loader
+
+
+def test_batches_go_to_the_accelerators_device(connect):
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.device = torch.device("meta")
+    assert next(iter(huggingface.prepare(accelerator, connect())))["index"].is_meta
+
+
+def test_it_has_the_attributes_of_accelerates_own_loader(connect):
+    def attributes(loader):
+        names = ["end_of_dataloader", "remainder", "total_dataset_length"]
+        return [[getattr(loader, name) for name in names] for _ in loader]
+
+    theirs = Accelerator(cpu=True).prepare(DataLoader(range(37), batch_size=4))
+    ours = prepare(connect(drop_last=False))
+    assert ours.total_batch_size == theirs.total_batch_size
+    assert attributes(ours) == attributes(theirs)
 
 
 def test_skipping_without_a_cursor_reads_no_earlier_batch(connect, epochs):

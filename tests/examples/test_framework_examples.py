@@ -11,11 +11,16 @@ def lightning(server, run_job):
     return run_job("lightning", 2, server)[0]
 
 
+@pytest.fixture(scope="module")
+def huggingface(server, run_job):
+    return run_job("huggingface_examples", 2, server)[0]
+
+
 @pytest.fixture(params=["lightning", "accelerate", "transformers"])
-def ranks(request, server, run_job):
+def ranks(request):
     if request.param == "lightning":
         return request.getfixturevalue("lightning")
-    return [rank[f"{request.param} example"] for rank in run_job("huggingface", 2, server)[0]]
+    return [rank[request.param] for rank in request.getfixturevalue("huggingface")]
 
 
 def labels(batches):

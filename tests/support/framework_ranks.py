@@ -134,16 +134,19 @@ def run_and_resume(main, server, folder, checkpoint_name):
     return runs
 
 
+def huggingface_examples_job(server, folder):
+    return {
+        "accelerate": accelerate_example(server, folder / "accelerate"),
+        "transformers": transformers_example(server, folder / "transformers"),
+    }
+
+
 def huggingface_job(server, folder):
     from support import huggingface_ranks
 
     # Hugging Face collects garbage before each run, which takes long with its modules in the heap.
     gc.freeze()
-    runs = huggingface_ranks.run_all(server, folder)
-    if os.environ["WORLD_SIZE"] == "2":
-        runs["accelerate example"] = accelerate_example(server, folder / "accelerate example")
-        runs["transformers example"] = transformers_example(server, folder / "transformers example")
-    return runs
+    return huggingface_ranks.run_all(server, folder)
 
 
 def model_parallel_job(server, folder):

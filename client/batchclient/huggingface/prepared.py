@@ -85,6 +85,16 @@ class PreparedLoader(DataLoader[Any]):
     def total_dataset_length(self) -> int:
         return len(self.dataset)
 
+    @property
+    def end_of_dataloader(self) -> bool:
+        latest = self.batch_sampler.latest_pass
+        return latest is not None and latest.end_of_dataloader
+
+    @property
+    def remainder(self) -> int:
+        latest = self.batch_sampler.latest_pass
+        return latest.remainder if latest else -1
+
     def set_epoch(self, epoch: int) -> None:
         self.batch_sampler.set_epoch(epoch)
 
@@ -115,6 +125,7 @@ class _Tickets:
         self.continuation: Iterator[Any] | None = None
         """If set, passes take their batches from here, and neither `set_epoch` nor skipping has a say."""
         self.fixed_length: int | None = None
+        self.latest_pass: _PreparedPass | None = None
 
     def __len__(self) -> int:
         return self.fixed_length or len(self._loader)
@@ -124,6 +135,7 @@ class _Tickets:
             current: _PreparedPass = _ContinuingPass(self._loader, self.continuation, self.fixed_length)
         else:
             current = _PreparedPass(self._loader, iter(self._loader))
+        self.latest_pass = current
         self._gradient_state._add_dataloader(current)
         try:
             while not current.end_of_dataloader:
@@ -200,12 +212,10 @@ class _PreparedPass:
         if not self._passed_over:
             return
         cursor = self.loader._ready_cursor()
-        steps_left = cursor.layout.steps_left(cursor.place)
         if self.loader._options.endless:
             done = cursor.place.step
-            steps_left = self._passed_over
         else:
-            done = cursor.layout.steps_per_epoch - steps_left
+            done = cursor.layout.steps_per_epoch - cursor.layout.steps_left(cursor.place)
         if done not in (0, self._passed_over):
             logger.warning(
                 "skip_first_batches skips %d batches, but the cursor is past %d, so the pass starts after "
@@ -215,7 +225,7 @@ class _PreparedPass:
                 max(done, self._passed_over),
             )
         if self._passed_over > done:
-            self.loader.skip(min(self._passed_over - done, steps_left))
+            self.loader.skip(self._passed_over - done)
 
     def _note_step(self) -> None:
         cursor = self.loader._ready_cursor()
