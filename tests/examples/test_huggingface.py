@@ -35,7 +35,8 @@ def order_of(server, epoch):
 
 def assert_resumed(resumed, unbroken, batches_done):
     assert resumed["batches"] == unbroken["batches"][batches_done:]
-    assert resumed["weights"] == unbroken["weights"]
+    # DDP lays gradients out anew after a run's first step, and a sum of three depends on their order.
+    assert resumed["weights"] == pytest.approx(unbroken["weights"], rel=0, abs=1e-12)
     assert resumed["fetched"] == len(resumed["batches"]), "no earlier batch is read"
 
 

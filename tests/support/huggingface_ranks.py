@@ -16,7 +16,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from batchclient import LoaderError, RemoteLoader, huggingface
-from support.framework_ranks import digest
 
 SAMPLES = [{"index": number} for number in range(37)]
 BATCH_SIZE = 4
@@ -30,13 +29,13 @@ class Regression(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.25), nn.Linear(8, 1))
+        self.layers = nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.25), nn.Linear(8, 1)).double()
         self.trained_on = []
 
     def forward(self, index):
         if self.training:
             self.trained_on.append(index.tolist())
-        inputs = index[:, None] / 37
+        inputs = index[:, None].double() / 37
         return {"loss": (self.layers(inputs) - inputs.sin()).square().mean(), "logits": index}
 
 
@@ -46,7 +45,8 @@ def served(server, dataset="numbers", batch_size=BATCH_SIZE, **options):
 
 def outcome(model, loader, **more):
     fetched = loader.stats()["batches"] if isinstance(loader, RemoteLoader) else None
-    return {"batches": model.trained_on, "weights": digest(*model.parameters()), "fetched": fetched, **more}
+    weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
+    return {"batches": model.trained_on, "weights": weights, "fetched": fetched, **more}
 
 
 @contextlib.contextmanager
