@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator  # type: ignore[import-untyped]
+from accelerate import Accelerator
 from train import PIPELINE, PatchFlow
 
 from batchclient import RemoteLoader, huggingface

@@ -13,7 +13,7 @@ def lightning(server, run_job):
 
 @pytest.fixture(scope="module")
 def huggingface(server, run_job):
-    return run_job("huggingface_examples", 2, server)[0]
+    return run_job("huggingface", 2, server)[0]
 
 
 @pytest.fixture(params=["lightning", "accelerate", "transformers"])

@@ -1,5 +1,6 @@
 """37 samples in batches of 4, on 1, 2 and 3 processes: 3 epochs, in optimiser steps of 3 batches."""
 
+import json
 import math
 import subprocess
 import sys
@@ -7,14 +8,24 @@ import sys
 import pytest
 
 from batchclient import RemoteLoader
+from support.torchrun import Job
 from support.toys import indices
 
 ACCUMULATION = 3
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids="{} processes".format)
-def ranks(request, server, run_job):
-    return run_job("huggingface", request.param, server)[0]
+@pytest.fixture(scope="module")
+def results(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("huggingface")
+    with Job(sys.executable, "-m", "support.huggingface_ranks", server, folder) as job:
+        job.finish()
+    return folder
+
+
+@pytest.fixture(params=[1, 2, 3], ids="{} processes".format)
+def ranks(request, results):
+    files = [results / str(request.param) / f"{rank}.json" for rank in range(request.param)]
+    return [json.loads(file.read_text()) for file in files]
 
 
 def batches_per_epoch(ranks):
@@ -93,6 +104,11 @@ def test_trainer_resumes_to_an_unbroken_runs_weights(ranks, run, epochs, steps):
     done = epochs * batches_per_epoch(ranks) + steps * ACCUMULATION
     for rank in ranks:
         assert_resumed(rank["trainer"][run], rank["trainer"]["unbroken"], done)
+
+
+def test_a_trainers_checkpoint_holds_a_plain_cursor_under_a_fixed_name(results):
+    cursor = json.loads((results / "1/unbroken/checkpoint-5/loader_cursor.json").read_text())
+    assert (cursor["step"], cursor["epoch"], cursor["position"]) == (13, 1, 12)
 
 
 def test_trainer_resumes_an_endless_loader(ranks):

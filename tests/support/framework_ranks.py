@@ -5,7 +5,6 @@ It leaves what the model was given in FOLDER/RANK.json, for the tests to judge.
 """
 
 import contextlib
-import gc
 import hashlib
 import json
 import os
@@ -134,19 +133,11 @@ def run_and_resume(main, server, folder, checkpoint_name):
     return runs
 
 
-def huggingface_examples_job(server, folder):
+def huggingface_job(server, folder):
     return {
         "accelerate": accelerate_example(server, folder / "accelerate"),
         "transformers": transformers_example(server, folder / "transformers"),
     }
-
-
-def huggingface_job(server, folder):
-    from support import huggingface_ranks
-
-    # Hugging Face collects garbage before each run, which takes long with its modules in the heap.
-    gc.freeze()
-    return huggingface_ranks.run_all(server, folder)
 
 
 def model_parallel_job(server, folder):

@@ -1,21 +1,31 @@
-"""What each rank runs to try `batchclient.huggingface`. It is one job, since the imports are slow.
+"""Tries `batchclient.huggingface` on 1, 2 and 3 ranks: `python -m support.huggingface_ranks SERVER FOLDER`.
+
+Importing the libraries costs more than all the training, so the ranks are forked from one process that has
+done so. Each leaves its results in FOLDER/RANKS/RANK.json, for the tests to judge.
 
 The datasets are those of tests/examples/conftest.py, in which a sample is its own number. Wherever Hugging
 Face's behaviour is the standard, the same code also runs on a `DataLoader` of 37 numbers.
 """
 
 import contextlib
+import gc
 import itertools
+import json
 import logging
 import math
+import os
+import sys
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, skip_first_batches
 from torch import nn
 from torch.utils.data import DataLoader
 
-from batchclient import LoaderError, RemoteLoader, huggingface
+from batchclient import LoaderError, RemoteLoader
+from batchclient.huggingface import Trainer, prepare
 
 SAMPLES = [{"index": number} for number in range(37)]
 BATCH_SIZE = 4
@@ -73,7 +83,7 @@ def refusal(function, *arguments):
 def prepared(accelerator, loader):
     if isinstance(loader, DataLoader):
         return accelerator.prepare(loader)
-    return huggingface.prepare(accelerator, loader)
+    return prepare(accelerator, loader)
 
 
 def train_with_accelerate(loader, *, save_in=None, resume=None, skips=False):
@@ -170,7 +180,7 @@ def trainer_of(folder, kind=None, arguments=None, **parts):
         "dataloader_pin_memory": False,
     }
     args = transformers.TrainingArguments(str(folder), **{**defaults, **(arguments or {})})
-    return (kind or huggingface.Trainer)(Regression(), args, **parts)
+    return (kind or Trainer)(Regression(), args, **parts)
 
 
 def trained(trainer, loader, resume=None):
@@ -217,13 +227,13 @@ def trainer_runs(server, folder):
         "later", folder / "endless/checkpoint-4", by_steps, endless=True, pad=True
     )
 
-    class WithOwnGetter(huggingface.Trainer):
+    class WithOwnGetter(Trainer):
         def get_train_dataloader(self):
             return loader
 
     class WithPrepare(transformers.Trainer):
         def get_train_dataloader(self):
-            return huggingface.prepare(self.accelerator, loader)
+            return prepare(self.accelerator, loader)
 
         def compute_loss(self, model, inputs, **kwargs):
             return model(inputs["index"])["loss"]
@@ -259,7 +269,28 @@ def mistakes(server, folder):
     return found
 
 
-def run_all(server, folder):
+def run_rank(rank, ranks, server, folder):
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+        # Accelerate insists on these two, though the ranks meet in a file.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        dist.init_process_group("gloo", (folder / "meeting").as_uri(), rank=rank, world_size=ranks)
     with logged_warnings() as warnings:
         runs = {"accelerate": accelerate_runs(server, folder), "trainer": trainer_runs(server, folder)}
-    return {**runs, "warnings": warnings, "mistakes": mistakes(server, folder)}
+    runs |= {"warnings": warnings, "mistakes": mistakes(server, folder)}
+    (folder / f"{rank}.json").write_text(json.dumps(runs))
+    if ranks > 1:
+        dist.barrier()
+
+
+def main(server, root):
+    # Trainer collects garbage before each run, which takes long with all these modules in the heap.
+    gc.freeze()
+    for ranks in (1, 2, 3):
+        folder = Path(root, str(ranks))
+        folder.mkdir()
+        torch.multiprocessing.start_processes(run_rank, (ranks, server, folder), ranks, start_method="fork")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
