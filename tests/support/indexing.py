@@ -1,12 +1,18 @@
 """Small selectors and sources for tests of the index."""
 
+import io
 import json
 import os
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image
+
+from batchserver.config.schema import WeightedSource
 from batchserver.core.records import Needs
+from batchserver.datasets.indexed import StoredRecords
 from batchserver.index import Index
 from batchserver.pipelines.titok.pretokenized import Pretokenized
 from batchserver.sources.tables.jsonl import JsonLines
@@ -128,3 +134,23 @@ def read_all(source, index_dir, *fields, **needs):
     selector = Asking(Needs(optional=fields, **needs))
     snapshot = Index(str(index_dir)).ensure(source, selector)
     return snapshot, source.read(all_entries(snapshot), selector.needs())
+
+
+def served(source, selector, index_dir):
+    """The snapshot of a source, and its records as a pipeline gets them."""
+    snapshot = Index(str(index_dir)).ensure(source, selector)
+    records = StoredRecords(WeightedSource("", source), snapshot)
+    return snapshot, records.read(all_entries(snapshot), selector.needs())
+
+
+def png(width, height=None):
+    file = io.BytesIO()
+    Image.new("RGB", (width, height or width), (width, 0, 0)).save(file, "PNG")
+    return file.getvalue()
+
+
+def write_zip(path, files, compression=zipfile.ZIP_STORED, mode="w"):
+    with zipfile.ZipFile(path, mode, compression) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path

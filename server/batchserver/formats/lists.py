@@ -18,6 +18,7 @@ MAX_LINE_CHARS = 8192
 MAX_HEADER_LINES = 10
 LATENT_EXTENSIONS = (".pt", ".pth")
 HEADER_OR_COMMENT = "it is a header or a comment in the list"
+OR_USE_TABLE = "or name the columns in a first line, as in `path,label`, and use the `table` source"
 
 _GAPS = " \t,;|\xa0"
 _PLAIN_ROW = re.compile(r"([\w/.-]+\.[A-Za-z]+) ([0-9]{1,9})")
@@ -106,12 +107,12 @@ def _unquoted(cell: str, quotes: str) -> str:
 
 def _fault(line: str, path: str, label: int | None, first_line: str, first_path: str | None) -> str | None:
     """What is wrong with a row, and the fix."""
-    extra_column = "has more than two columns; keep only `path label`, as `cut -d, -f1,2` does"
+    extra_column = f"has more than two columns; keep only `path label`, {OR_USE_TABLE}"
     if label is None and not is_latent(path):
         if _LABEL_IN_THE_MIDDLE.search(line):
             return extra_column
         if _NUMBER_FIRST.match(line):
-            return "has its label first; write `path label`, as `awk -F'[ ,]' '{print $2, $1}'` does"
+            return f"has its label first; write `path label`, {OR_USE_TABLE}"
         return "does not end in a label; write `path label`, with a whole number for the label"
     if _EXTRA_COLUMN.search(path) and not _ENDS_AS_A_FILE.search(path):
         return extra_column

@@ -61,24 +61,25 @@ def column_fields(
             continue
         for name in choices:
             if name in ambiguous:
+                candidates = listed_columns(ambiguous[name])
                 raise ConfigError(
-                    f"{file}: the {name} field could be any of the columns {_listed(ambiguous[name])}; "
+                    f"{file}: the {name} field could be any of the columns {candidates}; "
                     f"choose one, as in `fields: {{{name}: {ambiguous[name][0]}}}`"
                 )
         for name in set(choices).intersection((renamed or {}).values()):
             raise ConfigError(
-                f"{file}: `fields` names the column {name!r:.60}, but the columns are {_listed(list(kinds))}"
+                f"{file}: `fields` names the column {name!r:.60}, but the columns are {listed_columns(list(kinds))}"
             )
         if need in needs.fields:
             name = "image" if "image" in choices else choices[0]
             raise ConfigError(
                 f"{file}: no column gives the {name} field; name one with `fields: {{{name}: COLUMN}}`. "
-                f"The columns are {_listed(list(kinds))}"
+                f"The columns are {listed_columns(list(kinds))}"
             )
     return fields
 
 
-def _listed(columns: list[str]) -> str:
+def listed_columns(columns: list[str]) -> str:
     shown = ", ".join(f"{name!r:.60}" for name in columns[:_COLUMNS_SHOWN])
     return f"{shown}, ..." if len(columns) > _COLUMNS_SHOWN else shown
 

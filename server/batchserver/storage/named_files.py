@@ -16,6 +16,16 @@ def full_name(location: str) -> str:
     return location.rstrip("/") if is_remote(location) else absolute_path(location)
 
 
+def refuse_hub_name(location: str) -> str:
+    """Raises ValueError, with the fix."""
+    if location.lower().startswith(("hf://", "https://huggingface.co/")):
+        raise ValueError(
+            "the Hugging Face Hub allows too few requests to train from it; run "
+            "`hf download NAME --repo-type dataset --local-dir FOLDER`, and name that folder"
+        )
+    return location
+
+
 def open_folder_of(location: str, options: Mapping[str, str] | None) -> tuple[Store, str]:
     """The store that holds a file, and the file's name in it."""
     folder, name = os.path.split(full_name(location))

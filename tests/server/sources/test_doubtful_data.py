@@ -108,7 +108,7 @@ def test_a_metadata_file_is_doubted_with_a_fix_that_exists(index, root, table):
     for source in (CaptionFolder(root=str(root / "train")), ImageFolder(root=str(root))):
         [doubt] = index.ensure(source, CAPTIONED).doubts
         assert doubt.what.startswith("metadata files") and doubt.names[0].endswith(table)
-        assert "`caption_folder`" in doubt.fix and "`datalist`" in doubt.fix
+        assert "`table`" in doubt.fix
         assert not index.ensure(source, PIXELS_ONLY).doubts
 
 

@@ -1,43 +1,27 @@
 """The keys that every source has: `fields`, `portion` and `portion_by`."""
 
-import io
 import json
 from fractions import Fraction
 
 import pytest
 import xxhash
-from PIL import Image
 
 from batchproto import batch_pb2 as pb
 from batchserver.config.files import load_config
-from batchserver.config.schema import WeightedSource
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.datasets import index_dataset, open_dataset
-from batchserver.datasets.indexed import StoredRecords
 from batchserver.index import Index
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.tables.jsonl import JsonLines
-from support.indexing import Asking, BySize, doubts, names, write_files, write_lines
+from support.indexing import Asking, BySize, doubts, names, png, served, write_files, write_lines
 from support.shards import tar_source, write_shard
 
 ANYTHING = Asking(Needs())
 
 
-def png(width, height):
-    file = io.BytesIO()
-    Image.new("RGB", (width, height)).save(file, "PNG")
-    return file.getvalue()
-
-
 def share(key):
     return Fraction(xxhash.xxh3_64_intdigest(key.encode()), 2**64)
-
-
-def served(source, selector, tmp_path):
-    snapshot = Index(str(tmp_path / "index")).ensure(source, selector)
-    records = StoredRecords(WeightedSource("", source), snapshot)
-    return snapshot, records.read(records.entries(range(len(snapshot))), selector.needs())
 
 
 def test_fields_renames_for_the_index_and_for_reading(tmp_path):
@@ -47,7 +31,7 @@ def test_fields_renames_for_the_index_and_for_reading(tmp_path):
         write_shard(tmp_path / "0.tar", samples), fields={"image": "input.png", "txt": "prompt"}
     )
     selector = BySize(Needs((("png", *IMAGE_FIELDS), "txt"), image_size=True))
-    snapshot, [record] = served(source, selector, tmp_path)
+    snapshot, [record] = served(source, selector, tmp_path / "index")
     assert record.fields == {"image": png(8, 4), "txt": b"wanted"}
     assert snapshot.buckets == [(8, 4)]
     assert sorted(names for _, names in snapshot.left_out.values()) == [["0.tar/b"], ["0.tar/c"]]
@@ -56,7 +40,7 @@ def test_fields_renames_for_the_index_and_for_reading(tmp_path):
 def test_a_renamed_json_is_what_where_and_map_see(tmp_path):
     samples = [(str(n), {"meta": b'{"n": %d}' % n, "json": b'{"n": 9}'}) for n in range(3)]
     source = tar_source(write_shard(tmp_path / "0.tar", samples), fields={"json": "meta"}, where="n == 1")
-    _, [record] = served(source, Asking(Needs(json=True)), tmp_path)
+    _, [record] = served(source, Asking(Needs(json=True)), tmp_path / "index")
     assert record.metadata == {"key": "1", "json": {"n": 1}}
 
 
@@ -64,8 +48,8 @@ def test_fields_that_do_nothing_are_doubted(tmp_path):
     shard = write_shard(tmp_path / "0.tar", [("a", {"prompt": b"x"})])
     selector = Asking(Needs(optional=("txt",)))
     for fields, doubt in [({"prompt": "txt"}, "does not read: 1"), ({"txt": "promt"}, "'promt in 0.tar'")]:
-        assert doubt in doubts(served(tar_source(shard, fields=fields), selector, tmp_path)[0])
-    assert not doubts(served(tar_source(shard, fields={"txt": "prompt"}), selector, tmp_path)[0])
+        assert doubt in doubts(served(tar_source(shard, fields=fields), selector, tmp_path / "index")[0])
+    assert not doubts(served(tar_source(shard, fields={"txt": "prompt"}), selector, tmp_path / "index")[0])
 
 
 def test_servers_with_other_fields_have_other_signatures(tmp_path):
@@ -108,15 +92,19 @@ def test_portion_by_keeps_groups_together(tmp_path, portion_by):
         for n in range(40)
     ]
     shard = write_shard(tmp_path / "0.tar", [*samples, ("none", {"txt": b"x"})])
-    snapshot, _ = served(tar_source(shard, portion=[0, 0.5], portion_by=portion_by), ANYTHING, tmp_path)
+    snapshot, _ = served(
+        tar_source(shard, portion=[0, 0.5], portion_by=portion_by), ANYTHING, tmp_path / "index"
+    )
     assert names(snapshot) == [f"0.tar/{n}" for n in range(40) if share(str(n % 10)) < 0.5]
     assert snapshot.left_out[f"it has no {portion_by} for `portion_by`"] == (1, ["0.tar/none"])
 
 
 def test_a_portion_by_row_numbers_is_doubted(tmp_path):
     keys = {"path": write_lines(tmp_path / "a.jsonl", [{"id": n} for n in range(9)]), "portion": [0, 0.9]}
-    assert "set `portion_by`" in doubts(served(JsonLines.parse(keys, ""), ANYTHING, tmp_path)[0])
-    assert not doubts(served(JsonLines.parse(keys | {"portion_by": "id"}, ""), ANYTHING, tmp_path)[0])
+    assert "set `portion_by`" in doubts(served(JsonLines.parse(keys, ""), ANYTHING, tmp_path / "index")[0])
+    assert not doubts(
+        served(JsonLines.parse(keys | {"portion_by": "id"}, ""), ANYTHING, tmp_path / "index")[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class ColumnarSource(Source):
 
     @cached_property
     def _chosen_splits(self) -> list[str]:
-        return sorted({name.strip() for name in (self.split or "").split("+")} - {""})
+        return splits.named_by(self.split)
 
     def _split_of(self, part: Part) -> str | None:
         return splits.split_of(part.name, self._url(part))

@@ -34,6 +34,11 @@ def split_of(name: str, url: str) -> str | None:
     return None
 
 
+def named_by(key: str | None) -> list[str]:
+    """The splits that a source's `split` key chooses, such as `train+validation`."""
+    return sorted({name.strip() for name in (key or "").split("+")} - {""})
+
+
 def check_choice(chosen: Collection[str], present: Collection[str | None]) -> None:
     """`present` has the split of each file."""
     splits = sorted({split for split in present if split is not None})

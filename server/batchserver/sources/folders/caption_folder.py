@@ -136,7 +136,7 @@ class CaptionFolder(Source):
                 if _has_images(entry.path):
                     note_doubt(
                         "sub-folders whose images are not read",
-                        "move the images up, or make each folder a source of a mixture",
+                        "use the `folder` source, or move the images up",
                         shown,
                     )
             elif (size := usable_size(entry, shown, report)) is not None:

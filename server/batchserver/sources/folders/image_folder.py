@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -28,6 +28,7 @@ from batchserver.sources.folders.sidecars import (
 )
 from batchserver.sources.folders.walking import (
     IMAGE_EXTENSIONS,
+    LOOP,
     is_folder,
     list_folder,
     printable,
@@ -36,6 +37,7 @@ from batchserver.sources.folders.walking import (
     require_folder,
     settled_times,
     usable_size,
+    walk,
 )
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.storage import open_store
@@ -50,18 +52,11 @@ _ROOT_PART = "."
 _NO_FOLDER = ""
 
 _EMPTY_CLASS = "it is a class folder with no images, yet takes a label"
-_LOOP = "it is a link back to a folder above it"
 _OTHER_EXTENSION = "it has no image extension"
 _IN_NO_CLASS = "it lies in no class folder"
 
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,18})")
-
-
-class _Folder(NamedTuple):
-    name: str
-    times: list[int]
-    files: list[os.DirEntry[str]]
 
 
 class ImageFolder(LabelledSource):
@@ -69,7 +64,7 @@ class ImageFolder(LabelledSource):
 
     stored_name: ClassVar[str] = "ImageFolder"
     scan_rules: ClassVar[int] = 2
-    harmless_reasons: ClassVar[frozenset[str]] = frozenset({SIDECAR, NOT_IN_CLASSES, _EMPTY_CLASS, _LOOP})
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({SIDECAR, NOT_IN_CLASSES, _EMPTY_CLASS, LOOP})
 
     root: str | None
     """Empty or null serves generated sample images."""
@@ -102,7 +97,7 @@ class ImageFolder(LabelledSource):
         if not folders:
             raise ConfigError(
                 f"{self._path} has no class folders; set `root` to a folder with one sub-folder of images "
-                "per class. For a flat one, use `caption_folder`, or `datalist` with a list of labels"
+                "per class. For a flat one, use `folder`, or `table` with a list of labels"
             )
         if self.classes:
             folders = [name for name in folders if printable(name) in self._fixed_labels]
@@ -119,30 +114,10 @@ class ImageFolder(LabelledSource):
             stamped = json.loads(known.stamp).items()
             if all(settled_times(os.path.join(self._path, folder)) == times for folder, times in stamped):
                 return known
-        folders = {folder.name: folder.times for folder in self._walk(name, lambda reason, culprit: None)}
+        folders = {
+            folder.name: folder.times for folder in walk(self._path, name, lambda reason, culprit: None)
+        }
         return Part(name, 0, json.dumps(folders, sort_keys=True))
-
-    def _walk(self, name: str, report: Report) -> Iterator[_Folder]:
-        """Each folder of a class, in no particular order, without its junk."""
-        waiting = [(name, frozenset([os.path.realpath(self._path)]))]
-        while waiting:
-            folder, ancestors = waiting.pop()
-            path = os.path.join(self._path, folder)
-            real_path = os.path.realpath(path)
-            if real_path in ancestors:
-                report(_LOOP, printable(folder))
-                continue
-            # Before the listing, so that a file added in between changes them.
-            times = settled_times(path)
-            files = []
-            for entry in list_folder(path):
-                if is_junk(entry.name):
-                    report(JUNK, printable(f"{folder}/{entry.name}"))
-                elif is_folder(entry):
-                    waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
-                else:
-                    files.append(entry)
-            yield _Folder(folder, times, files)
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         if part.stamp == _NO_FOLDER:
@@ -151,7 +126,7 @@ class ImageFolder(LabelledSource):
             self._scan_root(needs, report)
             return
         is_empty = True
-        for folder in sorted(self._walk(part.name, report), key=lambda folder: folder.name):
+        for folder in sorted(walk(self._path, part.name, report), key=lambda folder: folder.name):
             for entry in folder.files:
                 name = f"{folder.name}/{entry.name}"
                 shown = printable(name)
@@ -183,7 +158,7 @@ class ImageFolder(LabelledSource):
             else:
                 classes.append(name)
         if not self.classes:
-            _note_doubtful_classes(classes, needs)
+            note_doubtful_classes(classes, needs)
 
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
         self._scan_root(needs, lambda reason, culprit: None)
@@ -217,7 +192,7 @@ class ImageFolder(LabelledSource):
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = needs.wanted(_FIELDS)
         spans = [_span(entry) for entry in entries]
-        images = read_files(self._path, spans) if "image" in wanted else [b""] * len(entries)
+        images = read_files(open_store(self._path), spans) if "image" in wanted else [b""] * len(entries)
         records: list[Record | BadRecord] = []
         for entry, image in zip(entries, images, strict=True):
             fields = {
@@ -244,14 +219,14 @@ def _note_if_unread(name: str, needs: Needs) -> None:
     elif "txt" in wanted and is_caption(name):
         note_doubt(
             "caption files that go unused, since `image_folder` takes the folder's name for the caption",
-            "use `caption_folder`, or move them out of `root`",
+            "use the `folder` source, or move them out of `root`",
             name,
         )
 
 
-def _note_doubtful_classes(classes: list[str], needs: Needs) -> None:
+def note_doubtful_classes(classes: list[str], needs: Needs) -> None:
     """`classes` are the folders' names, in the order of their labels."""
-    if len(classes) > 1 and all(name.lower() in _SPLIT_NAMES for name in classes):
+    if len(classes) > 1 and all(name.lower() in SPLIT_NAMES for name in classes):
         for name in classes:
             note_doubt(
                 "classes that are named like the splits of a dataset",

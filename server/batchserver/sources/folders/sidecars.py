@@ -6,10 +6,14 @@ from collections.abc import Iterable
 
 from batchserver.core.doubts import note_doubt
 from batchserver.formats.junk import is_junk
+from batchserver.sources.folders.walking import IMAGE_EXTENSIONS
 
 SIDECAR = "it is a text or data file"
 """The reason with which a scan reports one. No sample is lost by it."""
 
+ANY_IMAGE_EXTENSIONS = (*IMAGE_EXTENSIONS, ".gif", ".avif", ".jfif", ".jp2", ".pbm")
+VIDEO_EXTENSIONS = (".mp4", ".webm", ".mkv", ".mov", ".avi", ".m4v", ".mpg", ".mpeg")
+ARRAY_EXTENSIONS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")
 _OTHER_EXTENSIONS = (".json", ".xml", ".yaml", ".yml", ".toml", ".md", ".xmp", ".npz")
@@ -21,6 +25,10 @@ _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[sc]e|notice|citation)(\.\w+)?", r
 def is_sidecar(name: str) -> bool:
     extension = os.path.splitext(name)[1].lower()
     return extension in (*CAPTION_EXTENSIONS, *_TABLE_EXTENSIONS, *_OTHER_EXTENSIONS) or is_readme(name)
+
+
+def holds_a_sample(name: str) -> bool:
+    return name.lower().endswith((*ANY_IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS, *ARRAY_EXTENSIONS))
 
 
 def are_no_samples(names: Iterable[str]) -> bool:
@@ -44,7 +52,6 @@ def is_metadata_table(name: str) -> bool:
 def note_metadata_table(name: str) -> None:
     note_doubt(
         "metadata files whose captions and labels are not read",
-        "write captions to `<image's stem>.txt` for `caption_folder`, or labels as `path label` lines for "
-        "`datalist`; then move the file out of `root`",
+        "read it with the `table` source, as in {type: table, files: FILE}, or move it out of `root`",
         name,
     )

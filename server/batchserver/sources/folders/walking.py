@@ -3,33 +3,49 @@
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Report
+from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE
-from batchserver.storage import is_remote, open_store
-from batchserver.storage.base import Span
+from batchserver.storage import is_remote
+from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 """Those of torchvision's ImageFolder."""
+LOOP = "it is a link back to a folder above it"
 _SECOND = 10**9
+_THREADS = 32
+_ITEMS_AT_ONCE = 1024
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class ListedFolder(NamedTuple):
+    name: str
+    times: list[int]
+    files: list[os.DirEntry[str]]
 
 
 def refuse_url(root: str) -> str:
     if is_remote(root):
         raise ValueError(
-            "must be a folder on a file system; in object storage use `datalist` or `webdataset`"
+            "must be a folder on a file system; in object storage use `folder`, `datalist` or `webdataset`"
         )
     return root
 
 
-def require_folder(root: str) -> str:
+def require_folder(root: str, key: str = "root") -> str:
     path = absolute_path(root)
     if not os.path.isdir(path):
-        raise ConfigError(f"there is no folder {path}; correct `root`, or mount it")
+        raise ConfigError(f"there is no folder {path}; correct `{key}`, or mount it")
     return path
 
 
@@ -46,6 +62,37 @@ def list_folder(path: str) -> list[os.DirEntry[str]]:
     except OSError as error:
         raise ReadError(f"cannot list {path}: {error.strerror}; check its permissions and mount") from error
     return sorted(listed, key=lambda entry: entry.name)
+
+
+def walk(root: str, name: str, report: Report) -> Iterator[ListedFolder]:
+    """The folder `name` of `root` and each one below it, in no particular order, without their junk."""
+    waiting = [(name, frozenset([os.path.realpath(root)]))]
+    while waiting:
+        folder, ancestors = waiting.pop()
+        path = os.path.join(root, folder)
+        real_path = os.path.realpath(path)
+        if real_path in ancestors:
+            report(LOOP, printable(folder))
+            continue
+        # Before the listing, so that a file added in between changes them.
+        times = settled_times(path)
+        files = []
+        for entry in list_folder(path):
+            if is_junk(entry.name):
+                report(JUNK, printable(f"{folder}/{entry.name}"))
+            elif is_folder(entry):
+                waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
+            else:
+                files.append(entry)
+        yield ListedFolder(folder, times, files)
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, for a function that waits on storage, and for more items than fit in memory."""
+    remaining = iter(items)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        while some := list(islice(remaining, _ITEMS_AT_ONCE)):
+            yield from pool.map(function, some)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -93,11 +140,11 @@ def usable_size(entry: os.DirEntry[str], name: str, report: Report) -> int | Non
     return None
 
 
-def read_files(root: str, spans: Sequence[Span]) -> Sequence[bytes]:
+def read_files(store: Store, spans: Sequence[Span]) -> Sequence[bytes]:
     try:
-        return open_store(root).read(spans)
+        return store.read(spans)
     except SourceChanged as error:
-        raise SourceChanged(f"{error}; an image overwritten in place is noticed only with --force") from None
+        raise SourceChanged(f"{error}; a file overwritten in place is noticed only with --force") from None
 
 
 def printable(name: str) -> str:

@@ -5,9 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import islice
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -19,6 +17,7 @@ from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.lists import (
     HEADER_OR_COMMENT,
+    OR_USE_TABLE,
     class_names,
     is_latent,
     listed_files,
@@ -33,14 +32,12 @@ from batchserver.sources.base import (
     Part,
     is_misread_file,
 )
-from batchserver.sources.folders.walking import require_folder
+from batchserver.sources.folders.walking import in_threads, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, read_named_file
 
-_PROBING_THREADS = 32
-_PROBED_AT_ONCE = 1024
 # What the first rules left in a class's name: an escape, a doubled quote, or a comment that ends in a quote.
 _UNDONE_SYNTAX = re.compile(r"""\\|''|['"],?\s*#""")
 
@@ -79,12 +76,7 @@ class DataList(LabelledSource):
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         listed = self._listed(report)
-        if not needs.image_size:
-            yield from listed
-            return
-        with ThreadPoolExecutor(_PROBING_THREADS) as pool:
-            while some := list(islice(listed, _PROBED_AT_ONCE)):
-                yield from pool.map(self._with_size, some)
+        return in_threads(self._with_size, listed) if needs.image_size else listed
 
     def _rows(self, report: Report) -> Iterator[tuple[str, int | None]]:
         return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)
@@ -123,7 +115,7 @@ class DataList(LabelledSource):
         if may_be_two_columns(path) and not self._store.stat(_file_name(path)):
             raise ConfigError(
                 f"{self.list_file}: there is no file {path!r:.80} under `root`; "
-                "if that is two columns, keep only `path label`, in that order"
+                f"if that is two columns, keep only `path label`, in that order, {OR_USE_TABLE}"
             )
         if self.classes and is_latent(path):
             raise ConfigError(

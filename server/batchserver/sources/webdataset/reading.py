@@ -17,8 +17,8 @@ from batchserver.sources.webdataset.fields import field_content, key_and_field, 
 from batchserver.storage.changes import changed_file
 
 MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30
-"""Counts only what is beyond `_ORDINARY_RATIO` times the stored size, so ordinary data never meets it."""
-_ORDINARY_RATIO = 8
+"""Counts only what is beyond `ORDINARY_RATIO` times the stored size, so ordinary data never meets it."""
+ORDINARY_RATIO = 8
 # Foreign bytes may add this share to a read.
 _FOREIGN_SHARE = 0.2
 # A gap of this size between a record's members is junk that an archiver put there, or too small to matter.
@@ -104,7 +104,7 @@ def finish_records(wanted: Iterable[WantedRecord]) -> list[Record | BadRecord]:
             for field, data in one.data.items():
                 content[field] = field_content(field, data)
                 if content[field] is not data:
-                    excess += max(0, len(content[field]) - _ORDINARY_RATIO * len(data))
+                    excess += max(0, len(content[field]) - ORDINARY_RATIO * len(data))
         except BadRecord as bad:
             # Its traceback would keep all that was gunzipped.
             records.append(BadRecord(str(bad)))

@@ -15,6 +15,7 @@ from batchserver.sources.webdataset.naming import ShardNames
 from batchserver.sources.webdataset.patterns import Pattern
 from batchserver.storage import open_store
 from batchserver.storage.base import Store
+from batchserver.storage.named_files import refuse_hub_name
 
 
 def _one_or_many(patterns: Any) -> Any:
@@ -92,11 +93,10 @@ class FilesOfType(ShardFiles):
 
     def locations(self) -> list[str]:
         for spelling in self._spellings:
-            if spelling.lower().startswith(("hf://", "https://huggingface.co/")):
-                raise ConfigError(
-                    "files: the Hugging Face Hub allows too few requests to train from it; run "
-                    "`hf download NAME --repo-type dataset --local-dir FOLDER`, and name that folder"
-                )
+            try:
+                refuse_hub_name(spelling)
+            except ValueError as error:
+                raise ConfigError(f"files: {error}") from None
         if not any(spelling.strip() for spelling in self._spellings):
             raise ConfigError(f"files: is empty; name a folder, or files as in /data/train-*{self.suffix}")
         with _under_the_files_key():

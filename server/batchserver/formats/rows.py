@@ -1,0 +1,237 @@
+"""The rows of a table: CSV and TSV as spreadsheets export them, JSON, JSON lines and Parquet.
+
+Libraries do the parsing. A delimited file has no types, so its cells stay text. An empty cell is a null, and
+nulls are left out of a row. A row that could be misread is reported, and a file that could be is refused.
+"""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import Report
+from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json", ".parquet")
+ABOVE_THE_HEADER = "it stands above the table's header"
+TOO_MANY_CELLS = "it has more cells than the header, as from a separator in a caption without quotes"
+MAX_LINES_ABOVE_HEADER = 10
+MAX_LINE_CHARS = 64 << 20
+MAX_DOCUMENT_BYTES = 1 << 30
+"""Of a `.json` file, which is parsed in memory."""
+
+_SEPARATORS = ",\t;| "
+_PARQUET_ROWS_AT_ONCE = 4096
+
+Row = dict[str, Any]
+
+
+class TableFile:
+    """`name` is the file's in reports, and `url` in errors. A header is known by `is_path_column`."""
+
+    def __init__(
+        self, file: BinaryIO, name: str, url: str, report: Report, is_path_column: Callable[[str], bool]
+    ) -> None:
+        self.is_delimited = url.lower().endswith(DELIMITED_SUFFIXES)
+        self.columns: dict[str, None] = {}
+        """Those that have been met so far, in order."""
+        self._file = file
+        self._name = name
+        self._url = url
+        self._report = report
+        self._is_path_column = is_path_column
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Each row that is not empty, with its line or its number."""
+        suffix = self._url.lower().rpartition(".")[2]
+        try:
+            if self.is_delimited:
+                yield from self._delimited_rows()
+            elif suffix == "parquet":
+                yield from self._object_rows(self._parquet_values())
+            elif suffix == "json":
+                yield from self._object_rows(self._document_values())
+            else:
+                yield from self._object_rows(self._line_values())
+        except UnicodeDecodeError as error:
+            raise ConfigError(
+                f"{self._url} is not valid {error.encoding.upper()} "
+                f"(byte 0x{error.object[error.start]:02x}), "
+                "and its encoding cannot be told from the bytes; save it as UTF-8"
+            ) from None
+
+    def _lines(self) -> Iterator[str]:
+        """From the start of the file, with every kind of line end as `\\n`."""
+        self._file.seek(0)
+        encoding, start = detect_encoding(self._file.read(SNIFFED_BYTES))
+        self._file.seek(start)
+        text = io.TextIOWrapper(self._file, encoding)
+        try:
+            while line := text.readline(MAX_LINE_CHARS):
+                if len(line) == MAX_LINE_CHARS:
+                    raise ConfigError(f"{self._url}: a line may have {MAX_LINE_CHARS:,} characters; split it")
+                # Files joined with `cat` keep the byte order mark of each.
+                yield line.removeprefix("\ufeff")
+        finally:
+            if not self._file.closed:
+                text.detach()
+
+    # CSV and TSV
+
+    def _delimited_rows(self) -> Iterator[tuple[int, Row]]:
+        above, dialect = self._find_header()
+        if dialect["delimiter"] == "\t" and not self._quotes_are_syntax(above, dialect):
+            dialect["quoting"] = csv.QUOTE_NONE
+        reader = csv.reader(islice(self._lines(), above, None), strict=True, **dialect)
+        line = above + 1
+        try:
+            header = [_bare(name) for name in next(reader, [])]
+            self._take_header(header)
+            line = above + reader.line_num + 1
+            for cells in reader:
+                if any(cell.strip() for cell in cells[len(header) :]):
+                    self._report(TOO_MANY_CELLS, f"{self._name}:{line}")
+                elif "".join(cells).strip():
+                    yield (
+                        line,
+                        {name: cell for name, cell in zip(header, cells, strict=False) if name and cell},
+                    )
+                line = above + reader.line_num + 1
+        except csv.Error as error:
+            raise ConfigError(
+                f"{self._url}:{line}: {error}; put a cell that has a quote in quotes, and double that one"
+            ) from None
+
+    def _find_header(self) -> tuple[int, dict[str, Any]]:
+        """How many lines stand above it, and the `csv` options that it shows."""
+        lines = list(islice(self._lines(), MAX_LINES_ABOVE_HEADER + 1))
+        splits = []
+        for number, line in enumerate(lines):
+            for separator in _SEPARATORS:
+                # A title has spaces too, so they separate only a line of two or three words.
+                if separator == " " and (line.count(" ") > 2 or re.search("[,\t;|]", line)):
+                    continue
+                dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+                try:
+                    cells = [_bare(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()]
+                except csv.Error:
+                    continue
+                has_paths = any(map(self._is_path_column, cells))
+                splits.append(((has_paths, bool(cells), -number, len(cells)), number, dialect))
+        if not splits:
+            return 0, {"delimiter": ","}
+        _, above, dialect = max(splits, key=lambda split: split[0])
+        for number, line in enumerate(lines[:above], 1):
+            if line.strip(f'{_SEPARATORS}"\n'):
+                self._report(ABOVE_THE_HEADER, f"{self._name}:{number}")
+        return above, dialect
+
+    def _take_header(self, header: list[str]) -> None:
+        while header and not header[-1]:
+            header.pop()
+        for name in filter(None, header):
+            if name in self.columns:
+                raise ConfigError(f"{self._url} has two columns named {name!r:.60}; rename one")
+            self.columns[name] = None
+
+    def _quotes_are_syntax(self, above: int, dialect: dict[str, Any]) -> bool:
+        """Spreadsheets quote the cells of a TSV. Most scripts do not, and then quotes are text."""
+        reader = csv.reader(islice(self._lines(), above, None), strict=True, **dialect)
+        try:
+            # Such a cell has swallowed the rows between two stray quotes.
+            return not any("\n" in cell and "\t" in cell for cells in reader for cell in cells)
+        except csv.Error:
+            return False
+
+    # JSON and Parquet
+
+    def _object_rows(self, values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Row]]:
+        for number, value in values:
+            if not isinstance(value, dict):
+                self._report("it is not a JSON object", f"{self._name}:{number}")
+                continue
+            if not value.keys() <= self.columns.keys():
+                self.columns.update(dict.fromkeys(value))
+            if row := {name: cell for name, cell in value.items() if not _is_null(cell)}:
+                yield number, row
+
+    def _line_values(self) -> Iterator[tuple[int, Any]]:
+        for number, line in enumerate(self._lines(), 1):
+            if text := line.strip().removesuffix(","):
+                try:
+                    value = from_json(text)
+                except ValueError:
+                    value = None
+                yield number, value
+
+    def _document_values(self) -> Iterator[tuple[int, Any]]:
+        if self._file.seek(0, io.SEEK_END) > MAX_DOCUMENT_BYTES:
+            raise ConfigError(
+                f"{self._url} is over {MAX_DOCUMENT_BYTES >> 30} GiB; write it as JSON lines, named .jsonl"
+            )
+        self._file.seek(0)
+        try:
+            document = json.loads(self._file.read())
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data":  # `Dataset.to_json` writes lines, whatever the file's name.
+                return self._line_values()
+            raise ConfigError(f"{self._url} is not valid JSON: {error}; correct it") from None
+        except RecursionError:
+            raise ConfigError(f"{self._url} is nested too deeply; write a list of flat objects") from None
+        return enumerate(self._rows_of_document(document), 1)
+
+    def _rows_of_document(self, document: Any) -> list[Any]:
+        if isinstance(document, list):
+            return document
+        if isinstance(document, dict):
+            if any(map(self._is_path_column, document)):
+                return [document]
+            lists = [value for value in document.values() if isinstance(value, list)]
+            if len(lists) == 1:
+                return lists[0]
+            # Otherwise its keys may be the paths, each with its caption or its other cells.
+            if all(isinstance(value, str) for value in document.values()):
+                return [{"file_name": path, "text": text} for path, text in document.items()]
+            if all(isinstance(value, dict) for value in document.values()):
+                return [{"file_name": path, **cells} for path, cells in document.items()]
+        raise ConfigError(f'{self._url} is no list of rows; write it as [{{"file_name": "a.png"}}, ...]')
+
+    def _parquet_values(self) -> Iterator[tuple[int, Any]]:
+        # Imported late, so that workers, which read rows from the index, never load it.
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            table = pq.ParquetFile(self._file)
+            columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
+            batches = table.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows):
+                # Dates and decimals become text.
+                yield number, row if _is_plain(row) else json.loads(json.dumps(row, default=str))
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise ConfigError(f"{self._url} cannot be read as Parquet: {error}; write it again") from None
+
+
+def _bare(name: str) -> str:
+    """A column's name, without the mark that makes a header a comment."""
+    return name.strip().removeprefix("# ")
+
+
+def _is_null(cell: Any) -> bool:
+    """Pandas writes NaN for a missing value of any type."""
+    return cell is None or (type(cell) is float and math.isnan(cell))
+
+
+def _is_plain(row: Row) -> bool:
+    return all(cell is None or type(cell) in (str, int, float, bool) for cell in row.values())

@@ -1,0 +1,200 @@
+"""What the columns of a table are: which name files, which hold numbers, and the fields that they give.
+
+Names decide where they can. Otherwise the first rows do, so that a long table is read only once.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import Needs
+from batchserver.formats.rows import Row
+from batchserver.sources.columns import Kind, column_fields, listed_columns
+from batchserver.sources.folders.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    ARRAY_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    holds_a_sample,
+)
+
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+SWITCHES = {"true": True, "false": False}
+BY_EXTENSION = ""
+"""In place of a column: the main column, in the rows whose file is of the field's kind."""
+
+# The columns of a row's own image or video. Of several, the first names the record.
+_MAIN_COLUMNS = ("file_name", "file_names", "filepath", "file_path", "path", "filename")
+_NAMING_ORDER = ("file_name", "video_path", "image_path", "video", "image", *_MAIN_COLUMNS)
+_NAMED_COLUMN = re.compile(r"(?P<field>.+?)_(file_name|path)s?", re.IGNORECASE)
+_CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
+_USUAL_COLUMNS = (*_NAMING_ORDER, *_CAPTION_COLUMNS, "control_path", "label", "cls", "width", "height")
+_LONGEST_SMALL_LIST = 64
+
+
+def folded(name: str) -> str:
+    """`File Name` is `file_name`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def is_usual_path_column(name: str) -> bool:
+    return folded(name) in _NAMING_ORDER or _NAMED_COLUMN.fullmatch(folded(name)) is not None
+
+
+def spellings(columns: Sequence[str], configured: Iterable[str]) -> dict[str, str]:
+    """For the columns that the config or custom spells otherwise, that spelling."""
+    configured = list(configured)
+    known = {folded(name): name for name in (*_USUAL_COLUMNS, *configured)}
+    respelled: dict[str, str] = {}
+    for column in columns:
+        spelling = known.get(folded(column), folded(column) if is_usual_path_column(column) else column)
+        if column not in configured and spelling not in columns and spelling not in respelled.values():
+            respelled[column] = spelling
+    return respelled
+
+
+class Layout:
+    """`rows` are some of the table's first. `text_columns` hold captions, whatever those look like."""
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        rows: Sequence[Row],
+        url: str,
+        *,
+        path_columns: Sequence[str],
+        text_columns: Iterable[str | None],
+        is_delimited: bool,
+    ) -> None:
+        self.columns = list(columns)
+        self._url = url
+        self._values = {name: [row[name] for row in rows if name in row] for name in columns}
+        self._captions = {*_CAPTION_COLUMNS, *text_columns}
+        self.path_columns = self._checked(path_columns) or self._found_path_columns()
+        """The one that names the record comes first."""
+        others = [name for name in columns if name not in self.path_columns]
+        self.arrays = {name for name in others if any(map(_is_long_list, self._values[name]))}
+        self.typed = sorted(name for name in others if is_delimited and self._is_typed(name))
+        """The columns of a delimited file that are numbers or switches in `json`."""
+        self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
+        self.file_fields: dict[str, tuple[str, int | None]] = {}
+        """For each field that is a file: its column, and its place if that holds lists."""
+        self.main_column = next((name for name in self.path_columns if name in _MAIN_COLUMNS), None)
+        """Each row's file there is its `image` or its `video`, by its extension."""
+        for column in self.path_columns:
+            self._add_file_fields(column)
+
+    def _checked(self, path_columns: Sequence[str]) -> list[str]:
+        for name in path_columns:
+            if name not in self.columns:
+                raise ConfigError(
+                    f"{self._url} has no column {name!r:.60}; correct `path_columns`. "
+                    f"The columns are {listed_columns(self.columns)}"
+                )
+        return list(path_columns)
+
+    def _found_path_columns(self) -> list[str]:
+        found = sorted(name for name in self.columns if self._holds_paths(name))
+        if found:
+            order = {name: place for place, name in reversed(list(enumerate(_NAMING_ORDER)))}
+            return sorted(found, key=lambda name: order.get(name, len(order)))
+        for name in self.columns:
+            if self._mostly(name, lambda text: text.startswith(("http://", "https://"))):
+                raise ConfigError(f"{self._url}: {urls_refused(name)}")
+        raise ConfigError(
+            f"{self._url}: no column is known to name files; name one in `path_columns`, or give the table a "
+            f"header such as `file_name,text`. The columns are {listed_columns(self.columns)}"
+        )
+
+    def _holds_paths(self, column: str) -> bool:
+        if column in self._captions or self._mostly(
+            column, lambda text: text.startswith(("http:", "https:"))
+        ):
+            return False
+        if holds_a_sample(column):  # The table has no header, and this is its first row.
+            return False
+        if column in _MAIN_COLUMNS or _NAMED_COLUMN.fullmatch(column):
+            return True
+        return self._mostly(column, holds_a_sample)
+
+    def _texts(self, column: str) -> list[Any]:
+        values = self._values[column]
+        return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+    def _mostly(self, column: str, test: Callable[[str], object]) -> bool:
+        values = self._texts(column)
+        return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
+
+    def _is_typed(self, column: str) -> bool:
+        if column in self._captions:
+            return False
+        # Codes such as 007 and 120 share a column, and are all text.
+        if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
+            return False
+        is_unseen = not self._values[column]
+        return is_unseen or self._mostly(
+            column, lambda text: NUMBER.fullmatch(text) or text.lower() in SWITCHES
+        )
+
+    def _kind(self, column: str) -> Kind:
+        if self._mostly(column, lambda text: text.lower().endswith(VIDEO_EXTENSIONS)):
+            return Kind.VIDEO
+        if self._mostly(column, lambda text: text.lower().endswith((*ARRAY_EXTENSIONS, ".txt", ".json"))):
+            return Kind.BYTES
+        is_image = self._mostly(column, lambda text: text.lower().endswith(ANY_IMAGE_EXTENSIONS))
+        return Kind.IMAGE if is_image or column == self.path_columns[0] else Kind.BYTES
+
+    def _add_file_fields(self, column: str) -> None:
+        kind = self._kind(column)
+        short_name = match["field"] if (match := _NAMED_COLUMN.fullmatch(column)) else None
+        if column == "file_names":
+            short_name = "videos" if kind is Kind.VIDEO else "images"
+        elif column in _MAIN_COLUMNS:
+            short_name = None
+        lengths = [len(value) for value in self._values[column] if isinstance(value, list)]
+        for place in range(max(lengths)) if lengths else [None]:
+            ending = "" if place is None else f".{place}"
+            self.kinds[column + ending] = kind
+            self.file_fields[column + ending] = (column, place)
+            if short_name and short_name not in self.columns:
+                # It counts as bytes, so that one column under two names is not ambiguous.
+                self.kinds.setdefault(short_name + ending, Kind.BYTES)
+                self.file_fields.setdefault(short_name + ending, (column, place))
+        if lengths and column == self.main_column:
+            self.main_column = None
+
+    def fields(self, needs: Needs, renamed: Mapping[str, str] | None = None) -> dict[str, str]:
+        """For each field, its name in `kinds`. One that is needed must be there, and not ambiguous."""
+        kinds = dict(self.kinds)
+        by_extension = []
+        if self.main_column and kinds[self.main_column] is not Kind.BYTES:
+            by_extension = [field for field in ("image", "video") if field not in self.file_fields]
+            kinds |= dict.fromkeys(by_extension, Kind.BYTES)
+        if "title" in kinds and kinds.keys().isdisjoint(("txt", "text", "caption")):
+            kinds["txt"] = Kind.SMALL
+        fields = column_fields(kinds, needs, self._url, renamed=renamed)
+        if "txt" in kinds and "txt" not in self.kinds:
+            fields["txt"] = "title"
+        return fields | dict.fromkeys(by_extension, BY_EXTENSION)
+
+
+def urls_refused(column: str) -> str:
+    return (
+        f"the column {column!r:.60} holds URLs, which are not fetched; "
+        "download the files first, as img2dataset does, and list their paths"
+    )
+
+
+def _is_long_list(value: Any) -> bool:
+    if not isinstance(value, list) or not value or isinstance(value[0], str | dict):
+        return False
+    return len(value) > _LONGEST_SMALL_LIST or _is_long_list(value[0])
+
+
+def typed_value(text: str) -> Any:
+    """A cell of a typed column."""
+    text = text.strip()
+    if number := NUMBER.fullmatch(text):
+        return float(text) if number[2] or number[3] else int(text)
+    return SWITCHES.get(text.lower(), text)

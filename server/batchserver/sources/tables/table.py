@@ -1,0 +1,412 @@
+"""A table whose rows name files: CSV, TSV, JSON lines, JSON or Parquet.
+
+A part is one table. The index holds each row itself, so the table is never parsed while serving, and a
+snapshot keeps its captions and labels however the table is edited later. A locator has:
+
+- `row`: the cells, with `typed` for the columns of a delimited file that hold numbers, and `arrays` apart;
+- `files`: the path and size of each file that the pipeline reads, by field;
+- `names`: the column behind a field that has another name, and `label` if that is not the cell's own text.
+"""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import Needs, Record, Report
+from batchserver.formats.image_headers import probe_image
+from batchserver.formats.junk import JUNK, is_junk
+from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
+from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Contents, Entry, Found, Part
+from batchserver.sources.columnar import splits
+from batchserver.sources.columns import JSON_FIELD, cell_bytes, row_json, stated_size
+from batchserver.sources.conditions import parse_condition
+from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
+from batchserver.sources.folders.walking import in_threads, read_files, require_folder
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.tables.layout import (
+    BY_EXTENSION,
+    URL,
+    Layout,
+    folded,
+    is_usual_path_column,
+    spellings,
+    typed_value,
+    urls_refused,
+)
+from batchserver.sources.tables.sizes import FileSizes
+from batchserver.sources.webdataset.patterns import Pattern, of_type
+from batchserver.sources.webdataset.shard_files import FilePatterns, FilesOfType
+from batchserver.storage import StorageOptions, is_remote, open_store
+from batchserver.storage.base import Span, Store
+from batchserver.storage.named_files import full_name, refuse_hub_name
+
+MAX_PATH_CHARS = 4096
+MISSING_FILE = "its file is missing"
+_ROWS_AT_ONCE = 4096
+# Pandas writes the labels of a column with a gap as 3.0.
+_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0*)?\s*")
+_DOUBTS = {
+    MISSING_FILE: (
+        "rows left out because a file that they name is missing",
+        "correct the row or `root`; once the file is there, run `batchserver index --force`",
+    ),
+    TOO_MANY_CELLS: (
+        "rows left out because they have more cells than the header",
+        "put quotes round a cell that holds the separator",
+    ),
+}
+
+
+class _Tables(FilesOfType):
+    """A folder stands for Hugging Face's metadata files in it."""
+
+    def _patterns(self, strict: bool) -> list[Pattern]:
+        patterns = []
+        for location in self.locations():
+            suffix = posixpath.splitext(location)[1].lower()
+            pattern = of_type(location, suffix if suffix in TABLE_SUFFIXES else ".csv")
+            is_folder = pattern.folder == location
+            patterns.append(Pattern(location, "**/metadata.*") if is_folder else pattern)
+        return patterns
+
+
+class Table(LabelledSource):
+    stored_name: ClassVar[str] = "Table"
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({ABOVE_THE_HEADER, NOT_IN_CLASSES})
+    scans_in_processes: ClassVar[bool] = True
+    # A scan sees the files, but a later start does not, and what they hold is in no fingerprint.
+    lists_unchecked_files: ClassVar[bool] = True
+
+    files: FilePatterns
+    """Files, globs, brace patterns or folders."""
+    root: str | None = None
+    """Where paths start from; by default each table's own folder."""
+    path_columns: tuple[str, ...] = ()
+    """The columns that name files, if their names and values do not show it."""
+    split: str | None = None
+    storage_options: StorageOptions = Field(default_factory=dict)
+
+    @field_validator("root")
+    @classmethod
+    def _check_root(cls, root: str | None) -> str | None:
+        return refuse_hub_name(root) if root else None
+
+    @field_validator("path_columns", mode="before")
+    @classmethod
+    def _one_column_stands_for_a_list(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @cached_property
+    def _tables(self) -> _Tables:
+        return _Tables(self.files, self.storage_options, suffix="")
+
+    @cached_property
+    def _stores(self) -> dict[str, Store]:
+        return {}
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A source travels to the processes that scan it, and open stores cannot."""
+        state = super().__getstate__()
+        return {**state, "__dict__": {**state["__dict__"], "_stores": {}}}
+
+    def _root_of(self, part: Part) -> Store:
+        folder = self.root or posixpath.dirname(self._url(part))
+        if folder not in self._stores:
+            self._stores[folder] = open_store(folder, self.storage_options)
+        return self._stores[folder]
+
+    def _url(self, part: Part) -> str:
+        store, path = self._tables.locate(part)
+        return store.url(path)
+
+    # Listing
+
+    def location(self) -> Any:
+        root = self.root and full_name(self.root)
+        return self._with_classes([self._tables.locations(), root, self.path_columns, self._chosen_splits])
+
+    @cached_property
+    def _chosen_splits(self) -> list[str]:
+        return splits.named_by(self.split)
+
+    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
+        """The split of each table, chosen or not."""
+        listed = self._tables.parts(known)
+        tables = [part for part in listed if part.name.lower().endswith(TABLE_SUFFIXES)]
+        for part in listed:
+            if part not in tables and not (tables and posixpath.basename(part.name).startswith("metadata.")):
+                raise ConfigError(
+                    f"files: {self._url(part)} is no table; save it as one of {', '.join(TABLE_SUFFIXES)}"
+                )
+        return {part: splits.split_of(part.name, self._url(part)) for part in tables}
+
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        if self.root and not is_remote(self.root):
+            require_folder(self.root)
+        listed = self.parts_by_split(known)
+        splits.check_choice(self._chosen_splits, listed.values())
+        return [part for part, split in listed.items() if split in (self._chosen_splits or [split])]
+
+    # Scanning
+
+    def chunks(
+        self, part: Part, needs: Needs, report: Report
+    ) -> Iterator[tuple[Layout, list[tuple[int, Row]]]]:
+        """A table's numbered rows, some at a time, with what its columns are."""
+        store, path = self._tables.locate(part)
+        url = store.url(path)
+        conditions = (parse_condition(text).path for text in self.where)
+        configured = [*needs.asked(), *conditions, *self.path_columns, *filter(None, [self.portion_by])]
+        path_columns = set(map(folded, self.path_columns))
+
+        def is_path_column(name: str) -> bool:
+            return folded(name) in path_columns if path_columns else is_usual_path_column(name)
+
+        with store.open(path) as file:
+            table = TableFile(file, part.name, url, report, is_path_column)
+            rows = table.rows()
+            layout = None
+            first_rows: list[Row] = []
+            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+                respelled = spellings(list(table.columns), configured)
+                if respelled:
+                    chunk = [(at, {respelled.get(key, key): row[key] for key in row}) for at, row in chunk]
+                # In JSON, a column may first appear in a late row.
+                if layout is None or len(layout.columns) < len(table.columns):
+                    first_rows = [*first_rows[:_ROWS_AT_ONCE], *(row for _, row in chunk)]
+                    layout = Layout(
+                        [respelled.get(column, column) for column in table.columns],
+                        first_rows,
+                        url,
+                        path_columns=self.path_columns,
+                        text_columns=[self.fields.get("txt")],
+                        is_delimited=table.is_delimited,
+                    )
+                yield layout, chunk
+
+    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        def report_and_doubt(reason: str, culprit: str) -> None:
+            report(reason, culprit)
+            if reason in _DOUBTS:
+                note_doubt(*_DOUBTS[reason], culprit)
+
+        root = self._root_of(part)
+        sizes = FileSizes(root)
+        # Tables in several folders may list the same paths, so a name begins with its table's folder.
+        folder = "" if self.root else posixpath.dirname(part.name)
+        for layout, chunk in self.chunks(part, needs, report_and_doubt):
+            locating = _Locating(layout, layout.fields(needs, self.fields), needs, root.url(""))
+            found = []
+            for number, row in chunk:
+                try:
+                    found.append(locating.found(row, folder))
+                except BadRecord as bad:
+                    report(str(bad), f"{part.name}:{number}")
+            if "cls" in needs.asked():
+                found = [each for each in found if self._take_label(each, part, report)]
+            found = _with_files(found, sizes, report_and_doubt)
+            if needs.image_size:
+                unsized = [each for each in found if "width" not in each.metadata]
+                list(in_threads(partial(_measure, root, needs), unsized))
+            yield from found
+
+    def _take_label(self, found: Found, part: Part, report: Report) -> bool:
+        """Put the row's label into its locator. False if `classes` leaves the row out."""
+        locator = found.locator
+        value = locator["row"].get(locator["names"].get("cls", "cls"))
+        if value is None or isinstance(value, list | dict | bool):
+            return True
+        name = str(value).strip()
+        number = _WHOLE_NUMBER.fullmatch(name)
+        if self.classes:
+            if number and name not in self._fixed_labels:
+                name = number[1]
+            if name not in self._fixed_labels:
+                report_unlisted(report, found.name)
+                return False
+            locator["label"] = self._fixed_labels[name]
+        elif number:
+            locator["label"] = int(number[1])
+        else:
+            raise ConfigError(
+                f"{self._url(part)}: the label of {found.name} is {name!r:.60}, not a whole number; "
+                "list the labels' names in `classes`, as `batchserver init` does"
+            )
+        return True
+
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        return dict(self._fixed_labels)
+
+    # Reading
+
+    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+        for entry in entries:
+            for _, (path, _) in sorted(entry.locator["files"].items()):
+                yield self._root_of(entry.part), path
+
+    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Tables for training and validation often share a root, so a file that is there proves nothing."""
+        for entry in entries:
+            is_ours = self._tables.is_named(entry.part)
+            if is_ours and self._chosen_splits:
+                is_ours = splits.split_of(entry.part.name, self._url(entry.part)) in self._chosen_splits
+            yield is_ours and all(super().holds([entry], needs))
+
+    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
+        records: list[Record | BadRecord] = []
+        # For each root, the (record's fields, field, span) of each file to read.
+        reads: dict[Store, list[tuple[dict[str, bytes], str, Span]]] = defaultdict(list)
+        for entry in entries:
+            locator = entry.locator
+            fields: dict[str, bytes] = {}
+            for field in needs.wanted(_fields_of(locator)):
+                if field in locator["files"]:
+                    path, size = locator["files"][field]
+                    reads[roots[entry.part]].append((fields, field, Span(path, file_size=size)))
+                else:
+                    fields[field] = _cell_field(locator, field)
+            records.append(Record(entry.name, fields, _metadata(entry.name, locator, needs)))
+        for root, of_root in reads.items():
+            datas = read_files(root, [span for _, _, span in of_root])
+            for (fields, field, _), data in zip(of_root, datas, strict=True):
+                fields[field] = data
+        return records
+
+
+class _Locating:
+    """Turns rows of one layout into records, whose files are yet to be looked for."""
+
+    def __init__(self, layout: Layout, fields: Mapping[str, str], needs: Needs, root: str) -> None:
+        self._layout = layout
+        self._needs = needs
+        self._root = f"{root.rstrip('/')}/"
+        asked = {*needs.asked(), *(needs.sized_fields() if needs.image_size else ())}
+        self._files = {}
+        self._names = {}
+        for field, column in fields.items():
+            if column in layout.file_fields or column == BY_EXTENSION:
+                if field in asked:
+                    self._files[field] = layout.file_fields.get(column, (BY_EXTENSION, None))
+            elif field != column:
+                self._names[field] = column
+        self._arrays = layout.arrays
+        self._asked_arrays = layout.arrays & asked
+
+    def found(self, row: Row, folder: str) -> Found:
+        """Raises `BadRecord` with the reason to leave the row out."""
+        layout = self._layout
+        for column in layout.path_columns:
+            if isinstance(row.get(column), str) and not row[column].strip():
+                del row[column]
+        paths = (self._path(row, column, 0) for column in layout.path_columns)
+        first_path = next(filter(None, paths), None)
+        if first_path is None:
+            raise BadRecord("it names no file")
+        if is_junk(first_path):
+            raise BadRecord(JUNK)
+        name = posixpath.join(folder, first_path)
+
+        files = {}
+        for field, (column, place) in self._files.items():
+            if column == BY_EXTENSION:
+                path = self._path(row, str(layout.main_column), 0)
+                if path and path.lower().endswith(VIDEO_EXTENSIONS) == (field == "video"):
+                    files[field] = [path]
+            elif path := self._path(row, column, place or 0):
+                files[field] = [path]
+        locator: dict[str, Any] = {"row": row, "files": files, "names": self._names, "typed": layout.typed}
+        if self._arrays:
+            locator["row"] = {column: cell for column, cell in row.items() if column not in self._arrays}
+            locator["arrays"] = {column: row[column] for column in self._asked_arrays if column in row}
+        fields = [field for field in _fields_of(locator) if field in files or field not in layout.file_fields]
+        metadata = _metadata(name, locator, self._needs)
+        if self._needs.image_size and self._sized_path(files) == first_path:
+            metadata |= _stated_size(row) or {}
+        return Found(name, fields, locator, metadata)
+
+    def _sized_path(self, files: Mapping[str, list[str]]) -> str | None:
+        return next((files[field][0] for field in self._needs.sized_fields() if field in files), None)
+
+    def _path(self, row: Row, column: str, place: int) -> str | None:
+        """In one spelling, and relative to the root unless it is absolute."""
+        value = row.get(column)
+        items = value if isinstance(value, list) else [value]
+        value = items[place] if place < len(items) else None
+        if value is None or not (path := str(value).strip()):
+            return None
+        if "://" in path and URL.match(path):
+            if not path.startswith(self._root):
+                if path.startswith(("http://", "https://")):
+                    raise BadRecord(urls_refused(column))
+                raise BadRecord("its file is a URL outside `root`")
+            path = path.removeprefix(self._root)
+        if (
+            len(path) > MAX_PATH_CHARS
+            or "\0" in path
+            or max(map(len, path.encode(errors="replace").split(b"/"))) > 255
+        ):
+            raise BadRecord(f"its {column:.60} is no file's name")
+        return posixpath.normpath(path.replace("\\", "/"))
+
+
+def _with_files(found: Sequence[Found], sizes: FileSizes, report: Report) -> list[Found]:
+    """The records whose files are all there, with the sizes of those in their locators."""
+    size_of = sizes.of({file[0] for each in found for file in each.locator["files"].values()})
+    whole = []
+    for each in found:
+        for file in each.locator["files"].values():
+            size = size_of[file[0]]
+            if size is None or size > MAX_RECORD_BYTES:
+                report(MISSING_FILE if size is None else TOO_LARGE, file[0])
+                break
+            file.append(size)
+        else:
+            whole.append(each)
+    return whole
+
+
+def _measure(root: Store, needs: Needs, found: Found) -> None:
+    files = found.locator["files"]
+    if paths := [files[field][0] for field in needs.sized_fields() if field in files]:
+        with root.open(paths[0]) as file:
+            found.metadata.update(probe_image(file) or {})
+
+
+def _stated_size(row: Row) -> dict[str, Any] | None:
+    sides = {side: _WHOLE_NUMBER.fullmatch(str(row.get(side))) for side in ("width", "height")}
+    return stated_size({side: int(number[1]) for side, number in sides.items() if number})
+
+
+def _fields_of(locator: Mapping[str, Any]) -> list[str]:
+    row = locator["row"]
+    renamed = [field for field, column in locator["names"].items() if column in row]
+    return [*locator["files"], *renamed, *row, *locator.get("arrays", ()), JSON_FIELD]
+
+
+def _cell_field(locator: Mapping[str, Any], field: str) -> bytes:
+    if field == "cls" and "label" in locator:
+        return cell_bytes(locator["label"])
+    column = locator["names"].get(field, field)
+    for cells in (locator["row"], locator.get("arrays", {})):
+        if column in cells:
+            return cell_bytes(cells[column])
+    return row_json(_typed_row(locator))
+
+
+def _typed_row(locator: Mapping[str, Any]) -> Row:
+    """Sorted, so that it does not depend on the order of the columns."""
+    row = dict(sorted(locator["row"].items()))
+    return row | {column: typed_value(row[column]) for column in locator["typed"] if column in row}
+
+
+def _metadata(name: str, locator: Mapping[str, Any], needs: Needs) -> dict[str, Any]:
+    return {"key": name, "json": _typed_row(locator)} if needs.json else {"key": name}
