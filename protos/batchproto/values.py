@@ -1,5 +1,7 @@
 """Values with a meaning of their own in a batch."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +10,8 @@ import numpy as np
 import xxhash
 
 from batchproto import tree
+
+_BLOCK_ELEMENTS = 160_000
 
 
 class AttrDict(dict[str, Any]):
@@ -70,20 +74,44 @@ class Pixels(tree.Leaf):
     def widen(self, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
             out = np.empty(self.data.shape, np.float32)
-        mean = np.broadcast_to(self.per_channel(self.mean), out.shape)
-        std = np.broadcast_to(self.per_channel(self.std), out.shape)
-        subtract = any(self.mean)
-        divide = set(self.std) != {1.0}
-        # Image by image, so that the later passes find their input in the CPU's cache.
-        for i in range(len(out)):
-            image = out[i : i + 1]
-            np.copyto(image, self.data[i : i + 1])
-            np.divide(image, np.float32(255), out=image)
+        divisor = np.float32(255)
+        mean = self.per_channel(self.mean)
+        std = self.per_channel(self.std)
+        if set(self.std) == {0.5}:
+            # Doubling is exact, so the commonest normalisation needs one pass fewer for the same bits.
+            divisor = divisor / 2
+            mean = mean * 2
+            std = std * 2
+        subtract = bool(mean.any())
+        divide = bool((std != 1).any())
+        mean = _across(mean, out.shape)
+        std = _across(std, out.shape)
+        for block in _blocks(out.shape):
+            values = out[block]
+            np.divide(self.data[block], divisor, out=values, dtype=np.float32)
             if subtract:
-                np.subtract(image, mean[i : i + 1], out=image)
+                np.subtract(values, mean[block], out=values)
             if divide:
-                np.divide(image, std[i : i + 1], out=image)
+                np.divide(values, std[block], out=values)
         return out
+
+
+def _across(by_channel: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Broadcast to `shape`. Channels that come last are repeated along a row, since short loops are slow."""
+    if len(shape) > 2 and by_channel.shape[-1] > 1:
+        by_channel = np.repeat(by_channel, shape[-2], axis=-2)
+    return np.broadcast_to(by_channel, shape)
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
+    """Indices of parts of an array, so small that each pass over one finds it in the CPU's cache."""
+    axis = 0
+    while math.prod(shape[axis + 1 :]) > _BLOCK_ELEMENTS:
+        axis += 1
+    step = _BLOCK_ELEMENTS // max(math.prod(shape[axis + 1 :]), 1)
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
 
 
 @dataclass(frozen=True, eq=False)

@@ -188,3 +188,13 @@ def test_an_unusable_token_is_refused_without_being_shown(tmp_path, text):
     with pytest.raises(ValueError, match="one line") as error:
         read_token(None, str(tmp_path / "token"))
     assert "sesam" not in str(error.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 3, 410, 400), 1), ((2, 2, 3, 5, 7), 2), ((2, 300, 200, 3), -1), ((0, 3), 1)]
+)
+@pytest.mark.parametrize(("mean", "std"), [((0.0,), (1.0,)), ((0.5,), (0.5,)), ((0.4, 0.5, 0.6), (0.5,))])
+def test_widening_has_the_bits_of_the_plain_formula(shape, axis, mean, std):
+    data = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    expected = (np.moveaxis(data, axis, -1) / np.float32(255) - np.float32(mean)) / np.float32(std)
+    assert Pixels(data, mean, std, axis).widen().tobytes() == np.moveaxis(expected, -1, axis).tobytes()

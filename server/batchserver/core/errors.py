@@ -9,6 +9,10 @@ class ConfigError(BatchServerError):
     """The config, the command line or a file that they name must be corrected."""
 
 
+class MissingField(ConfigError):
+    """A pipeline needs a field that the source does not have."""
+
+
 class BadRecord(BatchServerError):
     """A record's bytes were read whole, but cannot be used. The dataset may substitute another record.
 

@@ -8,7 +8,7 @@ from functools import partial
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings
 from batchserver.core.doubts import collecting, note_doubt
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import ConfigError, MissingField
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
@@ -53,7 +53,10 @@ def index_dataset(
         label = config.label_of(configured)
         with naming(f"dataset {label}"):
             report = partial(progress, label) if progress else None
-            snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
+            try:
+                snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
+            except MissingField as error:
+                raise ConfigError(config.pipeline.explain_missing_field(str(error))) from None
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         if not quiet:
             for reason, (count, culprits) in snapshot.left_out.items():

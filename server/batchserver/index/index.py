@@ -11,7 +11,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.errors import BatchServerError, ConfigError, MissingField
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.documents import Build, LatestBuild, Provenance
@@ -333,6 +333,6 @@ def _require_records(parts: Sequence[Part], scans: Sequence[Scan]) -> None:
     reasons = "; ".join(
         f"{count:,} because {reason} ({names[0]})" for reason, (count, names) in left_out.items()
     )
-    raise ConfigError(
-        f"the source has no records left. Left out: {reasons}. Check the source and its filters"
-    )
+    lacks_a_field = any(reason.startswith("it has no ") and reason.endswith(" field") for reason in left_out)
+    error = MissingField if lacks_a_field else ConfigError
+    raise error(f"the source has no records left. Left out: {reasons}. Check the source and its filters")

@@ -63,6 +63,10 @@ class Pipeline(Settings):
     def needs(self) -> Needs:
         return Needs()
 
+    def explain_missing_field(self, problem: str) -> str:
+        """The index's complaint, with any keys of this pipeline that ask for fields. Not for overriding."""
+        return problem
+
     def length(self) -> int | None:
         """The number of items, if the pipeline needs no source. Item `i` has `metadata["index"] == i`."""
         return None

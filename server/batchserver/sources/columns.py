@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import ConfigError, MissingField
 from batchserver.core.records import Needs, alternatives
 
 JSON_FIELD = "json"
@@ -72,7 +72,7 @@ def column_fields(
             )
         if need in needs.fields:
             name = "image" if "image" in choices else choices[0]
-            raise ConfigError(
+            raise MissingField(
                 f"{file}: no column gives the {name} field; name one with `fields: {{{name}: COLUMN}}`. "
                 f"The columns are {listed_columns(list(kinds))}"
             )

@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 from batchserver.core.draws import Draws
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.geometry import RandomResizedCrop
+from support.distributions import assert_same_distribution, assert_same_shares
 from support.images import encoded, photo
 from support.pipeline_checks import batch_of, find_crop, pipeline, record
 
@@ -96,14 +97,6 @@ def test_a_random_resized_crop_crops_before_it_resizes(interpolation):
         assert np.array_equal(image, expected)
 
 
-def assert_same_distribution(found, expected):
-    """Kolmogorov and Smirnov's test on each column, at a level of 0.1%. Both sides are seeded."""
-    for first, second in zip(np.transpose(found), np.transpose(expected), strict=True):
-        values = np.union1d(first, second)
-        shares = [np.searchsorted(np.sort(side), values, "right") / len(side) for side in (first, second)]
-        assert np.abs(shares[0] - shares[1]).max() < 1.95 * np.sqrt(1 / len(first) + 1 / len(second))
-
-
 @pytest.mark.parametrize(
     ("height", "width", "keys"),
     [
@@ -114,20 +107,19 @@ def assert_same_distribution(found, expected):
         (64, 64, {"ratio": [0.3, 2]}),
     ],
 )
-def test_resized_crops_are_distributed_as_torchvisions(height, width, keys):
+def test_resized_crops_are_distributed_as_torchvisions(height, width, keys, seeded_torch):
     step = RandomResizedCrop(size=8, **keys)
     found = np.array([step.box(Size(height, width), Draws(number)) for number in range(DRAWS)])
     transform = v2.RandomResizedCrop(8, **keys)
     image = [Image.new("RGB", (width, height))]
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        drawn = [transform.make_params(image) for _ in range(DRAWS)]
+    drawn = [transform.make_params(image) for _ in range(DRAWS)]
     expected = np.array([[each[key] for key in ("left", "top", "width", "height")] for each in drawn])
 
     def with_area_and_ratio(boxes):
-        return np.column_stack([boxes, boxes[:, 2] * boxes[:, 3], boxes[:, 2] / boxes[:, 3]])
+        return [*boxes.T, boxes[:, 2] * boxes[:, 3], boxes[:, 2] / boxes[:, 3]]
 
-    assert_same_distribution(with_area_and_ratio(found), with_area_and_ratio(expected))
+    for columns in zip(with_area_and_ratio(found), with_area_and_ratio(expected), strict=True):
+        assert_same_distribution(*columns)
 
 
 @pytest.mark.parametrize(
@@ -141,16 +133,11 @@ def test_resized_crops_are_distributed_as_torchvisions(height, width, keys):
     ],
     ids=str,
 )
-def test_crops_and_flips_have_torchvisions_outcomes_as_often(step):
+def test_crops_and_flips_have_torchvisions_outcomes_as_often(step, seeded_torch):
     pixels = photo(5, 6)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        expected = np.stack([theirs([step], pixels) for _ in range(500)])
+    expected = np.stack([theirs([step], pixels) for _ in range(500)])
     found = ours([step, {"center_crop": list(expected.shape[1:3])}], pixels, count=500)
-    outcomes, numbers = np.unique(np.concatenate([found, expected]), axis=0, return_inverse=True)
-    numbers = numbers.reshape(2, -1, 1)
-    assert len(outcomes) == len(np.unique(numbers[0])) == len(np.unique(numbers[1])) > 1
-    assert_same_distribution(*numbers)
+    assert_same_shares(map(np.ndarray.tobytes, found), map(np.ndarray.tobytes, expected))
 
 
 def test_floats_are_torchvisions():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from batchclient import LoaderError, RemoteLoader
 from batchserver import BatchServerError, LocalLoader
+from batchserver.pipelines.recipe import STEP_TYPES
 from support.images import encoded, jpeg_bytes, photo
 from support.servers import running_server
 from support.shards import write_shard
@@ -45,9 +46,14 @@ GEOMETRY = st.one_of(
     step("random_vertical_flip"),
     crops(CHANCES),
 )
+GEOMETRIC = {name for name, home in STEP_TYPES.items() if ".geometry:" in home}
 COLOUR = st.one_of(
     step("support.recipe_steps:posterize", bits=st.just(5)),
     step("support.recipe_steps:add_noise"),
+    step("color_jitter", brightness=st.just(0.4), contrast=st.just(0.4), hue=st.just(0.1)),
+    step("gaussian_blur", kernel_size=st.just(3)),
+    step("random_erasing"),
+    step("rand_augment"),
 )
 
 
@@ -109,10 +115,13 @@ def test_any_chain_gives_the_same_bytes_however_it_is_served(source, steps, last
             assert warm.stats()["cache_hits"] == len(SIZES)
 
     # The pair is a copy of the image, so it must equal the image that has had only the geometry.
-    if fidelity == "exact" or all(":" not in name for each in steps for name in each):
-        geometry = [each for each in steps if all(":" not in name for name in each)]
+    # RandAugment's warps cannot be had without its colours, and are tested with that step.
+    if not any("rand_augment" in each for each in steps):
+        geometry = [each for each in steps if GEOMETRIC.intersection(each)]
         for position, sample in served(dataset(geometry)).items():
-            assert expected[position]["pair"] == sample["x"]
+            error = np.frombuffer(expected[position]["pair"], "f4") - np.frombuffer(sample["x"], "f4")
+            # Only the image itself may be decoded at reduced size.
+            assert np.abs(error).mean() <= (0 if fidelity == "exact" else 1.5 / 255)
 
 
 def test_workers_serve_buckets_as_this_process_does_and_import_no_torch(source, tmp_path):

@@ -254,7 +254,10 @@ class ImageEntry(Entry):
                 f"palette images that {self.name} serves as the brightness of their colours",
                 "give the entry `palette: indices` for the labels, or `palette: colors` if this is meant",
             )
-        return Picture.encoded(image, exact=preparing.recipe.fidelity == "exact")
+        # Whether a follower could be decoded at reduced size would depend on its leader's steps.
+        may_reduce = preparing.recipe.fidelity == "fast" and not self.follows
+        picture = Picture.encoded(image, exact=not may_reduce)
+        return picture if may_reduce else preparing.recipe.at_fidelity(picture)
 
     def _plain(self, preparing: Preparing) -> Picture:
         """What `default` stands for."""

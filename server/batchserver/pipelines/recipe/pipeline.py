@@ -121,6 +121,10 @@ class Recipe(ImagePipeline):
             raise ValueError(f"{key}: {name!r} is no image entry of the batch; {suggest(name, self.images)}")
         return self.images[name]
 
+    def at_fidelity(self, picture: Picture) -> Picture:
+        """The same pixels, for later steps of the config's fidelity. They never decode at reduced size."""
+        return picture.with_settings(self.fidelity == "exact", self.max_image_pixels)
+
     def canvas(self, picture: Picture, bucket: Size | None) -> Canvas:
         return Canvas(picture, self.fidelity == "exact", self.max_image_pixels, bucket)
 
@@ -132,6 +136,17 @@ class Recipe(ImagePipeline):
     def needs(self) -> Needs:
         own = Needs(image_size=bool(self.buckets), sized=self._bucket_fields)
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
+
+    def explain_missing_field(self, problem: str) -> str:
+        askers = [
+            f"batch.{name} reads {' or '.join(getattr(entry, entry.kind))}"
+            for name, entry in self.batch.items()
+            if entry.needs().fields
+        ]
+        return (
+            f"{problem}. In the recipe, {', '.join(askers)}; correct the field's name, "
+            "map it with the source's `fields`, or give the entry a `default`"
+        )
 
     def _bucket_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
@@ -169,9 +184,7 @@ class Recipe(ImagePipeline):
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         pictures = {
-            key: value.with_settings(self.fidelity == "exact", self.max_image_pixels)
-            for key, value in prepared.items()
-            if isinstance(value, Picture)
+            key: self.at_fidelity(value) for key, value in prepared.items() if isinstance(value, Picture)
         }
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
