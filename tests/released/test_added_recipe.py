@@ -5,12 +5,15 @@ The values were recorded from the commit that added it. Like the release's, they
 
 import hashlib
 import json
+from contextlib import closing
 
 import pytest
 import yaml
 
+from batchproto import batch_pb2 as pb
 from batchserver.config.files import load_config
-from batchserver.datasets.identity import pipeline_identity
+from batchserver.datasets import Catalog, index_dataset
+from batchserver.datasets.opening import open_index
 from released.cases import INPUTS, Case, config_of, index_keys
 
 RECIPES = yaml.safe_load("""
@@ -37,7 +40,26 @@ own_shape:
   batch:
     images: {image: image, steps: [fill_bucket]}
 """)
-PINS = {}
+PINS = {
+    "views": {
+        "fingerprint": "d694cb696d69f97455aafc92c69cc761",
+        "signature": "4bf754147942e3224a21a1c5208a4d5b",
+        "index_keys": "bf1a3d307a96ee6c",
+        "batches": "863e86071418afe8",
+    },
+    "equal_area": {
+        "fingerprint": "6a446dca144615e5cc816df946f87f48",
+        "signature": "e02d91696db5d6b5cf061c3dcae96015",
+        "index_keys": "3c10019e895bfbc8",
+        "batches": "df89fc744b02482d",
+    },
+    "own_shape": {
+        "fingerprint": "053ee0858e8aa0fe8c7727ba651684a3",
+        "signature": "2a2447d0ec589839cb9c85f7de85e7a9",
+        "index_keys": "5546d52850a78c35",
+        "batches": "78b3cf602430de25",
+    },
+}
 
 
 def digest(value):
@@ -51,8 +73,15 @@ def test_recipe(name, beside_inputs, tmp_path):
     case = Case(name, dataset, loader={"batch_size": 2})
     with case.local_loader(tmp_path) as loader:
         steps = case.pinned_steps(loader)
-        cursor = loader.state_dict()
     assert len(steps) == 3
-    identity = pipeline_identity(load_config(config_of([case], tmp_path)).dataset(name))
-    found = {"identity": identity, "index_keys": index_keys(tmp_path), "cursor": cursor, "batches": steps}
-    assert {key: digest(value) for key, value in found.items()} == PINS[name]
+    config = load_config(config_of([case], tmp_path))
+    index = open_index(config.server)
+    with closing(Catalog(config, index, {name: index_dataset(config.dataset(name), index)})) as catalog:
+        description = catalog.describe(pb.DescribeRequest(dataset=name, batch_size=2, world_size=2))
+    found = {
+        "fingerprint": description.sources[0].fingerprint,
+        "signature": description.signature,
+        "index_keys": digest(index_keys(tmp_path)),
+        "batches": digest(steps),
+    }
+    assert found == PINS[name]
