@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 from batchclient import RemoteLoader
-from batchserver import cli
+from batchserver import LocalLoader, cli
 from batchserver.config.files import load_config
 from batchserver.config.schema import (
     CacheSettings,
@@ -25,6 +25,8 @@ from support.pipeline_data import write_layouts
 from support.servers import running_server
 
 ROOT = Path(__file__).parents[1]
+SERVER = ROOT / "server/batchserver"
+CLIENT = ROOT / "client/batchclient"
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -48,7 +50,14 @@ def server(variables, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/client.md", "docs/commands.md", "docs/configuration.md", "docs/performance.md"],
+    [
+        "README.md",
+        "docs/client.md",
+        "docs/commands.md",
+        "docs/configuration.md",
+        "docs/orders.md",
+        "docs/performance.md",
+    ],
 )
 def test_examples_run(page, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -70,6 +79,23 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             assert language == "python"
             exec(text, namespace)
             namespace["loader"].close()
+
+
+def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (ROOT / "docs/concepts.md").read_text()
+    namespace = {}
+    for _, text in _BLOCK.findall(page):
+        if file := re.match(r"# (\w+\.\w+)\n", text):
+            Path(file[1]).write_text(text)
+        else:
+            exec(text, namespace)
+    assert namespace["steps"]
+
+    shown = re.search(r"^    record (.*)", page, re.MULTILINE)[1].replace("|", "").split()
+    with LocalLoader("toy.yaml", batch_size=26, seed=42) as loader:
+        assert next(iter(loader)).tolist() == [int(number) for number in shown]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +120,32 @@ def test_links_lead_somewhere(page):
     ):
         file = page.parent / target if target else page
         assert file.exists() and (not anchor or anchor in anchors(file)), f"{target}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_paths_and_names_for_contributors_are_in_the_code(page):
+    folders = [ROOT, SERVER, CLIENT, CLIENT / "network/policy"]
+    spans = re.findall(r"`([^`\n]+)`", _BLOCK.sub("", (ROOT / "docs" / page).read_text()))
+    paths = [span for span in spans if re.fullmatch(r"\w[\w/]*(/|\.py|\.sh|\.proto|\.toml)", span)]
+    assert paths
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+
+    source = "\n".join(file.read_text() for package in (SERVER, CLIENT) for file in package.rglob("*.py"))
+    names = {span for span in spans if span.isidentifier()} - {"kubectl", "mypy"}
+    assert names - set(re.findall(r"\w+", source)) == set()
+
+
+def test_the_architecture_has_the_layers_of_the_import_contract():
+    contract = (ROOT / "pyproject.toml").read_text().partition('containers = ["batchserver"]')[2]
+    layers = re.findall(r'"(.*)"', re.search(r"^layers = \[(.*?)\]", contract, re.MULTILINE | re.DOTALL)[1])
+    section = (ROOT / "docs/architecture.md").read_text().partition("## The server")[2].partition("###")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    assert [" | ".join(re.findall(r"`(\w+)", cell)) for cell in first_cells] == layers
 
 
 def documented(page):

@@ -69,6 +69,7 @@ def test_examples(section, variables, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("type", PIPELINE_TYPES)
 def test_every_key_is_documented(type):
-    pages = "".join((DOCS / page).read_text() for page in ("pipelines.md", "own-pipelines.md", "recipes.md"))
+    names = ("pipelines.md", "images.md", "own-pipelines.md", "recipes.md")
+    pages = "".join((DOCS / page).read_text() for page in names)
     documented = set(re.findall(r"`(\w+)", pages))
     assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
