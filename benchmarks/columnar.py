@@ -260,9 +260,8 @@ def measure_s3(sources: dict[str, Keys], delay: float, rounds: int) -> None:
             from_disk = statistics.median(disk.rates)
             from_s3 = statistics.median(remote_side.rates)
             share = f"{from_s3 / from_disk:.0%}"
-            print(
-                f"| {name} | {from_disk:.0f} | {from_s3:.0f} | {share} | {requests / len(remote_side.names):.2f} |"
-            )
+            requests_each = requests / len(remote_side.names)
+            print(f"| {name} | {from_disk:.0f} | {from_s3:.0f} | {share} | {requests_each:.2f} |")
     print("Target: 80% of disk.\n")
 
 
@@ -289,7 +288,7 @@ def many_rows(kind: str, rows: int, folder: Path) -> Keys:
 
 def measure_scale(folder: Path, kinds: list[str], row_counts: list[int]) -> None:
     print(
-        "| Source | Rows | Indexing, CPU µs a row | Launch to first batch, s | A worker's private memory, MB |"
+        "| Source | Rows | Indexing, CPU µs a row | To first batch, s | A worker's private MB |"
     )
     print("|---|---|---|---|---|")
     folder.mkdir()

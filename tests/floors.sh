@@ -48,5 +48,6 @@ done
     tests/protos/test_codec.py \
     tests/server/formats/test_pickles.py \
     tests/server/simd/test_compiler.py \
+    tests/server/sources/columnar/test_against_pyarrow.py \
     tests/server/storage/test_real_services.py \
     tests/released/test_cases.py::test_batches

@@ -23,15 +23,17 @@ _STATE_FILE = "state.json"
 def split_of(name: str, url: str) -> str | None:
     """`name` is the file's within its source. Folders above the source are not searched for a split."""
     *folders, file = name.split("/")
-    if numbered := _NUMBERED.fullmatch(file):
-        if numbered["split"] != _SAVED_STEM:
-            return numbered["split"]
-        if file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
-            return posixpath.basename(posixpath.dirname(url))
+    numbered = _NUMBERED.fullmatch(file)
+    stem = numbered["split"] if numbered else None
+    if stem == _SAVED_STEM and file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
+        return posixpath.basename(posixpath.dirname(url))
+    if stem and _SPLIT_WORD.search(stem.lower()):
+        return stem
+    # In train/shard-00000-of-00005.parquet, the stem is not what tells the splits apart.
     for piece in (file, *reversed(folders)):
         if word := _SPLIT_WORD.search(piece.lower()):
             return word[1]
-    return None
+    return None if stem == _SAVED_STEM else stem
 
 
 def named_by(key: str | None) -> list[str]:
