@@ -287,9 +287,7 @@ def many_rows(kind: str, rows: int, folder: Path) -> Keys:
 
 
 def measure_scale(folder: Path, kinds: list[str], row_counts: list[int]) -> None:
-    print(
-        "| Source | Rows | Indexing, CPU µs a row | To first batch, s | A worker's private MB |"
-    )
+    print("| Source | Rows | Indexing, CPU µs a row | To first batch, s | A worker's private MB |")
     print("|---|---|---|---|---|")
     folder.mkdir()
     for kind in kinds:

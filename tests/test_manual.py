@@ -99,7 +99,14 @@ def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/data-changes.md", "docs/sources.md", "docs/hugging-face-datasets.md", "docs/shards.md", "docs/storage.md"]
+    "page",
+    [
+        "docs/data-changes.md",
+        "docs/sources.md",
+        "docs/hugging-face-datasets.md",
+        "docs/shards.md",
+        "docs/storage.md",
+    ],
 )
 def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
     configs = [text for language, text in _BLOCK.findall((ROOT / page).read_text()) if language == "yaml"]
