@@ -91,7 +91,11 @@ def write_sources(photographs: Path, folder: Path) -> dict[str, Keys]:
     (folder / "small").mkdir()
     chunking = datasets.config.DEFAULT_CDC_OPTIONS
     pq.write_table(
-        table, folder / "small/a.parquet", write_page_index=True, use_content_defined_chunking=chunking
+        table,
+        folder / "small/a.parquet",
+        data_page_version="1.0",
+        write_page_index=True,
+        use_content_defined_chunking=chunking,
     )
 
     samples = [

@@ -10,10 +10,16 @@ IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 # pyarrow's options for each generation of `datasets`. Its pages, which were cut by content, are cut by size.
 LAYOUTS = {
-    "before 4.1": {"compression": "snappy", "use_dictionary": True, "row_group_size": 100},
+    "before 4.1": {
+        "compression": "snappy",
+        "use_dictionary": True,
+        "data_page_version": "1.0",
+        "row_group_size": 100,
+    },
     "4.1 to 4.5": {
         "compression": "snappy",
         "use_dictionary": True,
+        "data_page_version": "1.0",
         "write_page_index": True,
         "write_batch_size": 1,
         "data_page_size": 750_000,
