@@ -8,7 +8,7 @@ import torch
 from batchserver import LocalLoader
 from batchserver.config.files import load_config
 from support.pipeline_checks import layout
-from support.pipeline_data import write_layouts
+from support.pipeline_data import RECIPE_PRESETS, write_layouts
 
 TEXT = {"captions": (str, 2)}
 PIXELS = {"images": (torch.float32, 2, 512, 512, 3), **TEXT}
@@ -49,7 +49,7 @@ def environment(tmp_path_factory):
 
 def test_every_preset_is_listed_here():
     presets = {file.name for file in (resources.files("batchserver.config") / "presets").iterdir()}
-    assert presets == {*LAYOUTS, "imagenet_pyramid.yaml"}
+    assert presets == {*LAYOUTS, "imagenet_pyramid.yaml", *(f"{name}.yaml" for name in RECIPE_PRESETS)}
 
 
 @pytest.mark.parametrize("preset", LAYOUTS)

@@ -1,0 +1,20 @@
+# Folders laid out for kohya's sd-scripts: buckets, repeats, shuffled tags, and SDXL's sizes.
+datasets:
+  train:
+    source:
+      type: folder
+      root: "${DATA_ROOT}"  # folders such as 10_name, with captions in <stem>.txt or <stem>.caption
+      repeats: true
+    pipeline:
+      type: recipe
+      buckets: {resolution: "${RESOLUTION:-1024}", step: 64}
+      batch:
+        images:
+          image: image
+          steps:
+            - fill_bucket
+            - normalize: {mean: 0.5, std: 0.5}
+        captions: {text: txt, shuffle_tags: true, keep_tags: 1}  # the first tag is the trigger word
+        original_sizes_hw: {original_size: images}
+        crop_top_lefts: {crop_offset: images}
+        target_sizes_hw: {target_size: images}
