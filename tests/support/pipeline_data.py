@@ -11,7 +11,17 @@ from support.images import jpeg_bytes, write_image_folder
 from support.shards import write_shard
 
 RECIPE_PRESETS = (
-    "dit", "imagenet", "imagenet_augmented", "clip", "dino", "stable_diffusion", "flux", "controlnet", "editing", "kohya", "edm_latents",
+    "dit",
+    "imagenet",
+    "imagenet_augmented",
+    "clip",
+    "dino",
+    "stable_diffusion",
+    "flux",
+    "controlnet",
+    "editing",
+    "kohya",
+    "edm_latents",
 )
 SIZES = [(96, 64), (64, 96), (72, 72), (150, 60)]
 

@@ -48,7 +48,11 @@ LAYOUTS = {
     "clip": {"image": SQUARES, "text": (torch.int64, 2, 77)},
     "dino": {"global_1": CROPS, "global_2": CROPS, "local": (torch.float32, 2, 8, 3, 96, 96)},
     "stable_diffusion": {"pixel_values": SQUARES, "input_ids": TOKENS},
-    "flux": {"pixel_values": WIDE, "clip_input_ids": (torch.int64, 2, 77), "t5_input_ids": (torch.int64, 2, 512)},
+    "flux": {
+        "pixel_values": WIDE,
+        "clip_input_ids": (torch.int64, 2, 77),
+        "t5_input_ids": (torch.int64, 2, 512),
+    },
     "controlnet": {"pixel_values": SQUARES, "conditioning_pixel_values": SQUARES, "input_ids": TOKENS},
     "editing": {"edited_pixel_values": SQUARES, "original_pixel_values": SQUARES, "input_ids": TOKENS},
     "kohya": {"images": WIDE, "captions": (str, 2), **PAIRS},
@@ -86,7 +90,9 @@ def data(tmp_path_factory):
         names = [f"00000/img-mean-std-{n:08}.npy" for n in range(4)]
         for name, mean in zip(names, MEANS, strict=True):
             archive.writestr(name, npy(np.concatenate([mean, np.full_like(mean, 1e-4)])))
-        archive.writestr("dataset.json", json.dumps({"labels": [[name, 7 * n] for n, name in enumerate(names)]}))
+        archive.writestr(
+            "dataset.json", json.dumps({"labels": [[name, 7 * n] for n, name in enumerate(names)]})
+        )
     return root
 
 
@@ -158,10 +164,14 @@ def test_dit(epoch, data):
         assert label == expected[1]
 
 
-@pytest.mark.parametrize(("preset", "filter"), [("imagenet", Image.BILINEAR), ("imagenet_augmented", Image.BICUBIC)])
+@pytest.mark.parametrize(
+    ("preset", "filter"), [("imagenet", Image.BILINEAR), ("imagenet_augmented", Image.BICUBIC)]
+)
 def test_imagenets_validation(preset, filter, epoch, data):
     steps = [transforms.Resize(256, filter), transforms.CenterCrop(224), transforms.ToTensor(), IMAGENET]
-    expected = torch.utils.data.default_collate(list(ImageFolder(data / "classes", transforms.Compose(steps))))
+    expected = torch.utils.data.default_collate(
+        list(ImageFolder(data / "classes", transforms.Compose(steps)))
+    )
     torch.testing.assert_close(list(epoch(preset, "validation")[0]), expected, rtol=0, atol=0)
 
 
@@ -181,7 +191,9 @@ def test_controlnet(epoch, data):
     assert batch["input_ids"].tolist() == token_ids(data, 12)
 
 
-@pytest.mark.parametrize(("preset", "key"), [("stable_diffusion", "pixel_values"), ("editing", "edited_pixel_values")])
+@pytest.mark.parametrize(
+    ("preset", "key"), [("stable_diffusion", "pixel_values"), ("editing", "edited_pixel_values")]
+)
 def test_random_squares_keep_their_captions_and_partners(preset, key, epoch, data):
     (batch,) = epoch(preset)
     assert all(find_crop(levels(crop), whole) for crop, whole in zip(batch[key], PHOTOS, strict=True))
@@ -216,9 +228,11 @@ from batchserver.datasets import index_dataset, open_dataset
 from batchserver.datasets.opening import open_index
 
 batch = {"z": {"array": "pt", "moments": "deviation"}, "captions": {"text": "txt"}}
-train = {"source": {"type": "webdataset", "shards": sys.argv[1]}, "pipeline": {"type": "recipe", "batch": batch}}
-config = load_config({"datasets": {"train": {**train, "on_error": "raise"}}})
-dataset = open_dataset(config.dataset("train"), index_dataset(config.dataset("train"), open_index(config.server)))
+source = {"type": "webdataset", "shards": sys.argv[1]}
+keys = {"source": source, "pipeline": {"type": "recipe", "batch": batch}, "on_error": "raise"}
+config = load_config({"datasets": {"train": keys}})
+train = config.dataset("train")
+dataset = open_dataset(train, index_dataset(train, open_index(config.server)))
 address = pb.Address(size=1, order=pb.OrderChoice(batch_size=1, world_size=1))
 assert dataset.build(dataset.fetch(address)).encode(pb.BatchRequest())
 assert "torch" not in sys.modules
