@@ -24,8 +24,25 @@ ENTRIES = {
     "tokens": {"array": "json", "key": "tokens", "pad_to": "longest", "mask": "mask"},
     "latents": {"array": "npy", "moments": "log_variance", "shift": 1, "scale": 0.3, "bucket_by_shape": True},
 }
-PINS = {'identity': 'acdcabc0cb686eda','index_keys': '8acd93dec68dadd8','cursor': '36880ae89356b2c2','batches': '99aef028ef9e9f7c',}
-PRESET_IDENTITIES = {}
+PINS = {
+    "identity": "acdcabc0cb686eda",
+    "index_keys": "8acd93dec68dadd8",
+    "cursor": "36880ae89356b2c2",
+    "batches": "99aef028ef9e9f7c",
+}
+PRESET_IDENTITIES = {
+    "dit": "50a79a59d000f875",
+    "imagenet": "ef8e2d0b34dfc23f",
+    "imagenet_augmented": "d51deb57137b5b49",
+    "clip": "787d1e3bb81e5683",
+    "dino": "e0c0f482e4bfff78",
+    "stable_diffusion": "9ccdb6fffb2e39cd",
+    "flux": "be3a7df2b9d845a7",
+    "controlnet": "ec05a26f26d989be",
+    "editing": "88ed4662e1bb72cb",
+    "kohya": "32b9f9a4072cc0e4",
+    "edm_latents": "abb6bb40a42d5f4b",
+}
 
 
 def digest(value):
