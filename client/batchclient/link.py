@@ -6,8 +6,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from batchclient.errors import LoaderError
 from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
+
+
+class TransportFailed(LoaderError):
+    """The transport is of no more use, as when it could start no thread. A new one may work."""
 
 
 class Transport(Protocol):

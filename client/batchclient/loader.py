@@ -23,7 +23,7 @@ from batchclient.errors import FORKED_AFTER_USE, CursorMismatch, LoaderError
 from batchclient.expectations import check_expected, pipeline_settings
 from batchclient.guards import refuse_data_loader_worker
 from batchclient.iteration import Pass
-from batchclient.link import Link, Transport
+from batchclient.link import Link, Transport, TransportFailed
 from batchclient.options import OnMismatch, Options, checked_on_mismatch, whole_number
 from batchclient.ranks import Ranks, resolve_ranks
 from batchclient.report import Report
@@ -302,7 +302,11 @@ class Loader(IterableDataset[Any]):
         addresses = cursor.addresses()
         address = next(addresses)
         started = time.monotonic()
-        arrival, latency = link.transport.take(address, addresses)
+        try:
+            arrival, latency = link.transport.take(address, addresses)
+        except TransportFailed:
+            self._close_link()
+            raise
         self._stats.add(arrival, latency, time.monotonic() - started, trained)
 
         step = cursor.place.step

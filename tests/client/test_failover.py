@@ -284,6 +284,19 @@ def test_time_in_which_the_trainer_was_stopped_is_not_held_against_the_servers(p
         assert training.result()
 
 
+def test_a_loader_goes_on_after_its_network_thread_has_failed(pair, trainer, monkeypatch):
+    def no_thread(*_):
+        raise RuntimeError("can't start new thread")
+
+    run = trainer(pair[0].address)
+    run.train()
+    with monkeypatch.context() as patch, pytest.raises(LoaderError, match="can't start new thread"):
+        patch.setattr("batchclient.network.threads.Threads.start", no_thread)
+        for batch in run.loader:
+            run.seen += digests([batch])
+    run.train()
+
+
 # A generator that is being closed cannot pass an exception on.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("skips", [False, True], ids=["prefetched", "waited for"])

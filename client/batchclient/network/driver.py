@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any
 
 from batchclient.errors import LoaderError
+from batchclient.link import TransportFailed
 from batchclient.network.calls import Dialler
 from batchclient.network.dispatching import Dispatcher, Event
 from batchclient.network.policy.machine import MAX_TICK_SECONDS, MIN_TICK_SECONDS, Policy
@@ -161,7 +162,7 @@ class RemoteTransport:
                 self._thread = threading.current_thread()
                 self._drive()
             except BaseException as error:
-                self._end = LoaderError(f"the loader's network thread failed with {error!r}")
+                self._end = TransportFailed(f"the loader's network thread failed with {error!r}")
                 self._end.__cause__ = error
             finally:
                 if self._end is not None:
