@@ -64,7 +64,13 @@ def identity_differences(ours_json: str, theirs_json: str) -> str:
 
 
 def pipeline_settings(description: pb.Description) -> dict[str, str]:
-    """What a cursor keeps of the pipeline: the keys that affect output and are not at their defaults."""
+    """What a cursor keeps of the pipeline: the keys that affect output and are not at their defaults.
+
+    Empty for a server of the first release, which leaves secrets in its description.
+    """
+    is_first_release = not description.HasField("denied")
+    if is_first_release:
+        return {}
     pipeline = json.loads(description.identity_json)["pipeline"]
     pipeline.pop("revision", None)  # a cursor outlives revisions
     settings = {}

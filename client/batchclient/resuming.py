@@ -44,8 +44,9 @@ def resume_plan(
             ways_on = [_FINISH_EPOCH, _NEXT_EPOCH] if may_finish else [_NEXT_EPOCH]
             raise _mismatch(saved, problems, ways_on)
 
-    if saved.settings:
-        changes = settings_changes(dict(saved.settings), pipeline_settings(plan.description))
+    settings = pipeline_settings(plan.description)
+    if saved.settings and settings:
+        changes = settings_changes(dict(saved.settings), settings)
         if changes:
             logger.warning(
                 "the cursor of dataset %r was saved under other pipeline settings: %s. The same samples "
