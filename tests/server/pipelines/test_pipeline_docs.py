@@ -62,7 +62,7 @@ def test_examples(section, variables, tmp_path, monkeypatch):
         elif module := re.match(r"# (\w+)\.py\n", text):
             Path(f"{module[1]}.py").write_text(text)
             sys.modules.pop(module[1], None)
-        else:
+        elif language != "text":
             assert language == "python"
             exec(text, namespace)
 
