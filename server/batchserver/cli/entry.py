@@ -15,6 +15,7 @@ from batchserver.core.errors import BatchServerError
 
 COMMANDS = {
     "serve": "serve the config's datasets (the default)",
+    "init": "look at some data, and write a config for it",
     "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
     "preview": "write a batch as a contact sheet",

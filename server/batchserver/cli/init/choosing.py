@@ -1,0 +1,129 @@
+"""Choosing a preset by the fields that the data has, and fitting it to them."""
+
+import re
+from collections.abc import Iterable
+from importlib import resources
+from typing import Any, NamedTuple
+
+from batchserver.cli.init.finding import Finding
+from batchserver.config.yaml_text import parse_yaml
+from batchserver.core.errors import ConfigError
+from batchserver.sources.columns import Kind, listed_columns
+
+_RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
+_IMAGE = re.compile("image|img|jpe?g|png|webp", re.IGNORECASE)
+_CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IGNORECASE)
+_LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
+_DEFAULTED = re.compile(r"\$\{(\w+):-(.*)\}")
+_FIELD_KEYS = ("image", "text", "integer", "array")
+
+
+class Choice(NamedTuple):
+    preset: str
+    fields: dict[str, str]
+    """The source's key of that name."""
+    pipeline: dict[str, Any]
+    assumptions: list[str]
+
+
+def choose(finding: Finding) -> Choice:
+    roles = _roles(finding)
+    preset = finding.preset or _preset_for(roles, finding)
+    assumptions: list[str] = []
+    if preset is None:
+        # Nothing says what an array means, so it is served as it is stored.
+        pipeline = {"type": "recipe", "batch": {"arrays": {"array": roles["array"]}}}
+        return _with_text_and_labels(pipeline, roles, finding)
+    pipeline = _with_defaults(_pipeline_of(preset), finding.variables)
+    if pipeline["type"] != "recipe":
+        return Choice(preset, {}, pipeline, assumptions)
+
+    batch = {}
+    used = []
+    for name, entry in pipeline["batch"].items():
+        key = next((key for key in _FIELD_KEYS if key in entry), None)
+        if key is not None:
+            choices = entry[key] if isinstance(entry[key], list) else [entry[key]]
+            field = next((field for field in choices if field in roles), None)
+            if field is None:
+                assumptions.append(f"The data has nothing for the preset's `{name}`, so batches lack it.")
+                continue
+            entry[key] = field
+            used.append(field)
+        if entry.pop("tokenizer", None):
+            name = "captions"
+            assumptions.append("Captions come as text. For tokens, add `tokenizer: {path: ...}` to them.")
+        batch[name] = entry
+    pipeline["batch"] = batch
+    if len(batch) == 1:
+        pipeline.pop("as_tuple", None)
+    return Choice(preset, _renamed(used, roles, finding), pipeline, assumptions)
+
+
+def _with_text_and_labels(pipeline: dict[str, Any], roles: dict[str, str], finding: Finding) -> Choice:
+    entries = {"txt": ("captions", "text"), "cls": ("labels", "integer")}
+    used = [field for field in entries if field in roles]
+    for field in used:
+        name, key = entries[field]
+        pipeline["batch"][name] = {key: field}
+    return Choice("", _renamed(used, roles, finding), pipeline, [])
+
+
+def _renamed(used: Iterable[str], roles: dict[str, str], finding: Finding) -> dict[str, str]:
+    return {field: roles[field] for field in used if roles[field] != finding.usual.get(field, field)}
+
+
+def _roles(finding: Finding) -> dict[str, str]:
+    """The stored field or column for each of the names that presets read."""
+
+    def named(kind: Kind, pattern: re.Pattern[str] | None = None) -> list[str]:
+        names = [name for name, its_kind in finding.kinds.items() if its_kind is kind]
+        return [name for name in names if pattern is None or pattern.search(name)]
+
+    usual = finding.usual
+    images = named(Kind.IMAGE) or named(Kind.BYTES, _IMAGE)
+    labels = [name for name in named(Kind.SMALL) if _LABEL.fullmatch(name)]
+    candidates = {
+        "image": [*filter(_RESULT.search, images if len(images) > 1 else ()), usual.get("image"), *images],
+        "txt": [usual.get("txt"), *named(Kind.SMALL, _CAPTION)],
+        "cls": [usual.get("cls"), *labels],
+        "npy": [name for name in finding.kinds if name == "npy"],
+        "array": named(Kind.ARRAY),
+    }
+    roles = {role: name for role, names in candidates.items() if (name := next(filter(None, names), None))}
+    if others := [name for name in images if name != roles["image"]]:
+        roles["conditioning_image"] = others[0]
+    return roles
+
+
+def _preset_for(roles: dict[str, str], finding: Finding) -> str | None:
+    """None for arrays."""
+    if "conditioning_image" in roles:
+        return "editing" if "edit" in roles["image"].lower() else "controlnet"
+    if "image" in roles:
+        return "stable_diffusion" if "txt" in roles else "dit"
+    if Kind.VIDEO in finding.kinds.values():
+        raise ConfigError(f"found {finding.what} with videos, which no pipeline decodes; write your own")
+    if "array" in roles:
+        return None
+    raise ConfigError(
+        f"found {finding.what}, but no images or arrays among the fields {listed_columns(list(finding.kinds))}"
+        "; write a config by hand, with a pipeline of your own"
+    )
+
+
+def _pipeline_of(preset: str) -> dict[str, Any]:
+    text = (resources.files("batchserver.config") / "presets" / f"{preset}.yaml").read_text()
+    return dict(parse_yaml(text, preset)["datasets"]["train"]["pipeline"])
+
+
+def _with_defaults(value: Any, variables: dict[str, int]) -> Any:
+    """A preset's value with plain numbers in place of its environment variables."""
+    if isinstance(value, dict):
+        filled = {key: _with_defaults(item, variables) for key, item in value.items()}
+        return {key: item for key, item in filled.items() if item is not None}
+    if isinstance(value, list):
+        return [_with_defaults(item, variables) for item in value]
+    if isinstance(value, str) and (variable := _DEFAULTED.fullmatch(value)):
+        return variables.get(variable[1]) or parse_yaml(variable[2], "preset")
+    return value

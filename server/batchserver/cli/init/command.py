@@ -1,0 +1,65 @@
+"""The config goes to standard output or a file, and what is said about it to standard error."""
+
+import argparse
+import shlex
+import sys
+
+from batchserver.cli.init.choosing import Choice, choose
+from batchserver.cli.init.finding import Finding
+from batchserver.cli.init.layouts import recognise
+from batchserver.cli.init.writing import config_text
+from batchserver.cli.options import output_path
+from batchserver.core.errors import ConfigError
+from batchserver.storage.named_files import refuse_hub_name
+from batchserver.telemetry.logs import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a folder, a file, or a URL in object storage")
+    parser.add_argument("--output", type=output_path, metavar="FILE", help="default: standard output")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = arguments.output
+    if output and output.exists():
+        raise ConfigError(f"{output} is there already; remove it, or choose another --output")
+    try:
+        path = refuse_hub_name(arguments.path)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    finding = recognise(path)
+    choice = choose(finding)
+    source = finding.source | ({"fields": choice.fields} if choice.fields else {})
+    account = _account(finding, choice)
+    text = config_text(account, source, choice.pipeline).encode()
+    if output:
+        try:
+            output.write_bytes(text)
+        except OSError as error:
+            raise ConfigError(f"cannot write {output}: {error.strerror}; choose another --output") from None
+    else:
+        # A config is UTF-8, whatever the locale.
+        sys.stdout.buffer.write(text)
+    for line in [*account, *_next_steps(str(output or "config.yaml"))]:
+        print(printable(line), file=sys.stderr)
+
+
+def _account(finding: Finding, choice: Choice) -> list[str]:
+    """What was found, and what was assumed."""
+    lines = [f"Found {finding.what}.", *finding.assumptions]
+    lines += [f"The pipeline's `{field}` is taken from {stored}." for field, stored in choice.fields.items()]
+    if choice.preset:
+        lines.append(f"The pipeline is that of the preset {choice.preset}.yaml; change it to suit your model.")
+    return lines + choice.assumptions
+
+
+def _next_steps(config: str) -> list[str]:
+    word = shlex.quote(f"./{config}" if config.startswith("-") else config)
+    return [
+        "",
+        f"Look at a batch:  batchserver preview --config {word} --output sheet.png",
+        f"Serve it:         batchserver --config {word}",
+        "In the trainer:",
+        "    from batchclient import RemoteLoader",
+        '    loader = RemoteLoader("127.0.0.1:50051", dataset="train", batch_size=32)',
+    ]

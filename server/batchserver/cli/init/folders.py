@@ -1,0 +1,155 @@
+"""Recognising loose files, by their names alone."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
+from batchserver.core.records import Needs
+from batchserver.sources.columns import Kind
+from batchserver.sources.folders.folder import REPEATED_FOLDER
+from batchserver.sources.folders.image_folder import SPLIT_NAMES
+from batchserver.sources.folders.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    ARRAY_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    holds_a_sample,
+    is_caption,
+)
+from batchserver.sources.folders.stems import EDM_LABELS, group_by_stem, offered_fields, split_extension
+from batchserver.sources.folders.trees import TOP, Tree, branch_of, ignore_report
+from batchserver.sources.folders.folder import edm_labels_of
+from batchserver.sources.folders.trees import Place
+
+# Class folders often number their files alike, so a pair is known by the name of its main folder too.
+_MAIN_FOLDERS = re.compile(r"images?|imgs?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE)
+_DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z]+)$")
+
+
+def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
+    """Of the stored fields that a good share of the records have, each of which is an extension."""
+    counts = Counter(field for fields in records for field in fields)
+    kinds = {}
+    for field, count in counts.most_common():
+        if 4 * count < len(records):
+            break
+        if field == "image" or f".{field}".endswith(ANY_IMAGE_EXTENSIONS):
+            kinds[field] = Kind.IMAGE
+        elif f".{field}".endswith(VIDEO_EXTENSIONS):
+            kinds[field] = Kind.VIDEO
+        else:
+            kinds[field] = Kind.ARRAY if f".{field}".endswith(ARRAY_EXTENSIONS) else Kind.SMALL
+    return kinds
+
+
+def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Finding | None:
+    if not any(map(holds_a_sample, files)):
+        return None
+    finding = Finding("loose files", {"type": "folder", "root": location})
+    files = _descend(finding, files)
+    edm_labels = edm_labels_of(tree, files.get(EDM_LABELS))
+    names = _take_pairs(finding, files) if edm_labels is None else list(files)
+
+    dotted = Counter(match[1] for name in names if holds_a_sample(name) and (match := _DOTTED_FIELD.search(name)))
+    asked = tuple(field for field, count in dotted.items() if 5 * count >= len(names))
+    stems = group_by_stem(set(names), Needs(optional=asked), ignore_report)
+    records = [_fields(stored) for stored in stems.values() if any(map(holds_a_sample, stored.values()))]
+    finding.kinds = kinds_of_fields(records) | finding.kinds
+    finding.usual = {field: field for field in ("image", "txt", "cls") if field in finding.kinds}
+
+    classes = _branches(names)
+    if edm_labels is not None:
+        finding.what = f"{len(records):,} samples in the layout of EDM"
+        if edm_labels:
+            finding.usual["cls"] = "cls"
+            numbers = [label for label in edm_labels.values() if isinstance(label, int)]
+            finding.variables["NUM_CLASSES"] = max(numbers, default=0) + 1
+        if "npy" in finding.kinds:
+            finding.preset = "edm_latents"
+    elif "txt" in finding.usual and classes and all(REPEATED_FOLDER.match(f"{name}/") for name in classes):
+        finding.what = f"{len(records):,} captioned images in kohya's folders"
+        finding.source["repeats"] = True
+        finding.preset = "kohya"
+        finding.assumptions.append("A folder such as 10_name comes ten times in an epoch.")
+    elif len(classes) > 1 and finding.usual.keys().isdisjoint(("txt", "cls")):
+        finding.what = f"{len(records):,} samples in {len(classes):,} class folders"
+        _take_classes(finding, classes)
+    else:
+        finding.what = f"{len(records):,} samples as loose files"
+    return finding
+
+
+def _fields(stored: Collection[str]) -> list[str]:
+    """Each file under one name: the usual one, if it has any."""
+    offered = offered_fields(stored)
+    usual = {offered[name]: name for name in ("image", "txt") if name in offered}
+    return [usual.get(field, field) for field in stored]
+
+
+def _branches(names: Iterable[str]) -> list[str]:
+    return sorted({branch_of(name) for name in names if holds_a_sample(name)} - {TOP})
+
+
+def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
+    """Move `root` into a folder that wraps all the data, or into one of several splits."""
+    while not any(branch_of(name) == TOP and (holds_a_sample(name) or name == EDM_LABELS) for name in files):
+        branches = _branches(files)
+        has_others = len(branches) == 1 and _paired_captions(files, branches[0])
+        if len(branches) > 1 and all(name.lower() in SPLIT_NAMES for name in branches):
+            inner = finding.choose_split(branches)
+        elif len(branches) == 1 and not has_others and not REPEATED_FOLDER.match(f"{branches[0]}/"):
+            inner = branches[0]
+        else:
+            break
+        finding.source["root"] = posixpath.join(finding.source["root"], inner)
+        files = {name[len(inner) + 1 :]: place for name, place in files.items() if branch_of(name) == inner}
+    return files
+
+
+def _paired_captions(names: Iterable[str], main: str) -> bool:
+    return any(is_caption(name) and branch_of(name) not in (main, TOP) for name in names)
+
+
+def _take_pairs(finding: Finding, files: Collection[str]) -> list[str]:
+    """If folders hold the same stems, make one the root and pair the others. Gives the root's files."""
+    by_branch: dict[str, list[str]] = defaultdict(list)
+    for name in files:
+        if branch_of(name) != TOP:
+            by_branch[branch_of(name)].append(name.partition("/")[2])
+    branches = _branches(files)
+    main = next((name for name in branches if len(branches) == 1 or _MAIN_FOLDERS.fullmatch(name)), None)
+    if main is None:
+        return list(files)
+    stems = {split_extension(name)[0] for name in by_branch[main] if holds_a_sample(name)}
+    root = finding.source["root"]
+    paired = {}
+    for branch, names in sorted(by_branch.items()):
+        matching = [name for name in names if split_extension(name)[0] in stems]
+        if branch == main or 2 * len(matching) <= len(stems):
+            continue
+        field = "txt" if all(map(is_caption, matching)) else branch
+        paired[field] = posixpath.join(root, branch)
+        [finding.kinds[field]] = kinds_of_fields([[split_extension(matching[0])[1]]]).values()
+        finding.assumptions.append(f"The files in {branch} belong to those of the same stem in {main}.")
+    if not paired:
+        return list(files)
+    finding.source |= {"root": posixpath.join(root, main), "paired": paired}
+    return by_branch[main]
+
+
+def _take_classes(finding: Finding, classes: list[str]) -> None:
+    finding.usual["cls"] = "cls"
+    if len(classes) <= MAX_CLASSES_WRITTEN:
+        finding.source["classes"] = in_natural_order(classes)
+        finding.assumptions.append("Each folder is a class. A label is its place in `classes`.")
+    else:
+        finding.assumptions.append("Each folder is a class, labelled in the order of the names.")
+
+
+def in_natural_order(classes: Collection[str]) -> list[str]:
+    """Classes that are all numbered alike go by their numbers, so that 2 comes before 10."""
+    numbered = [match for name in classes if (match := re.fullmatch(r"(\D*)([0-9]{1,18})", name))]
+    if len(numbered) == len(classes) and len({match[1] for match in numbered}) == 1:
+        return [match[0] for match in sorted(numbered, key=lambda match: int(match[2]))]
+    return sorted(classes)

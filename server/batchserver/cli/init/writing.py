@@ -1,0 +1,62 @@
+"""The text of the config. Whatever came from the data stays text in it, in values and in comments alike."""
+
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import yaml
+
+from batchserver.config.yaml_text import parse_yaml
+from batchserver.telemetry.logs import printable
+
+_WIDTH = 110
+_PLAIN = re.compile(r"[A-Za-z_/][\w/.-]*", re.ASCII)
+
+
+def config_text(comments: Sequence[str], source: dict[str, Any], pipeline: dict[str, Any]) -> str:
+    lines = [f"# {line}" for comment in comments for line in _comment_lines(comment)]
+    lines += ["datasets:", "  train:", "    source:", *_block(source, 6)]
+    lines.append("      # portion: [0, 0.98]  # leaves the rest for a validation dataset with [0.98, 1]")
+    lines += ["    pipeline:", *_block(pipeline, 6)]
+    return "\n".join([*lines, ""])
+
+
+def _comment_lines(comment: str) -> list[str]:
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in printable(comment))
+    return textwrap.wrap(text, _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
+
+
+def _block(mapping: dict[str, Any], indent: int) -> Iterator[str]:
+    margin = " " * indent
+    for key, value in mapping.items():
+        start = f"{margin}{_quoted(key)}:"
+        line = f"{start} {_flow(value)}"
+        is_long = len(line) > _WIDTH
+        if isinstance(value, dict) and (is_long or key == "batch" or "steps" in value):
+            yield start
+            yield from _block(value, indent + 2)
+        elif isinstance(value, list) and (is_long or key == "steps"):
+            yield start
+            for item in value:
+                is_step = isinstance(item, dict)
+                yield f"{margin}  - {_flow(item)[1:-1] if is_step else _flow(item)}"
+        else:
+            yield line
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_quoted(key)}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    if isinstance(value, str):
+        return _quoted(value.replace("${", "$${"))  # or it would name an environment variable
+    return str(value).lower()
+
+
+def _quoted(text: str) -> str:
+    if _PLAIN.fullmatch(text) and parse_yaml(text, "init") == text:  # unlike `no` and `null`
+        return text
+    return yaml.dump(text, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")

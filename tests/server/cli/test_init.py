@@ -1,0 +1,175 @@
+"""`init` gives a config that passes `check`, for every layout."""
+
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from batchserver.config.files import load_config
+from support.indexing import png, write_files, write_zip
+from support.shards import write_shard
+
+IMAGE = png(16)
+EMBEDDED = {"bytes": IMAGE, "path": None}
+
+
+def npy(*shape, dtype="float32"):
+    file = io.BytesIO()
+    np.save(file, np.ones(shape, dtype))
+    return file.getvalue()
+
+
+def parquet(**columns):
+    file = io.BytesIO()
+    pq.write_table(pa.table({name: [value] * 2 for name, value in columns.items()}), file)
+    return file.getvalue()
+
+
+def arrow(**columns):
+    table = pa.table({name: [value] * 2 for name, value in columns.items()})
+    file = io.BytesIO()
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def images(*names):
+    return dict.fromkeys(names, IMAGE)
+
+
+def edm(*names):
+    return {"dataset.json": json.dumps({"labels": [[name, 4] for name in names]})}
+
+
+# The files, of which a zip or tar is a dict too; then the source's type, its records, and keys of the batch.
+LAYOUTS = {
+    "flat": (images("a.png", "b.jpg"), "folder", 2, ["images"]),
+    "captions": (images("x/a.png", "b.png") | {"x/a.txt": "a", "b.caption": "b"}, "folder", 2, ["captions"]),
+    "classes in splits": (images("train/a/0.png", "train/b/0.png", "val/a/0.png"), "folder", 2, ["int64"]),
+    "kohya": (images("img/3_cat/a.png") | {"img/3_cat/a.txt": "a, b"}, "folder", 3, ["crop_top_lefts"]),
+    "paired": (
+        images("images/a.png", "images/b.png", "edges/a.jpg", "edges/b.jpg")
+        | {"texts/a.txt": "a", "texts/b.txt": "b"},
+        "folder",
+        2,
+        ["conditioning_pixel_values", "captions"],
+    ),
+    "dotted": (images("a.png", "a.mask.png", "b.png", "b.mask.png"), "folder", 2, ["conditioning_pixel"]),
+    "arrays": ({"a.npy": npy(3), "b.npy": npy(3)}, "folder", 2, ["arrays"]),
+    "wrapped zip": ({"d.zip": images("d/a/0.png", "d/b/0.png", "__MACOSX/d/._a")}, "folder", 2, ["int64"]),
+    "EDM": ({"d.zip": images("00000/a.png", "00000/b.png") | edm("00000/a.png", "00000/b.png")}, "folder", 2, []),
+    "EDM latents": (
+        {"0/a.npy": npy(8, 2, 2), "0/b.npy": npy(8, 2, 2)} | edm("0/a.npy", "0/b.npy"),
+        "folder",
+        2,
+        ["[2, 4, 2, 2]", "[2, 5]"],
+    ),
+    "imagefolder": (
+        images("train/a.png", "test/a.png")
+        | {"train/metadata.csv": "file_name,text\na.png,a\na.png,b", "test/metadata.csv": "file_name\na.png"},
+        "table",
+        2,
+        ["captions"],
+    ),
+    "metadata.parquet": (images("a.png") | {"metadata.parquet": parquet(file_name="a.png")}, "table", 2, []),
+    "named labels": (
+        images("pics/a.png", "pics/b.png") | {"train.csv": "label;filename\nno;a.png\n010;b.png\n"},
+        "table",
+        2,
+        ["int64"],
+    ),
+    "ControlNet's JSON": (
+        images("s/a.png", "t/a.png") | {"prompt.json": '{"source": "s/a.png", "target": "t/a.png", "prompt": "x"}\n' * 2},
+        "table",
+        2,
+        ["conditioning_pixel_values", "captions"],
+    ),
+    "Parquet": (
+        {f"data/{split}-00000-of-00001.parquet": parquet(image=EMBEDDED, label=1) for split in ("train", "test")},
+        "parquet",
+        2,
+        ["int64"],
+    ),
+    "editing": (
+        {"a.parquet": parquet(input_image=EMBEDDED, edited_image=EMBEDDED, edit_prompt="x")},
+        "parquet",
+        2,
+        ["original_pixel_values", "captions"],
+    ),
+    "Arrow": ({"data-00000-of-00001.arrow": arrow(img=EMBEDDED, prompt="x")}, "arrow", 2, ["captions"]),
+    "shards": (
+        {f"{name}.tar": {"jpg": IMAGE, "txt": b"x"} for name in ("train-0", "train-1", "val-0")},
+        "webdataset",
+        4,
+        ["captions"],
+    ),
+    "token shards": ({"0.tar": {"token.npy": npy(4, dtype="int64"), "txt": b"x"}}, "webdataset", 2, []),
+    "list": (images("pics/a/0.png", "pics/b/0.png") | {"train.txt": "a/0.png 1\nb/0.png 0\n"}, "datalist", 2, []),
+    "tokens": ({"t.jsonl": '{"class_id": 1, "tokens": [1, 2]}\n' * 2}, "jsonl", 2, []),
+}
+
+
+def write(root, files):
+    root.mkdir()
+    for name, content in files.items():
+        if name.endswith(".zip"):
+            write_zip(root / name, content)
+        elif name.endswith(".tar"):
+            write_shard(root / name, [("a", content), ("b", content)])
+        else:
+            write_files(root, {name: content})
+    return root
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_config_passes_check(command, tmp_path, layout):
+    files, source_type, count, shown = LAYOUTS[layout]
+    config = tmp_path / "config.yaml"
+    status, said = command("init", write(tmp_path / "data", files), "--output", config)
+    assert status == 0 and said.startswith("Found ") and "RemoteLoader(" in said, said
+    assert f"type: {source_type}\n" in config.read_text()
+
+    index_dir = f"server.index_dir={tmp_path / 'index'}"
+    status, report = command("check", "--config", config, "--batch-size", 2, index_dir)
+    assert status == 0 and f"train: {count} records" in report, report
+    assert [text for text in shown if text not in report] == [], report
+
+
+def test_names_stay_text(command, tmp_path):
+    classes = ["no", "010", "1e3", "${HOME}", "$${x}", 'a: "b" #c', "new\nline: x", "été\u2028", "- [x]"]
+    root = write(tmp_path / "a\nb: ${c} #", images(*(f"{name}/0.png" for name in classes)))
+    config = tmp_path / "it's $(x).yaml"
+    _, said = command("init", root, "--output", config)
+    [configured] = load_config(config).dataset("train").sources
+    assert configured.source.root == str(root)
+    assert configured.source.classes == tuple(sorted(classes))
+    assert "it'\"'\"'s $(x).yaml'" in said
+
+
+def test_numbered_classes_go_by_their_numbers(command, tmp_path):
+    _, said = command("init", write(tmp_path / "data", images("2/a.png", "10/a.png", "1/a.png")))
+    assert 'classes: ["1", "2", "10"]' in said
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "recognised no data in"),
+        ({"notes.txt": "hello", "a.bin": b"\0"}, "Its files are such as a.bin, notes.txt"),
+        ({"t.csv": "url,text\nhttps://example.org/a.png,x\n"}, "holds URLs"),
+        ({"t.csv": "file_name\ngone.png\n"}, "'gone.png', are not in its folder"),
+        ({"a.mp4": b""}, "videos"),
+    ],
+)
+def test_it_says_when_it_has_no_config_to_give(command, tmp_path, files, message):
+    status, said = command("init", write(tmp_path / "data", files), "--output", tmp_path / "config.yaml")
+    assert status == 1 and message in said and not (tmp_path / "config.yaml").exists(), said
+
+
+def test_it_overwrites_nothing(command, tmp_path):
+    root = write(tmp_path / "data", images("a.png"))
+    status, said = command("init", root, "--output", root / "a.png")
+    assert status == 1 and "is there already" in said and (root / "a.png").read_bytes() == IMAGE
