@@ -27,7 +27,7 @@ _LABEL = re.compile(r"""(["']?)(-?[0-9]{1,18})(?:\.0+)?\1""")
 _LAST_GAP = re.compile(f"(.*)[{_GAPS}](.*)")
 _NUMBER_FIRST = re.compile(f"{_LABEL.pattern}[{_GAPS}]")
 _EXTENSION = r"\.(?:jpe?g|png|webp|bmp|p[bgp]m|tiff?|gif|avif|pth?)"
-_NAMES_A_FILE = re.compile(rf"{_EXTENSION}\b", re.I)
+NAMES_A_FILE = re.compile(rf"{_EXTENSION}\b", re.I)
 _ENDS_AS_A_FILE = re.compile(rf"{_EXTENSION}$", re.I)
 _EXTRA_COLUMN = re.compile(rf"""{_EXTENSION}["']?[{_GAPS}]""", re.I)
 _LABEL_IN_THE_MIDDLE = re.compile(rf"""{_EXTENSION}["']?[{_GAPS}]+{_NUMBER_FIRST.pattern}""", re.I)
@@ -87,7 +87,7 @@ def may_be_two_columns(path: str) -> bool:
 
 def _is_comment(line: str) -> bool:
     """`#1.jpg` is a file."""
-    return line.startswith("# ") or (line.startswith("#") and not _NAMES_A_FILE.search(line))
+    return line.startswith("# ") or (line.startswith("#") and not NAMES_A_FILE.search(line))
 
 
 def _split(line: str) -> tuple[str, int | None]:
@@ -131,7 +131,7 @@ def _header_length(lines: Sequence[str]) -> int:
         line = lines[number].strip(_GAPS)[:MAX_LINE_CHARS]
         _, label = _split(line)
         # A title may end in a number, but has no folder in it.
-        if _NAMES_A_FILE.search(line) or (label is not None and _FOLDER_OR_EXTENSION.search(line)):
+        if NAMES_A_FILE.search(line) or (label is not None and _FOLDER_OR_EXTENSION.search(line)):
             return number
         if label is not None and first_labelled is None:
             first_labelled = number

@@ -18,6 +18,7 @@ from pydantic_core import from_json
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Report
 from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+from batchserver.formats.lists import NAMES_A_FILE
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json", ".parquet")
@@ -57,7 +58,7 @@ class TableFile:
                 yield from self._delimited_rows()
             elif suffix == "parquet":
                 yield from self._object_rows(self._parquet_values())
-            elif suffix == "json":
+            elif suffix == "json" or next(self._lines(), "").lstrip().startswith("["):
                 yield from self._object_rows(self._document_values())
             else:
                 yield from self._object_rows(self._line_values())
@@ -116,16 +117,19 @@ class TableFile:
         splits = []
         for number, line in enumerate(lines):
             for separator in _SEPARATORS:
-                # A title has spaces too, so they separate only a line of two or three words.
-                if separator == " " and (line.count(" ") > 2 or re.search("[,\t;|]", line)):
-                    continue
                 dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
                 try:
                     cells = [_bare(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()]
                 except csv.Error:
                     continue
-                has_paths = any(map(self._is_path_column, cells))
-                splits.append(((has_paths, bool(cells), -number, len(cells)), number, dialect))
+                # A caption such as "garden path" looks like a column's name, but stands beside a file's.
+                may_be_header = bool(cells) and not NAMES_A_FILE.search(line)
+                has_paths = may_be_header and any(map(self._is_path_column, cells))
+                # A title has spaces too, so they separate only a few words, of which one is a known name.
+                if separator == " " and (not has_paths or len(cells) > 3 or re.search("[,\t;|]", line)):
+                    continue
+                rank = (has_paths, may_be_header, min(len(cells), 2), -number, len(cells))
+                splits.append((rank, number, dialect))
         if not splits:
             return 0, {"delimiter": ","}
         _, above, dialect = max(splits, key=lambda split: split[0])

@@ -68,7 +68,8 @@ def column_fields(
                 )
         for name in set(choices).intersection((renamed or {}).values()):
             raise ConfigError(
-                f"{file}: `fields` names the column {name!r:.60}, but the columns are {listed_columns(list(kinds))}"
+                f"{file}: `fields` names the column {name!r:.60}, "
+                f"but the columns are {listed_columns(list(kinds))}"
             )
         if need in needs.fields:
             name = "image" if "image" in choices else choices[0]

@@ -60,7 +60,12 @@ LAYOUTS = {
     "dotted": (images("a.png", "a.mask.png", "b.png", "b.mask.png"), "folder", 2, ["conditioning_pixel"]),
     "arrays": ({"a.npy": npy(3), "b.npy": npy(3)}, "folder", 2, ["arrays"]),
     "wrapped zip": ({"d.zip": images("d/a/0.png", "d/b/0.png", "__MACOSX/d/._a")}, "folder", 2, ["int64"]),
-    "EDM": ({"d.zip": images("00000/a.png", "00000/b.png") | edm("00000/a.png", "00000/b.png")}, "folder", 2, []),
+    "EDM": (
+        {"d.zip": images("00000/a.png", "00000/b.png") | edm("00000/a.png", "00000/b.png")},
+        "folder",
+        2,
+        [],
+    ),
     "EDM latents": (
         {"0/a.npy": npy(8, 2, 2), "0/b.npy": npy(8, 2, 2)} | edm("0/a.npy", "0/b.npy"),
         "folder",
@@ -82,13 +87,17 @@ LAYOUTS = {
         ["int64"],
     ),
     "ControlNet's JSON": (
-        images("s/a.png", "t/a.png") | {"prompt.json": '{"source": "s/a.png", "target": "t/a.png", "prompt": "x"}\n' * 2},
+        images("s/a.png", "t/a.png")
+        | {"prompt.json": '{"source": "s/a.png", "target": "t/a.png", "prompt": "x"}\n' * 2},
         "table",
         2,
         ["conditioning_pixel_values", "captions"],
     ),
     "Parquet": (
-        {f"data/{split}-00000-of-00001.parquet": parquet(image=EMBEDDED, label=1) for split in ("train", "test")},
+        {
+            f"data/{split}-00000-of-00001.parquet": parquet(image=EMBEDDED, label=1)
+            for split in ("train", "test")
+        },
         "parquet",
         2,
         ["int64"],
@@ -107,7 +116,12 @@ LAYOUTS = {
         ["captions"],
     ),
     "token shards": ({"0.tar": {"token.npy": npy(4, dtype="int64"), "txt": b"x"}}, "webdataset", 2, []),
-    "list": (images("pics/a/0.png", "pics/b/0.png") | {"train.txt": "a/0.png 1\nb/0.png 0\n"}, "datalist", 2, []),
+    "list": (
+        images("pics/a/0.png", "pics/b/0.png") | {"train.txt": "a/0.png 1\nb/0.png 0\n"},
+        "datalist",
+        2,
+        [],
+    ),
     "tokens": ({"t.jsonl": '{"class_id": 1, "tokens": [1, 2]}\n' * 2}, "jsonl", 2, []),
 }
 

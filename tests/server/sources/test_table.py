@@ -30,13 +30,14 @@ EXPORTS = {
     "windows.csv": CLEAN.replace("\n", "\r\n").replace("x/b", ".\\x\\b").encode("utf-8-sig"),
     "unicode.txt": CLEAN.replace(",", "\t").replace("été\t", "été,").encode("utf-16"),
     "excel.csv": (
-        'sep=;\nMy images;;;\n;;;\nscore; Text;File Name;\n1.5;"été, ""so"";\nhot";a.png;\n;;;\n\n'
+        'sep=;\nMy images;;;\n;;;\nscore; Text;File Name;\n1,5;"été, ""so"";\nhot";a.png;\n;;;\n\n'
         '"2";"007";"x/b.png";\n3;1e3;c.png ;\n;;;\n'
     ).encode(),
     "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)).encode(),
     "lines.json": "\n".join(map(json.dumps, ROWS)).encode(),
     "list.json": json.dumps(ROWS, indent=1).encode(),
     "by-path.json": json.dumps({row["file_name"]: row for row in ROWS}).encode(),
+    "list.jsonl": json.dumps(ROWS).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode("utf-16"),
 }
 
@@ -136,6 +137,9 @@ def test_other_trainers_columns(data):
     _, records = read(data, "path\nv.mp4\na.png\n", Asking(Needs((("video", "image"),))))
     assert [record.fields for record in records] == [{"video": b"video"}, {"image": png(1)}]
 
+    _, records = read(data, "My list\npicture,text\na.png,garden path\n")
+    assert values(records, "txt") == {"a.png": b"garden path"}
+
     _, records = read(data, "label path\n3.0 a.png\n", LABELLED, "list.txt")
     assert values(records, "cls") == {"a.png": b"3"}
 
@@ -205,6 +209,8 @@ def test_named_labels_need_classes(data):
     text = "file_name,label\na.png,dog\nc.png,cat\nx/b.png,ant\n"
     with pytest.raises(ConfigError, match="list the labels' names in `classes`"):
         read(data, text, LABELLED)
+    with pytest.raises(ConfigError, match=r"'1\.000', not a whole number"):
+        read(data, "file_name;label\na.png;1.000\n", LABELLED)
     snapshot, records = read(data, text, LABELLED, classes=["cat", "dog"])
     assert values(records, "cls") == {"a.png": b"1", "c.png": b"0"}
     assert snapshot.classes == {"cat": 0, "dog": 1}

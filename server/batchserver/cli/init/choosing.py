@@ -106,9 +106,10 @@ def _preset_for(roles: dict[str, str], finding: Finding) -> str | None:
         raise ConfigError(f"found {finding.what} with videos, which no pipeline decodes; write your own")
     if "array" in roles:
         return None
+    fields = listed_columns(list(finding.kinds))
     raise ConfigError(
-        f"found {finding.what}, but no images or arrays among the fields {listed_columns(list(finding.kinds))}"
-        "; write a config by hand, with a pipeline of your own"
+        f"found {finding.what}, but no images or arrays among the fields {fields}; "
+        "write a config by hand, with a pipeline of your own"
     )
 
 

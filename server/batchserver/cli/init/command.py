@@ -49,7 +49,9 @@ def _account(finding: Finding, choice: Choice) -> list[str]:
     lines = [f"Found {finding.what}.", *finding.assumptions]
     lines += [f"The pipeline's `{field}` is taken from {stored}." for field, stored in choice.fields.items()]
     if choice.preset:
-        lines.append(f"The pipeline is that of the preset {choice.preset}.yaml; change it to suit your model.")
+        lines.append(
+            f"The pipeline is that of the preset {choice.preset}.yaml; change it to suit your model."
+        )
     return lines + choice.assumptions
 
 

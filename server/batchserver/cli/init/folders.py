@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
 from batchserver.core.records import Needs
 from batchserver.sources.columns import Kind
-from batchserver.sources.folders.folder import REPEATED_FOLDER
+from batchserver.sources.folders.folder import REPEATED_FOLDER, edm_labels_of
 from batchserver.sources.folders.image_folder import SPLIT_NAMES
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
@@ -18,9 +18,7 @@ from batchserver.sources.folders.sidecars import (
     is_caption,
 )
 from batchserver.sources.folders.stems import EDM_LABELS, group_by_stem, offered_fields, split_extension
-from batchserver.sources.folders.trees import TOP, Tree, branch_of, ignore_report
-from batchserver.sources.folders.folder import edm_labels_of
-from batchserver.sources.folders.trees import Place
+from batchserver.sources.folders.trees import TOP, Place, Tree, branch_of, ignore_report
 
 # Class folders often number their files alike, so a pair is known by the name of its main folder too.
 _MAIN_FOLDERS = re.compile(r"images?|imgs?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE)
@@ -51,7 +49,9 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
     edm_labels = edm_labels_of(tree, files.get(EDM_LABELS))
     names = _take_pairs(finding, files) if edm_labels is None else list(files)
 
-    dotted = Counter(match[1] for name in names if holds_a_sample(name) and (match := _DOTTED_FIELD.search(name)))
+    dotted = Counter(
+        match[1] for name in names if holds_a_sample(name) and (match := _DOTTED_FIELD.search(name))
+    )
     asked = tuple(field for field, count in dotted.items() if 5 * count >= len(names))
     stems = group_by_stem(set(names), Needs(optional=asked), ignore_report)
     records = [_fields(stored) for stored in stems.values() if any(map(holds_a_sample, stored.values()))]

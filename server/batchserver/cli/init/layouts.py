@@ -87,12 +87,13 @@ def _in_containers(location: str, files: Collection[str], complaints: list[Confi
     if metadata and has_samples:
         return _table(posixpath.join(location, metadata[0]) if len(metadata) == 1 else location, None)
     # img2dataset writes a Parquet file of URLs beside each shard, so shards come first.
-    if tars := sorted(name for name in files if name.lower().endswith(_TAR_SUFFIXES)):
-        if not has_samples or len(tars) > 1:
-            return _shards_in(location, tars)
-    if any(name.lower().endswith((".parquet", ".arrow")) for name in files):
-        if finding := _columnar(location):
-            return finding
+    tars = sorted(name for name in files if name.lower().endswith(_TAR_SUFFIXES))
+    # One tar among loose images is probably the archive that they came in.
+    if len(tars) > int(has_samples):
+        return _shards_in(location, tars)
+    has_columnar = any(name.lower().endswith((".parquet", ".arrow")) for name in files)
+    if has_columnar and (finding := _columnar(location)):
+        return finding
     for name in islice(_possible_tables(files), _TABLES_TRIED):
         try:
             finding = _listing_file(posixpath.join(location, name), [f"{location}/{file}" for file in files])
@@ -107,7 +108,9 @@ def _in_containers(location: str, files: Collection[str], complaints: list[Confi
 
 def _possible_tables(files: Collection[str]) -> Iterator[str]:
     """Those that are no sample's caption, with one for training first."""
-    stems = {spelling for name in files if holds_a_sample(name) for spelling in (name, split_extension(name)[0])}
+    stems = {
+        spelling for name in files if holds_a_sample(name) for spelling in (name, split_extension(name)[0])
+    }
     tables = [name for name in files if name.lower().endswith(TABLE_SUFFIXES) and not is_readme(name)]
     for name in sorted(tables, key=lambda name: ("train" not in name.lower(), name.count("/"), name)):
         if split_extension(name)[0] not in stems and name != EDM_LABELS:
@@ -136,7 +139,11 @@ def _shards_in(location: str, tars: list[str]) -> Finding:
     suffix = next(suffix for suffix in _TAR_SUFFIXES if chosen[0].lower().endswith(suffix))
     depths = {name.count("/") - start.count("/") for name in chosen}
     pattern = start + "*/" * min(depths) + f"*{suffix}"
-    if len(chosen) > 1 and len(depths) == 1 and [name for name in tars if fnmatchcase(name, pattern)] == chosen:
+    if (
+        len(chosen) > 1
+        and len(depths) == 1
+        and [name for name in tars if fnmatchcase(name, pattern)] == chosen
+    ):
         shards = posixpath.join(location, pattern)
     finding = _shards(shards)
     finding.assumptions += notes.assumptions
@@ -260,7 +267,9 @@ def _root_of(paths: list[str], listing_file: str, neighbours: list[str] | None) 
         if any(map(open_store(root).stat, paths)):
             return root
     if neighbours is None:
-        neighbours = [f"{folder}/{name}" for name in open_tree(folder, "PATH", {}).files(EVERY_BRANCH, ignore_report)]
+        neighbours = [
+            f"{folder}/{name}" for name in open_tree(folder, "PATH", {}).files(EVERY_BRANCH, ignore_report)
+        ]
     for path in paths[:10]:
         roots = [name.removesuffix(f"/{path}") for name in neighbours if name.endswith(f"/{path}")]
         if roots:

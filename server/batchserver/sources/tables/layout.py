@@ -30,6 +30,7 @@ _NAMING_ORDER = ("file_name", "video_path", "image_path", "video", "image", *_MA
 _NAMED_COLUMN = re.compile(r"(?P<field>.+?)_(file_name|path)s?", re.IGNORECASE)
 _CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
 _USUAL_COLUMNS = (*_NAMING_ORDER, *_CAPTION_COLUMNS, "control_path", "label", "cls", "width", "height")
+_COMMA_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,[0-9]+)?")
 _LONGEST_SMALL_LIST = 64
 
 
@@ -75,6 +76,7 @@ class Layout:
         """The one that names the record comes first."""
         others = [name for name in columns if name not in self.path_columns]
         self.arrays = {name for name in others if any(map(_is_long_list, self._values[name]))}
+        self.comma_decimals = [name for name in others if is_delimited and self._has_decimal_commas(name)]
         self.typed = sorted(name for name in others if is_delimited and self._is_typed(name))
         """The columns of a delimited file that are numbers or switches in `json`."""
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
@@ -126,9 +128,27 @@ class Layout:
         values = self._texts(column)
         return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
 
+    def _has_decimal_commas(self, column: str) -> bool:
+        """As a spreadsheet writes numbers in much of the world. 1,234 alone could be thousands."""
+        values = self._values[column]
+        if column in self._captions or not all(_COMMA_NUMBER.fullmatch(text) for text in values):
+            return False
+        return any("," in text and len(text.partition(",")[2]) != 3 for text in values)
+
+    def tidy(self, row: Row) -> None:
+        """Drop paths that are blank, and write decimals with a point."""
+        for column in self.path_columns:
+            if isinstance(row.get(column), str) and not row[column].strip():
+                del row[column]
+        for column in self.comma_decimals:
+            if _COMMA_NUMBER.fullmatch(row.get(column, "")):
+                row[column] = row[column].replace(",", ".")
+
     def _is_typed(self, column: str) -> bool:
         if column in self._captions:
             return False
+        if column in self.comma_decimals:
+            return True
         # Codes such as 007 and 120 share a column, and are all text.
         if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
             return False

@@ -51,8 +51,8 @@ from batchserver.storage.named_files import full_name, refuse_hub_name
 MAX_PATH_CHARS = 4096
 MISSING_FILE = "its file is missing"
 _ROWS_AT_ONCE = 4096
-# Pandas writes the labels of a column with a gap as 3.0.
-_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0*)?\s*")
+# Pandas writes the labels of a column with a gap as 3.0, while 3.000 may be in thousands.
+_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0{1,2})?\s*")
 _DOUBTS = {
     MISSING_FILE: (
         "rows left out because a file that they name is missing",
@@ -304,9 +304,7 @@ class _Locating:
     def found(self, row: Row, folder: str) -> Found:
         """Raises `BadRecord` with the reason to leave the row out."""
         layout = self._layout
-        for column in layout.path_columns:
-            if isinstance(row.get(column), str) and not row[column].strip():
-                del row[column]
+        layout.tidy(row)
         paths = (self._path(row, column, 0) for column in layout.path_columns)
         first_path = next(filter(None, paths), None)
         if first_path is None:
