@@ -33,12 +33,16 @@ CAPTIONED = {f"{number:02}.jpg": (128, 64) if number % 3 else (64, 128) for numb
 # For each dataset, the records that its filters leave, and the label or caption of each.
 KEPT = {
     "image_folder": {name: label for name, label in CLASSES.items() if name != "class_001/0003.jpg"},
+    "folder": {name[:-4]: label for name, label in CLASSES.items() if name != "class_002/0001.jpg"},
+    "table": {name: 10 + label for name, label in CLASSES.items() if label != 1},
     "datalist": {name: 10 + label for name, label in CLASSES.items() if not name.endswith("0.jpg")},
     "caption_folder": {name: f"café {name}" for name in CAPTIONED if name not in ("04.jpg", "09.jpg")},
     "jsonl": {f"{file}:{n + 1}": 100 * file + n for file in range(2) for n in range(15) if n % 4 and n != 6},
 }
 CONTENT = {
     "image_folder": lambda batch: batch["labels"].tolist(),
+    "folder": lambda batch: batch["labels"].tolist(),
+    "table": lambda batch: batch["labels"].tolist(),
     "datalist": lambda batch: batch["labels"].tolist(),
     "caption_folder": lambda batch: batch.cond_text,
     "jsonl": lambda batch: batch[0].tolist(),
@@ -49,6 +53,7 @@ CONTENT = {
 def config(tmp_path_factory):
     root = tmp_path_factory.mktemp("sources")
     images = str(write_image_folder(root / "images", 3, 8, 16))
+    archive = shutil.make_archive(str(root / "images"), "zip", images)
     rows = ["path,label", *(f"{name},{10 + label}" for name, label in CLASSES.items())]
     (root / "list.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     (root / "out.txt").write_text("\n".join(name for name in CLASSES if name.endswith("0.jpg")))
@@ -68,6 +73,8 @@ def config(tmp_path_factory):
     bucketed = {"type": "bucketed_captions", "width": 128, "height": 128}
     datasets = {
         "image_folder": ({"root": images, "exclude": "class_001/0003.jpg"}, SMALL_IMAGES),
+        "folder": ({"root": archive, "exclude": "class_002/0001"}, SMALL_IMAGES),
+        "table": ({"files": str(root / "list.csv"), "root": images, "where": "label != 11"}, SMALL_IMAGES),
         "datalist": (listed, SMALL_IMAGES),
         "caption_folder": (
             {"root": str(root / "flat"), "exclude": ["04.jpg"]},
@@ -161,6 +168,38 @@ def test_a_server_counts_what_it_leaves_out(server):
         assert re.search(rf"{kind}: {count}\b.*{reason}.*{culprit}", server.log), server.log
 
 
+def test_a_zip_and_a_table_mix_with_a_cache_and_a_substitute(tmp_path):
+    images = write_image_folder(tmp_path / "images", 2, 2, 16)
+    (images / "class_000/0000.jpg").write_text("<html>")
+    (tmp_path / "t.csv").write_text("path,kind\nclass_001/0000.jpg,7\nclass_001/0001.jpg,7\n")
+    sources = {
+        "zip": {"type": "folder", "root": shutil.make_archive(str(images), "zip", images)},
+        "table": {
+            "type": "table",
+            "files": f"{tmp_path}/t.csv",
+            "root": str(images),
+            "fields": {"cls": "kind"},
+        },
+    }
+    mixture = {
+        "type": "mixture",
+        "sources": {name: {"weight": 1, "source": sources[name]} for name in sources},
+    }
+    dataset = {"source": mixture, "pipeline": SMALL_IMAGES, "samples_per_epoch": 16}
+    runs = []
+    for cache in (None, {"size": "1MB"}):
+        config = {
+            "server": {"index_dir": f"{tmp_path}/index"},
+            "datasets": {"train": dataset | {"cache": cache}},
+        }
+        with LocalLoader(config, batch_size=4, max_bad_share=1) as loader:
+            runs.append([(batch["labels"].tolist(), batch["images"].tolist()) for batch in loader])
+            assert loader.stats()["bad_records"] == 2
+    assert runs[0] == runs[1]
+    labels = [label for labels, _ in runs[0] for label in labels]
+    assert labels.count(7) == 8 and set(labels) <= {0, 1, 7}
+
+
 def test_an_added_file_ends_a_cursor_unless_the_snapshot_is_pinned(tmp_path):
     def loader(root, snapshot="auto"):
         source = {"type": "image_folder", "root": str(root), "snapshot": snapshot}
@@ -185,12 +224,12 @@ def test_an_added_file_ends_a_cursor_unless_the_snapshot_is_pinned(tmp_path):
 
 def test_the_examples_of_the_docs(tmp_path):
     page = (Path(__file__).parents[2] / "docs/sources.md").read_text()
-    folder, shards = (
-        text.replace("/data", str(tmp_path)) for text in re.findall(r"```yaml\n(.*?)```", page, re.S)
-    )
+    examples = [text.replace("/data", str(tmp_path)) for text in re.findall(r"```yaml\n(.*?)```", page, re.S)]
+    [folder] = [text for text in examples if "imagenet" in text]
+    [shards] = [text for text in examples if "laion" in text]
     write_image_folder(tmp_path / "imagenet/train", 1, 2, 16)
-    good = {"aesthetic": 6, "language": "de", "exif": {"Make": "Canon"}}
-    changes = [{}, {"aesthetic": 5}, {"language": "fr"}, {"exif": {"Make": "Leica Camera"}}, {}]
+    good = {"aesthetic": 6, "language": "de", "original_width": 512}
+    changes = [{}, {"aesthetic": 5}, {"language": "fr"}, {"original_width": 511}, {}]
     (tmp_path / "laion").mkdir()
     with tarfile.open(tmp_path / "laion/00000.tar", "w") as tar:
         for key, change in enumerate(changes):
