@@ -26,16 +26,22 @@ RELEASE = "d655ff5"
 BATCH_SIZE = 32
 # Batches in a turn, for each preset.
 TURNS = {"imagenet_pyramid.yaml": 25, "sdxl.yaml": 25, "pretokenized.yaml": 300}
-# Takes as many batches as each line of its input says. The loader prefetches as many before as after.
+# Takes as many batches as each line of its input says, lets the prefetching end, and says how many came.
 TRAINER = f"""
 import sys, time
 from batchclient import RemoteLoader
-batches = iter(RemoteLoader(sys.argv[1], batch_size={BATCH_SIZE}, endless=True))
+loader = RemoteLoader(sys.argv[1], batch_size={BATCH_SIZE}, endless=True)
+batches = iter(loader)
+def arrived():
+    return sum(server["batches"] for server in loader.stats().get("servers", {{}}).values())
 for line in sys.stdin:
+    before = arrived()
     for _ in range(int(line)):
         next(batches)
-    time.sleep(1.5)
-    print(flush=True)
+    count = 0
+    while count < (count := arrived()):
+        time.sleep(0.5)
+    print(count - before, flush=True)
 """
 
 
@@ -79,10 +85,9 @@ class Side:
         pids = [self._server.pid, self._trainer.pid]
         before = list(map(tree_cpu_seconds, pids))
         print(batches, file=self._trainer.stdin, flush=True)
-        if not self._trainer.stdout.readline():
-            raise RuntimeError("the trainer has failed")
+        samples = BATCH_SIZE * int(self._trainer.stdout.readline())
         return [
-            1000 * (tree_cpu_seconds(pid) - earlier) / (batches * BATCH_SIZE)
+            1000 * (tree_cpu_seconds(pid) - earlier) / samples
             for pid, earlier in zip(pids, before, strict=True)
         ]
 

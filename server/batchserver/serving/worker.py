@@ -46,8 +46,9 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", 4 * rpc.MAX_REQUEST_BYTES),
     # A trainer that is frozen or gone must not hold its share of the memory for ever.
     ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    # On a thin link a ping queues behind data.
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),

@@ -32,7 +32,7 @@ def fleet_size(seed, rng):
         return 200, 1024
     if seed % 1000 == 999:
         return rng.randint(20, 200), rng.randint(32, 128)
-    if seed % 50 == 49:
+    if seed % 100 == 99:
         return rng.randint(20, 200), rng.randint(1, 16)
     return rng.randint(1, 8), rng.randint(1, 4)
 

@@ -76,7 +76,6 @@ class Attempts:
         gap = now - connection.heard_at if attempt.received_bytes else connection.silence(now)
         connection.heard(now, gap)
         attempt.received_bytes = total_bytes
-        attempt.received_at = now
         if is_news:
             # The link should carry each batch once.
             for rival in [a for a in attempt.request.attempts if not a.received_bytes]:
@@ -186,8 +185,9 @@ class Attempts:
         if request.tries[server] == 1:
             # A batch that fails everywhere again and again says no more of this server than it did at first.
             server.strike(now, attempt.sent_at, self._rng)
-        else:
-            request.retry_at[server] = now + backoff(request.tries[server], self._rng)
+        # One failure alone may be an accident, and is tried again at once.
+        if failures := request.tries[server] - 1 + 2 * max(0, server.strikes - 1):
+            request.retry_at[server] = now + backoff(failures + 1, self._rng)
 
         if failure.cause is Cause.REFUSED:
             request.refusals[server] = request.refusals.get(server, 0) + 1

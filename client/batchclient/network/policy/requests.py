@@ -50,5 +50,4 @@ class Attempt:
     is_borrowed: bool
     """It took a token from the budget."""
     received_bytes: int = 0
-    received_at: float = 0.0
     is_over: bool = False

@@ -17,20 +17,25 @@ def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purp
     alive = [attempt for attempt in request.attempts if not attempt.connection.is_silent(now)]
     if not alive:
         return Purpose.RESCUE
-    newest = alive[-1]
-    # Each hedge waits longer than the last, so that a batch which is slow everywhere gets its time.
-    patience = pacing.late_after * math.sqrt(sum(request.tries.values()))
-    if now - newest.sent_at < patience:
-        return None
-    if position * pacing.interval > pacing.late_after:
+    late_after = pacing.late_after
+    if position * pacing.interval > late_after:
         # The trainer will not need it for a while.
         return None
-    is_lost = all(now - max(a.sent_at, a.received_at) > _LOST_AFTER * pacing.late_after for a in alive)
-    if is_lost and position == 0:
-        return Purpose.RESCUE
-    if any(attempt.received_bytes for attempt in alive) and not pacing.is_measured:
-        # Nothing says yet that any server is faster, and the thin link may be our own.
+    newest = alive[-1]
+    if any(attempt.received_bytes for attempt in alive):
+        if not pacing.is_measured:
+            # Nothing says yet that any server is faster, and the thin link may be our own.
+            return None
+    elif position == 0:
+        # That other servers are slow is no excuse for one that was expected soon.
+        late_after = min(late_after, 2 * (newest.due_at - newest.sent_at) + 1)
+    # Each hedge waits longer than the last, so that a batch which is slow everywhere gets its time.
+    patience = late_after * math.sqrt(sum(request.tries.values()))
+    age = now - newest.sent_at
+    if age < patience:
         return None
+    if position == 0 and age > _LOST_AFTER * pacing.late_after:
+        return Purpose.RESCUE
     return Purpose.HEDGE
 
 
@@ -43,11 +48,11 @@ def choose(
     if is_next and not roomy:
         roomy = usable
     if request.tries:
-        if not is_next:
-            # There is time to wait for a full worker, rather than go back to a server that has failed it.
-            fewest = min((request.tries.get(c.server, 0) for c in fleet.sound(now)), default=0)
-            roomy = [c for c in roomy if request.tries.get(c.server, 0) == fewest]
-        return _choose_again(now, request, roomy, pacing)
+        if is_next:
+            return _choose_again(now, request, usable, pacing)
+        # There is time to wait for a full worker, rather than go to a server that is likely to fail.
+        least = min((_misgivings(request, c) for c in fleet.sound(now)), default=None)
+        return _choose_again(now, request, [c for c in roomy if _misgivings(request, c) == least], pacing)
     trusted = [c for c in roomy if not c.server.strikes]
     if len(trusted) < len(roomy):
         if not any(not c.server.strikes for c in fleet.sound(now)):
@@ -72,15 +77,20 @@ def _choose_again(
     """A second attempt goes to another server if there is one, and is no time for optimism."""
     busy = [attempt.connection for attempt in request.attempts]
 
-    def best(connection: Connection) -> tuple[bool, int, int, float]:
+    def best(connection: Connection) -> tuple[bool, int, int, bool, float]:
         server = connection.server
+        is_full = len(connection.attempts) + 1 > connection.room
         seconds = connection.expected_seconds(now, pacing.typical)
-        return connection in busy, request.tries.get(server, 0), server.strikes, seconds
+        return connection in busy, request.tries.get(server, 0), server.strikes, is_full, seconds
 
     usable = [c for c in usable if now >= request.retry_at.get(c.server, 0.0)]
     if not usable:
         return None
     return min(usable, key=best), None
+
+
+def _misgivings(request: Request, connection: Connection) -> tuple[int, bool]:
+    return request.tries.get(connection.server, 0), connection.server.strikes > 0
 
 
 def _is_rested(now: float, connection: Connection) -> bool:
