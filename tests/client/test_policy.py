@@ -96,6 +96,15 @@ def test_a_thin_link_carries_each_batch_once(world, ranks, bytes_per_second):
     assert sum(rank.wasted for rank in trainers) < 0.05 * delivered
 
 
+@pytest.mark.parametrize("bytes_per_second", [300_000, 100_000])
+def test_batches_cross_a_link_on_which_one_chunk_takes_seconds(world, bytes_per_second):
+    servers(world, 0.1, 0.1, workers=2, data=Data(batch_bytes=4 << 20))
+    rank = Rank(world, link=Link(bytes_per_second), timeout=300)
+    world.run_until(1500)
+    assert rank.error is None
+    assert rank.delivered > 0.6 * 1500 * bytes_per_second / (4 << 20)
+
+
 def test_the_window_covers_a_slow_record_in_fifty(world):
     rng = random.Random(0)
     slow = {step: 2 * sum(rng.random() < 0.02 for _ in range(8)) for step in range(3000)}

@@ -243,6 +243,8 @@ class Attempts:
             if sibling.heard_at < (connection.asked_at or math.inf) and not sibling.is_retired:
                 self._fleet.probe(now, sibling)
         if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.patience:
+            # If it was only the link, the next connection must get longer.
+            connection.server.longest_gap = connection.silence(now) / 3
             for attempt in list(connection.attempts):
                 self._cancel(now, attempt)
             self._fleet.disconnected(now, connection, Failure(Cause.DISCONNECTED, "it has gone silent"))

@@ -132,6 +132,7 @@ class Server:
             self.strikes = 0
             self.speed = None
             self.transit = math.inf
+            self.longest_gap = 0.0
         self.instance = description.worker.server
         self.workers = description.worker.count
         self.crashes = list(description.crashes)

@@ -16,7 +16,9 @@ def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purp
     """Why a request that is under way should go out once more. `position` is its place in the window."""
     alive = [attempt for attempt in request.attempts if not attempt.connection.is_silent(now)]
     if not alive:
-        return Purpose.RESCUE
+        # On a very thin link every attempt looks silent at first, and each more would make that worse.
+        pause = pacing.late_after * (len(request.attempts) - 1) ** 2
+        return Purpose.RESCUE if now >= request.attempts[-1].sent_at + pause else None
     late_after = pacing.late_after
     if position * pacing.interval > late_after:
         # The trainer will not need it for a while.
