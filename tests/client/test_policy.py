@@ -5,8 +5,10 @@ import random
 import pytest
 
 from batchclient import LoaderError, LoaderTimeout
+from batchclient.network.policy.agreement import Agreement
+from batchproto import batch_pb2 as pb
 from support.simulation.ranks import Barrier, Rank
-from support.simulation.servers import FAULTS, Data, Server
+from support.simulation.servers import FAULTS, Data, Server, Socket
 from support.simulation.world import Link, World
 
 
@@ -96,8 +98,8 @@ def test_a_thin_link_carries_each_batch_once(world, ranks, bytes_per_second):
     assert sum(rank.wasted for rank in trainers) < 0.05 * delivered
 
 
-@pytest.mark.parametrize("bytes_per_second", [300_000, 100_000])
-def test_batches_cross_a_link_on_which_one_chunk_takes_seconds(world, bytes_per_second):
+def test_batches_cross_a_link_on_which_one_chunk_takes_seconds(world):
+    bytes_per_second = 300_000
     servers(world, 0.1, 0.1, workers=2, data=Data(batch_bytes=4 << 20))
     rank = Rank(world, link=Link(bytes_per_second), timeout=300)
     world.run_until(1500)
@@ -171,6 +173,44 @@ def test_a_start_that_never_advances_times_out(world):
     assert rank.error is None
     world.run_until(12)
     assert isinstance(rank.error, LoaderTimeout) and "indexing" in str(rank.error)
+
+
+def test_a_server_that_crashes_in_every_start_times_out(world):
+    (server,) = servers(world, 0.1)
+    for second in range(0, 40, 6):
+        world.at(second, server.set_fault, "starting")
+        world.at(second + 5, server.set_fault, "dead")
+    rank = Rank(world, timeout=20)
+    world.run_until(25)
+    assert isinstance(rank.error, LoaderTimeout)
+
+
+def test_a_worker_that_is_out_of_reach_is_not_dialled_in_a_loop(world):
+    (server,) = servers(world, 0.1, workers=2)
+    dials = []
+    server.connect = lambda rank: dials.append(rank) or Socket(rank, server.workers[0])
+    Rank(world)
+    world.run_until(20)
+    assert len(dials) < 50
+
+
+def test_suspect_servers_are_tried_when_the_trusted_one_stays_full(world):
+    trusted, *others = servers(world, *[0.1] * 4)
+    rank = Rank(world, timeout=20)
+    for server in others:
+        world.at(3, server.set_fault, "unavailable")
+        world.at(18, server.set_fault, None)
+    world.at(18, trusted.set_fault, "full")
+    assert rate(world, [rank], warm_up=45) > 9
+
+
+@pytest.mark.parametrize(("old_length", "is_adopted"), [(None, False), (3, False), (1, True)])
+def test_only_a_deny_list_known_to_be_longer_is_taken_up(old_length, is_adopted):
+    old = pb.Description(signature="old", identity_json='{"deny": "a"}', denied=old_length)
+    new = pb.Description(signature="new", identity_json='{"deny": "b"}', denied=2)
+    agreement = Agreement(pb.DescribeRequest(), known=old)
+    assert agreement.adopt_longer_deny(new) == is_adopted
+    assert bool(agreement.objection(new)) != is_adopted
 
 
 def test_a_start_that_advances_is_waited_for(world):

@@ -126,12 +126,14 @@ class Dispatcher:
             answer = channel.describe(action.request.SerializeToString(), action.timeout)
         except CallFailed as failed:
             answer = failed.failure
+        except Exception as error:
+            answer = Failure(Cause.DISCONNECTED, repr(error))
         self._post(lambda now: self._policy.described(now, action.connection, answer))
 
     def _resolve(self, target: Target) -> None:
         answer: dict[str, str] | Failure
         try:
             answer = target.resolve()
-        except (OSError, UnicodeError) as error:
+        except Exception as error:
             answer = Failure(Cause.UNAVAILABLE, getattr(error, "strerror", None) or str(error))
         self._post(lambda now: self._policy.resolved(now, target, answer))

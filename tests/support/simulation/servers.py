@@ -21,6 +21,7 @@ FAULTS = (
     "unavailable",
     "hanging",
     "breaking",
+    "full",
     "foreign",
     "starting",
 )
@@ -224,6 +225,8 @@ class Server:
             self._answer(job, Failure(Cause.DISCONNECTED, "connection reset"))
         elif self.fault == "breaking":
             self._answer(job, Failure(Cause.DISCONNECTED, "a batch arrived damaged"))
+        elif self.fault == "full":
+            self._answer(job, Failure(Cause.FULL))
         elif self.fault == "refusing":
             self._answer(job, Failure(Cause.REFUSED, "no such file"))
         elif self.fault == "unavailable":

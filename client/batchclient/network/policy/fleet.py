@@ -182,7 +182,10 @@ class Fleet:
     def _is_starting(self, now: float, connection: Connection, progress: pb.Progress) -> None:
         server = connection.server
         connection.is_retired = True
-        if progress != server.starting:
+        # A server that crashes and starts again goes through the same steps, which are no advance.
+        step = progress.SerializeToString()
+        if step not in server.steps_of_start:
+            server.steps_of_start.append(step)
             self.start_advanced_at = now
         server.starting = progress
         server.failed_handshakes = 0
@@ -240,15 +243,21 @@ class Fleet:
 
     def _retire_twin(self, now: float, new: Connection) -> None:
         """The kernel deals connections out to workers at random, so two may reach the same one."""
+        server = new.server
         for old in self.connections:
             if old is new or old.is_retired:
                 continue
-            if old.worker == new.worker and old.server.instance == new.server.instance:
+            if old.worker == new.worker and old.server.instance == server.instance:
                 surplus = old if old.is_silent(now) else new
                 surplus.is_retired = True
-                if old.server is not new.server:
-                    # Two addresses of one server never yield more workers, so they are not dialled in a loop.
-                    new.server.dial_at = now + _RESOLVE_SECONDS
+                # The last worker of many takes many tries. One that is out of reach must not take all.
+                server.twins += 1
+                server.dial_at = now + backoff(server.twins // max(1, server.workers), self._rng)
+                if old.server is not server:
+                    # Two addresses of one server never yield more workers.
+                    server.dial_at = now + _RESOLVE_SECONDS
+                return
+        server.twins = 0
 
     def _retire_surplus(self, now: float, typical: Speed) -> None:
         if len(self.connections) <= min(self._limit, _FEW):

@@ -7,6 +7,7 @@ can keep a server from proving it wrong.
 
 import math
 import random
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_BACKOFF_SECONDS = 2.0
 _MAX_REST_SECONDS = 30.0
+_REMEMBERED_STEPS = 256
 # The least time that a worker gets to answer a probe.
 _PATIENCE_SECONDS = 0.25
 # The least weight of a new measurement. It has more when the old ones are stale.
@@ -71,6 +73,10 @@ class Server:
     """Changes when the server restarts. Empty until it has answered."""
     workers: int = 0
     starting: pb.Progress | None = None
+    steps_of_start: deque[bytes] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
+    """The progress that it has reported since it last served."""
+    twins: int = 0
+    """Handshakes in a row that reached a worker which we had already."""
     failed_handshakes: int = 0
     refused_handshakes: int = 0
     """Both count a run without a success."""
@@ -137,6 +143,7 @@ class Server:
         self.workers = description.worker.count
         self.crashes = list(description.crashes)
         self.starting = None
+        self.steps_of_start.clear()
         self.failed_handshakes = 0
         self.refused_handshakes = 0
 

@@ -170,7 +170,7 @@ class Policy:
             if request.attempts:
                 is_due = is_tick
             elif request.tries:
-                is_due = True
+                is_due = position < self.pacing.window
             else:
                 has_room &= position == 0 or self.attempts.in_flight < self.pacing.concurrency
                 is_due = has_room and position < self.pacing.window

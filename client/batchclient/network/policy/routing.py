@@ -64,7 +64,7 @@ def choose(
         if rested and (pacing.window == 1 or not is_next) and budget.allows(now, Purpose.TRIAL):
             return min(rested, key=lambda c: c.server.rests_until), Purpose.TRIAL
     if not trusted:
-        return None
+        return _last_resort(now, roomy, pacing) if is_next else None
 
     def soonest(connection: Connection) -> tuple[float, float]:
         doubt = connection.server.doubt(now)
@@ -101,7 +101,7 @@ def _is_rested(now: float, connection: Connection) -> bool:
 
 
 def _last_resort(now: float, usable: list[Connection], pacing: Pacing) -> tuple[Connection, Purpose] | None:
-    """When all servers are suspect, rests are cut short."""
+    """When no trusted server can take a request, rests are cut short."""
 
     def is_due(connection: Connection) -> bool:
         server = connection.server
