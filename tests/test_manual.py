@@ -4,6 +4,7 @@ The examples of the pages on pipelines, frameworks and deployment are run beside
 """
 
 import inspect
+import os
 import re
 import shlex
 from pathlib import Path
@@ -79,6 +80,16 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             assert language == "python"
             exec(text, namespace)
             namespace["loader"].close()
+
+
+def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^batchserver (\w+ .*--output .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(lines) == 2
+    for line in lines:
+        words = shlex.split(line.replace("/data/my-images", os.environ["IMAGENET_ROOT"]), comments=True)
+        assert cli.main(words) == 0
+    assert Path("sheet.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatch):
