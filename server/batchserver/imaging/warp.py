@@ -156,13 +156,18 @@ def _copy_nearest(
 ) -> None:
     xx, xy, x0, yx, yy, y0 = matrix
     for row in range(height):
-        for column in range(width):
-            x = (xx * column + xy * row + x0) >> _FRACTION_BITS
-            y = (yx * column + yy * row + y0) >> _FRACTION_BITS
-            if 0 <= x < width and 0 <= y < height:
-                _put_pixel(source, x, y, out, row * width + column)
+        x = xy * row + x0
+        y = yy * row + y0
+        for place in range(row * width, (row + 1) * width):
+            left = x >> _FRACTION_BITS
+            top = y >> _FRACTION_BITS
+            # Without its sign a negative number is huge, so one comparison tests both edges.
+            if np.uint64(left) < np.uint64(width) and np.uint64(top) < np.uint64(height):
+                _put_pixel(source, left, top, out, place)
             else:
-                _put_colour(fill, out, row * width + column)
+                _put_colour(fill, out, place)
+            x += xx
+            y += yx
 
 
 @kernel((*_signature(types.float64), types.boolean))
