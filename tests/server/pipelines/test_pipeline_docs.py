@@ -12,6 +12,7 @@ from batchserver import LocalLoader
 from batchserver.config.files import load_config
 from batchserver.core.settings import import_object
 from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.pipelines.recipe import ENTRY_TYPES, STEP_TYPES
 from support.pipeline_data import write_layouts
 from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
 
@@ -73,3 +74,9 @@ def test_every_key_is_documented(type):
     pages = "".join((DOCS / page).read_text() for page in names)
     documented = set(re.findall(r"`(\w+)", pages))
     assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
+
+
+def test_every_entry_step_and_argument_of_a_recipe_is_documented():
+    documented = set(re.findall(r"`(\w+)", (DOCS / "recipes.md").read_text()))
+    for name, home in {**ENTRY_TYPES, **STEP_TYPES}.items():
+        assert {name, *import_object(home).model_fields} - documented == set()
