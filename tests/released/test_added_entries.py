@@ -26,8 +26,8 @@ ENTRIES = {
 }
 PINS = {
     "identity": "acdcabc0cb686eda",
-    "index_keys": "8acd93dec68dadd8",
-    "cursor": "36880ae89356b2c2",
+    "index_keys": "4e0b0d8cc206a050",
+    "cursor": "e88169ec08be7477",
     "batches": "99aef028ef9e9f7c",
 }
 PRESET_IDENTITIES = {

@@ -107,8 +107,8 @@ class ArrayEntry(ValueEntry):
         if not self.bucket_by_shape:
             return ()
         shape = self._stored(Record("", metadata["contents"]), {}).shape
-        # The count keeps the shapes of two entries apart when their buckets are joined.
-        return (len(shape), *shape)
+        # A single number has no shape, but must still have a bucket.
+        return shape or (0,)
 
     def prepare(self, preparing: Preparing) -> Any:
         """The array, or with `moments` its mean and deviation."""

@@ -164,7 +164,10 @@ class Recipe(ImagePipeline):
             width, height = self.stored_size(metadata)
             bucket += self.buckets.of(Size(height, width))
         for entry in self.batch.values():
-            bucket += entry.bucket(metadata)
+            own = entry.bucket(metadata)
+            if bucket and own:
+                bucket += (0,)  # Or the shapes (2, 3) and (4,) would share a bucket with (2,) and (3, 4).
+            bucket += own
         return bucket or None
 
     def prepare(self, record: Record) -> dict[str, Any]:
