@@ -49,7 +49,12 @@ LAYOUTS = {
     "flat": (images("a.png", "b.jpg"), "folder", 2, ["images"]),
     "captions": (images("x/a.png", "b.png") | {"x/a.txt": "a", "b.caption": "b"}, "folder", 2, ["captions"]),
     "classes in splits": (images("train/a/0.png", "train/b/0.png", "val/a/0.png"), "folder", 2, ["int64"]),
-    "kohya": (images("img/3_cat/a.png") | {"img/3_cat/a.txt": "a, b"}, "folder", 3, ["crop_top_lefts"]),
+    "kohya": (
+        images("img/3_cat/a.png") | {"img/3_cat/a.txt": "a, b", "model/x.safetensors": b""},
+        "folder",
+        3,
+        ["crop_top_lefts"],
+    ),
     "paired": (
         images("images/a.png", "images/b.png", "edges/a.jpg", "edges/b.jpg")
         | {"texts/a.txt": "a", "texts/b.txt": "b"},
@@ -161,6 +166,14 @@ def test_names_stay_text(command, tmp_path):
     assert configured.source.root == str(root)
     assert configured.source.classes == tuple(sorted(classes))
     assert "it'\"'\"'s $(x).yaml'" in said
+
+
+def test_repeats_are_no_duplicates(command, tmp_path):
+    config = tmp_path / "config.yaml"
+    command("init", write(tmp_path / "data", LAYOUTS["kohya"][0]), "--output", config)
+    index_dir = f"server.index_dir={tmp_path / 'index'}"
+    status, report = command("check", "--config", config, "--all", "--strict", "--workers", 1, index_dir)
+    assert status == 0, report
 
 
 def test_numbered_classes_go_by_their_numbers(command, tmp_path):

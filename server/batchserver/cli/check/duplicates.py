@@ -74,7 +74,8 @@ class DuplicateFinder:
             first_by_dataset: dict[str, bytes] = {}
             first_in_training: dict[str, bytes] = {}
             for _, dataset, is_held_out, name in equal_records:
-                if dataset in first_by_dataset:
+                # A record that its source repeats on request is no copy of itself.
+                if first_by_dataset.get(dataset, name) != name:
                     yield dataset, name, dataset, first_by_dataset[dataset]
                 first_by_dataset.setdefault(dataset, name)
                 if is_held_out:

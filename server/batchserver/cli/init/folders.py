@@ -98,6 +98,10 @@ def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
         has_others = len(branches) == 1 and _paired_captions(files, branches[0])
         if len(branches) > 1 and all(name.lower() in SPLIT_NAMES for name in branches):
             inner = finding.choose_split(branches)
+        elif kohya := _kohya_folder(files):
+            inner = kohya
+            if len(branches) > 1:
+                finding.assumptions.append(f"Of {', '.join(branches)}, only {inner} holds what to train on.")
         elif len(branches) == 1 and not has_others and not REPEATED_FOLDER.match(f"{branches[0]}/"):
             inner = branches[0]
         else:
@@ -105,6 +109,15 @@ def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
         finding.source["root"] = posixpath.join(finding.source["root"], inner)
         files = {name[len(inner) + 1 :]: place for name, place in files.items() if branch_of(name) == inner}
     return files
+
+
+def _kohya_folder(names: Iterable[str]) -> str | None:
+    """The folder of `10_name` folders that kohya's tools put beside `reg` and `model`."""
+    for name in names:
+        top, _, rest = name.partition("/")
+        if _MAIN_FOLDERS.fullmatch(top) and REPEATED_FOLDER.match(rest) and is_caption(name):
+            return top
+    return None
 
 
 def _paired_captions(names: Iterable[str], main: str) -> bool:
@@ -128,7 +141,9 @@ def _take_pairs(finding: Finding, files: Collection[str]) -> list[str]:
         matching = [name for name in names if split_extension(name)[0] in stems]
         if branch == main or 2 * len(matching) <= len(stems):
             continue
-        field = "txt" if all(map(is_caption, matching)) else branch
+        # YOLO keeps boxes in labels/<stem>.txt.
+        are_captions = all(map(is_caption, matching)) and branch.lower() not in ("labels", "annotations")
+        field = "txt" if are_captions else branch
         paired[field] = posixpath.join(root, branch)
         [finding.kinds[field]] = kinds_of_fields([[split_extension(matching[0])[1]]]).values()
         finding.assumptions.append(f"The files in {branch} belong to those of the same stem in {main}.")
