@@ -117,7 +117,10 @@ class TableFile:
         splits = []
         for number, line in enumerate(lines):
             for separator in _SEPARATORS:
-                dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+                dialect: dict[str, Any] = {
+                    "delimiter": separator,
+                    "skipinitialspace": f"{separator} " in line,
+                }
                 try:
                     cells = [_bare(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()]
                 except csv.Error:

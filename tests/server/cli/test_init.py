@@ -172,8 +172,8 @@ def test_repeats_are_no_duplicates(command, tmp_path):
     config = tmp_path / "config.yaml"
     command("init", write(tmp_path / "data", LAYOUTS["kohya"][0]), "--output", config)
     index_dir = f"server.index_dir={tmp_path / 'index'}"
-    status, report = command("check", "--config", config, "--all", "--strict", "--workers", 1, index_dir)
-    assert status == 0, report
+    status, report = command("check", "--config", config, "--all", "--workers", 1, index_dir)
+    assert status == 0 and "3 records" in report and "same bytes" not in report, report
 
 
 def test_numbered_classes_go_by_their_numbers(command, tmp_path):

@@ -1,7 +1,7 @@
 """Choosing a preset by the fields that the data has, and fitting it to them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ def _roles(finding: Finding) -> dict[str, str]:
     usual = finding.usual
     images = named(Kind.IMAGE) or named(Kind.BYTES, _IMAGE)
     labels = [name for name in named(Kind.SMALL) if _LABEL.fullmatch(name)]
-    candidates = {
+    candidates: dict[str, Sequence[str | None]] = {
         "image": [*filter(_RESULT.search, images if len(images) > 1 else ()), usual.get("image"), *images],
         "txt": [usual.get("txt"), *named(Kind.SMALL, _CAPTION)],
         "cls": [usual.get("cls"), *labels],

@@ -144,7 +144,7 @@ class Folder(LabelledSource):
                 surveys={field: of_tree.get(name) for field, of_tree in surveys.items()},
                 label=labels.get(printable(name)),
                 classes=classes if name == TOP else None,
-                edm_stamp=edm_file and f"{edm_file.size} {edm_file.stamp}",
+                edm_stamp=f"{edm_file.size} {edm_file.stamp}" if edm_file else None,
             )
             parts.append(Part(name, 0, canonical_json(stamp)))
         return parts
@@ -363,7 +363,7 @@ def _note_doubtful_classes(classes: list[str], needs: Needs) -> None:
         )
 
 
-def edm_labels_of(tree: Tree, place: Place | None) -> dict[str, Any] | None:
+def edm_labels_of(tree: Tree, place: Place | None) -> Mapping[str, Any] | None:
     """The label of each file, if `dataset.json` is EDM's. It has none if its `labels` is null."""
     if place is None:
         return None

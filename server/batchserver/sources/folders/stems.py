@@ -90,8 +90,8 @@ def offered_fields(stored: Collection[str]) -> dict[str, str]:
 
 def files_for_pairing(files: Iterable[str]) -> dict[str, list[str]]:
     """By stem, the files of a paired folder that could be its field. Images and videos come before others."""
-    pictures = defaultdict(list)
-    others = defaultdict(list)
+    pictures: dict[str, list[str]] = defaultdict(list)
+    others: dict[str, list[str]] = defaultdict(list)
     for name in files:
         stem, extension = split_extension(name)
         (pictures if extension in _PICTURES else others)[stem].append(name)

@@ -164,7 +164,9 @@ class Table(LabelledSource):
         store, path = self._tables.locate(part)
         url = store.url(path)
         conditions = (parse_condition(text).path for text in self.where)
-        configured = [*needs.asked(), *conditions, *self.path_columns, *filter(None, [self.portion_by])]
+        configured = [*needs.asked(), *conditions, *self.path_columns]
+        if self.portion_by:
+            configured.append(self.portion_by)
         path_columns = set(map(folded, self.path_columns))
 
         def is_path_column(name: str) -> bool:
