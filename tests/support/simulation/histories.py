@@ -146,7 +146,7 @@ class History:
         return 25 + len(self.servers) / 5 + 4 * len(self.ranks) / capacity
 
     def _check_waste(self):
-        """A request that a full worker turns away costs little, and does not count."""
+        """A request that a full worker turns away, or that leaves a queue unserved, costs little."""
         delivered = sum(rank.delivered for rank in self.ranks)
         wasted = sum(rank.wasted for rank in self.ranks)
         # A fault costs what was under way. While no server is good, nothing but trying finds the next.

@@ -143,8 +143,9 @@ class Rank:
             case Wake(error):
                 self.error = error
             case Cancel(attempt):
-                self.wasted += 1
                 job = self._jobs.pop(attempt)
+                was_only_queued = job.header is None and not job.socket.worker.server.fault
+                self.wasted += not was_only_queued
                 job.socket.worker.server.cancel(job)
             case Describe():
                 self._describe(action)

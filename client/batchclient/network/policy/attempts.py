@@ -19,6 +19,8 @@ _MAX_PARALLEL_ATTEMPTS = 3
 # A server must say twice that it never can: once may be the answer to a damaged request.
 _REFUSALS_THAT_COUNT = 2
 _GIVE_UP_SECONDS = 20.0
+# A worker that has been full this many times in a row is not waited for.
+_FULL_FOR_GOOD = 12
 
 
 class Attempts:
@@ -52,6 +54,8 @@ class Attempts:
             return bool(request.tries)
         connection, suspicion = choice
         purpose = purpose or suspicion
+        if request.attempts and connection.server in request.tries and self._will_have_room(now, request):
+            return True
         if purpose is Purpose.HEDGE and not self._is_worth_a_hedge(now, request, connection):
             return True
         if purpose is None or self._budget.allows(now, purpose):
@@ -224,6 +228,13 @@ class Attempts:
         if not any(server.connections for server in candidates):
             self._fleet.seek_one_of(candidates)
         return not candidates
+
+    def _will_have_room(self, now: float, request: Request) -> bool:
+        """Whether a trusted server that has not had this request is only full for the moment."""
+        return any(
+            c.server not in request.tries and not c.server.strikes and c.times_full < _FULL_FOR_GOOD
+            for c in self._fleet.sound(now)
+        )
 
     def _is_worth_a_hedge(self, now: float, request: Request, connection: Connection) -> bool:
         """What is late is likely to take as long again, so another worker must promise better than that."""

@@ -36,7 +36,7 @@ def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purp
     age = now - newest.sent_at
     if age < patience:
         return None
-    if position == 0 and age > _LOST_AFTER * pacing.late_after:
+    if position == 0 and age > _LOST_AFTER * late_after:
         return Purpose.RESCUE
     return Purpose.HEDGE
 
