@@ -25,10 +25,11 @@ import torch
 from torchvision import transforms
 
 from batchclient import RemoteLoader
+from batchserver import LocalLoader
 from batchserver.config.schema import parse_config
 from batchserver.index import Index
 from batchserver.sources.renaming import Renaming
-from benchmarks.measuring import process_tree, serving, tree_cpu_seconds
+from benchmarks.measuring import process_tree, serving
 from benchmarks.object_storage import Side, run_proxy
 from benchmarks.scale import build_index
 from tests.support.columnar import images, png, write_parquet
@@ -43,6 +44,7 @@ STEPS = [
     "random_horizontal_flip",
     {"normalize": {"mean": 0.5, "std": 0.5}},
 ]
+TINY = [{"center_crop": {"size": 16}}]
 ROWS_PER_FILE = 25_000
 TAR = "tar"
 PLAIN = "Parquet, uncompressed"
@@ -173,32 +175,15 @@ def datasets_loader(folder: Path) -> Iterable[Keys]:
     rows = import_datasets().load_dataset(
         str(folder / "plain"), split="train", cache_dir=str(folder / "cache")
     )
-    return torch.utils.data.DataLoader(
-        rows.with_transform(WithTorchvision()),
-        BATCH_SIZE,
-        shuffle=True,
-        num_workers=1,
-        persistent_workers=True,
-    )
+    return torch.utils.data.DataLoader(rows.with_transform(WithTorchvision()), BATCH_SIZE, shuffle=True)
 
 
 def cpu_of_an_epoch(loader: Iterable[Keys]) -> float:
-    """Of the trainer, the server and the `DataLoader`'s worker, of which those not in use are idle."""
-    before = tree_cpu_seconds(os.getpid())
+    """Every side runs in this process, so none is charged for what another prefetches."""
+    before = time.process_time()
     shapes = [tuple(batch["images"].shape) for batch in loader]
     assert shapes == [(BATCH_SIZE, 3, 256, 256)] * (SAMPLES // BATCH_SIZE)
-    # What it prefetches of the next epoch stands for what it had prefetched of this one.
-    return cpu_once_idle() - before
-
-
-def cpu_once_idle() -> float:
-    latest = tree_cpu_seconds(os.getpid())
-    while True:
-        time.sleep(0.1)
-        earlier = latest
-        latest = tree_cpu_seconds(os.getpid())
-        if latest - earlier < 0.025:
-            return latest
+    return time.process_time() - before
 
 
 def measure_cpu(sources: dict[str, Keys], folder: Path, rounds: int) -> None:
@@ -209,15 +194,13 @@ def measure_cpu(sources: dict[str, Keys], folder: Path, rounds: int) -> None:
     configs = {
         f"set{number}": {**side, "pipeline": pipeline(STEPS)} for number, side in enumerate(sides.values())
     }
-    theirs = datasets_loader(folder)
-    next(iter(theirs))  # Its worker is forked before gRPC starts.
+    config = {"server": {"index_dir": str(folder / "index")}, "datasets": configs}
     with ExitStack() as stack:
-        server = stack.enter_context(serving({"datasets": configs}, workers=1))
         loaders = {
-            name: stack.enter_context(RemoteLoader(server.address, dataset=dataset, batch_size=BATCH_SIZE))
+            name: stack.enter_context(LocalLoader(config, dataset, batch_size=BATCH_SIZE))
             for name, dataset in zip(sides, configs, strict=True)
         }
-        loaders[DATASETS] = theirs
+        loaders[DATASETS] = datasets_loader(folder)
         seconds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(1 + rounds):
             for name, loader in loaders.items():
@@ -296,7 +279,7 @@ def measure_scale(folder: Path, kinds: list[str], row_counts: list[int]) -> None
     folder.mkdir()
     for kind in kinds:
         for rows in row_counts:
-            dataset = {"source": many_rows(kind, rows, folder), "pipeline": pipeline([])}
+            dataset = {"source": many_rows(kind, rows, folder), "pipeline": pipeline(TINY)}
             config = {"server": {"index_dir": str(folder.parent / "index")}, "datasets": {"train": dataset}}
             before = sum(os.times()[:4])  # with that of children, once they have ended
             build_index(config)

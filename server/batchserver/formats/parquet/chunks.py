@@ -120,7 +120,9 @@ class Chunk:
         is_present = [self._presence(page) for page in data_pages]
         value_counts = {page: int(mask.sum()) for page, mask in zip(data_pages, is_present, strict=True)}
         plain_counts = {
-            page: value_counts.get(page, page.header.count) for page in opened if not page.header.has_indices
+            page: value_counts.get(page, page.header.entry_count)
+            for page in opened
+            if not page.header.has_indices
         }
         plain = self._plain_places(plain_counts)
 
@@ -145,12 +147,12 @@ class Chunk:
             page = self._header_at(start)
             if start + page.length > self._end:
                 raise Unsupported  # Early writers understated a chunk's length, and pyarrow knows which.
-            if page.is_dictionary and (found or page.count > _MAX_ENTRIES):
+            if page.is_dictionary and (found or page.entry_count > _MAX_ENTRIES):
                 raise ParquetDamage("a dictionary page is out of place, or too long")
             found.append((start, page))
             start += page.length
             if not page.is_dictionary:
-                entries_left -= page.count
+                entries_left -= page.entry_count
         if entries_left < 0:
             raise ParquetDamage("its pages hold more values than the footer states")
         return found
@@ -188,13 +190,13 @@ class Chunk:
         """Whether each of the page's entries has a value."""
         # The footer's count of nulls spares us the page's decompression. It is checked when the page is read.
         if self._has_no_nulls and not self._leaf.max_repetition:
-            return np.ones(page.header.count, bool)
+            return np.ones(page.header.entry_count, bool)
         highest = self._leaf.max_definition
         levels = self._levels(page, self._sections(page).definition, highest)
         return np.equal(levels, highest)
 
     def _levels(self, page: "_OpenPage", section: slice, highest: int) -> np.ndarray:
-        levels = pages.read_numbers(page.body(section), highest.bit_length(), page.header.count)
+        levels = pages.read_numbers(page.body(section), highest.bit_length(), page.header.entry_count)
         if levels.max(initial=0) > highest:
             raise ParquetDamage("a page has a level that its column cannot have")
         return levels

@@ -58,8 +58,8 @@ class Page(NamedTuple):
     """Of the body, once it is decompressed."""
     checksum: int | None
     codec: Codec
-    count: int
-    """Of entries, which include nulls and empty lists."""
+    entry_count: int
+    """Entries include nulls and empty lists."""
     is_dictionary: bool
     has_indices: bool
     """Its values are indices into the dictionary page, not plain."""
@@ -115,7 +115,7 @@ def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
         full_length=full_length,
         checksum=header.field(4, int) & 0xFFFFFFFF if 4 in header else None,
         codec=codec,
-        count=details.size(1),
+        entry_count=details.size(1),
         is_dictionary=kind == _DICTIONARY_PAGE,
         has_indices=has_indices,
         level_lengths=level_lengths,
