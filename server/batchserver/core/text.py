@@ -5,8 +5,8 @@ import json
 
 from batchserver.core.errors import ConfigError
 
-SNIFFED_BYTES = 16
-"""More than `detect_encoding` looks at."""
+SNIFFED_BYTES = 4096
+"""As many as `detect_encoding` looks at."""
 
 
 def detect_encoding(data: bytes) -> tuple[str, int]:
@@ -18,7 +18,18 @@ def detect_encoding(data: bytes) -> tuple[str, int]:
     mark_length = len("".encode(encoding))
     if encoding in ("utf-16", "utf-32"):
         encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
+    elif encoding.startswith("utf-16") and not _has_zero_high_bytes(data[:SNIFFED_BYTES], encoding):
+        encoding = "utf-8"  # Its NULs then get it refused.
     return encoding.removesuffix("-sig"), mark_length
+
+
+def _has_zero_high_bytes(head: bytes, encoding: str) -> bool:
+    """Whether half of the characters confirm the byte order, which the library takes from the first alone.
+
+    A first character such as U+4E00 looks like a letter in the other order.
+    """
+    high_bytes = head[1::2] if encoding == "utf-16-le" else head[0::2]
+    return 2 * high_bytes.count(0) >= len(head) // 2
 
 
 def decode_text(data: bytes) -> str:

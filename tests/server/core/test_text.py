@@ -30,6 +30,13 @@ def test_doubtful_utf16_is_refused():
         decode_text("кошка и собака".encode("utf-16-le"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["一只猫坐在垫子上", "一 cat on a mat", "Ābols"])
+def test_utf16_that_begins_like_the_other_byte_order_is_refused(encoding, text):
+    with pytest.raises(ValueError, match="save the file as UTF-8"):
+        decode_text(text.encode(encoding))
+
+
 def test_lines_keep_their_numbers_whatever_ends_them():
     assert text_lines("a\r\n\rb\u2028c\n\ufeffd".encode(), "f") == ["a", "", "b\u2028c", "d"]
     with pytest.raises(ConfigError, match=r"^list\.txt: line 1"):
