@@ -216,6 +216,21 @@ def test_named_labels_need_classes(data):
     assert snapshot.classes == {"cat": 0, "dog": 1}
 
 
+def test_classes_apply_to_the_column_that_fields_names(data):
+    text = "file_name,label,kind\na.png,0,20\nc.png,0,10\nx/b.png,0,30\n"
+    _, records = read(data, text, LABELLED, classes=[10, 20], fields={"cls": "kind"})
+    assert values(records, "cls") == {"a.png": b"1", "c.png": b"0"}
+
+
+def test_tables_of_one_name_over_one_root_keep_their_own_snapshots(data):
+    write_files(data, {"train/t.csv": "file_name,text\na.png,a\n", "val/t.csv": "file_name,text\nc.png,c\n"})
+    index = Index(str(data.parent / "index"))
+    sources = [table(data / split / "t.csv", root=str(data)) for split in ("train", "val")]
+    fingerprints = [index.ensure(source, CAPTIONED).fingerprint for source in sources]
+    for source, own in zip(sources, fingerprints, strict=True):
+        assert [each for each in fingerprints if index.find(source, CAPTIONED, each)] == [own]
+
+
 def test_an_older_snapshot_outlasts_edits_and_belongs_to_its_table(data):
     earlier, records = read(data, CLEAN)
     now, _ = read(data, "file_name,text\nc.png,edited\n")

@@ -8,6 +8,7 @@ snapshot keeps its captions and labels however the table is edited later. A loca
 - `names`: the column behind a field that has another name, and `label` if that is not the cell's own text.
 """
 
+import contextlib
 import posixpath
 import re
 from collections import defaultdict
@@ -202,8 +203,9 @@ class Table(LabelledSource):
 
         root = self._root_of(part)
         sizes = FileSizes(root)
-        # Tables in several folders may list the same paths, so a name begins with its table's folder.
-        folder = "" if self.root else posixpath.dirname(part.name)
+        folder = self._folder_in_names(part)
+        # Without `classes`, a column that `fields` makes the label is served as it is.
+        takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
         for layout, chunk in self.chunks(part, needs, report_and_doubt):
             locating = _Locating(layout, layout.fields(needs, self.fields), needs, root.url(""))
             found = []
@@ -212,7 +214,7 @@ class Table(LabelledSource):
                     found.append(locating.found(row, folder))
                 except BadRecord as bad:
                     report(str(bad), f"{part.name}:{number}")
-            if "cls" in needs.asked():
+            if takes_labels:
                 found = [each for each in found if self._take_label(each, part, report)]
             found = _with_files(found, sizes, report_and_doubt)
             if needs.image_size:
@@ -220,10 +222,18 @@ class Table(LabelledSource):
                 list(in_threads(partial(_measure, root, needs), unsized))
             yield from found
 
+    def _folder_in_names(self, part: Part) -> str:
+        """Tables in several folders may list the same paths, so a name begins with its table's folder."""
+        return "" if self.root else posixpath.dirname(part.name)
+
+    @property
+    def _label_field(self) -> str:
+        return self.fields.get("cls", "cls")
+
     def _take_label(self, found: Found, part: Part, report: Report) -> bool:
         """Put the row's label into its locator. False if `classes` leaves the row out."""
         locator = found.locator
-        value = locator["row"].get(locator["names"].get("cls", "cls"))
+        value = locator["row"].get(locator["names"].get(self._label_field, self._label_field))
         if value is None or isinstance(value, list | dict | bool):
             return True
         name = str(value).strip()
@@ -255,12 +265,34 @@ class Table(LabelledSource):
                 yield self._root_of(entry.part), path
 
     def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        """Tables for training and validation often share a root, so a file that is there proves nothing."""
+        """Tables for training and validation often share a root, so a file that is there proves nothing.
+
+        They may even share their name, as train/rows.csv and val/rows.csv do. So some record must still be
+        listed, although the others may have been taken out since.
+        """
+        own_parts = list(filter(self._is_chosen, dict.fromkeys(entry.part for entry in entries)))
+        names = {entry.name for entry in entries}
+        is_listed = any(name in names for part in own_parts for name in self._listed_names(part, needs))
         for entry in entries:
-            is_ours = self._tables.is_named(entry.part)
-            if is_ours and self._chosen_splits:
-                is_ours = splits.split_of(entry.part.name, self._url(entry.part)) in self._chosen_splits
-            yield is_ours and all(super().holds([entry], needs))
+            yield is_listed and entry.part in own_parts and all(super().holds([entry], needs))
+
+    def _is_chosen(self, part: Part) -> bool:
+        if not self._tables.is_named(part):
+            return False
+        return not self._chosen_splits or splits.split_of(part.name, self._url(part)) in self._chosen_splits
+
+    def _listed_names(self, part: Part, needs: Needs) -> Iterator[str]:
+        """Of the rows that the table has today, as far as it can be read."""
+        store, path = self._tables.locate(part)
+        if store.stat(path) is None:
+            return
+        folder = self._folder_in_names(part)
+        with contextlib.suppress(ConfigError):
+            for layout, chunk in self.chunks(part, needs, lambda reason, culprit: None):
+                locating = _Locating(layout, {}, Needs(), self._root_of(part).url(""))
+                for _, row in chunk:
+                    with contextlib.suppress(BadRecord):
+                        yield locating.found(row, folder).name
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
@@ -274,6 +306,8 @@ class Table(LabelledSource):
                 if field in locator["files"]:
                     path, size = locator["files"][field]
                     reads[roots[entry.part]].append((fields, field, Span(path, file_size=size)))
+                elif field == self._label_field and "label" in locator:
+                    fields[field] = cell_bytes(locator["label"])
                 else:
                     fields[field] = _cell_field(locator, field)
             records.append(Record(entry.name, fields, _metadata(entry.name, locator, needs)))
@@ -393,8 +427,6 @@ def _fields_of(locator: Mapping[str, Any]) -> list[str]:
 
 
 def _cell_field(locator: Mapping[str, Any], field: str) -> bytes:
-    if field == "cls" and "label" in locator:
-        return cell_bytes(locator["label"])
     column = locator["names"].get(field, field)
     for cells in (locator["row"], locator.get("arrays", {})):
         if column in cells:
