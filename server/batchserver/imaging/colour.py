@@ -160,7 +160,7 @@ def _total_grey(source: np.ndarray) -> int:
         red = float32(source[3 * pixel])
         green = float32(source[3 * pixel + 1])
         blue = float32(source[3 * pixel + 2])
-        total += int32(_grey(red, green, blue))
+        total += int(int32(_grey(red, green, blue)))
     return total
 
 

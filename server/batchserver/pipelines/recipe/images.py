@@ -228,7 +228,8 @@ class ImageEntry(Entry):
         if images.dtype == np.uint8:
             return images
         if chain.normalize:
-            images = images * np.float32(chain.normalize.std) + np.float32(chain.normalize.mean)
+            images = images * np.array(chain.normalize.std, np.float32)
+            images += np.array(chain.normalize.mean, np.float32)
         return np.rint(np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
 
     @cached_property

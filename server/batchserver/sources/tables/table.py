@@ -154,7 +154,9 @@ class Table(LabelledSource):
             require_folder(self.root)
         listed = self.parts_by_split(known)
         splits.check_choice(self._chosen_splits, listed.values())
-        return [part for part, split in listed.items() if split in (self._chosen_splits or [split])]
+        if not self._chosen_splits:
+            return list(listed)
+        return [part for part, split in listed.items() if split in self._chosen_splits]
 
     # Scanning
 
