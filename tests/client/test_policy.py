@@ -165,6 +165,18 @@ def test_a_refusal_is_not_final_while_another_server_restarts(world):
     assert rate(world, [rank], warm_up=105) > 9
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_servers_that_lose_their_data_in_turn_are_no_error(seed):
+    world = World(seed)
+    first, second = servers(world, 0.1, 0.1)
+    rank = Rank(world)
+    world.at(3, first.set_fault, "refusing")
+    world.at(3, second.set_fault, "starting")
+    world.at(10, first.set_fault, None)
+    world.at(10, second.set_fault, "refusing")
+    assert rate(world, [rank], warm_up=15, seconds=5) > 9
+
+
 def test_a_start_that_never_advances_times_out(world):
     (server,) = servers(world, 0.1)
     server.set_fault("starting")

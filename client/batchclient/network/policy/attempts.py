@@ -11,13 +11,11 @@ from batchclient.network.policy.health import Connection, Server, Speed, backoff
 from batchclient.network.policy.messages import Action, Cancel, Cause, Delivery, Failure, Ready, Send
 from batchclient.network.policy.pacing import Pacing
 from batchclient.network.policy.reports import fleet_report
-from batchclient.network.policy.requests import Attempt, Request
+from batchclient.network.policy.requests import Attempt, Refusals, Request
 from batchclient.network.policy.routing import choose, need_of
 
 MAX_BROKEN_ATTEMPTS = 8
 _MAX_PARALLEL_ATTEMPTS = 3
-# A server must say twice that it never can: once may be the answer to a damaged request.
-_REFUSALS_THAT_COUNT = 2
 _GIVE_UP_SECONDS = 20.0
 # A worker that has been full this many times in a row is not waited for.
 _FULL_FOR_GOOD = 12
@@ -194,7 +192,8 @@ class Attempts:
             request.retry_at[server] = now + backoff(failures + 1, self._rng)
 
         if failure.cause is Cause.REFUSED:
-            request.refusals[server] = request.refusals.get(server, 0) + 1
+            refusals = request.refusals.setdefault(server, Refusals(now, attempt.sent_at))
+            refusals.last_asked_at = attempt.sent_at
             request.last_refusal = f"{server.label}: {failure.message}"
         else:
             request.refusals.pop(server, None)
@@ -215,14 +214,13 @@ class Attempts:
 
     def _candidates(self, now: float, request: Request) -> list[Server]:
         """The servers that could still deliver this batch."""
+        refusing = request.refusing_together()
         return [
-            server
-            for server in self._fleet.servers.values()
-            if request.refusals.get(server, 0) < _REFUSALS_THAT_COUNT and server.may_serve(now, self._grace)
+            s for s in self._fleet.servers.values() if s not in refusing and s.may_serve(now, self._grace)
         ]
 
     def _is_refused_by_all(self, now: float, request: Request) -> bool:
-        if max(request.refusals.values()) < _REFUSALS_THAT_COUNT:
+        if not request.refusing_together():
             return False
         candidates = self._candidates(now, request)
         if not any(server.connections for server in candidates):

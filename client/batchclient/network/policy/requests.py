@@ -16,8 +16,8 @@ class Request:
     """Those under way, oldest first."""
     tries: dict[Server, int] = field(default_factory=dict)
     """How often each server has had it. The next attempt goes to one that has had it least."""
-    refusals: dict[Server, int] = field(default_factory=dict)
-    """How often in a row each has said that it never can."""
+    refusals: dict[Server, "Refusals"] = field(default_factory=dict)
+    """Of each server whose last word is that it never can."""
     last_refusal: str = ""
     broken: int = 0
     """Connections that broke while a worker had it."""
@@ -34,6 +34,23 @@ class Request:
     @property
     def is_open(self) -> bool:
         return self.ready is None and self.error is None
+
+    def refusing_together(self) -> set[Server]:
+        """The servers that refused it both before and after one and the same moment.
+
+        One refusal alone may answer a damaged request. And servers may lose their data in turn, so that each
+        has refused although at every moment one could have served.
+        """
+        moment = max((each.first_heard_at for each in self.refusals.values()), default=0.0)
+        return {server for server, each in self.refusals.items() if each.last_asked_at >= moment}
+
+
+@dataclass
+class Refusals:
+    """One server's refusals of one request, with no other answer between them."""
+
+    first_heard_at: float
+    last_asked_at: float
 
 
 @dataclass(eq=False)
