@@ -9,7 +9,7 @@ A pipeline describes itself in three ways, and each is hashed into something tha
 For a config that worked before, none of them may change unless its output does.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -62,6 +62,10 @@ class Pipeline(Settings):
 
     def needs(self) -> Needs:
         return Needs()
+
+    def always_defaulted(self, found: Collection[str]) -> list[str]:
+        """The entries that give only their `default` if no other fields are `found`. Not for overriding."""
+        return []
 
     def explain_missing_field(self, problem: str) -> str:
         """The index's complaint, with any keys of this pipeline that ask for fields. Not for overriding."""

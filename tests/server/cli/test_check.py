@@ -9,6 +9,7 @@ from PIL import Image
 from batchserver.cli import main
 from batchserver.cli.check.duplicates import Copies, DuplicateFinder
 from batchserver.config.files import load_config
+from support.indexing import png, write_files
 from support.servers import write_config
 from support.toys import config_of, numbers
 
@@ -114,3 +115,45 @@ def test_copies_between_two_training_datasets_are_no_doubt():
         finder.add(dataset, [(b"shared", odd_name), (dataset.name.encode(), "own")])
     pairs = [(odd_name, odd_name)]
     assert finder.copies() == [Copies("test", "large", 1, pairs), Copies("test", "small", 1, pairs)]
+
+
+def check_recipe(command, tmp_path, batch, *options):
+    """What `check` says of two pairs of images, of which only one has a caption."""
+    sizes = {"a.png": 16, "b.png": 17}
+    files = {f"{folder}/{name}": png(size) for folder in ("x", "y") for name, size in sizes.items()}
+    write_files(tmp_path, files | {"x/a.txt": "a cat"})
+    source = {"type": "folder", "root": str(tmp_path / "x"), "paired": {"edges": str(tmp_path / "y")}}
+    dataset = {"source": source, "pipeline": {"type": "recipe", "batch": batch}}
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps({"datasets": {"train": dataset}}))
+    status, said = command("check", "--config", config, *options)
+    assert status == 0, said
+    return said
+
+
+CROP = [{"random_resized_crop": 4}]
+
+
+@pytest.mark.parametrize(
+    ("second", "is_doubted"),
+    [
+        ({"image": "edges", "steps": CROP}, True),
+        ({"image": "edges", "steps": CROP, "follows": None}, False),
+        ({"image": "edges", "follows": "first"}, False),
+        ({"image": "edges", "steps": [{"resize": [4, 4]}]}, False),
+        ({"image": "image", "steps": CROP}, False),
+    ],
+)
+def test_a_pair_whose_images_are_cropped_apart_is_doubted(command, tmp_path, second, is_doubted):
+    said = check_recipe(command, tmp_path, {"first": {"image": "image", "steps": CROP}, "second": second})
+    assert ("not in step with first: 1, such as 'second'" in said) == is_doubted, said
+
+
+def test_a_default_that_hides_a_mistyped_field_is_doubted(command, tmp_path):
+    batch = {
+        "images": {"image": "image", "steps": CROP},
+        "sparse": {"text": "txt", "default": ""},
+        "mistyped": {"text": "text", "default": ""},
+    }
+    said = check_recipe(command, tmp_path, batch, "--all", "--workers", 1)
+    assert "no record has their field: 1, such as 'batch.mistyped'" in said, said

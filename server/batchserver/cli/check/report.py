@@ -68,6 +68,10 @@ class Report:
             what = "entries of `deny` that name no record"
             fix = "write each as the server's log names the record"
             self.doubts.add(Doubt(what, fix, len(unmatched), tuple(unmatched[:MAX_NAMES])))
+        if entries := self._dataset.config.pipeline.always_defaulted(self._counts["field"]):
+            what = "entries that are always their `default`, since no record has their field"
+            fix = "correct the field's name, or map it with the source's `fields`"
+            self.doubts.add(Doubt(what, fix, len(entries), tuple(entries[:MAX_NAMES])))
 
     def to_json(self) -> dict[str, Any]:
         report: dict[str, Any] = {

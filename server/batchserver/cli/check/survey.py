@@ -120,6 +120,7 @@ class Surveyor:
 
     def _measure(self, name: str, fields: dict[str, bytes]) -> None:
         counts = self._survey.counts
+        counts["field"].update(fields.keys())
         image = next((fields[key] for key in IMAGE_FIELDS if key in fields), None)
         # The pipeline decides whether a record is bad. One that cannot be measured is only not counted.
         if image is not None:

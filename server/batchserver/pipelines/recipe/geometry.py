@@ -309,6 +309,10 @@ class _CropToBucket(Step):
             canvas.move(steps.Crop(canvas.picture().random_box(bucket.width, bucket.height, draws)))
 
 
+RANDOM_MOVES = (RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerticalFlip, _CropToBucket)
+"""The stages that may draw a crop or a flip."""
+
+
 def _crop_centre(canvas: Canvas, size: Size) -> None:
     picture = canvas.picture()
     steps.note_if_padded(picture, *size)

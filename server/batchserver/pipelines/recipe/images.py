@@ -25,7 +25,7 @@ from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Canvas, Move, Size
 from batchserver.pipelines.recipe.chain import Chain, Link, require_a_fitting_image, size_after
 from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sampling
-from batchserver.pipelines.recipe.geometry import FillBucket, InterpolationName
+from batchserver.pipelines.recipe.geometry import RANDOM_MOVES, FillBucket, InterpolationName
 from batchserver.pipelines.recipe.reports import Placement
 from batchserver.pipelines.recipe.step import Fill, PlannedSize, Step, parse_steps
 
@@ -98,6 +98,12 @@ class ImageEntry(Entry):
     @property
     def fills_bucket(self) -> bool:
         return any(isinstance(step, FillBucket) for step in self.steps)
+
+    @property
+    def moves_at_random(self) -> bool:
+        """Whether, in training, it draws a crop or a flip of its own."""
+        stages = (stage for step in self.steps if step.p for stage in step.stages(evaluation=False))
+        return any(isinstance(stage, RANDOM_MOVES) and stage.is_random for stage in stages)
 
     def check(self, recipe: "Recipe") -> None:
         if self.follows:

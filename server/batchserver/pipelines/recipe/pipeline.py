@@ -1,13 +1,14 @@
 """A pipeline whose batch the config spells out, entry by entry."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
@@ -132,10 +133,33 @@ class Recipe(ImagePipeline):
         super().open()
         for entry in self.batch.values():
             entry.open()
+        if not self.evaluation:
+            self._doubt_pairs_that_part()
+
+    def _doubt_pairs_that_part(self) -> None:
+        """The same random steps, copied to both images of a pair, draw differently for each."""
+        moving = [entry for entry in self.images.values() if entry.moves_at_random and not entry.follows]
+        for entry in moving[1:]:
+            first = moving[0]
+            is_another_file = set(entry.fields).isdisjoint(first.fields)
+            if is_another_file and "follows" not in entry.model_fields_set:
+                note_doubt(
+                    f"image entries that are cropped or flipped at random, but not in step with {first.name}",
+                    f"for a pair, write `follows: {first.name}` in place of the entry's geometric steps; "
+                    "for unrelated images, `follows: null`",
+                    entry.name,
+                )
 
     def needs(self) -> Needs:
         own = Needs(image_size=bool(self.buckets), sized=self._bucket_fields)
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
+
+    def always_defaulted(self, found: Collection[str]) -> list[str]:
+        return [
+            f"batch.{name}"
+            for name, entry in self.batch.items()
+            if entry.needs().optional and not any(field in found for field in entry.fields)
+        ]
 
     def explain_missing_field(self, problem: str) -> str:
         askers = [
