@@ -73,7 +73,8 @@ def _through_a_thin_link(fleet: Fleet, ranks: int, steps: int, bytes_per_second:
         seconds = time.monotonic() - started
         # The loaders have begun on the next epoch. Half a batch would count as waste, so they may finish.
         crossed = 0
-        while crossed < (crossed := sum(proxy.downstream_bytes for proxy in proxies)):
+        pings = 100_000
+        while crossed + pings < (crossed := sum(proxy.downstream_bytes for proxy in proxies)):
             time.sleep(2)
         stats = [loader.stats() for loader in loaders]
     assert sorted(seen) == list(range(samples))

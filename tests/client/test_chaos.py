@@ -179,6 +179,9 @@ def test_the_stream_is_that_of_the_undisturbed_run(tmp_path):
         finally:
             is_over.set()
         stats = [run.result() for run in runs]
+        for address in fleet.addresses:
+            with RemoteLoader(address, batch_size=4) as loader:
+                assert len(loader), "each server has stayed within reach"
         direct = [server.address for server in fleet.servers]
         for rank, again in enumerate(undisturbed):
             train(direct, rank, again, lambda again=again, rank=rank: len(again) < len(seen[rank]), 0)

@@ -65,9 +65,11 @@ class Proxy:
                     client.close()
                     continue
                 server.settimeout(None)
+                # Before a pump can close them: an error here would end the accepting for good.
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._pairs.append((client, server))
                 for ends in ((client, server, "up"), (server, client, "down")):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, target, direction):
