@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -43,3 +44,9 @@ def seeded_torch():
         torch.manual_seed(0)
         yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def quiet_server_log():
+    """A command that ran in this process has turned on INFO, which a later test must not capture."""
+    logging.getLogger("batchserver").setLevel(logging.NOTSET)

@@ -111,10 +111,6 @@ def test_a_damaged_note_is_refused(row, monkeypatch):
 RESUME_IN_THE_RELEASE = """
 import json, sys
 from pathlib import Path
-from batchclient.cursor import Cursor, Plan
-from batchproto import batch_pb2 as pb
-from batchproto.stream.schedule import Layout
-from batchproto.stream.streams import MixedSource, Stream
 from batchserver import LocalLoader
 from released.processes import require_code_from
 from support.toys import config_of, numbers, visits

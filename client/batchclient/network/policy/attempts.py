@@ -202,8 +202,9 @@ class Attempts:
             self._fleet.disconnected(now, attempt.connection, failure)
         else:
             attempt.connection.heard(now)
-        request.broken += failure.cause is Cause.BROKE_MIDWAY
-        if request.broken >= MAX_BROKEN_ATTEMPTS:
+        if failure.cause is Cause.BROKE_MIDWAY:
+            request.broken.add(attempt.connection)
+        if len(request.broken) >= MAX_BROKEN_ATTEMPTS:
             # Here we do not ask every server, since a record that kills its decoder would kill them all.
             self._give_up(now, request, LoaderError(self._killer_message(now, request)))
 
@@ -261,7 +262,7 @@ class Attempts:
     def _killer_message(self, now: float, request: Request) -> str:
         address = request.address
         return (
-            f"the connection broke {request.broken} times during the batch at position {address.offset} "
+            f"the connection broke {len(request.broken)} times during the batch at position {address.offset} "
             f"of epoch {address.epoch}. If one of its records kills the workers, the server's log "
             f"names it: add it to the dataset's `deny` list. {fleet_report(now, self._fleet)}"
         )

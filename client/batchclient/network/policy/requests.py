@@ -19,8 +19,8 @@ class Request:
     refusals: dict[Server, "Refusals"] = field(default_factory=dict)
     """Of each server whose last word is that it never can."""
     last_refusal: str = ""
-    broken: int = 0
-    """Connections that broke while a worker had it."""
+    broken: set[Connection] = field(default_factory=set)
+    """Connections that broke while their worker had it."""
     retry_at: dict[Server, float] = field(default_factory=dict)
     """When each that has failed it may have it again."""
     most_bytes: int = 0
