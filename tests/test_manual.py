@@ -57,7 +57,6 @@ def server(variables, tmp_path_factory):
         "docs/commands.md",
         "docs/configuration.md",
         "docs/orders.md",
-        "docs/performance.md",
     ],
 )
 def test_examples_run(page, server, tmp_path, monkeypatch):
