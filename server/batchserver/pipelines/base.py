@@ -9,7 +9,7 @@ A pipeline describes itself in three ways, and each is hashed into something tha
 For a config that worked before, none of them may change unless its output does.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -63,8 +63,8 @@ class Pipeline(Settings):
     def needs(self) -> Needs:
         return Needs()
 
-    def always_defaulted(self, found: Collection[str]) -> list[str]:
-        """The entries that give only their `default` if no other fields are `found`. Not for overriding."""
+    def defaulted_entries(self, record: Record) -> list[str]:
+        """The entries that give their `default` for this good record. Not for overriding."""
         return []
 
     def explain_missing_field(self, problem: str) -> str:

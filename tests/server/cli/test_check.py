@@ -121,7 +121,7 @@ def check_recipe(command, tmp_path, batch, *options):
     """What `check` says of two pairs of images, of which only one has a caption."""
     sizes = {"a.png": 16, "b.png": 17}
     files = {f"{folder}/{name}": png(size) for folder in ("x", "y") for name, size in sizes.items()}
-    write_files(tmp_path, files | {"x/a.txt": "a cat"})
+    write_files(tmp_path, files | {"x/a.txt": "a cat", "x/a.json": '{"score": 1}', "x/b.json": "{}"})
     source = {"type": "folder", "root": str(tmp_path / "x"), "paired": {"edges": str(tmp_path / "y")}}
     dataset = {"source": source, "pipeline": {"type": "recipe", "batch": batch}}
     config = tmp_path / "config.yaml"
@@ -149,11 +149,13 @@ def test_a_pair_whose_images_are_cropped_apart_is_doubted(command, tmp_path, sec
     assert ("not in step with first: 1, such as 'second'" in said) == is_doubted, said
 
 
-def test_a_default_that_hides_a_mistyped_field_is_doubted(command, tmp_path):
+def test_a_default_that_hides_a_mistyped_field_or_key_is_doubted(command, tmp_path):
     batch = {
         "images": {"image": "image", "steps": CROP},
         "sparse": {"text": "txt", "default": ""},
         "mistyped": {"text": "text", "default": ""},
+        "sparse_key": {"number": "json", "key": "score", "default": 0},
+        "mistyped_key": {"number": "json", "key": "scroe", "default": 0},
     }
     said = check_recipe(command, tmp_path, batch, "--all", "--workers", 1)
-    assert "no record has their field: 1, such as 'batch.mistyped'" in said, said
+    assert "their field or `key`: 2, such as 'batch.mistyped', 'batch.mistyped_key'" in said, said

@@ -68,9 +68,10 @@ class Report:
             what = "entries of `deny` that name no record"
             fix = "write each as the server's log names the record"
             self.doubts.add(Doubt(what, fix, len(unmatched), tuple(unmatched[:MAX_NAMES])))
-        if entries := self._dataset.config.pipeline.always_defaulted(self._counts["field"]):
-            what = "entries that are always their `default`, since no record has their field"
-            fix = "correct the field's name, or map it with the source's `fields`"
+        good_records = self._counts["records"]["good"]
+        if entries := [name for name, count in self._counts["default"].items() if count == good_records]:
+            what = "entries that are always their `default`, since no record has their field or `key`"
+            fix = "correct the name, or map the field with the source's `fields`"
             self.doubts.add(Doubt(what, fix, len(entries), tuple(entries[:MAX_NAMES])))
 
     def to_json(self) -> dict[str, Any]:

@@ -116,11 +116,15 @@ class Surveyor:
             self._survey.bad_records.append(Failure([name], reason))
             return None
         self._survey.doubts.update(sample.counted_doubts())
+        if isinstance(record.content, Record):
+            self._survey.counts["records"]["good"] += 1
+            self._survey.counts["default"].update(
+                self._dataset.config.pipeline.defaulted_entries(record.content)
+            )
         return sample._replace(doubts=Doubts())
 
     def _measure(self, name: str, fields: dict[str, bytes]) -> None:
         counts = self._survey.counts
-        counts["field"].update(fields.keys())
         image = next((fields[key] for key in IMAGE_FIELDS if key in fields), None)
         # The pipeline decides whether a record is bad. One that cannot be measured is only not counted.
         if image is not None:

@@ -131,6 +131,9 @@ class ArrayEntry(ValueEntry):
         noise = standard_normal(self.draws(sampling.visit, "latent"), mean.shape)
         return self._finished(mean + deviation * noise)
 
+    def parsed(self, record: Record, field: str) -> Any:
+        return parse_arrays(record.fields[field], f"its {field} field")
+
     def _stored(self, record: Record, shared: dict[Any, Any]) -> np.ndarray:
         field = self.field_of(record)
         value = None if field is None else self._value_in(field, record, shared)
@@ -147,7 +150,7 @@ class ArrayEntry(ValueEntry):
     def _value_in(self, field: str, record: Record, shared: dict[Any, Any]) -> Any:
         parsed = ("arrays", field)
         if parsed not in shared:
-            shared[parsed] = parse_arrays(record.fields[field], f"its {field} field")
+            shared[parsed] = self.parsed(record, field)
         value = shared[parsed]
         if self.key:
             return self.under_key(value, field)

@@ -105,6 +105,9 @@ class Entry(Settings):
             record.first(*self.fields)  # Raises BadRecord.
         return None
 
+    def takes_default(self, record: Record) -> bool:
+        return self.field_of(record) is None
+
     def draws(self, visit: Visit, purpose: str) -> Draws:
         """This entry's own draws. `purpose` is part of the cursor format."""
         return visit.draws(f"recipe/{self.name}/{purpose}")

@@ -13,7 +13,7 @@ from pydantic import Field, SerializeAsAny, field_validator
 
 from batchproto.values import Pixels
 from batchserver.core.draws import Draws
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import BadRecord, BatchServerError
 from batchserver.core.settings import suggest
 from batchserver.imaging.picture import Box
 from batchserver.pipelines.recipe.canvas import Size
@@ -51,6 +51,14 @@ class _Mixing(BatchStep):
             raise ValueError(f"{labels.name} has the {one_hot} classes of its one_hot; remove num_classes")
         if labels.kind == "integer" and not (one_hot or self.num_classes):
             raise ValueError("give num_classes, since mixed labels have a share for each class")
+
+    def check_sample(self, sample: Mapping[str, Any], entries: Entries) -> None:
+        name = self._labels(entries).name
+        label = sample[name]
+        if self.num_classes and np.ndim(label) == 0 and not 0 <= label < self.num_classes:
+            raise BadRecord(
+                f"{name} is {label}, but the num_classes of {self.name} allows 0 to {self.num_classes - 1}"
+            )
 
     def skip(self, batch: dict[str, Any], entries: Entries) -> None:
         name = self._labels(entries).name
@@ -161,6 +169,10 @@ class RandomChoice(BatchStep):
                 step.check(entries)
             except ValueError as error:
                 raise ValueError(f"{step.name}: {error}") from None
+
+    def check_sample(self, sample: Mapping[str, Any], entries: Entries) -> None:
+        for step in self.transforms:
+            step.check_sample(sample, entries)
 
     def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
         chosen = draws.below(len(self.transforms))

@@ -1,7 +1,7 @@
 """A pipeline whose batch the config spells out, entry by entry."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -154,12 +154,9 @@ class Recipe(ImagePipeline):
         own = Needs(image_size=bool(self.buckets), sized=self._bucket_fields)
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
 
-    def always_defaulted(self, found: Collection[str]) -> list[str]:
-        return [
-            f"batch.{name}"
-            for name, entry in self.batch.items()
-            if entry.needs().optional and not any(field in found for field in entry.fields)
-        ]
+    def defaulted_entries(self, record: Record) -> list[str]:
+        optional = (entry for entry in self.batch.values() if entry.needs().optional)
+        return [f"batch.{entry.name}" for entry in optional if entry.takes_default(record)]
 
     def explain_missing_field(self, problem: str) -> str:
         askers = [
@@ -216,7 +213,12 @@ class Recipe(ImagePipeline):
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
         sampling = Sampling(self, visit, bucket, pictures, entries)
-        return {entry.name: entry.sample(entries[entry.name], sampling) for entry in self._in_order}
+        sample = {entry.name: entry.sample(entries[entry.name], sampling) for entry in self._in_order}
+        # A `map` comes next, and may be there to bring the labels into range.
+        if not self.evaluation and self.map is None:
+            for step in self.batch_steps:
+                step.check_sample(sample, self.batch)
+        return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
         batch: dict[str, Any] = {}

@@ -96,6 +96,9 @@ class BatchStep(BaseStep):
     def check(self, entries: Mapping[str, "Entry"]) -> None:
         """Raise ValueError, with the fix, if the step cannot work on these entries."""
 
+    def check_sample(self, sample: Mapping[str, Any], entries: Mapping[str, "Entry"]) -> None:
+        """Raise `BadRecord` if this one sample would make the step fail for its whole batch."""
+
     def apply(self, batch: dict[str, Any], entries: Mapping[str, "Entry"], draws: Draws) -> None:
         """Replace or add keys of `batch`. An image is `Pixels`, or else an array."""
         raise NotImplementedError

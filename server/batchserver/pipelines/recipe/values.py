@@ -21,6 +21,16 @@ class ValueEntry(Entry):
     key: str | None = Field(default=None, min_length=1)
     """The name of the value in a field that holds several, with dots between the levels."""
 
+    def takes_default(self, record: Record) -> bool:
+        field = self.field_of(record)
+        if field is None:
+            return True
+        return self.key is not None and self.under_key(self.parsed(record, field), field) is None
+
+    def parsed(self, record: Record, field: str) -> Any:
+        """All that the field holds."""
+        return parse_json(record.fields[field], f"its {field} field")
+
     def under_key(self, whole: Any, field: str) -> Any:
         """The value that `key` names in a parsed field, or None if `default` stands in."""
         assert self.key
@@ -33,7 +43,7 @@ class ValueEntry(Entry):
         """As `under_key`, for a field of JSON."""
         parsed = ("json", field)
         if parsed not in preparing.shared:
-            preparing.shared[parsed] = parse_json(preparing.record.fields[field], f"its {field} field")
+            preparing.shared[parsed] = self.parsed(preparing.record, field)
         return self.under_key(preparing.shared[parsed], field)
 
 

@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from batchproto.values import Pixels
 from batchserver.core.draws import BatchScope, Draws
-from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.mixing import CutMix, symmetric_beta
 from support.distributions import assert_same_distribution, assert_same_shares
@@ -126,9 +126,18 @@ def test_evaluation_mixes_nothing():
     assert same(batch_of(recipe(MIX_UP, CUT_MIX, evaluation=True), RECORDS), batch_of(recipe(), RECORDS))
 
 
-def test_a_label_beyond_num_classes_is_an_error():
+@pytest.mark.parametrize(
+    "step", [{"mix_up": {"num_classes": 4}}, {"random_choice": [{"cut_mix": {"num_classes": 4}}]}]
+)
+def test_a_label_beyond_num_classes_makes_its_record_bad(step):
+    with pytest.raises(BadRecord, match=r"y is 4, but the num_classes of \w+ allows 0 to 3"):
+        batch_of(recipe(step), RECORDS)
+    assert batch_of(recipe(step, evaluation=True), RECORDS)["y"].tolist() == LABELS
+
+
+def test_a_label_that_map_leaves_beyond_num_classes_is_an_error():
     with pytest.raises(BatchServerError, match="y has the label 4, outside 0 to 3; correct num_classes"):
-        batch_of(recipe({"mix_up": {"num_classes": 4}}), RECORDS)
+        batch_of(recipe({"mix_up": {"num_classes": 4}}, map="my:relabel"), RECORDS)
 
 
 @pytest.mark.parametrize(
