@@ -1,14 +1,21 @@
 """What passes from a source to a pipeline."""
 
+import io
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 from batchserver.core.errors import BadRecord
+from batchserver.core.ranged import RangedBytes
 
 # Sources of loose files call their file "image"; a tar member's field is its extension.
 IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
+
+MAX_RECORD_BYTES = 1 << 30
+"""Of a field that is read whole."""
+MAX_RANGED_BYTES = 256 << 30
+TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
 
 Report = Callable[[str, str], None]
 """`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
@@ -40,9 +47,13 @@ class Needs:
     json: bool = False
     """`accept` and `bucket` want the parsed `json` field."""
     sized: tuple[str, ...] = ()
-    """`image_size` is of the first of these fields that a record has. By default, of its image."""
+    """`image_size` is of the first of these fields that a record has. By default, of its image or video."""
     contents: tuple[str, ...] = ()
     """`accept` and `bucket` want the bytes of these fields, by name under `contents`. It is slow."""
+    ranged: tuple[str, ...] = ()
+    """Those of `fields` and `optional` that stay in storage, to be read through `Record.open`."""
+    videos: tuple[str, ...] = ()
+    """Those that may be videos. Metadata then has `videos`: by field, the size and times of each that is."""
 
     @property
     def kind(self) -> str:
@@ -55,7 +66,12 @@ class Needs:
 
     def sized_fields(self) -> tuple[str, ...]:
         """The fields that `image_size` may be of, the preferred one first."""
-        return self.sized or tuple(name for name in self.asked() if name in IMAGE_FIELDS) or IMAGE_FIELDS
+        pictures = (*IMAGE_FIELDS, *self.videos)
+        return self.sized or tuple(name for name in self.asked() if name in pictures) or IMAGE_FIELDS
+
+    def size_limit(self, *names: str) -> int:
+        """The most bytes of a file that gives the fields of these names."""
+        return MAX_RANGED_BYTES if any(name in self.ranged for name in names) else MAX_RECORD_BYTES
 
     def missing(self, present: Collection[str]) -> str | None:
         """The first needed field that is not in `present`, as a phrase for messages."""
@@ -85,10 +101,35 @@ class Record:
     fields: dict[str, bytes] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     """JSON-safe. Always has `key`: the tar key, the path as listed, or the line or item number as text."""
+    ranged: dict[str, RangedBytes] = field(default_factory=dict)
+    """The fields that `Needs.ranged` names. They are not in `fields`."""
+
+    @classmethod
+    def of(cls, name: str, contents: Mapping[str, bytes | RangedBytes], metadata: dict[str, Any]) -> "Record":
+        record = cls(name, {}, metadata)
+        for key, content in contents.items():
+            if isinstance(content, RangedBytes):
+                record.ranged[key] = content
+            else:
+                record.fields[key] = content
+        return record
+
+    def has(self, name: str) -> bool:
+        return name in self.fields or name in self.ranged
+
+    def open(self, name: str) -> BinaryIO:
+        """A field as a seekable file. Having none makes it a bad record."""
+        if name in self.ranged:
+            return self.ranged[name].open()
+        return io.BytesIO(self.first(name))
 
     def first(self, *names: str) -> bytes:
-        """The first of these fields that the record has. Having none makes it a bad record."""
+        """The first of these fields that the record has, whole. Having none makes it a bad record."""
         for name in names:
             if name in self.fields:
                 return self.fields[name]
+            if content := self.ranged.get(name):
+                if content.size > MAX_RECORD_BYTES:
+                    raise BadRecord(TOO_LARGE)
+                return content.read_range(0, content.size)
         raise BadRecord(f"it has no {' or '.join(names)} field")

@@ -9,8 +9,9 @@ import dataclasses
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from batchserver.core.errors import (
     ReadError,
     UnequalShapes,
 )
+from batchserver.core.ranged import Waiting, ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
@@ -42,7 +44,7 @@ MAX_SUBSTITUTES = 32
 _MAX_REASON_LENGTH = 500
 
 ReadContext = Callable[[], AbstractContextManager[NameListener | None]]
-"""Entered around the read of a substitute. It may give a listener, like `reading` of `Dataset.fetch`."""
+"""Entered around a read during a build. It may give a listener, like `reading` of `Dataset.fetch`."""
 
 
 class Sample(NamedTuple):
@@ -99,9 +101,13 @@ class Builder:
         samples = []
         for record in fetched.records:
             candidates = self._candidates(record, fetched.address, doubts, while_reading)
-            samples.append(self._first_good(candidates, fetched.address, header, working_on))
+            samples.append(self._first_good(candidates, fetched.address, header, working_on, while_reading))
         working_on("")
-        return self.collate(samples, fetched.address, header, doubts)
+        with self._ranged_reads(partial(_waiting, "", working_on, while_reading)):
+            return self.collate(samples, fetched.address, header, doubts)
+
+    def _ranged_reads(self, waiting: Waiting) -> AbstractContextManager[None]:
+        return ranged_reads(waiting) if self._loader.needs.ranged else nullcontext()
 
     def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
         """Raises `BadRecord` if the record needs a substitute."""
@@ -184,7 +190,12 @@ class Builder:
             yield loaded
 
     def _first_good(
-        self, candidates: Iterator[Loaded], address: pb.Address, header: pb.Header, working_on: NameListener
+        self,
+        candidates: Iterator[Loaded],
+        address: pb.Address,
+        header: pb.Header,
+        working_on: NameListener,
+        while_reading: ReadContext,
     ) -> Sample:
         """The sample of the first candidate that is not bad. The header lists those that it replaces."""
         replaced: dict[str, pb.Substitution] = {}
@@ -193,7 +204,8 @@ class Builder:
             if not record.is_denied:
                 working_on(name)
             try:
-                sample = self.sample(record, address.seed, address.epoch)
+                with self._ranged_reads(partial(_waiting, name, working_on, while_reading)):
+                    sample = self.sample(record, address.seed, address.epoch)
             except BadRecord as error:
                 if not self._substitutes:
                     raise BuildFailed(
@@ -213,6 +225,16 @@ class Builder:
             f"record {name} is bad ({first.reason}), and so are {MAX_SUBSTITUTES} substitutes in a row; "
             "list the bad records with `batchserver check --all`"
         )
+
+
+@contextmanager
+def _waiting(name: str, working_on: NameListener, while_reading: ReadContext) -> Iterator[None]:
+    """Around a ranged read for this record, which is watched as a read while other requests compute."""
+    with while_reading() as reading:
+        if reading:
+            reading(name)
+        yield
+    working_on(name)
 
 
 def batch_name(address: pb.Address) -> str:

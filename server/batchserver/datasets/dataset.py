@@ -136,7 +136,7 @@ class Dataset:
         """Run the pipeline. Calls must not overlap, except while one is inside `while_reading`.
 
         `working_on` hears each record's name before the pipeline gets it, then "" for `collate`, and may
-        raise. `while_reading` is entered around each read of a substitute.
+        raise. `while_reading` is entered around each read of a substitute, and each remote ranged read.
         """
         return self.builder.build(fetched, working_on, while_reading)
 

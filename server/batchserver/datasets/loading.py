@@ -10,11 +10,13 @@ from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.reading import watching_reads
-from batchserver.core.records import Record
+from batchserver.core.records import Needs, Record
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.prepared import Prepared, PreparedCache
 from batchserver.datasets.indexed import IndexedSource, qualified
+from batchserver.sources.base import Entry
 
 NameListener = Callable[[str], object]
 
@@ -93,6 +95,8 @@ class RecordLoader:
         with watching_reads(lambda name: reading(qualified(source.name, name))):
             records = source.read([entry for _, entry in allowed], self.needs)
         for (pick, entry), record in zip(allowed, records, strict=True):
+            if isinstance(record, Record) and (self.needs.ranged or self.needs.videos):
+                record = _as_asked(record, entry, self.needs)
             loaded.append(Loaded(pick, entry.name, record))
         return loaded
 
@@ -100,3 +104,14 @@ class RecordLoader:
         if self._deny and (name in self._deny or qualified(pick.source.name, name) in self._deny):
             return Loaded(pick, name, Denied("it is on the deny list"))
         return None
+
+
+def _as_asked(record: Record, entry: Entry, needs: Needs) -> Record:
+    """A source gives a small file whole. A pipeline that could tell might fail on large ones alone."""
+    contents = record.fields | record.ranged
+    for name in record.fields.keys() & needs.ranged:
+        contents[name] = RangedBytes.of(record.fields[name])
+    metadata = record.metadata
+    if needs.videos:
+        metadata = metadata | {"videos": entry.videos or {}}
+    return Record.of(record.name, contents, metadata)

@@ -46,7 +46,7 @@ def _part_differences(
         yield f"{part.name}: {files.complaint(table_name(table), problem)}"
     elif table != scan.table:
         old_records = Table(files, table).records(counts) if counts else ()
-        old = {name: (bucket, locator) for bucket, name, locator in old_records}
+        old = {name: (bucket, stored) for bucket, name, *stored in old_records}
         lines = list(_record_differences(old, scanner, part)) or [f"{part.name}: its records moved"]
         yield from lines[:MAX_LINES_PER_PART]
         if len(lines) > MAX_LINES_PER_PART:
@@ -55,7 +55,7 @@ def _part_differences(
 
 def _record_differences(old: Mapping[str, object], scanner: Scanner, part: Part) -> Iterator[str]:
     records = scanner.selected(part, lambda reason, culprit: None, set())
-    new = {name: (bucket, locator) for bucket, name, locator in records}
+    new = {name: (bucket, stored) for bucket, name, *stored in records}
     for name, record in new.items():
         if name not in old:
             yield f"{name}: is new"

@@ -15,7 +15,7 @@ from batchserver.core.records import Report
 from batchserver.index.files import IndexFiles
 from batchserver.index.findings import doubts_from_json, doubts_to_json
 from batchserver.index.selection import EXCLUDED, Selection
-from batchserver.index.tables import Bucket, Counts, TableWriter, counts_from_json, table_name, table_problem
+from batchserver.index.tables import Counts, TableWriter, counts_from_json, table_name, table_problem
 from batchserver.sources.base import FIRST_SCAN_RULES, LeftOut, Part, Source
 
 CULPRITS_KEPT = 5
@@ -140,10 +140,8 @@ class Scanner:
         """A sound table is left alone: over NFS, replacing it would break the hosts that have it open."""
         return not self.files.is_remote and table_problem(self.files, digest, counts) is None
 
-    def selected(
-        self, part: Part, report: Report, exclusions_met: set[str]
-    ) -> Iterator[tuple[Bucket, str, Any]]:
-        """The bucket, name and locator of each record that enters the index."""
+    def selected(self, part: Part, report: Report, exclusions_met: set[str]) -> Iterator[tuple[Any, ...]]:
+        """The bucket, name, locator and any videos of each record that enters the index."""
         selection = self.selection
         try:
             for found, portion_objection in selection.candidates(part, report):
@@ -159,6 +157,8 @@ class Scanner:
                 elif portion_objection:
                     # It comes last, so that every other reason is counted over the whole source.
                     report(portion_objection, found.name)
+                elif videos := found.metadata.get("videos"):
+                    yield verdict, found.name, found.locator, videos
                 else:
                     yield verdict, found.name, found.locator
         except PermissionError as error:

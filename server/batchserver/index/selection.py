@@ -17,6 +17,7 @@ from batchserver.formats.junk import is_junk
 from batchserver.formats.lists import one_column
 from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
 from batchserver.index.tables import Bucket
+from batchserver.index.videos import with_videos
 from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, LeftOut, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
@@ -49,7 +50,7 @@ class Selection:
         self.needs = dataclasses.replace(needs, json=needs.json or bool(source.where))
         self._source = source
         self._renaming = Renaming(source.fields, self.needs)
-        self.stored_needs = self._renaming.stored_needs
+        self.stored_needs = Renaming(source.fields, _without_videos(self.needs)).stored_needs
         """`needs`, by the names that the source knows."""
         self._conditions = [parse_condition(text) for text in source.where]
         self._selector = selector
@@ -84,6 +85,8 @@ class Selection:
         found = source.scan(part, self.stored_needs, report)
         if self.needs.contents:
             found = self._with_contents(part, found)
+        if self.needs.videos:
+            found = with_videos(source, self.needs, part, found)
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)
             return
@@ -167,6 +170,8 @@ class Selection:
         metadata = found.metadata
         if missing := needs.missing(found.fields):
             return f"it has no {missing} field"
+        if isinstance(metadata.get("videos"), BadRecord):
+            return str(metadata["videos"])
         if needs.image_size and "width" not in metadata:
             return NO_IMAGE_SIZE
         if needs.json and "json" not in metadata:
@@ -190,6 +195,14 @@ class Selection:
                 f"the pipeline's accept or bucket failed on {found.name}: {error!r}; "
                 "they must return a boolean, and a tuple of integers or None"
             ) from error
+
+
+def _without_videos(needs: Needs) -> Needs:
+    """A source measures only what is sure to be an image."""
+    if not needs.videos:
+        return needs
+    sized = tuple(name for name in needs.sized_fields() if name not in needs.videos)
+    return dataclasses.replace(needs, image_size=needs.image_size and bool(sized), sized=sized, videos=())
 
 
 def _unasked_fields(source: Source, needs: Needs) -> Iterator[Doubt]:

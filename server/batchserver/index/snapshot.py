@@ -125,9 +125,9 @@ class Snapshot:
             part, digest = self._part(number)
             try:
                 table = Table(self._files, digest, fresh=True)
-                for _, name, locator in table.records(self.manifest.counts(number)):
+                for _, *row in table.records(self.manifest.counts(number)):
                     note_activity()
-                    yield Entry(part, number, name, locator)
+                    yield Entry(part, number, *row)
             except Unusable as problem:
                 raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
 

@@ -3,9 +3,9 @@
     prefix | u32 header length | header | directory | blocks            (integers are little-endian)
 
 The header is JSON: `[bucket, count]` pairs, sorted. A block is the zlib-compressed JSON of up to
-`BLOCK_RECORDS` `[name, locator]` pairs of one bucket. The directory has a slot for each block, bucket by
-bucket: its offset among the blocks, its length and a check. The check also covers the table's name, the
-bucket and the block's number, so a block is believed only in its own place.
+`BLOCK_RECORDS` rows of one bucket: `[name, locator]`, then its videos if the record has any. The directory
+has a slot for each block, bucket by bucket: its offset among the blocks, its length and a check. The check
+also covers the table's name, the bucket and the block's number, so a block is believed only in its own place.
 """
 
 import hashlib
@@ -61,7 +61,7 @@ class _Column:
 
     def __init__(self) -> None:
         self.count = 0
-        self.waiting: list[tuple[str, Any]] = []
+        self.waiting: list[tuple[Any, ...]] = []
         self.hash = hashlib.sha256()
         self.slots = array("Q")  # offset, length and CRC of each block
 
@@ -73,11 +73,11 @@ class TableWriter:
         self._columns: dict[Bucket, _Column] = {}
         self._blocks = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
 
-    def add(self, bucket: Bucket, name: str, locator: Any) -> None:
+    def add(self, bucket: Bucket, *row: Any) -> None:
         column = self._columns.get(bucket)
         if column is None:
             column = self._columns[bucket] = _Column()
-        column.waiting.append((name, locator))
+        column.waiting.append(row)
         if len(column.waiting) == BLOCK_RECORDS:
             self._flush(column)
 
@@ -149,7 +149,7 @@ class Table:
         return data
 
     def blocks(self, ids: Iterable[BlockId]) -> Iterator[list[Any]]:
-        """The `[name, locator]` pairs of each block."""
+        """The rows of each block."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             for bucket, number in ids:
@@ -164,11 +164,12 @@ class Table:
         finally:
             os.close(descriptor)
 
-    def records(self, counts: Counts) -> Iterator[tuple[Bucket, str, Any]]:
+    def records(self, counts: Counts) -> Iterator[tuple[Any, ...]]:
+        """Each row, after its bucket."""
         for bucket, count in counts:
             for block in self.blocks((bucket, number) for number in _block_numbers(count)):
-                for name, locator in block:
-                    yield bucket, name, locator
+                for row in block:
+                    yield bucket, *row
 
 
 def table_problem(files: IndexFiles, digest: str, counts: Counts) -> Unusable | None:

@@ -46,7 +46,7 @@ class Job:
 
     def build(self, fetched: Fetched) -> Built:
         """Call it inside `turn`."""
-        built = self.dataset.build(fetched, self._before_record, while_reading=self._reading_substitute)
+        built = self.dataset.build(fetched, self._before_record, while_reading=self._reading_in_turn)
         self._watch.served(self.dataset.name, (record.full_name for record in fetched.records))
         return built
 
@@ -55,7 +55,7 @@ class Job:
         self._watch.computing(self.dataset.name, name)
 
     @contextmanager
-    def _reading_substitute(self) -> Iterator[Callable[[str], None]]:
+    def _reading_in_turn(self) -> Iterator[Callable[[str], None]]:
         """Storage may be slow, so other requests compute meanwhile."""
         self._end_turn()
         with self.reading() as before_file:

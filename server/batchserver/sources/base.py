@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Protocol
 from pydantic import Field, field_validator, model_validator
 
 from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.records import MAX_RECORD_BYTES as MAX_RECORD_BYTES
+from batchserver.core.records import TOO_LARGE as TOO_LARGE
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Settings
 from batchserver.formats.junk import is_junk
 from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
 
-MAX_RECORD_BYTES = 1 << 30
-TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
 NO_IMAGE_SIZE = "its image size cannot be read"
 NOT_AN_IMAGE = "it is not an image"
 
@@ -68,6 +68,8 @@ class Entry:
     part_number: int
     name: str
     locator: Any
+    videos: dict[str, Any] | None = None
+    """What the index learnt of its videos. Sources have no use for it."""
 
 
 class Contents(Protocol):

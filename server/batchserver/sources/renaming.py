@@ -5,7 +5,6 @@ A name in `fields` stands for its stored field alone: a record that lacks that o
 stores another under the pipeline's name.
 """
 
-import dataclasses
 from collections.abc import Collection, Mapping
 
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record, alternatives, json_metadata
@@ -31,6 +30,7 @@ class Renaming:
             image_size=needs.image_size,
             json=needs.json and not self.json_field,
             sized=self._stored_names(needs.sized_fields()),
+            ranged=self._stored_names(needs.ranged),
         )
 
     def _stored_names(self, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -42,12 +42,13 @@ class Renaming:
         return offered | {name: field for name, field in self._fields.items() if field in stored}
 
     def record(self, stored: Record) -> Record:
-        offered = self.offered(stored.fields)
-        fields = {name: stored.fields[offered[name]] for name in self._needs.wanted(offered)}
+        contents = stored.fields | stored.ranged
+        offered = self.offered(contents)
+        fields = {name: contents[offered[name]] for name in self._needs.wanted(offered)}
         metadata = stored.metadata
         if self.json_field:
             metadata = self.with_json(metadata, stored.fields.get(self.json_field))
-        return dataclasses.replace(stored, fields=fields, metadata=metadata)
+        return Record.of(stored.name, fields, metadata)
 
     @staticmethod
     def with_json(metadata: Mapping[str, object], data: bytes | None) -> dict[str, object]:

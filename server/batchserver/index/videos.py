@@ -1,0 +1,81 @@
+"""What the index learns of videos. It reads them as a pipeline would, so no source knows of containers.
+
+The result is stored with the record, so that a visit need not count the packets of a long file again.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from batchserver.core.activity import note_activity
+from batchserver.core.errors import BadRecord
+from batchserver.core.ranged import ranged_reads
+from batchserver.core.records import Needs, Record
+from batchserver.formats.image_headers import probe_image
+from batchserver.sources.base import Found, Part, Source
+from batchserver.sources.folders.walking import in_threads
+from batchserver.sources.renaming import Renaming
+
+# A file that cannot be read by range comes whole, so few are read at once.
+_AT_ONCE = 16
+_SIZE_KEYS = ("width", "height", "turned")
+
+
+def with_videos(source: Source, needs: Needs, part: Part, found: Iterator[Found]) -> Iterator[Found]:
+    """Adds `videos` to the metadata. For a record that must be left out, that is a `BadRecord`."""
+    renaming = Renaming(source.fields, needs)
+    probing = Renaming(source.fields, Needs(optional=needs.videos, ranged=needs.videos))
+    while some := list(islice(found, _AT_ONCE)):
+        offered = [renaming.offered(each.fields) for each in some]
+        to_probe = {
+            number: names
+            for number, fields in enumerate(offered)
+            if not needs.missing(fields) and (names := set(needs.videos).intersection(needs.wanted(fields)))
+        }
+        records = source.peek(part, [some[number] for number in to_probe], probing.stored_needs)
+        renamed = (probing.record(each) if isinstance(each, Record) else each for each in records)
+        probed = in_threads(partial(_probed, needs), zip(renamed, to_probe.values(), strict=True))
+        results = dict(zip(to_probe, probed, strict=True))
+        for number, each in enumerate(some):
+            sized = next((name for name in needs.sized_fields() if name in offered[number]), None)
+            yield _completed(each, results.get(number, {}), sized if needs.image_size else None)
+
+
+def _probed(needs: Needs, task: tuple[Record | BadRecord, set[str]]) -> dict[str, Any] | BadRecord:
+    """By field, what its header says."""
+    record, names = task
+    if isinstance(record, BadRecord):
+        return record
+    note_activity()
+    try:
+        with ranged_reads():
+            return {name: _image_or_video(record, name) for name in needs.videos if name in names}
+    except BadRecord as bad:
+        return BadRecord(str(bad))  # Its traceback would keep the file.
+
+
+def _image_or_video(record: Record, name: str) -> tuple[bool, dict[str, Any]]:
+    """Whether it is a video, and its header. Trainers list both kinds in one column, so content decides."""
+    from batchserver.formats.containers import probe_video
+
+    try:
+        with record.open(name) as file:
+            return True, probe_video(file)
+    except BadRecord:
+        with record.open(name) as file:
+            if image := probe_image(file):
+                return False, image
+        raise
+
+
+def _completed(found: Found, probed: dict[str, Any] | BadRecord, sized: str | None) -> Found:
+    metadata = dict(found.metadata)
+    if isinstance(probed, BadRecord):
+        return dataclasses.replace(found, metadata=metadata | {"videos": probed})
+    metadata["videos"] = {name: header for name, (is_video, header) in probed.items() if is_video}
+    if sized in probed:
+        _, header = probed[sized]
+        metadata |= {key: header.get(key, False) for key in _SIZE_KEYS}
+    return dataclasses.replace(found, metadata=metadata)
