@@ -29,7 +29,7 @@ from batchserver import LocalLoader
 from batchserver.config.schema import parse_config
 from batchserver.index import Index
 from batchserver.sources.renaming import Renaming
-from benchmarks.measuring import process_tree, serving
+from benchmarks.measuring import process_tree, serving, tree_cpu_seconds
 from benchmarks.object_storage import Side, run_proxy
 from benchmarks.scale import build_index
 from tests.support.columnar import images, png, write_parquet
@@ -252,51 +252,73 @@ def measure_s3(sources: dict[str, Keys], delay: float, rounds: int) -> None:
     print("Target: 80% of disk.\n")
 
 
-def many_rows(kind: str, rows: int, folder: Path) -> Keys:
-    """A source of small images. Its files are hard links to one, and each gets its own table."""
-    suffix = ".parquet" if kind == "parquet" else ".csv"
-    first = folder / f"one{suffix}"
-    numbers = range(ROWS_PER_FILE)
-    if kind == "parquet" and not first.exists():
-        columns = {
-            "image": images(map(png, numbers)),
-            "label": numbers,
-            "text": [f"row {n}" for n in numbers],
-        }
-        write_parquet(first, columns)
-    elif not first.exists():
-        for number in numbers:
-            (folder / f"{number}.png").write_bytes(png(number))
-        first.write_text("file_name,label,text\n" + "".join(f"{n}.png,{n},row {n}\n" for n in numbers))
+def many_parquet_rows(rows: int, folder: Path) -> Keys:
+    """Files of small images. They are hard links to one, and each gets its own table in the index."""
+    first = folder / "one.parquet"
+    if not first.exists():
+        numbers = range(ROWS_PER_FILE)
+        captions = [f"row {number}" for number in numbers]
+        write_parquet(first, {"image": images(map(png, numbers)), "label": numbers, "text": captions})
     for number in range(rows // ROWS_PER_FILE):
-        (folder / f"{rows}-{number:05}{suffix}").hardlink_to(first)
-    return {"type": kind, "files": str(folder / f"{rows}-*{suffix}")}
+        (folder / f"{rows}-{number:05}.parquet").hardlink_to(first)
+    return {"type": "parquet", "files": str(folder / f"{rows}-*.parquet")}
+
+
+def many_table_rows(rows: int, folder: Path) -> Keys:
+    """One long CSV, which is the hardest case. Its images repeat too seldom to spare the scan a `stat`."""
+    if not (folder / "0.png").exists():
+        for number in range(ROWS_PER_FILE):
+            (folder / f"{number}.png").write_bytes(png(number))
+    table = folder / f"{rows}.csv"
+    with table.open("w") as file:
+        file.write("file_name,label,text\n")
+        file.writelines(f"{row % ROWS_PER_FILE}.png,{row % 1000},row {row}\n" for row in range(rows))
+    return {"type": "table", "files": str(table)}
+
+
+def cpu_with_children() -> float:
+    """Children count once they have ended."""
+    return sum(os.times()[:4])
 
 
 def measure_scale(folder: Path, kinds: list[str], row_counts: list[int]) -> None:
-    print("| Source | Rows | Indexing, CPU µs a row | To first batch, s | A worker's private MB |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Source | Rows | Indexing, s | CPU s | CPU µs a row "
+        "| Restart to first batch, s | CPU s | A worker's private MB |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     folder.mkdir()
     for kind in kinds:
+        write = many_parquet_rows if kind == "parquet" else many_table_rows
         for rows in row_counts:
-            dataset = {"source": many_rows(kind, rows, folder), "pipeline": pipeline(TINY)}
+            dataset = {"source": write(rows, folder), "pipeline": pipeline(TINY)}
             config = {"server": {"index_dir": str(folder.parent / "index")}, "datasets": {"train": dataset}}
-            before = sum(os.times()[:4])  # with that of children, once they have ended
-            build_index(config)
-            indexing = (sum(os.times()[:4]) - before) / rows
             started = time.perf_counter()
-            with (
-                serving(config, workers=1) as server,
-                RemoteLoader(server.address, batch_size=64, endless=True) as loader,
-            ):
-                batches = iter(loader)
-                next(batches)
-                restart = time.perf_counter() - started
-                for _ in range(50):
-                    next(batches)
-                private = max(worker.memory_full_info().uss for worker in process_tree(server.pid)[1:])
-            print(f"| `{kind}` | {rows:,} | {indexing * 1e6:.1f} | {restart:.1f} | {private / 1e6:.0f} |")
-    print("Targets: the same time a row; memory within 50 MB; serving within 5 s.\n")
+            cpu_before = cpu_with_children()
+            snapshot = build_index(config)
+            cpu = cpu_with_children() - cpu_before
+            indexing = f"{time.perf_counter() - started:.1f} | {cpu:.1f} | {cpu / len(snapshot) * 1e6:.1f}"
+            print(f"| `{kind}` | {len(snapshot):,} | {indexing} | {restart_figures(config)} |", flush=True)
+    print("Targets: the same time a row; memory grows by under 50 MB; serving within 5 s.\n")
+
+
+def restart_figures(config: Keys) -> str:
+    """Seconds and CPU seconds to the first batch, and the worker's memory once it has met most files."""
+    with serving(config, workers=1):
+        pass  # A first start may compile kernels.
+    started = time.perf_counter()
+    with (
+        serving(config, workers=1) as server,
+        RemoteLoader(server.address, batch_size=64, endless=True) as loader,
+    ):
+        batches = iter(loader)
+        next(batches)
+        seconds = time.perf_counter() - started
+        cpu = tree_cpu_seconds(server.pid)
+        for _ in range(50):
+            next(batches)
+        private = max(worker.memory_full_info().uss for worker in process_tree(server.pid)[1:])
+    return f"{seconds:.1f} | {cpu:.1f} | {private / 1e6:.0f}"
 
 
 def main() -> None:

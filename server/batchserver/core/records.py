@@ -77,7 +77,10 @@ class Needs:
         """The first needed field that is not in `present`, as a phrase for messages."""
         for need in self.fields:
             choices = alternatives(need)
-            if not any(name in present for name in choices):
+            for name in choices:
+                if name in present:
+                    break
+            else:
                 return " or ".join(choices)
         return None
 

@@ -75,11 +75,10 @@ class FileScan:
         present = [field for field, cell in cells.items() if cell is not None]
         if len(present) < len(cells) and self._lacks_a_file(present):
             note_doubt(*_NO_BYTES, name)
-        if any(
-            type(cell) is list and len(cell) > 2 and cell[2] > MAX_RECORD_BYTES for cell in cells.values()
-        ):
-            self._report(TOO_LARGE, name)
-            return None
+        for cell in cells.values():
+            if type(cell) is list and len(cell) > 2 and cell[2] > MAX_RECORD_BYTES:
+                self._report(TOO_LARGE, name)
+                return None
         metadata["key"] = name
         return Found(name, present, [group, cells | self._absent], metadata)
 

@@ -1,16 +1,12 @@
 """A table whose rows name files: CSV, TSV, JSON lines, JSON or Parquet.
 
 A part is one table. The index holds each row itself, so the table is never parsed while serving, and a
-snapshot keeps its captions and labels however the table is edited later. A locator has:
-
-- `row`: the cells, with `typed` for the columns of a delimited file that hold numbers, and `arrays` apart;
-- `files`: the path and size of each file that the pipeline reads, by field;
-- `names`: the column behind a field that has another name, and `label` if that is not the cell's own text.
+snapshot keeps its captions and labels however the table is edited later. A scan holds a few thousand rows at
+a time, however long the table is.
 """
 
 import contextlib
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -23,25 +19,20 @@ from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.formats.image_headers import probe_image
-from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
 from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Contents, Entry, Found, Part
 from batchserver.sources.columnar import splits
-from batchserver.sources.columns import JSON_FIELD, cell_bytes, row_json, stated_size
+from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.sources.tables.layout import (
-    BY_EXTENSION,
-    URL,
     Layout,
     folded,
     is_usual_path_column,
     spellings,
-    typed_value,
-    urls_refused,
 )
+from batchserver.sources.tables.locators import WHOLE_NUMBER, Locating, cell_field, fields_of, metadata_of
 from batchserver.sources.tables.sizes import FileSizes
 from batchserver.sources.webdataset.patterns import Pattern, of_type
 from batchserver.sources.webdataset.shard_files import FilePatterns, FilesOfType
@@ -49,11 +40,9 @@ from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
-MAX_PATH_CHARS = 4096
 MISSING_FILE = "its file is missing"
 _ROWS_AT_ONCE = 4096
-# Pandas writes the labels of a column with a gap as 3.0, while 3.000 may be in thousands.
-_WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0{1,2})?\s*")
+_MEASURED_AT_ONCE = 1024
 _DOUBTS = {
     MISSING_FILE: (
         "rows left out because a file that they name is missing",
@@ -203,32 +192,44 @@ class Table(LabelledSource):
             if reason in _DOUBTS:
                 note_doubt(*_DOUBTS[reason], culprit)
 
-        root = self._root_of(part)
-        sizes = FileSizes(root)
-        folder = self._folder_in_names(part)
+        found = self._found(part, needs, report_and_doubt)
+        if not needs.image_size:
+            yield from found
+            return
+        while some := list(islice(found, _MEASURED_AT_ONCE)):
+            unsized = [each for each in some if "width" not in each.metadata]
+            list(in_threads(partial(_measure, self._root_of(part), needs), unsized))
+            yield from some
+
+    def _found(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        """The rows whose files are all there."""
+        file_sizes = FileSizes(self._root_of(part))
         # Without `classes`, a column that `fields` makes the label is served as it is.
         takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
-        for layout, chunk in self.chunks(part, needs, report_and_doubt):
-            locating = _Locating(layout, layout.fields(needs, self.fields), needs, root.url(""))
-            found = []
+        for layout, chunk in self.chunks(part, needs, report):
+            locating = self._locating(part, layout, layout.fields(needs, self.fields), needs)
+            paths = {}
             for number, row in chunk:
                 try:
-                    found.append(locating.found(row, folder))
+                    paths[number] = locating.paths(row)
                 except BadRecord as bad:
                     report(str(bad), f"{part.name}:{number}")
-            if takes_labels:
-                found = [each for each in found if self._take_label(each, part, report)]
-            found = _with_files(found, sizes, report_and_doubt)
-            if needs.image_size:
-                unsized = [each for each in found if "width" not in each.metadata]
-                list(in_threads(partial(_measure, root, needs), unsized))
-            yield from found
+            sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
+            for number, row in chunk:
+                if number not in paths:
+                    continue
+                found = locating.found(row, paths[number], sizes)
+                if takes_labels and not self._take_label(found, part, report):
+                    continue
+                if _has_its_files(found, report):
+                    yield found
 
-    def _folder_in_names(self, part: Part) -> str:
-        """Tables in several folders may list the same paths, so a name begins with its table's folder."""
-        return "" if self.root else posixpath.dirname(part.name)
+    def _locating(self, part: Part, layout: Layout, fields: Mapping[str, str], needs: Needs) -> Locating:
+        # Tables in several folders may list the same paths, so a name begins with its table's folder.
+        folder = "" if self.root else posixpath.dirname(part.name)
+        return Locating(layout, fields, needs, self._root_of(part).url(""), folder)
 
-    @property
+    @cached_property
     def _label_field(self) -> str:
         return self.fields.get("cls", "cls")
 
@@ -239,7 +240,7 @@ class Table(LabelledSource):
         if value is None or isinstance(value, list | dict | bool):
             return True
         name = str(value).strip()
-        number = _WHOLE_NUMBER.fullmatch(name)
+        number = WHOLE_NUMBER.fullmatch(name)
         if self.classes:
             if number and name not in self._fixed_labels:
                 name = number[1]
@@ -288,13 +289,13 @@ class Table(LabelledSource):
         store, path = self._tables.locate(part)
         if store.stat(path) is None:
             return
-        folder = self._folder_in_names(part)
         with contextlib.suppress(ConfigError):
             for layout, chunk in self.chunks(part, needs, lambda reason, culprit: None):
-                locating = _Locating(layout, {}, Needs(), self._root_of(part).url(""))
+                locating = self._locating(part, layout, {}, Needs())
                 for _, row in chunk:
                     with contextlib.suppress(BadRecord):
-                        yield locating.found(row, folder).name
+                        first_path, _ = locating.paths(row)
+                        yield locating.name(first_path)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
@@ -304,15 +305,15 @@ class Table(LabelledSource):
         for entry in entries:
             locator = entry.locator
             fields: dict[str, bytes] = {}
-            for field in needs.wanted(_fields_of(locator)):
+            for field in needs.wanted(fields_of(locator)):
                 if field in locator["files"]:
                     path, size = locator["files"][field]
                     reads[roots[entry.part]].append((fields, field, Span(path, file_size=size)))
                 elif field == self._label_field and "label" in locator:
                     fields[field] = cell_bytes(locator["label"])
                 else:
-                    fields[field] = _cell_field(locator, field)
-            records.append(Record(entry.name, fields, _metadata(entry.name, locator, needs)))
+                    fields[field] = cell_field(locator, field)
+            records.append(Record(entry.name, fields, metadata_of(entry.name, locator, needs)))
         for root, of_root in reads.items():
             datas = read_files(root, [span for _, _, span in of_root])
             for (fields, field, _), data in zip(of_root, datas, strict=True):
@@ -320,94 +321,12 @@ class Table(LabelledSource):
         return records
 
 
-class _Locating:
-    """Turns rows of one layout into records, whose files are yet to be looked for."""
-
-    def __init__(self, layout: Layout, fields: Mapping[str, str], needs: Needs, root: str) -> None:
-        self._layout = layout
-        self._needs = needs
-        self._root = f"{root.rstrip('/')}/"
-        asked = {*needs.asked(), *(needs.sized_fields() if needs.image_size else ())}
-        self._files = {}
-        self._names = {}
-        for field, column in fields.items():
-            if column in layout.file_fields or column == BY_EXTENSION:
-                if field in asked:
-                    self._files[field] = layout.file_fields.get(column, (BY_EXTENSION, None))
-            elif field != column:
-                self._names[field] = column
-        self._arrays = layout.arrays
-        self._asked_arrays = layout.arrays & asked
-
-    def found(self, row: Row, folder: str) -> Found:
-        """Raises `BadRecord` with the reason to leave the row out."""
-        layout = self._layout
-        layout.tidy(row)
-        paths = (self._path(row, column, 0) for column in layout.path_columns)
-        first_path = next(filter(None, paths), None)
-        if first_path is None:
-            raise BadRecord("it names no file")
-        if is_junk(first_path):
-            raise BadRecord(JUNK)
-        name = posixpath.join(folder, first_path)
-
-        files = {}
-        for field, (column, place) in self._files.items():
-            if column == BY_EXTENSION:
-                path = self._path(row, str(layout.main_column), 0)
-                if path and path.lower().endswith(VIDEO_EXTENSIONS) == (field == "video"):
-                    files[field] = [path]
-            elif path := self._path(row, column, place or 0):
-                files[field] = [path]
-        locator: dict[str, Any] = {"row": row, "files": files, "names": self._names, "typed": layout.typed}
-        if self._arrays:
-            locator["row"] = {column: cell for column, cell in row.items() if column not in self._arrays}
-            locator["arrays"] = {column: row[column] for column in self._asked_arrays if column in row}
-        fields = [field for field in _fields_of(locator) if field in files or field not in layout.file_fields]
-        metadata = _metadata(name, locator, self._needs)
-        if self._needs.image_size and self._sized_path(files) == first_path:
-            metadata |= _stated_size(row) or {}
-        return Found(name, fields, locator, metadata)
-
-    def _sized_path(self, files: Mapping[str, list[str]]) -> str | None:
-        return next((files[field][0] for field in self._needs.sized_fields() if field in files), None)
-
-    def _path(self, row: Row, column: str, place: int) -> str | None:
-        """In one spelling, and relative to the root unless it is absolute."""
-        value = row.get(column)
-        items = value if isinstance(value, list) else [value]
-        value = items[place] if place < len(items) else None
-        if value is None or not (path := str(value).strip()):
-            return None
-        if "://" in path and URL.match(path):
-            if not path.startswith(self._root):
-                if path.startswith(("http://", "https://")):
-                    raise BadRecord(urls_refused(column))
-                raise BadRecord("its file is a URL outside `root`")
-            path = path.removeprefix(self._root)
-        if (
-            len(path) > MAX_PATH_CHARS
-            or "\0" in path
-            or max(map(len, path.encode(errors="replace").split(b"/"))) > 255
-        ):
-            raise BadRecord(f"its {column:.60} is no file's name")
-        return posixpath.normpath(path.replace("\\", "/"))
-
-
-def _with_files(found: Sequence[Found], sizes: FileSizes, report: Report) -> list[Found]:
-    """The records whose files are all there, with the sizes of those in their locators."""
-    size_of = sizes.of({file[0] for each in found for file in each.locator["files"].values()})
-    whole = []
-    for each in found:
-        for file in each.locator["files"].values():
-            size = size_of[file[0]]
-            if size is None or size > MAX_RECORD_BYTES:
-                report(MISSING_FILE if size is None else TOO_LARGE, file[0])
-                break
-            file.append(size)
-        else:
-            whole.append(each)
-    return whole
+def _has_its_files(found: Found, report: Report) -> bool:
+    for path, size in found.locator["files"].values():
+        if size is None or size > MAX_RECORD_BYTES:
+            report(MISSING_FILE if size is None else TOO_LARGE, path)
+            return False
+    return True
 
 
 def _measure(root: Store, needs: Needs, found: Found) -> None:
@@ -415,32 +334,3 @@ def _measure(root: Store, needs: Needs, found: Found) -> None:
     if paths := [files[field][0] for field in needs.sized_fields() if field in files]:
         with root.open(paths[0]) as file:
             found.metadata.update(probe_image(file) or {})
-
-
-def _stated_size(row: Row) -> dict[str, Any] | None:
-    sides = {side: _WHOLE_NUMBER.fullmatch(str(row.get(side))) for side in ("width", "height")}
-    return stated_size({side: int(number[1]) for side, number in sides.items() if number})
-
-
-def _fields_of(locator: Mapping[str, Any]) -> list[str]:
-    row = locator["row"]
-    renamed = [field for field, column in locator["names"].items() if column in row]
-    return [*locator["files"], *renamed, *row, *locator.get("arrays", ()), JSON_FIELD]
-
-
-def _cell_field(locator: Mapping[str, Any], field: str) -> bytes:
-    column = locator["names"].get(field, field)
-    for cells in (locator["row"], locator.get("arrays", {})):
-        if column in cells:
-            return cell_bytes(cells[column])
-    return row_json(_typed_row(locator))
-
-
-def _typed_row(locator: Mapping[str, Any]) -> Row:
-    """Sorted, so that it does not depend on the order of the columns."""
-    row = dict(sorted(locator["row"].items()))
-    return row | {column: typed_value(row[column]) for column in locator["typed"] if column in row}
-
-
-def _metadata(name: str, locator: Mapping[str, Any], needs: Needs) -> dict[str, Any]:
-    return {"key": name, "json": _typed_row(locator)} if needs.json else {"key": name}
