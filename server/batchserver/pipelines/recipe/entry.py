@@ -53,7 +53,7 @@ class Preparing:
         key = ("image", name, palette_indices)
         if key not in self.shared:
             decoding = self.recipe.decoding._replace(palette_indices=palette_indices)
-            self.shared[key] = SharedImage(name, self.record.fields[name], decoding)
+            self.shared[key] = SharedImage(name, self.record.first(name), decoding)
         return self.shared[key]
 
 
@@ -67,8 +67,8 @@ class Sampling:
     pictures: Mapping[str, Picture]
     prepared: Mapping[str, Any]
     """By entry, what its `prepare` gave."""
-    moves: dict[str, list[list[Move]]] = field(default_factory=dict)
-    """By image entry, the moves that each view has made since `prepare`."""
+    moves: dict[str, dict[int, list[Move]]] = field(default_factory=dict)
+    """By image or video entry and by view, the moves since `prepare`."""
 
 
 class Entry(Settings):
@@ -99,7 +99,7 @@ class Entry(Settings):
     def field_of(self, record: Record) -> str | None:
         """The field to read, or None if `default` stands in."""
         for name in self.fields:
-            if name in record.fields:
+            if record.has(name):
                 return name
         if self.default is None:
             record.first(*self.fields)  # Raises BadRecord.

@@ -1,4 +1,4 @@
-"""Image entries.
+"""Image entries, and all that video entries share with them.
 
 The bytes of an entry depend on its own field, steps and draws, and on the geometry of an entry that it
 follows. They do not depend on the cache: `prepare` may decode at reduced size, where a resize comes first,
@@ -7,6 +7,7 @@ but `sample` always starts from exactly the pixels that the cache would have kep
 
 import dataclasses
 import json
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -28,6 +29,7 @@ from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sam
 from batchserver.pipelines.recipe.geometry import RANDOM_MOVES, FillBucket, InterpolationName
 from batchserver.pipelines.recipe.reports import Placement
 from batchserver.pipelines.recipe.step import Fill, PlannedSize, Step, parse_steps
+from batchserver.pipelines.recipe.tensors import Patchify
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.pipeline import Recipe
@@ -38,10 +40,9 @@ _RATIO_TOLERANCE = 0.01
 _NO_DRAWS = Draws()
 
 
-class ImageEntry(Entry):
-    kind: ClassVar[str] = "image"
+class PictureEntry(Entry):
+    """An image, or a clip, each of whose frames goes through the steps as an image does."""
 
-    image: FieldNames
     steps: tuple[SerializeAsAny[Step], ...] = ()
     views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)
     """Run the steps this many times, with other draws, and stack the results on a new axis."""
@@ -64,7 +65,7 @@ class ImageEntry(Entry):
         return parse_steps(written, Step)
 
     @model_validator(mode="after")
-    def _check(self) -> "ImageEntry":
+    def _check(self) -> "PictureEntry":
         chain = self._chains[False]
         if chain.normalize:
             if self.dtype == "uint8":
@@ -84,7 +85,7 @@ class ImageEntry(Entry):
     @cached_property
     def fields(self) -> tuple[str, ...]:
         """`image` also stands for the names that an image has in a tar."""
-        groups = (IMAGE_FIELDS if name == "image" else (name,) for name in self.image)
+        groups = (IMAGE_FIELDS if name == "image" else (name,) for name in getattr(self, self.kind))
         return tuple(dict.fromkeys(name for group in groups for name in group))
 
     @property
@@ -133,9 +134,29 @@ class ImageEntry(Entry):
         keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"})
         return {**keys, "steps": [step.identity() for step in self.steps]}
 
-    def prepare(self, preparing: Preparing) -> dict[str, Any]:
+    def file_size(self, preparing: Preparing) -> Size:
+        """The upright size of the file, which the record must have."""
+        field = self.field_of(preparing.record)
+        assert field
+        image = preparing.image(field)
+        preparing.recipe._doubt_a_stale_size(image, preparing.record.metadata)
+        return Size(image.height, image.width)
+
+    def sample(self, prepared: dict[str, Any], sampling: Sampling) -> np.ndarray | list[np.ndarray]:
+        """With views, a list of them."""
+        sampling.moves[self.name] = {}
+        if views := self.views_in(sampling.recipe):
+            return [self._view(prepared, sampling, view) for view in range(views)]
+        return self._view(prepared, sampling, 0)
+
+    @abstractmethod
+    def _view(self, prepared: dict[str, Any], sampling: Sampling, view: int) -> np.ndarray:
+        """uint8 with the channels last, or after steps on floats, float32 with the channels first."""
+
+    def _before_draws(self, picture: Picture, preparing: Preparing) -> Canvas:
+        """Take the steps that the cache keeps."""
         recipe = preparing.recipe
-        canvas = recipe.canvas(self._stored(preparing), preparing.bucket)
+        canvas = recipe.canvas(picture, preparing.bucket)
         original = canvas.size
         if self.follows:
             leader_size, moves = preparing.geometry[self.follows]
@@ -144,47 +165,35 @@ class ImageEntry(Entry):
         else:
             for step in self._chains[recipe.evaluation].fixed:
                 step.apply(canvas, _NO_DRAWS)
-        if canvas.moves and self.views_in(recipe):
-            canvas.pixels()  # Or each view would compute its part of them again.
         preparing.geometry[self.name] = (original, canvas.moves)
+        return canvas
 
-        # Entries that have done nothing to a field yet, such as DINO's two, share one picture in the cache.
-        key = f"entry {self.name}"
-        field = self.field_of(preparing.record)
-        if field and not self.follows:
-            key = f"field {field} {self.palette} {self._fixed_identities[recipe.evaluation]}"
-        preparing.pictures.setdefault(key, canvas.picture())
-        prepared: dict[str, Any] = {"picture": key}
-        if self.name in recipe.reported:
-            prepared["original_size"] = tuple(original)
-            prepared["placement"] = tuple(Placement().after(canvas.moves))
-        return prepared
+    def _for_reports(self, preparing: Preparing) -> dict[str, Any]:
+        if self.name not in preparing.recipe.reported:
+            return {}
+        original, moves = preparing.geometry[self.name]
+        return {"original_size": tuple(original), "placement": tuple(Placement().after(moves))}
 
-    def sample(self, prepared: dict[str, Any], sampling: Sampling) -> np.ndarray | list[np.ndarray]:
-        """uint8 `[H, W, 3]`, or after steps on floats float32 `[C, H, W]`. With views, a list of them."""
-        recipe = sampling.recipe
-        chain = self._chains[recipe.evaluation]
-        picture = sampling.pictures[prepared["picture"]]
-        views = self.views_in(recipe)
+    def _after_draws(self, picture: Picture, sampling: Sampling, view: int) -> Canvas:
+        """Take the other steps on 8 bits. Each call for a view makes the same draws."""
+        chain = self._chains[sampling.recipe.evaluation]
+        canvas = sampling.recipe.canvas(picture, sampling.bucket)
+        if self.follows:
+            self._follow(sampling.moves[self.follows][view], canvas)
+            for step in chain.fixed:
+                step.apply(canvas, _NO_DRAWS)
+        for step, draws in self._taken(chain.drawn, sampling.visit, view):
+            step.apply(canvas, draws)
+        sampling.moves[self.name][view] = canvas.moves
+        return canvas
 
-        images = []
-        sampling.moves[self.name] = []
-        for view in range(views or 1):
-            canvas = recipe.canvas(picture, sampling.bucket)
-            if self.follows:
-                self._follow(sampling.moves[self.follows][view], canvas)
-                for step in chain.fixed:
-                    step.apply(canvas, _NO_DRAWS)
-            for step, draws in self._taken(chain.drawn, sampling.visit, view):
-                step.apply(canvas, draws)
-            sampling.moves[self.name].append(canvas.moves)
-            image = canvas.pixels()
-            if chain.on_floats:
-                image = self._pixels(self._stacked([image], channels_last=False), channel_axis=1).widen()[0]
-                for step, draws in self._taken(chain.on_floats, sampling.visit, view):
-                    image = step.apply_to_floats(image, draws)
-            images.append(image)
-        return images if views else images[0]
+    def _after_normalize(self, image: np.ndarray, sampling: Sampling, view: int) -> np.ndarray:
+        """From uint8 `[H, W, 3]` to float32 `[C, H, W]`, through the steps on floats."""
+        chain = self._chains[sampling.recipe.evaluation]
+        values = self._pixels(self._stacked_images([image], channels_last=False), channel_axis=1).widen()[0]
+        for step, draws in self._taken(chain.on_floats, sampling.visit, view):
+            values = step.apply_to_floats(values, draws)
+        return values
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         has_views = isinstance(values[0], list)
@@ -214,7 +223,9 @@ class ImageEntry(Entry):
             return {}
         if self.dtype == "uint8" and self.channels == 1 and self.interpolation == "nearest":
             images = _spread(images)
-        images = np.broadcast_to(images, (*images.shape[:-1], 3))
+        return self._panels(np.broadcast_to(images, (*images.shape[:-1], 3)), recipe)
+
+    def _panels(self, images: np.ndarray, recipe: "Recipe") -> dict[str, list[np.ndarray]]:
         if not self.views_in(recipe):
             return {self.name: list(images)}
         shown = range(min(images.shape[1], _VIEWS_ON_A_SHEET))
@@ -228,9 +239,9 @@ class ImageEntry(Entry):
             size = self.planned_size(recipe, None)
             if size is None:
                 return None
-            images = chain.patchify.images(images, size)
+            images = self._unpatched(images, chain.patchify, size)
         elif not self.channels_last:
-            images = np.moveaxis(images, -3, -1)
+            images = np.moveaxis(images, 2 if self.views_in(recipe) else 1, -1)
         if images.dtype == np.uint8:
             return images
         if chain.normalize:
@@ -238,17 +249,13 @@ class ImageEntry(Entry):
             images += np.array(chain.normalize.mean, np.float32)
         return np.rint(np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
 
+    def _unpatched(self, patches: np.ndarray, patchify: Patchify, size: Size) -> np.ndarray:
+        return patchify.images(patches, size)
+
     @cached_property
     def _chains(self) -> dict[bool, Chain]:
         """For training and for evaluation."""
         return {evaluation: Chain(self.steps, evaluation) for evaluation in (False, True)}
-
-    @cached_property
-    def _fixed_identities(self) -> dict[bool, str]:
-        return {
-            evaluation: json.dumps([[type(step).__name__, step.identity()] for step in chain.fixed])
-            for evaluation, chain in self._chains.items()
-        }
 
     def _stored(self, preparing: Preparing) -> Picture:
         field = self.field_of(preparing.record)
@@ -305,7 +312,11 @@ class ImageEntry(Entry):
                 for stage in link.stages:
                     yield stage, draws
 
-    def _stacked(self, images: list[np.ndarray], channels_last: bool) -> np.ndarray:
+    def _stacked(self, values: list[np.ndarray], channels_last: bool) -> np.ndarray:
+        """uint8, from what `_view` gave."""
+        return self._stacked_images(values, channels_last)
+
+    def _stacked_images(self, images: list[np.ndarray], channels_last: bool) -> np.ndarray:
         if self.channels == 3:
             return stack_images(images, channels_first=not channels_last)
         grey = default_collate([np.asarray(Image.fromarray(each).convert("L")) for each in images], self.name)
@@ -320,6 +331,39 @@ class ImageEntry(Entry):
         mean = normalize.mean * (length // len(normalize.mean))
         std = normalize.std * (length // len(normalize.std))
         return Pixels(data, mean, std, channel_axis)
+
+
+class ImageEntry(PictureEntry):
+    kind: ClassVar[str] = "image"
+
+    image: FieldNames
+
+    def prepare(self, preparing: Preparing) -> dict[str, Any]:
+        recipe = preparing.recipe
+        canvas = self._before_draws(self._stored(preparing), preparing)
+        if canvas.moves and self.views_in(recipe):
+            canvas.pixels()  # Or each view would compute its part of them again.
+
+        # Entries that have done nothing to a field yet, such as DINO's two, share one picture in the cache.
+        key = f"entry {self.name}"
+        field = self.field_of(preparing.record)
+        if field and not self.follows:
+            key = f"field {field} {self.palette} {self._fixed_identities[recipe.evaluation]}"
+        preparing.pictures.setdefault(key, canvas.picture())
+        return {"picture": key, **self._for_reports(preparing)}
+
+    def _view(self, prepared: dict[str, Any], sampling: Sampling, view: int) -> np.ndarray:
+        image = self._after_draws(sampling.pictures[prepared["picture"]], sampling, view).pixels()
+        if self._chains[sampling.recipe.evaluation].on_floats:
+            return self._after_normalize(image, sampling, view)
+        return image
+
+    @cached_property
+    def _fixed_identities(self) -> dict[bool, str]:
+        return {
+            evaluation: json.dumps([[type(step).__name__, step.identity()] for step in chain.fixed])
+            for evaluation, chain in self._chains.items()
+        }
 
 
 def _spread(labels: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from batchserver.core.settings import suggest
 from batchserver.imaging.picture import Box
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entry import Entry
-from batchserver.pipelines.recipe.images import ImageEntry
+from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.step import BatchStep, parse_steps
 
 MAX_CLASSES = 1_000_000
@@ -187,11 +187,11 @@ class RandomChoice(BatchStep):
             step.skip(batch, entries)
 
 
-def _images(entries: Entries) -> list[ImageEntry]:
-    return [entry for entry in entries.values() if isinstance(entry, ImageEntry)]
+def _images(entries: Entries) -> list[PictureEntry]:
+    return [entry for entry in entries.values() if isinstance(entry, PictureEntry)]
 
 
-def _channels_first(images: Pixels | np.ndarray, entry: ImageEntry) -> np.ndarray:
+def _channels_first(images: Pixels | np.ndarray, entry: PictureEntry) -> np.ndarray:
     """A view of the batch's own array, whose last axes are height and width."""
     data = images.data if isinstance(images, Pixels) else images
     return np.moveaxis(data, -1, -3) if entry.channels_last else data

@@ -21,7 +21,7 @@ from batchserver.pipelines.recipe import ENTRY_TYPES
 from batchserver.pipelines.recipe.buckets import Buckets
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
-from batchserver.pipelines.recipe.images import ImageEntry
+from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.reports import Report
 from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
 
@@ -82,23 +82,23 @@ class Recipe(ImagePipeline):
                 step.check(self.batch)
             except ValueError as error:
                 raise ValueError(f"batch_steps: {step.name}: {error}") from None
-        if self.buckets and not self._bucket_fields:
+        if self.buckets and not self._bucket_entry:
             raise ValueError(
                 "no entry chooses among `buckets`; add the step fill_bucket to an image that has no `default`"
             )
         return self
 
     @cached_property
-    def _bucket_fields(self) -> tuple[str, ...]:
-        """Those of the entry whose file's size chooses the bucket."""
+    def _bucket_entry(self) -> PictureEntry | None:
+        """The entry whose file's size chooses among `buckets`."""
         for entry in self._in_order:
-            if isinstance(entry, ImageEntry) and entry.fills_bucket and entry.default is None:
-                return entry.fields
-        return ()
+            if isinstance(entry, PictureEntry) and entry.fills_bucket and entry.default is None:
+                return entry
+        return None
 
     @cached_property
-    def images(self) -> dict[str, ImageEntry]:
-        return {name: entry for name, entry in self.batch.items() if isinstance(entry, ImageEntry)}
+    def images(self) -> dict[str, PictureEntry]:
+        return {name: entry for name, entry in self.batch.items() if isinstance(entry, PictureEntry)}
 
     @cached_property
     def reported(self) -> frozenset[str]:
@@ -116,7 +116,7 @@ class Recipe(ImagePipeline):
         entries = self.batch.values()
         return sorted(entries, key=lambda entry: (isinstance(entry, Report), entry.leader is not None))
 
-    def image_entry(self, name: str, key: str) -> ImageEntry:
+    def image_entry(self, name: str, key: str) -> PictureEntry:
         """The entry that another names under `key`. Raises ValueError if it is no image."""
         if name not in self.images:
             raise ValueError(f"{key}: {name!r} is no image entry of the batch; {suggest(name, self.images)}")
@@ -151,7 +151,7 @@ class Recipe(ImagePipeline):
                 )
 
     def needs(self) -> Needs:
-        own = Needs(image_size=bool(self.buckets), sized=self._bucket_fields)
+        own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
 
     def defaulted_entries(self, record: Record) -> list[str]:
@@ -193,18 +193,11 @@ class Recipe(ImagePipeline):
 
     def prepare(self, record: Record) -> dict[str, Any]:
         preparing = Preparing(self, record)
-        if self.buckets:
-            preparing.bucket = self._bucket_of(preparing, self.buckets)
+        if self.buckets and self._bucket_entry:
+            preparing.bucket = self.buckets.of(self._bucket_entry.file_size(preparing))
         entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
         # The cache renders the pictures that it finds at the top level.
         return {"entries": entries, "bucket": tuple(preparing.bucket or ()), **preparing.pictures}
-
-    def _bucket_of(self, preparing: Preparing, buckets: Buckets) -> Size:
-        record = preparing.record
-        record.first(*self._bucket_fields)  # Raises BadRecord if it has none.
-        image = preparing.image(next(name for name in self._bucket_fields if name in record.fields))
-        self._doubt_a_stale_size(image, record.metadata)
-        return buckets.of(Size(image.height, image.width))
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         pictures = {

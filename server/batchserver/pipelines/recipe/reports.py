@@ -67,7 +67,7 @@ class Report(Entry):
 
     def sample(self, prepared: None, sampling: Sampling) -> np.ndarray:
         image = sampling.prepared[self.leader]
-        pairs = [self._pair(image, moves, sampling) for moves in sampling.moves[self.leader]]
+        pairs = [self._pair(image, moves, sampling) for moves in sampling.moves[self.leader].values()]
         has_views = sampling.recipe.image_entry(self.leader, self.kind).views_in(sampling.recipe)
         return np.array(pairs if has_views else pairs[0], np.int64)
 
