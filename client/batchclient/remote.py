@@ -5,7 +5,7 @@ import math
 import os
 import random
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from batchclient.link import Transport
 from batchclient.loader import Loader
 from batchclient.network.calls import Dialler
 from batchclient.network.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
-from batchclient.network.discovery import Host, parse_targets
+from batchclient.network.discovery import Host, Target, parse_targets
 from batchclient.network.driver import RemoteTransport
 from batchclient.network.policy.agreement import Agreement
 from batchclient.network.policy.machine import Policy
@@ -28,7 +28,41 @@ from batchproto import batch_pb2 as pb
 
 logger = logging.getLogger("batchclient")
 
+DEFAULT_PREFETCH_BYTES = 1 << 30
+DEFAULT_TIMEOUT = 120.0
+
 _grpc_owner: int | None = None
+
+
+class Flow:
+    """How far a loader asks ahead and how long it waits, checked."""
+
+    def __init__(
+        self,
+        prefetch: int | None = None,
+        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout is a positive number of seconds or None, not {timeout!r}")
+        self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
+        self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
+        self._timeout = timeout or math.inf
+
+    def transport(
+        self,
+        targets: Sequence[Target],
+        dialler: Dialler,
+        agreement: Agreement,
+        assembler: Assembler,
+        ranks: Ranks,
+    ) -> Transport:
+        _claim_grpc()
+        client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
+        assembler.limit_memory(self._prefetch_bytes)
+        pacing = Pacing(self._prefetch, self._prefetch_bytes)
+        policy = Policy(targets, agreement, pacing, self._timeout, random.Random())
+        return RemoteTransport(policy, dialler, assembler, client, self._timeout)
 
 
 class RemoteLoader(Loader):
@@ -59,8 +93,8 @@ class RemoteLoader(Loader):
         max_bad_share: float = 0.05,
         on_mismatch: OnMismatch = "raise",
         prefetch: int | None = None,
-        prefetch_bytes: int = 1 << 30,
-        timeout: float | None = 120.0,
+        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+        timeout: float | None = DEFAULT_TIMEOUT,
         token: str | None = None,
         tls: Tls | None = None,
     ) -> None:
@@ -82,14 +116,10 @@ class RemoteLoader(Loader):
             max_bad_share=max_bad_share,
             on_mismatch=on_mismatch,
         )
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout is a positive number of seconds or None, not {timeout!r}")
+        self._flow = Flow(prefetch, prefetch_bytes, timeout)
         if not isinstance(tls, Tls | None):
             raise TypeError("tls is a batchclient.Tls, such as Tls(ca='ca.pem')")
         self._targets = parse_targets(servers)
-        self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
-        self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
-        self._timeout = timeout or math.inf
         self._metadata = Secret(token_metadata(token))
         self._tls = tls or tls_from_environment()
         is_local = all(
@@ -101,12 +131,8 @@ class RemoteLoader(Loader):
     def _connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:
-        _claim_grpc()
-        client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
-        assembler.limit_memory(self._prefetch_bytes)
-        pacing = Pacing(self._prefetch, self._prefetch_bytes)
-        policy = Policy(self._targets, Agreement(request, known), pacing, self._timeout, random.Random())
-        return RemoteTransport(policy, self._dialler(), assembler, client, self._timeout)
+        agreement = Agreement(request, known)
+        return self._flow.transport(self._targets, self._dialler(), agreement, assembler, ranks)
 
     def _dialler(self) -> Dialler:
         # A loader that comes out of a pickle has no token, and finds one in the environment.

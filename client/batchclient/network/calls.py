@@ -1,8 +1,8 @@
 """The two RPCs over one connection, and what their failures mean."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -14,6 +14,7 @@ from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.errors import Malformed
 from batchproto.framing import read_chunks
+from batchproto.outbox import Outbox
 
 _Code = grpc.StatusCode
 # What a server's own refusal means. Any other says that it cannot serve for now.
@@ -58,16 +59,29 @@ class CallFailed(Exception):
 
 
 @dataclass(frozen=True)
+class OwnWorker:
+    """A worker that this process has started."""
+
+    target: str
+    """Its Unix socket, as gRPC names it."""
+    outbox: Outbox
+
+
+@dataclass(frozen=True)
 class Dialler:
     credentials: grpc.ChannelCredentials | None
     server_name: str | None
     metadata: tuple[tuple[str, str], ...]
+    own_workers: Mapping[str, OwnWorker] = field(default_factory=dict)
+    """By the names that stand for their addresses."""
 
 
 class Channel:
     def __init__(self, address: str, name: str, dialler: Dialler) -> None:
         scheme = "ipv6" if address.startswith("[") else "ipv4"
-        target = f"{scheme}:{address}"
+        own = dialler.own_workers.get(address)
+        target = own.target if own else f"{scheme}:{address}"
+        self._outbox = own.outbox if own else None
         if dialler.credentials:
             override = ("grpc.ssl_target_name_override", dialler.server_name or name)
             self._channel = grpc.secure_channel(target, dialler.credentials, (*_OPTIONS, override))
@@ -99,7 +113,7 @@ class Channel:
             call = self._get_batch(request, timeout=timeout, metadata=self._metadata(request))
         except (grpc.RpcError, ValueError) as error:
             raise CallFailed(failure(error)) from None
-        return BatchCall(request, call, failure)
+        return BatchCall(request, call, failure, self._outbox)
 
     def _metadata(self, request: bytes) -> tuple[tuple[str, str], ...]:
         return (*self._dialler.metadata, (rpc.CHECKSUM_KEY, rpc.checksum(request)))
@@ -130,18 +144,26 @@ class Channel:
 
 
 class BatchCall:
-    def __init__(self, request: bytes, call: Any, failure: Callable[[Exception], Failure]) -> None:
+    def __init__(
+        self, request: bytes, call: Any, failure: Callable[[Exception], Failure], outbox: Outbox | None
+    ) -> None:
         self.received_bytes = 0
         self._request = request
         self._call = call
         self._failure = failure
+        self._outbox = outbox
 
     def cancel(self) -> None:
         self._call.cancel()
 
     def receive(self, allocate: Callable[[int], np.ndarray]) -> tuple[pb.Header, list[np.ndarray]]:
         try:
-            return read_chunks(self._request, self._counted_chunks(), allocate)
+            if self._outbox is None:
+                return read_chunks(self._request, self._counted_chunks(), allocate)
+            received = self._outbox.read_chunks(self._request, self._counted_chunks(), allocate)
+            # That tells the worker that its outbox is free.
+            self.cancel()
+            return received
         except Malformed as error:
             raise CallFailed(Failure(Cause.DISCONNECTED, f"a batch arrived damaged: {error}")) from None
         except (grpc.RpcError, ValueError) as error:

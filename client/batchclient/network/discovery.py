@@ -58,7 +58,17 @@ class Registry:
         return addresses
 
 
-Target = Host | Registry
+@dataclass(frozen=True)
+class Named:
+    """One of a dialler's own workers, whose name is its address."""
+
+    name: str
+
+    def resolve(self) -> dict[str, str]:
+        return {self.name: self.name}
+
+
+Target = Host | Registry | Named
 
 
 def parse_targets(servers: str | Iterable[str]) -> list[Target]:

@@ -41,7 +41,8 @@ class ChildProcess:
     """Runs `main(connection)`, a function at the top level of a module, with this process's import path.
 
     `connection` carries pickled objects both ways, and raises `EOFError` or `OSError` once the other side has
-    ended. `environment` replaces this process's. `shared_fds` keep their numbers in the child.
+    ended. `environment` and `folder` replace this process's environment and working directory. `shared_fds`
+    keep their numbers in the child.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class ChildProcess:
         main: Callable[[Connection], object],
         *,
         environment: Mapping[str, str] | None = None,
+        folder: str | None = None,
         shared_fds: Sequence[int] = (),
     ) -> None:
         self.connection, their_connection = Pipe()
@@ -63,6 +65,7 @@ class ChildProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[*fds, *shared_fds],
                 env=variables,
+                cwd=folder,
                 start_new_session=True,
             )
         self.pid = self._process.pid

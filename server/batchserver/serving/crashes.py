@@ -86,19 +86,21 @@ class _Strikes(NamedTuple):
 class CrashLog:
     """The supervisor's list of deaths."""
 
-    def __init__(self, config: Config, workers: int) -> None:
+    def __init__(self, path: Path | None, workers: int) -> None:
+        """Without a `path`, the log is in memory, and no later start learns from it."""
         self._messages: deque[tuple[float, str]] = deque(maxlen=_SHOWN_MESSAGES)
         self._strikes: dict[RecordName, _Strikes] = {}
-        self._path: Path | None = _file_of(config)
+        self._path = None
         size = _STRIKES_BYTES + workers * _SLOT_BYTES
-        try:
-            self.fd, left_behind = _take_over(self._path, size)
-        except OSError:
-            # The folder is read-only, or an identical server runs beside this one.
-            self._path = None
+        left_behind = b""
+        if path:
+            # The folder may be read-only, or an identical server may run beside this one.
+            with contextlib.suppress(OSError):
+                self.fd, left_behind = _take_over(path, size)
+                self._path = path
+        if not self._path:
             self.fd = anonymous_file()
             os.ftruncate(self.fd, size)
-            left_behind = b""
         self._memory = mmap.mmap(self.fd, _STRIKES_BYTES)
         self._recall(left_behind)
 
@@ -160,7 +162,7 @@ def computing(name: RecordName) -> str:
     return f"collating a batch of {name.dataset}"
 
 
-def _file_of(config: Config) -> Path:
+def crash_file_of(config: Config) -> Path:
     """The same for each start of one server. Replicas may share the folder."""
     settings = config.server
     identity = [socket.gethostname(), settings.port, settings.index_dir, list(config.datasets)]

@@ -32,9 +32,10 @@ class Start:
     document: Mapping[str, Any] = field(repr=False)
     """The config, as read."""
     token: str | None = field(repr=False)
-    address: str
+    address: str | None
+    """The shared port. The workers of a `LocalLoader` have none."""
     private_target: str | None
-    """A Unix socket to listen on as well, for the status page."""
+    """A Unix socket to listen on, for the status page or a `LocalLoader`."""
     server_id: str
     index: int
     count: int
@@ -45,6 +46,13 @@ class Start:
     oversize_fd: int
     cache_fds: dict[str, int]
     """By dataset, for caches in memory."""
+    outbox_fd: int | None = None
+    """If it is set, the buffers of every batch go through this `Outbox`."""
+
+    @property
+    def shared_fds(self) -> list[int]:
+        fds = [self.crash_fd, self.oversize_fd, *self.cache_fds.values(), self.outbox_fd]
+        return [fd for fd in fds if fd is not None]
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Listen:
 
 @dataclass(frozen=True)
 class Open:
-    """The index is built: open the datasets."""
+    """The index is built: open these datasets."""
 
     snapshots: dict[str, list[str]]
     """By dataset, the reference of each source's snapshot."""

@@ -38,6 +38,10 @@ Standing = Progress | messages.Crashes | messages.Impaired
 """Messages that hold until another of their kind is sent, so that a new worker needs them too."""
 
 
+class CannotStart(BatchServerError):
+    """A worker has met an error as it opened the datasets, before all of them could serve."""
+
+
 @dataclass
 class _Seat:
     """The place of one worker, through its replacements."""
@@ -103,22 +107,22 @@ class WorkerPool:
             if worker.is_ready:
                 self._watch_work(worker, now)
 
-    def mark_ready(self, worker: WorkerProcess, signatures: dict[str, str]) -> None:
-        self._signatures = self._signatures or signatures
-        for name, signature in signatures.items():
-            if signature != self._signatures[name]:
-                raise BatchServerError(
-                    f"workers disagree about dataset {name}: its code, model or length differs from one "
-                    "start to the next; make it repeatable, and restart the server after a change"
-                )
-        worker.is_ready = True
-        self._seats[worker.index].failed_starts = 0
-        if all(seat.worker and seat.worker.is_ready for seat in self._seats):
-            self.has_served = True
-
-    def kill_for_hung_read(self, worker: WorkerProcess, culprit: messages.RecordName) -> None:
-        what = f"record {culprit.record!r}" if culprit.record else "a batch"
-        worker.kill(Verdict(f"{self._was_stuck()} reading {what} of {culprit.dataset}", culprit))
+    def hear(self, worker: WorkerProcess, message: messages.ToSupervisor) -> None:
+        worker.heard_at = time.monotonic()
+        match message:
+            case messages.Ready():
+                self._mark_ready(worker, message.signatures)
+            case messages.CannotStart(reason):
+                if not self.has_served:
+                    raise CannotStart(reason)
+                logger.error("worker %d cannot start: %s", worker.index, reason)
+            case messages.Heartbeat():
+                worker.gauges = message.gauges
+                self._totals.add(worker.index, message.report)
+                for name in message.acquitted:
+                    self._crashes.acquit(name)
+            case messages.HungRead(culprit):
+                self._kill_for_hung_read(worker, culprit)
 
     def remove(self, worker: WorkerProcess) -> None:
         self._seats[worker.index].worker = None
@@ -141,6 +145,23 @@ class WorkerPool:
             now = time.monotonic()
             seat.spawn_at = now + _RESPAWN_DELAY_SECONDS
             seat.open_at = now + min(2**seat.failed_starts - 1, _MAX_RETRY_DELAY_SECONDS)
+
+    def _mark_ready(self, worker: WorkerProcess, signatures: dict[str, str]) -> None:
+        self._signatures = self._signatures or signatures
+        for name, signature in signatures.items():
+            if signature != self._signatures[name]:
+                raise BatchServerError(
+                    f"workers disagree about dataset {name}: its code, model or length differs from one "
+                    "start to the next; make it repeatable, and restart the server after a change"
+                )
+        worker.is_ready = True
+        self._seats[worker.index].failed_starts = 0
+        if all(seat.worker and seat.worker.is_ready for seat in self._seats):
+            self.has_served = True
+
+    def _kill_for_hung_read(self, worker: WorkerProcess, culprit: messages.RecordName) -> None:
+        what = f"record {culprit.record!r}" if culprit.record else "a batch"
+        worker.kill(Verdict(f"{self._was_stuck()} reading {what} of {culprit.dataset}", culprit))
 
     def _bring_up(self, index: int, seat: _Seat, now: float, must_listen: bool) -> None:
         if seat.worker is None:

@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.framing import write_chunks
+from batchproto.outbox import Outbox
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
@@ -53,6 +54,7 @@ class Service:
         self._admission = Admission(budget=start.memory.share * 2 // 3)
         self._oversize_lock = OversizeLock(start.oversize_fd)
         self._has_failed_reads = threading.Event()
+        self._outbox = None if start.outbox_fd is None else Outbox(start.outbox_fd)
 
     def handler(self) -> Any:
         methods: dict[str, Any] = {
@@ -126,7 +128,7 @@ class Service:
                     built_at = time.perf_counter()
                     self._add_figures(header, job, built_at - arrived_at)
                     try:
-                        yield from write_chunks(raw, header, buffers)
+                        yield from self._chunks(raw, header, buffers, context)
                     finally:
                         # Also when cut short: a client that has all it wants may hang up before we know.
                         if is_for_sheet:
@@ -142,6 +144,16 @@ class Service:
                     raise
                 # The supervisor writes a lost index again, so asking again may help.
                 raise ReadError(str(error)) from error
+
+    def _chunks(
+        self, raw: bytes, header: pb.Header, buffers: list[np.ndarray], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        if self._outbox is None:
+            return write_chunks(raw, header, buffers)
+        ended = threading.Event()
+        if not context.add_callback(ended.set):
+            raise Cancelled
+        return self._outbox.write_chunks(raw, header, buffers, ended)
 
     @contextmanager
     def _admitted(self, job: Job, size: int) -> Iterator[None]:

@@ -15,10 +15,10 @@ from dataclasses import astuple, dataclass
 from batchproto.rpc import join_host_port
 from batchserver.config.schema import Config
 from batchserver.core import resources
-from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.core.files import anonymous_file
 from batchserver.serving import messages
-from batchserver.serving.crashes import CrashLog
+from batchserver.serving.crashes import CrashLog, crash_file_of
 from batchserver.serving.index_keeper import Indexed, IndexingFailed, IndexKeeper
 from batchserver.serving.pool import WorkerPool
 from batchserver.serving.ports import reserve_port, resolve_host
@@ -119,10 +119,10 @@ class Supervisor:
             # Only this user can enter the folder, so its sockets need no TLS.
             self._socket_folder = stack.enter_context(_private_folder())
         self._oversize_fd = anonymous_file()
-        self._cache_fds = {name: anonymous_file() for name in _caches_in_memory(self._config)}
+        self._cache_fds = {name: anonymous_file() for name in caches_in_memory(self._config)}
         for fd in (self._oversize_fd, *self._cache_fds.values()):
             stack.callback(os.close, fd)
-        self._crashes = stack.enter_context(closing(CrashLog(self._config, self._count)))
+        self._crashes = stack.enter_context(closing(CrashLog(crash_file_of(self._config), self._count)))
         self._pool = WorkerPool(self._count, self._spawn, settings.stuck_seconds, self._crashes, self._totals)
         stack.callback(self._kill_workers)
         if settings.register_dir:
@@ -208,29 +208,15 @@ class Supervisor:
                 self._pool.remove(worker)
 
     def _hear(self, worker: WorkerProcess, message: messages.ToSupervisor) -> None:
-        worker.heard_at = time.monotonic()
-        match message:
-            case messages.Ready():
-                self._welcome(worker, message)
-            case messages.CannotStart(reason):
-                if not self._pool.has_served:
-                    raise BatchServerError(reason)
-                logger.error("worker %d cannot start: %s", worker.index, reason)
-            case messages.Heartbeat():
-                worker.gauges = message.gauges
-                self._totals.add(worker.index, message.report)
-                for name in message.acquitted:
-                    self._crashes.acquit(name)
-                if message.has_failed_reads:
-                    self._keeper.check_soon()
-            case messages.HungRead(culprit):
-                self._pool.kill_for_hung_read(worker, culprit)
-
-    def _welcome(self, worker: WorkerProcess, ready: messages.Ready) -> None:
         had_served = self._pool.has_served
-        self._pool.mark_ready(worker, ready.signatures)
-        if had_served or not self._pool.has_served or self._stop_by is not None:
-            return
+        self._pool.hear(worker, message)
+        match message:
+            case messages.Ready() if self._pool.has_served and not had_served and self._stop_by is None:
+                self._announce(message)
+            case messages.Heartbeat(has_failed_reads=True):
+                self._keeper.check_soon()
+
+    def _announce(self, ready: messages.Ready) -> None:
         show_notices(self._config)
         # Every worker finds the same doubts at its start, so those of one will do.
         for dataset, doubts in ready.doubts.items():
@@ -280,7 +266,7 @@ def _private_folder() -> AbstractContextManager[str]:
 def memory_bound(config: Config, workers: int) -> messages.MemoryBound:
     """Each worker's share of `server.memory`. Refuses caches that would get the whole server killed."""
     usable = resources.usable_memory()
-    caches = _caches_in_memory(config)
+    caches = caches_in_memory(config)
     if sum(caches.values()) > usable:
         keys = " and ".join(f"datasets.{name}.cache.size" for name in caches)
         raise ConfigError(
@@ -291,7 +277,7 @@ def memory_bound(config: Config, workers: int) -> messages.MemoryBound:
     return messages.MemoryBound(total // workers, is_explicit=bool(config.server.memory))
 
 
-def _caches_in_memory(config: Config) -> dict[str, int]:
+def caches_in_memory(config: Config) -> dict[str, int]:
     """Their sizes, by dataset."""
     caches = {name: dataset.settings.cache for name, dataset in config.datasets.items()}
     return {name: cache.size for name, cache in caches.items() if cache and not cache.dir}

@@ -95,7 +95,9 @@ class Worker:
         config = parse_config(self._start.document)
         index = open_index(config.server)
         references = self._order_to_open.get().snapshots
-        snapshots = {name: list(map(index.reopen, references[name])) for name in config.datasets}
+        snapshots = {
+            name: list(map(index.reopen, its_references)) for name, its_references in references.items()
+        }
         catalog = Catalog(config, index, snapshots, self._start.cache_fds)
         # The collector need never look at the libraries again.
         gc.collect()
@@ -118,7 +120,7 @@ class Worker:
 
     def _handle(self, message: messages.ToWorker) -> None:
         match message:
-            case messages.Listen():
+            case messages.Listen() if self._start.address:
                 self._listen()
             case Progress():
                 self._service.show_progress(message)
@@ -145,9 +147,11 @@ class Worker:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             services = (rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
             reflection.enable_server_reflection(services, server)
-            _bind(server, self._start.address, self._security.grpc_credentials(), "--port and server.tls")
-            if self._start.private_target:
-                _bind(server, self._start.private_target, None, "that TMPDIR is a short, local path")
+            if address := self._start.address:
+                _bind(server, address, self._security.grpc_credentials(), "--port and server.tls")
+            if target := self._start.private_target:
+                _make_folder_of(target)
+                _bind(server, target, None, "that TMPDIR is a short, local path")
             server.start()
             self._server = server
 
@@ -164,7 +168,8 @@ class Worker:
     def _become_plain_fork(self) -> None:
         """Users' code has forked, as `multiprocessing.Manager` does. The copy is no worker."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        drop_sockets(int(self._start.address.rpartition(":")[2]))
+        if self._start.address:
+            drop_sockets(int(self._start.address.rpartition(":")[2]))
 
     def _begin_drain(self, seconds: float) -> None:
         # A signal handler calls this, so it must not wait for a lock.
@@ -200,6 +205,15 @@ def _bind(server: grpc.Server, target: str, credentials: grpc.ServerCredentials 
             server.add_insecure_port(target)
     except RuntimeError:
         raise ConfigError(f"cannot listen on {target}; check {hint}") from None
+
+
+def _make_folder_of(target: str) -> None:
+    """Only this user can enter it, so the socket needs no TLS."""
+    folder = os.path.dirname(target.removeprefix("unix:"))
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make {folder} for a socket: {error.strerror}; set TMPDIR") from None
 
 
 def _exit(status: int) -> NoReturn:

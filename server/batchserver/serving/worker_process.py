@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -18,6 +18,13 @@ from batchserver.telemetry.counters import Gauges
 
 # Less than this may be the traffic of an idle process.
 _SIGN_OF_WORK_BYTES = 1 << 20
+# There is a worker for each core already.
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,13 @@ class Verdict:
 class WorkerProcess:
     """Its threads only carry messages and `post` events. Its attributes belong to the supervisor's thread."""
 
-    def __init__(self, start: Start, post: Callable[[Said | Ended], None]) -> None:
+    def __init__(
+        self,
+        start: Start,
+        post: Callable[[Said | Ended], None],
+        environment: Mapping[str, str] = os.environ,
+        folder: str | None = None,
+    ) -> None:
         self.index = start.index
         self.private_target = start.private_target
         self.is_ready = False
@@ -60,8 +73,9 @@ class WorkerProcess:
         self._outbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
         self._child = ChildProcess(
             worker.main,
-            environment=worker_environment(start.memory.share),
-            shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values()],
+            environment=worker_environment(start.memory.share, environment),
+            folder=folder,
+            shared_fds=start.shared_fds,
         )
         self.send(start)
         threading.Thread(target=self._attend, name=f"worker-{self.index}", daemon=True).start()
@@ -124,13 +138,9 @@ def _work_done(process: psutil.Process) -> int:
     return work
 
 
-def worker_environment(memory_share: int) -> dict[str, str]:
+def worker_environment(memory_share: int, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     defaults = {
-        # There is a worker for each core already.
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "MKL_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
+        **ONE_THREAD,
         # glibc would give each batch's pages back and fault them in again, which costs a third of the CPU.
         "MALLOC_ARENA_MAX": "1",
         "MALLOC_MMAP_MAX_": "0",
@@ -140,4 +150,4 @@ def worker_environment(memory_share: int) -> dict[str, str]:
     }
     # Code that iterates over a set of strings must give the same batches on every worker.
     required = {"PYTHONHASHSEED": "0"}
-    return {**defaults, **os.environ, **required}
+    return {**defaults, **inherited, **required}

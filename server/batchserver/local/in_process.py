@@ -1,59 +1,18 @@
-"""Batches in this process, with no wire: `LocalLoader` for trainers, and `as_trained` for commands.
-
-This is the one module of the server that uses the client's internals.
-"""
+"""Batches that are built in this process, with no wire and no thread."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchclient import LoaderError
-from batchclient.link import Transport
-from batchclient.loader import Loader
-from batchclient.ranks import Ranks
 from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
-from batchserver.config.files import ConfigLike, load_config
-from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError
-from batchserver.datasets import Catalog, index_dataset
+from batchserver.datasets import Catalog
 from batchserver.datasets.building import Built
-from batchserver.datasets.opening import open_index
-
-_NETWORK_OPTIONS = ("prefetch", "prefetch_bytes", "timeout", "token", "tls")
-
-
-class LocalLoader(Loader):
-    """The interface and the bytes of `RemoteLoader`, with no server and no thread, so breakpoints work.
-
-    `config` is a file, a preset's name or a dict, and `overrides` are `dotted.key=value`. It takes the
-    keywords of `RemoteLoader`, and ignores those that concern the network.
-    """
-
-    def __init__(
-        self,
-        config: ConfigLike | Config,
-        dataset: str = "train",
-        *,
-        overrides: Sequence[str] = (),
-        **options: Any,
-    ) -> None:
-        for name in _NETWORK_OPTIONS:
-            options.pop(name, None)
-        super().__init__(dataset=dataset, **options)
-        self._config = config if isinstance(config, Config) else load_config(config, overrides)
-        self._config.dataset(dataset)  # raises now if there is none of that name
-
-    def _connect(
-        self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
-    ) -> Transport:
-        index = open_index(self._config.server)
-        snapshots = index_dataset(self._config.dataset(request.dataset), index)
-        catalog = Catalog(self._config, index, {request.dataset: snapshots})
-        return LocalTransport(catalog, request, assembler, known)
 
 
 class LocalTransport:
