@@ -30,7 +30,8 @@ Waiting = Callable[[], AbstractContextManager[object]]
 
 @dataclass
 class _Block:
-    waiting: Waiting
+    waiting: Waiting = nullcontext
+    advanced: Callable[[], object] | None = None
     used: set["RangedBytes"] = field(default_factory=set)
     failure: Exception | None = None
 
@@ -39,9 +40,14 @@ _block: ContextVar[_Block | None] = ContextVar("ranged reads", default=None)
 
 
 @contextmanager
-def ranged_reads(waiting: Waiting = nullcontext) -> Iterator[None]:
-    """If a ranged read of this thread fails inside, the block ends with that failure."""
-    block = _Block(waiting)
+def ranged_reads(
+    waiting: Waiting = nullcontext, advanced: Callable[[], object] | None = None
+) -> Iterator[None]:
+    """If a ranged read of this thread fails inside, the block ends with that failure.
+
+    `advanced` is called at each read, so that a pass over a long file can be told from a hang.
+    """
+    block = _Block(waiting, advanced)
     token = _block.set(block)
     try:
         yield
@@ -111,11 +117,13 @@ class RangedBytes:
         return self._kept[0]
 
     def _watched_fetch(self, start: int, end: int) -> bytes:
-        block = _block.get() or _Block(nullcontext)
+        block = _block.get() or _Block()
         # A decoder may go on reading after a failure, and each attempt could take as long as the first.
         if block.failure is not None:
             raise block.failure
         block.used.add(self)
+        if block.advanced:
+            block.advanced()
         try:
             with block.waiting() if self._is_remote else nullcontext():
                 return self._fetch(start, end)

@@ -69,9 +69,13 @@ class Needs:
         pictures = (*IMAGE_FIELDS, *self.videos)
         return self.sized or tuple(name for name in self.asked() if name in pictures) or IMAGE_FIELDS
 
-    def size_limit(self, *names: str) -> int:
-        """The most bytes of a file that gives the fields of these names."""
-        return MAX_RANGED_BYTES if any(name in self.ranged for name in names) else MAX_RECORD_BYTES
+    def too_large(self, size: int, *names: str) -> str | None:
+        """The reason to leave out a file of this size, if there is one. It gives the fields of `names`."""
+        if size <= MAX_RECORD_BYTES:
+            return None
+        if not any(name in self.ranged for name in names):
+            return TOO_LARGE
+        return f"it is over {MAX_RANGED_BYTES >> 30} GiB" if size > MAX_RANGED_BYTES else None
 
     def missing(self, present: Collection[str]) -> str | None:
         """The first needed field that is not in `present`, as a phrase for messages."""
@@ -111,11 +115,15 @@ class Record:
     def of(cls, name: str, contents: Mapping[str, bytes | RangedBytes], metadata: dict[str, Any]) -> "Record":
         record = cls(name, {}, metadata)
         for key, content in contents.items():
-            if isinstance(content, RangedBytes):
-                record.ranged[key] = content
-            else:
-                record.fields[key] = content
+            record.put(key, content)
         return record
+
+    def put(self, name: str, content: bytes | RangedBytes) -> None:
+        """For the source that is making the record."""
+        if isinstance(content, RangedBytes):
+            self.ranged[name] = content
+        else:
+            self.fields[name] = content
 
     def has(self, name: str) -> bool:
         return name in self.fields or name in self.ranged

@@ -1,7 +1,7 @@
 """Zip archives, read in place. `zipfile` reads the directory; a member then costs one range of bytes.
 
-Nothing is ever extracted, so a member's name is only a name. No data is given out unless it has the size and
-the CRC that the directory stated when it was indexed.
+Nothing is ever extracted, so a member's name is only a name. No member is given out whole unless it has the
+size and the CRC that the directory stated when it was indexed.
 """
 
 import contextlib
@@ -99,6 +99,16 @@ def header_length(head: bytes | memoryview) -> int:
     if signature != _SIGNATURE:
         raise NotTheMember
     return LOCAL_HEADER_BYTES + name_length + extra_length
+
+
+def data_offset(member: Member, head: bytes) -> int:
+    """Where a member's data begins in `head`, which was read from its `start`."""
+    offset = header_length(head)
+    _, stated_crc, _, _ = _LOCAL_HEADER.unpack_from(head)
+    # A writer that cannot seek leaves the header's CRC at 0.
+    if stated_crc not in (member.crc, 0) or member.start + offset + member.packed_size > member.end:
+        raise NotTheMember
+    return offset
 
 
 def content(member: Member, stored: memoryview) -> bytes:

@@ -11,10 +11,11 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from batchserver.core.errors import BatchServerError, ConfigError, MissingField
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.documents import Build, LatestBuild, Provenance
+from batchserver.index.emptiness import no_records
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.findings import findings_of, large_shares_left_out, review
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
@@ -234,7 +235,8 @@ class Index:
         latest = LatestBuild(scanner)
         rescan = latest.rescan()
         scans = scan_parts(scanner, parts, progress, known)
-        _require_records(parts, scans)
+        if not any(scan.counts for scan in scans):
+            raise no_records(source, parts, sum_left_out(scans))
         fingerprint = fingerprint_of(source.version, parts, scans)
         self._write_manifest(fingerprint, parts, scans)
         snapshot = self._open_scanned(scanner, fingerprint, scans)
@@ -320,19 +322,3 @@ class Index:
 
 def _summary_of(build: Build) -> Summary:
     return Summary(build.fingerprint, build.left_out, build.findings)
-
-
-def _require_records(parts: Sequence[Part], scans: Sequence[Scan]) -> None:
-    if any(scan.counts for scan in scans):
-        return
-    left_out = sum_left_out(scans)
-    if not left_out:
-        raise ConfigError(
-            f"the source has no records; check that {parts[0].name if parts else 'it'} is not empty"
-        )
-    reasons = "; ".join(
-        f"{count:,} because {reason} ({names[0]})" for reason, (count, names) in left_out.items()
-    )
-    lacks_a_field = any(reason.startswith("it has no ") and reason.endswith(" field") for reason in left_out)
-    error = MissingField if lacks_a_field else ConfigError
-    raise error(f"the source has no records left. Left out: {reasons}. Check the source and its filters")

@@ -50,7 +50,7 @@ def _probed(needs: Needs, task: tuple[Record | BadRecord, set[str]]) -> dict[str
         return record
     note_activity()
     try:
-        with ranged_reads():
+        with ranged_reads(advanced=note_activity):
             return {name: _image_or_video(record, name) for name in needs.videos if name in names}
     except BadRecord as bad:
         return BadRecord(str(bad))  # Its traceback would keep the file.

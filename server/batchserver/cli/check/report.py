@@ -20,6 +20,7 @@ _SPREADS = {
     "width": "width",
     "height": "height",
     "shorter_side": "shorter side",
+    "frames": "frames of a video",
     "caption_length": "caption length, in characters",
 }
 _QUANTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}

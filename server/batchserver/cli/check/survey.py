@@ -15,6 +15,7 @@ from batchproto.doubts import Doubt, Doubts
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
+from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.core.text import decode_text
 from batchserver.datasets import Dataset
@@ -25,6 +26,7 @@ from batchserver.formats.image_headers import UPRIGHT, read_header
 from batchserver.imaging.profiles import judge_profile
 
 _MAX_LABEL_BYTES = 100
+_PIECE_BYTES = 1 << 20
 
 
 class RecordId(NamedTuple):
@@ -107,11 +109,13 @@ class Surveyor:
         if record.is_denied:
             self._survey.denied |= {record.name, name}
             return None
-        if isinstance(record.content, Record):
-            self._measure(name, record.content.fields)
         try:
-            sample = self._dataset.builder.sample(record, seed=0, epoch=0)
-        except (BadRecord, BuildFailed) as error:
+            with ranged_reads(advanced=self._advanced):
+                if isinstance(record.content, Record):
+                    self._measure(name, record.content)
+                    self._decode_videos(record.content)
+                sample = self._dataset.builder.sample(record, seed=0, epoch=0)
+        except (BadRecord, BuildFailed, SourceChanged) as error:
             reason = _first_line(error).removeprefix(f"record {name}").lstrip(": ")
             self._survey.bad_records.append(Failure([name], reason))
             return None
@@ -123,8 +127,21 @@ class Surveyor:
             )
         return sample._replace(doubts=Doubts())
 
-    def _measure(self, name: str, fields: dict[str, bytes]) -> None:
+    def _decode_videos(self, record: Record) -> None:
+        """A clip shows only the damage between its keyframe and its end, and another visit takes another."""
+        for field_name in record.metadata.get("videos", ()):
+            # Imported late, so that a check of images loads no video code.
+            from batchserver.video import decode_all
+
+            with record.open(field_name) as file:
+                decode_all(file)
+
+    def _measure(self, name: str, record: Record) -> None:
         counts = self._survey.counts
+        fields = record.fields
+        if video := next(iter(record.metadata.get("videos", {}).values()), None):
+            self._count_size(video["width"], video["height"])
+            counts["frames"][video["frames"]] += 1
         image = next((fields[key] for key in IMAGE_FIELDS if key in fields), None)
         # The pipeline decides whether a record is bad. One that cannot be measured is only not counted.
         if image is not None:
@@ -136,16 +153,21 @@ class Surveyor:
         if "cls" in fields:
             counts["label"][fields["cls"][:_MAX_LABEL_BYTES].decode(errors="replace").strip()] += 1
         # An image that returns with another label or caption is still a copy.
-        content = image or b"".join(fields[key] for key in sorted(fields))
-        if content:
+        if image is None and record.ranged:
+            self._survey.digests.append((_digest_of_file(record, next(iter(record.ranged))), name))
+        elif content := image or b"".join(fields[key] for key in sorted(fields)):
             self._survey.digests.append((xxhash.xxh3_128_digest(content), name))
+
+    def _count_size(self, width: int, height: int) -> None:
+        counts = self._survey.counts
+        counts["width"][width] += 1
+        counts["height"][height] += 1
+        counts["shorter_side"][min(width, height)] += 1
 
     def _measure_image(self, data: bytes) -> None:
         header = read_header(io.BytesIO(data))
         counts = self._survey.counts
-        counts["width"][header.width] += 1
-        counts["height"][header.height] += 1
-        counts["shorter_side"][min(header.width, header.height)] += 1
+        self._count_size(header.width, header.height)
         counts["mode"][header.mode] += 1
         counts["trait"]["turned"] += header.orientation != UPRIGHT
         counts["trait"]["with_alpha"] += header.has_alpha
@@ -186,6 +208,14 @@ class Surveyor:
         built = self._dataset.builder.collate(samples, pb.Address(), pb.Header(), Doubts())
         batch, _ = as_outlined(built)
         return batch, [Doubt.from_message(doubt) for doubt in built.header.doubts]
+
+
+def _digest_of_file(record: Record, field_name: str) -> bytes:
+    digest = xxhash.xxh3_128()
+    with record.open(field_name) as file:
+        while piece := file.read(_PIECE_BYTES):
+            digest.update(piece)
+    return digest.digest()
 
 
 def _first_line(error: Exception) -> str:

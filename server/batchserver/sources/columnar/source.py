@@ -17,11 +17,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
 from batchserver.core.settings import Size
 from batchserver.sources.base import Contents, Entry, Found, Part, Source
 from batchserver.sources.columnar import locators, splits
 from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columns import JSON_FIELD
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
@@ -160,9 +162,10 @@ class ColumnarSource(Source):
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         asked = [alternatives(need) for need in (*needs.fields, *needs.optional)]
         wanted = [*asked, (JSON_FIELD,)] if needs.json else asked
-        contents: list[dict[str, Content]] = [{} for _ in entries]
+        contents: list[dict[str, Content | RangedBytes]] = [{} for _ in entries]
         located: dict[Part, list[Wanted]] = defaultdict(list)
-        destinations: list[tuple[dict[str, Content], str, Wanted]] = []
+        destinations: list[tuple[dict[str, Content | RangedBytes], str, Wanted]] = []
+        heads: list[tuple[int, str, Wanted]] = []
         unpacked: dict[tuple[Part, str], list[int]] = defaultdict(list)
         for number, entry in enumerate(entries):
             group, cells = entry.locator
@@ -172,6 +175,9 @@ class ColumnarSource(Source):
                     contents[number][field] = cell.encode()
                 elif cell[0] == locators.UNPACKED:
                     unpacked[entry.part, field].append(number)
+                elif field in needs.ranged and (head := head_cell(cell)):
+                    located[entry.part].append(one := Wanted(group, head))
+                    heads.append((number, field, one))
                 else:
                     located[entry.part].append(one := Wanted(group, cell))
                     destinations.append((contents[number], field, one))
@@ -179,6 +185,11 @@ class ColumnarSource(Source):
         read_cells([(*self._files.locate(part), part, cells) for part, cells in located.items()])
         for content, field, one in destinations:
             content[field] = one.content
+        for number, field, one in heads:
+            part = entries[number].part
+            _, cells = entries[number].locator
+            assert isinstance(one.content, bytes)
+            contents[number][field] = ranged_cell(*self._files.locate(part), part, cells[field], one.content)
         for (part, field), numbers in unpacked.items():
             rows = [locators.row_of(entries[number].name) for number in numbers]
             found = self._unpacker.cells(part, field, rows)
@@ -199,7 +210,7 @@ def _fields_to_read(cells: Mapping[str, Cell], wanted: Iterable[tuple[str, ...]]
                 break
 
 
-def _record(name: str, contents: Mapping[str, Content], needs: Needs) -> Record | BadRecord:
+def _record(name: str, contents: Mapping[str, Content | RangedBytes], needs: Needs) -> Record | BadRecord:
     fields = {}
     for field, content in contents.items():
         if isinstance(content, BadRecord):
@@ -207,9 +218,9 @@ def _record(name: str, contents: Mapping[str, Content], needs: Needs) -> Record 
         if content is not None:
             fields[field] = content
     metadata = {"key": name}
-    if needs.json and JSON_FIELD in fields:
-        metadata.update(json_metadata(fields[JSON_FIELD]))
-    return Record(name, {field: fields[field] for field in needs.wanted(fields)}, metadata)
+    if needs.json and isinstance(document := fields.get(JSON_FIELD), bytes):
+        metadata.update(json_metadata(document))
+    return Record.of(name, {field: fields[field] for field in needs.wanted(fields)}, metadata)
 
 
 @contextlib.contextmanager

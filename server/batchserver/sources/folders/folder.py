@@ -19,6 +19,7 @@ from pydantic import Field, field_validator
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, json_metadata
 from batchserver.core.text import decode_text, unix_newlines
 from batchserver.formats.image_headers import probe_image
@@ -32,6 +33,7 @@ from batchserver.sources.folders.stems import (
     group_by_stem,
     note_doubtful_stems,
     offered_fields,
+    too_large,
 )
 from batchserver.sources.folders.trees import (
     EVERY_BRANCH,
@@ -56,6 +58,7 @@ _NO_REPEATS = "its folder asks for 0 repeats"
 _ROOT = ""
 """Stands for the root among the trees. A paired folder goes by its field."""
 
+Content = bytes | RangedBytes | BadRecord
 Label = tuple[Any, str | None]
 """A label, which is None if `classes` lacks the class, and the class's name if it has one."""
 Labeller = Callable[[Iterable[str]], Label | None]
@@ -165,13 +168,13 @@ class Folder(LabelledSource):
     # Scanning
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        files = self._trees[_ROOT].files(part.name, report)
+        files = self._trees[_ROOT].files(part.name, report, partial(too_large, needs))
         if self.paired:
             files = {name: place for name, place in files.items() if not self._is_in_paired_folder(name)}
         label_of = self._labeller(part, files, needs)
         stems = group_by_stem(files, needs, report)
         note_doubtful_stems(stems, needs)
-        paired = {field: self._paired_files(field, part) for field in self.paired}
+        paired = {field: self._paired_files(field, part, needs) for field in self.paired}
 
         def records() -> Iterator[Found]:
             for stem, names in stems.items():
@@ -194,8 +197,10 @@ class Folder(LabelledSource):
             for _ in range(self._repeats_of(each.name, report)):
                 yield each
 
-    def _paired_files(self, field: str, part: Part) -> dict[str, list[Place]]:
-        files = self._trees[field].files(part.name, ignore_report)
+    def _paired_files(self, field: str, part: Part, needs: Needs) -> dict[str, list[Place]]:
+        files = self._trees[field].files(
+            part.name, ignore_report, lambda _, size: needs.too_large(size, field)
+        )
         return {stem: [files[name] for name in names] for stem, names in files_for_pairing(files).items()}
 
     def _labeller(self, part: Part, files: dict[str, Place], needs: Needs) -> Labeller | None:
@@ -293,17 +298,20 @@ class Folder(LabelledSource):
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [needs.wanted(_fields_of(entry.locator)) for entry in entries]
-        contents: list[dict[str, bytes | BadRecord]] = [{} for _ in entries]
-        # For each tree, the (record's contents, field, place) of each file to read.
-        reads: dict[Tree, list[tuple[dict[str, bytes | BadRecord], str, Place]]] = defaultdict(list)
+        contents: list[dict[str, Content]] = [{} for _ in entries]
+        # By tree and by whether it is ranged, the (record's contents, field, place) of each file to read.
+        reads: dict[tuple[Tree, bool], list[tuple[dict[str, Content], str, Place]]] = defaultdict(list)
         for entry, fields, content in zip(entries, wanted, contents, strict=True):
             places = entry.locator["files"]
             offered = offered_fields(places)
             for field in {*fields, "json"} if needs.json else fields:
                 if stored := offered.get(field):
-                    reads[self._tree_of(stored)].append((content, field, places[stored]))
-        for tree, of_tree in reads.items():
-            datas = tree.read([place for _, _, place in of_tree])
+                    reads[self._tree_of(stored), field in needs.ranged].append(
+                        (content, field, places[stored])
+                    )
+        for (tree, is_ranged), of_tree in reads.items():
+            read = tree.read_ranged if is_ranged else tree.read
+            datas = read([place for _, _, place in of_tree])
             for (content, field, _), data in zip(of_tree, datas, strict=True):
                 content[field] = data
         return [_record(*each, needs) for each in zip(entries, wanted, contents, strict=True)]
@@ -315,19 +323,19 @@ def _fields_of(locator: Mapping[str, Any]) -> list[str]:
 
 
 def _record(
-    entry: Entry, wanted: list[str], contents: Mapping[str, bytes | BadRecord], needs: Needs
+    entry: Entry, wanted: list[str], contents: Mapping[str, Content], needs: Needs
 ) -> Record | BadRecord:
-    values = {"folder": (posixpath.dirname(entry.name) or TOP).encode()}
+    values: dict[str, bytes | RangedBytes] = {"folder": (posixpath.dirname(entry.name) or TOP).encode()}
     metadata: dict[str, Any] = {"key": entry.name}
     if "label" in entry.locator:
         values["cls"] = cell_bytes(entry.locator["label"][0])
     for field, data in contents.items():
         if isinstance(data, BadRecord):
             return data
-        values[field] = _as_caption(data) if field == "txt" else data
-    if needs.json and "json" in values:
-        metadata |= json_metadata(values["json"])
-    return Record(entry.name, {field: values[field] for field in wanted}, metadata)
+        values[field] = _as_caption(data) if field == "txt" and isinstance(data, bytes) else data
+    if needs.json and isinstance(document := values.get("json"), bytes):
+        metadata |= json_metadata(document)
+    return Record.of(entry.name, {field: values[field] for field in wanted}, metadata)
 
 
 def _as_caption(data: bytes) -> bytes:

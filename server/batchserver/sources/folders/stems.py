@@ -88,6 +88,14 @@ def offered_fields(stored: Collection[str]) -> dict[str, str]:
     return offered
 
 
+def too_large(needs: Needs, name: str, size: int) -> str | None:
+    """`Needs.too_large`, for a file that is known by its name."""
+    fields = [field for field in needs.ranged if name.lower().endswith(f".{field}")]
+    if name.lower().endswith(VIDEO_EXTENSIONS):
+        fields.append("video")
+    return needs.too_large(size, *fields)
+
+
 def files_for_pairing(files: Iterable[str]) -> dict[str, list[str]]:
     """By stem, the files of a paired folder that could be its field. Images and videos come before others."""
     pictures: dict[str, list[str]] = defaultdict(list)

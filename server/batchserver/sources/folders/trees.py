@@ -9,13 +9,14 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import BadRecord, BuildFailed, ConfigError
+from batchserver.core.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
 from batchserver.core.files import SeekableReader
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Report
 from batchserver.formats import zip as zips
 from batchserver.formats.junk import JUNK, is_junk
@@ -26,11 +27,12 @@ from batchserver.sources.folders.walking import (
     list_folder,
     printable,
     read_files,
+    regular_size,
     require_folder,
     settled_times,
-    usable_size,
     walk,
 )
+from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage, read_ranged
 from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
 from batchserver.sources.webdataset.reading import (
     MAX_GUNZIPPED_BYTES_A_BATCH,
@@ -55,6 +57,8 @@ _HEADER_READ_BYTES = 32 << 10
 
 Place = Sequence[Any]
 """JSON-safe: a file's true name and its size, and whatever else its tree needs to read it."""
+TooLarge = Callable[[str, int], str | None]
+"""Given the name and size of a file that cannot be read whole, the reason to leave it out, if any."""
 
 
 class Survey(NamedTuple):
@@ -76,7 +80,9 @@ class Tree(ABC):
     @abstractmethod
     def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]: ...
 
-    def files(self, branch: str, report: Report) -> dict[str, Place]:
+    def files(
+        self, branch: str, report: Report, too_large: TooLarge = lambda name, size: TOO_LARGE
+    ) -> dict[str, Place]:
         """By their names from the root, without what can be no data."""
         files = {}
         for name, place in self._listed(branch, report):
@@ -84,8 +90,8 @@ class Tree(ABC):
                 report(JUNK, printable(name))
             elif _is_hidden(name):
                 report(HIDDEN, printable(name))
-            elif place[1] > MAX_RECORD_BYTES:
-                report(TOO_LARGE, printable(name))
+            elif place[1] > MAX_RECORD_BYTES and (reason := too_large(name, place[1])):
+                report(reason, printable(name))
             else:
                 files[name] = place
         return files
@@ -103,6 +109,9 @@ class Tree(ABC):
 
     def read(self, places: Sequence[Place]) -> Sequence[bytes | BadRecord]:
         return read_files(self.store, [Span(place[0], file_size=place[1]) for place in places])
+
+    def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
+        return read_ranged(self.store, [Span(place[0], file_size=place[1]) for place in places])
 
 
 def open_tree(location: str, key: str, options: Mapping[str, str]) -> Tree:
@@ -183,7 +192,7 @@ class _DiskTree(Tree):
         for each in self._branches() if branch == EVERY_BRANCH else [branch]:
             _, files = self._entries(each, report)
             for name, entry in files.items():
-                if (size := usable_size(entry, printable(name), report)) is not None:
+                if (size := regular_size(entry, printable(name), report)) is not None:
                     yield name, (name, size)
 
 
@@ -276,6 +285,30 @@ class ZipTree(Tree):
                 contents[member] = self._content(member, stored)
         return [contents[member] for member in members]
 
+    def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
+        """A member that is read by range cannot be held to its CRC."""
+        members = [zips.Member(*place) for place in places]
+        large = [
+            each
+            for each in members
+            if each.packed_size == each.size > WHOLE_UP_TO_BYTES and not each.is_deflated
+        ]
+        others = [member for member in members if member not in large]
+        contents: dict[zips.Member, RangedBytes | bytes | BadRecord] = {}
+        contents.update(zip(others, self.read(others), strict=True))
+        heads = self.store.read([Span(self._name, member.start, HEAD_BYTES) for member in large])
+        for member, head in zip(large, heads, strict=True):
+            try:
+                offset = zips.data_offset(member, head)
+            except zips.NotTheMember:
+                raise self._changed(member) from None
+            span = Span(self._name, member.start + offset, member.size)
+            contents[member] = left_in_storage(self.store, span, head[offset:])
+        return [contents[member] for member in members]
+
+    def _changed(self, member: zips.Member) -> SourceChanged:
+        return changed_file(self._url, f"has changed: {member.name} is not as it was indexed")
+
     def _limit_inflation(self, members: Sequence[zips.Member]) -> None:
         """As for a tar's .gz fields, only what is far beyond an ordinary ratio counts."""
         excess = sum(max(0, member.size - ORDINARY_RATIO * member.packed_size) for member in members)
@@ -303,7 +336,7 @@ class ZipTree(Tree):
         try:
             return zips.content(member, stored)
         except zips.NotTheMember:
-            raise changed_file(self._url, f"has changed: {member.name} is not as it was indexed") from None
+            raise self._changed(member) from None
         except BadRecord as bad:
             return BadRecord(str(bad))  # Its traceback would keep the bytes.
 

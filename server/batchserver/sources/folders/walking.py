@@ -124,6 +124,15 @@ def settled_times(path: str) -> list[int]:
 
 def usable_size(entry: os.DirEntry[str], name: str, report: Report) -> int | None:
     """The size of a file that can be a record. Any other is reported."""
+    size = regular_size(entry, name, report)
+    if size is not None and size > MAX_RECORD_BYTES:
+        report(TOO_LARGE, name)
+        return None
+    return size
+
+
+def regular_size(entry: os.DirEntry[str], name: str, report: Report) -> int | None:
+    """The size of a regular file. Anything else is reported."""
     try:
         status = entry.stat()
     except OSError as error:
@@ -133,11 +142,8 @@ def usable_size(entry: os.DirEntry[str], name: str, report: Report) -> int | Non
         return None
     if not stat.S_ISREG(status.st_mode):
         report("it is not a regular file", name)
-    elif status.st_size > MAX_RECORD_BYTES:
-        report(TOO_LARGE, name)
-    else:
-        return status.st_size
-    return None
+        return None
+    return status.st_size
 
 
 def read_files(store: Store, spans: Sequence[Span]) -> Sequence[bytes]:

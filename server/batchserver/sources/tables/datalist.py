@@ -1,4 +1,4 @@
-"""Images or latents under a root, named with their labels by a list file."""
+"""Images, videos or latents under a root, named with their labels by a list file."""
 
 import hashlib
 import posixpath
@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.text import text_lines
 from batchserver.formats.image_headers import probe_image
@@ -32,10 +33,13 @@ from batchserver.sources.base import (
     Part,
     is_misread_file,
 )
+from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.folders.walking import in_threads, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.ranges import read_ranged
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
+from batchserver.storage.changes import missing_file
 from batchserver.storage.named_files import full_name, read_named_file
 
 # What the first rules left in a class's name: an escape, a doubled quote, or a comment that ends in a quote.
@@ -75,13 +79,13 @@ class DataList(LabelledSource):
         return [Part("list_file", 0, " ".join(digests))]
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        listed = self._listed(report)
+        listed = self._listed(needs, report)
         return in_threads(self._with_size, listed) if needs.image_size else listed
 
     def _rows(self, report: Report) -> Iterator[tuple[str, int | None]]:
         return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)
 
-    def _listed(self, report: Report) -> Iterator[Found]:
+    def _listed(self, needs: Needs, report: Report) -> Iterator[Found]:
         """A row that is left out still takes its id, so that ids are the rows' numbers."""
         names = self._class_names()
         for number, (path, label) in enumerate(self._rows(report)):
@@ -97,7 +101,7 @@ class DataList(LabelledSource):
                     continue
                 label = self._fixed_labels[name]
             locator = [number, label, name]
-            yield Found(path, _field_names(path, label, name), locator, _metadata(path, locator))
+            yield Found(path, _field_names(path, label, name, needs), locator, _metadata(path, locator))
 
     def _class_names(self) -> dict[int, str]:
         if not self.names_file:
@@ -132,6 +136,8 @@ class DataList(LabelledSource):
         return names.get(label)
 
     def _with_size(self, found: Found) -> Found:
+        if "video" in found.fields:
+            return found
         with self._store.open(_file_name(found.name)) as file:
             found.metadata.update(probe_image(file) or {})
         return found
@@ -167,14 +173,17 @@ class DataList(LabelledSource):
         records: list[Record | BadRecord] = []
         # For each file to read: its record's index, that record's fields, and the field that the file fills.
         files: list[tuple[int, dict[str, bytes], str]] = []
+        ranged: list[tuple[int, str]] = []
         for entry in entries:
             _, label, name = entry.locator
-            present = _field_names(entry.name, label, name)
+            present = _field_names(entry.name, label, name, needs)
             file_field = present[0]
             wanted = needs.wanted(present)
             texts = {"cls": label, "txt": name}
             fields = {field: str(texts[field]).encode() for field in wanted if field != file_field}
-            if file_field in wanted:
+            if file_field in wanted and file_field in needs.ranged:
+                ranged.append((len(records), file_field))
+            elif file_field in wanted:
                 if self._is_too_large(entry.name):
                     records.append(BadRecord(TOO_LARGE))
                     continue
@@ -185,7 +194,22 @@ class DataList(LabelledSource):
             fields[file_field] = data
             if len(data) > MAX_RECORD_BYTES:
                 records[number] = BadRecord(TOO_LARGE)
+        contents = in_threads(self._ranged, (entries[number] for number, _ in ranged)) if ranged else ()
+        for (number, file_field), content in zip(ranged, contents, strict=True):
+            record = records[number]
+            if reason := needs.too_large(content.size, file_field):
+                records[number] = BadRecord(reason)
+            elif isinstance(record, Record):
+                record.put(file_field, content)
         return records
+
+    def _ranged(self, entry: Entry) -> RangedBytes:
+        """The index holds no sizes."""
+        name = _file_name(entry.name)
+        info = self._store.stat(name)
+        if info is None:
+            raise missing_file(self._store.url(name))
+        return read_ranged(self._store, [Span(name, file_size=info.size)])[0]
 
     def _is_too_large(self, path: str) -> bool:
         """In object storage, asking first would double the requests, so a file is measured when read."""
@@ -202,9 +226,12 @@ def _file_name(path: str) -> str:
     return posixpath.normpath(_with_slashes(path))
 
 
-def _field_names(path: str, label: int | None, name: str | None) -> tuple[str, ...]:
+def _field_names(path: str, label: int | None, name: str | None, needs: Needs) -> tuple[str, ...]:
     """The file's field comes first."""
     file_field = "latent" if is_latent(path) else "image"
+    # For other pipelines it stays the `image` that stored indexes took it for.
+    if path.lower().endswith(VIDEO_EXTENSIONS) and "video" in needs.asked():
+        file_field = "video"
     if label is None:
         return (file_field,)
     if name is None:

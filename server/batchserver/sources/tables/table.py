@@ -20,12 +20,13 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
-from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Contents, Entry, Found, Part
+from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columnar import splits
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.ranges import read_ranged
 from batchserver.sources.tables.layout import (
     Layout,
     folded,
@@ -221,7 +222,7 @@ class Table(LabelledSource):
                 found = locating.found(row, paths[number], sizes)
                 if takes_labels and not self._take_label(found, part, report):
                     continue
-                if _has_its_files(found, report):
+                if _has_its_files(found, needs, report):
                     yield found
 
     def _locating(self, part: Part, layout: Layout, fields: Mapping[str, str], needs: Needs) -> Locating:
@@ -300,31 +301,35 @@ class Table(LabelledSource):
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
         records: list[Record | BadRecord] = []
-        # For each root, the (record's fields, field, span) of each file to read.
-        reads: dict[Store, list[tuple[dict[str, bytes], str, Span]]] = defaultdict(list)
+        # By root and by whether it is ranged, the (record, field, span) of each file to read.
+        reads: dict[tuple[Store, bool], list[tuple[Record, str, Span]]] = defaultdict(list)
         for entry in entries:
             locator = entry.locator
             fields: dict[str, bytes] = {}
+            record = Record(entry.name, fields, metadata_of(entry.name, locator, needs))
             for field in needs.wanted(fields_of(locator)):
                 if field in locator["files"]:
                     path, size = locator["files"][field]
-                    reads[roots[entry.part]].append((fields, field, Span(path, file_size=size)))
+                    span = Span(path, file_size=size)
+                    reads[roots[entry.part], field in needs.ranged].append((record, field, span))
                 elif field == self._label_field and "label" in locator:
                     fields[field] = cell_bytes(locator["label"])
                 else:
                     fields[field] = cell_field(locator, field)
-            records.append(Record(entry.name, fields, metadata_of(entry.name, locator, needs)))
-        for root, of_root in reads.items():
-            datas = read_files(root, [span for _, _, span in of_root])
-            for (fields, field, _), data in zip(of_root, datas, strict=True):
-                fields[field] = data
+            records.append(record)
+        for (root, is_ranged), of_root in reads.items():
+            spans = [span for _, _, span in of_root]
+            contents = read_ranged(root, spans) if is_ranged else read_files(root, spans)
+            for (record, field, _), content in zip(of_root, contents, strict=True):
+                record.put(field, content)
         return records
 
 
-def _has_its_files(found: Found, report: Report) -> bool:
-    for path, size in found.locator["files"].values():
-        if size is None or size > MAX_RECORD_BYTES:
-            report(MISSING_FILE if size is None else TOO_LARGE, path)
+def _has_its_files(found: Found, needs: Needs, report: Report) -> bool:
+    for field, (path, size) in found.locator["files"].items():
+        reason = MISSING_FILE if size is None else needs.too_large(size, field)
+        if reason:
+            report(reason, path)
             return False
     return True
 

@@ -7,9 +7,13 @@ import zlib
 from collections.abc import Iterable
 
 from batchserver.core.errors import BadRecord
+from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 
 MAX_GUNZIPPED_BYTES = 256 << 20
 
+VIDEO_FIELDS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
+
+_VIDEOS = frozenset(VIDEO_FIELDS)
 _META = re.compile(r"__[^/]*__($|/)")
 
 
@@ -28,16 +32,25 @@ def key_and_field(member_name: str) -> tuple[str, str] | None:
 
 
 def offered_fields(stored: Iterable[str]) -> dict[str, str]:
-    """The stored field behind each name that a pipeline may ask for: `txt.gz` also stands for `txt`."""
+    """The stored field behind each name that a pipeline may ask for.
+
+    `txt.gz` also stands for `txt`, and `mp4` and its like for `video`.
+    """
     offered = {field: field for field in stored}
     for field in [field for field in offered if field.endswith(".gz")]:
         offered.setdefault(field.removesuffix(".gz"), field)
+    if not _VIDEOS.isdisjoint(offered):
+        offered.setdefault("video", next(offered[field] for field in VIDEO_FIELDS if field in offered))
     return offered
+
+
+def is_gzipped(field: str) -> bool:
+    return field.endswith(".gz") or field == "gz"
 
 
 def field_content(field: str, data: bytes) -> bytes:
     """What a stored field stands for: a `.gz` one is gunzipped."""
-    if not field.endswith(".gz") and field != "gz":
+    if not is_gzipped(field):
         return data
     pieces = []
     size = 0

@@ -5,15 +5,17 @@ records that nobody asked for. Each member's header is checked against the index
 """
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from batchserver.core.errors import BadRecord, BuildFailed
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, json_metadata
 from batchserver.formats.tar.members import BLOCK, Member, TarDamage, padded, read_member
 from batchserver.sources.base import Entry
-from batchserver.sources.webdataset.fields import field_content, key_and_field, offered_fields
+from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES
+from batchserver.sources.webdataset.fields import field_content, is_gzipped, key_and_field, offered_fields
 from batchserver.storage.changes import changed_file
 
 MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30
@@ -45,11 +47,16 @@ class StoredField(NamedTuple):
     size: int
 
 
+LeaveInStorage = Callable[[Entry, StoredField, bytes], RangedBytes]
+"""Gives an entry's member, of which only the head has been read."""
+
+
 class WantedRecord:
     """The members to read for one entry, and their data once it has come."""
 
     def __init__(self, entry: Entry, needs: Needs) -> None:
         self.name = entry.name
+        self._entry = entry
         self.key = entry.name[len(entry.part.name) + 1 :]
         stored = [
             StoredField(block * BLOCK, (block + header_blocks) * BLOCK + size, field, size)
@@ -60,22 +67,43 @@ class WantedRecord:
         self._json = offered.get("json") if needs.json else None
         self.data: dict[str, bytes] = {}
         wanted = (self._json, *self._fields.values())
+        self._ranged = [one for one in stored if self._is_ranged(one, needs)] if needs.ranged else []
         self.members = [
-            WantedMember(one, stretch[0].start, padded(stretch[-1].end), self.key, self.data)
+            WantedMember(
+                one,
+                one.end - one.size + HEAD_BYTES if one in self._ranged else one.end,
+                stretch[0].start,
+                padded(stretch[-1].end),
+                self.key,
+                self.data,
+            )
             for stretch in _stretches(stored)
             for one in stretch
             if one.field in wanted
         ]
 
-    def record(self, content: dict[str, bytes]) -> Record:
+    def _is_ranged(self, stored: StoredField, needs: Needs) -> bool:
+        if stored.size <= WHOLE_UP_TO_BYTES or is_gzipped(stored.field) or stored.field == self._json:
+            return False
+        names = [name for name, field in self._fields.items() if field == stored.field]
+        return bool(names) and all(name in needs.ranged for name in names)
+
+    def record(self, content: dict[str, bytes], leave_in_storage: LeaveInStorage) -> Record:
         metadata: dict[str, Any] = {"key": self.key}
         if self._json is not None:
             metadata.update(json_metadata(content[self._json]))
-        return Record(self.name, {name: content[field] for name, field in self._fields.items()}, metadata)
+        if not self._ranged:
+            return Record(self.name, {name: content[field] for name, field in self._fields.items()}, metadata)
+        ranged = {one.field: leave_in_storage(self._entry, one, content[one.field]) for one in self._ranged}
+        whole_or_ranged = content | ranged
+        fields = {name: whole_or_ranged[field] for name, field in self._fields.items()}
+        return Record.of(self.name, fields, metadata)
 
 
 class WantedMember(NamedTuple):
     stored: StoredField
+    end: int
+    """Of what is read now, which is only the head of a member that is read by range."""
     own_start: int
     own_end: int
     """The bytes around the member that belong to its record, wanted or not."""
@@ -94,7 +122,9 @@ def _stretches(stored: Sequence[StoredField]) -> list[list[StoredField]]:
     return stretches
 
 
-def finish_records(wanted: Iterable[WantedRecord]) -> list[Record | BadRecord]:
+def finish_records(
+    wanted: Iterable[WantedRecord], leave_in_storage: LeaveInStorage
+) -> list[Record | BadRecord]:
     """The records of one batch, once their data has come."""
     records: list[Record | BadRecord] = []
     excess = 0
@@ -116,7 +146,7 @@ def finish_records(wanted: Iterable[WantedRecord]) -> list[Record | BadRecord]:
                 f"{MAX_GUNZIPPED_BYTES_A_BATCH >> 30} GiB; "
                 "use smaller batches, or store the fields uncompressed"
             )
-        records.append(one.record(content))
+        records.append(one.record(content, leave_in_storage))
     return records
 
 
@@ -130,14 +160,14 @@ class RangeRead:
     def try_to_add(self, member: WantedMember, joining: Joining) -> bool:
         """Extend the read to a member that lies further on, if that is cheaper than a read of its own."""
         foreign = self.foreign + max(0, member.own_start - self.members[-1].own_end)
-        length = member.stored.end - self.start
+        length = member.end - self.start
         if (
             member.stored.start - self.end > joining.largest_gap
             or length > joining.largest_read
             or foreign > _FOREIGN_SHARE * (length - foreign)
         ):
             return False
-        self.end = member.stored.end
+        self.end = member.end
         self.foreign = foreign
         self.members.append(member)
         return True
@@ -145,13 +175,14 @@ class RangeRead:
     def deliver(self, data: bytes, url: str) -> None:
         """Hand each member's data to its record, once its header shows that it is the one indexed."""
         file = io.BytesIO(data)
-        for stored, _, _, key, destination in self.members:
+        for stored, end, _, _, key, destination in self.members:
             try:
                 found = read_member(file, stored.start - self.start)
             except TarDamage:
                 found = None
-            content = file.read(stored.size)
-            if not self._is_indexed(found, key, stored) or len(content) != stored.size:
+            length = stored.size - (stored.end - end)
+            content = file.read(length)
+            if not self._is_indexed(found, key, stored) or len(content) != length:
                 raise changed_file(url, f"has changed: {key}.{stored.field} is not as it was indexed")
             destination[stored.field] = content
 
@@ -172,5 +203,5 @@ def plan_reads(records: Iterable[WantedRecord], joining: Joining) -> list[RangeR
     reads: list[RangeRead] = []
     for member in members:
         if not reads or not reads[-1].try_to_add(member, joining):
-            reads.append(RangeRead(member.stored.start, member.stored.end, [member]))
+            reads.append(RangeRead(member.stored.start, member.end, [member]))
     return reads

@@ -29,7 +29,9 @@ from batchserver.formats.tar.compression import Unpacked
 from batchserver.formats.tar.members import BLOCK, Member, Stream, TarDamage, member_file, members
 from batchserver.sources.base import MAX_RECORD_BYTES, Found
 from batchserver.sources.webdataset.fields import (
+    VIDEO_FIELDS,
     field_content,
+    is_gzipped,
     is_meta,
     key_and_field,
     offered_fields,
@@ -122,6 +124,8 @@ class ShardScan:
             self._inspected |= _plain_or_gzipped("json")
         # A pipeline's `map` reads the json field without asking the index for it.
         self._readable = _plain_or_gzipped(*needs.asked(), *self._image_fields, "json")
+        if "video" in self._readable:
+            self._readable |= _plain_or_gzipped(*VIDEO_FIELDS)
 
     def samples(self) -> Iterator[Found]:
         with contextlib.closing(_RunLog()) as runs:
@@ -183,7 +187,7 @@ class ShardScan:
             reason = JUNK
         elif not member.is_file:
             reason = _NO_FILE
-        elif member.size > MAX_RECORD_BYTES:
+        elif member.size > MAX_RECORD_BYTES and not self._may_be_large(member):
             reason = _TOO_LARGE
         elif named := key_and_field(member.name):
             return named
@@ -191,6 +195,12 @@ class ShardScan:
             reason = NO_KEY
         self._note(reason, member.name)
         return None
+
+    def _may_be_large(self, member: Member) -> bool:
+        named = key_and_field(member.name)
+        if named is None or is_gzipped(named[1]):
+            return False
+        return not self._needs.too_large(member.size, *offered_fields([named[1]]))
 
     def _add(self, run: _Run, field: str, member: Member) -> None:
         if field in run.places:

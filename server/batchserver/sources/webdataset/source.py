@@ -1,5 +1,6 @@
 """Tar shards in the WebDataset layout, read where they lie."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +12,18 @@ import xxhash
 from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
 from batchserver.formats.tar.compression import unpacked
 from batchserver.sources.base import Contents, Entry, Found, Part, Source
+from batchserver.sources.ranges import left_in_storage
 from batchserver.sources.webdataset import patterns as shard_patterns
 from batchserver.sources.webdataset.reading import (
     ON_DISK,
     OVER_NETWORK,
     RangeRead,
+    StoredField,
     WantedRecord,
     finish_records,
     plan_reads,
@@ -73,7 +77,7 @@ class WebDataset(Source):
         store, path = self._files.locate(part)
         _unchanged(store, path, part)
         try:
-            with store.open(path) as file:
+            with _open_for_scan(store, path, part, needs) as file:
                 content = unpacked(file)
                 yield from ShardScan(part.name, content or file, needs, report).samples()
         except OSError as error:
@@ -116,15 +120,38 @@ class WebDataset(Source):
         else:
             for store, reads in by_store.items():
                 _read_ranges(store, reads)
-        return finish_records(wanted)
+        return finish_records(wanted, self._left_in_storage)
+
+    def _left_in_storage(self, entry: Entry, member: StoredField, head: bytes) -> RangedBytes:
+        part = entry.part
+        store, path = self._files.locate(part)
+        data_start = member.end - member.size
+        compressed = entry.locator[0]
+        if not compressed:
+            return left_in_storage(store, Span(path, data_start, member.size, part.size, part.stamp), head)
+
+        def fetch(start: int, end: int) -> bytes:
+            with self._spooled(store, path, part) as file:
+                data = os.pread(file.fileno(), end - start, data_start + start)
+            if len(data) < end - start:
+                raise changed_file(store.url(path), f"has changed: {entry.name} is not as it was indexed")
+            return data
+
+        # It may have left the spool by then, and unpacking it again is a long wait.
+        return RangedBytes(member.size, head, fetch, is_remote=True)
 
     def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
+        with self._spooled(store, path, part) as file:
+            for read in reads:
+                read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), store.url(path))
+
+    @contextlib.contextmanager
+    def _spooled(self, store: Store, path: str, part: Part) -> Iterator[BinaryIO]:
         url = store.url(path)
         try:
             # A copy of the very file that was indexed needs no request to storage.
             with self._spool.find(_spool_key(url, part)) or self._unpack(store, path, part) as file:
-                for read in reads:
-                    read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), url)
+                yield file
         except OSError as error:
             raise ReadError(
                 f"cannot unpack {url}: {error}; check the room and rights in spool_dir"
@@ -149,6 +176,13 @@ class WebDataset(Source):
                 )
 
         return self._spool.open(_spool_key(url, info), url, pieces)
+
+
+def _open_for_scan(store: Store, path: str, part: Part, needs: Needs) -> BinaryIO:
+    """A store reads far ahead, which suits small members, but would fetch most of every video."""
+    if needs.ranged and store.local_path("") is None:
+        return left_in_storage(store, Span(path, file_size=part.size), b"").open()
+    return store.open(path)
 
 
 def _read_ranges(store: Store, reads: Sequence[tuple[Span, RangeRead]]) -> None:
