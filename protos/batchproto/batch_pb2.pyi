@@ -122,7 +122,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., snapshots: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "order", "order_name", "pad", "relabelling", "settings_json", "signature", "sources", "starting", "unit", "worker"]
+    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "order", "order_name", "packed", "pad", "relabelling", "settings_json", "signature", "sources", "starting", "unit", "worker"]
     CRASHES_FIELD_NUMBER: _ClassVar[int]
     DENIED_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +132,7 @@ class Description(_message.Message):
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ORDER_NAME_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     PAD_FIELD_NUMBER: _ClassVar[int]
     RELABELLING_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +150,7 @@ class Description(_message.Message):
     notices: _containers.RepeatedScalarFieldContainer[str]
     order: OrderChoice
     order_name: str
+    packed: bool
     pad: bool
     relabelling: str
     settings_json: str
@@ -157,7 +159,7 @@ class Description(_message.Message):
     starting: Progress
     unit: int
     worker: Worker
-    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ...) -> None: ...
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ..., packed: bool = ...) -> None: ...
 
 class Doubt(_message.Message):
     __slots__ = ["count", "fix", "names", "what"]

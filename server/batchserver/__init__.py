@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from batchproto.values import AttrDict, Constant, Pixels
     from batchserver.core.draws import BatchScope, Visit
     from batchserver.core.errors import BadRecord, BatchServerError, ReadError
+    from batchserver.core.packing import Packing
     from batchserver.core.records import Needs, Record
     from batchserver.imaging import Picture
     from batchserver.local import LocalLoader
@@ -23,6 +24,7 @@ __all__ = [
     "ImagePipeline",
     "LocalLoader",
     "Needs",
+    "Packing",
     "Picture",
     "Pipeline",
     "Pixels",
@@ -38,6 +40,7 @@ _HOMES = {
     "batchproto.values": ("AttrDict", "Constant", "Pixels"),
     "batchserver.core.draws": ("BatchScope", "Visit"),
     "batchserver.core.errors": ("BadRecord", "BatchServerError", "ReadError"),
+    "batchserver.core.packing": ("Packing",),
     "batchserver.imaging": ("Picture",),
     "batchserver.local": ("LocalLoader",),
     "batchserver.pipelines.base": ("Pipeline", "selects_by"),

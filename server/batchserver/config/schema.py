@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_v
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
+from batchserver.core.packing import Packing
 from batchserver.core.settings import Settings, Size, import_object, suggest
 from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.pipelines.base import Pipeline
@@ -76,6 +77,7 @@ class DatasetSettings(Settings):
     source: dict[str, Any] | None = Field(default=None, repr=False)
     pipeline: dict[str, Any] = Field(repr=False)
     order: OrderSettings = OrderSettings()
+    packing: Packing | None = None
     evaluation: bool = False
     shuffle: bool | None = None
     drop_last: bool | None = None
@@ -102,6 +104,13 @@ class DatasetSettings(Settings):
     def _needs_a_size(cls, value: Any) -> Any:
         if isinstance(value, str | int):
             raise ValueError("must be a mapping; write {size: 8GB}, or null for no cache")
+        return value
+
+    @field_validator("packing", mode="before")
+    @classmethod
+    def _needs_a_budget(cls, value: Any) -> Any:
+        if isinstance(value, str | int):
+            raise ValueError("must be a mapping; write {tokens: 32768, patch_size: 16}")
         return value
 
     @field_validator("deny", mode="before")
@@ -208,7 +217,20 @@ def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
     config = DatasetConfig(name, settings, keys["type"], pipeline, sources)
     if pipeline.evaluation and config.is_mixture:
         raise ConfigError(f"{where}: a mixture has no end to evaluate to; make each source a dataset")
+    if settings.packing:
+        _check_packing(settings.packing, config)
     return config
+
+
+def _check_packing(packing: Packing, config: DatasetConfig) -> None:
+    """All that can be refused before the index is built."""
+    where = f"datasets.{config.name}.packing"
+    if config.settings.order.same_bucket_per_step:
+        raise ConfigError(f"{where}: packs cost the same in any bucket; remove order.same_bucket_per_step")
+    try:
+        config.pipeline.check_packing(packing)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
 
 
 def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, ...]:

@@ -70,17 +70,20 @@ class Draws:
 
 @dataclass(frozen=True)
 class Visit:
-    """One appearance of a record at one position of one epoch."""
+    """One appearance of a record at one position of one epoch, and in one slot if that is a pack."""
 
     seed: int
     epoch: int
     position: int
     name: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    slot: int | None = None
 
     def draws(self, purpose: str) -> Draws:
         """Fresh at each visit; the same whatever the batch size or the number of ranks."""
-        return Draws(self.seed, purpose, "visit", self.epoch, self.position)
+        if self.slot is None:
+            return Draws(self.seed, purpose, "visit", self.epoch, self.position)
+        return Draws(self.seed, purpose, "visit", self.epoch, self.position, self.slot)
 
     def record_draws(self, purpose: str) -> Draws:
         """The same at every visit of this record."""
@@ -95,6 +98,9 @@ class BatchScope:
     epoch: int
     offset: int
     size: int
+    """In samples, also where the batch is a pack, and so one position."""
+    mix_shapes: bool = False
+    """The batch is a pack that may hold several buckets."""
 
     def draws(self, purpose: str) -> Draws:
         return Draws(self.seed, purpose, "batch", self.epoch, self.offset)

@@ -5,9 +5,10 @@ is usually an epoch. With `samples_per_epoch`, epochs are cut from the endless s
 mixture, the address's blend says how far each source has come, and the epoch plays no part.
 
 With buckets, positions come in units that share a bucket: a batch, or the batches of all ranks in one step.
+With packing, a position is a whole pack, and so has several records, each in a slot.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
 from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.packs.order import PackOrder, Packs, order_name
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Pick:
     source: IndexedSource
     number: int
     position: int
+    slot: int | None = None
+    """Its place in the pack, if the position is one."""
 
 
 class _PassPosition(NamedTuple):
@@ -43,7 +47,9 @@ def choose_order(
     _check_sizes(request.batch_size, request.world_size)
     shuffle = request.shuffle if request.HasField("shuffle") else config.defaults()["shuffle"]
     batch_size = request.batch_size
-    if sources[0].buckets and not config.is_mixture:
+    if config.settings.packing:
+        _require_one_pack(batch_size)
+    elif sources[0].buckets and not config.is_mixture:
         ranks = request.world_size if shuffle and config.settings.order.same_bucket_per_step else 1
         batch_size = max(1, min(batch_size, sources[0].count // ranks))
     return pb.OrderChoice(shuffle=shuffle, batch_size=batch_size, world_size=request.world_size)
@@ -56,23 +62,39 @@ def _check_sizes(batch_size: int, world_size: int) -> None:
         raise InvalidRequest(f"the world size must be from 1 to {MAX_WORLD_SIZE:,}, not {world_size:,}")
 
 
+def _require_one_pack(batch_size: int) -> None:
+    if batch_size != 1:
+        raise InvalidRequest(
+            f"the dataset has `packing`, so a batch is one pack; pass batch_size=1, not {batch_size:,}, "
+            "and set the size of a pack with the config's packing.tokens"
+        )
+
+
 class Addressing:
     """A dataset's epochs under one choice of order."""
 
     def __init__(
-        self, config: DatasetConfig, sources: Sequence[IndexedSource], choice: pb.OrderChoice
+        self,
+        config: DatasetConfig,
+        sources: Sequence[IndexedSource],
+        packs: Mapping[str, Packs],
+        choice: pb.OrderChoice,
     ) -> None:
+        """`packs` has those of each source, if the dataset has `packing`."""
         settings = config.settings
         self._sources = {source.name: source for source in sources}
         self._is_mixture = config.is_mixture
         self._cuts_epochs = bool(settings.samples_per_epoch)
-        self._bucketed_batch_size = choice.batch_size if sources[0].buckets else None
+        self._packs = packs
+        self._bucketed_batch_size = choice.batch_size if sources[0].buckets and not packs else None
 
         kind = settings.order.type if choice.shuffle else "sequential"
         run = settings.order.run if kind == "block" else 1
         name = [f"{kind}/{orders.VERSION}"]
         if kind == "block":
             name.append(f"run={run}")
+        if settings.packing:
+            name.append(order_name(settings.packing))
         self.unit = 1
         """How many positions share a bucket."""
         if self._bucketed_batch_size is not None:
@@ -92,7 +114,9 @@ class Addressing:
             drawn_from = [source for source in sources if source.weight or not config.is_mixture]
             self.length = sum(self.orders[source.name].length for source in drawn_from)
 
-    def _order(self, source: IndexedSource, shuffle: bool, run: int) -> orders.Order:
+    def _order(self, source: IndexedSource, shuffle: bool, run: int) -> orders.Order | PackOrder:
+        if self._packs:
+            return PackOrder(self._packs[source.name], shuffle, run)
         if source.buckets is None:
             return orders.Shuffled(source.count, run) if shuffle else orders.Sequential(source.count)
         if not shuffle:
@@ -110,9 +134,13 @@ class Addressing:
         picks = []
         for position, at in enumerate(in_passes, address.offset):
             key = (address.seed, "order", at.order_key, at.earlier_passes)
-            number = self.orders[at.source].record(key, at.within)
-            if number is not None:
-                picks.append(Pick(self._sources[at.source], number, position))
+            source = self._sources[at.source]
+            order = self.orders[at.source]
+            if isinstance(order, PackOrder):
+                numbers = order.records(key, at.earlier_passes, at.within)
+                picks += [Pick(source, number, position, slot) for slot, number in enumerate(numbers)]
+            elif (number := order.record(key, at.within)) is not None:
+                picks.append(Pick(source, number, position))
         return picks
 
     def _in_only_source(self, address: pb.Address) -> Iterator[_PassPosition]:
@@ -138,6 +166,8 @@ class Addressing:
 
     def check(self, address: pb.Address) -> None:
         _check_sizes(address.size, 1)
+        if self._packs:
+            _require_one_pack(address.size)
         if address.offset >= 1 << 63:
             raise InvalidRequest("an offset must be below 2**63")
         shares = address.blend.shares

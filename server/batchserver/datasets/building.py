@@ -23,7 +23,7 @@ from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
-from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import (
     BadRecord,
     BatchServerError,
@@ -89,6 +89,8 @@ class Builder:
         self._loader = loader
         self._cache = cache
         self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
+        packing = config.settings.packing
+        self._mixes_shapes = packing is not None and packing.mix_shapes
         self._map = None
         if config.pipeline.map:
             self._map = import_object(config.pipeline.map)
@@ -114,13 +116,14 @@ class Builder:
         content = record.content
         if isinstance(content, BadRecord):
             raise content
+        pick = record.pick
         doubts = Doubts()
         try:
             with collecting(doubts, record.full_name):
-                prepared = self._prepared(record.pick, record.name, content, doubts)
-                visit = Visit(seed, epoch, record.pick.position, record.name, prepared.metadata)
+                prepared = self._prepared(pick, record.name, content, doubts)
+                visit = Visit(seed, epoch, pick.position, record.name, prepared.metadata, pick.slot)
                 value = self._pipeline.sample(prepared.value, visit)
-                value, added_keys = self._mapped(value, visit, record.pick)
+                value, added_keys = self._mapped(value, visit, pick)
         except (BadRecord, ReadError):
             raise
         except (Exception, SystemExit) as error:
@@ -130,12 +133,12 @@ class Builder:
     def collate(self, samples: list[Sample], address: pb.Address, header: pb.Header, doubts: Doubts) -> Built:
         """Make the batch, and complete its header. `doubts` holds those that belong to no sample."""
         started = time.perf_counter()
-        scope = BatchScope(address.seed, address.epoch, address.offset, len(samples))
+        scope = BatchScope(address.seed, address.epoch, address.offset, len(samples), self._mixes_shapes)
         try:
             with collecting(doubts):
                 samples = [samples[index] for index in self._pipeline.arrange(scope)]
                 batch = self._pipeline.collate([sample.value for sample in samples], scope)
-                _collate_added_keys(batch, samples)
+                _collate_added_keys(batch, samples, scope)
         except ReadError:
             raise
         except (Exception, SystemExit) as error:
@@ -182,7 +185,7 @@ class Builder:
         pick = record.pick
         buckets = pick.source.buckets
         peers = buckets.around(pick.number) if buckets else range(pick.source.count)
-        draws = Draws(address.seed, "substitute", "visit", address.epoch, pick.position)
+        draws = Visit(address.seed, address.epoch, pick.position, slot=pick.slot).draws("substitute")
         for _ in range(MAX_SUBSTITUTES):
             substitute = dataclasses.replace(pick, number=peers[draws.below(len(peers))])
             with while_reading() as reading:
@@ -241,13 +244,14 @@ def batch_name(address: pb.Address) -> str:
     return f"the batch at position {address.offset} of epoch {address.epoch}"
 
 
-def _collate_added_keys(batch: Any, samples: list[Sample]) -> None:
+def _collate_added_keys(batch: Any, samples: list[Sample], scope: BatchScope) -> None:
     """What `map` added reaches the trainer even if the pipeline's `collate` leaves it out."""
     if not isinstance(batch, dict):
         return
     for key in dict.fromkeys(key for sample in samples for key in sample.added_keys):
         if key not in batch:
-            batch[key] = default_collate([sample.value.get(key) for sample in samples], f"sample[{key!r}]")
+            values = [sample.value.get(key) for sample in samples]
+            batch[key] = default_collate(values, f"sample[{key!r}]", stack=not scope.mix_shapes)
 
 
 def _blame(culprit: str, error: BaseException) -> BuildFailed:

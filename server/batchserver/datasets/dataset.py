@@ -16,6 +16,7 @@ from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.indexed import IndexedSource, scan_doubts
 from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
+from batchserver.datasets.packs.order import Packs, plan_source
 
 _REMEMBERED_ORDERS = 64
 
@@ -42,7 +43,11 @@ class Dataset:
             self.doubts.update(scan_doubts(source))
         self.relabelling = ""
         """Set by the catalog, if a class has another label in the server's current snapshots."""
-        self._identity = dataset_identity(config, sources)
+        self.packs: dict[str, Packs] = {}
+        """By the source's name. Empty without `packing`."""
+        if packing := config.settings.packing:
+            self.packs = {source.name: plan_source(source, config.pipeline, packing) for source in sources}
+        self._identity = dataset_identity(config, sources, self.packs)
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
         self.builder = Builder(config, self.loader, cache)
@@ -80,7 +85,12 @@ class Dataset:
             notices=self._notices(request.batch_size, order.batch_size),
             denied=len(self.config.settings.deny),
             relabelling=self.relabelling,
+            packed=bool(self.packs),
         )
+
+    def batch_size_for(self, samples: int) -> int:
+        """What a command that wants to look at about so many samples asks for. A pack comes whole."""
+        return 1 if self.packs else samples
 
     def check(self, address: pb.Address) -> None:
         """Raise `InvalidRequest` if the address stands for no batch."""
@@ -165,4 +175,4 @@ class Dataset:
         return self._addressing_of_bytes(choice.SerializeToString())
 
     def _new_addressing(self, choice: bytes) -> Addressing:
-        return Addressing(self.config, self.sources, pb.OrderChoice.FromString(choice))
+        return Addressing(self.config, self.sources, self.packs, pb.OrderChoice.FromString(choice))

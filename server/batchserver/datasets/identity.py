@@ -4,25 +4,31 @@ A signature is the digest of an identity, so identities are frozen: an unchanged
 from release to release. Secrets are taken out of what is shown only after the signature has been made.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.secrets import HIDDEN, without_secrets
 from batchserver.datasets.indexed import IndexedSource, qualified
+from batchserver.datasets.packs.order import Packs
 from batchserver.pipelines.base import Pipeline
 
 
-def dataset_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dict[str, Any]:
+def dataset_identity(
+    config: DatasetConfig, sources: Sequence[IndexedSource], packs: Mapping[str, Packs]
+) -> dict[str, Any]:
     """All that decides the batches. Defaults are left out, so that a new key is no difference."""
     identity = config.settings.model_dump(
-        mode="json", exclude_defaults=True, include={"order", "samples_per_epoch", "on_error"}
+        mode="json", exclude_defaults=True, include={"order", "packing", "samples_per_epoch", "on_error"}
     )
     identity |= config.defaults()
     identity["pipeline"] = pipeline_identity(config)
     if config.settings.deny:
         identity["deny"] = digest_of(sorted(config.settings.deny))
+    if packs:
+        # Users' code says how many tokens a bucket has, and may differ where their settings do not.
+        identity["bucket_tokens"] = digest_of([packs[source.name].bucket_tokens for source in sources])
     if config.is_mixture:
         identity["sources"] = {
             source.name: {"fingerprint": source.fingerprint, "weight": source.weight} for source in sources

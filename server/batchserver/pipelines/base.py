@@ -15,6 +15,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import ConfigError
+from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.pipelines.collate import default_collate
@@ -83,6 +85,18 @@ class Pipeline(Settings):
         """Records share a batch only if their buckets are equal. None for all records means no buckets."""
         return None
 
+    def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
+        """What one sample of this bucket costs under `packing`. Like `bucket`, it decides the order."""
+        raise NotImplementedError
+
+    def check_packing(self, packing: Packing) -> None:
+        """Raise `ConfigError`, with the fix, if this pipeline cannot make such packs. Not for overriding."""
+        if type(self).bucket_tokens is Pipeline.bucket_tokens:
+            raise ConfigError(
+                "the pipeline does not say how many tokens a sample has; use a `recipe`, or give your own "
+                "pipeline the methods `bucket` and `bucket_tokens`"
+            )
+
     def prepare(self, record: Record) -> Any:
         """The work that needs no random draw, which the server may cache.
 
@@ -104,7 +118,7 @@ class Pipeline(Settings):
         return range(scope.size)
 
     def collate(self, samples: list[Any], scope: BatchScope) -> Any:
-        return default_collate(samples)
+        return default_collate(samples, stack=not scope.mix_shapes)
 
     def advice(self, batch_size: int) -> str | None:
         """A warning for the trainer that asks for batches of this size."""

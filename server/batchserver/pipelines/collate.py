@@ -9,9 +9,14 @@ import numpy as np
 from batchserver.core.errors import UnequalShapes
 
 
-def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
-    """Arrays, tensors and numbers are stacked; dicts and sequences go entry by entry; the rest is listed."""
+def default_collate(samples: Sequence[Any], key: str = "sample", *, stack: bool = True) -> Any:
+    """Arrays, tensors and numbers are stacked; dicts and sequences go entry by entry; the rest is listed.
+
+    Without `stack`, arrays and tensors are listed too, even where their shapes happen to agree.
+    """
     first = samples[0]
+    if not stack and getattr(first, "ndim", 0):
+        return list(samples)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(first, torch.Tensor):
         _require_equal_shapes(samples, key)
@@ -23,10 +28,15 @@ def default_collate(samples: Sequence[Any], key: str = "sample") -> Any:
         return np.array(samples)
     if isinstance(first, Mapping):
         _require_equal([sorted(map(str, sample)) for sample in samples], key, "keys")
-        return {name: default_collate([s[name] for s in samples], f"{key}[{name!r}]") for name in first}
+        return {
+            name: default_collate([s[name] for s in samples], f"{key}[{name!r}]", stack=stack)
+            for name in first
+        }
     if isinstance(first, list | tuple):
         _require_equal([len(sample) for sample in samples], key, "lengths")
-        columns = [default_collate([s[i] for s in samples], f"{key}[{i}]") for i in range(len(first))]
+        columns = [
+            default_collate([s[i] for s in samples], f"{key}[{i}]", stack=stack) for i in range(len(first))
+        ]
         return type(first)(*columns) if hasattr(first, "_fields") else columns
     return list(samples)
 

@@ -126,7 +126,8 @@ def _plan(histogram: Mapping[int, int], pack_all: Callable[[_Pool], Iterable[_Pa
         divisor = ceil_divide(records, _ITEMS_PER_ROUND)
         packs = list(pack_all(_Pool({size: count // divisor for size, count in left.items()})))
         if divisor > 1:
-            # The last pack is seldom full, so its records wait for the next round.
+            # The last pack is seldom full, so its records wait for the next round. It is never the only
+            # one, since an index has at most 10,000 buckets, and a round then has over MAX_SAMPLES items.
             packs.pop()
         for pack, copies in Counter(packs).items():
             pattern = Pattern(tuple(Counter(pack).items()), copies * divisor)
