@@ -95,7 +95,7 @@ class Loader(IterableDataset[Any]):
 
     @property
     def num_samples(self) -> int:
-        """The samples that all ranks together get in a whole epoch."""
+        """The samples that all ranks together get in a whole epoch. With packing, the packs."""
         return self._ready_cursor().layout.positions_per_epoch
 
     @property

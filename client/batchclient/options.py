@@ -87,6 +87,11 @@ class Options:
             raise LoaderError("endless ranks would drift apart at each epoch's tail; pass drop_last or pad")
         if not layout.steps_per_epoch:
             needed = f"global_batch_size {self.global_batch_size}" if self.global_batch_size else step
+            if description.packed:
+                raise LoaderError(
+                    f"dataset {self.dataset!r} has {layout.length:,} packs, too few for one step of {needed} "
+                    "with drop_last; lower the config's packing.tokens, or pass pad=True"
+                )
             raise LoaderError(
                 f"dataset {self.dataset!r} has {layout.length:,} samples, too few for one step of {needed} "
                 "with drop_last; lower the batch size, or pass pad=True"

@@ -46,6 +46,9 @@ def _real_rows(loader: Loader, rows: Any) -> Any:
     """Anything that does not have a row for each sample is left as it is."""
     assert loader.last_batch
     is_real = loader.last_batch.is_real
+    if loader._ready_cursor().plan.description.packed and not isinstance(rows, dict):
+        # A pack is real or padding as a whole, whether the rows are its samples, its tokens or itself.
+        return rows if all(is_real) else rows[:0]
     # Trainer repeats a batch's loss for a full batch, even if this one is short.
     if isinstance(rows, dict) or len(rows) not in (len(is_real), loader.batch_size):
         return rows

@@ -232,7 +232,7 @@ class _PreparedPass:
         layout = cursor.layout
         assert self.loader.last_batch
         step_start = self.loader.last_batch.offset - cursor.rank * layout.batch_size
-        has_buckets = cursor.plan.stream.unit > 1
+        has_buckets = cursor.plan.stream.unit > 1 or cursor.plan.description.packed
         self.is_ragged = has_buckets or step_start + layout.stride > layout.length
         if layout.tail != "drop":
             self.remainder = layout.length % layout.stride

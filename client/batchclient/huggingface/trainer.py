@@ -7,7 +7,8 @@ the weights stand.
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,9 +72,31 @@ class Trainer(transformers.Trainer):
         configured = self.args.per_device_eval_batch_size
         self.args.per_device_eval_batch_size = self._per_device(dataloader.loader)
         try:
-            return super().evaluation_loop(dataloader, *args, **kwargs)
+            with self._weighing_packs(dataloader.loader):
+                return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.args.per_device_eval_batch_size = configured
+
+    @contextmanager
+    def _weighing_packs(self, loader: Loader) -> Iterator[None]:
+        """A pack's loss counts once for each of its samples. Trainer would go by the batch size, 1."""
+        prediction_step = self.prediction_step
+
+        def weighed_step(*args: Any, **kwargs: Any) -> Any:
+            loss, *outputs = prediction_step(*args, **kwargs)
+            assert loader.last_batch
+            if loss is not None:
+                loss = loss.repeat(loader.last_batch.size)
+            return loss, *outputs
+
+        # On the instance, so that a subclass's own step is weighed too.
+        if loader._ready_cursor().plan.description.packed:
+            vars(self)["prediction_step"] = weighed_step
+        try:
+            yield
+        finally:
+            if self.prediction_step is weighed_step:
+                vars(self)["prediction_step"] = prediction_step
 
     # Preparing loaders
 

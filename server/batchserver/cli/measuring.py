@@ -21,6 +21,7 @@ _WARM_UP_SHARE = 0.25
 @dataclass(frozen=True)
 class Measurement:
     samples_per_second: float
+    samples_per_batch: float
     bytes_per_sample: float
     server_cpu_ms_per_sample: float
     client_cpu_ms_per_sample: float
@@ -34,7 +35,9 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--server", metavar="HOST:PORT", help="a running server, in place of --config")
     parser.add_argument("--workers", type=at_least(1), help="of the server that --config starts")
     parser.add_argument("--dataset", default="train")
-    parser.add_argument("--batch-size", type=at_least(1), default=32, help="for each rank; default 32")
+    parser.add_argument(
+        "--batch-size", type=at_least(1), help="for each rank; default 32, or 1 if --config has packs"
+    )
     add_float_dtype(parser)
     parser.add_argument("--seconds", type=positive, default=10, help="how long to measure; default 10")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
@@ -46,7 +49,7 @@ def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measureme
             loader = RemoteLoader(
                 address,
                 arguments.dataset,
-                batch_size=arguments.batch_size,
+                batch_size=batch_size_of(arguments),
                 rank=0,
                 world_size=1,
                 endless=True,
@@ -60,6 +63,13 @@ def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measureme
                 return _drive(loader, arguments.seconds, step_seconds)
             except LoaderError as error:
                 raise BatchServerError(str(error)) from None
+
+
+def batch_size_of(arguments: argparse.Namespace) -> int:
+    if arguments.batch_size:
+        return int(arguments.batch_size)
+    is_packed = arguments.config and config_of(arguments).dataset(arguments.dataset).settings.packing
+    return 1 if is_packed else 32
 
 
 def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measurement:
@@ -90,6 +100,7 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
 
     return Measurement(
         samples_per_second=samples / elapsed,
+        samples_per_batch=1 / per_sample("batches"),
         bytes_per_sample=per_sample("bytes"),
         server_cpu_ms_per_sample=1000 * per_sample("server_cpu_seconds"),
         client_cpu_ms_per_sample=1000 * cpu / samples,

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 
-from batchserver.cli.measuring import Measurement, add_measuring_arguments, measure
+from batchserver.cli.measuring import Measurement, add_measuring_arguments, batch_size_of, measure
 from batchserver.cli.options import at_least, positive
 
 # For uneven batches, and for a server that is lost.
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def needs(
-    found: Measurement, gpus: int, batch_size: int, step_time: float, link_gbit: float
+    found: Measurement, gpus: int, batch_size: float, step_time: float, link_gbit: float
 ) -> dict[str, float]:
     rate = gpus * batch_size / step_time
     cores = rate * found.server_cpu_ms_per_sample / 1000
@@ -38,7 +38,10 @@ def needs(
 
 def run(arguments: argparse.Namespace) -> None:
     found = measure(arguments)
-    plan = needs(found, arguments.gpus, arguments.batch_size, arguments.step_time, arguments.link_gbit)
+    batch_size = batch_size_of(arguments)
+    # A batch of one may be a pack, whose samples only the measurement has counted.
+    samples = found.samples_per_batch if batch_size == 1 else batch_size
+    plan = needs(found, arguments.gpus, samples, arguments.step_time, arguments.link_gbit)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(found) | plan))
         return

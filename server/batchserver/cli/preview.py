@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.dataset or default_name
     dataset = open_catalog(config, [name]).find(name)
     show_notices(config)
-    description = dataset.describe(pb.DescribeRequest(batch_size=arguments.batch_size, world_size=ranks))
+    request = pb.DescribeRequest(batch_size=dataset.batch_size_for(arguments.batch_size), world_size=ranks)
+    description = dataset.describe(request)
     size = description.order.batch_size
     steps = steps_in_epoch(description, rank)
     if arguments.step >= steps:

@@ -51,6 +51,8 @@ class Pipeline(Settings):
     """Whether the trainer receives the batch's NumPy arrays as torch tensors."""
     cacheable: ClassVar[bool] = True
     """False if `prepare` does no work, so that a cache would save nothing."""
+    can_mix_shapes: ClassVar[bool] = True
+    """False if `collate` takes no pack of several buckets."""
     compared_by: ClassVar[StandIns] = {}
     """The keys that `identity` does not take as they are written, such as a path. Subclasses add to it."""
 
@@ -91,6 +93,8 @@ class Pipeline(Settings):
 
     def check_packing(self, packing: Packing) -> None:
         """Raise `ConfigError`, with the fix, if this pipeline cannot make such packs. Not for overriding."""
+        if packing.mix_shapes and not self.can_mix_shapes:
+            raise ConfigError("this pipeline stacks its samples; remove mix_shapes, or use a `recipe`")
         if type(self).bucket_tokens is Pipeline.bucket_tokens:
             raise ConfigError(
                 "the pipeline does not say how many tokens a sample has; use a `recipe`, or give your own "

@@ -13,6 +13,7 @@ from batchproto.values import AttrDict, Pixels
 from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.files import cache_home
+from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.core.text import unix_newlines
 from batchserver.imaging import Picture, stack_images
@@ -50,6 +51,7 @@ class BucketedCaptions(ImagePipeline):
     caption_dropout: Probability = 0
     tokenizers: dict[str, Tokenizer] = Field(default={})
 
+    can_mix_shapes: ClassVar[bool] = False
     compared_by: ClassVar[StandIns] = {
         "template_file": lambda self: self._prompts.templates_digest(),
         "vae": lambda self: self.vae and self.vae.identity(),
@@ -113,6 +115,10 @@ class BucketedCaptions(ImagePipeline):
     @selects_by(lambda self: {"fit": [self.width, self.height], "exif_transpose": self.exif_transpose})
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int]:
         return self._fitted(*self.stored_size(metadata))
+
+    def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
+        width, height = bucket
+        return packing.tokens_of(height, width)
 
     def _fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min(self.width / width, self.height / height)

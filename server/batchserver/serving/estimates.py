@@ -2,6 +2,7 @@
 
 A pipeline may say. Otherwise a few fixed records are built alone, and the typical one of the largest bucket
 is built twice over as well. That tells the bytes that each sample adds from those that a batch has anyway.
+With packing, what is estimated is the heaviest pack, which stands in for a sample since it is one position.
 """
 
 import math
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from batchproto import batch_pb2 as pb
 from batchproto.tree import leaves
@@ -41,16 +44,49 @@ class _Measured(NamedTuple):
 
 def measure(job: Job) -> Estimate | None:
     """None if none of the chosen records can be built. The batches that hold them will say why."""
+    if job.dataset.packs:
+        return _measure_packs(job)
     # A bucket is a shape or a length, so its product ranks it. Measuring several allows for other meanings.
     buckets = sorted(job.dataset.buckets(), key=lambda entry: math.prod(entry[1]), reverse=True)
     typical = [_typical(job, source, numbers) for source, _, numbers in buckets[:_MEASURED_BUCKETS]]
     alone = max(filter(None, typical), default=None)
     if alone is None:
         return None
+    return _per_sample(job, alone)
+
+
+def _per_sample(job: Job, alone: _Measured) -> Estimate:
     sample_bytes = alone.batch_bytes
     if twice := _build(job, alone.source, alone.number, copies=2):
         sample_bytes = max(0, twice.batch_bytes - alone.batch_bytes)
     return Estimate(max(0, alone.batch_bytes - sample_bytes), sample_bytes, alone.record_bytes)
+
+
+def _measure_packs(job: Job) -> Estimate | None:
+    """Samples of a few sizes are measured, from the fewest tokens to the most, and the rest interpolated."""
+    packs = job.dataset.packs
+    examples = {
+        group.tokens: (source, group.buckets[0]) for source in packs for group in packs[source].groups
+    }
+    sizes = sorted(examples)
+    chosen = {sizes[i * (len(sizes) - 1) // (_MEASURED_BUCKETS - 1)] for i in range(_MEASURED_BUCKETS)}
+    measured = {
+        tokens: _per_sample(job, alone)
+        for tokens in sorted(chosen)
+        if (alone := _typical(job, *examples[tokens]))
+    }
+    if not measured:
+        return None
+
+    def heaviest_pack(measured_bytes: list[int]) -> int:
+        bytes_of = dict(zip(sizes, np.interp(sizes, list(measured), measured_bytes).tolist(), strict=True))
+        return math.ceil(max(of_source.heaviest(bytes_of) for of_source in packs.values()))
+
+    return Estimate(
+        fixed_bytes=max(estimate.fixed_bytes for estimate in measured.values()),
+        sample_bytes=heaviest_pack([estimate.sample_bytes for estimate in measured.values()]),
+        record_bytes=heaviest_pack([estimate.record_bytes for estimate in measured.values()]),
+    )
 
 
 def bytes_read(fetched: Fetched) -> int:

@@ -59,25 +59,32 @@ class MemoryRules:
 
         Raises `TooLarge`, or `concurrent.futures.TimeoutError` while the dataset is being measured.
         """
-        batch_bytes = dataset.config.pipeline.batch_bytes(size)
+        # A pipeline's own figure is for samples of its largest shape, which a long pack does not have.
+        batch_bytes = None if dataset.packs else dataset.config.pipeline.batch_bytes(size)
         record_bytes = 0
         if batch_bytes is None:
-            needs_estimate = self._is_explicit or size > _MEASURED_ABOVE_SAMPLES
+            samples = max((packs.most_samples for packs in dataset.packs.values()), default=size)
+            needs_estimate = self._is_explicit or samples > _MEASURED_ABOVE_SAMPLES
             estimate = self._estimate(dataset).result(timeout) if needs_estimate else None
             if estimate is None:
                 return 0
             batch_bytes = estimate.batch_bytes(size)
             record_bytes = estimate.record_bytes * size
-        needs = f"a batch of {size:,} needs about {_megabytes(batch_bytes)}"
+        batch = f"a batch of {size:,}"
+        setting = "the batch size"
+        if dataset.packs:
+            batch = "the heaviest pack"
+            setting = "packing.tokens"
+        needs = f"{batch} needs about {_megabytes(batch_bytes)}"
         if self._is_explicit and batch_bytes > self.share // 3:
             raise TooLarge(
-                f"{needs}, and may have a third of a worker's {_megabytes(self.share)}; lower the batch "
-                "size or --workers, or raise server.memory"
+                f"{needs}, and may have a third of a worker's {_megabytes(self.share)}; lower {setting} "
+                "or --workers, or raise server.memory"
             )
         if batch_bytes > self._machine_bytes:
             raise TooLarge(
-                f"{needs}, and the server's machine has {_megabytes(self._machine_bytes)}; lower the batch "
-                "size, since no server.memory can help"
+                f"{needs}, and the server's machine has {_megabytes(self._machine_bytes)}; lower "
+                f"{setting}, since no server.memory can help"
             )
         return batch_bytes + record_bytes
 

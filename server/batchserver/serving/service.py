@@ -189,7 +189,8 @@ class Service:
             built = job.build(fetched)
             buffers = built.encode(request)
             total_bytes += sum(buffer.nbytes for buffer in buffers)
-            self._memory.learn(name, len(built.header.names), total_bytes)
+            # Requests are sized in positions, and the samples of a pack share one.
+            self._memory.learn(name, len(set(built.header.positions)), total_bytes)
         self._admission.enlarge(job.ticket, total_bytes)
         if job.ticket.bytes > self._memory.share:
             built.header.doubts.append(OVERSIZED.to_message())

@@ -96,8 +96,9 @@ class SheetClient:
         state = self._state()
         if state.private_target is None or state.phase in ("starting", "draining"):
             return None
+        is_packed = self._config.dataset(dataset).settings.packing is not None
         with grpc.insecure_channel(state.private_target, [("grpc.enable_http_proxy", 0)]) as channel:
-            for batch_size in _BATCH_SIZES:
+            for batch_size in (1,) if is_packed else _BATCH_SIZES:
                 try:
                     return self._sheet(channel, dataset, step, batch_size)
                 except grpc.RpcError as error:

@@ -113,7 +113,9 @@ def _add_notices(dataset: Dataset, batch_size: int, report: Report) -> None:
 
 
 def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> None:
-    description = dataset.describe(pb.DescribeRequest(batch_size=batch_size, world_size=1))
+    description = dataset.describe(
+        pb.DescribeRequest(batch_size=dataset.batch_size_for(batch_size), world_size=1)
+    )
     built = dataset.build(dataset.fetch(step_address(description, 0)))
     batch, report.batch_bytes = as_outlined(built)
     report.batch_size = len(built.header.names)

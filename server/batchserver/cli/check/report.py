@@ -9,6 +9,7 @@ from typing import Any
 
 from batchproto.doubts import MAX_NAMES, Doubt, Doubts
 from batchserver.cli.check.duplicates import MAX_LISTED
+from batchserver.cli.check.packs import lines_on_packs, pack_figures
 from batchserver.cli.check.survey import Failure, Survey
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
@@ -86,6 +87,8 @@ class Report:
             "notices": self.notices,
             "doubts": [dataclasses.asdict(doubt) for doubt in self.doubts],
         }
+        if self._dataset.packs:
+            report["packs"] = pack_figures(self._dataset)
         if self.is_surveyed:
             report |= {
                 "bad_records": self.bad_records.to_json(),
@@ -106,6 +109,7 @@ class Report:
         for each in self._left_out():
             yield f"left out: {each['count']:,} x {each['reason']} ({', '.join(each['names'])})"
         yield from self._lines_on_buckets()
+        yield from lines_on_packs(self._dataset)
         yield from self._lines_on_content()
         yield from self.batch_outline
         if self.batch_size:

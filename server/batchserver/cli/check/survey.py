@@ -194,7 +194,8 @@ class Surveyor:
     def _works_when_full(self, samples: list[Sample]) -> bool:
         """A `collate` may count on full batches, if its dataset never gives a short one."""
         defaults = self._dataset.config.defaults()
-        if len(samples) == self._batch_size or not (defaults["drop_last"] or defaults["pad"]):
+        is_never_short = (defaults["drop_last"] or defaults["pad"]) and not self._dataset.packs
+        if len(samples) == self._batch_size or not is_never_short:
             return False
         try:
             repeated = islice(cycle(samples), self._batch_size)

@@ -95,11 +95,18 @@ class Packs:
         self.length = self.arrangements[0].first_packs[-1]
         self.tokens = sum(group.tokens * group.count for group in self.groups)
         """Of all records together."""
-        sizes = [sum(slots.samples for slots in pattern) for pattern in self.patterns()]
+        sizes = [sum(slots.samples for slots in pattern) for pattern in self._patterns()]
         self.fewest_samples = min(sizes)
         self.most_samples = max(sizes)
 
-    def patterns(self) -> Iterator[list[Slots]]:
+    def heaviest(self, weights: Mapping[int, float]) -> float:
+        """The most that any pack weighs, given the weight of a sample by its tokens."""
+        return max(
+            sum(slots.samples * weights[self.groups[slots.group].tokens] for slots in pattern)
+            for pattern in self._patterns()
+        )
+
+    def _patterns(self) -> Iterator[list[Slots]]:
         """Every pack of every pass is made to one of these."""
         for arrangement in self.arrangements:
             yield from arrangement.patterns

@@ -1,11 +1,12 @@
 """Images, captions and size conditioning as NeMo's SDXL takes them, in squares or in aspect buckets."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import model_validator
 
 from batchserver.core.draws import Visit
+from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import Picture
 from batchserver.imaging.steps import RandomCrop, ResizeToCover
@@ -21,6 +22,8 @@ _PNG_FIRST = tuple(dict.fromkeys(("png", *IMAGE_FIELDS)))
 
 
 class Sdxl(TextImage):
+    can_mix_shapes: ClassVar[bool] = False
+
     true_original_size: bool = False
     """Report the file's size, not the size after the augmentations. Aspect buckets always do."""
     aspect_buckets: AspectBuckets | None = None
@@ -59,6 +62,10 @@ class Sdxl(TextImage):
         if self.aspect_buckets is None:
             return None
         return self.aspect_buckets.nearest(*self.stored_size(metadata))
+
+    def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
+        width, height = bucket
+        return packing.tokens_of(height, width)
 
     def prepare(self, record: Record) -> dict[str, Any]:
         prepared: dict[str, Any] = {"caption": PLACEHOLDER_CAPTION}
