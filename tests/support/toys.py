@@ -182,3 +182,14 @@ def threads_in_a_child():
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     os._exit(psutil.Process().num_threads())
+
+
+class Packed(Bucketed):
+    """A record's bucket is its tokens, and its `row` has that length."""
+
+    def bucket_tokens(self, bucket, packing):
+        return bucket[0]
+
+    def prepare(self, record):
+        prepared = super().prepare(record)
+        return {**prepared, "row": np.full(record.metadata["json"]["bucket"], prepared["index"], np.int32)}

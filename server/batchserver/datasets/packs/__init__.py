@@ -1,1 +1,1 @@
-"""Batches that are filled to a budget of tokens: `planner` packs the histogram, `order` places the records."""
+"""Batches filled to a budget of tokens: `planner` packs the histogram, and `order` places the records."""

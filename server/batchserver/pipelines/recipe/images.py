@@ -93,8 +93,8 @@ class PictureEntry(Entry):
         return self.follows
 
     @property
-    def is_patchified(self) -> bool:
-        return self._chains[False].patchify is not None
+    def patchify(self) -> Patchify | None:
+        return self._chains[False].patchify
 
     @property
     def fills_bucket(self) -> bool:
@@ -217,8 +217,11 @@ class PictureEntry(Entry):
             return {self.name: data}
         return {self.name: self._pixels(data, channel_axis)}
 
-    def sheet_pictures(self, stacked: Any, recipe: "Recipe") -> dict[str, list[np.ndarray]]:
-        images = self._unstacked(stacked, recipe)
+    def sheet_pictures(
+        self, stacked: Any, recipe: "Recipe", size: PlannedSize = None
+    ) -> dict[str, list[np.ndarray]]:
+        """`size` is that of patchified samples, where the batch tells it."""
+        images = self._unstacked(stacked, recipe, size)
         if images is None:
             return {}
         if self.dtype == "uint8" and self.channels == 1 and self.interpolation == "nearest":
@@ -231,12 +234,12 @@ class PictureEntry(Entry):
         shown = range(min(images.shape[1], _VIEWS_ON_A_SHEET))
         return {f"{self.name}[{view}]": list(images[:, view]) for view in shown}
 
-    def _unstacked(self, stacked: Any, recipe: "Recipe") -> np.ndarray | None:
+    def _unstacked(self, stacked: Any, recipe: "Recipe", size: PlannedSize) -> np.ndarray | None:
         """uint8 `[..., H, W, C]`. None for patches of a bucket, whose shape the batch does not tell."""
         images = stacked.data if isinstance(stacked, Pixels) else stacked
         chain = self._chains[False]
         if chain.patchify:
-            size = self.planned_size(recipe, None)
+            size = size or self.planned_size(recipe, None)
             if size is None:
                 return None
             images = self._unpatched(images, chain.patchify, size)

@@ -125,7 +125,7 @@ class CutMix(_Mixing):
     def check(self, entries: Entries) -> None:
         super().check(entries)
         for entry in _images(entries):
-            if entry.is_patchified:
+            if entry.patchify:
                 raise ValueError(f"it cuts a box out of whole images; remove patchify from {entry.name}")
 
     def box(self, image: Size, draws: Draws) -> Box:

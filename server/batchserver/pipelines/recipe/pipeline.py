@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, mo
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
@@ -17,7 +18,7 @@ from batchserver.imaging.decode import Decoding
 from batchserver.pipelines.base import StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import Background, ImagePipeline
-from batchserver.pipelines.recipe import ENTRY_TYPES
+from batchserver.pipelines.recipe import ENTRY_TYPES, packs
 from batchserver.pipelines.recipe.buckets import Buckets
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
@@ -191,6 +192,12 @@ class Recipe(ImagePipeline):
             bucket += own
         return bucket or None
 
+    def check_packing(self, packing: Packing) -> None:
+        packs.check_packing(self, packing)
+
+    def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
+        return packs.bucket_tokens(self, bucket, packing)
+
     def prepare(self, record: Record) -> dict[str, Any]:
         preparing = Preparing(self, record)
         if self.buckets and self._bucket_entry:
@@ -215,11 +222,16 @@ class Recipe(ImagePipeline):
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
         batch: dict[str, Any] = {}
-        for name, entry in self.batch.items():
-            batch.update(entry.collate([sample[name] for sample in samples]))
+        if scope.mix_shapes:
+            batch = packs.collate_mixed(self, samples)
+        else:
+            for name, entry in self.batch.items():
+                batch.update(entry.collate([sample[name] for sample in samples]))
         for key in samples[0]:
             if key not in self.batch:  # `map` added it.
-                batch[key] = default_collate([sample.get(key) for sample in samples], key)
+                batch[key] = default_collate(
+                    [sample.get(key) for sample in samples], key, stack=not scope.mix_shapes
+                )
         if not self.evaluation:
             self._take_batch_steps(batch, scope)
         return tuple(batch.values()) if self.as_tuple else batch
@@ -227,10 +239,10 @@ class Recipe(ImagePipeline):
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
         if self.as_tuple:
             keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118
-            batch = dict(zip(keys, batch, strict=False))
+            batch = dict(zip([*keys, *packs.SEQUENCE_KEYS], batch, strict=False))
         pictures = {}
-        for name, entry in self.batch.items():
-            for label, of_samples in entry.sheet_pictures(batch.get(name), self).items():
+        for entry in self.batch.values():
+            for label, of_samples in packs.sheet_pictures(entry, batch, self).items():
                 pictures[label] = of_samples[:count]
         return pictures or None
 
