@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from batchserver.pipelines.base import Pipeline, selects_by
     from batchserver.pipelines.image_pipeline import ImagePipeline
     from batchserver.pipelines.recipe.step import Step
+    from batchserver.video import Clip
 
 __all__ = [
     "AttrDict",
     "BadRecord",
     "BatchScope",
     "BatchServerError",
+    "Clip",
     "Constant",
     "ImagePipeline",
     "LocalLoader",
@@ -47,6 +49,7 @@ _HOMES = {
     "batchserver.pipelines.image_pipeline": ("ImagePipeline",),
     "batchserver.pipelines.recipe.step": ("Step",),
     "batchserver.core.records": ("Needs", "Record"),
+    "batchserver.video": ("Clip",),
 }
 
 

@@ -38,6 +38,38 @@ def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
     return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
 
 
+def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
+    """For one channel: uint8 `[H, W]` with dense rows."""
+    source = _at_least(plane, taps.weights.shape[2], _BLOCK)
+    out = np.empty((len(taps.first), source.shape[1]), np.uint8)
+    _vertical(source, taps.first, taps.weights, out)
+    return out[:, : plane.shape[1]]
+
+
+def resample_plane_width(plane: np.ndarray, taps: Taps) -> np.ndarray:
+    source = _at_least(plane, _BLOCK, max(taps.weights.shape[2], _BLOCK))
+    out = np.empty((len(source), max(len(taps.first), _BLOCK)), np.uint8)
+    before = aligned((source.shape[1], _BLOCK), np.uint8)
+    after = aligned((out.shape[1], _BLOCK), np.uint8)
+    _horizontal(source, taps.first, taps.weights, before, after, before, after, out)
+    return out[: len(plane), : len(taps.first)]
+
+
+def transpose_plane(plane: np.ndarray) -> np.ndarray:
+    source = _at_least(plane, _BLOCK, _BLOCK)
+    out = np.empty(source.shape[::-1], np.uint8)
+    _transposed(source, out)
+    return out[: plane.shape[1], : len(plane)]
+
+
+def _at_least(plane: np.ndarray, height: int, width: int) -> np.ndarray:
+    if len(plane) >= height and plane.shape[1] >= width:
+        return plane
+    padded = np.zeros((max(len(plane), height), max(plane.shape[1], width)), np.uint8)
+    padded[: len(plane), : plane.shape[1]] = plane
+    return padded
+
+
 def _block_blender(parts: int) -> Any:
     """The code for 32 bytes of one output row, from weights in one part (fast) or in two (exact)."""
 
@@ -111,6 +143,11 @@ def _transpose(source: np.ndarray, out: np.ndarray) -> None:
     for top in range(0, height, _BLOCK):
         for left in range(0, width, 16):
             _transpose_block(source, min(top, height - _BLOCK), min(left, width - 16), out)
+
+
+@kernel((reads("uint8", 2, "A"), writes("uint8", 2)))
+def _transposed(source: np.ndarray, out: np.ndarray) -> None:
+    _transpose(source, out)
 
 
 # The types of `source`, `first` and `weights`.

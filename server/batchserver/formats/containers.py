@@ -1,0 +1,246 @@
+"""What a video file says about its frames. The index keeps the answer, and the decoder is held to it.
+
+Headers miscount frames, so packets are counted: an MP4's from its sample table, and others' by reading the
+file. Only the first frame is decoded, since the shape of the pixels and the turn may be stated nowhere else.
+A video starts at its first keyframe. Reasons for a `BadRecord` are counted, so they hold no figures.
+"""
+
+import array
+import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from batchserver.core.errors import BadRecord
+from batchserver.formats.demuxing import TRUNCATED, VideoFile, require_av
+from batchserver.formats.timeline import MICROSECONDS, Timeline, frames_at
+
+__all__ = ["VIDEO_EXTENSIONS", "frames_at", "open_decoder", "probe_video", "require_av"]
+
+VIDEO_EXTENSIONS = (
+    "mp4",
+    "m4v",
+    "mov",
+    "mkv",
+    "webm",
+    "avi",
+    "ts",
+    "mts",
+    "m2ts",
+    "mpg",
+    "mpeg",
+    "flv",
+    "gif",
+)
+
+MAX_FRAMES = 1_000_000
+MAX_HOURS = 100
+MAX_FRAME_PIXELS = 8192 * 4608
+MAX_FRAME_SIDE = 16_384
+
+_MAX_REORDERING = 16
+_MAX_PACKETS_TO_FIRST_FRAME = 1000
+_USUAL_FRAME_SECONDS = Fraction(1, 25)
+_TOO_LONG = f"the video has over {MAX_FRAMES:,} frames, or lasts over {MAX_HOURS} hours; cut it into parts"
+_TOO_LARGE = f"the video's frames have over {MAX_FRAME_PIXELS:,} pixels, or a side over {MAX_FRAME_SIDE:,}"
+_NO_FRAMES = "the video has no frame that can be decoded"
+
+# EXIF's number for each turn, by the signs of the display matrix's a, b, c and d.
+_ORIENTATIONS = {
+    (1, 0, 0, 1): 1,
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+def probe_video(file: BinaryIO) -> dict[str, Any]:
+    """What an index keeps of a video: integers and one short text.
+
+    `width` and `height` are upright, with square pixels. `frames` and `microseconds` are its length.
+    """
+    video = VideoFile(file)
+    video.require_whole()
+    with video.opened() as container:
+        if len(container.streams.video) <= 1:
+            return _probe(video, container)
+    # FFmpeg chooses among streams by what it has decoded of each.
+    with video.opened(thorough=True) as container:
+        return _probe(video, container)
+
+
+def open_decoder(stream: Any, strict: bool) -> Any:
+    """The stream's decoder: on one thread, and with the same results on every CPU."""
+    decoder = stream.codec_context
+    if decoder is None:
+        raise BadRecord("the video's codec is not one that PyAV decodes")
+    decoder.thread_count = 1
+    # Decoders allocate a margin around a frame.
+    options = {"flags": "+bitexact", "idct": "simple", "max_pixels": str(MAX_FRAME_PIXELS * 9 // 8)}
+    if strict:
+        options["err_detect"] = "crccheck+explode"
+    decoder.options = options
+    return decoder
+
+
+def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+    """The stream's packets from here on. Where it can be helped, other streams are not read."""
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = require_av().stream.Discard.all
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
+    stream = _best_stream(container)
+    decoder = open_decoder(stream, strict=False)
+    _check_size(decoder.width, decoder.height)
+    if stream.frames > MAX_FRAMES and video.demuxer == "mov":
+        raise BadRecord(_TOO_LONG)
+    if len(stream.index_entries) and video.demuxer == "mov":
+        last = stream.index_entries[-1]
+        if last.pos + last.size > video.size:
+            raise BadRecord(TRUNCATED)
+
+    table = _PacketTable(decoder.name)
+    packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
+    frame = _first_frame(decoder, map(table.add, packets))
+    shape = _shape(frame, stream.sample_aspect_ratio or decoder.sample_aspect_ratio)
+    video.blank_media()
+    for packet in packets:
+        table.add(packet)
+
+    # AVI has no times of showing, and MPEG's program streams have them for some frames only.
+    is_timed = video.demuxer != "mpeg" and not (video.demuxer == "avi" and decoder.has_b_frames)
+    timeline = table.timeline(stream.time_base, is_timed)
+    return {**shape, **timeline.packed(), "stream": stream.index, "reordering": table.reordering()}
+
+
+def _best_stream(container: Any) -> Any:
+    stream = container.streams.best("video")
+    if stream is None or stream.disposition & require_av().stream.Disposition.attached_pic:
+        raise BadRecord("the file has no video stream; audio is not served")
+    return stream
+
+
+def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:
+    av = require_av()
+    for packet in itertools.islice(packets, _MAX_PACKETS_TO_FIRST_FRAME):
+        # A copy has no flag by which an edit list would hide its frame.
+        frames = decoder.decode(av.Packet(bytes(packet))) or decoder.decode(None)
+        if frames:
+            return frames[0]
+        decoder.flush_buffers()
+    raise BadRecord(_NO_FRAMES)
+
+
+def _shape(frame: Any, pixel_aspect: Fraction | None) -> dict[str, Any]:
+    _check_size(frame.width, frame.height)
+    size = [max(1, round(frame.width * (pixel_aspect or 1))), frame.height]
+    _check_size(*size)
+    orientation = _orientation(frame)
+    if orientation >= 5:
+        size.reverse()
+    return {
+        "width": size[0],
+        "height": size[1],
+        "stored": [frame.width, frame.height],
+        "orientation": orientation,
+    }
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_FRAME_PIXELS or max(width, height) > MAX_FRAME_SIDE:
+        raise BadRecord(_TOO_LARGE)
+
+
+def _orientation(frame: Any) -> int:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(np.int64)
+    # Writers round their sines.
+    corner[abs(corner) * 100 < abs(corner).max()] = 0
+    signs: Any = tuple(np.sign(corner).tolist())
+    if not any(signs):
+        return 1
+    if signs not in _ORIENTATIONS:
+        raise BadRecord("the video is to be shown at an angle that is no multiple of 90 degrees")
+    return _ORIENTATIONS[signs]
+
+
+class _PacketTable:
+    """The times of a stream's packets, in the file's order."""
+
+    def __init__(self, codec: str) -> None:
+        self._is_vp8 = codec == "vp8"
+        self._times = array.array("q")
+        self._durations = array.array("q")
+        self._is_shown = array.array("b")
+        self._keyframes: list[int] = []
+        self._has_all_times = True
+
+    def add(self, packet: Any) -> Any:
+        if len(self._times) == MAX_FRAMES:
+            raise BadRecord(_TOO_LONG)
+        time = packet.pts
+        if time is None:
+            self._has_all_times = False
+            time = max(self._times[-_MAX_REORDERING:], default=0) + sum(self._durations[-1:])
+        if packet.is_keyframe:
+            self._keyframes.append(len(self._times))
+        self._times.append(time)
+        self._durations.append(packet.duration or 0)
+        # VP8 has packets that only later frames refer to.
+        is_hidden = packet.is_discard or (self._is_vp8 and not memoryview(packet)[0] & 0x10)
+        self._is_shown.append(not is_hidden)
+        return packet
+
+    def reordering(self) -> int:
+        """The most frames that are decoded before a frame and shown after it."""
+        times = np.asarray(self._times)
+        overtaken = np.zeros(len(times), np.int8)
+        for distance in range(1, _MAX_REORDERING + 1):
+            overtaken[distance:] += times[:-distance] > times[distance:]
+        return int(overtaken.max())
+
+    def timeline(self, tick: Fraction, is_timed: bool) -> Timeline:
+        stamps = np.asarray(self._times)
+        # What is shown before the first keyframe needs frames that the file lacks.
+        is_shown = np.asarray(self._is_shown, bool) & (stamps >= stamps[0])
+        times = np.sort(stamps[is_shown])
+        if not len(times):
+            raise BadRecord(_NO_FRAMES)
+        last = np.flatnonzero(is_shown & (stamps == times[-1]))[-1]
+        seconds = (int(times[-1]) - int(times[0])) * tick + self._last_duration(last, times, tick)
+        if seconds > MAX_HOURS * 3600:
+            raise BadRecord(_TOO_LONG)
+        keys = np.empty((2, 0), np.int64)
+        if is_timed and self._has_all_times and np.diff(times).all():
+            keys = self._keys(stamps, is_shown, times)
+        return Timeline(tick, times, round(seconds * MICROSECONDS), *keys)
+
+    def _last_duration(self, last: int, times: np.ndarray, tick: Fraction) -> Fraction:
+        if self._durations[last] > 0:
+            return self._durations[last] * tick
+        if len(times) > 1:
+            return int(times[-1] - times[-2]) * tick
+        return _USUAL_FRAME_SECONDS
+
+    def _keys(self, stamps: np.ndarray, is_shown: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Each useful keyframe's time, and the first frame that it leads to."""
+        keyframes = np.array(self._keyframes)
+        # In an open group, frames that follow a keyframe in the file but are shown before it need the
+        # keyframe before. So do those of an earlier edit, whatever their times.
+        latest = np.maximum.accumulate(np.where(is_shown, stamps, times[0] - 1))
+        earlier = np.concatenate([[times[0] - 1], latest])[keyframes]
+        firsts = np.searchsorted(times, np.maximum(stamps[keyframes], earlier + 1))
+        firsts = np.maximum.accumulate(firsts)
+        is_useful = np.diff(firsts, append=len(times)) > 0
+        return np.stack([stamps[keyframes], firsts])[:, is_useful]

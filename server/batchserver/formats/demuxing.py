@@ -1,0 +1,205 @@
+"""Opening a video file with FFmpeg, so that it reads that file and nothing else.
+
+The container is told by its first bytes, from a short list, and FFmpeg gets no choice of demuxer and no
+protocol. So a playlist, or a movie that refers to other files, opens nothing. FFmpeg takes a failed read for
+the end of the file, or for damage. The failure is therefore kept, and raised in place of whatever came of it.
+"""
+
+import bisect
+import contextlib
+import importlib
+import io
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from batchserver.core.errors import BadRecord, ConfigError
+
+TRUNCATED = "the video file is truncated"
+MAX_BOXES = 2_000_000
+
+_MAGIC = {
+    b"\x1a\x45\xdf\xa3": "matroska",
+    b"FLV\x01": "flv",
+    b"GIF8": "gif",
+    b"\x00\x00\x01\xba": "mpeg",
+}
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
+_ESSENTIAL_BOXES = (b"moov", b"moof", b"mdat")
+_STILL_BRANDS = (b"avif", b"heic", b"heix", b"mif1")
+_HEAD_BYTES = 512
+# A transport stream has this byte at the start of each packet. Blu-ray and camcorders put a time before it.
+_SYNC = b"GGG"
+_SYNC_PLACES = (slice(0, None, 188), slice(4, None, 192))
+
+DESCRIBED_BY_HEADER = ("mov", "matroska")
+"""The demuxers whose headers list every stream, so that FFmpeg need not decode to find them."""
+
+
+def require_av() -> Any:
+    """PyAV, which only those who read video need."""
+    try:
+        return importlib.import_module("av")
+    except ImportError as error:
+        raise ConfigError(f"video needs PyAV ({error}); install the `video` extra") from error
+
+
+class VideoFile:
+    """A seekable binary file, as FFmpeg gets it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._position = 0
+        self._failure: Exception | None = None
+        self._blank_starts: list[int] = []
+        self._blank_ends: list[int] = []
+        self.size = file.seek(0, io.SEEK_END)
+        self._head = self._read_at(0, _HEAD_BYTES)
+        self.demuxer = _demuxer(self._head)
+
+    @contextlib.contextmanager
+    def opened(self, thorough: bool = False) -> Iterator[Any]:
+        """PyAV's container. FFmpeg's errors in the block become `BadRecord`.
+
+        Without `thorough`, FFmpeg does not decode the start of each stream to learn what a header has said.
+        """
+        av = require_av()
+        options = {"protocol_whitelist": "none", "format_whitelist": self.demuxer}
+        if self.demuxer in DESCRIBED_BY_HEADER and not thorough:
+            options |= {"probesize": "32", "codec_whitelist": "none"}
+        if self.demuxer == "mov":
+            # The sample table is taken at its word.
+            options["fflags"] = "+noparse+nofillin-genpts"
+        self._position = 0
+        try:
+            with av.open(
+                self, "r", self.demuxer, container_options=options, metadata_errors="ignore"
+            ) as file:
+                yield file
+        except MemoryError:
+            raise
+        except av.FFmpegError as error:
+            raise BadRecord(f"the video is damaged: {error.strerror}") from None
+        finally:
+            self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """Raise what a read has raised, if one has."""
+        if self._failure:
+            raise self._failure from self._failure.__cause__
+
+    def require_whole(self) -> None:
+        """Refuse a file that is shorter than it says. Transport streams, FLV and GIF do not say."""
+        if self.demuxer == "mov":
+            ends = [end for kind, _, end in self._boxes() if kind in _ESSENTIAL_BOXES]
+        elif self.demuxer == "avi":
+            ends = [_riff_end(self._head)]
+        elif self.demuxer == "matroska":
+            ends = [_segment_end(self._head)]
+        else:
+            ends = []
+        if max(ends, default=0) > self.size:
+            raise BadRecord(TRUNCATED)
+
+    def blank_media(self) -> None:
+        """From now on, give zeros for the pictures and sound of an MP4, without reading them.
+
+        Its packets then cost no I/O, and still have the times and flags that FFmpeg works out from the sample
+        table and the edit list. PyAV shows those nowhere else.
+        """
+        if self.demuxer == "mov":
+            media = [(start, end) for kind, start, end in self._boxes() if kind == b"mdat"]
+            self._blank_starts = [start for start, _ in media]
+            self._blank_ends = [end for _, end in media]
+
+    def read(self, size: int) -> bytes:
+        if self._failure or self._position >= self.size:
+            return b""
+        following = bisect.bisect_right(self._blank_starts, self._position)
+        if following and self._position < self._blank_ends[following - 1]:
+            data = bytes(min(size, self._blank_ends[following - 1] - self._position))
+        else:
+            if following < len(self._blank_starts):
+                size = min(size, self._blank_starts[following] - self._position)
+            try:
+                data = self._read_at(self._position, size)
+            except Exception as error:
+                self._failure = error
+                return b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def _read_at(self, position: int, size: int) -> bytes:
+        self._file.seek(position)
+        return bytes(self._file.read(size))
+
+    def _boxes(self) -> Iterator[tuple[bytes, int, int]]:
+        """The kind of each outermost box of an MP4, and where its content starts and ends."""
+        position = 0
+        for _ in range(MAX_BOXES):
+            if position + 8 > self.size:
+                return
+            header = self._read_at(position, 16).ljust(16, b"\xff")
+            length, kind, long_length = struct.unpack(">I4sQ", header)
+            start = position + 8
+            if length == 0:
+                length = self.size - position
+            elif length == 1:
+                length = long_length
+                start += 8
+            position += length
+            if position < start:
+                return
+            yield kind, start, position
+        raise BadRecord(f"the video file has over {MAX_BOXES:,} boxes; write it again without fragments")
+
+
+def _demuxer(head: bytes) -> str:
+    if not head:
+        raise BadRecord("the video file is empty")
+    if head[4:8] in _FIRST_BOXES:
+        if head[8:12] in _STILL_BRANDS:
+            raise BadRecord("the file is a still image, not a video")
+        return "mov"
+    if head[:4] == b"RIFF" and head[8:12] == b"AVI ":
+        return "avi"
+    if head[:4] in _MAGIC:
+        return _MAGIC[head[:4]]
+    if any(head[places] == _SYNC for places in _SYNC_PLACES):
+        return "mpegts"
+    raise BadRecord(
+        "the file is no MP4, MOV, Matroska, WebM, AVI, MPEG, FLV or GIF video (playlists are never followed)"
+    )
+
+
+def _riff_end(head: bytes) -> int:
+    """Zero if the writer could not go back to fill it in."""
+    length = int.from_bytes(head[4:8], "little")
+    return 0 if length == 0xFFFFFFFF else 8 + length
+
+
+def _segment_end(head: bytes) -> int:
+    """Where a Matroska file's second element ends. Zero if the writer could not go back to fill it in."""
+    position = 0
+    for _ in range(2):
+        position += 4  # the element's name
+        if position >= len(head):
+            return 0
+        # The number of leading zeros gives the width of a length. All ones means that it is unknown.
+        width = 9 - head[position].bit_length()
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(head[position : position + width], "big") & unknown
+        if length == unknown:
+            return 0
+        position += width + length
+    return position

@@ -1,0 +1,227 @@
+"""Frames of a video, chosen by time, with one geometry for all. Nothing is read until the pixels are."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from batchserver.core.draws import Draws
+from batchserver.core.errors import BadRecord
+from batchserver.formats.containers import probe_video
+from batchserver.formats.timeline import MICROSECONDS, Timeline, exact_rate, frames_at
+from batchserver.imaging import steps
+from batchserver.imaging.decode import MAX_PIXELS, check_size
+from batchserver.imaging.picture import Box, Interpolation, Picture
+from batchserver.video.decode import EncodedVideo, decoder_bytes
+from batchserver.video.frames import Frame, write_planes
+
+MAX_CLIP_BYTES = 16 << 30
+
+Pictures = Generator[Picture, None, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """An immutable run of RGB frames: at first a whole video, upright and with square pixels."""
+
+    outline: Picture
+    """A picture of the frames' size, to draw steps on. It has no pixels."""
+    _timeline: Timeline
+    _decode: Callable[[np.ndarray], Pictures]
+    """Gives the frames with these numbers."""
+    decoder_bytes: int = 0
+    """An estimate of the memory that decoding takes, besides the result."""
+    _chosen: np.ndarray | None = None
+    """The numbers of the frames, after a cut."""
+    _fps: float | None = None
+    _moves: tuple[Callable[[Picture], Picture], ...] = ()
+
+    @classmethod
+    def open(
+        cls,
+        file: BinaryIO,
+        probe: Mapping[str, Any] | None = None,
+        exact: bool = False,
+        max_pixels: int = MAX_PIXELS,
+    ) -> "Clip":
+        """`file` must stay open until the pixels are taken. `probe` is what the index holds of the video."""
+        video = EncodedVideo(file, probe or probe_video(file))
+        width = video.probe["width"]
+        height = video.probe["height"]
+        check_size(width, height, max_pixels)
+
+        def decode(frames: np.ndarray) -> Pictures:
+            with contextlib.closing(video.decode(frames)) as decoded:
+                for planes in decoded:
+                    yield Frame.of_planes(planes, width, height, exact, max_pixels)
+
+        outline = Picture(width, height, _no_pixels, max_pixels, exact)
+        return cls(outline, video.timeline, decode, decoder_bytes(*video.probe["stored"]))
+
+    @classmethod
+    def of(cls, pixels: np.ndarray, rate: float = 0.0) -> "Clip":
+        """Wrap uint8 `[frames, height, width, 3]`, without a copy. Without `rate`, a frame lasts a second."""
+        return cls._of_pictures([Picture.of(frame) for frame in pixels], rate)
+
+    @classmethod
+    def still(cls, picture: Picture) -> "Clip":
+        """A clip of one frame."""
+        return cls._of_pictures([picture], 0.0)
+
+    @classmethod
+    def _of_pictures(cls, pictures: list[Picture], rate: float) -> "Clip":
+        if not pictures:
+            raise ValueError("a clip needs at least one frame")
+        tick = 1 / exact_rate(rate or 1)
+        length = round(len(pictures) * tick * MICROSECONDS) if rate or len(pictures) > 1 else 0
+        no_keys = np.empty(0, np.int64)
+        timeline = Timeline(tick, np.arange(len(pictures)), length, no_keys, no_keys)
+        return cls(pictures[0], timeline, lambda frames: (pictures[frame] for frame in frames))
+
+    @property
+    def width(self) -> int:
+        return self.outline.width
+
+    @property
+    def height(self) -> int:
+        return self.outline.height
+
+    @property
+    def frames(self) -> int:
+        return len(self._timeline.times if self._chosen is None else self._chosen)
+
+    @property
+    def times(self) -> np.ndarray:
+        """When each frame is first shown, in seconds from the video's first frame."""
+        return self._timeline.seconds(self._numbers())
+
+    @property
+    def start_time(self) -> float:
+        return float(self.times[0])
+
+    @property
+    def rate(self) -> float:
+        """Frames a second: the `fps` of the cut, or else the mean over the clip. A still has 0."""
+        if self._fps is not None:
+            return float(self._fps)
+        times = self.times
+        if times[-1] > times[0]:
+            return float((len(times) - 1) / (times[-1] - times[0]))
+        length = self._timeline.microseconds
+        return len(self._timeline.times) * MICROSECONDS / length if length else 0.0
+
+    @property
+    def duration(self) -> float:
+        """In seconds."""
+        if self._chosen is None:
+            return self._timeline.microseconds / MICROSECONDS
+        return self.frames / self.rate if self.rate else 0.0
+
+    def fills(self, fps: float | None = None) -> int:
+        """The most frames that a cut of the video can have."""
+        timeline = self._whole()
+        return frames_at({"frames": len(timeline.times), "microseconds": timeline.microseconds}, fps)
+
+    def starts(self, count: int, fps: float | None = None) -> int:
+        """How many frames of the video such a cut can start at. They are the first ones."""
+        if operator.index(count) < 1:
+            raise ValueError(f"a clip needs at least one frame, not {count}")
+        return self._whole().starts(count, fps)
+
+    def cut(
+        self, count: int, fps: float | None = None, start: int | Literal["first", "middle"] = 0
+    ) -> "Clip":
+        """`count` frames from frame `start`: consecutive ones, or those on show `fps` times a second."""
+        starts = self.starts(count, fps)
+        if isinstance(start, str):
+            if start not in ("first", "middle"):
+                raise ValueError(f"start must be a frame's number, 'first' or 'middle', not {start!r}")
+            start = max(starts - 1, 0) // 2 if start == "middle" else 0
+        if start < 0:
+            raise ValueError(f"start must not be negative, as {start} is")
+        if start >= starts:
+            at_rate = f" at {fps:g} a second" if fps else ""
+            raise BadRecord(f"the video is too short for {count} frames{at_rate} from frame {start}")
+        return replace(self, _chosen=self._timeline.chosen(start, count, fps), _fps=fps)
+
+    def randomly_cut(self, count: int, draws: Draws, fps: float | None = None) -> "Clip":
+        """Every possible start is as likely."""
+        return self.cut(count, fps, draws.below(max(self.starts(count, fps), 1)))
+
+    def at_times_of(self, leader: "Clip") -> "Clip":
+        """The frames that are on show when those of `leader` begin, counted from each video's first frame."""
+        timeline = self._whole()
+        theirs = leader._timeline
+        ticks = theirs.times[leader._numbers()] - theirs.times[0]
+        moments = [tick * theirs.tick for tick in ticks.tolist()]
+        if moments[-1] and moments[-1] >= Fraction(timeline.microseconds, MICROSECONDS):
+            raise BadRecord("the video ends before the clip that it follows does")
+        # If the leader's clock is the coarser, it may have rounded a time to just before our frame.
+        slack = min(theirs.tick, Fraction(1, 1000)) if theirs.tick > timeline.tick else 0
+        chosen = timeline.on_show([moment + slack for moment in moments])
+        return replace(self, _chosen=chosen, _fps=leader.rate or None)
+
+    def moved(self, step: steps.Step) -> "Clip":
+        """With a step of geometry applied to every frame."""
+        return self._then(step.apply)
+
+    def resized(self, width: int, height: int, filter: Interpolation) -> "Clip":
+        return self.moved(steps.Scale(height, width, filter))
+
+    def resized_shorter(self, side: int, filter: Interpolation) -> "Clip":
+        return self._then(lambda picture: picture.resized_shorter(side, filter))
+
+    def cropped(self, left: int, top: int, width: int, height: int) -> "Clip":
+        return self.moved(steps.Crop(Box(left, top, width, height)))
+
+    def centre_cropped(self, width: int, height: int) -> "Clip":
+        return self.cropped(*self.outline.centre_box(width, height))
+
+    def randomly_cropped(self, width: int, height: int, draws: Draws) -> "Clip":
+        return self.cropped(*self.outline.random_box(width, height, draws))
+
+    def flipped(self) -> "Clip":
+        return self.moved(steps.HorizontalFlip(True))
+
+    def pictures(self) -> Pictures:
+        """Each frame in turn, decoded when it is asked for. May raise `BadRecord`."""
+        with contextlib.closing(self._decode(self._numbers())) as decoded:
+            for picture in decoded:
+                for move in self._moves:
+                    picture = move(picture)
+                yield picture
+
+    def pixels(self, channels_first: bool = False, out: np.ndarray | None = None) -> np.ndarray:
+        """uint8 `[frames, height, width, 3]`, or `[3, frames, height, width]`. May raise `BadRecord`."""
+        size = (self.frames, self.height, self.width)
+        shape = (3, *size) if channels_first else (*size, 3)
+        if 3 * self.frames * self.height * self.width > MAX_CLIP_BYTES:
+            raise BadRecord(f"a clip of {list(shape)} is over {MAX_CLIP_BYTES >> 30} GiB; cut or resize it")
+        if out is None:
+            out = np.empty(shape, np.uint8)
+        elif out.shape != shape or out.dtype != np.uint8:
+            raise ValueError(f"out must be uint8 {list(shape)}, not {out.dtype} {list(out.shape)}")
+        planes = out if channels_first else np.moveaxis(out, 3, 0)
+        with contextlib.closing(self.pictures()) as pictures:
+            for place, picture in enumerate(pictures):
+                write_planes(picture, planes[:, place])
+        return out
+
+    def _numbers(self) -> np.ndarray:
+        return np.arange(self.frames) if self._chosen is None else self._chosen
+
+    def _whole(self) -> Timeline:
+        if self._chosen is not None:
+            raise ValueError("this clip is cut already; choose frames from the one that was opened")
+        return self._timeline
+
+    def _then(self, move: Callable[[Picture], Picture]) -> "Clip":
+        return replace(self, outline=move(self.outline), _moves=(*self._moves, move))
+
+
+def _no_pixels(box: Box) -> np.ndarray:
+    raise ValueError("a clip's outline has no pixels; take those of the clip")

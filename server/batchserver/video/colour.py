@@ -1,0 +1,136 @@
+"""From planes of one size to RGB, in integers, so that every CPU gives the same bytes.
+
+FFmpeg's own conversion differs by two levels between its SIMD and its plain code.
+"""
+
+import functools
+
+import numpy as np
+
+from batchserver.core.errors import BadRecord
+from batchserver.simd.compiler import kernel, reads, writes
+from batchserver.simd.vectors import INT16, Memory, Value, vector_code
+
+_BLOCK = 32
+_BITS = 13
+_UNTAGGED = 2
+
+# The shares of red and of blue in luma, by the matrix's number in ITU-T H.273.
+_BT601 = (0.299, 0.114)
+_LUMA_SHARES = {
+    1: (0.2126, 0.0722),
+    _UNTAGGED: _BT601,  # as FFmpeg takes it, at any size
+    3: _BT601,  # reserved, and written by mistake for "untagged"
+    4: (0.30, 0.11),
+    5: _BT601,
+    6: _BT601,
+    7: (0.212, 0.087),
+    9: (0.2627, 0.0593),
+}
+
+
+def _weights(matrix: np.ndarray, zero: tuple[int, int, int]) -> np.ndarray:
+    """int32 `[3, 3]`. For each of R, G and B: two pairs of int16 weights, and what to add to the sum."""
+    scaled = np.rint(matrix * (1 << _BITS)).astype(np.int64)
+    pairs = np.pad(scaled, ((0, 0), (0, 1))).astype(np.int16).view(np.int32)
+    offsets = (1 << (_BITS - 1)) - scaled @ zero
+    return np.column_stack([pairs, offsets]).astype(np.int32)
+
+
+RGB = _weights(np.eye(3), (0, 0, 0))
+"""For planes that are red, green and blue already."""
+
+
+@functools.cache
+def yuv_weights(matrix: int, is_full_range: bool) -> np.ndarray:
+    if matrix not in _LUMA_SHARES:
+        raise BadRecord("the video's colour matrix is not BT.601, BT.709 or BT.2020; encode it again")
+    red, blue = _LUMA_SHARES[matrix]
+    green = 1 - red - blue
+    to_rgb = np.array(
+        [
+            [1, 0, 2 * (1 - red)],
+            [1, -2 * blue * (1 - blue) / green, -2 * red * (1 - red) / green],
+            [1, 2 * (1 - blue), 0],
+        ]
+    )
+    if is_full_range:
+        return _weights(to_rgb, (0, 128, 128))
+    return _weights(to_rgb * [255 / 219, 255 / 224, 255 / 224], (16, 128, 128))
+
+
+def convert(planes: list[np.ndarray], weights: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out`, uint8 `[3, H, W]` with any strides, from three planes of `[H, W]` with dense rows."""
+    _, height, width = out.shape
+    if any(plane.shape != (height, width) for plane in planes):
+        raise ValueError(f"cannot write a frame of {list(planes[0].shape)} into {list(out.shape)}")
+    if width < _BLOCK:
+        wide = np.empty((3, height, _BLOCK), np.uint8)
+        _to_planes(*(np.pad(plane, ((0, 0), (0, _BLOCK - width))) for plane in planes), weights, wide)
+        out[:] = wide[:, :, :width]
+    elif out.strides[2] == 1:
+        _to_planes(*planes, weights, out)
+    elif out.strides[0] == 1 and out.strides[2] == 3:
+        _to_pixels(*planes, weights, out.transpose(1, 2, 0).reshape(height, -1))
+    else:
+        dense = np.empty(out.shape, np.uint8)
+        _to_planes(*planes, weights, dense)
+        out[:] = dense
+
+
+def _channels(planes: tuple[Memory, ...], weights: Memory, row: Value, left: Value) -> list[Value]:
+    """Red, green and blue of 32 pixels."""
+    first, second, third = (plane.load((row, left), _BLOCK) for plane in planes)
+    zero = first.like(0)
+
+    def widened(one: Value, other: Value) -> list[Value]:
+        return [wide.view(INT16) for both in one.interleave(other) for wide in both.interleave(zero)]
+
+    quarters = list(zip(widened(first, second), widened(third, zero), strict=True))
+    channels = []
+    for channel in range(3):
+        pair, single, offset = (weights.load((channel, i), 1).shuffle([0] * 8) for i in range(3))
+        levels = [
+            (
+                two.multiply_pairs(pair.view(INT16)) + one.multiply_pairs(single.view(INT16)) + offset
+            ).signed_shift(_BITS)
+            for two, one in quarters
+        ]
+        channels.append(levels[0].narrow(levels[1]).narrow(levels[2].narrow(levels[3])))
+    return channels
+
+
+@vector_code
+def _planar_block(
+    y: Memory, u: Memory, v: Memory, weights: Memory, row: Value, left: Value, out: Memory
+) -> None:
+    for channel, levels in enumerate(_channels((y, u, v), weights, row, left)):
+        out.store((channel, row, left), levels)
+
+
+@vector_code
+def _packed_block(
+    y: Memory, u: Memory, v: Memory, weights: Memory, row: Value, left: Value, out: Memory
+) -> None:
+    red, green, blue = _channels((y, u, v), weights, row, left)
+    order = [channel * _BLOCK + pixel for pixel in range(_BLOCK) for channel in range(3)]
+    out.store((row, left * 3), red.joined(green).shuffle(order, blue.joined(blue)))
+
+
+_INPUT = (*[reads("uint8", 2, "A")] * 3, reads("int32", 2))
+
+
+@kernel((*_INPUT, writes("uint8", 3, "A")))
+def _to_planes(y: np.ndarray, u: np.ndarray, v: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    height, width = y.shape
+    for row in range(height):
+        for start in range(0, width, _BLOCK):
+            _planar_block(y, u, v, weights, row, min(start, width - _BLOCK), out)
+
+
+@kernel((*_INPUT, writes("uint8", 2, "A")))
+def _to_pixels(y: np.ndarray, u: np.ndarray, v: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    height, width = y.shape
+    for row in range(height):
+        for start in range(0, width, _BLOCK):
+            _packed_block(y, u, v, weights, row, min(start, width - _BLOCK), out)

@@ -1,0 +1,103 @@
+"""A frame of a video as a `Picture`.
+
+Crops, one resize and more crops are done on the planes, and only what is left becomes RGB. Any other
+operation is `Picture`'s own, on that RGB. As there, a pixel never depends on the box it was computed in.
+"""
+
+import operator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchserver.imaging.filters import Filter
+from batchserver.imaging.layout import split_channels
+from batchserver.imaging.picture import BLACK, Box, Colour, Interpolation, Picture
+from batchserver.video.colour import convert
+from batchserver.video.planes import Planes
+
+
+@dataclass(frozen=True, eq=False)
+class _View:
+    """The box `shown` of the pixels in `source`, once those are resized to `size`."""
+
+    planes: Planes
+    source: Box
+    size: tuple[int, int]
+    filter: Filter
+    shown: Box
+    exact: bool
+
+    @property
+    def is_resized(self) -> bool:
+        return self.size != (self.source.width, self.source.height)
+
+    def cropped(self, box: Box) -> "_View":
+        return replace(
+            self, shown=box._replace(left=self.shown.left + box.left, top=self.shown.top + box.top)
+        )
+
+    def write(self, out: np.ndarray) -> None:
+        planes = self.planes.planes
+        resized = [
+            plane.resized(self.source, self.size, self.filter, self.shown, self.exact) for plane in planes
+        ]
+        convert(resized, self.planes.weights, out)
+
+    def render(self, box: Box) -> np.ndarray:
+        pixels = np.empty((box.height, box.width, 3), np.uint8)
+        self.cropped(box).write(pixels.transpose(2, 0, 1))
+        return pixels
+
+
+class Frame(Picture):
+    _view: _View
+    _may_resize: bool
+    """Whether a resize can still start from the planes."""
+
+    @classmethod
+    def of_planes(cls, planes: Planes, width: int, height: int, exact: bool, max_pixels: int) -> "Frame":
+        """The size differs from that of the planes if their pixels are not square."""
+        view = _View(planes, planes.whole, (width, height), "bicubic", Box(0, 0, width, height), exact)
+        return cls._showing(view, True, exact, max_pixels)
+
+    @classmethod
+    def _showing(cls, view: _View, may_resize: bool, exact: bool, max_pixels: int) -> "Frame":
+        frame = cls(view.shown.width, view.shown.height, view.render, max_pixels, exact)
+        object.__setattr__(frame, "_view", view)
+        object.__setattr__(frame, "_may_resize", may_resize)
+        return frame
+
+    def with_settings(self, exact: bool, max_pixels: int) -> Picture:
+        return self._showing(self._view, self._may_resize, exact, max_pixels)
+
+    def resized(self, width: int, height: int, filter: Interpolation) -> Picture:
+        picture = super().resized(width, height, filter)  # It checks the arguments.
+        if filter == "nearest" or not self._may_resize:
+            return picture
+        if (width, height) == (self.width, self.height):
+            return self
+        view = self._view
+        source = view.source if view.is_resized else view.shown
+        size = (picture.width, picture.height)
+        view = _View(view.planes, source, size, filter, Box(0, 0, *size), self._exact)
+        return self._showing(view, False, self._exact, self._max_pixels)
+
+    def cropped(self, left: int, top: int, width: int, height: int, fill: Colour = BLACK) -> Picture:
+        picture = super().cropped(left, top, width, height, fill)
+        box = Box(*map(operator.index, (left, top, width, height)))
+        if box.within(self.width, self.height) != box:
+            return picture
+        may_resize = self._may_resize and not self._view.is_resized
+        return self._showing(self._view.cropped(box), may_resize, self._exact, self._max_pixels)
+
+
+def write_planes(picture: Picture, out: np.ndarray) -> None:
+    """Fill `out`, uint8 `[3, H, W]`, which may be one frame of a `[3, T, H, W]` clip."""
+    if out.dtype != np.uint8 or out.shape != (3, picture.height, picture.width):
+        raise ValueError(f"cannot write a {picture.width} x {picture.height} frame into {list(out.shape)}")
+    if isinstance(picture, Frame):
+        picture._view.write(out)
+    elif out.strides[0] == 1:
+        out.transpose(1, 2, 0)[:] = picture.pixels()
+    else:
+        out[:] = split_channels(picture.pixels(), np.empty(out.shape, np.uint8))
