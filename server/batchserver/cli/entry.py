@@ -18,6 +18,7 @@ COMMANDS = {
     "init": "look at some data, and write a config for it",
     "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
+    "warm": "fill the cache on disk ahead of time",
     "preview": "write a batch as a contact sheet",
     "replay": "rebuild a past step from a checkpoint's cursor",
     "bench": "drive a server as a trainer would, and print rates and CPU time",

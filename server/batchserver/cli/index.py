@@ -10,7 +10,7 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import Progress, naming, open_index
 from batchserver.index import Index
-from batchserver.telemetry.logs import IndexProgress, printable
+from batchserver.telemetry.logs import ProgressBar, printable
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = config_of(arguments)
     index = open_index(config.server)
     differs = False
-    with IndexProgress(config.server.log_format) as progress:
+    with ProgressBar(config.server.log_format) as progress:
         for dataset in chosen_datasets(config, arguments.dataset):
             if not dataset.sources:
                 print(f"{dataset.name}: no source, so no index")

@@ -12,7 +12,7 @@ from batchserver.config.files import load_config
 from batchserver.config.schema import Config, DatasetConfig
 from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
-from batchserver.telemetry.logs import IndexProgress, configure_logging
+from batchserver.telemetry.logs import ProgressBar, configure_logging
 
 
 def add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -41,7 +41,7 @@ def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
 def open_catalog(config: Config, names: Sequence[str], *, quiet: bool = False) -> Catalog:
     """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged."""
     index = open_index(config.server)
-    with IndexProgress(config.server.log_format) as progress:
+    with ProgressBar(config.server.log_format) as progress:
         snapshots = {
             name: index_dataset(config.dataset(name), index, progress, quiet=quiet) for name in names
         }

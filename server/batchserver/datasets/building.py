@@ -130,6 +130,19 @@ class Builder:
             raise _blame(f"record {record.full_name}", error) from error
         return Sample(value, added_keys, doubts, record)
 
+    def prepare(self, record: Loaded) -> None:
+        """Only the part of `sample` that fills the cache. It raises the same."""
+        if isinstance(record.content, BadRecord):
+            raise record.content
+        doubts = Doubts()
+        try:
+            with collecting(doubts, record.full_name):
+                self._prepared(record.pick, record.name, record.content, doubts)
+        except (BadRecord, ReadError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise _blame(f"record {record.full_name}", error) from error
+
     def collate(self, samples: list[Sample], address: pb.Address, header: pb.Header, doubts: Doubts) -> Built:
         """Make the batch, and complete its header. `doubts` holds those that belong to no sample."""
         started = time.perf_counter()

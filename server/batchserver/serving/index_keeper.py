@@ -20,7 +20,7 @@ from batchserver.index import Index, Snapshot
 from batchserver.index.presence import require_some_file
 from batchserver.serving.pool import LEAST_START_PATIENCE_SECONDS
 from batchserver.sources.base import Source
-from batchserver.telemetry.logs import IndexProgress
+from batchserver.telemetry.logs import ProgressBar
 from batchserver.telemetry.state import Progress
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class IndexKeeper:
 
     def _build(self, index: Index) -> list[_Kept]:
         kept = []
-        with IndexProgress(self._config.server.log_format) as bar:
+        with ProgressBar(self._config.server.log_format) as bar:
 
             def show(label: str, done: int, total: int) -> None:
                 bar(label, done, total)

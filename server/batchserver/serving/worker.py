@@ -150,8 +150,7 @@ class Worker:
             if address := self._start.address:
                 _bind(server, address, self._security.grpc_credentials(), "--port and server.tls")
             if target := self._start.private_target:
-                _make_folder_of(target)
-                _bind(server, target, None, "that TMPDIR is a short, local path")
+                _bind(server, _in_private_folder(target), None, "that TMPDIR is a short, local path")
             server.start()
             self._server = server
 
@@ -207,11 +206,15 @@ def _bind(server: grpc.Server, target: str, credentials: grpc.ServerCredentials 
         raise ConfigError(f"cannot listen on {target}; check {hint}") from None
 
 
-def _make_folder_of(target: str) -> None:
-    """Only this user can enter it, so the socket needs no TLS."""
-    folder = os.path.dirname(target.removeprefix("unix:"))
+def _in_private_folder(target: str) -> str:
+    """Makes the folder of a Unix socket, which then needs no TLS, and gives the target to bind."""
+    folder, name = os.path.split(target.removeprefix("unix:"))
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
+        if sys.platform != "linux":
+            return target
+        # A socket's address has about 100 bytes, and a scheduler's TMPDIR may have more.
+        return f"unix:/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}"
     except OSError as error:
         raise ConfigError(f"cannot make {folder} for a socket: {error.strerror}; set TMPDIR") from None
 

@@ -61,25 +61,34 @@ def show_notices(config: Config) -> None:
             logger.warning("%s", notice)
 
 
-class IndexProgress:
+class ProgressBar:
     """A bar on a terminal, and elsewhere a log line now and then."""
 
-    def __init__(self, log_format: str) -> None:
+    def __init__(self, log_format: str, doing: str = "indexing", unit: str = "parts") -> None:
+        self._doing = doing
+        self._unit = unit
         self._draws_bar = log_format == "text" and sys.stderr.isatty()
         self._bar: Any = None
         self._logged_at = 0.0
 
     def __call__(self, label: str, done: int, total: int) -> None:
         if self._draws_bar:
-            self._bar = self._bar or tqdm(desc=f"indexing {label}", total=total, initial=done, unit=" parts")
+            if self._bar is None:
+                self._bar = tqdm(
+                    desc=f"{self._doing} {label}", total=total, initial=done, unit=f" {self._unit}"
+                )
             self._bar.update(done - self._bar.n)
             if done == total:
                 self._close_bar()
         elif done == total or time.monotonic() > self._logged_at + _PROGRESS_LINE_SECONDS:
             self._logged_at = time.monotonic()
-            logger.info("indexing %s: %s of %s parts", label, f"{done:,}", f"{total:,}")
+            logger.info("%s %s: %s of %s %s", self._doing, label, f"{done:,}", f"{total:,}", self._unit)
 
-    def __enter__(self) -> "IndexProgress":
+    def print(self, line: str) -> None:
+        """To standard output, above the bar."""
+        tqdm.write(line, file=sys.stdout)
+
+    def __enter__(self) -> "ProgressBar":
         return self
 
     def __exit__(self, *exception: object) -> None:

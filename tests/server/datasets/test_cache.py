@@ -128,7 +128,7 @@ class Uncacheable(Pipeline):
 def test_what_cannot_be_cached_is_served_with_a_warning(caplog):
     dataset = {"pipeline": {"type": f"{__name__}:Uncacheable"}}
     assert epochs(local({**dataset, "cache": {"size": "1MB"}})) == epochs(local(dataset))
-    assert "the cache is off: what `prepare` gave" in caplog.text
+    assert "takes no more records: what `prepare` gave" in caplog.text
 
 
 def test_a_stored_cache_of_format_1_is_used_whole(tmp_path):
@@ -181,3 +181,16 @@ def test_sources_of_a_mixture_with_one_fingerprint_keep_their_own_entries(tmp_pa
 def test_a_size_without_its_unit_is_refused(size):
     with pytest.raises(BatchServerError, match=r"cache\.size"):
         local(numbers(4, cache={"size": size}))
+
+
+def test_a_table_with_room_takes_every_key(tmp_path):
+    count = 10_000
+    file = CacheFile(os.open(tmp_path / "cache", os.O_RDWR | os.O_CREAT), 2048 * count, count)
+    # These forty all begin their search at one slot.
+    keys = [1 + 2 * count * number for number in range(40)]
+    keys += random.Random(0).sample(range(1, 1 << 62), count - len(keys))
+    for key in keys:
+        file.put(key, str(key).encode())
+    assert [file.get(key).tobytes() for key in keys] == [str(key).encode() for key in keys]
+    assert file.usage().entries == count and file.get(2) is None
+    file.close()

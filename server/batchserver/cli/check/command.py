@@ -6,7 +6,6 @@ import json
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import closing, nullcontext, redirect_stdout
 
 from tqdm import tqdm
@@ -17,10 +16,11 @@ from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 from batchproto.stream.addresses import step_address
 from batchserver.cli.check.duplicates import DuplicateFinder
 from batchserver.cli.check.report import Report
-from batchserver.cli.check.survey import RecordId, Survey, Task
-from batchserver.cli.check.workers import Workers
+from batchserver.cli.check.survey import Checking, Survey
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
 from batchserver.cli.outline import as_outlined, outline
+from batchserver.cli.sweep.tasks import RECORDS_PER_TASK, RecordId, Task, all_tasks
+from batchserver.cli.sweep.workers import Workers
 from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.resources import usable_cores
@@ -31,8 +31,6 @@ from batchserver.serving.supervisor import memory_bound
 from batchserver.telemetry.logs import printable
 
 logger = logging.getLogger(__name__)
-
-_RECORDS_PER_TASK = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +88,7 @@ def _check(
     print(f"{dataset.name}: {report.records:,} records, pipeline {dataset.config.pipeline_type}")
     if arguments.all:
         count = arguments.workers or config.server.workers or usable_cores()
-        with closing(Workers(config, dataset, arguments.batch_size, count)) as workers:
+        with closing(Workers(config, dataset, Checking(arguments.batch_size), count)) as workers:
             _survey_all(dataset, workers, arguments.batch_size, report, finder)
     # A record that killed or hung a worker would do the same to this process.
     if not report.lost_workers:
@@ -130,12 +128,13 @@ def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> Non
 
 
 def _survey_all(
-    dataset: Dataset, workers: Workers, batch_size: int, report: Report, finder: DuplicateFinder
+    dataset: Dataset, workers: Workers[Survey], batch_size: int, report: Report, finder: DuplicateFinder
 ) -> None:
     # For each bucket, a record of each shape of batch that it gave.
     examples: dict[tuple[int, ...], dict[str, RecordId]] = defaultdict(dict)
+    task_size = max(1, RECORDS_PER_TASK // batch_size) * batch_size
     with tqdm(total=report.records, desc=f"checking {dataset.name}", unit=" records", disable=None) as bar:
-        for task, survey in workers.surveys(_tasks(dataset, batch_size)):
+        for task, survey in workers.results(all_tasks(dataset, task_size)):
             _add_survey(survey, report)
             finder.add(dataset.config, survey.digests)
             for shapes, record in survey.batch_shapes.items():
@@ -144,7 +143,7 @@ def _survey_all(
             bar.update(len(task.records))
     # Neighbours were batched together. In a shuffled epoch, records of unlike batches will meet too.
     mixed = [Task(bucket, list(unlike.values())) for bucket, unlike in examples.items() if len(unlike) > 1]
-    for _, survey in workers.surveys(mixed):
+    for _, survey in workers.results(mixed):
         _add_survey(Survey(bad_batches=survey.bad_batches), report)
     report.end_survey()
 
@@ -155,10 +154,3 @@ def _add_survey(survey: Survey, report: Report) -> None:
         tqdm.write(printable(f"  bad: {name}: {reason}"), file=sys.stdout)
     for names, reason in survey.bad_batches:
         tqdm.write(printable(f"  bad batch: {reason} (of {', '.join(names)})"), file=sys.stdout)
-
-
-def _tasks(dataset: Dataset, batch_size: int) -> Iterator[Task]:
-    size = max(1, _RECORDS_PER_TASK // batch_size) * batch_size
-    for source, bucket, numbers in dataset.buckets():
-        for start in range(0, len(numbers), size):
-            yield Task(bucket, [RecordId(source, number) for number in numbers[start : start + size]])

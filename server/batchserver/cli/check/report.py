@@ -10,7 +10,8 @@ from typing import Any
 from batchproto.doubts import MAX_NAMES, Doubt, Doubts
 from batchserver.cli.check.duplicates import MAX_LISTED
 from batchserver.cli.check.packs import lines_on_packs, pack_figures
-from batchserver.cli.check.survey import Failure, Survey
+from batchserver.cli.check.survey import Survey
+from batchserver.cli.sweep.tasks import Failure
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
 

@@ -3,10 +3,9 @@
 import contextlib
 import io
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, groupby, islice
-from typing import Any, NamedTuple
+from itertools import cycle, islice
+from typing import Any
 
 import xxhash
 
@@ -14,37 +13,19 @@ from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
+from batchserver.cli.sweep.tasks import Advanced, Failure, RecordId, Task, failure_of, load
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.core.text import decode_text
 from batchserver.datasets import Dataset
 from batchserver.datasets.building import Sample, batch_name
-from batchserver.datasets.indexed import qualified
 from batchserver.datasets.loading import Loaded
 from batchserver.formats.image_headers import UPRIGHT, read_header
 from batchserver.imaging.profiles import judge_profile
 
 _MAX_LABEL_BYTES = 100
 _PIECE_BYTES = 1 << 20
-
-
-class RecordId(NamedTuple):
-    source: str
-    number: int
-
-
-class Task(NamedTuple):
-    """Records of one bucket."""
-
-    bucket: tuple[int, ...]
-    records: Sequence[RecordId]
-
-
-class Failure(NamedTuple):
-    names: list[str]
-    """One record, or those of a batch."""
-    reason: str
 
 
 @dataclass
@@ -64,15 +45,25 @@ class Survey:
     """The shapes that the batches had, apart from their first axis, each with a record of such a batch."""
 
 
-def name_of(dataset: Dataset, record: RecordId) -> str:
-    (entry,) = dataset.source_named(record.source).entries([record.number])
-    return qualified(record.source, entry.name)
+@dataclass(frozen=True)
+class Checking:
+    """The job of each worker."""
+
+    batch_size: int
+    # A cached record would be neither read nor decoded, and so not checked.
+    uses_cache = False
+
+    def run(self, dataset: Dataset, task: Task, advanced: Advanced) -> Survey:
+        return Surveyor(dataset, self.batch_size, advanced).survey(task)
+
+    def lost(self, failure: Failure) -> Survey:
+        return Survey(bad_records=[failure], lost_worker=True)
 
 
 class Surveyor:
-    """Runs one task. `advanced` is called at each step, so that a hang can be told from slow work."""
+    """Runs one task."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, advanced: Callable[[], object]) -> None:
+    def __init__(self, dataset: Dataset, batch_size: int, advanced: Advanced) -> None:
         self._dataset = dataset
         self._batch_size = batch_size
         self._advanced = advanced
@@ -80,28 +71,17 @@ class Surveyor:
 
     def survey(self, task: Task) -> Survey:
         samples = []
-        for source, records in groupby(task.records, lambda record: record.source):
-            for record in self._load(source, [record.number for record in records]):
-                if sample := self._sample(record):
-                    samples.append(sample)
-                if len(samples) == self._batch_size:
-                    self._try_batch(samples)
-                    samples = []
+        for record in load(self._dataset, task, self._survey.doubts, self._advanced):
+            if isinstance(record, Failure):
+                self._survey.bad_records.append(record)
+            elif sample := self._sample(record):
+                samples.append(sample)
+            if len(samples) == self._batch_size:
+                self._try_batch(samples)
+                samples = []
         if samples:
             self._try_batch(samples)
         return self._survey
-
-    def _load(self, source: str, numbers: list[int]) -> list[Loaded]:
-        try:
-            fetched = self._dataset.fetch_records(source, numbers, reading=lambda name: self._advanced())
-        except SourceChanged as error:
-            if len(numbers) > 1:
-                return [record for number in numbers for record in self._load(source, [number])]
-            name = name_of(self._dataset, RecordId(source, numbers[0]))
-            self._survey.bad_records.append(Failure([name], str(error)))
-            return []
-        self._survey.doubts.update(fetched.doubts)
-        return fetched.records
 
     def _sample(self, record: Loaded) -> Sample | None:
         self._advanced()
@@ -116,8 +96,7 @@ class Surveyor:
                     self._decode_videos(record.content)
                 sample = self._dataset.builder.sample(record, seed=0, epoch=0)
         except (BadRecord, BuildFailed, SourceChanged) as error:
-            reason = _first_line(error).removeprefix(f"record {name}").lstrip(": ")
-            self._survey.bad_records.append(Failure([name], reason))
+            self._survey.bad_records.append(failure_of(record, error))
             return None
         self._survey.doubts.update(sample.counted_doubts())
         if isinstance(record.content, Record):

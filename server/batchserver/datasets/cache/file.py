@@ -5,6 +5,9 @@
 A slot is three u64: key, offset, length. A blob ends in the XXH3-64 of its bytes, seeded by its key, so a
 torn or stale one is a miss. The table fills once and never evicts: every epoch visits each record once, in a
 new order, so no policy could hit more often.
+
+A key takes the first empty slot of its windows, which are short runs of slots. Slots are never emptied, so a
+search ends at the first empty one. Release 0.1.0 knows only the first window, and misses the other entries.
 """
 
 import fcntl
@@ -13,6 +16,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,9 +26,26 @@ logger = logging.getLogger(__name__)
 _U64 = struct.Struct("<Q")
 _SLOT = struct.Struct("<QQQ")
 _PROBES = 16
+# In a table that is half full, about one window in a hundred is full.
+_WINDOWS = 8
+_SLOTS_PER_RECORD = 2
 _BYTES_PER_SLOT = 1024
+_SLOTS_PER_READ = 1 << 16
 _NEARLY_FULL_SHARE = 0.9
 _OUTSIZE_BYTES = 4 << 20
+
+
+class _Slot(NamedTuple):
+    at: int
+    """Its own place in the file."""
+    key: int
+    offset: int
+    length: int
+
+
+class Usage(NamedTuple):
+    entries: int
+    bytes: int
 
 
 class CacheFile:
@@ -34,30 +55,57 @@ class CacheFile:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self._fd = fd
         self._size = size
-        self._slots = max(1, min(2 * records, size // _BYTES_PER_SLOT))
+        self._slots = max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
         self._data_start = _U64.size + (self._slots + _PROBES) * _SLOT.size
         self.has_room = True
+        self.failure: str | None = None
+        """Why it takes no more entries, unless that is only because it is full."""
 
     def close(self) -> None:
         self._file.close()
 
     def get(self, key: int) -> np.ndarray | None:
         try:
-            for _, (held, offset, length) in self._probe(key):
-                if held == key:
-                    return self._read(key, offset, length)
+            if (slot := self._slot_of(key)) and slot.key:
+                return self._read(key, slot.offset, slot.length)
         except OSError as error:
-            self._give_up(error)
+            self.give_up(error)
         return None
+
+    def holds(self, key: int) -> bool:
+        """Without reading the blob, so it may be damaged."""
+        slot = self._slot_of(key)
+        return slot is not None and slot.key == key
+
+    def usage(self) -> Usage:
+        entries = 0
+        step = _SLOTS_PER_READ * _SLOT.size
+        for start in range(_U64.size, self._data_start, step):
+            table = os.pread(self._fd, min(step, self._data_start - start), start)
+            keys = np.frombuffer(table, "<u8", len(table) // _U64.size)[::3]
+            entries += int(np.count_nonzero(keys))
+        return Usage(entries, self._end_of_data())
+
+    def size_for(self, records: int) -> int:
+        """The size that would hold so many entries like those that it has, of which there must be some."""
+        entries, used = self.usage()
+        blobs = (used - self._data_start) * records // entries
+        slots = _SLOTS_PER_RECORD * records
+        return max(blobs + slots * _SLOT.size, slots * _BYTES_PER_SLOT)
+
+    def give_up(self, error: Exception) -> None:
+        if not self.failure:
+            logger.warning("the cache takes no more records: %s", error)
+        self.failure = str(error)
+        self.has_room = False
 
     def put(self, key: int, data: bytes) -> None:
         """Reserve room, write the blob with no lock held, and only then point a slot at it."""
         length = len(data) + _U64.size
         try:
             with self._locked():
-                stored = os.pread(self._fd, _U64.size, 0).ljust(_U64.size, b"\0")
-                offset = max(_U64.unpack(stored)[0], self._data_start)
-                if offset + length > self._size or self._free_slot(key) is None:
+                offset = self._end_of_data()
+                if offset + length > self._size or self._slot_of(key) is None:
                     # One outsize record does not close a cache that is still mostly empty.
                     is_nearly_full = offset >= self._size * _NEARLY_FULL_SHARE
                     fits_an_ordinary_record = offset + min(length, _OUTSIZE_BYTES) < self._size
@@ -67,10 +115,14 @@ class CacheFile:
             if os.pwritev(self._fd, [data, _checksum(key, data)], offset) < length:
                 raise OSError("the disk is full")
             with self._locked():
-                if (slot := self._free_slot(key)) is not None:
-                    os.pwrite(self._fd, _SLOT.pack(key, offset, length), slot)
+                if slot := self._slot_of(key):
+                    os.pwrite(self._fd, _SLOT.pack(key, offset, length), slot.at)
         except OSError as error:
-            self._give_up(error)
+            self.give_up(error)
+
+    def _end_of_data(self) -> int:
+        stored = os.pread(self._fd, _U64.size, 0).ljust(_U64.size, b"\0")
+        return max(int(_U64.unpack(stored)[0]), self._data_start)
 
     def _read(self, key: int, offset: int, length: int) -> np.ndarray | None:
         """None if the slot or its blob is damaged."""
@@ -83,17 +135,17 @@ class CacheFile:
         is_whole = _checksum(key, data.data) == blob[-_U64.size :].tobytes()
         return data if is_whole else None
 
-    def _probe(self, key: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """The slots that may hold `key`, each with its offset in the file."""
-        start = _U64.size + key % self._slots * _SLOT.size
-        length = _PROBES * _SLOT.size
-        slots = _SLOT.iter_unpack(os.pread(self._fd, length, start).ljust(length, b"\0"))
-        return zip(range(start, start + length, _SLOT.size), slots, strict=True)
-
-    def _free_slot(self, key: int) -> int | None:
-        for slot, (held, _, _) in self._probe(key):
-            if held in (0, key):
-                return slot
+    def _slot_of(self, key: int) -> _Slot | None:
+        """The slot that holds `key`, or else the empty one that it would take. None if there is neither."""
+        window_bytes = _PROBES * _SLOT.size
+        spread = key
+        for _ in range(_WINDOWS):
+            start = _U64.size + spread % self._slots * _SLOT.size
+            window = os.pread(self._fd, window_bytes, start).ljust(window_bytes, b"\0")
+            for number, (held, offset, length) in enumerate(_SLOT.iter_unpack(window)):
+                if held in (0, key):
+                    return _Slot(start + number * _SLOT.size, held, offset, length)
+            spread = xxhash.xxh3_64_intdigest(_U64.pack(spread))
         return None
 
     @contextmanager
@@ -103,11 +155,6 @@ class CacheFile:
             yield
         finally:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
-
-    def _give_up(self, error: OSError) -> None:
-        if self.has_room:
-            logger.warning("the cache takes no more records: %s", error)
-        self.has_room = False
 
 
 def _checksum(key: int, data: bytes | memoryview) -> bytes:

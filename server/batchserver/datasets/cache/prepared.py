@@ -9,7 +9,6 @@ The header also holds the doubts that arose while the record was prepared, so a 
 
 import contextlib
 import fcntl
-import logging
 import os
 import struct
 from dataclasses import dataclass
@@ -30,9 +29,7 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.files import anonymous_file
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.file import CacheFile
-
-logger = logging.getLogger(__name__)
+from batchserver.datasets.cache.file import CacheFile, Usage
 
 FORMAT = 1
 _LENGTH = struct.Struct("<Q")
@@ -57,6 +54,23 @@ class PreparedCache:
             fd = anonymous_file()
         self._file = CacheFile(fd, settings.size, records)
 
+    @property
+    def has_room(self) -> bool:
+        return self._file.has_room
+
+    @property
+    def failure(self) -> str | None:
+        return self._file.failure
+
+    def usage(self) -> Usage:
+        return self._file.usage()
+
+    def size_for(self, records: int) -> int:
+        return self._file.size_for(records)
+
+    def holds(self, pick: Pick) -> bool:
+        return self._file.holds(_key(pick))
+
     def close(self) -> None:
         self._file.close()
 
@@ -75,8 +89,7 @@ class PreparedCache:
         try:
             self._file.put(_key(pick), _pack(prepared, value, pictures, doubts))
         except Unsendable as error:
-            logger.warning("the cache is off: %s", error)
-            self._file.has_room = False
+            self._file.give_up(error)
         return Prepared(prepared.name, prepared.metadata, _wrap_pictures(value, pictures))
 
 

@@ -1,0 +1,68 @@
+import re
+
+import pytest
+
+from batchserver import LocalLoader
+from support.servers import write_config
+from support.toys import config_of, digests, numbers
+
+
+def prepared(journal):
+    return sorted(int(line.split()[1]) for line in journal.read_text().splitlines())
+
+
+def first_epoch(config):
+    with LocalLoader(config, batch_size=10, max_bad_share=1) as loader:
+        return digests(loader), loader.stats()["cache_hit_rate"]
+
+
+def test_it_goes_on_beside_a_reader_and_the_first_epoch_then_hits(command, tmp_path):
+    journal = tmp_path / "journal"
+    cache = {"size": "1MB", "dir": tmp_path / "cache"}
+    config = write_config(config_of(numbers(200, payload=100, journal=journal, cache=cache)), tmp_path)
+    with LocalLoader(config, batch_size=10) as running:
+        next(iter(running))
+        status, output = command("warm", "--config", config, "--workers", 2)
+        assert status == 0 and "train: 200 of 200 records are cached (190 new)" in output
+        assert "too small" not in output
+        list(running)
+        assert running.stats()["cache_hits"] == 190
+    assert first_epoch(config) == (first_epoch(config_of(numbers(200, payload=100)))[0], 1)
+    assert prepared(journal) == list(range(200))
+
+
+def test_bad_records_are_named_and_counted(command, tmp_path):
+    cache = {"size": "1MB", "dir": tmp_path}
+    dataset = numbers(6, bad=[1], raises=[2], exits=[5], deny=["0"], cache=cache)
+    status, output = command("warm", "--config", write_config(config_of(dataset), tmp_path), "--workers", 1)
+    assert status == 0
+    assert re.findall(r"bad: (\d): (\w+ \w+)", output) == [
+        ("1", "it is"),
+        ("2", "raised KeyError"),
+        ("5", "its worker"),
+    ]
+    assert re.search(r"2 of 6 records are cached .*; 3 bad.*; 1 denied\n", output)
+
+
+def test_a_small_cache_says_what_share_fits_and_a_size_that_would_do(command, tmp_path):
+    config = write_config(
+        config_of(numbers(400, payload=10_000, cache={"size": "1MB", "dir": tmp_path})), tmp_path
+    )
+    status, output = command("warm", "--config", config, "--workers", 1)
+    share, size = re.search(r"too small: ([\d.]+)% of the records fit.* about (\S+)", output).groups()
+    assert status == 0 and 22 < float(share) < 25
+    assert float(share) / 100 == pytest.approx(first_epoch(config)[1], abs=0.001)
+    assert 4 < float(size.removesuffix("MB")) < 5
+
+
+@pytest.mark.parametrize(
+    ("dataset", "reason"),
+    [
+        (numbers(4), "it has no cache; set datasets.train.cache.size and datasets.train.cache.dir"),
+        (numbers(4, cache={"size": "1MB"}), "its cache is in memory"),
+        ({"pipeline": {"type": "synthetic"}}, "its pipeline, synthetic, caches nothing"),
+    ],
+)
+def test_it_says_why_there_is_nothing_to_warm(command, tmp_path, dataset, reason):
+    status, output = command("warm", "--config", write_config(config_of(dataset), tmp_path))
+    assert status == 1 and f"nothing to warm. train: {reason}" in output
