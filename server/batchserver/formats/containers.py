@@ -17,7 +17,7 @@ from batchserver.core.errors import BadRecord
 from batchserver.formats.demuxing import TRUNCATED, VideoFile, require_av
 from batchserver.formats.timeline import MICROSECONDS, Timeline, frames_at
 
-__all__ = ["VIDEO_EXTENSIONS", "frames_at", "open_decoder", "probe_video", "require_av"]
+__all__ = ["VIDEO_EXTENSIONS", "frames_at", "probe_video", "require_av"]
 
 VIDEO_EXTENSIONS = (
     "mp4",
@@ -41,6 +41,7 @@ MAX_FRAME_PIXELS = 8192 * 4608
 MAX_FRAME_SIDE = 16_384
 
 _MAX_REORDERING = 16
+_VP8_SHOWN = 0x10
 _MAX_PACKETS_TO_FIRST_FRAME = 1000
 _USUAL_FRAME_SECONDS = Fraction(1, 25)
 _TOO_LONG = f"the video has over {MAX_FRAMES:,} frames, or lasts over {MAX_HOURS} hours; cut it into parts"
@@ -95,6 +96,11 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
         if other.index != stream.index:
             other.discard = require_av().stream.Discard.all
     return (packet for packet in container.demux(stream) if packet.size)
+
+
+def is_shown(packet: Any, codec: str) -> bool:
+    """An edit list hides frames, and VP8 has some that are only there for later ones to refer to."""
+    return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & _VP8_SHOWN))
 
 
 def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
@@ -179,7 +185,7 @@ class _PacketTable:
     """The times of a stream's packets, in the file's order."""
 
     def __init__(self, codec: str) -> None:
-        self._is_vp8 = codec == "vp8"
+        self._codec = codec
         self._times = array.array("q")
         self._durations = array.array("q")
         self._is_shown = array.array("b")
@@ -197,9 +203,7 @@ class _PacketTable:
             self._keyframes.append(len(self._times))
         self._times.append(time)
         self._durations.append(packet.duration or 0)
-        # VP8 has packets that only later frames refer to.
-        is_hidden = packet.is_discard or (self._is_vp8 and not memoryview(packet)[0] & 0x10)
-        self._is_shown.append(not is_hidden)
+        self._is_shown.append(is_shown(packet, self._codec))
         return packet
 
     def reordering(self) -> int:
@@ -213,17 +217,17 @@ class _PacketTable:
     def timeline(self, tick: Fraction, is_timed: bool) -> Timeline:
         stamps = np.asarray(self._times)
         # What is shown before the first keyframe needs frames that the file lacks.
-        is_shown = np.asarray(self._is_shown, bool) & (stamps >= stamps[0])
-        times = np.sort(stamps[is_shown])
+        shown = np.asarray(self._is_shown, bool) & (stamps >= stamps[0])
+        times = np.sort(stamps[shown])
         if not len(times):
             raise BadRecord(_NO_FRAMES)
-        last = np.flatnonzero(is_shown & (stamps == times[-1]))[-1]
+        last = np.flatnonzero(shown & (stamps == times[-1]))[-1]
         seconds = (int(times[-1]) - int(times[0])) * tick + self._last_duration(last, times, tick)
         if seconds > MAX_HOURS * 3600:
             raise BadRecord(_TOO_LONG)
         keys = np.empty((2, 0), np.int64)
         if is_timed and self._has_all_times and np.diff(times).all():
-            keys = self._keys(stamps, is_shown, times)
+            keys = self._keys(stamps, shown, times)
         return Timeline(tick, times, round(seconds * MICROSECONDS), *keys)
 
     def _last_duration(self, last: int, times: np.ndarray, tick: Fraction) -> Fraction:
@@ -233,12 +237,12 @@ class _PacketTable:
             return int(times[-1] - times[-2]) * tick
         return _USUAL_FRAME_SECONDS
 
-    def _keys(self, stamps: np.ndarray, is_shown: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def _keys(self, stamps: np.ndarray, shown: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Each useful keyframe's time, and the first frame that it leads to."""
         keyframes = np.array(self._keyframes)
         # In an open group, frames that follow a keyframe in the file but are shown before it need the
         # keyframe before. So do those of an earlier edit, whatever their times.
-        latest = np.maximum.accumulate(np.where(is_shown, stamps, times[0] - 1))
+        latest = np.maximum.accumulate(np.where(shown, stamps, times[0] - 1))
         earlier = np.concatenate([[times[0] - 1], latest])[keyframes]
         firsts = np.searchsorted(times, np.maximum(stamps[keyframes], earlier + 1))
         firsts = np.maximum.accumulate(firsts)

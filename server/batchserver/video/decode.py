@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats.containers import open_decoder, packets_of, probe_video
-from batchserver.formats.demuxing import VideoFile
+from batchserver.formats.containers import is_shown, open_decoder, packets_of, probe_video
+from batchserver.formats.demuxing import VideoFile, require_av
 from batchserver.formats.timeline import Timeline
 from batchserver.video.planes import Planes, note_doubts, planes_of
 
@@ -23,6 +23,8 @@ from batchserver.video.planes import Planes, note_doubts, planes_of
 _FRAMES_HELD = 20
 _BYTES_PER_PIXEL = 4
 _FIXED_BYTES = 8 << 20
+_IDR_SLICE = 5
+_INTRA = 1
 
 
 def decoder_bytes(width: int, height: int) -> int:
@@ -69,15 +71,13 @@ class EncodedVideo:
         for key, seek in self._attempts(frames[0]):
             with contextlib.suppress(_FalseStart), video.opened() as container:
                 stream = container.streams[self.probe["stream"]]
-                decoder = open_decoder(stream, strict=True)
-                if decoder.name == "h264":
-                    # Otherwise it finds this out by losing a frame.
-                    decoder.reorder_depth = max(decoder.reorder_depth, self.probe["reordering"])
-                packets = self._packets_from(key, seek, container, stream)
+                packets = packets_of(container, stream)
+                keyframe = _find_keyframe(key, seek, container, stream, packets)
+                run = _Run(stream, keyframe, packets, self.probe["reordering"])
                 if len(self.timeline.key_times):
-                    found = _by_time(decoder, packets, self.timeline.times[frames].tolist())
+                    found = run.by_time(self.timeline.times[frames].tolist())
                 else:
-                    found = _by_count(decoder, packets, frames.tolist())
+                    found = run.by_count(frames.tolist())
                 for frame in found:
                     video.raise_failure()
                     yield frame
@@ -95,79 +95,130 @@ class EncodedVideo:
             yield times[key], None
         yield None, None
 
-    def _packets_from(self, key: int | None, seek: int | None, container: Any, stream: Any) -> Iterator[Any]:
-        packets = packets_of(container, stream)
-        if seek is not None:
+
+def _find_keyframe(
+    key: int | None, seek: int | None, container: Any, stream: Any, packets: Iterator[Any]
+) -> Any:
+    """Take from `packets` up to the keyframe with the time `key`, or without one, up to the first."""
+    if seek is not None:
+        try:
             container.seek(seek, stream=stream)
-        for packet in packets:
-            if packet.is_keyframe and key in (None, packet.pts):
-                return itertools.chain([packet], packets)
-            if key is not None and packet.dts is not None and packet.dts > key and not packet.is_discard:
-                break
-        raise _FalseStart
-
-
-def _by_time(decoder: Any, packets: Iterator[Any], times: list[int]) -> Iterator[Any]:
-    """The frames with these times, which rise."""
-    found = 0
-    latest = None
-    for frame in _frames(decoder, _needed(decoder, packets, set(times))):
-        if frame.pts is None or (latest is not None and frame.pts <= latest):
-            raise BadRecord("the video's frames are not in the order of their times; encode it again")
-        latest = frame.pts
-        if frame.pts > times[found]:
-            break
-        if frame.pts == times[found]:
-            yield frame
-            found += 1
-            if found == len(times):
-                return
-    raise _missing() if found else _FalseStart
-
-
-def _needed(decoder: Any, packets: Iterator[Any], times: set[int]) -> Iterator[Any]:
-    """The packets up to the last with one of these times. The decoder is told which it may skip."""
-    # Only H.264 marks a frame that nothing at all refers to. In HEVC, a higher layer still may.
-    may_skip = decoder.name == "h264"
-    first = None
-    latest = 0
+        except require_av().FFmpegError:
+            raise _FalseStart from None
     for packet in packets:
-        if packet.pts is None:
+        if packet.is_keyframe and key in (None, packet.pts):
+            return packet
+        if key is not None and packet.dts is not None and packet.dts > key and not packet.is_discard:
+            break
+    raise _FalseStart
+
+
+class _Run:
+    """One decoder's way through the packets, from a keyframe."""
+
+    def __init__(self, stream: Any, keyframe: Any, packets: Iterator[Any], reordering: int) -> None:
+        is_h264 = stream.codec_context.name == "h264"
+        # Past any other H.264 keyframe, the stream still tells the decoder to drop earlier frames, which a
+        # strict one takes for damage. A lenient one shows damage by flagging frames, or by losing them.
+        self._is_strict = not is_h264 or _is_idr(bytes(keyframe), stream.codec_context.extradata)
+        # Only H.264 marks the frames that nothing at all refers to. In HEVC, a higher layer still may.
+        self._may_skip = is_h264 and self._is_strict
+        self._decoder = open_decoder(stream, self._is_strict)
+        if is_h264:
+            # Otherwise it finds this out by losing a frame.
+            self._decoder.reorder_depth = max(self._decoder.reorder_depth, reordering)
+        self._start = keyframe.pts
+        self._packets = itertools.chain([keyframe], packets)
+        self._due: set[int] = set()
+        """The times of frames that have gone into the decoder, and must come out."""
+
+    def by_time(self, times: list[int]) -> Iterator[Any]:
+        """The frames with these times, which rise."""
+        wanted = set(times)
+        latest = None
+        last_frame = None
+        for place, frame in enumerate(self._frames(self._up_to(set(times)))):
+            # A stream that is refreshed strip by strip has keyframes in name only.
+            if place == 0 and not self._is_strict and not (frame.key_frame and frame.pict_type == _INTRA):
+                raise _FalseStart
+            if frame.pts is None:
+                continue
+            if latest is None and frame.pts > times[0]:
+                raise _FalseStart
+            if latest is not None and frame.pts <= latest:
+                raise BadRecord("the video's frames are not in the order of their times; encode it again")
+            latest = frame.pts
+            self._due.discard(frame.pts)
+            if frame.pts in wanted:
+                if frame.pts != times[-len(wanted)]:
+                    raise _missing()
+                wanted.remove(frame.pts)
+                if wanted:
+                    yield frame
+                else:
+                    last_frame = frame  # It waits, since it may rest on a damaged frame that is shown later.
+        if latest is None:
+            raise _FalseStart
+        if wanted or self._due:
             raise _missing()
-        if first is None:
-            first = latest = packet.pts
-        is_wanted = packet.pts in times and not packet.is_discard
-        if packet.pts < first and not (is_wanted or packet.is_discard):
-            continue  # It is shown before the keyframe, and needs the frames before that.
-        if may_skip:
-            decoder.skip_frame = "NONREF" if packet.pts < latest and not is_wanted else "DEFAULT"
-        latest = max(latest, packet.pts)
-        yield packet
-        if is_wanted:
-            times.remove(packet.pts)
-            if not times:
+        yield last_frame
+
+    def by_count(self, numbers: list[int]) -> Iterator[Any]:
+        """The frames with these numbers, which rise. The run must begin with the file."""
+        wanted = set(numbers)
+        for number, frame in enumerate(self._frames(self._packets)):
+            if number in wanted:
+                yield frame
+            if number == numbers[-1]:
                 return
+        raise _missing()
+
+    def _up_to(self, times: set[int]) -> Iterator[Any]:
+        """The packets up to the last with one of these times. The decoder is told which it may skip."""
+        latest = self._start
+        for packet in self._packets:
+            time = packet.pts
+            if time is None:
+                raise _missing()
+            is_wanted = time in times and not packet.is_discard
+            if time < self._start and not is_wanted and not packet.is_discard:
+                continue  # It is shown before the keyframe, and needs the frames before that.
+            may_skip = self._may_skip and time < latest and not is_wanted
+            self._decoder.skip_frame = "NONREF" if may_skip else "DEFAULT"
+            latest = max(latest, time)
+            if packet.is_discard and not self._is_strict:
+                # The flags of a frame that an edit list hides count too. A copy's frame has no time.
+                packet = require_av().Packet(bytes(packet))
+            elif not may_skip and is_shown(packet, self._decoder.name):
+                self._due.add(time)
+            yield packet
+            if is_wanted:
+                times.remove(time)
+                if not times:
+                    return
+
+    def _frames(self, packets: Iterator[Any]) -> Iterator[Any]:
+        for packet in itertools.chain(packets, [None]):
+            if packet is not None and packet.is_corrupt:
+                raise BadRecord("the video is damaged: a packet is incomplete")
+            for frame in self._decoder.decode(packet):
+                if frame.is_corrupt:
+                    raise BadRecord("the video is damaged: a frame could not be decoded whole")
+                yield frame
 
 
-def _by_count(decoder: Any, packets: Iterator[Any], numbers: list[int]) -> Iterator[Any]:
-    """The frames with these numbers, which rise, from packets that begin with the file."""
-    wanted = set(numbers)
-    for number, frame in enumerate(_frames(decoder, packets)):
-        if number in wanted:
-            yield frame
-        if number == numbers[-1]:
-            return
-    raise _missing()
-
-
-def _frames(decoder: Any, packets: Iterator[Any]) -> Iterator[Any]:
-    for packet in itertools.chain(packets, [None]):
-        if packet is not None and packet.is_corrupt:
-            raise BadRecord("the video is damaged: a packet is incomplete")
-        for frame in decoder.decode(packet):
-            if frame.is_corrupt:
-                raise BadRecord("the video is damaged: a frame could not be decoded whole")
-            yield frame
+def _is_idr(packet: bytes, extradata: bytes | None) -> bool:
+    """Whether an H.264 keyframe ends all references to the frames before it."""
+    if not extradata or len(extradata) < 5 or extradata[0] != 1:
+        return any(unit[0] & 0x1F == _IDR_SLICE for unit in packet.split(b"\0\0\1")[1:] if unit)
+    # In place of a start code, each unit has its length before it.
+    width = (extradata[4] & 3) + 1
+    position = 0
+    while position + width < len(packet):
+        if packet[position + width] & 0x1F == _IDR_SLICE:
+            return True
+        position += width + int.from_bytes(packet[position : position + width], "big")
+    return False
 
 
 def _missing() -> BadRecord:
