@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _obstacle(dataset: DatasetConfig) -> str | None:
     key = f"datasets.{dataset.name}.cache"
     cache = dataset.settings.cache
-    if not dataset.pipeline.cacheable:
+    if not dataset.pipeline.is_cacheable():
         return f"its pipeline, {dataset.pipeline_type}, caches nothing, but does all its work at each visit"
     if cache is None:
         return f"it has no cache; set {key}.size and {key}.dir"

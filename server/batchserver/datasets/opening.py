@@ -106,7 +106,7 @@ def _open_cache(
 ) -> PreparedCache | None:
     if not config.settings.cache:
         return None
-    if not config.pipeline.cacheable:
+    if not config.pipeline.is_cacheable():
         what = "caches that stay empty, since their pipeline does all its work anew at each visit"
         note_doubt(what, "remove `cache`", config.name)
         return None

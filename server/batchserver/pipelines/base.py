@@ -10,6 +10,7 @@ For a config that worked before, none of them may change unless its output does.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -39,6 +40,13 @@ def selects_by(settings: Callable[[Any], dict[str, Any]]) -> Callable[[Method], 
     return claim
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """A value in the dict that `prepare` gives. A cache puts `lazy.pixels()` in its place."""
+
+    lazy: Any
+
+
 class Pipeline(Settings):
     """Turns records into a batch. Annotated attributes are its config keys.
 
@@ -63,6 +71,10 @@ class Pipeline(Settings):
 
     def open(self) -> None:
         """Load models and files, once in each process, before the first `prepare`."""
+
+    def is_cacheable(self) -> bool:
+        """`cacheable`, for these settings. Not for overriding."""
+        return self.cacheable
 
     def needs(self) -> Needs:
         return Needs()

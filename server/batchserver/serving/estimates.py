@@ -3,6 +3,7 @@
 A pipeline may say. Otherwise a few fixed records are built alone, and the typical one of the largest bucket
 is built twice over as well. That tells the bytes that each sample adds from those that a batch has anyway.
 With packing, what is estimated is the heaviest pack, which stands in for a sample since it is one position.
+A request decodes one video at a time, so it needs the largest of their decoders, whatever its size.
 """
 
 import math
@@ -15,8 +16,10 @@ import numpy as np
 
 from batchproto import batch_pb2 as pb
 from batchproto.tree import leaves
-from batchserver.core.errors import BuildFailed, SourceChanged
+from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
+from batchserver.core.ranged import MAX_KEPT_BYTES
 from batchserver.core.records import Record
+from batchserver.datasets import Dataset
 from batchserver.datasets.loading import Fetched
 from batchserver.serving.job import Job
 
@@ -30,6 +33,7 @@ class Estimate:
     sample_bytes: int
     record_bytes: int
     """Of one record as read. It is smaller or larger once cached, so no refusal may rest on it."""
+    decoder_bytes: int = 0
 
     def batch_bytes(self, size: int) -> int:
         return self.fixed_bytes + size * self.sample_bytes
@@ -40,6 +44,7 @@ class _Measured(NamedTuple):
     source: str
     number: int
     record_bytes: int
+    decoder_bytes: int
 
 
 def measure(job: Job) -> Estimate | None:
@@ -49,17 +54,19 @@ def measure(job: Job) -> Estimate | None:
     # A bucket is a shape or a length, so its product ranks it. Measuring several allows for other meanings.
     buckets = sorted(job.dataset.buckets(), key=lambda entry: math.prod(entry[1]), reverse=True)
     typical = [_typical(job, source, numbers) for source, _, numbers in buckets[:_MEASURED_BUCKETS]]
-    alone = max(filter(None, typical), default=None)
-    if alone is None:
+    measured = list(filter(None, typical))
+    if not measured:
         return None
-    return _per_sample(job, alone)
+    largest_decoder = max(each.decoder_bytes for each in measured)
+    return _per_sample(job, max(measured)._replace(decoder_bytes=largest_decoder))
 
 
 def _per_sample(job: Job, alone: _Measured) -> Estimate:
     sample_bytes = alone.batch_bytes
     if twice := _build(job, alone.source, alone.number, copies=2):
         sample_bytes = max(0, twice.batch_bytes - alone.batch_bytes)
-    return Estimate(max(0, alone.batch_bytes - sample_bytes), sample_bytes, alone.record_bytes)
+    fixed_bytes = max(0, alone.batch_bytes - sample_bytes)
+    return Estimate(fixed_bytes, sample_bytes, alone.record_bytes, alone.decoder_bytes)
 
 
 def _measure_packs(job: Job) -> Estimate | None:
@@ -86,6 +93,7 @@ def _measure_packs(job: Job) -> Estimate | None:
         fixed_bytes=max(estimate.fixed_bytes for estimate in measured.values()),
         sample_bytes=heaviest_pack([estimate.sample_bytes for estimate in measured.values()]),
         record_bytes=heaviest_pack([estimate.record_bytes for estimate in measured.values()]),
+        decoder_bytes=max(estimate.decoder_bytes for estimate in measured.values()),
     )
 
 
@@ -95,9 +103,22 @@ def bytes_read(fetched: Fetched) -> int:
     for loaded in fetched.records:
         if isinstance(loaded.content, Record):
             total += sum(map(len, loaded.content.fields.values()))
+            total += sum(len(content.head) for content in loaded.content.ranged.values())
         else:
             total += sum(_bytes_in(leaf) for _, leaf in leaves(loaded.content))
     return total
+
+
+def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
+    """For the largest of the records' videos, with its read-ahead. A cached one counts too."""
+    if not dataset.loader.needs.videos:
+        return 0
+    contents = [loaded.content for loaded in fetched.records if not isinstance(loaded.content, BadRecord)]
+    probes = [probe for content in contents for probe in content.metadata["videos"].values()]
+    # Imported late, so that a server without videos loads none of their code.
+    from batchserver.video import decode
+
+    return max((MAX_KEPT_BYTES + decode.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
 
 
 def _bytes_in(leaf: object) -> int:
@@ -124,5 +145,5 @@ def _build(job: Job, source: str, number: int, copies: int) -> _Measured | None:
             built = job.build(fetched)
             buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))
         batch_bytes = built.header.batch.ByteSize() + sum(buffer.nbytes for buffer in buffers)
-        return _Measured(batch_bytes, source, number, bytes_read(fetched) // copies)
+        return _Measured(batch_bytes, source, number, bytes_read(fetched) // copies, decoder_bytes(job.dataset, fetched))
     return None

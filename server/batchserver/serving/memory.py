@@ -32,6 +32,7 @@ OVERSIZED = Doubt(
 )
 # Under `auto`, measuring is only worth its cost for batches that might not fit the machine.
 _MEASURED_ABOVE_SAMPLES = 128
+_MEASURED_ABOVE_CLIPS = 16
 # So many samples move the learned mean by a quarter, which is the most that one batch may.
 _SAMPLES_OF_FULL_WEIGHT = 32
 _MEASURE_AGAIN_SECONDS = 60
@@ -62,13 +63,16 @@ class MemoryRules:
         # A pipeline's own figure is for samples of its largest shape, which a long pack does not have.
         batch_bytes = None if dataset.packs else dataset.config.pipeline.batch_bytes(size)
         record_bytes = 0
+        decoder_bytes = 0
         if batch_bytes is None:
             samples = max((packs.most_samples for packs in dataset.packs.values()), default=size)
-            needs_estimate = self._is_explicit or samples > _MEASURED_ABOVE_SAMPLES
+            few = _MEASURED_ABOVE_CLIPS if dataset.loader.needs.videos else _MEASURED_ABOVE_SAMPLES
+            needs_estimate = self._is_explicit or samples > few
             estimate = self._estimate(dataset).result(timeout) if needs_estimate else None
             if estimate is None:
                 return 0
-            batch_bytes = estimate.batch_bytes(size)
+            decoder_bytes = estimate.decoder_bytes
+            batch_bytes = estimate.batch_bytes(size) + decoder_bytes
             record_bytes = estimate.record_bytes * size
         batch = f"a batch of {size:,}"
         setting = "the batch size"
@@ -76,6 +80,8 @@ class MemoryRules:
             batch = "the heaviest pack"
             setting = "packing.tokens"
         needs = f"{batch} needs about {_megabytes(batch_bytes)}"
+        if decoder_bytes:
+            needs += f", of which {_megabytes(decoder_bytes)} to decode a video"
         if self._is_explicit and batch_bytes > self.share // 3:
             raise TooLarge(
                 f"{needs}, and may have a third of a worker's {_megabytes(self.share)}; lower {setting} "

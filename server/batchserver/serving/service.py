@@ -25,7 +25,7 @@ from batchproto.outbox import Outbox
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
-from batchserver.serving.estimates import Estimate, bytes_read, measure
+from batchserver.serving.estimates import Estimate, bytes_read, decoder_bytes, measure
 from batchserver.serving.job import Job
 from batchserver.serving.memory import OVERSIZED, MemoryRules, OversizeLock
 from batchserver.serving.messages import Heartbeat, Start
@@ -180,7 +180,7 @@ class Service:
         was_guessed = self._memory.learned(name, request.address.size) is None
         with job.reading() as reading:
             fetched = job.dataset.fetch(request.address, reading=reading)
-        total_bytes = bytes_read(fetched)
+        total_bytes = bytes_read(fetched) + decoder_bytes(job.dataset, fetched)
         self._admission.enlarge(job.ticket, total_bytes)
         with job.turn():
             if was_guessed and (self._memory.learned(name, request.address.size) or 0) > self._memory.share:

@@ -30,6 +30,8 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.files import anonymous_file
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.file import CacheFile, Usage
+from batchserver.pipelines.base import Deferred
+
 
 FORMAT = 1
 _LENGTH = struct.Struct("<Q")
@@ -107,7 +109,8 @@ def _render_pictures(value: Any) -> tuple[Any, list[Any]]:
     if type(value) is not dict:
         return value, []
     rendered = {key: item.pixels() for key, item in value.items() if isinstance(item, Picture)}
-    return {**value, **rendered}, list(rendered)
+    deferred = {key: item.lazy.pixels() for key, item in value.items() if isinstance(item, Deferred)}
+    return {**value, **rendered, **deferred}, list(rendered)
 
 
 def _wrap_pictures(value: Any, keys: list[Any]) -> Any:

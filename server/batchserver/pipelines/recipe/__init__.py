@@ -4,6 +4,7 @@ _HERE = "batchserver.pipelines.recipe"
 
 ENTRY_TYPES = {
     "image": f"{_HERE}.images:ImageEntry",
+    "video": f"{_HERE}.videos:VideoEntry",
     "text": f"{_HERE}.text:TextEntry",
     "integer": f"{_HERE}.values:IntegerEntry",
     "number": f"{_HERE}.values:NumberEntry",
@@ -11,6 +12,8 @@ ENTRY_TYPES = {
     "original_size": f"{_HERE}.reports:OriginalSize",
     "crop_offset": f"{_HERE}.reports:CropOffset",
     "target_size": f"{_HERE}.reports:TargetSize",
+    "start_time": f"{_HERE}.videos:StartTime",
+    "frame_rate": f"{_HERE}.videos:FrameRate",
 }
 """By the key that names the entry's field."""
 

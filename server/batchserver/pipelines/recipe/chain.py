@@ -19,9 +19,10 @@ class Link(NamedTuple):
 class Chain:
     """Raises ValueError, with the fix, if the order of the steps is impossible."""
 
-    def __init__(self, steps: Sequence[Step], evaluation: bool) -> None:
+    def __init__(self, steps: Sequence[Step], evaluation: bool, kept: tuple[type[Step], ...]) -> None:
+        self._kept = kept
         self.fixed: list[Step] = []
-        """The stages before the first draw, which the cache keeps."""
+        """What the cache keeps: the stages before the first that draws, or is none of `kept`."""
         self.drawn: list[Link] = []
         """The rest of those on 8-bit pixels."""
         self.normalize: Normalize | None = None
@@ -40,7 +41,7 @@ class Chain:
     def _add(self, link: Link) -> None:
         stages = list(link.stages)
         if not self.normalize and not self.drawn and link.p == 1:
-            while stages and not stages[0].is_random:
+            while stages and isinstance(stages[0], self._kept) and not stages[0].is_random:
                 self.fixed.append(stages.pop(0))
         if stages:
             links = self.on_floats if self.normalize else self.drawn

@@ -18,6 +18,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import SharedImage
+from batchserver.pipelines.base import Deferred
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Move, Size
 
@@ -43,6 +44,8 @@ class Preparing:
     """From the recipe's `buckets`."""
     pictures: dict[str, Picture] = field(default_factory=dict)
     """They stay lazy unless there is a cache. `Sampling.pictures` has them under the same keys."""
+    clips: dict[str, Deferred] = field(default_factory=dict)
+    """The same, for `Sampling.clips`."""
     geometry: dict[str, tuple[Size, list[Move]]] = field(default_factory=dict)
     """By image entry: the file's size, and the moves so far."""
     shared: dict[Any, Any] = field(default_factory=dict)
@@ -65,6 +68,7 @@ class Sampling:
     visit: Visit
     bucket: Size | None
     pictures: Mapping[str, Picture]
+    clips: Mapping[str, Deferred | np.ndarray]
     prepared: Mapping[str, Any]
     """By entry, what its `prepare` gave."""
     moves: dict[str, dict[int, list[Move]]] = field(default_factory=dict)
@@ -117,6 +121,9 @@ class Entry(Settings):
 
     def open(self) -> None:
         """Load models and files, once in each process."""
+
+    def is_cacheable(self, evaluation: bool) -> bool:
+        return True
 
     def needs(self) -> Needs:
         if self.default is None:

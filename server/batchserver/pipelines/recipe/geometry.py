@@ -309,6 +309,8 @@ class _CropToBucket(Step):
             canvas.move(steps.Crop(canvas.picture().random_box(bucket.width, bucket.height, draws)))
 
 
+FIXED_MOVES = (_FixedStep, _CropToBucket)
+"""The stages that never look at a pixel, and may take no draw."""
 RANDOM_MOVES = (RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerticalFlip, _CropToBucket)
 """The stages that may draw a crop or a flip."""
 

@@ -43,6 +43,9 @@ _NO_DRAWS = Draws()
 class PictureEntry(Entry):
     """An image, or a clip, each of whose frames goes through the steps as an image does."""
 
+    kept_stages: ClassVar[tuple[type[Step], ...]] = (Step,)
+    """Those that `prepare` may take."""
+
     steps: tuple[SerializeAsAny[Step], ...] = ()
     views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)
     """Run the steps this many times, with other draws, and stack the results on a new axis."""
@@ -141,6 +144,10 @@ class PictureEntry(Entry):
         image = preparing.image(field)
         preparing.recipe._doubt_a_stale_size(image, preparing.record.metadata)
         return Size(image.height, image.width)
+
+    @abstractmethod
+    def prepared_size(self, prepared: dict[str, Any], sampling: Sampling) -> Size:
+        """As `prepare` left it."""
 
     def sample(self, prepared: dict[str, Any], sampling: Sampling) -> np.ndarray | list[np.ndarray]:
         """With views, a list of them."""
@@ -258,7 +265,7 @@ class PictureEntry(Entry):
     @cached_property
     def _chains(self) -> dict[bool, Chain]:
         """For training and for evaluation."""
-        return {evaluation: Chain(self.steps, evaluation) for evaluation in (False, True)}
+        return {evaluation: Chain(self.steps, evaluation, self.kept_stages) for evaluation in (False, True)}
 
     def _stored(self, preparing: Preparing) -> Picture:
         field = self.field_of(preparing.record)
@@ -341,6 +348,12 @@ class ImageEntry(PictureEntry):
 
     image: FieldNames
 
+    @model_validator(mode="after")
+    def _check_patches(self) -> "ImageEntry":
+        if self.patchify and self.patchify.frames != 1:
+            raise ValueError("patchify.frames is for a `video` entry, which takes images too; remove it")
+        return self
+
     def prepare(self, preparing: Preparing) -> dict[str, Any]:
         recipe = preparing.recipe
         canvas = self._before_draws(self._stored(preparing), preparing)
@@ -354,6 +367,10 @@ class ImageEntry(PictureEntry):
             key = f"field {field} {self.palette} {self._fixed_identities[recipe.evaluation]}"
         preparing.pictures.setdefault(key, canvas.picture())
         return {"picture": key, **self._for_reports(preparing)}
+
+    def prepared_size(self, prepared: dict[str, Any], sampling: Sampling) -> Size:
+        picture = sampling.pictures[prepared["picture"]]
+        return Size(picture.height, picture.width)
 
     def _view(self, prepared: dict[str, Any], sampling: Sampling, view: int) -> np.ndarray:
         image = self._after_draws(sampling.pictures[prepared["picture"]], sampling, view).pixels()

@@ -27,7 +27,7 @@ SEQUENCE_KEYS = ("cu_seqlens", "max_seqlen", "grids")
 
 def check_packing(recipe: "Recipe", packing: Packing) -> None:
     side = packing.required_patch_size()
-    video = getattr(recipe, "main_video", None)
+    video = recipe.main_video
     if not recipe.buckets and not (video and len(video.frames) > 1):
         raise ConfigError(
             "a sample's tokens come from the size in pixels of its bucket; give the recipe `buckets`, or a "
@@ -45,7 +45,7 @@ def check_packing(recipe: "Recipe", packing: Packing) -> None:
                 f"batch.{entry.name} has patches of {patchify.size}, but patch_size is {side}, so its "
                 "sequence would not have the pack's tokens; make them equal"
             )
-        frames = getattr(patchify, "frames", 1)
+        frames = patchify.frames
         wanted = packing.frames_per_token
         if entry.kind == "video" and frames != wanted:
             raise ConfigError(
@@ -59,7 +59,7 @@ def check_packing(recipe: "Recipe", packing: Packing) -> None:
 
 def bucket_tokens(recipe: "Recipe", bucket: tuple[int, ...], packing: Packing) -> int:
     frames = 1
-    if getattr(recipe, "main_video", None):
+    if recipe.main_video:
         frames = bucket[0]
         bucket = bucket[1:]
     size = Size(*bucket[:2])

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
@@ -15,7 +15,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import Decoding
-from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.base import Deferred, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import Background, ImagePipeline
 from batchserver.pipelines.recipe import ENTRY_TYPES, packs
@@ -26,12 +26,17 @@ from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.reports import Report
 from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
 
+if TYPE_CHECKING:
+    from batchserver.pipelines.recipe.videos import VideoEntry
+
 MAX_ENTRIES = 256
 
 
 def _parse_entry(written: Any) -> Entry:
     if not isinstance(written, Mapping):
         raise ValueError("must be a mapping that names a field, such as {image: image} or {text: txt}")
+    if "audio" in written:
+        raise ValueError("audio is not served; remove it")
     kinds = [key for key in written if key in ENTRY_TYPES]
     if not kinds:
         first = str(next(iter(written), ""))
@@ -102,6 +107,12 @@ class Recipe(ImagePipeline):
         return {name: entry for name, entry in self.batch.items() if isinstance(entry, PictureEntry)}
 
     @cached_property
+    def main_video(self) -> "VideoEntry | None":
+        """The entry whose length comes first in a bucket."""
+        entries = filter(None, (self._bucket_entry, *self._in_order))
+        return next((cast("VideoEntry", entry) for entry in entries if entry.kind == "video"), None)
+
+    @cached_property
     def reported(self) -> frozenset[str]:
         """The image entries whose sizes or offsets another entry reports."""
         return frozenset(entry.leader for entry in self.batch.values() if isinstance(entry, Report))
@@ -151,6 +162,9 @@ class Recipe(ImagePipeline):
                     entry.name,
                 )
 
+    def is_cacheable(self) -> bool:
+        return self.cacheable and all(entry.is_cacheable(self.evaluation) for entry in self.batch.values())
+
     def needs(self) -> Needs:
         own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
@@ -174,6 +188,8 @@ class Recipe(ImagePipeline):
         settings: dict[str, Any] = {}
         if self.buckets:
             settings = {"recipe_buckets": self.buckets.identity(), "exif_transpose": self.exif_transpose}
+        elif size := self._size_of_all_clips:
+            settings = {"recipe_clip_size": list(size)}
         of_entries = [entry.selection_identity() for entry in self.batch.values()]
         if any(of_entries):
             settings["recipe_entries"] = [identity for identity in of_entries if identity]
@@ -181,12 +197,9 @@ class Recipe(ImagePipeline):
 
     @selects_by(_bucket_settings)
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...] | None:
-        bucket: tuple[int, ...] = ()
-        if self.buckets:
-            width, height = self.stored_size(metadata)
-            bucket += self.buckets.of(Size(height, width))
+        bucket = self._shape(metadata)
         for entry in self.batch.values():
-            own = entry.bucket(metadata)
+            own = () if entry is self.main_video else entry.bucket(metadata)
             if bucket and own:
                 bucket += (0,)  # Or the shapes (2, 3) and (4,) would share a bucket with (2,) and (3, 4).
             bucket += own
@@ -198,13 +211,31 @@ class Recipe(ImagePipeline):
     def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
         return packs.bucket_tokens(self, bucket, packing)
 
+    def _shape(self, metadata: dict[str, Any]) -> tuple[int, ...]:
+        """Height and width, after the frames if there is a video. Nothing if all records have one shape."""
+        length = (self.main_video.length(metadata),) if self.main_video else ()
+        if self.buckets:
+            width, height = self.stored_size(metadata)
+            return (*length, *self.buckets.of(Size(height, width)))
+        if size := self._size_of_all_clips:
+            return (*length, *size)
+        return ()
+
+    @cached_property
+    def _size_of_all_clips(self) -> Size | None:
+        """If only their lengths differ."""
+        video = self.main_video
+        if video is None or self.buckets or len(video.frames) == 1:
+            return None
+        return video.planned_size(self, None)
+
     def prepare(self, record: Record) -> dict[str, Any]:
         preparing = Preparing(self, record)
         if self.buckets and self._bucket_entry:
             preparing.bucket = self.buckets.of(self._bucket_entry.file_size(preparing))
         entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
-        # The cache renders the pictures that it finds at the top level.
-        return {"entries": entries, "bucket": tuple(preparing.bucket or ()), **preparing.pictures}
+        # The cache renders the pictures and clips that it finds at the top level.
+        return {"entries": entries, "bucket": tuple(preparing.bucket or ()), **preparing.pictures, **preparing.clips}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         pictures = {
@@ -212,7 +243,8 @@ class Recipe(ImagePipeline):
         }
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
-        sampling = Sampling(self, visit, bucket, pictures, entries)
+        clips = {key: value for key, value in prepared.items() if isinstance(value, Deferred | np.ndarray)}
+        sampling = Sampling(self, visit, bucket, pictures, clips, entries)
         sample = {entry.name: entry.sample(entries[entry.name], sampling) for entry in self._in_order}
         # A `map` comes next, and may be there to bring the labels into range.
         if not self.evaluation and self.map is None:

@@ -105,5 +105,4 @@ class TargetSize(Report):
     def _pair(self, image: dict[str, Any], moves: list[Move], sampling: Sampling) -> tuple[int, int]:
         if moves:
             return moves[-1].after
-        picture = sampling.pictures[image["picture"]]
-        return picture.height, picture.width
+        return sampling.recipe.images[self.leader].prepared_size(image, sampling)

@@ -9,6 +9,8 @@ from batchserver.pipelines.recipe.buckets import Side
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.step import PlannedSize, Step
 
+MAX_PATCH_FRAMES = 256
+
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
@@ -30,9 +32,14 @@ class Normalize(Step):
 
 
 class Patchify(Step):
-    """To `[patches, size * size * C]`: patches row by row, and in each its pixels with their channels."""
+    """To `[patches, size * size * C]`: patches row by row, and in each its pixels with their channels.
+
+    A clip's patches are `frames` deep, and come time by time. The first frame fills its patches alone, by
+    repetition, since a causal VAE also gives it a latent frame of its own.
+    """
 
     size: Side
+    frames: int = Field(default=1, ge=1, le=MAX_PATCH_FRAMES)
 
     @property
     def is_random(self) -> bool:
@@ -43,15 +50,34 @@ class Patchify(Step):
             raise ValueError(f"patches of {self.size} do not tile {list(size)}; choose a multiple of it")
         return size
 
-    def patches(self, images: np.ndarray) -> np.ndarray:
-        """From `[N, H, W, C]`."""
-        count, height, width, channels = images.shape
+    def require_whole_patches(self, length: int) -> None:
+        if (length - 1) % self.frames:
+            raise ValueError(
+                f"patchify: after its first frame, a clip of {length} does not divide into patches of "
+                f"{self.frames} frames; give lengths such as {self.frames + 1} and {4 * self.frames + 1}"
+            )
+
+    def patches(self, pixels: np.ndarray) -> np.ndarray:
+        """From images `[N, H, W, C]`, or clips `[N, T, H, W, C]`."""
+        clips = pixels[:, None] if pixels.ndim == 4 else pixels
+        count, length, height, width, channels = clips.shape
         self.size_after(Size(height, width))
-        grid = images.reshape(count, height // self.size, self.size, width // self.size, self.size * channels)
-        return grid.swapaxes(2, 3).reshape(count, -1, self.size**2 * channels)
+        self.require_whole_patches(length)
+        if self.frames > 1:
+            clips = clips.repeat([self.frames] + [1] * (length - 1), axis=1)
+        rows = height // self.size
+        columns = width // self.size
+        grid = clips.reshape(-1, self.frames, rows, self.size, columns, self.size * channels)
+        return grid.transpose(0, 2, 4, 1, 3, 5).reshape(count, -1, self.frames * self.size**2 * channels)
+
+    def clips(self, patches: np.ndarray, size: Size) -> np.ndarray:
+        """Undo `patches`, under any leading axes. An image comes back as a clip of one frame."""
+        rows = size.height // self.size
+        columns = size.width // self.size
+        channels = patches.shape[-1] // (self.frames * self.size**2)
+        grid = patches.reshape(-1, rows, columns, self.frames, self.size, self.size * channels)
+        clips = grid.transpose(0, 3, 1, 4, 2, 5).reshape(*patches.shape[:-2], -1, *size, channels)
+        return clips[..., self.frames - 1 :, :, :, :]
 
     def images(self, patches: np.ndarray, size: Size) -> np.ndarray:
-        """Undo `patches`, under any leading axes."""
-        leading = patches.shape[:-2]
-        grid = patches.reshape(*leading, size.height // self.size, size.width // self.size, self.size, -1)
-        return grid.swapaxes(-3, -2).reshape(*leading, *size, -1)
+        return self.clips(patches, size)[..., 0, :, :, :]

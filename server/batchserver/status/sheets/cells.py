@@ -79,7 +79,10 @@ def _without_torch(spec: pb.Array, buffer: np.ndarray | None) -> Any:
 
 def _own_panels(pipeline: Pipeline, batch: Any, count: int) -> list[Panel]:
     by_label = pipeline.sheet_pictures(batch, count) or {}
-    return [Panel(label, label, dict(enumerate(pictures))) for label, pictures in by_label.items()]
+    return [
+        Panel(label, label, {sample: each for sample, each in enumerate(pictures) if each is not None})
+        for label, pictures in by_label.items()
+    ]
 
 
 def _caption_path(columns: Columns) -> str | None:
