@@ -145,5 +145,7 @@ def _build(job: Job, source: str, number: int, copies: int) -> _Measured | None:
             built = job.build(fetched)
             buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))
         batch_bytes = built.header.batch.ByteSize() + sum(buffer.nbytes for buffer in buffers)
-        return _Measured(batch_bytes, source, number, bytes_read(fetched) // copies, decoder_bytes(job.dataset, fetched))
+        return _Measured(
+            batch_bytes, source, number, bytes_read(fetched) // copies, decoder_bytes(job.dataset, fetched)
+        )
     return None

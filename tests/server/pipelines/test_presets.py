@@ -49,7 +49,12 @@ def environment(tmp_path_factory):
 
 def test_every_preset_is_listed_here():
     presets = {file.name for file in (resources.files("batchserver.config") / "presets").iterdir()}
-    assert presets == {*LAYOUTS, "imagenet_pyramid.yaml", "wan.yaml", *(f"{name}.yaml" for name in RECIPE_PRESETS)}
+    assert presets == {
+        *LAYOUTS,
+        "imagenet_pyramid.yaml",
+        "wan.yaml",
+        *(f"{name}.yaml" for name in RECIPE_PRESETS),
+    }
 
 
 @pytest.mark.parametrize("preset", LAYOUTS)

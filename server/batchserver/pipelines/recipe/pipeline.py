@@ -235,7 +235,12 @@ class Recipe(ImagePipeline):
             preparing.bucket = self.buckets.of(self._bucket_entry.file_size(preparing))
         entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
         # The cache renders the pictures and clips that it finds at the top level.
-        return {"entries": entries, "bucket": tuple(preparing.bucket or ()), **preparing.pictures, **preparing.clips}
+        return {
+            "entries": entries,
+            "bucket": tuple(preparing.bucket or ()),
+            **preparing.pictures,
+            **preparing.clips,
+        }
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         pictures = {

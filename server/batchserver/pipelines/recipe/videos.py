@@ -88,7 +88,9 @@ class VideoEntry(PictureEntry):
 
     def check(self, recipe: "Recipe") -> None:
         if self.follows and not isinstance(recipe.image_entry(self.follows, "follows"), VideoEntry):
-            raise ValueError(f"follows: {self.follows} is an image, which has no times; make it follow this one")
+            raise ValueError(
+                f"follows: {self.follows} is an image, which has no times; make it follow this one"
+            )
         super().check(recipe)
         if patchify := self.patchify:
             for length in self._timed_by(recipe).frames:

@@ -158,7 +158,11 @@ def test_what_gives_no_clip_is_left_out_and_counted(tmp_path, capsys):
 
 
 def test_a_random_start_is_any_that_fits_and_is_reported(everything):
-    batch = {"x": levels(frames=4, start="random", views=2), "at": {"start_time": "x"}, "rate": {"frame_rate": "x"}}
+    batch = {
+        "x": levels(frames=4, start="random", views=2),
+        "at": {"start_time": "x"},
+        "rate": {"frame_rate": "x"},
+    }
     source = {**everything, "exclude": ["long", "turned", "uneven"]}
     starts = []
     for _, sample in visits(dataset(source, batch), epochs=12):
@@ -234,7 +238,9 @@ def test_layouts(everything):
 
 
 def test_cut_mix_takes_one_box_from_all_frames(tmp_path):
-    samples = [(f"{n}", {"mp4": FILES[name], "cls": b"%d" % n}) for n, name in enumerate(["long.mp4", "turned.mp4"])]
+    samples = [
+        (f"{n}", {"mp4": FILES[name], "cls": b"%d" % n}) for n, name in enumerate(["long.mp4", "turned.mp4"])
+    ]
     source = {"type": "webdataset", "shards": write_shard(tmp_path / "0.tar", samples)}
     batches = []
     for steps in ([], [{"cut_mix": {"num_classes": 2, "alpha": 100}}]):
@@ -347,7 +353,10 @@ def test_images_and_videos_in_a_mixture(long, tmp_path):
         ({"x": {"image": "image", "steps": WHOLE}, "y": {"video": "video", "follows": "x"}}, "has no times"),
         ({"x": {"image": "image", "steps": WHOLE}, "at": {"start_time": "x"}}, "no video entry"),
         ({"x": clips(steps=[*WHOLE, {"patchify": {"size": 8, "frames": 4}}])}, "lengths such as 5 and 17"),
-        ({"x": {"image": "image", "steps": [*WHOLE, {"patchify": {"size": 8, "frames": 4}}]}}, "for a `video`"),
+        (
+            {"x": {"image": "image", "steps": [*WHOLE, {"patchify": {"size": 8, "frames": 4}}]}},
+            "for a `video`",
+        ),
     ],
 )
 def test_refused_at_startup(batch, message):
