@@ -32,7 +32,6 @@ from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.file import CacheFile, Usage
 from batchserver.pipelines.base import Deferred
 
-
 FORMAT = 1
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 16

@@ -331,10 +331,8 @@ def test_images_and_videos_in_a_mixture(long, tmp_path):
     (tmp_path / "cats").mkdir()
     (tmp_path / "cats/still.png").write_bytes(FILES["still.png"])
     sources = {"clips": long, "stills": {"type": "image_folder", "root": str(tmp_path)}}
-    config = dataset(None, {"x": levels(frames=[1, 3])})
-    train = config["datasets"]["train"]
-    del train["source"]
-    train["sources"] = {name: {**source, "weight": 1} for name, source in sources.items()}
+    weighted = {name: {"source": source, "weight": 1} for name, source in sources.items()}
+    config = dataset({"type": "mixture", "sources": weighted}, {"x": levels(frames=[1, 3])})
     assert sorted(numbers(sample["x"]) for _, sample in visits(config)) == [[0, 1, 2], [STILL]]
 
 
