@@ -7,14 +7,14 @@ from batchserver.config.files import load_config
 from support.images import write_image_folder
 from support.servers import running_server
 from support.torchrun import EXAMPLES, run_ranks
-from support.toys import lines_source, numbers
+from support.toys import lines_source, numbers, packed
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     """The examples' own config, on 43 training and 27 validation images, each a class of its own.
 
-    Beside them it serves 37 numbers: to train on, to evaluate, and to evaluate in three buckets.
+    Beside them it serves 37 numbers: to train on, to evaluate, and to evaluate in three buckets or in packs.
     """
     folder = tmp_path_factory.mktemp("pyramid")
     with pytest.MonkeyPatch.context() as patch:
@@ -22,10 +22,12 @@ def server(tmp_path_factory):
         patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 27, 1)))
         config = load_config(EXAMPLES / "pyramid_with_validation.yaml").document
     lines = lines_source(folder / "numbers.jsonl", range(37))
+    sized_lines = lines_source(folder / "sized.jsonl", range(37), lambda number: 1 + number % 5)
     config["datasets"] |= {
         "numbers": numbers(37),
         "numbers_validation": numbers(37, evaluation=True),
         "bucketed_validation": numbers(source=lines, bucketed=True, evaluation=True),
+        "packed_validation": packed(sized_lines, tokens=16, evaluation=True),
     }
     with running_server(config, folder) as running:
         yield running.address

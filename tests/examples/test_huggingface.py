@@ -124,7 +124,7 @@ def test_trainer_goes_on_from_the_cursor_when_its_own_count_of_epochs_is_off(ran
     assert samples[len(rest) + padding :][:37] == order_of(server, 2)
 
 
-@pytest.mark.parametrize("dataset", ["plain", "padded", "bucketed", "pyramid"])
+@pytest.mark.parametrize("dataset", ["plain", "padded", "bucketed", "packed", "pyramid"])
 def test_gather_for_metrics_gives_each_sample_once(ranks, dataset):
     expected = list(range(27 if dataset == "pyramid" else 37))
     for rank in ranks:
@@ -139,6 +139,8 @@ def test_trainer_evaluates_each_sample_once(ranks):
         assert found["plain"]["rows"] == found["plain"]["predicted"] == list(range(37))
         assert found["plain"]["loss"] == pytest.approx(found["DataLoader"]["loss"])
         assert sorted(found["bucketed"]["rows"]) == list(range(37))
+        assert sorted(found["packed"]["rows"]) == list(range(37))
+        assert found["packed"]["loss"] == pytest.approx(found["DataLoader"]["loss"])
 
 
 def test_right_use_is_not_warned_of(ranks):

@@ -148,6 +148,7 @@ def accelerate_runs(server, folder):
         "plain": gathered(served(server, "numbers_validation")),
         "padded": gathered(served(server, "numbers_validation", pad=True)),
         "bucketed": gathered(served(server, "bucketed_validation")),
+        "packed": gathered(served(server, "packed_validation", batch_size=1)),
         "pyramid": gathered(served(server, "validation"), "input_ids"),
     }
     return runs
@@ -252,6 +253,7 @@ def trainer_runs(server, folder):
         "DataLoader": evaluated(folder, SAMPLES, per_device_eval_batch_size=BATCH_SIZE),
         "plain": evaluated(folder, served(server, "numbers_validation")),
         "bucketed": evaluated(folder, served(server, "bucketed_validation")),
+        "packed": evaluated(folder, served(server, "packed_validation", batch_size=1)),
     }
     return runs
 

@@ -116,11 +116,35 @@ class Bucketed(Numbers):
         return {"bucketed": True}
 
 
+class Packed(Bucketed):
+    """A record's bucket is its tokens, and its `row` has that length."""
+
+    extra_tokens: int = 0
+
+    def bucket_tokens(self, bucket, packing):
+        return bucket[0] + self.extra_tokens
+
+    def prepare(self, record):
+        prepared = super().prepare(record)
+        return {**prepared, "row": np.full(record.metadata["json"]["bucket"], prepared["index"], np.int32)}
+
+
 def numbers(count=None, **keys):
     """A dataset's config. Keys of `Numbers` go to the pipeline, the rest to the dataset."""
     pipeline = {key: keys.pop(key) for key in list(keys) if key in Numbers.model_fields}
     kind = "Bucketed" if keys.pop("bucketed", False) else "Numbers"
     return {"pipeline": {"type": f"support.toys:{kind}", "count": count, **pipeline}, **keys}
+
+
+def packed(source, tokens=32, mix_shapes=True, **keys):
+    """As `numbers`, for `Packed`."""
+    pipeline = {key: keys.pop(key) for key in list(keys) if key in Packed.model_fields}
+    return {
+        "source": source,
+        "pipeline": {"type": "support.toys:Packed", **pipeline},
+        "packing": {"tokens": tokens, "mix_shapes": mix_shapes},
+        **keys,
+    }
 
 
 def config_of(dataset):
@@ -182,14 +206,3 @@ def threads_in_a_child():
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     os._exit(psutil.Process().num_threads())
-
-
-class Packed(Bucketed):
-    """A record's bucket is its tokens, and its `row` has that length."""
-
-    def bucket_tokens(self, bucket, packing):
-        return bucket[0]
-
-    def prepare(self, record):
-        prepared = super().prepare(record)
-        return {**prepared, "row": np.full(record.metadata["json"]["bucket"], prepared["index"], np.int32)}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from batchproto.stream.mixing import counts
 from batchproto.stream.schedule import Place, ceil_divide
-from batchproto.stream.streams import MixedSource, Stream
+from batchproto.stream.streams import MixedSource, Stream, snapshot_in
 
 
 def mismatches(old: Stream, now: Stream) -> list[str]:
@@ -100,6 +100,8 @@ def _mixture_mismatches(saved: dict[str, MixedSource], now: Stream) -> list[str]
 
 
 def _other_records(what: str, old: Stream | MixedSource, now: Stream | MixedSource) -> str:
+    if snapshot_in(old.fingerprint) == snapshot_in(now.fingerprint):
+        return f"{what} has the same records, but the pipeline counts their tokens otherwise"
     return (
         f"{what} has other records (length {old.length:,} and fingerprint {old.fingerprint} then, "
         f"{now.length:,} and {now.fingerprint} now)"

@@ -4,6 +4,14 @@ from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
 
+TOKENS_MARK = "+tokens-"
+"""In a packed source's fingerprint, it comes before the digest of a pipeline's own count of tokens."""
+
+
+def snapshot_in(fingerprint: str) -> str:
+    """The fingerprint by which the index knows the records."""
+    return fingerprint.partition(TOKENS_MARK)[0]
+
 
 @dataclass(frozen=True)
 class MixedSource:

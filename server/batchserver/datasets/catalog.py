@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
 from batchproto import batch_pb2 as pb
+from batchproto.stream.streams import snapshot_in
 from batchserver.config.schema import Config, DatasetConfig
 from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
@@ -113,6 +114,15 @@ class Catalog:
         A source that is not named keeps its current snapshot. A name that is no source's is ignored: that
         source has left the mixture, which the client learns from the description.
         """
+        dataset = self._on_records(name, {source: snapshot_in(wanted[source]) for source in wanted})
+        for source, fingerprint in dataset.fingerprints.items():
+            if wanted.get(source, fingerprint) != fingerprint:
+                raise NotServed(
+                    f"dataset {name} has those records, but counts their tokens otherwise than before"
+                )
+        return dataset
+
+    def _on_records(self, name: str, wanted: Mapping[str, str]) -> Dataset:
         current = self.find(name)
         fingerprints = tuple(wanted.get(source.name, source.fingerprint) for source in current.sources)
         if fingerprints == tuple(source.fingerprint for source in current.sources):

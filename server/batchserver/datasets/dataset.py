@@ -16,7 +16,7 @@ from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.indexed import IndexedSource, scan_doubts
 from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
-from batchserver.datasets.packs.order import Packs, plan_source
+from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
 
 _REMEMBERED_ORDERS = 64
 
@@ -45,8 +45,13 @@ class Dataset:
         """Set by the catalog, if a class has another label in the server's current snapshots."""
         self.packs: dict[str, Packs] = {}
         """By the source's name. Empty without `packing`."""
+        self.fingerprints = {source.name: source.fingerprint for source in sources}
+        """As clients know the sources."""
         if packing := config.settings.packing:
-            self.packs = {source.name: plan_source(source, config.pipeline, packing) for source in sources}
+            for source in sources:
+                packs = plan_source(source, config.pipeline, packing)
+                self.packs[source.name] = packs
+                self.fingerprints[source.name] = described_fingerprint(source, packs, packing)
         self._identity = dataset_identity(config, sources, self.packs)
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
@@ -72,7 +77,7 @@ class Dataset:
             sources=[
                 pb.SourceDescription(
                     name=source.name,
-                    fingerprint=source.fingerprint,
+                    fingerprint=self.fingerprints[source.name],
                     length=addressing.orders[source.name].length,
                     weight=source.weight,
                     spot_check="" if source.snapshot is None else source.snapshot.spot_check,

@@ -130,7 +130,7 @@ class SheetClient:
         return {
             "step": step % steps,
             "steps": steps,
-            "batch_size": address.size,
+            "batch_size": len(header.names) if description.packed else address.size,
             "cells": [_as_json(cell) for cell in cells[:_MAX_CELLS]],
         }
 

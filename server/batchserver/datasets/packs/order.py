@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from batchproto.stream.streams import TOKENS_MARK
+from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.packing import Packing
 from batchserver.datasets.indexed import IndexedSource, qualified
@@ -142,6 +144,29 @@ def order_name(packing: Packing) -> str:
     """Its part in the name that cursors hold. Keys at their defaults are left out, as later ones must be."""
     keys = packing.model_dump(exclude_defaults=True)
     return " ".join([f"packs/{planner.VERSION}", *(f"{key}={int(keys[key])}" for key in sorted(keys))])
+
+
+def described_fingerprint(source: IndexedSource, packs: Packs, packing: Packing) -> str:
+    """The snapshot's fingerprint, and after it a digest of tokens that do not follow from `packing` alone.
+
+    A pipeline's own count decides the order, but cannot be part of the order's name, which must outlast new
+    buckets and sources. Here a cursor still holds it, and does not fit once it has changed.
+    """
+    assert source.snapshot is not None
+    if packs.bucket_tokens == [_usual_tokens(bucket, packing) for bucket in source.snapshot.buckets]:
+        return source.fingerprint
+    return f"{source.fingerprint}{TOKENS_MARK}{digest_of(packs.bucket_tokens)[:8]}"
+
+
+def _usual_tokens(bucket: tuple[int, ...], packing: Packing) -> int | None:
+    """If the bucket were (height, width) or (frames, height, width)."""
+    if len(bucket) not in (2, 3):
+        return None
+    *frames, height, width = bucket
+    try:
+        return packing.tokens_of(height, width, *frames)
+    except ConfigError:
+        return None
 
 
 def plan_source(source: IndexedSource, pipeline: Pipeline, packing: Packing) -> Packs:
