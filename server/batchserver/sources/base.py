@@ -203,6 +203,10 @@ class Source(Settings):
 
     # The rest is optional.
 
+    def glance(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        """Like `scan`, for a caller that wants only the first records, and soon."""
+        return self.scan(part, needs, report)
+
     def peek(self, part: Part, found: Sequence[Found], needs: Needs) -> list[Record | BadRecord]:
         """Records that a scan has just met, for filters that look into their fields."""
         # The part's number is not known yet. A source that makes a field of it overrides this.

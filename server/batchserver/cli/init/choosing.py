@@ -6,8 +6,11 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from batchserver.cli.init.finding import Finding
+from batchserver.cli.init.sampling import first_labels
+from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.pipelines.fields import read_integer
 from batchserver.sources.columns import Kind, listed_columns
 
 _RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
@@ -28,6 +31,8 @@ class Choice(NamedTuple):
 
 def choose(finding: Finding) -> Choice:
     roles = _roles(finding)
+    if "video" in roles:
+        return _for_videos(roles, finding)
     preset = finding.preset or _preset_for(roles, finding)
     assumptions: list[str] = []
     if preset is None:
@@ -54,10 +59,45 @@ def choose(finding: Finding) -> Choice:
             name = "captions"
             assumptions.append("Captions come as text. For tokens, add `tokenizer: {path: ...}` to them.")
         batch[name] = entry
+    if "txt" in used and "cls" not in used and (labels := _further_labels(roles, finding)):
+        batch["labels"] = labels
+        used.append("cls")
     pipeline["batch"] = batch
     if len(batch) == 1:
         pipeline.pop("as_tuple", None)
     return Choice(preset, _renamed(used, roles, finding), pipeline, assumptions)
+
+
+def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
+    has_images = "image" in roles
+    used = ["video", "image"] if has_images else ["video"]
+    source = finding.source | {"fields": _renamed(["video"], roles, finding)}
+    pipeline, assumptions = video_recipe(source, has_images)
+    batch = pipeline["batch"]
+    if "control_video" in roles:
+        batch["control_pixel_values"] = {"video": "control_video", "follows": "pixel_values"}
+        used.append("control_video")
+    if "txt" in roles:
+        batch["captions"] = {"text": "txt"}
+        used.append("txt")
+    if labels := _further_labels(roles, finding):
+        batch["labels"] = labels
+        used.append("cls")
+    return Choice("", _renamed(used, roles, finding), pipeline, assumptions)
+
+
+def _further_labels(roles: dict[str, str], finding: Finding) -> dict[str, Any] | None:
+    """An entry for labels that the model may not need, and that must therefore cost no record."""
+    if "cls" not in roles:
+        return None
+    # The other sources number their classes, or have a field that is a number by convention.
+    if finding.source["type"] in ("table", "parquet", "arrow"):
+        try:
+            for record in first_labels(finding.source | {"fields": _renamed(["cls"], roles, finding)}):
+                read_integer(record, "cls")
+        except (BadRecord, ConfigError):
+            return None
+    return {"integer": "cls", "default": -1}
 
 
 def _with_text_and_labels(pipeline: dict[str, Any], roles: dict[str, str], finding: Finding) -> Choice:
@@ -82,9 +122,11 @@ def _roles(finding: Finding) -> dict[str, str]:
 
     usual = finding.usual
     images = named(Kind.IMAGE) or named(Kind.BYTES, _IMAGE)
+    videos = named(Kind.VIDEO)
     labels = [name for name in named(Kind.SMALL) if _LABEL.fullmatch(name)]
     candidates: dict[str, Sequence[str | None]] = {
         "image": [*filter(_RESULT.search, images if len(images) > 1 else ()), usual.get("image"), *images],
+        "video": [*filter(_RESULT.search, videos if len(videos) > 1 else ()), usual.get("video"), *videos],
         "txt": [usual.get("txt"), *named(Kind.SMALL, _CAPTION)],
         "cls": [usual.get("cls"), *labels],
         "npy": [name for name in finding.kinds if name == "npy"],
@@ -93,6 +135,8 @@ def _roles(finding: Finding) -> dict[str, str]:
     roles = {role: name for role, names in candidates.items() if (name := next(filter(None, names), None))}
     if others := [name for name in images if name != roles["image"]]:
         roles["conditioning_image"] = others[0]
+    if others := [name for name in videos if name != roles["video"]]:
+        roles["control_video"] = others[0]
     return roles
 
 
@@ -102,13 +146,11 @@ def _preset_for(roles: dict[str, str], finding: Finding) -> str | None:
         return "editing" if "edit" in roles["image"].lower() else "controlnet"
     if "image" in roles:
         return "stable_diffusion" if "txt" in roles else "dit"
-    if Kind.VIDEO in finding.kinds.values():
-        raise ConfigError(f"found {finding.what} with videos, which no pipeline decodes; write your own")
     if "array" in roles:
         return None
     fields = listed_columns(list(finding.kinds))
     raise ConfigError(
-        f"found {finding.what}, but no images or arrays among the fields {fields}; "
+        f"found {finding.what}, but no images, videos or arrays among the fields {fields}; "
         "write a config by hand, with a pipeline of your own"
     )
 

@@ -18,7 +18,7 @@ class Finding:
     kinds: dict[str, Kind] = field(default_factory=dict)
     """The stored fields or columns."""
     usual: dict[str, str] = field(default_factory=dict)
-    """Which of them `image`, `txt` and `cls` stand for without `fields`."""
+    """Which of them `image`, `video`, `txt` and `cls` stand for without `fields`."""
     preset: str | None = None
     """The preset for this layout, if it has one of its own."""
     variables: dict[str, int] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
-from batchserver.core.records import Needs
+from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.sources.columns import Kind
 from batchserver.sources.folders.folder import REPEATED_FOLDER, edm_labels_of
 from batchserver.sources.folders.image_folder import SPLIT_NAMES
@@ -21,8 +21,11 @@ from batchserver.sources.folders.stems import EDM_LABELS, group_by_stem, offered
 from batchserver.sources.folders.trees import TOP, Place, Tree, branch_of, ignore_report
 
 # Class folders often number their files alike, so a pair is known by the name of its main folder too.
-_MAIN_FOLDERS = re.compile(r"images?|imgs?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE)
-_DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z]+)$")
+_MAIN_FOLDERS = re.compile(
+    r"images?|imgs?|videos?|clips?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE
+)
+_DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z][a-z0-9]*)$")
+_LEAST_SHARE_OF_VIDEOS = 0.02
 
 
 def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
@@ -30,11 +33,15 @@ def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
     counts = Counter(field for fields in records for field in fields)
     kinds = {}
     for field, count in counts.most_common():
-        if 4 * count < len(records):
-            break
+        # Where images and videos are trained on together, either may be rare.
+        is_mixed_in = field in ("video", *IMAGE_FIELDS) and counts["video"] >= _LEAST_SHARE_OF_VIDEOS * len(
+            records
+        )
+        if 4 * count < len(records) and not is_mixed_in:
+            continue
         if field == "image" or f".{field}".endswith(ANY_IMAGE_EXTENSIONS):
             kinds[field] = Kind.IMAGE
-        elif f".{field}".endswith(VIDEO_EXTENSIONS):
+        elif field == "video" or f".{field}".endswith(VIDEO_EXTENSIONS):
             kinds[field] = Kind.VIDEO
         else:
             kinds[field] = Kind.ARRAY if f".{field}".endswith(ARRAY_EXTENSIONS) else Kind.SMALL
@@ -56,7 +63,7 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
     stems = group_by_stem(set(names), Needs(optional=asked), ignore_report)
     records = [_fields(stored) for stored in stems.values() if any(map(holds_a_sample, stored.values()))]
     finding.kinds = kinds_of_fields(records) | finding.kinds
-    finding.usual = {field: field for field in ("image", "txt", "cls") if field in finding.kinds}
+    finding.usual = {field: field for field in ("image", "video", "txt", "cls") if field in finding.kinds}
 
     classes = _branches(names)
     if edm_labels is not None:
@@ -68,11 +75,11 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
         if "npy" in finding.kinds:
             finding.preset = "edm_latents"
     elif "txt" in finding.usual and classes and all(REPEATED_FOLDER.match(f"{name}/") for name in classes):
-        finding.what = f"{len(records):,} captioned images in kohya's folders"
+        finding.what = f"{len(records):,} captioned samples in kohya's folders"
         finding.source["repeats"] = True
         finding.preset = "kohya"
         finding.assumptions.append("A folder such as 10_name comes ten times in an epoch.")
-    elif len(classes) > 1 and finding.usual.keys().isdisjoint(("txt", "cls")):
+    elif len(classes) > 1 and "cls" not in finding.usual and _are_classes(classes, finding):
         finding.what = f"{len(records):,} samples in {len(classes):,} class folders"
         _take_classes(finding, classes)
     else:
@@ -80,10 +87,17 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
     return finding
 
 
+def _are_classes(folders: list[str], finding: Finding) -> bool:
+    """Captioned files are also put in numbered folders, only to keep each small."""
+    if all(map(_MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
+        return False
+    return "txt" not in finding.usual or not _numbered_alike(folders)
+
+
 def _fields(stored: Collection[str]) -> list[str]:
     """Each file under one name: the usual one, if it has any."""
     offered = offered_fields(stored)
-    usual = {offered[name]: name for name in ("image", "txt") if name in offered}
+    usual = {offered[name]: name for name in ("image", "video", "txt") if name in offered}
     return [usual.get(field, field) for field in stored]
 
 
@@ -164,7 +178,13 @@ def _take_classes(finding: Finding, classes: list[str]) -> None:
 
 def in_natural_order(classes: Collection[str]) -> list[str]:
     """Classes that are all numbered alike go by their numbers, so that 2 comes before 10."""
-    numbered = [match for name in classes if (match := re.fullmatch(r"(\D*)([0-9]{1,18})", name))]
-    if len(numbered) == len(classes) and len({match[1] for match in numbered}) == 1:
+    if numbered := _numbered_alike(classes):
         return [match[0] for match in sorted(numbered, key=lambda match: int(match[2]))]
     return sorted(classes)
+
+
+def _numbered_alike(names: Collection[str]) -> list[re.Match[str]]:
+    """The prefix and the number of each, or nothing unless all are numbers with one prefix."""
+    numbered = [match for name in names if (match := re.fullmatch(r"(\D*)([0-9]{1,18})", name))]
+    is_alike = len(numbered) == len(names) and len({match[1] for match in numbered}) == 1
+    return numbered if is_alike else []

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
@@ -13,18 +13,19 @@ from batchserver.cli.init.folders import in_natural_order, kinds_of_fields, reco
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.lists import is_latent
-from batchserver.formats.rows import TABLE_SUFFIXES
+from batchserver.formats.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
 from batchserver.sources.columnar import layouts as columnar
 from batchserver.sources.columnar.splits import split_of
 from batchserver.sources.columns import Kind, column_fields
-from batchserver.sources.folders.sidecars import holds_a_sample, is_readme
+from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
 from batchserver.sources.folders.stems import EDM_LABELS, split_extension
-from batchserver.sources.folders.trees import EVERY_BRANCH, ZipTree, ignore_report, open_tree
+from batchserver.sources.folders.trees import EVERY_BRANCH, Place, Tree, ZipTree, ignore_report, open_tree
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.sources.tables.layout import BY_EXTENSION, NUMBER, Layout
 from batchserver.sources.tables.table import Table
+from batchserver.sources.webdataset.fields import VIDEO_FIELDS
 from batchserver.sources.webdataset.source import WebDataset
 from batchserver.storage import is_remote, open_store
 from batchserver.storage.named_files import full_name, open_folder_of
@@ -43,7 +44,7 @@ def recognise(path: str) -> Finding:
     if not is_remote(location) and ".zip" not in location.lower() and not os.path.isdir(location):
         raise ConfigError(f"there is no file or folder {location}; correct the path, or mount it")
     tree = open_tree(location, "PATH", {})
-    files = tree.files(EVERY_BRANCH, ignore_report)
+    files = _all_files(tree)
     complaints: list[ConfigError] = []
     finding = None if isinstance(tree, ZipTree) else _in_containers(location, files, complaints)
     finding = finding or recognise_folder(location, tree, files)
@@ -58,11 +59,16 @@ def recognise(path: str) -> Finding:
     raise _nothing_recognised(location, sorted(files)[:3])
 
 
+def _all_files(tree: Tree) -> dict[str, Place]:
+    """Shards and videos may be larger than a record that is read whole."""
+    return tree.files(EVERY_BRANCH, ignore_report, too_large=lambda name, size: None)
+
+
 def _nothing_recognised(location: str, examples: list[str]) -> ConfigError:
     seen = f" Its files are such as {', '.join(examples):.200}." if examples else ""
     return ConfigError(
-        f"recognised no data in {location}.{seen} Name a folder or one zip of images, a table or list of "
-        "their paths, Parquet or Arrow files, tar shards, or JSON lines of tokens"
+        f"recognised no data in {location}.{seen} Name a folder or one zip of images or videos, a table or "
+        "list of their paths, Parquet or Arrow files, tar shards, or JSON lines of tokens"
     )
 
 
@@ -119,7 +125,7 @@ def _possible_tables(files: Collection[str]) -> Iterator[str]:
 
 def _first_records(source: Source, needs: Needs) -> list[Found]:
     [part, *_] = source.parts({})
-    return list(islice(source.scan(part, needs, ignore_report), _RECORDS_LOOKED_AT))
+    return list(islice(source.glance(part, needs, ignore_report), _RECORDS_LOOKED_AT))
 
 
 # Shards and columnar files
@@ -151,10 +157,14 @@ def _shards_in(location: str, tars: list[str]) -> Finding:
 
 
 def _shards(shards: str | list[str]) -> Finding:
-    records = _first_records(WebDataset.parse({"shards": shards}, "source"), Needs())
-    kinds = kinds_of_fields([record.fields for record in records])
+    source = WebDataset.parse({"shards": shards}, "source")
+    parts = source.parts({})
+    # Images and videos often have shards of their own.
+    ends = dict.fromkeys((parts[0], parts[-1]))
+    records = [record for part in ends for record in source.glance(part, Needs(), ignore_report)]
+    kinds = kinds_of_fields([[name for name in each.fields if name not in VIDEO_FIELDS] for each in records])
     finding = Finding("tar shards", {"type": "webdataset", "shards": shards}, kinds)
-    finding.usual = {field: field for field in ("txt", "cls") if field in kinds}
+    finding.usual = {field: field for field in ("video", "txt", "cls") if field in kinds}
     if images := [field for field in IMAGE_FIELDS if field in kinds]:
         finding.usual["image"] = images[0]
         # Some records have a `jpg` and others a `png`, which is no pair.
@@ -204,9 +214,13 @@ def _datalist(location: str, neighbours: list[str] | None) -> Finding:
     if is_latent(records[0].name):
         finding.preset = "class_conditional"
     else:
-        finding.kinds = {"image": Kind.IMAGE}
-        finding.usual = {"image": "image", "cls": "cls"}
+        finding.kinds = {kind.value: kind for kind in _kinds_of_paths(record.name for record in records)}
+        finding.usual = {field: field for field in (*finding.kinds, "cls")}
     return finding
+
+
+def _kinds_of_paths(paths: Iterable[Any]) -> set[Kind]:
+    return {Kind.VIDEO if str(path).lower().endswith(VIDEO_EXTENSIONS) else Kind.IMAGE for path in paths}
 
 
 def _table(files: str, neighbours: list[str] | None) -> Finding:
@@ -221,7 +235,7 @@ def _table(files: str, neighbours: list[str] | None) -> Finding:
     if first_chunk is None:
         raise ConfigError(f"{files} has no rows")
     layout, rows = first_chunk
-    _take_columns(finding, layout)
+    _take_columns(finding, layout, [row for _, row in rows])
 
     if len(listed) == 1:
         cells = [row.get(layout.path_columns[0]) for _, row in rows[:_RECORDS_LOOKED_AT]]
@@ -235,11 +249,12 @@ def _table(files: str, neighbours: list[str] | None) -> Finding:
     return finding
 
 
-def _take_columns(finding: Finding, layout: Layout) -> None:
+def _take_columns(finding: Finding, layout: Layout, rows: list[Row]) -> None:
     for field, column in layout.fields(Needs()).items():
         if column == BY_EXTENSION:
-            if layout.kinds[str(layout.main_column)] is Kind(field):
-                finding.usual[field] = str(layout.main_column)
+            main = str(layout.main_column)
+            if Kind(field) in _kinds_of_paths(row[main] for row in rows if row.get(main)):
+                finding.usual[field] = main
         elif column in layout.file_fields:
             # The first name of a file is its column's own.
             place = layout.file_fields[column]
@@ -267,9 +282,7 @@ def _root_of(paths: list[str], listing_file: str, neighbours: list[str] | None) 
         if any(map(open_store(root).stat, paths)):
             return root
     if neighbours is None:
-        neighbours = [
-            f"{folder}/{name}" for name in open_tree(folder, "PATH", {}).files(EVERY_BRANCH, ignore_report)
-        ]
+        neighbours = [f"{folder}/{name}" for name in _all_files(open_tree(folder, "PATH", {}))]
     for path in paths[:10]:
         roots = [name.removesuffix(f"/{path}") for name in neighbours if name.endswith(f"/{path}")]
         if roots:

@@ -12,7 +12,20 @@ SIDECAR = "it is a text or data file"
 """The reason with which a scan reports one. No sample is lost by it."""
 
 ANY_IMAGE_EXTENSIONS = (*IMAGE_EXTENSIONS, ".gif", ".avif", ".jfif", ".jp2", ".pbm")
-VIDEO_EXTENSIONS = (".mp4", ".webm", ".mkv", ".mov", ".avi", ".m4v", ".mpg", ".mpeg")
+VIDEO_EXTENSIONS = (
+    ".mp4",
+    ".webm",
+    ".mkv",
+    ".mov",
+    ".avi",
+    ".m4v",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".flv",
+)
 ARRAY_EXTENSIONS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")

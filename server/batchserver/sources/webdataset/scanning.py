@@ -17,6 +17,7 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from batchserver.core.activity import note_activity
@@ -127,11 +128,11 @@ class ShardScan:
         if "video" in self._readable:
             self._readable |= _plain_or_gzipped(*VIDEO_FIELDS)
 
-    def samples(self) -> Iterator[Found]:
+    def samples(self, most_runs: int | None = None) -> Iterator[Found]:
         with contextlib.closing(_RunLog()) as runs:
             first_run: dict[str, int] = {}
             later_runs: dict[str, list[int]] = {}
-            for number, run in enumerate(self._runs()):
+            for number, run in enumerate(islice(self._runs(), most_runs)):
                 runs.append(run)
                 if first_run.setdefault(run.key, number) != number:
                     later_runs.setdefault(run.key, []).append(number)

@@ -35,6 +35,7 @@ from batchserver.storage import StorageOptions
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, changed_file, missing_file, resized_file
 
+_RUNS_AT_A_GLANCE = 100
 _SPOOLED_PIECE = 1 << 20
 _CONCURRENT_STORES = 32
 
@@ -74,12 +75,19 @@ class WebDataset(Source):
         return self._files.parts(known)
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        return self._scan(part, needs, report, most_runs=None)
+
+    def glance(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+        """A scan gives nothing before the shard's end. In an unsorted shard, these may lack fields."""
+        return self._scan(part, needs, report, most_runs=_RUNS_AT_A_GLANCE)
+
+    def _scan(self, part: Part, needs: Needs, report: Report, most_runs: int | None) -> Iterator[Found]:
         store, path = self._files.locate(part)
         _unchanged(store, path, part)
         try:
             with _open_for_scan(store, path, part, needs) as file:
                 content = unpacked(file)
-                yield from ShardScan(part.name, content or file, needs, report).samples()
+                yield from ShardScan(part.name, content or file, needs, report).samples(most_runs)
         except OSError as error:
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
         if content is not None and content.tell() > self.spool_size:

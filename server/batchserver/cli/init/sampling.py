@@ -1,0 +1,58 @@
+"""A look at the first records of a source, through the source itself."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from batchserver.core.records import Needs, Record
+from batchserver.core.settings import import_object
+from batchserver.index.videos import with_videos
+from batchserver.sources import SOURCE_TYPES
+from batchserver.sources.base import Found, Part, Source
+from batchserver.sources.folders.trees import ignore_report
+from batchserver.sources.renaming import Renaming
+
+_RECORDS_READ = 16
+_RECORDS_PASSED = 10_000
+
+
+def first_videos(keys: dict[str, Any]) -> list[Any]:
+    """For each of the first `video` fields: its header, None for an image, or a `BadRecord`."""
+    source = _source_of(keys)
+    needs = Needs(fields=("video",), ranged=("video",), videos=("video",))
+    headers = []
+    for part, found in _first_found(source, needs):
+        for each in with_videos(source, needs, part, iter(found)):
+            videos = each.metadata["videos"]
+            headers.append(videos.get("video") if isinstance(videos, dict) else videos)
+    return headers
+
+
+def first_labels(keys: dict[str, Any]) -> Iterator[Record]:
+    """The first records that have a `cls` field, with that alone."""
+    source = _source_of(keys)
+    needs = Needs(fields=("cls",))
+    renaming = Renaming(source.fields, needs)
+    for part, found in _first_found(source, needs):
+        records = source.peek(part, found, renaming.stored_needs)
+        yield from (renaming.record(record) for record in records if isinstance(record, Record))
+
+
+def _source_of(keys: dict[str, Any]) -> Source:
+    settings = dict(keys)
+    return import_object(SOURCE_TYPES[settings.pop("type")]).parse(settings, "source")
+
+
+def _first_found(source: Source, needs: Needs) -> Iterator[tuple[Part, list[Found]]]:
+    """Part by part, a few records that meet the needs."""
+    renaming = Renaming(source.fields, needs)
+    wanted = _RECORDS_READ
+    for part in source.parts({}):
+        found = islice(source.glance(part, renaming.stored_needs, ignore_report), _RECORDS_PASSED)
+        some = list(
+            islice((each for each in found if not needs.missing(renaming.offered(each.fields))), wanted)
+        )
+        yield part, some
+        wanted -= len(some)
+        if not wanted:
+            return

@@ -1,0 +1,59 @@
+"""A recipe for videos, with lengths that the first of them can fill."""
+
+import math
+from statistics import median_low
+from typing import Any
+
+from batchserver.cli.init.sampling import first_videos
+from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.formats.containers import frames_at
+
+_FPS = 16
+_LENGTHS = (17, 33, 49)
+# Video VAEs take the first frame alone, and then four at a time.
+_FRAMES_A_LATENT = 4
+_LARGEST_RESOLUTION = 512
+_STEP = 32
+
+
+def video_recipe(source: dict[str, Any], has_images: bool) -> tuple[dict[str, Any], list[str]]:
+    """The pipeline, and what it assumes."""
+    headers = first_videos(source)
+    videos = [header for header in headers if isinstance(header, dict)]
+    has_stills = has_images or None in headers
+    if not videos and not has_stills:
+        reason = next((str(each) for each in headers if isinstance(each, BadRecord)), "it is missing")
+        raise ConfigError(f"found videos, but none of the first can be used: {reason}")
+
+    lengths = _lengths([frames_at(video, _FPS) for video in videos]) if videos else []
+    if has_stills:
+        lengths = sorted({1, *lengths})
+    entry = {
+        "video": ["video", "image"] if has_images else "video",
+        "frames": lengths if len(lengths) > 1 else lengths[0],
+        "fps": _FPS,
+        "start": "random",
+        "steps": ["fill_bucket", {"normalize": {"mean": 0.5, "std": 0.5}}],
+    }
+    buckets = {"resolution": _resolution(videos), "step": _STEP}
+    assumptions = [
+        f"Clips are at {_FPS} fps, and as long as the first videos allow; set `frames`, `fps` and `buckets` "
+        "to suit your model. Audio is not served."
+    ]
+    if has_stills:
+        assumptions.append("An image is a clip of one frame, as is a video too short for the next length.")
+    return {"type": "recipe", "buckets": buckets, "batch": {"pixel_values": entry}}, assumptions
+
+
+def _lengths(filled: list[int]) -> list[int]:
+    """`filled` is the longest clip of each video."""
+    usual = median_low(filled)
+    if usual < _LENGTHS[0]:
+        return [usual - (usual - 1) % _FRAMES_A_LATENT]
+    return [length for length in _LENGTHS if length <= max(filled)]
+
+
+def _resolution(videos: list[dict[str, Any]]) -> int:
+    """No larger than the videos are."""
+    sides = [math.isqrt(video["width"] * video["height"]) for video in videos] or [_LARGEST_RESOLUTION]
+    return min(max(median_low(sides) // _STEP, 2) * _STEP, _LARGEST_RESOLUTION)
