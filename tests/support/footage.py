@@ -1,15 +1,18 @@
 """The same files in every source where a video can lie, and pipelines that read them by range."""
 
 import gzip
+import io
 import zipfile
 from pathlib import Path
 
+import av
 import pyarrow as pa
 
 from batchserver import BadRecord, Needs, Pipeline
 from support.columnar import write_arrow, write_parquet
 from support.indexing import write_files, write_zip
 from support.shards import write_shard
+from support.videos import numbers, video_bytes
 
 BY_RANGE = ["folder", "stored zip", "file_name", "video_path", "datalist", "tar", "parquet", "arrow"]
 WHOLE = ["deflated zip", "compressed tar", "compressed parquet"]
@@ -90,3 +93,40 @@ class Excerpts(Pipeline):
             if self.on_failure == "bad":
                 raise BadRecord("it is damaged") from None
         return sample
+
+
+def ten_minutes(rate=10, gop=50):
+    """An MP4 of about 14 MB, made quickly by repeating one group of frames. Frame `n` shows `n % gop`."""
+    once = video_bytes(gop, 128, 96, rate, gop=gop, options={"crf": "1"})
+    file = io.BytesIO()
+    with av.open(io.BytesIO(once)) as source, av.open(file, "w", "mp4") as output:
+        [stored] = source.streams
+        stream = output.add_stream_from_template(stored)
+        packets = [packet for packet in source.demux() if packet.size]
+        for repeat in range(600 * rate // gop):
+            shift = int(repeat * gop / stored.time_base / rate)
+            for packet in packets:
+                copy = av.Packet(bytes(packet))
+                copy.stream = stream
+                copy.time_base = stored.time_base
+                copy.pts = packet.pts + shift
+                copy.dts = packet.dts + shift
+                copy.duration = packet.duration
+                copy.is_keyframe = packet.is_keyframe
+                output.mux(copy)
+    return file.getvalue()
+
+
+def clips_config(source, index_dir, dataset=None, entries=None, **video):
+    """Clips as `[B, 3, T, H, W]` of uint8 at 48 x 64, with their captions."""
+    steps = [{"resize": {"size": [48, 64]}}]
+    clips = {"video": "video", "frames": 4, "dtype": "uint8", "steps": steps, **video}
+    pipeline = {"type": "recipe", "batch": {"clips": clips, "txt": {"text": "txt"}, **(entries or {})}}
+    keys = {"sources": source} if isinstance(source, list) else {"source": source}
+    train = {**keys, "pipeline": pipeline, **(dataset or {})}
+    return {"server": {"index_dir": str(index_dir)}, "datasets": {"train": train}}
+
+
+def shown(clips):
+    """For each clip of a batch, the numbers on its frames."""
+    return [numbers(clip.permute(1, 2, 3, 0).numpy()) for clip in clips]

@@ -246,10 +246,17 @@ class Builder:
 @contextmanager
 def _waiting(name: str, working_on: NameListener, while_reading: ReadContext) -> Iterator[None]:
     """Around a ranged read for this record, which is watched as a read while other requests compute."""
+    failure = None
     with while_reading() as reading:
-        if reading:
-            reading(name)
-        yield
+        try:
+            if reading:
+                reading(name)
+            yield
+        except Exception as error:
+            # The pipeline may go on after it, so the turn to compute is taken back first.
+            failure = error
+    if failure:
+        raise failure
     working_on(name)
 
 

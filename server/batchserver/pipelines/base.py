@@ -50,7 +50,8 @@ class Deferred:
 class Pipeline(Settings):
     """Turns records into a batch. Annotated attributes are its config keys.
 
-    Every method must be a pure function of the settings and its arguments. Calls never overlap.
+    Every method must be a pure function of the settings and its arguments. Calls never overlap,
+    except that another may run while one waits for a remote read of a field in `Needs.ranged`.
     """
 
     revision: ClassVar[int] = 1

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,13 @@ import pytest
 from batchserver.config.files import load_config
 from support.indexing import png, write_files, write_zip
 from support.shards import write_shard
+from support.videos import video_bytes
 
 IMAGE = png(16)
 EMBEDDED = {"bytes": IMAGE, "path": None}
+VIDEO = video_bytes(frames=30)
+EMBEDDED_VIDEO = {"bytes": VIDEO, "path": "a.mp4"}
+CLIPS = "[2, 3, 17, "
 
 
 def npy(*shape, dtype="float32"):
@@ -38,6 +43,14 @@ def arrow(**columns):
 
 def images(*names):
     return dict.fromkeys(names, IMAGE)
+
+
+def videos(*names):
+    return dict.fromkeys(names, VIDEO)
+
+
+def captions(*stems):
+    return {f"{stem}.txt": stem for stem in stems}
 
 
 def edm(*names):
@@ -128,6 +141,71 @@ LAYOUTS = {
         [],
     ),
     "tokens": ({"t.jsonl": '{"class_id": 1, "tokens": [1, 2]}\n' * 2}, "jsonl", 2, []),
+    "captioned classes": (
+        images("a/0.png", "b/0.png") | captions("a/0", "b/0"),
+        "folder",
+        2,
+        ["captions", "labels"],
+    ),
+    "captions and labels": (
+        images("a.png", "b.png") | {"metadata.csv": "file_name,text,label\na.png,a,cat\nb.png,b,\n"},
+        "table",
+        2,
+        ["captions", "labels"],
+    ),
+    "labelled shards": (
+        {"0.tar": {"jpg": IMAGE, "txt": b"x", "cls": b"3"}},
+        "webdataset",
+        2,
+        ["captions", "labels"],
+    ),
+    "labels in words": (
+        {"a.parquet": parquet(image=EMBEDDED, text="x", label="cat")},
+        "parquet",
+        2,
+        ["captions"],
+    ),
+    "videos": (videos("a.mp4", "b.MOV") | captions("a", "b"), "folder", 2, [CLIPS, "captions"]),
+    "short videos": (dict.fromkeys(["a.mp4", "b.mp4"], video_bytes(frames=12)), "folder", 2, ["[2, 3, 5, "]),
+    "classes of videos": (videos("run/0.mp4", "walk/0.mp4"), "folder", 2, [CLIPS, "labels"]),
+    "videos and images": (
+        videos("videos/a.mp4") | images(*(f"images/{n}.png" for n in range(9))),
+        "folder",
+        10,
+        [],
+    ),
+    "control videos": (
+        videos("videos/a.mp4", "videos/b.mp4", "pose/a.mp4", "pose/b.mp4"),
+        "folder",
+        2,
+        [CLIPS, "control_pixel_values"],
+    ),
+    "a table of videos": (
+        videos("a.mp4", "b.mp4") | {"t.csv": "video_path,control_path,caption\n" + "a.mp4,b.mp4,x\n" * 2},
+        "table",
+        2,
+        [CLIPS, "control_pixel_values", "captions"],
+    ),
+    "a table of both": (
+        videos("a.mp4") | images("b.png") | {"metadata.csv": "file_name\na.mp4\nb.png\nb.png\n"},
+        "table",
+        3,
+        [],
+    ),
+    "a list of videos": (
+        videos("a.mp4", "b.mp4") | {"train.txt": "a.mp4 1\nb.mp4 0\n"},
+        "datalist",
+        2,
+        [CLIPS, "labels"],
+    ),
+    "shards of videos": ({"0.tar": {"mp4": VIDEO, "txt": b"x"}}, "webdataset", 2, [CLIPS, "captions"]),
+    "shards of both": ({"0.tar": {"jpg": IMAGE}, "1.tar": {"mp4": VIDEO}}, "webdataset", 4, []),
+    "Parquet of videos": (
+        {"a.parquet": parquet(video_clip=EMBEDDED_VIDEO, text="x")},
+        "parquet",
+        2,
+        [CLIPS, "captions"],
+    ),
 }
 
 
@@ -155,6 +233,25 @@ def test_the_config_passes_check(command, tmp_path, layout):
     status, report = command("check", "--config", config, "--batch-size", 2, index_dir)
     assert status == 0 and f"train: {count} records" in report, report
     assert [text for text in shown if text not in report] == [], report
+
+
+def test_numbered_folders_of_captioned_images_are_no_classes(command, tmp_path):
+    _, said = command(
+        "init", write(tmp_path / "data", images("00/a.png", "01/b.png") | captions("00/a", "01/b"))
+    )
+    assert "captions" in said and "labels" not in said
+
+
+def test_only_the_start_of_a_shard_is_read_however_large_it_is(command, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    shard = write_shard(tmp_path / "data/0.tar", [(str(n), {"jpg": IMAGE}) for n in range(1000)])
+    os.truncate(shard, 2 << 30)
+    headers_read = []
+    monkeypatch.setattr(
+        "batchserver.sources.webdataset.scanning.note_activity", lambda: headers_read.append(1)
+    )
+    status, said = command("init", tmp_path / "data")
+    assert status == 0 and "Found tar shards" in said and 0 < len(headers_read) < 200, said
 
 
 def test_names_stay_text(command, tmp_path):
@@ -188,7 +285,7 @@ def test_numbered_classes_go_by_their_numbers(command, tmp_path):
         ({"notes.txt": "hello", "a.bin": b"\0"}, "Its files are such as a.bin, notes.txt"),
         ({"t.csv": "url,text\nhttps://example.org/a.png,x\n"}, "holds URLs"),
         ({"t.csv": "file_name\ngone.png\n"}, "'gone.png', are not in its folder"),
-        ({"a.mp4": b""}, "videos"),
+        ({"a.mp4": b""}, "found videos, but none of the first can be used"),
     ],
 )
 def test_it_says_when_it_has_no_config_to_give(command, tmp_path, files, message):

@@ -1,0 +1,90 @@
+"""A short clip of a long video on S3 costs few bytes and requests, and a failed read is no bad record."""
+
+import contextlib
+
+import pytest
+
+from batchclient import LoaderError
+from batchserver import LocalLoader
+from batchserver.config.schema import parse_config
+from batchserver.datasets import index_dataset, open_dataset
+from batchserver.index import Index
+from support.footage import clips_config, lay_out, on_s3, shown, ten_minutes
+from support.s3 import s3_options
+
+FRAMES = 30  # 3 s
+LAYOUTS = ["tar", "folder", "stored zip", "parquet"]
+
+
+@pytest.fixture(scope="module")
+def video():
+    return ten_minutes()
+
+
+@pytest.fixture(scope="module")
+def stored(s3, video, tmp_path_factory):
+    """By layout: the source on disk, its folder, and the URL of that folder's copy."""
+    layouts = {}
+    for layout in LAYOUTS:
+        root = tmp_path_factory.mktemp("data")
+        source = lay_out(layout, root, {"long.mp4": video})
+        layouts[layout] = (source, root, s3.folder(root))
+    return layouts
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_short_clip_of_ten_minutes_costs_under_5_percent(layout, stored, video, proxy, tmp_path):
+    source = on_s3(*stored[layout], s3_options(proxy.url))
+    config = clips_config(source, tmp_path, frames=FRAMES, start="random")
+    with LocalLoader(config, batch_size=1, prefetch=0) as loader:
+        len(loader)
+        if layout in ("tar", "folder"):
+            assert sum(exchange.size for exchange in proxy.exchanges) < 0.05 * len(video)
+        starts = set()
+        for epoch in range(4):
+            proxy.exchanges.clear()
+            loader.set_epoch(epoch)
+            [batch] = loader
+            [numbers] = shown(batch["clips"])
+            assert numbers == [(numbers[0] + step) % 50 for step in range(FRAMES)]
+            assert sum(exchange.size for exchange in proxy.exchanges) < 0.05 * len(video)
+            assert len(proxy.exchanges) <= 12
+            starts.add(numbers[0])
+    assert len(starts) > 1
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "bad", "ignore", "recipe"])
+def test_a_failed_ranged_read_fails_the_request(on_failure, stored, proxy, tmp_path):
+    config = clips_config(on_s3(*stored["folder"], s3_options(proxy.url)), tmp_path, start="middle")
+    if on_failure != "recipe":
+        config["datasets"]["train"]["pipeline"] = {
+            "type": "support.footage:Excerpts",
+            "on_failure": on_failure,
+        }
+    with LocalLoader(config, batch_size=1) as loader:
+        len(loader)
+        proxy.faults.extend([None, None])  # The caption, and the video's head.
+        proxy.lasting_fault = 403
+        with pytest.raises(LoaderError, match=r"cannot read s3://\S+/long\.mp4") as failure:
+            list(loader)
+    assert "is bad" not in str(failure.value)
+
+
+def test_ranged_reads_give_up_the_turn_and_are_watched_by_name(stored, proxy, tmp_path):
+    document = clips_config(on_s3(*stored["tar"], s3_options(proxy.url)), tmp_path, start="middle")
+    config = parse_config(document).dataset("train")
+    dataset = open_dataset(config, index_dataset(config, Index(str(tmp_path))))
+    fetched = dataset.fetch_records("", [0])
+    events = []
+
+    @contextlib.contextmanager
+    def while_reading():
+        before = len(proxy.exchanges)
+        yield lambda name: events.append(f"reading {name}")
+        events.append(f"{len(proxy.exchanges) - before} request")
+
+    proxy.exchanges.clear()
+    dataset.build(fetched, lambda name: events.append(f"computing {name}"), while_reading=while_reading)
+    assert proxy.exchanges
+    each_read = ["reading all.tar/long", "1 request", "computing all.tar/long"]
+    assert events == ["computing all.tar/long", *each_read * len(proxy.exchanges), "computing "]
