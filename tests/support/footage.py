@@ -122,8 +122,7 @@ def clips_config(source, index_dir, dataset=None, entries=None, **video):
     steps = [{"resize": {"size": [48, 64]}}]
     clips = {"video": "video", "frames": 4, "dtype": "uint8", "steps": steps, **video}
     pipeline = {"type": "recipe", "batch": {"clips": clips, "txt": {"text": "txt"}, **(entries or {})}}
-    keys = {"sources": source} if isinstance(source, list) else {"source": source}
-    train = {**keys, "pipeline": pipeline, **(dataset or {})}
+    train = {"source": source, "pipeline": pipeline, **(dataset or {})}
     return {"server": {"index_dir": str(index_dir)}, "datasets": {"train": train}}
 
 

@@ -62,6 +62,13 @@ def ranged_reads(
         raise block.failure
 
 
+def raise_if_a_read_failed() -> None:
+    """For a result that would outlive the block, as in a cache."""
+    block = _block.get()
+    if block and block.failure:
+        raise block.failure
+
+
 class RangedBytes:
     """`size` bytes, of which `head` are at hand and `fetch(start, end)` gives others. For one thread."""
 
@@ -117,10 +124,9 @@ class RangedBytes:
         return self._kept[0]
 
     def _watched_fetch(self, start: int, end: int) -> bytes:
-        block = _block.get() or _Block()
         # A decoder may go on reading after a failure, and each attempt could take as long as the first.
-        if block.failure is not None:
-            raise block.failure
+        raise_if_a_read_failed()
+        block = _block.get() or _Block()
         block.used.add(self)
         if block.advanced:
             block.advanced()

@@ -32,7 +32,7 @@ from batchserver.core.errors import (
     ReadError,
     UnequalShapes,
 )
-from batchserver.core.ranged import Waiting, ranged_reads
+from batchserver.core.ranged import Waiting, raise_if_a_read_failed, ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
@@ -105,14 +105,17 @@ class Builder:
             candidates = self._candidates(record, fetched.address, doubts, while_reading)
             samples.append(self._first_good(candidates, fetched.address, header, working_on, while_reading))
         working_on("")
-        with self._ranged_reads(partial(_waiting, "", working_on, while_reading)):
+        with ranged_reads(partial(_waiting, "", working_on, while_reading)):
             return self.collate(samples, fetched.address, header, doubts)
 
-    def _ranged_reads(self, waiting: Waiting) -> AbstractContextManager[None]:
-        return ranged_reads(waiting) if self._loader.needs.ranged else nullcontext()
-
-    def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
+    def sample(self, record: Loaded, seed: int, epoch: int, waiting: Waiting = nullcontext) -> Sample:
         """Raises `BadRecord` if the record needs a substitute."""
+        if not self._loader.needs.ranged:
+            return self._sample(record, seed, epoch)
+        with ranged_reads(waiting):
+            return self._sample(record, seed, epoch)
+
+    def _sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
         content = record.content
         if isinstance(content, BadRecord):
             raise content
@@ -175,7 +178,10 @@ class Builder:
             return content
         value = self._pipeline.settle_prepared(self._pipeline.prepare(content))
         prepared = Prepared(name, content.metadata, value)
-        return self._cache.keep(pick, prepared, doubts) if self._cache else prepared
+        if not self._cache:
+            return prepared
+        raise_if_a_read_failed()
+        return self._cache.keep(pick, prepared, doubts)
 
     def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:
         """The sample after `map`, and the keys that this added."""
@@ -220,8 +226,8 @@ class Builder:
             if not record.is_denied:
                 working_on(name)
             try:
-                with self._ranged_reads(partial(_waiting, name, working_on, while_reading)):
-                    sample = self.sample(record, address.seed, address.epoch)
+                waiting = partial(_waiting, name, working_on, while_reading)
+                sample = self.sample(record, address.seed, address.epoch, waiting)
             except BadRecord as error:
                 if not self._substitutes:
                     raise BuildFailed(

@@ -13,6 +13,7 @@ from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
+from batchserver.formats.containers import probe_video
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.folders.walking import in_threads
@@ -58,8 +59,6 @@ def _probed(needs: Needs, task: tuple[Record | BadRecord, set[str]]) -> dict[str
 
 def _image_or_video(record: Record, name: str) -> tuple[bool, dict[str, Any]]:
     """Whether it is a video, and its header. Trainers list both kinds in one column, so content decides."""
-    from batchserver.formats.containers import probe_video
-
     try:
         with record.open(name) as file:
             return True, probe_video(file)

@@ -77,8 +77,10 @@ def test_a_control_video_follows_through_fields_and_filters(tmp_path):
 def test_a_mixture_of_videos_and_images(tmp_path):
     videos = lay_out("tar", tmp_path / "videos", FILES)
     images = lay_out("folder", tmp_path / "images", {f"{n}.png": still(n) for n in range(3)})
-    sources = [{"name": "videos", "weight": 1, **videos}, {"name": "images", "weight": 1, **images}]
-    config = clips_config(sources, tmp_path / "index", video=["video", "image"], frames=[1, 4])
+    sources = {"videos": {"weight": 1, "source": videos}, "images": {"weight": 1, "source": images}}
+    config = clips_config(
+        {"type": "mixture", "sources": sources}, tmp_path / "index", video=["video", "image"], frames=[1, 4]
+    )
     assert served(config, shuffle=True) == EXPECTED | {str(n): [n] for n in range(3)}
 
 

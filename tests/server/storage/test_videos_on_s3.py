@@ -54,20 +54,24 @@ def test_a_short_clip_of_ten_minutes_costs_under_5_percent(layout, stored, video
 
 
 @pytest.mark.parametrize("on_failure", ["raise", "bad", "ignore", "recipe"])
-def test_a_failed_ranged_read_fails_the_request(on_failure, stored, proxy, tmp_path):
+def test_a_failed_ranged_read_fails_the_request(on_failure, stored, video, proxy, tmp_path):
     config = clips_config(on_s3(*stored["folder"], s3_options(proxy.url)), tmp_path, start="middle")
     if on_failure != "recipe":
         config["datasets"]["train"]["pipeline"] = {
             "type": "support.footage:Excerpts",
             "on_failure": on_failure,
         }
+        config["datasets"]["train"]["cache"] = {"size": "1MB"}
     with LocalLoader(config, batch_size=1) as loader:
         len(loader)
         proxy.faults.extend([None, None])  # The caption, and the video's head.
         proxy.lasting_fault = 403
         with pytest.raises(LoaderError, match=r"cannot read s3://\S+/long\.mp4") as failure:
             list(loader)
-    assert "is bad" not in str(failure.value)
+        assert "is bad" not in str(failure.value)
+        proxy.lasting_fault = None
+        [batch] = loader
+    assert on_failure == "recipe" or batch["end"] == [video[-10:]]
 
 
 def test_ranged_reads_give_up_the_turn_and_are_watched_by_name(stored, proxy, tmp_path):

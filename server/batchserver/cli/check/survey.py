@@ -90,11 +90,11 @@ class Surveyor:
             self._survey.denied |= {record.name, name}
             return None
         try:
-            with ranged_reads(advanced=self._advanced):
-                if isinstance(record.content, Record):
+            if isinstance(record.content, Record):
+                with ranged_reads(advanced=self._advanced):
                     self._measure(name, record.content)
                     self._decode_videos(record.content)
-                sample = self._dataset.builder.sample(record, seed=0, epoch=0)
+            sample = self._dataset.builder.sample(record, seed=0, epoch=0)
         except (BadRecord, BuildFailed, SourceChanged) as error:
             self._survey.bad_records.append(failure_of(record, error))
             return None
@@ -113,7 +113,7 @@ class Surveyor:
             from batchserver.video import decode_all
 
             with record.open(field_name) as file:
-                decode_all(file)
+                decode_all(file, on_frame=self._advanced)
 
     def _measure(self, name: str, record: Record) -> None:
         counts = self._survey.counts
