@@ -6,9 +6,8 @@ from batchserver.core.errors import ConfigError, MissingField
 from batchserver.formats.junk import JUNK
 from batchserver.index.portion import OUTSIDE_PORTION
 from batchserver.index.selection import EXCLUDED, REFUSED
-from batchserver.sources.base import NO_IMAGE_SIZE, LeftOut, Part, Source
+from batchserver.sources.base import NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
 from batchserver.sources.conditions import is_failed_condition
-from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.folders.sidecars import SIDECAR, VIDEO_EXTENSIONS
 from batchserver.sources.folders.trees import HIDDEN
 from batchserver.sources.labelled import NOT_IN_CLASSES
@@ -25,7 +24,7 @@ _FIXES = {
 }
 
 
-def no_records(source: Source, parts: Sequence[Part], left_out: LeftOut) -> ConfigError:
+def no_records(parts: Sequence[Part], left_out: LeftOut) -> ConfigError:
     if not left_out:
         return ConfigError(
             f"the source has no records; check that {parts[0].name if parts else 'it'} is not empty"
@@ -36,7 +35,7 @@ def no_records(source: Source, parts: Sequence[Part], left_out: LeftOut) -> Conf
     if len(listed) > _REASONS_SHOWN:
         listed[_REASONS_SHOWN:] = ["and for other reasons"]
     lost = [reason for reason in reasons[:_REASONS_SHOWN] if reason not in _NO_DATA] or reasons[:1]
-    fixes = dict.fromkeys(_fix(source, reason, left_out[reason][1][0]) for reason in lost)
+    fixes = dict.fromkeys(_fix(reason, left_out[reason][1][0]) for reason in lost)
     error = MissingField if any(map(_lacks_a_field, reasons)) else ConfigError
     return error(
         f"the source has no records left. Left out: {'; '.join(listed)}. To keep them, {'; or '.join(fixes)}"
@@ -47,7 +46,7 @@ def _lacks_a_field(reason: str) -> bool:
     return reason.startswith("it has no ") and reason.endswith(" field")
 
 
-def _fix(source: Source, reason: str, culprit: str) -> str:
+def _fix(reason: str, culprit: str) -> str:
     if reason in _FIXES:
         return _FIXES[reason]
     if is_failed_condition(reason):
@@ -56,6 +55,6 @@ def _fix(source: Source, reason: str, culprit: str) -> str:
         return "correct the name or the value in `where`"
     if _lacks_a_field(reason):
         return "add that field, or name the stored one in `fields` (`batchserver init PATH` finds them)"
-    if isinstance(source, ImageFolder) and culprit.lower().endswith(VIDEO_EXTENSIONS):
+    if reason == NO_IMAGE_EXTENSION and culprit.lower().endswith(VIDEO_EXTENSIONS):
         return "read videos with `type: folder`"
     return "correct what that names, in the files or in the config"

@@ -236,7 +236,7 @@ class Index:
         rescan = latest.rescan()
         scans = scan_parts(scanner, parts, progress, known)
         if not any(scan.counts for scan in scans):
-            raise no_records(source, parts, sum_left_out(scans))
+            raise no_records(parts, sum_left_out(scans))
         fingerprint = fingerprint_of(source.version, parts, scans)
         self._write_manifest(fingerprint, parts, scans)
         snapshot = self._open_scanned(scanner, fingerprint, scans)

@@ -17,7 +17,6 @@ from batchserver.formats.junk import is_junk
 from batchserver.formats.lists import one_column
 from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
 from batchserver.index.tables import Bucket
-from batchserver.index.videos import with_videos
 from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, LeftOut, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
@@ -86,6 +85,9 @@ class Selection:
         if self.needs.contents:
             found = self._with_contents(part, found)
         if self.needs.videos:
+            # Imported late, so that a server of tokens loads no code for images.
+            from batchserver.index.videos import with_videos
+
             found = with_videos(source, self.needs, part, found)
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)

@@ -25,6 +25,7 @@ from batchserver.storage.base import Store
 
 NO_IMAGE_SIZE = "its image size cannot be read"
 NOT_AN_IMAGE = "it is not an image"
+NO_IMAGE_EXTENSION = "it has no image extension"
 
 FIRST_SCAN_RULES = 1
 """The version of the first release, whose index files state none."""

@@ -16,7 +16,7 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.base import Contents, Entry, Found, Part
+from batchserver.sources.base import NO_IMAGE_EXTENSION, Contents, Entry, Found, Part
 from batchserver.sources.folders.sample_images import sample_folder
 from batchserver.sources.folders.sidecars import (
     SIDECAR,
@@ -52,7 +52,6 @@ _ROOT_PART = "."
 _NO_FOLDER = ""
 
 _EMPTY_CLASS = "it is a class folder with no images, yet takes a label"
-_OTHER_EXTENSION = "it has no image extension"
 _IN_NO_CLASS = "it lies in no class folder"
 
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -131,7 +130,7 @@ class ImageFolder(LabelledSource):
                 name = f"{folder.name}/{entry.name}"
                 shown = printable(name)
                 if not name.lower().endswith(IMAGE_EXTENSIONS):
-                    report(SIDECAR if is_sidecar(name) else _OTHER_EXTENSION, shown)
+                    report(SIDECAR if is_sidecar(name) else NO_IMAGE_EXTENSION, shown)
                     _note_if_unread(shown, needs)
                 elif (size := usable_size(entry, shown, report)) is not None:
                     is_empty = False
@@ -162,13 +161,13 @@ class ImageFolder(LabelledSource):
 
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
         self._scan_root(needs, lambda reason, culprit: None)
-        _, passed_over = stored.left_out.get(_OTHER_EXTENSION, (0, []))
+        _, passed_over = stored.left_out.get(NO_IMAGE_EXTENSION, (0, []))
         for name in passed_over:
             _note_if_unread(name, needs)
         return super().misread(stored, needs)
 
     def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
-        if reason in (_OTHER_EXTENSION, _IN_NO_CLASS) and are_no_samples(culprits):
+        if reason in (NO_IMAGE_EXTENSION, _IN_NO_CLASS) and are_no_samples(culprits):
             return False
         return super().loses_samples(reason, culprits)
 
