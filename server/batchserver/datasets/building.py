@@ -139,7 +139,7 @@ class Builder:
             raise record.content
         doubts = Doubts()
         try:
-            with collecting(doubts, record.full_name):
+            with ranged_reads(), collecting(doubts, record.full_name):
                 self._prepared(record.pick, record.name, record.content, doubts)
         except (BadRecord, ReadError):
             raise

@@ -1,7 +1,9 @@
+import io
 import json
 import os
 import shutil
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,9 +11,11 @@ from PIL import Image
 from batchserver.cli import main
 from batchserver.cli.check.duplicates import Copies, DuplicateFinder
 from batchserver.config.files import load_config
+from support.footage import clips_config, lay_out
 from support.indexing import png, write_files
 from support.servers import write_config
 from support.toys import config_of, numbers
+from support.videos import video_bytes
 
 SIZES = [(40, 30), (41, 35), (42, 60), (50, 61), (90, 62)]
 
@@ -159,3 +163,17 @@ def test_a_default_that_hides_a_mistyped_field_or_key_is_doubted(command, tmp_pa
     }
     said = check_recipe(command, tmp_path, batch, "--all", "--workers", 1)
     assert "their field or `key`: 2, such as 'batch.mistyped', 'batch.mistyped_key'" in said, said
+
+
+def test_videos_are_decoded_whole(check, tmp_path):
+    sound = video_bytes(24)
+    with av.open(io.BytesIO(sound)) as container:
+        late = list(container.demux())[20]
+    damaged = sound[: late.pos] + b"\xff" * late.size + sound[late.pos + late.size :]
+    files = {"a.mp4": sound, "copy.mp4": sound, "damaged.mp4": damaged, "short.mp4": video_bytes(8)}
+    config = clips_config(lay_out("tar", tmp_path / "data", files), tmp_path / "index")
+    assert check(config, "--batch-size", "4")[0] == 0
+    status, report, text = check(config, "--all", "--workers", "1", "--batch-size", "4")
+    found = report["datasets"]["train"]
+    assert status == 1 and [bad["names"] for bad in found["bad_records"]["first"]] == [["all.tar/damaged"]]
+    assert "frames of a video: 8 to 24" in text and "same bytes" in text and "all.tar/copy" in text
