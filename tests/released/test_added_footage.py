@@ -22,7 +22,7 @@ WEBM = (
     "0O7D9XPc/3ue3Z//e97Xa8EhxV8aFm9uZNBiCGRiYBVYwyDBYGD/hYcp+dZ+3deiDP9eTX+3KPh862z7Bwuv282s+vo4IDruTLuF"
     "HANIUzCDIRMDJ0JTw6pDbzMP/Hvx8aXr+xVH96/fHqK7oqf31BGz1pZNNx0m1T8AJZCJu/uBWrd3ARPixybGig+NzAA+l/PO"
 )
-PIN = {}
+PIN = {"fingerprint": "6696a674f1def864a24983ff184a3ee7", "stored_under": "451f8b0f1e3c2c0f5f5fada746ae9bed"}
 
 
 def test_an_index_of_videos(beside_inputs, tmp_path):

@@ -96,7 +96,7 @@ class Excerpts(Pipeline):
 
 
 def ten_minutes(rate=10, gop=50):
-    """An MP4 of about 14 MB, made quickly by repeating one group of frames. Frame `n` shows `n % gop`."""
+    """An MP4 of about 5 MB, made quickly by repeating one group of frames. Frame `n` shows `n % gop`."""
     once = video_bytes(gop, 128, 96, rate, gop=gop, options={"crf": "1"})
     file = io.BytesIO()
     with av.open(io.BytesIO(once)) as source, av.open(file, "w", "mp4") as output:
