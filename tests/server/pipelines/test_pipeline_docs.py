@@ -77,6 +77,7 @@ def test_every_key_is_documented(type):
 
 
 def test_every_entry_step_and_argument_of_a_recipe_is_documented():
-    documented = set(re.findall(r"`(\w+)", (DOCS / "recipes.md").read_text()))
+    pages = "".join((DOCS / page).read_text() for page in ("recipes.md", "video.md"))
+    documented = set(re.findall(r"`(\w+)", pages))
     for name, home in {**ENTRY_TYPES, **STEP_TYPES}.items():
         assert {name, *import_object(home).model_fields} - documented == set()
