@@ -216,8 +216,12 @@ class _PacketTable:
 
     def timeline(self, tick: Fraction, is_timed: bool) -> Timeline:
         stamps = np.asarray(self._times)
+        shown = np.asarray(self._is_shown, bool)
+        keyframes = np.array(self._keyframes)
+        if (np.diff(stamps[keyframes[shown[keyframes]]]) < 0).any():
+            raise BadRecord("the video's times go backwards, as if files were joined; encode it again")
         # What is shown before the first keyframe needs frames that the file lacks.
-        shown = np.asarray(self._is_shown, bool) & (stamps >= stamps[0])
+        shown &= stamps >= stamps[0]
         times = np.sort(stamps[shown])
         if not len(times):
             raise BadRecord(_NO_FRAMES)

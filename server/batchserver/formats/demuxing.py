@@ -13,6 +13,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from batchserver.core.errors import BadRecord, ConfigError
 
 TRUNCATED = "the video file is truncated"
@@ -28,6 +30,7 @@ _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
 _ESSENTIAL_BOXES = (b"moov", b"moof", b"mdat")
 _STILL_BRANDS = (b"avif", b"heic", b"heix", b"mif1")
 _HEAD_BYTES = 512
+_LARGEST_ALLOCATION = 2 << 30  # FFmpeg's own limit
 # A transport stream has this byte at the start of each packet. Blu-ray and camcorders put a time before it.
 _SYNC = b"GGG"
 _SYNC_PLACES = (slice(0, None, 188), slice(4, None, 192))
@@ -76,9 +79,10 @@ class VideoFile:
                 self, "r", self.demuxer, container_options=options, metadata_errors="ignore"
             ) as file:
                 yield file
-        except MemoryError:
-            raise
         except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                # FFmpeg also says this of an absurd size in a header. If memory is short, this raises it.
+                np.empty(_LARGEST_ALLOCATION, np.uint8)
             raise BadRecord(f"the video is damaged: {error.strerror}") from None
         finally:
             self.raise_failure()

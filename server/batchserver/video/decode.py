@@ -57,14 +57,19 @@ class EncodedVideo:
     def decode(self, frames: np.ndarray) -> Generator[Planes, None, None]:
         """The upright planes of each of these frames, whose numbers never fall."""
         distinct, repeats = np.unique(frames, return_counts=True)
-        with contextlib.closing(self._decoded(distinct)) as decoded:
-            for place, frame in enumerate(decoded):
-                if [frame.width, frame.height] != list(self.probe["stored"]):
-                    raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
-                if place == 0:
-                    note_doubts(frame)
-                planes = planes_of(frame).turned(self.probe["orientation"])
-                yield from itertools.repeat(planes, repeats[place])
+        try:
+            with contextlib.closing(self._decoded(distinct)) as decoded:
+                for place, frame in enumerate(decoded):
+                    if [frame.width, frame.height] != list(self.probe["stored"]):
+                        raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
+                    if place == 0:
+                        note_doubts(frame)
+                    planes = planes_of(frame).turned(self.probe["orientation"])
+                    yield from itertools.repeat(planes, repeats[place])
+        except BadRecord:
+            # Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError.
+            np.empty(decoder_bytes(*self.probe["stored"]), np.uint8)
+            raise
 
     def _decoded(self, frames: np.ndarray) -> Generator[Any, None, None]:
         video = VideoFile(self._file)
@@ -184,7 +189,8 @@ class _Run:
             if time < self._start and not is_wanted and not packet.is_discard:
                 continue  # It is shown before the keyframe, and needs the frames before that.
             may_skip = self._may_skip and time < latest and not is_wanted
-            self._decoder.skip_frame = "NONREF" if may_skip else "DEFAULT"
+            if self._may_skip:
+                self._decoder.skip_frame = "NONREF" if may_skip else "DEFAULT"
             latest = max(latest, time)
             if packet.is_discard and not self._is_strict:
                 # The flags of a frame that an edit list hides count too. A copy's frame has no time.

@@ -6,13 +6,14 @@ all take its value, as in FFmpeg's default conversion.
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.imaging.filters import Filter, taps
+from batchserver.imaging.filters import Filter, Taps, taps
 from batchserver.imaging.picture import Box
 from batchserver.imaging.resample import resample_plane_height, resample_plane_width, transpose_plane
 from batchserver.video.colour import RGB, yuv_weights
@@ -37,8 +38,7 @@ _TURNS = {
     8: (True, True, False),
 }
 
-# Every frame of a clip has the same weights.
-_taps = functools.lru_cache(maxsize=32)(taps)
+_Pass = tuple[Callable[[np.ndarray, Taps], np.ndarray], Taps]
 
 
 class Plane(NamedTuple):
@@ -58,23 +58,8 @@ class Plane(NamedTuple):
             pixels = self.resized(whole, (whole.width, whole.height), filter, source, exact)
             return Plane(pixels).resized(source._replace(left=0, top=0), size, filter, box, exact)
 
-        width, height = size
-        needed = box
-        passes = []
-        if source.width != width or self.across > 1:
-            kind = filter if source.width != width else "box"
-            weights = _taps(kind, source.width / self.across, width, box.left, box.width, exact)
-            needed = needed._replace(left=weights.start, width=weights.length)
-            passes.append((resample_plane_width, weights))
-        if source.height != height or self.down > 1:
-            kind = filter if source.height != height else "box"
-            weights = _taps(kind, source.height / self.down, height, box.top, box.height, exact)
-            needed = needed._replace(top=weights.start, height=weights.length)
-            passes.append((resample_plane_height, weights))
-        # The horizontal pass costs more, so it gets the fewer rows.
-        if height * self.down < source.height:
-            passes.reverse()
-        samples = needed.cut(self.samples[source.top // self.down :, source.left // self.across :])
+        needed, passes = _plan(self.across, self.down, source, size, filter, box, exact)
+        samples = needed.cut(self.samples)
         for resample, weights in passes:
             samples = resample(samples, weights)
         return samples
@@ -96,6 +81,39 @@ class Plane(NamedTuple):
         if reverses_rows:
             plane = plane._replace(samples=plane.samples[::-1])
         return plane
+
+
+@functools.lru_cache(maxsize=32)  # Every frame of a clip has the same.
+def _plan(
+    across: int, down: int, source: Box, size: tuple[int, int], filter: Filter, box: Box, exact: bool
+) -> tuple[Box, list[_Pass]]:
+    """The samples that `Plane.resized` needs, and what it does to them."""
+
+    def axis(pixels: int, covered: int, wanted: int, start: int, count: int) -> Taps:
+        kind = filter
+        if pixels == wanted:
+            kind = "box"
+        elif covered > 1 and pixels <= wanted * covered and filter != "box" and not exact:
+            kind = "bilinear"  # It is quicker, and chroma that is enlarged has no detail to keep.
+        return taps(kind, pixels / covered, wanted, start, count, exact)
+
+    width, height = size
+    needed = box
+    passes: list[_Pass] = []
+    if source.width != width or across > 1:
+        weights = axis(source.width, across, width, box.left, box.width)
+        needed = needed._replace(left=weights.start, width=weights.length)
+        passes.append((resample_plane_width, weights))
+    if source.height != height or down > 1:
+        weights = axis(source.height, down, height, box.top, box.height)
+        needed = needed._replace(top=weights.start, height=weights.length)
+        passes.append((resample_plane_height, weights))
+    # The horizontal pass costs more, so it gets the fewer rows.
+    if height * down < source.height:
+        passes.reverse()
+    left = source.left // across + needed.left
+    top = source.top // down + needed.top
+    return needed._replace(left=left, top=top), passes
 
 
 class Planes(NamedTuple):
