@@ -86,7 +86,7 @@ class Pixels(tree.Leaf):
         divide = bool((std != 1).any())
         mean = _across(mean, out.shape)
         std = _across(std, out.shape)
-        for block in _blocks(out.shape):
+        for block in blocks_of(out.shape):
             values = out[block]
             np.divide(self.data[block], divisor, out=values, dtype=np.float32)
             if subtract:
@@ -103,7 +103,7 @@ def _across(by_channel: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(by_channel, shape)
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
+def blocks_of(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
     """Indices of parts of an array, so small that each pass over one finds it in the CPU's cache."""
     axis = 0
     while math.prod(shape[axis + 1 :]) > _BLOCK_ELEMENTS:

@@ -17,7 +17,7 @@ from batchclient.tensors.buffers import BufferPool, PinnedPool
 from batchclient.tensors.device import CudaMover, Mover, pinned_block
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
-from batchproto.values import Pixels
+from batchproto.values import Pixels, blocks_of
 
 _FLOAT_ENCODINGS = {torch.bfloat16: pb.ENCODING_BFLOAT16, torch.float16: pb.ENCODING_FLOAT16}
 _DEFAULT_POOL_BYTES = 1 << 30
@@ -151,6 +151,9 @@ def _widened(pixels: Pixels, dtype: torch.dtype, buffer: np.ndarray) -> torch.Te
         where = [slice(None)] * len(shape)
         if channels > 1:
             where[pixels.channel_axis] = slice(channel, channel + 1)
-        for image, target in zip(pixels.data[tuple(where)], bits[tuple(where)], strict=True):
-            np.take(table, image, out=target, mode="wrap")
+        levels = pixels.data[tuple(where)]
+        target = bits[tuple(where)]
+        # `take` first widens its indices to 8 bytes each, which for a whole clip is far beyond the cache.
+        for block in blocks_of(levels.shape):
+            np.take(table, levels[block], out=target[block], mode="wrap")
     return torch.from_numpy(bits).view(dtype)

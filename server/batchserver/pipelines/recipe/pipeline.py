@@ -110,7 +110,8 @@ class Recipe(ImagePipeline):
     def main_video(self) -> "VideoEntry | None":
         """The entry whose length comes first in a bucket."""
         entries = filter(None, (self._bucket_entry, *self._in_order))
-        return next((cast("VideoEntry", entry) for entry in entries if entry.kind == "video"), None)
+        leaders = (entry for entry in entries if entry.kind == "video" and not entry.leader)
+        return cast("VideoEntry | None", next(leaders, None))
 
     @cached_property
     def reported(self) -> frozenset[str]:

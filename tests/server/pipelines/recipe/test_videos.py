@@ -237,6 +237,13 @@ def test_layouts(everything):
     assert torch.equal(patches[1, 2, 1, 3], last[1, 3:5, 16:32, 48:64])
 
 
+def test_narrow_floats(long):
+    steps = [{"resize": [240, 320]}, {"normalize": {"mean": [0.1, 0.2, 0.3], "std": 0.5}}]
+    config = dataset(long, {"x": clips(steps=steps)})
+    with LocalLoader(config, batch_size=1, float_dtype=torch.bfloat16) as loader:
+        assert torch.equal(next(iter(loader))["x"][0], only(config)["x"].bfloat16())
+
+
 def test_cut_mix_takes_one_box_from_all_frames(tmp_path):
     samples = [
         (f"{n}", {"mp4": FILES[name], "cls": b"%d" % n}) for n, name in enumerate(["long.mp4", "turned.mp4"])
@@ -305,6 +312,15 @@ def test_a_control_video_has_the_same_geometry_and_its_own_colours(tmp_path):
     places = [{find_crop(*frames) for frames in zip(sample["y"], whole, strict=True)} for sample in samples]
     assert all(len(each) == 1 and None not in each for each in places)
     assert len(set.union(*places)) > 1
+
+
+def test_an_image_takes_a_clips_geometry(tmp_path):
+    first_frame = plain_decode(FILES["long.mp4"])[1][0]
+    fields = {"mp4": FILES["long.mp4"], "png": encoded(first_frame, "PNG")}
+    source = {"type": "webdataset", "shards": write_shard(tmp_path / "0.tar", [("pair", fields)])}
+    batch = {"x": clips(steps=[{"random_crop": 20}]), "reference": {"image": "png", "follows": "x"}}
+    for _, sample in visits(dataset(source, batch), epochs=3):
+        assert mean_error(sample["x"][:, 0], sample["reference"]) * 255 < 2
 
 
 def test_a_missing_control_video_can_be_plain(tmp_path):
