@@ -89,7 +89,7 @@ def video_bytes(
         size = (height, width) if rotation % 180 else (width, height)
         for place, time in enumerate(times):
             pixels = numbered_frame(first_number + place, *size)
-            pixels = np.rot90(pixels[:, ::-1] if mirrored else pixels, -rotation // 90)
+            pixels = np.rot90(pixels[:, ::-1] if mirrored else pixels, -(rotation // 90))
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = time - times[skip] if skip else time
             frame.time_base = 1 / Fraction(rate)

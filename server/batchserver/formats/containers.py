@@ -17,23 +17,7 @@ from batchserver.core.errors import BadRecord
 from batchserver.formats.demuxing import TRUNCATED, VideoFile, require_av
 from batchserver.formats.timeline import MICROSECONDS, Timeline, frames_at
 
-__all__ = ["VIDEO_EXTENSIONS", "frames_at", "probe_video", "require_av"]
-
-VIDEO_EXTENSIONS = (
-    "mp4",
-    "m4v",
-    "mov",
-    "mkv",
-    "webm",
-    "avi",
-    "ts",
-    "mts",
-    "m2ts",
-    "mpg",
-    "mpeg",
-    "flv",
-    "gif",
-)
+__all__ = ["frames_at", "probe_video", "require_av"]
 
 MAX_FRAMES = 1_000_000
 MAX_HOURS = 100
@@ -121,6 +105,8 @@ def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
     video.blank_media()
     for packet in packets:
         table.add(packet)
+    if table.ends_short:
+        raise BadRecord(TRUNCATED)
 
     # AVI has no times of showing, and MPEG's program streams have them for some frames only.
     is_timed = video.demuxer != "mpeg" and not (video.demuxer == "avi" and decoder.has_b_frames)
@@ -191,6 +177,8 @@ class _PacketTable:
         self._is_shown = array.array("b")
         self._keyframes: list[int] = []
         self._has_all_times = True
+        self.ends_short = False
+        """Whether the last packet is incomplete."""
 
     def add(self, packet: Any) -> Any:
         if len(self._times) == MAX_FRAMES:
@@ -201,6 +189,7 @@ class _PacketTable:
             time = max(self._times[-_MAX_REORDERING:], default=0) + sum(self._durations[-1:])
         if packet.is_keyframe:
             self._keyframes.append(len(self._times))
+        self.ends_short = packet.is_corrupt
         self._times.append(time)
         self._durations.append(packet.duration or 0)
         self._is_shown.append(is_shown(packet, self._codec))
@@ -230,8 +219,9 @@ class _PacketTable:
         if seconds > MAX_HOURS * 3600:
             raise BadRecord(_TOO_LONG)
         keys = np.empty((2, 0), np.int64)
-        if is_timed and self._has_all_times and np.diff(times).all():
-            keys = self._keys(stamps, shown, times)
+        are_distinct = self._has_all_times and np.diff(times).all()
+        if is_timed and are_distinct and not _has_several_edits(stamps, shown, keyframes):
+            keys = _useful_keyframes(stamps[keyframes], times)
         return Timeline(tick, times, round(seconds * MICROSECONDS), *keys)
 
     def _last_duration(self, last: int, times: np.ndarray, tick: Fraction) -> Fraction:
@@ -241,14 +231,17 @@ class _PacketTable:
             return int(times[-1] - times[-2]) * tick
         return _USUAL_FRAME_SECONDS
 
-    def _keys(self, stamps: np.ndarray, shown: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Each useful keyframe's time, and the first frame that it leads to."""
-        keyframes = np.array(self._keyframes)
-        # In an open group, frames that follow a keyframe in the file but are shown before it need the
-        # keyframe before. So do those of an earlier edit, whatever their times.
-        latest = np.maximum.accumulate(np.where(shown, stamps, times[0] - 1))
-        earlier = np.concatenate([[times[0] - 1], latest])[keyframes]
-        firsts = np.searchsorted(times, np.maximum(stamps[keyframes], earlier + 1))
-        firsts = np.maximum.accumulate(firsts)
-        is_useful = np.diff(firsts, append=len(times)) > 0
-        return np.stack([stamps[keyframes], firsts])[:, is_useful]
+
+def _has_several_edits(stamps: np.ndarray, shown: np.ndarray, keyframes: np.ndarray) -> bool:
+    """Whether a hidden keyframe in mid-stream leads to shown frames. Times then repeat, and mislead."""
+    hidden = keyframes[~shown[keyframes] & (keyframes > shown.argmax())]
+    latest_from_here = np.maximum.accumulate(np.where(shown, stamps, stamps.min() - 1)[::-1])[::-1]
+    return bool((latest_from_here[hidden] >= stamps[hidden]).any())
+
+
+def _useful_keyframes(key_times: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The time of each keyframe that leads to a shown frame, and the first such frame."""
+    # In an open group, frames that follow a keyframe in the file but are shown before it need the one before.
+    firsts = np.maximum.accumulate(np.searchsorted(times, key_times))
+    is_useful = np.diff(firsts, append=len(times)) > 0
+    return np.stack([key_times, firsts])[:, is_useful]

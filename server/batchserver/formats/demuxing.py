@@ -33,7 +33,9 @@ _HEAD_BYTES = 512
 _LARGEST_ALLOCATION = 2 << 30  # FFmpeg's own limit
 # A transport stream has this byte at the start of each packet. Blu-ray and camcorders put a time before it.
 _SYNC = b"GGG"
-_SYNC_PLACES = (slice(0, None, 188), slice(4, None, 192))
+_SYNC_OFFSETS = {188: 0, 192: 4}
+_GIF_ENDING = b"\0;"
+_GIF_JUNK = 16  # Some writers leave a few bytes after it.
 
 DESCRIBED_BY_HEADER = ("mov", "matroska")
 """The demuxers whose headers list every stream, so that FFmpeg need not decode to find them."""
@@ -93,16 +95,20 @@ class VideoFile:
             raise self._failure from self._failure.__cause__
 
     def require_whole(self) -> None:
-        """Refuse a file that is shorter than it says. Transport streams, FLV and GIF do not say."""
+        """Refuse a file that is shorter than it says, or that lacks its format's ending."""
+        is_whole = True
         if self.demuxer == "mov":
-            ends = [end for kind, _, end in self._boxes() if kind in _ESSENTIAL_BOXES]
+            is_whole = all(end <= self.size for kind, _, end in self._boxes() if kind in _ESSENTIAL_BOXES)
         elif self.demuxer == "avi":
-            ends = [_riff_end(self._head)]
+            is_whole = _riff_end(self._head) <= self.size
         elif self.demuxer == "matroska":
-            ends = [_segment_end(self._head)]
-        else:
-            ends = []
-        if max(ends, default=0) > self.size:
+            is_whole = _segment_end(self._head) <= self.size
+        elif self.demuxer == "mpegts":
+            is_whole = self.size % _transport_packet_size(self._head) == 0
+        elif self.demuxer == "gif":
+            tail = self._read_at(max(self.size - _HEAD_BYTES, 0), _HEAD_BYTES)
+            is_whole = _GIF_ENDING in tail[-_GIF_JUNK:]
+        if not is_whole:
             raise BadRecord(TRUNCATED)
 
     def blank_media(self) -> None:
@@ -179,11 +185,16 @@ def _demuxer(head: bytes) -> str:
         return "avi"
     if head[:4] in _MAGIC:
         return _MAGIC[head[:4]]
-    if any(head[places] == _SYNC for places in _SYNC_PLACES):
+    if _transport_packet_size(head):
         return "mpegts"
     raise BadRecord(
         "the file is no MP4, MOV, Matroska, WebM, AVI, MPEG, FLV or GIF video (playlists are never followed)"
     )
+
+
+def _transport_packet_size(head: bytes) -> int:
+    """Zero if this is no transport stream."""
+    return next((size for size, offset in _SYNC_OFFSETS.items() if head[offset::size] == _SYNC), 0)
 
 
 def _riff_end(head: bytes) -> int:
