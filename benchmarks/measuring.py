@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,12 @@ def cpu_seconds_by_process(pid: int) -> dict[int, float]:
 
 def tree_cpu_seconds(pid: int) -> float:
     return sum(cpu_seconds_by_process(pid).values())
+
+
+def busy_seconds(cores: Iterable[int]) -> float:
+    """Everyone's time on these cores, which shows whether something else was running."""
+    times = psutil.cpu_times(percpu=True)
+    return sum(times[core].user + times[core].nice + times[core].system for core in cores)
 
 
 def stop_tree(process: subprocess.Popen, grace: float = 10) -> None:

@@ -14,10 +14,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from batchserver.core.files import cache_home
-from benchmarks.compare import chart, data, lineup, report
+from benchmarks.compare import chart, data, lineup, report, targets
 from benchmarks.compare.environments import NotRun, interpreter
-from benchmarks.compare.job import CORES
-from benchmarks.compare.results import Results, Row, cpu_ms, efficiency, throughput, trainer_ms
+from benchmarks.compare.job import CORES, Job
+from benchmarks.compare.results import Results, Row
 from benchmarks.compare.running import Running
 
 
@@ -32,17 +32,27 @@ def main() -> None:
         entries = lineup.select([pattern for group in arguments.only for pattern in group.split(",")])
     except ValueError as error:
         parser.error(f"--only: {error}")
+    if arguments.targets:
+        needed = {row for group in arguments.targets for row in targets.rows_needed(group)}
+        entries = [entry for entry in entries if (entry.workload, entry.name) in needed]
+    if not entries:
+        parser.error("--only leaves nothing that --targets needs")
+    if arguments.video and not arguments.video.is_file():
+        parser.error(f"--video: there is no file {arguments.video}")
+    if not arguments.video and any(entry.workload == "video" for entry in entries):
+        print("Without --video, the workload `video` is left out", flush=True)
+        entries = [entry for entry in entries if entry.workload != "video"]
     if not (jpegs := data.find_jpegs(arguments.images)):
         parser.error(f"--images: there is no JPEG file under {arguments.images}")
 
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    rows = [Row(entry.workload, entry.name, entry.label, entry.peer.kind) for entry in entries]
+    rows = [Row(entry.workload, entry.name, entry.label, entry.peer.kind, entry.pixels) for entry in entries]
     results = Results(_machine(), _describe(jpegs), arguments.seconds, arguments.repeats, rows)
     (arguments.output / "logs").mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="compare-") as scratch:
-            data.lay_out(jpegs, Path(scratch))
+            _lay_out(entries, jpegs, arguments.video, Job("", Path(scratch)))
             for workload in lineup.WORKLOADS:
                 if chosen := [entry for entry in entries if entry.workload == workload]:
                     _run_workload(chosen, results, Path(scratch), arguments)
@@ -52,6 +62,18 @@ def main() -> None:
     print(f"\n{report.markdown(results)}\nSaved in {arguments.output}")
     if any(row.problem for row in rows if row.kind == "ours"):
         sys.exit("batchserver itself failed; see the notes under the tables")
+
+
+def _lay_out(entries: list[lineup.Entry], jpegs: list[Path], video: Path, job: Job) -> None:
+    workloads = {entry.workload for entry in entries}
+    data.lay_out(jpegs, job.data)
+    if "random-resized-crop" in workloads:
+        data.write_single_tar(job)
+    if "parquet" in workloads:
+        data.write_parquet(job)
+    if "video" in workloads:
+        data.write_videos(job, video)
+    os.sync()  # or the kernel would write all this during somebody's turn
 
 
 def _run_workload(
@@ -70,7 +92,9 @@ def _run_workload(
             python = interpreter(entry.peer.environment, arguments.environments.absolute())
             log_file = arguments.output / "logs" / f"{entry.workload}.{entry.name}.log"
             started[entry.name] = Running(entry, python, scratch, log_file)
-            row.version = started[entry.name].wait_until_warm()
+            answer = started[entry.name].wait_until_warm()
+            row.version = answer["version"]
+            row.error = answer["error"]
         except NotRun as error:
             row.problem = f"not run: {error}"
         print(f"{entry.workload}: {entry.name}: {row.problem or 'ready'}", flush=True)
@@ -96,10 +120,7 @@ def _take_turn(row: Row, running: Running, seconds: float) -> None:
         row.problem = outcome = f"failed in turn {len(row.turns) + 1}: {error}"
     else:
         row.turns.append(turn)
-        outcome = (
-            f"{efficiency(turn):.0f} samples per CPU-second ({cpu_ms(turn):.2f} ms, "
-            f"{trainer_ms(turn):.2f} in the trainer), {throughput(turn):.0f} samples/s"
-        )
+        outcome = report.summary(turn)
     print(f"{row.workload}: {row.name}: {outcome}", flush=True)
 
 
@@ -126,6 +147,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("--images", type=Path, required=True, metavar="DIR", help="a folder with JPEG files, at any depth")
+    add("--video", type=Path, metavar="FILE", help="a 720p video of at least 49 frames")
+    add("--targets", nargs="+", choices=targets.GROUPS, help="run only what these targets compare")
     add("--only", nargs="+", default=[], metavar="NAME", help="workloads or contenders; `*` is a wildcard")
     add("--repeats", type=int, default=3, help="turns for each contender (%(default)s)")
     add("--seconds", type=float, default=3.0, help="the measured length of a turn (%(default)s)")

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from benchmarks.compare.lineup import WORKLOADS
-from benchmarks.compare.report import full_label, in_table_order
+from benchmarks.compare.report import full_label, in_table_order, rate
 from benchmarks.compare.results import Results, efficiency
 
 COLOURS = {"ours": "#1f6fb2", "local": "#a6a6a6", "remote": "#e0a030"}
@@ -19,17 +19,18 @@ def draw(results: Results, path: Path) -> None:
     panels = {
         details.title: rows
         for workload, details in WORKLOADS.items()
-        if (rows := [row for row in in_table_order(results.of(workload)) if row.kind != "floor"])
+        if workload != "python-step"
+        and (rows := [row for row in in_table_order(results.of(workload)) if row.kind != "floor"])
     }
     heights = [len(rows) for rows in panels.values()] or [1]
     figure = Figure(figsize=(9, 1 + 0.24 * sum(heights) + 0.4 * len(heights)), layout="constrained")
-    all_axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    all_axes = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, rows) in zip(all_axes, panels.items(), strict=False):
         for place, row in enumerate(rows):
             middle, spread = row.median(efficiency), [efficiency(turn) for turn in row.turns]
             error = [[middle - min(spread)], [max(spread) - middle]]
             bar = axes.barh(place, middle, xerr=error, capsize=2, color=COLOURS[row.kind])
-            axes.bar_label(bar, fmt="%.0f", padding=4)
+            axes.bar_label(bar, fmt=rate, padding=4)
         axes.set_yticks(range(len(rows)), [full_label(row) for row in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.margins(x=0.08)

@@ -1,29 +1,34 @@
 """What a batch of each workload must hold, so that no contender wins by doing less."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchmarks.compare.job import BATCH_SIZE, SIDE, Job
+from benchmarks.compare.clips import check_clip
+from benchmarks.compare.job import BATCH_SIZE, CLIP_FRAMES, CLIP_SIZE, CROP_SIDE, SIDE, Job
 from benchmarks.compare.pixels import check_crops, crops_of
+from benchmarks.compare.resized_crops import check_resized_crops
 
 PYRAMID_TOKENS = BATCH_SIZE // 4 * sum((SIDE // 4 >> halvings) ** 2 for halvings in range(4))
 ROUNDING = 1e-3
+CHECKED_BATCHES = 3
 
 
 @dataclass(frozen=True)
 class Expected:
     shape: tuple[int, ...]
     bounds: tuple[float, float] | None = None
-    """For floats: the values lie within these and span `share` of them. None means int64."""
+    """The values lie within these and span `share` of them. None means int64."""
     share: float = 0.75
 
 
 IMAGES = Expected((BATCH_SIZE, 3, SIDE, SIDE), (0, 1))
 LABELS = Expected((BATCH_SIZE,))
 PAIRS = Expected((BATCH_SIZE, 2))
+CLIP = (1, 3, CLIP_FRAMES, *CLIP_SIZE)
 NOISED = Expected((PYRAMID_TOKENS, 48), (-7, 7), share=0.2)
 EXPECTED = {
     "pyramid": {
@@ -45,27 +50,45 @@ EXPECTED = {
         "crop_coords_top_left": PAIRS,
     },
     "own-dataset": {"image": IMAGES, "target": Expected((BATCH_SIZE, 1000), (0, 1), share=0.4)},
+    "random-resized-crop": {
+        "image": Expected((BATCH_SIZE, 3, CROP_SIDE, CROP_SIDE), (-2.118, 2.64)),
+        "class_id": LABELS,
+    },
+    "parquet": {"image": IMAGES, "class_id": LABELS},
+    "video": {"video": Expected(CLIP, (-1, 1), share=0.5)},
 }
+EIGHT_BIT_CLIP = {"video": Expected(CLIP, (0, 255), share=0.5)}
 
 
-def check_work(job: Job, batches: Iterable[Mapping[str, Any]]) -> None:
+def check_work(job: Job, batches: Iterable[Mapping[str, Any]]) -> float | None:
+    """Takes the batches that it needs. Returns their distance from Pillow's pixels, in 8-bit levels."""
+    if job.workload == "video":
+        batch = next(iter(batches))
+        _check_tensors(job, batch)
+        return check_clip(job, batch["video"][0])
     crops = []
-    for batch in batches:
-        _check_tensors(job.workload, batch, getattr(torch, job.options.get("float_dtype", "float32")))
+    for batch in itertools.islice(batches, CHECKED_BATCHES):
+        _check_tensors(job, batch)
         if job.workload != "own-dataset":  # its pixels are mixed, and both sides run the very same code
             crops += crops_of(job.workload, batch)
-    if crops:
-        check_crops(job, crops)
+    if job.workload == "random-resized-crop":
+        return check_resized_crops(job, crops)
+    return check_crops(job, crops) if crops else None
 
 
-def _check_tensors(workload: str, batch: Mapping[str, Any], float_dtype: torch.dtype) -> None:
-    for key, expected in EXPECTED[workload].items():
+def _check_tensors(job: Job, batch: Mapping[str, Any]) -> None:
+    entries = EXPECTED[job.workload]
+    pixel_dtypes = {torch.float32, getattr(torch, job.options.get("float_dtype", "float32"))}
+    if job.options.get("uint8"):
+        entries = EIGHT_BIT_CLIP
+        pixel_dtypes = {torch.uint8}
+    for key, expected in entries.items():
         value = batch.get(key)
         if not isinstance(value, torch.Tensor):
             raise ValueError(f"{key} is {type(value).__name__}, not a tensor")
         if value.shape != expected.shape or not value.is_contiguous():
             raise ValueError(f"{key} must be a contiguous {expected.shape}, not {tuple(value.shape)}")
-        dtypes = {float_dtype, torch.float32} if expected.bounds else {torch.int64}
+        dtypes = pixel_dtypes if expected.bounds else {torch.int64}
         if value.dtype not in dtypes:
             raise ValueError(f"{key} is {value.dtype}")
         if expected.bounds:

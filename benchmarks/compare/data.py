@@ -1,16 +1,23 @@
-"""Lays the given images out as a class folder and as tar shards."""
+"""Lays the given images and video out in each form that a contender reads."""
 
 import io
+import json
 import os
 import random
 import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.compare import clips
 from benchmarks.compare.job import Job
+from tests.support import columnar
 
 EPOCH = 2400  # decoded, that is far more than any CPU cache holds
 SHARD_COUNT = 8
+VIDEO_COUNT = 64
 
 
 def find_jpegs(root: Path) -> list[Path]:
@@ -57,3 +64,29 @@ def _write_shards(files: list[tuple[str, int]], folder: Path) -> None:
                     member = tarfile.TarInfo(f"{path.stem}.{extension}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
+
+
+def write_single_tar(job: Job) -> None:
+    with tarfile.open(job.single_tar, "w", format=tarfile.USTAR_FORMAT, dereference=True) as tar:
+        for number, (path, _) in enumerate(job.files()):
+            tar.add(path, f"{number:06d}.jpg")
+
+
+def write_parquet(job: Job) -> None:
+    """In the layout of `datasets` 4.6 and later: uncompressed, with a page index."""
+    features = {"image": {"_type": "Image"}, "label": {"dtype": "int64", "_type": "Value"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    files = job.files()
+    for shard in range(SHARD_COUNT):
+        paths, labels = zip(*files[shard::SHARD_COUNT], strict=True)
+        images = columnar.images(Path(path).read_bytes() for path in paths)
+        table = pa.table({"image": images, "label": labels}, metadata=metadata)
+        columnar.write_parquet(job.parquet / f"train-{shard:05d}-of-{SHARD_COUNT:05d}.parquet", table)
+
+
+def write_videos(job: Job, video: Path) -> None:
+    job.videos.mkdir()
+    first = Path(shutil.copyfile(video, job.videos / f"000{video.suffix}"))
+    for number in range(1, VIDEO_COUNT):
+        os.link(first, first.with_stem(f"{number:03d}"))
+    np.save(job.reference_clip, clips.reference(first))

@@ -1,7 +1,7 @@
 """Who runs what."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -24,12 +24,16 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     not_applicable: str | None = None
+    pixels: str = ""
+    """How its pixels differ in kind from Pillow's."""
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
     baseline: str
+    batches_of: str | None = None
+    """The workload whose batches it takes, if only its trainer differs."""
 
 
 WORKLOADS = {
@@ -38,6 +42,10 @@ WORKLOADS = {
     "tokenizer-shards": Workload("tokenizer_images from tar shards", "webdataset"),
     "sdxl-shards": Workload("sdxl from tar shards", "webdataset"),
     "own-dataset": Workload("ImageFolder with ColorJitter and MixUp", "dataloader"),
+    "random-resized-crop": Workload("Random resized crop to 224", "dataloader"),
+    "parquet": Workload("Resize, crop, flip from Parquet", "datasets"),
+    "video": Workload("49 frames to 480 x 832", "pyav"),
+    "python-step": Workload("The pyramid beside a Python-bound step", "dataloader", batches_of="pyramid"),
 }
 
 OURS = Peer("batchserver", "ours")
@@ -47,6 +55,11 @@ DALI = Peer("dali", "local", "dali")
 SPDL = Peer("spdl", "local", "spdl")
 RAY = Peer("ray_data", "remote", "ray", needs_isolation=True)
 TF_DATA = Peer("tf_data", "remote", "tensorflow", needs_isolation=True)
+TURBOLOADER = Peer("turboloader", "local", "turboloader", needs_isolation=True)
+DATASETS = Peer("datasets", "local", "datasets", needs_isolation=True)
+PYAV = Peer("pyav", "local")
+TORCHCODEC = Peer("torchcodec", "local", "torchcodec", needs_isolation=True)
+DECORD = Peer("decord", "local", "decord", needs_isolation=True)
 DECODING = Peer("decoding_floor", "floor")
 GRPC = Peer("grpc_floor", "floor")
 
@@ -54,12 +67,33 @@ GRPC = Peer("grpc_floor", "floor")
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 PYRAMID_BYTES = 522_240  # per sample: input and target in float32, averaged over the four stages
 IMAGE_BYTES = 3 * 256 * 256
+PYTHON_STEP = {"python_step": 0.1, "workers": 1}  # the other core is the trainer's
+CROPS_FIRST = "Cropped before the resize"
+FFMPEG_SCALER = "Resized by FFmpeg's scaler"
 
 
 def _ours(workload: str, variant: str = "", label: str = "", **options: Any) -> Entry:
+    pixels = "Resized as YUV planes" if workload == "video" else ""
     if not variant:
-        return Entry(workload, "batchserver", "batchserver", OURS, options)
-    return Entry(workload, f"batchserver-{variant}", f"batchserver, {label}", OURS, options)
+        return Entry(workload, "batchserver", "batchserver", OURS, options, pixels=pixels)
+    return Entry(workload, f"batchserver-{variant}", f"batchserver, {label}", OURS, options, pixels=pixels)
+
+
+def _local(workload: str) -> Entry:
+    return _ours(workload, "local", "`LocalLoader(workers=2)`", local=True)
+
+
+def _turboloader(name: str, label: str, antialias: bool) -> Entry:
+    pixels = "Decoded at reduced size whatever the crop, so small crops lose detail"
+    if not antialias:
+        pixels += "; aliased"
+    return Entry("random-resized-crop", name, label, TURBOLOADER, {"antialias": antialias}, pixels=pixels)
+
+
+def _decoder(name: str, label: str, peer: Peer, pixels: str = "", **options: Any) -> list[Entry]:
+    plain = Entry("video", name, label, peer, options, pixels=pixels)
+    tuned = replace(plain, name=f"{name}-malloc", label=f"{label}, tuned malloc", variables=TUNED_MALLOC)
+    return [plain, tuned]
 
 
 def _peers(workload: str) -> list[Entry]:
@@ -68,11 +102,15 @@ def _peers(workload: str) -> list[Entry]:
         Entry(workload, "dataloader", "DataLoader", DATALOADER),
         Entry(workload, "dataloader-malloc", "DataLoader, tuned malloc", DATALOADER, variables=TUNED_MALLOC),
         Entry(workload, "webdataset", "webdataset", WEBDATASET),
-        Entry(workload, "dali", "DALI on CPU", DALI),
-        Entry(workload, "spdl", "SPDL", SPDL),
+        Entry(workload, "dali", "DALI on CPU", DALI, pixels="Resized by its own filters"),
+        Entry(workload, "spdl", "SPDL", SPDL, pixels=f"{CROPS_FIRST}, by FFmpeg's scaler"),
         Entry(workload, "ray", "Ray Data", RAY),
-        Entry(workload, "tf-data", "tf.data service", TF_DATA, not_applicable=no_python),
+        Entry(workload, "tf-data", "tf.data service", TF_DATA, not_applicable=no_python, pixels=CROPS_FIRST),
     ]
+
+
+def _decoding_floor(workload: str) -> Entry:
+    return Entry(workload, "floor-decoding", "Floor: JPEG decoding alone", DECODING, variables=TUNED_MALLOC)
 
 
 def _grpc_floor(workload: str, size: int) -> Entry:
@@ -88,19 +126,38 @@ LINEUP = [
     _ours("pyramid", "bfloat16", "bfloat16", float_dtype="bfloat16"),
     _ours("pyramid", "exact", "fidelity: exact", fidelity="exact"),
     _ours("pyramid", "one-worker", "one worker", workers=1),
-    _ours("pyramid", cache_share=0),
-    *_peers("pyramid"),
-    Entry("pyramid", "floor-decoding", "Floor: JPEG decoding alone", DECODING, variables=TUNED_MALLOC),
+    _decoding_floor("pyramid"),
     _grpc_floor("pyramid", PYRAMID_BYTES),
-    *_peers("resize-crop-flip"),
-    _ours("resize-crop-flip"),
+    _ours("pyramid", cache_share=0),
+    _local("pyramid"),
+    *_peers("pyramid"),
+    _decoding_floor("resize-crop-flip"),
     _grpc_floor("resize-crop-flip", IMAGE_BYTES),
+    _ours("resize-crop-flip"),
+    _local("resize-crop-flip"),
+    *_peers("resize-crop-flip"),
     _ours("tokenizer-shards"),
     Entry("tokenizer-shards", "webdataset", "webdataset", WEBDATASET),
     _ours("sdxl-shards"),
     Entry("sdxl-shards", "webdataset", "webdataset", WEBDATASET),
     _ours("own-dataset"),
     Entry("own-dataset", "dataloader", "DataLoader", DATALOADER),
+    Entry("random-resized-crop", "dataloader", "DataLoader", DATALOADER),
+    _ours("random-resized-crop"),
+    _turboloader("turboloader", "TurboLoader", antialias=True),
+    _turboloader("turboloader-aliased", "TurboLoader without antialiasing", antialias=False),
+    _ours("parquet"),
+    Entry("parquet", "datasets", "`datasets` in a DataLoader", DATASETS),
+    Entry("video", "pyav-uint8", "PyAV with torchvision, uint8", PYAV, {"uint8": True}),
+    _ours("video", "uint8", "uint8", uint8=True),
+    *_decoder("pyav", "PyAV with torchvision", PYAV),
+    _ours("video"),
+    *_decoder("torchcodec", "torchcodec", TORCHCODEC, FFMPEG_SCALER),
+    *_decoder("torchcodec-torchvision", "torchcodec with torchvision", TORCHCODEC, torchvision=True),
+    *_decoder("decord", "decord", DECORD, FFMPEG_SCALER),
+    _ours("python-step", **PYTHON_STEP),
+    _ours("python-step", "local", "`LocalLoader(workers=1)`", local=True, **PYTHON_STEP),
+    Entry("python-step", "dataloader", "DataLoader", DATALOADER, PYTHON_STEP),
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from benchmarks.compare.job import BATCH_SIZE, PYRAMID_RESIZE, SIDE, Job
+from benchmarks.compare.job import BATCH_SIZE, IMAGENET, PYRAMID_RESIZE, SIDE, Job
 
 PER_BATCH = BATCH_SIZE // 4  # as many as the pyramid delivers at full size
 SEARCH_STRIDE = 16
@@ -37,6 +37,8 @@ def crops_of(workload: str, batch: Mapping[str, Any]) -> list[Crop]:
         labels, images = [text.split()[-1] for text in batch["captions"]], (batch["images"] + 1) / 2
     else:
         labels, images = batch["class_id"], batch["image"].permute(0, 2, 3, 1)
+    if workload == "random-resized-crop":
+        images = images * torch.tensor(IMAGENET["std"]) + torch.tensor(IMAGENET["mean"])
     return [Crop(int(labels[place]), 255 * images[place].numpy()) for place in range(PER_BATCH)]
 
 
@@ -60,7 +62,7 @@ def _finest_stage(batch: Mapping[str, Any]) -> torch.Tensor:
     return images
 
 
-def check_crops(job: Job, crops: Sequence[Crop]) -> None:
+def check_crops(job: Job, crops: Sequence[Crop]) -> float:
     matches = [_best_match(_resized(job, crop.label), crop.pixels) for crop in crops]
     if (error := statistics.median(match.error for match in matches)) > TOLERANCE:
         raise ValueError(f"the images are {error:.1f} levels away from any crop of their files")
@@ -70,6 +72,7 @@ def check_crops(job: Job, crops: Sequence[Crop]) -> None:
         raise ValueError(f"{flips:.0%} of the images are flipped")
     if all(match.centred for match in matches) or all(match.in_corner for match in matches):
         raise ValueError("the crops are not random")
+    return error
 
 
 def _resized(job: Job, label: int) -> np.ndarray:

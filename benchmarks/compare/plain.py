@@ -1,22 +1,33 @@
 """The workloads as trainers write them today, with Pillow and torchvision."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from PIL import Image
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, RandomSampler, default_collate
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import InterpolationMode, v2
 
-from benchmarks.compare.job import PYRAMID_RESIZE, SIDE
+from benchmarks.compare.job import CORES, CROP_SIDE, IMAGENET, PYRAMID_RESIZE, SIDE, Job
 
 Collate = Callable[[Sequence[tuple[torch.Tensor, int]]], Any]
 
 
+def endless_loader(job: Job, dataset: Any, collate: Collate | None = None) -> Iterator[Any]:
+    """A DataLoader whose workers never restart, as within a long epoch."""
+    sampler = RandomSampler(dataset, num_samples=10**9)
+    workers = job.options.get("workers", CORES)
+    return iter(DataLoader(dataset, job.batch_size, sampler=sampler, num_workers=workers, collate_fn=collate))
+
+
 def image_transform(workload: str) -> Callable[[Image.Image], torch.Tensor]:
+    if workload == "random-resized-crop":
+        geometry = [v2.RandomResizedCrop(CROP_SIDE), v2.RandomHorizontalFlip()]
+        floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
+        return v2.Compose([*geometry, *floats, v2.Normalize(**IMAGENET, inplace=True)])
     crop_and_flip = [transforms.RandomCrop(SIDE), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     if workload == "pyramid":
         resize = transforms.Resize(PYRAMID_RESIZE, InterpolationMode.LANCZOS)

@@ -1,11 +1,22 @@
 """The results as Markdown tables."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 from benchmarks.compare.job import BATCH_SIZE
 from benchmarks.compare.lineup import WORKLOADS
-from benchmarks.compare.results import Results, Row, cpu_ms, efficiency, foreign_cores, throughput, trainer_ms
-from benchmarks.compare.targets import TARGETS, Target, speed_ratio
+from benchmarks.compare.results import (
+    Results,
+    Row,
+    Turn,
+    cpu_ms,
+    efficiency,
+    foreign_cores,
+    lengthening,
+    throughput,
+    trainer_ms,
+)
+from benchmarks.compare.targets import GROUPS, Target, speed_ratio
 
 DISTURBED = 0.15  # cores
 
@@ -13,24 +24,42 @@ DISTURBED = 0.15  # cores
 def markdown(results: Results) -> str:
     parts = [
         "# batchserver beside other loaders",
-        f"{results.machine}. {results.images}. Batch {BATCH_SIZE}. Medians of {results.repeats} interleaved "
-        f"turns of {results.seconds:g} s. Ratios compare samples per CPU-second.",
+        f"{results.machine}. {results.images}. A batch is {BATCH_SIZE} images or one clip. Medians of "
+        f"{results.repeats} interleaved turns of {results.seconds:g} s. Ratios compare samples per "
+        "CPU-second.",
         "![Samples per CPU-second](chart.svg)",
     ]
     for workload, details in WORKLOADS.items():
         if rows := results.of(workload):
-            parts += [f"## {details.title}", *_workload_section(results, workload, rows)]
-    targets = [_target_cells(target, results) for target in TARGETS]
-    parts += ["## Targets", _table(["Measure", "Target", "Measured", "Range", "Result"], targets)]
+            table = _step_table(rows) if workload == "python-step" else _cpu_table(results, workload, rows)
+            parts += filter(None, [f"## {details.title}", table, _notes(rows)])
+    for group, targets in GROUPS.items():
+        lines = [_target_cells(target, results) for target in targets]
+        parts += [f"## Targets: {group}", _table(["Measure", "Target", "Measured", "Range", "Result"], lines)]
     versions = dict.fromkeys(row.version for row in results.rows if row.version)
     parts.append(f"Versions: {'; '.join(versions) or 'none'}.")
     return "\n\n".join(parts) + "\n"
 
 
-def _workload_section(results: Results, workload: str, rows: list[Row]) -> list[str]:
+def summary(turn: Turn) -> str:
+    if "loaded_step" in turn:
+        return f"steps {lengthening(turn):+.1%} longer, and {1000 * turn['waiting']:.1f} ms of waiting each"
+    return (
+        f"{rate(efficiency(turn))} samples per CPU-second ({cpu_ms(turn):.2f} ms, "
+        f"{trainer_ms(turn):.2f} in the trainer), {rate(throughput(turn))} samples/s"
+    )
+
+
+def rate(value: float) -> str:
+    """Clips come a few to the second."""
+    return f"{value:.2f}" if value < 20 else f"{value:.0f}"
+
+
+def _cpu_table(results: Results, workload: str, rows: list[Row]) -> str:
     baselines = [row for row in rows if row.name in (WORKLOADS[workload].baseline, "dataloader-malloc")]
     header = ["Loader", "Samples per CPU-second", "Range", "CPU ms per sample", "Of that, in the trainer"]
     header += ["Elsewhere", "Samples/s", *(f"Ratio to {row.label}" for row in baselines)]
+    header += ["Levels from Pillow", "Pixels differ in kind"]
     lines = []
     for row in in_table_order(rows):
         spread = [efficiency(turn) for turn in row.turns]
@@ -38,19 +67,39 @@ def _workload_section(results: Results, workload: str, rows: list[Row]) -> list[
         lines.append(
             [
                 full_label(row),
-                f"{row.median(efficiency):.0f}",
-                f"{min(spread):.0f} to {max(spread):.0f}",
+                rate(row.median(efficiency)),
+                f"{rate(min(spread))} to {rate(max(spread))}",
                 f"{row.median(cpu_ms):.2f}",
                 f"{row.median(trainer_ms):.2f}",
                 f"{row.median(lambda turn: cpu_ms(turn) - trainer_ms(turn)):.2f}",
-                f"{row.median(throughput):.0f}",
+                rate(row.median(throughput)),
                 *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
+                "" if row.error is None else f"{row.error:.1f}",
+                row.pixels,
             ]
         )
+    return _table(header, lines)
+
+
+def _step_table(rows: list[Row]) -> str:
+    durations = {
+        "bare_step": "Step with the loader idle, ms",
+        "waiting": "Time in `next()`, ms a step",
+        "threads_cpu": "CPU of the trainer's other threads, ms a step",
+    }
+    lines = []
+    for row in filter(lambda row: row.turns, rows):
+        spread = [lengthening(turn) for turn in row.turns]
+        cells = [row.label, f"{row.median(lengthening):+.1%}", f"{min(spread):+.1%} to {max(spread):+.1%}"]
+        lines.append(cells + [f"{1000 * row.median(itemgetter(key)):.1f}" for key in durations])
+    return _table(["Loader", "Lengthening of the step", "Range", *durations.values()], lines)
+
+
+def _notes(rows: list[Row]) -> str:
     notes = [f"- {row.label}: {row.problem}" for row in rows if row.problem]
     if disturbed := [row.label for row in rows if row.turns and row.median(foreign_cores) > DISTURBED]:
         notes.append(f"- Other processes were busy during the turns of: {'; '.join(disturbed)}.")
-    return ([_table(header, lines)] if lines else []) + (["\n".join(notes)] if notes else [])
+    return "\n".join(notes)
 
 
 def in_table_order(rows: Sequence[Row]) -> list[Row]:
@@ -78,5 +127,7 @@ def _target_cells(target: Target, results: Results) -> list[str]:
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
+    if not lines:
+        return ""
     rule = ["---", *["---:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *lines])

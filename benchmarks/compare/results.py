@@ -13,6 +13,10 @@ class Row:
     name: str
     label: str
     kind: str
+    pixels: str = ""
+    """How its pixels differ in kind from Pillow's."""
+    error: float | None = None
+    """Their distance from Pillow's, in 8-bit levels."""
     version: str | None = None
     problem: str | None = None
     turns: list[Turn] = field(default_factory=list)
@@ -62,6 +66,11 @@ def throughput(turn: Turn) -> float:
 
 def waiting_share(turn: Turn) -> float:
     return turn["waited"] / turn["seconds"]
+
+
+def lengthening(turn: Turn) -> float:
+    """By how much the trainer's own work took longer than with an idle loader. Waiting is no part of it."""
+    return turn["loaded_step"] / turn["bare_step"] - 1
 
 
 def foreign_cores(turn: Turn) -> float:

@@ -12,12 +12,12 @@ from typing import Any
 import psutil
 
 from benchmarks.compare.environments import LOOPBACK_ONLY, NotRun, can_isolate
-from benchmarks.compare.lineup import Entry
+from benchmarks.compare.lineup import WORKLOADS, Entry
 from benchmarks.measuring import process_tree
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-START_TIMEOUT = 180
-TURN_TIMEOUT = 60
+START_TIMEOUT = 300
+TURN_TIMEOUT = 120
 # Idle OpenMP threads spin, which would be charged to the loader. torchrun sets the same.
 COMMON_VARIABLES = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -33,13 +33,14 @@ class Running:
         self._log_file = log_file
         request = {
             "module": entry.peer.module,
-            "workload": entry.workload,
+            "workload": WORKLOADS[entry.workload].batches_of or entry.workload,
             "data": str(scratch),
             "options": entry.options,
             "floor": entry.peer.kind == "floor",
         }
         command = [str(python), "-m", "benchmarks.compare.trainer", json.dumps(request)]
-        places = {"PYTHONPATH": str(REPOSITORY), "TMPDIR": str(scratch)}
+        python_path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+        places = {"PYTHONPATH": python_path, "TMPDIR": str(scratch)}
         with log_file.open("w") as log:
             self._process = subprocess.Popen(
                 [*LOOPBACK_ONLY, *command] if can_isolate() else command,
@@ -50,9 +51,9 @@ class Running:
                 bufsize=0,
             )
 
-    def wait_until_warm(self) -> str:
-        """Returns the version of the loader."""
-        return self._answer(START_TIMEOUT)["version"]
+    def wait_until_warm(self) -> dict[str, Any]:
+        """Returns the loader's `version`, and the `error` of its pixels."""
+        return self._answer(START_TIMEOUT)
 
     def take_turn(self, seconds: float) -> dict[str, float]:
         assert self._process.stdin
@@ -76,12 +77,12 @@ class Running:
     def _answer(self, timeout: float) -> dict[str, Any]:
         assert self._process.stdout
         if not select.select([self._process.stdout], [], [], timeout)[0]:
-            answer = {"error": f"no answer within {timeout:g} s"}
+            answer = {"problem": f"no answer within {timeout:g} s"}
         else:
-            answer = json.loads(self._process.stdout.readline() or '{"error": "its process ended"}')
-        if "error" in answer:
+            answer = json.loads(self._process.stdout.readline() or '{"problem": "its process ended"}')
+        if "problem" in answer:
             self.close()
-            raise NotRun(f"{answer['error']} (see logs/{self._log_file.name})")
+            raise NotRun(f"{answer['problem']} (see logs/{self._log_file.name})")
         self._signal(psutil.Process.suspend)
         return answer
 

@@ -3,9 +3,30 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.compare.results import Results, cpu_ms, efficiency, trainer_ms, waiting_share
+from benchmarks.compare.results import (
+    Results,
+    Row,
+    cpu_ms,
+    efficiency,
+    lengthening,
+    throughput,
+    trainer_ms,
+    waiting_share,
+)
 
-Figure = Callable[[Results], float | None]
+
+@dataclass(frozen=True)
+class Figure:
+    """A number that follows from some rows of one workload. It is None unless all were measured."""
+
+    workload: str
+    names: tuple[str, ...]
+    formula: Callable[..., float]
+    """Takes those rows."""
+
+    def __call__(self, results: Results) -> float | None:
+        rows = [results.measured(self.workload, name) for name in self.names]
+        return self.formula(*rows) if all(rows) else None
 
 
 @dataclass(frozen=True)
@@ -20,54 +41,108 @@ class Target:
         return value < self.limit if self.is_ceiling else value >= self.limit
 
 
-def speed_ratio(workload: str, name: str, baseline: str) -> Figure:
-    def figure(results: Results) -> float | None:
-        row, base = results.measured(workload, name), results.measured(workload, baseline)
-        return row.median(efficiency) / base.median(efficiency) if row and base else None
+def speed_ratio(workload: str, name: str, *baselines: str) -> Figure:
+    """Samples per CPU-second, against the fastest of the baselines."""
 
-    return figure
+    def formula(row: Row, *others: Row) -> float:
+        return row.median(efficiency) / max(other.median(efficiency) for other in others)
 
-
-def _against_fastest_remote_peer(results: Results) -> float | None:
-    workload = "resize-crop-flip"
-    peers = [row.name for row in results.of(workload) if row.kind == "remote"]
-    ratios = [speed_ratio(workload, "batchserver", peer)(results) for peer in peers]
-    return min((ratio for ratio in ratios if ratio is not None), default=None)
+    return Figure(workload, (name, *baselines), formula)
 
 
-def _trainer_relief(name: str) -> Figure:
+def _share_of_floor(workload: str) -> Figure:
+    def formula(row: Row, decoding: Row, transport: Row) -> float:
+        return (decoding.median(cpu_ms) + transport.median(cpu_ms)) / row.median(cpu_ms)
+
+    return Figure(workload, ("batchserver", "floor-decoding", "floor-grpcio"), formula)
+
+
+def _local_throughput(workload: str) -> Figure:
+    names = ("batchserver-local", "dataloader")
+    return Figure(workload, names, lambda row, base: row.median(throughput) / base.median(throughput))
+
+
+def _trainer_relief(workload: str, name: str, baseline: str) -> Figure:
     """A DataLoader's workers run on the trainer's machine, so all of their time is on the trainer's side."""
-
-    def figure(results: Results) -> float | None:
-        row, base = results.measured("pyramid", name), results.measured("pyramid", "dataloader")
-        return base.median(cpu_ms) / row.median(trainer_ms) if row and base else None
-
-    return figure
+    return Figure(workload, (name, baseline), lambda row, base: base.median(cpu_ms) / row.median(trainer_ms))
 
 
-def _waiting(results: Results) -> float | None:
-    row = results.measured("pyramid", "batchserver-step")
-    return row.median(waiting_share) if row else None
+def _lengthening(loader: str, name: str) -> list[Target]:
+    def excess(row: Row, base: Row) -> float:
+        return row.median(lengthening) - base.median(lengthening)
+
+    own = Figure("python-step", (name,), lambda row: row.median(lengthening))
+    beside = Figure("python-step", (name, "dataloader"), excess)
+    return [
+        Target(f"Lengthening of a Python-bound 100 ms step, by `{loader}`", own, 0.05, True, "{:+.1%}"),
+        Target("The same, less that by a DataLoader", beside, 0, True, "{:+.1%}"),
+    ]
 
 
-def _rise_with_second_worker(results: Results) -> float | None:
-    ratio = speed_ratio("pyramid", "batchserver-one-worker", "batchserver")(results)
-    return None if ratio is None else ratio - 1
-
+_CACHED = speed_ratio("pyramid", "batchserver-cache-100", "dataloader")
+_CURRENT = [
+    Target("Pyramid, share of the floor", _share_of_floor("pyramid"), 0.7, form="{:.0%}"),
+    Target(
+        "Resize, crop, flip, share of the floor", _share_of_floor("resize-crop-flip"), 0.75, form="{:.0%}"
+    ),
+    Target("Pyramid, fully cached, against DataLoader", _CACHED, 11),
+    Target(
+        "Random resized crop against TurboLoader with antialiasing",
+        speed_ratio("random-resized-crop", "batchserver", "turboloader"),
+        1.15,
+    ),
+    Target("The same against DataLoader", speed_ratio("random-resized-crop", "batchserver", "dataloader"), 2),
+    Target(
+        "`LocalLoader(workers=2)`, samples a second against DataLoader: the pyramid",
+        _local_throughput("pyramid"),
+        4.5,
+    ),
+    Target("The same on resize, crop, flip", _local_throughput("resize-crop-flip"), 2.3),
+    *_lengthening("RemoteLoader", "batchserver"),
+    *_lengthening("LocalLoader", "batchserver-local"),
+    Target("Parquet against `datasets`", speed_ratio("parquet", "batchserver", "datasets"), 2),
+    Target("Video against PyAV with torchvision", speed_ratio("video", "batchserver", "pyav"), 2.5),
+    Target(
+        "The same against the faster of torchcodec and decord",
+        speed_ratio("video", "batchserver", "torchcodec", "torchcodec-torchvision", "decord"),
+        1.3,
+    ),
+    Target(
+        "Trainer-side CPU against a DataLoader with PyAV, both with uint8 clips",
+        _trainer_relief("video", "batchserver-uint8", "pyav-uint8"),
+        15,
+        form="1/{:.1f}",
+    ),
+]
 
 _UNCACHED = speed_ratio("pyramid", "batchserver", "dataloader")
-_TRAINER_SIDE = _trainer_relief("batchserver")
-TARGETS = [
+_TRAINER_SIDE = _trainer_relief("pyramid", "batchserver", "dataloader")
+_WAITING = Figure("pyramid", ("batchserver-step",), lambda row: row.median(waiting_share))
+_RISE = Figure(
+    "pyramid",
+    ("batchserver", "batchserver-one-worker"),
+    lambda two, one: two.median(cpu_ms) / one.median(cpu_ms) - 1,
+)
+_FIRST_RELEASE = [
     Target("Pyramid, uncached, against DataLoader: the minimum", _UNCACHED, 2),
     Target("Pyramid, uncached, against DataLoader", _UNCACHED, 3),
-    Target("The same, fully cached", speed_ratio("pyramid", "batchserver-cache-100", "dataloader"), 6),
+    Target("The same, fully cached", _CACHED, 6),
     Target("The same, `fidelity: exact`", speed_ratio("pyramid", "batchserver-exact", "dataloader"), 1.5),
-    Target("Resize, crop, flip, against the fastest remote peer that ran", _against_fastest_remote_peer, 1.5),
+    Target(
+        "Resize, crop, flip, against the faster remote peer",
+        speed_ratio("resize-crop-flip", "batchserver", "ray", "tf-data"),
+        1.5,
+    ),
     Target("Trainer-side CPU against DataLoader: the minimum", _TRAINER_SIDE, 10, form="1/{:.1f}"),
     Target("Trainer-side CPU against DataLoader", _TRAINER_SIDE, 15, form="1/{:.1f}"),
-    Target("The same with bfloat16", _trainer_relief("batchserver-bfloat16"), 25, form="1/{:.1f}"),
-    Target("Share of a 100 ms step spent waiting, batch 32", _waiting, 0.01, True, "{:.2%}"),
-    Target("Rise in CPU per sample from one worker to two", _rise_with_second_worker, 0.1, True, "{:.1%}"),
+    Target(
+        "The same with bfloat16",
+        _trainer_relief("pyramid", "batchserver-bfloat16", "dataloader"),
+        25,
+        form="1/{:.1f}",
+    ),
+    Target("Share of a 100 ms step spent waiting, batch 32", _WAITING, 0.01, True, "{:.2%}"),
+    Target("Rise in CPU per sample from one worker to two", _RISE, 0.1, True, "{:.1%}"),
     Target(
         "`tokenizer_images` against webdataset",
         speed_ratio("tokenizer-shards", "batchserver", "webdataset"),
@@ -81,3 +156,10 @@ TARGETS = [
         is_ceiling=True,
     ),
 ]
+
+GROUPS = {"current": _CURRENT, "0.1.0": _FIRST_RELEASE}
+
+
+def rows_needed(group: str) -> set[tuple[str, str]]:
+    """The workload and the contender of each row that the group's targets compare."""
+    return {(target.figure.workload, name) for target in GROUPS[group] for name in target.figure.names}

@@ -5,7 +5,6 @@ It reads one line of JSON for each turn, answers with one, and ends when its inp
 
 import ctypes
 import importlib
-import itertools
 import json
 import os
 import sys
@@ -14,15 +13,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks.compare import python_step
 from benchmarks.compare.checks import check_work
-from benchmarks.compare.job import BATCH_SIZE, CORES, Job
-from benchmarks.measuring import cpu_seconds_by_process
+from benchmarks.compare.job import CORES, Job
+from benchmarks.measuring import busy_seconds, cpu_seconds_by_process
 
 PR_SET_CHILD_SUBREAPER = 36
-CHECKED_BATCHES = 3
 WARM_UP_BATCHES = 8
+WARM_UP_CLIPS = 3
 SETTLE_SECONDS = 1.5
 
 
@@ -45,18 +43,21 @@ def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[in
     return count, waited
 
 
-def take_turn(source: Iterable[Any], seconds: float, step: float) -> dict[str, float]:
+def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, float]:
+    step = job.options.get("step", 0)
+    cores = os.sched_getaffinity(0)
     batches = iter(source)
+    next(batches)  # a loader's start is no part of the time to settle
     consume(batches, SETTLE_SECONDS + 15 * step, step)
     # Reading other processes' times is slow, so it stays outside the trainer's own readings.
-    others, machine = cpu_seconds_by_process(os.getpid()), _machine_cpu_seconds()
+    others, machine = cpu_seconds_by_process(os.getpid()), busy_seconds(cores)
     own, began = time.process_time(), time.perf_counter()
     count, waited = consume(batches, seconds, step)
     own, wall = time.process_time() - own, time.perf_counter() - began
-    machine, later = _machine_cpu_seconds() - machine, cpu_seconds_by_process(os.getpid())
+    machine, later = busy_seconds(cores) - machine, cpu_seconds_by_process(os.getpid())
     del later[os.getpid()]
     return {
-        "samples": count * BATCH_SIZE,
+        "samples": count * job.batch_size,
         "seconds": wall,
         "cpu": own + sum(seconds - others.get(pid, 0) for pid, seconds in later.items()),
         "trainer_cpu": own,
@@ -64,12 +65,6 @@ def take_turn(source: Iterable[Any], seconds: float, step: float) -> dict[str, f
         "waited": waited,
         **getattr(source, "figures", dict)(),
     }
-
-
-def _machine_cpu_seconds() -> float:
-    """Everyone's time on our cores, which shows whether something else was running."""
-    cores = psutil.cpu_times(percpu=True)
-    return sum(cores[core].user + cores[core].nice + cores[core].system for core in os.sched_getaffinity(0))
 
 
 def main() -> None:
@@ -83,23 +78,24 @@ def main() -> None:
     try:
         contender = importlib.import_module(f"benchmarks.compare.contenders.{request['module']}")
         with contender.feed(job) as source:
-            _check_and_warm(source, job, request["floor"])
-            print(json.dumps({"version": contender.VERSION}), file=answers)
+            distance = _check_and_warm(source, job, request["floor"])
+            print(json.dumps({"version": contender.VERSION, "error": distance}), file=answers)
+            measure = python_step.take_turn if "python_step" in job.options else take_turn
             for line in sys.stdin:
-                turn = take_turn(source, json.loads(line)["seconds"], job.options.get("step", 0))
+                turn = measure(source, job, json.loads(line)["seconds"])
                 print(json.dumps(turn), file=answers)
     except Exception as error:
         summary = " ".join(f"{type(error).__name__}: {error}".split())
-        print(json.dumps({"error": summary[:300]}), file=answers)
+        print(json.dumps({"problem": summary[:300]}), file=answers)
         raise
 
 
-def _check_and_warm(source: Iterable[Any], job: Job, floor: bool) -> None:
+def _check_and_warm(source: Iterable[Any], job: Job, floor: bool) -> float | None:
     batches = iter(source)
-    if not floor:
-        check_work(job, itertools.islice(batches, CHECKED_BATCHES))
-    for _ in range(WARM_UP_BATCHES):
+    error = None if floor else check_work(job, batches)
+    for _ in range(WARM_UP_CLIPS if job.workload == "video" else WARM_UP_BATCHES):
         next(batches)
+    return error
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""A batchserver process with a worker for each core, and a RemoteLoader in the trainer."""
+"""A batchserver process with a worker for each core, and a RemoteLoader; or a LocalLoader with as many."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +12,17 @@ import torch
 from PIL import Image
 
 from batchclient import RemoteLoader
-from benchmarks.compare.job import BATCH_SIZE, CORES, PYRAMID_RESIZE, SIDE, Job
+from benchmarks.compare.job import (
+    BATCH_SIZE,
+    CLIP_FRAMES,
+    CLIP_SIZE,
+    CORES,
+    CROP_SIDE,
+    IMAGENET,
+    PYRAMID_RESIZE,
+    SIDE,
+    Job,
+)
 from benchmarks.measuring import serving
 
 VERSION = f"batchserver {version('batchserver')}"
@@ -32,8 +44,32 @@ def _dataset(job: Job) -> dict[str, Any]:
     if job.workload == "sdxl-shards":
         sdxl = {"type": "sdxl", "augmentations": {"resize_smallest_side": SIDE}}
         return {"source": shards, "pipeline": sdxl}
+    if job.workload == "random-resized-crop":
+        steps = [{"random_resized_crop": CROP_SIDE}, "random_horizontal_flip", {"normalize": IMAGENET}]
+        return {"source": folder, "pipeline": _labelled_recipe(steps)}
+    if job.workload == "parquet":
+        resize = {"resize": {"size": SIDE, "interpolation": "bicubic"}}
+        steps = [resize, {"random_crop": SIDE}, "random_horizontal_flip"]
+        return {"source": {"type": "parquet", "files": str(job.parquet)}, "pipeline": _labelled_recipe(steps)}
+    if job.workload == "video":
+        return {"source": {"type": "folder", "root": str(job.videos)}, "pipeline": _clip_recipe(job)}
     source = shards if job.workload == "tokenizer-shards" else folder
     return {"source": source, "pipeline": {"type": "tokenizer_images"}}
+
+
+def _labelled_recipe(steps: list[Any]) -> dict[str, Any]:
+    entries = {"image": {"image": "image", "steps": steps}, "class_id": {"integer": "cls"}}
+    return {"type": "recipe", "batch": entries}
+
+
+def _clip_recipe(job: Job) -> dict[str, Any]:
+    steps: list[Any] = [{"fill_bucket": {"crop": "center", "interpolation": "bilinear"}}]
+    entry = {"video": "video", "frames": CLIP_FRAMES, "start": "first", "steps": steps}
+    if job.options.get("uint8"):
+        entry["dtype"] = "uint8"
+    else:
+        steps.append({"normalize": {"mean": 0.5, "std": 0.5}})
+    return {"type": "recipe", "buckets": {"sizes": [list(CLIP_SIZE)]}, "batch": {"video": entry}}
 
 
 def _resized_bytes(job: Job) -> float:
@@ -48,31 +84,37 @@ def _resized_bytes(job: Job) -> float:
 class _Turns:
     """A new loader for each turn: a request that was stopped midway would look like a failing server."""
 
-    def __init__(self, address: str, job: Job) -> None:
-        self._address = address
+    def __init__(self, new_loader: Callable[..., Any], job: Job) -> None:
+        self._new_loader = new_loader
         self._job = job
         self._seeds = itertools.count()
-        self._loader: RemoteLoader | None = None
+        self._loader: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         name = self._job.options.get("float_dtype")
         narrowing = {"float_dtype": getattr(torch, name)} if name else {}
-        with RemoteLoader(
-            self._address, dataset="train", batch_size=BATCH_SIZE, seed=next(self._seeds), **narrowing
-        ) as self._loader:
+        seed = next(self._seeds)
+        with self._new_loader(batch_size=self._job.batch_size, seed=seed, **narrowing) as self._loader:
             while True:
                 yield from self._loader
 
     def figures(self) -> dict[str, float]:
-        assert self._loader is not None
         cached = "cache_share" in self._job.options
         return {"hit_rate": self._loader.stats()["cache_hit_rate"]} if cached else {}
 
 
 @contextmanager
 def feed(job: Job) -> Iterator[Iterable[Any]]:
-    with serving({"datasets": {"train": _dataset(job)}}, job.options.get("workers", CORES)) as server:
-        turns = _Turns(server.address, job)
+    config = {"datasets": {"train": _dataset(job)}}
+    workers = job.options.get("workers", CORES)
+    if job.options.get("local"):
+        from batchserver import LocalLoader  # other trainers have only the client
+
+        config["server"] = {"index_dir": tempfile.mkdtemp(dir=job.data)}
+        yield _Turns(partial(LocalLoader, config, workers=workers), job)
+        return
+    with serving(config, workers) as server:
+        turns = _Turns(partial(RemoteLoader, server.address), job)
         if share := job.options.get("cache_share"):
             # A little more than fills the cache.
             for _ in itertools.islice(turns, int(min(1, 2 * share) * len(job.files()) / BATCH_SIZE) + 1):

@@ -6,11 +6,10 @@ from typing import Any
 
 import PIL
 import torch
-from torch.utils.data import DataLoader, RandomSampler
 from torchvision.datasets import ImageFolder
 
 from benchmarks.compare import plain
-from benchmarks.compare.job import BATCH_SIZE, CORES, Job
+from benchmarks.compare.job import Job
 
 VERSION = f"torch {torch.__version__}, Pillow {PIL.__version__}"
 
@@ -23,5 +22,4 @@ def feed(job: Job) -> Iterator[Iterable[Any]]:
     else:
         dataset = ImageFolder(job.folder, plain.image_transform(job.workload))
         collate = plain.collate_function(job.workload)
-    endless = RandomSampler(dataset, num_samples=10**9)  # workers never restart, as within a long epoch
-    yield iter(DataLoader(dataset, BATCH_SIZE, sampler=endless, num_workers=CORES, collate_fn=collate))
+    yield plain.endless_loader(job, dataset, collate)
