@@ -81,6 +81,7 @@ def _run_workload(
 ) -> None:
     """Start all the contenders of a workload, then give each a turn in every round."""
     rows = {row.name: row for row in results.of(entries[0].workload)}
+    seconds = arguments.seconds * lineup.WORKLOADS[entries[0].workload].turn_factor
     started: dict[str, Running] = {}
 
     def start(entry: lineup.Entry) -> None:
@@ -106,7 +107,7 @@ def _run_workload(
             # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
             for row in list(rows.values())[:: -1 if repeat % 2 else 1]:
                 if not row.problem:
-                    _take_turn(row, started[row.name], arguments.seconds)
+                    _take_turn(row, started[row.name], seconds)
                 _save(results, arguments.output)
     finally:
         with ThreadPoolExecutor(len(entries)) as pool:

@@ -19,11 +19,11 @@ def covering_size(height: int, width: int) -> tuple[int, int]:
 
 
 def centre(frames: torch.Tensor) -> torch.Tensor:
-    """A view of `[T, 3, H, W]` frames of the covering size, as a `[3, T, H, W]` clip."""
+    """A view of `[T, 3, H, W]` frames of the covering size."""
     height, width = CLIP_SIZE
     top = round((frames.shape[2] - height) / 2)
     left = round((frames.shape[3] - width) / 2)
-    return frames[:, :, top : top + height, left : left + width].transpose(0, 1)
+    return frames[:, :, top : top + height, left : left + width]
 
 
 def reference(video: Path) -> np.ndarray:
@@ -38,7 +38,7 @@ def reference(video: Path) -> np.ndarray:
     if len(frames) < CLIP_FRAMES:
         raise SystemExit(f"--video: the file has {len(frames)} frames, but a clip takes {CLIP_FRAMES}")
     clip = centre(torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2))
-    return clip[..., ::STRIDE, ::STRIDE].numpy()
+    return clip[..., ::STRIDE, ::STRIDE].transpose(0, 1).numpy()
 
 
 def check_clip(job: Job, clip: torch.Tensor) -> float:

@@ -34,6 +34,8 @@ class Workload:
     baseline: str
     batches_of: str | None = None
     """The workload whose batches it takes, if only its trainer differs."""
+    turn_factor: float = 1
+    """Longer turns, where a second holds only a few batches."""
 
 
 WORKLOADS = {
@@ -44,7 +46,7 @@ WORKLOADS = {
     "own-dataset": Workload("ImageFolder with ColorJitter and MixUp", "dataloader"),
     "random-resized-crop": Workload("Random resized crop to 224", "dataloader"),
     "parquet": Workload("Resize, crop, flip from Parquet", "datasets"),
-    "video": Workload("49 frames to 480 x 832", "pyav"),
+    "video": Workload("49 frames to 480 x 832", "pyav", turn_factor=2),
     "python-step": Workload("The pyramid beside a Python-bound step", "dataloader", batches_of="pyramid"),
 }
 
@@ -91,7 +93,7 @@ def _turboloader(name: str, label: str, antialias: bool) -> Entry:
 
 
 def _decoder(name: str, label: str, peer: Peer, pixels: str = "", **options: Any) -> list[Entry]:
-    plain = Entry("video", name, label, peer, options, pixels=pixels)
+    plain = Entry("video", name, label, peer, {"widen_in_trainer": True, **options}, pixels=pixels)
     tuned = replace(plain, name=f"{name}-malloc", label=f"{label}, tuned malloc", variables=TUNED_MALLOC)
     return [plain, tuned]
 
@@ -150,8 +152,9 @@ LINEUP = [
     Entry("parquet", "datasets", "`datasets` in a DataLoader", DATASETS),
     Entry("video", "pyav-uint8", "PyAV with torchvision, uint8", PYAV, {"uint8": True}),
     _ours("video", "uint8", "uint8", uint8=True),
-    *_decoder("pyav", "PyAV with torchvision", PYAV),
+    Entry("video", "pyav", "PyAV with torchvision", PYAV),
     _ours("video"),
+    *_decoder("pyav-widening", "PyAV with torchvision, widened in the trainer", PYAV),
     *_decoder("torchcodec", "torchcodec", TORCHCODEC, FFMPEG_SCALER),
     *_decoder("torchcodec-torchvision", "torchcodec with torchvision", TORCHCODEC, torchvision=True),
     *_decoder("decord", "decord", DECORD, FFMPEG_SCALER),

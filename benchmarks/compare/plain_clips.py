@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import Dataset
+from torchvision.transforms import v2
 
 from benchmarks.compare.clips import centre
 from benchmarks.compare.job import Job
@@ -16,18 +17,28 @@ Decode = Callable[[str], torch.Tensor]
 
 
 class Clips(Dataset):
-    def __init__(self, folder: Path, decode: Decode) -> None:
+    def __init__(self, folder: Path, decode: Decode, as_floats: bool) -> None:
         self._paths = sorted(map(str, folder.iterdir()))
         self._decode = decode
+        self._as_floats = as_floats
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def __getitem__(self, number: int) -> torch.Tensor:
-        return centre(self._decode(self._paths[number]))
+        frames = centre(self._decode(self._paths[number]))
+        if self._as_floats:
+            frames = v2.functional.to_dtype(frames, torch.float32, scale=True)
+            frames = v2.functional.normalize(frames, [0.5] * 3, [0.5] * 3, inplace=True)
+        return frames.transpose(0, 1)
 
 
 def clip_loader(job: Job, decode: Decode) -> Iterator[dict[str, Any]]:
-    """Clips leave the workers in 8 bits, and the trainer widens them: that costs less in all than floats."""
-    for clips in endless_loader(job, Clips(job.videos, decode)):
-        yield {"video": clips if job.options.get("uint8") else clips.float().div_(127.5).sub_(1)}
+    """The workers make floats, as in torchvision's manual, unless the options say otherwise.
+
+    With `widen_in_trainer`, a quarter of the bytes cross shared memory, which costs less in all.
+    """
+    widen = job.options.get("widen_in_trainer", False)
+    as_floats = not (widen or job.options.get("uint8"))
+    for clips in endless_loader(job, Clips(job.videos, decode, as_floats)):
+        yield {"video": clips.float().div_(127.5).sub_(1) if widen else clips}

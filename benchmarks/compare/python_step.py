@@ -5,6 +5,7 @@ cannot keep up shows as waiting. A machine's speed drifts by more than the effec
 that take batches alternate with short runs that take none, for which the loader has come to rest.
 """
 
+import math
 import os
 import statistics
 import time
@@ -33,7 +34,7 @@ class Step(NamedTuple):
 
 
 def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, float]:
-    """Lasts until the steps that are timed with batches, waiting included, come to half of `seconds`."""
+    """Has a run of steps with batches for each of `seconds`."""
     cores = sorted(os.sched_getaffinity(0))
     batches = iter(source)
     next(batches)
@@ -46,7 +47,7 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
     cpu = tree_cpu_seconds(os.getpid())
     bare = [_work(operations) for _ in range(BARE_STEPS)]
     loaded: list[Step] = []
-    while sum(step.waiting + step.working for step in loaded) < seconds / 2:
+    for _ in range(math.ceil(seconds)):
         loaded += _train(batches, operations, LEAD_IN_STEPS + LOADED_STEPS)[LEAD_IN_STEPS:]
         _wait_for_rest()
         bare += [_work(operations) for _ in range(BARE_STEPS)]

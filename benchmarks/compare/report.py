@@ -25,8 +25,8 @@ def markdown(results: Results) -> str:
     parts = [
         "# batchserver beside other loaders",
         f"{results.machine}. {results.images}. A batch is {BATCH_SIZE} images or one clip. Medians of "
-        f"{results.repeats} interleaved turns of {results.seconds:g} s. Ratios compare samples per "
-        "CPU-second.",
+        f"{results.repeats} interleaved turns of {results.seconds:g} s, or twice that for video. "
+        "Ratios compare samples per CPU-second.",
         "![Samples per CPU-second](chart.svg)",
     ]
     for workload, details in WORKLOADS.items():

@@ -103,12 +103,23 @@ _CURRENT = [
     Target("Parquet against `datasets`", speed_ratio("parquet", "batchserver", "datasets"), 2),
     Target("Video against PyAV with torchvision", speed_ratio("video", "batchserver", "pyav"), 2.5),
     Target(
-        "The same against the faster of torchcodec and decord",
+        "The same if that widens clips in the trainer",
+        speed_ratio("video", "batchserver", "pyav-widening"),
+        2.5,
+    ),
+    Target(
+        "Video against the faster of torchcodec and decord",
         speed_ratio("video", "batchserver", "torchcodec", "torchcodec-torchvision", "decord"),
         1.3,
     ),
     Target(
-        "Trainer-side CPU against a DataLoader with PyAV, both with uint8 clips",
+        "Trainer-side CPU with uint8 clips, against PyAV with torchvision",
+        _trainer_relief("video", "batchserver-uint8", "pyav"),
+        15,
+        form="1/{:.1f}",
+    ),
+    Target(
+        "The same if that gives uint8 too",
         _trainer_relief("video", "batchserver-uint8", "pyav-uint8"),
         15,
         form="1/{:.1f}",
