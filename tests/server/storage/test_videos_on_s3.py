@@ -1,16 +1,20 @@
 """A short clip of a long video on S3 costs few bytes and requests, and a failed read is no bad record."""
 
 import contextlib
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchclient import LoaderError
+from batchclient import LoaderError, RemoteLoader
 from batchserver import LocalLoader
 from batchserver.config.schema import parse_config
 from batchserver.datasets import index_dataset, open_dataset
 from batchserver.index import Index
 from support.footage import clips_config, lay_out, on_s3, shown, ten_minutes
 from support.s3 import s3_options
+from support.servers import running_server
 
 FRAMES = 30  # 3 s
 LAYOUTS = ["tar", "folder", "stored zip", "parquet"]
@@ -92,3 +96,33 @@ def test_ranged_reads_give_up_the_turn_and_are_watched_by_name(stored, proxy, tm
     assert proxy.exchanges
     each_read = ["reading all.tar/long", "1 request", "computing all.tar/long"]
     assert events == ["computing all.tar/long", *each_read * len(proxy.exchanges), "computing "]
+
+
+def test_a_worker_serves_others_while_a_ranged_read_waits(stored, proxy, tmp_path):
+    config = clips_config(on_s3(*stored["folder"], s3_options(proxy.url)), tmp_path / "index", start="random")
+    expected = []
+    for seed in (1, 2):
+        with LocalLoader(config, batch_size=1, seed=seed) as loader:
+            expected.append(shown(next(iter(loader))["clips"]))
+    is_waiting = threading.Event()
+    may_go_on = threading.Event()
+    requests = itertools.count()
+
+    def hold_the_first_ranged_read(method, path):
+        if next(requests) == 2:  # After the caption and the video's head.
+            is_waiting.set()
+            may_go_on.wait(120)
+
+    def first_clip(seed):
+        with RemoteLoader(f"127.0.0.1:{server.port}", batch_size=1, seed=seed, prefetch=1) as loader:
+            return shown(next(iter(loader))["clips"])
+
+    with running_server(config, tmp_path) as server, ThreadPoolExecutor(1) as thread:
+        proxy.choose_fault = hold_the_first_ranged_read
+        held = thread.submit(first_clip, 1)
+        try:
+            assert is_waiting.wait(60)
+            assert first_clip(2) == expected[1]
+        finally:
+            may_go_on.set()
+        assert held.result() == expected[0]
