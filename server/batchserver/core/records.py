@@ -11,6 +11,8 @@ from batchserver.core.ranged import RangedBytes
 
 # Sources of loose files call their file "image"; a tar member's field is its extension.
 IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
+# Folders and tars offer the first of these that a record has as "video" too.
+VIDEO_FIELDS = ("mp4", "webm", "mkv", "mov", "avi", "m4v", "mpg", "mpeg", "ts", "mts", "m2ts", "flv")
 
 MAX_RECORD_BYTES = 1 << 30
 """Of a field that is read whole."""

@@ -61,6 +61,13 @@ def test_what_is_left_out_is_counted_by_name(tmp_path):
     assert Index(str(tmp_path / "index")).verify(source, BySize(VIDEOS)) == []
 
 
+@pytest.mark.parametrize("layout", ["datalist", "video_path"])
+def test_a_listed_video_that_is_missing_is_left_out(layout, tmp_path):
+    source = lay_out(layout, tmp_path / "data", FILES | {"gone.mp4": b""})
+    (tmp_path / "data/gone.mp4").unlink()
+    assert served(clips_config(source, tmp_path / "index")) == EXPECTED
+
+
 def test_a_control_video_follows_through_fields_and_filters(tmp_path):
     rows = "clip,guide,text,score\na.mp4,b.webm,a,5\nb.webm,c.mkv,b,1\nc.mkv,a.mp4,c,5\n"
     root = write_files(tmp_path / "data", FILES | {"rows.csv": rows})

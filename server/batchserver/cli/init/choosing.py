@@ -27,6 +27,8 @@ class Choice(NamedTuple):
     """The source's key of that name."""
     pipeline: dict[str, Any]
     assumptions: list[str]
+    batch_size: int = 32
+    """For the trainer's lines."""
 
 
 def choose(finding: Finding) -> Choice:
@@ -83,7 +85,7 @@ def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
     if labels := _further_labels(roles, finding):
         batch["labels"] = labels
         used.append("cls")
-    return Choice("", _renamed(used, roles, finding), pipeline, assumptions)
+    return Choice("", _renamed(used, roles, finding), pipeline, assumptions, batch_size=2)
 
 
 def _further_labels(roles: dict[str, str], finding: Finding) -> dict[str, Any] | None:

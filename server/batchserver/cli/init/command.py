@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         # A config is UTF-8, whatever the locale.
         sys.stdout.buffer.write(text)
-    for line in [*account, *_next_steps(str(output or "config.yaml"))]:
+    for line in [*account, *_next_steps(str(output or "config.yaml"), choice.batch_size)]:
         print(printable(line), file=sys.stderr)
 
 
@@ -55,7 +55,7 @@ def _account(finding: Finding, choice: Choice) -> list[str]:
     return lines + choice.assumptions
 
 
-def _next_steps(config: str) -> list[str]:
+def _next_steps(config: str, batch_size: int) -> list[str]:
     word = shlex.quote(f"./{config}" if config.startswith("-") else config)
     return [
         "",
@@ -63,5 +63,5 @@ def _next_steps(config: str) -> list[str]:
         f"Serve it:         batchserver --config {word}",
         "In the trainer:",
         "    from batchclient import RemoteLoader",
-        '    loader = RemoteLoader("127.0.0.1:50051", dataset="train", batch_size=32)',
+        f'    loader = RemoteLoader("127.0.0.1:50051", dataset="train", batch_size={batch_size})',
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from batchserver.cli.init.finding import Finding
 from batchserver.cli.init.folders import in_natural_order, kinds_of_fields, recognise_folder
 from batchserver.core.errors import ConfigError
-from batchserver.core.records import IMAGE_FIELDS, Needs
+from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS, Needs
 from batchserver.formats.lists import is_latent
 from batchserver.formats.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
@@ -25,7 +25,6 @@ from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.sources.tables.layout import BY_EXTENSION, NUMBER, Layout
 from batchserver.sources.tables.table import Table
-from batchserver.sources.webdataset.fields import VIDEO_FIELDS
 from batchserver.sources.webdataset.source import WebDataset
 from batchserver.storage import is_remote, open_store
 from batchserver.storage.named_files import full_name, open_folder_of

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from batchserver.core.doubts import note_doubt
+from batchserver.core.records import VIDEO_FIELDS
 from batchserver.formats.junk import is_junk
 from batchserver.sources.folders.walking import IMAGE_EXTENSIONS
 
@@ -12,20 +13,7 @@ SIDECAR = "it is a text or data file"
 """The reason with which a scan reports one. No sample is lost by it."""
 
 ANY_IMAGE_EXTENSIONS = (*IMAGE_EXTENSIONS, ".gif", ".avif", ".jfif", ".jp2", ".pbm")
-VIDEO_EXTENSIONS = (
-    ".mp4",
-    ".webm",
-    ".mkv",
-    ".mov",
-    ".avi",
-    ".m4v",
-    ".mpg",
-    ".mpeg",
-    ".ts",
-    ".mts",
-    ".m2ts",
-    ".flv",
-)
+VIDEO_EXTENSIONS = tuple(f".{field}" for field in VIDEO_FIELDS)
 ARRAY_EXTENSIONS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")

@@ -80,7 +80,21 @@ class DataList(LabelledSource):
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         listed = self._listed(needs, report)
+        if "video" in needs.asked():
+            listed = self._without_missing_videos(listed, report)
         return in_threads(self._with_size, listed) if needs.image_size else listed
+
+    def _without_missing_videos(self, listed: Iterable[Found], report: Report) -> Iterator[Found]:
+        """The index will open each. Lists of videos from the web nearly always name some that are gone."""
+
+        def looked_for(found: Found) -> tuple[Found, bool]:
+            return found, "video" in found.fields and self._store.stat(_file_name(found.name)) is None
+
+        for found, is_missing in in_threads(looked_for, listed):
+            if is_missing:
+                report("its file is missing", found.name)
+            else:
+                yield found
 
     def _rows(self, report: Report) -> Iterator[tuple[str, int | None]]:
         return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)

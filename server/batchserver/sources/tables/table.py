@@ -17,6 +17,7 @@ from pydantic import Field, field_validator
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
@@ -319,6 +320,7 @@ class Table(LabelledSource):
             records.append(record)
         for (root, is_ranged), of_root in reads.items():
             spans = [span for _, _, span in of_root]
+            contents: Sequence[bytes | RangedBytes]
             contents = read_ranged(root, spans) if is_ranged else read_files(root, spans)
             for (record, field, _), content in zip(of_root, contents, strict=True):
                 record.put(field, content)

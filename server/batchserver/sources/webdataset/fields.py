@@ -7,11 +7,9 @@ import zlib
 from collections.abc import Iterable
 
 from batchserver.core.errors import BadRecord
-from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
+from batchserver.core.records import VIDEO_FIELDS
 
 MAX_GUNZIPPED_BYTES = 256 << 20
-
-VIDEO_FIELDS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
 
 _VIDEOS = frozenset(VIDEO_FIELDS)
 _META = re.compile(r"__[^/]*__($|/)")

@@ -23,14 +23,13 @@ from typing import Any
 from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Report, json_metadata
+from batchserver.core.records import VIDEO_FIELDS, Needs, Report, json_metadata
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tar.compression import Unpacked
 from batchserver.formats.tar.members import BLOCK, Member, Stream, TarDamage, member_file, members
 from batchserver.sources.base import MAX_RECORD_BYTES, Found
 from batchserver.sources.webdataset.fields import (
-    VIDEO_FIELDS,
     field_content,
     is_gzipped,
     is_meta,
