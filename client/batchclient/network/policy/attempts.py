@@ -17,8 +17,6 @@ from batchclient.network.policy.routing import choose, need_of
 MAX_BROKEN_ATTEMPTS = 8
 _MAX_PARALLEL_ATTEMPTS = 3
 _GIVE_UP_SECONDS = 20.0
-# A worker that has been full this many times in a row is not waited for.
-_FULL_FOR_GOOD = 12
 
 
 class Attempts:
@@ -42,22 +40,22 @@ class Attempts:
             purpose = need_of(now, request, position, self._pacing)
             if purpose is None:
                 return True
-        if request.refusals and self._is_refused_by_all(now, request):
+        candidates = self._candidates(now, request) if request.tries else []
+        if not candidates and request.refusing_together():
             self._give_up(now, request, LoaderError(request.last_refusal))
             return True
         choice = choose(now, request, position == 0, self._fleet, self._pacing, self._budget)
         if request.tries and (choice is None or choice[0].server in request.tries):
-            self._fleet.seek_one_of([s for s in self._candidates(now, request) if s not in request.tries])
+            untried = [server for server in candidates if server not in request.tries]
+            self._fleet.seek_one_of(untried or candidates)
         if choice is None:
             return bool(request.tries)
         connection, suspicion = choice
         purpose = purpose or suspicion
-        if request.attempts and connection.server in request.tries and self._will_have_room(now, request):
-            return True
         if purpose is Purpose.HEDGE and not self._is_worth_a_hedge(now, request, connection):
             return True
         if purpose is None or self._budget.allows(now, purpose):
-            self._send(now, request, connection, signature, is_borrowed=purpose is not None)
+            self._send(now, request, connection, signature, purpose)
         return True
 
     def watch(self, now: float) -> None:
@@ -66,8 +64,7 @@ class Attempts:
             if connection.asked_at is not None:
                 self._watch_probed(now, connection)
             elif connection.attempts:
-                speed = connection.server.speed or self._pacing.typical
-                usual = speed.total + connection.load * speed.compute
+                usual = connection.usual_seconds(self._pacing.typical)
                 if now - max(connection.heard_at, connection.attempts[0].sent_at) > 1.5 * usual + 0.05:
                     self._fleet.probe(now, connection)
 
@@ -105,8 +102,7 @@ class Attempts:
             replace(measured, link=network / sharers), work_seconds, latency, delivery.memory_bytes
         )
         self._budget.earn()
-        if attempt.is_borrowed:
-            self._budget.give_back()
+        self._budget.give_back(attempt.loan)
         request.ready = Ready(request.address, delivery.batch, latency)
         request.memory_bytes = delivery.memory_bytes
         for rival in list(request.attempts):
@@ -115,11 +111,13 @@ class Attempts:
     def failed(self, now: float, attempt: Attempt, failure: Failure) -> None:
         request = attempt.request
         self._end(now, attempt)
-        if failure.error is not None:
+        if failure.cause is Cause.LOCAL:
+            assert failure.error is not None
             self._give_up(now, request, failure.error)
         elif failure.cause is Cause.FULL:
             attempt.connection.heard(now)
             attempt.connection.was_full(now, self._rng)
+            request.awaits_room = True
             self._forgive(attempt)
         elif failure.cause is Cause.NO_ROOM_HERE:
             self._forgive(attempt)
@@ -131,7 +129,7 @@ class Attempts:
             self._cancel(now, attempt)
 
     def _send(
-        self, now: float, request: Request, connection: Connection, signature: str, is_borrowed: bool
+        self, now: float, request: Request, connection: Connection, signature: str, purpose: Purpose | None
     ) -> None:
         server = connection.server
         if request.attempts:
@@ -139,13 +137,13 @@ class Attempts:
         if len(request.attempts) >= _MAX_PARALLEL_ATTEMPTS:
             # The first stays: if the batch is slow everywhere, that one is nearest its end.
             self._cancel(now, request.attempts[1])
-        if is_borrowed:
-            self._budget.borrow()
+        loan = self._budget.borrow() if purpose else None
         due_at = now + connection.expected_seconds(now, self._pacing.typical)
         server.in_flight += 1
         self.in_flight += 1
-        attempt = Attempt(request, connection, now, due_at, server.in_flight, self.in_flight, is_borrowed)
+        attempt = Attempt(request, connection, now, due_at, server.in_flight, self.in_flight, loan)
         request.attempts.append(attempt)
+        request.awaits_room = False
         request.tries[server] = request.tries.get(server, 0) + 1
         connection.attempts.append(attempt)
         connection.used_at = now
@@ -176,8 +174,7 @@ class Attempts:
         tries[server] -= 1
         if not tries[server]:
             del tries[server]
-        if attempt.is_borrowed:
-            self._budget.give_back()
+        self._budget.give_back(attempt.loan)
 
     def _blame(self, now: float, attempt: Attempt, failure: Failure) -> None:
         request = attempt.request
@@ -219,21 +216,6 @@ class Attempts:
         return [
             s for s in self._fleet.servers.values() if s not in refusing and s.may_serve(now, self._grace)
         ]
-
-    def _is_refused_by_all(self, now: float, request: Request) -> bool:
-        if not request.refusing_together():
-            return False
-        candidates = self._candidates(now, request)
-        if not any(server.connections for server in candidates):
-            self._fleet.seek_one_of(candidates)
-        return not candidates
-
-    def _will_have_room(self, now: float, request: Request) -> bool:
-        """Whether a trusted server that has not had this request is only full for the moment."""
-        return any(
-            c.server not in request.tries and not c.server.strikes and c.times_full < _FULL_FOR_GOOD
-            for c in self._fleet.sound(now)
-        )
 
     def _is_worth_a_hedge(self, now: float, request: Request, connection: Connection) -> bool:
         """What is late is likely to take as long again, so another worker must promise better than that."""

@@ -5,7 +5,7 @@ a fleet that is overloaded or half broken gets at most 5% of needless work, whil
 nothing. A request that the run cannot do without may go into debt, which time pays off.
 """
 
-from enum import Enum
+from enum import Enum, auto
 
 _TOKENS_PER_BATCH = 0.05
 _MOST_SAVED = 4.0
@@ -24,6 +24,11 @@ class Purpose(Enum):
     """Nothing else under way is likely to bring the batch."""
 
 
+class Loan(Enum):
+    FROM_SAVINGS = auto()
+    ON_CREDIT = auto()
+
+
 class Budget:
     def __init__(self) -> None:
         self._saved = _MOST_SAVED
@@ -35,17 +40,19 @@ class Budget:
         self._paid_at = now
         return self._saved - self._debt - 1 >= purpose.value
 
-    def borrow(self) -> None:
+    def borrow(self) -> Loan:
         if self._saved >= 1:
             self._saved -= 1
-        else:
-            self._debt += 1
+            return Loan.FROM_SAVINGS
+        self._debt += 1
+        return Loan.ON_CREDIT
 
-    def give_back(self) -> None:
-        if self._debt:
-            self._debt = max(0.0, self._debt - 1)
-        else:
+    def give_back(self, loan: Loan | None) -> None:
+        """A debt that time has paid already must not turn into savings."""
+        if loan is Loan.FROM_SAVINGS:
             self._saved = min(_MOST_SAVED, self._saved + 1)
+        elif loan is Loan.ON_CREDIT:
+            self._debt = max(0.0, self._debt - 1)
 
     def earn(self) -> None:
         self._saved = min(_MOST_SAVED, self._saved + _TOKENS_PER_BATCH)

@@ -268,8 +268,7 @@ class Fleet:
 
         def least_useful(connection: Connection) -> tuple[bool, float, int]:
             # One that has had no work yet has had no chance to show its worth.
-            speed = connection.server.speed or typical
-            seconds = speed.total + connection.load * speed.compute
+            seconds = connection.usual_seconds(typical)
             return connection.used_at > -math.inf, seconds, len(connection.server.connections)
 
         if len(trusted) > self._limit:

@@ -236,8 +236,13 @@ class Connection:
         self.full_until = 0.0
         self.room += _ROOM_PER_BATCH
 
+    def usual_seconds(self, typical: Speed) -> float:
+        """How long a request takes here when we have no other. `typical` stands in for an unknown speed."""
+        speed = self.server.speed or typical
+        return speed.total + self.load * speed.compute
+
     def expected_seconds(self, now: float, typical: Speed, doubt: float = 1.0) -> float:
-        """How long one more request would take here. `typical` stands in for a speed not yet measured."""
+        """How long one more request would take here."""
         speed = self.server.speed or typical
         seconds = doubt * (speed.total + speed.link * self.server.in_flight)
         if self.load:

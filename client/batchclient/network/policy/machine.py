@@ -168,7 +168,7 @@ class Policy:
             if not request.is_open:
                 continue
             if request.attempts:
-                is_due = is_tick
+                is_due = is_tick or request.awaits_room
             elif request.tries:
                 is_due = position < self.pacing.window
             else:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from batchclient.network.policy.budget import Loan
 from batchclient.network.policy.health import Connection, Server
 from batchclient.network.policy.messages import Ready
 from batchproto import batch_pb2 as pb
@@ -23,6 +24,8 @@ class Request:
     """Connections that broke while their worker had it."""
     retry_at: dict[Server, float] = field(default_factory=dict)
     """When each that has failed it may have it again."""
+    awaits_room: bool = False
+    """A full worker has turned it away. It is offered the next room before any later request is."""
     most_bytes: int = 0
     """The furthest that any attempt has come."""
 
@@ -64,7 +67,7 @@ class Attempt:
     """The requests that its server had from us then, itself included."""
     sharers: int
     """The same for all servers together."""
-    is_borrowed: bool
-    """It took a token from the budget."""
+    loan: Loan | None
+    """What it took from the budget."""
     received_bytes: int = 0
     is_over: bool = False

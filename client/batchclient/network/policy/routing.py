@@ -10,6 +10,9 @@ from batchclient.network.policy.requests import Request
 
 # How many times too late the next batch must be before it counts as lost.
 _LOST_AFTER = 3
+# A worker that has been full this many times in a row is not waited for.
+_FULL_FOR_GOOD = 12
+_WORST = (math.inf, True)
 
 
 def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purpose | None:
@@ -36,7 +39,7 @@ def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purp
     age = now - newest.sent_at
     if age < patience:
         return None
-    if position == 0 and age > _LOST_AFTER * late_after:
+    if position == 0 and now - alive[0].sent_at > _LOST_AFTER * late_after:
         return Purpose.RESCUE
     return Purpose.HEDGE
 
@@ -50,11 +53,13 @@ def choose(
     if is_next and not roomy:
         roomy = usable
     if request.tries:
-        if is_next:
-            return _choose_again(now, request, usable, pacing)
-        # There is time to wait for a full worker, rather than go to a server that is likely to fail.
-        least = min((_misgivings(request, c) for c in fleet.sound(now)), default=None)
-        return _choose_again(now, request, [c for c in roomy if _misgivings(request, c) == least], pacing)
+        offered = usable if is_next else roomy
+        if request.attempts or not is_next:
+            # There is time to wait for a full worker, rather than go to a server that is likely to fail.
+            awaited = (c for c in fleet.sound(now) if c.times_full < _FULL_FOR_GOOD)
+            least = min((_misgivings(request, c) for c in awaited), default=_WORST)
+            offered = [c for c in offered if _misgivings(request, c) <= least]
+        return _choose_again(now, request, offered, pacing)
     trusted = [c for c in roomy if not c.server.strikes]
     if len(trusted) < len(roomy):
         if not any(not c.server.strikes for c in fleet.sound(now)):
@@ -70,7 +75,11 @@ def choose(
         doubt = connection.server.doubt(now)
         return connection.expected_seconds(now, pacing.typical, doubt), connection.used_at
 
-    return min(trusted, key=soonest), None
+    best = min(trusted, key=soonest)
+    if best.attempts and not is_next and best.expected_seconds(now, pacing.typical) > pacing.late_after:
+        # That worker has enough to do, and the request would be late there. Room elsewhere will come first.
+        return None
+    return best, None
 
 
 def _choose_again(
@@ -91,7 +100,7 @@ def _choose_again(
     return min(usable, key=best), None
 
 
-def _misgivings(request: Request, connection: Connection) -> tuple[int, bool]:
+def _misgivings(request: Request, connection: Connection) -> tuple[float, bool]:
     return request.tries.get(connection.server, 0), connection.server.strikes > 0
 
 
