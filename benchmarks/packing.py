@@ -107,7 +107,11 @@ def small(shapes: Sequence[Size]) -> None:
         histogram = Counter((1, *NATIVE.of(shape)) for shape in chosen)
         packs = packs_of(tokens_by_bucket(histogram), list(histogram.values()), packing)
         fewest = -(-packs.tokens // packing.tokens)
-        print(f"  {records:,} records: {packs.length} packs; their tokens need at least {fewest}")
+        heaviest = packs.heaviest({group.tokens: group.tokens for group in packs.groups})
+        excess = heaviest * packs.length / packs.tokens - 1
+        print(
+            f"  {records:,} records: {packs.length} packs of at least {fewest}; the heaviest is +{excess:.1%}"
+        )
 
 
 def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:

@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 from batchclient import RemoteLoader
-from batchserver import LocalLoader, cli
+from batchserver import LocalLoader, Packing, cli
 from batchserver.config.files import load_config
 from batchserver.config.schema import (
     CacheSettings,
@@ -79,6 +79,21 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             assert language == "python"
             exec(text, namespace)
             namespace["loader"].close()
+
+
+def test_the_examples_of_packs_run(variables, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (ROOT / "docs/packs.md").read_text()
+    for language, text in _BLOCK.findall(page):
+        if language == "yaml":
+            Path("config.yaml").write_text(text)
+            assert cli.main(["check", "--config", "config.yaml"]) == 0
+        elif file := re.match(r"# (\w+\.py)\n", text):
+            Path(file[1]).write_text(text)
+        elif language == "python":
+            exec(text, {})
+    assert set(Packing.model_fields) <= documented("packs.md")
 
 
 def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path, monkeypatch):

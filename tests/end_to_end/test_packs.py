@@ -185,7 +185,7 @@ def test_an_epoch_is_finished_on_its_own_packs_after_the_data_has_grown(tmp_path
     [
         ({"packing": 32}, "packing: must be a mapping"),
         ({"packing": {"tokens": 0}}, "packing.tokens"),
-        ({"packing": {"tokens": 8}}, r"bucket 9 \(10 records, such as .*\): a sample has 9 tokens"),
+        ({"packing": {"tokens": 8}}, r"bucket 9 \(with .* and 9 more\): a sample has 9 tokens"),
         ({"order": {"same_bucket_per_step": True}}, "remove order.same_bucket_per_step"),
         (numbers(bucketed=True), "`bucket_tokens`"),
         ({"pipeline": {"type": "support.toys:Packed", "extra_tokens": -1}}, "bucket 1 .*gave 0"),

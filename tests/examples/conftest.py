@@ -14,16 +14,21 @@ from support.toys import lines_source, numbers, packed
 def server(tmp_path_factory):
     """The examples' own config, on 43 training and 27 validation images, each a class of its own.
 
-    Beside them it serves 37 numbers: to train on, to evaluate, and to evaluate in three buckets or in packs.
+    Beside them it serves the packed clips, and 37 numbers: to train on, to evaluate, and to evaluate in three
+    buckets or in packs.
     """
     folder = tmp_path_factory.mktemp("pyramid")
+    runpy.run_path(EXAMPLES / "make_demo_clips.py")["write_demo"](folder / "clips")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DATA", str(folder / "clips"))
+        packs = load_config(EXAMPLES / "packed_clips.yaml").document["datasets"]
         patch.setenv("IMAGENET_ROOT", str(write_image_folder(folder / "train", 43, 1)))
         patch.setenv("IMAGENET_VALIDATION_ROOT", str(write_image_folder(folder / "validation", 27, 1)))
         config = load_config(EXAMPLES / "pyramid_with_validation.yaml").document
     lines = lines_source(folder / "numbers.jsonl", range(37))
     sized_lines = lines_source(folder / "sized.jsonl", range(37), lambda number: 1 + number % 5)
     config["datasets"] |= {
+        **packs,
         "numbers": numbers(37),
         "numbers_validation": numbers(37, evaluation=True),
         "bucketed_validation": numbers(source=lines, bucketed=True, evaluation=True),

@@ -88,6 +88,15 @@ def test_companions_change_where_no_two_records_have_one_size():
     assert sum(first[record] == second[record] for record in first) < 20
 
 
+def test_a_small_dataset_ends_in_no_thin_pack():
+    """Its tokens are a little more than four budgets."""
+    sizes = range(100, 300)
+    packs = pass_of(order_of([(tokens, 1) for tokens in sizes], 9900, mix_shapes=True), 0)
+    loads = [sum(sizes[record] for record in pack) for pack in packs]
+    assert len(loads) == 5
+    assert max(loads) < 1.05 * min(loads)
+
+
 def test_unshuffled_packs_are_the_same_in_every_pass():
     order = order_of([(tokens, 3) for tokens in range(10, 30)], 100, mix_shapes=True, shuffle=False)
     assert pass_of(order, 0) == pass_of(order, 1, seed=5)
@@ -95,8 +104,8 @@ def test_unshuffled_packs_are_the_same_in_every_pass():
 
 @pytest.mark.parametrize("mix_shapes", [False, True])
 def test_a_pack_has_a_limited_number_of_samples(mix_shapes):
-    order = order_of([(1, MAX_SAMPLES + 5)], 10**6, mix_shapes, shuffle=False)
-    assert list(map(len, pass_of(order, 0))) == [MAX_SAMPLES, 5]
+    order = order_of([(1, 2 * MAX_SAMPLES)], 10**6, mix_shapes, shuffle=False)
+    assert list(map(len, pass_of(order, 0))) == [MAX_SAMPLES] * 2
 
 
 def test_a_few_large_sizes_fill_as_well_as_they_can():

@@ -182,7 +182,9 @@ def plan_source(source: IndexedSource, pipeline: Pipeline, packing: Packing) -> 
             buckets.append((_checked_tokens(bucket, pipeline, packing), range(start, end)))
         except ConfigError as error:
             (entry,) = source.entries([start])
-            records = f"{end - start:,} records, such as {qualified(source.name, entry.name)}"
+            records = f"with {qualified(source.name, entry.name)}"
+            if end - start > 1:
+                records += f" and {end - start - 1:,} more"
             raise ConfigError(f"packing: bucket {'x'.join(map(str, bucket))} ({records}): {error}") from None
     return Packs(buckets, packing)
 

@@ -29,6 +29,8 @@ _MAX_PLANS = 8
 _FULL_ENOUGH = 512
 # Random packs are kept unless sorted ones save more than one pack in so many.
 _WORTH_SORTING = 200
+# An evened pack may pass the mean by one part in so many.
+_EVENING_MARGINS = (512, 128, 32)
 
 
 class Pattern(NamedTuple):
@@ -59,33 +61,64 @@ def plan_one_size(size: int, records: int, budget: int) -> Plan:
 
 
 def plan_mixed(histogram: Mapping[int, int], budget: int) -> list[Plan]:
-    """Plans with equally many packs, for passes to take in turn. Sizes are from 1 to `budget`.
+    """Plans with equally many packs, for passes to take in turn. Sizes are from 1 to `budget`."""
+    plans = _random_plans(histogram, budget)
+    packs = count_packs(plans[0])
+    if fuller := _fuller_sorted_plan(histogram, budget, packs):
+        return [fuller]
+    return _evened_plans(histogram, budget, packs) or plans
+
+
+def _count_tokens(histogram: Mapping[int, int]) -> int:
+    return sum(size * count for size, count in histogram.items())
+
+
+def _random_plans(histogram: Mapping[int, int], budget: int) -> list[Plan]:
+    """Of a few attempts, those with the fewest packs.
 
     A record that alone has its size would meet the same sizes in every pass over one plan. So a small
     dataset, where that is common, is planned several times.
     """
-    records = sum(histogram.values())
-    attempts = max(1, min(_MAX_PLANS, _ITEMS_PER_ROUND // records))
+    attempts = max(1, min(_MAX_PLANS, _ITEMS_PER_ROUND // sum(histogram.values())))
     plans = [
         _plan(histogram, partial(_random_packs, budget=budget, draws=Draws("packs", attempt)))
         for attempt in range(attempts)
     ]
     fewest = min(map(count_packs, plans))
-    plans = [plan for plan in plans if count_packs(plan) == fewest]
+    return [plan for plan in plans if count_packs(plan) == fewest]
 
-    # Random packs leave gaps if samples are large and of few sizes. Sorted ones mix less, but may be fuller.
+
+def _fuller_sorted_plan(histogram: Mapping[int, int], budget: int, packs: int) -> Plan | None:
+    """One with clearly fewer than `packs`. Random packs leave gaps if samples are large and of few sizes."""
+    lower_bound = max(
+        ceil_divide(_count_tokens(histogram), budget), ceil_divide(sum(histogram.values()), MAX_SAMPLES)
+    )
+    best = None
     # The tightest pack can spend small samples that later ones need, so the plain greedy choice is tried too.
-    tokens = sum(size * count for size, count in histogram.items())
-    lower_bound = max(ceil_divide(tokens, budget), ceil_divide(records, MAX_SAMPLES))
     for tries in (1, 1 + _TRIES_PER_ROUND // len(histogram)):
-        must_beat = fewest - fewest // _WORTH_SORTING
+        must_beat = packs - packs // _WORTH_SORTING
         if must_beat <= lower_bound:
             break
         plan = _plan(histogram, partial(_sorted_packs, budget=budget, tries=tries))
         if count_packs(plan) < must_beat:
-            plans = [plan]
-            fewest = count_packs(plan)
-    return plans
+            best = plan
+            packs = count_packs(plan)
+    return best
+
+
+def _evened_plans(histogram: Mapping[int, int], budget: int, packs: int) -> list[Plan]:
+    """As many packs under a lower budget, if that works, so that a small dataset ends in no thin one."""
+    if sum(histogram.values()) > _ITEMS_PER_ROUND:
+        return []
+    mean = max(ceil_divide(_count_tokens(histogram), packs), *histogram)
+    for margin in _EVENING_MARGINS:
+        lower_budget = mean + mean // margin
+        if lower_budget >= budget:
+            break
+        plans = _random_plans(histogram, lower_budget)
+        if count_packs(plans[0]) <= packs:
+            return plans
+    return []
 
 
 class _Pool:

@@ -5,8 +5,15 @@ import pytest
 import torch
 from PIL import Image
 
+from batchproto import batch_pb2 as pb
+from batchproto.stream.addresses import step_address
 from batchserver import LocalLoader
+from batchserver.cli.options import open_catalog
+from batchserver.config.files import load_config
 from batchserver.core.errors import ConfigError
+from batchserver.status.sheets import SHEET_ENCODINGS, cells_of
+from support.images import write_image_folder
+from support.videos import numbers, write_video
 
 SIZES = [(16, 16), (16, 32), (32, 16), (32, 48), (48, 48)]
 COUNT = 30
@@ -112,13 +119,13 @@ def test_the_samples_of_a_pack_flip_apart(root):
 
 def test_a_crop_after_the_bucket_is_what_costs(root):
     packs = epoch_of(config(root, [{"center_crop": 16}], mix_shapes=True))
-    assert sorted(batch["pixels"].shape for _, batch in packs) == [(14, 3, 16, 16), (16, 3, 16, 16)]
+    assert sorted(batch["pixels"].shape for _, batch in packs) == [(15, 3, 16, 16)] * 2
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"tokens": 30}, r"bucket 48x48 \(6 records, such as \d+\): a sample has 36 tokens.*may have 30"),
+        ({"tokens": 30}, r"bucket 48x48 \(with \d+ and 5 more\): a sample has 36 tokens.*may have 30"),
         ({"patch_size": 32}, "bucket 16x16 .*patches of 32 do not tile 16 x 16"),
         ({"patch_size": None}, "datasets.train.packing: give packing.patch_size"),
         ({"steps": [{"patchify": 4}], "mix_shapes": True}, "patches of 4, but patch_size is 8"),
@@ -144,3 +151,92 @@ def test_a_crop_after_the_bucket_is_what_costs(root):
 def test_refused_at_startup(root, keys, message):
     with pytest.raises(ConfigError, match=message):
         len(LocalLoader(config(root, **keys), batch_size=1))
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+@pytest.mark.parametrize("steps", [[NORMALIZE], [NORMALIZE, {"patchify": 8}]], ids=["lists", "sequence"])
+def test_a_contact_sheet_shows_each_sample_of_a_mixed_pack(root, steps, as_tuple):
+    for cell in first_sheet(config(root, steps, pipeline={"as_tuple": as_tuple}, mix_shapes=True)):
+        ((_, picture),) = cell.pictures
+        with Image.open(root / f"{cell.name}.png") as image:
+            assert np.array_equal(picture, image.resize(picture.size, Image.Resampling.NEAREST))
+        assert cell.caption == f"caption {cell.name}"
+
+
+def first_sheet(config):
+    dataset = open_catalog(load_config(config), ["train"]).find("train")
+    description = dataset.describe(pb.DescribeRequest(batch_size=1, world_size=1))
+    built = dataset.build(dataset.fetch(step_address(description, 0)))
+    buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
+    cells = cells_of(built.header, buffers, dataset.config.pipeline)
+    assert len(cells) > 1
+    return cells
+
+
+def test_the_native_resolution_preset(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_ROOT", str(write_image_folder(tmp_path / "classes", 2, 2, size=(100, 70))))
+    with LocalLoader("native_resolution", batch_size=1) as loader:
+        (batch,) = loader
+    assert batch["patches"].shape == (4 * 24, 768)
+    assert batch["grids"].tolist() == [[1, 4, 6]] * 4
+    assert sorted(batch["labels"].tolist()) == [0, 0, 1, 1]
+
+
+CLIP_LENGTHS = {"long": 9, "short": 5, "still": 1}
+
+
+@pytest.fixture(scope="module")
+def footage(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("footage")
+    write_video(folder / "long.mp4", frames=10)
+    write_video(folder / "short.mp4", frames=6)
+    Image.new("RGB", (64, 48)).save(folder / "still.png")
+    return folder
+
+
+def clips_config(footage, steps=(), has_buckets=True, **packing):
+    first_step = "fill_bucket" if has_buckets else {"resize": [48, 64]}
+    clips = {
+        "video": ["video", "image"],
+        "frames": [1, 5, 9],
+        "dtype": "uint8",
+        "steps": [first_step, *steps],
+    }
+    buckets = {"sizes": [[48, 64]]} if has_buckets else None
+    dataset = {
+        "source": {"type": "folder", "root": str(footage)},
+        "pipeline": {"type": "recipe", "buckets": buckets, "batch": {"clips": clips}},
+        "packing": {"tokens": 72, "patch_size": 16, "frames_per_token": 4, "mix_shapes": True, **packing},
+    }
+    return {"datasets": {"train": dataset}}
+
+
+@pytest.mark.parametrize("has_buckets", [False, True])
+def test_images_and_clips_share_a_pack(footage, has_buckets):
+    """They have 36, 24 and 12 tokens."""
+    lists = LocalLoader(clips_config(footage, has_buckets=has_buckets), batch_size=1)
+    (listed,) = lists
+    patchified = clips_config(footage, [{"patchify": {"size": 16, "frames": 4}}], has_buckets)
+    (batch,) = LocalLoader(patchified, batch_size=1)
+    assert batch["grids"].tolist() == [[3, 3, 4], [2, 3, 4], [1, 3, 4]]
+    assert batch["cu_seqlens"].tolist() == [0, 36, 60, 72]
+    sequences = batch["clips"].split([36, 24, 12])
+    for name, clip, tokens in zip(lists.last_batch.names, listed["clips"], sequences, strict=True):
+        assert numbers(clip.permute(1, 2, 3, 0).numpy()) == list(range(CLIP_LENGTHS[name]))
+        filled = torch.cat([clip[:, :1]] * 3 + [clip], dim=1)
+        patches = filled.unfold(1, 4, 4).unfold(2, 16, 16).unfold(3, 16, 16)
+        assert torch.equal(tokens, patches.permute(1, 2, 3, 4, 5, 6, 0).flatten(3).flatten(0, 2))
+    assert [len(cell.pictures) for cell in first_sheet(patchified)] == [4, 4, 1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"frames_per_token": 8}, "bucket 5x48x64 .*5 frames are not one more than a multiple.*take 1 or 9"),
+        ({"tokens": 30}, r"bucket 9x48x64 \(with long\): a sample has 36 tokens"),
+        ({"steps": [{"patchify": 16}]}, "write `patchify: {size: 16, frames: 4}`"),
+    ],
+)
+def test_clips_refused_at_startup(footage, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        len(LocalLoader(clips_config(footage, **keys), batch_size=1))
