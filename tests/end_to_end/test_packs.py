@@ -217,7 +217,9 @@ def test_check_preview_and_replay(source, tmp_path, capsys, monkeypatch):
     loader = LocalLoader(load_config(file), batch_size=1)
     batches = list(loader)
     sizes = [len(batch["index"]) for batch in batches]
-    assert f"packs: 15, 93.8% full; 6.0 samples in each ({min(sizes)} to {max(sizes)})" in output("check")
+    report = output("check")
+    assert f"packs: 15, 93.8% full; 6.0 samples in each ({min(sizes)} to {max(sizes)})" in report
+    assert f"row: list of {sizes[0]}, from torch.int32 [{len(batches[0]['row'][0])}] to" in report
     assert json.loads(output("check", "--json"))["datasets"]["train"]["packs"][""]["fill"] == 450 / 480
     assert f"batch of {sizes[2]}" in output("preview", "--step", 2, "--output", tmp_path / "sheet.png")
     (tmp_path / "cursor.json").write_text(json.dumps(loader.state_dict()))

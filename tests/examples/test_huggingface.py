@@ -139,8 +139,15 @@ def test_trainer_evaluates_each_sample_once(ranks):
         assert found["plain"]["rows"] == found["plain"]["predicted"] == list(range(37))
         assert found["plain"]["loss"] == pytest.approx(found["DataLoader"]["loss"])
         assert sorted(found["bucketed"]["rows"]) == list(range(37))
-        assert sorted(found["packed"]["rows"]) == list(range(37))
-        assert found["packed"]["loss"] == pytest.approx(found["DataLoader"]["loss"])
+
+
+def test_trainer_weighs_packs_by_their_samples(ranks, results):
+    # On several ranks, a DataLoader's own loss includes its padding.
+    alone = json.loads((results / "1/0.json").read_text())["trainer"]["evaluated"]["DataLoader"]
+    for rank in ranks:
+        found = rank["trainer"]["evaluated"]["packed"]
+        assert sorted(found["rows"]) == list(range(37))
+        assert found["loss"] == pytest.approx(alone["loss"])
 
 
 def test_right_use_is_not_warned_of(ranks):

@@ -1,6 +1,6 @@
 """A batch in a few lines: the type and shape of each of its values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +8,8 @@ from batchproto import batch_pb2 as pb
 from batchproto.decoding import decode
 from batchproto.tree import Path, leaves
 from batchserver.datasets.building import Built
+
+_MAX_LISTED = 4
 
 
 class _Tensor:
@@ -32,9 +34,18 @@ def outline(batch: Any) -> Iterator[str]:
         kinds = {(type(value), getattr(value, "shape", None)) for value in values}
         if is_list and len(kinds) == 1 and len(values) > 1:
             yield f"{_name(parent)}: list of {len(values)}, like {_described(values[0])}"
+        elif is_list and len(values) > _MAX_LISTED and _differ_in_shape_alone(values):
+            first = _described(values[0])
+            yield f"{_name(parent)}: list of {len(values)}, from {first} to {list(values[-1].shape)}"
         else:
             for path, value in zip(paths, values, strict=True):
                 yield f"{_name(path)}: {_described(value)}"
+
+
+def _differ_in_shape_alone(values: Sequence[Any]) -> bool:
+    """As the samples of a mixed pack do."""
+    are_arrays = all(hasattr(value, "shape") for value in values)
+    return are_arrays and len({(value.dtype, len(value.shape)) for value in values}) == 1
 
 
 def _name(path: Path) -> str:

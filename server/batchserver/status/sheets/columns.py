@@ -89,6 +89,10 @@ def _lists_samples(node: Any, size: int) -> bool:
     """Tells a list of two samples from `(images, labels)` at batch size 2."""
     if not isinstance(node, list | tuple) or len(node) != size:
         return False
+    if isinstance(node, tuple) and all(
+        isinstance(item, list | np.ndarray) and len(item) == size for item in node
+    ):
+        return False
     # An image's channels would pass for the samples of a batch of this size.
     if size in (1, 3, 4) and all(isinstance(item, np.ndarray) and item.ndim == 3 for item in node):
         return True
