@@ -5,6 +5,7 @@ so that no upgrade can shift them; tests pin their values.
 """
 
 import hashlib
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 T = TypeVar("T")
 MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_TWO_WORDS = struct.Struct("<QQ")
 
 
 def mix(value: int) -> int:
@@ -28,10 +30,9 @@ class Draws:
 
     def __init__(self, *key: int | str) -> None:
         # Each part follows its length, so that ("ab", "c") and ("a", "bc") are different keys.
-        text = "".join(f"{len(str(part))}:{part}" for part in key)
-        digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
-        self._state = int.from_bytes(digest[:8], "little")
-        self._whitening = int.from_bytes(digest[8:], "little")
+        text = "".join([f"{len(str(part))}:{part}" for part in key])
+        digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
+        self._state, self._whitening = _TWO_WORDS.unpack(digest)
 
     def bits(self) -> int:
         """64 random bits."""
@@ -41,8 +42,12 @@ class Draws:
     def below(self, bound: int) -> int:
         """Uniform over `0 .. bound - 1`."""
         # With 128 bits the bias is too small to matter, and no draw has to be rejected.
-        fraction = self.bits() << 64 | self.bits()
-        return (fraction * bound) >> 128
+        scaled = self.bits() * bound
+        if 0 < bound <= MASK - (scaled & MASK):
+            # The second 64 bits cannot carry into the result, so they are skipped.
+            self._state = (self._state + _GOLDEN) & MASK
+            return scaled >> 64
+        return ((scaled << 64) + self.bits() * bound) >> 128
 
     def uniform(self) -> float:
         """Uniform over [0, 1)."""

@@ -4,7 +4,7 @@ Each output pixel is a weighted sum of a window of input pixels around its centr
 filter's values at those pixels, scaled to add up to one and rounded to `WEIGHT_BITS` bits. Every step here
 does Pillow's arithmetic in Pillow's order, since a last bit that differs can move a pixel by a level.
 
-Kernels index with `np.uint64` to spare the test for a negative index, which stops a loop being vectorised.
+Inner loops run over the outputs, which do not depend on each other, so that they are vectorised.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numba import types
 
-from batchserver.simd.compiler import kernel, subroutine, writes
+from batchserver.simd.compiler import kernel, subroutine
 
 Filter = Literal["bicubic", "bilinear", "box", "lanczos"]
 
@@ -36,13 +36,14 @@ class Taps(NamedTuple):
 
     start: int
     length: int
+    width: int
+    """Of each window. It is even, so it may be one more than `length`."""
     first: np.ndarray
     """int64 `[outputs]`: the first input that each one reads, counted from `start`."""
     weights: np.ndarray
-    """int16 `[outputs, parts, taps]`: each weight's high bits and, if exact, its low bits.
+    """int32 `[parts, width / 2, outputs]`: the weights' high bits and, if exact, their low bits.
 
-    SIMD multiplies 16 bits, in pairs. `taps` is even, so it is one more than `length` when each output reads
-    all of an odd number of inputs.
+    SIMD multiplies 16 bits, in pairs, so each entry holds two taps.
     """
 
 
@@ -51,34 +52,7 @@ def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact
 
     `extent` is fractional when the last pixel of a JPEG decoded at reduced size is only partly image.
     """
-    inputs = math.ceil(extent)
-    scale = extent / size
-    reach = _REACH[filter]
-    first, last = np.empty((2, count), np.int64)
-    widest = _windows(inputs, scale, reach, start, first, last)
-    width = widest + widest % 2
-    weights = np.empty((count, 2 if exact else 1, width), np.int16)
-    _weigh(inputs, scale, reach, start, first, last, np.empty(count * width), weights)
-    lowest = int(first[0])
-    end = min(int(first[-1]) + width, inputs)
-    return Taps(lowest, end - lowest, first - lowest, weights)
-
-
-# The types of `inputs`, `scale`, `reach`, `start`, `first` and `last`.
-_AXIS = (types.int64, types.float64, types.float64, types.int64, writes("int64", 1), writes("int64", 1))
-
-
-@kernel(_AXIS)
-def _windows(inputs: int, scale: float, reach: float, start: int, first: np.ndarray, last: np.ndarray) -> int:
-    """Fill in each output's window, from `first` to before `last`, and return the widest one's width."""
-    support = reach * max(scale, 1.0)
-    widest = 0
-    for i in range(len(first)):
-        centre = (start + i + 0.5) * scale
-        first[i] = max(int(centre - support + 0.5), 0)
-        last[i] = min(int(centre + support + 0.5), inputs)
-        widest = max(widest, last[i] - first[i])
-    return widest
+    return Taps(*_weigh(math.ceil(extent), extent / size, _REACH[filter], start, count, 2 if exact else 1))
 
 
 @subroutine
@@ -109,44 +83,69 @@ def _apply_filter(reach: float, values: np.ndarray) -> None:
             values[i] = value if abs(values[i]) < 3 else 0.0
 
 
-@kernel((*_AXIS, writes("float64", 1), writes("int16", 3)))
+@kernel((types.int64, types.float64, types.float64, types.int64, types.int64, types.int64))
 def _weigh(
-    inputs: int,
-    scale: float,
-    reach: float,
-    start: int,
-    first: np.ndarray,
-    last: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """Fill in `weights`, and move `first` to suit them. `values` is scratch space, one entry a tap."""
-    count, parts, width = weights.shape
+    inputs: int, scale: float, reach: float, start: int, outputs: int, parts: int
+) -> tuple[int, int, int, np.ndarray, np.ndarray]:
+    """The fields of `Taps`."""
+    support = reach * max(scale, 1.0)
+    centres = np.empty(outputs)
+    lows = np.empty(outputs)
+    ends = np.empty(outputs)
+    widest = 0
+    for i in range(outputs):
+        centres[i] = (start + i + 0.5) * scale
+        lows[i] = max(np.trunc(centres[i] - support + 0.5), 0.0)
+        ends[i] = min(np.trunc(centres[i] + support + 0.5), inputs)
+        widest = max(widest, int(ends[i] - lows[i]))
+    width = widest + widest % 2
+
+    # All windows have one width. Those at the far edge move back, and begin with zeros.
+    last_start = max(inputs - width, 0)
+    lowest = min(int(lows[0]), last_start)
+    first = np.empty(outputs, np.int64)
+    for i in range(outputs):
+        first[i] = min(int(lows[i]), last_start) - lowest
+    length = min(first[-1] + width, inputs - lowest)
+
     shrink = 1.0 / max(scale, 1.0)
-    for i in range(count):
-        centre = (start + i + 0.5) * scale
-        # All windows have one width. Those at the far edge move back, and begin with zeros.
-        moved = max(min(first[i], inputs - width), 0)
-        for tap in range(width):
-            inside = first[i] <= moved + tap < last[i]
-            distance = (moved + tap - centre + 0.5) * shrink
-            values[np.uint64(i * width + tap)] = distance if inside else reach + 1
-        first[i] = moved
-    _apply_filter(reach, values)
-    for i in range(count):
-        total = 0.0
-        for tap in range(width):
-            total += values[np.uint64(i * width + tap)]
-        total = total if total != 0 else 1.0
-        carried = 0
-        for tap in range(width):
-            share = values[np.uint64(i * width + tap)] / total * (1 << WEIGHT_BITS)
-            weight = int(share + math.copysign(0.5, share))  # halves round away from zero
-            if parts == 2:
-                weights[i, 0, tap] = weight >> LOW_BITS
-                weights[i, 1, tap] = weight % (1 << LOW_BITS)
-            else:
-                # What rounding takes from one weight goes to the next, so that flat areas keep their level.
-                high = (weight + carried + (1 << (LOW_BITS - 1))) >> LOW_BITS
-                carried += weight - (high << LOW_BITS)
-                weights[i, 0, tap] = high
+    values = np.empty((width, outputs))
+    for tap in range(width):
+        for i in range(outputs):
+            position = min(lows[i], last_start) + tap
+            distance = (position - centres[i] + 0.5) * shrink
+            is_inside = (lows[i] <= position) & (position < ends[i])
+            values[tap, i] = distance if is_inside else reach + 1
+        _apply_filter(reach, values[tap])
+    return lowest, length, width, first, _rounded(values, parts)
+
+
+@subroutine
+def _rounded(values: np.ndarray, parts: int) -> np.ndarray:
+    """`Taps.weights`, from the filter's `values`. Whole numbers stay floats until the end."""
+    width, outputs = values.shape
+    totals = np.zeros(outputs)
+    for tap in range(width):
+        for i in range(outputs):
+            totals[i] += values[tap, i]
+
+    weights = np.zeros((parts, width // 2, outputs), np.int32)
+    rests = np.zeros(outputs)
+    # Without low bits, what rounding takes from one weight goes to the next, so flat areas keep their level.
+    carried = 1.0 if parts == 1 else 0.0
+    unit = float(1 << LOW_BITS)
+    for tap in range(width):
+        pair = tap // 2
+        shift = 16 * (tap % 2)
+        for i in range(outputs):
+            total = totals[i] if totals[i] != 0 else 1.0
+            share = values[tap, i] / total * (1 << WEIGHT_BITS)
+            weight = np.trunc(share + math.copysign(0.5, share))  # halves round away from zero
+            weight += carried * rests[i]
+            high = np.floor(weight / unit + carried / 2)
+            rests[i] = weight - high * unit
+            weights[0, pair, i] |= (np.int32(high) & 0xFFFF) << shift
+        if parts == 2:
+            for i in range(outputs):
+                weights[1, pair, i] |= np.int32(rests[i]) << shift
+    return weights

@@ -188,7 +188,8 @@ class Picture:
 
     def flipped(self) -> "Picture":
         def render(box: Box) -> np.ndarray:
-            return mirror(self._render(box._replace(left=self.width - box.left - box.width)))
+            left = self.width - box.left - box.width
+            return mirror(self._render(Box(left, box.top, box.width, box.height)))
 
         return self._then(self.width, self.height, render)
 
@@ -260,20 +261,22 @@ def _resize(
     """`box` of the image that `source` gives, once it is resized from `extent` to `size`."""
     old_width, old_height = extent
     width, height = size
+    left, top, columns, rows = box
     passes = []
-    needed = box
     if old_width != width:
-        across = taps(filter, old_width, width, box.left, box.width, exact)
-        needed = needed._replace(left=across.start, width=across.length)
+        across = taps(filter, old_width, width, left, columns, exact)
+        left = across.start
+        columns = across.length
         passes.append((resample_width, across))
     if old_height != height:
-        down = taps(filter, old_height, height, box.top, box.height, exact)
-        needed = needed._replace(top=down.start, height=down.length)
+        down = taps(filter, old_height, height, top, rows, exact)
+        top = down.start
+        rows = down.length
         passes.append((resample_height, down))
     # Pixels are rounded between the passes, so their order shows. This is Pillow 13's rule for it.
     if old_height - height > max(0, 2 * (old_width - width)):
         passes.reverse()
-    pixels = source(needed)
+    pixels = source(Box(left, top, columns, rows))
     for resample, weights in passes:
         pixels = resample(pixels, weights)
     return pixels

@@ -10,10 +10,11 @@ the one before it, and the two functions that call them pad whatever is smaller 
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
 from batchserver.imaging.layout import as_rows
-from batchserver.simd.compiler import aligned, kernel, reads, subroutine, writes
+from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine, writes
 from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
@@ -21,37 +22,31 @@ _BLOCK_PIXELS = 11  # the fewest that fill a block
 
 
 def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
-    source = as_rows(pixels, taps.weights.shape[2], _BLOCK_PIXELS)
+    source = as_rows(pixels, taps.width, _BLOCK_PIXELS)
     out = np.empty((len(taps.first), source.shape[1]), np.uint8)
     _vertical(source, taps.first, taps.weights, out)
     return out.reshape(len(out), -1, 3)[:, : pixels.shape[1]]
 
 
 def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
-    source = as_rows(pixels, _BLOCK, max(taps.weights.shape[2], _BLOCK_PIXELS))
+    source = as_rows(pixels, _BLOCK, max(taps.width, _BLOCK_PIXELS))
     out = np.empty((len(source), 3 * max(len(taps.first), _BLOCK_PIXELS)), np.uint8)
-    before = aligned((source.shape[1], _BLOCK), np.uint8)
-    after = aligned((out.shape[1], _BLOCK), np.uint8)
-    columns_before = before.reshape(-1, 3 * _BLOCK)
-    columns_after = after.reshape(-1, 3 * _BLOCK)
-    _horizontal(source, taps.first, taps.weights, before, after, columns_before, columns_after, out)
+    _horizontal(source, taps.first, taps.weights, 3, out)
     return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
 
 
 def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
     """For one channel: uint8 `[H, W]` with dense rows."""
-    source = _at_least(plane, taps.weights.shape[2], _BLOCK)
+    source = _at_least(plane, taps.width, _BLOCK)
     out = np.empty((len(taps.first), source.shape[1]), np.uint8)
     _vertical(source, taps.first, taps.weights, out)
     return out[:, : plane.shape[1]]
 
 
 def resample_plane_width(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    source = _at_least(plane, _BLOCK, max(taps.weights.shape[2], _BLOCK))
+    source = _at_least(plane, _BLOCK, max(taps.width, _BLOCK))
     out = np.empty((len(source), max(len(taps.first), _BLOCK)), np.uint8)
-    before = aligned((source.shape[1], _BLOCK), np.uint8)
-    after = aligned((out.shape[1], _BLOCK), np.uint8)
-    _horizontal(source, taps.first, taps.weights, before, after, before, after, out)
+    _horizontal(source, taps.first, taps.weights, 1, out)
     return out[: len(plane), : len(taps.first)]
 
 
@@ -92,7 +87,7 @@ def _block_blender(parts: int) -> Any:
                 wide.view(INT16) for both in upper.interleave(lower) for wide in both.interleave(zero)
             ]
             for part in range(parts):
-                two_weights = weights.load((row, part, pair * 2), 2).view(INT32)
+                two_weights = weights.load((part, pair, row), 1)
                 repeated = two_weights.shuffle([0] * 8).view(INT16)
                 for total, quarter in zip(totals[part], quarters, strict=True):
                     total.value += quarter.multiply_pairs(repeated)
@@ -115,12 +110,12 @@ _blend_exact = _block_blender(parts=2)
 @subroutine
 def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     width = source.shape[1]
-    pairs = weights.shape[2] // 2
+    pairs = weights.shape[1]
     for row in range(len(first)):
         top = first[row]
         for start in range(0, width, _BLOCK):
             left = min(start, width - _BLOCK)
-            if weights.shape[1] == 2:
+            if len(weights) == 2:
                 _blend_exact(source, top, left, weights, pairs, out, row)
             else:
                 _blend_fast(source, top, left, weights, pairs, out, row)
@@ -151,7 +146,7 @@ def _transposed(source: np.ndarray, out: np.ndarray) -> None:
 
 
 # The types of `source`, `first` and `weights`.
-_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int16", 3))
+_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int32", 3))
 
 
 @kernel((*_INPUT, writes("uint8", 2)))
@@ -159,21 +154,15 @@ def _vertical(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: n
     _blend_rows(source, first, weights, out)
 
 
-@kernel((*_INPUT, *[writes("uint8", 2)] * 5))
+@kernel((*_INPUT, types.int64, writes("uint8", 2)))
 def _horizontal(
-    source: np.ndarray,
-    first: np.ndarray,
-    weights: np.ndarray,
-    before: np.ndarray,
-    after: np.ndarray,
-    columns_before: np.ndarray,
-    columns_after: np.ndarray,
-    out: np.ndarray,
+    source: np.ndarray, first: np.ndarray, weights: np.ndarray, channels: int, out: np.ndarray
 ) -> None:
-    """`before` and `after` are scratch space for one transposed strip, with a row for each column of bytes.
-
-    `columns_before` and `columns_after` are the same memory, with a row for each column of pixels.
-    """
+    # A transposed strip has a row for each column of bytes. Those of one pixel are blended as one row.
+    before = scratch_rows(source.shape[1], _BLOCK)
+    after = scratch_rows(out.shape[1], _BLOCK)
+    columns_before = before.reshape(-1, channels * _BLOCK)
+    columns_after = after.reshape(-1, channels * _BLOCK)
     for start in range(0, len(source), _BLOCK):
         top = min(start, len(source) - _BLOCK)
         _transpose(source[top : top + _BLOCK], before)

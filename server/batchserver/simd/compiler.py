@@ -1,6 +1,6 @@
 """Functions compiled by Numba, once per machine.
 
-Kernels check no bounds and allocate nothing: each has a Python caller that sizes its arrays. Machine code is
+Kernels check no bounds: each has a Python caller that sizes its arrays. Machine code is
 kept in the first writable one of `NUMBA_CACHE_DIR`, the package's `__pycache__` and the user's cache folder.
 It is used again only by the same Numba on the same kind of CPU, and only while the kernel's module, and all
 of this package that the module imports, are unchanged.
@@ -150,6 +150,14 @@ def kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Kerne
 def subroutine(function: Callable[..., Any]) -> Any:
     """Declare a function that only kernels call."""
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+@subroutine
+def scratch_rows(rows: int, row_bytes: int) -> np.ndarray:
+    """`aligned` for kernels: uint8 `[rows, row_bytes]`."""
+    room = np.empty(rows * row_bytes + _CACHE_LINE, np.uint8)
+    start = -np.int64(room.ctypes.data) % _CACHE_LINE
+    return room[start : start + rows * row_bytes].reshape(rows, row_bytes)
 
 
 def load_kernels() -> None:
