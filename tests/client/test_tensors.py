@@ -82,6 +82,45 @@ def staged(assembler, batch):
     return assembler.stage(Arrival(header, received, {}))
 
 
+LARGE_CONSTANT = Constant(np.arange(MB // 2 + 1, dtype=np.int32))
+
+
+@pytest.mark.parametrize("place", [0, MB // 4, -1])
+def test_a_change_to_a_large_constant_reaches_no_other_batch(place):
+    assembler = Assembler(None, None)
+
+    def take():
+        return assembler.hand_over(staged(assembler, LARGE_CONSTANT))
+
+    changed = take()
+    held = take()
+    # Through NumPy, where torch's version counter sees nothing.
+    changed.numpy()[place] = -1
+    tensors = [held, take()]
+    assert changed[place] == -1
+    del changed
+    tensors += [take() for _ in range(3)]
+    assert all(np.array_equal(tensor, LARGE_CONSTANT.data) for tensor in tensors)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs Linux's page map")
+def test_a_large_constant_takes_no_memory_or_descriptor_for_each_batch(traceable_buffers):
+    assembler = Assembler(None, None)
+    first = assembler.hand_over(staged(assembler, LARGE_CONSTANT))
+    descriptors = len(os.listdir("/proc/self/fd"))
+    tracemalloc.start()
+    try:
+        kept = [assembler.hand_over(staged(assembler, LARGE_CONSTANT)) for _ in range(20)]
+        assert tracemalloc.get_traced_memory()[0] < 3 * MB
+    finally:
+        tracemalloc.stop()
+    assert len({tensor.data_ptr() for tensor in [first, *kept]}) == 21
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assembler.close()
+    assert len(os.listdir("/proc/self/fd")) < descriptors
+    assert np.array_equal(kept[-1], LARGE_CONSTANT.data)
+
+
 def test_only_the_trainers_thread_pins_memory():
     pinned = {}
 

@@ -5,6 +5,7 @@ It happens in two halves. `stage` runs ahead of time in any thread, and does all
 KeyboardInterrupt could leave held.
 """
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from batchclient.tensors.buffers import BufferPool, PinnedPool
+from batchclient.tensors.constants import MappedConstant
 from batchclient.tensors.device import CudaMover, Mover, pinned_block
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
@@ -50,6 +52,8 @@ class Assembler:
             self.encodings.append(_FLOAT_ENCODINGS[float_dtype])
         self._constants: dict[bytes, np.ndarray] = {}
         """By their digests, the longest unused first. It is replaced, never changed."""
+        self._mapped: dict[int, MappedConstant] = {}
+        """For those that are lent as mappings, by the ids of their arrays."""
 
         self._pool = BufferPool(_DEFAULT_POOL_BYTES)
         self._mover: Mover | None = None
@@ -110,12 +114,23 @@ class Assembler:
         constants = dict(self._constants)
         constant = constants.pop(spec.constant, None)
         if constant is None:
-            constant = received.copy()  # out of the pool, where it would count as prefetched for ever
+            constant = self._own_copy(received)
         constants[spec.constant] = constant
         while len(constants) > _MAX_CONSTANTS or sum(map(len, constants.values())) > _MAX_CONSTANT_BYTES:
             del constants[next(iter(constants))]
         self._constants = constants
         return constant
+
+    def _own_copy(self, received: np.ndarray) -> np.ndarray:
+        """Out of the pool, where it would count as prefetched for ever."""
+        if not self._mover and MappedConstant.pays_for(received):
+            with contextlib.suppress(OSError):
+                mapped = MappedConstant(received)
+                constant = mapped.new_mapping()
+                self._mapped[id(constant)] = mapped
+                weakref.finalize(constant, self._mapped.pop, id(constant)).atexit = False
+                return constant
+        return received.copy()
 
     def _cpu_tensor(self, spec: pb.Array, buffer: np.ndarray | None, arrival: Arrival) -> torch.Tensor:
         if spec.HasField("pixels"):
@@ -123,12 +138,18 @@ class Assembler:
             dtype = getattr(torch, spec.dtype)
             return _widened(pixels, dtype, self._allocate_for(arrival, pixels.data.size * dtype.itemsize))
         if spec.constant and buffer is not None:
-            # The trainer may change its tensor in place.
-            constant = buffer
-            buffer = self._allocate_for(arrival, len(constant))
-            np.copyto(buffer, constant)
+            buffer = self._trainers_copy(buffer, arrival)
         tensor: torch.Tensor = plain_tensor(spec, buffer)
         return tensor
+
+    def _trainers_copy(self, constant: np.ndarray, arrival: Arrival) -> np.ndarray:
+        """The trainer may change its tensor in place."""
+        mapped = self._mapped.get(id(constant))
+        buffer = mapped.lend() if mapped else None
+        if buffer is None:
+            buffer = self._allocate_for(arrival, len(constant))
+            np.copyto(buffer, constant)
+        return buffer
 
     def _allocate_for(self, arrival: Arrival, size: int) -> np.ndarray:
         buffer = self.allocate(size)
