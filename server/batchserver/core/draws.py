@@ -42,12 +42,8 @@ class Draws:
     def below(self, bound: int) -> int:
         """Uniform over `0 .. bound - 1`."""
         # With 128 bits the bias is too small to matter, and no draw has to be rejected.
-        scaled = self.bits() * bound
-        if 0 < bound <= MASK - (scaled & MASK):
-            # The second 64 bits cannot carry into the result, so they are skipped.
-            self._state = (self._state + _GOLDEN) & MASK
-            return scaled >> 64
-        return ((scaled << 64) + self.bits() * bound) >> 128
+        fraction = self.bits() << 64 | self.bits()
+        return (fraction * bound) >> 128
 
     def uniform(self) -> float:
         """Uniform over [0, 1)."""

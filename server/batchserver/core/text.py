@@ -2,6 +2,9 @@
 
 import codecs
 import json
+from typing import Any
+
+from pydantic_core import from_json
 
 from batchserver.core.errors import ConfigError
 
@@ -50,6 +53,14 @@ def decode_text(data: bytes) -> str:
             "save the file as UTF-8"
         )
     return text
+
+
+def load_json(text: str | bytes) -> Any:
+    """`json.loads`, in a third of the time."""
+    try:
+        return from_json(text, cache_strings=False)
+    except ValueError:  # the faster parser refuses the surrogates that spell a file name which is not UTF-8
+        return json.loads(text)
 
 
 def unix_newlines(text: str) -> str:

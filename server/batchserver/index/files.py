@@ -7,17 +7,15 @@ selections/<key>          proof that certain filters gave a snapshot, what they 
 latest/<key>              the listing last seen at a location, and the snapshot that it gave
 """
 
-import json
 import os
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic_core import from_json
-
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.core.files import cache_home
+from batchserver.core.text import load_json
 from batchserver.storage import open_store
 from batchserver.storage.base import Span
 
@@ -28,13 +26,6 @@ COPY_BYTES = 1 << 20
 
 class Unusable(Exception):
     """An index file cannot be trusted. The message completes "the file ..."."""
-
-
-def parse_json(text: bytes) -> Any:
-    try:
-        return from_json(text, cache_strings=False)
-    except ValueError:  # the faster parser refuses the surrogates that spell a file name which is not UTF-8
-        return json.loads(text)
 
 
 def check_prefix(head: bytes) -> None:
@@ -64,7 +55,7 @@ class IndexFiles:
             return None
         check_prefix(data)
         try:
-            return parse_json(zlib.decompress(data[len(PREFIX) :]))
+            return load_json(zlib.decompress(data[len(PREFIX) :]))
         except (zlib.error, ValueError):
             raise Unusable("is damaged") from None
 

@@ -17,7 +17,8 @@ import xxhash
 
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import ConfigError
-from batchserver.index.files import PREFIX, IndexFiles, Unusable, check_prefix, parse_json
+from batchserver.core.text import load_json
+from batchserver.index.files import PREFIX, IndexFiles, Unusable, check_prefix
 from batchserver.index.scanning import Scan
 from batchserver.index.tables import Bucket, Counts, bucket_from_json, bucket_order
 from batchserver.sources.base import LeftOut, Part
@@ -108,7 +109,7 @@ class Manifest:
 
         _, header_length = _HEAD.unpack_from(self._data)
         header_end = _HEAD.size + header_length
-        header = parse_json(self._data[_HEAD.size : header_end])
+        header = load_json(self._data[_HEAD.size : header_end])
         if header["fingerprint"] != fingerprint:
             raise Unusable(f"holds another snapshot, {header['fingerprint']}")
         self.left_out: LeftOut = header["left_out"]
@@ -126,7 +127,7 @@ class Manifest:
     def part(self, number: int) -> tuple[Part, str]:
         """A part, and the digest of its table."""
         start, end = self._row_offsets[number : number + 2].tolist()
-        name, size, stamp, table = parse_json(self._data[self._rows_start + start : self._rows_start + end])
+        name, size, stamp, table = load_json(self._data[self._rows_start + start : self._rows_start + end])
         return Part(name, size, stamp), table
 
     def counts(self, number: int) -> Counts:

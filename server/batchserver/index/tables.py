@@ -18,7 +18,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchserver.core.digests import canonical_json, digest_of
-from batchserver.index.files import COPY_BYTES, PREFIX, IndexFiles, Unusable, check_prefix, parse_json
+from batchserver.core.text import load_json
+from batchserver.index.files import COPY_BYTES, PREFIX, IndexFiles, Unusable, check_prefix
 
 Bucket = tuple[int, ...] | None
 Counts = list[tuple[Bucket, int]]
@@ -130,7 +131,7 @@ class Table:
             check_prefix(prefix)
             position = _HEAD.size + header_length
             header = self._read(descriptor, _HEAD.size, header_length)
-            for bucket, count in counts_from_json(parse_json(header)):
+            for bucket, count in counts_from_json(load_json(header)):
                 self._directories[bucket] = position
                 position += len(_block_numbers(count)) * _SLOT.size
         except (ValueError, TypeError):
@@ -160,7 +161,7 @@ class Table:
                 block = self._read(descriptor, self._blocks_start + offset, length)
                 if _check(self._digest, bucket, number, zlib.crc32(block)) != check:
                     raise Unusable("is damaged")
-                yield parse_json(zlib.decompress(block))
+                yield load_json(zlib.decompress(block))
         finally:
             os.close(descriptor)
 

@@ -1,6 +1,5 @@
 """Images that a tokenizer has already encoded: JSON lines with classes, or shards with captions."""
 
-import json
 import math
 from collections.abc import Collection
 from functools import cached_property
@@ -13,6 +12,7 @@ from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
+from batchserver.core.text import load_json
 from batchserver.pipelines.base import Pipeline, StandIns
 from batchserver.pipelines.captions import Captions, Probability
 from batchserver.pipelines.collate import default_collate
@@ -86,7 +86,7 @@ class Pretokenized(Pipeline):
         except ValueError as error:
             raise ConfigError(str(error)) from None
         try:
-            line = json.loads(read_text(record, "json"))
+            line = load_json(read_text(record, "json"))
         except (ValueError, RecursionError) as error:
             raise BadRecord(f"it is not JSON: {error}") from None
         if not isinstance(line, dict) or "class_id" not in line or "tokens" not in line:
