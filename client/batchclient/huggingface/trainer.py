@@ -91,12 +91,12 @@ class Trainer(transformers.Trainer):
 
         # On the instance, so that a subclass's own step is weighed too.
         if loader._ready_cursor().plan.description.packed:
-            vars(self)["prediction_step"] = weighed_step
+            self.__dict__["prediction_step"] = weighed_step
         try:
             yield
         finally:
             if self.prediction_step is weighed_step:
-                vars(self)["prediction_step"] = prediction_step
+                self.__dict__["prediction_step"] = prediction_step
 
     # Preparing loaders
 

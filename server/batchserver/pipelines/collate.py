@@ -15,7 +15,7 @@ def default_collate(samples: Sequence[Any], key: str = "sample", *, stack: bool 
     Without `stack`, arrays and tensors are listed too, even where their shapes happen to agree.
     """
     first = samples[0]
-    if not stack and getattr(first, "ndim", 0):
+    if not stack and getattr(first, "ndim", 0) > 0:
         return list(samples)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(first, torch.Tensor):

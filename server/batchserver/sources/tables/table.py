@@ -320,8 +320,8 @@ class Table(LabelledSource):
             records.append(record)
         for (root, is_ranged), of_root in reads.items():
             spans = [span for _, _, span in of_root]
-            contents: Sequence[bytes | RangedBytes]
-            contents = read_ranged(root, spans) if is_ranged else read_files(root, spans)
+            read = read_ranged if is_ranged else read_files
+            contents: Sequence[bytes | RangedBytes] = read(root, spans)
             for (record, field, _), content in zip(of_root, contents, strict=True):
                 record.put(field, content)
         return records
