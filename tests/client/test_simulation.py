@@ -17,6 +17,10 @@ def test_every_batch_comes_with_bounded_stalls_and_waste(first):
     assert violations(range(first, first + SEEDS_PER_TEST)) == []
 
 
+def test_rare_histories_that_strain_the_budget_and_the_room_for_batches():
+    assert violations([2368, 2723, 6210, 9252, 9474, 9593]) == []
+
+
 def test_a_seed_replays():
     outcome = History(7).run()
     assert outcome.faults and outcome.batches

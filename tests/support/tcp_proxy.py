@@ -23,6 +23,47 @@ class ThinLink:
         time.sleep(max(0.0, end - time.monotonic()))
 
 
+class Frames:
+    """Follows the HTTP/2 frames of one direction, to keep damage away from GOAWAY.
+
+    grpcio 1.86 aborts the whole process on a damaged GOAWAY, which no loader can survive.
+    """
+
+    _HEADER_BYTES = 9
+    _TYPE_AT = 3
+    _GOAWAY = 7
+
+    def __init__(self, preface_bytes):
+        self._header = bytearray()
+        self._payload_left = preface_bytes
+        self._is_goaway = False
+
+    def offsets_to_damage(self, piece):
+        """Ranges in the next piece of the stream, without any GOAWAY's payload or any frame's type."""
+        ranges = []
+        start = 0
+        while start < len(piece):
+            if self._payload_left:
+                end = min(len(piece), start + self._payload_left)
+                self._payload_left -= end - start
+                is_spared = self._is_goaway
+            else:
+                end = start + 1
+                is_spared = len(self._header) == self._TYPE_AT
+                self._add_to_header(piece[start])
+            if not is_spared:
+                ranges.append(range(start, end))
+            start = end
+        return ranges
+
+    def _add_to_header(self, byte):
+        self._header.append(byte)
+        if len(self._header) == self._HEADER_BYTES:
+            self._payload_left = int.from_bytes(self._header[: self._TYPE_AT], "big")
+            self._is_goaway = self._header[self._TYPE_AT] == self._GOAWAY
+            self._header.clear()
+
+
 class Proxy:
     def __init__(self, port, seed=0, link=None):
         self.link = link
@@ -73,14 +114,17 @@ class Proxy:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, target, direction):
+        frames = Frames(preface_bytes=24 if direction == "up" else 0)
         with contextlib.suppress(OSError):
             while piece := bytearray(source.recv(1 << 16 if self.link else 1 << 18)):
                 if source in self._stalled:
                     continue
-                if self._to_corrupt[direction] > 0:
+                ranges = frames.offsets_to_damage(piece)
+                if self._to_corrupt[direction] > 0 and ranges:
                     self._to_corrupt[direction] -= 1
                     self.corrupted += 1
-                    piece[self._random.randrange(len(piece))] ^= 1 << self._random.randrange(8)
+                    [offsets] = self._random.choices(ranges, weights=list(map(len, ranges)))
+                    piece[self._random.choice(offsets)] ^= 1 << self._random.randrange(8)
                 if direction == "down":
                     if link := self.link:
                         link.carry(len(piece))
