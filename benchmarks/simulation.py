@@ -7,6 +7,7 @@ python -m benchmarks.simulation capacity    1,024 ranks on 200 unequal servers
 
 import argparse
 import sys
+from itertools import pairwise
 
 from tests.support.simulation.histories import History
 from tests.support.simulation.ranks import Barrier, Rank
@@ -15,8 +16,9 @@ from tests.support.simulation.world import World
 
 RANKS = 1024
 SERVERS = 200
-WARM_UP_SECONDS = 40
-SECONDS = 60
+# Ranks that wait for each other need minutes to fill their windows, so they are followed for longer.
+PERIOD_ENDS_RUNNING_FREELY = (40, 100)
+PERIOD_ENDS_IN_STEP = (40, 100, 200, 300, 400)
 
 
 def histories(seeds: range) -> int:
@@ -48,15 +50,17 @@ def capacity(in_step: bool) -> None:
     ]
     barrier = Barrier(world, RANKS) if in_step else None
     ranks = [Rank(world, barrier=barrier) for _ in range(RANKS)]
-    world.run_until(WARM_UP_SECONDS)
-    before = sum(rank.delivered for rank in ranks)
-    steps_before = sum(rank.steps for rank in ranks)
-    world.run_until(WARM_UP_SECONDS + SECONDS)
-    possible = SECONDS * sum(server.batches_per_second for server in servers)
-    delivered = sum(rank.delivered for rank in ranks) - before
-    taken = sum(rank.steps for rank in ranks) - steps_before
-    kind = "that wait for each other at every step" if in_step else "that run freely"
-    print(f"ranks {kind}: {delivered / possible:.1%} of capacity delivered, {taken / possible:.1%} taken")
+    batches_per_second = sum(server.batches_per_second for server in servers)
+    print("ranks that wait for each other at every step" if in_step else "ranks that run freely")
+    period_ends = PERIOD_ENDS_IN_STEP if in_step else PERIOD_ENDS_RUNNING_FREELY
+    for start, end in pairwise((0, *period_ends)):
+        delivered_before = sum(rank.delivered for rank in ranks)
+        taken_before = sum(rank.steps for rank in ranks)
+        world.run_until(end)
+        possible = (end - start) * batches_per_second
+        delivered = (sum(rank.delivered for rank in ranks) - delivered_before) / possible
+        taken = (sum(rank.steps for rank in ranks) - taken_before) / possible
+        print(f"  {start} to {end} s: {delivered:.1%} of capacity delivered, {taken:.1%} taken", flush=True)
 
 
 def main() -> None:
