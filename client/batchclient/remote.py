@@ -46,7 +46,7 @@ class Flow:
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds or None, not {timeout!r}")
         self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
-        self._prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
+        self.prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
         self._timeout = timeout or math.inf
 
     def transport(
@@ -59,8 +59,8 @@ class Flow:
     ) -> Transport:
         _claim_grpc()
         client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
-        assembler.limit_memory(self._prefetch_bytes)
-        pacing = Pacing(self._prefetch, self._prefetch_bytes)
+        assembler.limit_memory(self.prefetch_bytes)
+        pacing = Pacing(self._prefetch, self.prefetch_bytes)
         policy = Policy(targets, agreement, pacing, self._timeout, random.Random())
         return RemoteTransport(policy, dialler, assembler, client, self._timeout)
 

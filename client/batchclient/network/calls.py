@@ -10,11 +10,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from batchclient.network.policy.messages import Cause, Failure
+from batchclient.network.segments import SegmentPool
 from batchproto import batch_pb2 as pb
-from batchproto import rpc
+from batchproto import rpc, segments
 from batchproto.errors import Malformed
 from batchproto.framing import read_chunks
-from batchproto.outbox import Outbox
 
 _Code = grpc.StatusCode
 # What a server's own refusal means. Any other says that it cannot serve for now.
@@ -59,29 +59,21 @@ class CallFailed(Exception):
 
 
 @dataclass(frozen=True)
-class OwnWorker:
-    """A worker that this process has started."""
-
-    target: str
-    """Its Unix socket, as gRPC names it."""
-    outbox: Outbox
-
-
-@dataclass(frozen=True)
 class Dialler:
     credentials: grpc.ChannelCredentials | None
     server_name: str | None
     metadata: tuple[tuple[str, str], ...]
-    own_workers: Mapping[str, OwnWorker] = field(default_factory=dict)
-    """By the names that stand for their addresses."""
+    own_workers: Mapping[str, str] = field(default_factory=dict)
+    """The Unix sockets of workers that this process has started, by the names that stand for addresses."""
+    segments: SegmentPool | None = None
+    """Only such workers can use them."""
 
 
 class Channel:
     def __init__(self, address: str, name: str, dialler: Dialler) -> None:
         scheme = "ipv6" if address.startswith("[") else "ipv4"
-        own = dialler.own_workers.get(address)
-        target = own.target if own else f"{scheme}:{address}"
-        self._outbox = own.outbox if own else None
+        target = dialler.own_workers.get(address) or f"{scheme}:{address}"
+        self.segments = dialler.segments
         if dialler.credentials:
             override = ("grpc.ssl_target_name_override", dialler.server_name or name)
             self._channel = grpc.secure_channel(target, dialler.credentials, (*_OPTIONS, override))
@@ -105,15 +97,18 @@ class Channel:
         except (grpc.RpcError, DecodeError, ValueError) as error:
             raise CallFailed(self._failure(error, _CAUSES_IN_DESCRIBE)) from None
 
-    def get_batch(self, request: bytes, timeout: float) -> "BatchCall":
+    def get_batch(self, request: bytes, timeout: float, offer: segments.Offer | None = None) -> "BatchCall":
         def failure(error: Exception) -> Failure:
             return self._failure(error, _CAUSES_IN_GET_BATCH)
 
+        metadata = self._metadata(request)
+        if offer:
+            metadata += ((segments.KEY, offer.to_text()),)
         try:
-            call = self._get_batch(request, timeout=timeout, metadata=self._metadata(request))
+            call = self._get_batch(request, timeout=timeout, metadata=metadata)
         except (grpc.RpcError, ValueError) as error:
             raise CallFailed(failure(error)) from None
-        return BatchCall(request, call, failure, self._outbox)
+        return BatchCall(request, call, failure)
 
     def _metadata(self, request: bytes) -> tuple[tuple[str, str], ...]:
         return (*self._dialler.metadata, (rpc.CHECKSUM_KEY, rpc.checksum(request)))
@@ -144,26 +139,18 @@ class Channel:
 
 
 class BatchCall:
-    def __init__(
-        self, request: bytes, call: Any, failure: Callable[[Exception], Failure], outbox: Outbox | None
-    ) -> None:
+    def __init__(self, request: bytes, call: Any, failure: Callable[[Exception], Failure]) -> None:
         self.received_bytes = 0
         self._request = request
         self._call = call
         self._failure = failure
-        self._outbox = outbox
 
     def cancel(self) -> None:
         self._call.cancel()
 
     def receive(self, allocate: Callable[[int], np.ndarray]) -> tuple[pb.Header, list[np.ndarray]]:
         try:
-            if self._outbox is None:
-                return read_chunks(self._request, self._counted_chunks(), allocate)
-            received = self._outbox.read_chunks(self._request, self._counted_chunks(), allocate)
-            # That tells the worker that its outbox is free.
-            self.cancel()
-            return received
+            return read_chunks(self._request, self._counted_chunks(), allocate)
         except Malformed as error:
             raise CallFailed(Failure(Cause.DISCONNECTED, f"a batch arrived damaged: {error}")) from None
         except (grpc.RpcError, ValueError) as error:

@@ -80,6 +80,8 @@ class Dispatcher:
             self._fetches.popitem()[1].cancel()
         while self._channels:
             self._channels.popitem()[1].close()
+        if self._dialler.segments:
+            self._dialler.segments.close()
         self.threads.close()
 
     def _send(self, attempt: Attempt, signature: str) -> None:

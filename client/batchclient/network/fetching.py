@@ -47,17 +47,25 @@ class Fetch:
             self._call.finish()
 
     def _receive(self, check_room: Callable[[], None]) -> Delivery:
-        def allocate(size: int) -> np.ndarray:
+        def expect(size: int) -> None:
             self.wire_bytes += size
             check_room()
+
+        def allocate(size: int) -> np.ndarray:
+            expect(size)
             return self._assembler.allocate(size)
 
         constants = self._assembler.held_constants()
         self._request.encodings.extend(self._assembler.encodings)
         self._request.constants.extend(constants)
-        self._call = self._channel.get_batch(self._request.SerializeToString(), self._deadline)
+        segments = self._channel.segments
+        segment = segments.take() if segments else None
+        offer = segment.offer if segment else None
+        self._call = self._channel.get_batch(self._request.SerializeToString(), self._deadline, offer)
         if self._is_cancelled:
             self._call.cancel()
         header, buffers = self._call.receive(allocate)
+        if segments and segment:
+            buffers = segments.collect(segment, header, buffers, allocate, expect)
         arrival = self._assembler.stage(Arrival(header, buffers, constants))
         return Delivery(header, arrival.memory_bytes, arrival)

@@ -1,6 +1,7 @@
 """The loader that needs no server to be started by hand."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from batchclient.loader import Loader
 from batchclient.network.calls import Dialler
 from batchclient.network.discovery import Named
 from batchclient.network.policy.agreement import Agreement
+from batchclient.network.segments import SegmentPool
 from batchclient.options import whole_number
 from batchclient.ranks import Ranks
 from batchclient.remote import Flow
@@ -73,7 +75,12 @@ class LocalLoader(Loader):
             return LocalTransport(self._open_catalog(), request, assembler, known)
         workers = self._running_server().own_workers
         targets = [Named(name) for name in workers]
-        dialler = Dialler(None, None, (), workers)
+        segments = None
+        if sys.platform == "linux":
+            device = self._options.device
+            is_for_device = device is not None and device.type != "cpu"
+            segments = SegmentPool(is_for_device, self._flow.prefetch_bytes // 4)
+        dialler = Dialler(None, None, (), workers, segments)
         return self._flow.transport(targets, dialler, Agreement(request, known), assembler, ranks)
 
     def _open_catalog(self) -> Catalog:

@@ -1,8 +1,8 @@
 """The workers of one `LocalLoader`, and the trainer's thread that supervises them.
 
 They are a server's workers in all but three things. Each has a Unix socket of its own in place of the shared
-port, so the loader treats them as a fleet of small servers. Their buffers cross in an `Outbox`. And their
-parent is the trainer, with which they end as any `ChildProcess` does.
+port, so the loader treats them as a fleet of small servers. They write large buffers into the trainer's
+segments. And their parent is the trainer, with which they end as any `ChildProcess` does.
 
 Only the supervising thread touches the pool. It holds no reference to the `PrivateServer`, so one that is
 forgotten stops its workers.
@@ -16,8 +16,6 @@ import weakref
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
-from batchclient.network.calls import OwnWorker
-from batchproto.outbox import Outbox
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.files import anonymous_file
@@ -73,19 +71,12 @@ class _Supervisor:
         self._thread = threading.Thread(target=self._run, name="batchserver", daemon=True)
         with ExitStack() as stack:
             self._sockets = [stack.enter_context(closing(PrivateSocket())) for _ in range(count)]
-            self._outboxes = [Outbox(anonymous_file()) for _ in range(count)]
-            for outbox in self._outboxes:
-                # A fork of the trainer, or a cycle of references, may keep the file itself for long.
-                stack.callback(os.ftruncate, outbox.fileno(), 0)
             self._crashes = stack.enter_context(closing(CrashLog(None, count)))
             self._oversize_fd = _shared_file(stack)
             self._cache_fds = {dataset: _shared_file(stack)} if dataset in caches_in_memory(config) else {}
             self._held = stack.pop_all()
         self._pool = WorkerPool(count, self._spawn, config.server.stuck_seconds, self._crashes, Totals())
-        self.own_workers = {
-            f"worker {index}": OwnWorker(socket.dialled, outbox)
-            for index, (socket, outbox) in enumerate(zip(self._sockets, self._outboxes, strict=True))
-        }
+        self.own_workers = {f"worker {index}": socket.dialled for index, socket in enumerate(self._sockets)}
 
     def start(self, snapshots: list[str]) -> None:
         self._pool.open(messages.Open({self._dataset: snapshots}))
@@ -154,7 +145,6 @@ class _Supervisor:
             crash_fd=self._crashes.fd,
             oversize_fd=self._oversize_fd,
             cache_fds=self._cache_fds,
-            outbox_fd=self._outboxes[index].fileno(),
         )
         return WorkerProcess(start, self._events.put, self._environment, self._folder)
 

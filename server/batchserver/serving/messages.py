@@ -46,13 +46,6 @@ class Start:
     oversize_fd: int
     cache_fds: dict[str, int]
     """By dataset, for caches in memory."""
-    outbox_fd: int | None = None
-    """If it is set, the buffers of every batch go through this `Outbox`."""
-
-    @property
-    def shared_fds(self) -> list[int]:
-        fds = [self.crash_fd, self.oversize_fd, *self.cache_fds.values(), self.outbox_fd]
-        return [fd for fd in fds if fd is not None]
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from batchproto import batch_pb2 as pb
-from batchproto import rpc
+from batchproto import rpc, segments
 from batchproto.framing import write_chunks
-from batchproto.outbox import Outbox
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
@@ -31,6 +30,7 @@ from batchserver.serving.memory import OVERSIZED, MemoryRules, OversizeLock
 from batchserver.serving.messages import Heartbeat, Start
 from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
+from batchserver.serving.segments import SegmentWriter
 from batchserver.serving.watch import RecordWatch
 from batchserver.telemetry.counters import Counters, Series
 from batchserver.telemetry.state import Progress
@@ -54,7 +54,8 @@ class Service:
         self._admission = Admission(budget=start.memory.share * 2 // 3)
         self._oversize_lock = OversizeLock(start.oversize_fd)
         self._has_failed_reads = threading.Event()
-        self._outbox = None if start.outbox_fd is None else Outbox(start.outbox_fd)
+        # A client on a port must never name a file.
+        self._segments = None if start.address else SegmentWriter()
 
     def handler(self) -> Any:
         methods: dict[str, Any] = {
@@ -72,6 +73,11 @@ class Service:
 
     def is_idle(self) -> bool:
         return not self._admission.load()
+
+    def tidy(self) -> None:
+        """Give back memory that an idle worker would otherwise keep until its next request."""
+        if self._segments:
+            self._segments.forget_dropped()
 
     def take_heartbeat(self) -> Heartbeat:
         """All that has happened since the last call."""
@@ -148,12 +154,9 @@ class Service:
     def _chunks(
         self, raw: bytes, header: pb.Header, buffers: list[np.ndarray], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
-        if self._outbox is None:
-            return write_chunks(raw, header, buffers)
-        ended = threading.Event()
-        if not context.add_callback(ended.set):
-            raise Cancelled
-        return self._outbox.write_chunks(raw, header, buffers, ended)
+        if self._segments and (offer := dict(context.invocation_metadata()).get(segments.KEY)):
+            buffers = self._segments.write(segments.Offer.from_text(str(offer)), header, buffers)
+        return write_chunks(raw, header, buffers)
 
     @contextmanager
     def _admitted(self, job: Job, size: int) -> Iterator[None]:

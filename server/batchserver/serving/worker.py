@@ -87,6 +87,7 @@ class Worker:
             self._give_up(error)
         while True:
             self._send(self._service.take_heartbeat())
+            self._service.tidy()
             if culprit := self._watch.find_hung_read(self._settings.stuck_seconds):
                 self._send(messages.HungRead(culprit))
             time.sleep(messages.HEARTBEAT_SECONDS)

@@ -75,7 +75,7 @@ class WorkerProcess:
             worker.main,
             environment=worker_environment(start.memory.share, environment),
             folder=folder,
-            shared_fds=start.shared_fds,
+            shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values()],
         )
         self.send(start)
         threading.Thread(target=self._attend, name=f"worker-{self.index}", daemon=True).start()

@@ -4,9 +4,9 @@ import contextlib
 import gc
 import itertools
 import json
+import os
 import pickle
 import sys
-import threading
 
 import numpy as np
 import psutil
@@ -14,11 +14,10 @@ import pytest
 import torch
 
 from batchclient import LoaderError
+from batchclient.network.segments import Segment
 from batchproto import batch_pb2 as pb
-from batchproto.errors import Malformed
-from batchproto.outbox import Outbox
 from batchserver import BatchServerError, LocalLoader
-from batchserver.core.files import anonymous_file
+from batchserver.serving.segments import SegmentWriter
 from support.servers import TESTS, is_gone, wait_until, write_config
 from support.torchrun import torchrun
 from support.toys import config_of, digests, lines_source, numbers
@@ -98,24 +97,63 @@ def test_wrong_arguments_are_refused_at_once(options):
         LocalLoader(config_of(numbers(4)), batch_size=1, **options)
 
 
-def test_a_batch_that_was_overwritten_in_the_outbox_is_not_taken():
-    outbox = Outbox(anonymous_file())
-    ended = threading.Event()
-    ended.set()
+@on_linux
+def test_no_later_batch_reaches_a_tensor_that_the_trainer_or_its_fork_holds(workers):
+    config = config_of(numbers(400, payload=40_000))
+    expected = digests(LocalLoader(config, batch_size=4))
+    with LocalLoader(config, batch_size=4, workers=1, prefetch=2) as loader:
+        batches = iter(loader)
+        forked = next(batches)
+        wait, wake = os.pipe()
+        if (fork := os.fork()) == 0:
+            os.read(wait, 1)
+            os._exit(digests([forked]) != expected[:1])
+        del forked
+        row = next(batches)["payload"][3]
+        row_then = row.clone()
+        seen = digests(itertools.islice(batches, 50))
+        os.write(wake, b"x")
+        assert os.waitpid(fork, 0)[1] == 0
+        assert seen == expected[2:52] and torch.equal(row, row_then)
+        assert 0 < len(segments_of(psutil.Process())) < 10
 
-    def send(*buffers):
-        arrays = [np.array(buffer, np.uint8) for buffer in buffers]
-        return iter(list(outbox.write_chunks(b"", pb.Header(), arrays, ended)))
+        # More than there may be segments, so that the last are streamed.
+        loader.set_epoch(0)
+        assert digests(list(loader)) == expected
+        (worker,) = workers()
+        wait_until(lambda: len(segments_of(worker)) < 20)
+    del row
+    assert not segments_of(psutil.Process())
+    os.close(wait)
+    os.close(wake)
 
-    def receive(chunks):
-        _, buffers = outbox.read_chunks(b"", chunks, lambda size: np.empty(size, np.uint8))
-        return [buffer.tolist() for buffer in buffers]
 
-    assert receive(send()) == []
-    early = send([1, 2, 3])
-    assert receive(send([4], [], [5, 6])) == [[4], [], [5, 6]]
-    with pytest.raises(Malformed, match="overwritten"):
-        receive(early)
+@on_linux
+def test_a_late_worker_spares_the_file_that_has_taken_its_segments_number():
+    successor = Segment(widens=False)
+    stale = successor.offer._replace(name="batchserver-dropped")
+    buffers = [np.ones(1 << 20, np.uint8)]
+    writer = SegmentWriter()
+    streamed, _ = writer.write(stale, pb.Header(), buffers)
+    assert (len(streamed), os.stat(stale.path).st_size) == (1 << 20, 0)
+    streamed, _ = writer.write(successor.offer, pb.Header(), buffers)
+    assert (len(streamed), os.stat(stale.path).st_size) == (0, 1 << 20)
+
+
+def segments_of(process):
+    return [area for area in process.memory_maps() if area.path.startswith("/memfd:batchserver-")]
+
+
+@on_linux
+@pytest.mark.parametrize("options", [{"float_dtype": torch.bfloat16}, {"device": "meta"}])
+def test_narrow_floats_and_devices(options):
+    def first(workers):
+        with LocalLoader(
+            config_of(numbers(16, rich=True)), batch_size=16, workers=workers, **options
+        ) as loader:
+            return next(iter(loader))
+
+    torch.testing.assert_close(first(1), first(0), rtol=0, atol=0)
 
 
 @on_linux

@@ -13,7 +13,9 @@ import xxhash
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from batchclient import LoaderError, RemoteLoader
+from batchclient.network.segments import Segment
 from batchproto import batch_pb2 as pb
+from batchproto import segments
 from batchserver import LocalLoader
 from support.servers import running_server, wait_until
 from support.toys import digests, numbers
@@ -103,6 +105,14 @@ def test_a_request_that_fails_its_checksum_is_not_served(channel):
     with pytest.raises(grpc.RpcError) as error:
         get_batch(channel, request(), metadata=[("batchserver-checksum", "0" * 16)])
     assert error.value.code() == Code.DATA_LOSS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has segments")
+def test_a_server_on_a_port_never_writes_to_a_segment(channel):
+    segment = Segment(widens=True)
+    data = get_batch(channel, request("heavy"), metadata=[(segments.KEY, segment.offer.to_text())])
+    assert len(data) > 300_000
+    assert os.stat(segment.offer.path).st_size == 0
 
 
 def test_a_batch_that_can_never_fit_is_an_error(server):
