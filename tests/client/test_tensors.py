@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from batchclient.tensors.assembly import Arrival, Assembler
-from batchclient.tensors.buffers import BufferPool, PinnedPool
 from batchproto import batch_pb2 as pb
+from batchproto.buffers import BufferPool, PinnedPool
 from batchproto.encoding import encode
 from batchproto.values import AttrDict, Constant, Pixels, fit_for_device
 from batchserver import LocalLoader

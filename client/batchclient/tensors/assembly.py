@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchclient.tensors.buffers import BufferPool, PinnedPool
 from batchclient.tensors.constants import MappedConstant
 from batchclient.tensors.device import CudaMover, Mover, pinned_block
 from batchproto import batch_pb2 as pb
+from batchproto.buffers import BufferPool, PinnedPool
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
 from batchproto.values import Pixels, blocks_of
 

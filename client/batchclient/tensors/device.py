@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchclient.tensors.buffers import PinnedPool
 from batchproto import batch_pb2 as pb
+from batchproto.buffers import PinnedPool
 from batchproto.decoding import decode, pixels_of, plain_tensor
 from batchproto.tree import leaves
 from batchproto.values import Pixels, fit_for_device

@@ -18,6 +18,7 @@ from batchserver.imaging.decode import MAX_PIXELS, check_size
 from batchserver.imaging.picture import Box, Interpolation, Picture
 from batchserver.video.decode import EncodedVideo, decoder_bytes
 from batchserver.video.frames import Frame, write_planes
+from batchserver.video.memory import empty_clip
 
 MAX_CLIP_BYTES = 16 << 30
 
@@ -202,7 +203,7 @@ class Clip:
         if 3 * self.frames * self.height * self.width > MAX_CLIP_BYTES:
             raise BadRecord(f"a clip of {list(shape)} is over {MAX_CLIP_BYTES >> 30} GiB; cut or resize it")
         if out is None:
-            out = np.empty(shape, np.uint8)
+            out = empty_clip(shape)
         elif out.shape != shape or out.dtype != np.uint8:
             raise ValueError(f"out must be uint8 {list(shape)}, not {out.dtype} {list(out.shape)}")
         planes = out if channels_first else np.moveaxis(out, 3, 0)

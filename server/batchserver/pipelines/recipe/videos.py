@@ -30,6 +30,7 @@ from batchserver.pipelines.recipe.step import Step
 from batchserver.pipelines.recipe.tensors import Patchify
 from batchserver.video import Clip
 from batchserver.video.frames import write_planes
+from batchserver.video.memory import empty_clip
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.pipeline import Recipe
@@ -223,8 +224,8 @@ class VideoEntry(PictureEntry):
     def _empty_planes(self, length: int, size: Size) -> np.ndarray:
         """`[3, T, H, W]`, laid out in memory as the batch will be."""
         if self.channels_last or self.patchify or self.channels == 1:
-            return np.moveaxis(np.empty((length, *size, 3), np.uint8), -1, 0)
-        return np.empty((3, length, *size), np.uint8)
+            return np.moveaxis(empty_clip((length, *size, 3)), -1, 0)
+        return empty_clip((3, length, *size))
 
     def _video(self, preparing: Preparing) -> Clip | None:
         """The whole of it, unread. None for a still image, or if `default` stands in."""
@@ -273,7 +274,7 @@ class VideoEntry(PictureEntry):
             values = [np.moveaxis(clip, -1, 0) for clip in values]
         if len(values) == 1:
             return np.require(values[0], requirements=("C", "W"))[None]
-        return np.stack(values, out=np.empty((len(values), *values[0].shape), np.uint8))
+        return np.stack(values, out=empty_clip((len(values), *values[0].shape)))
 
     def _unpatched(self, patches: np.ndarray, patchify: Patchify, size: Size) -> np.ndarray:
         return patchify.clips(patches, size)

@@ -1,4 +1,4 @@
-"""Memory for received batches.
+"""Memory for the batches that a trainer receives, and for the clips that a server decodes.
 
 Fresh pages cost more than the copy into them, so a block is used again once no tensor refers to it. Free
 blocks are kept only in the room that prefetched batches leave under the pool's limit. What the trainer has

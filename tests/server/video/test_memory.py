@@ -1,0 +1,42 @@
+"""The memory of clips is used again, but never while anything refers to it."""
+
+import math
+import tracemalloc
+
+import pytest
+
+from batchproto import buffers
+from batchserver.video import memory
+
+SHAPE = (3, 8, 240, 320)
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", buffers.BufferPool(0))
+
+
+def test_a_view_keeps_a_clip_from_being_overwritten():
+    clip = memory.empty_clip(SHAPE)
+    clip[:] = 1
+    frame = clip[:, 3]
+    del clip
+    memory.empty_clip(SHAPE)[:] = 2
+    assert (frame == 1).all()
+    del frame
+    # Fresh pages would hold zeros.
+    assert (memory.empty_clip(SHAPE) == 1).all()
+
+
+@pytest.mark.parametrize(("limit", "clips_kept"), [(512 << 20, 2), (2 << 20, 1), (1 << 20, 0)])
+def test_at_most_two_of_the_largest_are_kept(limit, clips_kept, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_POOL_BYTES", limit)
+    monkeypatch.setattr(buffers, "_MAPPED_FROM_BYTES", math.inf)  # so that tracemalloc sees them
+    tracemalloc.start()
+    try:
+        clips = [memory.empty_clip(SHAPE) for _ in range(6)]
+        del clips
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept // math.prod(SHAPE) == clips_kept
