@@ -10,7 +10,7 @@ COPY pyproject.toml README.md ./
 COPY client client
 COPY protos protos
 COPY server server
-# `models` adds tokenizers, VAEs and text encoders.
+# `models` adds tokenizers, VAEs and text encoders, and `video` adds PyAV.
 ARG EXTRA=server
 RUN pip install ".[${EXTRA}]"
 

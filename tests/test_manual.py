@@ -131,7 +131,6 @@ def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatc
         "docs/hugging-face-datasets.md",
         "docs/shards.md",
         "docs/storage.md",
-        "docs/video.md",
     ],
 )
 def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):

@@ -117,6 +117,21 @@ def write_video(path: Path, **keywords) -> Path:
     return path
 
 
+def growing_video() -> bytes:
+    """Eight frames that are 64 pixels wide, and then eight of 96."""
+    file = io.BytesIO()
+    with av.open(file, "w", "mpegts") as output:
+        for start, width in ((10, 64), (18, 96)):
+            part = video_bytes(width=width, container="mpegts", times=range(start, start + 8))
+            with av.open(io.BytesIO(part)) as source:
+                if not output.streams:
+                    output.add_stream_from_template(source.streams.video[0])
+                for packet in list(source.demux())[:-1]:
+                    packet.stream = output.streams[0]
+                    output.mux(packet)
+    return file.getvalue()
+
+
 def audio_only(container: str = "mp4") -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", container) as output:

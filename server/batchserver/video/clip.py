@@ -16,7 +16,7 @@ from batchserver.formats.timeline import MICROSECONDS, Timeline, exact_rate, fra
 from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_PIXELS, check_size
 from batchserver.imaging.picture import Box, Interpolation, Picture
-from batchserver.video.decode import EncodedVideo, decoder_bytes
+from batchserver.video.decode import EncodedVideo
 from batchserver.video.frames import Frame, write_planes
 from batchserver.video.memory import empty_clip
 
@@ -34,8 +34,6 @@ class Clip:
     _timeline: Timeline
     _decode: Callable[[np.ndarray], Pictures]
     """Gives the frames with these numbers."""
-    decoder_bytes: int = 0
-    """An estimate of the memory that decoding takes, besides the result."""
     _chosen: np.ndarray | None = None
     """The numbers of the frames, after a cut."""
     _fps: float | None = None
@@ -61,7 +59,7 @@ class Clip:
                     yield Frame.of_planes(planes, width, height, exact, max_pixels)
 
         outline = Picture(width, height, _no_pixels, max_pixels, exact)
-        return cls(outline, video.timeline, decode, decoder_bytes(*video.probe["stored"]))
+        return cls(outline, video.timeline, decode)
 
     @classmethod
     def of(cls, pixels: np.ndarray, rate: float = 0.0) -> "Clip":
@@ -196,16 +194,13 @@ class Clip:
                     picture = move(picture)
                 yield picture
 
-    def pixels(self, channels_first: bool = False, out: np.ndarray | None = None) -> np.ndarray:
+    def pixels(self, channels_first: bool = False) -> np.ndarray:
         """uint8 `[frames, height, width, 3]`, or `[3, frames, height, width]`. May raise `BadRecord`."""
         size = (self.frames, self.height, self.width)
         shape = (3, *size) if channels_first else (*size, 3)
         if 3 * self.frames * self.height * self.width > MAX_CLIP_BYTES:
             raise BadRecord(f"a clip of {list(shape)} is over {MAX_CLIP_BYTES >> 30} GiB; cut or resize it")
-        if out is None:
-            out = empty_clip(shape)
-        elif out.shape != shape or out.dtype != np.uint8:
-            raise ValueError(f"out must be uint8 {list(shape)}, not {out.dtype} {list(out.shape)}")
+        out = empty_clip(shape)
         planes = out if channels_first else np.moveaxis(out, 3, 0)
         with contextlib.closing(self.pictures()) as pictures:
             for place, picture in enumerate(pictures):

@@ -14,7 +14,7 @@ from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.storage.local import LocalStore
 from support.footage import BY_RANGE, WHOLE, clips_config, lay_out, shown
 from support.indexing import Asking, BySize, png, write_files
-from support.videos import audio_only, numbered_frame, video_bytes
+from support.videos import audio_only, growing_video, numbered_frame, video_bytes
 
 FILES = {
     "a.mp4": video_bytes(8, first_number=100),
@@ -52,12 +52,22 @@ def test_images_lie_among_the_videos(layout, tmp_path):
 
 
 def test_what_is_left_out_is_counted_by_name(tmp_path):
-    files = FILES | {"d.mp4": audio_only(), "e.mp4": b"", "f.mp4": b"#EXTM3U\n#EXTINF:1,\na.mp4\n"}
+    unusable = {
+        "audio.mp4": audio_only(),
+        "empty.mp4": b"",
+        "playlists.mp4": b"#EXTM3U\n#EXTINF:1,\na.mp4\n",
+        "truncated.mkv": FILES["c.mkv"][:-100],
+        "hours.webm": video_bytes(times=[0, 24 * 3600 * 101], container="webm"),
+        "side.mkv": video_bytes(1, 16_400, 2, codec="ffv1", container="matroska"),
+    }
+    files = FILES | unusable
     source = Folder.parse({"root": str(write_files(tmp_path / "data", files))}, "source")
     snapshot = Index(str(tmp_path / "index")).ensure(source, BySize(VIDEOS))
     assert len(snapshot) == 3 and snapshot.buckets == [(64, 48)]
     reasons = {name: reason for reason, (_, names) in snapshot.left_out.items() for name in names}
-    assert sorted(reasons) == ["d", "e", "f"] and "audio" in reasons["d"] and "empty" in reasons["e"]
+    assert sorted(reasons) == sorted(name.partition(".")[0] for name in unusable)
+    for name, reason in reasons.items():
+        assert name in reason
     assert Index(str(tmp_path / "index")).verify(source, BySize(VIDEOS)) == []
 
 
@@ -109,6 +119,16 @@ def test_a_video_that_is_damaged_after_indexing_gets_a_substitute(tmp_path):
         [batch] = loader
         assert [each.name for each in loader.last_batch.substitutions] == ["a"]
     assert shown(batch["clips"]) == [EXPECTED[stem] for stem in batch["txt"]]
+
+
+def test_a_video_whose_size_changes_is_bad_only_where_it_has(tmp_path):
+    source = lay_out("folder", tmp_path / "data", FILES | {"d.ts": growing_video()})
+    assert served(clips_config(source, tmp_path / "index"))["d"] == [0, 1, 2, 3]
+    config = clips_config(source, tmp_path / "index", start="middle")
+    with LocalLoader(config, batch_size=4, shuffle=False) as loader:
+        next(iter(loader))
+        [substitution] = loader.last_batch.substitutions
+    assert substitution.name == "d" and "size changes" in substitution.reason
 
 
 @pytest.mark.parametrize(

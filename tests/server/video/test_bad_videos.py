@@ -13,7 +13,7 @@ from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.formats import containers
 from batchserver.formats.containers import probe_video
 from batchserver.video import decode_all
-from support.videos import audio_only, numbers, video_bytes
+from support.videos import audio_only, growing_video, numbers, video_bytes
 from support.web_server import WebServer
 
 
@@ -68,17 +68,7 @@ def test_a_truncated_mp4_whose_media_has_no_stated_size(tmp_path):
 
 
 def test_a_size_that_changes_in_mid_stream():
-    file = io.BytesIO()
-    with av.open(file, "w", "mpegts") as output:
-        for start, width in ((10, 64), (18, 96)):
-            part = video_bytes(width=width, container="mpegts", times=range(start, start + 8))
-            with av.open(io.BytesIO(part)) as source:
-                if not output.streams:
-                    output.add_stream_from_template(source.streams.video[0])
-                for packet in list(source.demux())[:-1]:
-                    packet.stream = output.streams[0]
-                    output.mux(packet)
-    data = file.getvalue()
+    data = growing_video()
     video = Clip.open(io.BytesIO(data))
     assert numbers(video.cut(4).pixels()) == [0, 1, 2, 3]
     for start in (6, 10):

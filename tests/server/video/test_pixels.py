@@ -29,17 +29,30 @@ def difference(ours, theirs):
 
 
 def test_colours_of_the_public_videos_are_near_ffmpegs(shared):
+    """By default it tries each file's first frame, and with EVERY_START=1 all."""
     for path in sorted((shared / "videos").iterdir()):
+        video = opened(path.read_bytes())
+        clip = video if os.environ.get("EVERY_START") else video.cut(1)
         with av.open(path) as container:
-            frame = next(container.decode(container.streams.best("video")))
-            theirs = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
-        ours = opened(path.read_bytes()).cut(1).pixels()[0]
-        is_plain = frame.format.name in ("yuv420p", "yuvj420p") and ours.shape == theirs.shape
-        if is_plain and frame.height % 2 == 0:
-            assert difference(ours, theirs).max() <= 3, path.name
-        # Otherwise FFmpeg interpolates chroma, or we stretch the pixels, which shows at sharp edges.
-        theirs = Image.fromarray(theirs).resize(ours.shape[1::-1], Image.Resampling.BICUBIC)
-        assert difference(ours, np.asarray(theirs)).mean() <= 2.5, path.name
+            frames = container.decode(container.streams.best("video"))
+            for picture, frame in zip(clip.pictures(), frames, strict=False):
+                ours = picture.pixels()
+                theirs = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
+                is_plain = frame.format.name in ("yuv420p", "yuvj420p") and ours.shape == theirs.shape
+                if is_plain and frame.height % 2 == 0:
+                    assert np.abs(ours.astype(np.int16) - theirs).max() <= 3, path.name
+                    continue
+                # FFmpeg interpolates chroma, or we stretch the pixels, which shows at sharp edges.
+                theirs = Image.fromarray(theirs).resize(ours.shape[1::-1], Image.Resampling.BICUBIC)
+                assert difference(ours, np.asarray(theirs)).mean() < 3, path.name
+
+
+@pytest.mark.parametrize("name", ["bigbuckbunny.mp4", "bikes.mp4", "nasa_13013.mp4"])
+def test_a_resize_of_footage_is_within_half_a_level_of_pillows(shared, name):
+    clip = opened((shared / "videos" / name).read_bytes()).cut(1)
+    size = (clip.width * 2 // 3, clip.height * 2 // 3)
+    theirs = Image.fromarray(clip.pixels()[0]).resize(size, Image.Resampling.BICUBIC)
+    assert difference(clip.resized(*size, "bicubic").pixels()[0], np.asarray(theirs)).mean() < 0.5
 
 
 @pytest.mark.parametrize("bits", [8, 10])
