@@ -14,7 +14,7 @@ that is computing keeps them, until it reaches its next record.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -55,8 +55,10 @@ class Ticket:
 
 
 class Admission:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, on_leaving: Callable[[Ticket], None] = lambda ticket: None) -> None:
+        """`on_leaving` hears of each admitted request that gives up its memory, before the next is let in."""
         self.budget = budget
+        self._on_leaving = on_leaving
         self._lock = threading.Lock()
         self._waiting: dict[str, Ticket] = {}
         """By client, in the order of arrival."""
@@ -145,6 +147,7 @@ class Admission:
         if ticket in self._admitted:
             self._admitted.remove(ticket)
             self._admitted_bytes -= ticket.bytes
+            self._on_leaving(ticket)
         elif self._waiting.get(ticket.client) is ticket:
             del self._waiting[ticket.client]
         else:

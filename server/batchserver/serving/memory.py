@@ -8,21 +8,18 @@ whatever it has served, and a loader that has connected is never refused later. 
 batches above a third of the share. `auto` refuses only what the machine could not hold.
 
 A *reservation* only decides who waits, so it also learns from the batches that were built. A request whose
-reservation passes the share is oversized: it runs alone in its worker, and one at a time in the server.
+reservation passes the share is oversized: it runs alone in the server, by the `OversizeLock`.
 """
 
-import fcntl
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 
 from batchproto.doubts import Doubt
 from batchserver.core.errors import BatchServerError
 from batchserver.core.resources import usable_memory
 from batchserver.datasets import Dataset
-from batchserver.serving.admission import Ticket
 from batchserver.serving.estimates import Estimate
 from batchserver.serving.messages import MemoryBound
 
@@ -36,7 +33,6 @@ _MEASURED_ABOVE_CLIPS = 16
 # So many samples move the learned mean by a quarter, which is the most that one batch may.
 _SAMPLES_OF_FULL_WEIGHT = 32
 _MEASURE_AGAIN_SECONDS = 60
-_POLL_SECONDS = 0.02
 
 
 class TooLarge(BatchServerError):
@@ -134,37 +130,3 @@ class MemoryRules:
 
 def _megabytes(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 10e6 else f"{count / 1e6:.2g} MB"
-
-
-class OversizeLock:
-    """Held by at most one request in the whole server. The system releases it if its worker dies."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        # A file's lock belongs to a process, so it does not keep a worker's own threads apart.
-        self._in_worker = threading.Lock()
-
-    @contextmanager
-    def held(self, ticket: Ticket) -> Iterator[None]:
-        with ExitStack() as stack:
-            while not self._in_worker.acquire(timeout=_POLL_SECONDS):
-                ticket.check()
-            stack.callback(self._in_worker.release)
-            # Byte 0 is held by whoever is next. Without it, a busy worker would always take byte 1 back.
-            with self._byte(0, ticket):
-                stack.enter_context(self._byte(1, ticket))
-            yield
-
-    @contextmanager
-    def _byte(self, offset: int, ticket: Ticket) -> Iterator[None]:
-        while True:
-            try:
-                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
-                break
-            except BlockingIOError:
-                ticket.check()
-                time.sleep(_POLL_SECONDS)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, offset)

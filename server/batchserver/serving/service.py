@@ -10,7 +10,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,8 +26,9 @@ from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
 from batchserver.serving.estimates import Estimate, bytes_read, decoder_bytes, measure
 from batchserver.serving.job import Job
-from batchserver.serving.memory import OVERSIZED, MemoryRules, OversizeLock
+from batchserver.serving.memory import OVERSIZED, MemoryRules
 from batchserver.serving.messages import Heartbeat, Start
+from batchserver.serving.oversize import OversizeLock
 from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
 from batchserver.serving.segments import SegmentWriter
@@ -51,8 +52,8 @@ class Service:
         self._catalog: Catalog | None = None
         self._counters = Counters()
         self._memory = MemoryRules(start.memory, self._measure)
-        self._admission = Admission(budget=start.memory.share * 2 // 3)
         self._oversize_lock = OversizeLock(start.oversize_fd)
+        self._admission = Admission(start.memory.share * 2 // 3, on_leaving=self._oversize_lock.release)
         self._has_failed_reads = threading.Event()
         # A client on a port must never name a file.
         self._segments = None if start.address else SegmentWriter()
@@ -165,10 +166,8 @@ class Service:
             # Nothing has been built yet. Four at a time is few enough to be safe, and enough to read ahead.
             reservation = self._admission.budget // 4
         reservation = max(reservation, self._checked_estimate(job, size))
-        with ExitStack() as stack:
-            stack.enter_context(self._admission.admit(job.ticket, reservation))
-            if reservation > self._memory.share:
-                stack.enter_context(self._oversize_lock.held(job.ticket))
+        with self._admission.admit(job.ticket, reservation):
+            self._oversize_lock.acquire(job.ticket, is_oversized=reservation > self._memory.share)
             yield
 
     def _checked_estimate(self, job: Job, size: int) -> int:

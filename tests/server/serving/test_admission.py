@@ -33,6 +33,16 @@ def in_thread(gate, ticket, log):
     return thread
 
 
+def test_a_cancelled_request_leaves_at_once_and_only_once():
+    left = []
+    admission = Admission(100, on_leaving=left.append)
+    ticket = Ticket("in a read that hangs", 0)
+    with admission.admit(ticket, 60):
+        admission.cancel(ticket)
+        assert left == [ticket]
+    assert left == [ticket]
+
+
 def test_beyond_the_budget_each_client_has_one_place_in_the_queue():
     admission, log = Admission(100), []
     with admission.admit(Ticket("greedy", 0), 60):

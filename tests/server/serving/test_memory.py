@@ -15,7 +15,7 @@ from support.ailing import pipeline
 from support.calls import BatchCall, channel_to, describe
 from support.servers import running_server, wait_until
 from support.status import get, metrics, status_port
-from support.toys import config_of, lines_source, numbers
+from support.toys import lines_source, numbers
 
 Code = grpc.StatusCode
 
@@ -85,11 +85,12 @@ def test_a_contact_sheet_takes_a_batch_that_fits_and_is_not_counted_as_a_trainer
     assert metrics(port)["batches_total", "buckets"] == 0
 
 
-def test_under_auto_oversized_batches_are_served_one_at_a_time(tmp_path):
+def test_under_auto_oversized_batches_run_alone_in_the_server(tmp_path):
     # Each of two workers has an eighth of the memory.
     journal = tmp_path / "journal"
     declared = pipeline("Declaring", each=resources.usable_memory() // 6, journal=journal)
-    with running_server(config_of(declared), tmp_path, workers=2) as server:
+    small = pipeline("Declaring", each=1, journal=journal)
+    with running_server({"datasets": {"train": declared, "small": small}}, tmp_path, workers=2) as server:
         channels = {}
 
         def has_both():
@@ -103,7 +104,15 @@ def test_under_auto_oversized_batches_are_served_one_at_a_time(tmp_path):
             calls = [BatchCall(channels[i % 2], size=1, client=f"rank {i}") for i in range(4)]
             headers = list(pool.map(BatchCall.header, calls))
             assert BatchCall(channels[0], size=7).code() == Code.OUT_OF_RANGE
-        assert journal.read_text().split() == ["begin", "end"] * 4
+
+            # It waits for the other worker's ordinary batches, and later ones wait for it.
+            ordinary = [BatchCall(channels[0], "small", size=1, client=f"rank {i}") for i in range(2)]
+            wait_until(lambda: len(journal.read_text().split()) > 8)
+            oversized = BatchCall(channels[1], size=1)
+            oversized.call.initial_metadata()
+            ordinary.append(BatchCall(channels[0], "small", size=1))
+            assert set(pool.map(BatchCall.code, [*ordinary, oversized])) == {Code.OK}
+        assert journal.read_text().split() == ["begin", "end"] * 8
         assert all("built one at a time" in header.doubts[0].what for header in headers)
         wait_until(lambda: "built one at a time" in server.log)
 
