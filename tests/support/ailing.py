@@ -44,14 +44,14 @@ class Starting(Pipeline):
 
 
 class Choosing(FileBytes):
-    """Its scan waits until `gate` exists."""
+    """Indexing waits until `gate` exists, before anything is scanned."""
 
     gate: str
 
-    def accept(self, metadata):
+    def selection_identity(self):
         while not Path(self.gate).exists():
             time.sleep(0.1)
-        return True
+        return {}
 
 
 class Parent(Pipeline):

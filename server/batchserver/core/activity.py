@@ -1,5 +1,8 @@
 """A sign of life from long work, such as a scan, by which an advancing start is told from a hung one."""
 
+# On a busy machine, even an import can go some seconds without a sign of work.
+LEAST_START_PATIENCE_SECONDS = 10
+
 _count = 0
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings
+from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.datasets.cache.prepared import PreparedCache
@@ -23,7 +24,8 @@ Progress = Callable[[str, int, int], None]
 
 
 def open_index(server: ServerSettings) -> Index:
-    return Index(server.index_dir, server.index_storage_options)
+    stuck_seconds = max(server.stuck_seconds, LEAST_START_PATIENCE_SECONDS)
+    return Index(server.index_dir, server.index_storage_options, stuck_seconds)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 Threads take parts from one queue. Each scans them itself or, where a scan is bound by Python, hands them to a
 child process of its own. The first error ends the build; the parts that are finished by then stay stored.
+It is an error, too, if no scan advances any more. A hung process is then killed; a hung thread cannot be, but
+does not keep the program from ending.
 """
 
 import queue
@@ -10,11 +12,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
+from batchserver.core.activity import activity
+from batchserver.core.errors import ReadError
 from batchserver.core.resources import usable_cores
 from batchserver.index.scan_process import ScanProcess
-from batchserver.index.scanning import Scan, Scanner, Stopped
+from batchserver.index.scanning import CULPRITS_KEPT, Scan, Scanner, Stopped
 from batchserver.sources.base import Part
 
 Progress = Callable[[int, int], None]
@@ -28,6 +32,7 @@ BYTES_PER_PROCESS = 16 << 20
 _FILE_CLOCK_TICK_SECONDS = 0.02
 # A thread may be waiting on storage that has gone silent, so the build's end waits no longer for it.
 _JOIN_SECONDS = 2
+_WATCH_SECONDS = 0.25
 
 
 def scan_parts(
@@ -77,6 +82,7 @@ class _ScanPool:
         self._waiting = deque(random.Random().sample(list(parts.items()), len(parts)))
         self._outcomes: queue.SimpleQueue[tuple[int, Scan] | BaseException] = queue.SimpleQueue()
         self._stop = threading.Event()
+        self._being_scanned: dict[int, str] = {}
         processes = _process_count(scanner, list(parts.values()))
         self._uses_processes = processes > 0
         self._threads = [
@@ -88,7 +94,7 @@ class _ScanPool:
 
     def next_scan(self) -> tuple[int, Scan]:
         """Waits for one more part, and gives its number and scan."""
-        outcome = self._outcomes.get()
+        outcome = self._next_outcome()
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
@@ -98,6 +104,22 @@ class _ScanPool:
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+    def _next_outcome(self) -> tuple[int, Scan] | BaseException:
+        # Waits are counted, not timed: a process that was stopped or suspended has not hung.
+        still_seconds = 0.0
+        while still_seconds < self._scanner.stuck_seconds:
+            before = activity()
+            with suppress(queue.Empty):
+                return self._outcomes.get(timeout=_WATCH_SECONDS)
+            still_seconds += _WATCH_SECONDS
+            if activity() != before:
+                still_seconds = 0.0
+        names = ", ".join(sorted(self._being_scanned.copy().values())[:CULPRITS_KEPT]) or "the source"
+        return ReadError(
+            f"the scan of {names} has not advanced for {self._scanner.stuck_seconds:g} s; check the mount "
+            "and look for pipes among the files, or raise server.stuck_seconds if it is only slow"
+        )
 
     def _work(self) -> None:
         try:
@@ -117,5 +139,7 @@ class _ScanPool:
                 number, part = self._waiting.popleft()
             except IndexError:
                 return
+            self._being_scanned[number] = part.name
             scan = process.scan(part, self._stop) if process else None
             self._outcomes.put((number, scan or self._scanner.scan(part, self._stop)))
+            del self._being_scanned[number]

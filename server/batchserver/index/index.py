@@ -9,6 +9,7 @@ that were scanned under other rules, so no snapshot mixes them.
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 
 from batchserver.core.errors import BatchServerError, ConfigError
@@ -34,7 +35,14 @@ _HOW_TO_PIN = "run `batchserver index` with `snapshot: auto`, and pin the finger
 class Index:
     """The snapshots in one folder. Any number of processes may use it at once."""
 
-    def __init__(self, index_dir: str, storage_options: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        index_dir: str,
+        storage_options: Mapping[str, str] | None = None,
+        stuck_seconds: float = math.inf,
+    ) -> None:
+        """A scan that does not advance for `stuck_seconds` fails."""
+        self._stuck_seconds = stuck_seconds
         self._files = IndexFiles(index_dir, storage_options)
         self._storage_options = storage_options
 
@@ -295,7 +303,9 @@ class Index:
         self, source: Source, selector: Selector, *, reuses: bool = True, stores: bool = True
     ) -> Scanner:
         selection = Selection(source, selector, self._storage_options)
-        return Scanner.of(self._files, source, selection, reuses=reuses, stores=stores)
+        return Scanner.of(
+            self._files, source, selection, reuses=reuses, stores=stores, stuck_seconds=self._stuck_seconds
+        )
 
     def _open(self, summary: Summary) -> Snapshot:
         return Snapshot(self._files, self._manifest(summary.fingerprint, fresh=True), summary)

@@ -81,15 +81,23 @@ class Scanner:
     reuses: bool
     """Whether a stored scan of a part stands for a new one."""
     stores: bool
+    stuck_seconds: float
 
     @classmethod
     def of(
-        cls, files: IndexFiles, source: Source, selection: Selection, *, reuses: bool, stores: bool
+        cls,
+        files: IndexFiles,
+        source: Source,
+        selection: Selection,
+        *,
+        reuses: bool,
+        stores: bool,
+        stuck_seconds: float,
     ) -> "Scanner":
         source_class = type(source)
         stored_name = vars(source_class).get("stored_name", source_class.__qualname__)
         key = digest_of([selection.key, stored_name, source.location()])
-        return cls(files, source, selection, key, reuses, stores)
+        return cls(files, source, selection, key, reuses, stores, stuck_seconds)
 
     def part_key(self, part: Part) -> str:
         return digest_of([self.key, part.name, part.size, part.stamp])

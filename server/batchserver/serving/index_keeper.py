@@ -12,13 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from batchserver.config.schema import Config, DatasetConfig
-from batchserver.core.activity import activity
+from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS, activity
 from batchserver.core.errors import BatchServerError
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.index import Index, Snapshot
 from batchserver.index.presence import require_some_file
-from batchserver.serving.pool import LEAST_START_PATIENCE_SECONDS
 from batchserver.sources.base import Source
 from batchserver.telemetry.logs import ProgressBar
 from batchserver.telemetry.state import Progress
@@ -87,7 +86,7 @@ class IndexKeeper:
         return self._problem
 
     def _stall(self, limit: float) -> str | None:
-        """A build that hangs cannot be killed like a worker, and may yet go on. So it is only reported."""
+        """A scan that hangs fails by itself. Other steps show fewer signs of life, so are only reported."""
         progress = self.progress()
         seen, seen_at = self._last_advance
         if progress != seen:

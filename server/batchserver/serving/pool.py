@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.core.errors import BatchServerError
 from batchserver.core.processes import cause_of_death
 from batchserver.serving import messages
@@ -28,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_RETRY_DELAY_SECONDS = 30
 _RESPAWN_DELAY_SECONDS = 1
-# On a busy machine, even an import can go some seconds without a sign of work.
-LEAST_START_PATIENCE_SECONDS = 10
 _LOOK_AT_STARTS_SECONDS = 1
 # The supervisor ticks several times a second. A longer gap means that it was paused.
 _PAUSE_SECONDS = 1

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from batchserver.index import Index, building
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES, Asking, ByLine, WatchedLines, doubts, names, take_scans, write_lines
-from support.servers import environment
+from support.servers import environment, wait_until
 
 
 @pytest.fixture
@@ -245,6 +246,38 @@ def test_a_killed_build_keeps_the_parts_that_it_finished(index, data, tmp_path):
     (data / "b.hold").unlink()
     scanned(data)
     assert (len(names(index.ensure(source(data), LINES))), scanned(data)) == (9, "b")
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_scan_that_hangs_is_named_and_ended(data, tmp_path, monkeypatch, processes):
+    monkeypatch.setattr(building, "_process_count", lambda scanner, parts: processes)
+    children = set(psutil.Process().children())
+    (data / "b.hold").touch()
+
+    def once_it_hangs(done, total):
+        wait_until(lambda: "b" in scanned(data))
+
+    impatient = Index(str(tmp_path / "index"), stuck_seconds=0.5)
+    try:
+        with pytest.raises(ReadError, match=r"scan of b has not advanced for 0.5 s.*server\.stuck_seconds"):
+            impatient.ensure(source(data, "b"), LINES, progress=once_it_hangs)
+        wait_until(lambda: set(psutil.Process().children()) <= children)
+    finally:
+        (data / "b.hold").unlink()
+
+
+def test_a_long_scan_that_advances_is_left_alone(data, tmp_path, monkeypatch):
+    # Only the sign of life is under test, so none may be missed for want of a core.
+    steps = itertools.count()
+
+    def advancing():
+        if (step := next(steps)) == 8:
+            (data / "b.hold").unlink()
+        return step
+
+    monkeypatch.setattr(building, "activity", advancing)
+    (data / "b.hold").touch()
+    assert len(Index(str(tmp_path / "index"), stuck_seconds=0.5).ensure(source(data, "b"), LINES)) == 3
 
 
 def test_large_builds_use_processes_and_leave_none_behind(index, data, tmp_path, monkeypatch):

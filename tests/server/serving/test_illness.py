@@ -112,12 +112,12 @@ def test_an_index_that_stops_advancing_shows_no_progress_and_is_reported(tmp_pat
     config = {"server": {"stuck_seconds": 1}, **config_of(dataset)}
     server = Server(config, tmp_path, arguments=["--register", tmp_path / "servers"])
     try:
-        wait_until(lambda: "indexing train has stopped advancing" in server.log, 200)
+        wait_until(lambda: "listing the sources has stopped advancing" in server.log, 200)
         (entry,) = (tmp_path / "servers").glob("*.server")
         with channel_to(entry.read_text().strip()) as channel:
             progress = describe(channel).starting
             time.sleep(1)
-            assert describe(channel).starting == progress and progress.task == "indexing train"
+            assert describe(channel).starting == progress and progress.task == "listing the sources"
         (tmp_path / "gate").touch()
         wait_until(lambda: is_healthy(server.wait_until_ready().address))
     finally:
