@@ -146,3 +146,7 @@ class Record:
                     raise BadRecord(TOO_LARGE)
                 return content.read_range(0, content.size)
         raise BadRecord(f"it has no {' or '.join(names)} field")
+
+
+def ignore_report(reason: str, culprit: str) -> None:
+    """A `Report` for a look at the data that is not its scan."""

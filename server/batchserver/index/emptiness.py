@@ -9,7 +9,7 @@ from batchserver.index.selection import EXCLUDED, REFUSED
 from batchserver.sources.base import NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
 from batchserver.sources.conditions import is_failed_condition
 from batchserver.sources.folders.sidecars import SIDECAR, VIDEO_EXTENSIONS
-from batchserver.sources.folders.trees import HIDDEN
+from batchserver.sources.folders.trees.base import HIDDEN
 from batchserver.sources.labelled import NOT_IN_CLASSES
 
 _REASONS_SHOWN = 6

@@ -217,17 +217,27 @@ class Source(Settings):
         """The file that holds each record, so that the index can see that the data is there."""
         return iter(())
 
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Whether today's settings and lists take in each entry. No record is read.
+
+        Data for training and validation often shares a folder, so that a record can be read proves nothing.
+        The entries may be from a snapshot of another source, of any type.
+        """
+        return (True for _ in entries)
+
     def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """Whether each entry, which may be from another source's snapshot, is a record of this one."""
-        for entry in entries:
-            try:
-                self.read([entry], needs)
-            except (ReadError, MemoryError):
-                raise
-            except Exception:  # A locator of another type of source can fail in any way.
-                yield False
-            else:
-                yield True
+        for entry, is_selected in zip(entries, self.selects(entries, needs), strict=True):
+            yield is_selected and self._can_read(entry, needs)
+
+    def _can_read(self, entry: Entry, needs: Needs) -> bool:
+        try:
+            self.read([entry], needs)
+        except (ReadError, MemoryError):
+            raise
+        except Exception:  # A locator of another type of source can fail in any way.
+            return False
+        return True
 
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
         """Names in a snapshot of older `scan_rules` that today's rules may read otherwise.

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
-from batchserver.core.records import IMAGE_FIELDS, Needs
+from batchserver.core.records import IMAGE_FIELDS, Needs, ignore_report
 from batchserver.sources.columns import Kind
-from batchserver.sources.folders.folder import REPEATED_FOLDER, edm_labels_of
-from batchserver.sources.folders.image_folder import SPLIT_NAMES
+from batchserver.sources.folders.class_names import are_splits, numbers_of
+from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
+from batchserver.sources.folders.folder import REPEATED_FOLDER
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     ARRAY_EXTENSIONS,
@@ -17,8 +18,8 @@ from batchserver.sources.folders.sidecars import (
     holds_a_sample,
     is_caption,
 )
-from batchserver.sources.folders.stems import EDM_LABELS, group_by_stem, offered_fields, split_extension
-from batchserver.sources.folders.trees import TOP, Place, Tree, branch_of, ignore_report
+from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
+from batchserver.sources.folders.trees.base import TOP, Place, Tree, branch_of
 
 # Class folders often number their files alike, so a pair is known by the name of its main folder too.
 _MAIN_FOLDERS = re.compile(
@@ -91,7 +92,7 @@ def _are_classes(folders: list[str], finding: Finding) -> bool:
     """Captioned files are also put in numbered folders, only to keep each small."""
     if all(map(_MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
         return False
-    return "txt" not in finding.usual or not _numbered_alike(folders)
+    return "txt" not in finding.usual or not numbers_of(folders)
 
 
 def _fields(stored: Collection[str]) -> list[str]:
@@ -110,7 +111,7 @@ def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
     while not any(branch_of(name) == TOP and (holds_a_sample(name) or name == EDM_LABELS) for name in files):
         branches = _branches(files)
         has_others = len(branches) == 1 and _paired_captions(files, branches[0])
-        if len(branches) > 1 and all(name.lower() in SPLIT_NAMES for name in branches):
+        if are_splits(branches):
             inner = finding.choose_split(branches)
         elif kohya := _kohya_folder(files):
             inner = kohya
@@ -178,13 +179,6 @@ def _take_classes(finding: Finding, classes: list[str]) -> None:
 
 def in_natural_order(classes: Collection[str]) -> list[str]:
     """Classes that are all numbered alike go by their numbers, so that 2 comes before 10."""
-    if numbered := _numbered_alike(classes):
-        return [match[0] for match in sorted(numbered, key=lambda match: int(match[2]))]
+    if numbers := numbers_of(classes):
+        return [name for _, name in sorted(zip(numbers, classes, strict=True))]
     return sorted(classes)
-
-
-def _numbered_alike(names: Collection[str]) -> list[re.Match[str]]:
-    """The prefix and the number of each, or nothing unless all are numbers with one prefix."""
-    numbered = [match for name in names if (match := re.fullmatch(r"(\D*)([0-9]{1,18})", name))]
-    is_alike = len(numbered) == len(names) and len({match[1] for match in numbered}) == 1
-    return numbered if is_alike else []

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from batchserver.core.records import Needs, Record
+from batchserver.core.records import Needs, Record, ignore_report
 from batchserver.core.settings import import_object
 from batchserver.index.videos import with_videos
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Found, Part, Source
-from batchserver.sources.folders.trees import ignore_report
 from batchserver.sources.renaming import Renaming
 
 _RECORDS_READ = 16

@@ -21,13 +21,15 @@ from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
 from batchserver.core.settings import Size
 from batchserver.sources.base import Contents, Entry, Found, Part, Source
-from batchserver.sources.columnar import locators, splits
+from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
+from batchserver.sources.columnar.saved import is_derived, saved_files
 from batchserver.sources.columns import JSON_FIELD
+from batchserver.sources.splits import SplitFiles
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
-from batchserver.sources.webdataset.shard_files import FilePatterns, FilesOfType
+from batchserver.sources.webdataset.shard_files import FilePatterns
 from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.storage import StorageOptions
 from batchserver.storage.base import Store
@@ -58,8 +60,8 @@ class ColumnarSource(Source):
     def _opened(self, file: "StoredFile") -> "ColumnarFile": ...
 
     @cached_property
-    def _files(self) -> FilesOfType:
-        return FilesOfType(self.files, self.storage_options, self.suffix)
+    def _files(self) -> SplitFiles:
+        return SplitFiles(self.files, self.storage_options, self.suffix, self.split)
 
     @cached_property
     def _unpacker(self) -> "Unpacker":
@@ -72,31 +74,17 @@ class ColumnarSource(Source):
 
         return self._opened(StoredFile(*self._files.locate(part), part))
 
-    def _url(self, part: Part) -> str:
-        store, path = self._files.locate(part)
-        return store.url(path)
-
     # Listing
 
     def location(self) -> Any:
-        return {"files": self._files.locations(), "split": self._chosen_splits}
-
-    @cached_property
-    def _chosen_splits(self) -> list[str]:
-        return splits.named_by(self.split)
-
-    def _split_of(self, part: Part) -> str | None:
-        return splits.split_of(part.name, self._url(part))
+        return {"files": self._files.locations(), "split": self._files.chosen_splits}
 
     def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
         """The split of each file, chosen or not."""
-        return {part: self._split_of(part) for part in self._files.parts(known)}
+        return {part: self._files.split_of(part) for part in self._files.parts(known)}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        listed = self.parts_by_split(known)
-        chosen = self._chosen_splits
-        splits.check_choice(chosen, listed.values())
-        parts = [part for part, split in listed.items() if not chosen or split in chosen]
+        parts = self._files.chosen(self.parts_by_split(known))
         unchanged = [part for part in parts if known.get(part.name) == part]
         if len(unchanged) < len(parts):
             # The unchanged files agree with each other, so one speaks for them all.
@@ -117,20 +105,15 @@ class ColumnarSource(Source):
             for part, difference in zip(others, differences, strict=True):
                 if difference:
                     raise ConfigError(
-                        f"{self._url(first)} and {self._url(part)} are not of one dataset: {difference}; "
-                        "narrow `files`, or make each kind a source of a mixture"
+                        f"{self._files.url(first)} and {self._files.url(part)} are not of one dataset: "
+                        f"{difference}; narrow `files`, or make each kind a source of a mixture"
                     )
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        for entry in entries:
-            yield self._has_file(entry.part) and all(super().holds([entry], needs))
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        return (self._files.is_named(entry.part) and self._has_file(entry.part) for entry in entries)
 
     def _has_file(self, part: Part) -> bool:
         """A read may not tell, since the index holds short fields itself."""
-        if not self._files.is_named(part):
-            return False
-        if self._chosen_splits and self._split_of(part) not in self._chosen_splits:
-            return False
         store, path = self._files.locate(part)
         info = store.stat(path)
         return info is not None and info.size == part.size
@@ -255,7 +238,7 @@ class Arrow(ColumnarSource):
     def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
         """Less the files in a dataset's folder that are no part of it."""
         listed = super().parts_by_split(known)
-        if len(listed) == 1 and self._files.locations() == [self._url(next(iter(listed)))]:
+        if len(listed) == 1 and self._files.locations() == [self._files.url(next(iter(listed)))]:
             return listed
         saved: dict[tuple[Store, str], list[str] | None] = {}
         kept = {}
@@ -263,8 +246,8 @@ class Arrow(ColumnarSource):
             store, path = self._files.locate(part)
             folder = posixpath.dirname(path)
             if (store, folder) not in saved:
-                saved[store, folder] = splits.saved_files(store, folder)
+                saved[store, folder] = saved_files(store, folder)
             own = saved[store, folder]
-            if not splits.is_derived(path) and (own is None or path in own):
+            if not is_derived(path) and (own is None or path in own):
                 kept[part] = split
         return kept

@@ -20,32 +20,23 @@ from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report, json_metadata
+from batchserver.core.records import Needs, Record, Report, ignore_report, json_metadata
 from batchserver.core.text import decode_text, unix_newlines
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
-from batchserver.sources.folders.image_folder import SPLIT_NAMES, note_doubtful_classes
+from batchserver.sources.folders.class_names import are_splits, note_doubtful_classes
+from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.sidecars import SIDECAR, holds_a_sample
 from batchserver.sources.folders.stems import (
-    EDM_LABELS,
     files_for_pairing,
     group_by_stem,
     note_doubtful_stems,
     offered_fields,
     too_large,
 )
-from batchserver.sources.folders.trees import (
-    EVERY_BRANCH,
-    HIDDEN,
-    TOP,
-    Place,
-    Survey,
-    Tree,
-    branch_of,
-    ignore_report,
-    open_tree,
-)
+from batchserver.sources.folders.trees import open_tree
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, HIDDEN, TOP, Place, Survey, Tree, branch_of
 from batchserver.sources.folders.walking import LOOP, in_threads, printable
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.storage import StorageOptions
@@ -154,8 +145,7 @@ class Folder(LabelledSource):
 
     def _class_names(self, branches_with_samples: Iterable[str]) -> list[str]:
         classes = [printable(name) for name in sorted(set(branches_with_samples) - {TOP})]
-        are_splits = len(classes) > 1 and all(name.lower() in SPLIT_NAMES for name in classes)
-        if are_splits and self._fixed_labels.keys().isdisjoint(classes):
+        if are_splits(classes) and self._fixed_labels.keys().isdisjoint(classes):
             raise ConfigError(
                 f"{self._locations[_ROOT]} holds the splits {', '.join(classes)}; choose one, as in "
                 f"`split: {classes[0]}`, or list them in `classes` if they are classes"
@@ -290,11 +280,11 @@ class Folder(LabelledSource):
             field, place = min(entry.locator["files"].items())
             yield self._tree_of(field).store, self._tree_of(field).file_of(place)
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """A zip's members can be read under any `root` in it, so their folder is compared too."""
-        for entry, is_readable in zip(entries, super().holds(entries, needs), strict=True):
-            places = entry.locator["files"].items() if is_readable else ()
-            yield is_readable and all(self._tree_of(field).has(place) for field, place in places)
+        for entry in entries:
+            places = entry.locator.get("files", {}) if isinstance(entry.locator, dict) else {}
+            yield all(self._tree_of(field).has(place) for field, place in places.items())
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [needs.wanted(_fields_of(entry.locator)) for entry in entries]
@@ -369,22 +359,3 @@ def _note_doubtful_classes(classes: list[str], needs: Needs) -> None:
             "set `root` to the folder that holds the classes, or name the one class in `classes`",
             classes[0],
         )
-
-
-def edm_labels_of(tree: Tree, place: Place | None) -> Mapping[str, Any] | None:
-    """The label of each file, if `dataset.json` is EDM's. It has none if its `labels` is null."""
-    if place is None:
-        return None
-    [data] = tree.read([place])
-    document = json_metadata(data).get("json") if isinstance(data, bytes) else None
-    if document is None:
-        # Without it, EDM's numbered folders would be taken for classes.
-        raise ConfigError(f"{EDM_LABELS} in `root` is not valid JSON; correct it, or remove it")
-    if not isinstance(document, dict) or "labels" not in document:
-        return None
-    try:
-        return {name.replace("\\", "/"): label for name, label in document["labels"] or ()}
-    except (TypeError, ValueError, AttributeError):
-        raise ConfigError(
-            f'`labels` in {EDM_LABELS} must be pairs of a name and a label, as in [["00000/a.png", 3]]'
-        ) from None

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -13,10 +12,11 @@ from pydantic import field_validator
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import NO_IMAGE_EXTENSION, Contents, Entry, Found, Part
+from batchserver.sources.folders.class_names import note_doubtful_classes
 from batchserver.sources.folders.sample_images import sample_folder
 from batchserver.sources.folders.sidecars import (
     SIDECAR,
@@ -53,9 +53,6 @@ _NO_FOLDER = ""
 
 _EMPTY_CLASS = "it is a class folder with no images, yet takes a label"
 _IN_NO_CLASS = "it lies in no class folder"
-
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_NUMBERED = re.compile(r"(\D*)([0-9]{1,18})")
 
 
 class ImageFolder(LabelledSource):
@@ -113,9 +110,7 @@ class ImageFolder(LabelledSource):
             stamped = json.loads(known.stamp).items()
             if all(settled_times(os.path.join(self._path, folder)) == times for folder, times in stamped):
                 return known
-        folders = {
-            folder.name: folder.times for folder in walk(self._path, name, lambda reason, culprit: None)
-        }
+        folders = {folder.name: folder.times for folder in walk(self._path, name, ignore_report)}
         return Part(name, 0, json.dumps(folders, sort_keys=True))
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
@@ -160,7 +155,7 @@ class ImageFolder(LabelledSource):
             note_doubtful_classes(classes, needs)
 
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
-        self._scan_root(needs, lambda reason, culprit: None)
+        self._scan_root(needs, ignore_report)
         _, passed_over = stored.left_out.get(NO_IMAGE_EXTENSION, (0, []))
         for name in passed_over:
             _note_if_unread(name, needs)
@@ -221,40 +216,3 @@ def _note_if_unread(name: str, needs: Needs) -> None:
             "use the `folder` source, or move them out of `root`",
             name,
         )
-
-
-def note_doubtful_classes(classes: list[str], needs: Needs) -> None:
-    """`classes` are the folders' names, in the order of their labels."""
-    if len(classes) > 1 and all(name.lower() in SPLIT_NAMES for name in classes):
-        for name in classes:
-            note_doubt(
-                "classes that are named like the splits of a dataset",
-                "set `root` to one of them, or list them in `classes` if they are meant",
-                name,
-            )
-    for name in classes:
-        if name.startswith("."):
-            note_doubt("hidden folders that count as classes", "list the real ones in `classes`", name)
-    if needs.wanted(("cls",)):
-        for name in _misnumbered(classes):
-            note_doubt(
-                "numbered class folders whose label is not their number, since names are sorted as text",
-                "list them in `classes`, in the order that you want",
-                name,
-            )
-
-
-def _misnumbered(classes: list[str]) -> list[str]:
-    """If all classes are numbered, such as `10` or `class_10`, those whose label would be a surprise."""
-    matches = [match for match in map(_NUMBERED.fullmatch, classes) if match]
-    if len(matches) < len(classes) or len({match[1] for match in matches}) != 1:
-        return []
-    numbers = [int(match[2]) for match in matches]
-    # Numbers from 0 look like labels. Others, such as years or WordNet's ids, promise only an order.
-    expected = numbers if min(numbers) == 0 else _ranks(numbers)
-    return [name for label, name in enumerate(classes) if expected[label] != label]
-
-
-def _ranks(numbers: list[int]) -> list[int]:
-    rank = {number: place for place, number in enumerate(sorted(numbers))}
-    return [rank[number] for number in numbers]

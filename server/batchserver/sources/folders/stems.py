@@ -15,7 +15,6 @@ from batchserver.sources.folders.sidecars import (
 )
 from batchserver.sources.folders.walking import printable
 
-EDM_LABELS = "dataset.json"
 _IMAGES = tuple(extension[1:] for extension in ANY_IMAGE_EXTENSIONS)
 _VIDEOS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
 _PICTURES = frozenset((*_IMAGES, *_VIDEOS))

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.core.text import text_lines
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
@@ -159,15 +159,14 @@ class DataList(LabelledSource):
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         return ((self._store, _file_name(entry.name)) for entry in entries)
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        """Lists for training and validation often share a root, so a file that is there proves nothing."""
-        paths = (path for path, _ in self._rows(lambda reason, culprit: None))
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        paths = (path for path, _ in self._rows(ignore_report))
         unseen = {entry.name for entry in entries}
-        for entry, is_readable in zip(entries, super().holds(entries, needs), strict=True):
+        for entry in entries:
             # The list is read no further than need be.
             while entry.name in unseen and (path := next(paths, None)) is not None:
                 unseen.discard(path)
-            yield is_readable and entry.name not in unseen
+            yield entry.name not in unseen
 
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
         for entry in stored.some_entries():

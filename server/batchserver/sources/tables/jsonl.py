@@ -126,10 +126,8 @@ class JsonLines(Source):
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         return ((self._store, self._file_of(entry)) for entry in entries)
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        """Files for training and validation often share a folder, so one that is there proves nothing."""
-        for entry, is_readable in zip(entries, super().holds(entries, needs), strict=True):
-            yield is_readable and entry.part.name in self._files_by_part
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        return (entry.part.name in self._files_by_part for entry in entries)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         # The file's size is not checked: lines may have been appended, and the CRC vouches for each old one.

@@ -18,16 +18,16 @@ from pydantic import Field, field_validator
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
 from batchserver.sources.base import Contents, Entry, Found, Part
-from batchserver.sources.columnar import splits
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.sources.ranges import read_ranged
+from batchserver.sources.splits import SplitFiles
 from batchserver.sources.tables.layout import (
     Layout,
     folded,
@@ -37,7 +37,7 @@ from batchserver.sources.tables.layout import (
 from batchserver.sources.tables.locators import WHOLE_NUMBER, Locating, cell_field, fields_of, metadata_of
 from batchserver.sources.tables.sizes import FileSizes
 from batchserver.sources.webdataset.patterns import Pattern, of_type
-from batchserver.sources.webdataset.shard_files import FilePatterns, FilesOfType
+from batchserver.sources.webdataset.shard_files import FilePatterns
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
@@ -57,7 +57,7 @@ _DOUBTS = {
 }
 
 
-class _Tables(FilesOfType):
+class _Tables(SplitFiles):
     """A folder stands for Hugging Face's metadata files in it."""
 
     def _patterns(self, strict: bool) -> list[Pattern]:
@@ -98,7 +98,7 @@ class Table(LabelledSource):
 
     @cached_property
     def _tables(self) -> _Tables:
-        return _Tables(self.files, self.storage_options, suffix="")
+        return _Tables(self.files, self.storage_options, suffix="", split=self.split)
 
     @cached_property
     def _stores(self) -> dict[str, Store]:
@@ -110,24 +110,17 @@ class Table(LabelledSource):
         return {**state, "__dict__": {**state["__dict__"], "_stores": {}}}
 
     def _root_of(self, part: Part) -> Store:
-        folder = self.root or posixpath.dirname(self._url(part))
+        folder = self.root or posixpath.dirname(self._tables.url(part))
         if folder not in self._stores:
             self._stores[folder] = open_store(folder, self.storage_options)
         return self._stores[folder]
-
-    def _url(self, part: Part) -> str:
-        store, path = self._tables.locate(part)
-        return store.url(path)
 
     # Listing
 
     def location(self) -> Any:
         root = self.root and full_name(self.root)
-        return self._with_classes([self._tables.locations(), root, self.path_columns, self._chosen_splits])
-
-    @cached_property
-    def _chosen_splits(self) -> list[str]:
-        return splits.named_by(self.split)
+        tables = self._tables
+        return self._with_classes([tables.locations(), root, self.path_columns, tables.chosen_splits])
 
     def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
         """The split of each table, chosen or not."""
@@ -136,18 +129,15 @@ class Table(LabelledSource):
         for part in listed:
             if part not in tables and not (tables and posixpath.basename(part.name).startswith("metadata.")):
                 raise ConfigError(
-                    f"files: {self._url(part)} is no table; save it as one of {', '.join(TABLE_SUFFIXES)}"
+                    f"files: {self._tables.url(part)} is no table; "
+                    f"save it as one of {', '.join(TABLE_SUFFIXES)}"
                 )
-        return {part: splits.split_of(part.name, self._url(part)) for part in tables}
+        return {part: self._tables.split_of(part) for part in tables}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         if self.root and not is_remote(self.root):
             require_folder(self.root)
-        listed = self.parts_by_split(known)
-        splits.check_choice(self._chosen_splits, listed.values())
-        if not self._chosen_splits:
-            return list(listed)
-        return [part for part, split in listed.items() if split in self._chosen_splits]
+        return self._tables.chosen(self.parts_by_split(known))
 
     # Scanning
 
@@ -254,7 +244,7 @@ class Table(LabelledSource):
             locator["label"] = int(number[1])
         else:
             raise ConfigError(
-                f"{self._url(part)}: the label of {found.name} is {name!r:.60}, not a whole number; "
+                f"{self._tables.url(part)}: the label of {found.name} is {name!r:.60}, not a whole number; "
                 "list the labels' names in `classes`, as `batchserver init` does"
             )
         return True
@@ -269,22 +259,16 @@ class Table(LabelledSource):
             for _, (path, _) in sorted(entry.locator["files"].items()):
                 yield self._root_of(entry.part), path
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        """Tables for training and validation often share a root, so a file that is there proves nothing.
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        """Two tables over one root may even share their name, as train/rows.csv and val/rows.csv do.
 
-        They may even share their name, as train/rows.csv and val/rows.csv do. So some record must still be
-        listed, although the others may have been taken out since.
+        So some record must still be listed, although the others may have been taken out since.
         """
-        own_parts = list(filter(self._is_chosen, dict.fromkeys(entry.part for entry in entries)))
+        own_parts = list(filter(self._tables.is_named, dict.fromkeys(entry.part for entry in entries)))
         names = {entry.name for entry in entries}
         is_listed = any(name in names for part in own_parts for name in self._listed_names(part, needs))
         for entry in entries:
-            yield is_listed and entry.part in own_parts and all(super().holds([entry], needs))
-
-    def _is_chosen(self, part: Part) -> bool:
-        if not self._tables.is_named(part):
-            return False
-        return not self._chosen_splits or splits.split_of(part.name, self._url(part)) in self._chosen_splits
+            yield is_listed and entry.part in own_parts
 
     def _listed_names(self, part: Part, needs: Needs) -> Iterator[str]:
         """Of the rows that the table has today, as far as it can be read."""
@@ -292,7 +276,7 @@ class Table(LabelledSource):
         if store.stat(path) is None:
             return
         with contextlib.suppress(ConfigError):
-            for layout, chunk in self.chunks(part, needs, lambda reason, culprit: None):
+            for layout, chunk in self.chunks(part, needs, ignore_report):
                 locating = self._locating(part, layout, {}, Needs())
                 for _, row in chunk:
                     with contextlib.suppress(BadRecord):

@@ -99,9 +99,8 @@ class WebDataset(Source):
         _, culprits = stored.left_out.get(KEY_AGAIN, (0, []))
         yield from culprits
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
-        for entry in entries:
-            yield self._files.is_named(entry.part) and all(super().holds([entry], needs))
+    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+        return (self._files.is_named(entry.part) for entry in entries)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [WantedRecord(entry, needs) for entry in entries]

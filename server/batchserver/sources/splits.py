@@ -1,23 +1,20 @@
-"""Which files of a Hugging Face dataset belong to it, and to which split, by their names alone."""
+"""The split of each file of a Hugging Face dataset, by its name alone."""
 
-import json
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import suggest
-from batchserver.storage.base import Span, Store
+from batchserver.sources.base import Part
+from batchserver.sources.webdataset.shard_files import FilesOfType
 
 # data/train-00000-of-00005.parquet, and in the library's cache name-train-00000-of-00005.arrow.
 _NUMBERED = re.compile(r"(?:.*-)?(?P<split>[\w.]+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a-f]+)?\.\w+")
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
 )
-# `Dataset.map` and `filter` leave their results beside the dataset's own files.
-_DERIVED = re.compile(r"cache-[0-9a-f]{16}(?:_[0-9]{5}_of_[0-9]{5})?\.arrow")
 _SAVED_STEM = "data"
-_STATE_FILE = "state.json"
 
 
 def split_of(name: str, url: str) -> str | None:
@@ -36,12 +33,35 @@ def split_of(name: str, url: str) -> str | None:
     return None if stem == _SAVED_STEM else stem
 
 
-def named_by(key: str | None) -> list[str]:
-    """The splits that a source's `split` key chooses, such as `train+validation`."""
-    return sorted({name.strip() for name in (key or "").split("+")} - {""})
+class SplitFiles(FilesOfType):
+    """What a source's `files` and `split` keys name together. `split` may be `train+validation`."""
+
+    def __init__(
+        self, spellings: Sequence[str], options: Mapping[str, str], suffix: str, split: str | None
+    ) -> None:
+        super().__init__(spellings, options, suffix)
+        self.chosen_splits = sorted({name.strip() for name in (split or "").split("+")} - {""})
+
+    def url(self, part: Part) -> str:
+        store, path = self.locate(part)
+        return store.url(path)
+
+    def split_of(self, part: Part) -> str | None:
+        return split_of(part.name, self.url(part))
+
+    def chosen(self, splits: Mapping[Part, str | None]) -> list[Part]:
+        """Of the files with these splits. Raises `ConfigError` if `split` does not fit them."""
+        _check_choice(self.chosen_splits, splits.values())
+        return [part for part, split in splits.items() if self._is_chosen(split)]
+
+    def is_named(self, part: Part) -> bool:
+        return super().is_named(part) and self._is_chosen(self.split_of(part))
+
+    def _is_chosen(self, split: str | None) -> bool:
+        return not self.chosen_splits or split in self.chosen_splits
 
 
-def check_choice(chosen: Collection[str], present: Collection[str | None]) -> None:
+def _check_choice(chosen: Collection[str], present: Collection[str | None]) -> None:
     """`present` has the split of each file."""
     splits = sorted({split for split in present if split is not None})
     if not chosen and len(splits) > 1:
@@ -56,21 +76,3 @@ def check_choice(chosen: Collection[str], present: Collection[str | None]) -> No
             )
         if split not in splits:
             raise ConfigError(f"split: the files hold no split {split!r:.60}; {suggest(split, splits)}")
-
-
-def is_derived(name: str) -> bool:
-    return _DERIVED.fullmatch(posixpath.basename(name)) is not None
-
-
-def saved_files(store: Store, folder: str) -> list[str] | None:
-    """The files that `save_to_disk` last wrote there. It leaves those of earlier saves behind."""
-    state = posixpath.join(folder, _STATE_FILE)
-    if store.stat(state) is None:
-        return None
-    try:
-        listed = json.loads(store.read([Span(state)])[0])["_data_files"]
-        return [posixpath.join(folder, file["filename"]) for file in listed]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise ConfigError(
-            f"{store.url(state)} does not list the dataset's files; save the dataset again, or remove it"
-        ) from None

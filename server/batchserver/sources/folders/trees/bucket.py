@@ -1,0 +1,44 @@
+"""A tree in object storage."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import Report
+from batchserver.formats.junk import is_junk
+from batchserver.sources.folders.trees.base import (
+    EVERY_BRANCH,
+    TOP,
+    Place,
+    Survey,
+    Tree,
+    branch_of,
+    has_samples,
+    is_hidden,
+)
+from batchserver.storage.base import Store
+
+
+class BucketTree(Tree):
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+        branches: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict, {TOP: {}})
+        for info in self.store.list(recursive=True):
+            if not is_junk(info.name) and not is_hidden(info.name):
+                branches[branch_of(info.name)][info.name] = (info.size, info.stamp)
+        if not any(branches.values()):
+            raise ConfigError(f"{self.store.url('')} is missing or empty; correct the URL")
+        return {
+            branch: Survey(has_samples(files), len(files), {}, digest_of(files))
+            for branch, files in branches.items()
+        }
+
+    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+        folder = "" if branch in (TOP, EVERY_BRANCH) else branch
+        for info in self.store.list(folder, recursive=branch != TOP):
+            # Consoles mark a folder with an empty object of its name.
+            if info.size or "." in info.name.rpartition("/")[2]:
+                yield info.name, (info.name, info.size)

@@ -1,0 +1,85 @@
+"""A tree on a file system."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from batchserver.core.digests import digest_of
+from batchserver.core.records import Report, ignore_report
+from batchserver.formats.junk import is_junk
+from batchserver.sources.folders.trees.base import (
+    EVERY_BRANCH,
+    TOP,
+    Place,
+    Survey,
+    Tree,
+    has_samples,
+    is_hidden,
+)
+from batchserver.sources.folders.walking import (
+    is_folder,
+    list_folder,
+    printable,
+    regular_size,
+    require_folder,
+    settled_times,
+    walk,
+)
+from batchserver.storage import open_store
+
+MAX_FILES_CHECKED_AT_STARTUP = 100_000
+"""A file that is edited in place leaves its folder's times alone, so a small tree has each file checked."""
+_LISTING_THREADS = 16
+
+
+class DiskTree(Tree):
+    def __init__(self, path: str, key: str) -> None:
+        self._path = path
+        self._key = key
+        self.store = open_store(path)
+
+    def _branches(self) -> list[str]:
+        entries = list_folder(require_folder(self._path, self._key))
+        folders = [entry.name for entry in entries if is_folder(entry)]
+        return [TOP, *(name for name in folders if not is_junk(name) and not is_hidden(name))]
+
+    def _entries(
+        self, branch: str, report: Report
+    ) -> tuple[dict[str, list[int]], dict[str, os.DirEntry[str]]]:
+        """The times of a branch's folders, and its files by name."""
+        if branch == TOP:
+            times = settled_times(self._path)
+            return {TOP: times}, {each.name: each for each in list_folder(self._path) if not is_folder(each)}
+        if not os.path.isdir(self.store.url(branch)):
+            return {}, {}
+        folders = list(walk(self._path, branch, report))
+        files = {f"{folder.name}/{entry.name}": entry for folder in folders for entry in folder.files}
+        return {folder.name: folder.times for folder in folders}, files
+
+    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+        branches = self._branches()
+        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+            surveys = list(pool.map(self._survey_folders, branches, map(known.get, branches)))
+            if sum(survey.file_count for survey in surveys) <= MAX_FILES_CHECKED_AT_STARTUP:
+                surveys = list(pool.map(self._with_digest, branches, surveys))
+        return dict(zip(branches, surveys, strict=True))
+
+    def _survey_folders(self, branch: str, known: Survey | None) -> Survey:
+        if known:
+            stamped = known.folder_times.items()
+            if all(settled_times(self.store.url(folder)) == times for folder, times in stamped):
+                return known._replace(digest="")
+        folder_times, files = self._entries(branch, ignore_report)
+        return Survey(has_samples(files), len(files), folder_times)
+
+    def _with_digest(self, branch: str, survey: Survey) -> Survey:
+        _, files = self._entries(branch, ignore_report)
+        times = {name: settled_times(entry.path) for name, entry in files.items()}
+        return survey._replace(digest=digest_of(times))
+
+    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+        for each in self._branches() if branch == EVERY_BRANCH else [branch]:
+            _, files = self._entries(each, report)
+            for name, entry in files.items():
+                if (size := regular_size(entry, printable(name), report)) is not None:
+                    yield name, (name, size)

@@ -1,0 +1,163 @@
+"""A tree in a zip, which is read in place."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO
+
+from batchserver.core.digests import digest_of
+from batchserver.core.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
+from batchserver.core.files import SeekableReader
+from batchserver.core.ranged import RangedBytes
+from batchserver.core.records import Report
+from batchserver.formats import zip as zips
+from batchserver.sources.folders.trees.base import (
+    EVERY_BRANCH,
+    Place,
+    Survey,
+    Tree,
+)
+from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
+from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
+from batchserver.sources.webdataset.reading import (
+    MAX_GUNZIPPED_BYTES_A_BATCH,
+    ON_DISK,
+    ORDINARY_RATIO,
+    OVER_NETWORK,
+)
+from batchserver.storage.base import Span, Store
+from batchserver.storage.changes import changed_file
+from batchserver.storage.named_files import open_folder_of, require_file
+
+_HEADER_READ_BYTES = 32 << 10
+
+
+class ZipTree(Tree):
+    """A place is a `zips.Member`. The zip's own size is not checked, since members may be added to it."""
+
+    def __init__(self, archive: str, folder: str, key: str, options: Mapping[str, str]) -> None:
+        self.store, self._name = open_folder_of(archive, options)
+        self._url = self.store.url(self._name)
+        self._prefix = f"{folder}/" if folder else ""
+        self._key = key
+
+    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+        info = require_file(self.store, self._name, self._key)
+        return {EVERY_BRANCH: Survey(True, 1, {}, digest_of([info.size, info.stamp]))}
+
+    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+        with self.store.open(self._name) as file:
+            members, links = zips.directory(file, self._url)
+        for link in links:
+            if link.startswith(self._prefix):
+                report("it is a link in a zip", link.removeprefix(self._prefix))
+        latest: dict[str, zips.Member] = {}
+        for member in members:
+            if member.name.startswith(self._prefix):
+                name = member.name.removeprefix(self._prefix)
+                if name in latest:
+                    report("a later member of the zip has its name", name)
+                latest[name] = member
+        if not latest:
+            raise ConfigError(f"{self._url}/{self._prefix} holds no files; correct `{self._key}`")
+        for name, member in latest.items():
+            if member.is_deflated and member.size > MAX_GUNZIPPED_BYTES:
+                report(f"it inflates to over {MAX_GUNZIPPED_BYTES >> 20} MiB; store it uncompressed", name)
+            else:
+                yield name, member
+
+    def has(self, place: Place) -> bool:
+        return str(place[0]).startswith(self._prefix)
+
+    def file_of(self, place: Place) -> str:
+        return self._name
+
+    def open(self, place: Place) -> BinaryIO:
+        member = zips.Member(*place)
+        if member.is_deflated or member.size <= _HEADER_READ_BYTES:
+            [data] = self.read([member])
+            return io.BytesIO(data if isinstance(data, bytes) else b"")
+        [head] = self.store.read([Span(self._name, member.start, zips.LOCAL_HEADER_BYTES)])
+        try:
+            start = member.start + zips.header_length(head)
+        except zips.NotTheMember:
+            return io.BytesIO()
+        size = min(member.size, max(0, member.end - start))
+        return io.BufferedReader(_Slice(self.store, self._name, start, size), _HEADER_READ_BYTES)
+
+    def read(self, places: Sequence[Place]) -> Sequence[bytes | BadRecord]:
+        members = [zips.Member(*place) for place in places]
+        self._limit_inflation(members)
+        runs = self._runs(members)
+        spans = [Span(self._name, run[0].start, run[-1].end - run[0].start) for run in runs]
+        contents = {}
+        for run, span, data in zip(runs, spans, self.store.read(spans), strict=True):
+            for member in run:
+                stored = memoryview(data)[member.start - span.start : member.end - span.start]
+                contents[member] = self._content(member, stored)
+        return [contents[member] for member in members]
+
+    def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
+        """A member that is read by range cannot be held to its CRC."""
+        members = [zips.Member(*place) for place in places]
+        large = [
+            each
+            for each in members
+            if each.packed_size == each.size > WHOLE_UP_TO_BYTES and not each.is_deflated
+        ]
+        others = [member for member in members if member not in large]
+        contents: dict[zips.Member, RangedBytes | bytes | BadRecord] = {}
+        contents.update(zip(others, self.read(others), strict=True))
+        heads = self.store.read([Span(self._name, member.start, HEAD_BYTES) for member in large])
+        for member, head in zip(large, heads, strict=True):
+            try:
+                offset = zips.data_offset(member, head)
+            except zips.NotTheMember:
+                raise self._changed(member) from None
+            span = Span(self._name, member.start + offset, member.size)
+            contents[member] = left_in_storage(self.store, span, head[offset:])
+        return [contents[member] for member in members]
+
+    def _changed(self, member: zips.Member) -> SourceChanged:
+        return changed_file(self._url, f"has changed: {member.name} is not as it was indexed")
+
+    def _limit_inflation(self, members: Sequence[zips.Member]) -> None:
+        """As for a tar's .gz fields, only what is far beyond an ordinary ratio counts."""
+        excess = sum(max(0, member.size - ORDINARY_RATIO * member.packed_size) for member in members)
+        if excess > MAX_GUNZIPPED_BYTES_A_BATCH:
+            raise BuildFailed(
+                f"the members of {self._url} in one batch, such as {members[0].name}, inflate to over the "
+                f"limit of {MAX_GUNZIPPED_BYTES_A_BATCH >> 30} GiB; use smaller batches, or a stored zip"
+            )
+
+    def _runs(self, members: Sequence[zips.Member]) -> list[list[zips.Member]]:
+        """Members that lie close enough together to be fetched in one read."""
+        joining = ON_DISK if self.store.local_path("") else OVER_NETWORK
+        runs: list[list[zips.Member]] = []
+        for member in sorted(set(members), key=lambda member: member.start):
+            if runs:
+                run = runs[-1]
+                is_near = member.start - run[-1].end <= min(joining.largest_gap, member.packed_size // 10)
+                if is_near and member.end - run[0].start <= joining.largest_read:
+                    run.append(member)
+                    continue
+            runs.append([member])
+        return runs
+
+    def _content(self, member: zips.Member, stored: memoryview) -> bytes | BadRecord:
+        try:
+            return zips.content(member, stored)
+        except zips.NotTheMember:
+            raise self._changed(member) from None
+        except BadRecord as bad:
+            return BadRecord(str(bad))  # Its traceback would keep the bytes.
+
+
+class _Slice(SeekableReader):
+    def __init__(self, store: Store, name: str, start: int, size: int) -> None:
+        super().__init__(size)
+        self._store = store
+        self._name = name
+        self._start = start
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self._store.read([Span(self._name, self._start + start, end - start)])[0]
