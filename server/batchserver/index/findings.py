@@ -28,6 +28,8 @@ class Findings:
     doubts: list[Doubt] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)
     corrections: list[str] = field(default_factory=list)
+    spot_check: str = ""
+    """Of the files that were scanned. Empty says nothing."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -36,12 +38,14 @@ class Findings:
             # As pairs, because documents are written with sorted keys, and these are in the labels' order.
             "classes": list(self.classes.items()),
             "corrections": self.corrections,
+            "spot_check": self.spot_check,
         }
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Findings":
         doubts = doubts_from_json(value["doubts"])
-        return cls(value["rules"], doubts, dict(value["classes"]), value["corrections"])
+        spot_check = value.get("spot_check", "")
+        return cls(value["rules"], doubts, dict(value["classes"]), value["corrections"], spot_check)
 
 
 def doubts_to_json(doubts: Iterable[Doubt]) -> list[Any]:

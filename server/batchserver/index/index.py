@@ -12,6 +12,8 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
+from batchproto.doubts import Doubts
+from batchserver.core.doubts import collecting
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
@@ -20,7 +22,13 @@ from batchserver.index.emptiness import no_records
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.findings import findings_of, large_shares_left_out, review
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
-from batchserver.index.presence import is_of_source, missing_files, require_some_file, spot_check
+from batchserver.index.presence import (
+    doubts_of_belonging,
+    is_of_source,
+    missing_files,
+    require_some_file,
+    spot_check,
+)
 from batchserver.index.scanning import Scan, Scanner, sum_left_out
 from batchserver.index.selection import Selection, Selector
 from batchserver.index.snapshot import Snapshot, Summary
@@ -221,14 +229,18 @@ class Index:
             # If the folder is read-only, the next start reviews it again.
             with contextlib.suppress(BatchServerError):
                 provenance.write_findings(findings)
+        checked = spot_check(source, snapshot)
+        doubts = Doubts(large_shares_left_out(source, snapshot.left_out, len(snapshot)))
+        doubts.update(selection.doubts)
+        doubts.update(doubts_of_belonging(source, selection.stored_needs, snapshot, findings, checked))
+        with collecting(doubts):
+            source.note_doubts(snapshot)
         summary = dataclasses.replace(
             snapshot.summary,
             findings=findings,
-            startup_doubts=[
-                *large_shares_left_out(source, snapshot.left_out, len(snapshot)),
-                *selection.doubts,
-            ],
-            spot_check=spot_check(source, snapshot),
+            startup_doubts=list(doubts),
+            # Servers compare it only where the fingerprint says nothing of the files.
+            spot_check=checked if source.lists_unchecked_files else "",
         )
         return Snapshot(self._files, snapshot.manifest, summary)
 
@@ -295,6 +307,8 @@ class Index:
         doubts = [doubt for scan in scans for doubt in scan.doubts]
         doubts += selection.idle_exclusions([scan.exclusions_met for scan in scans], left_out)
         findings = findings_of(scanner.source, selection.stored_needs, snapshot, doubts)
+        if scanner.source.is_spot_checked():
+            findings = dataclasses.replace(findings, spot_check=spot_check(scanner.source, snapshot))
         return Snapshot(self._files, snapshot.manifest, Summary(fingerprint, left_out, findings))
 
     # Shared steps

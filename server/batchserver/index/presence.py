@@ -1,14 +1,16 @@
-"""Whether the files that a snapshot names are there, where no scan has shown it."""
+"""Whether the files that a snapshot names are there, and are its own, where no scan has shown it."""
 
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+from batchproto.doubts import Doubt
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import ConfigError, ReadError, SourceChanged
+from batchserver.core.errors import BatchServerError, ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Needs
 from batchserver.index.comparing import MAX_LINES_PER_PART
+from batchserver.index.findings import Findings
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import Entry, Source
 from batchserver.storage.base import Span, Store
@@ -55,12 +57,40 @@ def is_of_source(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
     return len(list(islice(held, majority))) == majority
 
 
+def doubts_of_belonging(
+    source: Source, needs: Needs, snapshot: Snapshot, findings: Findings, checked: str
+) -> Iterator[Doubt]:
+    """Signs that a snapshot was made of other data. `checked` is today's `spot_check`.
+
+    They are no errors, since a pin is meant to outlast changes to the data and to the config.
+    """
+    if source.pin and not _selects_some(source, needs, snapshot):
+        yield Doubt(
+            "pinned snapshots whose records are not among those that the source's other keys name",
+            "check that `snapshot` is this dataset's fingerprint, and not another split's",
+            names=(snapshot.fingerprint,),
+        )
+    if checked and findings.spot_check not in ("", checked):
+        yield Doubt(
+            "snapshots that were made of other files with the same names",
+            "check `root` and `snapshot`; give data that was replaced, or has a twin, a `version` of its own",
+            names=(snapshot.fingerprint,),
+        )
+
+
+def _selects_some(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
+    try:
+        return any(source.selects(list(_spread(snapshot, _OWNERSHIP_PROBES)), needs))
+    except BatchServerError:
+        return True  # A pinned snapshot is served even without the list that it was made from.
+
+
 def spot_check(source: Source, snapshot: Snapshot) -> str:
     """A digest of a few listed files, which tells apart servers with one list and different files.
 
     It is empty if one cannot be read: a lost file fails its own requests, and must not split a fleet.
     """
-    if not source.lists_unchecked_files:
+    if not source.lists_unchecked_files and not source.is_spot_checked():
         return ""
     try:
         files = source.files_of(_spread(snapshot, _PROBES))

@@ -239,6 +239,13 @@ class Source(Settings):
             return False
         return True
 
+    def is_spot_checked(self) -> bool:
+        """Whether a snapshot notes the content of a few of `files_of`, to know them from their namesakes."""
+        return False
+
+    def note_doubts(self, stored: Contents) -> None:
+        """Pass to `note_doubt` what is doubtful about the source as a whole. It runs at every start."""
+
     def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
         """Names in a snapshot of older `scan_rules` that today's rules may read otherwise.
 

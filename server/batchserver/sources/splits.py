@@ -11,7 +11,7 @@ from batchserver.sources.webdataset.shard_files import FilesOfType
 
 # data/train-00000-of-00005.parquet, and in the library's cache name-train-00000-of-00005.arrow.
 _NUMBERED = re.compile(r"(?:.*-)?(?P<split>[\w.]+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a-f]+)?\.\w+")
-_SPLIT_WORD = re.compile(
+SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
 )
 _SAVED_STEM = "data"
@@ -24,11 +24,11 @@ def split_of(name: str, url: str) -> str | None:
     stem = numbered["split"] if numbered else None
     if stem == _SAVED_STEM and file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
         return posixpath.basename(posixpath.dirname(url))
-    if stem and _SPLIT_WORD.search(stem.lower()):
+    if stem and SPLIT_WORD.search(stem.lower()):
         return stem
     # In train/shard-00000-of-00005.parquet, the stem is not what tells the splits apart.
     for piece in (file, *reversed(folders)):
-        if word := _SPLIT_WORD.search(piece.lower()):
+        if word := SPLIT_WORD.search(piece.lower()):
             return word[1]
     return None if stem == _SAVED_STEM else stem
 
@@ -53,6 +53,9 @@ class SplitFiles(FilesOfType):
         """Of the files with these splits. Raises `ConfigError` if `split` does not fit them."""
         _check_choice(self.chosen_splits, splits.values())
         return [part for part, split in splits.items() if self._is_chosen(split)]
+
+    def is_one_folder(self) -> bool:
+        return [pattern.folder for pattern in self._patterns(strict=False)] == self.locations()[:1]
 
     def is_named(self, part: Part) -> bool:
         return super().is_named(part) and self._is_chosen(self.split_of(part))

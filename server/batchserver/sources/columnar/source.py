@@ -27,6 +27,7 @@ from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columnar.saved import is_derived, saved_files
 from batchserver.sources.columns import JSON_FIELD
+from batchserver.sources.file_sets import note_doubtful_files
 from batchserver.sources.splits import SplitFiles
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
 from batchserver.sources.webdataset.shard_files import FilePatterns
@@ -92,6 +93,9 @@ class ColumnarSource(Source):
                 unchanged[:1] + [part for part in parts if known.get(part.name) != part]
             )
         return parts
+
+    def note_doubts(self, stored: Contents) -> None:
+        note_doubtful_files(self._files, stored.parts())
 
     def schema_of(self, part: Part) -> "Schema":
         with _refusing_damage():

@@ -6,6 +6,7 @@ A locator has the place of each field's file and, if the pipeline reads `cls`, t
 """
 
 import json
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -37,9 +38,10 @@ from batchserver.sources.folders.stems import (
 )
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, HIDDEN, TOP, Place, Survey, Tree, branch_of
+from batchserver.sources.folders.trees.zip import ZipTree
 from batchserver.sources.folders.walking import LOOP, in_threads, printable
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
-from batchserver.storage import StorageOptions
+from batchserver.storage import StorageOptions, is_remote
 from batchserver.storage.base import Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
@@ -116,6 +118,23 @@ class Folder(LabelledSource):
     def check_index_dir(self, path: str) -> None:
         if Path(path).resolve().is_relative_to(Path(self._locations[_ROOT]).resolve()):
             raise ConfigError(f"index_dir {path} lies in `root`, where it would count as data; move it")
+
+    def note_doubts(self, stored: Contents) -> None:
+        folders = {
+            field: location if is_remote(location) else os.path.realpath(location)
+            for field, location in self._locations.items()
+        }
+        for field in self.paired:
+            if folders[field] == folders[_ROOT]:
+                note_doubt(
+                    "fields whose `paired` folder is `root` itself, so that each file is paired with itself",
+                    "name the other folder; for files that lie together use `fields`, as in {mask: mask.png}",
+                    field,
+                )
+
+    def is_spot_checked(self) -> bool:
+        """A zip's members are known by their checksums."""
+        return not any(isinstance(tree, ZipTree) for tree in self._trees.values())
 
     # Listing
 

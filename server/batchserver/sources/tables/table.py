@@ -13,8 +13,10 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar
 
+import xxhash
 from pydantic import Field, field_validator
 
+from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
@@ -24,6 +26,7 @@ from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_
 from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
+from batchserver.sources.file_sets import note_doubtful_files
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.sources.ranges import read_ranged
@@ -45,6 +48,7 @@ from batchserver.storage.named_files import full_name, refuse_hub_name
 MISSING_FILE = "its file is missing"
 _ROWS_AT_ONCE = 4096
 _MEASURED_AT_ONCE = 1024
+_HASHED_AT_ONCE = 1 << 20
 _DOUBTS = {
     MISSING_FILE: (
         "rows left out because a file that they name is missing",
@@ -68,6 +72,18 @@ class _Tables(SplitFiles):
             is_folder = pattern.folder == location
             patterns.append(Pattern(location, "**/metadata.*") if is_folder else pattern)
         return patterns
+
+    def with_digest(self, part: Part) -> Part:
+        """An edit may keep a file's size, and a copy or an image build its time. An ETag needs no help."""
+        store, path = self.locate(part)
+        if store.local_path(path) is None:
+            return part
+        digest = xxhash.xxh3_128()
+        for start in range(0, part.size, _HASHED_AT_ONCE):
+            note_activity()
+            [piece] = store.read([Span(path, start, min(_HASHED_AT_ONCE, part.size - start))])
+            digest.update(piece)
+        return Part(part.name, part.size, f"{part.stamp} {digest.hexdigest()}")
 
 
 class Table(LabelledSource):
@@ -137,7 +153,15 @@ class Table(LabelledSource):
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         if self.root and not is_remote(self.root):
             require_folder(self.root)
-        return self._tables.chosen(self.parts_by_split(known))
+        parts = self._tables.chosen(self.parts_by_split(known))
+        # Earlier indexes stamped a table by its time alone, and they stand while that does.
+        return [part if known.get(part.name) == part else self._tables.with_digest(part) for part in parts]
+
+    def note_doubts(self, stored: Contents) -> None:
+        note_doubtful_files(self._tables, stored.parts())
+
+    def is_spot_checked(self) -> bool:
+        return True
 
     # Scanning
 
