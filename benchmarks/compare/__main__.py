@@ -1,7 +1,6 @@
 """Run batchserver and other loaders on the same images, work and cores, and report the CPU of each."""
 
 import argparse
-import json
 import os
 import platform
 import re
@@ -10,7 +9,6 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 from batchserver.core.files import cache_home
@@ -19,6 +17,7 @@ from benchmarks.compare.environments import NotRun, interpreter
 from benchmarks.compare.job import CORES, Job
 from benchmarks.compare.results import Results, Row
 from benchmarks.compare.running import Running
+from benchmarks.compare.saved import save
 
 
 def main() -> None:
@@ -29,26 +28,16 @@ def main() -> None:
     if arguments.repeats < 1 or not 0 < arguments.seconds <= 600:
         parser.error("--repeats must be at least 1, and --seconds above 0 and at most 600")
     try:
-        entries = lineup.select([pattern for group in arguments.only for pattern in group.split(",")])
+        entries = _chosen_entries(arguments)
     except ValueError as error:
-        parser.error(f"--only: {error}")
-    if arguments.targets:
-        needed = {row for group in arguments.targets for row in targets.rows_needed(group)}
-        entries = [entry for entry in entries if (entry.workload, entry.name) in needed]
-    if not entries:
-        parser.error("--only leaves nothing that --targets needs")
-    if arguments.video and not arguments.video.is_file():
-        parser.error(f"--video: there is no file {arguments.video}")
-    if not arguments.video and any(entry.workload == "video" for entry in entries):
-        print("Without --video, the workload `video` is left out", flush=True)
-        entries = [entry for entry in entries if entry.workload != "video"]
+        parser.error(str(error))
     if not (jpegs := data.find_jpegs(arguments.images)):
         parser.error(f"--images: there is no JPEG file under {arguments.images}")
 
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     rows = [Row(entry.workload, entry.name, entry.label, entry.peer.kind, entry.pixels) for entry in entries]
-    results = Results(_machine(), _describe(jpegs), arguments.seconds, arguments.repeats, rows)
+    results = Results(_machine(), _describe(jpegs), rows)
     (arguments.output / "logs").mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="compare-") as scratch:
@@ -62,6 +51,25 @@ def main() -> None:
     print(f"\n{report.markdown(results)}\nSaved in {arguments.output}")
     if any(row.problem for row in rows if row.kind == "ours"):
         sys.exit("batchserver itself failed; see the notes under the tables")
+
+
+def _chosen_entries(arguments: argparse.Namespace) -> list[lineup.Entry]:
+    entries = lineup.select([pattern for group in arguments.only for pattern in group.split(",")])
+    if arguments.targets:
+        needed = {row for group in arguments.targets for row in targets.rows_needed(group)}
+        entries = [entry for entry in entries if (entry.workload, entry.name) in needed]
+        if not entries:
+            raise ValueError("--only leaves nothing that --targets needs")
+    if arguments.video:
+        if not arguments.video.is_file():
+            raise ValueError(f"--video: there is no file {arguments.video}")
+        return entries
+    of_images = [entry for entry in entries if entry.workload != "video"]
+    if not of_images:
+        raise ValueError("the workload `video` needs --video")
+    if of_images != entries:
+        print("Without --video, the workload `video` is left out", flush=True)
+    return of_images
 
 
 def _lay_out(entries: list[lineup.Entry], jpegs: list[Path], video: Path, job: Job) -> None:
@@ -108,7 +116,7 @@ def _run_workload(
             for row in list(rows.values())[:: -1 if repeat % 2 else 1]:
                 if not row.problem:
                     _take_turn(row, started[row.name], seconds)
-                _save(results, arguments.output)
+                save(results, arguments.output)
     finally:
         with ThreadPoolExecutor(len(entries)) as pool:
             list(pool.map(Running.close, started.values()))
@@ -123,14 +131,6 @@ def _take_turn(row: Row, running: Running, seconds: float) -> None:
         row.turns.append(turn)
         outcome = report.summary(turn)
     print(f"{row.workload}: {row.name}: {outcome}", flush=True)
-
-
-def _save(results: Results, output: Path) -> None:
-    contents = {"results.json": json.dumps(asdict(results), indent=1), "results.md": report.markdown(results)}
-    for name, text in contents.items():
-        partial = output / f"{name}.partial"
-        partial.write_text(text)
-        partial.replace(output / name)
 
 
 def _machine() -> str:
@@ -152,7 +152,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--targets", nargs="+", choices=targets.GROUPS, help="run only what these targets compare")
     add("--only", nargs="+", default=[], metavar="NAME", help="workloads or contenders; `*` is a wildcard")
     add("--repeats", type=int, default=3, help="turns for each contender (%(default)s)")
-    add("--seconds", type=float, default=3.0, help="the measured length of a turn (%(default)s)")
+    add("--seconds", type=float, default=2.0, help="the measured length of a turn (%(default)s)")
     add("--output", type=Path, default=Path("build/compare"), metavar="DIR", help="(%(default)s)")
     add("--environments", type=Path, default=cache_home() / "peers", metavar="DIR", help="(%(default)s)")
     return parser

@@ -69,7 +69,7 @@ GRPC = Peer("grpc_floor", "floor")
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 PYRAMID_BYTES = 522_240  # per sample: input and target in float32, averaged over the four stages
 IMAGE_BYTES = 3 * 256 * 256
-PYTHON_STEP = {"python_step": 0.1, "workers": 1}  # the other core is the trainer's
+PYTHON_STEP = {"python_step": 0.1, "workers": 1}  # the other core is the step's
 CROPS_FIRST = "Cropped before the resize"
 FFMPEG_SCALER = "Resized by FFmpeg's scaler"
 
@@ -160,6 +160,9 @@ LINEUP = [
     *_decoder("decord", "decord", DECORD, FFMPEG_SCALER),
     _ours("python-step", **PYTHON_STEP),
     _ours("python-step", "local", "`LocalLoader(workers=1)`", local=True, **PYTHON_STEP),
+    _ours(
+        "python-step", "one-core", "its threads on the step's core", threads_on_step_core=True, **PYTHON_STEP
+    ),
     Entry("python-step", "dataloader", "DataLoader", DATALOADER, PYTHON_STEP),
 ]
 

@@ -1,4 +1,8 @@
-"""What a loader costs a trainer whose step is bound by Python, and which has a core of its own.
+"""What a loader costs a trainer whose step is bound by Python.
+
+The step's thread has the first core to itself, and the loader's threads and processes share the second. So
+the step is slowed only by waits for the GIL, as on a host with cores to spare. With the option
+`threads_on_step_core`, the whole trainer process has the first core instead.
 
 Only the step itself is timed for its lengthening. Time in `next()` is reported apart, so a loader that
 cannot keep up shows as waiting. A machine's speed drifts by more than the effect, so short runs of steps
@@ -8,6 +12,7 @@ that take batches alternate with short runs that take none, for which the loader
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -34,11 +39,16 @@ class Step(NamedTuple):
 
 
 def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, float]:
-    """Has a run of steps with batches for each of `seconds`."""
+    """Each of `seconds` stands for one run of steps that take batches."""
     cores = sorted(os.sched_getaffinity(0))
     batches = iter(source)
     next(batches)
-    _pin(trainer_cores=cores[:1], loader_cores=cores[1:])
+    step_cores = cores[:1]
+    loader_cores = cores[1:]
+    thread_cores = step_cores if job.options.get("threads_on_step_core") else loader_cores
+    _pin_all(loader_cores)
+    _move_other_threads(thread_cores)
+    os.sched_setaffinity(0, step_cores)
     _wait_for_rest()
     operations = _operations_in(job.options["python_step"])
 
@@ -48,7 +58,7 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
     bare = [_work(operations) for _ in range(BARE_STEPS)]
     loaded: list[Step] = []
     for _ in range(math.ceil(seconds)):
-        loaded += _train(batches, operations, LEAD_IN_STEPS + LOADED_STEPS)[LEAD_IN_STEPS:]
+        loaded += _train(batches, operations, thread_cores)[LEAD_IN_STEPS:]
         _wait_for_rest()
         bare += [_work(operations) for _ in range(BARE_STEPS)]
     turn = {
@@ -60,18 +70,19 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
         "waiting": statistics.mean(step.waiting for step in loaded),
         "threads_cpu": statistics.mean(step.threads_cpu for step in loaded),
     }
-    _pin(trainer_cores=cores, loader_cores=cores)
+    _pin_all(cores)
     return turn
 
 
-def _train(batches: Iterator[Any], operations: int, count: int) -> list[Step]:
+def _train(batches: Iterator[Any], operations: int, thread_cores: list[int]) -> list[Step]:
     steps = []
     held = None
-    for _ in range(count):
+    for _ in range(LEAD_IN_STEPS + LOADED_STEPS):
         threads_cpu = _other_threads_cpu()
         asked = time.perf_counter()
         held = next(batches)  # a training loop, too, keeps one batch until it has the next
         waiting = time.perf_counter() - asked
+        _move_other_threads(thread_cores)
         working = _work(operations)
         steps.append(Step(waiting, working, _other_threads_cpu() - threads_cpu))
     del held
@@ -106,11 +117,18 @@ def _wait_for_rest() -> None:
             return
 
 
-def _pin(trainer_cores: list[int], loader_cores: list[int]) -> None:
+def _pin_all(cores: list[int]) -> None:
     """Affinity belongs to a thread. Those that start later inherit it."""
     for process in process_tree(os.getpid()):
-        cores = trainer_cores if process.pid == os.getpid() else loader_cores
         with suppress(psutil.NoSuchProcess):
             for thread in process.threads():
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, cores)
+
+
+def _move_other_threads(cores: list[int]) -> None:
+    """A thread that `next()` has started is on the step's core. psutil would take too long to list them."""
+    for thread in map(int, os.listdir("/proc/self/task")):
+        if thread != threading.get_native_id():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, cores)

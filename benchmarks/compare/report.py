@@ -1,5 +1,6 @@
 """The results as Markdown tables."""
 
+import statistics
 from collections.abc import Sequence
 from operator import itemgetter
 
@@ -24,9 +25,8 @@ DISTURBED = 0.15  # cores
 def markdown(results: Results) -> str:
     parts = [
         "# batchserver beside other loaders",
-        f"{results.machine}. {results.images}. A batch is {BATCH_SIZE} images or one clip. Medians of "
-        f"{results.repeats} interleaved turns of {results.seconds:g} s, or twice that for video. "
-        "Ratios compare samples per CPU-second.",
+        f"{results.machine}. {results.images}. A batch is {BATCH_SIZE} images or one clip. Figures are "
+        "medians of interleaved turns. Ratios compare samples per CPU-second within each round.",
         "![Samples per CPU-second](chart.svg)",
     ]
     for workload, details in WORKLOADS.items():
@@ -34,8 +34,10 @@ def markdown(results: Results) -> str:
             table = _step_table(rows) if workload == "python-step" else _cpu_table(results, workload, rows)
             parts += filter(None, [f"## {details.title}", table, _notes(rows)])
     for group, targets in GROUPS.items():
-        lines = [_target_cells(target, results) for target in targets]
-        parts += [f"## Targets: {group}", _table(["Measure", "Target", "Measured", "Range", "Result"], lines)]
+        if any(target.figure.by_round(results) for target in targets):
+            header = ["Measure", "Target", "Median", "Range", "Result"]
+            lines = [_target_cells(target, results) for target in targets]
+            parts += [f"## Targets: {group}", _table(header, lines)]
     versions = dict.fromkeys(row.version for row in results.rows if row.version)
     parts.append(f"Versions: {'; '.join(versions) or 'none'}.")
     return "\n\n".join(parts) + "\n"
@@ -63,7 +65,7 @@ def _cpu_table(results: Results, workload: str, rows: list[Row]) -> str:
     lines = []
     for row in in_table_order(rows):
         spread = [efficiency(turn) for turn in row.turns]
-        ratios = [speed_ratio(workload, row.name, base.name)(results) for base in baselines]
+        ratios = [speed_ratio(workload, row.name, base.name).by_round(results) for base in baselines]
         lines.append(
             [
                 full_label(row),
@@ -73,7 +75,7 @@ def _cpu_table(results: Results, workload: str, rows: list[Row]) -> str:
                 f"{row.median(trainer_ms):.2f}",
                 f"{row.median(lambda turn: cpu_ms(turn) - trainer_ms(turn)):.2f}",
                 rate(row.median(throughput)),
-                *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
+                *(f"{statistics.median(each):.2f}x" if each else "" for each in ratios),
                 "" if row.error is None else f"{row.error:.1f}",
                 row.pixels,
             ]
@@ -88,7 +90,9 @@ def _step_table(rows: list[Row]) -> str:
         "threads_cpu": "CPU of the trainer's other threads, ms a step",
     }
     lines = []
-    for row in filter(lambda row: row.turns, rows):
+    for row in rows:
+        if not row.turns:
+            continue
         spread = [lengthening(turn) for turn in row.turns]
         cells = [row.label, f"{row.median(lengthening):+.1%}", f"{min(spread):+.1%} to {max(spread):+.1%}"]
         lines.append(cells + [f"{1000 * row.median(itemgetter(key)):.1f}" for key in durations])
@@ -97,6 +101,9 @@ def _step_table(rows: list[Row]) -> str:
 
 def _notes(rows: list[Row]) -> str:
     notes = [f"- {row.label}: {row.problem}" for row in rows if row.problem]
+    if lengths := [turn["seconds"] for row in rows for turn in row.turns]:
+        rounds = max(len(row.turns) for row in rows)
+        notes.append(f"- Turns for each: {rounds}, of about {statistics.median(lengths):.0f} s.")
     if disturbed := [row.label for row in rows if row.turns and row.median(foreign_cores) > DISTURBED]:
         notes.append(f"- Other processes were busy during the turns of: {'; '.join(disturbed)}.")
     return "\n".join(notes)
@@ -117,11 +124,11 @@ def full_label(row: Row) -> str:
 
 def _target_cells(target: Target, results: Results) -> list[str]:
     goal = ("under " if target.is_ceiling else "") + target.form.format(target.limit)
-    value = target.figure(results)
-    if value is None:
+    each = target.figure.by_round(results)
+    if not each:
         return [target.measure, goal, "", "", "not measured"]
-    each = [figure for figure in map(target.figure, results.rounds()) if figure is not None]
-    spread = " to ".join(map(target.form.format, (min(each), max(each))))
+    value = statistics.median(each)
+    spread = f"{target.form.format(min(each))} to {target.form.format(max(each))}"
     verdict = "met" if target.is_met(value) else "**missed**"
     return [target.measure, goal, target.form.format(value), spread, verdict]
 

@@ -1,8 +1,9 @@
 """The measurements, and the figures that follow from them."""
 
+import json
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 
 Turn = dict[str, float]
 
@@ -29,22 +30,30 @@ class Row:
 class Results:
     machine: str
     images: str
-    seconds: float
-    repeats: int
     rows: list[Row]
 
     def of(self, workload: str) -> list[Row]:
         return [row for row in self.rows if row.workload == workload]
 
-    def measured(self, workload: str, name: str) -> Row | None:
-        return next((row for row in self.of(workload) if row.name == name and row.turns), None)
+    def turns(self, workload: str, name: str) -> list[Turn]:
+        return next((row.turns for row in self.of(workload) if row.name == name), [])
 
-    def rounds(self) -> list["Results"]:
-        """Each round as results of its own, for the spread of a ratio."""
-        return [
-            replace(self, repeats=1, rows=[replace(row, turns=row.turns[at : at + 1]) for row in self.rows])
-            for at in range(self.repeats)
-        ]
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Results":
+        saved = json.loads(text)
+        return cls(saved["machine"], saved["images"], [Row(**row) for row in saved["rows"]])
+
+
+def combined(runs: Sequence[Results]) -> Results:
+    """Each workload whole, from the last run that has it: turns of different runs were not interleaved."""
+    settings = {f"{run.machine}. {run.images}" for run in runs}
+    if len(settings) > 1:
+        raise ValueError(f"the runs differ in their machine or images: {' / '.join(sorted(settings))}")
+    workloads = {row.workload: run.of(row.workload) for run in runs for row in run.rows}
+    return Results(runs[0].machine, runs[0].images, [row for rows in workloads.values() for row in rows])
 
 
 def efficiency(turn: Turn) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.compare.results import (
     Results,
-    Row,
+    Turn,
     cpu_ms,
     efficiency,
     lengthening,
@@ -17,16 +17,20 @@ from benchmarks.compare.results import (
 
 @dataclass(frozen=True)
 class Figure:
-    """A number that follows from some rows of one workload. It is None unless all were measured."""
+    """A number that follows from some rows of one workload.
+
+    It is worked out within each round, so that a change in the machine's speed between rounds cancels out.
+    """
 
     workload: str
     names: tuple[str, ...]
     formula: Callable[..., float]
-    """Takes those rows."""
+    """Takes a turn of each of those rows."""
 
-    def __call__(self, results: Results) -> float | None:
-        rows = [results.measured(self.workload, name) for name in self.names]
-        return self.formula(*rows) if all(rows) else None
+    def by_round(self, results: Results) -> list[float]:
+        """Empty unless all the rows were measured."""
+        turns = [results.turns(self.workload, name) for name in self.names]
+        return [self.formula(*of_round) for of_round in zip(*turns, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -44,39 +48,39 @@ class Target:
 def speed_ratio(workload: str, name: str, *baselines: str) -> Figure:
     """Samples per CPU-second, against the fastest of the baselines."""
 
-    def formula(row: Row, *others: Row) -> float:
-        return row.median(efficiency) / max(other.median(efficiency) for other in others)
+    def formula(turn: Turn, *others: Turn) -> float:
+        return efficiency(turn) / max(map(efficiency, others))
 
     return Figure(workload, (name, *baselines), formula)
 
 
 def _share_of_floor(workload: str) -> Figure:
-    def formula(row: Row, decoding: Row, transport: Row) -> float:
-        return (decoding.median(cpu_ms) + transport.median(cpu_ms)) / row.median(cpu_ms)
+    def formula(ours: Turn, decoding: Turn, transport: Turn) -> float:
+        return (cpu_ms(decoding) + cpu_ms(transport)) / cpu_ms(ours)
 
     return Figure(workload, ("batchserver", "floor-decoding", "floor-grpcio"), formula)
 
 
 def _local_throughput(workload: str) -> Figure:
     names = ("batchserver-local", "dataloader")
-    return Figure(workload, names, lambda row, base: row.median(throughput) / base.median(throughput))
+    return Figure(workload, names, lambda ours, theirs: throughput(ours) / throughput(theirs))
 
 
 def _trainer_relief(workload: str, name: str, baseline: str) -> Figure:
     """A DataLoader's workers run on the trainer's machine, so all of their time is on the trainer's side."""
-    return Figure(workload, (name, baseline), lambda row, base: base.median(cpu_ms) / row.median(trainer_ms))
+    return Figure(workload, (name, baseline), lambda ours, theirs: cpu_ms(theirs) / trainer_ms(ours))
 
 
-def _lengthening(loader: str, name: str) -> list[Target]:
-    def excess(row: Row, base: Row) -> float:
-        return row.median(lengthening) - base.median(lengthening)
+def _lengthening(measure: str, name: str) -> Target:
+    return Target(measure, Figure("python-step", (name,), lengthening), 0.05, is_ceiling=True, form="{:+.1%}")
 
-    own = Figure("python-step", (name,), lambda row: row.median(lengthening))
-    beside = Figure("python-step", (name, "dataloader"), excess)
-    return [
-        Target(f"Lengthening of a Python-bound 100 ms step, by `{loader}`", own, 0.05, True, "{:+.1%}"),
-        Target("The same, less that by a DataLoader", beside, 0, True, "{:+.1%}"),
-    ]
+
+def _lengthening_beyond_dataloader(name: str) -> Target:
+    def excess(ours: Turn, theirs: Turn) -> float:
+        return lengthening(ours) - lengthening(theirs)
+
+    figure = Figure("python-step", (name, "dataloader"), excess)
+    return Target("The same, less that by a DataLoader", figure, 0, is_ceiling=True, form="{:+.1%}")
 
 
 _CACHED = speed_ratio("pyramid", "batchserver-cache-100", "dataloader")
@@ -98,8 +102,13 @@ _CURRENT = [
         4.5,
     ),
     Target("The same on resize, crop, flip", _local_throughput("resize-crop-flip"), 2.3),
-    *_lengthening("RemoteLoader", "batchserver"),
-    *_lengthening("LocalLoader", "batchserver-local"),
+    _lengthening("Lengthening of a Python-bound 100 ms step, by `RemoteLoader`", "batchserver"),
+    _lengthening_beyond_dataloader("batchserver"),
+    _lengthening("Lengthening by `LocalLoader`", "batchserver-local"),
+    _lengthening_beyond_dataloader("batchserver-local"),
+    _lengthening(
+        "Lengthening by `RemoteLoader`, with its threads on the step's core", "batchserver-one-core"
+    ),
     Target("Parquet against `datasets`", speed_ratio("parquet", "batchserver", "datasets"), 2),
     Target("Video against PyAV with torchvision", speed_ratio("video", "batchserver", "pyav"), 2.5),
     Target(
@@ -128,11 +137,11 @@ _CURRENT = [
 
 _UNCACHED = speed_ratio("pyramid", "batchserver", "dataloader")
 _TRAINER_SIDE = _trainer_relief("pyramid", "batchserver", "dataloader")
-_WAITING = Figure("pyramid", ("batchserver-step",), lambda row: row.median(waiting_share))
+_WAITING = Figure("pyramid", ("batchserver-step",), waiting_share)
 _RISE = Figure(
     "pyramid",
     ("batchserver", "batchserver-one-worker"),
-    lambda two, one: two.median(cpu_ms) / one.median(cpu_ms) - 1,
+    lambda two, one: cpu_ms(two) / cpu_ms(one) - 1,
 )
 _FIRST_RELEASE = [
     Target("Pyramid, uncached, against DataLoader: the minimum", _UNCACHED, 2),
@@ -152,8 +161,8 @@ _FIRST_RELEASE = [
         25,
         form="1/{:.1f}",
     ),
-    Target("Share of a 100 ms step spent waiting, batch 32", _WAITING, 0.01, True, "{:.2%}"),
-    Target("Rise in CPU per sample from one worker to two", _RISE, 0.1, True, "{:.1%}"),
+    Target("Share of a 100 ms step spent waiting, batch 32", _WAITING, 0.01, is_ceiling=True, form="{:.2%}"),
+    Target("Rise in CPU per sample from one worker to two", _RISE, 0.1, is_ceiling=True, form="{:.1%}"),
     Target(
         "`tokenizer_images` against webdataset",
         speed_ratio("tokenizer-shards", "batchserver", "webdataset"),

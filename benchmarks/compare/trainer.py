@@ -21,7 +21,7 @@ from benchmarks.measuring import busy_seconds, cpu_seconds_by_process
 PR_SET_CHILD_SUBREAPER = 36
 WARM_UP_BATCHES = 8
 WARM_UP_CLIPS = 3
-SETTLE_SECONDS = 1.5
+SETTLE_SECONDS = 1
 
 
 def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[int, float]:
@@ -30,7 +30,9 @@ def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[in
     Workers deliver in rounds, so only whole rounds count: otherwise the ends would hold unequal amounts
     of work that is paid for but not yet delivered.
     """
-    count, waited, deadline = 0, 0.0, time.perf_counter() + seconds
+    count = 0
+    waited = 0.0
+    deadline = time.perf_counter() + seconds
     held = None
     while count == 0 or count % CORES or time.perf_counter() < deadline:
         asked = time.perf_counter()
@@ -50,16 +52,20 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
     next(batches)  # a loader's start is no part of the time to settle
     consume(batches, SETTLE_SECONDS + 15 * step, step)
     # Reading other processes' times is slow, so it stays outside the trainer's own readings.
-    others, machine = cpu_seconds_by_process(os.getpid()), busy_seconds(cores)
-    own, began = time.process_time(), time.perf_counter()
+    others_before = cpu_seconds_by_process(os.getpid())
+    machine_before = busy_seconds(cores)
+    own_before = time.process_time()
+    began = time.perf_counter()
     count, waited = consume(batches, seconds, step)
-    own, wall = time.process_time() - own, time.perf_counter() - began
-    machine, later = busy_seconds(cores) - machine, cpu_seconds_by_process(os.getpid())
-    del later[os.getpid()]
+    wall = time.perf_counter() - began
+    own = time.process_time() - own_before
+    machine = busy_seconds(cores) - machine_before
+    others = cpu_seconds_by_process(os.getpid())
+    del others[os.getpid()]
     return {
         "samples": count * job.batch_size,
         "seconds": wall,
-        "cpu": own + sum(seconds - others.get(pid, 0) for pid, seconds in later.items()),
+        "cpu": own + sum(spent - others_before.get(pid, 0) for pid, spent in others.items()),
         "trainer_cpu": own,
         "machine_cpu": machine,
         "waited": waited,

@@ -11,10 +11,11 @@ import pytest
 import torch
 from PIL import Image
 from torchvision import transforms
+from torchvision.transforms import v2
 
-from benchmarks.compare import data, plain, plain_pyramid, report
+from benchmarks.compare import clips, data, lineup, plain, plain_pyramid, report, saved, targets
 from benchmarks.compare.checks import check_work
-from benchmarks.compare.job import Job
+from benchmarks.compare.job import CLIP_FRAMES, Job
 from benchmarks.compare.results import Results, Row
 from support.images import write_image_folder
 
@@ -74,7 +75,7 @@ def plain_batch(job, step=None, replacement=None):
     return plain.collate_function(job.workload)(samples)
 
 
-@pytest.mark.parametrize("workload", ["pyramid", "resize-crop-flip"])
+@pytest.mark.parametrize("workload", ["pyramid", "resize-crop-flip", "random-resized-crop"])
 def test_the_plain_workloads_pass_the_check(laid_out, workload):
     job = Job(workload, laid_out)
     check_work(job, [plain_batch(job)])
@@ -94,6 +95,36 @@ def test_other_work_is_refused(laid_out, step, replacement, complaint):
         check_work(job, [plain_batch(job, step, replacement)])
 
 
+@pytest.mark.parametrize(
+    ("step", "replacement", "complaint"),
+    [
+        (0, v2.Resize((224, 224)), "unlike torchvision's"),
+        (1, v2.RandomHorizontalFlip(0), "0% of the images are flipped"),
+        (1, v2.RandomInvert(1), "levels away"),
+    ],
+)
+def test_other_resized_crops_are_refused(laid_out, step, replacement, complaint):
+    job = Job("random-resized-crop", laid_out)
+    with pytest.raises(ValueError, match=complaint):
+        check_work(job, [plain_batch(job, step, replacement)])
+
+
+def test_a_clip_of_other_frames_is_refused(tmp_path):
+    job = Job("video", tmp_path)
+    # Each frame is two levels brighter than the last.
+    frames = (
+        torch.arange(0, 2 * CLIP_FRAMES + 2, 2, dtype=torch.uint8).view(1, -1, 1, 1).expand(3, -1, 16, 16)
+    )
+    first = frames[:, :-1]
+    np.save(job.reference_clip, first[..., :: clips.STRIDE, :: clips.STRIDE].numpy())
+
+    assert clips.check_clip(job, first / 127.5 - 1) < 0.01
+    with pytest.raises(ValueError, match="most like the file's"):
+        clips.check_clip(job, frames[:, 1:])
+    with pytest.raises(ValueError, match="levels away"):
+        clips.check_clip(job, first + 100)
+
+
 def test_a_pyramid_with_other_noise_is_refused(laid_out, monkeypatch):
     job = Job("pyramid", laid_out)
     monkeypatch.setattr(torch, "randn_like", lambda like: 0.9 * torch.randn(like.shape))
@@ -101,14 +132,46 @@ def test_a_pyramid_with_other_noise_is_refused(laid_out, monkeypatch):
         check_work(job, [plain_batch(job)])
 
 
-def test_targets_are_judged_from_the_turns():
-    def row(name, kind, cpu, trainer_cpu):
-        turn = {"samples": 1000, "seconds": 1, "trainer_cpu": trainer_cpu, "machine_cpu": 0}
-        return Row("pyramid", name, name, kind, turns=[{**turn, "cpu": each} for each in cpu])
+def row(workload, name, cpu, trainer_cpu=0.5):
+    """A thousand samples in each turn, for these CPU-seconds."""
+    turn = {"samples": 1000, "seconds": 1, "trainer_cpu": trainer_cpu, "machine_cpu": 0}
+    return Row(workload, name, name, "local", turns=[{**turn, "cpu": each} for each in cpu])
 
-    rows = [row("batchserver", "ours", [4, 5, 4], 0.5), row("dataloader", "local", [10, 10, 12], 0.1)]
-    text = report.markdown(Results("A machine", "Some images", 1, 3, rows))
+
+def test_targets_are_judged_within_each_round():
+    rows = [row("pyramid", "batchserver", [4, 6, 3]), row("pyramid", "dataloader", [10, 12, 9])]
+    rows += [row("pyramid", "floor-decoding", [2, 2, 2]), row("pyramid", "floor-grpcio", [1, 1, 1])]
+    rows += [row("video", "batchserver", [2, 4, 1]), row("video", "decord", [3, 4, 4])]
+    rows += [row("video", "torchcodec", [4, 8, 2]), row("video", "torchcodec-torchvision", [9, 9, 9])]
+    text = report.markdown(Results("A machine", "Some images", rows))
     assert "against DataLoader: the minimum | 2.00x | 2.50x | 2.00x to 3.00x | met |" in text
     assert "against DataLoader | 3.00x | 2.50x | 2.00x to 3.00x | **missed** |" in text
-    assert "against DataLoader | 1/15.0 | 1/20.0 | 1/20.0 to 1/24.0 | met |" in text
+    assert "against DataLoader | 1/15.0 | 1/20.0 | 1/18.0 to 1/24.0 | met |" in text
+    assert "Pyramid, share of the floor | 70% | 75% | 50% to 100% | met |" in text
+    assert "torchcodec and decord | 1.30x | 1.50x | 1.00x to 2.00x | met |" in text
     assert "fully cached | 6.00x |  |  | not measured |" in text
+
+
+@pytest.mark.parametrize("group", targets.GROUPS)
+def test_every_row_that_a_target_needs_is_in_the_lineup(group):
+    assert targets.rows_needed(group) <= {(entry.workload, entry.name) for entry in lineup.LINEUP}
+
+
+def test_saved_runs_are_combined_by_whole_workloads(tmp_path, capsys):
+    def saved_run(name, machine, *rows):
+        (tmp_path / name).mkdir()
+        saved.save(Results(machine, "Some images", list(rows)), tmp_path / name)
+        return str(tmp_path / name)
+
+    first = saved_run("1", "A machine", row("pyramid", "dataloader", [10]), row("parquet", "datasets", [8]))
+    second = saved_run("2", "A machine", row("pyramid", "batchserver", [4]))
+    output = ["--output", str(tmp_path / "both")]
+    saved.main([first, second, *output])
+    text = (tmp_path / "both/results.md").read_text()
+    assert "| batchserver | 250 |" in text and "| datasets | 125 |" in text
+    assert "| dataloader |" not in text
+    assert "datasets" in (tmp_path / "both/chart.svg").read_text()
+
+    with pytest.raises(SystemExit):
+        saved.main([first, saved_run("3", "Another machine"), *output])
+    assert "differ in their machine" in capsys.readouterr().err

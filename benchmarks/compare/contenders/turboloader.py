@@ -19,7 +19,7 @@ def _batches(loader: Any, labels: torch.Tensor) -> Iterator[dict[str, torch.Tens
         for images, details in loader:
             if details["decode_failures"]:
                 raise ValueError("it gave black images in place of files that it could not decode")
-            yield {"image": torch.from_numpy(images), "class_id": labels[details["indices"]]}
+            yield {"image": images, "class_id": labels[details["indices"]]}
 
 
 @contextmanager
@@ -34,5 +34,6 @@ def feed(job: Job) -> Iterator[Iterable[Any]]:
         drop_last=True,
         train_aug=True,
         antialias=job.options["antialias"],
+        pin_memory=True,  # a ring of reused tensors, which it keeps without a GPU too
     ) as loader:
         yield _batches(loader, torch.tensor([label for _, label in job.files()]))
