@@ -9,7 +9,7 @@ import dataclasses
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,12 +32,22 @@ from batchserver.core.errors import (
     ReadError,
     UnequalShapes,
 )
-from batchserver.core.ranged import Waiting, raise_if_a_read_failed, ranged_reads
+from batchserver.core.ranged import raise_if_a_read_failed, ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.prepared import Prepared, PreparedCache
-from batchserver.datasets.loading import Denied, Fetched, Loaded, NameListener, RecordLoader, ignore_name
+from batchserver.datasets.decoding_ahead import decoded_ahead
+from batchserver.datasets.loading import (
+    Content,
+    Denied,
+    Fetched,
+    Loaded,
+    NameListener,
+    RecordLoader,
+    ignore_name,
+)
+from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
 
 MAX_SUBSTITUTES = 32
@@ -45,6 +55,8 @@ _MAX_REASON_LENGTH = 500
 
 ReadContext = Callable[[], AbstractContextManager[NameListener | None]]
 """Entered around a read during a build. It may give a listener, like `reading` of `Dataset.fetch`."""
+_Candidate = tuple[Loaded, Content]
+"""A record, and what its sample starts from: its own content, or what `prepare` has made of that."""
 
 
 class Sample(NamedTuple):
@@ -91,6 +103,8 @@ class Builder:
         self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
         packing = config.settings.packing
         self._mixes_shapes = packing is not None and packing.mix_shapes
+        has_images = type(self._pipeline).undecoded_files is not Pipeline.undecoded_files
+        self._decodes_ahead = has_images and not loader.needs.ranged
         self._map = None
         if config.pipeline.map:
             self._map = import_object(config.pipeline.map)
@@ -101,22 +115,19 @@ class Builder:
         header = pb.Header()
         doubts = Doubts(fetched.doubts)
         samples = []
-        for record in fetched.records:
-            candidates = self._candidates(record, fetched.address, doubts, while_reading)
+        for first in self._with_contents(fetched.records, working_on):
+            candidates = self._candidates(first, fetched.address, doubts, while_reading)
             samples.append(self._first_good(candidates, fetched.address, header, working_on, while_reading))
         working_on("")
         with ranged_reads(partial(_waiting, "", working_on, while_reading)):
             return self.collate(samples, fetched.address, header, doubts)
 
-    def sample(self, record: Loaded, seed: int, epoch: int, waiting: Waiting = nullcontext) -> Sample:
+    def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
         """Raises `BadRecord` if the record needs a substitute."""
-        if not self._loader.needs.ranged:
-            return self._sample(record, seed, epoch)
-        with ranged_reads(waiting):
-            return self._sample(record, seed, epoch)
+        with ranged_reads():
+            return self._sample(record, record.content, seed, epoch)
 
-    def _sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
-        content = record.content
+    def _sample(self, record: Loaded, content: Content, seed: int, epoch: int) -> Sample:
         if isinstance(content, BadRecord):
             raise content
         pick = record.pick
@@ -135,16 +146,10 @@ class Builder:
 
     def prepare(self, record: Loaded) -> None:
         """Only the part of `sample` that fills the cache. It raises the same."""
-        if isinstance(record.content, BadRecord):
-            raise record.content
-        doubts = Doubts()
-        try:
-            with ranged_reads(), collecting(doubts, record.full_name):
-                self._prepared(record.pick, record.name, record.content, doubts)
-        except (BadRecord, ReadError):
-            raise
-        except (Exception, SystemExit) as error:
-            raise _blame(f"record {record.full_name}", error) from error
+        with ranged_reads():
+            content = self._prepared_apart(record)
+            if isinstance(content, BadRecord):
+                raise content
 
     def collate(self, samples: list[Sample], address: pb.Address, header: pb.Header, doubts: Doubts) -> Built:
         """Make the batch, and complete its header. `doubts` holds those that belong to no sample."""
@@ -172,6 +177,27 @@ class Builder:
         header.cache_hits = sum(isinstance(sample.record.content, Prepared) for sample in samples)
         return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
 
+    def _with_contents(self, records: list[Loaded], working_on: NameListener) -> Iterator[_Candidate]:
+        if self._decodes_ahead:
+            return decoded_ahead(records, self._pipeline, self._prepared_apart, working_on)
+        return ((record, record.content) for record in records)
+
+    def _prepared_apart(self, record: Loaded) -> Prepared | BadRecord:
+        """What `prepare` gives, with its doubts, or why the record is bad."""
+        if isinstance(record.content, BadRecord):
+            return record.content
+        doubts = Doubts()
+        try:
+            with collecting(doubts, record.full_name):
+                prepared = self._prepared(record.pick, record.name, record.content, doubts)
+        except BadRecord as error:
+            return error
+        except ReadError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _blame(f"record {record.full_name}", error) from error
+        return dataclasses.replace(prepared, doubts=tuple(doubts)) if doubts else prepared
+
     def _prepared(self, pick: Pick, name: str, content: Prepared | Record, doubts: Doubts) -> Prepared:
         if isinstance(content, Prepared):
             doubts.update(content.doubts)
@@ -197,11 +223,11 @@ class Builder:
         return mapped, [key for key in mapped if key not in keys_before]
 
     def _candidates(
-        self, record: Loaded, address: pb.Address, doubts: Doubts, while_reading: ReadContext
-    ) -> Iterator[Loaded]:
+        self, first: _Candidate, address: pb.Address, doubts: Doubts, while_reading: ReadContext
+    ) -> Iterator[_Candidate]:
         """The record itself, then its substitutes. Each is read only when the one before has failed."""
-        yield record
-        pick = record.pick
+        yield first
+        pick = first[0].pick
         buckets = pick.source.buckets
         peers = buckets.around(pick.number) if buckets else range(pick.source.count)
         draws = Visit(address.seed, address.epoch, pick.position, slot=pick.slot).draws("substitute")
@@ -209,11 +235,11 @@ class Builder:
             substitute = dataclasses.replace(pick, number=peers[draws.below(len(peers))])
             with while_reading() as reading:
                 (loaded,) = self._loader.load([substitute], doubts, reading or ignore_name)
-            yield loaded
+            yield loaded, loaded.content
 
     def _first_good(
         self,
-        candidates: Iterator[Loaded],
+        candidates: Iterator[_Candidate],
         address: pb.Address,
         header: pb.Header,
         working_on: NameListener,
@@ -221,13 +247,16 @@ class Builder:
     ) -> Sample:
         """The sample of the first candidate that is not bad. The header lists those that it replaces."""
         replaced: dict[str, pb.Substitution] = {}
-        for record in candidates:
+        for record, content in candidates:
             name = record.full_name
             if not record.is_denied:
                 working_on(name)
             try:
-                waiting = partial(_waiting, name, working_on, while_reading)
-                sample = self.sample(record, address.seed, address.epoch, waiting)
+                if self._loader.needs.ranged:
+                    with ranged_reads(partial(_waiting, name, working_on, while_reading)):
+                        sample = self._sample(record, content, address.seed, address.epoch)
+                else:
+                    sample = self._sample(record, content, address.seed, address.epoch)
             except BadRecord as error:
                 if not self._substitutes:
                     raise BuildFailed(

@@ -19,6 +19,7 @@ from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.sources.base import Entry
 
 NameListener = Callable[[str], object]
+Content = Prepared | Record | BadRecord
 
 
 def ignore_name(name: str) -> None:
@@ -33,7 +34,7 @@ class Denied(BadRecord):
 class Loaded:
     pick: Pick
     name: str
-    content: Prepared | Record | BadRecord
+    content: Content
 
     @property
     def full_name(self) -> str:

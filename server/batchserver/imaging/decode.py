@@ -64,6 +64,7 @@ class EncodedImage:
         self.max_pixels = decoding.max_pixels
 
         self._unloaded: Image.Image | None = None  # kept for the first decode, so as to open the file once
+        self._decoded_ahead: np.ndarray | None = None
         header = ordinary_jpeg_header(data)
         self._is_ordinary_jpeg = header is not None
         if header is None:
@@ -77,6 +78,18 @@ class EncodedImage:
         is_swapped = self._turn is not None and header.turned
         self.width = header.height if is_swapped else header.width
         self.height = header.width if is_swapped else header.height
+
+    def bytes_ahead(self) -> int:
+        """The memory that `decode_ahead` would take. Zero if it has nothing to do."""
+        return 3 * self.width * self.height if self._is_ordinary_jpeg else 0
+
+    def decode_ahead(self) -> None:
+        """Run libjpeg-turbo now for the next `decode` at full size. Any failure is left for that to meet."""
+        if self._decoded_ahead is None:
+            try:
+                self._decoded_ahead = simplejpeg.decode_jpeg(self._data)
+            except (ValueError, MemoryError):
+                return
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         """The pixels, and the factor by which they are smaller: 1, 2, 4 or 8, and `reduction` at most."""
@@ -121,13 +134,16 @@ class EncodedImage:
         return None
 
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
+        pixels = self._decoded_ahead
+        self._decoded_ahead = None
         try:
-            pixels = simplejpeg.decode_jpeg(
-                self._data,
-                min_width=_reduced(self._header.width, reduction),
-                min_height=_reduced(self._header.height, reduction),
-                min_factor=2,
-            )
+            if pixels is None or reduction > 1:
+                pixels = simplejpeg.decode_jpeg(
+                    self._data,
+                    min_width=_reduced(self._header.width, reduction),
+                    min_height=_reduced(self._header.height, reduction),
+                    min_factor=2,
+                )
         except ValueError:
             # Even a warning ends up here. Pillow tells harmless flaws from missing data.
             self._rule_out_lack_of_memory()
@@ -207,6 +223,9 @@ class SharedImage(EncodedImage):
             super().__init__(data, decoding)
         except BadRecord as error:
             raise self._in_field(error) from None
+
+    def bytes_ahead(self) -> int:
+        return 0 if 1 in self._decoded else super().bytes_ahead()
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         if not self._is_ordinary_jpeg:

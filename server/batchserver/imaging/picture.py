@@ -60,6 +60,8 @@ class Picture:
     _exact: bool = True
     _reducible: EncodedImage | None = None
     """The file, if this picture is all of it and may be decoded at reduced size."""
+    _file: EncodedImage | None = None
+    """The file that rendering decodes at full size, if there is one."""
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Picture":
@@ -76,7 +78,7 @@ class Picture:
             return box.cut(image.decode()[0])
 
         reducible = None if exact else image
-        return cls(image.width, image.height, render, image.max_pixels, exact, reducible)
+        return cls(image.width, image.height, render, image.max_pixels, exact, reducible, image)
 
     def pixels(self) -> np.ndarray:
         """uint8 `[height, width, 3]`, C-contiguous and the caller's to change. May raise `BadRecord`."""
@@ -85,11 +87,11 @@ class Picture:
 
     def settled(self) -> "Picture":
         """A lazy `Picture.of(self.pixels())`: later steps are exact, and start from those pixels."""
-        return Picture(self.width, self.height, self._render)
+        return Picture(self.width, self.height, self._render, _file=self._file)
 
     def with_settings(self, exact: bool, max_pixels: int) -> "Picture":
         """The same pixels, for later steps of this fidelity and limit. They never decode at reduced size."""
-        return Picture(self.width, self.height, self._render, max_pixels, exact)
+        return Picture(self.width, self.height, self._render, max_pixels, exact, _file=self._file)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Picture":
         if filter not in _FILTERS:
@@ -109,6 +111,8 @@ class Picture:
             extent = (self.width / factor, self.height / factor)
             return _resize(source, extent, (width, height), filter, box, self._exact)
 
+        if self._reducible and reduction > 1:
+            return Picture(width, height, render, self._max_pixels, self._exact)
         return self._then(width, height, render)
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Picture":
@@ -233,7 +237,7 @@ class Picture:
         return self._then(self.width, self.height, render)
 
     def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
-        return Picture(width, height, render, self._max_pixels, self._exact)
+        return Picture(width, height, render, self._max_pixels, self._exact, _file=self._file)
 
     def _reduction(self, width: int, height: int, filter: Filter) -> int:
         """By how much a JPEG may be reduced while it is decoded, before a resize to this size."""

@@ -11,7 +11,7 @@ For a config that worked before, none of them may change unless its output does.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -45,6 +45,14 @@ class Deferred:
     """A value in the dict that `prepare` gives. A cache puts `lazy.pixels()` in its place."""
 
     lazy: Any
+
+
+class Undecoded(Protocol):
+    """A file that `sample` is going to decode."""
+
+    def bytes_ahead(self) -> int: ...
+
+    def decode_ahead(self) -> None: ...
 
 
 class Pipeline(Settings):
@@ -125,6 +133,10 @@ class Pipeline(Settings):
     def settle_prepared(self, prepared: Any) -> Any:
         """What `prepare` gave, made to behave as if it had been through the cache. Not for overriding."""
         return prepared
+
+    def undecoded_files(self, prepared: Any) -> Sequence[Undecoded]:
+        """Those that the settled result of `prepare` refers to. Not for overriding."""
+        return ()
 
     def sample(self, prepared: Any, visit: Visit) -> Any:
         """One sample, with its random draws taken from `visit`. May raise `BadRecord`."""

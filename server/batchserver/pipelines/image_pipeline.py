@@ -67,6 +67,11 @@ class ImagePipeline(Pipeline):
                     prepared[key] = value.settled()
         return prepared
 
+    def undecoded_files(self, prepared: Any) -> list[EncodedImage]:
+        if not isinstance(prepared, dict):
+            return []
+        return [value._file for value in prepared.values() if isinstance(value, Picture) and value._file]
+
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
         """The width and height that `picture` will have, from the index alone."""
         if self.exif_transpose and metadata.get("turned"):

@@ -43,7 +43,7 @@ class Prepared:
     metadata: dict[str, Any]
     value: Any
     doubts: tuple[Doubt, ...] = ()
-    """Set only in what comes out of the cache."""
+    """What `prepare` noted. Set only where it ran apart from `sample`, as for a cache hit."""
 
 
 class PreparedCache:
