@@ -62,6 +62,7 @@ class Flow:
         assembler.limit_memory(self.prefetch_bytes)
         pacing = Pacing(self._prefetch, self.prefetch_bytes)
         policy = Policy(targets, agreement, pacing, self._timeout, random.Random())
+        dialler = dialler.within(self.prefetch_bytes)
         return RemoteTransport(policy, dialler, assembler, client, self._timeout)
 
 

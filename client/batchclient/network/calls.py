@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
@@ -14,7 +14,7 @@ from batchclient.network.segments import SegmentPool
 from batchproto import batch_pb2 as pb
 from batchproto import rpc, segments
 from batchproto.errors import Malformed
-from batchproto.framing import read_chunks
+from batchproto.framing import CHUNK_BYTES, read_chunks
 
 _Code = grpc.StatusCode
 # What a server's own refusal means. Any other says that it cannot serve for now.
@@ -49,7 +49,11 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 2_000),
     # The calling thread reads its own stream, which saves a hand-over between threads for every chunk.
     ("SingleThreadedUnaryStream", 1),
+    # gRPC's probe would size its windows by the link, and on a fast one buffer hundreds of megabytes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.max_frame_size", 2 * CHUNK_BYTES),
 )
+_LARGEST_WINDOW = 16 * CHUNK_BYTES
 
 
 class CallFailed(Exception):
@@ -67,6 +71,13 @@ class Dialler:
     """The Unix sockets of workers that this process has started, by the names that stand for addresses."""
     segments: SegmentPool | None = None
     """Only such workers can use them."""
+    window_bytes: int = _LARGEST_WINDOW
+    """HTTP/2's window: how much of each batch gRPC may hold before we have read it."""
+
+    def within(self, prefetch_bytes: int) -> "Dialler":
+        """With a window that adds little to that bound."""
+        window_bytes = min(max(prefetch_bytes // 64, CHUNK_BYTES), _LARGEST_WINDOW)
+        return replace(self, window_bytes=window_bytes)
 
 
 class Channel:
@@ -74,11 +85,12 @@ class Channel:
         scheme = "ipv6" if address.startswith("[") else "ipv4"
         target = dialler.own_workers.get(address) or f"{scheme}:{address}"
         self.segments = dialler.segments
+        options = (*_OPTIONS, ("grpc.http2.lookahead_bytes", dialler.window_bytes))
         if dialler.credentials:
             override = ("grpc.ssl_target_name_override", dialler.server_name or name)
-            self._channel = grpc.secure_channel(target, dialler.credentials, (*_OPTIONS, override))
+            self._channel = grpc.secure_channel(target, dialler.credentials, (*options, override))
         else:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
+            self._channel = grpc.insecure_channel(target, options)
         self._dialler = dialler
         self._describe: Any = self._channel.unary_unary(rpc.DESCRIBE)
         self._get_batch: Any = self._channel.unary_stream(rpc.GET_BATCH)
