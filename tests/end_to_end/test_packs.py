@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from batchclient import CursorMismatch, LoaderError, RemoteLoader
 from batchserver import LocalLoader, cli
+from batchserver.cli.outline import outline
 from batchserver.config.files import load_config
 from batchserver.core.errors import ConfigError
 from released import processes
@@ -219,7 +220,10 @@ def test_check_preview_and_replay(source, tmp_path, capsys, monkeypatch):
     sizes = [len(batch["index"]) for batch in batches]
     report = output("check")
     assert f"packs: 15, 93.8% full; 6.0 samples in each ({min(sizes)} to {max(sizes)})" in report
-    assert f"row: list of {sizes[0]}, from torch.int32 [{len(batches[0]['row'][0])}] to" in report
+    assert f"row[0]: torch.int32 [{len(batches[0]['row'][0])}]" in report
+    longest = max(batches, key=lambda batch: len(batch["row"]))["row"]
+    summary = f"row: list of {max(sizes)}, from torch.int32 [{len(longest[0])}] to [{len(longest[-1])}]"
+    assert list(outline({"row": longest})) == [summary]
     assert json.loads(output("check", "--json"))["datasets"]["train"]["packs"][""]["fill"] == 450 / 480
     assert f"batch of {sizes[2]}" in output("preview", "--step", 2, "--output", tmp_path / "sheet.png")
     (tmp_path / "cursor.json").write_text(json.dumps(loader.state_dict()))

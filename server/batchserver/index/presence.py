@@ -80,7 +80,8 @@ def doubts_of_belonging(
 
 def _selects_some(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
     try:
-        return any(source.selects(list(_spread(snapshot, _OWNERSHIP_PROBES)), needs))
+        # One at a time, since each may need its part's table from storage, and the first usually settles it.
+        return any(any(source.selects([entry], needs)) for entry in _spread(snapshot, _OWNERSHIP_PROBES))
     except BatchServerError:
         return True  # A pinned snapshot is served even without the list that it was made from.
 

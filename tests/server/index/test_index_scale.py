@@ -15,7 +15,7 @@ class ManyShards(WebDataset):
         return [Part(f"{number:06}.tar", 10**9, "0") for number in range(SHARDS)]
 
 
-def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkeypatch):
+def test_startup_with_200_000_shards_reads_one_shards_table_at_most(tmp_path, monkeypatch):
     index = Index(str(tmp_path))
     with monkeypatch.context() as patch:
         scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, []) for number in range(SHARDS)]
@@ -25,7 +25,7 @@ def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkey
     for owner, method in ((LocalStore, "url"), (IndexFiles, "open")):  # every access to a file passes one
 
         def watched(self, name, *, original=getattr(owner, method), **options):  # noqa: B008
-            touched.append(name.partition("/")[0])
+            touched.append(name)
             return original(self, name, **options)
 
         monkeypatch.setattr(owner, method, watched)
@@ -35,5 +35,7 @@ def test_startup_with_200_000_shards_reads_no_file_of_any_shard(tmp_path, monkey
     ]
 
     assert [len(snapshot) for snapshot in (*snapshots, index.load(pin))] == [2_000_000_000] * 4
-    assert set(touched) - {""} == {"latest", "snapshots", "selections"}
+    folders = [name.partition("/")[0] for name in set(touched)]
+    assert set(folders) - {""} == {"latest", "snapshots", "selections", "tables"}
+    assert folders.count("tables") == 1  # to see that the pin is of this source
     assert len(touched) < 30
