@@ -47,6 +47,7 @@ from batchserver.datasets.loading import (
     RecordLoader,
     ignore_name,
 )
+from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
 
@@ -104,7 +105,9 @@ class Builder:
         packing = config.settings.packing
         self._mixes_shapes = packing is not None and packing.mix_shapes
         has_images = type(self._pipeline).undecoded_files is not Pipeline.undecoded_files
-        self._decodes_ahead = has_images and not loader.needs.ranged
+        # A user's class may leave something in `prepare` for the `sample` that follows, such as a seed.
+        is_built_in = config.pipeline_type in PIPELINE_TYPES
+        self._decodes_ahead = has_images and is_built_in and not loader.needs.ranged
         self._map = None
         if config.pipeline.map:
             self._map = import_object(config.pipeline.map)

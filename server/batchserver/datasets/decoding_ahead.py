@@ -15,6 +15,8 @@ from batchserver.pipelines.base import Pipeline, Undecoded
 
 # A run ends once its pixels take this much, so that they stay in the CPU's last cache.
 RUN_BYTES = 6 << 20
+# Beside a tiny JPEG, a record may hold much else that `prepare` has made.
+RUN_RECORDS = 32
 # Beside the decoding of a larger file, the Python no longer counts.
 _MAX_FILE_BYTES = 2 << 20
 
@@ -36,7 +38,7 @@ def decoded_ahead(
             run.add_files(record.full_name, files)
         run.records.append((record, content))
         del content
-        if run.is_complete:
+        if run.is_complete or len(run.records) >= RUN_RECORDS:
             yield from run.finish()
     yield from run.finish()
 
