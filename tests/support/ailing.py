@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from batchserver import BadRecord, Needs, Pipeline
+from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
 
 
@@ -41,6 +42,19 @@ class Starting(Pipeline):
 
     def prepare(self, record):
         return record.metadata["index"]
+
+
+class Unpacking(Pipeline):
+    """Its one record takes long, with the signs of life that storage gives while it unpacks a shard."""
+
+    def length(self):
+        return 1
+
+    def prepare(self, record):
+        for _ in range(40):
+            time.sleep(0.1)
+            note_activity()
+        return 0
 
 
 class Choosing(FileBytes):

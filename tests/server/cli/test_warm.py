@@ -3,6 +3,7 @@ import re
 import pytest
 
 from batchserver import LocalLoader
+from support.ailing import pipeline
 from support.servers import write_config
 from support.toys import config_of, digests, numbers
 
@@ -42,6 +43,13 @@ def test_bad_records_are_named_and_counted(command, tmp_path):
         ("5", "its worker"),
     ]
     assert re.search(r"2 of 6 records are cached .*; 3 bad.*; 1 denied\n", output)
+
+
+def test_a_long_read_that_advances_is_no_hang(command, tmp_path):
+    config = config_of({**pipeline("Unpacking"), "cache": {"size": "1MB", "dir": tmp_path}})
+    config["server"] = {"stuck_seconds": 3}
+    _, output = command("warm", "--config", write_config(config, tmp_path), "--workers", 1)
+    assert "1 of 1 records are cached" in output
 
 
 def test_a_small_cache_says_what_share_fits_and_a_size_that_would_do(command, tmp_path):

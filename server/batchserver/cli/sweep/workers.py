@@ -5,6 +5,7 @@ task is then tried again a record at a time, to name the culprit. Results come b
 a report does not depend on the number of workers.
 """
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -18,6 +19,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from batchserver.cli.sweep.tasks import Advanced, Failure, Task, name_of
 from batchserver.config.schema import Config, parse_config
+from batchserver.core.activity import activity, note_activity
 from batchserver.core.errors import BatchServerError
 from batchserver.core.processes import ChildProcess, cause_of_death
 from batchserver.core.resources import usable_memory
@@ -141,23 +143,32 @@ def _work(connection: Connection) -> None:
     """The child's side."""
     # Whatever a user's pipeline prints must not land in the report.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    heard_at = 0.0
+    sending = threading.Lock()
 
-    def advanced() -> None:
-        nonlocal heard_at
-        if time.monotonic() > heard_at + _HEARTBEAT_SECONDS:
-            heard_at = time.monotonic()
-            connection.send(None)
+    def send(message: object) -> None:
+        with sending:
+            connection.send(message)
+
+    def beat() -> None:
+        # Storage notes its own activity, as while it downloads or unpacks a large shard for one record.
+        reported = activity()
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(_HEARTBEAT_SECONDS)
+                if activity() != reported:
+                    reported = activity()
+                    send(None)
 
     try:
         start: _Start = connection.recv()
         dataset = _open(start)
-        connection.send(None)
+        send(None)
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
         while True:
             task = connection.recv()
-            connection.send(start.job.run(dataset, task, advanced))
+            send(start.job.run(dataset, task, note_activity))
     except BatchServerError as error:
-        connection.send(BatchServerError(str(error)))
+        send(BatchServerError(str(error)))
     except (EOFError, BrokenPipeError):
         pass  # the command has ended
 
