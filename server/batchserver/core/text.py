@@ -59,7 +59,8 @@ def load_json(text: str | bytes) -> Any:
     """`json.loads`, in a third of the time."""
     try:
         return from_json(text, cache_strings=False)
-    except ValueError:  # the faster parser refuses the surrogates that spell a file name which is not UTF-8
+    except (ValueError, TypeError):
+        # The faster parser refuses the surrogates that spell a file name which is not UTF-8, escaped or not.
         return json.loads(text)
 
 

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.text import decode_text, detect_encoding, text_lines
+from batchserver.core.text import decode_text, detect_encoding, load_json, text_lines
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
@@ -41,3 +43,22 @@ def test_lines_keep_their_numbers_whatever_ends_them():
     assert text_lines("a\r\n\rb\u2028c\n\ufeffd".encode(), "f") == ["a", "", "b\u2028c", "d"]
     with pytest.raises(ConfigError, match=r"^list\.txt: line 1"):
         text_lines(b"\xe9!", "list.txt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("[NaN, -Infinity, 1e400, -0, -0.0, 1E2, 5e-324, 0.1000000000000000055511]", "9" * 40, "9" * 5000),
+        *('{"a": 1, "b": 2, "a": 3}', '"\\udcff"', '"\udcff"', '"\\ud83d\\ude00"', "[" * 300 + "]" * 300),
+        *("", "[1,]", "01", "1.", "+1", "nan", '"\t"', "1 2", "\x0c1", "\ufeff1", '["\udcff"', "[1"),
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_json_is_read_and_refused_as_by_the_standard_library(text):
+    def outcome(parse):
+        try:
+            return repr(parse(text))
+        except ValueError as error:
+            return str(error)
+
+    assert outcome(load_json) == outcome(json.loads)
