@@ -23,6 +23,8 @@ from batchproto.segments import Offer, bytes_needed, map_whole, places
 # Each takes two of the process's descriptors. Beyond so many, as when batches are kept, requests name none.
 _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
+# Enough for a loop over batches of any size: one in use, the one before it, and two on their way.
+_SEGMENTS_OF_A_LOOP = 4
 
 _forks = 0
 _living: "weakref.WeakSet[Segment]" = weakref.WeakSet()
@@ -58,10 +60,13 @@ class Segment:
 
 
 class SegmentPool:
-    def __init__(self, is_for_device: bool, max_free_bytes: int) -> None:
+    def __init__(self, is_for_device: bool, prefetch_bytes: int) -> None:
         """Batches for a device are copied out of their segments, to memory that the device can read."""
         self._is_for_device = is_for_device
-        self._max_free_bytes = max_free_bytes
+        self._max_free_bytes = prefetch_bytes // 4
+        self._max_bytes = 2 * prefetch_bytes
+        self._sizes: dict[Offer, int] = {}
+        """Of all its segments that live, whoever has them."""
         self._free: deque[Segment] = deque(maxlen=_MAX_FREE_SEGMENTS)
 
     def close(self) -> None:
@@ -76,13 +81,15 @@ class SegmentPool:
             segment = self._free.pop()
             segment.forks_before_offer = _forks
             return segment
-        if len(_living) >= _MAX_SEGMENTS:
+        if len(_living) >= _MAX_SEGMENTS or self._holds_too_much():
             return None
         try:
             # A device widens pixels faster, and so is sent fewer bytes.
-            return Segment(widens=not self._is_for_device)
+            segment = Segment(widens=not self._is_for_device)
         except OSError:
             return None
+        weakref.finalize(segment, self._sizes.pop, segment.offer, None).atexit = False
+        return segment
 
     def collect(
         self,
@@ -97,6 +104,7 @@ class SegmentPool:
         sizes = receipt.view(np.uint64).tolist()
         if any(sizes):
             memory = segment.memory(bytes_needed(sizes))
+            self._sizes[segment.offer] = segment.nbytes
             weakref.finalize(memory, self._take_back, segment).atexit = False
             for number, place in enumerate(places(memory, sizes)):
                 if len(place) and self._is_for_device:
@@ -109,6 +117,11 @@ class SegmentPool:
             self._take_back(segment)
         header.buffer_sizes[:] = [len(buffer) for buffer in buffers]
         return buffers
+
+    def _holds_too_much(self) -> bool:
+        """A trainer that keeps one tensor of each batch keeps each whole segment, unless it is streamed."""
+        sizes = self._sizes.copy()
+        return len(sizes) >= _SEGMENTS_OF_A_LOOP and sum(sizes.values()) >= self._max_bytes
 
     def _take_back(self, segment: Segment) -> None:
         free = self._free

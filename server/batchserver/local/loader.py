@@ -79,7 +79,7 @@ class LocalLoader(Loader):
         if sys.platform == "linux":
             device = self._options.device
             is_for_device = device is not None and device.type != "cpu"
-            segments = SegmentPool(is_for_device, self._flow.prefetch_bytes // 4)
+            segments = SegmentPool(is_for_device, self._flow.prefetch_bytes)
         dialler = Dialler(None, None, (), workers, segments)
         return self._flow.transport(targets, dialler, Agreement(request, known), assembler, ranks)
 

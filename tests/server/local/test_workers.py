@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from batchclient import LoaderError
-from batchclient.network.segments import Segment
+from batchclient.network.segments import Segment, SegmentPool
 from batchproto import batch_pb2 as pb
 from batchserver import BatchServerError, LocalLoader
 from batchserver.serving.segments import SegmentWriter
@@ -138,6 +138,20 @@ def test_a_late_worker_spares_the_file_that_has_taken_its_segments_number():
     assert (len(streamed), os.stat(stale.path).st_size) == (1 << 20, 0)
     streamed, _ = writer.write(successor.offer, pb.Header(), buffers)
     assert (len(streamed), os.stat(stale.path).st_size) == (0, 1 << 20)
+
+
+@on_linux
+def test_kept_tensors_hold_a_bounded_amount_of_their_batches_memory():
+    pool = SegmentPool(is_for_device=False, prefetch_bytes=4 << 20)
+    writer = SegmentWriter()
+    buffers = [np.ones(size << 10, np.uint8) for size in (896, 128)]
+    kept = []
+    while segment := pool.take():
+        streamed = writer.write(segment.offer, pb.Header(), buffers)
+        kept.append(pool.collect(segment, pb.Header(), streamed, bytearray, lambda size: None)[1])
+    assert len(kept) == 8
+    kept.clear()
+    assert len({pool.take() for _ in range(8)} - {None}) == 8
 
 
 def segments_of(process):
