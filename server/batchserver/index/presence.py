@@ -73,7 +73,8 @@ def doubts_of_belonging(
     if checked and findings.spot_check not in ("", checked):
         yield Doubt(
             "snapshots that were made of other files with the same names",
-            "check `root` and `snapshot`; give data that was replaced, or has a twin, a `version` of its own",
+            "check `root` and `snapshot`; after replacing files, run `batchserver index --force`; "
+            "give data that has a twin a `version` of its own",
             names=(snapshot.fingerprint,),
         )
 

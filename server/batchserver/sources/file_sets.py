@@ -31,7 +31,7 @@ class _Series(NamedTuple):
 
 
 def note_doubtful_files(files: SplitFiles, parts: Sequence[Part]) -> None:
-    names = [part.name for part in parts]
+    names = _gathered([part.name for part in parts])
     numbers = _numbers_by_series(names)
     for series in numbers:
         _note_missing(files, series, numbers[series])
@@ -39,6 +39,21 @@ def note_doubtful_files(files: SplitFiles, parts: Sequence[Part]) -> None:
     # Whoever lists folders or writes a pattern has chosen.
     if files.is_one_folder():
         _note_subsets(names, splits=len(files.chosen_splits) or 1)
+
+
+def _gathered(names: Sequence[str]) -> list[str]:
+    """With each whole set as if it lay in one folder. A large one is spread, since the Hub limits folders."""
+    by_series: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in names:
+        if match := _NUMBERED.fullmatch(posixpath.basename(name)):
+            by_series[match["start"], match["count"]].append(name)
+    moved = {}
+    for (_, count), members in by_series.items():
+        files = list(map(posixpath.basename, members))
+        if len(set(files)) == len(files) == int(count):
+            folder = posixpath.dirname(members[0])
+            moved |= {name: posixpath.join(folder, posixpath.basename(name)) for name in members}
+    return [moved.get(name, name) for name in names]
 
 
 def _numbers_by_series(names: Sequence[str]) -> dict[_Series, list[str]]:

@@ -47,6 +47,7 @@ FILE_SETS = {
     "a gap in another split": (WITH_A_GAP, "", {"split": "test"}, None, []),
     "a chosen few": (WITH_A_GAP, "/data/train-{00002..00003}-of-00004.parquet", {}, None, []),
     "a lost end": (numbered("train", [0], 2, "-0af3"), "", {}, MISSING, ["train-00001-of-00002-*.parquet"]),
+    "spread over folders": (numbered("0/train", [0], 2) + numbered("1/train", [1], 2), "", {}, None, []),
     "counted from 1": ([f"part-{number}-of-10" for number in range(1, 11)], "", {}, None, []),
     "written twice": (
         numbered("train", [0], 1) + numbered("train", [0, 1], 2),
