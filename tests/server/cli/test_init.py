@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
+from batchserver import LocalLoader
 from batchserver.config.files import load_config
 from support.indexing import png, write_files, write_zip
 from support.shards import write_shard
@@ -165,6 +167,13 @@ LAYOUTS = {
         2,
         ["captions"],
     ),
+    "only labels in words": ({"a.parquet": parquet(image=EMBEDDED, label="cat")}, "parquet", 2, ["images"]),
+    "YOLO's boxes": (
+        images("images/a.png", "images/b.png") | {"labels/a.txt": "0 .5 .5 .1 .1", "labels/b.txt": ""},
+        "folder",
+        2,
+        ["images"],
+    ),
     "videos": (videos("a.mp4", "b.MOV") | captions("a", "b"), "folder", 2, [CLIPS, "captions"]),
     "short videos": (dict.fromkeys(["a.mp4", "b.mp4"], video_bytes(frames=12)), "folder", 2, ["[2, 3, 5, "]),
     "classes of videos": (videos("run/0.mp4", "walk/0.mp4"), "folder", 2, [CLIPS, "labels"]),
@@ -233,6 +242,58 @@ def test_the_config_passes_check(command, tmp_path, layout):
     status, report = command("check", "--config", config, "--batch-size", 2, index_dir)
     assert status == 0 and f"train: {count} records" in report, report
     assert [text for text in shown if text not in report] == [], report
+
+
+# The files, then `root` and `paired` from the data's folder.
+PAIRS_AND_SPLITS = {
+    "an ending": ("images/a masks/a_mask", "/images", {"masks": "/masks/*_mask"}),
+    "side by side": ("a a_mask b_1 b_1_mask", "", {"mask": "/*_mask"}),
+    "numbered copies": ("a a_1 b b_1", "", {}),
+    "splits inside": (
+        "images/train/a images/val/b masks/train/a masks/val/b",
+        "/images/train",
+        {"masks": "/masks/train"},
+    ),
+    "splits in the names": ("test/b train/a train_masks/a", "/train", {"train_masks": "/train_masks"}),
+    "known by the second": ("depth/a rgb/a", "/rgb", {"depth": "/depth"}),
+    "few masks": ("images/a images/b images/c masks/a", "/images", {"masks": "/masks"}),
+    "splits with a year": ("train2017/a val2017/b", "/train2017", {}),
+    "a third split": ("extra/a test/b train/c", "/train", {}),
+    "classes like splits": ("bullet_train/a cat/a dog/a test_tube/a", "", {}),
+    "classes like masks": ("with_mask/a without_mask/a", "", {}),
+}
+
+
+@pytest.mark.parametrize("layout", PAIRS_AND_SPLITS)
+def test_pairs_and_splits_are_no_classes(command, tmp_path, layout):
+    stems, root, paired = PAIRS_AND_SPLITS[layout]
+    data = write(tmp_path / "data", images(*(f"{stem}.png" for stem in stems.split())))
+    command("init", data, "--output", tmp_path / "config.yaml")
+    [configured] = load_config(tmp_path / "config.yaml").dataset("train").sources
+    assert configured.source.root == f"{data}{root}"
+    assert configured.source.paired == {field: f"{data}{folder}" for field, folder in paired.items()}
+
+
+def test_two_classes_that_may_be_pairs(command, tmp_path):
+    _, said = command("init", write(tmp_path / "data", images("low/1.png", "high/1.png")))
+    assert "high and low hold files of the same names" in said
+
+
+@pytest.mark.parametrize("container", ["folder", "parquet"])
+def test_a_mask_keeps_its_labels(command, tmp_path, container):
+    mask = Image.fromarray(np.tile(np.array([1, 7], np.uint8), (16, 8)))
+    mask.putpalette(bytes(range(24)))
+    file = io.BytesIO()
+    mask.save(file, "PNG")
+    files = {
+        "folder": {"a.png": IMAGE, "a_mask.png": file.getvalue()},
+        "parquet": {"a.parquet": parquet(label={"bytes": file.getvalue(), "path": None}, photo=EMBEDDED)},
+    }
+    config = tmp_path / "config.yaml"
+    command("init", write(tmp_path / "data", files[container]), "--output", config)
+    config.write_text(f"{config.read_text()}\nserver: {{index_dir: {tmp_path / 'index'}}}")
+    with LocalLoader(config, batch_size=1) as loader:
+        assert next(iter(loader))["masks"].unique().tolist() == [1, 7]
 
 
 def test_numbered_folders_of_captioned_images_are_no_classes(command, tmp_path):

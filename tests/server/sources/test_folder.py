@@ -141,6 +141,21 @@ def test_a_paired_folder_adds_a_field(write, index_dir):
     assert snapshot.left_out == {"it has no mask field": (1, ["b"])}
 
 
+def test_paired_files_may_add_to_the_stem(write, index_dir):
+    files = {"i/x/a.jpg": png(1), "i/x/a_mask.png": png(2), "e/x/a-edge.png": png(3), "e/x/a.png": png(4)}
+    root = write(files)
+    source = folder(root / "i", paired={"mask": f"{root}/i/*_mask", "edge": f"{root}/e/*-edge"})
+    snapshot, [record] = served(source, Asking(Needs(("image", "mask", "edge"))), index_dir)
+    assert record.fields == {"image": png(1), "mask": png(2), "edge": png(3)}
+    assert not snapshot.left_out and not snapshot.doubts
+
+    source = folder(root / "i", paired={"mask": f"{root}/i/*_mask", "edge": f"{root}/e"})
+    _, [record] = served(source, Asking(Needs(("image", "mask", "edge"))), index_dir)
+    assert record.fields["edge"] == png(4)
+    with pytest.raises(ConfigError, match="without an extension"):
+        folder(root, paired={"mask": f"{root}/*_mask.png"})
+
+
 def test_splits_must_be_chosen_and_do_not_share_snapshots(write, index_dir):
     root = write({"train/a.png": png(1), "val/b.png": png(2)})
     with pytest.raises(ConfigError, match="holds the splits train, val; choose one"):

@@ -1,15 +1,17 @@
 """Choosing a preset by the fields that the data has, and fitting it to them."""
 
+import io
 import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
-from batchserver.cli.init.finding import Finding
-from batchserver.cli.init.sampling import first_labels
+from batchserver.cli.init.finding import CONDITION, MASK, Finding
+from batchserver.cli.init.sampling import first_records
 from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.formats.image_headers import read_header
 from batchserver.pipelines.fields import read_integer
 from batchserver.sources.columns import Kind, listed_columns
 
@@ -19,6 +21,7 @@ _CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IG
 _LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 _DEFAULTED = re.compile(r"\$\{(\w+):-(.*)\}")
 _FIELD_KEYS = ("image", "text", "integer", "array")
+_MODES_OF_MASKS = {"1", "L", "P"}
 
 
 class Choice(NamedTuple):
@@ -35,6 +38,8 @@ def choose(finding: Finding) -> Choice:
     roles = _roles(finding)
     if "video" in roles:
         return _for_videos(roles, finding)
+    if "txt" not in roles and _has_masks(roles, finding):
+        return _for_masks(roles, finding)
     preset = finding.preset or _preset_for(roles, finding)
     assumptions: list[str] = []
     if preset is None:
@@ -55,6 +60,12 @@ def choose(finding: Finding) -> Choice:
             if field is None:
                 assumptions.append(f"The data has nothing for the preset's `{name}`, so batches lack it.")
                 continue
+            if key == "integer" and not _has_numbers(roles, finding):
+                assumptions.append(
+                    f"`{roles[field]}` holds no whole numbers, so batches lack labels. "
+                    f"The entry `labels: {{text: {roles[field]}}}` would give it as text."
+                )
+                continue
             entry[key] = field
             used.append(field)
         if entry.pop("tokenizer", None):
@@ -70,6 +81,36 @@ def choose(finding: Finding) -> Choice:
     return Choice(preset, _renamed(used, roles, finding), pipeline, assumptions)
 
 
+def _has_masks(roles: dict[str, str], finding: Finding) -> bool:
+    """Whether the second image has a label in each pixel, as its name and its first files suggest."""
+    field = roles.get("conditioning_image", "")
+    if not MASK.search(field):
+        return False
+    try:
+        records = first_records(finding.source, field)
+        modes = {read_header(io.BytesIO(record.fields[field])).mode for record in records}
+    except (BadRecord, ConfigError):
+        return False
+    return bool(modes) and modes <= _MODES_OF_MASKS
+
+
+def _for_masks(roles: dict[str, str], finding: Finding) -> Choice:
+    """Read as a picture, a mask would get colours, and labels that it does not have along its edges."""
+    pipeline = _with_defaults(_pipeline_of("controlnet"), {})
+    field = roles["conditioning_image"]
+    masks = {
+        "image": field,
+        "follows": "pixel_values",
+        "interpolation": "nearest",
+        "channels": 1,
+        "dtype": "uint8",
+        "palette": "indices",
+    }
+    pipeline["batch"] = {"pixel_values": pipeline["batch"]["pixel_values"], "masks": masks}
+    assumption = f"Each pixel in {field} is taken for a label, and is served as it is stored, as uint8."
+    return Choice("", _renamed(["image"], roles, finding), pipeline, [assumption])
+
+
 def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
     has_images = "image" in roles
     used = ["video", "image"] if has_images else ["video"]
@@ -82,6 +123,8 @@ def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
     if "txt" in roles:
         batch["captions"] = {"text": "txt"}
         used.append("txt")
+    else:
+        assumptions.append("It found no captions, such as a.txt beside a.mp4, so batches have none.")
     if labels := _further_labels(roles, finding):
         batch["labels"] = labels
         used.append("cls")
@@ -90,16 +133,22 @@ def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
 
 def _further_labels(roles: dict[str, str], finding: Finding) -> dict[str, Any] | None:
     """An entry for labels that the model may not need, and that must therefore cost no record."""
-    if "cls" not in roles:
+    if "cls" not in roles or not _has_numbers(roles, finding):
         return None
-    # The other sources number their classes, or have a field that is a number by convention.
-    if finding.source["type"] in ("table", "parquet", "arrow"):
-        try:
-            for record in first_labels(finding.source | {"fields": _renamed(["cls"], roles, finding)}):
-                read_integer(record, "cls")
-        except (BadRecord, ConfigError):
-            return None
     return {"integer": "cls", "default": -1}
+
+
+def _has_numbers(roles: dict[str, str], finding: Finding) -> bool:
+    """Whether the first labels are whole numbers."""
+    # The other sources number their classes, or have a field that is a number by convention.
+    if roles["cls"] == "cls" and finding.source["type"] not in ("table", "parquet", "arrow"):
+        return True
+    try:
+        for record in first_records(finding.source | {"fields": _renamed(["cls"], roles, finding)}, "cls"):
+            read_integer(record, "cls")
+    except (BadRecord, ConfigError):
+        return False
+    return True
 
 
 def _with_text_and_labels(pipeline: dict[str, Any], roles: dict[str, str], finding: Finding) -> Choice:
@@ -124,6 +173,7 @@ def _roles(finding: Finding) -> dict[str, str]:
 
     usual = finding.usual
     images = named(Kind.IMAGE) or named(Kind.BYTES, _IMAGE)
+    images.sort(key=lambda name: CONDITION.search(name) is not None)
     videos = named(Kind.VIDEO)
     labels = [name for name in named(Kind.SMALL) if _LABEL.fullmatch(name)]
     candidates: dict[str, Sequence[str | None]] = {

@@ -1,6 +1,7 @@
 """The config goes to standard output or a file, and what is said about it to standard error."""
 
 import argparse
+import json
 import shlex
 import sys
 
@@ -57,11 +58,15 @@ def _account(finding: Finding, choice: Choice) -> list[str]:
 
 def _next_steps(config: str, batch_size: int) -> list[str]:
     word = shlex.quote(f"./{config}" if config.startswith("-") else config)
+    literal = json.dumps(config, ensure_ascii=False)
     return [
         "",
         f"Look at a batch:  batchserver preview --config {word} --output sheet.png",
-        f"Serve it:         batchserver --config {word}",
-        "In the trainer:",
+        f"Read all of it:   batchserver check --config {word} --all",
+        "Train on this machine:",
+        "    from batchserver import LocalLoader",
+        f'    loader = LocalLoader({literal}, dataset="train", batch_size={batch_size}, workers=2)',
+        f"Or serve it:      batchserver --config {word}",
         "    from batchclient import RemoteLoader",
         f'    loader = RemoteLoader("127.0.0.1:50051", dataset="train", batch_size={batch_size})',
     ]

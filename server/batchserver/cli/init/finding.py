@@ -1,5 +1,6 @@
 """What a look at the data has shown."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,14 @@ from typing import Any
 from batchserver.sources.columns import Kind
 
 MAX_CLASSES_WRITTEN = 1000
+MASK = re.compile(
+    "(?<![a-z])(masks?|segs?|segmentation[a-z]*|annotations?|labels?|trimaps?)(?![a-z])", re.IGNORECASE
+)
+"""In the name of a folder, an ending or a column."""
+CONDITION = re.compile(
+    f"{MASK.pattern}|(?<![a-z])(depths?|edges?|canny|poses?|conditioning|controls?)(?![a-z])", re.IGNORECASE
+)
+"""Likewise, for any picture that only describes another."""
 
 
 @dataclass
@@ -26,6 +35,8 @@ class Finding:
     assumptions: list[str] = field(default_factory=list)
 
     def choose_split(self, splits: Sequence[str]) -> str:
-        chosen = next((split for split in splits if split.lower().startswith("train")), splits[0])
+        chosen = min(
+            splits, key=lambda name: (not name.lower().startswith("train"), "train" not in name.lower())
+        )
         self.assumptions.append(f"Of the splits {', '.join(splits)}, it reads {chosen}.")
         return chosen

@@ -27,10 +27,10 @@ def first_videos(keys: dict[str, Any]) -> list[Any]:
     return headers
 
 
-def first_labels(keys: dict[str, Any]) -> Iterator[Record]:
-    """The first records that have a `cls` field, with that alone."""
+def first_records(keys: dict[str, Any], field: str) -> Iterator[Record]:
+    """The first records that have a field, with that alone."""
     source = _source_of(keys)
-    needs = Needs(fields=("cls",))
+    needs = Needs(fields=(field,))
     renaming = Renaming(source.fields, needs)
     for part, found in _first_found(source, needs):
         records = source.peek(part, found, renaming.stored_needs)

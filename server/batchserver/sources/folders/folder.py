@@ -34,6 +34,7 @@ from batchserver.sources.folders.stems import (
     group_by_stem,
     note_doubtful_stems,
     offered_fields,
+    split_extension,
     too_large,
 )
 from batchserver.sources.folders.trees import open_tree
@@ -47,6 +48,8 @@ from batchserver.storage.named_files import full_name, refuse_hub_name
 
 MAX_REPEATS = 10_000
 REPEATED_FOLDER = re.compile(r"(?:^|/)([0-9]+)_[^/]*(?=/)")
+ANY_STEM = "/*"
+"""In a paired folder, what follows this is added to the stem, as in `masks/*_mask`."""
 _NO_REPEATS = "its folder asks for 0 repeats"
 _ROOT = ""
 """Stands for the root among the trees. A paired folder goes by its field."""
@@ -82,7 +85,7 @@ class Folder(LabelledSource):
     split: str | None = None
     """The sub-folder of `root` to read."""
     paired: dict[str, str] = Field(default_factory=dict)
-    """For each further field, the folder that has its files under the same stems."""
+    """For each further field, the folder that has its files under the same stems. See `ANY_STEM`."""
     repeats: bool = False
     """Whether the records of a folder such as `10_name` come ten times in an epoch, as in kohya."""
     storage_options: StorageOptions = Field(default_factory=dict)
@@ -92,10 +95,28 @@ class Folder(LabelledSource):
     def _check_root(cls, root: str) -> str:
         return refuse_hub_name(root)
 
+    @field_validator("paired")
+    @classmethod
+    def _check_paired(cls, paired: dict[str, str]) -> dict[str, str]:
+        for folder in paired.values():
+            if not re.fullmatch("[^/*.]*", folder.partition(ANY_STEM)[2]):
+                raise ValueError(
+                    f"{folder!r:.200} is no folder; end it with what is added to the stem, "
+                    "without an extension, as in /data/masks/*_mask"
+                )
+        return paired
+
+    @cached_property
+    def _endings(self) -> dict[str, str]:
+        """For the paired fields whose files add something to the record's stem."""
+        endings = {field: folder.partition(ANY_STEM)[2] for field, folder in self.paired.items()}
+        return {field: ending for field, ending in endings.items() if ending}
+
     @cached_property
     def _locations(self) -> dict[str, str]:
         root = full_name(f"{self.root.rstrip('/')}/{self.split}" if self.split else self.root)
-        return {_ROOT: root} | {field: full_name(folder) for field, folder in self.paired.items()}
+        paired = {field: full_name(folder.partition(ANY_STEM)[0]) for field, folder in self.paired.items()}
+        return {_ROOT: root} | paired
 
     @cached_property
     def _trees(self) -> dict[str, Tree]:
@@ -112,8 +133,17 @@ class Folder(LabelledSource):
             location.startswith(f"{each}/") for each in folders if len(each) > len(self._locations[_ROOT])
         )
 
+    def _is_paired_file(self, name: str) -> bool:
+        """Those with an ending may lie among the records' own."""
+        stem, _ = split_extension(name)
+        return self._is_in_paired_folder(name) or any(
+            stem.endswith(ending) and self._locations[field] == self._locations[_ROOT]
+            for field, ending in self._endings.items()
+        )
+
     def location(self) -> Any:
-        return self._with_classes([self._locations, self.repeats])
+        endings = {field: f"{self._locations[field]}{ANY_STEM}{end}" for field, end in self._endings.items()}
+        return self._with_classes([self._locations | endings, self.repeats])
 
     def check_index_dir(self, path: str) -> None:
         if Path(path).resolve().is_relative_to(Path(self._locations[_ROOT]).resolve()):
@@ -125,10 +155,11 @@ class Folder(LabelledSource):
             for field, location in self._locations.items()
         }
         for field in self.paired:
-            if folders[field] == folders[_ROOT]:
+            if folders[field] == folders[_ROOT] and field not in self._endings:
                 note_doubt(
                     "fields whose `paired` folder is `root` itself, so that each file is paired with itself",
-                    "name the other folder; for files that lie together use `fields`, as in {mask: mask.png}",
+                    "name the other folder; for a_mask.png beside a.png, end it with /*_mask; "
+                    "for a.mask.png, use `fields`, as in {mask: mask.png}",
                     field,
                 )
 
@@ -179,7 +210,7 @@ class Folder(LabelledSource):
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         files = self._trees[_ROOT].files(part.name, report, partial(too_large, needs))
         if self.paired:
-            files = {name: place for name, place in files.items() if not self._is_in_paired_folder(name)}
+            files = {name: place for name, place in files.items() if not self._is_paired_file(name)}
         label_of = self._labeller(part, files, needs)
         stems = group_by_stem(files, needs, report)
         note_doubtful_stems(stems, needs)
@@ -210,7 +241,12 @@ class Folder(LabelledSource):
         files = self._trees[field].files(
             part.name, ignore_report, lambda _, size: needs.too_large(size, field)
         )
-        return {stem: [files[name] for name in names] for stem, names in files_for_pairing(files).items()}
+        ending = self._endings.get(field, "")
+        return {
+            stem.removesuffix(ending): [files[name] for name in names]
+            for stem, names in files_for_pairing(files).items()
+            if stem.endswith(ending)
+        }
 
     def _labeller(self, part: Part, files: dict[str, Place], needs: Needs) -> Labeller | None:
         """None if the pipeline reads no label. EDM's file is taken out of `files`."""
