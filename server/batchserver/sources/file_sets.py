@@ -23,11 +23,11 @@ class _Series(NamedTuple):
     """What the names of numbered files share."""
 
     start: str
-    count: str
+    total: str
     end: str
 
     def name(self, number: str) -> str:
-        return f"{self.start}{number}-of-{self.count}{self.end}"
+        return f"{self.start}{number}-of-{self.total}{self.end}"
 
 
 def note_doubtful_files(files: SplitFiles, parts: Sequence[Part]) -> None:
@@ -47,7 +47,7 @@ def _gathered(names: Sequence[str]) -> list[str]:
     for name in names:
         if match := _NUMBERED.fullmatch(posixpath.basename(name)):
             by_series[match["start"], match["count"]].append(name)
-    moved = {}
+    moved: dict[str, str] = {}
     for (_, count), members in by_series.items():
         files = list(map(posixpath.basename, members))
         if len(set(files)) == len(files) == int(count):
@@ -67,7 +67,7 @@ def _numbers_by_series(names: Sequence[str]) -> dict[_Series, list[str]]:
 def _note_missing(files: SplitFiles, series: _Series, numbers: Sequence[str]) -> None:
     present = set(map(int, numbers))
     digits = min(map(len, numbers))
-    count = int(series.count)
+    count = int(series.total)
     # Hugging Face counts from 0, and some other writers from 1.
     first = 1 if count in present else 0
     for number in sorted(set(range(first, first + count)) - present):
