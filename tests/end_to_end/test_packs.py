@@ -87,6 +87,20 @@ def test_a_resume_on_any_world_size_continues_the_same_packs(source, before, ste
         assert packs_of(resumed) == unbroken[before * steps + rank :: after]
 
 
+def test_a_mixture_resumes_its_packs_on_another_world_size(source, tmp_path):
+    def records(loader, steps):
+        return [indices([batch]) for batch in islice(loader, steps)]
+
+    dataset = packed(mixture(source, tmp_path))
+    unbroken = records(local(dataset, endless=True), 36)
+    first = local(dataset, endless=True, rank=0, world_size=2)
+    records(first, 3)
+    for rank in range(3):
+        resumed = local(dataset, endless=True, rank=rank, world_size=3)
+        resumed.load_state_dict(first.state_dict())
+        assert records(resumed, 10) == unbroken[6 + rank :: 3]
+
+
 def test_evaluation_is_fixed_and_pads_with_whole_packs(source):
     ranks = [local(packed(source, evaluation=True), rank=r, world_size=4, pad=True, seed=r) for r in range(4)]
     real = [i for rank in ranks for batch in rank if all(rank.last_batch.is_real) for i in indices([batch])]

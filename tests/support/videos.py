@@ -1,7 +1,7 @@
 """Tiny videos whose frames show their own numbers, and a plain way to decode them."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -115,6 +115,28 @@ def write_video(path: Path, **keywords) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(video_bytes(**{"container": _CONTAINERS.get(ending, ending), **keywords}))
     return path
+
+
+def remuxed(data: bytes, container: str, change: Callable[[list], Iterable] = list) -> bytes:
+    """With the packets that `change` makes of the video's own."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in change(list(source.demux())[:-1]):
+            packet.stream = stream
+            output.mux(packet)
+    return file.getvalue()
+
+
+def packet_like(packet: av.Packet, content: bytes | None = None, later: int = 0) -> av.Packet:
+    """A copy, with other bytes or so many ticks later."""
+    copy = av.Packet(content or bytes(packet))
+    copy.pts = packet.pts + later
+    copy.dts = packet.dts + later
+    copy.duration = packet.duration
+    copy.time_base = packet.time_base
+    copy.is_keyframe = packet.is_keyframe
+    return copy
 
 
 def growing_video() -> bytes:

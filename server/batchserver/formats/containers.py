@@ -1,12 +1,13 @@
 """What a video file says about its frames. The index keeps the answer, and the decoder is held to it.
 
 Headers miscount frames, so packets are counted: an MP4's from its sample table, and others' by reading the
-file. Only the first frame is decoded, since the shape of the pixels and the turn may be stated nowhere else.
+file. The first frame is decoded, since the shape of the pixels and the turn may be stated nowhere else.
 A video starts at its first keyframe. Reasons for a `BadRecord` are counted, so they hold no figures.
 """
 
 import array
 import itertools
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO
@@ -111,6 +112,9 @@ def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
     # AVI has no times of showing, and MPEG's program streams have them for some frames only.
     is_timed = video.demuxer != "mpeg" and not (video.demuxer == "avi" and decoder.has_b_frames)
     timeline = table.timeline(stream.time_base, is_timed)
+    if not len(timeline.key_times) and video.demuxer != "mov":
+        table.hide_undecodable(decoder)
+        timeline = table.timeline(stream.time_base, is_timed=False)
     return {**shape, **timeline.packed(), "stream": stream.index, "reordering": table.reordering()}
 
 
@@ -176,7 +180,9 @@ class _PacketTable:
         self._durations = array.array("q")
         self._is_shown = array.array("b")
         self._keyframes: list[int] = []
-        self._has_all_times = True
+        self._has_time = array.array("b")
+        self._first_packets: list[Any] = []
+        """The first keyframe, and those after it that could be shown before it."""
         self.ends_short = False
         """Whether the last packet is incomplete."""
 
@@ -185,15 +191,25 @@ class _PacketTable:
             raise BadRecord(_TOO_LONG)
         time = packet.pts
         if time is None:
-            self._has_all_times = False
             time = max(self._times[-_MAX_REORDERING:], default=0) + sum(self._durations[-1:])
         if packet.is_keyframe:
             self._keyframes.append(len(self._times))
+        if len(self._keyframes) == 1 and len(self._times) <= _MAX_REORDERING:
+            self._first_packets.append(packet)
         self.ends_short = packet.is_corrupt
         self._times.append(time)
+        self._has_time.append(packet.pts is not None)
         self._durations.append(packet.duration or 0)
         self._is_shown.append(is_shown(packet, self._codec))
         return packet
+
+    def hide_undecodable(self, decoder: Any) -> None:
+        """A cut in an open group leaves packets that give no frame. Without times, only decoding tells."""
+        decoder.flush_buffers()
+        frames = sum(len(decoder.decode(packet)) for packet in [*self._first_packets, None])
+        lost = sum(self._is_shown[: len(self._first_packets)]) - frames
+        for place in range(1, min(1 + lost, len(self._first_packets))):
+            self._is_shown[place] = False
 
     def reordering(self) -> int:
         """The most frames that are decoded before a frame and shown after it."""
@@ -211,6 +227,12 @@ class _PacketTable:
             raise BadRecord("the video's times go backwards, as if files were joined; encode it again")
         # What is shown before the first keyframe needs frames that the file lacks.
         shown &= stamps >= stamps[0]
+        has_time = np.asarray(self._has_time, bool)
+        if not has_time[shown].all():
+            # Nothing says which frames the stated times belong to, so each begins as the one before ends.
+            usual = math.ceil(_USUAL_FRAME_SECONDS / tick)
+            durations = np.where(self._durations, self._durations, usual) * shown
+            stamps = stamps[0] + np.cumsum(durations) - durations
         times = np.sort(stamps[shown])
         if not len(times):
             raise BadRecord(_NO_FRAMES)
@@ -219,7 +241,7 @@ class _PacketTable:
         if seconds > MAX_HOURS * 3600:
             raise BadRecord(_TOO_LONG)
         keys = np.empty((2, 0), np.int64)
-        are_distinct = self._has_all_times and np.diff(times).all()
+        are_distinct = has_time.all() and np.diff(times).all()
         if is_timed and are_distinct and not _has_several_edits(stamps, shown, keyframes):
             keys = _useful_keyframes(stamps[keyframes], times)
         return Timeline(tick, times, round(seconds * MICROSECONDS), *keys)

@@ -185,17 +185,19 @@ class _Run:
             time = packet.pts
             if time is None:
                 raise _missing()
-            is_wanted = time in times and not packet.is_discard
+            shows_a_frame = is_shown(packet, self._decoder.name)
+            is_wanted = shows_a_frame and time in times
             if time < self._start and not is_wanted and not packet.is_discard:
                 continue  # It is shown before the keyframe, and needs the frames before that.
             may_skip = self._may_skip and time < latest and not is_wanted
             if self._may_skip:
                 self._decoder.skip_frame = "NONREF" if may_skip else "DEFAULT"
             latest = max(latest, time)
-            if packet.is_discard and not self._is_strict:
-                # The flags of a frame that an edit list hides count too. A copy's frame has no time.
+            if packet.is_discard:
+                # The decoder would drop a frame that an edit list hides, with its flags of damage, and again
+                # when VP9 shows it later. It keeps a copy's frame, which has no time.
                 packet = require_av().Packet(bytes(packet))
-            elif not may_skip and is_shown(packet, self._decoder.name):
+            elif shows_a_frame and not may_skip:
                 self._due.add(time)
             yield packet
             if is_wanted:

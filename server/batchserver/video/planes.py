@@ -156,8 +156,17 @@ def planes_of(frame: Any) -> Planes:
     if layout["kind"] == "gray":
         neutral = Plane(np.full_like(samples[0], 128))
         return Planes((Plane(samples[0]), neutral, neutral), yuv_weights(1, is_full_range))
-    chroma = (Plane(each, *_COVERED[layout["chroma"]]) for each in samples[1:])
+    across, down = _COVERED[layout["chroma"]]
+    chroma = [Plane(each, across, down) for each in samples[1:]]
+    if frame.interlaced_frame and down == 2:
+        chroma = [Plane(each[_chroma_rows_of_fields(frame.height)], across) for each in samples[1:]]
     return Planes((Plane(samples[0]), *chroma), yuv_weights(int(frame.colorspace), is_full_range))
+
+
+def _chroma_rows_of_fields(height: int) -> np.ndarray:
+    """For each row of pixels. Rows of chroma alternate between the two fields, as rows of luma do."""
+    rows = np.arange(height)
+    return np.minimum(rows // 4 * 2 + rows % 2, (height - 1) // 2)
 
 
 def note_doubts(frame: Any) -> None:

@@ -17,7 +17,7 @@ from batchserver.formats.containers import frames_at, probe_video
 from batchserver.video import decode_all
 from batchserver.video.frames import Frame
 from batchserver.video.planes import planes_of
-from support.videos import numbers, plain_decode, video_bytes
+from support.videos import numbers, packet_like, plain_decode, remuxed, video_bytes
 
 UNEVEN = [0, 1, 2, 5, 6, 7, 12, 13, 14, 15, 20, 21, 22, 23, 30, 31, 33, 34]
 KINDS = {
@@ -36,12 +36,13 @@ KINDS = {
     "header first": {"container": "mov"},
     "mpeg4": {"codec": "mpeg4"},
     "vp9": {"container": "webm"},
-    "vp8 with hidden frames": {"container": "webm", "codec": "libvpx", "options": {"auto-alt-ref": "1"}},
+    "vp8": {"container": "webm", "codec": "libvpx"},
     "avi": {"container": "avi", "codec": "mpeg4", "b_frames": 0},
     "avi with b-frames": {"container": "avi"},
     "transport": {"container": "mpegts", "open_gop": True},
     "transport mpeg2": {"container": "mpegts", "codec": "mpeg2video"},
     "program": {"container": "mpeg"},
+    "program with few times": {"container": "mpeg", "codec": "libx264"},
     "flv": {"container": "flv"},
     "gif": {"container": "gif", "rate": 25},
 }
@@ -56,13 +57,14 @@ def opened(data):
 def test_every_start_gives_the_frames_of_a_plain_decode(kind):
     keywords = {"frames": 18, **KINDS[kind]}
     data = video_bytes(**keywords)
-    times, expected = plain_decode(data)
+    _, expected = plain_decode(data)
     video = opened(data)
     whole = video.pixels()
     first = keywords.get("skip", 0)
-    assert numbers(whole) == list(range(first, len(keywords.get("times", range(keywords["frames"])))))
+    ticks = np.array(keywords.get("times", range(keywords["frames"])))
+    assert numbers(whole) == list(range(first, len(ticks)))
     assert np.abs(whole.astype(int) - expected).max() <= 3
-    assert video.times.tolist() == pytest.approx(sorted(times), abs=1e-6) or "avi" in kind
+    assert video.times == pytest.approx((ticks[first:] - ticks[first]) / keywords.get("rate", 24), abs=1e-3)
     assert decode_all(io.BytesIO(data)) == len(expected)
     for start in range(video.frames):
         count = min(3, video.frames - start)
@@ -124,15 +126,47 @@ def test_a_second_video_at_the_times_of_the_first():
 
 
 def test_frames_with_one_time_are_all_served():
-    source = av.open(io.BytesIO(video_bytes(frames=10, container="webm", gop=4)))
-    file = io.BytesIO()
-    with source, av.open(file, "w", "webm") as output:
-        stream = output.add_stream_from_template(source.streams.video[0])
-        for place, packet in enumerate(list(source.demux())[:-1]):
+    def in_pairs(packets):
+        for place, packet in enumerate(packets):
             packet.pts = packet.dts = place // 2 * 80
-            packet.stream = stream
-            output.mux(packet)
-    assert numbers(opened(file.getvalue()).cut(5, start=4).pixels()) == [4, 5, 6, 7, 8]
+        return packets
+
+    data = remuxed(video_bytes(frames=10, container="webm", gop=4), "webm", in_pairs)
+    assert numbers(opened(data).cut(5, start=4).pixels()) == [4, 5, 6, 7, 8]
+
+
+def each_frame_alone(video):
+    return [numbers(video.cut(1, start=start).pixels())[0] for start in range(video.frames)]
+
+
+def test_a_hidden_vp8_frame_with_the_time_of_a_shown_one():
+    def hide_the_third(packets):
+        content = bytes(packets[2])
+        packets[2] = packet_like(packets[3], bytes([content[0] & ~0x10]) + content[1:])
+        return packets
+
+    data = remuxed(video_bytes(frames=6, container="webm", codec="libvpx"), "webm", hide_the_third)
+    assert each_frame_alone(opened(data)) == numbers(plain_decode(data)[1]) == [0, 1, 3, 4, 5]
+
+
+def test_a_vp9_frame_that_an_edit_hides_and_a_later_packet_shows():
+    def show_the_third_again(packets):
+        earlier = [packet_like(packet, later=-3 * 512) for packet in packets[:3]]
+        return [*earlier, packet_like(packets[2], b"\x88", later=-2 * 512)] + [
+            packet_like(packet, later=-2 * 512) for packet in packets[3:]
+        ]
+
+    data = remuxed(video_bytes(frames=6, codec="libvpx-vp9"), "mp4", show_the_third_again)
+    assert each_frame_alone(opened(data)) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("container", ["mpeg", "avi"])
+def test_a_cut_in_an_open_group_of_a_file_without_times(container):
+    def from_the_second_keyframe(packets):
+        return packets[[packet.is_keyframe for packet in packets].index(True, 1) :]
+
+    data = remuxed(video_bytes(18, container="mpegts", open_gop=True), container, from_the_second_keyframe)
+    assert each_frame_alone(opened(data)) == numbers(plain_decode(data)[1]) == list(range(8, 18))
 
 
 def test_two_edits_of_one_track():
@@ -163,22 +197,10 @@ class Counting(io.BytesIO):
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 def test_a_short_clip_reads_little_of_a_long_file(container):
-    source = av.open(io.BytesIO(video_bytes(frames=8, width=128, height=96, options={"crf": "1"})))
-    file = io.BytesIO()
-    with source, av.open(file, "w", container) as output:
-        stream = output.add_stream_from_template(source.streams.video[0])
-        group = list(source.demux())[:-1]
-        for repeat in range(600):
-            for packet in group:
-                copy = av.Packet(bytes(packet))
-                copy.pts = packet.pts + repeat * 8 * 512
-                copy.dts = packet.dts + repeat * 8 * 512
-                copy.duration = 512
-                copy.time_base = packet.time_base
-                copy.is_keyframe = packet.is_keyframe
-                copy.stream = stream
-                output.mux(copy)
-    data = file.getvalue()
+    def repeated(group):
+        return (packet_like(packet, later=repeat * 8 * 512) for repeat in range(600) for packet in group)
+
+    data = remuxed(video_bytes(frames=8, width=128, height=96, options={"crf": "1"}), container, repeated)
     indexed = Counting(data)
     probe = probe_video(indexed)
     assert probe["frames"] == 4800

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from fractions import Fraction
-from pathlib import Path
 
 import av
 import numpy as np
@@ -102,6 +101,19 @@ def test_other_pixel_formats(codec, container, pix_fmt):
     assert difference(opened(data).pixels(), plain_decode(data)[1]).mean() <= (4 if "410" in pix_fmt else 2.5)
 
 
+def test_each_field_of_an_interlaced_frame_has_its_own_colour():
+    planes = np.full((72, 64), 128, np.uint8)
+    red = planes[60:].reshape(24, 32)
+    red[::2] = 200
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        stream = output.add_stream("libx264", 24, {"flags": "+ildct", "qp": "1"}, width=64, height=48)
+        output.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode(None))
+    (frame,) = Clip.open(file).pixels()
+    assert np.abs(frame[::2] - np.array([245, 72, 130])).max() <= 2
+    assert np.abs(frame[1::2] - np.array([130, 130, 130])).max() <= 2
+
+
 def test_what_cannot_be_converted_is_refused():
     with pytest.raises(BadRecord, match="pixel format, rgb48be"):
         opened(video_bytes(1, codec="png", container="mov", pix_fmt="rgb48be")).pixels()
@@ -193,14 +205,14 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds FFmpeg's library in /proc")
-def test_bytes_are_equal_with_and_without_simd(tmp_path):
+def test_bytes_are_equal_with_and_without_simd(tmp_path, request):
     kinds = [{"rotation": 90}, {"codec": "libx265", "pix_fmt": "yuv420p10le"}, {"codec": "libvpx-vp9"}]
     kinds += [{"codec": "mpeg4"}, {"codec": "mpeg2video"}, {"codec": "mjpeg", "pix_fmt": "yuvj420p"}]
     paths = [tmp_path / f"{place}.mp4" for place in range(len(kinds))]
     for path, keywords in zip(paths, kinds, strict=True):
         path.write_bytes(video_bytes(6, 96, 64, **keywords))
     if os.environ.get("EVERY_START"):
-        paths += sorted((Path(__file__).resolve().parents[4] / "shared/videos").iterdir())
+        paths += sorted((request.getfixturevalue("shared") / "videos").iterdir())
 
     def digests(**variables):
         command = [sys.executable, "-c", DIGEST, *paths]

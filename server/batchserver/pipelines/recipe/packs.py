@@ -45,6 +45,11 @@ def check_packing(recipe: "Recipe", packing: Packing) -> None:
                 f"batch.{entry.name} has patches of {patchify.size}, but patch_size is {side}, so its "
                 "sequence would not have the pack's tokens; make them equal"
             )
+        if video and entry.kind == "video" and video.name not in (entry.name, entry.follows):
+            raise ConfigError(
+                f"batch.{entry.name} has frames of its own, but a pack counts those of {video.name}; "
+                f"make it follow {video.name}, or remove its patchify"
+            )
         frames = patchify.frames
         wanted = packing.frames_per_token
         if entry.kind == "video" and frames != wanted:
@@ -63,7 +68,8 @@ def bucket_tokens(recipe: "Recipe", bucket: tuple[int, ...], packing: Packing) -
         frames = bucket[0]
         bucket = bucket[1:]
     size = Size(*bucket[:2])
-    if entry := recipe._bucket_entry:
+    sequences = [entry for entry, _ in _sequences(recipe) if packing.mix_shapes]
+    if entry := next(iter(sequences), recipe.main_video or recipe._bucket_entry):
         # Steps after fill_bucket may change the size, and what the model gets is what costs.
         try:
             size = entry.planned_size(recipe, size) or size

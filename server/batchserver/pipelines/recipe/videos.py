@@ -149,6 +149,12 @@ class VideoEntry(PictureEntry):
         video = self._video(preparing)
         if self.follows and not self.takes_default(preparing.record):
             self._require_a_match(video, timing._video(preparing))
+        if not self.follows and video is None and length > 1:
+            # The index probed a later field for another entry, and `length` could not tell.
+            raise BadRecord(
+                f"{self.name} takes an image, but has the length of a video in a later one of its fields; "
+                "name the video's field first"
+            )
 
         # The steps before the first draw are all moves, so they can be worked out without a frame.
         canvas = self._before_draws(video.outline if video else self._stored(preparing), preparing)

@@ -240,3 +240,19 @@ def test_images_and_clips_share_a_pack(footage, has_buckets):
 def test_clips_refused_at_startup(footage, keys, message):
     with pytest.raises(ConfigError, match=message):
         len(LocalLoader(clips_config(footage, **keys), batch_size=1))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"follows": "clips"}, r"bucket 5x48x64 .*a sample has 96 tokens"),
+        ({"frames": 1}, "has frames of its own, but a pack counts those of clips"),
+    ],
+)
+def test_no_sequence_can_pass_the_budget(footage, entry, message):
+    config = clips_config(footage)
+    steps = [{"resize": [96, 128]}, {"patchify": {"size": 16, "frames": 4}}]
+    batch = config["datasets"]["train"]["pipeline"]["batch"]
+    batch["larger"] = {"video": ["video", "image"], "steps": steps, **entry}
+    with pytest.raises(ConfigError, match=message):
+        len(LocalLoader(config, batch_size=1))

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -341,6 +342,26 @@ def test_a_control_video_that_disagrees_is_a_bad_record(tmp_path, control, reaso
     config = pair(tmp_path, video_bytes(**control) if control else FILES["still.png"], "first")
     with pytest.raises(LoaderError, match=rf"0\.tar/pair is bad: .*{reason}"):
         visits(config)
+
+
+def test_an_image_is_never_repeated_to_the_length_of_a_video_beside_it(tmp_path):
+    source = folder(tmp_path / "data", {"a.mp4": FILES["long.mp4"], "a.png": FILES["still.png"]})
+    batch = {"x": clips(video=["image", "video"], frames=[1, 5]), "y": clips()}
+    with pytest.raises(LoaderError, match="x takes an image, .* name the video's field first"):
+        visits(dataset(source, batch, on_error="raise"))
+
+
+def test_check_all_finds_damage_that_no_clip_reaches(tmp_path, capsys):
+    good = FILES["long.mp4"]
+    end = good.rindex(b"moov") - 4
+    source = folder(
+        tmp_path / "data", {"good.mp4": good, "torn.mp4": good[: end - 600] + bytes(600) + good[end:]}
+    )
+    command = ["check", "--config", str(write_config(dataset(source, {"x": clips()}), tmp_path))]
+    assert cli.main([*command, "--batch-size", "2"]) == 0
+    assert "torn" not in capsys.readouterr().out
+    assert cli.main([*command, "--batch-size", "2", "--all"]) == 1
+    assert re.search("torn.*damaged", capsys.readouterr().out)
 
 
 def test_images_and_videos_in_a_mixture(long, tmp_path):
