@@ -80,7 +80,12 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
     for other in container.streams:
         if other.index != stream.index:
             other.discard = require_av().stream.Discard.all
-    return (packet for packet in container.demux(stream) if packet.size)
+    for packet in container.demux(stream):
+        if packet.size:
+            yield packet
+        elif packet.dts is None and packet.pos is None:
+            # PyAV's mark of the end. Past it, PyAV may fail over a stream that began late in the file.
+            return
 
 
 def is_shown(packet: Any, codec: str) -> bool:

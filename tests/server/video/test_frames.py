@@ -169,6 +169,14 @@ def test_a_cut_in_an_open_group_of_a_file_without_times(container):
     assert each_frame_alone(opened(data)) == numbers(plain_decode(data)[1]) == list(range(8, 18))
 
 
+def test_sound_that_begins_late_in_the_file():
+    data = video_bytes(frames=60, rate=1, container="flv")
+    sound = b"\x08\0\0\x02" + (59_000).to_bytes(3, "big") + bytes(4) + b"\x32\0" + (13).to_bytes(4, "big")
+    # What PyAV does depends on the content of freed memory, so once is not enough.
+    for _ in range(10):
+        assert numbers(opened(data + sound).cut(1, start=59).pixels()) == [59]
+
+
 def test_two_edits_of_one_track():
     data = video_bytes(frames=24, container_options={"movie_timescale": "24"})
     at = data.rindex(b"elst") - 4

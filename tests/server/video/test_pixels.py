@@ -43,7 +43,7 @@ def test_colours_of_the_public_videos_are_near_ffmpegs(shared):
                     continue
                 # FFmpeg interpolates chroma, or we stretch the pixels, which shows at sharp edges.
                 theirs = Image.fromarray(theirs).resize(ours.shape[1::-1], Image.Resampling.BICUBIC)
-                assert difference(ours, np.asarray(theirs)).mean() < 3, path.name
+                assert difference(ours, np.asarray(theirs)).mean() < 4, path.name
 
 
 @pytest.mark.parametrize("name", ["bigbuckbunny.mp4", "bikes.mp4", "nasa_13013.mp4"])

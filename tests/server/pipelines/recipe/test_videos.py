@@ -347,7 +347,7 @@ def test_a_control_video_that_disagrees_is_a_bad_record(tmp_path, control, reaso
 def test_an_image_is_never_repeated_to_the_length_of_a_video_beside_it(tmp_path):
     source = folder(tmp_path / "data", {"a.mp4": FILES["long.mp4"], "a.png": FILES["still.png"]})
     batch = {"x": clips(video=["image", "video"], frames=[1, 5]), "y": clips()}
-    with pytest.raises(LoaderError, match="x takes an image, .* name the video's field first"):
+    with pytest.raises(LoaderError, match=r"x takes an image, .* name the video's field first"):
         visits(dataset(source, batch, on_error="raise"))
 
 
