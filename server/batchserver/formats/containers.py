@@ -16,9 +16,7 @@ import numpy as np
 
 from batchserver.core.errors import BadRecord
 from batchserver.formats.demuxing import TRUNCATED, VideoFile, require_av
-from batchserver.formats.timeline import MICROSECONDS, Timeline, frames_at
-
-__all__ = ["frames_at", "probe_video", "require_av"]
+from batchserver.formats.timeline import MICROSECONDS, Timeline
 
 MAX_FRAMES = 1_000_000
 MAX_HOURS = 100

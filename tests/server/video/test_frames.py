@@ -13,7 +13,8 @@ import pytest
 
 from batchserver import BadRecord, Clip, Picture
 from batchserver.core.draws import Draws
-from batchserver.formats.containers import frames_at, probe_video
+from batchserver.formats.containers import probe_video
+from batchserver.formats.timeline import frames_at
 from batchserver.video import decode_all
 from batchserver.video.frames import Frame
 from batchserver.video.planes import planes_of

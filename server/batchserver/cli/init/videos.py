@@ -6,7 +6,7 @@ from typing import Any
 
 from batchserver.cli.init.sampling import first_videos
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.formats.containers import frames_at
+from batchserver.formats.timeline import frames_at
 
 _FPS = 16
 _LENGTHS = (17, 33, 49)
