@@ -30,6 +30,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _OPAQUE = 255
+_LARGEST_LABEL = 255
 _DECODER_BYTES_PER_PIXEL = 12  # a progressive JPEG's coefficients and its pixels, with some to spare
 
 
@@ -41,7 +42,7 @@ class Decoding(NamedTuple):
     background: tuple[int, int, int] | None = None
     to_srgb: bool = False
     palette_indices: bool = False
-    """Give a palette image's indices as grey levels, in place of their colours."""
+    """Give the stored numbers as grey levels, whatever the palette, depth, profile and transparency."""
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -71,6 +72,8 @@ class EncodedImage:
             header, self._unloaded = open_for_decoding(data, self.max_pixels)
         self._header = header
         self.has_palette = header.mode in ("P", "PA")
+        self.has_alpha = header.has_alpha
+        self.is_deep_grey = header.mode.startswith(("I", "F"))
         check_size(header.width, header.height, self.max_pixels)
 
         self._turn = self._wanted_turn()
@@ -102,6 +105,8 @@ class EncodedImage:
         if pixels is None:
             pixels = self._with_pillow()
             reduction = 1
+        if self._decoding.palette_indices:
+            _doubt_if_coloured(pixels)
         if self._turn is not None:
             pixels = np.asarray(Image.fromarray(pixels).transpose(self._turn))
         if pixels.shape != (_reduced(self.height, reduction), _reduced(self.width, reduction), 3):
@@ -119,7 +124,7 @@ class EncodedImage:
     def _wanted_profile(self) -> bytes | None:
         """The profile to convert from."""
         profile = self._header.profile
-        if profile is None:
+        if profile is None or self._decoding.palette_indices:
             return None
         verdict = judge_profile(profile, self._header.mode)
         if verdict == "other":
@@ -174,8 +179,8 @@ class EncodedImage:
     def _as_rgb(self, image: Image.Image) -> Image.Image:
         is_deep_colour = deep.is_deep_colour(image) and not deep.is_deep_grey(image)
         image.load()
-        if self._decoding.palette_indices and self.has_palette:
-            return Image.fromarray(np.asarray(image.getchannel(0))).convert("RGB")
+        if self._decoding.palette_indices:
+            return _labels(image, is_deep_colour)
         if image.mode == "La":
             image = image.convert("LA")  # the only conversion that Pillow has for premultiplied grey
         alpha = _alpha(image) if self._header.has_alpha else None
@@ -245,6 +250,36 @@ class SharedImage(EncodedImage):
 
 def _reduced(side: int, reduction: int) -> int:
     return -(-side // reduction)
+
+
+def _labels(image: Image.Image, is_deep_colour: bool) -> Image.Image:
+    """RGB with the file's own numbers. Most masks have one for each pixel, which all three channels get."""
+    if is_deep_colour:
+        raise BadRecord(
+            "the mask has several channels of 16 bits, whose labels cannot be read; save it with one channel"
+        )
+    if image.mode in ("PA", "LA", "La"):
+        image = image.getchannel(0)
+    if len(image.getbands()) > 1:
+        return image.convert("RGB")
+    stored = np.asarray(image)
+    is_label = (stored >= 0) & (stored <= _LARGEST_LABEL)
+    if stored.dtype.kind == "f":
+        is_label &= stored == np.rint(stored)
+    if not is_label.all():
+        raise BadRecord(
+            f"the mask holds {stored[~is_label].max()}, but `palette: indices` serves whole numbers from 0 to "
+            f"{_LARGEST_LABEL}; renumber the labels, or save them as .npy for an `array` entry"
+        )
+    return Image.fromarray(stored.astype(np.uint8)).convert("RGB")
+
+
+def _doubt_if_coloured(labels: np.ndarray) -> None:
+    if (labels[..., 1:] != labels[..., :1]).any():
+        note_doubt(
+            "masks that hold colours, so that `palette: indices` finds no labels in them",
+            "save the labels as grey or palette images, or set `palette: colors` if this is meant",
+        )
 
 
 def _alpha(image: Image.Image) -> Image.Image:

@@ -279,10 +279,13 @@ def test_two_classes_that_may_be_pairs(command, tmp_path):
     assert "high and low hold files of the same names" in said
 
 
-@pytest.mark.parametrize("container", ["folder", "parquet"])
-def test_a_mask_keeps_its_labels(command, tmp_path, container):
-    mask = Image.fromarray(np.tile(np.array([1, 7], np.uint8), (16, 8)))
-    mask.putpalette(bytes(range(24)))
+@pytest.mark.parametrize(
+    ("container", "dtype"), [("folder", "uint8"), ("parquet", "uint8"), ("folder", "uint16")]
+)
+def test_a_mask_keeps_its_labels(command, tmp_path, container, dtype):
+    mask = Image.fromarray(np.tile(np.array([1, 7], dtype), (16, 8)))
+    if dtype == "uint8":
+        mask.putpalette(bytes(range(24)))
     file = io.BytesIO()
     mask.save(file, "PNG")
     files = {

@@ -114,6 +114,55 @@ def test_a_mask_keeps_its_labels_and_its_own_fill():
     assert "brightness of their colours" in doubts_of(recipe(f"{image}, mask: {{{keys}}}"), records)[0]
 
 
+LABELS = np.random.default_rng(0).choice(np.uint8([0, 1, 20, 255]), (32, 48))
+MASK = (
+    "x: {image: image, steps: [center_crop: [32, 48]]},"
+    "mask: {image: mask, follows: x, interpolation: nearest, channels: 1, dtype: uint8, %s}"
+)
+
+
+def with_mask(stored, file_format="PNG", **options):
+    return [record({**PHOTO.fields, "mask": encoded(Image.fromarray(stored), file_format, **options)})]
+
+
+@pytest.mark.parametrize(
+    ("stored", "file_format", "options"),
+    [
+        (LABELS, "PNG", {"transparency": 1}),
+        (np.dstack([LABELS, LABELS[::-1]]), "PNG", {}),
+        (np.dstack([LABELS] * 3), "PNG", {"transparency": (1, 1, 1)}),
+        (np.dstack([LABELS, LABELS, LABELS, LABELS[::-1]]), "PNG", {}),
+        (LABELS.astype("uint16"), "PNG", {}),
+        (LABELS.astype("uint16"), "PNG", {"transparency": 20}),
+        (LABELS.astype(">u2"), "TIFF", {}),
+        ((LABELS == 1).astype("int32"), "TIFF", {}),
+        ((LABELS == 1).astype("float32"), "TIFF", {}),
+    ],
+)
+def test_a_mask_gives_its_stored_numbers(stored, file_format, options):
+    records = with_mask(stored, file_format, **options)
+    made = recipe(MASK % "palette: indices", "color_profile: srgb")
+    assert np.array_equal(batch_of(made, records)["mask"][0, 0], np.atleast_3d(stored)[..., 0])
+    assert doubts_of(made, records) == []
+    assert "that mask" in doubts_of(recipe(MASK % ""), records)[0]
+
+
+def test_masks_of_one_bit_and_of_colours():
+    made = recipe(MASK % "palette: indices")
+    assert np.array_equal(batch_of(made, with_mask(LABELS == 1))["mask"][0, 0], LABELS == 1)
+    for file_format in ("PNG", "JPEG"):
+        assert "hold colours" in doubts_of(made, with_mask(PIXELS, file_format))[0]
+    assert made.corrections() and not recipe(MASK % "").corrections()
+
+
+@pytest.mark.parametrize("value", [np.uint16(256), np.int32(-1), np.float32(0.5), np.float32("nan")])
+def test_a_label_that_uint8_cannot_hold_is_a_bad_record(value):
+    stored = LABELS.astype(value.dtype)
+    stored[3, 4] = value
+    with pytest.raises(BadRecord, match=f"mask field: the mask holds {value}, but .* 0 to 255"):
+        batch_of(recipe(MASK % "palette: indices"), with_mask(stored, "TIFF"))
+
+
 def test_a_follower_takes_no_colour_and_runs_its_own_steps_afterwards():
     made = recipe(
         f"y: {{image: image, follows: x, steps: [center_crop: 4], {RAW}}},"

@@ -21,7 +21,7 @@ _CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IG
 _LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 _DEFAULTED = re.compile(r"\$\{(\w+):-(.*)\}")
 _FIELD_KEYS = ("image", "text", "integer", "array")
-_MODES_OF_MASKS = {"1", "L", "P"}
+_MODES_OF_MASKS = {"1", "L", "LA", "P", "PA", "I", "I;16", "I;16L", "I;16B"}
 
 
 class Choice(NamedTuple):

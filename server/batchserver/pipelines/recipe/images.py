@@ -22,6 +22,7 @@ from batchserver.core.draws import Draws, Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import IMAGE_FIELDS
 from batchserver.imaging import Picture, stack_images, steps
+from batchserver.imaging.decode import EncodedImage
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Canvas, Move, Size
 from batchserver.pipelines.recipe.chain import Chain, Link, require_a_fitting_image, size_after
@@ -56,7 +57,7 @@ class PictureEntry(Entry):
     fill: Fill | None = None
     """In place of the fill of the steps that it follows."""
     palette: Literal["colors", "indices"] | None = None
-    """How a palette image is read. Without it, as colours, which is doubtful for one channel."""
+    """`indices` gives a mask's stored numbers. Without it, colours, which may be doubtful for one channel."""
     default: Fill | None = None
     dtype: Literal["float32", "uint8"] = "float32"
     channels: Literal[1, 3] = 3
@@ -272,16 +273,21 @@ class PictureEntry(Entry):
         if field is None:
             return self._plain(preparing)
         image = preparing.image(field, palette_indices=self.palette == "indices")
-        may_be_labels = self.channels == 1 and self.palette is None
-        if image.has_palette and may_be_labels:
-            note_doubt(
-                f"palette images that {self.name} serves as the brightness of their colours",
-                "give the entry `palette: indices` for the labels, or `palette: colors` if this is meant",
-            )
+        if self.channels == 1 and self.palette is None:
+            self._doubt_lost_labels(image)
         # Whether a follower could be decoded at reduced size would depend on its leader's steps.
         may_reduce = preparing.recipe.fidelity == "fast" and not self.follows
         picture = Picture.encoded(image, exact=not may_reduce)
         return picture if may_reduce else preparing.recipe.at_fidelity(picture)
+
+    def _doubt_lost_labels(self, image: EncodedImage) -> None:
+        fix = "give the entry `palette: indices` for the labels, or `palette: colors` if this is meant"
+        if image.has_palette:
+            note_doubt(f"palette images that {self.name} serves as the brightness of their colours", fix)
+        elif self.interpolation == "nearest" and image.is_deep_grey:
+            note_doubt(f"16- or 32-bit images that {self.name} scales to 8 bits, as pictures", fix)
+        elif self.interpolation == "nearest" and image.has_alpha:
+            note_doubt(f"images with transparency that {self.name} lays over the background", fix)
 
     def _plain(self, preparing: Preparing) -> Picture:
         """What `default` stands for."""

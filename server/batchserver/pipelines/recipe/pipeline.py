@@ -206,6 +206,11 @@ class Recipe(ImagePipeline):
             bucket += own
         return bucket or None
 
+    def corrections(self) -> list[str]:
+        if any(entry.palette == "indices" for entry in self.images.values()):
+            return ["masks give their stored numbers, whatever their depth or transparency"]
+        return []
+
     def check_packing(self, packing: Packing) -> None:
         packs.check_packing(self, packing)
 
