@@ -161,9 +161,14 @@ class Pipeline(Settings):
         """By label, a uint8 `[H, W, 3]` picture of each of the first `count` samples, for a contact sheet.
 
         With None, the sheet looks for images in the batch. `batch` holds NumPy arrays, and `open` may not
-        have been called. A label that is a key of the batch is shown in place of that key's numbers.
+        have been called. A label that is a key of the batch, alone or before a space or a bracket, is shown
+        in place of that key's numbers.
         """
         return None
+
+    def _with_names(self, batch: Any) -> Any:
+        """For a contact sheet: a tuple as a dict, if its places have names."""
+        return batch
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the output, JSON-safe. Servers that differ here are never mixed.

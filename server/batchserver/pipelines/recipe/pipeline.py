@@ -279,10 +279,19 @@ class Recipe(ImagePipeline):
             self._take_batch_steps(batch, scope)
         return tuple(batch.values()) if self.as_tuple else batch
 
+    def _with_names(self, batch: Any) -> Any:
+        if not self.as_tuple or not isinstance(batch, tuple):
+            return batch
+        keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118
+        # A mixed pack's description comes next, and only its max_seqlen is a plain number.
+        if any(isinstance(value, int) for value in batch[len(keys) :]):
+            keys += packs.SEQUENCE_KEYS
+        # Only `map` knows what it has called the rest.
+        keys += [f"batch[{place}]" for place in range(len(keys), len(batch))]
+        return dict(zip(keys, batch, strict=False))
+
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
-        if self.as_tuple:
-            keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118
-            batch = dict(zip([*keys, *packs.SEQUENCE_KEYS], batch, strict=False))
+        batch = self._with_names(batch)
         pictures = {}
         for entry in self.batch.values():
             for label, of_samples in packs.sheet_pictures(entry, batch, self).items():

@@ -43,11 +43,11 @@ def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipelin
     """The first `MAX_CELLS` samples of a batch as it crosses the wire. `pipeline` need not be open."""
     batch = decode(header.batch, buffers, _without_torch)
     names = [bytes_text(name) for name in header.names]
-    columns, size = columns_of(batch, len(names))
+    columns, size = columns_of(pipeline._with_names(batch), len(names))
     if size != len(names):
         names = [f"row {row} of {size}, from {len(names)} records" for row in range(size)]
     count = min(size, MAX_CELLS)
-    panels = _own_panels(pipeline, batch, count) or guess_panels(columns, count)
+    panels = _own_panels(pipeline, batch, columns, count) or guess_panels(columns, count)
     caption_path = _caption_path(columns)
     shown_elsewhere = {caption_path, *(panel.path for panel in panels)}
 
@@ -77,12 +77,18 @@ def _without_torch(spec: pb.Array, buffer: np.ndarray | None) -> Any:
     return Constant(array) if spec.constant else array
 
 
-def _own_panels(pipeline: Pipeline, batch: Any, count: int) -> list[Panel]:
-    by_label = pipeline.sheet_pictures(batch, count) or {}
-    return [
-        Panel(label, label, {sample: each for sample, each in enumerate(pictures) if each is not None})
-        for label, pictures in by_label.items()
-    ]
+def _own_panels(pipeline: Pipeline, batch: Any, columns: Columns, count: int) -> list[Panel]:
+    panels = []
+    for label, pictures in (pipeline.sheet_pictures(batch, count) or {}).items():
+        by_sample = {sample: each for sample, each in enumerate(pictures) if each is not None}
+        panels.append(Panel(_path_shown_by(label, columns), label, by_sample))
+    return panels
+
+
+def _path_shown_by(label: str, columns: Columns) -> str:
+    """A label may go on to name a part of its column, as do `clips first` and `crops[0]`."""
+    paths = [path for path in columns if label == path or label.startswith((f"{path} ", f"{path}["))]
+    return max(paths, key=len, default=label)
 
 
 def _caption_path(columns: Columns) -> str | None:

@@ -161,6 +161,15 @@ def test_a_contact_sheet_shows_each_sample_of_a_mixed_pack(root, steps, as_tuple
         with Image.open(root / f"{cell.name}.png") as image:
             assert np.array_equal(picture, image.resize(picture.size, Image.Resampling.NEAREST))
         assert cell.caption == f"caption {cell.name}"
+        assert not [line for line in cell.details if line.startswith(("pixels", "batch"))]
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+@pytest.mark.parametrize("views", [None, 2])
+def test_a_contact_sheet_lists_by_name_only_what_it_does_not_draw(root, as_tuple, views):
+    entries = {"labels": {"integer": "cls", "default": 7}}
+    keys = config(root, entries=entries, image={"views": views}, pipeline={"as_tuple": as_tuple}, tokens=640)
+    assert {tuple(cell.details) for cell in first_sheet(keys)} == {("labels: 7",)}
 
 
 def first_sheet(config):
@@ -227,6 +236,7 @@ def test_images_and_clips_share_a_pack(footage, has_buckets):
         patches = filled.unfold(1, 4, 4).unfold(2, 16, 16).unfold(3, 16, 16)
         assert torch.equal(tokens, patches.permute(1, 2, 3, 4, 5, 6, 0).flatten(3).flatten(0, 2))
     assert [len(cell.pictures) for cell in first_sheet(patchified)] == [4, 4, 1]
+    assert [cell.details for cell in first_sheet(clips_config(footage, has_buckets=has_buckets))] == [[]] * 3
 
 
 @pytest.mark.parametrize(
