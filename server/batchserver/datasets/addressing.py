@@ -21,6 +21,8 @@ from batchserver.datasets import orders
 from batchserver.datasets.indexed import IndexedSource
 from batchserver.datasets.packs.order import PackOrder, Packs, order_name
 
+_NOTABLE_SHARE_OF_REPEATS = 0.05
+
 
 @dataclass(frozen=True)
 class Pick:
@@ -127,6 +129,29 @@ class Addressing:
                 f"{self.unit:,} that must share a bucket; lower the batch size"
             )
         return orders.ShuffledBuckets(source.buckets, self.unit, run)
+
+    def advice(self) -> Iterator[str]:
+        """For each source whose buckets are so small that many places of a pass go to repeats."""
+        for name, order in self.orders.items():
+            source = self._sources[name]
+            is_drawn_from = source.weight or not self._is_mixture
+            if not isinstance(order, orders.ShuffledBuckets) or not is_drawn_from:
+                continue
+            assert source.buckets
+            misses = order.expected_misses
+            repeats = order.length - (source.count - misses)
+            if repeats < max(_NOTABLE_SHARE_OF_REPEATS * order.length, 0.5):
+                continue
+            fixes = "set `packing`, or use fewer buckets or a smaller batch"
+            if self.unit != self._bucketed_batch_size:
+                fixes += ", or remove order.same_bucket_per_step"
+            a_pass = f"a pass over source {name}" if name else "a pass over the dataset"
+            yield (
+                f"{source.count:,} records in {len(source.buckets.sizes):,} buckets are few for batches of "
+                f"{self.unit:,} from one bucket: on average, {a_pass} misses {misses:,.0f} of them "
+                f"({misses / source.count:.0%}) and repeats others in {repeats:,.0f} of its {order.length:,} "
+                f"places, though all come equally often in the long run; {fixes}"
+            )
 
     def picks(self, address: pb.Address) -> list[Pick]:
         self.check(address)

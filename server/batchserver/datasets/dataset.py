@@ -87,11 +87,15 @@ class Dataset:
             evaluation=self.config.pipeline.evaluation,
             drop_last=defaults["drop_last"],
             pad=defaults["pad"],
-            notices=self._notices(request.batch_size, order.batch_size),
+            notices=self._notices(request.batch_size, order),
             denied=len(self.config.settings.deny),
             relabelling=self.relabelling,
             packed=bool(self.packs),
         )
+
+    def advice_on(self, order: pb.OrderChoice) -> list[str]:
+        """What is doubtful about this order for these records."""
+        return list(self._addressing(order).advice())
 
     def batch_size_for(self, samples: int) -> int:
         """What a command that wants to look at about so many samples asks for. A pack comes whole."""
@@ -155,10 +159,12 @@ class Dataset:
         """
         return self.builder.build(fetched, working_on, while_reading)
 
-    def _notices(self, asked_batch_size: int, batch_size: int) -> list[str]:
+    def _notices(self, asked_batch_size: int, order: pb.OrderChoice) -> list[str]:
+        batch_size = order.batch_size
         notices = [configured.source.notice() for configured in self.config.sources]
         notices += map(str, self.doubts)
         notices.append(self.config.pipeline.advice(batch_size))
+        notices += self.advice_on(order)
         if batch_size < asked_batch_size:
             notices.append(
                 f"the dataset has {self.sources[0].count:,} records, so the batch size is "

@@ -6,7 +6,7 @@ part of the cursor format: a change to any result needs a new `VERSION`, beside 
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Protocol
 
@@ -134,6 +134,20 @@ class ShuffledBuckets:
         self._first_batches = [0, *accumulate(size * self._batches // count for size in buckets.sizes)]
         self._remainders = list(accumulate(size * self._batches % count for size in buckets.sizes))
         self.length = self._batches * unit
+
+    @cached_property
+    def expected_misses(self) -> float:
+        """How many records a pass leaves out, on average."""
+        count = self._buckets.starts[-1]
+        left_over = self._batches - self._first_batches[-1]
+        misses = 0.0
+        for size in self._buckets.sizes:
+            whole_batches, remainder = divmod(size * self._batches, count)
+            chance_of_bucket = remainder / max(self._remainders[-1], 1)
+            chance_in_batch = 1 - (1 - 1 / size) ** self._unit
+            chance_of_miss = (1 - chance_of_bucket * chance_in_batch) ** left_over
+            misses += (size - whole_batches * self._unit) * chance_of_miss
+        return misses
 
     def record(self, key: Key, position: int) -> int:
         step, within = divmod(position, self._unit)

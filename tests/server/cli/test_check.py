@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from batchserver import LocalLoader
 from batchserver.cli import main
 from batchserver.cli.check.duplicates import Copies, DuplicateFinder
 from batchserver.config.files import load_config
@@ -177,3 +178,23 @@ def test_videos_are_decoded_whole(check, tmp_path):
     found = report["datasets"]["train"]
     assert status == 1 and [bad["names"] for bad in found["bad_records"]["first"]] == [["all.tar/damaged"]]
     assert "frames of a video: 8 to 24" in text and "same bytes" in text and "all.tar/copy" in text
+
+
+def test_buckets_too_small_for_the_batch(check, tmp_path, caplog):
+    """Four records, each alone in its bucket, make one batch: four copies of one of them."""
+    sizes = [[16, 16], [16, 32], [32, 16], [16, 64]]
+    for number, size in enumerate(sizes):
+        write_image(tmp_path / f"data/{number}.png", tuple(size[::-1]))
+    batch = {"x": {"image": "image", "steps": ["fill_bucket"]}}
+    pipeline = {"type": "recipe", "buckets": {"sizes": sizes}, "batch": batch}
+    source = {"type": "folder", "root": str(tmp_path / "data")}
+    config = {"datasets": {"train": {"source": source, "pipeline": pipeline}}}
+    _, report, text = check(config, "--batch-size", "4")
+    [notice] = report["datasets"]["train"]["notices"]
+    assert "misses 3 of them (75%) and repeats others in 3 of its 4 places" in notice
+    assert "`packing`" in notice and notice in text
+    assert check(config, "--batch-size", "1")[1]["datasets"]["train"]["notices"] == []
+    with LocalLoader(config, batch_size=4) as loader:
+        next(iter(loader))
+        assert len(set(loader.last_batch.names)) == 1
+    assert notice in caplog.text

@@ -102,3 +102,13 @@ def test_sequential_buckets_give_each_record_once(sizes, batch):
     records = [order.record((), i) for i in range(order.length)]
     assert [record for record in records if record is not None] == list(range(sum(sizes)))
     assert None not in records[::batch]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "unit"), [([6, 3, 3, 2, 1, 1, 1], 4), ([9, 14], 4), ([10], 4), ([1, 2], 1)]
+)
+def test_the_expected_misses_are_those_of_many_passes(sizes, unit):
+    order = ShuffledBuckets(Buckets(sizes), unit, 1)
+    passes = [[order.record((0, epoch), place) for place in range(order.length)] for epoch in range(300)]
+    misses = np.mean([sum(sizes) - len(np.unique(each)) for each in passes])
+    assert order.expected_misses == pytest.approx(misses, abs=0.25)

@@ -114,6 +114,7 @@ def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> Non
     description = dataset.describe(
         pb.DescribeRequest(batch_size=dataset.batch_size_for(batch_size), world_size=1)
     )
+    report.notices += dataset.advice_on(description.order)
     built = dataset.build(dataset.fetch(step_address(description, 0)))
     batch, report.batch_bytes = as_outlined(built)
     report.batch_size = len(built.header.names)
