@@ -268,8 +268,8 @@ def _labels(image: Image.Image, is_deep_colour: bool) -> Image.Image:
         is_label &= stored == np.rint(stored)
     if not is_label.all():
         raise BadRecord(
-            f"the mask holds {stored[~is_label].max()}, but `palette: indices` serves whole numbers from 0 to "
-            f"{_LARGEST_LABEL}; renumber the labels, or save them as .npy for an `array` entry"
+            f"the mask holds {stored[~is_label].max()}, but `palette: indices` serves whole numbers "
+            f"from 0 to {_LARGEST_LABEL}; renumber the labels, or save them as .npy for an `array` entry"
         )
     return Image.fromarray(stored.astype(np.uint8)).convert("RGB")
 

@@ -25,6 +25,7 @@ _MAX_DETAILS = 8
 _LISTED_NUMBERS = 12
 _CAPTION_KEY = re.compile(r"caption|text|txt|prompt", re.IGNORECASE)
 _NAME_KEY = re.compile(r"(path|file|filename|key|url|\bid)s?_*$", re.IGNORECASE)
+_LAST_INDEX = re.compile(r"\[\d+\]$")
 # Control characters, those that reverse the direction of text, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -47,9 +48,9 @@ def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipelin
     if size != len(names):
         names = [f"row {row} of {size}, from {len(names)} records" for row in range(size)]
     count = min(size, MAX_CELLS)
-    panels = _own_panels(pipeline, batch, columns, count) or guess_panels(columns, count)
+    panels = _own_panels(pipeline, batch, count) or guess_panels(columns, count)
     caption_path = _caption_path(columns)
-    shown_elsewhere = {caption_path, *(panel.path for panel in panels)}
+    shown_elsewhere = {path for path in columns if path == caption_path or _is_drawn(path, panels)}
 
     cells = []
     for sample, name in enumerate(names[:count]):
@@ -77,18 +78,20 @@ def _without_torch(spec: pb.Array, buffer: np.ndarray | None) -> Any:
     return Constant(array) if spec.constant else array
 
 
-def _own_panels(pipeline: Pipeline, batch: Any, columns: Columns, count: int) -> list[Panel]:
+def _own_panels(pipeline: Pipeline, batch: Any, count: int) -> list[Panel]:
     panels = []
     for label, pictures in (pipeline.sheet_pictures(batch, count) or {}).items():
         by_sample = {sample: each for sample, each in enumerate(pictures) if each is not None}
-        panels.append(Panel(_path_shown_by(label, columns), label, by_sample))
+        panels.append(Panel(label, label, by_sample))
     return panels
 
 
-def _path_shown_by(label: str, columns: Columns) -> str:
-    """A label may go on to name a part of its column, as do `clips first` and `crops[0]`."""
-    paths = [path for path in columns if label == path or label.startswith((f"{path} ", f"{path}["))]
-    return max(paths, key=len, default=label)
+def _is_drawn(path: str, panels: Sequence[Panel]) -> bool:
+    """A panel's path may go on to name a part of its column, as do `clips first` and `crops[0]`."""
+    # A list of three clips, each of three channels, looks like three columns.
+    whole = _LAST_INDEX.sub("", path)
+    starts = (f"{path} ", f"{path}[", f"{whole} ")
+    return any(f"{panel.path} ".startswith(starts) for panel in panels)
 
 
 def _caption_path(columns: Columns) -> str | None:
