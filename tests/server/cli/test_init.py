@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from batchproto import batch_pb2 as pb
 from batchserver import LocalLoader
+from batchserver.cli.options import open_catalog
 from batchserver.config.files import load_config
+from batchserver.status.sheets import SHEET_ENCODINGS, cells_of
 from support.indexing import png, write_files, write_zip
 from support.shards import write_shard
 from support.videos import video_bytes
@@ -297,6 +301,37 @@ def test_a_mask_keeps_its_labels(command, tmp_path, container, dtype):
     config.write_text(f"{config.read_text()}\nserver: {{index_dir: {tmp_path / 'index'}}}")
     with LocalLoader(config, batch_size=1) as loader:
         assert next(iter(loader))["masks"].unique().tolist() == [1, 7]
+
+
+CAT = json.dumps({"negative_prompt": "blur", "text": "a sign", "caption_model": "x", "caption": "a cat"})
+JSON_CAPTIONS = {
+    "beside an image": {"a.png": IMAGE, "a.json": CAT},
+    "beside a video": {"a.mp4": VIDEO, "a.json": CAT},
+    "in a shard": {"0.tar": {"png": IMAGE, "json": CAT.encode()}},
+    "in a folder of captions": {"images/a.png": IMAGE, "captions/a.json": CAT},
+    "in another folder": {"images/a.png": IMAGE, "meta/a.json": CAT},
+    "in a nested list": {"a.png": IMAGE, "a.json": json.dumps({"info": {"captions": ["a cat"]}})},
+    "after a text file": {"a.png": IMAGE, "a.txt": "a cat", "a.json": json.dumps({"caption": "a dog"})},
+}
+
+
+@pytest.mark.parametrize("layout", JSON_CAPTIONS)
+def test_captions_in_json(command, tmp_path, layout):
+    config = tmp_path / "config.yaml"
+    command("init", write(tmp_path / "data", JSON_CAPTIONS[layout]), "--output", config)
+    config.write_text(f"{config.read_text()}\nserver: {{index_dir: {tmp_path / 'index'}}}")
+    with closing(open_catalog(load_config(config), ["train"])) as catalog:
+        dataset = catalog.find("train")
+        built = dataset.build(dataset.fetch_records("", [0]))
+        buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
+        [cell] = cells_of(built.header, buffers, dataset.config.pipeline)
+    assert cell.caption == "a cat"
+
+
+@pytest.mark.parametrize("document", ['{"context": "x", "caption": 3}', "{", "[]"])
+def test_other_json_is_no_caption(command, tmp_path, document):
+    status, said = command("init", write(tmp_path / "data", {"a.png": IMAGE, "a.json": document}))
+    assert status == 0 and "dit.yaml" in said
 
 
 def test_numbered_folders_of_captioned_images_are_no_classes(command, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
+from batchserver.cli.init.captions import json_captions
 from batchserver.cli.init.finding import CONDITION, MASK, Finding
 from batchserver.cli.init.sampling import first_records
 from batchserver.cli.init.videos import video_recipe
@@ -36,6 +37,20 @@ class Choice(NamedTuple):
 
 def choose(finding: Finding) -> Choice:
     roles = _roles(finding)
+    captions = json_captions(finding, roles.get("txt"))
+    if captions is None:
+        return _for_roles(roles, finding)
+    choice = _for_roles(roles | {"txt": captions["text"]}, finding)
+    # The entry names the stored field itself, so `txt` needs no other name.
+    choice.fields.pop("txt", None)
+    for entry in choice.pipeline.get("batch", {}).values():
+        if entry.get("text") == "txt":
+            entry.update(captions)
+            choice.assumptions.append(f"Captions are the `{captions['key']}` in each sample's JSON.")
+    return choice
+
+
+def _for_roles(roles: dict[str, str], finding: Finding) -> Choice:
     if "video" in roles:
         return _for_videos(roles, finding)
     if "txt" not in roles and _has_masks(roles, finding):

@@ -176,8 +176,12 @@ def _kohya_folder(names: Iterable[str]) -> str | None:
     return None
 
 
-def _paired_captions(names: Iterable[str], main: str) -> bool:
-    return any(is_caption(name) and branch_of(name) not in (main, TOP) for name in names)
+def _paired_captions(names: Collection[str], main: str) -> bool:
+    if any(is_caption(name) and branch_of(name) not in (main, TOP) for name in names):
+        return True
+    # JSON counts only where each sample has its own: COCO's annotations are one file for all.
+    with_json = [name for name in names if branch_of(name) == main or name.endswith(".json")]
+    return _pairs_of_folders(with_json) is not None
 
 
 def _by_branch(files: Iterable[str]) -> dict[str, list[str]]:
