@@ -34,7 +34,8 @@ class InTheScript(Pipeline):
 
 def interrupt_the_start():
     wait_until(lambda: psutil.Process().children())
-    os.kill(os.getpid(), signal.SIGINT)
+    # The system may hand a signal to any thread.
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
 
 def drop_the_loader():

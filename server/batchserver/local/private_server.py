@@ -13,7 +13,7 @@ import os
 import queue
 import threading
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 
 from batchserver.config.schema import Config
@@ -54,7 +54,11 @@ class PrivateServer:
 
     def wait_until_ready(self) -> None:
         """Raises what has kept the workers from starting. After an interruption, call it again."""
-        self._supervisor.ready.result()
+        ready = self._supervisor.ready
+        # A Ctrl-C that the system hands to another thread does not wake this one.
+        while not ready.done():
+            wait([ready], _TICK_SECONDS)
+        ready.result()
 
 
 class _Supervisor:
