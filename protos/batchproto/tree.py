@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
+import numpy as np
+
 MAX_DEPTH = 24
 """How deep the containers of a batch may nest."""
 
@@ -14,6 +16,8 @@ Path = tuple[Any, ...]
 Kind = Literal["dict", "attribute_dict", "named_tuple", "list", "tuple", "dataclass"]
 """The containers, under the names that `Value` has for them in batch.proto."""
 
+_PLAIN_LEAVES = frozenset({bool, int, float, str, bytes, type(None), np.ndarray})
+
 
 class Leaf:
     """The base of dataclasses that are one value of a batch, not a container of their fields."""
@@ -21,6 +25,9 @@ class Leaf:
 
 def kind_of(value: Any) -> Kind | None:
     """None if `value` is a leaf."""
+    # Most values are these, and the general tests below take ten times as long.
+    if type(value) in _PLAIN_LEAVES:
+        return None
     is_dataclass = dataclasses.is_dataclass(type(value))
     if isinstance(value, Mapping):
         # As the outputs of Hugging Face's tokenizers and models are.

@@ -7,10 +7,9 @@ sends is answered by any number of heartbeats, and one outcome.
 import contextlib
 import enum
 import threading
-import time
 from multiprocessing.connection import Connection
 
-from batchserver.core.activity import activity, note_activity
+from batchserver.core.activity import Reporter, note_activity
 from batchserver.core.errors import BatchServerError, ReadError
 from batchserver.core.processes import ChildProcess, cause_of_death
 from batchserver.index.scanning import Scan, Scanner, Stopped
@@ -73,26 +72,12 @@ def _serve(connection: Connection) -> None:
         scanner: Scanner = connection.recv()
     except Exception:
         return
-    sending = threading.Lock()
-
-    def send(message: object) -> None:
-        with sending:
-            connection.send(message)
-
-    def beat() -> None:
-        reported = activity()
-        with contextlib.suppress(OSError):
-            while True:
-                time.sleep(_POLL_SECONDS)
-                if activity() != reported:
-                    reported = activity()
-                    send(_Signal.ADVANCED)
-
+    reporter = Reporter(connection)
     with contextlib.suppress(EOFError, OSError):
-        send(_Signal.READY)
-        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        reporter.send(_Signal.READY)
+        reporter.start_heartbeats(_Signal.ADVANCED, _POLL_SECONDS)
         while True:
-            send(_outcome_of(scanner, connection.recv()))
+            reporter.send(_outcome_of(scanner, connection.recv()))
 
 
 def _outcome_of(scanner: Scanner, part: Part) -> Scan | BatchServerError | _Signal:

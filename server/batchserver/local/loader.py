@@ -47,6 +47,7 @@ class LocalLoader(Loader):
         config: ConfigLike | Config,
         dataset: str = "train",
         *,
+        batch_size: int,
         overrides: Sequence[str] = (),
         workers: int = 0,
         **options: Any,
@@ -54,7 +55,7 @@ class LocalLoader(Loader):
         flow = {name: options.pop(name) for name in _FLOW_OPTIONS if name in options}
         for name in _TRUST_OPTIONS:
             options.pop(name, None)
-        super().__init__(dataset=dataset, **options)
+        super().__init__(dataset=dataset, batch_size=batch_size, **options)
         self._workers = whole_number("workers", workers, 0, MAX_WORKERS)
         self._flow = Flow(**flow) if workers else Flow()
         self._config = config if isinstance(config, Config) else load_config(config, overrides)

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from batchproto import batch_pb2 as pb
-from batchproto.tree import leaves
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import MAX_KEPT_BYTES
 from batchserver.core.records import Record
 from batchserver.datasets import Dataset
+from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.loading import Fetched
 from batchserver.serving.job import Job
 
@@ -104,8 +104,8 @@ def bytes_read(fetched: Fetched) -> int:
         if isinstance(loaded.content, Record):
             total += sum(map(len, loaded.content.fields.values()))
             total += sum(len(content.head) for content in loaded.content.ranged.values())
-        else:
-            total += sum(_bytes_in(leaf) for _, leaf in leaves(loaded.content))
+        elif isinstance(loaded.content, Prepared):
+            total += loaded.content.cached_bytes
     return total
 
 
@@ -119,14 +119,6 @@ def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
     from batchserver.video import decode
 
     return max((MAX_KEPT_BYTES + decode.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
-
-
-def _bytes_in(leaf: object) -> int:
-    if isinstance(leaf, bytes | str):
-        return len(leaf)
-    # `Pixels` and `Constant` wrap an array.
-    array = leaf if hasattr(leaf, "nbytes") else getattr(leaf, "data", None)
-    return int(getattr(array, "nbytes", 0))
 
 
 def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:

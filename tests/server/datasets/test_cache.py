@@ -13,7 +13,11 @@ import torch
 
 from batchclient import RemoteLoader
 from batchserver import BatchServerError, LocalLoader, Needs, Pipeline
+from batchserver.config.schema import parse_config
+from batchserver.datasets import index_dataset, open_dataset
 from batchserver.datasets.cache.file import CacheFile
+from batchserver.datasets.opening import open_index
+from batchserver.serving.estimates import bytes_read
 from support.images import write_image_folder
 from support.servers import running_server, wait_until
 from support.toys import config_of, numbers
@@ -41,6 +45,17 @@ def test_pyramid_batches_are_the_same_with_the_cache_off_cold_partial_or_warm(tm
     write_image_folder(tmp_path / "images", 4, 6)
     got, hits = epochs(local({**dataset, "cache": {"size": "200kB"}}))
     assert got == expected and 8 <= hits <= 200_000 // (72 * 86 * 3)
+
+
+def test_cached_pictures_count_against_the_servers_memory(tmp_path):
+    source = {"type": "image_folder", "root": write_image_folder(tmp_path / "images", 2, 2)}
+    pipeline = {"type": "pyramid_flow", "resolution": 64}
+    config = parse_config(config_of({"source": source, "pipeline": pipeline, "cache": {"size": "10MB"}}))
+    settings = config.dataset("train")
+    dataset = open_dataset(settings, index_dataset(settings, open_index(config.server)))
+    dataset.build(dataset.fetch_records("", range(4)))
+    # The cache holds each image with a shorter side of 72.
+    assert bytes_read(dataset.fetch_records("", range(4))) >= 4 * 72 * 72 * 3
 
 
 def test_workers_share_the_cache_and_it_outlives_them(tmp_path):

@@ -5,12 +5,10 @@ task is then tried again a record at a time, to name the culprit. Results come b
 a report does not depend on the number of workers.
 """
 
-import contextlib
 import dataclasses
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from batchserver.cli.sweep.tasks import Advanced, Failure, Task, name_of
 from batchserver.config.schema import Config, parse_config
-from batchserver.core.activity import activity, note_activity
+from batchserver.core.activity import Reporter, note_activity
 from batchserver.core.errors import BatchServerError
 from batchserver.core.processes import ChildProcess, cause_of_death
 from batchserver.core.resources import usable_memory
@@ -143,32 +141,18 @@ def _work(connection: Connection) -> None:
     """The child's side."""
     # Whatever a user's pipeline prints must not land in the report.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    sending = threading.Lock()
-
-    def send(message: object) -> None:
-        with sending:
-            connection.send(message)
-
-    def beat() -> None:
-        # Storage notes its own activity, as while it downloads or unpacks a large shard for one record.
-        reported = activity()
-        with contextlib.suppress(OSError):
-            while True:
-                time.sleep(_HEARTBEAT_SECONDS)
-                if activity() != reported:
-                    reported = activity()
-                    send(None)
-
+    reporter = Reporter(connection)
     try:
         start: _Start = connection.recv()
         dataset = _open(start)
-        send(None)
-        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        reporter.send(None)
+        # Storage notes its own activity, as while it downloads or unpacks a large shard for one record.
+        reporter.start_heartbeats(None, _HEARTBEAT_SECONDS)
         while True:
             task = connection.recv()
-            send(start.job.run(dataset, task, note_activity))
+            reporter.send(start.job.run(dataset, task, note_activity))
     except BatchServerError as error:
-        send(BatchServerError(str(error)))
+        reporter.send(BatchServerError(str(error)))
     except (EOFError, BrokenPipeError):
         pass  # the command has ended
 

@@ -44,6 +44,8 @@ class Prepared:
     value: Any
     doubts: tuple[Doubt, ...] = ()
     """What `prepare` noted. Set only where it ran apart from `sample`, as for a cache hit."""
+    cached_bytes: int = 0
+    """For a cache hit, the memory that it holds."""
 
 
 class PreparedCache:
@@ -140,7 +142,7 @@ def _unpack(blob: np.ndarray) -> Prepared:
         buffers.append(blob[start:end])
     name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
     doubts = tuple(map(Doubt.from_message, header.doubts))
-    return Prepared(name, metadata, _wrap_pictures(value, pictures), doubts)
+    return Prepared(name, metadata, _wrap_pictures(value, pictures), doubts, blob.nbytes)
 
 
 def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
