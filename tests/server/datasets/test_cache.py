@@ -48,7 +48,7 @@ def test_pyramid_batches_are_the_same_with_the_cache_off_cold_partial_or_warm(tm
 
 
 def test_cached_pictures_count_against_the_servers_memory(tmp_path):
-    source = {"type": "image_folder", "root": write_image_folder(tmp_path / "images", 2, 2)}
+    source = {"type": "image_folder", "root": str(write_image_folder(tmp_path / "images", 2, 2))}
     pipeline = {"type": "pyramid_flow", "resolution": 64}
     config = parse_config(config_of({"source": source, "pipeline": pipeline, "cache": {"size": "10MB"}}))
     settings = config.dataset("train")

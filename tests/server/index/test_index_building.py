@@ -255,7 +255,7 @@ def test_a_scan_that_hangs_is_named_and_ended(data, tmp_path, monkeypatch, proce
     (data / "b.hold").touch()
 
     def once_it_hangs(done, total):
-        wait_until(lambda: "b" in scanned(data))
+        wait_until((data / "scans.log").exists)
 
     impatient = Index(str(tmp_path / "index"), stuck_seconds=0.5)
     try:
