@@ -18,7 +18,7 @@ def test_every_batch_comes_with_bounded_stalls_and_waste(first):
 
 
 def test_rare_histories_that_strain_the_budget_and_the_room_for_batches():
-    assert violations([2368, 2723, 6210, 9252, 9474, 9593]) == []
+    assert violations([2368, 2723, 6210, 6411, 8150, 9252, 9474, 9593]) == []
 
 
 def test_a_seed_replays():

@@ -119,6 +119,7 @@ class Attempts:
             attempt.connection.was_full(now, self._rng)
             request.awaits_room = True
             self._forgive(attempt)
+            self._make_room(now, request, attempt.connection)
         elif failure.cause is Cause.NO_ROOM_HERE:
             self._forgive(attempt)
         else:
@@ -167,6 +168,12 @@ class Attempts:
         if loser.sent_at < winner.sent_at:
             loser.connection.server.strike(now, loser.sent_at, self._rng)
 
+    def _make_room(self, now: float, request: Request, full: Connection) -> None:
+        """A worker may be full of this very request's attempts, hung in a read. As ever, the first stays."""
+        for attempt in request.attempts[1:]:
+            if attempt.connection is full and not attempt.received_bytes:
+                self._cancel(now, attempt)
+
     def _forgive(self, attempt: Attempt) -> None:
         """Nothing is wrong with the server, so the attempt does not count as one."""
         tries = attempt.request.tries
@@ -180,6 +187,7 @@ class Attempts:
         request = attempt.request
         server = attempt.connection.server
         self.retries += 1
+        request.owed_since = min(request.owed_since, attempt.sent_at)
         server.last_failure = failure.message
         if request.tries[server] == 1:
             # A batch that fails everywhere again and again says no more of this server than it did at first.

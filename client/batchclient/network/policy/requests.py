@@ -1,5 +1,6 @@
 """A batch that is wanted, and the attempts to get it."""
 
+import math
 from dataclasses import dataclass, field
 
 from batchclient.network.policy.budget import Loan
@@ -15,6 +16,8 @@ class Request:
     """Servers build a client's lowest first."""
     attempts: list["Attempt"] = field(default_factory=list)
     """Those under way, oldest first."""
+    owed_since: float = math.inf
+    """When the earliest attempt that has failed was sent."""
     tries: dict[Server, int] = field(default_factory=dict)
     """How often each server has had it. The next attempt goes to one that has had it least."""
     refusals: dict[Server, "Refusals"] = field(default_factory=dict)

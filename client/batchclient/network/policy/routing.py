@@ -39,7 +39,7 @@ def need_of(now: float, request: Request, position: int, pacing: Pacing) -> Purp
     age = now - newest.sent_at
     if age < patience:
         return None
-    if position == 0 and now - alive[0].sent_at > _LOST_AFTER * late_after:
+    if position == 0 and now - min(request.owed_since, alive[0].sent_at) > _LOST_AFTER * late_after:
         return Purpose.RESCUE
     return Purpose.HEDGE
 
