@@ -10,8 +10,8 @@ environment=${1:-$PWD/.venv-floors}
 python=$environment/bin/python
 uv=$(command -v uv || echo .venv/bin/uv)
 
-# Every `"name>=version` of the project becomes name==version.
-floors=$(grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
+# Every `"name>=version` of the project, outside the tests' own tools, becomes name==version.
+floors=$(sed '/^test = /,$d' pyproject.toml | grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/"//; s/>=/==/')
 oldest_python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 oldest_torch=$(sed -n 's/^torch==//p' <<<"$floors")
 
@@ -30,7 +30,7 @@ if [[ -d $environment/conda-meta ]]; then
     floors=$(grep -v '^torch==' <<<"$floors")
 fi
 # shellcheck disable=SC2086
-"$uv" pip install --quiet --python "$python" --editable ".[models]" $floors boto3 hypothesis pytest pytest-timeout
+"$uv" pip install --quiet --python "$python" --editable ".[models,video]" $floors boto3 hypothesis pytest pytest-timeout
 
 unset PYTHONPATH
 scratch=$(mktemp -d)
@@ -41,7 +41,7 @@ export XDG_CACHE_HOME=$scratch/cache
 for steps in 2 4; do
     PYTHON=$python examples/quickstart.sh --steps $steps --checkpoint "$scratch/checkpoints"
 done
-# The wire, the pickles, the kernels, storage, and a batch of every source and pipeline.
+# The wire, the pickles, the kernels, storage, video, and a batch of every source and pipeline.
 # Left out are inputs that old packages cannot make or read: a saved uint16 tensor, a newer tokenizer's files.
 "$python" -m pytest -q -p no:cacheprovider \
     -k "not (newer_dtypes or text_image_tokenized or bucketed_captions_encoded)" \
@@ -50,4 +50,6 @@ done
     tests/server/simd/test_compiler.py \
     tests/server/sources/columnar/test_against_pyarrow.py \
     tests/server/storage/test_real_services.py \
+    tests/server/video/test_{bad_videos,frames}.py \
+    tests/released/test_added_{clips,packs}.py \
     tests/released/test_cases.py::test_batches
