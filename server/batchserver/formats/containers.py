@@ -6,6 +6,7 @@ A video starts at its first keyframe. Reasons for a `BadRecord` are counted, so 
 """
 
 import array
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -78,12 +79,14 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
     for other in container.streams:
         if other.index != stream.index:
             other.discard = require_av().stream.Discard.all
-    for packet in container.demux(stream):
-        if packet.size:
-            yield packet
-        elif packet.dts is None and packet.pos is None:
-            # PyAV's mark of the end. Past it, PyAV may fail over a stream that began late in the file.
-            return
+    # PyAV frees its read buffer only if the generator is finished or closed, not if it is dropped.
+    with contextlib.closing(container.demux(stream)) as packets:
+        for packet in packets:
+            if packet.size:
+                yield packet
+            elif packet.dts is None and packet.pos is None:
+                # PyAV's mark of the end. Past it, PyAV may fail over a stream that began late in the file.
+                return
 
 
 def is_shown(packet: Any, codec: str) -> bool:
