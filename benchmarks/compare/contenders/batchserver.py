@@ -1,5 +1,6 @@
 """A batchserver process with a worker for each core, and a RemoteLoader; or a LocalLoader with as many."""
 
+import collections
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,7 @@ from benchmarks.compare.job import (
 from benchmarks.measuring import serving
 
 VERSION = f"batchserver {version('batchserver')}"
+LOCAL_WARM_UP_BATCHES = 100
 
 
 def _dataset(job: Job) -> dict[str, Any]:
@@ -95,8 +97,11 @@ class _Turns:
         narrowing = {"float_dtype": getattr(torch, name)} if name else {}
         seed = next(self._seeds)
         with self._new_loader(batch_size=self._job.batch_size, seed=seed, **narrowing) as self._loader:
-            while True:
-                yield from self._loader
+            batches = itertools.chain.from_iterable(itertools.repeat(self._loader))
+            if self._job.options.get("local"):
+                # Its workers are new, while those of all other contenders are warm.
+                collections.deque(itertools.islice(batches, LOCAL_WARM_UP_BATCHES), maxlen=0)
+            yield from batches
 
     def figures(self) -> dict[str, float]:
         cached = "cache_share" in self._job.options
