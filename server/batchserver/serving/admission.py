@@ -5,7 +5,7 @@ aside stay within the budget, unless one request is alone or turns out larger th
 may have one request waiting, first come first served: refusing at random would let clients with large windows
 starve the rest.
 
-Admitted requests read at the same time, but only one computes. Clients take turns at that, each with its
+Admitted requests may read at the same time, but only one computes. Clients take turns at that, each with its
 lowest sequence first.
 
 A cancelled request gives up its memory and its place at once, whatever its thread is blocked in. Only the one

@@ -32,6 +32,7 @@ from batchserver.serving.oversize import OversizeLock
 from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
 from batchserver.serving.segments import SegmentWriter
+from batchserver.serving.stagger import Stagger
 from batchserver.serving.watch import RecordWatch
 from batchserver.telemetry.counters import Counters, Series
 from batchserver.telemetry.state import Progress
@@ -54,6 +55,7 @@ class Service:
         self._memory = MemoryRules(start.memory, self._measure)
         self._oversize_lock = OversizeLock(start.oversize_fd)
         self._admission = Admission(start.memory.share * 2 // 3, on_leaving=self._oversize_lock.release)
+        self._stagger = Stagger()
         self._has_failed_reads = threading.Event()
         # A client on a port must never name a file.
         self._segments = None if start.address else SegmentWriter()
@@ -180,7 +182,7 @@ class Service:
         """The header, the buffers and the seconds spent collating. The records are freed on return."""
         name = job.dataset.name
         was_guessed = self._memory.learned(name, request.address.size) is None
-        with job.reading() as reading:
+        with self._stagger.read(), job.reading() as reading:
             fetched = job.dataset.fetch(request.address, reading=reading)
         total_bytes = bytes_read(fetched) + decoder_bytes(job.dataset, fetched)
         self._admission.enlarge(job.ticket, total_bytes)
