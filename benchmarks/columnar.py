@@ -247,7 +247,7 @@ def measure_s3(sources: dict[str, Keys], delay: float, rounds: int) -> None:
             from_disk = statistics.median(disk.rates)
             from_s3 = statistics.median(remote_side.rates)
             share = f"{from_s3 / from_disk:.0%}"
-            requests_each = requests / len(remote_side.names)
+            requests_each = requests / remote_side.samples_arrived()
             print(f"| {name} | {from_disk:.0f} | {from_s3:.0f} | {share} | {requests_each:.2f} |")
     print("Target: 80% of disk.\n")
 

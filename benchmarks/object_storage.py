@@ -25,7 +25,7 @@ from tests.support.s3 import NO_WEED, Proxy, find_weed, running_s3, s3_options
 from tests.support.shards import write_shard
 
 SHARDS, SAMPLES_PER_SHARD, BATCH_SIZE = 4, 500, 32
-# More than a loader can have prefetched while the others were measured.
+# They are taken after all that was prefetched, so that the timed ones begin with none in hand.
 UNTIMED_BATCHES = 20
 PIPELINE = {"type": "sdxl", "augmentations": {"resize_smallest_side": 256}}
 LOCAL, BLOCK, SHUFFLE = "local disk, block order", "S3, block order", "S3, full shuffle"
@@ -76,11 +76,22 @@ class Side:
             self.names += self.loader.last_batch.names
 
     def measure(self, count: int) -> None:
-        self.take(UNTIMED_BATCHES)
+        self.take(self.samples_arrived() // BATCH_SIZE - self.loader.stats()["batches"] + UNTIMED_BATCHES)
         started, cpu = time.perf_counter(), tree_cpu_seconds(self.server_pid)
         self.take(count)
         self.rates.append(count * BATCH_SIZE / (time.perf_counter() - started))
         self.cpu_ms.append(1000 * (tree_cpu_seconds(self.server_pid) - cpu) / (count * BATCH_SIZE))
+        self.wait_for_prefetching()
+
+    def samples_arrived(self) -> int:
+        servers = self.loader.stats().get("servers", {})
+        return BATCH_SIZE * sum(server["batches"] for server in servers.values())
+
+    def wait_for_prefetching(self) -> None:
+        """It would take the cores from the side that is measured next."""
+        arrived = -1
+        while arrived < (arrived := self.samples_arrived()):
+            time.sleep(1)
 
     def traffic(self) -> tuple[int, int]:
         self.proxy.send(True)
@@ -123,6 +134,7 @@ def prepared(images: Path, delay: float, wanted: list[str]) -> Iterator[tuple[li
             sides.append(Side(name, stack.enter_context(loader), server.pid, proxy))
             sides[-1].traffic()  # leaves out the scan
             sides[-1].take(UNTIMED_BATCHES)
+            sides[-1].wait_for_prefetching()
         yield sides, spans
 
 
@@ -133,15 +145,17 @@ def compare(sides: list[Side], spans: dict[str, int], rounds: int, batches: int)
     print("| Shards | Samples/s | Of local | Server CPU ms/sample | Requests/sample | Bytes read/spanned |")
     print("|---|---|---|---|---|---|")
     for side in sides:
-        requests, size = side.traffic()  # with the batches that were prefetched and never taken
+        requests, size = side.traffic()
+        samples = side.samples_arrived()
+        spanned = samples * statistics.mean(spans[name] for name in side.names)
         shares = [rate / local for rate, local in zip(side.rates, sides[0].rates, strict=True)]
         cells = [
             side.name,
             f"{statistics.median(side.rates):.0f} ({min(side.rates):.0f} to {max(side.rates):.0f})",
             f"{statistics.median(shares):.0%}",
             f"{statistics.median(side.cpu_ms):.2f}",
-            f"{requests / len(side.names):.3f}" if requests else "",
-            f"{size / sum(spans[name] for name in side.names):.2f}" if requests else "",
+            f"{requests / samples:.3f}" if requests else "",
+            f"{size / spanned:.2f}" if requests else "",
         ]
         print(f"| {' | '.join(cells)} |")
     print("Targets for the block order: 80% of local, 0.2 requests a sample, 1.2 times the bytes.")
