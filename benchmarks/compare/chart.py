@@ -31,7 +31,7 @@ def draw(results: Results, path: Path) -> None:
             error = [[middle - min(spread)], [max(spread) - middle]]
             bar = axes.barh(place, middle, xerr=error, capsize=2, color=COLOURS[row.kind])
             axes.bar_label(bar, fmt=rate, padding=4)
-        axes.set_yticks(range(len(rows)), [full_label(row) for row in rows])
+        axes.set_yticks(range(len(rows)), [full_label(row).replace("`", "") for row in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.margins(x=0.08)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
