@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 from batchclient import RemoteLoader
 from benchmarks.fleet import BATCH_SIZE, Fleet, run_scenarios, training
+from benchmarks.measuring import batches_arrived
 from tests.support.servers import Server
 from tests.support.tcp_proxy import Proxy, ThinLink
 from tests.support.toys import config_of, files_source, indices, numbers
@@ -78,7 +79,7 @@ def _through_a_thin_link(fleet: Fleet, ranks: int, steps: int, bytes_per_second:
             time.sleep(2)
         stats = [loader.stats() for loader in loaders]
     assert sorted(seen) == list(range(samples))
-    delivered = BATCH_BYTES * sum(server["batches"] for each in stats for server in each["servers"].values())
+    delivered = BATCH_BYTES * sum(map(batches_arrived, stats))
     doubled = sum(each["hedges"] + each["retries"] for each in stats)
     print(
         f"{ranks} ranks on {bytes_per_second / 1e6:g} MB/s: all {ranks * steps} batches of 16 MiB in "

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a real server process, and the CPU time of a tree of processes."""
+"""What the benchmarks share: a real server process, the CPU time of a tree of processes, and counts."""
 
 import re
 import subprocess
@@ -43,6 +43,11 @@ def busy_seconds(cores: Iterable[int]) -> float:
     """Everyone's time on these cores, which shows whether something else was running."""
     times = psutil.cpu_times(percpu=True)
     return sum(times[core].user + times[core].nice + times[core].system for core in cores)
+
+
+def batches_arrived(stats: dict[str, Any]) -> int:
+    """By a loader's `stats()`. It includes those that were prefetched and not yet taken."""
+    return sum(server["batches"] for server in stats.get("servers", {}).values())
 
 
 def stop_tree(process: subprocess.Popen, grace: float = 10) -> None:

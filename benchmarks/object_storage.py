@@ -20,7 +20,7 @@ from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks.measuring import serving, tree_cpu_seconds
+from benchmarks.measuring import batches_arrived, serving, tree_cpu_seconds
 from tests.support.s3 import NO_WEED, Proxy, find_weed, running_s3, s3_options
 from tests.support.shards import write_shard
 
@@ -76,7 +76,9 @@ class Side:
             self.names += self.loader.last_batch.names
 
     def measure(self, count: int) -> None:
-        self.take(self.samples_arrived() // BATCH_SIZE - self.loader.stats()["batches"] + UNTIMED_BATCHES)
+        stats = self.loader.stats()
+        prefetched = batches_arrived(stats) - stats["batches"]
+        self.take(prefetched + UNTIMED_BATCHES)
         started, cpu = time.perf_counter(), tree_cpu_seconds(self.server_pid)
         self.take(count)
         self.rates.append(count * BATCH_SIZE / (time.perf_counter() - started))
@@ -84,8 +86,7 @@ class Side:
         self.wait_for_prefetching()
 
     def samples_arrived(self) -> int:
-        servers = self.loader.stats().get("servers", {})
-        return BATCH_SIZE * sum(server["batches"] for server in servers.values())
+        return BATCH_SIZE * batches_arrived(self.loader.stats())
 
     def wait_for_prefetching(self) -> None:
         """It would take the cores from the side that is measured next."""
