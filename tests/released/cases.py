@@ -16,6 +16,7 @@ import yaml
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
+from released.old_defaults import spelled_out
 from released.summaries import summarise
 
 HERE = Path(__file__).resolve().parent
@@ -40,12 +41,18 @@ class Case:
     loader: dict = field(default_factory=dict)
     approximate: list = field(default_factory=list)
     needs_models: bool = False
+    misread: bool = False
+    keeps_old_defaults: bool = True
+    """False for the config as its user wrote it, under today's defaults."""
 
     def options(self, **changes):
         options = {**LOADER_OPTIONS, **self.loader, **changes}
         if "float_dtype" in options:
             options["float_dtype"] = getattr(torch, options["float_dtype"])
         return options
+
+    def dataset_config(self):
+        return spelled_out(self.name, self.dataset) if self.keeps_old_defaults else self.dataset
 
     def local_loader(self, index_dir, overrides=(), **changes):
         """`overrides` are `dotted.key=value`, from the dataset down."""
@@ -76,7 +83,8 @@ def _read_cases():
     return {name: Case(name, **entry) for name, entry in yaml.safe_load(text)["cases"].items()}
 
 
-CASES = _read_cases()
+ALL_CASES = _read_cases()
+CASES = {name: case for name, case in ALL_CASES.items() if not case.misread}
 
 
 def read_json(path):
@@ -86,7 +94,7 @@ def read_json(path):
 def config_of(cases, index_dir):
     config = {
         "server": {"index_dir": str(index_dir)},
-        "datasets": {case.name: case.dataset for case in cases},
+        "datasets": {case.name: case.dataset_config() for case in cases},
     }
     # A copy in which no two datasets share a mapping, as YAML's anchors make them do.
     return json.loads(json.dumps(config))

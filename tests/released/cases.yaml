@@ -4,6 +4,7 @@
 #   loader        keywords of the loader, over those in cases.py
 #   approximate   entries of the batch that may differ by rounding between CPUs. All others are exact.
 #   needs_models  it loads transformers or diffusers, which is slow
+#   misread       the release served wrong records or labels for it, so only its cursor and index are pinned
 
 parts:
   - &classes {type: image_folder, root: $INPUTS/classes}
@@ -298,3 +299,113 @@ cases:
   torch_dataset_collate_fn:
     dataset:
       pipeline: {<<: *torch_dataset, collate_fn: "released.user_code:collate_with_a_draw", version: "2"}
+
+  # Recorded with release 0.2.0
+  recipe_on_class_folders:
+    dataset:
+      source: *classes
+      pipeline: &classifier
+        type: recipe
+        batch:
+          images:
+            image: image
+            steps: [{resize: 24}, {random_resized_crop: 16}, random_horizontal_flip, {normalize: {mean: 0.5, std: 0.5}}]
+          labels: {integer: cls}
+  recipe_on_a_folder:
+    dataset: {source: {type: folder, root: $INPUTS/classes}, pipeline: *classifier}
+  recipe_on_a_zip:
+    dataset: {source: {type: folder, root: $INPUTS/classes.zip}, pipeline: *classifier}
+  recipe_on_a_list:
+    dataset: {source: *listed, pipeline: *classifier}
+  recipe_on_shards:
+    dataset:
+      source: *shards
+      pipeline: &captioned_recipe
+        type: recipe
+        batch:
+          images: {image: image, steps: [{resize: 20}, {random_crop: 16}], dtype: uint8}
+          captions: {text: txt, dropout: 0.3, shuffle_tags: true}
+  recipe_on_compressed_shards:
+    dataset: {source: *compressed, pipeline: *captioned_recipe}
+  recipe_on_a_table:
+    dataset:
+      source: {type: table, files: $INPUTS/pairs/metadata.csv, where: score >= 0.5}
+      pipeline: *captioned_recipe
+  recipe_on_parquet:
+    dataset: {source: {type: parquet, files: $INPUTS/columnar}, pipeline: *captioned_recipe}
+    loader: {batch_size: 2}
+  recipe_on_arrow:
+    dataset: {source: {type: arrow, files: $INPUTS/columnar}, pipeline: *captioned_recipe}
+    loader: {batch_size: 2}
+  recipe_on_pairs:
+    dataset:
+      source: {type: folder, root: $INPUTS/pairs/images, paired: {mask: $INPUTS/pairs/masks}}
+      pipeline:
+        type: recipe
+        batch:
+          images: {image: image, steps: [{resize: 24}, {random_crop: 16}, random_horizontal_flip]}
+          masks: {image: mask, follows: images, palette: indices, channels: 1, interpolation: nearest, dtype: uint8}
+          captions: {text: txt}
+  recipe_with_a_users_step:
+    dataset:
+      source: *classes
+      pipeline:
+        type: recipe
+        batch:
+          images: {image: image, steps: [{adm_crop: 16}, {"released.user_steps:posterize": {bits: 3}}, random_horizontal_flip]}
+  recipe_on_videos:
+    dataset:
+      source: {type: folder, root: $INPUTS/videos}
+      pipeline:
+        type: recipe
+        batch:
+          clips: {video: video, frames: [5, 17], steps: [{resize: 16}, {random_crop: 16}], dtype: uint8}
+          captions: {text: txt}
+    loader: {<<: *one_rank, batch_size: 2}
+  recipe_in_packs:
+    dataset:
+      source: *classes
+      packing: {tokens: 40, patch_size: 8, mix_shapes: true}
+      pipeline:
+        type: recipe
+        buckets: {max_pixels: 1024, step: 8}
+        batch:
+          patches: {image: image, steps: [fill_bucket, {patchify: 8}], dtype: uint8}
+    loader: {batch_size: 1}
+  recipe_on_a_mixture:
+    dataset:
+      source:
+        type: mixture
+        sources:
+          web: {weight: 1, source: *shards}
+          pairs: {weight: 1, source: {type: folder, root: $INPUTS/pairs/images}}
+      pipeline:
+        type: recipe
+        buckets: {resolution: 32, step: 8}
+        batch:
+          images: {image: image, steps: [fill_bucket], dtype: uint8}
+          captions: {text: txt}
+    loader: {batch_size: 2}
+  recipe_with_a_kept_tail:
+    dataset: {source: *classes, pipeline: *classifier, drop_last: false}
+    loader: {batch_size: 5}
+  validation:
+    dataset: {source: *classes, pipeline: *classifier}
+  misread_hidden_folder:
+    dataset: {source: {type: image_folder, root: $INPUTS/misread/hidden}, pipeline: *classifier}
+    misread: true
+  misread_numbered_classes:
+    dataset: {source: {type: folder, root: $INPUTS/misread/numbered}, pipeline: *classifier}
+    misread: true
+  misread_missing_files:
+    dataset: {source: {type: table, files: $INPUTS/misread/missing.csv, root: $INPUTS/pairs}, pipeline: *captioned_recipe}
+    misread: true
+  misread_short_videos:
+    dataset:
+      source: {type: folder, root: $INPUTS/videos}
+      pipeline:
+        type: recipe
+        batch:
+          clips: {video: [video, image], frames: [1, 17], steps: [{resize: 16}, {center_crop: 16}], dtype: uint8}
+    loader: {<<: *one_rank, batch_size: 1}
+    misread: true

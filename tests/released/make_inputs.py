@@ -12,6 +12,7 @@ import lzma
 import pickle
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
+from support.videos import video_bytes
 
 COUNT = 24
 SIZES = [(56, 40), (40, 56), (48, 48), (96, 36), (37, 83)]
@@ -205,6 +207,41 @@ def write_models(root):
     write_vae(root / "model/vae")
 
 
+def write_pairs_and_tables(root):
+    rows = ["file_name,text,kind,score"]
+    for number in range(COUNT):
+        image = picture(*SIZES[number % len(SIZES)], seed=100 + number)
+        mask = image.convert("L").point(lambda level: level // 64)
+        write(root / f"pairs/images/{number:02}.jpg", encoded(image, "JPEG", optimize=True))
+        write(root / f"pairs/images/{number:02}.txt", caption(number))
+        write(root / f"pairs/masks/{number:02}.png", encoded(mask, "PNG"))
+        rows.append(f'images/{number:02}.jpg,"{caption(number)}",{number % 3},{number / 4}')
+    write_lines(root / "pairs/metadata.csv", rows)
+    with zipfile.ZipFile(root / "classes.zip", "w") as archive:
+        for file in sorted((root / "classes").glob("*/*")):
+            archive.writestr(file.relative_to(root / "classes").as_posix(), file.read_bytes())
+
+
+def write_videos(root):
+    """Lossless, so that every build of FFmpeg decodes the same planes."""
+    for number in range(8):
+        content = video_bytes(
+            10 + 3 * number, 32, 24, codec="ffv1", container="matroska", first_number=number
+        )
+        write(root / f"videos/{number}.mkv", content)
+        write(root / f"videos/{number}.txt", caption(number))
+
+
+def write_misread_data(root):
+    """Layouts that release 0.2.0 served with wrong records or labels."""
+    for number in range(COUNT):
+        content = encoded(picture(20, 20, 200 + number), "JPEG", quality=30, optimize=True)
+        write(root / f"misread/hidden/{['.thumbs', 'cat', 'dog'][number % 3]}/{number}.jpg", content)
+        write(root / f"misread/numbered/{number % 12}/{number}.jpg", content)
+    rows = [f"images/{number:02}.jpg,{caption(number).replace(',', '')}" for number in range(COUNT + 6)]
+    write_lines(root / "misread/missing.csv", ["file_name,text", *rows])
+
+
 def main(root):
     root.mkdir()
     write_class_folders(root)
@@ -215,6 +252,9 @@ def main(root):
     write_latents(root)
     write_token_lines(root)
     write_models(root)
+    write_pairs_and_tables(root)
+    write_videos(root)
+    write_misread_data(root)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from released import processes
+from released import old_defaults, processes
 
 
 def main():
@@ -21,7 +21,11 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         tree = processes.export(commit, scratch / "release")
-        environment = {**processes.environment(tree), "XDG_CACHE_HOME": str(scratch / "cache-home")}
+        environment = {
+            **processes.environment(tree),
+            "XDG_CACHE_HOME": str(scratch / "cache-home"),
+            old_defaults.RECORDING: "1",
+        }
         command = [sys.executable, "-m", "released.recording", commit, tree]
         return subprocess.run(command, cwd=scratch, env=environment).returncode
 

@@ -10,7 +10,7 @@ from released import processes, stored, surface
 from released.cases import CASES, HERE, config_of, copy_inputs, index_keys
 from released.commands import outputs_of
 from released.descriptions import describe
-from released.runs import RUNS
+from released.runs import ALL_RUNS
 
 # A list with no list or mapping in it, as `json.dumps` spreads it over lines.
 _FLAT_LIST = re.compile(r"\[\n(?:.*[^\[{\n]\n)+? *\]")
@@ -52,7 +52,7 @@ def record_cases(commit, tree):
 
 def record_cursors(commit, tree):
     scratch = Path.cwd()
-    for run in RUNS.values():
+    for run in ALL_RUNS.values():
         if run.pin_file.exists():
             continue
         with run.trained_loader() as loader:
@@ -79,7 +79,7 @@ def record_folders():
 
 
 def record_surface(commit, tree):
-    path = HERE / "surface.json"
+    path = HERE / "surface" / f"{commit[:7]}.json"
     if path.exists():
         return
     with processes.serving(tree, config_of([CASES["text_image"]], "served-index"), Path.cwd()) as server:
@@ -88,6 +88,7 @@ def record_surface(commit, tree):
             "stats": surface.stats_keys(server),
             "flags": surface.flags(tree, Path.cwd()),
             "presets": sorted(preset.name for preset in tree.glob("server/**/presets/*.yaml")),
+            "defaults": surface.config_defaults(),
             "wire": surface.wire_surface(),
             "served": surface.served_surface(server),
         }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from released.cases import CASES, HERE, config_of, read_json
+from released.cases import ALL_CASES, HERE, config_of, read_json
 from released.summaries import summarise
 
 # Enough to cross the end of an epoch.
@@ -24,13 +24,13 @@ class Job:
     steps: int = 0
 
     def loader(self, **options):
-        return CASES[self.case].local_loader("local-index", **self.options, **options)
+        return ALL_CASES[self.case].local_loader("local-index", **self.options, **options)
 
     def train(self, loader):
         if self.epoch is not None:
             loader.set_epoch(self.epoch)
         loader.skip(self.skip)
-        CASES[self.case].take(loader, self.steps)
+        ALL_CASES[self.case].take(loader, self.steps)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Run:
         return self._resuming_job().loader(seed=999)
 
     def steps_after_resume(self, loader):
-        case = CASES[self._resuming_job().case]
+        case = ALL_CASES[self._resuming_job().case]
         return [case.take(loader, MAX_STEPS_IN_A_PASS) for _ in range(PASSES_AFTER_RESUME)]
 
     def replay_commands(self, cursor, folder):
@@ -64,7 +64,7 @@ class Run:
         cursor_file = folder / f"{self.name}.json"
         cursor_file.write_text(json.dumps(cursor))
         config_file = folder / f"{self.name}.yaml"
-        config_file.write_text(json.dumps(config_of([CASES[self.jobs[-1].case]], "local-index")))
+        config_file.write_text(json.dumps(config_of([ALL_CASES[self.jobs[-1].case]], "local-index")))
         words = ["replay", "--config", config_file, "--cursor", cursor_file, "--rank", 1]
         return [
             [*words, "--step", step, "--output", self._replay_file(step, folder)]
@@ -121,5 +121,17 @@ _RUNS = (
         ),
         replayed_steps=(0, 1, 2, 4),
     ),
+    # Recorded with release 0.2.0
+    Run("recipe", (Job("recipe_on_a_folder", epoch=2, steps=1),), replayed_steps=(0,)),
+    Run("recipe_on_a_table", (Job("recipe_on_a_table", steps=1),)),
+    Run("recipe_on_parquet", (Job("recipe_on_parquet", epoch=1, steps=1),)),
+    Run("recipe_on_videos", (Job("recipe_on_videos", steps=1),)),
+    Run("packs", (Job("recipe_in_packs", epoch=1, steps=2),), replayed_steps=(1,)),
+    Run("mixture_in_buckets", (Job("recipe_on_a_mixture", steps=5),), replayed_steps=(3,)),
+    Run("turned_images_in_buckets", (Job("sdxl_aspect_buckets", epoch=1, steps=1),)),
+    Run("kept_tail", (Job("recipe_with_a_kept_tail", {"batch_size": 7}, steps=2),), replayed_steps=(1,)),
+    Run("named_validation", (Job("validation", epoch=1, steps=1),)),
+    *(Run(name, (Job(name, steps=1),)) for name, case in ALL_CASES.items() if case.misread),
 )
-RUNS = {run.name: run for run in _RUNS}
+ALL_RUNS = {run.name: run for run in _RUNS}
+RUNS = {name: run for name, run in ALL_RUNS.items() if not ALL_CASES[run.jobs[-1].case].misread}

@@ -4,7 +4,7 @@ import shutil
 
 import torch.distributed.checkpoint as dcp
 
-from released.cases import CASES, HERE
+from released.cases import ALL_CASES, HERE
 from released.runs import RUNS
 
 STORED = HERE / "stored"
@@ -20,7 +20,18 @@ INDEXED = (
     "exclusions_and_version",
     "sdxl_aspect_buckets",
     "user_accept_and_bucket",
+    "recipe_on_class_folders",
+    "recipe_on_a_folder",
+    "recipe_on_a_zip",
+    "recipe_on_a_list",
+    "recipe_on_shards",
+    "recipe_on_a_table",
+    "recipe_on_parquet",
+    "recipe_on_arrow",
+    "recipe_on_pairs",
+    "recipe_on_videos",
 )
+MISREAD = tuple(name for name, case in ALL_CASES.items() if case.misread)
 CACHED = (
     "text_image",
     "pyramid_flow",
@@ -28,7 +39,14 @@ CACHED = (
     "mixture",
     "user_image_pipeline",
     "user_draws",
+    "recipe_on_a_folder",
+    "recipe_on_a_table",
+    "recipe_on_parquet",
+    "recipe_on_pairs",
+    "recipe_on_videos",
+    "recipe_with_a_users_step",
 )
+SPOOLED = ("recipe_on_compressed_shards",)
 ENCODED = ("bucketed_captions_encoded",)
 CHECKPOINTED = ("history", "mixture_reweighted_twice")
 
@@ -41,24 +59,33 @@ def encoding_overrides(folder):
     return [f"pipeline.encoding_cache_dir={folder}"]
 
 
+def spool_overrides(folder):
+    return [f"source.spool_dir={folder}"]
+
+
 def copy_of(kind, name, scratch):
     """Opening a stored folder may write to it, so tests never open the committed one."""
     return shutil.copytree(STORED / kind / name, scratch / kind)
 
 
 def _write_index(name, folder):
-    with CASES[name].local_loader(folder) as loader:
+    with ALL_CASES[name].local_loader(folder) as loader:
         loader.state_dict()  # The first use builds the index.
 
 
 def _write_cache(name, folder):
-    with CASES[name].local_loader("local-index", cache_overrides(folder)) as loader:
-        CASES[name].pinned_steps(loader)
+    with ALL_CASES[name].local_loader("local-index", cache_overrides(folder)) as loader:
+        ALL_CASES[name].pinned_steps(loader)
 
 
 def _write_encodings(name, folder):
-    with CASES[name].local_loader("local-index", encoding_overrides(folder)) as loader:
-        CASES[name].pinned_steps(loader)
+    with ALL_CASES[name].local_loader("local-index", encoding_overrides(folder)) as loader:
+        ALL_CASES[name].pinned_steps(loader)
+
+
+def _write_spool(name, folder):
+    with ALL_CASES[name].local_loader("local-index", spool_overrides(folder)) as loader:
+        ALL_CASES[name].pinned_steps(loader)
 
 
 def _write_checkpoint(name, folder):
@@ -68,8 +95,9 @@ def _write_checkpoint(name, folder):
 
 # For each folder of `stored/`: the names in it, and `write(name, folder)`.
 KINDS = {
-    "indexes": (INDEXED, _write_index),
+    "indexes": (INDEXED + MISREAD, _write_index),
     "caches": (CACHED, _write_cache),
     "encodings": (ENCODED, _write_encodings),
+    "spools": (SPOOLED, _write_spool),
     "checkpoints": (CHECKPOINTED, _write_checkpoint),
 }

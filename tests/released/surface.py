@@ -3,13 +3,20 @@
 import importlib
 import inspect
 import re
+import typing
 import urllib.request
 
 import grpc
 from google.protobuf import descriptor_pb2
 from grpc_reflection.v1alpha import reflection_pb2
+from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from batchproto import batch_pb2
+from batchserver.config import schema
+from batchserver.core.settings import Settings, import_object
+from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.pipelines.recipe import ENTRY_TYPES, STEP_TYPES
+from batchserver.sources import SOURCE_TYPES
 from released.cases import CASES
 from released.commands import outputs_of
 
@@ -17,7 +24,10 @@ _LOADER = (
     "__init__ __iter__ __len__ __enter__ __exit__ num_batches num_samples batch_size epoch set_epoch sampler "
     "batch_sampler state_dict load_state_dict load_consumed_samples skip stats close"
 )
-_PIPELINE = "revision needs accept bucket prepare sample collate open length identity"
+_PIPELINE = (
+    "revision needs accept bucket prepare sample collate open length identity arrays_as_tensors "
+    "bucket_tokens compared_by batch_bytes sheet_pictures"
+)
 # The members that the manual documents. Users never construct a class that has no `__init__` here.
 _MEMBERS = {
     "batchclient.BatchInfo": "step seed epoch offset size num_real names positions is_real substitutions",
@@ -31,10 +41,15 @@ _MEMBERS = {
     "batchserver.BadRecord": "",
     "batchserver.BatchScope": "seed epoch offset size draws",
     "batchserver.BatchServerError": "",
+    "batchserver.Clip": (
+        "open of still width height frames duration rate times start_time cut randomly_cut fills starts "
+        "at_times_of resized resized_shorter cropped centre_cropped randomly_cropped flipped pixels pictures"
+    ),
     "batchserver.Constant": "__init__",
     "batchserver.ImagePipeline": f"{_PIPELINE} picture",
     "batchserver.LocalLoader": _LOADER,
     "batchserver.Needs": "__init__",
+    "batchserver.Packing": "tokens patch_size frames_per_token mix_shapes",
     "batchserver.Picture": (
         "width height of resized resized_shorter cropped centre_cropped randomly_cropped adm_cropped flipped "
         "pixels"
@@ -42,10 +57,11 @@ _MEMBERS = {
     "batchserver.Pipeline": _PIPELINE,
     "batchserver.Pixels": "__init__",
     "batchserver.ReadError": "",
-    "batchserver.Record": "__init__ name fields metadata first",
+    "batchserver.Record": "__init__ name fields metadata first open has",
+    "batchserver.Step": "apply apply_to_floats is_random revision",
     "batchserver.Visit": "seed epoch position name metadata draws record_draws",
 }
-COMMANDS = ("serve", "check", "index", "preview", "replay", "bench", "plan")
+COMMANDS = ("serve", "check", "index", "preview", "replay", "bench", "plan", "init", "warm")
 ROUTES = ("/", "/metrics", "/livez", "/readyz")
 
 
@@ -84,6 +100,45 @@ def _parameters(kind, name):
 
 def _default_text(parameter):
     return None if parameter.default is parameter.empty else repr(parameter.default)
+
+
+def config_defaults():
+    """For each part of a config, every key with its default. A required key has none."""
+    return {
+        part: {
+            field.alias or name: [] if field.is_required() else [_as_json(field.get_default())]
+            for name, field in kind.model_fields.items()
+        }
+        for part, kind in config_classes().items()
+    }
+
+
+def config_classes():
+    """The class behind each part of a config, such as "source folder" or "step resize"."""
+    tables = {"source": SOURCE_TYPES, "pipeline": PIPELINE_TYPES, "entry": ENTRY_TYPES, "step": STEP_TYPES}
+    classes = {
+        f"{kind} {name}": import_object(table[name]) for kind, table in tables.items() for name in table
+    }
+    classes |= {"server": schema.ServerSettings, "dataset": schema.DatasetSettings}
+    for part, kind in list(classes.items()):
+        for name, field in kind.model_fields.items():
+            for nested in _settings_classes_in(field.annotation):
+                classes.setdefault(f"{part} {name}", nested)
+    return classes
+
+
+def _settings_classes_in(annotation):
+    if not typing.get_args(annotation):
+        is_settings = isinstance(annotation, type) and issubclass(annotation, Settings)
+        return [annotation] if is_settings else []
+    return [kind for argument in typing.get_args(annotation) for kind in _settings_classes_in(argument)]
+
+
+def _as_json(default):
+    """A nested section has its own entry, and a computed default, such as a folder, is not compared."""
+    if isinstance(default, Settings) or default is PydanticUndefined:
+        return None
+    return to_jsonable_python(default)
 
 
 def stats_keys(server):

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from released import processes, stored
 from released.cases import CASES, INPUTS, copy_inputs, index_keys
 from released.commands import outputs_of
-from released.runs import RUNS
+from released.runs import ALL_RUNS, RUNS
 from released.summaries import assert_same
 
 every_index = pytest.mark.parametrize("name", stored.INDEXED)
@@ -46,7 +46,7 @@ def folder_with_more_inputs(folder_with_inputs, tmp_path_factory):
 def test_no_stored_pin_has_been_dropped():
     for kind, (names, _) in stored.KINDS.items():
         assert {path.name for path in (stored.STORED / kind).iterdir()} == set(names)
-    assert {path.stem for path in (stored.STORED / "cursors").iterdir()} == set(RUNS)
+    assert {path.stem for path in (stored.STORED / "cursors").iterdir()} == set(ALL_RUNS)
 
 
 @every_index
@@ -78,6 +78,12 @@ def test_every_sample_comes_from_the_disk_cache(name, beside_inputs, tmp_path):
     cache_dir = stored.copy_of("caches", name, tmp_path)
     stats = assert_gives_pinned_steps(CASES[name], "local-index", stored.cache_overrides(cache_dir))
     assert stats["cache_hits"] == stats["samples"]
+
+
+@pytest.mark.parametrize("name", stored.SPOOLED)
+def test_a_stored_spool_gives_the_same_batches(name, beside_inputs, tmp_path):
+    spool_dir = stored.copy_of("spools", name, tmp_path)
+    assert_gives_pinned_steps(CASES[name], "local-index", stored.spool_overrides(spool_dir))
 
 
 @pytest.mark.parametrize("name", stored.ENCODED)

@@ -15,11 +15,16 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     ConfigDict,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     ValidationError,
+    model_serializer,
     model_validator,
 )
+from pydantic_core import to_jsonable_python
 
 from batchserver.core.errors import ConfigError
+from batchserver.core.released_defaults import released_defaults
 from batchserver.core.secrets import HIDDEN, is_secret, without_secrets
 
 S = TypeVar("S", bound="Settings")
@@ -81,6 +86,22 @@ class Settings(BaseModel):
                 if isinstance(value, bool | float):
                     _refuse_lossy_value(key, value, _plain_types(known[key].annotation))
         return values
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler, options: SerializationInfo) -> Any:
+        """`exclude_defaults` compares with the released defaults, since stored keys are made with it."""
+        keys = dump(self)
+        if not options.exclude_defaults:
+            return keys
+        include: Any = options.include
+        exclude: Any = options.exclude or ()
+        for key, released in released_defaults(type(self)).items():
+            value = getattr(self, key)
+            if value == released:
+                keys.pop(key, None)
+            elif key not in exclude and (include is None or key in include):
+                keys.setdefault(key, to_jsonable_python(value) if options.mode_is_json() else value)
+        return keys
 
     @classmethod
     def parse(cls: type[S], values: Any, where: str) -> S:

@@ -1,0 +1,63 @@
+"""The config lines with which a pinned case keeps the behaviour that it had by default in its release.
+
+Each is an upgrade step of CHANGELOG.md. A key that the case sets itself is left as it is.
+"""
+
+import copy
+import os
+
+RECORDING = "RECORDING_PINS"
+"""Set in the environment while a release's code runs, which knows none of the newer keys."""
+
+_PAPERS_IMAGES = {"exif_transpose": False, "background": None, "color_profile": "ignore"}
+
+PIPELINES = {
+    "recipe": {"color_profile": "ignore"},
+    "bucketed_captions": _PAPERS_IMAGES,
+    "class_conditional": _PAPERS_IMAGES,
+    "pyramid_flow": {**_PAPERS_IMAGES, "rotate_stages": False},
+    "sdxl": {**_PAPERS_IMAGES, "true_original_size": False},
+    "text_image": _PAPERS_IMAGES,
+    "tokenizer_images": _PAPERS_IMAGES,
+    "released.user_code:ByOrientation": _PAPERS_IMAGES,
+    "released.user_code:EveryPictureStep": _PAPERS_IMAGES,
+    "released.user_code:LateResize": _PAPERS_IMAGES,
+    "released.user_code:SuperResolution": _PAPERS_IMAGES,
+    "released.user_subclasses:EvenKeys": {**_PAPERS_IMAGES, "true_original_size": False},
+    "released.user_subclasses:Shouting": {**_PAPERS_IMAGES, "true_original_size": False},
+}
+"""By the pipeline's type."""
+
+SOURCES = {}
+"""By the source's type."""
+
+CASES = {"validation": {"evaluation": False}}
+"""By the case's name: keys of its dataset, with those of its `source` and `pipeline` nested."""
+
+
+def spelled_out(name, dataset):
+    """The dataset's config with the old value of each changed default."""
+    if RECORDING in os.environ:
+        return dataset
+    dataset = copy.deepcopy(dataset)
+    _add(dataset, CASES.get(name, {}))
+    _add(dataset["pipeline"], PIPELINES.get(dataset["pipeline"]["type"], {}))
+    for source in _sources(dataset.get("source")):
+        _add(source, SOURCES.get(source["type"], {}))
+    return dataset
+
+
+def _add(keys, defaults):
+    for key, value in defaults.items():
+        if isinstance(value, dict) and key in keys:
+            _add(keys[key], value)
+        else:
+            keys.setdefault(key, copy.deepcopy(value))
+
+
+def _sources(source):
+    if source is None:
+        return []
+    if source["type"] == "mixture":
+        return [entry["source"] for entry in source["sources"].values()]
+    return [source]
