@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t batchserver:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t batchserver:0.3.0 .
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build

@@ -28,7 +28,12 @@ from support.servers import running_server
 ROOT = Path(__file__).parents[1]
 SERVER = ROOT / "server/batchserver"
 CLIENT = ROOT / "client/batchclient"
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "benchmarks/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 

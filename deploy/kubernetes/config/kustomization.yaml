@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 images:
-  - {name: batchserver, newName: batchserver, newTag: 0.1.0}  # set newName to where you pushed it
+  - {name: batchserver, newName: batchserver, newTag: 0.3.0}  # set newName to where you pushed it
 configMapGenerator:
   - name: batchserver-config
     files: [batchserver.yaml]
