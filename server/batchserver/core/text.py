@@ -10,6 +10,9 @@ from batchserver.core.errors import ConfigError
 
 SNIFFED_BYTES = 4096
 """As many as `detect_encoding` looks at."""
+MAX_CAPTION_BYTES = 1 << 20
+"""Of a caption as it is stored. A list of captions counts as one."""
+CAPTION_TOO_LARGE = f"its caption is over {MAX_CAPTION_BYTES >> 20} MiB"
 
 
 def detect_encoding(data: bytes) -> tuple[str, int]:
@@ -53,6 +56,13 @@ def decode_text(data: bytes) -> str:
             "save the file as UTF-8"
         )
     return text
+
+
+def decode_caption(data: bytes) -> str:
+    """Like `decode_text`, but it also raises ValueError for more than `MAX_CAPTION_BYTES`."""
+    if len(data) > MAX_CAPTION_BYTES:
+        raise ValueError(CAPTION_TOO_LARGE)
+    return decode_text(data)
 
 
 def load_json(text: str | bytes) -> Any:
