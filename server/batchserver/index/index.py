@@ -2,8 +2,8 @@
 
 A snapshot never changes and is never deleted, so pins and live jobs outlast any rebuild. Every file is
 written atomically, and after the files that it points to, so builds may race or be killed without locks.
-Unchanged data keeps its stored snapshot, even one that older scan rules made. Any new scan redoes the parts
-that were scanned under other rules, so no snapshot mixes them.
+A snapshot that older scan rules made still serves the cursors and pins that name it, and `snapshot: stored`.
+Any other start scans the source again, which gives the same fingerprint if the data was read correctly.
 """
 
 import contextlib
@@ -14,13 +14,13 @@ from collections.abc import Mapping, Sequence
 
 from batchproto.doubts import Doubts
 from batchserver.core.doubts import collecting
-from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.errors import ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.documents import Build, LatestBuild, Provenance
 from batchserver.index.emptiness import no_records
 from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.findings import findings_of, large_shares_left_out, review
+from batchserver.index.findings import Findings, findings_of
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
 from batchserver.index.presence import (
     doubts_of_belonging,
@@ -199,7 +199,7 @@ class Index:
         source = scanner.source
         latest = LatestBuild(scanner)
         build = latest.recall()
-        if build is None:
+        if build is None or build.rules != source.scan_rules:
             return self._build(scanner, source.parts({}), {}, progress)
 
         parts = source.parts({part.name: part for part in build.parts})
@@ -212,8 +212,6 @@ class Index:
             except Unusable as problem:
                 logger.warning("snapshot %s %s; building it again", build.fingerprint, problem)
 
-        if build.rules != source.scan_rules:
-            parts = source.parts({})
         # Known scans are taken without a look at their tables, so not from a folder that has lost a file.
         known = {} if is_unchanged else latest.scans(rescan)
         return self._build(scanner, parts, known, progress)
@@ -223,15 +221,13 @@ class Index:
         source = scanner.source
         selection = scanner.selection
         provenance = Provenance(self._files, snapshot.fingerprint, selection)
-        findings = snapshot.summary.findings or provenance.findings()
-        if findings is None or findings.rules < source.scan_rules:
-            findings = review(source, selection.stored_needs, snapshot)
-            # If the folder is read-only, the next start reviews it again.
-            with contextlib.suppress(BatchServerError):
-                provenance.write_findings(findings)
+        findings = snapshot.summary.findings or provenance.findings() or Findings(rules=0)
+        if findings.rules < source.scan_rules:
+            # The warnings of older rules are dropped. Classes and corrections follow from the stored records.
+            current = findings_of(source, selection.stored_needs, snapshot, ())
+            findings = dataclasses.replace(current, rules=findings.rules, spot_check=findings.spot_check)
         checked = spot_check(source, snapshot)
-        doubts = Doubts(large_shares_left_out(source, snapshot.left_out, len(snapshot)))
-        doubts.update(selection.doubts)
+        doubts = Doubts(selection.doubts)
         doubts.update(doubts_of_belonging(source, selection.stored_needs, snapshot, findings, checked))
         with collecting(doubts):
             source.note_doubts(snapshot)

@@ -71,6 +71,8 @@ class Snapshot:
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
         """How its records' bytes differ from the first release's. If any do, they enter the signature."""
+        self.rules = findings.rules
+        """The version of the scan rules that made it."""
         self.spot_check = summary.spot_check
         """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
 

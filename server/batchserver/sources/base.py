@@ -94,9 +94,13 @@ class Source(Settings):
     stored_name: ClassVar[str]
     """Stands for the class in stored keys. It is not inherited: the default is the class's own name."""
     scan_rules: ClassVar[int] = FIRST_SCAN_RULES
-    """Raise it when a correction changes what a scan finds, and let `misread` tell whom that affects."""
+    """Raise it when a correction changes what a scan finds. The next start then scans the source again, and
+    older snapshots still serve the cursors and pins that name them."""
     harmless_reasons: ClassVar[frozenset[str]] = frozenset()
-    """The reasons that a scan reports although no sample is lost, such as a list's header."""
+    """The reasons that a scan reports although no sample is lost: the file is not a sample, or the config
+    left it out. Any other reason counts as loss; see `index/losses.py`."""
+    unreadable_file_reasons: ClassVar[frozenset[str]] = frozenset()
+    """The reasons that a scan reports once for a file that has lost an unknown number of records."""
     scans_in_processes: ClassVar[bool] = False
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
     lists_unchecked_files: ClassVar[bool] = False
@@ -120,6 +124,8 @@ class Source(Settings):
     """Keeps the records whose key hashes into this part of [0, 1)."""
     portion_by: str | None = None
     """The field, or the value in `json`, that gives that key. By default it is the record's name."""
+    max_lost_share: float | None = Field(default=None, ge=0, le=1)
+    """The share of records that may be missing, damaged or incomplete. It changes no index or signature."""
 
     @field_validator("fields", mode="before")
     @classmethod
@@ -187,8 +193,8 @@ class Source(Settings):
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         """The parts in their order, cheaply: no `stat` per record.
 
-        `known` are those of the stored index. Unchanged data must give them again, even one that today's
-        rules pass over, or it would lose its snapshot. A scan after older rules starts with none known.
+        `known` are those of the stored index, and spare the work of listing a part that has not changed.
+        It is empty if that index was made under older `scan_rules`.
         """
 
     @abstractmethod
@@ -245,27 +251,6 @@ class Source(Settings):
 
     def note_doubts(self, stored: Contents) -> None:
         """Pass to `note_doubt` what is doubtful about the source as a whole. It runs at every start."""
-
-    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
-        """Names in a snapshot of older `scan_rules` that today's rules may read otherwise.
-
-        It may also note the doubts that a scan would note today, where they are cheap to find.
-        """
-        # An empty part counts too: it shifts the numbers of those after it, which can be labels.
-        for part in stored.parts()[: stored.parts_in_use()]:
-            if is_junk(part.name):
-                yield part.name
-        for entry in stored.some_entries():
-            if is_misread_file(entry.name, needs):
-                yield entry.name
-        # The first rules took a PNG with long metadata for no image.
-        for reason in (NO_IMAGE_SIZE, NOT_AN_IMAGE):
-            _, culprits = stored.left_out.get(reason, (0, []))
-            yield from (name for name in culprits if name.lower().endswith(".png") and not is_junk(name))
-
-    def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
-        """Whether what a scan left out for this reason was data. Older rules had no reason for junk."""
-        return reason not in self.harmless_reasons and not all(map(is_junk, culprits))
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         """The ways in which `read` gives other bytes for this snapshot than the first release did.

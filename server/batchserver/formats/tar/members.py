@@ -19,6 +19,11 @@ MAX_EXTENDED_HEADER = 1 << 20
 # More than the padding of any usual blocking factor.
 _MAX_PADDING = 1 << 20
 
+# The reasons of `TarDamage`. Indexes store them.
+TRUNCATED = "shard is truncated"
+DAMAGED_HEADER = "shard has a damaged header"
+DATA_AFTER_END = "shard goes on after its end marker"
+
 _END = bytes(BLOCK)
 _MAX_SIZE = 1 << 62
 
@@ -128,7 +133,7 @@ def read_member(file: Stream, start: int) -> Member | None:
         if not is_header(header):
             if header == _END:
                 return None
-            raise TarDamage("shard is truncated" if len(header) < BLOCK else "shard has a damaged header")
+            raise TarDamage(TRUNCATED if len(header) < BLOCK else DAMAGED_HEADER)
         position += BLOCK
         kind = header[_KIND]
         try:
@@ -141,7 +146,7 @@ def read_member(file: Stream, start: int) -> Member | None:
             extended.update(_read_extension(file, kind, size))
             position += padded(size)
         except ValueError:
-            raise TarDamage("shard has a damaged header") from None
+            raise TarDamage(DAMAGED_HEADER) from None
 
     name = header[_NAME].partition(b"\0")[0]
     if header[_NAME_PREFIX.start] and header[_MAGIC] == b"ustar\0":
@@ -168,7 +173,7 @@ def _read_extension(file: Stream, kind: int, size: int) -> dict[bytes, bytes]:
         raise ValueError("impossible size")
     data = file.read(padded(size))[:size]
     if len(data) < size:
-        raise TarDamage("shard is truncated")
+        raise TarDamage(TRUNCATED)
     if kind == _LONG_NAME:
         return {b"path": data.partition(b"\0")[0]}
     # Most PAX headers hold only times, and are not worth parsing.
@@ -186,11 +191,11 @@ def members(file: Stream) -> Iterator[Member]:
         if file.tell() < end:
             file.seek(end - 1)
             if not file.read(1):
-                raise TarDamage("shard is truncated", member.name)
+                raise TarDamage(TRUNCATED, member.name)
         start = padded(end)
     rest = file.read(_MAX_PADDING + 1)
     if len(rest) > _MAX_PADDING or rest.count(0) < len(rest):
-        raise TarDamage("shard goes on after its end marker")
+        raise TarDamage(DATA_AFTER_END)
 
 
 def member_file(file: Stream, member: Member) -> BinaryIO:

@@ -27,7 +27,17 @@ from batchserver.core.records import VIDEO_FIELDS, Needs, Report, json_metadata
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tar.compression import Unpacked
-from batchserver.formats.tar.members import BLOCK, Member, Stream, TarDamage, member_file, members
+from batchserver.formats.tar.members import (
+    BLOCK,
+    DAMAGED_HEADER,
+    DATA_AFTER_END,
+    TRUNCATED,
+    Member,
+    Stream,
+    TarDamage,
+    member_file,
+    members,
+)
 from batchserver.sources.base import MAX_RECORD_BYTES, Found
 from batchserver.sources.webdataset.fields import (
     field_content,
@@ -46,6 +56,7 @@ _NO_FILE = "member is a link, a device or a sparse file (skipped)"
 _TOO_LARGE = f"member is over {MAX_RECORD_BYTES >> 30} GiB (skipped)"
 _NO_TAR = "file is empty or not a tar (plain, gzip, bzip2 or xz)"
 _BAD_COMPRESSION = "compressed shard is cut short or fails its checksum"
+UNREADABLE_SHARD = frozenset({_NO_TAR, _BAD_COMPRESSION, TRUNCATED, DAMAGED_HEADER, DATA_AFTER_END})
 
 # The reasons that deserve a warning however rare they are, each with what it is called and its fix.
 _DOUBTS = {

@@ -16,7 +16,7 @@ from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
 from batchserver.formats.tar.compression import unpacked
-from batchserver.sources.base import Contents, Entry, Found, Part, Source
+from batchserver.sources.base import Entry, Found, Part, Source
 from batchserver.sources.ranges import left_in_storage
 from batchserver.sources.webdataset import patterns as shard_patterns
 from batchserver.sources.webdataset.reading import (
@@ -28,7 +28,14 @@ from batchserver.sources.webdataset.reading import (
     finish_records,
     plan_reads,
 )
-from batchserver.sources.webdataset.scanning import FIELD_AGAIN, KEY_AGAIN, NO_KEY, NOT_JSON, ShardScan
+from batchserver.sources.webdataset.scanning import (
+    FIELD_AGAIN,
+    KEY_AGAIN,
+    NO_KEY,
+    NOT_JSON,
+    UNREADABLE_SHARD,
+    ShardScan,
+)
 from batchserver.sources.webdataset.shard_files import FilePatterns, ShardFiles
 from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
 from batchserver.storage import StorageOptions
@@ -44,6 +51,7 @@ class WebDataset(Source):
     stored_name: ClassVar[str] = "WebDataset"
     scan_rules: ClassVar[int] = 2
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, FIELD_AGAIN, NO_KEY, NOT_JSON})
+    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_SHARD
     scans_in_processes: ClassVar[bool] = True
 
     shards: FilePatterns
@@ -92,12 +100,6 @@ class WebDataset(Source):
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
         if content is not None and content.tell() > self.spool_size:
             raise too_large(store.url(path), self.spool_size)
-
-    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
-        yield from super().misread(stored, needs)
-        # The first rules took each run of members for a sample, and reported the other runs of its key so.
-        _, culprits = stored.left_out.get(KEY_AGAIN, (0, []))
-        yield from culprits
 
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) for entry in entries)
