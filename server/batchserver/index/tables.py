@@ -11,13 +11,13 @@ also covers the table's name, the bucket and the block's number, so a block is b
 import hashlib
 import os
 import struct
-import tempfile
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchserver.core.digests import canonical_json, digest_of
+from batchserver.core.scratch import ScratchFile
 from batchserver.core.text import load_json
 from batchserver.index.files import COPY_BYTES, PREFIX, IndexFiles, Unusable, check_prefix
 
@@ -29,7 +29,6 @@ BlockId = tuple[Bucket, int]
 BLOCK_RECORDS = 32
 _HEAD = struct.Struct(f"<{len(PREFIX)}sI")
 _SLOT = struct.Struct("<QII")
-_SPOOL_IN_MEMORY_BYTES = 8 << 20
 
 
 def table_name(digest: str) -> str:
@@ -72,7 +71,7 @@ class TableWriter:
 
     def __init__(self) -> None:
         self._columns: dict[Bucket, _Column] = {}
-        self._blocks = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._blocks = ScratchFile()
 
     def add(self, bucket: Bucket, *row: Any) -> None:
         column = self._columns.get(bucket)
