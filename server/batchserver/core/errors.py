@@ -1,5 +1,15 @@
 """Failures, told apart by what the caller should do next. Messages name the culprit and the fix."""
 
+import errno
+import re
+
+# How C and C++ libraries describe a failed allocation, when they report it as an ordinary error.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|bad_alloc|allocate memory|not enough memory|insufficient memory|alloc(ation)? failed"
+    r"|alloc of size \d+ failed|^Error -4 ",  # The last is zlib's Z_MEM_ERROR.
+    re.IGNORECASE,
+)
+
 
 class BatchServerError(Exception):
     """A failure whose message says all that a user needs, so it is shown without a traceback."""
@@ -42,3 +52,14 @@ class UnequalShapes(BatchServerError):
 
 class BuildFailed(BatchServerError):
     """A batch cannot be built, here or anywhere. The message names the record."""
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Raise `MemoryError` if a library's error reports a failed allocation.
+
+    Call this before treating the error as damage. Whether a record is bad must depend only on its bytes.
+    """
+    if isinstance(error, MemoryError):
+        raise error
+    if getattr(error, "errno", None) == errno.ENOMEM or _OUT_OF_MEMORY.search(str(error)):
+        raise MemoryError(str(error)) from error

@@ -25,7 +25,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from batchserver.core.errors import BadRecord
+from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 
 MAX_UNPACKED_BYTES = 2**31
 MAX_DEPTH = 100
@@ -93,9 +93,8 @@ def _as_bad_record(what: str, fix: str) -> Iterator[None]:
     except _Refused as refused:
         raise BadRecord(f"{what} {refused}; {fix}") from None
     except Exception as error:  # damaged pickles raise nearly every type
-        if isinstance(error, RuntimeError) and "allocate memory" in str(error):  # torch's way to say it
-            raise MemoryError(str(error)) from error
-        if isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None):
+        raise_if_out_of_memory(error)
+        if isinstance(error, ImportError) or getattr(error, "errno", None):
             raise
         raise BadRecord(f"{what} cannot be read: {error!r:.200}") from error
 

@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from typing import BinaryIO, NamedTuple
 
-from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.errors import BadRecord, ConfigError, raise_if_out_of_memory
 
 # The signature, the CRC, and the lengths of the name and of the extra field.
 _LOCAL_HEADER = struct.Struct("<4s10xI8xHH")
@@ -131,5 +131,6 @@ def _inflated(packed: memoryview, size: int) -> bytes:
     """It stops one byte after `size`, whatever the stream would give. Empty if that is damaged."""
     try:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, size + 1)
-    except zlib.error:
+    except zlib.error as error:
+        raise_if_out_of_memory(error)
         return b""

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchserver.core.errors import raise_if_out_of_memory
 from batchserver.formats.parquet.thrift import ParquetDamage, Reader, Struct
 
 Bytes = bytes | memoryview
@@ -147,6 +148,7 @@ def _decompressed(data: memoryview, codec: Codec, length: int) -> memoryview:
 
         return memoryview(pyarrow.decompress(data, length, codec.name.lower())).cast("B")
     except (OSError, ValueError, zlib.error) as error:
+        raise_if_out_of_memory(error)
         raise ParquetDamage(f"a page cannot be decompressed ({error})") from None
 
 
