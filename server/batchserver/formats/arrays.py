@@ -9,6 +9,7 @@ What cannot be read raises `BadRecord`. Its message starts with `what`, such as 
 import io
 import json
 import math
+import sys
 import tokenize
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.errors import BadRecord
+from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 from batchserver.core.text import decode_text
 from batchserver.formats.pickles import BFLOAT16, load_pickled_arrays
 
@@ -26,8 +27,10 @@ MAX_JSON_BYTES = 64 << 20
 _NPY_START = b"\x93NUMPY"
 _ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"
-# NumPy parses a header as Python. The parser's MemoryError means that it nests too deeply, and is no luck.
+# NumPy parses a header as Python, and that parser also raises MemoryError for text that nests too deeply.
 _HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
+_MORE_THAN_A_HEADER_NEEDS = 64 << 20
+_FLOAT16_EXPONENT = 0x7C00
 _SAFETENSORS_DTYPES: dict[str, Any] = {
     "BOOL": "?",
     "BF16": BFLOAT16,
@@ -71,6 +74,33 @@ def as_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
+def require_finite(value: Any, what: str) -> None:
+    """Raise `BadRecord` if an array or tensor holds NaN or infinity, even inside dicts, lists or tuples."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            require_finite(item, f"{name!r:.60} in {what}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            require_finite(item, what)
+    elif not _is_finite(value):
+        raise BadRecord(f"{what} holds NaN or infinity")
+
+
+def _is_finite(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if not value.is_floating_point():
+            return True
+        is_numpy_type = value.dtype in (torch.float16, torch.float32, torch.float64)
+        value = (value if is_numpy_type else value.float()).numpy(force=True)
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return True
+    if value.dtype == np.float16:
+        # NumPy has no vector code for float16. Only NaN and infinity have all bits of the exponent set.
+        return bool((value.view(np.uint16) & _FLOAT16_EXPONENT).max(initial=0) < _FLOAT16_EXPONENT)
+    return bool(np.isfinite(value).all())
+
+
 def check_size(size: int, what: str) -> None:
     if size > MAX_ARRAY_BYTES:
         raise BadRecord(f"{what} takes {size:,} bytes, and an array may take {MAX_ARRAY_BYTES >> 30} GiB")
@@ -92,6 +122,8 @@ def parse_npy(data: bytes, what: str) -> np.ndarray:
     try:
         shape, fortran_order, dtype = _npy_header(file)
     except _HEADER_ERRORS as error:
+        if isinstance(error, MemoryError):
+            np.empty(_MORE_THAN_A_HEADER_NEEDS, np.uint8)  # This raises if memory is really short.
         raise BadRecord(f"{unreadable}: {error}") from None
     if dtype.hasobject:
         raise BadRecord(f"{what} holds pickled objects, not numbers; save it with `allow_pickle=False`")
@@ -150,9 +182,8 @@ class _Npz(Mapping[str, np.ndarray]):
             with self._archive.open(member) as file:
                 # Without a size, all is inflated before the stated size is looked at.
                 data = file.read(member.file_size)
-        except MemoryError:
-            raise
         except Exception as error:  # Damaged archives raise many types.
+            raise_if_out_of_memory(error)
             raise BadRecord(f"{what} cannot be unpacked: {error!r:.200}") from None
         return parse_npy(data, what)
 

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record
+from batchserver.formats.arrays import require_finite
 from batchserver.pipelines.base import Pipeline, StandIns, selects_by
 from batchserver.pipelines.fields import array_entry, read_pickled_dict
 from batchserver.pipelines.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
@@ -51,6 +52,7 @@ class Precached(Pipeline):
     def prepare(self, record: Record) -> dict[str, Any]:
         entries = read_pickled_dict(record, self._field, self.trust_pickles)
         if self.first_stage_key is None:
+            require_finite(entries, f"its {self._field} field")
             return entries
         if self._clip:
             image = array_entry(entries, "image_embed")

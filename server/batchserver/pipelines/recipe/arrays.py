@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, UnequalShapes
 from batchserver.core.records import Needs, Record
-from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays
+from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays, require_finite
 from batchserver.pipelines.recipe.entry import FieldNames, Preparing, Sampling, one_stands_for_a_list
 from batchserver.pipelines.recipe.values import ValueEntry, names_in
 from batchserver.simd.noise import standard_normal
@@ -59,6 +58,8 @@ class ArrayEntry(ValueEntry):
     mask: str | None = Field(default=None, min_length=1)
     """The batch's key for bool `[B, length]`, which is false at the padding."""
     bucket_by_shape: bool = False
+    allow_nan: bool = False
+    """Serve stored NaN and infinity, as in a depth map with gaps. Otherwise they make the record bad."""
 
     @model_validator(mode="after")
     def _check(self) -> "ArrayEntry":
@@ -113,11 +114,11 @@ class ArrayEntry(ValueEntry):
     def prepare(self, preparing: Preparing) -> Any:
         """The array, or with `moments` its mean and deviation."""
         array = self._stored(preparing.record, preparing.shared)
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            note_doubt(
-                "arrays that hold NaN or infinity",
-                "compute them again in float32, or leave them out with `source.exclude`",
-            )
+        # A default is the user's own value, so it may be NaN.
+        if not self.allow_nan and (
+            math.isfinite(self.default or 0) or not self.takes_default(preparing.record)
+        ):
+            require_finite(array, self.name)
         if self.moments:
             return self._mean_and_deviation(self._as_type(array, "float32"))
         return self._finished(array)
@@ -169,16 +170,10 @@ class ArrayEntry(ValueEntry):
                 "channels on the first axis; if that is a batch of one, set `squeeze: true`"
             )
         mean, spread = np.split(moments, 2)
-        has_negatives = bool((spread < 0).any())
         if self.moments == "deviation":
-            if has_negatives:
+            if (spread < 0).any():
                 raise BadRecord(f"{self.name} has negative deviations; try `moments: log_variance`")
             return mean, spread
-        if not has_negatives:
-            note_doubt(
-                "log variances that are never negative, and so look like deviations",
-                "set `moments: deviation` if they are, as in EDM's files",
-            )
         # In float32 the last bit of `exp` depends on the CPU.
         log_variance = spread.astype(np.float64).clip(*_LOG_VARIANCE_BOUNDS)
         return mean, np.exp(log_variance / 2).astype(np.float32)
