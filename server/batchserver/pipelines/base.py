@@ -47,6 +47,19 @@ class Deferred:
     lazy: Any
 
 
+@dataclass(frozen=True)
+class ExpectedValue:
+    """A value that single records may lack, but that at least one record of the dataset must have."""
+
+    needs: Needs
+    """The fields that `is_in` reads."""
+    is_in: Callable[[Record], bool]
+    what: str
+    """Completes "no record has ..."."""
+    fix: Callable[[Record], str]
+    """What to change in the config, given a record that lacks the value."""
+
+
 class Undecoded(Protocol):
     """A file that `sample` is going to decode."""
 
@@ -90,6 +103,10 @@ class Pipeline(Settings):
 
     def defaulted_entries(self, record: Record) -> list[str]:
         """The entries that give their `default` for this good record. Not for overriding."""
+        return []
+
+    def expected_values(self) -> list[ExpectedValue]:
+        """They are checked at startup, before `open`. Not for overriding."""
         return []
 
     def explain_missing_field(self, problem: str) -> str:
@@ -141,6 +158,10 @@ class Pipeline(Settings):
     def sample(self, prepared: Any, visit: Visit) -> Any:
         """One sample, with its random draws taken from `visit`. May raise `BadRecord`."""
         return prepared
+
+    def apply_map(self, function: Callable[[Any], Any], sample: Any, visit: Visit) -> Any:
+        """Call the user's `map` on a sample, then do the work that must follow it. Not for overriding."""
+        return function(sample)
 
     def arrange(self, scope: BatchScope) -> Sequence[int]:
         """The order in which `collate` gets the samples, as indices into the run of positions."""

@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
 from batchproto.values import AttrDict, Pixels
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.files import cache_home
 from batchserver.core.packing import Packing
@@ -19,13 +18,11 @@ from batchserver.core.text import unix_newlines
 from batchserver.imaging import Picture, stack_images
 from batchserver.imaging.steps import Resize
 from batchserver.pipelines.base import StandIns, selects_by
-from batchserver.pipelines.captions import Captions, Probability
+from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.models.encoders import TextEncoder, Vae
 from batchserver.pipelines.models.encoding_cache import EncodingCache
-from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.prompts import Prompts
 from batchserver.simd.noise import standard_normal
 
@@ -34,22 +31,20 @@ _JPEG_START = b"\xff\xd8"
 _TIFF_STARTS = (b"II", b"MM")
 
 
-class BucketedCaptions(ImagePipeline):
+class BucketedCaptions(CaptionPipeline, ImagePipeline):
     width: PositiveInt
     height: PositiveInt
     template_file: str = Field(min_length=1)
     placeholder_token: str = "*"
     shuffle_tags: bool = False
     tag_drop_out: Probability = 0
-    trim_captions: bool = False
+    trim_captions: bool = True
     include_cond: bool = False
     latent_sampling_method: Literal["once", "deterministic", "random"] = "once"
     latent_sampling_std: float = -1
     vae: Vae | None = None
     text_encoder: TextEncoder | None = None
     encoding_cache_dir: str | None = None
-    caption_dropout: Probability = 0
-    tokenizers: dict[str, Tokenizer] = Field(default={})
 
     can_mix_shapes: ClassVar[bool] = False
     compared_by: ClassVar[StandIns] = {
@@ -57,7 +52,6 @@ class BucketedCaptions(ImagePipeline):
         "vae": lambda self: self.vae and self.vae.identity(),
         "text_encoder": lambda self: self._prompt_encoder and self._prompt_encoder.identity(),
         "encoding_cache_dir": lambda self: None,
-        "tokenizers": lambda self: self._captions.tokenizer_identities(),
     }
 
     @field_validator("vae", "text_encoder", mode="before")
@@ -69,10 +63,6 @@ class BucketedCaptions(ImagePipeline):
     @cached_property
     def _prompts(self) -> Prompts:
         return Prompts(self.template_file, self.placeholder_token, self.shuffle_tags, self.tag_drop_out)
-
-    @cached_property
-    def _captions(self) -> Captions:
-        return Captions(self.caption_dropout, self.tokenizers, self.map)
 
     @cached_property
     def _encodings(self) -> EncodingCache:
@@ -90,7 +80,6 @@ class BucketedCaptions(ImagePipeline):
 
     def open(self) -> None:
         super().open()
-        self._captions.open()
         self._prompts.open()
         for encoder in self._encoders:
             encoder.open()
@@ -110,7 +99,8 @@ class BucketedCaptions(ImagePipeline):
         return [correction for encoder in self._encoders for correction in encoder.corrections()]
 
     def needs(self) -> Needs:
-        return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=True)
+        fields = (IMAGE_FIELDS, "txt") if self._prompts.use_captions else (IMAGE_FIELDS,)
+        return Needs(fields=fields, image_size=True)
 
     @selects_by(lambda self: {"fit": [self.width, self.height], "exif_transpose": self.exif_transpose})
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int]:
@@ -126,7 +116,7 @@ class BucketedCaptions(ImagePipeline):
 
     def prepare(self, record: Record) -> dict[str, Any]:
         prepared = {
-            "caption": unix_newlines(read_text(record, "txt")),
+            "caption": unix_newlines(read_caption(record)) if self._prompts.use_captions else "",
             "filename": record.metadata.get("filename", record.name),
         }
         stored = self.picture(record)
@@ -151,11 +141,9 @@ class BucketedCaptions(ImagePipeline):
         return self._encodings.get(key, lambda: vae.moments(picture.pixels()))
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        caption = prepared["caption"]
+        caption = self._captions.choose(prepared["caption"], visit)
         if self.trim_captions:
             caption = caption.strip()
-        if self._prompts.use_captions:
-            self._note_if_doubtful(caption)
         sample = self._captions.entries(self._prompts.draw(caption, visit), visit)
         sample["filename"] = prepared["filename"]
         if self.vae is None:
@@ -163,11 +151,6 @@ class BucketedCaptions(ImagePipeline):
         else:
             sample["latent"] = self.vae.normalised(self._latent(prepared["moments"], visit))
         return sample
-
-    def _note_if_doubtful(self, caption: str) -> None:
-        self._captions.note_if_empty(caption)
-        if caption.endswith("\n"):
-            note_doubt("captions whose last line end goes into the prompt", "set `trim_captions: true`")
 
     def _latent(self, moments: np.ndarray, visit: Visit) -> np.ndarray:
         mean, log_variance = np.split(moments, 2)

@@ -1,24 +1,70 @@
-"""Caption dropout and tokenisation: the component of every pipeline whose samples have a `caption`."""
+"""Reading captions, and the caption keys of every built-in pipeline whose samples have a `caption`."""
 
-from collections.abc import Mapping
+import ast
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from functools import cached_property, partial
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Visit
-from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
+from batchserver.core.records import Needs, Record
+from batchserver.core.text import decode_caption
+from batchserver.pipelines.base import ExpectedValue, Pipeline, StandIns
 from batchserver.pipelines.models.tokenizers import Tokenizer
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
+_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"""
+_STRING = "|".join(rf"{quote}[^{quote}\\\r\n]*(?:{_ESCAPE}[^{quote}\\\r\n]*)*{quote}" for quote in "'\"")
+# One item of a Python list or a NumPy array, with its separator. NumPy writes no commas.
+_PRINTED_ITEM = re.compile(rf"\s*(?:({_STRING})|np\.str_\(({_STRING})\)|None|nan|<NA>)(?:\s*,|\s|\Z)\s*")
 
-def note_empty_caption() -> None:
-    note_doubt(
-        "records whose caption is empty",
-        "write their captions, supply them with `map`, or leave them out with `source.exclude`",
-    )
+
+def read_caption(record: Record, field: str = "txt") -> str:
+    try:
+        return decode_caption(record.first(field))
+    except ValueError as error:
+        raise BadRecord(f"its {field} field: {error}") from None
+
+
+def listed_captions(text: str) -> list[str] | None:
+    """The items of a list of captions, or None if the text is not one, as "[sketch] a cat" is not.
+
+    A list column arrives as JSON. In a CSV file, pandas writes a list as Python or NumPy prints it.
+    """
+    if "[" not in text:
+        return None
+    text = text.strip()
+    if not text.startswith("[") or not text.endswith("]"):
+        return None
+    try:
+        items = [item for item in json.loads(text) if item is not None]
+    except (ValueError, RecursionError):
+        return _printed_items(text[1:-1])
+    return items if all(isinstance(item, str) for item in items) else None
+
+
+def _printed_items(text: str) -> list[str] | None:
+    items = []
+    position = 0
+    while position < len(text):
+        match = _PRINTED_ITEM.match(text, position)
+        if match is None:
+            return None
+        if literal := match[1] or match[2]:
+            items.append(ast.literal_eval(literal) if "\\" in literal else literal[1:-1])
+        position = match.end()
+    return items
+
+
+def without_blanks(captions: Sequence[str]) -> list[str]:
+    """The captions to choose among, trimmed. If all are blank, the only choice is the empty string."""
+    return [trimmed for caption in captions if (trimmed := caption.strip())] or [""]
 
 
 @dataclass(frozen=True)
@@ -27,15 +73,8 @@ class Captions:
     """The chance, at each visit, that the caption is the empty string."""
     tokenizers: Mapping[str, Tokenizer]
     """Each adds its output to the batch, under its name here."""
-    map: str | None
-    """The pipeline's `map`, which may write the captions itself."""
-
-    def open(self) -> None:
-        for tokenizer in self.tokenizers.values():
-            tokenizer.open()
-
-    def tokenizer_identities(self) -> dict[str, Any] | None:
-        return {name: tokenizer.identity() for name, tokenizer in self.tokenizers.items()} or None
+    chooses_from_lists: bool
+    evaluation: bool
 
     def require_unused(self, reason: str) -> None:
         """For the settings under which a pipeline has no captions."""
@@ -43,13 +82,20 @@ class Captions:
             raise ValueError(f"caption_dropout and tokenizers need captions, but {reason}; remove them")
 
     def note_if_empty(self, caption: str) -> None:
-        if self.map is None and not caption.strip():
-            note_empty_caption()
+        pass
+
+    def choose(self, stored: str, visit: Visit) -> str:
+        """One item if the stored text is a list, and otherwise the text. Evaluation takes the first item."""
+        items = listed_captions(stored) if self.chooses_from_lists else None
+        if items is None:
+            return stored
+        choices = without_blanks(items)
+        return choices[0 if self.evaluation else visit.draws("caption_choice").below(len(choices))]
 
     def entries(self, caption: str, visit: Visit) -> dict[str, Any]:
-        """A sample's entries. Dropout is only drawn here, so that a `map` cannot undo it by accident."""
+        """A sample's entries. Dropout is drawn here, and `add_to` applies it after any `map`."""
         dropped = self.dropout > 0 and visit.draws("caption_dropout").chance(self.dropout)
-        return {"caption": caption, "drop_caption": dropped}
+        return {"caption": self.choose(caption, visit), "drop_caption": dropped}
 
     def add_to(self, batch: dict[str, Any], key: str, samples: list[dict[str, Any]]) -> None:
         """Add the captions under `key`, and their tokens. Call it last, so that a clash of names is seen."""
@@ -62,3 +108,54 @@ class Captions:
             if name in batch:
                 raise ConfigError(f"tokenizers.{name}: the batch already has that key; choose another name")
             batch[name] = tokenizer.encode(captions)
+
+
+class CaptionPipeline(Pipeline):
+    """List it before `ImagePipeline` among a class's bases."""
+
+    choose: Literal["list", "whole"] = "list"
+    """`list` takes one item of a caption that is a list. `whole` serves the list's text."""
+    caption_dropout: Probability = 0
+    tokenizers: dict[str, Tokenizer] = Field(default={})
+
+    compared_by: ClassVar[StandIns] = {
+        "tokenizers": lambda self: {name: each.identity() for name, each in self.tokenizers.items()} or None
+    }
+
+    @cached_property
+    def _captions(self) -> Captions:
+        return Captions(self.caption_dropout, self.tokenizers, self.choose == "list", self.evaluation)
+
+    def open(self) -> None:
+        super().open()
+        for tokenizer in self.tokenizers.values():
+            tokenizer.open()
+
+    def expected_values(self) -> list[ExpectedValue]:
+        fields = tuple(field for field in ("txt", "recap_txt") if field in self.needs().asked())
+        if not fields or self.map or self.caption_dropout == 1:
+            return []
+        fix = (
+            "name the field that holds the captions in the source's `fields`, as in {txt: prompt}, "
+            "or set the pipeline's `caption_dropout: 1` to train without captions"
+        )
+        return [
+            ExpectedValue(Needs(optional=fields), partial(_has_caption, fields), "a caption", lambda _: fix)
+        ]
+
+    def apply_map(self, function: Callable[[Any], Any], sample: Any, visit: Visit) -> Any:
+        is_dropped = isinstance(sample, dict) and sample.get("drop_caption")
+        mapped = function(sample)
+        if is_dropped and isinstance(mapped, dict) and "caption" in mapped:
+            mapped.setdefault("drop_caption", True)  # The function may have built a new dict.
+        return mapped
+
+
+def _has_caption(fields: Sequence[str], record: Record) -> bool:
+    texts = [read_caption(record, field) for field in fields if record.has(field)]
+    for text in texts:
+        items = listed_captions(text)
+        if any(without_blanks([text] if items is None else items)):
+            return True
+    # The index admits a record without these fields only if it needs no caption, as a line of tokens does.
+    return not texts

@@ -1,23 +1,20 @@
 """Standard normal batches in the shapes of NeMo's text-to-image data, for timing a trainer without files."""
 
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Record
-from batchserver.pipelines.base import Pipeline, StandIns
-from batchserver.pipelines.captions import Captions, Probability
+from batchserver.pipelines.captions import CaptionPipeline
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.nemo.augmentations import Augmentations, HeightWidth
 from batchserver.pipelines.nemo.keys import StageKey, require_distinct_stage_keys
 from batchserver.simd.compiler import load_kernels
 from batchserver.simd.noise import standard_normal
 
 
-class Synthetic(Pipeline):
+class Synthetic(CaptionPipeline):
     cacheable = False
 
     synthetic_data_length: PositiveInt = 100_000
@@ -28,10 +25,6 @@ class Synthetic(Pipeline):
     context_dim: PositiveInt = 768
     first_stage_key: StageKey = "images"
     cond_stage_key: StageKey = "captions"
-    caption_dropout: Probability = 0
-    tokenizers: dict[str, Tokenizer] = Field(default={})
-
-    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
 
     @model_validator(mode="after")
     def _check(self) -> "Synthetic":
@@ -46,10 +39,6 @@ class Synthetic(Pipeline):
         if 0 in self._image_shape:
             raise ValueError("latents are an eighth of center_crop_h_w, so raise it to 8, 8 or more")
         return self
-
-    @cached_property
-    def _captions(self) -> Captions:
-        return Captions(self.caption_dropout, self.tokenizers, self.map)
 
     @property
     def _precached(self) -> bool:
@@ -75,7 +64,6 @@ class Synthetic(Pipeline):
 
     def open(self) -> None:
         super().open()
-        self._captions.open()
         load_kernels()
 
     def length(self) -> int:

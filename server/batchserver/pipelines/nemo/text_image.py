@@ -10,28 +10,23 @@ from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import stack_images
 from batchserver.pipelines.base import StandIns, selects_by
-from batchserver.pipelines.captions import Captions, Probability
-from batchserver.pipelines.fields import read_text
+from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.nemo.augmentations import Augmentations
 from batchserver.pipelines.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
-class TextImage(ImagePipeline):
+class TextImage(CaptionPipeline, ImagePipeline):
     augmentations: Augmentations = Field(default_factory=Augmentations)
     filterings: Filterings | None = None
     first_stage_key: StageKey = "images"
     cond_stage_key: StageKey = "captions"
-    caption_dropout: Probability = 0
-    tokenizers: dict[str, Tokenizer] = Field(default={})
 
     compared_by: ClassVar[StandIns] = {
         "augmentations": lambda self: self.augmentations.identity(),
         # Two dicts are equal whatever the order of their keys.
         "augmentation_order": lambda self: list(self.augmentations.order) or None,
         "filterings": lambda self: self._filter.identity(),
-        "tokenizers": lambda self: self._captions.tokenizer_identities(),
     }
 
     @model_validator(mode="after")
@@ -40,16 +35,8 @@ class TextImage(ImagePipeline):
         return self
 
     @cached_property
-    def _captions(self) -> Captions:
-        return Captions(self.caption_dropout, self.tokenizers, self.map)
-
-    @cached_property
     def _filter(self) -> Filterings:
         return self.filterings or Filterings()
-
-    def open(self) -> None:
-        super().open()
-        self._captions.open()
 
     def needs(self) -> Needs:
         return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=self._filter.needs_image_size)
@@ -59,11 +46,10 @@ class TextImage(ImagePipeline):
         return self._filter.accept(metadata)
 
     def prepare(self, record: Record) -> dict[str, Any]:
-        caption = read_text(record, "txt")
+        caption = read_caption(record)
         return {"image": self.augmentations.chain.prepare(self.picture(record)), "caption": caption}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        self._captions.note_if_empty(prepared["caption"])
         return {
             "image": self.augmentations.chain.sample(prepared["image"], visit).pixels(),
             **self._captions.entries(prepared["caption"], visit),

@@ -18,7 +18,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import SharedImage
-from batchserver.pipelines.base import Deferred
+from batchserver.pipelines.base import Deferred, ExpectedValue
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Move, Size
 
@@ -111,6 +111,20 @@ class Entry(Settings):
 
     def takes_default(self, record: Record) -> bool:
         return self.field_of(record) is None
+
+    def expected_values(self, recipe: "Recipe") -> list[ExpectedValue]:
+        """A `default` is for some of the records. If all of them take it, a name is probably mistyped."""
+        if self.default is None:
+            return []
+        needs = Needs(optional=self.fields, ranged=self.needs().ranged)
+        what = f"the {' or '.join(self.fields)} field"
+        if key := getattr(self, "key", None):
+            what = f"the key {key!r} in {what}"
+        return [ExpectedValue(needs, lambda record: not self.takes_default(record), what, self._name_fix)]
+
+    def _name_fix(self, example: Record) -> str:
+        """What to change if all records take the default, as `example` does."""
+        return f"correct the name in batch.{self.name}, or remove that entry"
 
     def draws(self, visit: Visit, purpose: str) -> Draws:
         """This entry's own draws. `purpose` is part of the cursor format."""

@@ -1,7 +1,7 @@
 """A pipeline whose batch the config spells out, entry by entry."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
@@ -10,12 +10,13 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, mo
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import BatchServerError
 from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import Decoding
-from batchserver.pipelines.base import Deferred, StandIns, selects_by
+from batchserver.pipelines.base import Deferred, ExpectedValue, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import Background, ImagePipeline
 from batchserver.pipelines.recipe import ENTRY_TYPES, packs
@@ -25,6 +26,7 @@ from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
 from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.reports import Report
 from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
+from batchserver.pipelines.recipe.text import TextEntry
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.videos import VideoEntry
@@ -107,6 +109,11 @@ class Recipe(ImagePipeline):
         return {name: entry for name, entry in self.batch.items() if isinstance(entry, PictureEntry)}
 
     @cached_property
+    def _texts_after_map(self) -> list[TextEntry]:
+        entries = (entry for entry in self.batch.values() if isinstance(entry, TextEntry))
+        return [entry for entry in entries if entry.has_work_after_map] if self.map else []
+
+    @cached_property
     def main_video(self) -> "VideoEntry | None":
         """The entry whose length comes first in a bucket."""
         entries = filter(None, (self._bucket_entry, *self._in_order))
@@ -174,6 +181,9 @@ class Recipe(ImagePipeline):
         optional = (entry for entry in self.batch.values() if entry.needs().optional)
         return [f"batch.{entry.name}" for entry in optional if entry.takes_default(record)]
 
+    def expected_values(self) -> list[ExpectedValue]:
+        return [expected for entry in self.batch.values() for expected in entry.expected_values(self)]
+
     def explain_missing_field(self, problem: str) -> str:
         askers = [
             f"batch.{name} reads {' or '.join(getattr(entry, entry.kind))}"
@@ -207,9 +217,12 @@ class Recipe(ImagePipeline):
         return bucket or None
 
     def corrections(self) -> list[str]:
+        corrections = []
         if any(entry.palette == "indices" for entry in self.images.values()):
-            return ["masks give their stored numbers, whatever their depth or transparency"]
-        return []
+            corrections.append("masks give their stored numbers, whatever their depth or transparency")
+        if self._texts_after_map:
+            corrections.append("captions are dropped and followed after map")
+        return corrections
 
     def check_packing(self, packing: Packing) -> None:
         packs.check_packing(self, packing)
@@ -262,6 +275,23 @@ class Recipe(ImagePipeline):
             for step in self.batch_steps:
                 step.check_sample(sample, self.batch)
         return sample
+
+    def apply_map(self, function: Callable[[Any], Any], sample: Any, visit: Visit) -> Any:
+        if not self._texts_after_map:
+            return function(sample)
+        before = dict(sample)
+        mapped = function(sample)
+        if not isinstance(mapped, Mapping):
+            raise BatchServerError(f"map {self.map} must return the sample as a dict")
+        finished = dict(mapped)
+        for entry in self._texts_after_map:
+            leader = cast(TextEntry, self.batch[entry.follows or entry.name])
+            caption = mapped.get(entry.name, before[entry.name])
+            # An entry that follows keeps a caption that `map` wrote for it, and shares its leader's draws.
+            if isinstance(caption, str) and caption == before[entry.name]:
+                caption = mapped.get(leader.name, caption)
+            finished[entry.name] = caption if self.evaluation else leader.augmented(caption, visit)
+        return finished
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
         batch: dict[str, Any] = {}

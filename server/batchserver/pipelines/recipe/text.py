@@ -1,22 +1,24 @@
-"""Text entries. At each visit, in this order: a caption is chosen, its tags are dropped and shuffled, and it
-may be dropped whole. Each of these has draws of its own. Tokenising waits for the batch, so `map` sees text.
+"""Text entries.
+
+At each visit a caption is chosen, and then passed to the recipe's `map`, if there is one. After that its tags
+are dropped and shuffled, it may be dropped whole, and the entries that follow take the result. Each random
+choice has its own draws. Tokenising waits for the batch, so `map` sees text.
 """
 
-import json
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
-from batchserver.core.records import Needs
-from batchserver.core.text import unix_newlines
-from batchserver.pipelines.captions import Probability, note_empty_caption
-from batchserver.pipelines.fields import read_text
+from batchserver.core.records import Needs, Record
+from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, unix_newlines
+from batchserver.pipelines.base import ExpectedValue
+from batchserver.pipelines.captions import Probability, listed_captions, read_caption, without_blanks
 from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.recipe.entry import FieldNames, Preparing, Sampling
-from batchserver.pipelines.recipe.values import ValueEntry
+from batchserver.pipelines.recipe.values import ValueEntry, names_in
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.pipeline import Recipe
@@ -27,10 +29,14 @@ _KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "mask", "pad_value"}
 class TextEntry(ValueEntry):
     kind: ClassVar[str] = "text"
 
-    text: FieldNames
+    text: FieldNames | None
+    """None gives every record the `default`."""
     default: str | None = None
-    choose: Literal["list", "lines"] | None = None
-    """Take one of a JSON list's items, or one of the lines. Text that is no list is the only choice."""
+    choose: Literal["list", "lines", "first_line", "whole"] | None = None
+    """`list`, like None, takes one item of a list. `lines` and `first_line` also split other text into lines.
+
+    `whole` serves the stored text even if it is a list.
+    """
     shuffle_tags: bool = False
     tag_dropout: Probability = 0
     keep_tags: int = Field(default=0, ge=0)
@@ -55,11 +61,17 @@ class TextEntry(ValueEntry):
         for key in ("mask", "pad_value"):
             if getattr(self, key) is not None and not self.tokenizer:
                 raise ValueError(f"{key} is for tokens; add a `tokenizer`, or remove it")
+        if self.text is None and not self.follows and (self.default is None or self.key):
+            raise ValueError("`text: null` reads no field; give it a `default`, and no `key`")
         if self.keep_tags and not self._changes_tags:
             raise ValueError("keep_tags has no effect without shuffle_tags or tag_dropout; remove it")
         if self.follows and (others := sorted(self.model_fields_set - _KEYS_OF_A_FOLLOWER)):
             raise ValueError(f"it takes the text of {self.follows} as it is; move `{others[0]}` there")
         return self
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        return self.text or ()
 
     @property
     def leader(self) -> str | None:
@@ -68,6 +80,10 @@ class TextEntry(ValueEntry):
     @property
     def _changes_tags(self) -> bool:
         return self.shuffle_tags or self.tag_dropout > 0
+
+    @property
+    def has_work_after_map(self) -> bool:
+        return bool(self.follows or self.dropout or self._changes_tags)
 
     def check(self, recipe: "Recipe") -> None:
         if self.mask == self.name:
@@ -93,6 +109,30 @@ class TextEntry(ValueEntry):
             identity["tokenizer"] = self.tokenizer.identity()
         return identity
 
+    def expected_values(self, recipe: "Recipe") -> list[ExpectedValue]:
+        if self.follows or not self.fields:
+            return []
+        if recipe.map or self.dropout == 1:
+            # The stored captions may all be missing then, but a name other than `txt` may still be mistyped.
+            return [] if self.fields == ("txt",) and not self.key else super().expected_values(recipe)
+        fix = (
+            f"correct batch.{self.name}, or name the field that holds the captions in the source's `fields`; "
+            "to train without captions, remove the entry or give it `dropout: 1`"
+        )
+        what = f"a caption in the {' or '.join(self.fields)} field"
+        has_caption = partial(self._has_caption, recipe)
+        caption = ExpectedValue(Needs(optional=self.fields), has_caption, what, lambda _: fix)
+        return [*super().expected_values(recipe), caption]
+
+    def _has_caption(self, recipe: "Recipe", record: Record) -> bool:
+        return any(self.prepare(Preparing(recipe, record)))
+
+    def _name_fix(self, example: Record) -> str:
+        fix = super()._name_fix(example)
+        if self.key and (field := self.field_of(example)):
+            return f"{fix}. For example, {example.name} has {names_in(self.parsed(example, field))}"
+        return f"{fix}. To give every record the default, write `text: null`"
+
     def prepare(self, preparing: Preparing) -> list[str]:
         """The captions to choose among."""
         if self.follows:
@@ -101,51 +141,64 @@ class TextEntry(ValueEntry):
         if stored is None:
             assert self.default is not None
             return [self.default]
-        captions = [caption.strip() for caption in self._choices(stored) if caption.strip()]
-        # Whoever gives a default knows that captions are lacking, and a `map` may write them.
-        if not captions and self.default is None and preparing.recipe.map is None:
-            note_empty_caption()
-        return captions or [""]
+        return without_blanks(stored if isinstance(stored, list) else self._choices(stored))
 
     def _stored(self, preparing: Preparing) -> str | list[str] | None:
         field = self.field_of(preparing.record)
         if field is None:
             return None
         if self.key is None:
-            return read_text(preparing.record, field)
+            return read_caption(preparing.record, field)
         value = self.json_value(preparing, field)
-        if _is_list_of_text(value) and self.choose != "list":
-            raise BadRecord(f"its {self.key} is a list; set `choose: list` to take one of its items")
-        if value is None or isinstance(value, str) or _is_list_of_text(value):
+        if value is None:
+            return None
+        items = [item for item in value if item is not None] if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            raise BadRecord(f"its {self.key} is {value!r:.40}, not text")
+        if sum(len(item.encode(errors="replace")) for item in items) > MAX_CAPTION_BYTES:
+            raise BadRecord(CAPTION_TOO_LARGE)
+        if isinstance(value, str):
             return value
-        raise BadRecord(f"its {self.key} is {value!r:.40}, not text")
+        if self.choose == "whole":
+            raise BadRecord(f"its {self.key} is a list; remove `choose: whole` to take one of its items")
+        return items
 
-    def _choices(self, stored: str | list[str]) -> list[str]:
-        if isinstance(stored, list):
-            return stored
-        items = _json_list(stored)
-        if items is not None and self.choose == "list":
+    def _choices(self, stored: str) -> list[str]:
+        if self.choose != "whole" and (items := listed_captions(stored)) is not None:
             return items
-        if items:
-            note_doubt(
-                "captions that are lists, and are served with their brackets and quotes",
-                "give the text entry `choose: list`",
-            )
-        return unix_newlines(stored).split("\n") if self.choose == "lines" else [stored]
+        if self.choose in ("lines", "first_line"):
+            lines = unix_newlines(stored).strip().split("\n")
+            return lines if self.choose == "lines" else lines[:1]
+        return [stored]
 
     def sample(self, prepared: list[str], sampling: Sampling) -> str:
+        recipe = sampling.recipe
         if self.follows:
             # Draws depend on their key alone, so the leader gives the same text again.
-            return sampling.recipe.batch[self.follows].sample(sampling.prepared[self.follows], sampling)
+            return recipe.batch[self.follows].sample(sampling.prepared[self.follows], sampling)
         caption = prepared[0]
-        if sampling.recipe.evaluation:
+        # A cache that release 0.2.0 filled may hold a list as one caption.
+        if caption.startswith("[") and len(prepared) == 1 and caption != self.default:
+            prepared = without_blanks(self._choices(caption))
+            caption = prepared[0]
+        if recipe.evaluation:
             return caption
-        visit = sampling.visit
+        if len(prepared) > 1:
+            caption = prepared[self.draws(sampling.visit, "choose").below(len(prepared))]
+        return caption if recipe.map else self.augmented(caption, sampling.visit)
+
+    def augmented(self, caption: Any, visit: Visit) -> Any:
+        """The caption after dropout and the changes to its tags. `map` may have replaced it."""
+        if not self.dropout and not self._changes_tags:
+            return caption
+        self._require_text(caption)
         if self.dropout and self.draws(visit, "dropout").chance(self.dropout):
             return ""
-        if len(prepared) > 1:
-            caption = prepared[self.draws(visit, "choose").below(len(prepared))]
         return self._with_drawn_tags(caption, visit) if self._changes_tags else caption
+
+    def _require_text(self, value: Any) -> None:
+        if not isinstance(value, str):
+            raise BatchServerError(f"{self.name} is {value!r:.40}; make `map` return a string there")
 
     def _with_drawn_tags(self, caption: str, visit: Visit) -> str:
         tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
@@ -165,8 +218,7 @@ class TextEntry(ValueEntry):
         if self.tokenizer is None:
             return {self.name: values}
         for value in values:
-            if not isinstance(value, str):
-                raise BatchServerError(f"{self.name} is {value!r:.40}; make `map` return a string there")
+            self._require_text(value)
         encoded = self.tokenizer.encode(values)
         batch = {self.name: encoded["input_ids"]}
         if self.pad_value is not None:
@@ -174,19 +226,3 @@ class TextEntry(ValueEntry):
         if self.mask:
             batch[self.mask] = encoded["attention_mask"]
         return batch
-
-
-def _is_list_of_text(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def _json_list(text: str) -> list[str] | None:
-    """A column of lists arrives as JSON. A caption such as "[sketch] a cat" is not one."""
-    if not text.lstrip().startswith("["):
-        return None
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    items = [item for item in value if item is not None]
-    return items if _is_list_of_text(items) else None

@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Collection
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.text import load_json
-from batchserver.pipelines.base import Pipeline, StandIns
-from batchserver.pipelines.captions import Captions, Probability
+from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import note_if_unlabelled, read_decimal, read_npy, read_text
-from batchserver.pipelines.models.tokenizers import Tokenizer
 
 RECAPTION_OPENINGS = tuple(
     f"The image {verb}" for verb in ("depicts", "displays", "showcases", "features", "shows")
@@ -46,21 +42,9 @@ class _LineOrSampleNeeds(Needs):
         return Needs(("token.npy", "txt")).missing(present)
 
 
-class Pretokenized(Pipeline):
+class Pretokenized(CaptionPipeline):
     process_recap: bool = True
     use_recap_prob: Probability = 0.95
-    caption_dropout: Probability = 0
-    tokenizers: dict[str, Tokenizer] = Field(default={})
-
-    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
-
-    @cached_property
-    def _captions(self) -> Captions:
-        return Captions(self.caption_dropout, self.tokenizers, self.map)
-
-    def open(self) -> None:
-        super().open()
-        self._captions.open()
 
     def needs(self) -> Needs:
         optional = ("aes_score", "recap_txt") if self.process_recap else ("aes_score",)
@@ -72,12 +56,12 @@ class Pretokenized(Pipeline):
         prepared = {
             "key": record.metadata["key"],
             "tokens": _shard_tokens(record),
-            "caption": read_text(record, "txt"),
+            "caption": read_caption(record),
         }
         if "aes_score" in record.fields:
             prepared["aes_score"] = read_decimal(record, "aes_score")
         if self.process_recap and "recap_txt" in record.fields:
-            prepared["recaption"] = tidy_recaption(read_text(record, "recap_txt"))
+            prepared["recaption"] = tidy_recaption(read_caption(record, "recap_txt"))
         return prepared
 
     def _prepare_line(self, record: Record) -> dict[str, Any]:
@@ -107,7 +91,6 @@ class Pretokenized(Pipeline):
             recaption = sample.pop("recaption", None)
             if recaption is not None and visit.draws("recaption").chance(self.use_recap_prob):
                 sample["caption"] = recaption
-            self._captions.note_if_empty(sample["caption"])
             sample |= self._captions.entries(sample["caption"], visit)
         return sample
 

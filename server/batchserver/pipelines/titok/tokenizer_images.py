@@ -1,7 +1,7 @@
 """Images for training an image tokenizer (TiTok, 1d-tokenizer), each with a budget of tokens."""
 
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -11,15 +11,14 @@ from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import Picture, stack_images, steps
-from batchserver.pipelines.base import StandIns, selects_by
-from batchserver.pipelines.captions import Captions, Probability
+from batchserver.pipelines.base import selects_by
+from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.fields import read_label, read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 
 
-class TokenizerImages(ImagePipeline):
+class TokenizerImages(CaptionPipeline, ImagePipeline):
     resize_shorter_edge: PositiveInt = 256
     crop_size: PositiveInt = 256
     random_crop: bool = True
@@ -36,11 +35,6 @@ class TokenizerImages(ImagePipeline):
     mask_size: PositiveInt | None = None
     laplacian_center: float = Field(default=2734, gt=0)
     laplacian_spread: float = 3239
-
-    caption_dropout: Probability = 0
-    tokenizers: dict[str, Tokenizer] = Field(default={})
-
-    compared_by: ClassVar[StandIns] = {"tokenizers": lambda self: self._captions.tokenizer_identities()}
 
     @model_validator(mode="after")
     def _check(self) -> "TokenizerImages":
@@ -60,10 +54,6 @@ class TokenizerImages(ImagePipeline):
         return self.random_crop and not self.evaluation
 
     @cached_property
-    def _captions(self) -> Captions:
-        return Captions(self.caption_dropout, self.tokenizers, self.map)
-
-    @cached_property
     def _geometry(self) -> steps.Chain:
         side = self.crop_size if self.evaluation else self.resize_shorter_edge
         chain: list[steps.Step | steps.RandomStep] = [steps.ResizeShorterSide(side, "bicubic")]
@@ -74,10 +64,6 @@ class TokenizerImages(ImagePipeline):
         if self.flip and not self.evaluation:
             chain.append(steps.RandomHorizontalFlip())
         return steps.Chain(*chain)
-
-    def open(self) -> None:
-        super().open()
-        self._captions.open()
 
     def needs(self) -> Needs:
         label_fields = {"class": ("cls",), "text": ("txt",), "none": ()}[self.labels]
@@ -110,7 +96,7 @@ class TokenizerImages(ImagePipeline):
             if "filename" in record.fields:
                 prepared["filename"] = read_text(record, "filename")
         elif self.labels == "text":
-            prepared["caption"] = read_text(record, "txt")
+            prepared["caption"] = read_caption(record)
         picture = self.picture(record)
         if self.token_budget != "uniform":
             pixels = picture.pixels()
@@ -122,7 +108,6 @@ class TokenizerImages(ImagePipeline):
         picture = self._geometry.sample(prepared["image"], visit)
         sample = {**prepared, "image": picture.pixels(), "token_length": self._token_length(prepared, visit)}
         if self.labels == "text":
-            self._captions.note_if_empty(prepared["caption"])
             sample |= self._captions.entries(prepared["caption"], visit)
         return sample
 
