@@ -174,8 +174,16 @@ class BatchCall:
             next(self._call, None)
         except (grpc.RpcError, ValueError) as error:
             error.__traceback__ = None
-        finally:
-            self._call.cancel()
+
+    def close(self) -> None:
+        """End the call and free it. Only the thread that reads the call may do this.
+
+        grpcio frees a single-threaded call, and with it the connection, only after all its events have been
+        read. After a cancellation no public method reads them, so the socket would outlive its channel.
+        """
+        self._call.cancel()
+        while self._call._state.due:
+            self._call._consume_next_event()
 
     def _counted_chunks(self) -> Iterator[bytes]:
         for chunk in self._call:

@@ -38,13 +38,14 @@ class Fetch:
             report(self._receive(check_room))
         except CallFailed as failed:
             report(failed.failure)
-            self.cancel()
         except Exception as error:
             report(Failure(Cause.LOCAL, error=error))
-            self.cancel()
         else:
             assert self._call is not None
             self._call.finish()
+        finally:
+            if self._call:
+                self._call.close()
 
     def _receive(self, check_room: Callable[[], None]) -> Delivery:
         def expect(size: int) -> None:
