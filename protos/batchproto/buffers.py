@@ -42,6 +42,10 @@ class BufferPool:
             return self._allocate_new(size)
         return self._lend(block, size, is_reusable=True)
 
+    def block_size(self, size: int) -> int:
+        """The memory that a buffer of this size takes."""
+        return size
+
     def hand_over(self, buffer: np.ndarray) -> None:
         """From now on `buffer` is the trainer's. It still comes back when the trainer lets go of it."""
         self._prefetched.pop(id(buffer), None)
@@ -56,9 +60,10 @@ class BufferPool:
         return self._lend(_new_block(size), size, is_reusable=True)
 
     def _take_free(self, size: int) -> np.ndarray | None:
+        largest = self.block_size(size) * _MAX_OVERSIZE
         for key, block in reversed(self._free.copy().items()):
             # Another thread may have taken it since the copy.
-            if size <= len(block) <= size * _MAX_OVERSIZE and self._free.pop(key, None) is not None:
+            if size <= len(block) <= largest and self._free.pop(key, None) is not None:
                 return block
         return None
 
@@ -103,6 +108,10 @@ class PinnedPool(BufferPool):
         self._pin = pin
         self._missed_sizes: deque[int] = deque(maxlen=_MAX_FREE_BLOCKS)
 
+    def block_size(self, size: int) -> int:
+        """torch rounds pinned memory up to a power of two, and all of that counts against the limit."""
+        return size if size < _POOLED_FROM_BYTES else 1 << (size - 1).bit_length()
+
     def restock(self) -> None:
         """Call it in the trainer's thread."""
         while self._missed_sizes:
@@ -113,7 +122,7 @@ class PinnedPool(BufferPool):
         self._trim()
 
     def _allocate_new(self, size: int) -> np.ndarray:
-        self._missed_sizes.append(size)
+        self._missed_sizes.append(self.block_size(size))
         return self._lend(_new_block(size), size, is_reusable=False)
 
     def _keep(self, block: np.ndarray) -> None:

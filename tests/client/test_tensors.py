@@ -1,12 +1,15 @@
 """Memory for received batches, and their way to a device."""
 
+import contextlib
 import dataclasses
+import math
 import os
 import random
 import threading
 import tracemalloc
 from collections import UserDict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -139,6 +142,45 @@ def test_only_the_trainers_thread_pins_memory():
             pool.restock()
     assert were_pinned[:2] == [False, True] and were_pinned[-1]
     assert {thread for thread, _ in pinned.values()} == {threading.current_thread()}
+
+
+def test_pinned_blocks_count_at_the_size_that_torch_rounds_them_to():
+    blocks = []
+
+    def pin(size):
+        blocks.append(np.empty(1 << math.ceil(math.log2(size)), np.uint8))
+        return blocks[-1][:size]
+
+    pool = PinnedPool(40 * MB, pin)
+    for _ in range(3):
+        window = [pool.allocate(9 * MB) for _ in range(4)]
+        del window
+        pool.restock()
+    kept = [pool.allocate(9 * MB) for _ in range(4)]
+    pinned = [block for block in blocks if address(block) in map(address, kept)]
+    assert [len(block) for block in pinned] == [16 * MB, 16 * MB]
+
+
+def test_every_cuda_call_is_made_on_the_loaders_own_device(monkeypatch):
+    current = [0]
+    used = set()
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen.index)
+        yield
+        current.pop()
+
+    def call(*arguments):
+        used.add(current[-1])
+        return mock.MagicMock()
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    for name in ("Stream", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, call)
+    assembler = Assembler(torch.device("cuda:3"), None)
+    assert assembler.hand_over(staged(assembler, {"caption": "a cat"})) == {"caption": "a cat"}
+    assert used == {3}
 
 
 def test_cuda_is_first_touched_when_a_batch_is_handed_over(monkeypatch):

@@ -88,7 +88,8 @@ class Assembler:
             return tensor
 
         arrival.batch = decode(arrival.header.batch, arrival.buffers, make_tensor)
-        arrival.memory_bytes = max(arrival.memory_bytes, arrival.wire_bytes)
+        received = sum(map(self._pool.block_size, arrival.header.buffer_sizes))
+        arrival.memory_bytes = max(arrival.memory_bytes, received)
         if not self._mover:
             arrival.buffers = ()
         return arrival

@@ -63,10 +63,15 @@ class CudaMover(Mover):
         """Each batch's buffers, with the event after which the GPU has read them."""
 
     def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
+        # Not before the first batch: trainers often take `len(loader)` before they choose their GPU.
+        if self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        # Switching streams and pinning memory also use the current device, and would open a context there.
+        with torch.cuda.device(self._device):
+            return self._move_on_side_stream(batch, buffers, held)
+
+    def _move_on_side_stream(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
         if self._side_stream is None:
-            # Not before the first batch: trainers often take `len(loader)` before they choose their GPU.
-            if self._device.index is None:
-                self._device = torch.device("cuda", torch.cuda.current_device())
             self._side_stream = torch.cuda.Stream(self._device)
         training_stream = torch.cuda.current_stream(self._device)
         try:
@@ -83,8 +88,7 @@ class CudaMover(Mover):
                 leaf.record_stream(training_stream)
         while self._copying and self._copying[0][0].query():
             self._copying.popleft()
-        with torch.cuda.device(self._device):  # or pinning would open a context on the first GPU
-            self._pool.restock()
+        self._pool.restock()
         return moved
 
     def close(self) -> None:
