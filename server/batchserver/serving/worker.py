@@ -24,6 +24,7 @@ from grpc_reflection.v1alpha import reflection
 from batchproto import rpc
 from batchserver.config.schema import ServerSettings, parse_config
 from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.unix_sockets import short_target
 from batchserver.datasets import Catalog
 from batchserver.datasets.opening import open_index
 from batchserver.serving import messages
@@ -74,6 +75,7 @@ class Worker:
         self._lock = threading.Lock()
         """Guards the server and the reasons."""
         self._server: grpc.Server | None = None
+        self._until_exit = contextlib.ExitStack()
         self._reasons_not_ready: set[str] = set()
 
     def run(self) -> NoReturn:
@@ -151,7 +153,10 @@ class Worker:
             if address := self._start.address:
                 _bind(server, address, self._security.grpc_credentials(), "--port and server.tls")
             if target := self._start.private_target:
-                _bind(server, _in_private_folder(target), None, "that TMPDIR is a short, local path")
+                _make_private_folder(target)
+                # gRPC deletes the socket by this name as it stops, so the name stays valid until the exit.
+                target = self._until_exit.enter_context(short_target(target))
+                _bind(server, target, None, "that TMPDIR is a short, local path")
             server.start()
             self._server = server
 
@@ -207,15 +212,11 @@ def _bind(server: grpc.Server, target: str, credentials: grpc.ServerCredentials 
         raise ConfigError(f"cannot listen on {target}; check {hint}") from None
 
 
-def _in_private_folder(target: str) -> str:
-    """Makes the folder of a Unix socket, which then needs no TLS, and gives the target to bind."""
-    folder, name = os.path.split(target.removeprefix("unix:"))
+def _make_private_folder(target: str) -> None:
+    """Only this user can enter the folder of the Unix socket, which therefore needs no TLS."""
+    folder = os.path.dirname(target.removeprefix("unix:"))
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        if sys.platform != "linux":
-            return target
-        # A socket's address has about 100 bytes, and a scheduler's TMPDIR may have more.
-        return f"unix:/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}"
     except OSError as error:
         raise ConfigError(f"cannot make {folder} for a socket: {error.strerror}; set TMPDIR") from None
 

@@ -19,6 +19,7 @@ from batchproto import rpc
 from batchproto.framing import read_chunks
 from batchproto.stream.addresses import step_address, steps_in_epoch
 from batchserver.config.schema import Config
+from batchserver.core.unix_sockets import short_target
 from batchserver.status.sheets import SHEET_ENCODINGS, Cell, cells_of
 from batchserver.telemetry.state import State
 
@@ -97,7 +98,10 @@ class SheetClient:
         if state.private_target is None or state.phase in ("starting", "draining"):
             return None
         is_packed = self._config.dataset(dataset).settings.packing is not None
-        with grpc.insecure_channel(state.private_target, [("grpc.enable_http_proxy", 0)]) as channel:
+        with (
+            short_target(state.private_target) as target,
+            grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel,
+        ):
             for batch_size in (1,) if is_packed else _BATCH_SIZES:
                 try:
                     return self._sheet(channel, dataset, step, batch_size)
