@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchproto.concealing import concealed
 from released.cases import CASES, HERE, index_keys
 from released.descriptions import describe
 from released.summaries import assert_same
@@ -31,6 +32,8 @@ def test_index_keys(case, beside_inputs, tmp_path):
 def test_signature_fingerprints_and_order(case, todays_server):
     found = describe(todays_server.address, case)
     expected = case.expected()["description"]
+    if "kwargs" in expected["settings"]:  # Free-form text is now sent as digests.
+        expected["settings"]["kwargs"] = concealed(expected["settings"]["kwargs"])
     found["settings"] = _without_new_keys(found["settings"], expected["settings"])
     assert_same(found, expected)
 

@@ -155,3 +155,8 @@ class OnlyBatches(Dataset):
 class ItemsAndBatches(OnlyBatches):
     def __getitem__(self, index):
         return index, index, 0
+
+
+def numbers_behind_a_login(count=6, **login):
+    assert "hunter2" in str(login)
+    return list(range(count))

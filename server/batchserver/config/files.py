@@ -32,6 +32,11 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 def load_config(config: ConfigLike, overrides: Sequence[str] = (), **server: Any) -> Config:
     """`overrides` are `dotted.key=value`; `server` holds keys of that section, with None for "not given"."""
+    return resolve_config(read_document(config, overrides, **server))
+
+
+def read_document(config: ConfigLike, overrides: Sequence[str] = (), **server: Any) -> dict[str, Any]:
+    """The config with its overrides. Environment variables are still written as `${NAME}`."""
     if isinstance(config, Mapping):
         document = _plain_copy(config, "config")
     else:
@@ -45,7 +50,18 @@ def load_config(config: ConfigLike, overrides: Sequence[str] = (), **server: Any
     for key, value in server.items():
         if value is not None:
             set_key(document, f"server.{key}", value)
+    return document
+
+
+def resolve_config(document: Mapping[str, Any]) -> Config:
+    """Fill in the environment variables, and check the result."""
     return parse_config(_expand(document, ""))
+
+
+def is_variable(value: Any) -> bool:
+    """Whether the value is one `${NAME}`, with no default and no other text."""
+    match = _VARIABLE.fullmatch(value) if isinstance(value, str) else None
+    return bool(match and match[1] and not match[2])
 
 
 def _read(name: str) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 HIDDEN = "(hidden)"
 
 _SECRET_KEY = re.compile(
-    r"secret|passw|credential|authorization|token$|(access|api|account|private)[_-]?key", re.IGNORECASE
+    r"secret|passw|passphrase|(^|[_-])(pass|pwd)$|credential|authorization|token$"
+    r"|(access|api|account|private|sas)[_-]?key",
+    re.IGNORECASE,
 )
 # A tokenizer's tokens are settings, which a trainer may check with `expect`.
 _VOCABULARY_KEY = re.compile(

@@ -4,9 +4,11 @@ A signature is the digest of an identity, so identities are frozen: an unchanged
 from release to release. Secrets are taken out of what is shown only after the signature has been made.
 """
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from batchproto.concealing import concealed
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.secrets import HIDDEN, without_secrets
@@ -45,7 +47,7 @@ def dataset_identity(
 def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     """The pipeline must be open."""
     identity = dict(config.pipeline.identity())
-    for key in _free_form_keys(config.pipeline) & identity.keys():
+    for key in _hidden_keys(config.pipeline) & identity.keys():
         identity[key] = digest_of(identity[key])
     if corrections := config.pipeline.corrections():
         identity["corrections"] = corrections
@@ -67,17 +69,45 @@ def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
     return sorted({correction for snapshot in snapshots for correction in snapshot.corrections})
 
 
-def visible_identity(identity: dict[str, Any]) -> dict[str, Any]:
+def visible_identity(identity: dict[str, Any], config: Any = None) -> dict[str, Any]:
     """Digests stand for the secrets, so that a client can still say in which key two servers differ."""
-    return {**identity, "pipeline": without_secrets(identity["pipeline"], digest_of)}
+    if config is None:
+        return {**identity, "pipeline": without_secrets(identity["pipeline"], digest_of)}
+    pipeline = config.pipeline
+    # The hidden keys are digests already.
+    keys = _with_text_concealed(identity["pipeline"], _users_mappings(pipeline) - _hidden_keys(pipeline))
+    return {**identity, "pipeline": without_secrets(keys, digest_of)}
 
 
 def visible_settings(config: DatasetConfig) -> dict[str, Any]:
     """Every key of the pipeline, for a trainer's `expect`."""
-    settings = without_secrets(config.pipeline.model_dump(mode="json"), lambda secret: HIDDEN)
-    return {**settings, "type": config.pipeline_type}
+    pipeline = config.pipeline
+    free_form = _users_mappings(pipeline) | _hidden_keys(pipeline)
+    keys = _with_text_concealed(pipeline.model_dump(mode="json"), free_form)
+    return {**without_secrets(keys, lambda secret: HIDDEN), "type": config.pipeline_type}
 
 
-def _free_form_keys(pipeline: Pipeline) -> set[str]:
+def _hidden_keys(pipeline: Pipeline) -> set[str]:
     """Keys such as `kwargs`, which may hold anything. A pipeline marks them with `repr=False`."""
     return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
+
+
+def _users_mappings(pipeline: Pipeline) -> set[str]:
+    """The keys that a user's class declares and that hold a mapping, which may also hold anything."""
+    users_classes = [
+        kind for kind in type(pipeline).__mro__ if not kind.__module__.startswith("batchserver.")
+    ]
+    declared = {name for kind in users_classes for name in inspect.get_annotations(kind)}
+    return {name for name, value in pipeline if name in declared and isinstance(value, dict)}
+
+
+def _with_text_concealed(value: Any, free_form: Collection[str] = ()) -> Any:
+    """Conceals the text under the `free_form` keys, and in the `arguments` of a user's step at any depth."""
+    if isinstance(value, dict):
+        return {
+            key: concealed(item) if key in free_form or key == "arguments" else _with_text_concealed(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return list(map(_with_text_concealed, value))
+    return value

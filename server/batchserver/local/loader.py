@@ -17,7 +17,8 @@ from batchclient.ranks import Ranks
 from batchclient.remote import Flow
 from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
-from batchserver.config.files import ConfigLike, load_config
+from batchserver.config.files import ConfigLike, read_document
+from batchserver.config.portable import PortableConfig
 from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
@@ -38,10 +39,6 @@ class LocalLoader(Loader):
     that do not apply.
     """
 
-    # The defaults serve a loader that was pickled before there were workers.
-    _workers = 0
-    _server: PrivateServer | None = None
-
     def __init__(
         self,
         config: ConfigLike | Config,
@@ -58,8 +55,16 @@ class LocalLoader(Loader):
         super().__init__(dataset=dataset, batch_size=batch_size, **options)
         self._workers = whole_number("workers", workers, 0, MAX_WORKERS)
         self._flow = Flow(**flow) if workers else Flow()
-        self._config = config if isinstance(config, Config) else load_config(config, overrides)
-        self._config.dataset(dataset)  # raises now if there is none of that name
+        self._server: PrivateServer | None = None
+        if isinstance(config, Config):
+            self._portable_config = PortableConfig(config.document, config)
+        else:
+            self._portable_config = PortableConfig(read_document(config, overrides))
+        self._config.dataset(dataset)  # raises now if the config is invalid, or has no dataset of that name
+
+    @property
+    def _config(self) -> Config:
+        return self._portable_config.resolved()
 
     def close(self) -> None:
         """End all requests, threads and workers. The cursor stays, and further use starts them again."""

@@ -5,8 +5,10 @@ import json
 
 import pytest
 
+from batchclient import LoaderError
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt
+from batchserver import LocalLoader
 from batchserver.config.files import load_config
 from batchserver.core.errors import ConfigError
 from batchserver.datasets import open_dataset
@@ -73,3 +75,18 @@ def test_secrets_stay_out_of_descriptions_and_signatures_stay_the_first_releases
     }
     text = json.dumps(identity, separators=(",", ":"), sort_keys=True)
     assert description.signature == hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def test_free_form_text_is_sent_as_digests_that_expect_can_check():
+    kwargs = {"count": 8, "database": {"login": "user=me key=hunter2"}}
+    pipeline = {
+        "type": "torch_dataset",
+        "factory": "support.user_code:numbers_behind_a_login",
+        "kwargs": kwargs,
+    }
+    assert b"hunter" not in dataset_of(pipeline).describe(REQUEST).SerializeToString()
+
+    config = {"datasets": {"train": {"pipeline": pipeline}}}
+    assert len(LocalLoader(config, batch_size=2, expect={"kwargs": kwargs})) == 4
+    with pytest.raises(LoaderError, match=r"kwargs\.database\.login"):
+        len(LocalLoader(config, batch_size=2, expect={"kwargs.database.login": "another"}))
