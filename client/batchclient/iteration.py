@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from batchclient.batch_info import BatchInfo
-from batchclient.guards import UNPREPARED_UNDER_ACCELERATE, check_readers
+from batchclient.guards import caller_reads_ahead, refuse_unprepared_under_accelerate
 
 if TYPE_CHECKING:
     from batchclient.cursor import Cursor
@@ -73,10 +73,8 @@ class Pass:
 
     def start(self) -> None:
         cursor = self._loader._ready_cursor()
-        readers = check_readers(cursor)
-        self._reader_holds_a_batch = readers.hold_a_batch
-        if readers.lack_prepare:
-            self._loader._report.warn_once(UNPREPARED_UNDER_ACCELERATE)
+        refuse_unprepared_under_accelerate(cursor)
+        self._reader_holds_a_batch = caller_reads_ahead()
         # It runs already if an earlier call was interrupted just before the last line.
         if not cursor.is_running(self._token):
             self._loader._cursor = cursor.start_pass(self._token)

@@ -215,11 +215,13 @@ class Loader(IterableDataset[Any]):
         if cursor := self._trained_cursor():
             self._cursor = cursor.end_pass()
 
-    def _pad_tail(self) -> None:
-        """As if the loader had been made with `pad=True`."""
-        cursor = self._ready_cursor()
-        self._options.pad = True
-        self._cursor = self._replanned_cursor(cursor, _ranks_of(cursor))
+    def _change_options(self, **options: Any) -> None:
+        """Go on from the same place, as if the loader had been made with these options for its layout."""
+        self._ready_cursor()
+        vars(self._options).update(options)
+        ranks = resolve_ranks(self._options.rank, self._options.world_size, self._options.process_group)
+        assert self._cursor
+        self._cursor = self._replanned_cursor(self._cursor, ranks)
 
     def _refuse_other_process(self) -> None:
         refuse_data_loader_worker()

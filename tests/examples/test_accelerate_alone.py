@@ -1,11 +1,12 @@
 """Accelerate in this process: what needs no second rank. An epoch is 9 batches of 4, or 10 with its tail."""
 
 from itertools import islice
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
-from accelerate.data_loader import prepare_data_loader
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
@@ -15,7 +16,7 @@ from support.toys import indices
 
 @pytest.fixture(autouse=True)
 def forget_accelerators():
-    """Their state is global, and every later loader in this process would warn of it."""
+    """Their state is global."""
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -42,12 +43,6 @@ def epochs(connect):
 
 def prepare(loader):
     return huggingface.prepare(Accelerator(cpu=True), loader)
-
-
-def wrap(loader, dispatch=True, batch_size=None):
-    """As programs did before there was `prepare`."""
-    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
-    return accelerator.prepare(DataLoader(loader, batch_size=batch_size))
 
 
 def resumed(connect, steps):
@@ -124,7 +119,7 @@ def test_an_evaluation_is_whole_after_load_state(connect, tmp_path):
     assert indices(validation) == list(range(37))
 
 
-def test_a_checkpoint_of_a_registered_bare_loader_still_loads(connect, epochs, tmp_path, caplog):
+def test_a_checkpoint_of_a_registered_bare_loader_still_loads(connect, epochs, tmp_path):
     before = Accelerator(cpu=True)
     before.register_for_checkpointing(resumed(connect, 4))
     before.save_state(tmp_path)
@@ -134,15 +129,58 @@ def test_a_checkpoint_of_a_registered_bare_loader_still_loads(connect, epochs, t
     accelerator.register_for_checkpointing(prepared)
     accelerator.load_state(tmp_path)
     assert indices(prepared) == epochs[0][16:]
-    assert "no cursor" not in caplog.text
 
 
-def test_a_checkpoint_without_a_cursor_is_warned_of(connect, tmp_path, caplog):
+def test_a_checkpoint_without_a_cursor_does_not_start_the_data_over(connect, epochs, tmp_path):
     accelerator = Accelerator(cpu=True)
     accelerator.save_state(tmp_path)
-    huggingface.prepare(accelerator, connect())
+    prepared = huggingface.prepare(accelerator, connect())
     accelerator.load_state(tmp_path)
-    assert "holds no cursor" in caplog.text
+    prepared.set_epoch(0)
+    with pytest.raises(LoaderError, match="holds no cursor"):
+        next(iter(prepared))
+    assert indices(skip_first_batches(prepared, 4)) == epochs[0][16:]
+    assert indices(huggingface.prepare(accelerator, connect())) == epochs[0]
+
+
+def test_a_checkpoint_from_before_the_first_step_starts_at_the_first_batch(connect, epochs, tmp_path):
+    accelerator = Accelerator(cpu=True)
+    prepared = huggingface.prepare(accelerator, connect())
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert indices(prepared) == epochs[0]
+
+
+def test_join_uneven_inputs_turns_padding_off_inside_its_block(connect):
+    def samples():
+        return sorted(number for loader in ranks for number in indices(loader))
+
+    accelerator = Accelerator(cpu=True)
+    ranks = [
+        huggingface.prepare(accelerator, connect("numbers_validation", rank=n, world_size=2)) for n in (0, 1)
+    ]
+    # The method does nothing without several devices, and Join needs a process group.
+    with (
+        mock.patch.object(Accelerator, "multi_device", True),
+        mock.patch("torch.distributed.algorithms.join.Join"),
+        mock.patch("accelerate.accelerator.Join", create=True),
+        accelerator.join_uneven_inputs([], even_batches=False),
+    ):
+        assert samples() == list(range(37))
+    assert len(samples()) == 40
+
+
+@pytest.mark.parametrize("process", range(4))
+def test_deepspeeds_tensor_parallel_processes_share_their_batches(connect, monkeypatch, process):
+    expected = indices(connect(rank=process // 2, world_size=2))
+    accelerator = Accelerator(cpu=True)
+    plugin = SimpleNamespace(deepspeed_config={"tensor_parallel": {"autotp_size": 2}})
+    monkeypatch.setattr(AcceleratorState, "deepspeed_plugin", plugin)
+    monkeypatch.setattr(Accelerator, "num_processes", 4)
+    monkeypatch.setattr(Accelerator, "process_index", process)
+    monkeypatch.setenv("RANK", str(process))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert indices(huggingface.prepare(accelerator, connect())) == expected
 
 
 def test_mistakes_with_prepare_are_named(connect, monkeypatch):
@@ -157,55 +195,31 @@ def test_mistakes_with_prepare_are_named(connect, monkeypatch):
     alone = Accelerator(cpu=True)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(LoaderError, match="one of 2 ranks, but Accelerate trains 1"):
+    with pytest.raises(LoaderError, match="one of 2 ranks, but Accelerate has 1"):
         huggingface.prepare(alone, connect())
 
 
 # A loader that is not prepared
 
 
-def test_a_bare_loader_works_and_is_warned_once(connect, epochs, caplog):
-    assert "Accelerate" not in caplog.text
-    loader = Accelerator(cpu=True).prepare(connect())
-    assert [indices(loader) for _ in range(3)] == epochs
-    assert caplog.text.count("Accelerate does not know this loader") == 1
+def test_a_bare_loader_is_refused_beside_an_accelerator(connect):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(connect())
+    with pytest.raises(LoaderError, match=r"iterate over batchclient\.huggingface\.prepare"):
+        next(iter(loader))
+    assert indices(connect("numbers_validation")) == list(range(37))
+
+
+def test_a_bare_loader_works_where_accelerate_was_only_used_earlier(connect, epochs):
+    Accelerator(cpu=True)
+    assert indices(connect()) == epochs[0]
 
 
 @pytest.mark.parametrize("dispatch", [False, True])
-def test_the_cursor_leaves_out_what_a_wrapper_has_read_ahead(connect, dispatch):
-    bare = connect()
-    expected = [(bare.state_dict(), bare.last_batch) for _ in range(2) for _ in bare]
-    loader = connect()
-    wrapped = wrap(loader, dispatch)
-    assert [(loader.state_dict(), loader.last_batch) for _ in range(2) for _ in wrapped] == expected
-
-
-def test_a_batch_that_was_read_ahead_comes_in_the_next_pass(connect, epochs):
-    loader = connect()
-    first = indices(islice(wrap(loader), 2))
-    assert first + indices(loader) == epochs[0]
-
-
-def test_a_wrapper_resumes_exactly_or_is_refused(connect, epochs):
-    assert indices(wrap(resumed(connect, 4))) == epochs[0][16:]
-    assert indices(skip_first_batches(wrap(connect()), 4)) == epochs[0][16:]
-    wrapped = wrap(resumed(connect, 13))
-    with pytest.raises(LoaderError, match="go back to epoch 0 from the loaded cursor's epoch 1"):
-        list(wrapped)
-    wrapped.set_epoch(1)
-    assert indices(wrapped) == epochs[1][16:]
-
-    with pytest.raises(LoaderError, match="would drop as many again"):
-        list(skip_first_batches(wrap(resumed(connect, 4)), 4))
-    assert len(list(wrap(connect(), batch_size=3))) == 3
-    with pytest.raises(LoaderError, match="reads 3 batches ahead"):
-        list(wrap(resumed(connect, 4), batch_size=3))
-
-
-@pytest.mark.parametrize("dispatch", [False, True])
-def test_a_dataloader_that_accelerate_would_shard_again_is_refused(connect, dispatch):
-    device = Accelerator(cpu=True).device
-    wrapped = DataLoader(connect(rank=0, world_size=2), batch_size=None if dispatch else 1)
-    prepared = prepare_data_loader(wrapped, device, 2, 0, put_on_device=True, dispatch_batches=dispatch)
-    with pytest.raises(LoaderError, match="Accelerate would shard"):
-        next(iter(prepared))
+def test_a_dataloader_around_the_loader_is_refused(connect, dispatch):
+    settings = DataLoaderConfiguration(dispatch_batches=dispatch)
+    wrapped = Accelerator(cpu=True, dataloader_config=settings).prepare(
+        DataLoader(connect(), batch_size=None)
+    )
+    with pytest.raises(LoaderError, match="no DataLoader around the loader"):
+        next(iter(wrapped))

@@ -133,21 +133,19 @@ def test_gather_for_metrics_gives_each_sample_once(ranks, dataset):
         assert found["objects"] == found["tensors"]
 
 
-def test_trainer_evaluates_each_sample_once(ranks):
-    for rank in ranks:
-        found = rank["trainer"]["evaluated"]
-        assert found["plain"]["rows"] == found["plain"]["predicted"] == list(range(37))
-        assert found["plain"]["loss"] == pytest.approx(found["DataLoader"]["loss"])
-        assert sorted(found["bucketed"]["rows"]) == list(range(37))
-
-
-def test_trainer_weighs_packs_by_their_samples(ranks, results):
+@pytest.mark.parametrize("dataset", ["plain", "padded", "not marked", "bucketed", "packed"])
+def test_trainer_scores_each_sample_once(ranks, results, dataset):
     # On several ranks, a DataLoader's own loss includes its padding.
     alone = json.loads((results / "1/0.json").read_text())["trainer"]["evaluated"]["DataLoader"]
     for rank in ranks:
-        found = rank["trainer"]["evaluated"]["packed"]
-        assert sorted(found["rows"]) == list(range(37))
+        found = rank["trainer"]["evaluated"][dataset]
+        assert sorted(found["rows"]) == sorted(found["predicted"]) == list(range(37))
         assert found["loss"] == pytest.approx(alone["loss"])
+
+
+def test_trainer_predicts_in_the_datasets_order(ranks):
+    for rank in ranks:
+        assert rank["trainer"]["evaluated"]["plain"]["predicted"] == list(range(37))
 
 
 def test_right_use_is_not_warned_of(ranks):
@@ -161,6 +159,4 @@ def test_mistakes_with_trainer_are_named(ranks):
     assert "give it its own loader" in mistakes["one loader for both"]
     if len(ranks) == 1:
         assert "use batchclient.huggingface.Trainer" in mistakes["plain Trainer"]
-    collator, tail = mistakes["warnings"]
-    assert "data_collator is not called" in collator
-    assert f"leaves out the last {37 % (4 * len(ranks))} samples" in tail
+    assert "data_collator would never be called" in mistakes["collator"]

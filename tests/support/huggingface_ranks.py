@@ -252,6 +252,8 @@ def trainer_runs(server, folder):
     runs["evaluated"] = {
         "DataLoader": evaluated(folder, SAMPLES, per_device_eval_batch_size=BATCH_SIZE),
         "plain": evaluated(folder, served(server, "numbers_validation")),
+        "padded": evaluated(folder, served(server, "numbers_validation", pad=True)),
+        "not marked": evaluated(folder, served(server)),
         "bucketed": evaluated(folder, served(server, "bucketed_validation")),
         "packed": evaluated(folder, served(server, "packed_validation", batch_size=1)),
     }
@@ -266,8 +268,7 @@ def mistakes(server, folder):
     found = {"one loader for both": refusal(doubled.train)}
     if plain.accelerator.num_processes == 1:
         found["plain Trainer"] = refusal(plain.train)
-    with logged_warnings() as found["warnings"]:
-        trainer_of(folder, data_collator=torch.stack).evaluate(served(server))
+    found["collator"] = refusal(trainer_of(folder, data_collator=torch.stack).evaluate, served(server))
     return found
 
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
     prepared = PreparedLoader(accelerator, loader)
     accelerator.prepare_data_loader(prepared)
     if prepared.use_stateful_dataloader:
-        accelerator.register_load_state_pre_hook(_warn_if_no_cursor)
+        accelerator.register_load_state_pre_hook(prepared.batch_sampler.expect_a_cursor)
     return prepared
 
 
@@ -50,23 +49,29 @@ class PreparedLoader(DataLoader[Any]):
     dataset: "_Batches"
 
     def __init__(
-        self, accelerator: Accelerator, loader: Loader, finish: Callable[[Any], Any] | None = None
+        self,
+        accelerator: Accelerator,
+        loader: Loader,
+        finish: Callable[[Any], Any] | None = None,
+        even_batches: bool | None = None,
     ) -> None:
-        """`finish` is applied to each batch before it goes to the device."""
+        """`finish` is applied to each batch before it goes to the device.
+
+        `even_batches` pads a kept tail on several processes. By default it is the accelerator's setting.
+        """
         if not isinstance(loader, Loader):
             raise TypeError(
                 f"pass a RemoteLoader or a LocalLoader itself, not a {type(loader).__name__}; other loaders "
                 "go to accelerator.prepare"
             )
-        _refuse_other_sharding(accelerator, loader)
-        layout = loader._ready_cursor().layout
-        if layout.tail == "keep" and layout.world_size > 1 and accelerator.even_batches:
-            loader._pad_tail()
+        _shard_as_accelerate_does(accelerator, loader)
+        if even_batches is None:
+            even_batches = accelerator.even_batches
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
 
         super().__init__(
             _Batches(accelerator, loader, finish),
-            batch_sampler=_Tickets(accelerator, loader),
+            batch_sampler=_Tickets(accelerator, loader, even_batches),
             collate_fn=itemgetter(0),
             # Each pass draws a seed for workers. From the global generator, that would shift a resumed run.
             generator=torch.Generator(),
@@ -103,6 +108,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
+        self.batch_sampler.awaits_cursor_from = None
 
     def resume_in_passes_of_fixed_length(self, state: Mapping[str, Any]) -> None:
         """Load a cursor for a trainer that works out by itself where epochs end.
@@ -119,13 +125,34 @@ class PreparedLoader(DataLoader[Any]):
 class _Tickets:
     """The batch sampler. While one of its passes runs, that is Accelerate's active loader."""
 
-    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+    def __init__(self, accelerator: Accelerator, loader: Loader, even_batches: bool) -> None:
         self._gradient_state = accelerator.gradient_state
         self._loader = loader
+        layout = loader._ready_cursor().layout
+        self._may_pad = layout.tail == "keep" and layout.world_size > 1
+        self._even_batches = False
+        self.even_batches = even_batches
+        self.awaits_cursor_from: str | None = None
+        """The folder that `load_state` has read, unless that gave this loader a cursor."""
         self.continuation: Iterator[Any] | None = None
         """If set, passes take their batches from here, and neither `set_epoch` nor skipping has a say."""
         self.fixed_length: int | None = None
         self.latest_pass: _PreparedPass | None = None
+
+    @property
+    def even_batches(self) -> bool:
+        """Whether a kept tail is padded. `accelerator.join_uneven_inputs` sets it, and restores it."""
+        return self._even_batches
+
+    @even_batches.setter
+    def even_batches(self, pad: bool) -> None:
+        if self._may_pad and pad != self._even_batches:
+            self._loader._change_options(pad=pad)
+        self._even_batches = pad
+
+    def expect_a_cursor(self, models: list[Any], folder: str) -> None:
+        """Called before `load_state`, which silently skips a loader whose state is not in the folder."""
+        self.awaits_cursor_from = str(folder)
 
     def __len__(self) -> int:
         return self.fixed_length or len(self._loader)
@@ -134,7 +161,7 @@ class _Tickets:
         if self.continuation:
             current: _PreparedPass = _ContinuingPass(self._loader, self.continuation, self.fixed_length)
         else:
-            current = _PreparedPass(self._loader, iter(self._loader))
+            current = _PreparedPass(self._loader, iter(self._loader), self._refuse_to_start_over)
         self.latest_pass = current
         self._gradient_state._add_dataloader(current)
         try:
@@ -148,6 +175,17 @@ class _Tickets:
     def set_epoch(self, epoch: int) -> None:
         if not self.continuation:
             self._loader.set_epoch(epoch)
+
+    def _refuse_to_start_over(self) -> None:
+        """Called as a pass starts, after any skipping. Raises if a resumed run is at its very first batch."""
+        place = self._loader._ready_cursor().place
+        if self.awaits_cursor_from and not (place.epoch or place.position):
+            raise LoaderError(
+                f"the checkpoint in {self.awaits_cursor_from} holds no cursor, so the data would start over "
+                "from the first batch; move the loader with set_epoch and skip_first_batches, or, to start "
+                "over on purpose, call batchclient.huggingface.prepare after load_state"
+            )
+        self.awaits_cursor_from = None
 
 
 class _Batches(Dataset[Any]):
@@ -176,8 +214,11 @@ class _Batches(Dataset[Any]):
 class _PreparedPass:
     """The rest of one epoch. Accelerate reads `end_of_dataloader` and `remainder`."""
 
-    def __init__(self, loader: Loader, batches: Iterator[Any]) -> None:
+    def __init__(
+        self, loader: Loader, batches: Iterator[Any], check_start: Callable[[], None] = lambda: None
+    ) -> None:
         self.loader = loader
+        self._check_start = check_start
         self.has_started = False
         self.end_of_dataloader = False
         self.remainder = -1
@@ -205,12 +246,15 @@ class _PreparedPass:
         return batch
 
     def _start(self) -> None:
-        """Jump over the skipped steps. Those that a loaded cursor has behind it count among them."""
         assert isinstance(self._batches, Pass)
         self._batches.start()
         self.has_started = True
-        if not self._passed_over:
-            return
+        if self._passed_over:
+            self._skip()
+        self._check_start()
+
+    def _skip(self) -> None:
+        """Jump over the skipped steps. Those that a loaded cursor has behind it count among them."""
         cursor = self.loader._ready_cursor()
         if self.loader._options.endless:
             done = cursor.place.step
@@ -230,10 +274,9 @@ class _PreparedPass:
     def _note_step(self) -> None:
         cursor = self.loader._ready_cursor()
         layout = cursor.layout
-        assert self.loader.last_batch
-        step_start = self.loader.last_batch.offset - cursor.rank * layout.batch_size
         has_buckets = cursor.plan.stream.unit > 1 or cursor.plan.description.packed
-        self.is_ragged = has_buckets or step_start + layout.stride > layout.length
+        # A kept tail is shared out over at most the last two steps.
+        self.is_ragged = has_buckets or (layout.tail != "drop" and layout.steps_left(cursor.place) < 2)
         if layout.tail != "drop":
             self.remainder = layout.length % layout.stride
         self.end_of_dataloader = not cursor.has_batch and not self.loader._options.endless
@@ -279,7 +322,8 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 
-def _refuse_other_sharding(accelerator: Accelerator, loader: Loader) -> None:
+def _shard_as_accelerate_does(accelerator: Accelerator, loader: Loader) -> None:
+    """Give the processes that hold parts of one model the same batches, unless the user set the ranks."""
     world_size = loader._ready_cursor().layout.world_size
     if accelerator.split_batches and world_size > 1:
         raise LoaderError(
@@ -288,23 +332,20 @@ def _refuse_other_sharding(accelerator: Accelerator, loader: Loader) -> None:
         )
     if loader._options.world_size is not None or loader._options.process_group is not None:
         return
-    replicas = accelerator.num_processes
-    if parallelism := getattr(accelerator, "parallelism_config", None):
-        replicas //= parallelism.tp_size * parallelism.cp_size
-    if world_size != replicas:
+    if world_size != accelerator.num_processes:
         raise LoaderError(
-            f"the loader is one of {world_size} ranks, but Accelerate trains {replicas} copies of the model; "
-            "pass the data-parallel process_group to the loader, or with no GPU, cpu=True to Accelerator "
-            "(use_cpu=True in TrainingArguments)"
+            f"the loader is one of {world_size} ranks, but Accelerate has {accelerator.num_processes} "
+            "processes; pass the data-parallel process_group to the loader, or with no GPU, cpu=True to "
+            "Accelerator (use_cpu=True in TrainingArguments)"
         )
+    if (parts := _processes_per_replica(accelerator)) > 1:
+        loader._change_options(rank=accelerator.process_index // parts, world_size=world_size // parts)
 
 
-def _warn_if_no_cursor(models: list[Any], folder: str) -> None:
-    """Accelerate passes over a loader's missing state without a word."""
-    names = [file.name for file in Path(folder).iterdir()]
-    if not any(name.startswith(("dl_state_dict", "custom_checkpoint")) for name in names):
-        logger.warning(
-            "%s holds no cursor, so the loader stays where it is; move it with set_epoch and "
-            "skip_first_batches",
-            folder,
-        )
+def _processes_per_replica(accelerator: Accelerator) -> int:
+    """How many neighbouring processes need the same batch, under tensor and context parallelism."""
+    # DeepSpeed's mesh is made only when the model is prepared, so this reads the config that sizes it.
+    if plugin := accelerator.state.deepspeed_plugin:
+        return plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or 1
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    return parallelism.tp_size * parallelism.cp_size if parallelism else 1

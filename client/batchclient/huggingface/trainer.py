@@ -6,7 +6,6 @@ the weights stand.
 """
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import DataCollatorWithPadding
 
 from batchclient.errors import CursorMismatch, LoaderError
 from batchclient.huggingface.prepared import PreparedLoader
 from batchclient.loader import Loader
 from batchproto.stream.checkpoint import Checkpoint
-
-logger = logging.getLogger("batchclient")
+from batchproto.stream.schedule import Place
 
 CURSOR_FILE = "loader_cursor.json"
 
@@ -114,26 +113,34 @@ class Trainer(transformers.Trainer):
             raise LoaderError("an evaluation on an endless loader would never end; leave `endless` out")
         if self.is_in_train and loader is self.train_dataset:
             raise LoaderError("an evaluation would move the training loader's cursor; give it its own loader")
-        prepared = self._prepare_loader(loader)
-        left_out = len(prepared.dataset) - loader.num_samples
-        if left_out > 0:
-            logger.warning(
-                "the evaluation leaves out the last %d samples of dataset %r; mark it `evaluation: true` in "
-                "the server's config, or pass drop_last=False",
-                left_out,
-                loader._options.dataset,
-            )
-        return prepared
+        # Every sample is scored, unless the user asked to drop the tail. A batch's loss would include its
+        # padding, so the tail is padded only if some process would otherwise take a step fewer.
+        options = loader._options
+        if not options.drop_last and loader._ready_cursor().layout.tail != "keep":
+            loader._change_options(drop_last=False, pad=False, global_batch_size=None)
+        layout = loader._ready_cursor().layout
+        last_rank = layout.world_size - 1
+        has_equal_steps = layout.batches_left(Place(), 0) == layout.batches_left(Place(), last_rank)
+        return self._prepare_loader(loader, even_batches=not has_equal_steps)
 
-    def _prepare_loader(self, loader: Loader) -> PreparedLoader:
-        is_default = self.data_collator is transformers.default_data_collator
-        if not is_default and not isinstance(self.data_collator, transformers.DataCollatorWithPadding):
-            logger.warning(
-                "data_collator is not called on the batches of dataset %r, which arrive finished; move it to "
-                "the server, as the `collate_fn` of a `torch_dataset`",
-                loader._options.dataset,
+    def _prepare_loader(self, loader: Loader, even_batches: bool | None = None) -> PreparedLoader:
+        self._refuse_an_unused_collator(loader)
+        return PreparedLoader(self.accelerator, loader, self._without_unused_keys, even_batches)
+
+    def _refuse_an_unused_collator(self, loader: Loader) -> None:
+        """A collator is accepted if it is Trainer's default, or if an ordinary dataset needs it."""
+        collator = self.data_collator
+        if collator is transformers.default_data_collator or type(collator) is DataCollatorWithPadding:
+            return
+        evaluations = (
+            self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        )
+        if all(isinstance(dataset, Loader | None) for dataset in (self.train_dataset, *evaluations)):
+            raise LoaderError(
+                f"data_collator would never be called, because the batches of dataset "
+                f"{loader._options.dataset!r} arrive already collated; remove it, and if the batches need "
+                "it, make it the `collate_fn` of a `torch_dataset` in the server's config"
             )
-        return PreparedLoader(self.accelerator, loader, self._without_unused_keys)
 
     def _without_unused_keys(self, batch: Any) -> Any:
         if not self.args.remove_unused_columns or not isinstance(batch, Mapping):
