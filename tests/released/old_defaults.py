@@ -13,7 +13,7 @@ _PAPERS_IMAGES = {"exif_transpose": False, "background": None, "color_profile": 
 
 PIPELINES = {
     "recipe": {"color_profile": "ignore"},
-    "bucketed_captions": _PAPERS_IMAGES,
+    "bucketed_captions": {**_PAPERS_IMAGES, "trim_captions": False},
     "class_conditional": _PAPERS_IMAGES,
     "pyramid_flow": {**_PAPERS_IMAGES, "rotate_stages": False},
     "sdxl": {**_PAPERS_IMAGES, "true_original_size": False},
@@ -27,6 +27,9 @@ PIPELINES = {
     "released.user_subclasses:Shouting": {**_PAPERS_IMAGES, "true_original_size": False},
 }
 """By the pipeline's type."""
+
+ENTRIES = {"array": {"allow_nan": True}}
+"""By the kind of a recipe's entry."""
 
 SOURCES = {}
 """By the source's type."""
@@ -42,6 +45,9 @@ def spelled_out(name, dataset):
     dataset = copy.deepcopy(dataset)
     _add(dataset, CASES.get(name, {}))
     _add(dataset["pipeline"], PIPELINES.get(dataset["pipeline"]["type"], {}))
+    for entry in dataset["pipeline"].get("batch", {}).values():
+        for kind in ENTRIES.keys() & entry.keys():
+            _add(entry, ENTRIES[kind])
     for source in _sources(dataset.get("source")):
         _add(source, SOURCES.get(source["type"], {}))
     return dataset

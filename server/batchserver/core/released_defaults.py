@@ -17,6 +17,7 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
     "PyramidFlow": {"rotate_stages": False},
     "Sdxl": {"true_original_size": False},
     "BucketedCaptions": {"trim_captions": False},
+    "ArrayEntry": {"allow_nan": True},
     "Recipe": {"exif_transpose": True, "background": (255, 255, 255)},
 }
 """By the name of the built-in class that declares the keys."""
@@ -30,5 +31,6 @@ def released_defaults(settings_class: type) -> dict[str, Any]:
         for key in inspect.get_annotations(ancestor):
             defaults.pop(key, None)
         if ancestor.__module__.startswith("batchserver."):
-            defaults |= _BY_CLASS.get(ancestor.__name__, {})
+            rows = _BY_CLASS.get(ancestor.__name__, {})
+            defaults |= {key: rows[key] for key in inspect.get_annotations(ancestor) if key in rows}
     return defaults
