@@ -20,11 +20,11 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
     "ArrayEntry": {"allow_nan": True},
     "Recipe": {"exif_transpose": True, "background": (255, 255, 255)},
 }
-"""By the name of the built-in class that declares the keys."""
+"""By the name of a built-in class. A subclass's row overrides its parent's."""
 
 
 @functools.cache
-def released_defaults(settings_class: type) -> dict[str, Any]:
+def released_defaults(settings_class: Any) -> dict[str, Any]:
     """The rows that apply to this class. A subclass that declares a key again has its own default."""
     defaults: dict[str, Any] = {}
     for ancestor in reversed(settings_class.__mro__):
@@ -32,5 +32,5 @@ def released_defaults(settings_class: type) -> dict[str, Any]:
             defaults.pop(key, None)
         if ancestor.__module__.startswith("batchserver."):
             rows = _BY_CLASS.get(ancestor.__name__, {})
-            defaults |= {key: rows[key] for key in inspect.get_annotations(ancestor) if key in rows}
+            defaults |= {key: rows[key] for key in rows if key in ancestor.model_fields}
     return defaults
