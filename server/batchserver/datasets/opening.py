@@ -12,10 +12,11 @@ from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.dataset import Dataset
+from batchserver.datasets.expected_values import require_expected_values
 from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
 from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.index import Index, Snapshot
-from batchserver.index.portion import OUTSIDE_PORTION
+from batchserver.index.losses import check_losses
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +60,10 @@ def index_dataset(
                 snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
             except MissingField as error:
                 raise ConfigError(config.pipeline.explain_missing_field(str(error))) from None
+            check_losses(label, configured.source, snapshot, config.pipeline.evaluation, quiet=quiet)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
-        if not quiet:
-            for reason, (count, culprits) in snapshot.left_out.items():
-                if reason != OUTSIDE_PORTION:
-                    logger.warning("%s: %s x %s (%s)", label, f"{count:,}", reason, ", ".join(culprits))
         snapshots.append(snapshot)
+    require_expected_values(config, snapshots)
     return snapshots
 
 
