@@ -12,7 +12,7 @@ from PIL import Image
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.formats.image_headers import UPRIGHT, open_for_decoding, ordinary_jpeg_header
+from batchserver.formats.image_headers import open_for_decoding, ordinary_jpeg_header
 from batchserver.formats.pillow import raise_unless_damage, using_pillow
 from batchserver.imaging import deep
 from batchserver.imaging.profiles import judge_profile, to_srgb
@@ -114,29 +114,14 @@ class EncodedImage:
         return pixels, reduction
 
     def _wanted_turn(self) -> Image.Transpose | None:
-        if self._header.orientation == UPRIGHT:
-            return None
-        if self._decoding.exif_transpose:
-            return _TURNS[self._header.orientation]
-        note_doubt("images whose EXIF orientation is ignored", "set pipeline.exif_transpose: true")
-        return None
+        return _TURNS.get(self._header.orientation) if self._decoding.exif_transpose else None
 
     def _wanted_profile(self) -> bytes | None:
         """The profile to convert from."""
         profile = self._header.profile
-        if profile is None or self._decoding.palette_indices:
+        if profile is None or self._decoding.palette_indices or not self._decoding.to_srgb:
             return None
-        verdict = judge_profile(profile, self._header.mode)
-        if verdict == "other":
-            if self._decoding.to_srgb:
-                return profile
-            note_doubt("images whose colour profile is ignored", "set pipeline.color_profile: srgb")
-        elif verdict == "unusable" and self._decoding.to_srgb:
-            note_doubt(
-                "images left unconverted, because their colour profile is damaged or for other channels",
-                "repair or remove the profiles, or list the files in source.exclude",
-            )
-        return None
+        return profile if judge_profile(profile, self._header.mode) == "other" else None
 
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
         pixels = self._decoded_ahead
@@ -201,10 +186,6 @@ class EncodedImage:
 
     def _flattened(self, image: Image.Image, alpha: Image.Image) -> Image.Image:
         if self._decoding.background is None:
-            note_doubt(
-                "images whose transparency is dropped, which shows whatever colour lies under it",
-                "set pipeline.background: white, black or [R, G, B]",
-            )
             return image
         foreground = Image.merge("RGBA", (*image.split(), alpha))
         background = Image.new("RGBA", image.size, (*self._decoding.background, _OPAQUE))

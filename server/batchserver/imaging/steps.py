@@ -8,14 +8,8 @@ key of its draws, and so part of the cursor format. Sizes are given as height, t
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Visit
 from batchserver.imaging.picture import BLACK, Box, Colour, Interpolation, PaddingMode, Picture
-
-# Ordinary datasets hold thumbnails, but an image that must grow more than this is an icon or a placeholder.
-_MAX_ENLARGEMENT = 16
-_MAX_STRETCH = 2
-_LEAVE_OUT = "leave them out with `source.exclude`"
 
 
 class Step(ABC):
@@ -55,18 +49,6 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Scale(Step):
-    """To a size that the caller has worked out, and has judged."""
-
-    height: int
-    width: int
-    filter: Interpolation
-
-    def apply(self, picture: Picture) -> Picture:
-        return picture.resized(self.width, self.height, self.filter)
-
-
-@dataclass(frozen=True)
 class Resize(Step):
     """To one size, whatever the picture's shape."""
 
@@ -75,11 +57,10 @@ class Resize(Step):
     filter: Interpolation
 
     def apply(self, picture: Picture) -> Picture:
-        less, more = sorted((self.width / picture.width, self.height / picture.height))
-        note_if_tiny(less)
-        if more > _MAX_STRETCH * less:
-            note_doubt(f"images whose shape is stretched more than {_MAX_STRETCH} times", _LEAVE_OUT)
         return picture.resized(self.width, self.height, self.filter)
+
+
+Scale = Resize
 
 
 @dataclass(frozen=True)
@@ -88,7 +69,6 @@ class ResizeShorterSide(Step):
     filter: Interpolation
 
     def apply(self, picture: Picture) -> Picture:
-        note_if_tiny(self.side / min(picture.width, picture.height))
         return picture.resized_shorter(self.side, self.filter)
 
 
@@ -102,7 +82,6 @@ class ResizeToCover(Step):
 
     def apply(self, picture: Picture) -> Picture:
         scale = max(self.width / picture.width, self.height / picture.height)
-        note_if_tiny(scale)
         return picture.resized(round(picture.width * scale), round(picture.height * scale), self.filter)
 
 
@@ -113,7 +92,6 @@ class AdmCrop(Step):
     side: int
 
     def apply(self, picture: Picture) -> Picture:
-        note_if_tiny(self.side / min(picture.width, picture.height))
         return picture.adm_cropped(self.side)
 
 
@@ -123,7 +101,6 @@ class CenterCrop(Step):
     width: int
 
     def apply(self, picture: Picture) -> Picture:
-        note_if_padded(picture, self.height, self.width)
         return picture.centre_cropped(self.width, self.height)
 
 
@@ -178,16 +155,3 @@ class RandomHorizontalFlip(RandomStep):
 
     def draw(self, picture: Picture, visit: Visit) -> HorizontalFlip:
         return HorizontalFlip(visit.draws(self.purpose).chance(0.5))
-
-
-def note_if_tiny(scale: float) -> None:
-    if scale > _MAX_ENLARGEMENT:
-        note_doubt(f"tiny images, which are enlarged more than {_MAX_ENLARGEMENT} times", _LEAVE_OUT)
-
-
-def note_if_padded(picture: Picture, height: int, width: int) -> None:
-    if width > picture.width or height > picture.height:
-        note_doubt(
-            "images that are smaller than the centre crop, and get black borders",
-            f"resize them to the crop's size first, or {_LEAVE_OUT}",
-        )

@@ -24,8 +24,8 @@ _PNG_FIRST = tuple(dict.fromkeys(("png", *IMAGE_FIELDS)))
 class Sdxl(TextImage):
     can_mix_shapes: ClassVar[bool] = False
 
-    true_original_size: bool = False
-    """Report the file's size, not the size after the augmentations. Aspect buckets always do."""
+    true_original_size: bool = True
+    """False reports the size after the augmentations, as NeMo does. Aspect buckets ignore this key."""
     aspect_buckets: AspectBuckets | None = None
     precached_text: bool = False
     trust_pickles: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
@@ -31,8 +31,11 @@ class PyramidFlow(ImagePipeline):
     num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 tells no more apart
     patch_size: PositiveInt = 4
     attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
-    rotate_stages: bool = False
-    """Pass the stages that a batch has no equal room for from batch to batch."""
+    rotate_stages: bool | Literal["auto"] = "auto"
+    """Start each batch at another stage, so that all stages are trained equally at any batch size.
+
+    `auto` does so only if the batch size is not a multiple of `num_stages`. Others are balanced anyway.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> "PyramidFlow":
@@ -79,26 +82,11 @@ class PyramidFlow(ImagePipeline):
     def needs(self) -> Needs:
         return Needs(fields=(IMAGE_FIELDS, "cls"))
 
-    def advice(self, batch_size: int) -> str | None:
-        extra = batch_size % self.num_stages
-        if self.rotate_stages or not extra:
-            return None
-        if batch_size < self.num_stages:
-            effect = f"never trains the finest {self.num_stages - batch_size} of the {self.num_stages} stages"
-        else:
-            effect = f"favours the coarsest {extra} of the {self.num_stages} stages"
-        return (
-            f"a batch size of {batch_size} {effect}; use a multiple of {self.num_stages}, "
-            "or set rotate_stages: true in the pipeline"
-        )
-
     def batch_bytes(self, size: int) -> int | None:
-        if self._has_own_collate:
-            return None
         # The stages are dealt evenly. Those left over are the coarsest, or under rotation perhaps the finest.
         tokens = [self._grid(stage) ** 2 for stage in range(self.num_stages)]
         rounds, extra = divmod(size, self.num_stages)
-        left_over = sorted(tokens, reverse=self.rotate_stages)[:extra]
+        left_over = sorted(tokens, reverse=bool(self.rotate_stages))[:extra]
         floats_per_token = 2 * 3 * self.patch_size**2 + 2 * self.attention_head_dim
         # A sample also has a timestep, a grid and an offset, and there is one offset more.
         return 4 * ((rounds * sum(tokens) + sum(left_over)) * floats_per_token + 3 * size + 1)
@@ -148,14 +136,7 @@ class PyramidFlow(ImagePipeline):
         }
 
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
-        if self._has_own_collate:
-            return None
         return unpack_pictures(batch, count, self._schedule, self.resolution, self.patch_size)
-
-    @property
-    def _has_own_collate(self) -> bool:
-        """A subclass may lay its batch out in another way."""
-        return type(self).collate is not PyramidFlow.collate
 
     def _grid(self, stage: int) -> int:
         """The patches along one side of a sample at this stage."""
@@ -164,7 +145,7 @@ class PyramidFlow(ImagePipeline):
     def _slot_stages(self, scope: BatchScope) -> list[int]:
         """The stages that the batch holds, one for each sample."""
         first = 0
-        if self.rotate_stages:
+        if self.rotate_stages is True or (self.rotate_stages == "auto" and scope.size % self.num_stages):
             # Counting on from batch to batch balances the stages over each `cycle` positions. Each cycle
             # starts at a drawn stage, or a rank whose stride is a whole cycle would keep its stages for ever.
             cycle = math.lcm(scope.size, self.num_stages)

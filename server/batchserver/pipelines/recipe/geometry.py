@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
 from batchserver.imaging import steps
@@ -165,15 +164,10 @@ class RandomCrop(Step):
 
     def _pad(self, canvas: Canvas) -> None:
         down, across = self._shortfall(canvas.size)
-        if down or across:
-            if not self.pad_if_needed:
-                raise BadRecord(
-                    f"its size is {list(canvas.size)}, too small for a random_crop of {list(self.size)}; "
-                    "resize it first, or set pad_if_needed"
-                )
-            note_doubt(
-                "images that are smaller than the random crop, and get borders",
-                "resize them to the crop's size first, or leave them out with `source.exclude`",
+        if (down or across) and not self.pad_if_needed:
+            raise BadRecord(
+                f"its size is {list(canvas.size)}, too small for a random_crop of {list(self.size)}; "
+                "resize it first, or set pad_if_needed"
             )
         # As in torchvision, the whole shortfall is added on both sides, and the crop chooses among them.
         left, top, right, bottom = self.padding
@@ -202,10 +196,8 @@ class RandomResizedCrop(Step):
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        # How much a small crop is enlarged says nothing of the data, so the whole image is judged.
-        steps.note_if_tiny(min(self.size) / min(canvas.size))
         canvas.move(steps.Crop(self.box(canvas.size, draws)))
-        canvas.move(steps.Scale(*self.size, self.interpolation))
+        canvas.move(steps.Resize(*self.size, self.interpolation))
 
     def box(self, image: Size, draws: Draws) -> Box:
         least, most = self.scale
@@ -261,10 +253,9 @@ class AdmCrop(_FixedStep):
     size: Side
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        steps.note_if_tiny(self.size / min(canvas.size))
         resizes, box = canvas.picture().adm_plan(self.size)
         for width, height, filter in resizes:
-            canvas.move(steps.Scale(height, width, filter))
+            canvas.move(steps.Resize(height, width, filter))
         canvas.move(steps.Crop(box))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
@@ -316,9 +307,7 @@ RANDOM_MOVES = (RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerti
 
 
 def _crop_centre(canvas: Canvas, size: Size) -> None:
-    picture = canvas.picture()
-    steps.note_if_padded(picture, *size)
-    canvas.move(steps.Crop(picture.centre_box(size.width, size.height)))
+    canvas.move(steps.Crop(canvas.picture().centre_box(size.width, size.height)))
 
 
 def _padded(size: Size, padding: tuple[int, int, int, int]) -> Size:

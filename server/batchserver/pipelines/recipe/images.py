@@ -309,7 +309,7 @@ class PictureEntry(Entry):
                 f"{self.name} has the size {list(own)} and {self.follows} has {list(size)}, "
                 "so their aspect ratios disagree and they cannot be aligned"
             )
-        canvas.move(steps.Scale(*size, self.interpolation or "bicubic"))
+        canvas.move(steps.Resize(*size, self.interpolation or "bicubic"))
 
     def _follow(self, moves: Sequence[Move], canvas: Canvas) -> None:
         for move in moves:
