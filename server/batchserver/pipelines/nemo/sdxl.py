@@ -8,11 +8,13 @@ from pydantic import model_validator
 from batchserver.core.draws import Visit
 from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.formats.arrays import require_finite
 from batchserver.imaging import Picture
 from batchserver.imaging.steps import RandomCrop, ResizeToCover
 from batchserver.pipelines.base import selects_by
+from batchserver.pipelines.captions import read_caption
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import read_pickled_dict, read_text
+from batchserver.pipelines.fields import read_pickled_dict
 from batchserver.pipelines.nemo.aspect_buckets import AspectBuckets
 from batchserver.pipelines.nemo.text_image import TextImage
 
@@ -71,8 +73,9 @@ class Sdxl(TextImage):
         prepared: dict[str, Any] = {"caption": PLACEHOLDER_CAPTION}
         if self.precached_text:
             prepared["precached"] = read_pickled_dict(record, "pickle", self.trust_pickles)
+            require_finite(prepared["precached"], "its pickle field")
         else:
-            prepared["caption"] = read_text(record, "txt")
+            prepared["caption"] = read_caption(record)
         stored = self.picture(record)
         if self.aspect_buckets:
             width, height = self.aspect_buckets.nearest(stored.width, stored.height)
@@ -83,7 +86,6 @@ class Sdxl(TextImage):
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         picture = self.augmentations.chain.sample(prepared["image"], visit)
-        self._captions.note_if_empty(prepared["caption"])
         sample = self._captions.entries(prepared["caption"], visit)
         if self.precached_text:
             sample["precached"] = dict(prepared["precached"])
