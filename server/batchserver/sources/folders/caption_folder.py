@@ -1,31 +1,29 @@
-"""One flat folder of images, captioned by text files beside them or by their own names."""
+"""One flat folder of images, with their captions in text files beside them or, on request, in their names."""
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs, Record, Report
-from batchserver.core.text import decode_text, unix_newlines
+from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, decode_text, unix_newlines
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import NOT_AN_IMAGE, Contents, Entry, Found, Part, Source
 from batchserver.sources.folders.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    CAPTION_EXTENSIONS,
     SIDECAR,
-    are_no_samples,
-    is_caption,
     is_metadata_table,
-    is_sidecar,
-    note_metadata_table,
 )
 from batchserver.sources.folders.walking import (
     IMAGE_EXTENSIONS,
@@ -42,7 +40,6 @@ from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 from batchserver.storage.local import absolute_path
 
-MAX_CAPTION_BYTES = 1 << 20
 _FIELDS = ("image", "txt")
 _NUMBERING = re.compile(r"^[-\d]+\s*")
 _SUB_FOLDER = "it is a sub-folder, and only the top folder is read"
@@ -50,18 +47,21 @@ _NO_IMAGE = "it is a caption with no image"
 
 
 class CaptionFolder(Source):
-    """A locator has the image's `file` and `size`, and either its `caption`, or its `text` file and `crc`.
+    """A locator has the image's `file` and `size`.
 
-    The CRC is of the whole text, although the line ends that close it are not served.
+    If the image has a caption file, the locator also has its name (`text`) and the `crc` of its whole text.
+    A `caption` that comes from the image's name is stored in the locator itself.
     """
 
     stored_name: ClassVar[str] = "CaptionFolder"
-    scan_rules: ClassVar[int] = 2
+    scan_rules: ClassVar[int] = 3
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({SIDECAR, _SUB_FOLDER, _NO_IMAGE})
 
     root: str = Field(min_length=1)
+    captions_from: Literal["files", "names"] = "files"
+    """With `names`, an image that has no `<stem>.txt` takes its own name as the caption."""
     word_regex: str | None = None
-    """Keeps only its matches, in captions that come from file names."""
+    """Keeps only its matches, in captions that come from file names. It implies `captions_from: names`."""
     word_join: str = " "
 
     @field_validator("root")
@@ -82,8 +82,12 @@ class CaptionFolder(Source):
     def _path(self) -> str:
         return absolute_path(self.root)
 
+    @property
+    def _uses_names(self) -> bool:
+        return self.captions_from == "names" or self.word_regex is not None
+
     def location(self) -> Any:
-        return [self._path, self.word_regex, self.word_join]
+        return [self._path, self.word_regex, self.word_join] if self._uses_names else [self._path]
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         # These folders are small and edited in place, which leaves the folder's own times as they were.
@@ -95,34 +99,47 @@ class CaptionFolder(Source):
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
         store = open_store(self._path)
         sizes = self._file_sizes(report)
-        texts = _texts_by_stem(sizes)
+        # A pipeline that reads no caption gets the locators of `names`, which its stored cursors rely on.
+        uses_names = self._uses_names or not needs.wanted(("txt",))
+        texts = _caption_files(sizes, only_stem_txt=uses_names)
         images = []
         for name in sizes:
-            if _is_text(name):
+            if name.lower().endswith(CAPTION_EXTENSIONS):
                 continue
             shown = printable(name)
             with store.open(name) as file:
                 header = probe_image(file)
             if header is None:
-                report(SIDECAR if is_sidecar(name) else NOT_AN_IMAGE, shown)
+                report(NOT_AN_IMAGE if name.lower().endswith(ANY_IMAGE_EXTENSIONS) else SIDECAR, shown)
                 continue
             images.append(name)
             locator: dict[str, Any] = {"file": name, "size": sizes[name]}
-            if text := texts.get(_stem(name)):
+            if text := texts.get(name):
                 crc = _checked_caption(store, text, sizes[text], report)
                 if crc is None:
                     continue
                 locator |= {"text": text, "crc": crc}
-            else:
+            elif uses_names:
                 locator["caption"] = self._caption_from(printable(_stem(name)))
-            yield Found(shown, _FIELDS, locator, {"key": shown, "filename": shown, **header})
+            yield Found(shown, _fields_of(locator), locator, {"key": shown, "filename": shown, **header})
         if not images:
             raise ConfigError(f"{self._path} holds no images; set `root` to the folder that they lie in")
-        used = {texts.get(_stem(name)) for name in images}
+        used = {texts[name] for name in images if name in texts}
+        if not used and not uses_names and needs.missing(("image",)) and not needs.missing(_FIELDS):
+            raise self._no_captions(printable(images[0]), sizes)
         for name in sizes:
-            if _is_text(name) and name not in used:
+            if name.lower().endswith(CAPTION_EXTENSIONS) and name not in used:
                 report(_NO_IMAGE, printable(name))
-        _note_doubtful_captions(sizes, images, needs)
+
+    def _no_captions(self, image: str, files: Iterable[str]) -> ConfigError:
+        fix = f"add files such as {_stem(image)}.txt for {image}"
+        if table := next(filter(is_metadata_table, files), None):
+            path = json.dumps(printable(os.path.join(self._path, table)), ensure_ascii=False)
+            fix = f"read its table with `source: {{type: table, files: {path}}}`"
+        return ConfigError(
+            f"no image in {self._path} has a caption file; {fix}, "
+            "or set the source's `captions_from: names` if the file names are the captions"
+        )
 
     def _file_sizes(self, report: Report) -> dict[str, int]:
         """Of the files that may be images or captions, sorted by name."""
@@ -133,7 +150,7 @@ class CaptionFolder(Source):
                 report(JUNK, shown)
             elif is_folder(entry):
                 report(_SUB_FOLDER, shown)
-                if _has_images(entry.path):
+                if not entry.name.startswith(".") and _has_images(entry.path):
                     note_doubt(
                         "sub-folders whose images are not read",
                         "use the `folder` source, or move the images up",
@@ -142,16 +159,6 @@ class CaptionFolder(Source):
             elif (size := usable_size(entry, shown, report)) is not None:
                 sizes[entry.name] = size
         return sizes
-
-    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
-        files = self._file_sizes(lambda reason, culprit: None)
-        _note_doubtful_captions(files, [entry.locator["file"] for entry in stored.some_entries()], needs)
-        return super().misread(stored, needs)
-
-    def loses_samples(self, reason: str, culprits: Sequence[str]) -> bool:
-        if reason == NOT_AN_IMAGE and are_no_samples(culprits):
-            return False
-        return super().loses_samples(reason, culprits)
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         if needs.wanted(("txt",)):
@@ -175,10 +182,10 @@ class CaptionFolder(Source):
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         store = open_store(self._path)
-        wanted = needs.wanted(_FIELDS)
         records: list[Record | BadRecord] = []
         for entry in entries:
             locator = entry.locator
+            wanted = needs.wanted(_fields_of(locator))
             fields = {}
             if "image" in wanted:
                 fields["image"] = store.read([Span(locator["file"], file_size=locator["size"])])[0]
@@ -192,13 +199,22 @@ def _stem(name: str) -> str:
     return os.path.splitext(name)[0]
 
 
-def _is_text(name: str) -> bool:
-    return name.lower().endswith(".txt")
+def _caption_files(files: Collection[str], only_stem_txt: bool) -> dict[str, str]:
+    """The caption file of each file that has one. For `a.png`, `a.txt` is preferred to `a.png.txt`."""
+    # Names are sorted, so of `a.TXT` and `a.txt` the second wins.
+    by_parts = {(_stem(name), os.path.splitext(name)[1].lower()): name for name in files}
+    captions = {}
+    for name in files:
+        candidates = [(stem, extension) for stem in (_stem(name), name) for extension in CAPTION_EXTENSIONS]
+        for candidate in [(_stem(name), ".txt")] if only_stem_txt else candidates:
+            if candidate in by_parts:
+                captions[name] = by_parts[candidate]
+                break
+    return captions
 
 
-def _texts_by_stem(files: Iterable[str]) -> dict[str, str]:
-    """Names are sorted, so of `a.TXT` and `a.txt` the second wins."""
-    return {name[: -len(".txt")]: name for name in files if _is_text(name)}
+def _fields_of(locator: Mapping[str, Any]) -> tuple[str, ...]:
+    return _FIELDS if "text" in locator or "caption" in locator else ("image",)
 
 
 def _has_images(folder: str) -> bool:
@@ -206,55 +222,10 @@ def _has_images(folder: str) -> bool:
     return any(name.lower().endswith(IMAGE_EXTENSIONS) and not is_junk(name) for name in names)
 
 
-def _note_doubtful_captions(files: Collection[str], images: Collection[str], needs: Needs) -> None:
-    if needs.wanted(("txt",)):
-        texts = _texts_by_stem(files)
-        _note_unused_files(files, images, texts)
-        _note_images_without_their_own_caption(images, texts)
-
-
-def _note_unused_files(files: Collection[str], images: Collection[str], texts: Mapping[str, str]) -> None:
-    # A caption is not to blame if its image is damaged or filtered out.
-    claimed = {texts.get(_stem(name)) for name in files if not is_sidecar(name)}
-    uncaptioned = {stem for name in images if _stem(name) not in texts for stem in (name, _stem(name))}
-    for name in files:
-        if name in claimed:
-            continue
-        # JSON beside a caption file describes the image. In place of one, it probably holds the caption.
-        is_json_caption = name.lower().endswith(".json") and _stem(name) in uncaptioned
-        if is_metadata_table(name):
-            note_metadata_table(printable(name))
-        elif is_caption(name) or is_json_caption:
-            note_doubt(
-                "caption files that go unused",
-                "write each caption to `<image's stem>.txt`, as `cat.txt` for `cat.jpg`, and remove the rest",
-                printable(name),
-            )
-
-
-def _note_images_without_their_own_caption(images: Collection[str], texts: Mapping[str, str]) -> None:
-    uncaptioned = [name for name in images if _stem(name) not in texts]
-    images_of_stem = Counter(map(_stem, images))
-    for name in images:
-        if _stem(name) in texts and images_of_stem[_stem(name)] > 1:
-            note_doubt(
-                "images that share a caption file, since only their extensions differ",
-                "give each a stem and a caption of its own, or `exclude` the copy",
-                printable(name),
-            )
-    if len(uncaptioned) < len(images):
-        for name in uncaptioned:
-            note_doubt(
-                "images captioned by their file names, although others have a caption file",
-                "add `<image's stem>.txt`, which may be empty, or `exclude` them",
-                printable(name),
-            )
-
-
 def _checked_caption(store: Store, name: str, size: int, report: Report) -> int | None:
     """The CRC of a caption file that can be used. Any other is reported."""
     if size > MAX_CAPTION_BYTES:
-        report(f"its caption is over {MAX_CAPTION_BYTES >> 20} MiB", printable(name))
+        report(CAPTION_TOO_LARGE, printable(name))
         return None
     try:
         return zlib.crc32(_text(store, name).encode())
