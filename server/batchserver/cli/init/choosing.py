@@ -22,6 +22,8 @@ _CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IG
 _LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 _DEFAULTED = re.compile(r"\$\{(\w+):-(.*)\}")
 _FIELD_KEYS = ("image", "text", "integer", "array")
+_DECODING_KEYS = ("exif_transpose", "background", "color_profile")
+"""A preset sets these only to reproduce a published result. A user's own photos need the defaults."""
 _MODES_OF_MASKS = {"1", "L", "LA", "P", "PA", "I", "I;16", "I;16L", "I;16B"}
 
 
@@ -224,7 +226,8 @@ def _preset_for(roles: dict[str, str], finding: Finding) -> str | None:
 
 def _pipeline_of(preset: str) -> dict[str, Any]:
     text = (resources.files("batchserver.config") / "presets" / f"{preset}.yaml").read_text()
-    return dict(parse_yaml(text, preset)["datasets"]["train"]["pipeline"])
+    pipeline = parse_yaml(text, preset)["datasets"]["train"]["pipeline"]
+    return {key: value for key, value in pipeline.items() if key not in _DECODING_KEYS}
 
 
 def _with_defaults(value: Any, variables: dict[str, int]) -> Any:

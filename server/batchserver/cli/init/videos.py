@@ -41,7 +41,9 @@ def video_recipe(source: dict[str, Any], has_images: bool) -> tuple[dict[str, An
         "to suit your model. Audio is not served."
     ]
     if has_stills:
-        assumptions.append("An image is a clip of one frame, as is a video too short for the next length.")
+        assumptions.append(
+            "An image is a clip of one frame. A video that is too short for every other length is left out."
+        )
     return {"type": "recipe", "buckets": buckets, "batch": {"pixel_values": entry}}, assumptions
 
 

@@ -3,7 +3,8 @@ datasets:
   train:
     source:
       type: caption_folder
-      root: "${IMAGE_ROOT}"  # one flat folder of images, with captions in <stem>.txt or in the file names
+      root: "${IMAGE_ROOT}"  # one flat folder of images, with captions in <stem>.txt
+      # captions_from: names  # for images whose file name is their caption
     pipeline:
       type: bucketed_captions
       width: 512

@@ -9,6 +9,10 @@ datasets:
     pipeline:
       type: class_conditional
       image_size: 256
+      # GMFlow ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       names_file: "${NAMES_FILE:-}"  # for labels that latents hold themselves
     drop_last: true
   validation:

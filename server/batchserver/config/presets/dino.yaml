@@ -6,6 +6,10 @@ datasets:
       root: "${DATA_ROOT}"  # images at any depth; they need no labels
     pipeline:
       type: recipe
+      # DINO ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       batch:
         global_1:
           image: image

@@ -6,6 +6,10 @@ datasets:
       root: "${DATA_ROOT}"  # one sub-folder per class
     pipeline:
       type: recipe
+      # DiT ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       as_tuple: true
       batch:
         images:

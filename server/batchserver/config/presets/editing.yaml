@@ -1,4 +1,4 @@
-# diffusers' train_instruct_pix2pix.py: an image before and after an edit, cropped alike, and the instruction.
+# diffusers' train_instruct_pix2pix.py: an image before and after an edit, squashed to squares, and the instruction.
 datasets:
   train:
     source:
@@ -10,8 +10,7 @@ datasets:
         edited_pixel_values:
           image: [edited_image, image]
           steps:
-            - resize: {size: "${RESOLUTION:-256}", interpolation: bicubic}
-            - random_crop: {size: "${RESOLUTION:-256}"}
+            - resize: {size: ["${RESOLUTION:-256}", "${RESOLUTION:-256}"], interpolation: bicubic}
             - normalize: {mean: 0.5, std: 0.5}
         original_pixel_values:
           image: [input_image, original_image, conditioning_image]

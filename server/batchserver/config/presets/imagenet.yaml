@@ -1,4 +1,4 @@
-# Classification, as in torchvision and timm: `for images, labels in loader`.
+# Classification, as in torchvision's reference script: `for images, labels in loader`.
 datasets:
   train:
     source:
@@ -6,6 +6,10 @@ datasets:
       root: "${DATA_ROOT}"  # one sub-folder per class
     pipeline:
       type: recipe
+      # torchvision ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       as_tuple: true
       batch:
         images:
@@ -21,6 +25,9 @@ datasets:
       root: "${VALIDATION_ROOT}"  # the same sub-folders
     pipeline:
       type: recipe
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       as_tuple: true
       batch:
         images:

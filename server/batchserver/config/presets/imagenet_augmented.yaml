@@ -6,6 +6,10 @@ datasets:
       root: "${DATA_ROOT}"  # one sub-folder per class
     pipeline:
       type: recipe
+      # torchvision ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       as_tuple: true
       batch:
         images:
@@ -25,6 +29,9 @@ datasets:
       root: "${VALIDATION_ROOT}"  # the same sub-folders
     pipeline:
       type: recipe
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       as_tuple: true
       batch:
         images:

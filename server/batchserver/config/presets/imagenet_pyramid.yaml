@@ -11,5 +11,9 @@ datasets:
       num_train_timesteps: 1000
       patch_size: 4
       attention_head_dim: 72
+      # PixelFlow ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
     shuffle: true
     drop_last: true

@@ -1,4 +1,4 @@
-# Folders laid out for kohya's sd-scripts: buckets, repeats, shuffled tags, and SDXL's sizes.
+# kohya's sd-scripts, with --enable_bucket, --shuffle_caption, --keep_tokens 1 and --resize_interpolation lanczos.
 datasets:
   train:
     source:
@@ -12,9 +12,9 @@ datasets:
         images:
           image: image
           steps:
-            - fill_bucket
+            - fill_bucket: {interpolation: lanczos}
             - normalize: {mean: 0.5, std: 0.5}
-        captions: {text: txt, shuffle_tags: true, keep_tags: 1}  # the first tag is the trigger word
+        captions: {text: txt, choose: first_line, shuffle_tags: true, keep_tags: 1}  # the first tag is the trigger word
         original_sizes_hw: {original_size: images}
         crop_top_lefts: {crop_offset: images}
         target_sizes_hw: {target_size: images}

@@ -10,7 +10,7 @@ datasets:
         pixel_values:
           image: image
           steps:
-            - resize: {size: "${RESOLUTION:-512}"}
+            - resize: {size: "${RESOLUTION:-512}", interpolation: lanczos}
             - random_crop: {size: "${RESOLUTION:-512}"}
             - random_horizontal_flip
             - normalize: {mean: 0.5, std: 0.5}

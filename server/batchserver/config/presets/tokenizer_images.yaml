@@ -8,6 +8,10 @@ datasets:
       type: tokenizer_images
       resize_shorter_edge: 256
       crop_size: 256
+      # TiTok ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
   validation:
     source:
       type: webdataset
