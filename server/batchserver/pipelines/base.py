@@ -18,7 +18,7 @@ import numpy as np
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import ConfigError
 from batchserver.core.packing import Packing
-from batchserver.core.records import Needs, Record
+from batchserver.core.records import VIDEO_FIELDS, Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.pipelines.collate import default_collate
 
@@ -208,6 +208,9 @@ class Pipeline(Settings):
 
     def corrections(self) -> list[str]:
         """Names each way in which an earlier release's output was wrong for these very settings."""
+        needs = self.needs()
+        if needs.videos or not {"video", *VIDEO_FIELDS}.isdisjoint(needs.asked()):
+            return ["videos are shown as a player shows them"]
         return []
 
     def selection_identity(self) -> dict[str, Any]:

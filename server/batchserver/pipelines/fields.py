@@ -11,7 +11,7 @@ from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.core.text import decode_text
-from batchserver.formats.arrays import parse_npy
+from batchserver.formats.arrays import parse_npy, require_finite
 from batchserver.formats.pickles import load_pickle
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
@@ -71,6 +71,7 @@ def array_entry(entries: Mapping[Any, Any], name: str) -> Any:
     if name not in entries:
         raise BadRecord(f"its pickled dict has no {name!r}, only {list(entries)!r:.200}")
     value = entries[name]
+    require_finite(value, f"its {name!r}")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return value.detach()

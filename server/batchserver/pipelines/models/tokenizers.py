@@ -8,12 +8,10 @@ import numpy as np
 from pydantic import Field
 
 from batchproto.values import AttrDict
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import ConfigError
 from batchserver.pipelines.models.folders import ModelFolder, import_models_extra
 
 MAX_TOKENS = 1 << 20
-_QUOTED_CHARACTERS = 40
 
 
 class Tokenizer(ModelFolder):
@@ -45,17 +43,4 @@ class Tokenizer(ModelFolder):
     def encode(self, captions: list[str]) -> AttrDict:
         """int64 `[captions, tokens]` under `input_ids`, `attention_mask` and any other model input."""
         encoded = self._loaded(captions, padding=self.padding, truncation=True, max_length=self.max_length)
-        # Whoever writes a `max_length` knows that captions are cut there.
-        if self.max_length is None and encoded.is_fast:
-            for caption, encoding in zip(captions, encoded.encodings, strict=True):
-                if encoding.overflowing:
-                    self._note_cut(caption)
         return AttrDict({name: np.array(rows, np.int64) for name, rows in encoded.items()})
-
-    def _note_cut(self, caption: str) -> None:
-        limit = self._loaded.model_max_length
-        note_doubt(
-            f"captions that are cut at a tokenizer's limit of {limit} tokens",
-            f"shorten them, or give the tokenizer `max_length: {limit}` to accept that",
-            f"{caption[:_QUOTED_CHARACTERS]}...",
-        )

@@ -11,6 +11,7 @@ from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.text import load_json
+from batchserver.formats.arrays import require_finite
 from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import note_if_unlabelled, read_decimal, read_npy, read_text
@@ -53,9 +54,11 @@ class Pretokenized(CaptionPipeline):
     def prepare(self, record: Record) -> dict[str, Any]:
         if set(record.fields) == {"json"}:
             return self._prepare_line(record)
+        tokens = _shard_tokens(record)
+        require_finite(tokens, "its token.npy field")
         prepared = {
             "key": record.metadata["key"],
-            "tokens": _shard_tokens(record),
+            "tokens": tokens,
             "caption": read_caption(record),
         }
         if "aes_score" in record.fields:
