@@ -31,7 +31,7 @@ PIPELINES = {
 ENTRIES = {"array": {"allow_nan": True}}
 """By the kind of a recipe's entry."""
 
-SOURCES = {}
+SOURCES = {"caption_folder": {"captions_from": "names"}}
 """By the source's type."""
 
 CASES = {"validation": {"evaluation": False}}
