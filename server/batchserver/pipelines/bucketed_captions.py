@@ -14,6 +14,7 @@ from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.files import cache_home
 from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.core.released_defaults import released_defaults
 from batchserver.core.text import unix_newlines
 from batchserver.imaging import Picture, stack_images
 from batchserver.imaging.steps import Resize
@@ -85,15 +86,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
             encoder.open()
 
     def advice(self, batch_size: int) -> str | None:
-        if self._prompt_encoder:
-            return self._prompt_encoder.advice()
-        if self.include_cond:
-            return (
-                "cond will hold None: include_cond needs a text_encoder, and no shuffle_tags or tag_drop_out"
-            )
-        if self.text_encoder:
-            return "cond will hold None: the text_encoder is only used with include_cond: true"
-        return None
+        return self._prompt_encoder.advice() if self._prompt_encoder else None
 
     def corrections(self) -> list[str]:
         return [correction for encoder in self._encoders for correction in encoder.corrections()]
@@ -132,7 +125,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         recipe += [picture.width, picture.height]
         # What follows is added only where it applies, so that older entries which are right stay in use.
         for name in ("background", "color_profile"):
-            if getattr(self, name) != ImagePipeline.model_fields[name].default:
+            if getattr(self, name) != released_defaults(ImagePipeline)[name]:
                 recipe.append(self.model_dump(mode="json", include={name}))
         # The first release misread some TIFFs, and missed an orientation that is stored after the pixels.
         if file.startswith(_TIFF_STARTS) or (self.exif_transpose and not file.startswith(_JPEG_START)):

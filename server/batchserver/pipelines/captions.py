@@ -81,9 +81,6 @@ class Captions:
         if self.dropout or self.tokenizers:
             raise ValueError(f"caption_dropout and tokenizers need captions, but {reason}; remove them")
 
-    def note_if_empty(self, caption: str) -> None:
-        pass
-
     def choose(self, stored: str, visit: Visit) -> str:
         """One item if the stored text is a list, and otherwise the text. Evaluation takes the first item."""
         items = listed_captions(stored) if self.chooses_from_lists else None

@@ -7,6 +7,10 @@ datasets:
     packing: {tokens: "${TOKENS:-16384}", patch_size: 16, mix_shapes: true}
     pipeline:
       type: recipe
+      # NiT ignores orientation, transparency and colour profiles. For your own photos, remove these three keys.
+      exif_transpose: false
+      background: null
+      color_profile: ignore
       buckets: {max_pixels: "${MAX_PIXELS:-262144}", step: 16, upscale: false}
       batch:
         patches:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.packing import Packing
@@ -18,7 +17,7 @@ from batchserver.imaging import Picture
 from batchserver.imaging.decode import Decoding
 from batchserver.pipelines.base import Deferred, ExpectedValue, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.image_pipeline import Background, ImagePipeline
+from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.recipe import ENTRY_TYPES, packs
 from batchserver.pipelines.recipe.buckets import Buckets
 from batchserver.pipelines.recipe.canvas import Canvas, Size
@@ -64,8 +63,6 @@ class Recipe(ImagePipeline):
     buckets: Buckets | None = None
     as_tuple: bool = False
     """Give the entries' values in their order, for loops that unpack `images, labels`."""
-    exif_transpose: bool = True
-    background: Background = (255, 255, 255)
 
     @field_validator("batch_steps", mode="before")
     @classmethod
@@ -153,22 +150,6 @@ class Recipe(ImagePipeline):
         super().open()
         for entry in self.batch.values():
             entry.open()
-        if not self.evaluation:
-            self._doubt_pairs_that_part()
-
-    def _doubt_pairs_that_part(self) -> None:
-        """The same random steps, copied to both images of a pair, draw differently for each."""
-        moving = [entry for entry in self.images.values() if entry.moves_at_random and not entry.follows]
-        for entry in moving[1:]:
-            first = moving[0]
-            is_another_file = set(entry.fields).isdisjoint(first.fields)
-            if is_another_file and "follows" not in entry.model_fields_set:
-                note_doubt(
-                    f"image entries that are cropped or flipped at random, but not in step with {first.name}",
-                    f"for a pair, write `follows: {first.name}` in place of the entry's geometric steps; "
-                    "for unrelated images, `follows: null`",
-                    entry.name,
-                )
 
     def is_cacheable(self) -> bool:
         return self.cacheable and all(entry.is_cacheable(self.evaluation) for entry in self.batch.values())

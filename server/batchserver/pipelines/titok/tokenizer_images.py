@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from batchproto.values import Pixels
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import BadRecord
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import Picture, stack_images, steps
 from batchserver.pipelines.base import selects_by
@@ -81,12 +81,7 @@ class TokenizerImages(CaptionPipeline, ImagePipeline):
             height = float(metadata["json"]["original_height"])
             width = float(metadata["json"]["original_width"])
         except (KeyError, TypeError, ValueError, OverflowError):
-            note_doubt(
-                "records that are left out because their json has no original_height and original_width",
-                "add those, or set `res_ratio_filtering: false`",
-                metadata.get("key"),
-            )
-            return False
+            raise BadRecord("`res_ratio_filtering` finds no original_height and original_width") from None
         return width <= 2 * height and height <= 2 * width and max(height, width) >= 256
 
     def prepare(self, record: Record) -> dict[str, Any]:
