@@ -75,11 +75,11 @@ class VideoFile:
         if self.demuxer == "mov":
             # The sample table is taken at its word.
             options["fflags"] = "+noparse+nofillin-genpts"
+        # Before release 19, PyAV fails on a title that is not UTF-8 unless it is told otherwise.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
         self._position = 0
         try:
-            with av.open(
-                self, "r", self.demuxer, container_options=options, metadata_errors="ignore"
-            ) as file:
+            with av.open(self, "r", self.demuxer, container_options=options, **lenient) as file:
                 yield file
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):

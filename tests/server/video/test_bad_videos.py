@@ -78,6 +78,17 @@ def test_a_size_that_changes_in_mid_stream():
         decode_all(io.BytesIO(data))
 
 
+@pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
+def test_a_title_that_is_not_utf_8(container):
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream("mpeg4", 10, width=32, height=32)
+        output.metadata["title"] = stream.metadata["title"] = "cafe"
+        output.mux(stream.encode(av.VideoFrame(32, 32, "yuv420p")) + stream.encode())
+    assert b"cafe" in file.getvalue()
+    assert decode_all(io.BytesIO(file.getvalue().replace(b"cafe", b"caf\xe9"))) == 1
+
+
 def test_joined_files_whose_times_start_again():
     refused(video_bytes(12, container="mpegts") * 2, "times go backwards")
 
