@@ -9,14 +9,16 @@ install_packages() {
     .venv/bin/uv pip install --quiet --python .venv/bin/python --editable ".[test]"
 }
 
-# An S3 server and the validators of deploy/. Tests skip, with a reason, where a program is missing.
+# An S3 server, the validators of deploy/, and a current FFmpeg.
+# Tests skip, with a reason, where a program is missing.
 install_programs() {
     conda=$(command -v micromamba || command -v mamba || command -v conda || true)
-    if [[ -n $conda && ! -e .tools/bin/weed ]]; then
+    if [[ -n $conda && ! -e .tools/bin/ffmpeg ]]; then
+        rm -rf .tools/env
         "$conda" create --yes --quiet --prefix "$PWD/.tools/env" --override-channels --channel conda-forge \
-            seaweedfs kubernetes-client docker-compose
+            seaweedfs kubernetes-client docker-compose ffmpeg
         mkdir -p .tools/bin
-        ln -sf ../env/bin/{weed,kubectl,docker-compose} .tools/bin/
+        ln -sf ../env/bin/{weed,kubectl,docker-compose,ffmpeg} .tools/bin/
     fi
 }
 
