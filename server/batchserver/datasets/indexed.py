@@ -50,7 +50,9 @@ def scan_doubts(source: IndexedSource) -> list[Doubt]:
 
 
 class StoredRecords:
-    def __init__(self, configured: WeightedSource, snapshot: Snapshot) -> None:
+    def __init__(
+        self, configured: WeightedSource, snapshot: Snapshot, pipeline: Pipeline | None = None
+    ) -> None:
         self.name = configured.name
         self.weight = configured.weight
         self.fingerprint = snapshot.fingerprint

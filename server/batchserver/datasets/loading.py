@@ -10,7 +10,7 @@ from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord
-from batchserver.core.ranged import RangedBytes
+from batchserver.core.ranged import RangedBytes, raise_if_a_read_failed
 from batchserver.core.reading import watching_reads
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.addressing import Pick
@@ -81,6 +81,13 @@ class RecordLoader:
                 for record in self._read(source, its_picks, reading):
                     loaded[record.pick] = record
         return [loaded[pick] for pick in picks]
+
+    def keep(self, record: Loaded, prepared: Prepared, doubts: Doubts) -> Prepared:
+        """Offer the cache what `prepare` gave for a record that was read. Returns the value to go on with."""
+        if not self._cache:
+            return prepared
+        raise_if_a_read_failed()
+        return self._cache.keep(record.pick, prepared, doubts)
 
     def _read(self, source: IndexedSource, picks: list[Pick], reading: NameListener) -> list[Loaded]:
         reading("")

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from obstore import exceptions
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.files import SeekableReader
+from batchserver.core.scratch import ScratchFile
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import StampWatch, missing_file, resized_file
 from batchserver.storage.clients import locate
@@ -142,8 +142,9 @@ class RemoteStore(Store):
         return io.BufferedReader(_RemoteFile(self, name, size), buffer_size)
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        with tempfile.TemporaryFile() as copy:  # a retry needs the bytes again
-            copy.writelines(pieces)
+        with ScratchFile() as copy:  # a retry needs the bytes again
+            for piece in pieces:
+                copy.write(piece)
             client = self._bucket.uploading_client(min(copy.tell(), _CONCURRENT_PARTS * _UPLOAD_PART))
 
             def attempt() -> None:
