@@ -6,7 +6,7 @@ become a source or a pipeline. Nothing here reads any data.
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
@@ -154,6 +154,8 @@ class DatasetConfig:
     pipeline: Pipeline
     sources: tuple[WeightedSource, ...]
     """Empty if the pipeline needs no source. Those of a mixture are sorted by name."""
+    peers: dict[str, "DatasetConfig"] = field(default_factory=dict, repr=False, compare=False)
+    """All datasets of the config, including this one, for the checks that compare them."""
 
     @property
     def is_mixture(self) -> bool:
@@ -199,6 +201,8 @@ class Config:
 def parse_config(document: Mapping[str, Any]) -> Config:
     parsed = _Document.parse(document, "")
     datasets = {name: _dataset(name, settings) for name, settings in parsed.datasets.items()}
+    for dataset in datasets.values():
+        dataset.peers.update(datasets)
     return Config(parsed.server, datasets, document)
 
 

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
+from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 
 # Sources of loose files call their file "image"; a tar member's field is its extension.
 IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
@@ -56,6 +57,12 @@ class Needs:
     """Those of `fields` and `optional` that stay in storage, to be read through `Record.open`."""
     videos: tuple[str, ...] = ()
     """Those that may be videos. Metadata then has `videos`: by field, the size and times of each that is."""
+    animations: tuple[str, ...] = ()
+    """Image fields that are listed in the metadata's `videos` too, if their file has several frames."""
+
+    @property
+    def reads_clips(self) -> bool:
+        return bool(self.videos or self.animations)
 
     @property
     def kind(self) -> str:
@@ -73,6 +80,8 @@ class Needs:
 
     def too_large(self, size: int, *names: str) -> str | None:
         """The reason to leave out a file of this size, if there is one. It gives the fields of `names`."""
+        if size > MAX_CAPTION_BYTES and "txt" in names:
+            return CAPTION_TOO_LARGE
         if size <= MAX_RECORD_BYTES:
             return None
         if not any(name in self.ranged for name in names):

@@ -59,7 +59,7 @@ def _reusable(scanner: Scanner, parts: Sequence[Part], known: Mapping[str, Scan]
     scans = {}
     for number, part in enumerate(parts):
         scan = known.get(scanner.part_key(part))
-        if scan and scan.rules == scanner.source.scan_rules:
+        if scan and scanner.is_current(part, scan):
             scans[number] = scan
     return scans
 

@@ -78,6 +78,15 @@ class LatestBuild:
             return {}
         return {key: Scan.from_json(scan) for key, scan in value["scans"].items()}
 
+    def is_current(self, build: Build) -> bool:
+        """Whether the listed files that its scans found missing or damaged are still as they were."""
+        scanner = self._scanner
+        if not scanner.source.lists_unchecked_files or not build.left_out:
+            return True
+        scans = self.scans(build.rescan)
+        known = ((part, scans.get(scanner.part_key(part))) for part in build.parts)
+        return all(scan and scanner.is_current(part, scan) for part, scan in known)
+
     def write(self, build: Build, scans: Sequence[Scan]) -> None:
         keys = map(self._scanner.part_key, build.parts)
         by_key = {key: scan.to_json() for key, scan in zip(keys, scans, strict=True)}

@@ -199,12 +199,12 @@ class Index:
         source = scanner.source
         latest = LatestBuild(scanner)
         build = latest.recall()
-        if build is None or build.rules != source.scan_rules:
+        if build is None or build.rules != scanner.selection.rules:
             return self._build(scanner, source.parts({}), {}, progress)
 
         parts = source.parts({part.name: part for part in build.parts})
         rescan = latest.rescan()
-        is_unchanged = parts == build.parts and rescan == build.rescan
+        is_unchanged = parts == build.parts and rescan == build.rescan and latest.is_current(build)
         if is_unchanged:
             try:
                 manifest = Manifest(self._files, build.fingerprint, fresh=True)
@@ -264,7 +264,9 @@ class Index:
                 f"the source now gives snapshot {fingerprint}, not the pinned {source.pin}; pin the new one, "
                 "or see what differs with `batchserver index --verify`"
             )
-        latest.write(Build(parts, fingerprint, snapshot.left_out, rescan, source.scan_rules, findings), scans)
+        latest.write(
+            Build(parts, fingerprint, snapshot.left_out, rescan, scanner.selection.rules, findings), scans
+        )
         return snapshot
 
     def _match_stored(

@@ -1,7 +1,7 @@
 """Scanning one part into its table."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,13 +10,22 @@ from batchproto.doubts import Doubt, Doubts
 from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.doubts import collecting
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Report
 from batchserver.index.files import IndexFiles
 from batchserver.index.findings import doubts_from_json, doubts_to_json
 from batchserver.index.selection import EXCLUDED, Selection
 from batchserver.index.tables import Counts, TableWriter, counts_from_json, table_name, table_problem
-from batchserver.sources.base import FIRST_SCAN_RULES, LeftOut, Part, Source
+from batchserver.sources.base import (
+    FIRST_SCAN_RULES,
+    MISSING_FILE,
+    NO_IMAGE_SIZE,
+    Entry,
+    Found,
+    LeftOut,
+    Part,
+    Source,
+)
 
 CULPRITS_KEPT = 5
 MAX_REASONS = 100
@@ -39,17 +48,35 @@ class Scan(NamedTuple):
     exclusions_met: list[str]
     doubts: Sequence[Doubt] = ()
     rules: int = FIRST_SCAN_RULES
+    lost_files: Mapping[str, int | None] = {}
+    """The listed files that were missing (None) or damaged (their size). See `Source.file_sizes`."""
 
     def to_json(self) -> list[Any]:
         doubts = doubts_to_json(self.doubts)
-        return [self.table, self.counts, self.left_out, self.exclusions_met, doubts, self.rules]
+        return [
+            self.table,
+            self.counts,
+            self.left_out,
+            self.exclusions_met,
+            doubts,
+            self.rules,
+            self.lost_files,
+        ]
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Scan":
         """The first release wrote, and reads, only the first four items."""
         table, counts, left_out, exclusions_met = value[:4]
         doubts, rules = value[4:6] or ([], FIRST_SCAN_RULES)
-        return cls(table, counts_from_json(counts), left_out, exclusions_met, doubts_from_json(doubts), rules)
+        return cls(
+            table,
+            counts_from_json(counts),
+            left_out,
+            exclusions_met,
+            doubts_from_json(doubts),
+            rules,
+            *value[6:7],
+        )
 
 
 def _tally(left_out: LeftOut, reason: str, count: int, culprits: Iterable[str]) -> None:
@@ -59,6 +86,10 @@ def _tally(left_out: LeftOut, reason: str, count: int, culprits: Iterable[str]) 
     if len(kept) < CULPRITS_KEPT:
         kept = [*kept, *culprits][:CULPRITS_KEPT]
     left_out[reason] = (before + count, kept)
+
+
+def _is_damaged(found: Found, reason: str) -> bool:
+    return reason == NO_IMAGE_SIZE or any(isinstance(value, BadRecord) for value in found.metadata.values())
 
 
 def sum_left_out(scans: Sequence[Scan]) -> LeftOut:
@@ -102,23 +133,29 @@ class Scanner:
     def part_key(self, part: Part) -> str:
         return digest_of([self.key, part.name, part.size, part.stamp])
 
+    def is_current(self, part: Part, scan: Scan) -> bool:
+        """Whether a stored scan of an unchanged part can stand for a new one."""
+        if scan.rules != self.selection.rules:
+            return False
+        return not scan.lost_files or self.source.file_sizes(part, scan.lost_files) == scan.lost_files
+
     def scan(self, part: Part, stop: threading.Event) -> Scan:
         note_activity()
         key = self.part_key(part)
         name = f"scans/{key[:2]}/{key}"
-        if self.reuses and (stored := self._stored_scan(name)):
+        if self.reuses and (stored := self._stored_scan(part, name)):
             return stored
         scan = self._new_scan(part, stop)
         if self.stores:
             self.files.write_document(name, scan.to_json())
         return scan
 
-    def _stored_scan(self, name: str) -> Scan | None:
+    def _stored_scan(self, part: Part, name: str) -> Scan | None:
         document = self.files.recall(name)
         if not document:
             return None
         scan = Scan.from_json(document)
-        if scan.rules != self.source.scan_rules:
+        if not self.is_current(part, scan):
             return None
         if scan.counts and not self.files.store.stat(table_name(scan.table)):
             return None
@@ -128,13 +165,17 @@ class Scanner:
         left_out: LeftOut = {}
         exclusions_met: set[str] = set()
         doubts = Doubts()
+        lost_files: dict[str, int | None] = {}
+        damaged: list[str] = []
 
         def report(reason: str, culprit: str) -> None:
             note_activity()
             _tally(left_out, reason, 1, [culprit])
+            if reason == MISSING_FILE:
+                lost_files[culprit] = None
 
         with closing(TableWriter()) as writer, collecting(doubts):
-            for record in self.selected(part, report, exclusions_met):
+            for record in self.selected(part, report, exclusions_met, damaged):
                 if stop.is_set():
                     raise Stopped
                 note_activity()
@@ -142,14 +183,23 @@ class Scanner:
             digest, counts = writer.finish()
             if self.stores and counts and not self._has_table(digest, counts):
                 self.files.write(table_name(digest), writer.pieces(digest, counts))
-        return Scan(digest, counts, left_out, sorted(exclusions_met), list(doubts), self.source.scan_rules)
+        if damaged:
+            lost_files |= self.source.file_sizes(part, damaged)
+        return Scan(
+            digest, counts, left_out, sorted(exclusions_met), list(doubts), self.selection.rules, lost_files
+        )
 
     def _has_table(self, digest: str, counts: Counts) -> bool:
         """A sound table is left alone: over NFS, replacing it would break the hosts that have it open."""
         return not self.files.is_remote and table_problem(self.files, digest, counts) is None
 
-    def selected(self, part: Part, report: Report, exclusions_met: set[str]) -> Iterator[tuple[Any, ...]]:
-        """The bucket, name, locator and any videos of each record that enters the index."""
+    def selected(
+        self, part: Part, report: Report, exclusions_met: set[str], damaged: list[str] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
+        """The bucket, name, locator and any videos of each record that enters the index.
+
+        `damaged` receives the names of listed files that could not be parsed.
+        """
         selection = self.selection
         try:
             for found, portion_objection in selection.candidates(part, report):
@@ -162,6 +212,13 @@ class Scanner:
                     verdict = selection.judge(found)
                 if isinstance(verdict, str):
                     report(verdict, found.name)
+                    if (
+                        damaged is not None
+                        and self.source.lists_unchecked_files
+                        and _is_damaged(found, verdict)
+                    ):
+                        entry = Entry(part, 0, found.name, found.locator)
+                        damaged += (name for _, name in self.source.files_of([entry]))
                 elif portion_objection:
                     # It comes last, so that every other reason is counted over the whole source.
                     report(portion_objection, found.name)

@@ -26,6 +26,8 @@ from batchserver.storage.named_files import read_named_file
 EXCLUDED = "it is excluded"
 REFUSED = "the pipeline's filter refuses it"
 MAX_TRACKED_EXCLUSIONS = 100_000
+VIDEO_SCAN_RULES = 1
+"""Raise it when probing a video, or choosing a clip's length, gives other records than before."""
 
 _PEEKED_AT_ONCE = 256
 _CONTENTS_AT_ONCE = 16
@@ -53,6 +55,8 @@ class Selection:
         """`needs`, by the names that the source knows."""
         self._conditions = [parse_condition(text) for text in source.where]
         self._selector = selector
+        self.rules = source.scan_rules + (VIDEO_SCAN_RULES if needs.reads_clips else 0)
+        """The version of the rules by which a scan finds records. Both of its terms only ever rise."""
 
         listed: list[str] = []
         self.doubts = [*_unasked_fields(source, self.needs), *_unstable_portion(source)]
@@ -68,7 +72,10 @@ class Selection:
         self.key = digest_of(
             {
                 "kind": needs.kind,
-                "needs": {name: need for name, need in vars(self.needs).items() if need},
+                # `animations` is newer than stored keys, and follows from the selector's settings.
+                "needs": {
+                    name: need for name, need in vars(self.needs).items() if need and name != "animations"
+                },
                 "selector": selector.selection_identity(),
                 "where": [(each.path, each.comparison, each.values) for each in self._conditions],
                 "exclude": sorted(self.exclusions),
@@ -84,7 +91,7 @@ class Selection:
         found = source.scan(part, self.stored_needs, report)
         if self.needs.contents:
             found = self._with_contents(part, found)
-        if self.needs.videos:
+        if self.needs.reads_clips:
             # Imported late, so that a server of tokens loads no code for images.
             from batchserver.index.videos import with_videos
 
@@ -94,7 +101,9 @@ class Selection:
             return
         unmet = {stored for name, stored in source.fields.items() if name in self.needs.asked()}
         is_empty = True
-        while some := list(islice(found, _PEEKED_AT_ONCE)):
+        # Parsed JSON takes ten times the memory of its file.
+        at_once = _CONTENTS_AT_ONCE if self.needs.json or self._group_field else _PEEKED_AT_ONCE
+        while some := list(islice(found, at_once)):
             is_empty = False
             for each, record in zip(some, self._peek(part, some), strict=True):
                 unmet.difference_update(each.fields)
@@ -190,7 +199,7 @@ class Selection:
             return None if bucket is None else tuple(map(operator.index, bucket))
         except BadRecord as error:
             return str(error)
-        except BatchServerError:
+        except (BatchServerError, MemoryError):
             raise
         except Exception as error:
             raise ConfigError(

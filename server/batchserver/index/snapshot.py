@@ -6,13 +6,14 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
 from batchproto.doubts import Doubt
 from batchserver.core.activity import note_activity
+from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.findings import Findings, doubts_from_json, doubts_to_json
@@ -38,17 +39,21 @@ class Summary:
     startup_doubts: list[Doubt] = field(default_factory=list)
     """Those that are not stored, since they are cheap to find again."""
     spot_check: str = ""
+    served_labels: list[list[int]] = field(default_factory=list)
+    """Pairs of a stored label and the label to serve for it. Empty if labels are served as stored."""
 
     def to_text(self) -> str:
         findings = self.findings and self.findings.to_json()
         doubts = doubts_to_json(self.startup_doubts)
-        return json.dumps([self.fingerprint, self.left_out, findings, doubts, self.spot_check])
+        return json.dumps(
+            [self.fingerprint, self.left_out, findings, doubts, self.spot_check, self.served_labels]
+        )
 
     @classmethod
     def from_text(cls, text: str) -> "Summary":
-        fingerprint, left_out, findings, doubts, spot_check = json.loads(text)
+        fingerprint, left_out, findings, doubts, spot_check, served_labels = json.loads(text)
         findings = findings and Findings.from_json(findings)
-        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), spot_check)
+        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), spot_check, served_labels)
 
 
 class Snapshot:
@@ -71,6 +76,10 @@ class Snapshot:
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
         """How its records' bytes differ from the first release's. If any do, they enter the signature."""
+        self.served_labels = {stored: served for stored, served in summary.served_labels}
+        if self.served_labels:
+            self.classes = {name: self.served_labels[label] for name, label in self.classes.items()}
+            self.corrections = [*self.corrections, f"renumbered classes {digest_of(summary.served_labels)}"]
         self.rules = findings.rules
         """The version of the scan rules that made it."""
         self.spot_check = summary.spot_check
@@ -88,6 +97,14 @@ class Snapshot:
     def reference(self) -> str:
         """For `Index.reopen`."""
         return self.summary.to_text()
+
+    def renumbered(self, labels: dict[str, int]) -> "Snapshot":
+        """The same records, served with these labels for their classes. The fingerprint does not change."""
+        stored = (self.summary.findings or Findings()).classes
+        pairs = [[label, labels[name]] for name, label in stored.items()]
+        if all(label == served for label, served in pairs):
+            pairs = []
+        return Snapshot(self._files, self.manifest, replace(self.summary, served_labels=pairs))
 
     def is_stored(self) -> bool:
         """Whether the index folder still has it, by a look at its manifest and its first table."""

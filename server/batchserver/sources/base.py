@@ -24,6 +24,8 @@ from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
 
 NO_IMAGE_SIZE = "its image size cannot be read"
+MISSING_FILE = "its file is missing"
+"""The culprit is the file's name for `Source.file_sizes`."""
 NOT_AN_IMAGE = "it is not an image"
 NO_IMAGE_EXTENSION = "it has no image extension"
 
@@ -222,6 +224,14 @@ class Source(Settings):
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         """The file that holds each record, so that the index can see that the data is there."""
         return iter(())
+
+    def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
+        """The current sizes of files that a table or list names, with None for a missing one.
+
+        A part's stamp does not cover these files. So the index remembers those that were missing or damaged,
+        and scans the part again when one of them has arrived or changed its size.
+        """
+        return {}
 
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """Whether today's settings and lists take in each entry. No record is read.

@@ -17,7 +17,7 @@ from batchserver.cli.sweep.tasks import Advanced, Failure, RecordId, Task, failu
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
-from batchserver.core.text import decode_text
+from batchserver.core.text import decode_caption
 from batchserver.datasets import Dataset
 from batchserver.datasets.building import Sample, batch_name
 from batchserver.datasets.loading import Loaded
@@ -128,7 +128,7 @@ class Surveyor:
                 self._measure_image(image)
         if "txt" in fields:
             with contextlib.suppress(ValueError):
-                counts["caption_length"][len(decode_text(fields["txt"]).strip())] += 1
+                counts["caption_length"][len(decode_caption(fields["txt"]).strip())] += 1
         if "cls" in fields:
             counts["label"][fields["cls"][:_MAX_LABEL_BYTES].decode(errors="replace").strip()] += 1
         # An image that returns with another label or caption is still a copy.

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from batchserver.core.errors import raise_if_out_of_memory
 from batchserver.formats.tar.members import BLOCK, is_header
 
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
@@ -34,6 +35,7 @@ class Unpacked:
             try:
                 self._piece = self._decompressing.read1(_PIECE)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                raise_if_out_of_memory(error)
                 # gzip and bz2 report bad data as an OSError too, but only a failing disk gives an errno.
                 if getattr(error, "errno", None):
                     raise

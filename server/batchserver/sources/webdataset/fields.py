@@ -6,12 +6,17 @@ import re
 import zlib
 from collections.abc import Iterable
 
-from batchserver.core.errors import BadRecord
-from batchserver.core.records import VIDEO_FIELDS
+from batchserver.core.errors import BadRecord, raise_if_out_of_memory
+from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS
+from batchserver.sources.folders.sidecars import ANY_IMAGE_EXTENSIONS
 
 MAX_GUNZIPPED_BYTES = 256 << 20
 
 _VIDEOS = frozenset(VIDEO_FIELDS)
+_OTHER_IMAGES = tuple(
+    field for extension in (*ANY_IMAGE_EXTENSIONS, ".apng") if (field := extension[1:]) not in IMAGE_FIELDS
+)
+"""The image formats that pipelines do not ask for by their extension."""
 _META = re.compile(r"__[^/]*__($|/)")
 
 
@@ -32,14 +37,29 @@ def key_and_field(member_name: str) -> tuple[str, str] | None:
 def offered_fields(stored: Iterable[str]) -> dict[str, str]:
     """The stored field behind each name that a pipeline may ask for.
 
-    `txt.gz` also stands for `txt`, and `mp4` and its like for `video`.
+    `txt.gz` also stands for `txt`, and `mp4` and other video formats for `video`. In a sample with none of
+    `IMAGE_FIELDS`, any other image format, such as `tiff` or `gif`, stands for `image`.
     """
     offered = {field: field for field in stored}
     for field in [field for field in offered if field.endswith(".gz")]:
         offered.setdefault(field.removesuffix(".gz"), field)
     if not _VIDEOS.isdisjoint(offered):
         offered.setdefault("video", next(offered[field] for field in VIDEO_FIELDS if field in offered))
+    if offered.keys().isdisjoint(IMAGE_FIELDS):
+        other = next((offered[field] for field in _OTHER_IMAGES if field in offered), None)
+        if other:
+            offered["image"] = other
     return offered
+
+
+def stored_fields(*names: str) -> set[str]:
+    """The stored fields that may stand for these names in `offered_fields`."""
+    fields = set(names)
+    if "video" in names:
+        fields.update(VIDEO_FIELDS)
+    if "image" in names:
+        fields.update(_OTHER_IMAGES)
+    return fields | {f"{field}.gz" for field in fields}
 
 
 def is_gzipped(field: str) -> bool:
@@ -58,6 +78,7 @@ def field_content(field: str, data: bytes) -> bytes:
                 pieces.append(piece)
                 size += len(piece)
     except (OSError, EOFError, zlib.error) as error:
+        raise_if_out_of_memory(error)
         raise BadRecord(f"its {field} field cannot be gunzipped: {error}") from None
     if size > MAX_GUNZIPPED_BYTES:
         raise BadRecord(f"its {field} field gunzips to more than {MAX_GUNZIPPED_BYTES >> 20} MiB")

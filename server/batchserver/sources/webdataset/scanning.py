@@ -13,7 +13,6 @@ first sample, no sample is given out before the whole shard has been read.
 import contextlib
 import io
 import pickle
-import tempfile
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +22,8 @@ from typing import Any
 from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import VIDEO_FIELDS, Needs, Report, json_metadata
+from batchserver.core.records import Needs, Report, json_metadata
+from batchserver.core.scratch import ScratchFile
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tar.compression import Unpacked
@@ -45,6 +45,7 @@ from batchserver.sources.webdataset.fields import (
     is_meta,
     key_and_field,
     offered_fields,
+    stored_fields,
 )
 
 # The reasons that a scan reports. Indexes store them.
@@ -83,7 +84,6 @@ _DAMAGE = (
 )
 
 _PIECE = 1 << 24
-_RUNS_IN_MEMORY_BYTES = 16 << 20
 
 
 @dataclass(slots=True)
@@ -101,7 +101,7 @@ class _RunLog:
     """A list of runs that spills to disk, because one tar file may hold a whole dataset."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_RUNS_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._file = ScratchFile()
         self._bounds = array("Q", [0])
 
     def __len__(self) -> int:
@@ -130,13 +130,11 @@ class ShardScan:
         self._report = report
         self._is_damaged = False
         self._image_fields = needs.sized_fields() if needs.image_size else ()
-        self._inspected = _plain_or_gzipped(*self._image_fields)
+        self._inspected = stored_fields(*self._image_fields)
         if needs.json:
-            self._inspected |= _plain_or_gzipped("json")
+            self._inspected |= stored_fields("json")
         # A pipeline's `map` reads the json field without asking the index for it.
-        self._readable = _plain_or_gzipped(*needs.asked(), *self._image_fields, "json")
-        if "video" in self._readable:
-            self._readable |= _plain_or_gzipped(*VIDEO_FIELDS)
+        self._readable = stored_fields(*needs.asked(), *self._image_fields, "json")
 
     def samples(self, most_runs: int | None = None) -> Iterator[Found]:
         with contextlib.closing(_RunLog()) as runs:
@@ -291,7 +289,3 @@ class ShardScan:
         if not self._is_damaged:
             self._is_damaged = True
             note_doubt(*_DAMAGE, self._shard)
-
-
-def _plain_or_gzipped(*fields: str) -> set[str]:
-    return {*fields, *(f"{field}.gz" for field in fields)}

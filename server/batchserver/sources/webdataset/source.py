@@ -49,7 +49,7 @@ _CONCURRENT_STORES = 32
 
 class WebDataset(Source):
     stored_name: ClassVar[str] = "WebDataset"
-    scan_rules: ClassVar[int] = 2
+    scan_rules: ClassVar[int] = 3
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, FIELD_AGAIN, NO_KEY, NOT_JSON})
     unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_SHARD
     scans_in_processes: ClassVar[bool] = True
