@@ -64,8 +64,11 @@ def spool_overrides(folder):
 
 
 def copy_of(kind, name, scratch):
-    """Opening a stored folder may write to it, so tests never open the committed one."""
-    return shutil.copytree(STORED / kind / name, scratch / kind)
+    """Opening a stored folder may write to it, so tests never open the committed one.
+
+    The copy has fresh times, because a released cache is used only if it is newer than the data and the code.
+    """
+    return shutil.copytree(STORED / kind / name, scratch / kind, copy_function=shutil.copy)
 
 
 def _write_index(name, folder):
