@@ -218,12 +218,16 @@ class Builder:
             return value, []
         keys_before = set(value) if isinstance(value, dict) else None
         metadata = {**visit.metadata, "source": pick.source.name}
-        mapped = self._map(value, metadata, visit.draws("map").numpy())
-        if mapped is None:
-            raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
+        mapped = self._pipeline.apply_map(partial(self._call_map, self._map, metadata, visit), value, visit)
         if keys_before is None or not isinstance(mapped, dict):
             return mapped, []
         return mapped, [key for key in mapped if key not in keys_before]
+
+    def _call_map(self, function: Any, metadata: dict[str, Any], visit: Visit, value: Any) -> Any:
+        mapped = function(value, metadata, visit.draws("map").numpy())
+        if mapped is None:
+            raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
+        return mapped
 
     def _candidates(
         self, first: _Candidate, address: pb.Address, doubts: Doubts, while_reading: ReadContext
