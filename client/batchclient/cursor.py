@@ -24,14 +24,18 @@ it enters a later epoch, by whichever event.
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 from batchclient.errors import CursorMismatch
 from batchproto import batch_pb2 as pb
+from batchproto.rpc import VERSION
 from batchproto.stream.addresses import address_of
+from batchproto.stream.checkpoint import Checkpoint, EarlierSettings, Pairs
 from batchproto.stream.history import MAX_SEGMENTS, History, Segment, with_step
 from batchproto.stream.resuming import resume
 from batchproto.stream.schedule import Layout, Place
+from batchproto.stream.settings import kept_settings
 from batchproto.stream.streams import Stream
 
 
@@ -106,6 +110,10 @@ class Plan:
     refusal: str = ""
     """Why the run must not move to this plan, if so."""
 
+    @cached_property
+    def settings(self) -> Pairs:
+        return tuple(kept_settings(self.description).items())
+
 
 @dataclass(frozen=True)
 class Jump:
@@ -125,6 +133,7 @@ class Cursor:
     """Each pass starts its epoch afresh, as an unshuffled loader's does."""
     place: Place = field(default_factory=Place)
     history: History = ()
+    earlier_settings: EarlierSettings = ()
 
     step_state: StepState = StepState.STEPPING
     jump: Jump | None = None
@@ -149,6 +158,20 @@ class Cursor:
 
     def is_running(self, token: object) -> bool:
         return self.pass_state is PassState.RUNNING and self.pass_token is token
+
+    def checkpoint(self, dataset: str) -> Checkpoint:
+        plan = self.plan
+        next_snapshots = plan.successor.stream.snapshots if plan.successor else {}
+        return Checkpoint(
+            dataset=dataset,
+            stream=plan.stream,
+            place=self.place,
+            history=self.history,
+            settings=plan.settings,
+            next_snapshots=tuple(next_snapshots.items()),
+            earlier_settings=self.earlier_settings,
+            release=VERSION,
+        )
 
     def addresses(self) -> Iterator[pb.Address]:
         """Of the batch at this place, then of those that will probably follow, on through later epochs."""
@@ -178,9 +201,13 @@ class Cursor:
             cursor = cursor._at_start_of(epoch)
         return cursor._after(Event.SET_EPOCH, pass_epoch=epoch, epochs_are_set=True)
 
-    def load(self, plan: Plan, place: Place, history: History) -> "Cursor":
+    def load(
+        self, plan: Plan, place: Place, history: History, earlier_settings: EarlierSettings = ()
+    ) -> "Cursor":
         jump = Jump(plan, place, first_epoch=place.epoch)
-        return self._after(Event.LOAD, plan=plan, place=place, history=history, jump=jump)
+        return self._after(
+            Event.LOAD, plan=plan, place=place, history=history, earlier_settings=earlier_settings, jump=jump
+        )
 
     def seek(self, samples: int) -> "Cursor":
         """Stand where a run in this layout stands after so many samples over all ranks and epochs."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchclient.errors import LoaderError
 from batchproto import batch_pb2 as pb
+from batchproto.concealing import matches
 from batchproto.rpc import checksum, text_bytes
 
 # A longer value is saved as a digest, which keeps cursors small, and keys and tokens out of checkpoints.
@@ -44,7 +45,7 @@ def check_expected(expected: Mapping[str, Any], settings_json: str) -> None:
             nearest = difflib.get_close_matches(key, settings, n=1)
             hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
             problems.append(f"{settings['type']} has no key {key!r}{hint}")
-        elif settings[key] != _plain(value):
+        elif not matches(settings[key], _plain(value)):
             problems.append(f"{key} is {settings[key]!r} on the server, not {value!r}")
     if problems:
         raise LoaderError(
@@ -64,13 +65,7 @@ def identity_differences(ours_json: str, theirs_json: str) -> str:
 
 
 def pipeline_settings(description: pb.Description) -> dict[str, str]:
-    """What a cursor keeps of the pipeline: the keys that affect output and are not at their defaults.
-
-    Empty for a server of the first release, which leaves secrets in its description.
-    """
-    is_first_release = not description.HasField("denied")
-    if is_first_release:
-        return {}
+    """What a cursor keeps of the pipeline: the keys that affect output and are not at their defaults."""
     pipeline = json.loads(description.identity_json)["pipeline"]
     pipeline.pop("revision", None)  # a cursor outlives revisions
     settings = {}

@@ -6,6 +6,7 @@ from batchclient.batch_info import substitution_of
 from batchclient.errors import LoaderError
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
+from batchproto.stream.schedule import Layout, Place
 
 logger = logging.getLogger("batchclient")
 
@@ -36,10 +37,21 @@ class Report:
         if self._denied is None:
             self._denied = description.denied
 
+    def of_layout(self, layout: Layout, place: Place, description: pb.Description) -> None:
+        """Warn if the ranks will take unequal numbers of steps, unless the config asks for `pad: false`."""
+        if (description.HasField("pad") and not description.pad) or layout.has_equal_steps(place):
+            return
+        self.warn_once(
+            f"dataset {self._dataset!r} cannot give each of the {layout.world_size} ranks a batch in the "
+            "last step of the epoch, so a loop that communicates in every step will hang. Pass pad=True and "
+            "leave out the padding by loader.last_batch.is_real, or pass pad=False if the ranks do not wait "
+            "for each other"
+        )
+
     def of_deny_list(self, description: pb.Description, step: int) -> None:
         """A longer list changes batches under a running job, so the log says when. A shorter one raises."""
         before = self._denied or 0
-        if description.denied < before and description.HasField("denied"):
+        if description.denied < before:
             raise LoaderError(
                 f"the `deny` list of dataset {self._dataset!r} has shrunk from {before:,} names to "
                 f"{description.denied:,}; restore it, or resume from a checkpoint in a new loader"

@@ -10,7 +10,7 @@ from batchclient.expectations import pipeline_settings, settings_changes
 from batchclient.options import OnMismatch
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.resuming import mismatches, resume
-from batchproto.stream.schedule import Place
+from batchproto.stream.schedule import Layout, Place
 from batchproto.stream.streams import described_snapshots
 
 logger = logging.getLogger("batchclient")
@@ -55,7 +55,15 @@ def resume_plan(
                 "; ".join(changes),
             )
     stream, place = resume(saved.stream, saved.place, plan.stream)
-    return replace(plan, stream=stream), place
+    return replace(plan, stream=stream, layout=_resumed_layout(saved, plan.layout)), place
+
+
+def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
+    """A run that began before tails were split keeps its batches, unless its ranks had unequal steps."""
+    unsplit = replace(layout, tail="keep")
+    was_unsplit = layout.tail == "split" and saved.history and saved.history[-1].layout == unsplit
+    is_even = unsplit.has_equal_steps(Place()) and unsplit.has_equal_steps(saved.place)
+    return unsplit if was_unsplit and is_even else layout
 
 
 def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> Plan:

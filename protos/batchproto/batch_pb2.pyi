@@ -76,7 +76,7 @@ class BatchRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., address: _Optional[_Union[Address, _Mapping]] = ..., signature: _Optional[str] = ..., encodings: _Optional[_Iterable[_Union[Encoding, str]]] = ..., constants: _Optional[_Iterable[bytes]] = ..., client: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Blend(_message.Message):
-    __slots__ = ["offset", "shares"]
+    __slots__ = ["offset", "shares", "shuffles_turns"]
     class Share(_message.Message):
         __slots__ = ["order_key", "source", "taken", "weight"]
         ORDER_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,9 +90,11 @@ class Blend(_message.Message):
         def __init__(self, source: _Optional[str] = ..., weight: _Optional[int] = ..., taken: _Optional[int] = ..., order_key: _Optional[str] = ...) -> None: ...
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLES_TURNS_FIELD_NUMBER: _ClassVar[int]
     offset: int
     shares: _containers.RepeatedCompositeFieldContainer[Blend.Share]
-    def __init__(self, shares: _Optional[_Iterable[_Union[Blend.Share, _Mapping]]] = ..., offset: _Optional[int] = ...) -> None: ...
+    shuffles_turns: bool
+    def __init__(self, shares: _Optional[_Iterable[_Union[Blend.Share, _Mapping]]] = ..., offset: _Optional[int] = ..., shuffles_turns: bool = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ["data"]
@@ -122,7 +124,14 @@ class DescribeRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., snapshots: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "order", "order_name", "packed", "pad", "relabelling", "settings_json", "signature", "sources", "starting", "unit", "worker"]
+    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "old_defaults", "order", "order_name", "packed", "pad", "relabelling", "run", "settings", "settings_json", "signature", "sources", "starting", "unit", "worker"]
+    class OldDefaultsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     CRASHES_FIELD_NUMBER: _ClassVar[int]
     DENIED_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -130,11 +139,14 @@ class Description(_message.Message):
     IDENTITY_JSON_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    OLD_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     ORDER_NAME_FIELD_NUMBER: _ClassVar[int]
     PACKED_FIELD_NUMBER: _ClassVar[int]
     PAD_FIELD_NUMBER: _ClassVar[int]
     RELABELLING_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -148,18 +160,21 @@ class Description(_message.Message):
     identity_json: str
     length: int
     notices: _containers.RepeatedScalarFieldContainer[str]
+    old_defaults: _containers.ScalarMap[str, str]
     order: OrderChoice
     order_name: str
     packed: bool
     pad: bool
     relabelling: str
+    run: int
+    settings: _containers.RepeatedCompositeFieldContainer[Setting]
     settings_json: str
     signature: str
     sources: _containers.RepeatedCompositeFieldContainer[SourceDescription]
     starting: Progress
     unit: int
     worker: Worker
-    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ..., packed: bool = ...) -> None: ...
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ..., packed: bool = ..., run: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., old_defaults: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Doubt(_message.Message):
     __slots__ = ["count", "fix", "names", "what"]
@@ -231,19 +246,33 @@ class Progress(_message.Message):
     total: int
     def __init__(self, task: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., activity: _Optional[int] = ...) -> None: ...
 
+class Setting(_message.Message):
+    __slots__ = ["key", "released_default", "value"]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    released_default: str
+    value: str
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ..., released_default: _Optional[str] = ...) -> None: ...
+
 class SourceDescription(_message.Message):
-    __slots__ = ["fingerprint", "length", "name", "spot_check", "weight"]
+    __slots__ = ["config_key", "fingerprint", "length", "name", "records", "spot_check", "weight"]
+    CONFIG_KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     SPOT_CHECK_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    config_key: str
     fingerprint: str
     length: int
     name: str
+    records: int
     spot_check: str
     weight: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., length: _Optional[int] = ..., weight: _Optional[int] = ..., spot_check: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., length: _Optional[int] = ..., weight: _Optional[int] = ..., spot_check: _Optional[str] = ..., records: _Optional[int] = ..., config_key: _Optional[str] = ...) -> None: ...
 
 class Substitution(_message.Message):
     __slots__ = ["denied", "name", "reason", "replacement"]

@@ -2,11 +2,15 @@
 
 import xxhash
 
+VERSION = "0.3.0"
+"""The release, as in pyproject.toml. A client and a server must have the same one."""
+
 SERVICE = "batchproto.v1.BatchService"
 DESCRIBE = f"/{SERVICE}/Describe"
 GET_BATCH = f"/{SERVICE}/GetBatch"
 
 CHECKSUM_KEY = "batchserver-checksum"
+VERSION_KEY = "batchserver-version"
 STARTED_KEY = "batchserver-started"
 REFUSED_KEY = "batchserver-refused"
 
@@ -20,6 +24,17 @@ MAX_WORLD_SIZE = 1 << 20
 
 def checksum(message: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(message)
+
+
+def version_conflict(client: str | None, server: str | None) -> str:
+    """Why these releases cannot work together, or "" if they can. Releases up to 0.2.0 state no version."""
+    if client == server:
+        return ""
+    unstated = "0.2.0 or earlier"
+    return (
+        f"the trainer has batchserver {client or unstated:.40} and the server has {server or unstated:.40}; "
+        "install the same release on both, and resume from a checkpoint"
+    )
 
 
 def text_bytes(text: str) -> bytes:

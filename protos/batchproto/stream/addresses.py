@@ -21,12 +21,14 @@ def described_layout(
     if drop_last is None:
         drop_last = description.drop_last
 
-    tail: Tail = "keep"
+    batch_size = description.order.batch_size
+    # A batch of one bucket is only served whole. So is a pack, which is one position.
+    can_split = world_size > 1 and batch_size > 1 and description.unit == 1
+    tail: Tail = "split" if can_split else "keep"
     if pad:
         tail = "pad"
     elif drop_last or global_batch_size:
         tail = "drop"
-    batch_size = description.order.batch_size
     stride = world_size * batch_size
     return Layout(description.length, world_size, batch_size, tail, global_batch_size or stride)
 
@@ -37,6 +39,7 @@ def address_of(stream: Stream, layout: Layout, place: Place, rank: int, order: p
     address = pb.Address(seed=stream.seed, epoch=place.epoch, offset=offset, size=size, order=order)
     if stream.mixture:
         address.blend.offset = place.drawn + offset - place.position
+        address.blend.shuffles_turns = stream.shuffles_turns
         for source in stream.mixture:
             if source.weight:
                 address.blend.shares.add(

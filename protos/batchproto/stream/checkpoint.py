@@ -3,11 +3,12 @@
 The dict always has the same keys, and lists in place of nested dicts: `torch.distributed.checkpoint` loads
 the keys that a fresh loader's state has, and fails on a checkpoint that lacks one.
 
-So whatever was added after the first release is a note: a row at the start of `history`. It has the shape
-of a segment, which lets the first release resume from today's cursors too. Its kind stands where a segment
-has its order, and its text where a segment has its fingerprint.
+So any new state is a note: a row at the start of `history` that has the shape of a segment. Its kind stands
+where a segment has its order, and its text where a segment has its fingerprint.
 
-    settings         the pipeline's, as JSON, to warn of a resume under others
+    release          the release that saved the cursor, from 0.3.0 on
+    settings         the settings in force, as JSON (see settings.py)
+    earlier_settings how the settings of earlier steps differed, as JSON
     next_snapshots   those that the run moves to when this epoch ends, as JSON
     segments         a long history, compressed, in place of its rows
 """
@@ -19,23 +20,27 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
+from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
 from batchproto.stream.history import History, Segment
-from batchproto.stream.schedule import Layout, Place
+from batchproto.stream.schedule import Layout, Place, Tail
+from batchproto.stream.settings import changes_since, completed, kept_settings
 from batchproto.stream.streams import MixedSource, Stream
 
 FORMAT = 1
 MAX_HISTORY_BYTES = 256 << 20
 """Once decompressed."""
 
-_NOTE_KINDS = ("settings", "next_snapshots", "segments")
+_NOTE_KINDS = ("release", "settings", "earlier_settings", "next_snapshots", "segments")
 _MAX_PLAIN_ENTRIES = 32
 """A history with more segments and sources than this, some 3 kB, is compressed."""
 
 Pairs = tuple[tuple[str, str], ...]
 """A dict that can be hashed."""
+EarlierSettings = tuple[tuple[int, tuple[tuple[str, str | None], ...]], ...]
+"""For each step at which settings changed, the values that they had before. None is a key that was absent."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,32 @@ class Checkpoint:
     place: Place
     history: History
     settings: Pairs = ()
-    """The pipeline's keys, each with its value as text. Empty in a cursor of the first release."""
     next_snapshots: Pairs = ()
     """Each source's name and fingerprint from the next epoch on. Empty if they stay as they are."""
+    earlier_settings: EarlierSettings = ()
+    release: str = ""
+    """Empty up to release 0.2.0."""
+
+    def settings_at(self, step: int, description: pb.Description) -> dict[str, str]:
+        """The settings of a step. The description supplies those that an old release did not record."""
+        settings: dict[str, str | None] = {}
+        settings |= dict(self.settings) if self.release else completed(dict(self.settings), description)
+        for changed_at, earlier_values in reversed(self.earlier_settings):
+            if step < changed_at:
+                settings |= earlier_values
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def earlier_settings_after_resume(self, description: pb.Description) -> EarlierSettings:
+        """What the cursor keeps once it goes on under the described settings."""
+        step = self.place.step
+        first_known_step = self.history[0].start.step if self.history else step
+        earlier = [change for change in self.earlier_settings if first_known_step < change[0] < step]
+        then = self.settings_at(step - 1, description)
+        if first_known_step < step and changes_since(then, description):
+            now = kept_settings(description)
+            keys = sorted(key for key in {*then, *now} if then.get(key) != now.get(key))
+            earlier.append((step, tuple((key, then.get(key)) for key in keys)))
+        return tuple(earlier)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -76,6 +104,8 @@ class Checkpoint:
                 history=history,
                 settings=_read_pairs(notes.get("settings", "{}")),
                 next_snapshots=_read_pairs(notes.get("next_snapshots", "{}")),
+                earlier_settings=_read_earlier_settings(notes.get("earlier_settings", "[]")),
+                release=notes.get("release", ""),
             )
         except KeyError as error:
             raise UnusableCursor(f"the cursor lacks {error}; {fix}") from None
@@ -84,6 +114,10 @@ class Checkpoint:
 
     def _history_rows(self) -> list[Any]:
         rows = []
+        if self.release:
+            rows.append(_note_row("release", self.release))
+        if self.earlier_settings:
+            rows.append(_note_row("earlier_settings", _json(self.earlier_settings)))
         if self.settings:
             rows.append(_note_row("settings", _json(dict(self.settings))))
         if self.next_snapshots:
@@ -149,7 +183,7 @@ def _read_history(rows: list[Any]) -> tuple[dict[str, str], History]:
             continue
         segments += [Segment(_read(Place, start), _read_layout(layout), stream) for start, layout, _ in run]
     if "segments" in notes:
-        # There are rows as well if the first release has trained on from a compressed history.
+        # A stored cursor has rows as well if release 0.1.0 trained on from a compressed history.
         segments = _decompress(notes["segments"]) + segments
     return notes, tuple(segments)
 
@@ -161,6 +195,13 @@ def _stream_in(segment_row: list[Any]) -> Any:
 
 def _read_pairs(text: str) -> Pairs:
     return tuple((str(key), str(value)) for key, value in dict(json.loads(text)).items())
+
+
+def _read_earlier_settings(text: str) -> EarlierSettings:
+    return tuple(
+        (int(step), tuple((str(key), None if value is None else str(value)) for key, value in values))
+        for step, values in json.loads(text)
+    )
 
 
 def _read_stream(row: list[Any]) -> Stream:
@@ -176,7 +217,7 @@ def _read_stream(row: list[Any]) -> Stream:
 
 def _read_layout(row: list[Any]) -> Layout:
     layout: Layout = _read(Layout, row)
-    if not (all(row) and layout.tail in ("drop", "keep", "pad") and layout.steps_per_epoch):
+    if not (all(row) and layout.tail in get_args(Tail) and layout.steps_per_epoch):
         raise ValueError(f"{row} is no layout")
     return layout
 

@@ -10,7 +10,7 @@ from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
 from batchproto.stream.addresses import address_of
 from batchproto.stream.schedule import Layout, Place
-from batchproto.stream.streams import Stream, described_snapshots
+from batchproto.stream.streams import Stream, described_snapshots, order_of_sources
 
 MAX_SEGMENTS = 1000
 
@@ -69,7 +69,8 @@ class PastStep:
         has_records = snapshots.items() <= described_snapshots(description).items()
         # A mixture's addresses say where they lie in its stream, so its epochs' length is of no concern.
         has_length = bool(then.mixture) or then.length == description.length
-        if not (has_records and has_length and then.order == description.order_name):
+        has_order = order_of_sources(then.order) == order_of_sources(description.order_name)
+        if not (has_records and has_length and has_order):
             data = ", ".join(f"{name} {snapshots[name]}".strip() for name in sorted(snapshots))
             raise UnusableCursor(
                 f"step {self.place.step} came from other data or another order (snapshot {data}, order "

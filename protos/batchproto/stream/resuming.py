@@ -1,20 +1,21 @@
 """Fitting a saved cursor to the dataset that the servers have now.
 
 A cursor fits if its order and its records are the same. A mixture may also gain, lose or reweigh sources:
-its stream then begins anew at the cursor, and each source goes on from what has been taken of it.
+its stream then begins anew at the cursor, and each source goes on from what has been taken of it. Until
+then a mixture keeps the version of its turns, whichever the config gives to new runs.
 """
 
 from dataclasses import replace
 
-from batchproto.stream.mixing import counts
+from batchproto.stream.mixing import counts, shuffled_counts
 from batchproto.stream.schedule import Place, ceil_divide
-from batchproto.stream.streams import MixedSource, Stream, snapshot_in
+from batchproto.stream.streams import MixedSource, Stream, order_of_sources, snapshot_in
 
 
 def mismatches(old: Stream, now: Stream) -> list[str]:
     """Why the rest of an epoch of `old` cannot be read from `now`. Empty if it can."""
     problems = []
-    if old.order != now.order:
+    if order_of_sources(old.order) != order_of_sources(now.order):
         problems.append(f"the order was {old.order!r} and is now {now.order!r}")
     if now.mixture:
         problems += _mixture_mismatches(_sources_so_far(old, Place(), now), now)
@@ -43,6 +44,7 @@ def resume(old: Stream, place: Place, now: Stream) -> tuple[Stream, Place]:
     if fits and old.weights == now.weights:
         # The same stream goes on, so what its sources had given at its start still holds.
         sources = {source.name: source for source in old.mixture}
+        now = replace(now, order=old.order)
     else:
         place = replace(place, origin=-place.position, drawn=0)
     return replace(now, mixture=_continued(sources, old.order, now)), place
@@ -57,8 +59,10 @@ def _sources_so_far(old: Stream, place: Place, now: Stream) -> dict[str, MixedSo
             if source.fingerprint == old.fingerprint:
                 return {source.name: replace(source, order_key="", taken=taken)}
         return {}
-    weights = old.weights
-    turns = dict(zip(weights, counts(list(weights.values()), place.drawn // old.unit), strict=True))
+    weights = tuple(old.weights.values())
+    total = place.drawn // old.unit
+    taken_turns = shuffled_counts(weights, old.seed, total) if old.shuffles_turns else counts(weights, total)
+    turns = dict(zip(old.weights, taken_turns, strict=True))
     return {
         source.name: replace(source, taken=source.taken + turns.get(source.name, 0) * old.unit)
         for source in old.mixture
@@ -70,10 +74,11 @@ def _continued(saved: dict[str, MixedSource], saved_order: str, now: Stream) -> 
     # A source that has left the config rests, so that it can come back where it stopped.
     sources = {name: replace(source, weight=0) for name, source in saved.items()}
     sources |= {source.name: source for source in now.mixture}
+    has_same_order = order_of_sources(now.order) == order_of_sources(saved_order)
     for name, before in saved.items():
         source = sources[name]
         taken = before.taken
-        if source.fingerprint != before.fingerprint or now.order != saved_order:
+        if source.fingerprint != before.fingerprint or not has_same_order:
             # Its pass cannot be continued in another permutation, so it starts its next.
             taken = ceil_divide(taken, before.length) * source.length
         sources[name] = replace(source, order_key=before.order_key, taken=taken - taken % now.unit)

@@ -3,12 +3,23 @@
 A step takes `stride` positions of the epoch's order, one batch for each rank. An epoch is finished when
 it has no step left, and its `position` is then its length, whatever the tail dropped or padded. A place
 stays in a finished epoch until a step is taken in the next.
+
+The tail of an epoch is the positions that do not fill a step. A layout treats it in one of four ways:
+
+    drop    The tail is left out.
+    pad     The last step runs past the end of the epoch.
+    split   The last step is cut into one run for each rank, and the runs differ by at most one position. If
+            the tail has fewer positions than there are ranks, the last two steps are cut in this way.
+    keep    Ranks take whole batches until the tail runs out, so later ranks may have one batch fewer. It is
+            for batches that cannot be cut, and is how releases up to 0.2.0 cut every tail that they kept.
+
+How a step is cut depends only on the number of positions that remain, so a run may resume at any place.
 """
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Tail = Literal["drop", "keep", "pad"]
+Tail = Literal["drop", "pad", "split", "keep"]
 
 
 def ceil_divide(dividend: int, divisor: int) -> int:
@@ -50,6 +61,11 @@ class Layout:
         return self.world_size * self.batch_size
 
     @property
+    def keeps_tail(self) -> bool:
+        """Whether an epoch has each position exactly once, and so may end in short batches."""
+        return self.tail in ("split", "keep")
+
+    @property
     def steps_per_epoch(self) -> int:
         return self.steps_left(Place())
 
@@ -71,6 +87,9 @@ class Layout:
 
     def run(self, place: Place, rank: int) -> tuple[int, int]:
         """The offset and size of a rank's batch at an unfinished place. A size of 0 is no batch."""
+        if self.tail == "split":
+            start = self._split_offset(place.position, rank)
+            return start, self._split_offset(place.position, rank + 1) - start
         offset = place.position + rank * self.batch_size
         if self.tail == "keep":
             return offset, max(0, min(self.batch_size, self.length - offset))
@@ -78,10 +97,16 @@ class Layout:
 
     def batches_left(self, place: Place, rank: int) -> int:
         """As `steps_left`, or one fewer if a kept tail is too short to reach this rank."""
-        if self.tail != "keep":
-            return self.steps_left(place)
-        offset = place.position + rank * self.batch_size
-        return max(0, ceil_divide(self.length - offset, self.stride))
+        steps = self.steps_left(place)
+        if not (steps and self.keeps_tail):
+            return steps
+        last_step = Place(position=place.position + self._positions(place, steps - 1))
+        _, size = self.run(last_step, rank)
+        return steps if size else steps - 1
+
+    def has_equal_steps(self, place: Place) -> bool:
+        """Whether every rank has a batch in every step that is left of the epoch."""
+        return self.batches_left(place, self.world_size - 1) == self.steps_left(place)
 
     def after(self, place: Place, steps: int) -> Place:
         """The place `steps` later. It enters a new epoch only to take a step there."""
@@ -100,7 +125,7 @@ class Layout:
             accumulated = 0
         else:
             position = place.position + positions
-            accumulated = (self._accumulated(place) + positions) % self.global_batch_size
+            accumulated = (self._accumulated(place) + steps * self.stride) % self.global_batch_size
         return Place(
             step=place.step + steps,
             epoch=place.epoch,
@@ -128,9 +153,24 @@ class Layout:
     def _positions(self, place: Place, steps: int) -> int:
         """How many the next steps consume."""
         positions = steps * self.stride
-        if self.tail == "keep":
+        if self.tail == "split" and 0 < steps < self.steps_left(place):
+            last_step = place.position + positions - self.stride
+            return self._split_offset(last_step, self.world_size) - place.position
+        if self.keeps_tail:
             return min(positions, max(0, self.length - place.position))
         return positions
+
+    def _split_offset(self, position: int, rank: int) -> int:
+        """Where a rank's run starts in the step at `position`, under a split tail."""
+        remaining = self.length - position
+        if remaining <= self.stride:
+            runs = self.world_size
+        elif 2 * self.world_size <= remaining < self.stride + self.world_size:
+            runs = 2 * self.world_size
+        else:
+            return position + rank * self.batch_size
+        size, longer_runs = divmod(remaining, runs)
+        return position + rank * size + min(rank, longer_runs)
 
     def _accumulated(self, place: Place) -> int:
         """An optimiser step that another layout began counts only if this one can complete it."""

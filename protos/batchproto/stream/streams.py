@@ -1,11 +1,19 @@
 """What a run reads: with a place and a layout, all that it takes to write a batch's address."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchproto import batch_pb2 as pb
 
 TOKENS_MARK = "+tokens-"
 """In a packed source's fingerprint, it comes before the digest of a pipeline's own count of tokens."""
+
+SHUFFLED_TURNS = " mixture/2"
+"""The end of the order's name if a mixture's turns are of version 2. Version 1 adds nothing to the name."""
+
+
+def order_of_sources(order: str) -> str:
+    """The name of the order within each source, which is all that must stay the same at a resume."""
+    return order.removesuffix(SHUFFLED_TURNS)
 
 
 def snapshot_in(fingerprint: str) -> str:
@@ -40,6 +48,15 @@ class Stream:
     unit: int
     """Positions that share a bucket: 1 without buckets."""
     mixture: tuple[MixedSource, ...]
+
+    @property
+    def shuffles_turns(self) -> bool:
+        return self.order.endswith(SHUFFLED_TURNS)
+
+    def in_order_of(self, other: "Stream") -> "Stream":
+        """This stream with the other's order within each source, but with its own version of the turns."""
+        order = order_of_sources(other.order) + (SHUFFLED_TURNS if self.shuffles_turns else "")
+        return replace(self, order=order, length=other.length, unit=other.unit)
 
     @property
     def weights(self) -> dict[str, int]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
-from batchproto.stream.mixing import whose_turn
+from batchproto.stream.mixing import whose_shuffled_turn, whose_turn
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
@@ -106,6 +106,7 @@ class Addressing:
             if choice.shuffle and settings.order.same_bucket_per_step:
                 self.unit *= choice.world_size
                 name.append(f"same_bucket_on_ranks={choice.world_size}")
+        self.run = run
         self.name = " ".join(name)
         """Cursors hold it, and are valid only where it is the same."""
 
@@ -180,10 +181,14 @@ class Addressing:
 
     def _in_mixture(self, address: pb.Address) -> Iterator[_PassPosition]:
         shares = address.blend.shares
-        weights = [share.weight for share in shares]
+        weights = tuple(share.weight for share in shares)
+        shuffles_turns = address.blend.shuffles_turns
         for drawn in range(address.blend.offset, address.blend.offset + address.size):
             turn, within_turn = divmod(drawn, self.unit)
-            chosen, its_earlier_turns = whose_turn(weights, turn)
+            if shuffles_turns:
+                chosen, its_earlier_turns = whose_shuffled_turn(weights, address.seed, turn)
+            else:
+                chosen, its_earlier_turns = whose_turn(weights, turn)
             share = shares[chosen]
             taken = share.taken + its_earlier_turns * self.unit + within_turn
             earlier_passes, within = divmod(taken, self.orders[share.source].length)

@@ -81,16 +81,18 @@ class Dataset:
                     length=addressing.orders[source.name].length,
                     weight=source.weight,
                     spot_check="" if source.snapshot is None else source.snapshot.spot_check,
+                    records=source.count,
                 )
                 for source in self.sources
             ],
             evaluation=self.config.pipeline.evaluation,
             drop_last=defaults["drop_last"],
-            pad=defaults["pad"],
+            pad=defaults["pad"] or self.config.settings.pad,
             notices=self._notices(request.batch_size, order),
             denied=len(self.config.settings.deny),
             relabelling=self.relabelling,
             packed=bool(self.packs),
+            run=addressing.run,
         )
 
     def advice_on(self, order: pb.OrderChoice) -> list[str]:
@@ -175,7 +177,7 @@ class Dataset:
     # These two are made once: clients probe with Describe, and most often when the server is busy.
     @cached_property
     def _identity_json(self) -> str:
-        return json.dumps(visible_identity(self._identity), sort_keys=True)
+        return json.dumps(visible_identity(self._identity, self.config), sort_keys=True)
 
     @cached_property
     def _settings_json(self) -> str:

@@ -95,10 +95,13 @@ class Service:
 
     def _describe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._refusing(context):
-            description = self._description(self._parse(pb.DescribeRequest, raw, context))
+            request = self._parse(pb.DescribeRequest, raw, context)
+            description = self._description(request)
             description.worker.CopyFrom(self._worker_now(None))
             answer = description.SerializeToString()
-            context.set_trailing_metadata(((rpc.CHECKSUM_KEY, rpc.checksum(answer)),))
+            context.set_trailing_metadata(
+                ((rpc.CHECKSUM_KEY, rpc.checksum(answer)), (rpc.VERSION_KEY, rpc.VERSION))
+            )
             return answer
 
     def _description(self, request: pb.DescribeRequest) -> pb.Description:
@@ -248,6 +251,14 @@ class Service:
         self._counters.count(Series("refused", label=code.name.lower()))
         context.set_trailing_metadata(((rpc.REFUSED_KEY, "1"),))
         context.abort(code, details)
+
+
+def _refuse_other_release(context: grpc.ServicerContext) -> None:
+    """Every release of the loader sends a checksum. A client that was written from batch.proto need not."""
+    metadata = {key: str(value) for key, value in context.invocation_metadata()}
+    is_loader = rpc.VERSION_KEY in metadata or rpc.CHECKSUM_KEY in metadata
+    if is_loader and (conflict := rpc.version_conflict(metadata.get(rpc.VERSION_KEY), rpc.VERSION)):
+        raise InvalidRequest(conflict)
 
 
 def _stage_seconds(header: pb.Header, collate_seconds: float, send_seconds: float) -> dict[str, float]:

@@ -114,9 +114,6 @@ def _other_files(ours: pb.Description, theirs: pb.Description) -> str:
 
 
 def _only_denies_more(old: pb.Description, new: pb.Description) -> bool:
-    if not old.HasField("denied") and "deny" in json.loads(old.identity_json):
-        # The first release does not say how long its list is.
-        return False
     if new.denied <= old.denied or _other_files(old, new):
         return False
     return _identity(old, without="deny") == _identity(new, without="deny")
