@@ -32,11 +32,11 @@ from batchserver.core.errors import (
     ReadError,
     UnequalShapes,
 )
-from batchserver.core.ranged import raise_if_a_read_failed, ranged_reads
+from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.prepared import Prepared, PreparedCache
+from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.decoding_ahead import decoded_ahead
 from batchserver.datasets.loading import (
     Content,
@@ -97,10 +97,9 @@ class Built:
 class Builder:
     """Calls must not overlap, except while one of them is inside its `while_reading`."""
 
-    def __init__(self, config: DatasetConfig, loader: RecordLoader, cache: PreparedCache | None) -> None:
+    def __init__(self, config: DatasetConfig, loader: RecordLoader) -> None:
         self._pipeline = config.pipeline
         self._loader = loader
-        self._cache = cache
         self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
         packing = config.settings.packing
         self._mixes_shapes = packing is not None and packing.mix_shapes
@@ -137,7 +136,7 @@ class Builder:
         doubts = Doubts()
         try:
             with collecting(doubts, record.full_name):
-                prepared = self._prepared(pick, record.name, content, doubts)
+                prepared = self._prepared(record, content, doubts)
                 visit = Visit(seed, epoch, pick.position, record.name, prepared.metadata, pick.slot)
                 value = self._pipeline.sample(prepared.value, visit)
                 value, added_keys = self._mapped(value, visit, pick)
@@ -192,7 +191,7 @@ class Builder:
         doubts = Doubts()
         try:
             with collecting(doubts, record.full_name):
-                prepared = self._prepared(record.pick, record.name, record.content, doubts)
+                prepared = self._prepared(record, record.content, doubts)
         except BadRecord as error:
             return error
         except ReadError:
@@ -201,16 +200,12 @@ class Builder:
             raise _blame(f"record {record.full_name}", error) from error
         return dataclasses.replace(prepared, doubts=tuple(doubts)) if doubts else prepared
 
-    def _prepared(self, pick: Pick, name: str, content: Prepared | Record, doubts: Doubts) -> Prepared:
+    def _prepared(self, record: Loaded, content: Prepared | Record, doubts: Doubts) -> Prepared:
         if isinstance(content, Prepared):
             doubts.update(content.doubts)
             return content
         value = self._pipeline.settle_prepared(self._pipeline.prepare(content))
-        prepared = Prepared(name, content.metadata, value)
-        if not self._cache:
-            return prepared
-        raise_if_a_read_failed()
-        return self._cache.keep(pick, prepared, doubts)
+        return self._loader.keep(record, Prepared(record.name, content.metadata, value), doubts)
 
     def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:
         """The sample after `map`, and the keys that this added."""

@@ -55,7 +55,7 @@ class Dataset:
         self._identity = dataset_identity(config, sources, self.packs)
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
-        self.builder = Builder(config, self.loader, cache)
+        self.builder = Builder(config, self.loader)
         self._addressing_of_bytes = lru_cache(_REMEMBERED_ORDERS)(self._new_addressing)
 
     def close(self) -> None:
