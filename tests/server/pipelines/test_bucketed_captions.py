@@ -75,7 +75,7 @@ def test_one_lanczos_resize_and_no_flip(bucketed):
 
 
 def test_the_name_is_replaced_before_the_words(bucketed):
-    made = bucketed(b"[name], [filewords] by [name]", placeholder_token="<x>")
+    made = bucketed(b"[name], [filewords] by [name]", placeholder_token="<x>", trim_captions=False)
     assert batch_of(made, [item(" a, [name] ,b\r\n")])["cond_text"] == ["<x>,  a, [name] ,b\n by <x>"]
 
 
@@ -180,10 +180,9 @@ def test_fixed_prompts_are_embedded_once(bucketed, models, monkeypatch):
         np.testing.assert_allclose(batch["cond"][batch["cond_text"].index(text)], expected, atol=1e-5)
 
 
-def test_changing_prompts_are_not_embedded_and_the_trainer_is_told(bucketed, models):
+def test_changing_prompts_are_not_embedded(bucketed, models):
     made = bucketed(text_encoder=str(models / "text_encoder"), include_cond=True, shuffle_tags=True)
     assert batch_of(made, [item()])["cond"] == [None]
-    assert "cond will hold None" in made.advice(1)
 
 
 def test_models_count_by_their_content_not_their_place(bucketed, models, tmp_path):

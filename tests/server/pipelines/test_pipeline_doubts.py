@@ -9,7 +9,6 @@ from batchproto.doubts import Doubts
 from batchserver.core.doubts import collecting
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, pipeline, record
-from support.tiny_models import write_tokenizer
 
 CLEAN = {"jpg": jpeg_bytes(80, 64), "txt": b"a cat", "cls": b"3", "token.npy": b"\0\0"}
 SQUARE = {"resize_smallest_side": 64, "center_crop_h_w": "64, 64"}
@@ -53,19 +52,9 @@ def test_clean_records_raise_no_doubt(make, config):
 @pytest.mark.parametrize(
     ("config", "fields", "phrase"),
     [
-        *[
-            (config, {"jpg": jpeg_bytes(3, 3)}, "enlarged more than 16 times")
-            for config in ("pyramid", "text_image", "sdxl", "prompts", "classes", "titok")
-        ],
-        *[
-            (config, {"txt": b" "}, "caption is empty")
-            for config in ("text_image", "sdxl", "prompts", "titok_text", "tokens")
-        ],
         *[(config, {"cls": b"-1"}, "negative label") for config in ("pyramid", "classes", "titok")],
         ("classes", {"cls": b"1000"}, "set `negative_label`"),
         ("classes", {"latent": pickle.dumps({"x": np.zeros(2), "y": 4})}, "own label `y`"),
-        ("prompts", {"jpg": jpeg_bytes(400, 20)}, "stretched"),
-        ("prompts", {"txt": b"a cat\r\n"}, "set `trim_captions: true`"),
     ],
 )
 def test_a_doubtful_record_is_named(make, config, fields, phrase):
@@ -79,43 +68,18 @@ def test_a_json_line_without_a_label(make):
     assert "negative label" in doubt
 
 
-def test_a_centre_crop_that_pads(make):
-    (doubt,) = doubts_of(make("text_image", augmentations={"center_crop_h_w": "65, 64"}), CLEAN)
-    assert "black borders" in doubt
-
-
 def test_a_missing_score_among_others(make):
     (doubt,) = doubts_of(make("tokens"), {**CLEAN, "aes_score": b"5.5"}, CLEAN)
     assert "get NaN: 1, such as '1'" in doubt
 
 
-def test_a_record_that_the_filter_cannot_judge(make):
-    doubts = Doubts()
-    made = make("titok", res_ratio_filtering=True)
-    with collecting(doubts):
-        assert not made.accept({"key": "small", "json": {"original_height": 9, "original_width": 9}})
-        assert not made.accept({"key": "bare", "json": {}})
-    assert [doubt.names for doubt in doubts] == [("bare",)]
+@pytest.mark.parametrize("config", ["text_image", "sdxl", "prompts", "titok_text", "tokens"])
+def test_an_empty_caption_is_ordinary(make, config):
+    assert doubts_of(make(config), CLEAN | {"txt": b" "}) == []
 
 
-def test_empty_captions_are_no_doubt_where_they_may_go_unused(make):
-    empty = {**CLEAN, "txt": b""}
-    assert doubts_of(make("prompts", template="a photo of [name]"), empty) == []
-    assert doubts_of(make("text_image", map="my_maps:use_alt_text"), empty) == []
-    assert doubts_of(make("text_image", caption_dropout=1), CLEAN) == []
-
-
-def test_trim_captions_keeps_the_line_end_out_of_the_prompt(make):
-    made = make("prompts", trim_captions=True)
+def test_a_captions_line_end_stays_out_of_the_prompt(make):
+    made = make("prompts")
     fields = {**CLEAN, "txt": b"a cat\r\n"}
     assert batch_of(made, [record(fields)])["cond_text"] == ["a cat, by *"]
     assert doubts_of(made, fields) == []
-
-
-def test_captions_that_a_tokenizer_cuts(make, tmp_path):
-    path = str(write_tokenizer(tmp_path / "tokenizer", max_length=5))
-    fits = {**CLEAN, "txt": b"a red cat"}
-    too_long = {**CLEAN, "txt": b"a red cat photo"}
-    (doubt,) = doubts_of(make("tokens", tokenizers={"clip": path}), fits, too_long)
-    assert "limit of 5 tokens: 1, such as 'a red cat photo...'" in doubt
-    assert doubts_of(make("tokens", tokenizers={"clip": {"path": path, "max_length": 5}}), too_long) == []

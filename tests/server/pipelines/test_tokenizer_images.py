@@ -56,7 +56,8 @@ def test_centre_crops_are_normalised_as_torchvision_does(keys, shorter):
 def test_agrees_with_the_original_loader(shared, values, fidelity, bound, budget):
     reference = np.load(shared / "reference/image_operations.npz")
     records = [labelled((shared / "images" / name).read_bytes()) for name in reference["files"]]
-    batch = batch_of(images(crop_size=128, evaluation=True, fidelity=fidelity, token_budget=budget), records)
+    keys = {"crop_size": 128, "evaluation": True, "color_profile": "ignore"}
+    batch = batch_of(images(fidelity=fidelity, token_budget=budget, **keys), records)
     pixels = plain.eight_bit(batch["image"], 0).transpose(0, 2, 3, 1).astype(int)
     assert np.abs(pixels - reference["bicubic_centre_128"]).mean(axis=(1, 2, 3)).max() <= bound
     if budget == "tanh":
@@ -139,7 +140,6 @@ def test_a_class_that_is_no_whole_number_is_a_bad_record(text):
         (257, 128, False),
         (128, 257, False),
         (255, 255, False),
-        (None, 300, False),
         (0, 0, False),
     ],
 )
@@ -147,6 +147,11 @@ def test_res_ratio_filtering(height, width, kept):
     metadata = {"json": {"original_height": height, "original_width": width}}
     assert images(res_ratio_filtering=True).accept(metadata) is kept
     assert images().accept(metadata)
+
+
+def test_a_record_that_the_filter_cannot_judge_is_lost():
+    with pytest.raises(BadRecord, match="no original_height"):
+        images(res_ratio_filtering=True).accept({"json": {"original_width": 300}})
 
 
 @pytest.mark.parametrize(

@@ -33,12 +33,19 @@ def test_captions_come_from_stems_in_sorted_order(root):
         "12 cat": "cat",
         "a.b 2.dat": "a.b 2",
     }
-    assert list(captions(root, dict.fromkeys(reversed(expected), IMAGE))[1].items()) == list(expected.items())
+    _, texts = captions(root, dict.fromkeys(reversed(expected), IMAGE), captions_from="names")
+    assert list(texts.items()) == list(expected.items())
+
+
+def test_each_kind_of_caption_file_is_read(root):
+    files = {"a.caption": b"a", "b.jpg.txt": b"b", "c.txt": b"c", "c.caption": b"unused"}
+    _, texts = captions(root, files | dict.fromkeys(("a.jpg", "b.jpg", "c.jpg"), IMAGE))
+    assert texts == {"a.jpg": "a", "b.jpg": "b", "c.jpg": "c"}
 
 
 def test_the_word_regex_applies_to_stems_only(root):
     files = {"1-red_cat.jpg": IMAGE, "b.jpg": IMAGE, "b.txt": b"as_it is"}
-    plain, _ = captions(root, files)
+    plain, _ = captions(root, files, captions_from="names")
     snapshot, texts = captions(root, {}, word_regex="[a-z]+", word_join=", ")
     assert texts == {"1-red_cat.jpg": "red, cat", "b.jpg": "as_it is"}
     assert snapshot.fingerprint != plain.fingerprint
@@ -55,7 +62,9 @@ def test_a_caption_is_whole_in_any_unicode_encoding(root, encoding):
 def test_all_that_is_not_used_is_counted(root):
     (root / "more").mkdir()
     files = {"a.jpg": IMAGE, "page.jpg": b"<html>", "orphan.txt": b"x", "b.jpg": IMAGE, "b.txt": b"caf\xe9!"}
-    snapshot, texts = captions(root, {**files, "c.jpg": IMAGE, "c.txt": b"x" * (2**20 + 1)})
+    snapshot, texts = captions(
+        root, {**files, "c.jpg": IMAGE, "c.txt": b"x" * (2**20 + 1)}, captions_from="names"
+    )
     assert texts == {"a.jpg": "a"}
     culprits = sorted(name.partition(":")[0] for _, [name] in snapshot.left_out.values())
     assert culprits == ["b.txt", "c.txt", "more", "orphan.txt", "page.jpg"]

@@ -119,11 +119,13 @@ def environment(data, monkeypatch):
 
 
 @pytest.fixture
-def epoch(environment):
+def epoch(environment, monkeypatch):
     """In the stored order, and with torchvision's very pixels."""
 
-    def batches(preset, dataset="train", batch_size=4):
+    def batches(preset, dataset="train", batch_size=4, resolution=None):
         environment(preset)
+        if resolution:
+            monkeypatch.setenv("RESOLUTION", str(resolution))
         config = load_config(preset, [f"datasets.{dataset}.pipeline.fidelity=exact"]).document
         with LocalLoader(config, dataset=dataset, batch_size=batch_size, shuffle=False) as loader:
             return list(loader)
@@ -191,15 +193,35 @@ def test_controlnet(epoch, data):
     assert batch["input_ids"].tolist() == token_ids(data, 12)
 
 
-@pytest.mark.parametrize(
-    ("preset", "key"), [("stable_diffusion", "pixel_values"), ("editing", "edited_pixel_values")]
-)
-def test_random_squares_keep_their_captions_and_partners(preset, key, epoch, data):
-    (batch,) = epoch(preset)
-    assert all(find_crop(levels(crop), whole) for crop, whole in zip(batch[key], PHOTOS, strict=True))
+def test_stable_diffusion_crops_a_lanczos_resize(epoch, data):
+    (batch,) = epoch("stable_diffusion", resolution=48)
+    resize = transforms.Resize(48, transforms.InterpolationMode.LANCZOS)
+    for crop, whole in zip(batch["pixel_values"], PHOTOS, strict=True):
+        assert find_crop(levels(crop), np.asarray(resize(Image.fromarray(whole))))
     assert batch["input_ids"].tolist() == token_ids(data, 12)
-    if preset == "editing":
-        torch.testing.assert_close(batch["original_pixel_values"], -batch[key])
+
+
+def test_editing_squashes_both_images(epoch, data):
+    (batch,) = epoch("editing")
+    for number, edited in enumerate(PHOTOS):
+        for key, pixels in (("edited_pixel_values", edited), ("original_pixel_values", 255 - edited)):
+            assert np.array_equal(levels(batch[key][number]), Image.fromarray(pixels).resize((64, 64)))
+    assert batch["input_ids"].tolist() == token_ids(data, 12)
+
+
+def test_kohya_reads_what_kohya_reads(tmp_path, monkeypatch):
+    for name in ("2_cat/a", "2_cat/old/b", "rejected/c", "1_sks dog/d"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (300, 200)).save(tmp_path / f"{name}.png")
+        if "dog" not in name:
+            (tmp_path / f"{name}.txt").write_text(f"{name}\nA second caption, in prose\n")
+    monkeypatch.setenv("DATA_ROOT", str(tmp_path))
+    monkeypatch.setenv("RESOLUTION", "256")
+    with LocalLoader("kohya", batch_size=3) as loader:
+        (batch,) = loader
+    assert sorted(batch["captions"]) == ["2_cat/a", "2_cat/a", "sks dog"]
+    # Fitted into its bucket of 320 x 192, the image would be 288 wide.
+    assert batch["crop_top_lefts"].tolist() == [[0, 16]] * 3
 
 
 def test_kohya_repeats_and_keeps_the_trigger_word_first(epoch):
