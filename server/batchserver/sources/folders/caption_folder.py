@@ -180,6 +180,10 @@ class CaptionFolder(Source):
         store = open_store(require_folder(self._path))
         return ((store, entry.locator["file"]) for entry in entries)
 
+    def record_files(self, entry: Entry) -> list[tuple[Store, str]]:
+        store = open_store(self._path)
+        return [(store, entry.locator[key]) for key in ("file", "text") if key in entry.locator]
+
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         store = open_store(self._path)
         records: list[Record | BadRecord] = []
