@@ -75,6 +75,8 @@ class Pass:
         cursor = self._loader._ready_cursor()
         refuse_unprepared_under_accelerate(cursor)
         self._reader_holds_a_batch = caller_reads_ahead()
+        if self._loader._options.pad is not False:
+            self._loader._report.of_layout(cursor.layout, cursor.place, cursor.plan.description)
         # It runs already if an earlier call was interrupted just before the last line.
         if not cursor.is_running(self._token):
             self._loader._cursor = cursor.start_pass(self._token)

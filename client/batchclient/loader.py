@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from batchclient.batch_info import BatchInfo, batch_info
 from batchclient.cursor import Cursor, Plan
 from batchclient.errors import FORKED_AFTER_USE, CursorMismatch, LoaderError
-from batchclient.expectations import check_expected, pipeline_settings
+from batchclient.expectations import check_expected
 from batchclient.guards import refuse_data_loader_worker
 from batchclient.iteration import Pass
 from batchclient.link import Link, Transport, TransportFailed
@@ -154,7 +154,9 @@ class Loader(IterableDataset[Any]):
         newest = cursor.plan.successor or cursor.plan
         current = self._plan_of(newest.description, ranks)
         plan, place = resume_plan(saved, current, on_mismatch, partial(self._ask_for_plan, ranks))
-        self._cursor = cursor.load(plan, place, saved.history)
+        self._cursor = cursor.load(
+            plan, place, saved.history, saved.earlier_settings_after_resume(plan.description)
+        )
 
     def load_consumed_samples(self, samples: int) -> None:
         """Take over another loader's count of samples, over all ranks and epochs, as if it were a cursor."""
@@ -192,16 +194,7 @@ class Loader(IterableDataset[Any]):
         if not cursor or not cursor.place.step:
             ready = self._ready_cursor()
             cursor = self._trained_cursor() or ready
-        plan = cursor.plan
-        next_snapshots = plan.successor.stream.snapshots if plan.successor else {}
-        return Checkpoint(
-            dataset=self._options.dataset,
-            stream=plan.stream,
-            place=cursor.place,
-            history=cursor.history,
-            settings=tuple(pipeline_settings(plan.description).items()),
-            next_snapshots=tuple(next_snapshots.items()),
-        )
+        return cursor.checkpoint(self._options.dataset)
 
     def _trained_cursor(self) -> Cursor | None:
         """The cursor without any batch that a framework has read ahead in the running pass."""
@@ -261,9 +254,7 @@ class Loader(IterableDataset[Any]):
         def replanned(plan: Plan) -> Plan:
             successor = plan.successor and replanned(plan.successor)
             new = self._ask_for_plan(ranks, described_snapshots(plan.description))
-            stream = replace(
-                plan.stream, order=new.stream.order, length=new.stream.length, unit=new.stream.unit
-            )
+            stream = plan.stream.in_order_of(new.stream)
             if stream != plan.stream and cursor.place.step:
                 raise LoaderError(
                     "the order depends on the world size; call torch.distributed.init_process_group() "

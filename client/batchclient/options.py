@@ -83,7 +83,7 @@ class Options:
         step = f"{world_size} ranks x batch size {layout.batch_size}"
         if layout.global_batch_size % layout.stride:
             raise LoaderError(f"global_batch_size {self.global_batch_size} is no multiple of {step}")
-        if self.endless and layout.tail == "keep" and world_size > 1:
+        if self.endless and layout.keeps_tail and world_size > 1:
             raise LoaderError("endless ranks would drift apart at each epoch's tail; pass drop_last or pad")
         if not layout.steps_per_epoch:
             needed = f"global_batch_size {self.global_batch_size}" if self.global_batch_size else step

@@ -129,8 +129,7 @@ class _Tickets:
         self._gradient_state = accelerator.gradient_state
         self._loader = loader
         layout = loader._ready_cursor().layout
-        self._may_pad = layout.tail == "keep" and layout.world_size > 1
-        self._even_batches = False
+        self._may_pad = layout.keeps_tail and layout.world_size > 1
         self.even_batches = even_batches
         self.awaits_cursor_from: str | None = None
         """The folder that `load_state` has read, unless that gave this loader a cursor."""
@@ -146,7 +145,7 @@ class _Tickets:
 
     @even_batches.setter
     def even_batches(self, pad: bool) -> None:
-        if self._may_pad and pad != self._even_batches:
+        if self._may_pad and pad != self._loader._options.pad:
             self._loader._change_options(pad=pad)
         self._even_batches = pad
 

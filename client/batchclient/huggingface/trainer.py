@@ -116,11 +116,9 @@ class Trainer(transformers.Trainer):
         # Every sample is scored, unless the user asked to drop the tail. A batch's loss would include its
         # padding, so the tail is padded only if some process would otherwise take a step fewer.
         options = loader._options
-        if not options.drop_last and loader._ready_cursor().layout.tail != "keep":
+        if not options.drop_last and not loader._ready_cursor().layout.keeps_tail:
             loader._change_options(drop_last=False, pad=False, global_batch_size=None)
-        layout = loader._ready_cursor().layout
-        last_rank = layout.world_size - 1
-        has_equal_steps = layout.batches_left(Place(), 0) == layout.batches_left(Place(), last_rank)
+        has_equal_steps = loader._ready_cursor().layout.has_equal_steps(Place())
         return self._prepare_loader(loader, even_batches=not has_equal_steps)
 
     def _prepare_loader(self, loader: Loader, even_batches: bool | None = None) -> PreparedLoader:

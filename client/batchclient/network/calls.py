@@ -103,8 +103,11 @@ class Channel:
             answer, call = self._describe.with_call(
                 request, timeout=timeout, metadata=self._metadata(request)
             )
-            if dict(call.trailing_metadata() or ()).get(rpc.CHECKSUM_KEY) != rpc.checksum(answer):
+            trailing = dict(call.trailing_metadata() or ())
+            if trailing.get(rpc.CHECKSUM_KEY) != rpc.checksum(answer):
                 raise CallFailed(Failure(Cause.DISCONNECTED, "its description fails its checksum"))
+            if conflict := rpc.version_conflict(rpc.VERSION, trailing.get(rpc.VERSION_KEY)):
+                raise CallFailed(Failure(Cause.REFUSED, conflict))
             return pb.Description.FromString(answer)
         except (grpc.RpcError, DecodeError, ValueError) as error:
             raise CallFailed(self._failure(error, _CAUSES_IN_DESCRIBE)) from None
@@ -123,7 +126,8 @@ class Channel:
         return BatchCall(request, call, failure)
 
     def _metadata(self, request: bytes) -> tuple[tuple[str, str], ...]:
-        return (*self._dialler.metadata, (rpc.CHECKSUM_KEY, rpc.checksum(request)))
+        own = ((rpc.CHECKSUM_KEY, rpc.checksum(request)), (rpc.VERSION_KEY, rpc.VERSION))
+        return (*self._dialler.metadata, *own)
 
     def _failure(self, error: Any, causes: dict[grpc.StatusCode, Cause]) -> Failure:
         if not isinstance(error, grpc.RpcError):

@@ -69,10 +69,8 @@ def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
     return sorted({correction for snapshot in snapshots for correction in snapshot.corrections})
 
 
-def visible_identity(identity: dict[str, Any], config: Any = None) -> dict[str, Any]:
+def visible_identity(identity: dict[str, Any], config: DatasetConfig) -> dict[str, Any]:
     """Digests stand for the secrets, so that a client can still say in which key two servers differ."""
-    if config is None:
-        return {**identity, "pipeline": without_secrets(identity["pipeline"], digest_of)}
     pipeline = config.pipeline
     # The hidden keys are digests already.
     keys = _with_text_concealed(identity["pipeline"], _users_mappings(pipeline) - _hidden_keys(pipeline))
