@@ -114,10 +114,7 @@ class ArrayEntry(ValueEntry):
     def prepare(self, preparing: Preparing) -> Any:
         """The array, or with `moments` its mean and deviation."""
         array = self._stored(preparing.record, preparing.shared)
-        # A default is the user's own value, so it may be NaN.
-        if not self.allow_nan and (
-            math.isfinite(self.default or 0) or not self.takes_default(preparing.record)
-        ):
+        if not self.allow_nan:
             require_finite(array, self.name)
         if self.moments:
             return self._mean_and_deviation(self._as_type(array, "float32"))
