@@ -10,18 +10,20 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from batchserver.core.errors import ConfigError
+from batchserver.core.errors import ConfigError, raise_if_out_of_memory
 from batchserver.core.records import Report
 from batchserver.core.text import SNIFFED_BYTES, detect_encoding
 from batchserver.formats.lists import NAMES_A_FILE
+from batchserver.formats.parquet.thrift import ParquetDamage
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
-TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json", ".parquet")
+TEXT_TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".parquet")
 ABOVE_THE_HEADER = "it stands above the table's header"
 TOO_MANY_CELLS = "it has more cells than the header, as from a separator in a caption without quotes"
 MAX_LINES_ABOVE_HEADER = 10
@@ -30,7 +32,8 @@ MAX_DOCUMENT_BYTES = 1 << 30
 """Of a `.json` file, which is parsed in memory."""
 
 _SEPARATORS = ",\t;| "
-_PARQUET_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 4096
+_BYTES_AT_ONCE = 8 << 20
 
 Row = dict[str, Any]
 
@@ -45,10 +48,24 @@ class TableFile:
         self.columns: dict[str, None] = {}
         """Those that have been met so far, in order."""
         self._file = file
+        self._bytes_parsed = 0
         self._name = name
         self._url = url
         self._report = report
         self._is_path_column = is_path_column
+
+    def chunks(self) -> Iterator[list[tuple[int, Row]]]:
+        """The `rows`, a few thousand at a time, or fewer if they are large."""
+        chunk = []
+        end = _BYTES_AT_ONCE
+        for row in self.rows():
+            chunk.append(row)
+            if len(chunk) == _ROWS_AT_ONCE or self._bytes_parsed >= end:
+                yield chunk
+                chunk = []
+                end = self._bytes_parsed + _BYTES_AT_ONCE
+        if chunk:
+            yield chunk
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Each row that is not empty, with its line or its number."""
@@ -100,7 +117,8 @@ class TableFile:
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     self._report(TOO_MANY_CELLS, f"{self._name}:{line}")
-                elif "".join(cells).strip():
+                elif text := "".join(cells).strip():
+                    self._bytes_parsed += len(text)
                     yield (
                         line,
                         {name: cell for name, cell in zip(header, cells, strict=False) if name and cell},
@@ -172,6 +190,7 @@ class TableFile:
 
     def _line_values(self) -> Iterator[tuple[int, Any]]:
         for number, line in enumerate(self._lines(), 1):
+            self._bytes_parsed += len(line)
             if text := line.strip().removesuffix(","):
                 try:
                     value = from_json(text)
@@ -186,7 +205,7 @@ class TableFile:
             )
         self._file.seek(0)
         try:
-            document = json.loads(self._file.read())
+            document = json.loads(_decoded(self._file.read()))
         except json.JSONDecodeError as error:
             if error.msg == "Extra data":  # `Dataset.to_json` writes lines, whatever the file's name.
                 return self._line_values()
@@ -214,20 +233,36 @@ class TableFile:
     def _parquet_values(self) -> Iterator[tuple[int, Any]]:
         # Imported late, so that workers, which read rows from the index, never load it.
         import pyarrow as pa
-        import pyarrow.parquet as pq
+
+        from batchserver.formats.arrow import ParquetReader, TensorLayout
 
         try:
-            table = pq.ParquetFile(self._file)
-            columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
-            batches = table.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows):
-                # Dates and decimals become text.
-                yield number, row if _is_plain(row) else json.loads(json.dumps(row, default=str))
-        except MemoryError:
-            raise
-        except (pa.ArrowException, OSError) as error:
+            reader = ParquetReader(self._file)
+            fields = [field for field in reader.parquet.schema_arrow if "binary" not in str(field.type)]
+            tensors = {field.name: layout for field in fields if (layout := TensorLayout.of(field.type))}
+            for name, layout in tensors.items():
+                layout.require_one_meaning(self._url, name)
+            numbers = count()
+            for group in range(reader.parquet.num_row_groups):
+                for batch in reader.batches(group, [field.name for field in fields], _ROWS_AT_ONCE):
+                    for row in batch.to_pylist():
+                        for name, layout in tensors.items():
+                            row[name] = layout.shaped(row[name])
+                        if _is_plain(row):
+                            self._bytes_parsed += sum(len(cell) for cell in row.values() if type(cell) is str)
+                        else:
+                            text = json.dumps(row, default=str)  # Dates and decimals become text.
+                            self._bytes_parsed += len(text)
+                            row = json.loads(text)
+                        yield next(numbers), row
+        except (pa.ArrowException, ParquetDamage, OSError) as error:
+            raise_if_out_of_memory(error)
             raise ConfigError(f"{self._url} cannot be read as Parquet: {error}; write it again") from None
+
+
+def _decoded(data: bytes) -> str:
+    """As `json.loads` would decode it, but so that the bytes are freed before the text is parsed."""
+    return data.decode(json.detect_encoding(data), "surrogatepass")
 
 
 def _bare(name: str) -> str:

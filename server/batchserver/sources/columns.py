@@ -11,8 +11,10 @@ import numpy as np
 
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.core.records import Needs, alternatives
+from batchserver.core.text import MAX_CAPTION_BYTES
 
 JSON_FIELD = "json"
+TEXT_TOO_LARGE = f"it has a text of over {MAX_CAPTION_BYTES >> 20} MiB"
 _COLUMNS_SHOWN = 40
 
 

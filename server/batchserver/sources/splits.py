@@ -1,12 +1,18 @@
-"""The split of each file of a Hugging Face dataset, by its name alone."""
+"""The files of a table or a columnar dataset: which of them are data, and the split of each.
 
+Splits follow the rules of Hugging Face's `datasets` for a repository without a README.
+"""
+
+import fnmatch
 import posixpath
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import suggest
+from batchserver.formats.rows import TEXT_TABLE_SUFFIXES
 from batchserver.sources.base import Part
+from batchserver.sources.webdataset.globs import NoMatch
 from batchserver.sources.webdataset.shard_files import FilesOfType
 
 # data/train-00000-of-00005.parquet, and in the library's cache name-train-00000-of-00005.arrow.
@@ -14,23 +20,50 @@ _NUMBERED = re.compile(r"(?:.*-)?(?P<split>[\w.]+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
 )
-_SAVED_STEM = "data"
+_LAST_SPLIT_WORD = re.compile(f"{SPLIT_WORD.pattern}[^a-z]*$")
+_SYNONYMS = {
+    "train": ("training",),
+    "validation": ("valid", "dev", "val"),
+    "test": ("testing", "eval", "evaluation"),
+}
+_DATA = "data"
+_UNFINISHED_ENDINGS = (".incomplete", "._COPYING_", ".inprogress")
 
 
 def split_of(name: str, url: str) -> str | None:
     """`name` is the file's within its source. Folders above the source are not searched for a split."""
     *folders, file = name.split("/")
+    parent = posixpath.basename(posixpath.dirname(url))
     numbered = _NUMBERED.fullmatch(file)
     stem = numbered["split"] if numbered else None
-    if stem == _SAVED_STEM and file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
-        return posixpath.basename(posixpath.dirname(url))
-    if stem and SPLIT_WORD.search(stem.lower()):
+    if stem == _DATA:
+        if file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
+            return parent
+        stem = None
+    # This is how `push_to_hub` names files, in data/ or in the folder of a subset.
+    is_pushed = stem and (
+        SPLIT_WORD.search(stem.lower()) or (parent == _DATA and file.startswith(f"{stem}-"))
+    )
+    if is_pushed and not any(map(_is_split, folders)):
         return stem
-    # In train/shard-00000-of-00005.parquet, the stem is not what tells the splits apart.
-    for piece in (file, *reversed(folders)):
-        if word := SPLIT_WORD.search(piece.lower()):
+    # A folder outranks the file, as in train/test_tubes.parquet.
+    for piece in (*filter(_is_split, reversed(folders)), *reversed(folders), posixpath.splitext(file)[0]):
+        # In sd-train-data-test, the first word is a part of the dataset's name.
+        if word := _LAST_SPLIT_WORD.search(piece.lower()) or SPLIT_WORD.search(piece.lower()):
             return word[1]
-    return None if stem == _SAVED_STEM else stem
+    return stem
+
+
+def _is_split(folder: str) -> bool:
+    return SPLIT_WORD.fullmatch(folder.lower()) is not None
+
+
+def _is_private(name: str, in_text_table: bool) -> bool:
+    """Whether writers keep unfinished or internal data under this name, and their own readers skip it."""
+    if name.endswith(_UNFINISHED_ENDINGS) or name.startswith(("_temporary", "__")):
+        return True
+    # Spark and pyarrow skip any leading underscore but a partition's. People name tables _annotations.csv.
+    return name.startswith("_") and "=" not in name and not in_text_table
 
 
 class SplitFiles(FilesOfType):
@@ -42,6 +75,28 @@ class SplitFiles(FilesOfType):
         super().__init__(spellings, options, suffix)
         self.chosen_splits = sorted({name.strip() for name in (split or "").split("+")} - {""})
 
+    def parts(self, known: Container[str]) -> list[Part]:
+        """Private files and folders are skipped, unless a pattern spells out their name or its mark."""
+        spelled = {name for location in self.locations() for name in re.split("[/{},]", location)}
+        marked = [name for name in spelled if _is_private(name, in_text_table=False)]
+
+        def is_data(part: Part) -> bool:
+            is_text = part.name.lower().endswith(TEXT_TABLE_SUFFIXES)
+            private = (name for name in part.name.split("/") if _is_private(name, is_text))
+            return all(
+                name in spelled or any(fnmatch.fnmatchcase(name, pattern) for pattern in marked)
+                for name in private
+            )
+
+        listed = super().parts(known)
+        parts = list(filter(is_data, listed))
+        if listed and not parts:
+            raise NoMatch(
+                f"files: it matches only unfinished or internal files, such as {self.url(listed[0])}; "
+                "wait for their writer to finish, or spell out their names in `files`"
+            )
+        return parts
+
     def url(self, part: Part) -> str:
         store, path = self.locate(part)
         return store.url(path)
@@ -51,31 +106,38 @@ class SplitFiles(FilesOfType):
 
     def chosen(self, splits: Mapping[Part, str | None]) -> list[Part]:
         """Of the files with these splits. Raises `ConfigError` if `split` does not fit them."""
-        _check_choice(self.chosen_splits, splits.values())
-        return [part for part, split in splits.items() if self._is_chosen(split)]
+        present = sorted({split for split in splits.values() if split is not None})
+        wanted = _meant_splits(self.chosen_splits, present)
+        return [part for part, split in splits.items() if not wanted or split in wanted]
 
     def is_one_folder(self) -> bool:
         return [pattern.folder for pattern in self._patterns(strict=False)] == self.locations()[:1]
 
     def is_named(self, part: Part) -> bool:
-        return super().is_named(part) and self._is_chosen(self.split_of(part))
-
-    def _is_chosen(self, split: str | None) -> bool:
-        return not self.chosen_splits or split in self.chosen_splits
-
-
-def _check_choice(chosen: Collection[str], present: Collection[str | None]) -> None:
-    """`present` has the split of each file."""
-    splits = sorted({split for split in present if split is not None})
-    if not chosen and len(splits) > 1:
-        example = "train" if "train" in splits else splits[0]
-        raise ConfigError(
-            f"split: the files hold the splits {', '.join(splits):.300}; choose one, as in `split: {example}`"
+        if not super().is_named(part):
+            return False
+        split = self.split_of(part)
+        return not self.chosen_splits or any(
+            split == chosen or split in _SYNONYMS.get(chosen, ()) for chosen in self.chosen_splits
         )
+
+
+def _meant_splits(chosen: Collection[str], present: Sequence[str]) -> set[str]:
+    """As in `datasets`, `validation` also stands for `val` and the like, if no file has that very name."""
+    if not chosen and len(present) > 1:
+        example = "train" if "train" in present else present[0]
+        raise ConfigError(
+            f"split: the files hold the splits {', '.join(present):.300}; "
+            f"choose one, as in `split: {example}`"
+        )
+    meant: set[str] = set()
     for split in chosen:
-        if not splits:
+        if not present:
             raise ConfigError(
                 f"split: no file is named after a split, such as {split!r:.60}; leave `split` out"
             )
-        if split not in splits:
-            raise ConfigError(f"split: the files hold no split {split!r:.60}; {suggest(split, splits)}")
+        found = {split} if split in present else set(present).intersection(_SYNONYMS.get(split, ()))
+        if not found:
+            raise ConfigError(f"split: the files hold no split {split!r:.60}; {suggest(split, present)}")
+        meant |= found
+    return meant

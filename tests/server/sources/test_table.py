@@ -170,7 +170,6 @@ def test_rows_that_cannot_be_served_are_counted_by_name(data):
         "the column 'file_name'": ["t.csv:7"],
         "it was left by a file ": ["t.csv:8"],
     }
-    assert "is missing: 1, such as 'gone.png'" in doubts(snapshot)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 
+from batchserver.formats.arrow import BATCH_BYTES, longest_shared_value
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.files import ColumnarFile, Run, StoredFile, Stretch
 from batchserver.sources.columnar.locators import Cell
@@ -63,7 +64,12 @@ class ArrowFile(ColumnarFile):
                     return
                 # pyarrow trusts a file's offsets, and would read outside its memory.
                 batch.validate(full=True)
-            yield Run(group, batch.num_rows, {name: batch.column(name) for name in names}, {})
+                arrays = {name: batch.column(name) for name in names}
+                # Each row gets its own copy of a shared value.
+                step = 1 + BATCH_BYTES // (1 + sum(map(longest_shared_value, arrays.values())))
+            for start in range(0, batch.num_rows, step):
+                rows = min(step, batch.num_rows - start)
+                yield Run(group, rows, {name: array.slice(start, rows) for name, array in arrays.items()}, {})
 
     def _batch(self, number: int) -> pa.RecordBatch | None:
         if not self._is_stream:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from batchserver.core.activity import note_activity
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import BatchServerError, ReadError, raise_if_out_of_memory
 from batchserver.core.files import SeekableReader
 from batchserver.formats.parquet.thrift import ParquetDamage
 from batchserver.sources.base import Part
@@ -97,11 +97,19 @@ class ColumnarFile(ABC):
 
     @contextlib.contextmanager
     def naming_damage(self, group: int | None = None) -> Iterator[None]:
+        """A failed allocation is not damage: it raises `ReadError`, so that no record is substituted."""
+        where = self.file.url if group is None else place_name(self.file.url, group)
         try:
-            yield
-        except (pa.ArrowException, ParquetDamage, OSError, ValueError, OverflowError) as error:
-            if self.file.failure:
-                raise self.file.failure from None
-            where = self.file.url if group is None else place_name(self.file.url, group)
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise Damaged(f"{where} cannot be read: {reason:.200}") from None
+            try:
+                yield
+            except (pa.ArrowException, ParquetDamage, OSError, ValueError, OverflowError) as error:
+                if self.file.failure:
+                    raise self.file.failure from None
+                raise_if_out_of_memory(error)
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                raise Damaged(f"{where} cannot be read: {reason:.200}") from None
+        except MemoryError as error:
+            raise ReadError(
+                f"there is not enough memory to read {where}; "
+                "allow the process more, or write the file with smaller row groups"
+            ) from error

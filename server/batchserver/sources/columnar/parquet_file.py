@@ -5,8 +5,8 @@ from functools import cached_property
 from itertools import accumulate
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from batchserver.formats.arrow import ParquetReader
 from batchserver.formats.parquet.chunks import Chunk, InRange, Leaf, Place, read_row_groups
 from batchserver.formats.parquet.pages import Unsupported
 from batchserver.formats.parquet.thrift import ParquetDamage, Struct
@@ -18,7 +18,6 @@ from batchserver.sources.columns import Kind
 
 _SMALL_ROWS_A_RUN = 4096
 _LARGE_ROWS_A_RUN = 128
-_BUFFER_BYTES = 1 << 20
 _SMALL_STRETCH_ROWS = 1 << 14
 _LARGE_STRETCH_BYTES = 32 << 20
 
@@ -27,9 +26,8 @@ class ParquetFile(ColumnarFile):
     def __init__(self, file: StoredFile) -> None:
         super().__init__(file)
         with self.naming_damage():
-            self._parquet = pq.ParquetFile(
-                file, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
-            )
+            self._reader = ParquetReader(file)
+            self._parquet = self._reader.parquet
             self.schema = Schema(self._parquet.schema_arrow, file.url)
             metadata = self._parquet.metadata
             self._groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
@@ -69,7 +67,7 @@ class ParquetFile(ColumnarFile):
             return
         is_small = all(column.kind is Kind.SMALL for column in columns)
         batch_size = _SMALL_ROWS_A_RUN if is_small else _LARGE_ROWS_A_RUN
-        for batch in self._parquet.iter_batches(batch_size, [group], names, use_threads=False):
+        for batch in self._reader.batches(group, names, batch_size):
             batch.validate(full=True)
             yield batch.num_rows, {name: batch.column(name) for name in names}
 

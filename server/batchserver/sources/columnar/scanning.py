@@ -4,25 +4,23 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.core.records import Needs, Report, alternatives, json_metadata
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Report, alternatives, json_metadata
+from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.image_headers import probe_image
-from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE, Found
+from batchserver.sources.base import Found
 from batchserver.sources.columnar import locators, values
 from batchserver.sources.columnar.files import ColumnarFile, Damaged, Run
 from batchserver.sources.columnar.locators import Cell
-from batchserver.sources.columnar.schema import Column, Form
-from batchserver.sources.columns import JSON_FIELD, Kind
+from batchserver.sources.columnar.schema import Column
+from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, Kind
 
 ReadCells = Callable[[int, Sequence[Cell]], Sequence[bytes | BadRecord | None]]
 """The content of cells of one row group."""
 
 _IMAGES_AT_ONCE = 128
-_NO_BYTES = (
-    "rows left out because their image or other file is null, or is a path without bytes",
-    "embed the files, as `push_to_hub` and `save_to_disk` do, or read the paths with `type: table`",
-)
+_OVER_THE_TEXT_LIMIT: Cell = [locators.UNPACKED]
+"""Recognised by identity. A row with this cell is left out."""
 
 
 class FileScan:
@@ -48,6 +46,8 @@ class FileScan:
         }
         """Noted in each locator, so that a read need not ask the file whether it has these fields."""
         self._json_column = file.schema.columns.get(JSON_FIELD)
+        self._document_columns = (JSON_FIELD, renamed.get(JSON_FIELD))
+        """These hold JSON documents, to which the limit for text does not apply."""
         self._makes_json = self._json_column is None and (needs.json or JSON_FIELD in self._fields)
         sized = needs.sized_fields() if needs.image_size else ()
         self._image_fields = [name for name in dict.fromkeys(sized) if name in self._fields]
@@ -73,19 +73,15 @@ class FileScan:
 
     def _found(self, name: str, group: int, cells: dict[str, Cell], metadata: dict[str, Any]) -> Found | None:
         present = [field for field, cell in cells.items() if cell is not None]
-        if len(present) < len(cells) and self._lacks_a_file(present):
-            note_doubt(*_NO_BYTES, name)
         for cell in cells.values():
+            if cell is _OVER_THE_TEXT_LIMIT:
+                self._report(TEXT_TOO_LARGE, name)
+                return None
             if type(cell) is list and len(cell) > 2 and cell[2] > MAX_RECORD_BYTES:
                 self._report(TOO_LARGE, name)
                 return None
         metadata["key"] = name
         return Found(name, present, [group, cells | self._absent], metadata)
-
-    def _lacks_a_file(self, present: list[str]) -> bool:
-        """Whether the row is left out, and would not be if it had all its files."""
-        files = [name for name, column in self._fields.items() if column and column.form is Form.FILE]
-        return bool(self._needs.missing(present)) and not self._needs.missing([*present, *files])
 
     def _cells_and_metadata(self, run: Run) -> tuple[list[dict[str, Cell]], list[dict[str, Any]]]:
         count = run.row_count
@@ -136,7 +132,10 @@ class FileScan:
         if isinstance(content, bytes):  # of a fixed size, such as a hash
             return [locators.UNPACKED]
         data = values.field_bytes(content)
-        return data.decode() if len(data) <= locators.MAX_INLINE_BYTES else [locators.UNPACKED]
+        if len(data) <= locators.MAX_INLINE_BYTES:
+            return data.decode()
+        is_text = isinstance(content, str) and column and column.name not in self._document_columns
+        return _OVER_THE_TEXT_LIMIT if is_text and len(data) > MAX_CAPTION_BYTES else [locators.UNPACKED]
 
     def _images(
         self, run: Run, rows: list[int], cells: Sequence[Cell], contents: list[Any] | None

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
+from batchserver.formats.arrow import TensorLayout
 from batchserver.sources.columns import JSON_FIELD, Kind, column_fields
 
 _LIST_ITEM = re.compile(r"(?P<column>.+)\.(?P<item>[0-9]{1,6})")
@@ -39,6 +40,7 @@ class Column(NamedTuple):
     classes: tuple[str, ...] = ()
     item: int | None = None
     """In a column of lists of files, the place in the list."""
+    tensor: TensorLayout | None = None
 
 
 class Schema:
@@ -77,6 +79,9 @@ class Schema:
         offered = column_fields(kinds, needs, self._url, renamed)
         self._refuse_text([offered[name] for name in media if name in offered and name in self.columns])
         fields: dict[str, Column | None] = {name: columns[offered[name]] for name in asked if name in offered}
+        for column in fields.values():
+            if column and column.tensor:
+                column.tensor.require_one_meaning(self._url, column.name)
         if JSON_FIELD in asked:
             fields.setdefault(JSON_FIELD, None)
         return fields
@@ -109,6 +114,8 @@ class Schema:
             theirs = other.columns[name]
             if column.classes != theirs.classes:
                 return f"their column {name!r:.60} has different class names"
+            if bool(column.tensor) != bool(theirs.tensor) and pa.null() not in (column.type, theirs.type):
+                return f"only one of them states a shape for the column {name!r:.60}"
             # A writer that met only nulls could not know the type.
             if column.kind != theirs.kind and pa.null() not in (column.type, theirs.type):
                 return f"their column {name!r:.60} has the types {column.type!s:.80} and {theirs.type!s:.80}"
@@ -135,14 +142,15 @@ def _column(field: pa.Field, feature: Any, has_features: bool) -> Column:
     if is_list(data_type) and _is_file(stored_type(data_type.value_type)):
         # Never the row's `image` unasked, or the other images would be dropped in silence.
         return Column(name, data_type, Form.FILE, Kind.BYTES, item=0)
+    tensor = TensorLayout.of(field.type)
     if _is_array(data_type):
-        return Column(name, data_type, Form.ARRAY, Kind.ARRAY)
+        return Column(name, data_type, Form.ARRAY, Kind.ARRAY, tensor=tensor)
     if any(map(_is_binary, leaf_types(data_type))):
         return Column(name, data_type, Form.VALUE, Kind.BYTES)
     is_label = feature.get("_type") == "ClassLabel" or (not has_features and name.lower() == "label")
     names = feature.get("names") if is_label else None
     classes = tuple(map(str, names)) if isinstance(names, list) else ()
-    return Column(name, data_type, Form.VALUE, Kind.SMALL, is_label, classes)
+    return Column(name, data_type, Form.VALUE, Kind.SMALL, is_label, classes, tensor=tensor)
 
 
 def _kind_of_files(name: str, data_type: pa.DataType, feature: dict[str, Any]) -> Kind:

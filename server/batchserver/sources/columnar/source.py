@@ -6,7 +6,6 @@ The modules that import pyarrow are themselves imported late, so that most worke
 """
 
 import contextlib
-import posixpath
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
-from batchserver.sources.columnar.saved import is_derived, saved_files
+from batchserver.sources.columnar.saved import ArrowFiles
 from batchserver.sources.columns import JSON_FIELD
 from batchserver.sources.file_sets import note_doubtful_files
 from batchserver.sources.splits import SplitFiles
@@ -44,7 +43,9 @@ Content = bytes | BadRecord | None
 
 
 class ColumnarSource(Source):
+    scan_rules: ClassVar[int] = 2
     scans_in_processes: ClassVar[bool] = True
+    stores_fields_in_index: ClassVar[bool] = True
     names_are_row_numbers: ClassVar[bool] = True
     suffix: ClassVar[str]
 
@@ -122,6 +123,9 @@ class ColumnarSource(Source):
         info = store.stat(path)
         return info is not None and info.size == part.size
 
+    def part_file(self, part: Part) -> tuple[Store, str]:
+        return self._files.locate(part)
+
     def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
         return (self._files.locate(entry.part) for entry in entries)
 
@@ -139,6 +143,11 @@ class ColumnarSource(Source):
         wanted = [Wanted(group, cell) for cell in cells if isinstance(cell, list)]
         read_cells([(*self._files.locate(part), part, wanted)])
         return [one.content for one in wanted]
+
+    def corrections(self, stored: Contents, needs: Needs) -> list[str]:
+        schema = self.schema_of(stored.parts()[0])
+        columns = filter(None, map(schema.column_of, needs.asked()))
+        return ["fixed-shape tensors have their shape"] if any(column.tensor for column in columns) else []
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
         classes = self.schema_of(stored.parts()[0]).classes(self.fields.get("cls", "cls"))
@@ -239,19 +248,6 @@ class Arrow(ColumnarSource):
 
         return ArrowFile(file)
 
-    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
-        """Less the files in a dataset's folder that are no part of it."""
-        listed = super().parts_by_split(known)
-        if len(listed) == 1 and self._files.locations() == [self._files.url(next(iter(listed)))]:
-            return listed
-        saved: dict[tuple[Store, str], list[str] | None] = {}
-        kept = {}
-        for part, split in listed.items():
-            store, path = self._files.locate(part)
-            folder = posixpath.dirname(path)
-            if (store, folder) not in saved:
-                saved[store, folder] = saved_files(store, folder)
-            own = saved[store, folder]
-            if not is_derived(path) and (own is None or path in own):
-                kept[part] = split
-        return kept
+    @cached_property
+    def _files(self) -> SplitFiles:
+        return ArrowFiles(self.files, self.storage_options, self.split)

@@ -26,8 +26,11 @@ def cells(column: Column, array: pa.Array) -> list[Any]:
     if column.form is Form.FILE:
         return _files(array)
     if column.form is Form.ARRAY:
-        return [_numbers(cell.values) if cell.is_valid else None for cell in array]
-    values = _python_values(array)
+        values = [_numbers(cell.values) if cell.is_valid else None for cell in array]
+    else:
+        values = _python_values(array)
+    if column.tensor:
+        return list(map(column.tensor.shaped, values))
     if column.is_label:
         return [None if value == _NO_LABEL else value for value in values]
     return values

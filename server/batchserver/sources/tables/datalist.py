@@ -2,9 +2,8 @@
 
 import hashlib
 import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from pydantic import Field
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report, ignore_report
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Record, Report, ignore_report
 from batchserver.core.text import text_lines
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
@@ -24,33 +23,23 @@ from batchserver.formats.lists import (
     listed_files,
     may_be_two_columns,
 )
-from batchserver.sources.base import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
-    Contents,
-    Entry,
-    Found,
-    Part,
-    is_misread_file,
-)
+from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.folders.walking import in_threads, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.sources.ranges import read_ranged
+from batchserver.sources.tables.sizes import sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import missing_file
 from batchserver.storage.named_files import full_name, read_named_file
-
-# What the first rules left in a class's name: an escape, a doubled quote, or a comment that ends in a quote.
-_UNDONE_SYNTAX = re.compile(r"""\\|''|['"],?\s*#""")
 
 
 class DataList(LabelledSource):
     """The list is the one part. A record's name is its path as listed; its locator, `[id, label, name]`."""
 
     stored_name: ClassVar[str] = "DataList"
-    scan_rules: ClassVar[int] = 2
+    scan_rules: ClassVar[int] = 3
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({HEADER_OR_COMMENT, NOT_IN_CLASSES})
     lists_unchecked_files: ClassVar[bool] = True
 
@@ -92,7 +81,7 @@ class DataList(LabelledSource):
 
         for found, is_missing in in_threads(looked_for, listed):
             if is_missing:
-                report("its file is missing", found.name)
+                report(MISSING_FILE, found.name)
             else:
                 yield found
 
@@ -168,12 +157,9 @@ class DataList(LabelledSource):
                 unseen.discard(path)
             yield entry.name not in unseen
 
-    def misread(self, stored: Contents, needs: Needs) -> Iterator[str]:
-        for entry in stored.some_entries():
-            _, _, class_name = entry.locator
-            path = _with_slashes(entry.name)
-            if is_misread_file(path, needs) or _UNDONE_SYNTAX.search(class_name or ""):
-                yield entry.name
+    def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
+        sizes = sizes_now(self._store, set(map(_file_name, names)))
+        return {name: sizes[_file_name(name)] for name in names}
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
         classes = {tuple(entry.locator[1:]) for entry in stored.some_entries()}

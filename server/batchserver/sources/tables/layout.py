@@ -45,14 +45,20 @@ def is_usual_path_column(name: str) -> bool:
 
 def spellings(columns: Sequence[str], configured: Iterable[str]) -> dict[str, str]:
     """For the columns that the config or custom spells otherwise, that spelling."""
-    configured = list(configured)
+    configured = dict.fromkeys(configured)
+    taken = set(columns)
     known = {folded(name): name for name in (*_USUAL_COLUMNS, *configured)}
     respelled: dict[str, str] = {}
     for column in columns:
         spelling = known.get(folded(column), folded(column) if is_usual_path_column(column) else column)
-        if column not in configured and spelling not in columns and spelling not in respelled.values():
+        if column not in configured and spelling not in taken:
             respelled[column] = spelling
+            taken.add(spelling)
     return respelled
+
+
+class NoPathColumn(ConfigError):
+    """None of the columns is known to name files, as far as the given rows show."""
 
 
 class Layout:
@@ -70,13 +76,19 @@ class Layout:
     ) -> None:
         self.columns = list(columns)
         self._url = url
-        self._values = {name: [row[name] for row in rows if name in row] for name in columns}
+        self._is_delimited = is_delimited
+        self._values: dict[str, list[Any]] = {name: [] for name in columns}
+        for row in rows:
+            for name, cell in row.items():
+                if name in self._values:
+                    self._values[name].append(cell)
         self._captions = {*_CAPTION_COLUMNS, *text_columns}
         self.path_columns = self._checked(path_columns) or self._found_path_columns()
         """The one that names the record comes first."""
-        others = [name for name in columns if name not in self.path_columns]
+        path_names = set(self.path_columns)
+        others = [name for name in columns if name not in path_names]
         self.arrays = {name for name in others if any(map(_is_long_list, self._values[name]))}
-        self.comma_decimals = [name for name in others if is_delimited and self._has_decimal_commas(name)]
+        self.comma_decimals = {name for name in others if is_delimited and self._has_decimal_commas(name)}
         self.typed = sorted(name for name in others if is_delimited and self._is_typed(name))
         """The columns of a delimited file that are numbers or switches in `json`."""
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
@@ -89,8 +101,8 @@ class Layout:
 
     def _checked(self, path_columns: Sequence[str]) -> list[str]:
         for name in path_columns:
-            if name not in self.columns:
-                raise ConfigError(
+            if name not in self._values:
+                raise NoPathColumn(
                     f"{self._url} has no column {name!r:.60}; correct `path_columns`. "
                     f"The columns are {listed_columns(self.columns)}"
                 )
@@ -104,7 +116,7 @@ class Layout:
         for name in self.columns:
             if self._mostly(name, lambda text: text.startswith(("http://", "https://"))):
                 raise ConfigError(f"{self._url}: {urls_refused(name)}")
-        raise ConfigError(
+        raise NoPathColumn(
             f"{self._url}: no column is known to name files; name one in `path_columns`, or give the table a "
             f"header such as `file_name,text`. The columns are {listed_columns(self.columns)}"
         )
@@ -121,8 +133,11 @@ class Layout:
         return self._mostly(column, holds_a_sample)
 
     def _texts(self, column: str) -> list[Any]:
-        values = self._values[column]
-        return [item for value in values for item in (value if isinstance(value, list) else [value])]
+        """JSON and Parquet may have a blank text where a row has no file."""
+        items = (
+            item for value in self._values[column] for item in (value if isinstance(value, list) else [value])
+        )
+        return [item for item in items if self._is_delimited or not isinstance(item, str) or item.strip()]
 
     def _mostly(self, column: str, test: Callable[[str], object]) -> bool:
         values = self._texts(column)
@@ -172,12 +187,12 @@ class Layout:
             short_name = "videos" if kind is Kind.VIDEO else "images"
         elif column in _MAIN_COLUMNS:
             short_name = None
-        lengths = [len(value) for value in self._values[column] if isinstance(value, list)]
+        lengths = [len(value) for value in self._values[column] if value and isinstance(value, list)]
         for place in range(max(lengths)) if lengths else [None]:
             ending = "" if place is None else f".{place}"
             self.kinds[column + ending] = kind
             self.file_fields[column + ending] = (column, place)
-            if short_name and short_name not in self.columns:
+            if short_name and short_name not in self._values:
                 # It counts as bytes, so that one column under two names is not ambiguous.
                 self.kinds.setdefault(short_name + ending, Kind.BYTES)
                 self.file_fields.setdefault(short_name + ending, (column, place))

@@ -12,12 +12,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs
+from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.rows import Row
 from batchserver.sources.base import Found
-from batchserver.sources.columns import JSON_FIELD, cell_bytes, row_json, stated_size
+from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
 from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.tables.layout import BY_EXTENSION, URL, Layout, typed_value, urls_refused
 
@@ -26,9 +28,10 @@ MAX_PATH_CHARS = 4096
 WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0{1,2})?\s*")
 _MAX_NAME_BYTES = 255
 _SURELY_SHORT_CHARS = _MAX_NAME_BYTES // 4
+_SURELY_SHORT_TEXT = MAX_CAPTION_BYTES // 4
 
 Paths = tuple[str, dict[str, str]]
-"""The path that names a row, and that of each file which the pipeline reads, by field."""
+"""The path that names a row (empty if it has none), and by field each path that the pipeline reads."""
 
 
 class _FileField(NamedTuple):
@@ -47,13 +50,14 @@ class Locating:
     """
 
     def __init__(
-        self, layout: Layout, fields: Mapping[str, str], needs: Needs, root: str, folder: str
+        self, layout: Layout, fields: Mapping[str, str], needs: Needs, root: str, folder: str, table: str
     ) -> None:
-        """`root` is the URL that paths start from, and `folder` what names begin with."""
+        """Paths start from the URL `root`. Names begin with `folder`, or without a path with `table`."""
         self._layout = layout
         self._needs = needs
         self._root = f"{root.rstrip('/')}/"
         self._folder = folder
+        self._table = table
         self._sized_fields = needs.sized_fields() if needs.image_size else ()
         asked = {*needs.asked(), *self._sized_fields}
         files = []
@@ -67,16 +71,27 @@ class Locating:
             elif field != column:
                 self._names[field] = column
         self._files = [file for file in files if file.name in asked]
+        file_names = {file.name for file in files}
+        others = [*(field for field in fields if field not in file_names), JSON_FIELD]
+        self._needs_a_file = needs.missing(others) is not None
         self._asked_arrays = layout.arrays & asked
 
     def paths(self, row: Row) -> Paths:
         """Tidies the row. Raises `BadRecord` with the reason to leave it out."""
+        for column, cell in row.items():
+            is_long = type(cell) is str and len(cell) > _SURELY_SHORT_TEXT and column != JSON_FIELD
+            if is_long and len(cell_bytes(cell)) > MAX_CAPTION_BYTES:
+                raise BadRecord(TEXT_TOO_LARGE)
         self._layout.tidy(row)
         for first_column in self._layout.path_columns:
             if first_path := self._path(row, first_column, 0):
                 break
         else:
-            raise BadRecord("it names no file")
+            if self._needs_a_file:
+                raise BadRecord("it names no file")
+            for column in self._layout.path_columns:
+                row.pop(column, None)  # It may hold an empty list.
+            return "", {}
         if is_junk(first_path):
             raise BadRecord(JUNK)
 
@@ -90,13 +105,16 @@ class Locating:
                 by_field[field] = path
         return first_path, by_field
 
-    def name(self, first_path: str) -> str:
+    def name(self, row: Row, first_path: str) -> str:
+        if not first_path:
+            # Unlike its number, a row's content keeps it in one `portion` when other rows are deleted.
+            return f"{self._table}#{digest_of(row_json(dict(sorted(row.items()))).decode())[:16]}"
         return posixpath.join(self._folder, first_path) if self._folder else first_path
 
     def found(self, row: Row, paths: Paths, sizes: Mapping[str, int | None]) -> Found:
         layout = self._layout
         first_path, by_field = paths
-        name = self.name(first_path)
+        name = self.name(row, first_path)
         files = {field: [path, sizes[path]] for field, path in by_field.items()}
         locator: dict[str, Any] = {"row": row, "files": files, "names": self._names, "typed": layout.typed}
         if layout.arrays:

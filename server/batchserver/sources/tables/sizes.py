@@ -2,7 +2,7 @@
 
 import contextlib
 import posixpath
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from batchserver.core.activity import note_activity
@@ -11,8 +11,26 @@ from batchserver.storage.base import CannotList, Store
 
 # In object storage, a folder with more of one call's files than this is listed: a request gives a thousand.
 _FEW = 16
+_MANY_MISSING = 1000
 # On a file system, a thread takes many files at a time, since handing one over costs more than a `stat`.
 _FILES_A_TASK = 256
+
+
+def sizes_now(store: Store, names: Collection[str]) -> dict[str, int | None]:
+    """Like `FileSizes.of`, for files that are probably still missing. It runs at every start.
+
+    A folder that lacks very many files is listed, rather than asked for each of them.
+    """
+    by_folder: dict[str, set[str]] = defaultdict(set)
+    for name in names:
+        by_folder[posixpath.dirname(name)].add(name)
+    sizes: dict[str, int | None] = {}
+    for folder, wanted in by_folder.items():
+        if len(wanted) > _MANY_MISSING and store.can_list:
+            with contextlib.suppress(CannotList):
+                listed = {info.name: info.size for info in store.list(folder, keep=wanted.__contains__)}
+                sizes |= {name: listed.get(name) for name in wanted}
+    return sizes | FileSizes(store).asked([name for name in names if name not in sizes])
 
 
 class FileSizes:
@@ -35,9 +53,13 @@ class FileSizes:
             for name in names:
                 if (listing := self._listings.get(posixpath.dirname(name))) and name in listing:
                     sizes[name] = listing[name]
-        others = [name for name in names if name not in sizes]
+        return sizes | self.asked([name for name in names if name not in sizes])
+
+    def asked(self, names: Sequence[str]) -> dict[str, int | None]:
+        """Without listing any folder."""
+        sizes: dict[str, int | None] = {}
         step = _FILES_A_TASK if self._is_local else 1
-        for some in in_threads(self._asked, (others[at : at + step] for at in range(0, len(others), step))):
+        for some in in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
             sizes |= some
         return sizes
 
@@ -46,6 +68,6 @@ class FileSizes:
             return {info.name: info.size for info in self._store.list(folder)}
         return None
 
-    def _asked(self, names: Sequence[str]) -> dict[str, int | None]:
+    def _stat(self, names: Sequence[str]) -> dict[str, int | None]:
         note_activity()
         return {name: info.size if (info := self._store.stat(name)) else None for name in names}

@@ -8,7 +8,7 @@ a time, however long the table is.
 import contextlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar
@@ -17,13 +17,12 @@ import xxhash
 from pydantic import Field, field_validator
 
 from batchserver.core.activity import note_activity
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.formats.image_headers import probe_image
-from batchserver.formats.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, TOO_MANY_CELLS, Row, TableFile
-from batchserver.sources.base import Contents, Entry, Found, Part
+from batchserver.formats.rows import ABOVE_THE_HEADER, DELIMITED_SUFFIXES, TABLE_SUFFIXES, Row, TableFile
+from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.file_sets import note_doubtful_files
@@ -33,32 +32,20 @@ from batchserver.sources.ranges import read_ranged
 from batchserver.sources.splits import SplitFiles
 from batchserver.sources.tables.layout import (
     Layout,
+    NoPathColumn,
     folded,
     is_usual_path_column,
     spellings,
 )
 from batchserver.sources.tables.locators import WHOLE_NUMBER, Locating, cell_field, fields_of, metadata_of
-from batchserver.sources.tables.sizes import FileSizes
+from batchserver.sources.tables.sizes import FileSizes, sizes_now
 from batchserver.sources.webdataset.patterns import Pattern, of_type
 from batchserver.sources.webdataset.shard_files import FilePatterns
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
-MISSING_FILE = "its file is missing"
-_ROWS_AT_ONCE = 4096
-_MEASURED_AT_ONCE = 1024
 _HASHED_AT_ONCE = 1 << 20
-_DOUBTS = {
-    MISSING_FILE: (
-        "rows left out because a file that they name is missing",
-        "correct the row or `root`; once the file is there, run `batchserver index --force`",
-    ),
-    TOO_MANY_CELLS: (
-        "rows left out because they have more cells than the header",
-        "put quotes round a cell that holds the separator",
-    ),
-}
 
 
 class _Tables(SplitFiles):
@@ -88,6 +75,7 @@ class _Tables(SplitFiles):
 
 class Table(LabelledSource):
     stored_name: ClassVar[str] = "Table"
+    scan_rules: ClassVar[int] = 2
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({ABOVE_THE_HEADER, NOT_IN_CLASSES})
     scans_in_processes: ClassVar[bool] = True
     # A scan sees the files, but a later start does not, and what they hold is in no fingerprint.
@@ -143,7 +131,8 @@ class Table(LabelledSource):
         listed = self._tables.parts(known)
         tables = [part for part in listed if part.name.lower().endswith(TABLE_SUFFIXES)]
         for part in listed:
-            if part not in tables and not (tables and posixpath.basename(part.name).startswith("metadata.")):
+            is_other_metadata = tables and posixpath.basename(part.name).startswith("metadata.")
+            if not part.name.lower().endswith(TABLE_SUFFIXES) and not is_other_metadata:
                 raise ConfigError(
                     f"files: {self._tables.url(part)} is no table; "
                     f"save it as one of {', '.join(TABLE_SUFFIXES)}"
@@ -153,9 +142,7 @@ class Table(LabelledSource):
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         if self.root and not is_remote(self.root):
             require_folder(self.root)
-        parts = self._tables.chosen(self.parts_by_split(known))
-        # Earlier indexes stamped a table by its time alone, and they stand while that does.
-        return [part if known.get(part.name) == part else self._tables.with_digest(part) for part in parts]
+        return list(map(self._tables.with_digest, self._tables.chosen(self.parts_by_split(known))))
 
     def note_doubts(self, stored: Contents) -> None:
         note_doubtful_files(self._tables, stored.parts())
@@ -180,70 +167,91 @@ class Table(LabelledSource):
         def is_path_column(name: str) -> bool:
             return folded(name) in path_columns if path_columns else is_usual_path_column(name)
 
-        with store.open(path) as file:
-            table = TableFile(file, part.name, url, report, is_path_column)
-            rows = table.rows()
-            layout = None
-            first_rows: list[Row] = []
-            while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-                respelled = spellings(list(table.columns), configured)
-                if respelled:
-                    chunk = [(at, {respelled.get(key, key): row[key] for key in row}) for at, row in chunk]
-                # In JSON, a column may first appear in a late row.
-                if layout is None or len(layout.columns) < len(table.columns):
-                    first_rows = [*first_rows[:_ROWS_AT_ONCE], *(row for _, row in chunk)]
-                    layout = Layout(
-                        [respelled.get(column, column) for column in table.columns],
-                        first_rows,
-                        url,
-                        path_columns=self.path_columns,
-                        text_columns=[self.fields.get("txt")],
-                        is_delimited=table.is_delimited,
-                    )
-                yield layout, chunk
+        def respelled_chunks(report: Report) -> Iterator[tuple[list[str], list[tuple[int, Row]]]]:
+            with store.open(path) as file:
+                table = TableFile(file, part.name, url, report, is_path_column)
+                for chunk in table.chunks():
+                    if respelled := spellings(list(table.columns), configured):
+                        chunk = [
+                            (at, {respelled.get(key, key): row[key] for key in row}) for at, row in chunk
+                        ]
+                    yield [respelled.get(column, column) for column in table.columns], chunk
+
+        def layout_of(columns: list[str], rows: list[Row]) -> Layout:
+            return Layout(
+                columns,
+                rows,
+                url,
+                path_columns=self.path_columns,
+                text_columns=[self.fields.get("txt")],
+                is_delimited=url.lower().endswith(DELIMITED_SUFFIXES),
+            )
+
+        def first_layout(columns: list[str], rows: list[Row]) -> tuple[Layout, list[Row]]:
+            """With the rows that it is judged from. A table may begin with thousands that have no file."""
+            try:
+                return layout_of(columns, rows), rows
+            except NoPathColumn:
+                if not needs.optional:
+                    raise
+                for later_columns, later in islice(respelled_chunks(ignore_report), 1, None):
+                    both = [*rows, *(row for _, row in later)]
+                    with contextlib.suppress(NoPathColumn):
+                        return layout_of(later_columns, both), both
+                raise
+
+        layout = None
+        for columns, chunk in respelled_chunks(report):
+            if layout is None:
+                layout, first_rows = first_layout(columns, [row for _, row in chunk])
+            elif len(layout.columns) < len(columns):  # In JSON, a column may first appear in a late row.
+                layout = layout_of(columns, [*first_rows, *(row for _, row in chunk)])
+            yield layout, chunk
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        def report_and_doubt(reason: str, culprit: str) -> None:
-            report(reason, culprit)
-            if reason in _DOUBTS:
-                note_doubt(*_DOUBTS[reason], culprit)
-
-        found = self._found(part, needs, report_and_doubt)
-        if not needs.image_size:
+        root = self._root_of(part)
+        file_sizes = FileSizes(root)
+        for layout, chunk in self.chunks(part, needs, report):
+            found: Iterable[Found] = self._found(part, layout, chunk, file_sizes, needs, report)
+            if needs.image_size:
+                found = list(found)
+                unsized = [each for each in found if "width" not in each.metadata]
+                list(in_threads(partial(_measure, root, needs), unsized))
             yield from found
-            return
-        while some := list(islice(found, _MEASURED_AT_ONCE)):
-            unsized = [each for each in some if "width" not in each.metadata]
-            list(in_threads(partial(_measure, self._root_of(part), needs), unsized))
-            yield from some
 
-    def _found(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def _found(
+        self,
+        part: Part,
+        layout: Layout,
+        chunk: list[tuple[int, Row]],
+        file_sizes: FileSizes,
+        needs: Needs,
+        report: Report,
+    ) -> Iterator[Found]:
         """The rows whose files are all there."""
-        file_sizes = FileSizes(self._root_of(part))
         # Without `classes`, a column that `fields` makes the label is served as it is.
         takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
-        for layout, chunk in self.chunks(part, needs, report):
-            locating = self._locating(part, layout, layout.fields(needs, self.fields), needs)
-            paths = {}
-            for number, row in chunk:
-                try:
-                    paths[number] = locating.paths(row)
-                except BadRecord as bad:
-                    report(str(bad), f"{part.name}:{number}")
-            sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
-            for number, row in chunk:
-                if number not in paths:
-                    continue
-                found = locating.found(row, paths[number], sizes)
-                if takes_labels and not self._take_label(found, part, report):
-                    continue
-                if _has_its_files(found, needs, report):
-                    yield found
+        locating = self._locating(part, layout, layout.fields(needs, self.fields), needs)
+        paths = {}
+        for number, row in chunk:
+            try:
+                paths[number] = locating.paths(row)
+            except BadRecord as bad:
+                report(str(bad), f"{part.name}:{number}")
+        sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
+        for number, row in chunk:
+            if number not in paths:
+                continue
+            found = locating.found(row, paths[number], sizes)
+            if takes_labels and not self._take_label(found, part, report):
+                continue
+            if _has_its_files(found, needs, report):
+                yield found
 
     def _locating(self, part: Part, layout: Layout, fields: Mapping[str, str], needs: Needs) -> Locating:
         # Tables in several folders may list the same paths, so a name begins with its table's folder.
         folder = "" if self.root else posixpath.dirname(part.name)
-        return Locating(layout, fields, needs, self._root_of(part).url(""), folder)
+        return Locating(layout, fields, needs, self._root_of(part).url(""), folder, part.name)
 
     @cached_property
     def _label_field(self) -> str:
@@ -283,6 +291,9 @@ class Table(LabelledSource):
             for _, (path, _) in sorted(entry.locator["files"].items()):
                 yield self._root_of(entry.part), path
 
+    def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
+        return sizes_now(self._root_of(part), names)
+
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """Two tables over one root may even share their name, as train/rows.csv and val/rows.csv do.
 
@@ -305,7 +316,7 @@ class Table(LabelledSource):
                 for _, row in chunk:
                     with contextlib.suppress(BadRecord):
                         first_path, _ = locating.paths(row)
-                        yield locating.name(first_path)
+                        yield locating.name(row, first_path)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
