@@ -74,6 +74,11 @@ class Report(Entry):
     def _pair(self, image: dict[str, Any], moves: list[Move], sampling: Sampling) -> tuple[int, int]:
         raise NotImplementedError
 
+    def _result_size(self, image: dict[str, Any], moves: list[Move], sampling: Sampling) -> tuple[int, int]:
+        if moves:
+            return moves[-1].after
+        return sampling.recipe.images[self.leader].prepared_size(image, sampling)
+
 
 class OriginalSize(Report):
     """The upright file's height and width."""
@@ -90,8 +95,15 @@ class CropOffset(Report):
 
     kind: ClassVar[str] = "crop_offset"
     crop_offset: str
+    letterbox: bool = False
+    """Report, as kohya does, the margins that the whole picture would have if fitted into the result."""
 
     def _pair(self, image: dict[str, Any], moves: list[Move], sampling: Sampling) -> tuple[int, int]:
+        if self.letterbox:
+            height, width = self._result_size(image, moves, sampling)
+            file_height, file_width = image["original_size"]
+            ratio = file_width / file_height
+            return int(max(height - width / ratio, 0) // 2), int(max(width - height * ratio, 0) // 2)
         placement = Placement(*image["placement"]).after(moves)
         return round(placement.top), round(placement.left)
 
@@ -103,6 +115,4 @@ class TargetSize(Report):
     target_size: str
 
     def _pair(self, image: dict[str, Any], moves: list[Move], sampling: Sampling) -> tuple[int, int]:
-        if moves:
-            return moves[-1].after
-        return sampling.recipe.images[self.leader].prepared_size(image, sampling)
+        return self._result_size(image, moves, sampling)
