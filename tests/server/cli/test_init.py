@@ -396,3 +396,26 @@ def test_it_overwrites_nothing(command, tmp_path):
     root = write(tmp_path / "data", images("a.png"))
     status, said = command("init", root, "--output", root / "a.png")
     assert status == 1 and "is there already" in said and (root / "a.png").read_bytes() == IMAGE
+
+
+SOME_LACKING = {
+    "captions": (images("a.png", "b.png") | captions("a"), 2),
+    "cells": (
+        images("a.png", "b.png")
+        | {"metadata.jsonl": '{"file_name": "a.png", "text": "a"}\n{"file_name": "b.png"}'},
+        2,
+    ),
+    "masks": (images("images/a.png", "images/b.png", "images/c.png", "masks/a.png"), 1),
+}
+
+
+@pytest.mark.parametrize("layout", SOME_LACKING)
+def test_samples_without_a_caption_or_a_mask_are_allowed_for(command, tmp_path, layout):
+    files, count = SOME_LACKING[layout]
+    config = tmp_path / "config.yaml"
+    _, said = command("init", write(tmp_path / "data", files), "--output", config)
+    assert "samples have no" in said
+    status, report = command(
+        "check", "--config", config, "--batch-size", 1, f"server.index_dir={tmp_path}/index"
+    )
+    assert status == 0 and f"train: {count} records" in report, report

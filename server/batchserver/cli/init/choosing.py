@@ -1,6 +1,7 @@
 """Choosing a preset by the fields that the data has, and fitting it to them."""
 
 import io
+import math
 import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 from batchserver.cli.init.captions import json_captions
 from batchserver.cli.init.finding import CONDITION, MASK, Finding
-from batchserver.cli.init.sampling import first_records
+from batchserver.cli.init.sampling import count_lacking, first_records
 from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.image_headers import read_header
 from batchserver.pipelines.fields import read_integer
 from batchserver.sources.columns import Kind, listed_columns
@@ -38,6 +40,43 @@ class Choice(NamedTuple):
 
 
 def choose(finding: Finding) -> Choice:
+    choice = _choose(finding)
+    _allow_for_gaps(choice, finding)
+    return choice
+
+
+def _allow_for_gaps(choice: Choice, finding: Finding) -> None:
+    """Captions and paired files are often there for only some samples, which a server would count as loss."""
+    entries = list(choice.pipeline.get("batch", {}).values())
+    main = entries[0].get("image") or entries[0].get("video") if entries else None
+    if main is None:
+        return
+    # Tar shards call an image by its extension.
+    mains = [main] if isinstance(main, str) else main
+    needs = Needs(fields=((*mains, *(IMAGE_FIELDS if "image" in mains else ())),))
+    source = finding.source | {"fields": choice.fields}
+    lost_share = 0.0
+    for entry in entries[1:]:
+        if field := entry.get("text"):
+            lacking, total = count_lacking(source, needs, field)
+            if lacking:
+                entry["default"] = ""
+                choice.assumptions.append(
+                    f"{lacking:,} of {total:,} samples have no caption, so their `default` is empty."
+                )
+        elif "follows" in entry and "paired" in source:
+            field = entry.get("image") or entry["video"]
+            lacking, total = count_lacking(source, needs, field)
+            if lacking:
+                lost_share += lacking / total
+                choice.assumptions.append(
+                    f"{lacking:,} of {total:,} samples have no {field}, and `max_lost_share` leaves them out."
+                )
+    if lost_share:
+        finding.source["max_lost_share"] = math.ceil(lost_share * 1000) / 1000
+
+
+def _choose(finding: Finding) -> Choice:
     roles = _roles(finding)
     captions = json_captions(finding, roles.get("txt"))
     if captions is None:

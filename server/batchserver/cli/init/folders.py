@@ -292,7 +292,8 @@ def _note_namesakes(finding: Finding, classes: list[str], names: Iterable[str]) 
 
 def _take_classes(finding: Finding, classes: list[str]) -> None:
     finding.usual["cls"] = "cls"
-    if len(classes) <= MAX_CLASSES_WRITTEN:
+    # A server refuses numbered folders without `classes`, since their names do not sort as their numbers do.
+    if len(classes) <= MAX_CLASSES_WRITTEN or numbers_of(classes):
         finding.source["classes"] = in_natural_order(classes)
         finding.assumptions.append("Each folder is a class. A label is its place in `classes`.")
     else:

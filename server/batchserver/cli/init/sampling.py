@@ -1,5 +1,6 @@
 """A look at the first records of a source, through the source itself."""
 
+import dataclasses
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from batchserver.sources.renaming import Renaming
 
 _RECORDS_READ = 16
 _RECORDS_PASSED = 10_000
+_RECORDS_COUNTED = 1000
 
 
 def first_videos(keys: dict[str, Any]) -> list[Any]:
@@ -35,6 +37,24 @@ def first_records(keys: dict[str, Any], field: str) -> Iterator[Record]:
     for part, found in _first_found(source, needs):
         records = source.peek(part, found, renaming.stored_needs)
         yield from (renaming.record(record) for record in records if isinstance(record, Record))
+
+
+def count_lacking(keys: dict[str, Any], needs: Needs, field: str) -> tuple[int, int]:
+    """How many records lack a field, and of how many that meet `needs`.
+
+    A folder is counted whole, since that reads no file. Of any other source, the first records are counted.
+    """
+    source = _source_of(keys)
+    renaming = Renaming(source.fields, dataclasses.replace(needs, optional=(field,)))
+    parts = source.parts({})
+    found = (each for part in parts for each in source.glance(part, renaming.stored_needs, ignore_report))
+    lacking = total = 0
+    for each in islice(found, None if keys["type"] == "folder" else _RECORDS_COUNTED):
+        offered = renaming.offered(each.fields)
+        if not needs.missing(offered):
+            total += 1
+            lacking += field not in offered
+    return lacking, total
 
 
 def _source_of(keys: dict[str, Any]) -> Source:
