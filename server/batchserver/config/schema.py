@@ -5,12 +5,13 @@ become a source or a pipeline. Nothing here reads any data.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
+from batchserver.config.held_out import check_disjoint_portions, check_portion_key
 from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
 from batchserver.core.packing import Packing
@@ -23,6 +24,7 @@ from batchserver.sources.base import Source
 T = TypeVar("T", Source, Pipeline)
 MAX_MIXTURE_SOURCES = 256
 MAX_WORKERS = 1024
+EVALUATION_NAMES = ("val", "valid", "validation", "test", "eval")
 # Weights travel as integers, so that every machine takes the same turns.
 _WEIGHT_SCALE = 10**9
 _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
@@ -48,6 +50,8 @@ class ServerSettings(Settings):
     token_file: str | None = None
     tls: TlsSettings | None = None
     insecure: bool = False
+    generated_images: bool = False
+    """Whether a server beyond loopback may serve generated images, for a source whose `root` is empty."""
     status_port: Port | None = None
     log_format: Literal["text", "json"] = "text"
     register_dir: str | None = Field(default=None, alias="register")
@@ -78,7 +82,8 @@ class DatasetSettings(Settings):
     pipeline: dict[str, Any] = Field(repr=False)
     order: OrderSettings = OrderSettings()
     packing: Packing | None = None
-    evaluation: bool = False
+    evaluation: bool | None = None
+    """By default, true if the dataset has one of `EVALUATION_NAMES`."""
     shuffle: bool | None = None
     drop_last: bool | None = None
     pad: bool | None = None
@@ -203,27 +208,61 @@ def parse_config(document: Mapping[str, Any]) -> Config:
     datasets = {name: _dataset(name, settings) for name, settings in parsed.datasets.items()}
     for dataset in datasets.values():
         dataset.peers.update(datasets)
+    training = [each for each in datasets.values() if not each.pipeline.evaluation]
+    held_out = [
+        each for each in datasets.values() if each.pipeline.evaluation and "train" not in each.name.lower()
+    ]
+    check_disjoint_portions(_sources_by_key(training), _sources_by_key(held_out))
     return Config(parsed.server, datasets, document)
 
 
 def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
     where = f"datasets.{name}"
     _check_name(name, "datasets")
-    keys = {**settings.pipeline, "evaluation": True} if settings.evaluation else settings.pipeline
+    is_evaluation_by_name = (
+        name.lower() in EVALUATION_NAMES
+        and settings.evaluation is None
+        and "evaluation" not in settings.pipeline
+    )
+    keys = settings.pipeline
+    if settings.evaluation or is_evaluation_by_name:
+        keys = {**keys, "evaluation": True}
     pipeline = _typed(keys, PIPELINE_TYPES, Pipeline, f"{where}.pipeline")
     sources = _sources(settings.source, f"{where}.source")
     if settings.drop_last and settings.pad:
         raise ConfigError(f"{where}: drop_last and pad exclude each other; keep one")
+    as_training = ""
+    if is_evaluation_by_name:
+        as_training = (
+            f". The name {name} makes it an evaluation dataset; to train on it, set `evaluation: false`"
+        )
     if settings.deny and (pipeline.evaluation or settings.on_error == "raise"):
-        raise ConfigError(f"{where}.deny: this dataset never substitutes; use source.exclude instead")
+        raise ConfigError(
+            f"{where}.deny: this dataset never substitutes; use source.exclude instead{as_training}"
+        )
     if pipeline.evaluation and (settings.shuffle or settings.drop_last):
-        raise ConfigError(f"{where}: an evaluation dataset is unshuffled and keeps its tail; remove one key")
+        key = "shuffle" if settings.shuffle else "drop_last"
+        raise ConfigError(
+            f"{where}: an evaluation dataset is unshuffled and keeps its tail; remove `{key}`{as_training}"
+        )
     config = DatasetConfig(name, settings, keys["type"], pipeline, sources)
     if pipeline.evaluation and config.is_mixture:
-        raise ConfigError(f"{where}: a mixture has no end to evaluate to; make each source a dataset")
+        raise ConfigError(
+            f"{where}: a mixture has no end to evaluate to; make each source a dataset{as_training}"
+        )
+    for key, source in _sources_by_key([config]).items():
+        check_portion_key(source, key)
     if settings.packing:
         _check_packing(settings.packing, config)
     return config
+
+
+def _sources_by_key(datasets: Iterable[DatasetConfig]) -> dict[str, Source]:
+    return {
+        f"datasets.{dataset.name}.source" + (f".sources.{each.name}.source" if each.name else ""): each.source
+        for dataset in datasets
+        for each in dataset.sources
+    }
 
 
 def _check_packing(packing: Packing, config: DatasetConfig) -> None:

@@ -46,6 +46,19 @@ _NAMES = (
 _JUNK_NAME = re.compile(f"/(?:{'|'.join(_NAMES)})/", re.IGNORECASE)
 
 
+_UNFINISHED = re.compile(
+    r"_temporary|.*\.(?:incomplete|part|partial|crdownload|aria2|gstmp|tmp)", re.IGNORECASE
+)
+
+
+def is_unfinished(path: str, pattern: str) -> bool:
+    """Whether a writer or a downloader is still working on this file, or on one of its folders.
+
+    A name that `pattern` spells out does not count, since the user has chosen it.
+    """
+    return any(_UNFINISHED.fullmatch(name) for name in set(path.split("/")) - set(pattern.split("/")))
+
+
 def is_junk(path: str) -> bool:
     """Whether this relative path, written with `/`, is junk or lies in a folder that is."""
     return _JUNK_NAME.search(f"/{path}/") is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from batchserver.core.digests import canonical_json
 from batchserver.index.files import IndexFiles
 from batchserver.index.manifest import Manifest
-from batchserver.index.scanning import Scan, Scanner
+from batchserver.index.scanning import Scan, Scanner, ScanNotes
 from batchserver.index.tables import Table, table_name, table_problem
 from batchserver.sources.base import Part
 
@@ -54,7 +54,7 @@ def _part_differences(
 
 
 def _record_differences(old: Mapping[str, object], scanner: Scanner, part: Part) -> Iterator[str]:
-    records = scanner.selected(part, lambda reason, culprit: None, set())
+    records = scanner.selected(part, ScanNotes())
     new = {name: (bucket, stored) for bucket, name, *stored in records}
     for name, record in new.items():
         if name not in old:

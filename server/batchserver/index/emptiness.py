@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.formats.junk import JUNK
+from batchserver.index.exclusions import EXCLUDED
 from batchserver.index.portion import OUTSIDE_PORTION
-from batchserver.index.selection import EXCLUDED, REFUSED
+from batchserver.index.selection import REFUSED
 from batchserver.sources.base import NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
 from batchserver.sources.conditions import is_failed_condition
 from batchserver.sources.folders.sidecars import SIDECAR, VIDEO_EXTENSIONS
@@ -36,13 +37,13 @@ def no_records(parts: Sequence[Part], left_out: LeftOut) -> ConfigError:
         listed[_REASONS_SHOWN:] = ["and for other reasons"]
     lost = [reason for reason in reasons[:_REASONS_SHOWN] if reason not in _NO_DATA] or reasons[:1]
     fixes = dict.fromkeys(_fix(reason, left_out[reason][1][0]) for reason in lost)
-    error = MissingField if any(map(_lacks_a_field, reasons)) else ConfigError
+    error = MissingField if any(map(lacks_a_field, reasons)) else ConfigError
     return error(
         f"the source has no records left. Left out: {'; '.join(listed)}. To keep them, {'; or '.join(fixes)}"
     )
 
 
-def _lacks_a_field(reason: str) -> bool:
+def lacks_a_field(reason: str) -> bool:
     return reason.startswith("it has no ") and reason.endswith(" field")
 
 
@@ -53,7 +54,7 @@ def _fix(reason: str, culprit: str) -> str:
         return "loosen `where`"
     if reason.startswith("its json has "):
         return "correct the name or the value in `where`"
-    if _lacks_a_field(reason):
+    if lacks_a_field(reason):
         return "add that field, or name the stored one in `fields` (`batchserver init PATH` finds them)"
     if reason == NO_IMAGE_EXTENSION and culprit.lower().endswith(VIDEO_EXTENSIONS):
         return "read videos with `type: folder`"

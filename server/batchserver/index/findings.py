@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchproto.doubts import Doubt, Doubts
-from batchserver.core.records import Needs
+from batchserver.index.selection import Selection
 from batchserver.sources.base import FIRST_SCAN_RULES, Contents, Source
+
+OLDER_RULES = 0
+"""The `rules` of an open snapshot that was scanned under any rules before the current ones."""
 
 
 @dataclass(frozen=True)
 class Findings:
     rules: int = FIRST_SCAN_RULES
-    """The source's `scan_rules` when the snapshot was scanned."""
+    """The version of the scan rules when the snapshot was scanned."""
     doubts: list[Doubt] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)
     corrections: list[str] = field(default_factory=list)
@@ -35,8 +38,7 @@ class Findings:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Findings":
         doubts = doubts_from_json(value["doubts"])
-        spot_check = value.get("spot_check", "")
-        return cls(value["rules"], doubts, dict(value["classes"]), value["corrections"], spot_check)
+        return cls(value["rules"], doubts, dict(value["classes"]), value["corrections"], value["spot_check"])
 
 
 def doubts_to_json(doubts: Iterable[Doubt]) -> list[Any]:
@@ -47,10 +49,10 @@ def doubts_from_json(rows: list[Any]) -> list[Doubt]:
     return [Doubt(what, fix, count, tuple(names)) for what, fix, count, names in rows]
 
 
-def findings_of(source: Source, needs: Needs, stored: Contents, doubts: Iterable[Doubt]) -> Findings:
+def findings_of(source: Source, selection: Selection, stored: Contents, doubts: Iterable[Doubt]) -> Findings:
     return Findings(
-        source.scan_rules,
+        selection.rules,
         list(Doubts(doubts)),
         source.class_labels(stored),
-        source.corrections(stored, needs),
+        source.corrections(stored, selection.stored_needs),
     )

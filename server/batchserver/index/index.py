@@ -19,14 +19,15 @@ from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.documents import Build, LatestBuild, Provenance
 from batchserver.index.emptiness import no_records
+from batchserver.index.exclusions import EXCLUDED
 from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.findings import Findings, findings_of
+from batchserver.index.findings import OLDER_RULES, findings_of
 from batchserver.index.manifest import Manifest, encode_manifest, fingerprint_of, manifest_name
 from batchserver.index.presence import (
-    doubts_of_belonging,
     is_of_source,
     missing_files,
     require_some_file,
+    selects_most,
     spot_check,
 )
 from batchserver.index.scanning import Scan, Scanner, sum_left_out
@@ -63,12 +64,16 @@ class Index:
         """
         self._check_place(source)
         scanner = self._scanner(source, selector, reuses=not force)
+        if not source.pin:
+            scanner.selection.check_field_names()
         if force:
             snapshot = self._build(scanner, source.parts({}), {}, progress)
         else:
             snapshot = self._kept(scanner) or self._find_or_build(scanner, progress)
         if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
+        if source.pin:
+            self._check_pin(snapshot, scanner, getattr(selector, "evaluation", False))
         snapshot = self._completed(snapshot, scanner)
         source.check_labels(snapshot.classes)
         return snapshot
@@ -96,6 +101,13 @@ class Index:
             return self.find(source, selector, source.pin)
         build = LatestBuild(scanner).recall()
         return self._completed(self._open(_summary_of(build)), scanner) if build else None
+
+    def fingerprints(self, source: Source, selector: Selector) -> list[str]:
+        """Of the stored snapshots that were made with the same filters. Some may be of other sources."""
+        ending = f"-{self._scanner(source, selector).selection.key}"
+        proofs = self._files.store.list("selections", keep=lambda name: name.endswith(ending))
+        found = (proof.name.removeprefix("selections/").removesuffix(ending) for proof in proofs)
+        return sorted(each for each in found if self._files.store.stat(manifest_name(each)))
 
     def reopen(self, reference: str) -> Snapshot:
         """The snapshot that has this `reference` in another process. Only its manifest is read."""
@@ -194,6 +206,23 @@ class Index:
             )
         return self._open(Summary(fingerprint, left_out))
 
+    def _check_pin(self, snapshot: Snapshot, scanner: Scanner, evaluation: bool) -> None:
+        """Refuse a pin of another dataset's snapshot."""
+        source = scanner.source
+        is_own = selects_most(source, scanner.selection.stored_needs, snapshot)
+        # Splits may use the same file names. Editing a file looks the same, which must not end a training run.
+        if is_own and evaluation:
+            build = LatestBuild(scanner).recall()
+            if not build or build.fingerprint != snapshot.fingerprint:
+                findings = Provenance(self._files, snapshot.fingerprint, scanner.selection).findings()
+                spot_checks = {findings and findings.spot_check, spot_check(source, snapshot)}
+                is_own = len(spot_checks - {None, ""}) < 2
+        if not is_own:
+            raise ConfigError(
+                f"snapshot {snapshot.fingerprint} holds other records than this source does, perhaps those "
+                f"of another split; {_HOW_TO_PIN}"
+            )
+
     def _find_or_build(self, scanner: Scanner, progress: Progress | None) -> Snapshot:
         """The snapshot of the data as it is now."""
         source = scanner.source
@@ -221,14 +250,11 @@ class Index:
         source = scanner.source
         selection = scanner.selection
         provenance = Provenance(self._files, snapshot.fingerprint, selection)
-        findings = snapshot.summary.findings or provenance.findings() or Findings(rules=0)
-        if findings.rules < source.scan_rules:
+        findings = snapshot.summary.findings or provenance.findings()
+        if findings is None or findings.rules < selection.rules:
             # The warnings of older rules are dropped. Classes and corrections follow from the stored records.
-            current = findings_of(source, selection.stored_needs, snapshot, ())
-            findings = dataclasses.replace(current, rules=findings.rules, spot_check=findings.spot_check)
-        checked = spot_check(source, snapshot)
-        doubts = Doubts(selection.doubts)
-        doubts.update(doubts_of_belonging(source, selection.stored_needs, snapshot, findings, checked))
+            findings = dataclasses.replace(findings_of(source, selection, snapshot, ()), rules=OLDER_RULES)
+        doubts = Doubts()
         with collecting(doubts):
             source.note_doubts(snapshot)
         summary = dataclasses.replace(
@@ -236,7 +262,7 @@ class Index:
             findings=findings,
             startup_doubts=list(doubts),
             # Servers compare it only where the fingerprint says nothing of the files.
-            spot_check=checked if source.lists_unchecked_files else "",
+            spot_check=spot_check(source, snapshot) if source.lists_unchecked_files else "",
         )
         return Snapshot(self._files, snapshot.manifest, summary)
 
@@ -303,8 +329,10 @@ class Index:
         left_out = sum_left_out(scans)
         snapshot = self._open(Summary(fingerprint, left_out))
         doubts = [doubt for scan in scans for doubt in scan.doubts]
-        doubts += selection.idle_exclusions([scan.exclusions_met for scan in scans], left_out)
-        findings = findings_of(scanner.source, selection.stored_needs, snapshot, doubts)
+        doubts += selection.exclusions.check([scan.exclusions_met for scan in scans], EXCLUDED in left_out)
+        if unmet := set.intersection(*(set(scan.unmet_fields) for scan in scans)):
+            raise ConfigError(f"fields: no record has the field {min(unmet)!r}; correct it, or remove it")
+        findings = findings_of(scanner.source, selection, snapshot, doubts)
         if scanner.source.is_spot_checked():
             findings = dataclasses.replace(findings, spot_check=spot_check(scanner.source, snapshot))
         return Snapshot(self._files, snapshot.manifest, Summary(fingerprint, left_out, findings))

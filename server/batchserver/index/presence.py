@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from batchproto.doubts import Doubt
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BatchServerError, ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Needs
 from batchserver.index.comparing import MAX_LINES_PER_PART
-from batchserver.index.findings import Findings
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import Entry, Source
 from batchserver.storage.base import Span, Store
@@ -57,32 +55,11 @@ def is_of_source(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
     return len(list(islice(held, majority))) == majority
 
 
-def doubts_of_belonging(
-    source: Source, needs: Needs, snapshot: Snapshot, findings: Findings, checked: str
-) -> Iterator[Doubt]:
-    """Signs that a snapshot was made of other data. `checked` is today's `spot_check`.
-
-    They are no errors, since a pin is meant to outlast changes to the data and to the config.
-    """
-    if source.pin and not _selects_some(source, needs, snapshot):
-        yield Doubt(
-            "pinned snapshots whose records are not among those that the source's other keys name",
-            "check that `snapshot` is this dataset's fingerprint, and not another split's",
-            names=(snapshot.fingerprint,),
-        )
-    if checked and findings.spot_check not in ("", checked):
-        yield Doubt(
-            "snapshots that were made of other files with the same names",
-            "check `root` and `snapshot`; after replacing files, run `batchserver index --force`; "
-            "give data that has a twin a `version` of its own",
-            names=(snapshot.fingerprint,),
-        )
-
-
-def _selects_some(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
+def selects_most(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
+    """Whether the source's other keys name most of a few records. Unlike `is_of_source`, it reads none."""
+    entries = list(_spread(snapshot, _OWNERSHIP_PROBES))
     try:
-        # One at a time, since each may need its part's table from storage, and the first usually settles it.
-        return any(any(source.selects([entry], needs)) for entry in _spread(snapshot, _OWNERSHIP_PROBES))
+        return 2 * sum(source.selects(entries, needs)) > len(entries)
     except BatchServerError:
         return True  # A pinned snapshot is served even without the list that it was made from.
 

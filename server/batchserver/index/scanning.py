@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchproto.doubts import Doubt, Doubts
@@ -11,10 +11,11 @@ from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Report
+from batchserver.index.exclusions import EXCLUDED, Matches
 from batchserver.index.files import IndexFiles
 from batchserver.index.findings import doubts_from_json, doubts_to_json
-from batchserver.index.selection import EXCLUDED, Selection
+from batchserver.index.portion import OUTSIDE_PORTION
+from batchserver.index.selection import Selection
 from batchserver.index.tables import Counts, TableWriter, counts_from_json, table_name, table_problem
 from batchserver.sources.base import (
     FIRST_SCAN_RULES,
@@ -45,38 +46,37 @@ class Scan(NamedTuple):
     """The digest of its records."""
     counts: Counts
     left_out: LeftOut
-    exclusions_met: list[str]
+    exclusions_met: Matches
     doubts: Sequence[Doubt] = ()
     rules: int = FIRST_SCAN_RULES
     lost_files: Mapping[str, int | None] = {}
     """The listed files that were missing (None) or damaged (their size). See `Source.file_sizes`."""
+    unmet_fields: Sequence[str] = ()
+    """The stored fields that `fields` names, and that none of the part's records has."""
 
     def to_json(self) -> list[Any]:
-        doubts = doubts_to_json(self.doubts)
-        return [
-            self.table,
-            self.counts,
-            self.left_out,
-            self.exclusions_met,
-            doubts,
-            self.rules,
-            self.lost_files,
-        ]
+        return list(self._replace(doubts=doubts_to_json(self.doubts)))
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Scan":
-        """The first release wrote, and reads, only the first four items."""
-        table, counts, left_out, exclusions_met = value[:4]
-        doubts, rules = value[4:6] or ([], FIRST_SCAN_RULES)
-        return cls(
-            table,
-            counts_from_json(counts),
-            left_out,
-            exclusions_met,
-            doubts_from_json(doubts),
-            rules,
-            *value[6:7],
-        )
+        """Earlier releases stored fewer items."""
+        scan = cls(*value[: len(cls._fields)])
+        return scan._replace(counts=counts_from_json(value[1]), doubts=doubts_from_json(list(scan.doubts)))
+
+
+@dataclass
+class ScanNotes:
+    """What a part's scan learns besides its records."""
+
+    left_out: LeftOut = field(default_factory=dict)
+    exclusions_met: Matches = field(default_factory=dict)
+    unmet_fields: set[str] = field(default_factory=set)
+    missing_files: list[str] = field(default_factory=list)
+    damaged_files: list[str] = field(default_factory=list)
+
+    def report(self, reason: str, culprit: str) -> None:
+        note_activity()
+        _tally(self.left_out, reason, 1, [culprit])
 
 
 def _tally(left_out: LeftOut, reason: str, count: int, culprits: Iterable[str]) -> None:
@@ -162,20 +162,10 @@ class Scanner:
         return scan
 
     def _new_scan(self, part: Part, stop: threading.Event) -> Scan:
-        left_out: LeftOut = {}
-        exclusions_met: set[str] = set()
+        notes = ScanNotes(unmet_fields=self.selection.renamed_fields())
         doubts = Doubts()
-        lost_files: dict[str, int | None] = {}
-        damaged: list[str] = []
-
-        def report(reason: str, culprit: str) -> None:
-            note_activity()
-            _tally(left_out, reason, 1, [culprit])
-            if reason == MISSING_FILE:
-                lost_files[culprit] = None
-
         with closing(TableWriter()) as writer, collecting(doubts):
-            for record in self.selected(part, report, exclusions_met, damaged):
+            for record in self.selected(part, notes):
                 if stop.is_set():
                     raise Stopped
                 note_activity()
@@ -183,45 +173,57 @@ class Scanner:
             digest, counts = writer.finish()
             if self.stores and counts and not self._has_table(digest, counts):
                 self.files.write(table_name(digest), writer.pieces(digest, counts))
-        if damaged:
-            lost_files |= self.source.file_sizes(part, damaged)
+        lost_files: dict[str, int | None] = dict.fromkeys(notes.missing_files)
+        if notes.damaged_files:
+            lost_files |= self.source.file_sizes(part, notes.damaged_files)
         return Scan(
-            digest, counts, left_out, sorted(exclusions_met), list(doubts), self.selection.rules, lost_files
+            digest,
+            counts,
+            notes.left_out,
+            notes.exclusions_met,
+            list(doubts),
+            self.selection.rules,
+            lost_files,
+            sorted(notes.unmet_fields),
         )
 
     def _has_table(self, digest: str, counts: Counts) -> bool:
         """A sound table is left alone: over NFS, replacing it would break the hosts that have it open."""
         return not self.files.is_remote and table_problem(self.files, digest, counts) is None
 
-    def selected(
-        self, part: Part, report: Report, exclusions_met: set[str], damaged: list[str] | None = None
-    ) -> Iterator[tuple[Any, ...]]:
-        """The bucket, name, locator and any videos of each record that enters the index.
-
-        `damaged` receives the names of listed files that could not be parsed.
-        """
+    def selected(self, part: Part, notes: ScanNotes) -> Iterator[tuple[Any, ...]]:
+        """The bucket, name, locator and any videos of each record that enters the index."""
         selection = self.selection
+        exclusions = selection.exclusions
+
+        def report_from_source(reason: str, culprit: str) -> None:
+            """A missing or damaged file is not a loss if the config leaves it out anyway."""
+            if exclusions.entries and exclusions.excludes_file(culprit, notes.exclusions_met):
+                reason = EXCLUDED
+            elif reason == MISSING_FILE:
+                notes.missing_files.append(culprit)
+                # The path is the record's name, unless the table's own folder precedes it there.
+                if "/" not in part.name and selection.is_outside_portion(culprit):
+                    reason = OUTSIDE_PORTION
+            notes.report(reason, culprit)
+
         try:
-            for found, portion_objection in selection.candidates(part, report):
-                if selection.exclusions and (matches := selection.excluded_by(found)):
-                    report(EXCLUDED, found.name)
-                    if selection.tracks_exclusions:
-                        exclusions_met |= matches
+            for found, portion_objection in selection.candidates(
+                part, report_from_source, notes.unmet_fields
+            ):
+                key = found.metadata.get("key", found.name)
+                if exclusions.entries and exclusions.excludes(
+                    found.name, key, found.fields, notes.exclusions_met
+                ):
+                    notes.report(EXCLUDED, found.name)
                     continue
                 with _selector_lock:
-                    verdict = selection.judge(found)
+                    verdict = selection.judge(found, portion_objection)
                 if isinstance(verdict, str):
-                    report(verdict, found.name)
-                    if (
-                        damaged is not None
-                        and self.source.lists_unchecked_files
-                        and _is_damaged(found, verdict)
-                    ):
+                    notes.report(verdict, found.name)
+                    if self.source.lists_unchecked_files and _is_damaged(found, verdict):
                         entry = Entry(part, 0, found.name, found.locator)
-                        damaged += (name for _, name in self.source.files_of([entry]))
-                elif portion_objection:
-                    # It comes last, so that every other reason is counted over the whole source.
-                    report(portion_objection, found.name)
+                        notes.damaged_files += (name for _, name in self.source.files_of([entry]))
                 elif videos := found.metadata.get("videos"):
                     yield verdict, found.name, found.locator, videos
                 else:

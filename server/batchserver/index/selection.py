@@ -1,37 +1,31 @@
 """Which records enter the index, and in which bucket."""
 
 import dataclasses
+import json
 import operator
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
-from batchproto.doubts import MAX_NAMES, Doubt
 from batchserver.core.digests import digest_of
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record, Report
-from batchserver.core.text import text_lines
-from batchserver.formats.junk import is_junk
-from batchserver.formats.lists import one_column
+from batchserver.index.exclusions import Exclusions
 from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
 from batchserver.index.tables import Bucket
-from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, LeftOut, Part, Source
+from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.renaming import Renaming
-from batchserver.storage.named_files import read_named_file
 
-EXCLUDED = "it is excluded"
 REFUSED = "the pipeline's filter refuses it"
-MAX_TRACKED_EXCLUSIONS = 100_000
+FILTER_SCAN_RULES = 1
+"""Raise it when `where`, `exclude` or `portion` gives other records or reasons than before."""
 VIDEO_SCAN_RULES = 1
 """Raise it when probing a video, or choosing a clip's length, gives other records than before."""
 
 _PEEKED_AT_ONCE = 256
 _CONTENTS_AT_ONCE = 16
-_COLUMN_GAP = re.compile("[,;\t|]")
 
 
 class Selector(Protocol):
@@ -55,20 +49,15 @@ class Selection:
         """`needs`, by the names that the source knows."""
         self._conditions = [parse_condition(text) for text in source.where]
         self._selector = selector
-        self.rules = source.scan_rules + (VIDEO_SCAN_RULES if needs.reads_clips else 0)
-        """The version of the rules by which a scan finds records. Both of its terms only ever rise."""
+        self.exclusions = Exclusions(source, index_options)
+        self.rules = source.scan_rules
+        """The version of the rules by which a scan finds records. Each of its terms only ever rises."""
+        if needs.reads_clips:
+            self.rules += VIDEO_SCAN_RULES
+        if source.where or source.portion != WHOLE or self.exclusions.entries:
+            self.rules += FILTER_SCAN_RULES
 
-        listed: list[str] = []
-        self.doubts = [*_unasked_fields(source, self.needs), *_unstable_portion(source)]
-        if source.exclude_file:
-            options = getattr(source, "storage_options", None) or index_options
-            data = read_named_file(source.exclude_file, "exclude_file", options)
-            listed = one_column(text_lines(data, source.exclude_file))
-            self.doubts += _exclusion_file_doubts(listed, source.exclude_file)
-        self.exclusions = frozenset(map(_plain_path, (*source.exclude, *listed))) - {""}
-        self.tracks_exclusions = len(self.exclusions) <= MAX_TRACKED_EXCLUSIONS
-        """Whether scans store which exclusions they met."""
-
+        shaping_keys = {"fields", "portion", *(["portion_by"] if source.portion_field else [])}
         self.key = digest_of(
             {
                 "kind": needs.kind,
@@ -78,15 +67,35 @@ class Selection:
                 },
                 "selector": selector.selection_identity(),
                 "where": [(each.path, each.comparison, each.values) for each in self._conditions],
-                "exclude": sorted(self.exclusions),
+                "exclude": sorted(self.exclusions.entries),
                 "version": source.version,
-                **source.model_dump(include={"fields", "portion", "portion_by"}, exclude_defaults=True),
+                **source.model_dump(include=shaping_keys, exclude_defaults=True),
             }
         )
         """Users' indexes are stored under it, so it is frozen."""
 
-    def candidates(self, part: Part, report: Report) -> Iterator[tuple[Found, str | None]]:
-        """What a scan finds, by the pipeline's names. With each, the reason if `portion` leaves it out."""
+    def check_field_names(self) -> None:
+        """Refuse a name in `fields` that the pipeline does not read. The pair is usually the wrong way round."""
+        source = self._source
+        read = dict.fromkeys((*self.needs.asked(), "json", source.portion_by))
+        for name, stored in source.fields.items():
+            if name not in read:
+                fix = f"it reads {', '.join(self.needs.asked())}. Correct the name, or remove it"
+                if stored in read:
+                    fix = f"write the pipeline's name first, as in `fields: {json.dumps({stored: name})}`"
+                raise ConfigError(f"fields: the pipeline does not read {name!r}; {fix}")
+
+    def renamed_fields(self) -> set[str]:
+        """The stored fields that `fields` gives to the pipeline."""
+        return {stored for name, stored in self._source.fields.items() if name in self.needs.asked()}
+
+    def candidates(
+        self, part: Part, report: Report, unmet_fields: set[str]
+    ) -> Iterator[tuple[Found, str | None]]:
+        """The records that a scan finds, by the pipeline's names, each with the reason if `portion` drops it.
+
+        Their stored fields are removed from `unmet_fields`.
+        """
         source = self._source
         found = source.scan(part, self.stored_needs, report)
         if self.needs.contents:
@@ -99,18 +108,13 @@ class Selection:
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)
             return
-        unmet = {stored for name, stored in source.fields.items() if name in self.needs.asked()}
-        is_empty = True
         # Parsed JSON takes ten times the memory of its file.
         at_once = _CONTENTS_AT_ONCE if self.needs.json or self._group_field else _PEEKED_AT_ONCE
         while some := list(islice(found, at_once)):
-            is_empty = False
             for each, record in zip(some, self._peek(part, some), strict=True):
-                unmet.difference_update(each.fields)
+                if unmet_fields:
+                    unmet_fields.difference_update(each.fields)
                 yield self._renamed(each, record), self._portion_objection(record)
-        for stored in sorted(unmet) if not is_empty else ():
-            what = "stored names in `fields` that no record of a file or folder has"
-            note_doubt(what, "correct `fields`", f"{stored} in {part.name}")
 
     def _with_contents(self, part: Part, found: Iterator[Found]) -> Iterator[Found]:
         """Adds the bytes of `needs.contents`, which may be large, so few records are read at once."""
@@ -135,10 +139,7 @@ class Selection:
     @property
     def _group_field(self) -> str | None:
         """The stored name of `portion_by`."""
-        source = self._source
-        if not source.portion_by or source.portion == WHOLE:
-            return None
-        return source.fields.get(source.portion_by, source.portion_by)
+        return self._source.portion_field if self._source.portion != WHOLE else None
 
     def _renamed(self, found: Found, record: Record) -> Found:
         if not self._source.fields:
@@ -160,23 +161,22 @@ class Selection:
             return f"it has no {field} for `portion_by`"
         return None if is_in_portion(key, self._source.portion) else OUTSIDE_PORTION
 
-    def excluded_by(self, found: Found) -> frozenset[str]:
-        return self.exclusions.intersection(map(_plain_path, (found.name, str(found.metadata.get("key")))))
+    def is_outside_portion(self, name: str) -> bool:
+        """Whether the name alone shows that a record is outside `portion`."""
+        portion = self._source.portion
+        return portion != WHOLE and not self._group_field and not is_in_portion(cell_bytes(name), portion)
 
-    def idle_exclusions(self, met: Iterable[list[str]], left_out: LeftOut) -> list[Doubt]:
-        """A doubt if some exclusions match no record, given those that the scan of each part met."""
-        if not self.tracks_exclusions and EXCLUDED in left_out:
-            return []
-        # Junk is passed over before exclusions are looked at.
-        idle = sorted(name for name in self.exclusions.difference(*met) if not is_junk(name))
-        if not idle:
-            return []
-        what = "excluded entries that match no key or record name"
-        fix = "in `exclude` and `exclude_file`, write names as they are inside the source, with leading zeros"
-        return [Doubt(what, fix, len(idle), tuple(idle[:MAX_NAMES]))]
+    def judge(self, found: Found, portion_objection: str | None) -> Bucket | str:
+        """The record's bucket, or as text the reason to leave it out.
 
-    def judge(self, found: Found) -> Bucket | str:
-        """The record's bucket, or as text the reason to leave it out."""
+        `where` and `portion` come first, so that a record which the config does not want is never a loss.
+        """
+        if "json" in found.metadata:
+            for condition in self._conditions:
+                if objection := condition.objection(found.metadata["json"]):
+                    return objection
+        if portion_objection == OUTSIDE_PORTION:
+            return OUTSIDE_PORTION
         needs = self.needs
         metadata = found.metadata
         if missing := needs.missing(found.fields):
@@ -189,9 +189,8 @@ class Selection:
             return "its json cannot be read" if "json" in found.fields else "it has no json field"
         if isinstance(metadata.get("contents"), BadRecord):
             return str(metadata["contents"])
-        for condition in self._conditions:
-            if objection := condition.objection(metadata["json"]):
-                return objection
+        if portion_objection:
+            return portion_objection
         try:
             if not self._selector.accept(metadata):
                 return REFUSED
@@ -214,34 +213,3 @@ def _without_videos(needs: Needs) -> Needs:
         return needs
     sized = tuple(name for name in needs.sized_fields() if name not in needs.videos)
     return dataclasses.replace(needs, image_size=needs.image_size and bool(sized), sized=sized, videos=())
-
-
-def _unasked_fields(source: Source, needs: Needs) -> Iterator[Doubt]:
-    """The usual cause is a pair that is written the wrong way round."""
-    unasked = sorted(set(source.fields) - {*needs.asked(), "json", source.portion_by})
-    if unasked:
-        what = "names in `fields` that the pipeline does not read"
-        fix = "write the pipeline's name first and the stored one second, as in {txt: prompt}"
-        yield Doubt(what, fix, len(unasked), tuple(unasked[:MAX_NAMES]))
-
-
-def _unstable_portion(source: Source) -> Iterator[Doubt]:
-    if source.names_are_row_numbers and source.portion != WHOLE and not source.portion_by:
-        what = "sources whose `portion` goes by row numbers, so that rewriting the files changes the split"
-        yield Doubt(what, "set `portion_by` to a column that identifies a record")
-
-
-def _exclusion_file_doubts(listed: list[str], file: str) -> list[Doubt]:
-    if not listed:
-        return [Doubt("exclusion files that are empty", "fill it, or remove `exclude_file`", names=(file,))]
-    # Names may hold commas too, so this cannot be an error, nor can the first column be taken.
-    with_gaps = [line for line in listed if _COLUMN_GAP.search(line)]
-    if 2 * len(with_gaps) > len(listed):
-        what = "lines of `exclude_file` that look like a table's rows, but are each taken as one name"
-        return [Doubt(what, "keep only the column of keys", len(with_gaps), (with_gaps[-1][:60],))]
-    return []
-
-
-def _plain_path(name: str) -> str:
-    """Lists written on Windows have backslashes, and `find` starts its paths with `./`."""
-    return name.replace("\\", "/").removeprefix("./")

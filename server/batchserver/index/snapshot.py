@@ -16,7 +16,7 @@ from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.findings import Findings, doubts_from_json, doubts_to_json
+from batchserver.index.findings import OLDER_RULES, Findings, doubts_from_json, doubts_to_json
 from batchserver.index.manifest import Manifest, manifest_name
 from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, table_name
 from batchserver.sources.base import Entry, LeftOut, Part
@@ -76,12 +76,11 @@ class Snapshot:
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
         """How its records' bytes differ from the first release's. If any do, they enter the signature."""
-        self.served_labels = {stored: served for stored, served in summary.served_labels}
+        self.served_labels = {pair[0]: pair[1] for pair in summary.served_labels}
         if self.served_labels:
             self.classes = {name: self.served_labels[label] for name, label in self.classes.items()}
             self.corrections = [*self.corrections, f"renumbered classes {digest_of(summary.served_labels)}"]
-        self.rules = findings.rules
-        """The version of the scan rules that made it."""
+        self.has_older_rules = findings.rules == OLDER_RULES
         self.spot_check = summary.spot_check
         """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
 
@@ -140,7 +139,11 @@ class Snapshot:
         filled = self.manifest.filled_parts()
         tables = _SOME_REMOTE_TABLES if self._files.is_remote else _SOME_LOCAL_TABLES
         step = 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)
-        for number in filled[::step]:
+        return self.entries_of(filled[::step])
+
+    def entries_of(self, part_numbers: Sequence[int]) -> Iterator[Entry]:
+        """All entries of these parts, which must have records."""
+        for number in part_numbers:
             part, digest = self._part(number)
             try:
                 table = Table(self._files, digest, fresh=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from batchproto.tokens import read_token
-from batchserver.config.schema import ServerSettings, TlsSettings
+from batchserver.config.schema import Config, ServerSettings, TlsSettings
 from batchserver.core.errors import ConfigError
 from batchserver.serving.ports import is_loopback
 
@@ -71,6 +71,18 @@ class Security:
         pair = (_path(self.tls.key).read_bytes(), _path(self.tls.cert).read_bytes())
         authority = _path(self.tls.client_ca).read_bytes() if self.tls.client_ca else None
         return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def check_generated_images(config: Config, address: str) -> None:
+    """A fleet that lacks an environment variable must not train on generated images in place of the data."""
+    if is_loopback(address) or config.server.generated_images:
+        return
+    for dataset in config.datasets.values():
+        if any(configured.source.notice() for configured in dataset.sources):
+            raise ConfigError(
+                f"datasets.{dataset.name}.source.root is empty; set IMAGENET_ROOT (or `root`) to the data. "
+                f"To serve generated sample images on {config.server.host}, set `server.generated_images=true`"
+            )
 
 
 def _path(name: str) -> Path:

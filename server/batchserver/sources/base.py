@@ -19,7 +19,6 @@ from batchserver.core.records import MAX_RECORD_BYTES as MAX_RECORD_BYTES
 from batchserver.core.records import TOO_LARGE as TOO_LARGE
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Settings
-from batchserver.formats.junk import is_junk
 from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
 
@@ -33,6 +32,8 @@ FIRST_SCAN_RULES = 1
 """The version of the first release, whose index files state none."""
 WHOLE = (0.0, 1.0)
 """The `portion` that keeps every record."""
+ROW_NUMBER = "__row__"
+"""The `portion_by` that chooses records by their names, even if those are row numbers."""
 FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 LeftOut = dict[str, tuple[int, list[str]]]
@@ -187,6 +188,13 @@ class Source(Settings):
         """The fingerprint that the config pins, if any."""
         return None if self.snapshot in ("auto", "stored") else self.snapshot
 
+    @property
+    def portion_field(self) -> str | None:
+        """The stored field or JSON value that `portion` hashes. None if it hashes the record's name."""
+        if not self.portion_by or self.portion_by == ROW_NUMBER:
+            return None
+        return self.fields.get(self.portion_by, self.portion_by)
+
     @abstractmethod
     def location(self) -> Any:
         """JSON-safe: where the data lies and each setting that changes a scan. It finds the stored index."""
@@ -259,6 +267,10 @@ class Source(Settings):
         """Whether a snapshot notes the content of a few of `files_of`, to know them from their namesakes."""
         return False
 
+    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
+        """The files that are missing from a numbered set. Raises `ConfigError` if `parts` mixes several sets."""
+        return []
+
     def note_doubts(self, stored: Contents) -> None:
         """Pass to `note_doubt` what is doubtful about the source as a whole. It runs at every start."""
 
@@ -280,10 +292,5 @@ class Source(Settings):
         """Raise `ConfigError` if an index in this local folder would be taken for data."""
 
     def notice(self) -> str | None:
-        """A warning that the server and every client must show."""
+        """If the source serves generated data, the warning that the server and every client must show."""
         return None
-
-
-def is_misread_file(name: str, needs: Needs) -> bool:
-    """The first rules took junk for data, and could take a turned TIFF's width for its height."""
-    return is_junk(name) or (needs.image_size and name.lower().endswith((".tif", ".tiff")))

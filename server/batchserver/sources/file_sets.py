@@ -1,115 +1,156 @@
-"""Doubts about a dataset's files as a whole: some are missing, or several sets of them are read as one.
+"""Checks of a source's shards or tables as a whole, by their names alone.
 
-None is an error, since people do train on the first few files of a dataset, or on all of its subsets.
+They find the files that an interrupted download has left missing, and sets of files that should not be read
+together. Both apply only to what a folder or a wildcard matches: a user who names the files has chosen them.
 """
 
+import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import ConfigError
 from batchserver.sources.base import Part
-from batchserver.sources.splits import SPLIT_WORD, SplitFiles
+from batchserver.sources.splits import SPLIT_WORD
+from batchserver.sources.webdataset.shard_files import ShardFiles
 
-# As in data/train-00001-of-00004.parquet, or with a hash after the count.
-_NUMBERED = re.compile(
-    r"(?P<start>(?:.*\D)?)(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})(?P<hash>-[0-9a-f]+)?(?P<end>\.\w+)"
+_EXTENSIONS = r"(?P<end>(?:\.[A-Za-z]\w*)+)"
+# As in train-00001-of-00004.parquet, or with a hash after the total.
+_WITH_TOTAL = re.compile(
+    rf"(?P<start>(?:.*\D)?)(?P<number>[0-9]{{1,6}})(?P<of>[-_]of[-_])(?P<total>[0-9]{{1,6}})"
+    rf"(?P<hash>-[0-9a-f]+)?{_EXTENSIONS}"
 )
+# As in 00001.tar or shard-1.tar.gz.
+_COUNTED = re.compile(rf"(?P<start>(?:.*\D)?)(?P<number>[0-9]{{1,6}}){_EXTENSIONS}")
+_DATE = re.compile(r"(?<![0-9])(?:19|20)[0-9]{2}(?:[-_.][0-9]{2})?[-_.]$")
+_HIVE_PARTITION = re.compile(r"[^/]*=[^/]*/")
 
 
 class _Series(NamedTuple):
     """What the names of numbered files share."""
 
+    folder: str
     start: str
-    total: str
     end: str
+    total: int | None
 
     def name(self, number: str) -> str:
-        return f"{self.start}{number}-of-{self.total}{self.end}"
+        return posixpath.join(self.folder, f"{self.start}{number}{self.end}")
 
 
-def note_doubtful_files(files: SplitFiles, parts: Sequence[Part]) -> None:
-    names = _gathered([part.name for part in parts])
-    numbers = _numbers_by_series(names)
-    for series in numbers:
-        _note_missing(files, series, numbers[series])
-    _note_leftovers(list(numbers))
-    # Whoever lists folders or writes a pattern has chosen.
-    if files.is_one_folder():
-        _note_subsets(names, splits=len(files.chosen_splits) or 1)
+def check_file_set(files: ShardFiles, parts: Sequence[Part], key: str, splits: int = 1) -> list[str]:
+    """The names of the missing files. Raises `ConfigError` if several sets of files would be read as one.
+
+    `key` is the config key that names the files, and `splits` is the number of splits that the config chose.
+    """
+    names = files._current_names()
+    every_series = _numbered_series([part.name for part in parts])
+
+    def location(name: str) -> str:
+        return posixpath.join(*names.file_of(name))
+
+    # Writing a dataset again into another number of files leaves the earlier files beside the new ones.
+    namesakes: dict[tuple[str, str, str], list[_Series]] = defaultdict(list)
+    for series, members in every_series.items():
+        if series.total is not None and (wildcard := names.wildcard_of(members[0][1])):
+            namesakes[wildcard, series.folder, series.start].append(series)
+    for sets in namesakes.values():
+        if len(sets) > 1:
+            choices = _choices(key, [location(series.name("*")) for series in sets])
+            raise ConfigError(
+                f"{key}: there are several numbered sets with one name, which may hold the same records. "
+                f"Remove the older one, or choose {choices}"
+            )
+
+    if [pattern.folder for pattern in names.patterns] == files.locations()[
+        :1
+    ]:  # The config names one folder.
+        folders = {name: series.folder for series, members in every_series.items() for _, name in members}
+        subsets: dict[str, str] = {}
+        for part in parts:
+            folder, file = posixpath.split(part.name)
+            gathered = posixpath.join(folders.get(part.name, folder), file)
+            subsets.setdefault(_subset_of(_HIVE_PARTITION.sub("", gathered)), _subset_of(part.name))
+        if len(subsets) > splits:
+            choices = _choices(key, sorted(map(location, subsets.values())))
+            raise ConfigError(
+                f"{key}: the folder holds several subsets, splits or copies of a dataset. Choose {choices}"
+            )
+
+    return [
+        name
+        for series, members in every_series.items()
+        for name in _gaps(series, [number for number, _ in members])
+        if names.wildcard_of(name)
+    ]
 
 
-def _gathered(names: Sequence[str]) -> list[str]:
-    """With each whole set as if it lay in one folder. A large one is spread, since the Hub limits folders."""
-    by_series: dict[tuple[str, str], list[str]] = defaultdict(list)
+def note_doubtful_files(files: ShardFiles, parts: Sequence[Part]) -> None:
+    """Replaced by `check_file_set`."""
+
+
+def _choices(key: str, patterns: Sequence[str]) -> str:
+    first, second = (f"`{key}: {json.dumps(pattern, ensure_ascii=False)}`" for pattern in patterns[:2])
+    others = f" (of {len(patterns):,} in all)" if len(patterns) > 2 else ""
+    return f"{first} or {second}{others}, or list several patterns in `{key}` to read them together"
+
+
+def _numbered_series(names: Sequence[str]) -> dict[_Series, list[tuple[str, str]]]:
+    """The number and the name of each file, by its series."""
+    by_file_name: dict[_Series, list[tuple[str, str]]] = defaultdict(list)
     for name in names:
-        if match := _NUMBERED.fullmatch(posixpath.basename(name)):
-            by_series[match["start"], match["count"]].append(name)
-    moved: dict[str, str] = {}
-    for (_, count), members in by_series.items():
-        files = list(map(posixpath.basename, members))
-        if len(set(files)) == len(files) == int(count):
-            folder = posixpath.dirname(members[0])
-            moved |= {name: posixpath.join(folder, posixpath.basename(name)) for name in members}
-    return [moved.get(name, name) for name in names]
+        file = posixpath.basename(name)
+        if match := _WITH_TOTAL.fullmatch(file):
+            end = f"{match['of']}{match['total']}{'-*' if match['hash'] else ''}{match['end']}"
+            by_file_name[_Series("", match["start"], end, int(match["total"]))].append(
+                (match["number"], name)
+            )
+        elif (match := _COUNTED.fullmatch(file)) and not _DATE.search(match["start"]):
+            # A writer numbers its files across Hive partitions, so each partition has gaps.
+            if not _HIVE_PARTITION.search(name):
+                by_file_name[_Series("", match["start"], match["end"], None)].append((match["number"], name))
+
+    series: dict[_Series, list[tuple[str, str]]] = defaultdict(list)
+    for nameless, members in by_file_name.items():
+        # A large set may be spread over several folders. No number then appears twice.
+        is_spread = len({number for number, _ in members}) == len(members)
+        for number, name in members:
+            folder = posixpath.dirname(members[0][1] if is_spread else name)
+            series[nameless._replace(folder=folder)].append((number, name))
+    return series
 
 
-def _numbers_by_series(names: Sequence[str]) -> dict[_Series, list[str]]:
-    numbers: dict[_Series, list[str]] = defaultdict(list)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        end = f"-*{match['end']}" if match["hash"] else match["end"]
-        numbers[_Series(match["start"], match["count"], end)].append(match["number"])
-    return numbers
-
-
-def _note_missing(files: SplitFiles, series: _Series, numbers: Sequence[str]) -> None:
+def _gaps(series: _Series, numbers: Sequence[str]) -> Iterator[str]:
     present = set(map(int, numbers))
+    if series.total is not None:
+        # Hugging Face counts from 0, and some other writers from 1.
+        first = 1 if series.total in present else 0
+        expected = range(first, first + series.total)
+    elif _is_counter(numbers, present):
+        expected = range(min(present), max(present))
+    else:
+        return
     digits = min(map(len, numbers))
-    count = int(series.total)
-    # Hugging Face counts from 0, and some other writers from 1.
-    first = 1 if count in present else 0
-    for number in sorted(set(range(first, first + count)) - present):
-        name = series.name(f"{number:0{digits}}")
-        if files.is_named(Part(name, 0, "")):
-            note_doubt(
-                "files that are missing from a numbered set, so that only a part of the dataset is served",
-                "finish the download, or name in `files` only those that you have",
-                name,
-            )
+    yield from (series.name(f"{number:0{digits}}") for number in expected if number not in present)
 
 
-def _note_leftovers(every_series: Sequence[_Series]) -> None:
-    """Writing a dataset again into another number of files leaves the earlier ones beside them."""
-    by_start: dict[str, list[_Series]] = defaultdict(list)
-    for series in every_series:
-        by_start[series.start].append(series)
-    for namesakes in by_start.values():
-        for series in namesakes if len(namesakes) > 1 else ():
-            note_doubt(
-                "numbered sets of one name that are read together, and may hold the same rows",
-                "remove the older one, or name one in `files`",
-                series.name("*"),
-            )
-
-
-def _note_subsets(names: Sequence[str], splits: int) -> None:
-    """Each of the `splits` that were asked for is a set of its own."""
-    subsets = sorted(set(map(_subset_of, names)))
-    for subset in subsets if len(subsets) > splits else ():
-        note_doubt(
-            "subsets, splits or copies of a dataset that are read as one",
-            "name one in `files` or `split`, or list in `files` all that you want",
-            subset,
-        )
+def _is_counter(numbers: Sequence[str], present: set[int]) -> bool:
+    """Whether a writer counted the files, as opposed to naming them by year, class or first row."""
+    is_dense = 2 * len(present) > max(present) - min(present)
+    if min(present) <= 1:
+        return is_dense or any(number + 1 in present for number in present)
+    return is_dense and min(numbers).startswith("0")
 
 
 def _subset_of(name: str) -> str:
     """A pattern for the files that are named as this one is, up to its number or its split."""
     _, suffix = posixpath.splitext(name)
+    folder, file = posixpath.split(name)
     if word := SPLIT_WORD.search(name.lower()):
-        return f"{name[: word.end()]}*{suffix}"
-    if numbered := _NUMBERED.fullmatch(name):
-        return f"{numbered['start']}*{suffix}"
+        rest = "*" if word.start() >= len(folder) else "*/**/*"
+        return f"{name[: word.end()]}{rest}{suffix}"
+    if numbered := _WITH_TOTAL.fullmatch(file):
+        return posixpath.join(folder, f"{numbered['start']}*{suffix}")
     return f"*{suffix}"

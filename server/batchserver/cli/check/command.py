@@ -26,7 +26,7 @@ from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.serving.ports import resolve_host
-from batchserver.serving.security import Security
+from batchserver.serving.security import Security, check_generated_images
 from batchserver.serving.supervisor import memory_bound
 from batchserver.telemetry.logs import printable
 
@@ -73,7 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _warn_if_no_server_would_start(config: Config) -> None:
     try:
-        Security.checked(config.server, resolve_host(config.server.host))
+        address = resolve_host(config.server.host)
+        check_generated_images(config, address)
+        Security.checked(config.server, address)
         memory_bound(config, workers=1)
     except ConfigError as error:
         # No failure: secrets are often mounted only where the server runs, and flags may supply the rest.

@@ -14,6 +14,9 @@ from batchserver.cli.check.survey import Survey
 from batchserver.cli.sweep.tasks import Failure
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
+from batchserver.index import Snapshot
+from batchserver.index.losses import is_not_a_sample, lost_records
+from batchserver.sources.base import Source
 
 MAX_DISTINCT_VALUES = 1_000_000
 """Of one property. Only labels can come near it, when they are really identifiers."""
@@ -48,7 +51,13 @@ class Report:
         self.lost_workers = 0
         self.bad_records = Failures()
         self.bad_batches = Failures()
-        self._unmatched_denials = set(dataset.config.settings.deny)
+        for source, snapshot in self._snapshots():
+            for reason, (count, names) in lost_records(source, snapshot).items():
+                if source.max_lost_share is None:
+                    fix = "restore them, or set `max_lost_share`"
+                    self.doubts.add(
+                        Doubt(f"records that are lost because {reason}", fix, count, tuple(names[:MAX_NAMES]))
+                    )
         self._counts: defaultdict[str, Counter[Any]] = defaultdict(Counter)
 
     @property
@@ -60,17 +69,12 @@ class Report:
         self.bad_batches.add(survey.bad_batches)
         self.lost_workers += survey.lost_worker
         self.doubts.update(survey.doubts)
-        self._unmatched_denials -= survey.denied
         for name, counts in survey.counts.items():
             if len(self._counts[name]) < MAX_DISTINCT_VALUES:
                 self._counts[name].update(counts)
 
     def end_survey(self) -> None:
         self.is_surveyed = True
-        if unmatched := sorted(self._unmatched_denials):
-            what = "entries of `deny` that name no record"
-            fix = "write each as the server's log names the record"
-            self.doubts.add(Doubt(what, fix, len(unmatched), tuple(unmatched[:MAX_NAMES])))
         good_records = self._counts["records"]["good"]
         if entries := [name for name, count in self._counts["default"].items() if count == good_records]:
             what = "entries that are always their `default`, since no record has their field or `key`"
@@ -107,8 +111,10 @@ class Report:
             yield f"{self.bad_records.count:,} of {self.records:,} records are bad"
         if self.bad_batches.count:
             yield f"{self.bad_batches.count:,} batches cannot be built"
+        sources = [configured.source for configured in self._dataset.config.sources]
         for each in self._left_out():
-            yield f"left out: {each['count']:,} x {each['reason']} ({', '.join(each['names'])})"
+            if not any(is_not_a_sample(source, each["reason"]) for source in sources):
+                yield f"left out: {each['count']:,} x {each['reason']} ({', '.join(each['names'])})"
         yield from self._lines_on_buckets()
         yield from lines_on_packs(self._dataset)
         yield from self._lines_on_content()
@@ -150,6 +156,11 @@ class Report:
                 if str(its_label) == label:
                     return name
         return f"label {label}"
+
+    def _snapshots(self) -> Iterator[tuple[Source, Snapshot]]:
+        for configured, indexed in zip(self._dataset.config.sources, self._dataset.sources, strict=False):
+            if indexed.snapshot is not None:
+                yield configured.source, indexed.snapshot
 
     def _left_out(self) -> list[dict[str, Any]]:
         return [

@@ -33,8 +33,6 @@ class Survey:
     bad_records: list[Failure] = field(default_factory=list)
     bad_batches: list[Failure] = field(default_factory=list)
     doubts: Doubts = field(default_factory=Doubts)
-    denied: set[str] = field(default_factory=set)
-    """The entries of `deny` that matched a record."""
     counts: defaultdict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     """For each property, such as `width`, how many records have each value."""
     lost_worker: bool = False
@@ -87,7 +85,6 @@ class Surveyor:
         self._advanced()
         name = record.full_name
         if record.is_denied:
-            self._survey.denied |= {record.name, name}
             return None
         try:
             if isinstance(record.content, Record):

@@ -3,8 +3,9 @@
 `tarfile` is several times slower, and takes a damaged header for the end of the archive.
 
 A member is any number of extended headers (each with data of its own, such as a long name), then its own
-header, then its data. All are padded to blocks of 512 bytes, and a block of zeros ends the archive. Every
-header's checksum is verified, and whatever stops the pass before a clean end raises `TarDamage`.
+header, then its data. All are padded to blocks of 512 bytes, and a block of zeros ends the archive. Further
+archives may follow it, and are read too. Every header's checksum is verified, and whatever stops the pass
+before a clean end raises `TarDamage`.
 """
 
 import io
@@ -123,13 +124,16 @@ def _pax_values(data: bytes) -> dict[bytes, bytes]:
     return values
 
 
-def read_member(file: Stream, start: int) -> Member | None:
-    """The member whose headers begin at `start`, leaving `file` at its data. None at the end marker."""
-    file.seek(start)
+def read_member(file: Stream, start: int, first_block: bytes = b"") -> Member | None:
+    """The member whose headers begin at `start`, leaving `file` at its data. None at the end marker.
+
+    `first_block` is the block at `start`, if it has been read already.
+    """
+    file.seek(start + len(first_block))
     position = start
     extended: dict[bytes, bytes] = {}
     while True:
-        header = file.read(BLOCK)
+        header = first_block if first_block and position == start else file.read(BLOCK)
         if not is_header(header):
             if header == _END:
                 return None
@@ -185,7 +189,7 @@ def _read_extension(file: Stream, kind: int, size: int) -> dict[bytes, bytes]:
 def members(file: Stream) -> Iterator[Member]:
     """Each member, with `file` at its data. That a member was cut short shows only at the next step."""
     start = 0
-    while member := read_member(file, start):
+    while member := read_member(file, start) or _after_end_marker(file, start):
         yield member
         end = member.data_start + member.size
         if file.tell() < end:
@@ -193,9 +197,20 @@ def members(file: Stream) -> Iterator[Member]:
             if not file.read(1):
                 raise TarDamage(TRUNCATED, member.name)
         start = padded(end)
-    rest = file.read(_MAX_PADDING + 1)
-    if len(rest) > _MAX_PADDING or rest.count(0) < len(rest):
-        raise TarDamage(DATA_AFTER_END)
+
+
+def _after_end_marker(file: Stream, marker: int) -> Member | None:
+    """The first member of the next archive, as `cat a.tar b.tar` leaves it. None if only padding follows."""
+    for start in range(marker + BLOCK, marker + _MAX_PADDING + 2 * BLOCK, BLOCK):
+        block = file.read(BLOCK)
+        if is_header(block):
+            return read_member(file, start, block)
+        if block.count(0) < len(block):
+            break
+        if len(block) < BLOCK:
+            return None
+    # A download that reserves its file's size leaves a long stretch of zeros.
+    raise TarDamage(DATA_AFTER_END)
 
 
 def member_file(file: Stream, member: Member) -> BinaryIO:

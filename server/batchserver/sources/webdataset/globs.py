@@ -16,9 +16,13 @@ class NoMatch(ConfigError):
     """A wildcard matches no file."""
 
 
+def has_wildcard(path: str) -> bool:
+    return _WILDCARD.search(path) is not None
+
+
 def is_glob(store: Store, path: str) -> bool:
     """A local file that is really called `a[1].tar` is none."""
-    if not _WILDCARD.search(path):
+    if not has_wildcard(path):
         return False
     return store.local_path(path) is None or store.stat(path) is None
 

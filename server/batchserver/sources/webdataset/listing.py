@@ -8,7 +8,7 @@ from typing import Any
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
-from batchserver.formats.junk import is_junk
+from batchserver.formats.junk import is_junk, is_unfinished
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.braces import MAX_SHARDS, expand_braces
 from batchserver.sources.webdataset.globs import is_glob, is_shard_of_folder, matching
@@ -29,7 +29,7 @@ def list_shards(
 ) -> list[Part]:
     """In the order of the patterns and of their braces; what a wildcard or a folder gives is sorted.
 
-    Junk that a wildcard matches is passed over, unless its name is `known`: a stored index keeps its shards.
+    Junk and unfinished files that a wildcard matches are skipped.
     """
     names = ShardNames(patterns, store_at)
     files: list[ShardFile] = []
@@ -43,7 +43,7 @@ def list_shards(
                 continue
             for info in matches:
                 file = ShardFile(folder, info.name)
-                if not is_junk(info.name) or names.name(file) in known:
+                if not is_junk(info.name) and not is_unfinished(info.name, path):
                     files.append(file)
                     infos[file] = info
         if len(files) > MAX_SHARDS:

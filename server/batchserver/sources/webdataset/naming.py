@@ -19,7 +19,7 @@ from typing import NamedTuple
 from batchserver.core.errors import SourceChanged
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.braces import expand_braces
-from batchserver.sources.webdataset.globs import stands_for
+from batchserver.sources.webdataset.globs import has_wildcard, stands_for
 from batchserver.sources.webdataset.patterns import Pattern
 from batchserver.storage.base import FileInfo, Store
 
@@ -36,7 +36,7 @@ class ShardNames:
     """Thread-safe."""
 
     def __init__(self, patterns: Sequence[Pattern], store_at: Callable[[str], Store]) -> None:
-        self._patterns = patterns
+        self.patterns = patterns
         self._store_at = store_at
         self._root_of = _outermost(pattern.folder for pattern in patterns)
         roots = list(dict.fromkeys(self._root_of.values()))
@@ -68,7 +68,7 @@ class ShardNames:
     def is_named(self, file: ShardFile) -> bool:
         """Whether a pattern stands for the file. Nothing is listed, so other shards may be missing."""
         location = posixpath.join(*file)
-        for folder, rest, _ in self._patterns:
+        for folder, rest, _ in self.patterns:
             prefix = posixpath.join(folder, "")
             if location.startswith(prefix):
                 path = location.removeprefix(prefix)
@@ -76,17 +76,40 @@ class ShardNames:
                     return True
         return False
 
+    def file_of(self, name: str) -> ShardFile:
+        """The file that has this name under today's patterns. It need not exist."""
+        label, path = _split_label(name, self._label_depth)
+        return ShardFile(self._root_with_label.get(label, ""), path)
+
+    def wildcard_of(self, name: str) -> str | None:
+        """The wildcard or folder that matches the file of this name. None if it could only be named itself."""
+        location = posixpath.join(*self.file_of(name))
+        for prefix, spelling in self._wildcards:
+            if location.startswith(prefix) and stands_for(spelling, location.removeprefix(prefix)):
+                return prefix + spelling
+        return None
+
+    @cached_property
+    def _wildcards(self) -> list[tuple[str, str]]:
+        """The spellings that are not a file's name, each with its pattern's folder."""
+        return [
+            (posixpath.join(folder, ""), spelling)
+            for folder, rest, _ in self.patterns
+            for spelling in expand_braces(rest)
+            if has_wildcard(spelling) or not posixpath.splitext(spelling)[1]
+        ]
+
     def _is_unmistakable(self, name: str) -> bool:
         """Whether a wdinfo file lists the file of this name, and no other path that ends like it."""
         depth = name.count("/") + 1
         if depth not in self._endings:
-            paths = (f"{pattern.folder}/{pattern.rest}" for pattern in self._patterns)
+            paths = (f"{pattern.folder}/{pattern.rest}" for pattern in self.patterns)
             self._endings[depth] = Counter(_label(path, depth) for path in paths)
         return name in self._listed_names and self._endings[depth][_label(name, depth)] == 1
 
     @cached_property
     def _listed_names(self) -> set[str]:
-        return {self.name(ShardFile(pattern.folder, pattern.rest)) for pattern in self._patterns}
+        return {self.name(ShardFile(pattern.folder, pattern.rest)) for pattern in self.patterns}
 
     def _search(self, part: Part, today: ShardFile | None) -> ShardFile:
         if today is not None and self._stat(today) == FileInfo(today.path, part.size, part.stamp):

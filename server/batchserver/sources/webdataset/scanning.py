@@ -20,7 +20,6 @@ from itertools import islice
 from typing import Any
 
 from batchserver.core.activity import note_activity
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Report, json_metadata
 from batchserver.core.scratch import ScratchFile
@@ -37,8 +36,10 @@ from batchserver.formats.tar.members import (
     TarDamage,
     member_file,
     members,
+    padded,
 )
 from batchserver.sources.base import MAX_RECORD_BYTES, Found
+from batchserver.sources.folders.sidecars import SIDECAR, is_readme, is_sidecar
 from batchserver.sources.webdataset.fields import (
     field_content,
     is_gzipped,
@@ -59,30 +60,7 @@ _NO_TAR = "file is empty or not a tar (plain, gzip, bzip2 or xz)"
 _BAD_COMPRESSION = "compressed shard is cut short or fails its checksum"
 UNREADABLE_SHARD = frozenset({_NO_TAR, _BAD_COMPRESSION, TRUNCATED, DAMAGED_HEADER, DATA_AFTER_END})
 
-# The reasons that deserve a warning however rare they are, each with what it is called and its fix.
-_DOUBTS = {
-    KEY_AGAIN: (
-        "keys that stand for several samples of one shard",
-        "write the shard again with one key for each sample",
-    ),
-    FIELD_AGAIN: (
-        "tar members left out because their sample has that field already",
-        "write the shard again with one key for each sample",
-    ),
-    _NO_FILE: (
-        "tar members left out because they are links, devices or sparse files",
-        "write the shard again with `tar --dereference --hard-dereference`, without --sparse",
-    ),
-    _TOO_LARGE: (
-        f"tar members left out because they are over {MAX_RECORD_BYTES >> 30} GiB",
-        "split them, or write the shard without them",
-    ),
-}
-_DAMAGE = (
-    "shards that cannot be read to their end",
-    "fetch or write them again, or take them out of `shards`",
-)
-
+_SCRIPTS = ("py", "sh", "ipynb", "log")
 _PIECE = 1 << 24
 
 
@@ -156,15 +134,34 @@ class ShardScan:
                 elif first_run[run.key] == number:
                     ready |= self._regroup({own: runs[own] for own in (number, *later_runs[run.key])})
                 sample = ready.pop(number, None)
-                if sample is not None and not sample.is_cut:
+                if sample is None or sample.is_cut:
+                    continue
+                if self._is_stray_file(sample):
+                    self._note(SIDECAR, f"{sample.key}.{next(iter(sample.places))}")
+                else:
                     yield self._found(sample)
+
+    def _is_stray_file(self, sample: _Run) -> bool:
+        """Whether it is a lone README, script or data file, as opposed to a sample that lacks a field."""
+        if len(sample.places) > 1 or not self._needs.missing(offered_fields(sample.places)):
+            return False
+        [field] = sample.places
+        name = f"{sample.key}.{field}"
+        is_unread = field not in self._needs.asked() and (is_sidecar(name) or field in _SCRIPTS)
+        return is_unread or is_readme(name)
 
     def _runs(self) -> Iterator[_Run]:
         run = None
         last_name = None
+        next_start = 0
         try:
             for member in members(self._file):
                 note_activity()
+                # An end marker lies between concatenated archives, and no run continues across it.
+                if member.start != next_start and run is not None:
+                    yield run
+                    run = None
+                next_start = padded(member.data_start + member.size)
                 last_name = member.name
                 named = self._key_and_field(member)
                 if named is None:
@@ -192,28 +189,33 @@ class ShardScan:
         """None for a member that is no part of a sample."""
         if member.is_folder or is_meta(member.name):
             return None
+        named = key_and_field(member.name)
+        reason: str | None
         if is_junk(member.name):
             reason = JUNK
-        elif not member.is_file:
-            reason = _NO_FILE
-        elif member.size > MAX_RECORD_BYTES and not self._may_be_large(member):
-            reason = _TOO_LARGE
-        elif named := key_and_field(member.name):
-            return named
-        else:
+        elif named is None:
             reason = NO_KEY
+        elif not (reason := self._objection(member, named[1])):
+            return named
+        elif named[1] not in self._readable:
+            return None  # No sample is lost with a field that nothing reads.
         self._note(reason, member.name)
         return None
 
-    def _may_be_large(self, member: Member) -> bool:
-        named = key_and_field(member.name)
-        if named is None or is_gzipped(named[1]):
-            return False
-        return not self._needs.too_large(member.size, *offered_fields([named[1]]))
+    def _objection(self, member: Member, field: str) -> str | None:
+        if not member.is_file:
+            return _NO_FILE
+        if member.size > MAX_RECORD_BYTES:
+            may_be_large = not is_gzipped(field) and not self._needs.too_large(
+                member.size, *offered_fields([field])
+            )
+            return None if may_be_large else _TOO_LARGE
+        return self._needs.too_large(member.size, field) if field in self._readable else None
 
     def _add(self, run: _Run, field: str, member: Member) -> None:
         if field in run.places:
-            self._note(FIELD_AGAIN, member.name)
+            if field in self._readable:
+                self._note(FIELD_AGAIN, member.name)
             return
         header_blocks = (member.data_start - member.start) // BLOCK
         run.places[field] = [field, member.start // BLOCK, header_blocks, member.size]
@@ -279,13 +281,10 @@ class ShardScan:
         return Found(f"{self._shard}/{sample.key}", tuple(offered), locator, metadata)
 
     def _note(self, reason: str, member_name: str) -> None:
-        culprit = f"{self._shard}/{member_name}"
-        self._report(reason, culprit)
-        if reason in _DOUBTS:
-            note_doubt(*_DOUBTS[reason], culprit)
+        self._report(reason, f"{self._shard}/{member_name}")
 
     def _note_damage(self, reason: str, culprit: str) -> None:
-        self._report(reason, culprit)
+        """Only the first damage is reported, so that the number of reports is the number of shards."""
         if not self._is_damaged:
             self._is_damaged = True
-            note_doubt(*_DAMAGE, self._shard)
+            self._report(reason, culprit)

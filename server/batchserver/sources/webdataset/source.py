@@ -17,6 +17,8 @@ from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
 from batchserver.formats.tar.compression import unpacked
 from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.sources.file_sets import check_file_set
+from batchserver.sources.folders.sidecars import SIDECAR
 from batchserver.sources.ranges import left_in_storage
 from batchserver.sources.webdataset import patterns as shard_patterns
 from batchserver.sources.webdataset.reading import (
@@ -29,7 +31,6 @@ from batchserver.sources.webdataset.reading import (
     plan_reads,
 )
 from batchserver.sources.webdataset.scanning import (
-    FIELD_AGAIN,
     KEY_AGAIN,
     NO_KEY,
     NOT_JSON,
@@ -50,7 +51,7 @@ _CONCURRENT_STORES = 32
 class WebDataset(Source):
     stored_name: ClassVar[str] = "WebDataset"
     scan_rules: ClassVar[int] = 3
-    harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, FIELD_AGAIN, NO_KEY, NOT_JSON})
+    harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, NO_KEY, NOT_JSON, SIDECAR})
     unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_SHARD
     scans_in_processes: ClassVar[bool] = True
 
@@ -100,6 +101,9 @@ class WebDataset(Source):
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
         if content is not None and content.tell() > self.spool_size:
             raise too_large(store.url(path), self.spool_size)
+
+    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
+        return check_file_set(self._files, parts, "shards")
 
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) for entry in entries)

@@ -1,0 +1,81 @@
+"""The `deny` key: which records its entries name, and the startup check that each entry names one."""
+
+import posixpath
+from collections.abc import Collection, Iterator, Sequence
+
+from batchserver.config.schema import DatasetConfig
+from batchserver.core.errors import ConfigError
+from batchserver.datasets.indexed import qualified
+from batchserver.index import Index, Snapshot
+from batchserver.sources.folders.sidecars import holds_a_sample, is_caption
+
+MAX_SEARCHED_RECORDS = 20_000_000
+"""The entries of a larger source are not checked, since that reads its whole index."""
+_SHOWN = 3
+
+
+def denied_names(deny: Collection[str]) -> frozenset[str]:
+    """The record names that the entries stand for. In a mixture, they may begin with the source's name."""
+    return frozenset(name for entry in deny for name in _names_of(entry))
+
+
+def _names_of(entry: str) -> Iterator[str]:
+    yield entry
+    path = entry.replace("\\", "/").removeprefix("./")
+    yield path
+    # Folders and shards name a record by its files' common stem.
+    if holds_a_sample(path) or is_caption(path):
+        yield posixpath.splitext(path)[0]
+
+
+def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index) -> None:
+    """Raise `ConfigError` if an entry names no record."""
+    unmatched = set(config.settings.deny)
+    if not unmatched or not snapshots:
+        return
+    entries_by_name: dict[str, list[str]] = {}
+    for entry in unmatched:
+        for name in set(_names_of(entry)):
+            entries_by_name.setdefault(name, []).append(entry)
+    suggestions: dict[str, str] = {}
+    is_searched = True
+    for source, snapshot in _with_earlier_snapshots(config, snapshots, index):
+        is_small = len(snapshot) <= MAX_SEARCHED_RECORDS
+        is_searched &= is_small
+        for name in _record_names(snapshot, unmatched) if is_small else ():
+            for spelling in (name, qualified(source, name)):
+                unmatched.difference_update(entries_by_name.get(spelling, ()))
+            if not unmatched:
+                return
+            for entry in entries_by_name.get(posixpath.basename(name), ()):
+                suggestions.setdefault(entry, name)
+    if is_searched:
+        shown = [
+            f"{entry!r:.200}" + (f" (did you mean {suggestions[entry]!r}?)" if entry in suggestions else "")
+            for entry in sorted(unmatched)[:_SHOWN]
+        ]
+        raise ConfigError(
+            f"datasets.{config.name}.deny: no record is named {', '.join(shown)}. Write each record's name "
+            "or file name with its folders or its shard, or remove the entry"
+        )
+
+
+def _with_earlier_snapshots(
+    config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index
+) -> Iterator[tuple[str, Snapshot]]:
+    """A file that was taken down is only in the earlier snapshots, which running jobs still use."""
+    sources = list(zip(config.sources, snapshots, strict=True))
+    for configured, snapshot in sources:
+        yield configured.name, snapshot
+    for configured, snapshot in sources:
+        for fingerprint in index.fingerprints(configured.source, config.pipeline):
+            if fingerprint != snapshot.fingerprint:
+                yield configured.name, index.load(fingerprint)
+
+
+def _record_names(snapshot: Snapshot, wanted: Collection[str]) -> Iterator[str]:
+    """All of them. Most names begin with their part's name, so the parts that `wanted` names come first."""
+    text = "\n".join(wanted)
+    parts = snapshot.manifest.filled_parts()
+    parts.sort(key=lambda number: snapshot.manifest.part(number)[0].name not in text)
+    return (entry.name for entry in snapshot.entries_of(parts))
