@@ -43,9 +43,9 @@ def _check_pair(training: Source, training_key: str, held_out: Source, held_out_
             key, (start, end) = held_out_key, training.portion
         rest = f"[0, {start:g}]" if start > 1 - end else f"[{end:g}, 1]"
         raise ConfigError(
-            f"{held_out_key}: its `portion` overlaps that of {training_key}, so it would evaluate on training "
-            f"records. Set `portion: {rest}` in {key}. To evaluate on training records on purpose, put "
-            "`train` in the dataset's name, as in `train_eval`"
+            f"{held_out_key}: its `portion` overlaps that of {training_key}, so it would evaluate on "
+            f"training records. Set `portion: {rest}` in {key}. To evaluate on training records on purpose, "
+            "put `train` in the dataset's name, as in `train_eval`"
         )
     if type(training) is not type(held_out) or _hashed_field(training) != _hashed_field(held_out):
         raise ConfigError(

@@ -131,6 +131,8 @@ class _MixtureEntry(Settings):
 
 class _Mixture(Settings):
     sources: dict[str, _MixtureEntry] = Field(min_length=1, max_length=MAX_MIXTURE_SOURCES)
+    order_version: int = Field(default=2, ge=1, le=2)
+    """Version 1 gives the sources their turns in a fixed cycle, and version 2 shuffles the turns."""
 
 
 class _Document(Settings):
@@ -165,6 +167,11 @@ class DatasetConfig:
     @property
     def is_mixture(self) -> bool:
         return any(configured.name for configured in self.sources)
+
+    @property
+    def shuffles_turns(self) -> bool:
+        """Whether a new run takes version 2 of the mixture's order."""
+        return self.is_mixture and _mixture(self.settings.source or {}, "").order_version == 2
 
     def label_of(self, configured: WeightedSource) -> str:
         """What messages call one of the dataset's sources."""
@@ -276,12 +283,16 @@ def _check_packing(packing: Packing, config: DatasetConfig) -> None:
         raise ConfigError(f"{where}: {error}") from None
 
 
+def _mixture(keys: dict[str, Any], where: str) -> _Mixture:
+    return _Mixture.parse({key: value for key, value in keys.items() if key != "type"}, where)
+
+
 def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, ...]:
     if keys is None or keys == {"type": "none"}:
         return ()
     if keys.get("type") != "mixture":
         return (WeightedSource("", _typed(keys, SOURCE_TYPES, Source, where)),)
-    mixture = _Mixture.parse({key: value for key, value in keys.items() if key != "type"}, where)
+    mixture = _mixture(keys, where)
     sources = []
     for name, entry in sorted(mixture.sources.items()):
         _check_name(name, f"{where}.sources")

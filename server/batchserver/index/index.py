@@ -210,7 +210,8 @@ class Index:
         """Refuse a pin of another dataset's snapshot."""
         source = scanner.source
         is_own = selects_most(source, scanner.selection.stored_needs, snapshot)
-        # Splits may use the same file names. Editing a file looks the same, which must not end a training run.
+        # Splits may share file names, so contents are compared too. An edited file also differs, and that
+        # must not end a training run.
         if is_own and evaluation:
             build = LatestBuild(scanner).recall()
             if not build or build.fingerprint != snapshot.fingerprint:
@@ -237,7 +238,7 @@ class Index:
         if is_unchanged:
             try:
                 manifest = Manifest(self._files, build.fingerprint, fresh=True)
-                return Snapshot(self._files, manifest, _summary_of(build))
+                return Snapshot(self._files, manifest, _summary_of(build)).with_listing(parts)
             except Unusable as problem:
                 logger.warning("snapshot %s %s; building it again", build.fingerprint, problem)
 
@@ -293,7 +294,7 @@ class Index:
         latest.write(
             Build(parts, fingerprint, snapshot.left_out, rescan, scanner.selection.rules, findings), scans
         )
-        return snapshot
+        return snapshot.with_listing(parts)
 
     def _match_stored(
         self,

@@ -75,7 +75,7 @@ class Selection:
         """Users' indexes are stored under it, so it is frozen."""
 
     def check_field_names(self) -> None:
-        """Refuse a name in `fields` that the pipeline does not read. The pair is usually the wrong way round."""
+        """Refuse a name in `fields` that the pipeline does not read. The pair is usually reversed."""
         source = self._source
         read = dict.fromkeys((*self.needs.asked(), "json", source.portion_by))
         for name, stored in source.fields.items():

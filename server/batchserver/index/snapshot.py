@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -39,21 +40,24 @@ class Summary:
     startup_doubts: list[Doubt] = field(default_factory=list)
     """Those that are not stored, since they are cheap to find again."""
     spot_check: str = ""
-    served_labels: list[list[int]] = field(default_factory=list)
-    """Pairs of a stored label and the label to serve for it. Empty if labels are served as stored."""
+    listed_manifest: str = ""
+    """The manifest's checksum, if its parts have the stamps that this start's listing gave."""
+    opened_ns: int = field(default_factory=time.time_ns)
+    """When the server opened the snapshot. Files that are written later have changed under it."""
+    numbering: dict[str, int] = field(default_factory=dict)
+    """The label to serve for each class, if that comes from elsewhere, such as the training dataset."""
 
     def to_text(self) -> str:
         findings = self.findings and self.findings.to_json()
         doubts = doubts_to_json(self.startup_doubts)
-        return json.dumps(
-            [self.fingerprint, self.left_out, findings, doubts, self.spot_check, self.served_labels]
-        )
+        others = [self.spot_check, self.listed_manifest, self.opened_ns, self.numbering]
+        return json.dumps([self.fingerprint, self.left_out, findings, doubts, *others])
 
     @classmethod
     def from_text(cls, text: str) -> "Summary":
-        fingerprint, left_out, findings, doubts, spot_check, served_labels = json.loads(text)
+        fingerprint, left_out, findings, doubts, *others = json.loads(text)
         findings = findings and Findings.from_json(findings)
-        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), spot_check, served_labels)
+        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), *others)
 
 
 class Snapshot:
@@ -76,11 +80,14 @@ class Snapshot:
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
         """How its records' bytes differ from the first release's. If any do, they enter the signature."""
-        self.served_labels = {pair[0]: pair[1] for pair in summary.served_labels}
-        if self.served_labels:
-            self.classes = {name: self.served_labels[label] for name, label in self.classes.items()}
-            self.corrections = [*self.corrections, f"renumbered classes {digest_of(summary.served_labels)}"]
         self.has_older_rules = findings.rules == OLDER_RULES
+        self.served_labels: dict[int, int] = {}
+        """The label to serve for each stored one. Empty if labels are served as they are stored."""
+        if summary.numbering and not self.classes.items() <= summary.numbering.items():
+            self.served_labels = {label: summary.numbering[name] for name, label in self.classes.items()}
+            moves = digest_of(sorted(self.served_labels.items()))
+            self.corrections = [*self.corrections, f"renumbered classes {moves}"]
+        self.classes = summary.numbering or self.classes
         self.spot_check = summary.spot_check
         """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
 
@@ -97,13 +104,23 @@ class Snapshot:
         """For `Index.reopen`."""
         return self.summary.to_text()
 
-    def renumbered(self, labels: dict[str, int]) -> "Snapshot":
-        """The same records, served with these labels for their classes. The fingerprint does not change."""
-        stored = (self.summary.findings or Findings()).classes
-        pairs = [[label, labels[name]] for name, label in stored.items()]
-        if all(label == served for label, served in pairs):
-            pairs = []
-        return Snapshot(self._files, self.manifest, replace(self.summary, served_labels=pairs))
+    @property
+    def files(self) -> IndexFiles:
+        return self._files
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether its parts' stamps are known to be those that the files had when the server started."""
+        return self.summary.listed_manifest == self.manifest.checksum.hex()
+
+    def with_listing(self, parts: list[Part]) -> "Snapshot":
+        """`parts` were just listed. The manifest may have other stamps, from a server with its own copy."""
+        listed = self.manifest.checksum.hex() if self.parts() == parts else ""
+        return Snapshot(self._files, self.manifest, replace(self.summary, listed_manifest=listed))
+
+    def renumbered(self, numbering: dict[str, int]) -> "Snapshot":
+        """The same records and fingerprint, with these labels. `numbering` must have each of its classes."""
+        return Snapshot(self._files, self.manifest, replace(self.summary, numbering=numbering))
 
     def is_stored(self) -> bool:
         """Whether the index folder still has it, by a look at its manifest and its first table."""

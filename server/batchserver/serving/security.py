@@ -81,7 +81,7 @@ def check_generated_images(config: Config, address: str) -> None:
         if any(configured.source.notice() for configured in dataset.sources):
             raise ConfigError(
                 f"datasets.{dataset.name}.source.root is empty; set IMAGENET_ROOT (or `root`) to the data. "
-                f"To serve generated sample images on {config.server.host}, set `server.generated_images=true`"
+                f"To serve generated sample images beyond loopback, set `server.generated_images=true`"
             )
 
 

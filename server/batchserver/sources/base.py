@@ -9,7 +9,7 @@ from the entry, never from today's listing.
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 from pydantic import Field, field_validator, model_validator
@@ -108,6 +108,8 @@ class Source(Settings):
     """Whether a scan is bound by Python rather than by waiting, so that threads would not speed it up."""
     lists_unchecked_files: ClassVar[bool] = False
     """Whether a scan takes a list's word that the records' files exist."""
+    stores_fields_in_index: ClassVar[bool] = False
+    """Whether `read` joins values from the index with bytes at a stored offset of a part's file."""
     names_are_row_numbers: ClassVar[bool] = False
     """Whether a record's name changes when the files are written again."""
 
@@ -241,6 +243,24 @@ class Source(Settings):
         """
         return {}
 
+    def record_files(self, entry: Entry) -> Iterable[tuple[Store, str]]:
+        """Every file that `read` may open for the record. Its cache entry is valid until one changes."""
+        return self.files_of([entry])
+
+    def part_file(self, part: Part) -> tuple[Store, str] | None:
+        """The file that holds all of the part's records, if `read` requires it to have the part's stamp."""
+        return None
+
+    def restamped(self, part: Part) -> Part:
+        """A stored snapshot's part with the stamp that its file has now. A copy of a file has another."""
+        file = self.part_file(part)
+        info = file and file[0].stat(file[1])
+        return replace(part, stamp=info.stamp) if info else part
+
+    def stamp_covers_files(self, part: Part) -> bool:
+        """Whether the part's stamp changes whenever one of its records' files does."""
+        return False
+
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """Whether today's settings and lists take in each entry. No record is read.
 
@@ -256,7 +276,7 @@ class Source(Settings):
 
     def _can_read(self, entry: Entry, needs: Needs) -> bool:
         try:
-            self.read([entry], needs)
+            self.read([replace(entry, part=self.restamped(entry.part))], needs)
         except (ReadError, MemoryError):
             raise
         except Exception:  # A locator of another type of source can fail in any way.
@@ -268,7 +288,7 @@ class Source(Settings):
         return False
 
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        """The files that are missing from a numbered set. Raises `ConfigError` if `parts` mixes several sets."""
+        """The files that are missing from a numbered set. Raises `ConfigError` if several sets are mixed."""
         return []
 
     def note_doubts(self, stored: Contents) -> None:

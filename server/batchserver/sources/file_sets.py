@@ -107,10 +107,10 @@ def _numbered_series(names: Sequence[str]) -> dict[_Series, list[tuple[str, str]
             by_file_name[_Series("", match["start"], end, int(match["total"]))].append(
                 (match["number"], name)
             )
+        elif _HIVE_PARTITION.search(name):
+            continue  # A writer numbers its files across partitions, so each partition has gaps.
         elif (match := _COUNTED.fullmatch(file)) and not _DATE.search(match["start"]):
-            # A writer numbers its files across Hive partitions, so each partition has gaps.
-            if not _HIVE_PARTITION.search(name):
-                by_file_name[_Series("", match["start"], match["end"], None)].append((match["number"], name))
+            by_file_name[_Series("", match["start"], match["end"], None)].append((match["number"], name))
 
     series: dict[_Series, list[tuple[str, str]]] = defaultdict(list)
     for nameless, members in by_file_name.items():

@@ -82,7 +82,7 @@ class ShardNames:
         return ShardFile(self._root_with_label.get(label, ""), path)
 
     def wildcard_of(self, name: str) -> str | None:
-        """The wildcard or folder that matches the file of this name. None if it could only be named itself."""
+        """The wildcard or folder that matches the file of this name. None if there is none."""
         location = posixpath.join(*self.file_of(name))
         for prefix, spelling in self._wildcards:
             if location.startswith(prefix) and stands_for(spelling, location.removeprefix(prefix)):

@@ -105,6 +105,9 @@ class WebDataset(Source):
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
         return check_file_set(self._files, parts, "shards")
 
+    def part_file(self, part: Part) -> tuple[Store, str]:
+        return self._files.locate(part)
+
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) for entry in entries)
 
