@@ -39,3 +39,10 @@ class StampWatch:
                 "if its content differs, restore it or give the source a new `version`",
                 url,
             )
+
+
+def rewritten_file(url: str) -> SourceChanged:
+    return SourceChanged(
+        f"{url} has changed since the server started: it has another modification time or ETag; "
+        "restart the server, or create the LocalLoader again, to read the file as it is now"
+    )

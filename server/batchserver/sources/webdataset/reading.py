@@ -2,21 +2,28 @@
 
 Members that lie close together are fetched in one read, as long as few of its bytes are *foreign*: bytes of
 records that nobody asked for. Each member's header is checked against the index before its data is used.
+A compressed shard is read from its unpacked copy in the spool.
 """
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import xxhash
 
 from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, json_metadata
+from batchserver.formats.tar.compression import unpacked
 from batchserver.formats.tar.members import BLOCK, Member, TarDamage, padded, read_member
-from batchserver.sources.base import Entry
+from batchserver.sources.base import Entry, Part
 from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES
 from batchserver.sources.webdataset.fields import field_content, is_gzipped, key_and_field, offered_fields
-from batchserver.storage.changes import changed_file
+from batchserver.sources.webdataset.spool import Spool
+from batchserver.storage.base import Store
+from batchserver.storage.changes import changed_file, missing_file, resized_file, rewritten_file
 
 MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30
 """Counts only what is beyond `ORDINARY_RATIO` times the stored size, so ordinary data never meets it."""
@@ -25,6 +32,7 @@ ORDINARY_RATIO = 8
 _FOREIGN_SHARE = 0.2
 # A gap of this size between a record's members is junk that an archiver put there, or too small to matter.
 _GAP_WITHIN_RECORD = 16 << 10
+_UNPACKED_PIECE = 1 << 20
 
 
 class Joining(NamedTuple):
@@ -205,3 +213,35 @@ def plan_reads(records: Iterable[WantedRecord], joining: Joining) -> list[RangeR
         if not reads or not reads[-1].try_to_add(member, joining):
             reads.append(RangeRead(member.stored.start, member.end, [member]))
     return reads
+
+
+def read_unpacked(
+    spool: Spool, store: Store, path: str, part: Part, ranges: Sequence[tuple[int, int]]
+) -> list[bytes]:
+    """Each range, as a start and an end in the unpacked shard. A shard in the spool needs no request."""
+    url = store.url(path)
+
+    def pieces() -> Iterator[bytes]:
+        require_listed_file(store, path, part)
+        with store.open(path) as file:
+            content = unpacked(file)
+            if content is None:
+                raise changed_file(url, "is no longer compressed")
+            while piece := content.read(_UNPACKED_PIECE):
+                yield piece
+        require_listed_file(store, path, part)
+
+    key = xxhash.xxh3_128_hexdigest(ascii((url, part.size, part.stamp)).encode())
+    with spool.open(key, url, pieces) as file:
+        return [os.pread(file.fileno(), end - start, start) for start, end in ranges]
+
+
+def require_listed_file(store: Store, path: str, part: Part) -> None:
+    """Raise `SourceChanged` unless the file has the part's size and stamp."""
+    info = store.stat(path)
+    if info is None:
+        raise missing_file(store.url(path))
+    if info.size != part.size:
+        raise resized_file(store.url(path), info.size, part.size)
+    if info.stamp != part.stamp:
+        raise rewritten_file(store.url(path))
