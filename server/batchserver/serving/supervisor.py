@@ -23,7 +23,7 @@ from batchserver.serving.index_keeper import Indexed, IndexingFailed, IndexKeepe
 from batchserver.serving.pool import WorkerPool
 from batchserver.serving.ports import reserve_port, resolve_host
 from batchserver.serving.registration import Registration
-from batchserver.serving.security import Security
+from batchserver.serving.security import Security, check_generated_images
 from batchserver.serving.worker_process import Ended, Said, WorkerProcess
 from batchserver.telemetry.counters import Gauges
 from batchserver.telemetry.logs import announce, show_notices
@@ -61,6 +61,7 @@ class Supervisor:
         self._config = config
         self._settings = config.server
         self.host_address = resolve_host(self._settings.host)
+        check_generated_images(config, self.host_address)
         self.security = Security.checked(self._settings, self.host_address)
         self._count = resources.worker_count(self._settings.workers)
         self._memory = memory_bound(config, self._count)
