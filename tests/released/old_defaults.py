@@ -31,6 +31,7 @@ PIPELINES = {
 ENTRIES = {"array": {"allow_nan": True}}
 """By the kind of a recipe's entry."""
 
+_ANY_SOURCE = {"max_lost_share": 1}
 SOURCES = {"caption_folder": {"captions_from": "names"}}
 """By the source's type."""
 
@@ -49,7 +50,7 @@ def spelled_out(name, dataset):
         for kind in ENTRIES.keys() & entry.keys():
             _add(entry, ENTRIES[kind])
     for source in _sources(dataset.get("source")):
-        _add(source, SOURCES.get(source["type"], {}))
+        _add(source, _ANY_SOURCE | SOURCES.get(source["type"], {}))
     return dataset
 
 
