@@ -15,7 +15,7 @@ from batchserver.formats import jpeg, png
 from batchserver.formats.pillow import open_image, raise_unless_damage, using_pillow
 
 UPRIGHT = 1
-_QUARTER_TURNS = (5, 6, 7, 8)
+QUARTER_TURNS = (5, 6, 7, 8)
 
 # Pillow's default. Opening a WebP, GIF or icon allocates its canvas, so Pillow refuses one of twice this.
 _MAX_PIXELS_TO_OPEN = 89_478_485
@@ -35,11 +35,13 @@ class ImageHeader(NamedTuple):
     """There is an alpha channel or a transparent colour. Every pixel may still be opaque."""
     profile: bytes | None = None
     """The embedded ICC profile."""
+    decoder_orientation: int = UPRIGHT
+    """The turn that Pillow makes by itself while it decodes a TIFF."""
 
     @property
     def turned(self) -> bool:
         """Whether the turn swaps width and height."""
-        return self.orientation in _QUARTER_TURNS
+        return self.orientation in QUARTER_TURNS
 
 
 def probe_image(file: BinaryIO) -> dict[str, Any] | None:
@@ -85,17 +87,20 @@ def _opened(file: BinaryIO, with_pixels: bool) -> Image.Image:
 def _header_of(image: Image.Image) -> ImageHeader:
     width, height = image.size
     orientation = _orientation(image)
+    decoder_orientation = UPRIGHT
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         # Pillow's size allows for a turn in the TIFF's own tag, but not for one in its XMP.
         width = image.tag_v2[TiffImagePlugin.IMAGEWIDTH]
         height = image.tag_v2[TiffImagePlugin.IMAGELENGTH]
-        if orientation in _QUARTER_TURNS:
+        if orientation in QUARTER_TURNS:
             width, height = height, width
-        orientation = UPRIGHT
+        decoder_orientation, orientation = orientation, UPRIGHT
     profile = image.info.get("icc_profile")
     if not profile or not isinstance(profile, bytes):
         profile = None
-    return ImageHeader(width, height, image.mode, orientation, _has_alpha(image), profile)
+    return ImageHeader(
+        width, height, image.mode, orientation, _has_alpha(image), profile, decoder_orientation
+    )
 
 
 def _has_alpha(image: Image.Image) -> bool:

@@ -12,9 +12,16 @@ import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
 from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
-from batchserver.core.errors import BadRecord, BatchServerError, ConfigError, ReadError
+from batchserver.core.errors import (
+    BadRecord,
+    BatchServerError,
+    ConfigError,
+    ReadError,
+    raise_if_out_of_memory,
+)
 
 RASTER_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "ICO", "TGA")
 """Pillow also knows video, HDF5 and PostScript, for which it runs another program. TGA has no mark: last."""
@@ -81,8 +88,9 @@ def using_pillow(max_pixels: int) -> Iterator[None]:
 
 def raise_unless_damage(error: Exception) -> None:
     """Return only if the file's bytes are to blame for an error of Pillow's."""
-    if isinstance(error, BatchServerError | MemoryError):
+    if isinstance(error, BatchServerError):
         raise error
+    raise_if_out_of_memory(error)
     if isinstance(error, OSError) and error.errno not in _ERRNOS_OF_DAMAGE:
         raise ReadError(f"cannot read an image: {error}") from error
     is_missing_decoder = isinstance(error, OSError) and str(error).endswith(" not available")
@@ -120,9 +128,30 @@ def open_image(file: BinaryIO) -> Image.Image:
             continue  # a plugin's way to say that the file is not in its format
         except Exception as error:
             raise_unless_damage(error)
+            if name == "WEBP":
+                _rule_out_lack_of_memory_for_webp(file)
             if accept and len(prefix) == 16:
                 damage = damage or error
     raise damage or BadRecord(f"it is not an image in a known format; it starts {prefix!r}")
+
+
+def _rule_out_lack_of_memory_for_webp(file: BinaryIO) -> None:
+    """Opening a WebP allocates two canvases, and Pillow reports a failure to do so as it reports damage.
+
+    If that is what happened, this raises MemoryError.
+    """
+    file.seek(12)
+    chunk = file.read(18)
+    if chunk.startswith(b"VP8X"):
+        width, height = (int.from_bytes(chunk[at : at + 3], "little") + 1 for at in (12, 15))
+    elif chunk.startswith(b"VP8L"):
+        sides = int.from_bytes(chunk[9:13], "little")
+        width, height = (sides & 0x3FFF) + 1, (sides >> 14 & 0x3FFF) + 1
+    else:
+        width, height = (int.from_bytes(chunk[at : at + 2], "little") & 0x3FFF for at in (14, 16))
+    # A damaged header may state any size, which must not fail the request.
+    if width * height <= (Image.MAX_IMAGE_PIXELS or 0):
+        np.empty((2, height, width, 4), np.uint8)
 
 
 def _missing_codec(reason: str) -> ConfigError:

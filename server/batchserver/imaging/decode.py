@@ -1,10 +1,12 @@
-"""From a file's bytes to 8-bit RGB: libjpeg-turbo for ordinary JPEGs, Pillow for everything else.
+"""From a file's bytes to pixels: libjpeg-turbo for ordinary JPEGs, Pillow for everything else.
 
-The pixels are converted to sRGB, laid over the background and turned, in that order, each only if it is asked
-for. What the file holds and the pixels then lack is noted as a doubt.
+A picture is converted to sRGB, laid over the background and turned, in that order. Data that is no colour,
+such as a mask or a depth map, is only turned. `decode` gives 8-bit RGB, and `numbers` keeps the precision.
 """
 
-from typing import NamedTuple
+import copy
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import simplejpeg
@@ -12,10 +14,10 @@ from PIL import Image
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.formats.image_headers import open_for_decoding, ordinary_jpeg_header
+from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
 from batchserver.formats.pillow import raise_unless_damage, using_pillow
 from batchserver.imaging import deep
-from batchserver.imaging.profiles import judge_profile, to_srgb
+from batchserver.imaging.profiles import conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
@@ -30,8 +32,11 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _OPAQUE = 255
-_LARGEST_LABEL = 255
 _DECODER_BYTES_PER_PIXEL = 12  # a progressive JPEG's coefficients and its pixels, with some to spare
+
+Content = Literal["colors", "values", "indices"]
+"""What the pixels mean: a picture, measurements such as depth, or labels."""
+AnyImage = TypeVar("AnyImage", bound="EncodedImage")
 
 
 class Decoding(NamedTuple):
@@ -41,8 +46,14 @@ class Decoding(NamedTuple):
     max_pixels: int = MAX_PIXELS
     background: tuple[int, int, int] | None = None
     to_srgb: bool = False
-    palette_indices: bool = False
-    """Give the stored numbers as grey levels, whatever the palette, depth, profile and transparency."""
+    value_range: deep.ValueRange | None = None
+    """The values for black and white in files of more than 8 bits."""
+    content: Content = "colors"
+    """Only `colors` are converted and composited. `indices` also ignores the palette and the depth."""
+    must_be_grey: bool = False
+    """A file whose channels differ is a bad record, because one channel cannot hold its labels."""
+    orientation: int = UPRIGHT
+    """The turn to make if the file asks for none."""
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -61,26 +72,60 @@ class EncodedImage:
         if not data:
             raise BadRecord("the image file is empty")
         self._data = data
-        self._decoding = decoding
         self.max_pixels = decoding.max_pixels
 
         self._unloaded: Image.Image | None = None  # kept for the first decode, so as to open the file once
         self._decoded_ahead: np.ndarray | None = None
         header = ordinary_jpeg_header(data)
         self._is_ordinary_jpeg = header is not None
+        self._is_deep_colour = self._has_low_bytes = False
         if header is None:
             header, self._unloaded = open_for_decoding(data, self.max_pixels)
+            self._is_deep_colour = deep.is_deep_colour(self._unloaded)
+            self._has_low_bytes = self._is_deep_colour and deep.has_readable_low_bytes(self._unloaded)
         self._header = header
-        self.has_palette = header.mode in ("P", "PA")
-        self.has_alpha = header.has_alpha
-        self.is_deep_grey = header.mode.startswith(("I", "F"))
         check_size(header.width, header.height, self.max_pixels)
+        self._set_decoding(decoding)
 
-        self._turn = self._wanted_turn()
-        self._profile = self._wanted_profile()
-        is_swapped = self._turn is not None and header.turned
+    def _set_decoding(self, decoding: Decoding) -> None:
+        header = self._header
+        self.decoding = decoding
+        turn = header.orientation if decoding.exif_transpose else UPRIGHT
+        if turn == UPRIGHT:
+            turn = decoding.orientation
+        self._turn = _TURNS.get(turn)
+        self.orientation = header.decoder_orientation if turn == UPRIGHT else turn
+        """The EXIF number of the turn from the stored pixels to the decoded ones."""
+        is_swapped = turn in QUARTER_TURNS
         self.width = header.height if is_swapped else header.width
         self.height = header.width if is_swapped else header.height
+        self._to_srgb = None
+        if header.profile and decoding.to_srgb and decoding.content == "colors":
+            self._to_srgb = conversion_to_srgb(header.profile, header.mode)
+
+    def with_decoding(self: AnyImage, decoding: Decoding) -> AnyImage:
+        """The same file, to be decoded in another way. Its header is not read again."""
+        other = copy.copy(self)
+        self._unloaded = None
+        other._set_decoding(decoding)
+        return other
+
+    @property
+    def has_palette(self) -> bool:
+        return self._header.mode in ("P", "PA")
+
+    @property
+    def is_deep_grey(self) -> bool:
+        return self._header.mode.startswith(("I", "F"))
+
+    @property
+    def is_grey(self) -> bool:
+        return self.is_deep_grey or self._header.mode in ("1", "L", "LA", "La")
+
+    @property
+    def has_deep_numbers(self) -> bool:
+        """Whether `numbers` can give values that are finer than 8 bits. Profiles are converted in 8 bits."""
+        return self.is_deep_grey or (self._has_low_bytes and self._to_srgb is None)
 
     def bytes_ahead(self) -> int:
         """The memory that `decode_ahead` would take. Zero if it has nothing to do."""
@@ -96,32 +141,42 @@ class EncodedImage:
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         """The pixels, and the factor by which they are smaller: 1, 2, 4 or 8, and `reduction` at most."""
-        if self._profile:
+        if self._to_srgb:
             reduction = 1  # converting averages of colours does not give the averages of converted ones
         # A reduced image may end in a partial pixel, which a turn would carry to the wrong edge.
         while self._turn is not None and (self.width % reduction or self.height % reduction):
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
-            pixels = self._with_pillow()
+            pixels = self._with_pillow(self._as_rgb)
             reduction = 1
-        if self._decoding.palette_indices:
-            _doubt_if_coloured(pixels)
+        if self.decoding.must_be_grey:
+            _require_grey(pixels)
         if self._turn is not None:
             pixels = np.asarray(Image.fromarray(pixels).transpose(self._turn))
         if pixels.shape != (_reduced(self.height, reduction), _reduced(self.width, reduction), 3):
-            raise BadRecord(f"the image is not the {self.width} x {self.height} that its header says")
+            raise self._misstated_size()
         return pixels, reduction
 
-    def _wanted_turn(self) -> Image.Transpose | None:
-        return _TURNS.get(self._header.orientation) if self._decoding.exif_transpose else None
+    def numbers(self) -> np.ndarray:
+        """`[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
 
-    def _wanted_profile(self) -> bytes | None:
-        """The profile to convert from."""
-        profile = self._header.profile
-        if profile is None or self._decoding.palette_indices or not self._decoding.to_srgb:
-            return None
-        return profile if judge_profile(profile, self._header.mode) == "other" else None
+        Except for `indices`, the file must be one that `has_deep_numbers`.
+        """
+        is_labels = self.decoding.content == "indices"
+        numbers = self._with_pillow(self._labels if is_labels else self._fractions)
+        if self.decoding.must_be_grey:
+            _require_grey(numbers)
+            numbers = numbers[..., :1]
+        if self._turn is not None:
+            planes = [Image.fromarray(plane).transpose(self._turn) for plane in np.moveaxis(numbers, -1, 0)]
+            numbers = np.stack([np.asarray(plane) for plane in planes], -1)
+        if numbers.shape[:2] != (self.height, self.width):
+            raise self._misstated_size()
+        return numbers
+
+    def _misstated_size(self) -> BadRecord:
+        return BadRecord(f"the image is not the {self.width} x {self.height} that its header says")
 
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
         pixels = self._decoded_ahead
@@ -138,58 +193,96 @@ class EncodedImage:
             # Even a warning ends up here. Pillow tells harmless flaws from missing data.
             self._rule_out_lack_of_memory()
             return None
-        if self._profile:
-            return np.asarray(to_srgb(Image.fromarray(pixels), self._profile))
-        return pixels
+        return self._to_srgb(pixels) if self._to_srgb else pixels
 
-    def _with_pillow(self) -> np.ndarray:
+    def _with_pillow(self, read: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
         image = self._unloaded
         self._unloaded = None
         if image is None:
             _, image = open_for_decoding(self._data, self.max_pixels)
         try:
             with using_pillow(self.max_pixels):
-                pixels = np.asarray(self._as_rgb(image))
-                has_frames = _has_more_frames(image)
+                image.load()
+                pixels = read(image)
+                is_stack = _is_stack_of_pages(image)
         except BadRecord:
             self._rule_out_lack_of_memory()
             raise
-        if has_frames:
+        if is_stack:
             note_doubt(
-                "images with several frames or pages, of which only the first is served",
-                "save each frame as a file, or list them in source.exclude",
+                "TIFF files with several pages of one size, of which only the first is served",
+                "save each page as a file, or list the files in source.exclude",
             )
         return pixels
 
-    def _as_rgb(self, image: Image.Image) -> Image.Image:
-        is_deep_colour = deep.is_deep_colour(image) and not deep.is_deep_grey(image)
-        image.load()
-        if self._decoding.palette_indices:
-            return _labels(image, is_deep_colour)
+    def _as_rgb(self, image: Image.Image) -> np.ndarray:
+        decoding = self.decoding
+        if decoding.content == "indices":
+            return _as_8_bit_labels(self._labels(image))
         if image.mode == "La":
             image = image.convert("LA")  # the only conversion that Pillow has for premultiplied grey
-        alpha = _alpha(image) if self._header.has_alpha else None
+        alpha = _alpha(image, self.is_deep_grey) if self._header.has_alpha else None
         image.info.pop("transparency", None)
 
-        if deep.is_deep_grey(image):
-            image = Image.fromarray(deep.grey_levels(image))
-        if self._profile:
-            image = to_srgb(image, self._profile)
-        elif image.mode != "RGB":
-            image = image.convert("RGB")
-        if is_deep_colour:
-            deep.doubt_if_dark(np.asarray(image))
+        if self.is_deep_grey:
+            image = Image.fromarray(deep.levels(np.asarray(image), image, decoding.value_range))
+        elif self._has_low_bytes and decoding.value_range:
+            image = Image.fromarray(
+                deep.levels(self._deep_colours(image)[..., :3], image, decoding.value_range)
+            )
+        elif self._is_deep_colour and not decoding.value_range:
+            deep.warn_if_dark(np.asarray(image)[..., :3].max() / 256)
+        if self._to_srgb:
+            pixels = self._to_srgb(image)
+        else:
+            pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
         if alpha is None or alpha.getextrema()[0] == _OPAQUE:
-            return image
-        return self._flattened(image, alpha)
+            return pixels
+        background = (
+            decoding.background if decoding.content == "colors" else _paper_of_a_drawing(pixels, alpha)
+        )
+        if background is None:
+            return pixels
+        foreground = Image.fromarray(pixels).convert("RGBA")
+        foreground.putalpha(alpha)
+        backdrop = Image.new("RGBA", foreground.size, (*background, _OPAQUE))
+        return np.asarray(Image.alpha_composite(backdrop, foreground).convert("RGB"))
 
-    def _flattened(self, image: Image.Image, alpha: Image.Image) -> Image.Image:
-        if self._decoding.background is None:
-            return image
-        foreground = Image.merge("RGBA", (*image.split(), alpha))
-        background = Image.new("RGBA", image.size, (*self._decoding.background, _OPAQUE))
-        return Image.alpha_composite(background, foreground).convert("RGB")
+    def _labels(self, image: Image.Image) -> np.ndarray:
+        """The stored numbers, as `[H, W, 1]` or `[H, W, 3]` of a type that Pillow can turn."""
+        if self._is_deep_colour:
+            if not self._has_low_bytes:
+                raise BadRecord("the 16-bit channels of the mask cannot be read; save it with one channel")
+            return self._deep_colours(image)[..., :3]
+        if image.mode in ("PA", "LA", "La"):
+            image = image.getchannel(0)
+        if len(image.getbands()) > 1:
+            return np.asarray(image.convert("RGB"))
+        stored = np.asarray(image)[..., None]
+        if stored.dtype.kind == "f":
+            is_label = (stored == np.rint(stored)) & (np.abs(stored) < 2**31)
+            if not is_label.all():
+                raise BadRecord(
+                    f"the mask holds {stored[~is_label][0]:g}, which is not a label; "
+                    "for measurements such as depth, write `palette: values`"
+                )
+        return stored.astype(np.uint8 if stored.itemsize == 1 else np.int32)
+
+    def _fractions(self, image: Image.Image) -> np.ndarray:
+        stored = np.asarray(image)[..., None] if self.is_deep_grey else self._deep_colours(image)
+        values = deep.fractions(stored[..., :3], image, self.decoding.value_range)
+        background = self.decoding.background
+        if image.mode == "RGBA" and self.decoding.content == "colors" and background is not None:
+            opacity = stored[..., 3:] / 65535
+            values = values * opacity + np.divide(background, 255) * (1 - opacity)
+        return values.astype(np.float32)
+
+    def _deep_colours(self, image: Image.Image) -> np.ndarray:
+        """int32 `[H, W, 3 or 4]`. `image` holds the high bytes, and a second decode gives the low ones."""
+        _, again = open_for_decoding(self._data, self.max_pixels)
+        channels = deep.select_low_bytes(again)
+        return np.asarray(image).astype(np.int32) << 8 | np.asarray(again)[..., channels]
 
     def _rule_out_lack_of_memory(self) -> None:
         """Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError."""
@@ -204,11 +297,14 @@ class SharedImage(EncodedImage):
 
     def __init__(self, field: str, data: bytes, decoding: Decoding) -> None:
         self._field = field
-        self._decoded: dict[int, tuple[np.ndarray, int]] = {}
         try:
             super().__init__(data, decoding)
         except BadRecord as error:
             raise self._in_field(error) from None
+
+    def _set_decoding(self, decoding: Decoding) -> None:
+        super()._set_decoding(decoding)
+        self._decoded: dict[int, tuple[np.ndarray, int]] = {}
 
     def bytes_ahead(self) -> int:
         return 0 if 1 in self._decoded else super().bytes_ahead()
@@ -225,6 +321,12 @@ class SharedImage(EncodedImage):
             self._decoded[reduction] = (pixels, factor)
         return self._decoded[reduction]
 
+    def numbers(self) -> np.ndarray:
+        try:
+            return super().numbers()
+        except BadRecord as error:
+            raise self._in_field(error) from None
+
     def _in_field(self, error: BadRecord) -> BadRecord:
         return BadRecord(f"its {self._field} field: {error}")
 
@@ -233,38 +335,42 @@ def _reduced(side: int, reduction: int) -> int:
     return -(-side // reduction)
 
 
-def _labels(image: Image.Image, is_deep_colour: bool) -> Image.Image:
+def _as_8_bit_labels(labels: np.ndarray) -> np.ndarray:
     """RGB with the file's own numbers. Most masks have one for each pixel, which all three channels get."""
-    if is_deep_colour:
+    if labels.dtype != np.uint8:
+        outside = labels[(labels < 0) | (labels > 255)]
+        if len(outside):
+            raise BadRecord(
+                f"the mask holds the label {outside.max()}, which 8 bits cannot hold; "
+                "give the entry `dtype: int64`, or `palette: values` if the file holds measurements"
+            )
+        labels = labels.astype(np.uint8)
+    return labels if labels.shape[2] == 3 else np.asarray(Image.fromarray(labels[..., 0]).convert("RGB"))
+
+
+def _require_grey(pixels: np.ndarray) -> None:
+    if (pixels[..., 1:] != pixels[..., :1]).any():
         raise BadRecord(
-            "the mask has several channels of 16 bits, whose labels cannot be read; save it with one channel"
-        )
-    if image.mode in ("PA", "LA", "La"):
-        image = image.getchannel(0)
-    if len(image.getbands()) > 1:
-        return image.convert("RGB")
-    stored = np.asarray(image)
-    is_label = (stored >= 0) & (stored <= _LARGEST_LABEL)
-    if stored.dtype.kind == "f":
-        is_label &= stored == np.rint(stored)
-    if not is_label.all():
-        raise BadRecord(
-            f"the mask holds {stored[~is_label].max()}, but `palette: indices` serves whole numbers "
-            f"from 0 to {_LARGEST_LABEL}; renumber the labels, or save them as .npy for an `array` entry"
-        )
-    return Image.fromarray(stored.astype(np.uint8)).convert("RGB")
-
-
-def _doubt_if_coloured(labels: np.ndarray) -> None:
-    if (labels[..., 1:] != labels[..., :1]).any():
-        note_doubt(
-            "masks that hold colours, so that `palette: indices` finds no labels in them",
-            "save the labels as grey or palette images, or set `palette: colors` if this is meant",
+            "the mask holds colours, so one channel would not give its labels. For the indices of a palette "
+            "file, write `palette: indices`; for the colours, `channels: 3`; for their brightness, "
+            "`palette: colors`"
         )
 
 
-def _alpha(image: Image.Image) -> Image.Image:
-    if deep.is_deep_grey(image):
+def _paper_of_a_drawing(pixels: np.ndarray, alpha: Image.Image) -> tuple[int, int, int] | None:
+    """The opposite colour, if all pixels are black or all are white and the shape is only in the alpha.
+
+    Data is otherwise never composited, but a scribble that is stored in this way would be blank.
+    """
+    ink = int(pixels.max())
+    least, most = alpha.getextrema()
+    if least == most or ink not in (0, 255) or pixels.min() != ink:
+        return None
+    return (255 - ink,) * 3
+
+
+def _alpha(image: Image.Image, is_deep_grey: bool) -> Image.Image:
+    if is_deep_grey:
         is_opaque = np.asarray(image) != image.info["transparency"]
         return Image.fromarray(is_opaque).convert("L")
     if "A" not in image.getbands():
@@ -272,11 +378,14 @@ def _alpha(image: Image.Image) -> Image.Image:
     return image.getchannel("A")
 
 
-def _has_more_frames(image: Image.Image) -> bool:
-    if image.format == "MPO":
-        return False  # a camera's preview, depth map or gain map
+def _is_stack_of_pages(image: Image.Image) -> bool:
+    """A second page of another size is a thumbnail, or a level of a pyramid. This moves `image` to it."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return False
+    size = image.size
     try:
-        return bool(getattr(image, "is_animated", False))
+        image.seek(1)
     except Exception as error:
         raise_unless_damage(error)
-        return True
+        return False
+    return image.size == size

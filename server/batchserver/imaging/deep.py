@@ -1,57 +1,102 @@
-"""Images with more than 8 bits a channel."""
+"""The values of images with more than 8 bits a channel.
+
+Unsigned integers span their type, or the bits that a TIFF declares. Floats span 0 to 1. Signed and 32-bit
+integers have no usual range. A `value_range` replaces all of these, and the range is never guessed from the
+pixels, since that would scale each file differently.
+"""
+
+import re
+import sys
+from typing import Any
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
 from batchserver.core.doubts import note_doubt
+from batchserver.core.errors import BadRecord
 
-_DARK_BELOW = 64  # the brightest level that 14 bits reach in a file of 16
-_USUAL_WHITES = (1, 255, 65535)
+ValueRange = tuple[float, float]
+
+_DARK_BELOW = 1 / 4  # the share of its range that 14 bits reach in a file of 16
 _WHITE_IS_ZERO = 0
-_RESCALE = "rescale the files to their full range, or list them in source.exclude"
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 
 
-def is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith("I") or image.mode == "F"
+def has_readable_low_bytes(image: Image.Image) -> bool:
+    """Whether `select_low_bytes` works on this image of 16-bit colour, which must not be loaded yet."""
+    if getattr(image, "tag_v2", {}).get(TiffImagePlugin.PLANAR_CONFIGURATION, 1) != 1:
+        return False
+    return all(_DEEP_COLOUR.fullmatch(_raw_mode(tile)) for tile in getattr(image, "tile", ()))
 
 
-def is_deep_colour(image: Image.Image) -> bool:
-    """Ask before the image is loaded: Pillow keeps only the high 8 bits of these."""
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _bits(image) == 16
-    return image.format == "PNG" and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+def select_low_bytes(image: Image.Image) -> list[int]:
+    """Make Pillow load the low byte of each 16-bit value, by giving it the opposite byte order.
+
+    Pillow has no mode for 16-bit colour, and normally keeps the high bytes. Returns the channel of the loaded
+    image that completes each channel of a normal load.
+    """
+    file: Any = image
+    mode, order = _raw_mode(file.tile[0]).split(";16")
+    is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
+    # Grey with alpha has only one byte order in Pillow, so its four bytes are loaded as four channels.
+    raw_mode = "RGBA" if mode == "LA" else f"{mode};16{'L' if is_big_endian else 'B'}"
+    for place, tile in enumerate(file.tile):
+        changed = (*tile[:3], raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:]))
+        file.tile[place] = getattr(tile, "_make", tuple)(changed)  # a named tuple since Pillow 11
+    return [1, 1, 1, 3] if mode == "LA" else list(range(len(image.getbands())))
 
 
-def grey_levels(image: Image.Image) -> np.ndarray:
-    """uint8 `[H, W]` from deep grey, which Pillow's `convert` would clip to white."""
-    values = np.asarray(image)
-    is_tiff = isinstance(image, TiffImagePlugin.TiffImageFile)
-    if image.mode == "F" or (image.mode == "I" and is_tiff):
-        return _by_guessed_white(values)
-    levels = (values >> (_bits(image) - 8)).astype(np.uint8)
-    doubt_if_dark(levels)
-    return ~levels if _is_negative(image) else levels
+def fractions(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:
+    """float64 from 0 for black to 1 for white, from the `values` that are stored in `image`."""
+    values = values.astype(np.float64)
+    if value_range is None:
+        value_range = (0, 1 if _lacks_a_range(image) else 2 ** _bits(image) - 1)
+        if _lacks_a_range(image):
+            _require_fractions(values, image.mode == "F")
+    black, white = value_range
+    scaled = np.nan_to_num((values - black) / (white - black), copy=False).clip(0, 1)
+    return 1 - scaled if _is_negative(image) else scaled
 
 
-def doubt_if_dark(levels: np.ndarray) -> None:
+def levels(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:
+    """The same as uint8. Pillow's `convert` would clip deep grey to white."""
+    if value_range is not None or _lacks_a_range(image):
+        return np.rint(fractions(values, image, value_range) * 255).astype(np.uint8)
+    high_bits = (values >> (_bits(image) - 8)).astype(np.uint8)
+    warn_if_dark(values.max() / 2 ** _bits(image))
+    return ~high_bits if _is_negative(image) else high_bits
+
+
+def warn_if_dark(brightest: float) -> None:
     """Cameras and scanners often store 10 or 12 bits in 16, and do not say so."""
-    if levels.max() < _DARK_BELOW:
-        note_doubt("16- or 32-bit images that are dark, as they use under a quarter of their range", _RESCALE)
+    if 0 < brightest < _DARK_BELOW:
+        note_doubt(
+            "16-bit images that are dark in 8 bits, because they use under a quarter of their range",
+            "set the pipeline's `value_range`: [0, 4095] for 12 bits, or [0, 65535] if they are dark",
+        )
 
 
-def _by_guessed_white(values: np.ndarray) -> np.ndarray:
-    """Floats and signed integers do not say what white is: take the first usual one that holds them all."""
-    usable = np.nan_to_num(values.astype(np.float64), posinf=0).clip(0)
-    if not np.array_equal(usable, values):
-        note_doubt("images whose negative, infinite or NaN values are served as black", _RESCALE)
-    brightest = usable.max()
-    white = next((usual for usual in _USUAL_WHITES if brightest <= usual), brightest)
-    if white not in _USUAL_WHITES:
-        note_doubt("images with values over 65,535, each scaled by its own brightest", _RESCALE)
-    levels = np.rint(usable * (255 / white)).astype(np.uint8)
-    if white > 1:
-        doubt_if_dark(levels)
-    return levels
+def _require_fractions(values: np.ndarray, is_float: bool) -> None:
+    if is_float and ((values >= 0) & (values <= 1)).all():
+        return
+    finite = values[np.isfinite(values)]
+    found = [f"values from {finite.min():g} to {finite.max():g}"] if finite.size else []
+    if finite.size < values.size:
+        found.append("NaN or infinite values")
+    raise BadRecord(
+        f"the {'float' if is_float else 'integer'} image holds {' and '.join(found)}, and its range is not "
+        "stated; set `value_range: [black, white]` in the pipeline or in the recipe's entry, such as "
+        "[0, 255] or [-1, 1]. Values are clipped to that range, and NaN becomes black"
+    )
+
+
+def _lacks_a_range(image: Image.Image) -> bool:
+    """Pillow also uses the mode `I` for 16-bit PNG and PPM files, which are unsigned."""
+    return image.mode == "F" or (image.mode == "I" and isinstance(image, TiffImagePlugin.TiffImageFile))
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile[3] if isinstance(tile[3], str) else tile[3][0]
 
 
 def _bits(image: Image.Image) -> int:
@@ -61,8 +106,17 @@ def _bits(image: Image.Image) -> int:
     return 16
 
 
-def _is_negative(image: Image.Image) -> bool:
-    """A TIFF may say that zero is white. Pillow inverts it only if it has 8 bits or fewer."""
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether the image, which must not be loaded yet, has several channels of 16 bits."""
+    if len(image.getbands()) == 1:
+        return False
     if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return _bits(image) == 16
+    return image.format == "PNG" and any(";16" in _raw_mode(tile) for tile in getattr(image, "tile", ()))
+
+
+def _is_negative(image: Image.Image) -> bool:
+    """A TIFF of unsigned integers may say that zero is white. Pillow inverts it only up to 8 bits."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and not _lacks_a_range(image):
         return bool(image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO)
     return False

@@ -99,7 +99,7 @@ class Picture:
         width, height = map(operator.index, (width, height))  # small NumPy integers would overflow
         check_size(width, height, self._max_pixels, "would be resized to")
         if filter == "nearest":
-            return self._gathered(_nearest(self.width, width), _nearest(self.height, height))
+            return self._gathered(nearest_indices(self.width, width), nearest_indices(self.height, height))
         reduction = self._reduction(width, height, filter)
 
         def render(box: Box) -> np.ndarray:
@@ -247,7 +247,7 @@ class Picture:
         return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
 
 
-def _nearest(extent: int, size: int) -> np.ndarray:
+def nearest_indices(extent: int, size: int) -> np.ndarray:
     """The input that each output copies. Pillow adds up its steps, and the rounding of that sum shows."""
     steps = np.full(size, extent / size)
     steps[0] /= 2

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.records import IMAGE_FIELDS, Record
@@ -31,6 +31,15 @@ def _as_rgb(colour: Any) -> Any:
 Background = Annotated[tuple[int, int, int] | None, BeforeValidator(_as_rgb)]
 
 
+def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("must be [black, white], with the smaller value first")
+    return bounds
+
+
+ValueRange = Annotated[tuple[float, float], AfterValidator(_ascending)]
+
+
 class ImagePipeline(Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
@@ -40,6 +49,8 @@ class ImagePipeline(Pipeline):
     """`white`, `black` or `[R, G, B]`, to lay transparent images over. With None, alpha is dropped."""
     color_profile: Literal["ignore", "srgb"] = "srgb"
     """`srgb` converts each image from its embedded ICC profile."""
+    value_range: ValueRange | None = None
+    """The values for black and white in images of more than 8 bits. Floats outside [0, 1] need it."""
     max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""
 
@@ -59,7 +70,7 @@ class ImagePipeline(Pipeline):
     def _decoding(self) -> Decoding:
         background = _as_rgb(self.background)
         to_srgb = self.color_profile == "srgb"
-        return Decoding(self.exif_transpose, self.max_image_pixels, background, to_srgb)
+        return Decoding(self.exif_transpose, self.max_image_pixels, background, to_srgb, self.value_range)
 
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""

@@ -58,10 +58,12 @@ class Warp(steps.Step):
     filter: str
     fill: tuple[int, int, int]
 
+    @property
+    def interpolation(self) -> warp.Interpolation:
+        return _WARPS_BY[self.filter]
+
     def apply(self, picture: Picture) -> Picture:
-        return picture.redrawn(
-            lambda pixels: warp.warp(pixels, self.matrix, _WARPS_BY[self.filter], self.fill)
-        )
+        return picture.redrawn(lambda pixels: warp.warp(pixels, self.matrix, self.interpolation, self.fill))
 
 
 class _Limits(NamedTuple):

@@ -4,7 +4,8 @@ Geometry is only noted, and is computed when a step or the batch asks for pixels
 so that another entry can repeat it or report where the result lies in the file.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Move(NamedTuple):
     step: steps.Step
     before: Size
     after: Size
+    requested: steps.Step
+    """The step for followers. It keeps the filter that a canvas of labels replaces in `step`."""
 
 
 class Canvas:
@@ -34,6 +37,8 @@ class Canvas:
         """The size of the record's bucket, if the recipe has `buckets`."""
         self.size = Size(picture.height, picture.width)
         self.moves: list[Move] = []
+        self.holds_labels = False
+        """If set, every move takes the nearest pixel, since any other filter would invent labels."""
         self._max_pixels = max_pixels
         self._content: Picture | np.ndarray = picture
 
@@ -61,8 +66,11 @@ class Canvas:
 
     def move(self, step: steps.Step) -> None:
         """Take a geometric step. An entry that follows this one takes it too."""
-        picture = step.apply(self.picture())
+        taken: Any = step
+        if self.holds_labels and hasattr(step, "filter"):
+            taken = dataclasses.replace(taken, filter="nearest")
+        picture = taken.apply(self.picture())
         after = Size(picture.height, picture.width)
-        self.moves.append(Move(step, self.size, after))
+        self.moves.append(Move(taken, self.size, after, step))
         self.size = after
         self._content = picture

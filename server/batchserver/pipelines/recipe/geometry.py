@@ -302,8 +302,8 @@ class _CropToBucket(Step):
 
 FIXED_MOVES = (_FixedStep, _CropToBucket)
 """The stages that never look at a pixel, and may take no draw."""
-RANDOM_MOVES = (RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerticalFlip, _CropToBucket)
-"""The stages that may draw a crop or a flip."""
+MOVES = (_FixedStep, RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerticalFlip, FillBucket)
+"""The steps that only move pixels."""
 
 
 def _crop_centre(canvas: Canvas, size: Size) -> None:

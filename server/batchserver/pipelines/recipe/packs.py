@@ -145,6 +145,9 @@ def _without_first_axis(value: Any) -> Any:
 
 
 def _joined(pieces: list[Any]) -> Any:
+    if not all(isinstance(piece, Pixels) for piece in pieces):
+        # An image of more than 8 bits is floats already.
+        pieces = [piece.widen() if isinstance(piece, Pixels) else piece for piece in pieces]
     data = np.concatenate([_array(piece) for piece in pieces])
     return dataclasses.replace(pieces[0], data=data) if isinstance(pieces[0], Pixels) else data
 

@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
     def after(self, moves: Iterable[Move]) -> "Placement":
         left, top, right, bottom = self
-        for step, before, after in moves:
+        for step, before, after, _ in moves:
             if isinstance(step, steps.Crop):
                 left += step.box.left
                 top += step.box.top
