@@ -51,7 +51,7 @@ class ShardFiles:
 
     def locate(self, part: Part) -> tuple[Store, str]:
         try:
-            folder, path = self._current_names().locate(part)
+            folder, path = self.names().locate(part)
         except SourceChanged:
             self._names = None  # a wdinfo file may be back by the next request
             raise
@@ -60,7 +60,7 @@ class ShardFiles:
     def is_named(self, part: Part) -> bool:
         """Files for training and validation often share a folder, so one that is there proves nothing."""
         try:
-            names = self._current_names()
+            names = self.names()
             return names.is_named(names.locate(part))
         except (ConfigError, SourceChanged):
             return False
@@ -68,11 +68,13 @@ class ShardFiles:
     def _patterns(self, strict: bool) -> list[Pattern]:
         return shard_patterns.patterns(self._spellings, self._wdinfo_root, self._options, strict=strict)
 
-    def _current_names(self) -> ShardNames:
+    def names(self) -> ShardNames:
         names = self._names
         if names is None:
             names = self._names = ShardNames(self._patterns(strict=False), self._store_at)
         return names
+
+    _current_names = names
 
     def _store_at(self, folder: str) -> Store:
         if folder not in self._stores:
