@@ -123,6 +123,8 @@ def _for_roles(roles: dict[str, str], finding: Finding) -> Choice:
                 )
                 continue
             entry[key] = field
+            if not CONDITION.search(roles[field]):
+                entry.pop("palette", None)  # The second image of the pair is a photograph too.
             used.append(field)
         if entry.pop("tokenizer", None):
             name = "captions"
@@ -154,16 +156,9 @@ def _for_masks(roles: dict[str, str], finding: Finding) -> Choice:
     """Read as a picture, a mask would get colours, and labels that it does not have along its edges."""
     pipeline = _with_defaults(_pipeline_of("controlnet"), {})
     field = roles["conditioning_image"]
-    masks = {
-        "image": field,
-        "follows": "pixel_values",
-        "interpolation": "nearest",
-        "channels": 1,
-        "dtype": "uint8",
-        "palette": "indices",
-    }
+    masks = {"image": field, "follows": "pixel_values", "palette": "indices", "channels": 1}
     pipeline["batch"] = {"pixel_values": pipeline["batch"]["pixel_values"], "masks": masks}
-    assumption = f"Each pixel in {field} is taken for a label, and is served as it is stored, as uint8."
+    assumption = f"Each pixel in {field} is taken for a label, and is served as it is stored, as int64."
     return Choice("", _renamed(["image"], roles, finding), pipeline, [assumption])
 
 

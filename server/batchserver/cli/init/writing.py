@@ -19,6 +19,8 @@ def config_text(comments: Sequence[str], source: dict[str, Any], pipeline: dict[
     lines = [f"# {line}" for comment in comments for line in _comment_lines(comment)]
     lines += ["datasets:", "  train:", "    source:", *_block(source, 6)]
     lines.append("      # portion: [0, 0.98]  # leaves the rest for a validation dataset with [0.98, 1]")
+    if source["type"] in ("parquet", "arrow", "jsonl"):
+        lines.append("      # portion_by: id  # with portion: a column that identifies each row")
     lines += ["    pipeline:", *_block(pipeline, 6)]
     return "\n".join([*lines, ""])
 

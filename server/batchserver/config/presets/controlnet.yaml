@@ -13,7 +13,7 @@ datasets:
             - resize: {size: "${RESOLUTION:-512}"}
             - center_crop: {size: "${RESOLUTION:-512}"}
             - normalize: {mean: 0.5, std: 0.5}
-        conditioning_pixel_values: {image: conditioning_image, follows: pixel_values}
+        conditioning_pixel_values: {image: conditioning_image, follows: pixel_values, palette: values}
         input_ids:
           text: txt
           choose: list

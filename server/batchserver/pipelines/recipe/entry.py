@@ -17,7 +17,6 @@ from batchserver.core.draws import Draws, Visit
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.imaging import Picture
-from batchserver.imaging.decode import SharedImage
 from batchserver.pipelines.base import Deferred, ExpectedValue
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.recipe.canvas import Move, Size
@@ -50,14 +49,6 @@ class Preparing:
     """By image entry: the file's size, and the moves so far."""
     shared: dict[Any, Any] = field(default_factory=dict)
     """For what several entries parse out of one field. It is not kept."""
-
-    def image(self, name: str, palette_indices: bool = False) -> SharedImage:
-        """The image in a field, which is decoded once for all entries."""
-        key = ("image", name, palette_indices)
-        if key not in self.shared:
-            decoding = self.recipe.decoding._replace(palette_indices=palette_indices)
-            self.shared[key] = SharedImage(name, self.record.first(name), decoding)
-        return self.shared[key]
 
 
 @dataclass

@@ -14,7 +14,6 @@ from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
-from batchserver.imaging.decode import Decoding
 from batchserver.pipelines.base import Deferred, ExpectedValue, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import ImagePipeline
@@ -123,11 +122,6 @@ class Recipe(ImagePipeline):
         return frozenset(entry.leader for entry in self.batch.values() if isinstance(entry, Report))
 
     @cached_property
-    def decoding(self) -> Decoding:
-        to_srgb = self.color_profile == "srgb"
-        return Decoding(self.exif_transpose, self.max_image_pixels, self.background, to_srgb)
-
-    @cached_property
     def _in_order(self) -> list[Entry]:
         """Each entry comes after its leader. A report may be of an image that follows."""
         entries = self.batch.values()
@@ -198,9 +192,7 @@ class Recipe(ImagePipeline):
         return bucket or None
 
     def corrections(self) -> list[str]:
-        corrections = []
-        if any(entry.palette == "indices" for entry in self.images.values()):
-            corrections.append("masks give their stored numbers, whatever their depth or transparency")
+        corrections = sorted({each for entry in self.images.values() for each in entry.corrections()})
         if self._texts_after_map:
             corrections.append("captions are dropped and followed after map")
         return corrections
