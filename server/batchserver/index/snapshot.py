@@ -124,7 +124,7 @@ class Snapshot:
 
     def is_stored(self) -> bool:
         """Whether the index folder still has it, by a look at its manifest and its first table."""
-        _, part_number, _ = self._locate(0)
+        _, part_number, _ = self.locate(0)
         _, table = self._part(part_number)
         return all(map(self._files.store.stat, (manifest_name(self.fingerprint), table_name(table))))
 
@@ -132,7 +132,7 @@ class Snapshot:
         # By part and block, the (index in `numbers`, row in the block) of each record: a block is read once.
         wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for slot, number in enumerate(numbers):
-            bucket, part_number, within = self._locate(int(number))
+            bucket, part_number, within = self.locate(int(number))
             block_number, row = divmod(within, BLOCK_RECORDS)
             wanted[part_number][bucket, block_number].append((slot, row))
         if self._files.is_remote:
@@ -170,7 +170,7 @@ class Snapshot:
             except Unusable as problem:
                 raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
 
-    def _locate(self, number: int) -> tuple[Bucket, int, int]:
+    def locate(self, number: int) -> tuple[Bucket, int, int]:
         """A record's bucket, its part, and its number among that part's records of that bucket."""
         if not 0 <= number < len(self):
             raise IndexError(f"there is no record {number} among {len(self)}")

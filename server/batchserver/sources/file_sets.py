@@ -45,7 +45,7 @@ def check_file_set(files: ShardFiles, parts: Sequence[Part], key: str, splits: i
 
     `key` is the config key that names the files, and `splits` is the number of splits that the config chose.
     """
-    names = files._current_names()
+    names = files.names()
     every_series = _numbered_series([part.name for part in parts])
 
     def location(name: str) -> str:

@@ -1,14 +1,11 @@
 """Tar shards in the WebDataset layout, read where they lie."""
 
-import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, BinaryIO, ClassVar
 
-import xxhash
 from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ReadError
@@ -29,6 +26,8 @@ from batchserver.sources.webdataset.reading import (
     WantedRecord,
     finish_records,
     plan_reads,
+    read_unpacked,
+    require_listed_file,
 )
 from batchserver.sources.webdataset.scanning import (
     KEY_AGAIN,
@@ -40,11 +39,10 @@ from batchserver.sources.webdataset.scanning import (
 from batchserver.sources.webdataset.shard_files import FilePatterns, ShardFiles
 from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
 from batchserver.storage import StorageOptions
-from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import StampWatch, changed_file, missing_file, resized_file
+from batchserver.storage.base import Span, Store
+from batchserver.storage.changes import changed_file
 
 _RUNS_AT_A_GLANCE = 100
-_SPOOLED_PIECE = 1 << 20
 _CONCURRENT_STORES = 32
 
 
@@ -69,10 +67,6 @@ class WebDataset(Source):
         return ShardFiles(self.shards, self.storage_options, self.local_root_path)
 
     @cached_property
-    def _stamps(self) -> StampWatch:
-        return StampWatch()
-
-    @cached_property
     def _spool(self) -> Spool:
         return Spool.at(self.spool_dir, self.spool_size)
 
@@ -92,7 +86,7 @@ class WebDataset(Source):
 
     def _scan(self, part: Part, needs: Needs, report: Report, most_runs: int | None) -> Iterator[Found]:
         store, path = self._files.locate(part)
-        _unchanged(store, path, part)
+        require_listed_file(store, path, part)
         try:
             with _open_for_scan(store, path, part, needs) as file:
                 content = unpacked(file)
@@ -147,8 +141,7 @@ class WebDataset(Source):
             return left_in_storage(store, Span(path, data_start, member.size, part.size, part.stamp), head)
 
         def fetch(start: int, end: int) -> bytes:
-            with self._spooled(store, path, part) as file:
-                data = os.pread(file.fileno(), end - start, data_start + start)
+            [data] = read_unpacked(self._spool, store, path, part, [(data_start + start, data_start + end)])
             if len(data) < end - start:
                 raise changed_file(store.url(path), f"has changed: {entry.name} is not as it was indexed")
             return data
@@ -157,41 +150,9 @@ class WebDataset(Source):
         return RangedBytes(member.size, head, fetch, is_remote=True)
 
     def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
-        with self._spooled(store, path, part) as file:
-            for read in reads:
-                read.deliver(os.pread(file.fileno(), read.end - read.start, read.start), store.url(path))
-
-    @contextlib.contextmanager
-    def _spooled(self, store: Store, path: str, part: Part) -> Iterator[BinaryIO]:
-        url = store.url(path)
-        try:
-            # A copy of the very file that was indexed needs no request to storage.
-            with self._spool.find(_spool_key(url, part)) or self._unpack(store, path, part) as file:
-                yield file
-        except OSError as error:
-            raise ReadError(
-                f"cannot unpack {url}: {error}; check the room and rights in spool_dir"
-            ) from error
-
-    def _unpack(self, store: Store, path: str, part: Part) -> BinaryIO:
-        url = store.url(path)
-        # The file as it is now names the copy: one made from a wrong file is never used for the right one.
-        info = _unchanged(store, path, part)
-        self._stamps.check(url, info.stamp, part.stamp)
-
-        def pieces() -> Iterator[bytes]:
-            with store.open(path) as file:
-                content = unpacked(file)
-                if content is None:
-                    raise changed_file(url, "is no longer compressed")
-                while piece := content.read(_SPOOLED_PIECE):
-                    yield piece
-            if store.stat(path) != info:
-                raise ReadError(
-                    f"{url} was written to while it was being unpacked; wait until it is complete"
-                )
-
-        return self._spool.open(_spool_key(url, info), url, pieces)
+        contents = read_unpacked(self._spool, store, path, part, [(read.start, read.end) for read in reads])
+        for read, data in zip(reads, contents, strict=True):
+            read.deliver(data, store.url(path))
 
 
 def _open_for_scan(store: Store, path: str, part: Part, needs: Needs) -> BinaryIO:
@@ -204,16 +165,3 @@ def _open_for_scan(store: Store, path: str, part: Part, needs: Needs) -> BinaryI
 def _read_ranges(store: Store, reads: Sequence[tuple[Span, RangeRead]]) -> None:
     for (span, read), data in zip(reads, store.read([span for span, _ in reads]), strict=True):
         read.deliver(data, store.url(span.name))
-
-
-def _spool_key(url: str, file: Part | FileInfo) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii((url, file.size, file.stamp)).encode())
-
-
-def _unchanged(store: Store, path: str, part: Part) -> FileInfo:
-    info = store.stat(path)
-    if info is None:
-        raise missing_file(store.url(path))
-    if info.size != part.size:
-        raise resized_file(store.url(path), info.size, part.size)
-    return info
