@@ -197,6 +197,7 @@ def _parse_safetensors(data: bytes, what: str) -> dict[str, np.ndarray]:
     # Imported late: every pipeline that reads a field loads this module.
     import safetensors
 
+    np.empty(len(data), np.uint8)  # This raises MemoryError, where the library would abort the process.
     arrays = {}
     try:
         for name, tensor in sorted(safetensors.deserialize(bytes(data))):

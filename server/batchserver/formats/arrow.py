@@ -19,15 +19,14 @@ import pyarrow.parquet as pq
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import MAX_RECORD_BYTES
-from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.parquet.thrift import ParquetDamage, Reader
 
 BATCH_BYTES = 32 << 20
-MAX_LONG_TEXT_BYTES = 256 << 20
-"""Of a text column in one row group, if its average value is over `MAX_CAPTION_BYTES`."""
+MAX_TEXT_PAGE_BYTES = 256 << 20
+"""pyarrow holds about five copies of a page before the length of a text in it can be checked."""
 
 _BUFFER_BYTES = 1 << 20
-_PAGE_HEADER_BYTES = 64 << 10
+_PAGE_HEADER_BYTES = 16 << 10
 # What a value takes as a Python object, besides its content.
 _BYTES_PER_VALUE = 32
 # A batch with this many rows or bytes is large enough for its overhead not to matter.
@@ -130,8 +129,8 @@ class ParquetReader:
             chunk = row_group.column(leaf)
             size = chunk.total_uncompressed_size
             own_bytes += (size + _BYTES_PER_VALUE * chunk.num_values) / row_count
-            if size > max(MAX_LONG_TEXT_BYTES, MAX_CAPTION_BYTES * chunk.num_values):
-                self._refuse_if_text(leaf)
+            if size > MAX_TEXT_PAGE_BYTES:
+                self._check_text_pages(leaf, chunk)
             is_shared = any("DICTIONARY" in name or name == "DELTA_BYTE_ARRAY" for name in chunk.encodings)
             if is_shared and chunk.physical_type == "BYTE_ARRAY":
                 sharing[leaf] = (chunk, chunk.num_values / row_count)
@@ -150,21 +149,33 @@ class ParquetReader:
         )
         return int(BATCH_BYTES / max(1, own_bytes + shared_bytes))
 
-    def _refuse_if_text(self, leaf: int) -> None:
-        """pyarrow would hold several copies of such text before its length could be checked."""
-        if self.parquet.schema.column(leaf).logical_type.type == "STRING":
+    def _check_text_pages(self, leaf: int, chunk: pq.ColumnChunkMetaData) -> None:
+        is_text = self.parquet.schema.column(leaf).logical_type.type == "STRING"
+        if is_text and self._largest_page(chunk) > MAX_TEXT_PAGE_BYTES:
             raise ParquetDamage(
-                f"its column {self._column_of_leaf[leaf]!r:.60} holds over {MAX_LONG_TEXT_BYTES >> 20} MiB "
-                f"of text in a few rows, and a text may have {MAX_CAPTION_BYTES >> 20} MiB"
+                f"its column {self._column_of_leaf[leaf]!r:.60} has over {MAX_TEXT_PAGE_BYTES >> 20} MiB of "
+                "text in one page; shorten the longest texts, or use smaller row groups"
             )
 
+    def _largest_page(self, chunk: pq.ColumnChunkMetaData) -> int:
+        """After decompression. Only headers are read, and damage is left for pyarrow to report."""
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        end = start + chunk.total_compressed_size
+        largest = 0
+        with contextlib.suppress(ParquetDamage):
+            while start < end:
+                self._file.seek(start)
+                reader = Reader(self._file.read(_PAGE_HEADER_BYTES))
+                header = reader.struct()
+                largest = max(largest, header.size(2))
+                start += reader.position + header.size(3)
+        return largest
+
     def _longest_shared(self, group: int, leaf: int, chunk: pq.ColumnChunkMetaData) -> int:
+        if not any("DICTIONARY" in name for name in chunk.encodings):
+            return self._largest_page(chunk)  # Delta encoding shares prefixes within a page.
         # Any error here is met again, and reported, when the column is read.
-        with contextlib.suppress(pa.ArrowException, ParquetDamage):
-            if not any("DICTIONARY" in name for name in chunk.encodings):
-                # Delta encoding shares prefixes within a page, so the size of a page is the bound.
-                self._file.seek(chunk.data_page_offset)
-                return Reader(self._file.read(_PAGE_HEADER_BYTES)).struct().size(2)
+        with contextlib.suppress(pa.ArrowException):
             # The first row comes with the whole dictionary.
             for batch in self._with_dictionaries.reader.iter_batches(1, [group], [leaf], use_threads=False):
                 if longest := longest_shared_value(batch.column(0)):

@@ -26,16 +26,26 @@ TEXT_TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".parquet")
 ABOVE_THE_HEADER = "it stands above the table's header"
 TOO_MANY_CELLS = "it has more cells than the header, as from a separator in a caption without quotes"
+NO_DATA = "the file is empty or is a web page"
+CUT_SHORT = "the file ends in the middle of a line"
+UNREADABLE_FILE_REASONS = frozenset({NO_DATA, CUT_SHORT})
+"""What an interrupted download leaves of a text file."""
 MAX_LINES_ABOVE_HEADER = 10
 MAX_LINE_CHARS = 64 << 20
 MAX_DOCUMENT_BYTES = 1 << 30
 """Of a `.json` file, which is parsed in memory."""
 
 _SEPARATORS = ",\t;| "
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error>)", re.IGNORECASE)
 _ROWS_AT_ONCE = 4096
 _BYTES_AT_ONCE = 8 << 20
 
 Row = dict[str, Any]
+
+
+def holds_no_data(head: bytes) -> bool:
+    """Whether a file that begins with these bytes is empty, or is a server's error page."""
+    return not head or _MARKUP.match(head) is not None
 
 
 class TableFile:
@@ -71,7 +81,9 @@ class TableFile:
         """Each row that is not empty, with its line or its number."""
         suffix = self._url.lower().rpartition(".")[2]
         try:
-            if self.is_delimited:
+            if holds_no_data(self._file.read(SNIFFED_BYTES)):
+                self._report(NO_DATA, self._name)
+            elif self.is_delimited:
                 yield from self._delimited_rows()
             elif suffix == "parquet":
                 yield from self._object_rows(self._parquet_values())
@@ -195,6 +207,9 @@ class TableFile:
                 try:
                     value = from_json(text)
                 except ValueError:
+                    if not line.endswith("\n"):
+                        self._report(CUT_SHORT, self._name)
+                        return
                     value = None
                 yield number, value
 

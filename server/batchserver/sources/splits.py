@@ -27,7 +27,6 @@ _SYNONYMS = {
     "test": ("testing", "eval", "evaluation"),
 }
 _DATA = "data"
-_UNFINISHED_ENDINGS = (".incomplete", "._COPYING_", ".inprogress")
 
 
 def split_of(name: str, url: str) -> str | None:
@@ -59,11 +58,9 @@ def _is_split(folder: str) -> bool:
 
 
 def _is_private(name: str, in_text_table: bool) -> bool:
-    """Whether writers keep unfinished or internal data under this name, and their own readers skip it."""
-    if name.endswith(_UNFINISHED_ENDINGS) or name.startswith(("_temporary", "__")):
-        return True
+    """Whether the libraries that write such data skip a file or folder of this name, such as _delta_log."""
     # Spark and pyarrow skip any leading underscore but a partition's. People name tables _annotations.csv.
-    return name.startswith("_") and "=" not in name and not in_text_table
+    return name.startswith("__" if in_text_table else "_") and "=" not in name
 
 
 class SplitFiles(FilesOfType):
@@ -76,24 +73,23 @@ class SplitFiles(FilesOfType):
         self.chosen_splits = sorted({name.strip() for name in (split or "").split("+")} - {""})
 
     def parts(self, known: Container[str]) -> list[Part]:
-        """Private files and folders are skipped, unless a pattern spells out their name or its mark."""
-        spelled = {name for location in self.locations() for name in re.split("[/{},]", location)}
-        marked = [name for name in spelled if _is_private(name, in_text_table=False)]
+        """Private files and folders are skipped, unless a pattern spells out their underscore."""
+        names = {name for location in self.locations() for name in re.split("[/{},]", location)}
+        spelled = [name for name in names if name.startswith("_")]
 
         def is_data(part: Part) -> bool:
             is_text = part.name.lower().endswith(TEXT_TABLE_SUFFIXES)
             private = (name for name in part.name.split("/") if _is_private(name, is_text))
             return all(
-                name in spelled or any(fnmatch.fnmatchcase(name, pattern) for pattern in marked)
+                name in spelled or any(fnmatch.fnmatchcase(name, pattern) for pattern in spelled)
                 for name in private
             )
 
-        listed = super().parts(known)
-        parts = list(filter(is_data, listed))
-        if listed and not parts:
+        parts = list(filter(is_data, super().parts(known)))
+        if not parts:
             raise NoMatch(
-                f"files: it matches only unfinished or internal files, such as {self.url(listed[0])}; "
-                "wait for their writer to finish, or spell out their names in `files`"
+                "files: it matches only unfinished files, such as those in _temporary, or files whose names "
+                "begin with an underscore; wait for their writer to finish, or list them by name in `files`"
             )
         return parts
 
@@ -109,9 +105,6 @@ class SplitFiles(FilesOfType):
         present = sorted({split for split in splits.values() if split is not None})
         wanted = _meant_splits(self.chosen_splits, present)
         return [part for part, split in splits.items() if not wanted or split in wanted]
-
-    def is_one_folder(self) -> bool:
-        return [pattern.folder for pattern in self._patterns(strict=False)] == self.locations()[:1]
 
     def is_named(self, part: Part) -> bool:
         if not super().is_named(part):

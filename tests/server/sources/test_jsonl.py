@@ -45,7 +45,8 @@ def test_bad_lines_are_counted_by_file_and_line(tmp_path, monkeypatch):
     assert {
         reason: [name.split()[0] for name in names] for reason, (_, names) in snapshot.left_out.items()
     } == {
-        "it is not valid JSON": ["a.jsonl:2", "a.jsonl:6", "a.jsonl:7", "a.jsonl:8"],
+        "it is not valid JSON": ["a.jsonl:2", "a.jsonl:6", "a.jsonl:7"],
+        "the file ends in the middle of a line": ["a.jsonl"],
         "it is not a JSON object or array": ["a.jsonl:3"],
         "it is over 1,000 characters": ["a.jsonl:4"],
     }

@@ -12,6 +12,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.index import Index
 from batchserver.sources.tables.datalist import DataList
+from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.sources.tables.table import Table
 from support.indexing import Asking, BySize, names, png, served, write_files, write_lines
 from support.videos import video_bytes
@@ -122,5 +123,19 @@ def test_unfinished_tables_are_skipped_and_underscores_alone_are_not(tmp_path, i
     files = {"a.png": png(1), "_rows.csv": "path,text\na.png,a\n"}
     data = write_files(tmp_path / "data", {f"{at}/{name}": files[name] for at in folders for name in files})
     assert names(index.ensure(table(data / "**/*.csv"), CAPTIONED)) == ["_extra/a.png", "done/a.png"]
-    with pytest.raises(ConfigError, match=r"only unfinished or internal files, such as .*new\.incomplete"):
+    with pytest.raises(ConfigError, match="matches only unfinished files"):
         index.ensure(table(data / "n*/*.csv"), CAPTIONED)
+
+
+@pytest.mark.parametrize("source_type", [Table, JsonLines])
+@pytest.mark.parametrize(
+    "content", ["", "\n<!DOCTYPE html>\n<p>403</p>\n", '{"path": "a.png"}\n{"path": "a.p']
+)
+def test_an_interrupted_download_is_an_unreadable_file(tmp_path, index, source_type, content):
+    data = write_files(
+        tmp_path / "data", {"a.png": png(1), "0.jsonl": '{"path": "a.png"}', "1.jsonl": content}
+    )
+    files = [str(data / "0.jsonl"), str(data / "1.jsonl")]
+    source = Table(files=files) if source_type is Table else JsonLines(path=files)
+    [(reason, counted)] = index.ensure(source, Asking(Needs(("json",)))).left_out.items()
+    assert reason in source.unreadable_file_reasons and counted == (1, ["1.jsonl"])

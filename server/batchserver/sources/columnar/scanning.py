@@ -4,6 +4,9 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Report, alternatives, json_metadata
 from batchserver.core.text import MAX_CAPTION_BYTES
@@ -95,7 +98,7 @@ class FileScan:
             if column in run.places:
                 by_field[field] = run.places[column]
                 continue
-            contents[field] = values.cells(column, run.arrays[column.name]) if column else small_rows
+            contents[field] = self._contents(column, run) if column else small_rows
             by_field[field] = [self._cell(column, content) for content in contents[field]]
         cells = [{field: found[row] for field, found in by_field.items()} for row in range(count)]
 
@@ -117,6 +120,14 @@ class FileScan:
             ):
                 metadata[row].update(probe_image(io.BytesIO(image)) or {})
         return cells, metadata
+
+    def _contents(self, column: Column, run: Run) -> list[Any]:
+        array = run.arrays[column.name]
+        is_text = array.type in (pa.string(), pa.large_string())
+        if is_text and array.nbytes > MAX_CAPTION_BYTES:
+            # Only short texts are stored, so a long one is cut to where it is still over the limit.
+            array = pc.utf8_slice_codeunits(array, 0, MAX_CAPTION_BYTES + 1)
+        return values.cells(column, array)
 
     def _documents(self, run: Run, small_rows: list[Any]) -> list[Any]:
         """Filters are given these as `map` will be: after their way through JSON."""

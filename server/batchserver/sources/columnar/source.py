@@ -26,7 +26,7 @@ from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columnar.saved import ArrowFiles
 from batchserver.sources.columns import JSON_FIELD
-from batchserver.sources.file_sets import note_doubtful_files
+from batchserver.sources.file_sets import check_file_set
 from batchserver.sources.splits import SplitFiles
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
 from batchserver.sources.webdataset.shard_files import FilePatterns
@@ -95,8 +95,11 @@ class ColumnarSource(Source):
             )
         return parts
 
-    def note_doubts(self, stored: Contents) -> None:
-        note_doubtful_files(self._files, stored.parts())
+    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
+        return check_file_set(self._files, parts, "files", len(self._files.chosen_splits) or 1)
+
+    def is_spot_checked(self) -> bool:
+        return True
 
     def schema_of(self, part: Part) -> "Schema":
         with _refusing_damage():
@@ -144,13 +147,16 @@ class ColumnarSource(Source):
         read_cells([(*self._files.locate(part), part, wanted)])
         return [one.content for one in wanted]
 
+    def _schema_of_snapshot(self, stored: Contents) -> "Schema":
+        return self.schema_of(self.restamped(stored.parts()[0]))
+
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
-        schema = self.schema_of(stored.parts()[0])
+        schema = self._schema_of_snapshot(stored)
         columns = filter(None, map(schema.column_of, needs.asked()))
         return ["fixed-shape tensors have their shape"] if any(column.tensor for column in columns) else []
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
-        classes = self.schema_of(stored.parts()[0]).classes(self.fields.get("cls", "cls"))
+        classes = self._schema_of_snapshot(stored).classes(self.fields.get("cls", "cls"))
         return {name: label for label, name in enumerate(classes)}
 
     # Reading

@@ -14,13 +14,19 @@ from pydantic_core import from_json
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+from batchserver.formats.rows import (
+    CUT_SHORT,
+    MAX_LINE_CHARS,
+    NO_DATA,
+    UNREADABLE_FILE_REASONS,
+    holds_no_data,
+)
 from batchserver.sources.base import Entry, Found, Part, Source
 from batchserver.storage import StorageOptions, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 from batchserver.storage.named_files import full_name, require_file
 
-MAX_LINE_CHARS = 64 << 20
 _FIELDS = ("json",)
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"PK\x03\x04")
 
@@ -29,6 +35,8 @@ class JsonLines(Source):
     """A part is a file. A locator is `[offset, length, CRC]`, and then the encoding if that is not UTF-8."""
 
     stored_name: ClassVar[str] = "JsonLines"
+    scan_rules: ClassVar[int] = 2
+    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_FILE_REASONS
     scans_in_processes: ClassVar[bool] = True
     names_are_row_numbers: ClassVar[bool] = True
 
@@ -78,7 +86,11 @@ class JsonLines(Source):
             head = file.read(SNIFFED_BYTES)
             if head.startswith(_COMPRESSED):
                 raise ConfigError(f"{url} is compressed; unpack it, since lines are read by offset")
+            if holds_no_data(head):
+                report(NO_DATA, part.name)
+                return
             encoding, start = detect_encoding(head)
+            line_ends = ("\n".encode(encoding), "\r".encode(encoding))
             is_first = True
             for number, (offset, line) in enumerate(_lines(file, start, encoding), 1):
                 name = f"{part.name}:{number}"
@@ -96,7 +108,10 @@ class JsonLines(Source):
                     is_first = False
                     value = from_json(text)
                 except ValueError as error:
-                    report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")
+                    if line.endswith(line_ends):
+                        report("it is not valid JSON", f"{name} ({str(error).partition(' at line')[0]})")
+                    else:
+                        report(CUT_SHORT, part.name)
                     continue
                 if not isinstance(value, (dict, list)):
                     report("it is not a JSON object or array", name)

@@ -21,11 +21,18 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.formats.image_headers import probe_image
-from batchserver.formats.rows import ABOVE_THE_HEADER, DELIMITED_SUFFIXES, TABLE_SUFFIXES, Row, TableFile
+from batchserver.formats.rows import (
+    ABOVE_THE_HEADER,
+    DELIMITED_SUFFIXES,
+    TABLE_SUFFIXES,
+    UNREADABLE_FILE_REASONS,
+    Row,
+    TableFile,
+)
 from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.file_sets import note_doubtful_files
+from batchserver.sources.file_sets import check_file_set
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
 from batchserver.sources.ranges import read_ranged
@@ -77,6 +84,7 @@ class Table(LabelledSource):
     stored_name: ClassVar[str] = "Table"
     scan_rules: ClassVar[int] = 2
     harmless_reasons: ClassVar[frozenset[str]] = frozenset({ABOVE_THE_HEADER, NOT_IN_CLASSES})
+    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_FILE_REASONS
     scans_in_processes: ClassVar[bool] = True
     # A scan sees the files, but a later start does not, and what they hold is in no fingerprint.
     lists_unchecked_files: ClassVar[bool] = True
@@ -144,8 +152,8 @@ class Table(LabelledSource):
             require_folder(self.root)
         return list(map(self._tables.with_digest, self._tables.chosen(self.parts_by_split(known))))
 
-    def note_doubts(self, stored: Contents) -> None:
-        note_doubtful_files(self._tables, stored.parts())
+    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
+        return check_file_set(self._tables, parts, "files", len(self._tables.chosen_splits) or 1)
 
     def is_spot_checked(self) -> bool:
         return True

@@ -146,7 +146,8 @@ def test_a_shuffled_read_costs_the_rows_own_bytes_and_never_loads_pyarrow(tmp_pa
     monkeypatch.setattr(LocalStore, "read", counting_read)
     source = Parquet(files=path)
     snapshot = index.ensure(source, CAPTIONED)
-    assert sum(lengths) < 0.06 * path.stat().st_size
+    # Footers and spot checks take 64 KiB each, however large the file is.
+    assert sum(length for length in lengths if length != 64 << 10) < 0.02 * path.stat().st_size
     lengths.clear()
     source.read(snapshot.entries([70, 3, 41]), CAPTIONED.needs())
     assert lengths == [50_004] * 3

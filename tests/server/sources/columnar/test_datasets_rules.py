@@ -54,4 +54,4 @@ def test_a_folder_gives_the_files_that_pyarrow_reads(tmp_path):
     assert numbers(Parquet(files=root), tmp_path) == expected == [0, 1]
     assert numbers(Parquet(files=root / "**"), tmp_path) == expected
     assert numbers(Parquet(files=root / "_x.parquet"), tmp_path) == [4]
-    assert numbers(Parquet(files=root / "_t*/*/*.parquet"), tmp_path) == [2]
+    assert numbers(Parquet(files=root / "_d*/*.parquet"), tmp_path) == [3]

@@ -128,3 +128,14 @@ def test_a_lack_of_memory_fails_the_read_and_makes_no_bad_record(tmp_path):
     short, free = done.stdout.splitlines()
     assert short.startswith(f"there is not enough memory to read {path}, row group 0")
     assert int(free) == 64 * MIB
+
+
+def test_a_page_with_too_much_text_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchserver.formats.arrow.MAX_TEXT_PAGE_BYTES", MIB)
+    texts = [f"{number:01000}" for number in range(3000)]
+    options = {"use_dictionary": False, "data_page_size": 1000, "write_batch_size": 100}
+    pq.write_table(pa.table({"text": texts}), tmp_path / "many.parquet", **options)
+    pq.write_table(pa.table({"text": [*texts, "x" * MIB]}), tmp_path / "long.parquet", **options)
+    assert len(read_all(Parquet(files=tmp_path / "many.parquet"), tmp_path / "index", "txt")[1]) == 3000
+    with pytest.raises(ConfigError, match="'text' has over 1 MiB of text in one page"):
+        read_all(Parquet(files=tmp_path / "long.parquet"), tmp_path / "index", "txt")
