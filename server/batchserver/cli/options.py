@@ -12,6 +12,7 @@ from batchserver.config.files import load_config
 from batchserver.config.schema import Config, DatasetConfig
 from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
+from batchserver.index import Snapshot
 from batchserver.telemetry.logs import ProgressBar, configure_logging
 
 
@@ -41,10 +42,12 @@ def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
 def open_catalog(config: Config, names: Sequence[str], *, quiet: bool = False) -> Catalog:
     """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged."""
     index = open_index(config.server)
+    snapshots: dict[str, list[Snapshot]] = {}
     with ProgressBar(config.server.log_format) as progress:
-        snapshots = {
-            name: index_dataset(config.dataset(name), index, progress, quiet=quiet) for name in names
-        }
+        for name in names:
+            snapshots[name] = index_dataset(
+                config.dataset(name), index, progress, quiet=quiet, indexed=snapshots
+            )
     return Catalog(config, index, snapshots)
 
 

@@ -12,11 +12,11 @@ from functools import lru_cache, partial
 
 from batchproto import batch_pb2 as pb
 from batchproto.stream.streams import snapshot_in
-from batchserver.config.schema import Config, DatasetConfig
+from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.labels import Labels, label_doubts, relabelling
+from batchserver.datasets.labels import numbered_like, relabelling
 from batchserver.datasets.opening import open_dataset, reopen_dataset
 from batchserver.index import Index, Snapshot
 
@@ -74,7 +74,6 @@ class Catalog:
         cache_fds: Mapping[str, int] | None = None,
     ) -> None:
         """Open the datasets that `snapshots` names. `cache_fds` is memory shared with other workers."""
-        self._config = config
         self._index = index
         self._snapshots = snapshots
         self.datasets = {
@@ -82,8 +81,6 @@ class Catalog:
             for name, its_snapshots in snapshots.items()
         }
         """On their current snapshots."""
-        for dataset in self.datasets.values():
-            self._compare_labels(dataset, snapshots[dataset.name])
         self._slot = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._new_slot)
         self._fingerprints_by_signature: dict[tuple[str, str], tuple[str, ...]] = {}
         self._lock = threading.Lock()
@@ -157,7 +154,7 @@ class Catalog:
             if wanted == current.fingerprint:
                 snapshots.append(current)
             elif (stored := self._index.find(configured.source, config.pipeline, wanted)) is not None:
-                snapshots.append(stored)
+                snapshots.append(numbered_like(stored, current))
             else:
                 raise NotServed(
                     f"dataset {config.label_of(configured)} is now snapshot {current.fingerprint}, and "
@@ -171,29 +168,3 @@ class Catalog:
         ]
         dataset.relabelling = "\n".join(filter(None, changes))
         return dataset
-
-    def _compare_labels(self, dataset: Dataset, snapshots: Sequence[Snapshot]) -> None:
-        own = _labels(dataset.config, snapshots)
-        if not own:
-            return
-        others: dict[str, Labels] = {}
-        for config in self._config.datasets.values():
-            if config.name != dataset.name:
-                others |= _labels(config, self._snapshots.get(config.name) or self._stored_snapshots(config))
-        dataset.doubts.update(label_doubts(own, others))
-
-    def _stored_snapshots(self, config: DatasetConfig) -> Sequence[Snapshot | None]:
-        """Of a dataset that this process does not serve. Its data may not be here, so nothing is scanned."""
-        try:
-            return [self._index.stored(configured.source, config.pipeline) for configured in config.sources]
-        except BatchServerError:
-            return [None] * len(config.sources)
-
-
-def _labels(config: DatasetConfig, snapshots: Sequence[Snapshot | None]) -> dict[str, Labels]:
-    """Of each source that names its classes."""
-    return {
-        config.label_of(configured): snapshot.classes
-        for configured, snapshot in zip(config.sources, snapshots, strict=True)
-        if snapshot is not None and snapshot.classes
-    }

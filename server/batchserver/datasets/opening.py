@@ -1,20 +1,22 @@
 """The two halves of opening a dataset: its index, built once, and the rest, in each worker."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from batchproto.doubts import Doubts
-from batchserver.config.schema import DatasetConfig, ServerSettings
+from batchserver.config.schema import DatasetConfig, ServerSettings, WeightedSource
 from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS
-from batchserver.core.doubts import collecting, note_doubt
+from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError, MissingField
-from batchserver.datasets.cache.prepared import PreparedCache
+from batchserver.datasets.cache.opening import open_cache
 from batchserver.datasets.dataset import Dataset
+from batchserver.datasets.deny import check_deny
 from batchserver.datasets.expected_values import require_expected_values
-from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
 from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
+from batchserver.datasets.labels import RenumberedRecords, check_label_ranges
+from batchserver.datasets.numbering import with_one_numbering
 from batchserver.index import Index, Snapshot
 from batchserver.index.losses import check_losses
 
@@ -47,8 +49,12 @@ def index_dataset(
     *,
     force: bool = False,
     quiet: bool = False,
+    indexed: Mapping[str, Sequence[Snapshot]] = {},
 ) -> list[Snapshot]:
-    """The snapshot of each source, built if need be. Unless `quiet`, what was left out is logged."""
+    """The snapshot of each source, built if need be. Unless `quiet`, lost records are logged.
+
+    `indexed` has the datasets that the caller has just indexed, so that they are not listed a second time.
+    """
     if config.sources and config.pipeline.length() is not None:
         raise ConfigError(f"datasets.{config.name}: this pipeline reads no source; remove the `source` key")
     snapshots = []
@@ -63,6 +69,20 @@ def index_dataset(
             check_losses(label, configured.source, snapshot, config.pipeline.evaluation, quiet=quiet)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         snapshots.append(snapshot)
+
+    def snapshot_of(peer: DatasetConfig, configured: WeightedSource) -> Snapshot | None:
+        if peer.name in indexed:
+            return indexed[peer.name][peer.sources.index(configured)]
+        if not config.pipeline.evaluation:
+            # A training dataset depends on no other, so it is not worth a scan to compare them.
+            return index.stored(configured.source, peer.pipeline)
+        report = partial(progress, peer.label_of(configured)) if progress else None
+        return index.ensure(configured.source, peer.pipeline, progress=report)
+
+    with naming(f"dataset {config.name}"):
+        snapshots = with_one_numbering(config, snapshots, snapshot_of)
+        check_label_ranges(config, snapshots)
+    check_deny(config, snapshots, index)
     require_expected_values(config, snapshots)
     return snapshots
 
@@ -75,7 +95,7 @@ def open_dataset(
     with naming(f"datasets.{config.name}"), collecting(doubts):
         config.pipeline.open()
         sources = _indexed_sources(config, snapshots)
-        cache = _open_cache(config, sources, cache_fd)
+        cache = open_cache(config, sources, cache_fd)
         return Dataset(config, sources, cache, doubts)
 
 
@@ -94,29 +114,11 @@ def _indexed_sources(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Se
             raise ConfigError("the pipeline has no items")
         return [NumberedItems(config.pipeline, count)]
     sources = [
-        StoredRecords(configured, snapshot)
+        (RenumberedRecords if snapshot.served_labels else StoredRecords)(
+            configured, snapshot, config.pipeline
+        )
         for configured, snapshot in zip(config.sources, snapshots, strict=True)
     ]
     if len({source.buckets is None for source in sources}) > 1:
         raise ConfigError("some sources have buckets and others none; give every record a bucket")
     return sources
-
-
-def _open_cache(
-    config: DatasetConfig, sources: Sequence[IndexedSource], fd: int | None
-) -> PreparedCache | None:
-    if not config.settings.cache:
-        return None
-    if not config.pipeline.is_cacheable():
-        what = "caches that stay empty, since their pipeline does all its work anew at each visit"
-        note_doubt(what, "remove `cache`", config.name)
-        return None
-    recipe = [pipeline_identity(config), [source.fingerprint for source in sources]]
-    # A list of files has one fingerprint under any root, whatever the files hold.
-    recipe += [[configured.name, configured.source.location()] for configured in config.sources]
-    if corrections := source_corrections(sources):
-        recipe.append(corrections)
-    if fields := renamed_fields(config):
-        recipe.append(fields)
-    records = sum(source.count for source in sources)
-    return PreparedCache(config.name, config.settings.cache, recipe, records, fd)

@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from batchproto.values import Pixels
-from batchserver.core.doubts import note_doubt
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
@@ -17,8 +16,9 @@ from batchserver.formats.lists import class_names
 from batchserver.imaging import stack_images, steps
 from batchserver.pipelines.base import StandIns
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import array_entry, note_if_unlabelled, read_integer, read_pickled_dict
+from batchserver.pipelines.fields import array_entry, read_integer, read_pickled_dict
 from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.labels import LabelRange
 from batchserver.storage.named_files import read_named_file
 
 TEST_CLASSES = 1000
@@ -83,6 +83,13 @@ class ClassConditional(ImagePipeline):
         # A latent can do without `cls`: it holds its own label.
         return Needs(fields=(("latent", *IMAGE_FIELDS), ("cls", "latent")))
 
+    @cached_property
+    def _label_range(self) -> LabelRange:
+        return LabelRange(reserved=self.negative_label)
+
+    def label_ranges(self) -> list[LabelRange]:
+        return [self._label_range]
+
     def _name(self, label: int) -> str:
         if self.names_file and label not in self._names:
             raise ConfigError(f"{self.names_file} has no name for label {label}; add one")
@@ -104,24 +111,15 @@ class ClassConditional(ImagePipeline):
             prepared["image"] = self._geometry.prepare(self.picture(record))
         if label is None:
             raise BadRecord("it has no label, in the list or as `y`")
-        self._note_if_doubtful(label, listed)
+        if listed not in (None, label):
+            raise BadRecord(
+                f"its latent holds the label {label}, but {listed} is listed for it; "
+                "correct the listed labels, or remove them"
+            )
         named_by_source = label == listed and "name" in metadata and not self.names_file
         prepared["label"] = label
         prepared["name"] = metadata["name"] if named_by_source else self._name(label)
         return prepared
-
-    def _note_if_doubtful(self, label: int, listed: int | None) -> None:
-        note_if_unlabelled(label)
-        if label == self.negative_label:
-            note_doubt(
-                f"records whose label is {label}, the negative_label that stands for no class",
-                "set `negative_label` to the number of classes, and count labels from 0",
-            )
-        if listed is not None and listed != label:
-            note_doubt(
-                "latents whose own label `y` is served in place of another that is listed for them",
-                "correct the listed labels, or remove them",
-            )
 
     def _test_item(self, index: int) -> dict[str, Any]:
         """torch's own draws, with the seeds behind published FID figures."""
@@ -135,6 +133,8 @@ class ClassConditional(ImagePipeline):
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         sample = dict(prepared)
+        if not self.test_mode and self.map is None:
+            self._label_range.check(sample["label"])
         if "image" in sample:
             sample["image"] = self._geometry.sample(sample["image"], visit).pixels()
         return sample
@@ -149,6 +149,8 @@ class ClassConditional(ImagePipeline):
             batch["negative_labels"] = np.full(len(samples), self.negative_label, np.int64)
         if self.test_mode:
             return {**batch, "noise": default_collate([sample["noise"] for sample in samples], "noise")}
+        if self.map:
+            self._label_range.check_all(batch["labels"])
         batch["paths"] = [sample["path"] for sample in samples]
         if len({"latent" in sample for sample in samples}) > 1:
             raise ConfigError("a batch has both images and latents; give each kind a dataset of its own")

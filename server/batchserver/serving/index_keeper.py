@@ -119,6 +119,7 @@ class IndexKeeper:
 
     def _build(self, index: Index) -> list[_Kept]:
         kept = []
+        indexed: dict[str, list[Snapshot]] = {}
         with ProgressBar(self._config.server.log_format) as bar:
 
             def show(label: str, done: int, total: int) -> None:
@@ -126,7 +127,7 @@ class IndexKeeper:
                 self._progress = Progress(f"indexing {label}", done, total)
 
             for dataset in self._config.datasets.values():
-                snapshots = index_dataset(dataset, index, show)
+                snapshots = indexed[dataset.name] = index_dataset(dataset, index, show, indexed=indexed)
                 for configured, snapshot in zip(dataset.sources, snapshots, strict=True):
                     kept.append(_Kept(dataset, dataset.label_of(configured), configured.source, snapshot))
         return kept

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 from pydantic import field_validator
@@ -24,6 +25,8 @@ NOT_IN_CLASSES = "its class is not in `classes`"
 MAX_CLASSES_IN_A_LINE = 2000
 _PLACEHOLDER = re.compile("unused [0-9]+")
 _NAMES_SHOWN = 5
+# If so many records in a row have no label, the pipeline reads none, and the rest are not looked at.
+_RECORDS_WITHOUT_LABELS = 10_000
 
 
 class LabelledSource(Source):
@@ -79,7 +82,11 @@ class LabelledSource(Source):
 
     def _numbered_classes(self, stored: Contents) -> dict[str, int]:
         """For labels that have no names: those that the records have, each named by its number."""
-        labels = {label for entry in stored.some_entries() if type(label := self.label_of(entry)) is int}
+        found = map(self.label_of, stored.some_entries())
+        first = list(islice(found, _RECORDS_WITHOUT_LABELS))
+        if all(label is None for label in first):
+            return {}
+        labels = {label for label in chain(first, found) if type(label) is int}
         return {str(label): label for label in sorted(labels)}
 
     def check_labels(self, labels: Mapping[str, int]) -> None:

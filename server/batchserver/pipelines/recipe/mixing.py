@@ -5,7 +5,8 @@ One draw holds for the whole batch and for all of its image entries. The labels 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ from pydantic import Field, SerializeAsAny, field_validator
 
 from batchproto.values import Pixels
 from batchserver.core.draws import Draws
-from batchserver.core.errors import BadRecord, BatchServerError
+from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
 from batchserver.imaging.picture import Box
+from batchserver.pipelines.labels import LabelRange
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entry import Entry
 from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.step import BatchStep, parse_steps
+from batchserver.pipelines.recipe.values import IntegerEntry
 
 MAX_CLASSES = 1_000_000
 
@@ -52,13 +55,20 @@ class _Mixing(BatchStep):
         if labels.kind == "integer" and not (one_hot or self.num_classes):
             raise ValueError("give num_classes, since mixed labels have a share for each class")
 
+    @cached_property
+    def _range(self) -> LabelRange:
+        return LabelRange(self.num_classes, f"{self.name}.num_classes")
+
+    def label_ranges(self, entries: Entries) -> list[LabelRange]:
+        labels = self._labels(entries)
+        if not self.num_classes or not isinstance(labels, IntegerEntry):
+            return []
+        return [labels.label_range(self.num_classes, self._range.key)]
+
     def check_sample(self, sample: Mapping[str, Any], entries: Entries) -> None:
-        name = self._labels(entries).name
-        label = sample[name]
-        if self.num_classes and np.ndim(label) == 0 and not 0 <= label < self.num_classes:
-            raise BadRecord(
-                f"{name} is {label}, but the num_classes of {self.name} allows 0 to {self.num_classes - 1}"
-            )
+        label = sample[self._labels(entries).name]
+        if self.num_classes and np.ndim(label) == 0:
+            self._range.check(label)
 
     def skip(self, batch: dict[str, Any], entries: Entries) -> None:
         name = self._labels(entries).name
@@ -91,12 +101,7 @@ class _Mixing(BatchStep):
                 f"{self.name}: {name} is {labels.dtype} {list(labels.shape)} and num_classes is "
                 f"{self.num_classes}; it must be integers [B], or shares [B, num_classes]"
             )
-        outside = labels[(labels < 0) | (labels >= self.num_classes)]
-        if len(outside):
-            raise BatchServerError(
-                f"{self.name}: {name} has the label {outside[0]}, outside 0 to {self.num_classes - 1}; "
-                "correct num_classes, or leave out the records with such labels"
-            )
+        self._range.check_all(labels)
         shares = np.zeros((len(labels), self.num_classes), np.float32)
         shares[np.arange(len(labels)), labels] = 1
         return shares
@@ -185,6 +190,15 @@ class RandomChoice(BatchStep):
     def skip(self, batch: dict[str, Any], entries: Entries) -> None:
         for step in self.transforms:
             step.skip(batch, entries)
+
+
+def label_ranges(steps: Iterable[BatchStep], entries: Entries) -> Iterator[LabelRange]:
+    """The labels that these steps can mix."""
+    for step in steps:
+        if isinstance(step, RandomChoice):
+            yield from label_ranges(step.transforms, entries)
+        elif isinstance(step, _Mixing):
+            yield from step.label_ranges(entries)
 
 
 def _images(entries: Entries) -> list[PictureEntry]:

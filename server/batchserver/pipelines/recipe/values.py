@@ -1,6 +1,7 @@
 """Entries of one number, and what they share with text and arrays: `key`, which looks inside a field."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ from pydantic import Field, model_validator
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.formats.arrays import parse_json
-from batchserver.pipelines.fields import note_if_unlabelled, read_decimal, read_integer
+from batchserver.pipelines.fields import read_decimal, read_integer
+from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
 from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sampling
 
 MAX_CLASSES = 1 << 20
@@ -99,21 +101,34 @@ class IntegerEntry(_ScalarEntry):
             raise ValueError(f"default must be one of the classes of one_hot, 0 to {self.one_hot - 1}")
         return self
 
+    def label_range(self, count: int | None = None, key: str = "") -> LabelRange:
+        """The entry's labels, if the config's `key` says that there are `count` classes."""
+        is_in_index = self.key is None and self.fields[0] in LABEL_FIELDS
+        return LabelRange(count, key, field=self.fields[0] if is_in_index else None)
+
+    @cached_property
+    def own_range(self) -> LabelRange | None:
+        """None if it takes any number: it is no label, or a negative `default` marks unlabelled records."""
+        if self.one_hot:
+            return self.label_range(self.one_hot, f"batch.{self.name}.one_hot")
+        is_label = (self.key or self.fields[0]) in LABEL_FIELDS
+        return self.label_range() if is_label and (self.default or 0) >= 0 else None
+
     def prepare(self, preparing: Preparing) -> int | None:
         written = self._written(preparing)
-        if written is None:
-            return self.default
-        record, field = written
-        value = read_integer(record, field)
-        if self.one_hot and not 0 <= value < self.one_hot:
-            raise BadRecord(f"its {field} is {value}, but `one_hot` has the classes 0 to {self.one_hot - 1}")
-        if field in ("cls", "label"):
-            note_if_unlabelled(value)
-        return value
+        return self.default if written is None else read_integer(*written)
+
+    def sample(self, prepared: int, sampling: Sampling) -> int:
+        # A `map` comes next, and may be there to bring the labels into range.
+        if self.own_range and sampling.recipe.map is None:
+            self.own_range.check(prepared)
+        return prepared
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         # A `map` may have put anything here, which must not be cut to a whole number.
         stacked = super().collate(values)
+        if self.own_range:
+            self.own_range.check_all(stacked[self.name])
         if self.one_hot is None:
             return stacked
         rows = np.zeros((len(values), self.one_hot), np.float32)

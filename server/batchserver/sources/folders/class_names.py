@@ -1,17 +1,36 @@
-"""What the names of class folders suggest: that they are splits, or numbers."""
+"""What the names of folders suggest: that they are the splits of a dataset, or that they are numbered."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from batchserver.core.doubts import note_doubt
-from batchserver.core.records import Needs
+from batchserver.sources.splits import SPLIT_WORD
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,18})")
+_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+# Numbers that are sparser than this are identifiers, even if one of them is 0.
+_MAX_LABELS_PER_CLASS = 1000
 
 
 def are_splits(folders: Collection[str]) -> bool:
+    """Whether each folder has the exact name of a split."""
     return len(folders) > 1 and all(name.lower() in _SPLIT_NAMES for name in folders)
+
+
+def look_like_splits(folders: Collection[str]) -> bool:
+    """Also true of `train2017` and `val2017`. Most must be named so, since a `bullet train` is a class."""
+    words = [word for word in map(split_word, folders) if word]
+    has_both = len({word.startswith("train") for word in words}) == 2
+    return are_splits(folders) or (has_both and 2 * len(words) > len(folders))
+
+
+def words_of(folder: str) -> list[str]:
+    """The words of a name such as `train2017`, `test_images` or `trainA`, in lower case."""
+    return [word.lower() for word in _WORD.findall(folder)]
+
+
+def split_word(folder: str) -> str | None:
+    return next(filter(SPLIT_WORD.fullmatch, words_of(folder)), None)
 
 
 def numbers_of(names: Collection[str]) -> list[int]:
@@ -22,37 +41,14 @@ def numbers_of(names: Collection[str]) -> list[int]:
     return [int(match[2]) for match in matches]
 
 
-def note_doubtful_classes(classes: list[str], needs: Needs) -> None:
-    """`classes` are the folders' names, in the order of their labels."""
-    if are_splits(classes):
-        for name in classes:
-            note_doubt(
-                "classes that are named like the splits of a dataset",
-                "set `root` to one of them, or list them in `classes` if they are meant",
-                name,
-            )
-    for name in classes:
-        if name.startswith("."):
-            note_doubt("hidden folders that count as classes", "list the real ones in `classes`", name)
-    if needs.wanted(("cls",)):
-        for name in _misnumbered(classes):
-            note_doubt(
-                "numbered class folders whose label is not their number, since names are sorted as text",
-                "list them in `classes`, in the order that you want",
-                name,
-            )
-
-
-def _misnumbered(classes: list[str]) -> list[str]:
-    """If all classes are numbered, those whose label would be a surprise."""
-    numbers = numbers_of(classes)
-    if not numbers:
-        return []
+def labels_by_number(labels: Mapping[str, int]) -> dict[str, int] | None:
+    """If all classes are numbered but have other labels than their numbers suggest, the suggested ones."""
+    numbers = numbers_of(labels)
+    if not numbers or len(set(numbers)) < len(numbers) or numbers == list(labels.values()):
+        return None
     # Numbers from 0 look like labels. Others, such as years or WordNet's ids, promise only an order.
-    expected = numbers if min(numbers) == 0 else _ranks(numbers)
-    return [name for label, name in enumerate(classes) if expected[label] != label]
-
-
-def _ranks(numbers: list[int]) -> list[int]:
-    rank = {number: place for place, number in enumerate(sorted(numbers))}
-    return [rank[number] for number in numbers]
+    if min(numbers) > 0 or max(numbers) > _MAX_LABELS_PER_CLASS * len(numbers):
+        rank = {number: place for place, number in enumerate(sorted(numbers))}
+        numbers = [rank[number] for number in numbers]
+    suggested = dict(zip(labels, numbers, strict=True))
+    return None if suggested == labels else suggested

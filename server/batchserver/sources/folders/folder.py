@@ -3,6 +3,7 @@
 A part is a branch of the tree; with a zip, whose directory is read as a whole, all of it is one part. A
 class's label depends on the other classes, so it is in its part's stamp, and a shift rescans the part.
 A locator has the place of each field's file and, if the pipeline reads `cls`, the label and the class's name.
+It has a `caption` if that is the name of the record's folder.
 """
 
 import json
@@ -12,45 +13,69 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from operator import itemgetter
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
 from batchserver.core.digests import canonical_json, digest_of
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, ignore_report, json_metadata
-from batchserver.core.text import decode_text, unix_newlines
+from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
-from batchserver.sources.folders.class_names import are_splits, note_doubtful_classes
+from batchserver.sources.folders.base import FolderSource, as_caption
 from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
-from batchserver.sources.folders.sidecars import SIDECAR, holds_a_sample
+from batchserver.sources.folders.metadata import refuse_other_labels
+from batchserver.sources.folders.pairs import (
+    ANY_STEM,
+    branches_of,
+    may_be_pairs,
+    paired_location,
+    pairs_by_ending,
+    refuse_shared_stems,
+    refuse_unpaired,
+)
+from batchserver.sources.folders.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    CAPTION_EXTENSIONS,
+    PICTURE_EXTENSIONS,
+    SIDECAR,
+    holds_a_sample,
+    is_metadata_table,
+    is_picture,
+    is_sidecar,
+)
 from batchserver.sources.folders.stems import (
+    Stems,
     files_for_pairing,
     group_by_stem,
-    note_doubtful_stems,
     offered_fields,
     split_extension,
     too_large,
+    unread_images,
+    without_strays,
 )
 from batchserver.sources.folders.trees import open_tree
-from batchserver.sources.folders.trees.base import EVERY_BRANCH, HIDDEN, TOP, Place, Survey, Tree, branch_of
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, Place, Survey, Tree, branch_of
 from batchserver.sources.folders.trees.zip import ZipTree
-from batchserver.sources.folders.walking import LOOP, in_threads, printable
-from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.folders.walking import HIDDEN, LOOP, in_threads, printable
+from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.storage import StorageOptions, is_remote
 from batchserver.storage.base import Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
+MAX_JSON_BYTES = 8 << 20
+"""Of a record's JSON file, which takes about ten times its size once it is parsed."""
 MAX_REPEATS = 10_000
 REPEATED_FOLDER = re.compile(r"(?:^|/)([0-9]+)_[^/]*(?=/)")
-ANY_STEM = "/*"
-"""In a paired folder, what follows this is added to the stem, as in `masks/*_mask`."""
 _NO_REPEATS = "its folder asks for 0 repeats"
+_NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `root`"
+_JSON_TOO_LARGE = f"its JSON file is over {MAX_JSON_BYTES >> 20} MiB"
+_SEVERAL_PARTNERS = "its stem has several files in a paired folder"
+_SHARED_STEM = "another image has its stem"
 _ROOT = ""
 """Stands for the root among the trees. A paired folder goes by its field."""
 
@@ -66,7 +91,7 @@ class _Stamp(NamedTuple):
     """The branch's survey in each tree."""
     label: int | None = None
     classes: list[str] | None = None
-    """All of them, for `TOP`, whose scan notes the doubts about them."""
+    """All of them, for `TOP`, whose scan checks the folder as a whole."""
     edm_stamp: str | None = None
 
     @classmethod
@@ -74,20 +99,22 @@ class _Stamp(NamedTuple):
         return cls(*json.loads(part.stamp))
 
 
-class Folder(LabelledSource):
+class Folder(FolderSource):
     stored_name: ClassVar[str] = "Folder"
+    scan_rules: ClassVar[int] = 2
     harmless_reasons: ClassVar[frozenset[str]] = frozenset(
-        {SIDECAR, HIDDEN, LOOP, NOT_IN_CLASSES, _NO_REPEATS}
+        {SIDECAR, HIDDEN, LOOP, NOT_IN_CLASSES, _NO_REPEATS, _NOT_FOR_KOHYA}
     )
 
     root: str = Field(min_length=1)
     """A folder, a zip, or a folder inside a zip."""
     split: str | None = None
     """The sub-folder of `root` to read."""
-    paired: dict[str, str] = Field(default_factory=dict)
-    """For each further field, the folder that has its files under the same stems. See `ANY_STEM`."""
-    repeats: bool = False
-    """Whether the records of a folder such as `10_name` come ten times in an epoch, as in kohya."""
+    repeats: bool | Literal["kohya"] = False
+    """Whether the records of a folder such as `10_name` come ten times in an epoch.
+
+    With `kohya`, only the files directly in such a folder at the top are records, as in kohya's trainer.
+    """
     storage_options: StorageOptions = Field(default_factory=dict)
 
     @field_validator("root")
@@ -99,7 +126,8 @@ class Folder(LabelledSource):
     @classmethod
     def _check_paired(cls, paired: dict[str, str]) -> dict[str, str]:
         for folder in paired.values():
-            if not re.fullmatch("[^/*.]*", folder.partition(ANY_STEM)[2]):
+            ending = folder.partition(ANY_STEM)[2]
+            if not re.fullmatch(r"\.?[^/*.]*", ending) or holds_a_sample(ending) or is_sidecar(f"a{ending}"):
                 raise ValueError(
                     f"{folder!r:.200} is no folder; end it with what is added to the stem, "
                     "without an extension, as in /data/masks/*_mask"
@@ -143,25 +171,11 @@ class Folder(LabelledSource):
 
     def location(self) -> Any:
         endings = {field: f"{self._locations[field]}{ANY_STEM}{end}" for field, end in self._endings.items()}
-        return self._with_classes([self._locations | endings, self.repeats])
+        names = ["captions from names"] if self.captions_from == "names" else []
+        return self._with_classes([self._locations | endings, self.repeats, *names])
 
     def check_index_dir(self, path: str) -> None:
-        if Path(path).resolve().is_relative_to(Path(self._locations[_ROOT]).resolve()):
-            raise ConfigError(f"index_dir {path} lies in `root`, where it would count as data; move it")
-
-    def note_doubts(self, stored: Contents) -> None:
-        folders = {
-            field: location if is_remote(location) else os.path.realpath(location)
-            for field, location in self._locations.items()
-        }
-        for field in self.paired:
-            if folders[field] == folders[_ROOT] and field not in self._endings:
-                note_doubt(
-                    "fields whose `paired` folder is `root` itself, so that each file is paired with itself",
-                    "name the other folder; for a_mask.png beside a.png, end it with /*_mask; "
-                    "for a.mask.png, use `fields`, as in {mask: mask.png}",
-                    field,
-                )
+        self._refuse_index_under(self._locations[_ROOT], path)
 
     def is_spot_checked(self) -> bool:
         """A zip's members are known by their checksums."""
@@ -170,6 +184,7 @@ class Folder(LabelledSource):
     # Listing
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        self._refuse_pairing_with_itself()
         stamps = {name: _Stamp.of(part) for name, part in known.items() if name != EVERY_BRANCH}
         surveys = {}
         for field, tree in self._trees.items():
@@ -193,13 +208,27 @@ class Folder(LabelledSource):
             parts.append(Part(name, 0, canonical_json(stamp)))
         return parts
 
+    def _refuse_pairing_with_itself(self) -> None:
+        folders = {
+            field: location if is_remote(location) else os.path.realpath(location)
+            for field, location in self._locations.items()
+        }
+        for field in self.paired:
+            if folders[field] == folders[_ROOT] and field not in self._endings:
+                root = self._locations[_ROOT]
+                found = pairs_by_ending(self._trees[_ROOT].files(EVERY_BRANCH, ignore_report))
+                line = {field: paired_location(root, found[0].ending if found else "_mask")}
+                raise ConfigError(
+                    f"paired.{field} is `root` itself, so each file would be paired with itself. Name the "
+                    f"other folder, or what the files add to the stem, as in paired: {json.dumps(line)}. "
+                    f"For another extension, write `fields: {{{field}: png}}` in place of `paired`"
+                )
+
     def _class_names(self, branches_with_samples: Iterable[str]) -> list[str]:
         classes = [printable(name) for name in sorted(set(branches_with_samples) - {TOP})]
-        if are_splits(classes) and self._fixed_labels.keys().isdisjoint(classes):
-            raise ConfigError(
-                f"{self._locations[_ROOT]} holds the splits {', '.join(classes)}; choose one, as in "
-                f"`split: {classes[0]}`, or list them in `classes` if they are classes"
-            )
+        if self.repeats == "kohya":
+            classes = [name for name in classes if REPEATED_FOLDER.match(f"{name}/")]
+        self._refuse_splits(self._locations[_ROOT], classes)
         return classes
 
     def _labels(self, classes: list[str]) -> dict[str, int]:
@@ -208,34 +237,100 @@ class Folder(LabelledSource):
     # Scanning
 
     def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
-        files = self._trees[_ROOT].files(part.name, report, partial(too_large, needs))
-        if self.paired:
-            files = {name: place for name, place in files.items() if not self._is_paired_file(name)}
+        tree = self._trees[_ROOT]
+        files = self._own_files(part.name, needs, report)
         label_of = self._labeller(part, files, needs)
-        stems = group_by_stem(files, needs, report)
-        note_doubtful_stems(stems, needs)
-        paired = {field: self._paired_files(field, part, needs) for field in self.paired}
 
-        def records() -> Iterator[Found]:
-            for stem, names in stems.items():
-                name = printable(stem)
-                places = {field: files[file] for field, file in names.items() if field not in paired}
-                places |= _paired_places(stem, paired)
-                locator: dict[str, Any] = {"files": places}
-                if label_of and "cls" not in places and (named := label_of(names.values())):
-                    if named[0] is None:
-                        if any(map(holds_a_sample, names.values())):
-                            report_unlisted(report, name)
-                        continue
-                    locator["label"] = named
-                yield Found(name, _fields_of(locator), locator, {"key": name})
+        def holds_a_picture(name: str) -> bool:
+            return is_picture(name, partial(tree.open, files[name]))
 
-        found = records()
+        stems = group_by_stem(files, needs, report, holds_a_picture)
+        stems = without_strays(stems, needs, ("cls", "folder", *self.paired), report, holds_a_picture)
+        if not self._has_no_pairs:
+            self._check_pairs(part, stems, needs, report)
+        found = self._records(part, stems, files, label_of, needs, report)
         if needs.image_size or needs.json:
-            found = in_threads(partial(self._inspected, needs), found)
+            inspected = in_threads(partial(self._inspected, needs), found)
+            # The threads only read the JSON. It is parsed here, one record at a time, to bound the memory.
+            found = (_with_json(each, document) for each, document in inspected)
         for each in found:
             for _ in range(self._repeats_of(each.name, report)):
                 yield each
+
+    def _own_files(self, branch: str, needs: Needs, report: Report) -> dict[str, Place]:
+        """The files under the root that may be parts of records, less those of paired fields."""
+        files = self._trees[_ROOT].files(branch, report, partial(too_large, needs))
+        if self.paired:
+            files = {name: place for name, place in files.items() if not self._is_paired_file(name)}
+        if self.repeats == "kohya":
+            for name in [name for name in files if name.count("/") != 1 or not REPEATED_FOLDER.match(name)]:
+                report(_NOT_FOR_KOHYA, printable(name))
+                del files[name]
+        return files
+
+    def _check_pairs(self, part: Part, stems: Stems, needs: Needs, report: Report) -> None:
+        """Refuse masks and the like that would be served as images, or in place of them."""
+        root = self._locations[_ROOT]
+        pictures = []
+        unread = []
+        may_serve_masks = False
+        for stem, fields in stems.items():
+            # A field such as `mask.png` belongs to its record already.
+            pictures += [f"{stem}.{field}" for field in fields if f".{field}" in PICTURE_EXTENSIONS][:1]
+            if others := unread_images(fields, needs):
+                unread += [fields[field] for field in others]
+                # A JPEG comes first among a stem's images, and is never a mask.
+                may_serve_masks |= fields.keys().isdisjoint(("jpg", "jpeg"))
+        if may_serve_masks:
+            refuse_shared_stems(root, [name for fields in stems.values() for name in _images(fields)])
+        # Where most stems have a second image, it is a copy or a mask. Otherwise it is a sample of its own.
+        for name in unread if 2 * len(unread) <= len(pictures) else ():
+            report(_SHARED_STEM, printable(name))
+        if part.name == TOP and may_be_pairs(_Stamp.of(part).classes or [], bool(pictures)):
+            every_file = self._own_files(EVERY_BRANCH, needs, ignore_report)
+            dotted = tuple(f".{field}" for field in needs.asked() if "." in field)
+            pictures = [
+                name
+                for name in every_file
+                if name.lower().endswith(PICTURE_EXTENSIONS) and not name.lower().endswith(dotted)
+            ]
+        refuse_unpaired(root, pictures, are_classes="cls" in needs.asked(), paired=self.paired)
+
+    def _records(
+        self,
+        part: Part,
+        stems: Stems,
+        files: Mapping[str, Place],
+        label_of: Labeller | None,
+        needs: Needs,
+        report: Report,
+    ) -> Iterator[Found]:
+        paired = {field: self._paired_files(field, part, needs) for field in self.paired}
+        asked = needs.asked()
+        takes_names = self.captions_from == "names" and "txt" in asked
+        for stem, names in stems.items():
+            name = printable(stem)
+            partners = {field: by_stem[stem] for field, by_stem in paired.items() if stem in by_stem}
+            places = {field: files[file] for field, file in names.items() if field not in paired}
+            places |= {field: found[0] for field, found in partners.items() if len(found) == 1}
+            locator: dict[str, Any] = {"files": places}
+            if label_of and "cls" not in places and (named := label_of(names.values())):
+                if named[0] is None:
+                    report(NOT_IN_CLASSES, name)
+                    continue
+                locator["label"] = named
+            if any(len(found) > 1 and field in asked for field, found in partners.items()):
+                report(_SEVERAL_PARTNERS, name)
+            elif reason := _too_large_to_parse(places, needs):
+                report(reason, name)
+            else:
+                if takes_names and "/" in name and "txt" not in offered_fields(places):
+                    locator["caption"] = self._caption_of_folder(name)
+                yield Found(name, _fields_of(locator), locator, {"key": name})
+
+    def _caption_of_folder(self, record: str) -> str:
+        folder = record.split("/")[-2]
+        return folder.partition("_")[2] if self.repeats and REPEATED_FOLDER.match(f"{folder}/") else folder
 
     def _paired_files(self, field: str, part: Part, needs: Needs) -> dict[str, list[Place]]:
         files = self._trees[field].files(
@@ -252,7 +347,7 @@ class Folder(LabelledSource):
         """None if the pipeline reads no label. EDM's file is taken out of `files`."""
         if part.name == EVERY_BRANCH:
             edm_labels = edm_labels_of(self._trees[_ROOT], files.get(EDM_LABELS))
-            classes = self._class_names(branch_of(name) for name in files if holds_a_sample(name))
+            classes = self._class_names(branches_of(files))
             labels = self._labels(classes)
         else:
             stamp = _Stamp.of(part)
@@ -265,9 +360,22 @@ class Folder(LabelledSource):
             return None
         if edm_labels is not None:
             return partial(self._edm_label, edm_labels)
-        if not self.classes and not any(name.endswith(".cls") for name in files):
-            _note_doubtful_classes(classes, needs)
+        if not any(name.endswith(".cls") for name in files):
+            self._check_class_folders(classes, labels, files)
         return partial(self._folder_label, labels)
+
+    def _check_class_folders(
+        self, classes: list[str], labels: Mapping[str, int], files: Mapping[str, Place]
+    ) -> None:
+        """`classes` is empty for the part of one class, and `labels` then has only that class."""
+        if self.classes:
+            self.refuse_mistyped_classes(
+                classes, [name for name in classes if name not in self._fixed_labels]
+            )
+            return
+        for name in filter(is_metadata_table, files):
+            open_file = partial(self._trees[_ROOT].open, files[name])
+            refuse_other_labels(self._locations[_ROOT], name, open_file, self._labels(classes) or labels)
 
     def _edm_labels_at(self, stamp: str | None) -> Mapping[str, Any] | None:
         """The parts share one reading of the file."""
@@ -296,7 +404,8 @@ class Folder(LabelledSource):
             return None
         return labels.get(branch), branch
 
-    def _inspected(self, needs: Needs, found: Found) -> Found:
+    def _inspected(self, needs: Needs, found: Found) -> tuple[Found, bytes | BadRecord | None]:
+        """The record with its image's size, and the content of its JSON file."""
         places = found.locator["files"]
         offered = offered_fields(places)
         if needs.image_size and (sized := [field for field in needs.sized_fields() if field in offered]):
@@ -304,10 +413,8 @@ class Folder(LabelledSource):
             with self._tree_of(stored).open(places[stored]) as file:
                 found.metadata.update(probe_image(file) or {})
         if needs.json and (stored_json := offered.get("json")):
-            [data] = self._tree_of(stored_json).read([places[stored_json]])
-            if isinstance(data, bytes):
-                found.metadata.update(json_metadata(data))
-        return found
+            return found, self._tree_of(stored_json).read([places[stored_json]])[0]
+        return found, None
 
     def _repeats_of(self, name: str, report: Report) -> int:
         numbers = REPEATED_FOLDER.findall(name) if self.repeats else None
@@ -320,10 +427,27 @@ class Folder(LabelledSource):
             report(_NO_REPEATS, name)
         return repeats
 
+    def label_of(self, entry: Entry) -> Any:
+        return entry.locator.get("label", [None])[0]
+
     def class_labels(self, stored: Contents) -> dict[str, int]:
         labels = (entry.locator.get("label") for entry in stored.some_entries())
-        named = {tuple(label) for label in labels if label and label[1] is not None}
-        return {name: label for label, name in sorted(named)}
+        pairs = {tuple(label) for label in labels if label and type(label[0]) is int}
+        # EDM's labels have no names.
+        seen = {
+            str(label) if name is None else name: label for label, name in sorted(pairs, key=itemgetter(0))
+        }
+        if not seen:
+            return {}
+        # The records do not show a class whose own are all filtered out, or lie in a part that was not read.
+        listed = self._labels(self._listed_classes(stored))
+        return dict(listed) if seen.items() <= listed.items() else seen
+
+    def _listed_classes(self, stored: Contents) -> list[str]:
+        for part in stored.parts():
+            if part.name == TOP:
+                return _Stamp.of(part).classes or []
+        return self._class_names(branches_of(self._own_files(EVERY_BRANCH, Needs(), ignore_report)))
 
     # Reading
 
@@ -334,6 +458,16 @@ class Folder(LabelledSource):
         for entry in entries:
             field, place = min(entry.locator["files"].items())
             yield self._tree_of(field).store, self._tree_of(field).file_of(place)
+
+    def record_files(self, entry: Entry) -> Iterator[tuple[Store, str]]:
+        for field, place in sorted(entry.locator["files"].items()):
+            yield self._tree_of(field).store, self._tree_of(field).file_of(place)
+
+    def stamp_covers_files(self, part: Part) -> bool:
+        """A large tree on disk is surveyed by its folders' times alone, and has no digest."""
+        return part.name != EVERY_BRANCH and all(
+            Survey(*survey).digest for survey in _Stamp.of(part).surveys.values() if survey
+        )
 
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         """A zip's members can be read under any `root` in it, so their folder is compared too."""
@@ -350,7 +484,10 @@ class Folder(LabelledSource):
             places = entry.locator["files"]
             offered = offered_fields(places)
             for field in {*fields, "json"} if needs.json else fields:
-                if stored := offered.get(field):
+                stored = offered.get(field)
+                if stored and field == "json" and places[stored][1] > MAX_JSON_BYTES:
+                    content[field] = BadRecord(_JSON_TOO_LARGE)
+                elif stored:
                     reads[self._tree_of(stored), field in needs.ranged].append(
                         (content, field, places[stored])
                     )
@@ -364,7 +501,35 @@ class Folder(LabelledSource):
 
 def _fields_of(locator: Mapping[str, Any]) -> list[str]:
     fields = [*offered_fields(locator["files"]), "folder"]
+    if "caption" in locator:
+        fields.append("txt")
     return [*fields, "cls"] if "label" in locator else fields
+
+
+def _images(fields: Mapping[str, str]) -> list[str]:
+    return [name for field, name in fields.items() if f".{field}" in ANY_IMAGE_EXTENSIONS]
+
+
+def _too_large_to_parse(places: Mapping[str, Place], needs: Needs) -> str | None:
+    """The reason to leave out a record whose caption or JSON would take too much memory."""
+    if all(
+        place[1] <= MAX_CAPTION_BYTES or place[0].endswith(PICTURE_EXTENSIONS) for place in places.values()
+    ):
+        return None
+    offered = offered_fields(places)
+    for field in needs.wanted(offered) + (["json"] if needs.json and "json" in offered else []):
+        name, size, *_ = places[offered[field]]
+        if name.lower().endswith(CAPTION_EXTENSIONS) and size > MAX_CAPTION_BYTES:
+            return CAPTION_TOO_LARGE
+        if name.lower().endswith(".json") and size > MAX_JSON_BYTES:
+            return _JSON_TOO_LARGE
+    return None
+
+
+def _with_json(found: Found, document: bytes | BadRecord | None) -> Found:
+    if not isinstance(document, bytes):
+        return found
+    return Found(found.name, found.fields, found.locator, found.metadata | json_metadata(document))
 
 
 def _record(
@@ -374,43 +539,12 @@ def _record(
     metadata: dict[str, Any] = {"key": entry.name}
     if "label" in entry.locator:
         values["cls"] = cell_bytes(entry.locator["label"][0])
+    if "caption" in entry.locator:
+        values["txt"] = entry.locator["caption"].encode()
     for field, data in contents.items():
         if isinstance(data, BadRecord):
             return data
-        values[field] = _as_caption(data) if field == "txt" and isinstance(data, bytes) else data
+        values[field] = as_caption(data) if field == "txt" and isinstance(data, bytes) else data
     if needs.json and isinstance(document := values.get("json"), bytes):
         metadata |= json_metadata(document)
     return Record.of(entry.name, {field: values[field] for field in wanted}, metadata)
-
-
-def _as_caption(data: bytes) -> bytes:
-    """Editors end a file with a line end, which a template would put in the middle of a prompt."""
-    try:
-        return unix_newlines(decode_text(data)).rstrip("\n").encode()
-    except ValueError:
-        return data  # The pipeline says what is wrong with it.
-
-
-def _paired_places(stem: str, paired: Mapping[str, Mapping[str, list[Place]]]) -> dict[str, Place]:
-    places = {}
-    for field, by_stem in paired.items():
-        candidates = by_stem.get(stem, [])
-        if len(candidates) == 1:
-            places[field] = candidates[0]
-        elif candidates:
-            note_doubt(
-                "stems with several files in a paired folder, so that none of them is used",
-                "keep one file for each stem",
-                printable(candidates[0][0]),
-            )
-    return places
-
-
-def _note_doubtful_classes(classes: list[str], needs: Needs) -> None:
-    note_doubtful_classes(classes, needs)
-    if len(classes) == 1:
-        note_doubt(
-            "sources with one class, since a class is a folder at the top of `root`",
-            "set `root` to the folder that holds the classes, or name the one class in `classes`",
-            classes[0],
-        )

@@ -1,37 +1,50 @@
 """How loose files make records: those that share a stem are one, and their extensions are its fields."""
 
+import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 
-from batchserver.core.doubts import note_doubt
-from batchserver.core.records import Needs, Report
+from batchserver.core.records import Needs, Report, alternatives
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     SIDECAR,
     VIDEO_EXTENSIONS,
+    holds_a_sample,
     is_metadata_table,
     is_readme,
-    note_metadata_table,
 )
 from batchserver.sources.folders.walking import printable
 
 _IMAGES = tuple(extension[1:] for extension in ANY_IMAGE_EXTENSIONS)
 _VIDEOS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
 _PICTURES = frozenset((*_IMAGES, *_VIDEOS))
+# Without an image of the same stem, these describe the folder, or are kohya's cached latents and embeddings.
+_NO_RECORD = re.compile(
+    r"(^|/)(notes?|info|classes|labels|synsets?|prompts?|captions|sources?|urls?|config|requirements"
+    r"|changelog|sample_prompts|train|val|test|trainval)\.(txt|json)$"
+    r"|_([0-9]+x[0-9]+_[a-z0-9_]+|te_outputs|[a-z0-9]+_te)\.(npz|safetensors)$",
+    re.IGNORECASE,
+)
 
 Stems = dict[str, dict[str, str]]
 """For each stem, the name of the file behind each stored field."""
 
 
-def group_by_stem(files: Collection[str], needs: Needs, report: Report) -> Stems:
-    """Sorted by folder, and then by stem."""
+def group_by_stem(
+    files: Collection[str],
+    needs: Needs,
+    report: Report,
+    is_picture: Callable[[str], bool] = lambda name: False,
+) -> Stems:
+    """Sorted by folder, and then by stem. `is_picture` judges the files whose extension is not known."""
     # A stem may hold dots, so `a.mask.png` is a field of `a` only for a pipeline that asks for `mask.png`.
     dotted = sorted((field for field in needs.asked() if "." in field), key=len, reverse=True)
     stems: Stems = defaultdict(dict)
     for name in sorted(files):
         stem, field = _split(name, files, dotted)
         if not field:
-            report("its name has no extension", printable(name))
+            report("its name has no extension" if is_picture(name) else SIDECAR, printable(name))
         elif stems[stem].setdefault(field, name) != name:
             report("another file has its stem, and its extension in another case", printable(name))
     records = {}
@@ -68,9 +81,55 @@ def _is_about_others(name: str, report: Report) -> bool:
     if not is_readme(name) and not is_metadata_table(name):
         return False
     report(SIDECAR, printable(name))
-    if is_metadata_table(name):
-        note_metadata_table(printable(name))
     return True
+
+
+def without_strays(
+    stems: Stems, needs: Needs, given: Collection[str], report: Report, is_picture: Callable[[str], bool]
+) -> Stems:
+    """The stems that are records, complete or not. The rest, such as `train.py`, are reported as harmless.
+
+    `given` are the fields that come from elsewhere than a record's own files.
+    """
+    unsure = [stem for stem, fields in stems.items() if _PICTURES.isdisjoint(fields)]
+    if not unsure:
+        return stems
+    asked = set(needs.asked())
+    required = {name for need in needs.fields for name in alternatives(need)}
+    wants_pictures = any(name.rpartition(".")[2] in (*_PICTURES, "image", "video") for name in required)
+    folders_of_samples = {
+        posixpath.dirname(stem) for stem, fields in stems.items() if any(map(holds_a_sample, fields.values()))
+    }
+
+    def is_record(stem: str) -> bool:
+        names = stems[stem].values()
+        offered = offered_fields(stems[stem])
+        has_array = any(map(holds_a_sample, names))
+        if not needs.missing({*offered, *given}) and (has_array or not asked.isdisjoint(offered)):
+            return True
+        if all(map(_NO_RECORD.search, names)):
+            return False
+        # A caption whose image is gone is an incomplete record.
+        if not required.isdisjoint(offered) and posixpath.dirname(stem) in folders_of_samples:
+            return True
+        return (has_array and not wants_pictures) or any(map(is_picture, names))
+
+    strays = {stem for stem in unsure if not is_record(stem)}
+    for stem in sorted(strays):
+        for name in stems[stem].values():
+            report(SIDECAR, printable(name))
+    return {stem: fields for stem, fields in stems.items() if stem not in strays}
+
+
+def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
+    """The stored images of a stem that the pipeline passes over when it takes another for `image`."""
+    images = [field for field in fields if field in _IMAGES]
+    if len(images) < 2:
+        return []
+    offered = offered_fields(fields)
+    wanted = needs.wanted(offered)
+    read = {offered[name] for name in wanted}
+    return [field for field in images if field not in read] if "image" in wanted else []
 
 
 def offered_fields(stored: Collection[str]) -> dict[str, str]:
@@ -103,39 +162,3 @@ def files_for_pairing(files: Iterable[str]) -> dict[str, list[str]]:
         stem, extension = split_extension(name)
         (pictures if extension in _PICTURES else others)[stem].append(name)
     return {**others, **pictures}
-
-
-def note_doubtful_stems(stems: Mapping[str, Mapping[str, str]], needs: Needs) -> None:
-    asked = needs.asked()
-    uncaptioned = []
-    has_captions = False
-    for stem, fields in stems.items():
-        offered = offered_fields(fields)
-        if "image" in asked and sum(field in _IMAGES for field in fields) > 1:
-            note_doubt(
-                "stems with several images, of which only one is served as `image`",
-                "give each image a stem of its own, or choose one with `fields`, as in {image: png}",
-                printable(stem),
-            )
-        if "txt" not in asked:
-            continue
-        is_sample = any(field in fields or field in offered for field in asked if field != "txt")
-        for field, name in fields.items():
-            is_caption = field.endswith(("txt", "caption")) and field not in asked
-            is_lost = field == offered.get("txt") and len(fields) == 1 and len(asked) > 1 and not is_sample
-            if is_lost or (is_caption and field != offered.get("txt")):
-                note_doubt(
-                    "caption files that go unused",
-                    "give each image one caption file, with the image's stem, and remove the rest",
-                    printable(name),
-                )
-        if "txt" in offered:
-            has_captions = True
-        elif is_sample:
-            uncaptioned.append(stem)
-    for stem in uncaptioned if has_captions else ():
-        note_doubt(
-            "records without a caption, although others in their folder have one",
-            "add `<stem>.txt`, which may be empty, or remove them",
-            printable(stem),
-        )

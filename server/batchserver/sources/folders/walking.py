@@ -3,16 +3,15 @@
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
-from batchserver.core.records import Report
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Report
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE
 from batchserver.storage import is_remote
 from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
@@ -20,9 +19,10 @@ from batchserver.storage.local import absolute_path
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 """Those of torchvision's ImageFolder."""
 LOOP = "it is a link back to a folder above it"
+HIDDEN = "it is hidden"
 _SECOND = 10**9
 _THREADS = 32
-_ITEMS_AT_ONCE = 1024
+_ITEMS_AT_ONCE = 2 * _THREADS
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,7 +65,7 @@ def list_folder(path: str) -> list[os.DirEntry[str]]:
 
 
 def walk(root: str, name: str, report: Report) -> Iterator[ListedFolder]:
-    """The folder `name` of `root` and each one below it, in no particular order, without their junk."""
+    """The folder `name` of `root` and each one below it, in any order, less junk and hidden folders."""
     waiting = [(name, frozenset([os.path.realpath(root)]))]
     while waiting:
         folder, ancestors = waiting.pop()
@@ -80,19 +80,30 @@ def walk(root: str, name: str, report: Report) -> Iterator[ListedFolder]:
         for entry in list_folder(path):
             if is_junk(entry.name):
                 report(JUNK, printable(f"{folder}/{entry.name}"))
-            elif is_folder(entry):
-                waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
-            else:
+            elif not is_folder(entry):
                 files.append(entry)
+            elif is_hidden(entry.name):
+                report(HIDDEN, printable(f"{folder}/{entry.name}"))
+            else:
+                waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
         yield ListedFolder(folder, times, files)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, for a function that waits on storage, and for more items than fit in memory."""
-    remaining = iter(items)
+    """`map`, for a function that waits on storage. It holds only a few items and results at a time."""
+    pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
-        while some := list(islice(remaining, _ITEMS_AT_ONCE)):
-            yield from pool.map(function, some)
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) == _ITEMS_AT_ONCE:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def is_hidden(path: str) -> bool:
+    """Spark and Hadoop hide the output of a job that has not finished in `_temporary`."""
+    return path.startswith(".") or "/." in path or "/_temporary/" in f"/{path}/"
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:

@@ -10,17 +10,15 @@ from typing import Any, BinaryIO, NamedTuple
 
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Report
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Report
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.base import MAX_RECORD_BYTES, TOO_LARGE
 from batchserver.sources.folders.sidecars import holds_a_sample
-from batchserver.sources.folders.walking import printable, read_files
+from batchserver.sources.folders.walking import HIDDEN, is_hidden, printable, read_files
 from batchserver.sources.ranges import read_ranged
 from batchserver.storage.base import Span, Store
 
 TOP = "."
 EVERY_BRANCH = "**"
-HIDDEN = "it is hidden"
 
 Place = Sequence[Any]
 """JSON-safe: a file's true name and its size, and whatever else its tree needs to read it."""
@@ -84,10 +82,6 @@ class Tree(ABC):
 def branch_of(name: str) -> str:
     folder, slash, _ = name.partition("/")
     return folder if slash else TOP
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or "/." in name
 
 
 def has_samples(names: Iterable[str]) -> bool:

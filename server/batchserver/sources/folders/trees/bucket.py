@@ -15,8 +15,8 @@ from batchserver.sources.folders.trees.base import (
     Tree,
     branch_of,
     has_samples,
-    is_hidden,
 )
+from batchserver.sources.folders.walking import is_hidden
 from batchserver.storage.base import Store
 
 

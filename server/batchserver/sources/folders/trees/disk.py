@@ -14,10 +14,10 @@ from batchserver.sources.folders.trees.base import (
     Survey,
     Tree,
     has_samples,
-    is_hidden,
 )
 from batchserver.sources.folders.walking import (
     is_folder,
+    is_hidden,
     list_folder,
     printable,
     regular_size,

@@ -1,0 +1,267 @@
+"""One numbering of classes for a whole config.
+
+Each source numbers its classes on its own, so a split that lacks a class would shift the labels after it.
+This module compares the sources whose pipelines read labels, each time that a dataset is indexed:
+
+- A held-out dataset takes the numbering of the training dataset whose classes include its own. Its snapshot
+  and fingerprint stay as they are, and its labels are renumbered as records are read.
+- The sources of a mixture feed one model, so they must agree with each other.
+- Datasets that have no class in common are independent.
+- Any other disagreement is refused, and so are folders that are unlikely to be the intended classes.
+
+A source's own `classes` key is always obeyed, and each refusal prints it.
+"""
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
+
+from batchserver.config.schema import DatasetConfig, WeightedSource
+from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.datasets.labels import Labels, extended, label_fields, moved_classes
+from batchserver.index import Snapshot
+from batchserver.sources.folders.class_names import labels_by_number, look_like_splits
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, classes_line, some_of
+
+SnapshotOf = Callable[[DatasetConfig, WeightedSource], Snapshot | None]
+"""Gives the snapshot of another dataset's source, or None if it is not worth a scan."""
+
+_RECORDS_SAMPLED = 64
+
+
+@dataclass(frozen=True)
+class _Classes:
+    """The classes of one source, or of all sources of a mixture."""
+
+    owner: str
+    source: LabelledSource
+    labels: Labels
+
+    @property
+    def are_written(self) -> bool:
+        return bool(self.source.classes)
+
+    @property
+    def are_numbers(self) -> bool:
+        return all(name == str(label) for name, label in self.labels.items())
+
+    @property
+    def are_unnamed(self) -> bool:
+        """Whether the data stores bare numbers, which say nothing about another source's names."""
+        return self.are_numbers and not self.are_written and not self.source.counts_folders
+
+    def has_names_of(self, other: "_Classes") -> bool:
+        """Whether both are lists with one `names_file`, which may give two labels the same name."""
+        names_file = getattr(self.source, "names_file", None)
+        is_shared = names_file and names_file == getattr(other.source, "names_file", None)
+        return bool(is_shared) and not self.are_written and not other.are_written
+
+
+def with_one_numbering(
+    config: DatasetConfig, snapshots: Sequence[Snapshot], snapshot_of: SnapshotOf
+) -> list[Snapshot]:
+    """The dataset's snapshots, renumbered where need be. Raises `ConfigError` if only the user can decide."""
+    numbered = list(snapshots)
+    own: list[_Classes] = []
+    for place, configured, source in _labelled_sources(config):
+        snapshot = numbered[place] = _under_own_classes(source, snapshots[place])
+        if not snapshot.classes:
+            continue
+        classes = _Classes(config.label_of(configured), source, snapshot.classes)
+        if config.pipeline.evaluation and (training := _training_classes(config, classes, snapshot_of)):
+            numbered[place] = snapshot.renumbered(dict(training.labels))
+        else:
+            _check_class_folders(classes, snapshot)
+            own.append(classes)
+    _check_mixture(own)
+    if not config.pipeline.evaluation:
+        _check_earlier_training_datasets(config, own, snapshot_of)
+    return numbered
+
+
+def _labelled_sources(config: DatasetConfig) -> Iterator[tuple[int, WeightedSource, LabelledSource]]:
+    """The sources whose labels the pipeline reads, with their places in the dataset."""
+    asked = set(config.pipeline.needs().asked())
+    for place, configured in enumerate(config.sources):
+        source = configured.source
+        if isinstance(source, LabelledSource) and not asked.isdisjoint(label_fields(source)):
+            yield place, configured, source
+
+
+# One source
+
+
+def _under_own_classes(source: LabelledSource, snapshot: Snapshot) -> Snapshot:
+    written = source.written_labels()
+    if written and not source.scan_applies_classes:
+        if not snapshot.classes:
+            raise ConfigError("`classes` renumbers a column of whole numbers, and these files have none")
+        if unlisted := [name for name in snapshot.classes if name not in written]:
+            raise ConfigError(
+                f"`classes` lacks {some_of(unlisted)}, which the files name. "
+                f"Write {classes_line(extended(written, snapshot.classes))}"
+            )
+        return snapshot.renumbered(written)
+    # Sources of folders know their classes from their listing, and look for a typo there.
+    if written and not source.counts_folders and NOT_IN_CLASSES in snapshot.left_out:
+        labels = [source.label_of(entry) for entry in snapshot.some_entries()]
+        if len(labels) == len(snapshot) and not source.where and "portion" not in source.model_fields_set:
+            in_use = set(labels)
+            present = {name for name, label in written.items() if label in in_use}
+            source.refuse_mistyped_classes(present, snapshot.left_out[NOT_IN_CLASSES][1])
+    return snapshot
+
+
+def _check_class_folders(classes: _Classes, snapshot: Snapshot | None) -> None:
+    """Refuse folders whose places in text order are unlikely to be the labels that the user expects."""
+    labels = classes.labels
+    if classes.are_written or not classes.source.counts_folders:
+        return
+    if by_number := labels_by_number(labels):
+        name = moved_classes(labels, by_number)[0]
+        raise ConfigError(
+            f"the class folders of {classes.owner} are numbered, but in text order {name!r:.60} has the "
+            f"label {labels[name]}. To go by their numbers, add to its source {classes_line(by_number)}. "
+            f"For text order, as in torchvision, add {classes_line(labels)}"
+        )
+    if look_like_splits(labels):
+        raise ConfigError(
+            f"the folders {some_of(list(labels))} of {classes.owner} look like the splits of a dataset. "
+            f"Set `root` to one of them. If they are classes, add to its source {classes_line(labels)}"
+        )
+    if snapshot is not None and (len(labels) == 1 or len(snapshot.manifest.filled_parts()) == 1):
+        last = len(snapshot) - 1
+        numbers = sorted({last * step // _RECORDS_SAMPLED for step in range(_RECORDS_SAMPLED + 1)})
+        folders = {posixpath.dirname(entry.name) for entry in snapshot.entries(numbers)}
+        common = posixpath.commonpath(list(folders))
+        if len(folders) > 1 and common.partition("/")[0] in labels:
+            raise ConfigError(
+                f"all records of {classes.owner} have one class, since a class is a folder at the top of "
+                f"`root`. If the classes are the folders in {common!r:.200}, add that to the end of `root`. "
+                f"If there is only one class, add to the source {classes_line(labels)}"
+            )
+
+
+# Several sources
+
+
+def _check_mixture(sources: Sequence[_Classes]) -> None:
+    named = [classes for classes in sources if not classes.are_unnamed]
+    for first, second in combinations(named, 2):
+        if problem := _disagreement(first, second):
+            union = reduce(extended, (classes.labels for classes in named))
+            raise ConfigError(
+                f"the sources of a mixture must number their classes alike, but {problem}. "
+                f"To each source that has class names, add {classes_line(union)}"
+            )
+
+
+def _disagreement(first: _Classes, second: _Classes) -> str | None:
+    if first.has_names_of(second):
+        return None
+    if moved := moved_classes(first.labels, second.labels):
+        return _with_two_labels(moved[0], first, second)
+    # Two written lists may spell the same classes differently.
+    if not (first.are_written and second.are_written):
+        names = {label: name for name, label in second.labels.items()}
+        for name, label in first.labels.items():
+            if names.get(label, name) != name:
+                return f"{label} is {name!r:.60} in {first.owner} and {names[label]!r:.60} in {second.owner}"
+    return None
+
+
+def _with_two_labels(name: str, first: _Classes, second: _Classes) -> str:
+    return (
+        f"{name!r:.60} is {first.labels[name]} in {first.owner} and {second.labels[name]} in {second.owner}"
+    )
+
+
+def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
+    """The classes of another dataset, if they can be compared with `own`. It may raise any storage error."""
+    found = []
+    for _, configured, source in _labelled_sources(peer):
+        classes = _Classes(peer.label_of(configured), source, source.written_labels())
+        # Bare numbers follow only a list of the same kind whose `classes` renumbers them.
+        if own.are_unnamed and not (classes.are_written and type(source) is type(own.source)):
+            continue
+        if own.has_names_of(classes):
+            continue
+        if not classes.are_written and (snapshot := snapshot_of(peer, configured)) is not None:
+            classes = replace(classes, labels=snapshot.classes)
+        if classes.labels:
+            found.append(classes)
+    if not found:
+        return None
+    _check_mixture(found)
+    if len(found) == 1:
+        return found[0]
+    named = [classes for classes in found if not classes.are_unnamed] or found
+    labels = {name: label for classes in named for name, label in classes.labels.items()}
+    return _Classes(peer.name, named[0].source, labels)
+
+
+def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
+    """The classes whose numbering a held-out source takes, or None if it keeps its own."""
+    if own.are_written:
+        return None
+    related = []
+    for peer in config.peers.values():
+        if peer.pipeline.evaluation:
+            continue
+        try:
+            classes = _classes_of(peer, own, snapshot_of)
+        except BatchServerError as error:
+            raise ConfigError(
+                f"its labels must agree with those of {peer.name}, whose classes cannot be listed: {error}. "
+                f"Correct that, or add to the source of {own.owner} all the classes of {peer.name} in order. "
+                f"If it lacks none of them, that is {classes_line(own.labels)}"
+            ) from None
+        if classes and not classes.labels.keys().isdisjoint(own.labels):
+            related.append(classes)
+
+    including = [classes for classes in related if own.labels.keys() <= classes.labels.keys()]
+    for first, second in combinations(including, 2):
+        if moved := [name for name in own.labels if first.labels[name] != second.labels[name]]:
+            raise ConfigError(
+                f"two datasets have its classes, but {_with_two_labels(moved[0], first, second)}. "
+                f"Add to its source, for {first.owner}, {classes_line(first.labels)}, "
+                f"or for {second.owner}, {classes_line(second.labels)}"
+            )
+    for training in including or related:
+        _check_class_folders(training, None)
+        if including:
+            return training
+        # Labels that the data stores stay right if training happens to have no record of some class.
+        are_stored = not own.source.counts_folders or (own.are_numbers and training.are_numbers)
+        if not are_stored or _disagreement(own, training):
+            extra = [name for name in own.labels if name not in training.labels]
+            raise ConfigError(
+                f"it shares classes with {training.owner}, but also has {some_of(extra)}. To give those the "
+                f"next labels, add to its source {classes_line(extended(training.labels, own.labels))}. "
+                f"If the two datasets are unrelated, add {classes_line(own.labels)}"
+            )
+    return None
+
+
+def _check_earlier_training_datasets(
+    config: DatasetConfig, sources: Sequence[_Classes], snapshot_of: SnapshotOf
+) -> None:
+    """A later dataset may be held out without saying so, or may train another model."""
+    for peer in config.peers.values():
+        if peer.name == config.name:
+            return
+        for own in sources:
+            if own.are_written or peer.pipeline.evaluation:
+                continue
+            try:
+                other = _classes_of(peer, own, snapshot_of)
+            except BatchServerError:
+                continue  # That dataset's data need not be on this machine.
+            if other and (moved := moved_classes(own.labels, other.labels)):
+                raise ConfigError(
+                    f"{_with_two_labels(moved[0], own, other)}. For one numbering, add to the source of "
+                    f"{own.owner} {classes_line(extended(other.labels, own.labels))}. "
+                    f"If the two datasets are unrelated, add {classes_line(own.labels)}"
+                )

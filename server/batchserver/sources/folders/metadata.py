@@ -1,0 +1,47 @@
+"""Refusing to take labels from the names of folders when a table beside them gives other labels."""
+
+import json
+import posixpath
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import BinaryIO
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.records import ignore_report
+from batchserver.formats.rows import Row, TableFile
+from batchserver.sources.folders.sidecars import holds_a_sample
+from batchserver.sources.labelled import classes_line
+from batchserver.sources.tables.layout import is_usual_path_column
+
+_ROWS_READ = 1000
+_LABEL_COLUMNS = ("label", "labels", "class", "cls", "category")
+
+
+def refuse_other_labels(
+    root: str, name: str, open_file: Callable[[], BinaryIO], labels: Mapping[str, int]
+) -> None:
+    """`name` is a table's path under `root`, and `labels` has the label of each class folder."""
+    url = f"{root}/{name}"
+    rows: list[Row] = []
+    # A file that is no table of samples says nothing about their labels.
+    with suppress(ConfigError), open_file() as file:
+        table = TableFile(file, name, url, ignore_report, is_usual_path_column)
+        rows = [row for _, row in islice(table.rows(), _ROWS_READ)]
+    for row in rows:
+        path = next((cell for cell in row.values() if isinstance(cell, str) and holds_a_sample(cell)), "")
+        stated = [str(cell).strip() for column, cell in row.items() if column.lower() in _LABEL_COLUMNS]
+        steps = posixpath.join(posixpath.dirname(name), path.replace("\\", "/")).split("/")
+        folder = next((step for step in steps[:-1] if step in labels), None)
+        if not path or not stated or folder is None:
+            continue
+        if not {_plain(folder), str(labels[folder])} & set(map(_plain, stated)):
+            raise ConfigError(
+                f"{url} gives {path!r:.80} the label {stated[0]!r:.60}, but its folder gives it "
+                f"{labels[folder]}. For the table's labels, write source: "
+                f"{{type: table, files: {json.dumps(url)}}}. For the folders', add {classes_line(labels)}"
+            )
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("_", " ")
