@@ -32,7 +32,7 @@ ENTRIES = {"array": {"allow_nan": True}}
 """By the kind of a recipe's entry."""
 
 _ANY_SOURCE = {"max_lost_share": 1}
-SOURCES = {"caption_folder": {"captions_from": "names"}}
+SOURCES = {"caption_folder": {"captions_from": "names"}, "image_folder": {"captions_from": "names"}}
 """By the source's type."""
 
 CASES = {"validation": {"evaluation": False}}
