@@ -21,6 +21,7 @@ from batchserver.core.packing import Packing
 from batchserver.core.records import VIDEO_FIELDS, Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.labels import ANY_LABEL, LabelRange
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 StandIns = Mapping[str, Callable[[Any], Any]]
@@ -108,6 +109,11 @@ class Pipeline(Settings):
     def expected_values(self) -> list[ExpectedValue]:
         """They are checked at startup, before `open`. Not for overriding."""
         return []
+
+    def label_ranges(self) -> list[LabelRange]:
+        """They are compared with the index's labels at startup. Not for overriding."""
+        # A user's pipeline may give -1 a meaning.
+        return [ANY_LABEL] if type(self).__module__.startswith("batchserver.") else []
 
     def explain_missing_field(self, problem: str) -> str:
         """The index's complaint, with any keys of this pipeline that ask for fields. Not for overriding."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.core.text import decode_text
 from batchserver.formats.arrays import parse_npy, require_finite
 from batchserver.formats.pickles import load_pickle
+from batchserver.pipelines.labels import ANY_LABEL
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -34,18 +34,7 @@ def read_integer(record: Record, field: str) -> int:
 
 
 def read_label(record: Record) -> int:
-    label = read_integer(record, "cls")
-    note_if_unlabelled(label)
-    return label
-
-
-def note_if_unlabelled(label: int) -> None:
-    """Datasets write -1 where there is no label, and indexing with it silently takes the last class."""
-    if label < 0:
-        note_doubt(
-            "records with a negative label, which usually means that they have none",
-            "label them, or leave them out with `source.exclude`",
-        )
+    return ANY_LABEL.check(read_integer(record, "cls"))
 
 
 def read_decimal(record: Record, field: str) -> float:

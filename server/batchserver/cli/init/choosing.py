@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from batchserver.cli.init.captions import json_captions
-from batchserver.cli.init.finding import CONDITION, MASK, Finding
+from batchserver.cli.init.finding import Finding
 from batchserver.cli.init.sampling import count_lacking, first_records
 from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
@@ -17,6 +17,7 @@ from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.image_headers import read_header
 from batchserver.pipelines.fields import read_integer
 from batchserver.sources.columns import Kind, listed_columns
+from batchserver.sources.folders.pairs import CONDITION, MASK
 
 _RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
 _IMAGE = re.compile("image|img|jpe?g|png|webp", re.IGNORECASE)

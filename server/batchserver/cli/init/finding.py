@@ -1,6 +1,5 @@
 """What a look at the data has shown."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,14 +7,6 @@ from typing import Any
 from batchserver.sources.columns import Kind
 
 MAX_CLASSES_WRITTEN = 1000
-MASK = re.compile(
-    "(?<![a-z])(masks?|segs?|segmentation[a-z]*|annotations?|labels?|trimaps?)(?![a-z])", re.IGNORECASE
-)
-"""In the name of a folder, an ending or a column."""
-CONDITION = re.compile(
-    f"{MASK.pattern}|(?<![a-z])(depths?|edges?|canny|poses?|conditioning|controls?)(?![a-z])", re.IGNORECASE
-)
-"""Likewise, for any picture that only describes another."""
 
 
 @dataclass

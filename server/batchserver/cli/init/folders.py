@@ -2,16 +2,26 @@
 
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
-from batchserver.cli.init.finding import CONDITION, MASK, MAX_CLASSES_WRITTEN, Finding
+from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
 from batchserver.core.records import IMAGE_FIELDS, Needs, ignore_report
 from batchserver.sources.columns import Kind
-from batchserver.sources.folders.class_names import are_splits, numbers_of
+from batchserver.sources.folders.class_names import look_like_splits, numbers_of, split_word
 from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
-from batchserver.sources.folders.folder import ANY_STEM, REPEATED_FOLDER
+from batchserver.sources.folders.folder import REPEATED_FOLDER
+from batchserver.sources.folders.pairs import (
+    MAIN_FOLDERS,
+    MASK,
+    Partners,
+    branches_of,
+    by_branch,
+    paired_location,
+    pairs_by_ending,
+    pairs_of_folders,
+    stems_of,
+)
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     ARRAY_EXTENSIONS,
@@ -21,23 +31,9 @@ from batchserver.sources.folders.sidecars import (
 )
 from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
 from batchserver.sources.folders.trees.base import TOP, Place, Tree, branch_of
-from batchserver.sources.splits import SPLIT_WORD
 
-_MAIN_FOLDERS = re.compile(
-    r"images?|imgs?|videos?|clips?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE
-)
 _DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z][a-z0-9]*)$")
-_WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
-_BEFORE_AN_ENDING = re.compile("[_-](?=[^/*.]+$)")
 _LEAST_SHARE_OF_VIDEOS = 0.02
-
-
-class _Partners(NamedTuple):
-    """Files that each belong to a record."""
-
-    ending: str
-    """What their names add to the record's stem."""
-    names: list[str]
 
 
 def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
@@ -77,7 +73,7 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
     finding.kinds = kinds_of_fields(records) | finding.kinds
     finding.usual = {field: field for field in ("image", "video", "txt", "cls") if field in finding.kinds}
 
-    classes = _branches(names)
+    classes = branches_of(names)
     if edm_labels is not None:
         finding.what = f"{len(records):,} samples in the layout of EDM"
         if edm_labels:
@@ -86,11 +82,14 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
             finding.variables["NUM_CLASSES"] = max(numbers, default=0) + 1
         if "npy" in finding.kinds:
             finding.preset = "edm_latents"
-    elif "txt" in finding.usual and classes and all(REPEATED_FOLDER.match(f"{name}/") for name in classes):
-        finding.what = f"{len(records):,} captioned samples in kohya's folders"
-        finding.source["repeats"] = True
+    elif "txt" in finding.usual and _are_kohyas(classes):
+        finding.what = "captioned samples in kohya's folders"
+        finding.source |= {"repeats": "kohya", "captions_from": "names"}
         finding.preset = "kohya"
-        finding.assumptions.append("A folder such as 10_name comes ten times in an epoch.")
+        finding.assumptions.append(
+            "As in kohya, only the images directly in a folder such as 10_name are read. They come ten times "
+            "in an epoch, and one without a caption file gets `name` as its caption."
+        )
     elif len(classes) > 1 and "cls" not in finding.usual and _are_classes(classes, finding):
         finding.what = f"{len(records):,} samples in {len(classes):,} class folders"
         _take_classes(finding, classes)
@@ -100,11 +99,17 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Find
     return finding
 
 
+def _are_kohyas(folders: Collection[str]) -> bool:
+    """Folders that kohya skips, such as `rejected`, may lie beside the numbered ones."""
+    numbered = sum(REPEATED_FOLDER.match(f"{name}/") is not None for name in folders)
+    return numbered > 0 and 2 * numbered >= len(folders)
+
+
 def _are_classes(folders: list[str], finding: Finding) -> bool:
     """Captioned files are also put in numbered folders, only to keep each small."""
     if any(finding.kinds[field] is Kind.IMAGE for field in finding.source.get("paired", ())):
         return False
-    if all(map(_MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
+    if all(map(MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
         return False
     return "txt" not in finding.usual or not numbers_of(folders)
 
@@ -116,23 +121,19 @@ def _fields(stored: Collection[str]) -> list[str]:
     return [usual.get(field, field) for field in stored]
 
 
-def _branches(names: Iterable[str]) -> list[str]:
-    return sorted({branch_of(name) for name in names if holds_a_sample(name)} - {TOP})
-
-
 def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
     """Move `root` into a folder that wraps all the data, into one of several splits, or into a pair's first.
 
     Gives the files under it.
     """
     while not any(branch_of(name) == TOP and (holds_a_sample(name) or name == EDM_LABELS) for name in files):
-        branches = _branches(files)
+        branches = branches_of(files)
         has_others = len(branches) == 1 and _paired_captions(files, branches[0])
-        if _are_splits(branches):
+        if look_like_splits(branches):
             inner = finding.choose_split(branches)
             # As with train_images and train_masks, beside test_images.
-            of_split = [name for name in files if _split_word(branch_of(name)) == _split_word(inner)]
-            if pairs := _pairs_of_folders(of_split):
+            of_split = [name for name in files if split_word(branch_of(name)) == split_word(inner)]
+            if pairs := pairs_of_folders(of_split):
                 return _take_pairs(finding, files, *pairs)
         elif kohya := _kohya_folder(files):
             inner = kohya
@@ -151,27 +152,11 @@ def _enter(finding: Finding, files: dict[str, Place], folder: str) -> dict[str, 
     return {name[len(folder) + 1 :]: place for name, place in files.items() if branch_of(name) == folder}
 
 
-def _words(folder: str) -> list[str]:
-    """Of `train2017`, `test_images` or `trainA`."""
-    return [word.lower() for word in _WORD.findall(folder)]
-
-
-def _split_word(folder: str) -> str | None:
-    return next(filter(SPLIT_WORD.fullmatch, _words(folder)), None)
-
-
-def _are_splits(folders: Collection[str]) -> bool:
-    """Most must be named so, since a `bullet train` and a `test tube` are classes."""
-    words = [word for word in map(_split_word, folders) if word]
-    has_both = len({word.startswith("train") for word in words}) == 2
-    return are_splits(folders) or (has_both and 2 * len(words) > len(folders))
-
-
 def _kohya_folder(names: Iterable[str]) -> str | None:
     """The folder of `10_name` folders that kohya's tools put beside `reg` and `model`."""
     for name in names:
         top, _, rest = name.partition("/")
-        if _MAIN_FOLDERS.fullmatch(top) and REPEATED_FOLDER.match(rest) and is_caption(name):
+        if MAIN_FOLDERS.fullmatch(top) and REPEATED_FOLDER.match(rest) and is_caption(name):
             return top
     return None
 
@@ -181,70 +166,18 @@ def _paired_captions(names: Collection[str], main: str) -> bool:
         return True
     # JSON counts only where each sample has its own: COCO's annotations are one file for all.
     with_json = [name for name in names if branch_of(name) == main or name.endswith(".json")]
-    return _pairs_of_folders(with_json) is not None
-
-
-def _by_branch(files: Iterable[str]) -> dict[str, list[str]]:
-    by_branch: dict[str, list[str]] = defaultdict(list)
-    for name in files:
-        if branch_of(name) != TOP:
-            by_branch[branch_of(name)].append(name.partition("/")[2])
-    return by_branch
-
-
-def _stems(names: Iterable[str]) -> set[str]:
-    return {split_extension(name)[0] for name in names if holds_a_sample(name)}
-
-
-def _main_folder(folders: list[str]) -> str | None:
-    """Class folders often number their files alike, so a pair is known by the names of its folders too."""
-    for folder in folders:
-        if _MAIN_FOLDERS.fullmatch("".join(word for word in _words(folder) if word != _split_word(folder))):
-            return folder
-    if len(folders) > 1:
-        folders = [folder for folder in folders if not CONDITION.search(folder)]
-    return folders[0] if len(folders) == 1 else None
-
-
-def _partners(names: Iterable[str], stems: Collection[str]) -> list[_Partners]:
-    """Those of `names` that have one of the `stems`, by what they add to it. The commonest come first."""
-    by_ending: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        stem, _ = split_extension(name)
-        starts = [separator.start() for separator in _BEFORE_AN_ENDING.finditer(stem)]
-        for start in (len(stem), *starts):
-            if stem[:start] in stems:
-                by_ending[stem[start:]].append(name)
-    ranked = sorted(by_ending.items(), key=lambda item: (-len(item[1]), item[0]))
-    return [_Partners(*item) for item in ranked]
-
-
-def _pairs_of_folders(files: Collection[str]) -> tuple[str, dict[str, _Partners]] | None:
-    """If folders hold the same stems: the main one, and the others."""
-    main = _main_folder(_branches(files))
-    if main is None:
-        return None
-    by_branch = _by_branch(files)
-    stems = _stems(by_branch.pop(main))
-    others = {}
-    for folder, names in sorted(by_branch.items()):
-        # Often only some of the images have a mask, as in PASCAL VOC.
-        expected = min(len(stems), len(names)) if CONDITION.search(folder) else len(stems)
-        for partners in _partners(names, stems)[:1]:
-            if 2 * len(partners.names) > expected:
-                others[folder] = partners
-    return (main, others) if others else None
+    return pairs_of_folders(with_json) is not None
 
 
 def _take_pairs(
-    finding: Finding, files: dict[str, Place], main: str, others: dict[str, _Partners]
+    finding: Finding, files: dict[str, Place], main: str, others: dict[str, Partners]
 ) -> dict[str, Place]:
     """Make one folder the root, and pair the others. Gives the root's files."""
     top = finding.source["root"]
     files = _enter(finding, files, main)
     split = []
-    if _are_splits(_branches(files)):
-        split = [finding.choose_split(_branches(files))]
+    if look_like_splits(branches_of(files)):
+        split = [finding.choose_split(branches_of(files))]
         files = _enter(finding, files, *split)
     for folder, partners in others.items():
         # YOLO keeps boxes in labels/<stem>.txt.
@@ -254,8 +187,8 @@ def _take_pairs(
     return files
 
 
-def _pair(finding: Finding, field: str, folder: str, partners: _Partners) -> None:
-    location = f"{folder}{ANY_STEM}{partners.ending}" if partners.ending else folder
+def _pair(finding: Finding, field: str, folder: str, partners: Partners) -> None:
+    location = paired_location(folder, partners.ending)
     finding.source.setdefault("paired", {})[field] = location
     [finding.kinds[field]] = kinds_of_fields([[split_extension(partners.names[0])[1]]]).values()
 
@@ -264,13 +197,12 @@ def _without_paired(finding: Finding, files: dict[str, Place]) -> list[str]:
     """Pair what belongs together, and give the records' own files."""
     if "paired" in finding.source:
         return list(files)
-    if pairs := _pairs_of_folders(files):
+    if pairs := pairs_of_folders(files):
         return list(_take_pairs(finding, files, *pairs))
-    stems = _stems(files)
-    for partners in _partners(filter(CONDITION.search, filter(holds_a_sample, files)), stems):
+    for partners in pairs_by_ending(files):
         ending = partners.ending
-        own_stems = len(stems) - len(partners.names)
-        if CONDITION.search(ending) and 2 * len(partners.names) > own_stems:
+        # A name such as `a.mask.png` gives a field of its own.
+        if not ending.startswith("."):
             _pair(finding, ending[1:], finding.source["root"], partners)
             finding.assumptions.append(f"A file whose stem ends in {ending} belongs to the one without that.")
             return [name for name in files if not split_extension(name)[0].endswith(ending)]
@@ -282,8 +214,8 @@ def _note_namesakes(finding: Finding, classes: list[str], names: Iterable[str]) 
     if len(classes) != 2:
         return
     first, second = classes
-    by_branch = _by_branch(names)
-    if _stems(by_branch[first]) == _stems(by_branch[second]):
+    folders = by_branch(names)
+    if stems_of(folders[first]) == stems_of(folders[second]):
         finding.assumptions.append(
             f"{first} and {second} hold files of the same names. If those are pairs rather than classes, "
             "make one folder the `root` and the other `paired`, and use the preset controlnet.yaml."

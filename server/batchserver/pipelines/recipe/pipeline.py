@@ -17,7 +17,8 @@ from batchserver.imaging import Picture
 from batchserver.pipelines.base import Deferred, ExpectedValue, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.recipe import ENTRY_TYPES, packs
+from batchserver.pipelines.labels import LabelRange
+from batchserver.pipelines.recipe import ENTRY_TYPES, mixing, packs
 from batchserver.pipelines.recipe.buckets import Buckets
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
@@ -25,6 +26,7 @@ from batchserver.pipelines.recipe.images import PictureEntry
 from batchserver.pipelines.recipe.reports import Report
 from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
 from batchserver.pipelines.recipe.text import TextEntry
+from batchserver.pipelines.recipe.values import IntegerEntry
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.videos import VideoEntry
@@ -158,6 +160,11 @@ class Recipe(ImagePipeline):
 
     def expected_values(self) -> list[ExpectedValue]:
         return [expected for entry in self.batch.values() for expected in entry.expected_values(self)]
+
+    def label_ranges(self) -> list[LabelRange]:
+        ranges = [entry.own_range for entry in self.batch.values() if isinstance(entry, IntegerEntry)]
+        mixed = () if self.evaluation else mixing.label_ranges(self.batch_steps, self.batch)
+        return [*filter(None, ranges), *mixed]
 
     def explain_missing_field(self, problem: str) -> str:
         askers = [

@@ -14,7 +14,8 @@ from batchserver.core.text import load_json
 from batchserver.formats.arrays import require_finite
 from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.fields import note_if_unlabelled, read_decimal, read_npy, read_text
+from batchserver.pipelines.fields import read_decimal, read_npy, read_text
+from batchserver.pipelines.labels import ANY_LABEL
 
 RECAPTION_OPENINGS = tuple(
     f"The image {verb}" for verb in ("depicts", "displays", "showcases", "features", "shows")
@@ -82,7 +83,7 @@ class Pretokenized(CaptionPipeline):
         tokens = line["tokens"]
         if not isinstance(tokens, list) or not tokens or not _are_whole([label, *tokens]):
             raise BadRecord("its class_id must be a whole number, and its tokens a list of them")
-        note_if_unlabelled(label)
+        ANY_LABEL.check(label)
         try:
             return {"label": int(np.int64(label)), "tokens": np.array(tokens, np.int64)}
         except OverflowError:
