@@ -2,6 +2,7 @@
 
 import logging
 
+from batchclient.bad_share import BadShare
 from batchclient.batch_info import substitution_of
 from batchclient.errors import LoaderError
 from batchproto import batch_pb2 as pb
@@ -10,8 +11,6 @@ from batchproto.stream.schedule import Layout, Place
 
 logger = logging.getLogger("batchclient")
 
-# The share of bad records is taken of at least this many samples, so that one early one ends nothing.
-_MIN_SAMPLES_FOR_SHARE = 500
 _MAX_NAMED_BAD_RECORDS = 1000
 
 
@@ -20,7 +19,8 @@ class Report:
 
     def __init__(self, dataset: str, max_bad_share: float) -> None:
         self._dataset = dataset
-        self._max_bad_share = max_bad_share
+        self._bad_share = BadShare(max_bad_share)
+        self._description = pb.Description()
         self._notices: set[str] = set()
         self._doubts = Doubts()
         self._bad_names: set[str] = set()
@@ -32,6 +32,7 @@ class Report:
             logger.warning("%s", text)
 
     def of_dataset(self, description: pb.Description) -> None:
+        self._description = description
         for notice in description.notices:
             self.warn_once(f"batchserver warns: {notice}")
         if self._denied is None:
@@ -77,9 +78,10 @@ class Report:
             if record.name not in self._bad_names and len(self._bad_names) < _MAX_NAMED_BAD_RECORDS:
                 self._bad_names.add(record.name)
                 logger.warning("record %r is bad, and others take its place: %s", record.name, record.reason)
-        if bad and bad_so_far > self._max_bad_share * max(samples_so_far, _MIN_SAMPLES_FOR_SHARE):
+        self._bad_share.add([record.name for record in bad], len(header.names))
+        if bad and self._bad_share.is_passed(self._description, bad_so_far, samples_so_far):
             raise LoaderError(
                 f"{bad_so_far:,} bad records in {samples_so_far:,} samples pass "
-                f"max_bad_share={self._max_bad_share}; the last is {bad[-1].name!r} ({bad[-1].reason}). "
+                f"max_bad_share={self._bad_share.limit}; the last is {bad[-1].name!r} ({bad[-1].reason}). "
                 "List them with `batchserver check --all`"
             )

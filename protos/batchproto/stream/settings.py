@@ -11,6 +11,7 @@ the old defaults.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import checksum, text_bytes
@@ -24,6 +25,17 @@ Settings = Mapping[str, str]
 
 def digest(text: str) -> str:
     return DIGEST_MARK + checksum(text_bytes(text))
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one mapping with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def kept_settings(description: pb.Description) -> dict[str, str]:

@@ -9,19 +9,22 @@ With packing, a position is a whole pack, and so has several records, each in a 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.mixing import whose_shuffled_turn, whose_turn
 from batchserver.config.schema import DatasetConfig
+from batchserver.core.draws import Draws
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
 from batchserver.datasets.indexed import IndexedSource
 from batchserver.datasets.packs.order import PackOrder, Packs, order_name
 
 _NOTABLE_SHARE_OF_REPEATS = 0.05
+_FAR = 1 << 32
+"""The range from which another batch's epoch, and its turn in a mixture, are drawn."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,24 @@ class Addressing:
             elif (number := order.record(key, at.within)) is not None:
                 picks.append(Pick(source, number, position))
         return picks
+
+    def other_batches(self, address: pb.Address) -> Iterator[list[Pick]]:
+        """Batches from anywhere in the dataset, each moved to this address's positions, without end.
+
+        They are drawn by the step, so ranks that must share a bucket draw the same one.
+        """
+        step, within = divmod(address.offset, self.unit)
+        draws = Draws(address.seed, "other batch", address.epoch, step)
+        while True:
+            other = pb.Address()
+            other.CopyFrom(address)
+            other.seed = draws.bits()
+            other.epoch = draws.below(_FAR)
+            other.offset = draws.below(self.length // self.unit) * self.unit + within
+            if self._is_mixture:
+                other.blend.offset = draws.below(_FAR) * self.unit + within
+            shift = address.offset - other.offset
+            yield [replace(pick, position=pick.position + shift) for pick in self.picks(other)]
 
     def _in_only_source(self, address: pb.Address) -> Iterator[_PassPosition]:
         pass_length = self.orders[""].length

@@ -1,14 +1,13 @@
-"""From loaded records to a batch: the pipeline's steps, `map`, and substitutes for bad records.
+"""From loaded records to a batch: the pipeline's steps, `map` and `collate`.
 
-Only `BadRecord` leads to a substitute, which is drawn from the visit's own key and the same bucket. So a
-batch stays a function of its address. A failure of storage passes through as `ReadError`, and any other
-failure of a pipeline becomes `BuildFailed`, which names the record.
+Only `BadRecord` leads to a substitute (see substitutes.py). A failure of storage passes through as
+`ReadError`, and any other failure of a pipeline becomes `BuildFailed`, which names the record.
 """
 
 import dataclasses
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -40,24 +39,18 @@ from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.decoding_ahead import decoded_ahead
 from batchserver.datasets.loading import (
     Content,
-    Denied,
     Fetched,
     Loaded,
     NameListener,
     RecordLoader,
     ignore_name,
 )
-from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.datasets.substitutes import Candidate, Substitutes
 from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
 
-MAX_SUBSTITUTES = 32
-_MAX_REASON_LENGTH = 500
-
 ReadContext = Callable[[], AbstractContextManager[NameListener | None]]
 """Entered around a read during a build. It may give a listener, like `reading` of `Dataset.fetch`."""
-_Candidate = tuple[Loaded, Content]
-"""A record, and what its sample starts from: its own content, or what `prepare` has made of that."""
 
 
 class Sample(NamedTuple):
@@ -104,22 +97,33 @@ class Builder:
         packing = config.settings.packing
         self._mixes_shapes = packing is not None and packing.mix_shapes
         has_images = type(self._pipeline).undecoded_files is not Pipeline.undecoded_files
-        # A user's class may leave something in `prepare` for the `sample` that follows, such as a seed.
-        is_built_in = config.pipeline_type in PIPELINE_TYPES
-        self._decodes_ahead = has_images and is_built_in and not loader.needs.ranged
+        self._decodes_ahead = has_images and not loader.needs.ranged
         self._map = None
         if config.pipeline.map:
             self._map = import_object(config.pipeline.map)
             if not callable(self._map):
                 raise ConfigError(f"map: {config.pipeline.map} is not a function")
 
-    def build(self, fetched: Fetched, working_on: NameListener, while_reading: ReadContext) -> Built:
-        header = pb.Header()
+    def build(
+        self,
+        fetched: Fetched,
+        other_batches: Iterable[Sequence[Pick]],
+        working_on: NameListener,
+        while_reading: ReadContext,
+    ) -> Built:
+        """One of `other_batches` takes this batch's place if it has no good record."""
+        address = fetched.address
         doubts = Doubts(fetched.doubts)
-        samples = []
-        for first in self._with_contents(fetched.records, working_on):
-            candidates = self._candidates(first, fetched.address, doubts, while_reading)
-            samples.append(self._first_good(candidates, fetched.address, header, working_on, while_reading))
+
+        def load(picks: Sequence[Pick]) -> list[Loaded]:
+            with while_reading() as reading:
+                return self._loader.load(picks, doubts, reading or ignore_name)
+
+        sample = partial(self._watched_sample, address.seed, address.epoch, working_on, while_reading)
+        substitutes = Substitutes(address, sample, load, self._mixes_shapes)
+        candidates = self._with_contents(fetched.records, working_on)
+        samples, substitutions = substitutes.good_samples(candidates, other_batches)
+        header = pb.Header(substitutions=substitutions)
         working_on("")
         with ranged_reads(partial(_waiting, "", working_on, while_reading)):
             return self.collate(samples, fetched.address, header, doubts)
@@ -179,7 +183,7 @@ class Builder:
         header.cache_hits = sum(isinstance(sample.record.content, Prepared) for sample in samples)
         return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
 
-    def _with_contents(self, records: list[Loaded], working_on: NameListener) -> Iterator[_Candidate]:
+    def _with_contents(self, records: list[Loaded], working_on: NameListener) -> Iterator[Candidate]:
         if self._decodes_ahead:
             return decoded_ahead(records, self._pipeline, self._prepared_apart, working_on)
         return ((record, record.content) for record in records)
@@ -224,60 +228,30 @@ class Builder:
             raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
         return mapped
 
-    def _candidates(
-        self, first: _Candidate, address: pb.Address, doubts: Doubts, while_reading: ReadContext
-    ) -> Iterator[_Candidate]:
-        """The record itself, then its substitutes. Each is read only when the one before has failed."""
-        yield first
-        pick = first[0].pick
-        buckets = pick.source.buckets
-        peers = buckets.around(pick.number) if buckets else range(pick.source.count)
-        draws = Visit(address.seed, address.epoch, pick.position, slot=pick.slot).draws("substitute")
-        for _ in range(MAX_SUBSTITUTES):
-            substitute = dataclasses.replace(pick, number=peers[draws.below(len(peers))])
-            with while_reading() as reading:
-                (loaded,) = self._loader.load([substitute], doubts, reading or ignore_name)
-            yield loaded, loaded.content
-
-    def _first_good(
+    def _watched_sample(
         self,
-        candidates: Iterator[_Candidate],
-        address: pb.Address,
-        header: pb.Header,
+        seed: int,
+        epoch: int,
         working_on: NameListener,
         while_reading: ReadContext,
+        record: Loaded,
+        content: Content,
     ) -> Sample:
-        """The sample of the first candidate that is not bad. The header lists those that it replaces."""
-        replaced: dict[str, pb.Substitution] = {}
-        for record, content in candidates:
-            name = record.full_name
-            if not record.is_denied:
-                working_on(name)
-            try:
-                if self._loader.needs.ranged:
-                    with ranged_reads(partial(_waiting, name, working_on, while_reading)):
-                        sample = self._sample(record, content, address.seed, address.epoch)
-                else:
-                    sample = self._sample(record, content, address.seed, address.epoch)
-            except BadRecord as error:
-                if not self._substitutes:
-                    raise BuildFailed(
-                        f"record {name} is bad: {error}; repair it, or add it to source.exclude"
-                    ) from None
-                reason = str(error)[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
-                replaced[name] = pb.Substitution(
-                    name=text_bytes(name), reason=reason, denied=isinstance(error, Denied)
-                )
-                continue
-            for substitution in replaced.values():
-                substitution.replacement = text_bytes(name)
-                header.substitutions.append(substitution)
-            return sample
-        name, first = next(iter(replaced.items()))
-        raise BuildFailed(
-            f"record {name} is bad ({first.reason}), and so are {MAX_SUBSTITUTES} substitutes in a row; "
-            "list the bad records with `batchserver check --all`"
-        )
+        """Raises `BadRecord` only if the dataset substitutes bad records."""
+        name = record.full_name
+        if not record.is_denied:
+            working_on(name)
+        try:
+            if self._loader.needs.ranged:
+                with ranged_reads(partial(_waiting, name, working_on, while_reading)):
+                    return self._sample(record, content, seed, epoch)
+            return self._sample(record, content, seed, epoch)
+        except BadRecord as error:
+            if self._substitutes:
+                raise
+            raise BuildFailed(
+                f"record {name} is bad: {error}; repair it, or add it to source.exclude"
+            ) from None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One dataset of the config on one snapshot of each source, open and ready to serve."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -13,6 +13,7 @@ from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, Pick, choose_order
 from batchserver.datasets.building import Builder, Built, ReadContext
 from batchserver.datasets.cache.prepared import PreparedCache
+from batchserver.datasets.described_settings import config_key, described_settings, old_defaults
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.indexed import IndexedSource, scan_doubts
 from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
@@ -66,6 +67,7 @@ class Dataset:
         order = choose_order(self.config, self.sources, request)
         addressing = self._addressing(order)
         defaults = self.config.defaults()
+        config_keys = {each.name: config_key(self.config, each) for each in self.config.sources}
         return pb.Description(
             signature=self.signature,
             identity_json=self._identity_json,
@@ -82,6 +84,7 @@ class Dataset:
                     weight=source.weight,
                     spot_check="" if source.snapshot is None else source.snapshot.spot_check,
                     records=source.count,
+                    config_key=config_keys.get(source.name),
                 )
                 for source in self.sources
             ],
@@ -93,6 +96,8 @@ class Dataset:
             relabelling=self.relabelling,
             packed=bool(self.packs),
             run=addressing.run,
+            settings=self._described_settings,
+            old_defaults=self._old_defaults,
         )
 
     def advice_on(self, order: pb.OrderChoice) -> list[str]:
@@ -159,7 +164,14 @@ class Dataset:
         `working_on` hears each record's name before the pipeline gets it, then "" for `collate`, and may
         raise. `while_reading` is entered around each read of a substitute, and each remote ranged read.
         """
-        return self.builder.build(fetched, working_on, while_reading)
+        return self.builder.build(fetched, self._other_batches(fetched), working_on, while_reading)
+
+    def _other_batches(self, fetched: Fetched) -> Iterator[list[Pick]]:
+        """Records that were chosen by their numbers stand in no order, and so have no other batches."""
+        address = fetched.address
+        if address.HasField("order"):
+            for picks in self._addressing(address.order).other_batches(address):
+                yield picks if self.packs else picks[: len(fetched.records)]
 
     def _notices(self, asked_batch_size: int, order: pb.OrderChoice) -> list[str]:
         batch_size = order.batch_size
@@ -174,7 +186,7 @@ class Dataset:
             )
         return list(dict.fromkeys(filter(None, notices)))
 
-    # These two are made once: clients probe with Describe, and most often when the server is busy.
+    # These are made once: clients probe with Describe, and most often when the server is busy.
     @cached_property
     def _identity_json(self) -> str:
         return json.dumps(visible_identity(self._identity, self.config), sort_keys=True)
@@ -182,6 +194,14 @@ class Dataset:
     @cached_property
     def _settings_json(self) -> str:
         return json.dumps(visible_settings(self.config))
+
+    @cached_property
+    def _described_settings(self) -> list[pb.Setting]:
+        return described_settings(self.config, self._identity)
+
+    @cached_property
+    def _old_defaults(self) -> dict[str, str]:
+        return old_defaults(self.config)
 
     def _addressing(self, choice: pb.OrderChoice) -> Addressing:
         # A message cannot be a cache's key, but its bytes can.

@@ -1,0 +1,173 @@
+"""The settings that a dataset describes to its clients, which keep them in cursors.
+
+The pipeline's identity says which settings affect output. Where it holds nested settings as one list, as for a
+recipe's `batch`, they are also described one by one, so that a message can name the key that has changed.
+`batchproto/stream/settings.py` compares them.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from batchproto import batch_pb2 as pb
+from batchproto.stream.settings import NOT_SET, digest, flattened
+from batchserver.config.schema import DatasetConfig, WeightedSource
+from batchserver.core.digests import digest_of
+from batchserver.core.released_defaults import released_defaults
+from batchserver.core.secrets import without_secrets
+from batchserver.core.settings import Settings
+from batchserver.datasets.identity import visible_identity
+from batchserver.pipelines import PIPELINE_TYPES
+
+# Longer values become digests. Users' own text may be a token, so it has the lower limit.
+_MAX_VALUE_LENGTH = 200
+_MAX_USERS_TEXT_LENGTH = 32
+_MAX_NESTED_SETTINGS = 200
+"""A recipe that sets more keys than this is described only by its digest, which keeps cursors small."""
+
+
+class _Key(NamedTuple):
+    """One key of a tree of settings. Values are JSON-safe."""
+
+    path: str
+    value: Any
+    released_default: Any
+    is_users: bool
+    """A user's class or function declares it, so its text may be a secret."""
+    relies_on_new_default: bool = False
+
+
+def described_settings(config: DatasetConfig, identity: dict[str, Any]) -> list[pb.Setting]:
+    is_users = config.pipeline_type not in PIPELINE_TYPES
+    visible = flattened(visible_identity(identity, config)["pipeline"])
+    # Cursors of release 0.2.0 hold digests of these values, from before free-form text was concealed.
+    outer = flattened(without_secrets(identity["pipeline"], digest_of))
+    values = {
+        key: _text(value, is_users) if visible.get(key) == value else digest(_plain_text(value))
+        for key, value in outer.items()
+    }
+    values |= {f"source.fields.{name}": _text(stored) for name, stored in identity.get("fields", {}).items()}
+    if "corrections" in identity:
+        values["source.corrections"] = _text(identity["corrections"])
+
+    defaults = {}
+    nested = {}
+    for key in _keys(config.pipeline):
+        is_nested = key.path not in outer and isinstance(outer.get(key.path.partition(".")[0]), list)
+        defaults[key.path] = _nested_text(key, key.released_default)
+        if is_nested and key.value != key.released_default:
+            nested[key.path] = _nested_text(key, key.value)
+    if len(nested) <= _MAX_NESTED_SETTINGS:
+        values |= nested
+    else:
+        defaults = {path: text for path, text in defaults.items() if "." not in path}
+    return [
+        pb.Setting(
+            key=key, value=values.get(key, defaults.get(key)), released_default=defaults.get(key, NOT_SET)
+        )
+        for key in sorted({*values, *defaults})
+    ]
+
+
+def old_defaults(config: DatasetConfig) -> dict[str, str]:
+    """For each key that relies on a default which has changed, the override that restores the old one."""
+    dataset = f"datasets.{config.name}"
+    overrides = {}
+    for key in _keys(config.pipeline):
+        if key.relies_on_new_default:
+            overrides[key.path] = _override(f"{dataset}.pipeline", key)
+    for configured in config.sources:
+        place = config_key(config, configured)
+        for key in _keys(configured.source):
+            if key.relies_on_new_default:
+                overrides[f"{place.removeprefix(f'{dataset}.')}.{key.path}"] = _override(place, key)
+    settings = config.settings
+    if config.pipeline.evaluation and "evaluation" not in {*settings.model_fields_set, *settings.pipeline}:
+        overrides["evaluation"] = f"{dataset}.evaluation=false"
+    return overrides
+
+
+def config_key(config: DatasetConfig, configured: WeightedSource) -> str:
+    within = f".sources.{configured.name}.source" if config.is_mixture else ""
+    return f"datasets.{config.name}.source{within}"
+
+
+def _override(place: str, key: _Key) -> str:
+    value = json.dumps(key.released_default, separators=(",", ":"))
+    return f"{place}.{key.path}={value}"
+
+
+def _keys(settings: Settings, prefix: str = "") -> Iterator[_Key]:
+    """Every key, also those of the settings that lie within these."""
+    kind = type(settings)
+    released = released_defaults(kind)
+    for name, field in kind.model_fields.items():
+        path = f"{prefix}{field.alias or name}"
+        value = getattr(settings, name)
+        if name == "arguments" and isinstance(value, dict):
+            # A function's arguments stand directly under the step's name.
+            for argument, item in flattened(_json_safe(value)).items():
+                yield _Key(f"{prefix}{argument}", item, NOT_SET, is_users=True)
+            continue
+        if inner := _inner_settings(value):
+            for inner_path, each in inner.items():
+                if inner_path and not isinstance(value, Mapping) and (step := getattr(each, "name", "")):
+                    yield _Key(f"{path}{inner_path}", step, NOT_SET, is_users=False)
+                    inner_path += f".{step}"
+                yield from _keys(each, f"{path}{inner_path}.")
+            continue
+        default = NOT_SET if field.is_required() else field.get_default(call_default_factory=True)
+        default = released.get(name, default)
+        yield _Key(
+            path,
+            _json_safe(value),
+            _json_safe(default),
+            is_users=not kind.__module__.startswith("batchserver.") or not field.repr,
+            relies_on_new_default=name in released
+            and name not in settings.model_fields_set
+            and value != default,
+        )
+
+
+def _inner_settings(value: Any) -> dict[str, Settings]:
+    """The settings that a value is or holds, by what each adds to the dotted key."""
+    if isinstance(value, Settings):
+        return {"": value}
+    if not isinstance(value, Mapping | list | tuple):
+        return {}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {f".{name}": item for name, item in items if isinstance(item, Settings)}
+
+
+def _json_safe(value: Any) -> Any:
+    return to_jsonable_python(value, fallback=lambda unknown: type(unknown).__name__, bytes_mode="hex")
+
+
+def _nested_text(key: _Key, value: Any) -> str:
+    if value == NOT_SET:
+        return NOT_SET
+    named = {key.path.rpartition(".")[2]: value}
+    if without_secrets(named, digest_of) != named or (key.is_users and _holds_text(value)):
+        return digest(_plain_text(value))
+    return _text(value)
+
+
+def _text(value: Any, is_users: bool = False) -> str:
+    text = _plain_text(value)
+    # A list of mappings, such as a recipe's entries, is described by the keys within it.
+    if isinstance(value, list) and "{" in text:
+        return digest(text)
+    limit = _MAX_USERS_TEXT_LENGTH if is_users and _holds_text(value) else _MAX_VALUE_LENGTH
+    return text if len(text) <= limit else digest(text)
+
+
+def _plain_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)
