@@ -1,4 +1,9 @@
-"""Loading a saved cursor: what each `on_mismatch` does if the servers' dataset is not the cursor's."""
+"""Loading a saved cursor: what each `on_mismatch` does if the servers' dataset is not the cursor's.
+
+A cursor that does not fit is refused with the config overrides under which it does, where there are any. They
+pin the cursor's snapshot if the servers still have it. Otherwise, for a cursor of an earlier release, they
+restore the defaults that have changed, since those can select other records or another order.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -6,12 +11,12 @@ from dataclasses import replace
 
 from batchclient.cursor import Plan
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
-from batchclient.expectations import pipeline_settings, settings_changes
 from batchclient.options import OnMismatch
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.resuming import mismatches, resume
 from batchproto.stream.schedule import Layout, Place
-from batchproto.stream.streams import described_snapshots
+from batchproto.stream.settings import changes_since, override_lines
+from batchproto.stream.streams import described_snapshots, snapshot_in
 
 logger = logging.getLogger("batchclient")
 
@@ -40,22 +45,64 @@ def resume_plan(
         elif on_mismatch == "next_epoch":
             _warn_of_relabelling(saved, current, plan_for)
         else:
-            may_finish = _own_snapshots(saved, current) and saved.stream.order == current.stream.order
-            ways_on = [_FINISH_EPOCH, _NEXT_EPOCH] if may_finish else [_NEXT_EPOCH]
-            raise _mismatch(saved, problems, ways_on)
+            raise _refusal(saved, current, plan_for, problems)
 
-    settings = pipeline_settings(plan.description)
-    if saved.settings and settings:
-        changes = settings_changes(dict(saved.settings), settings)
-        if changes:
-            logger.warning(
-                "the cursor of dataset %r was saved under other pipeline settings: %s. The same samples "
-                "follow, as the new settings make them",
-                saved.dataset,
-                "; ".join(changes),
-            )
+    _warn_of_other_settings(saved, plan)
     stream, place = resume(saved.stream, saved.place, plan.stream)
     return replace(plan, stream=stream, layout=_resumed_layout(saved, plan.layout)), place
+
+
+def _refusal(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> CursorMismatch:
+    own = _own_snapshots(saved, current)
+    on_own_snapshots = _plan_on(own, current, plan_for) if own else None
+    if on_own_snapshots and not mismatches(saved.stream, on_own_snapshots.stream):
+        pins = [
+            f"{source.config_key}.snapshot='{snapshot_in(own[source.name])}'"
+            for source in current.description.sources
+            if source.name in own
+        ]
+        advice = (
+            f"To stay on the cursor's records, add to the config or the command line:{override_lines(pins)}"
+        )
+        return _mismatch(saved, problems, [_FINISH_EPOCH, _NEXT_EPOCH], advice)
+    return _mismatch(saved, problems, [_NEXT_EPOCH], _advice_on_old_defaults(saved, current))
+
+
+def _advice_on_old_defaults(saved: Checkpoint, current: Plan) -> str:
+    description = current.description
+    if saved.release:
+        changes = changes_since(saved.settings_at(saved.place.step, description), description)
+        lines = override_lines(change.override for change in changes)
+    else:
+        lines = override_lines(description.old_defaults.values())
+    return lines and (
+        "The run began under defaults that have since changed. If its config and data are the same, it goes "
+        f"on as it was with these added to the config or the command line:{lines}"
+    )
+
+
+def _warn_of_other_settings(saved: Checkpoint, plan: Plan) -> None:
+    then = saved.settings_at(saved.place.step, plan.description)
+    # A new revision is a change of code, which no config undoes.
+    changes = [change for change in changes_since(then, plan.description) if change.key != "revision"]
+    if not changes:
+        return
+    lines = override_lines(change.override for change in changes)
+    logger.warning(
+        "the cursor of dataset %r was saved under other pipeline settings: %s. The same samples follow, as "
+        "the new settings make them%s",
+        saved.dataset,
+        "; ".join(map(str, changes)),
+        lines and f". To keep the old defaults, add to the config or the command line:{lines}",
+    )
+
+
+def _plan_on(snapshots: Mapping[str, str], current: Plan, plan_for: PlanFor) -> Plan | None:
+    """The dataset with these snapshots in place of the current ones, if the servers can give it."""
+    try:
+        return plan_for({**described_snapshots(current.description), **snapshots})
+    except LoaderError:
+        return None
 
 
 def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
@@ -69,8 +116,9 @@ def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
 def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> Plan:
     """The cursor's own snapshots, with a successor."""
     own = _own_snapshots(saved, current)
+    old_defaults = _advice_on_old_defaults(saved, current)
     if not own:
-        raise _mismatch(saved, problems, [_NEXT_EPOCH])
+        raise _mismatch(saved, problems, [_NEXT_EPOCH], old_defaults)
     chosen_before = _successor_chosen_before(saved, current, plan_for)
     try:
         plan = plan_for(described_snapshots(current.description) | own)
@@ -78,10 +126,10 @@ def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problem
         raise
     except LoaderError as error:
         raise _mismatch(
-            saved, [*problems, f"its snapshot cannot be served ({error})"], [_NEXT_EPOCH]
+            saved, [*problems, f"its snapshot cannot be served ({error})"], [_NEXT_EPOCH], old_defaults
         ) from None
     if remaining := mismatches(saved.stream, plan.stream):
-        raise _mismatch(saved, remaining, [_NEXT_EPOCH])
+        raise _mismatch(saved, remaining, [_NEXT_EPOCH], old_defaults)
 
     # A server compares labels with those of its newest snapshots. Two that it finds alike agree.
     relabelling = plan.description.relabelling
@@ -100,13 +148,9 @@ def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problem
 
 def _warn_of_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> None:
     own = _own_snapshots(saved, current)
-    if not own:
-        return
-    try:
-        relabelling = plan_for(described_snapshots(current.description) | own).description.relabelling
-    except LoaderError:
-        return  # "next_epoch" is the way on when the old snapshot is gone, so it must work without it
-    if relabelling:
+    # "next_epoch" is the way on when the old snapshot is gone, so it must work without it.
+    plan = _plan_on(own, current, plan_for) if own else None
+    if plan and (relabelling := plan.description.relabelling):
         logger.warning(
             "dataset %r goes on with other labels than the cursor had: %s", saved.dataset, relabelling
         )
@@ -135,8 +179,9 @@ def _successor_chosen_before(saved: Checkpoint, current: Plan, plan_for: PlanFor
     return plan if mismatches(saved.stream, plan.stream) else None
 
 
-def _mismatch(saved: Checkpoint, problems: list[str], ways_on: list[str]) -> CursorMismatch:
-    return CursorMismatch(
+def _mismatch(saved: Checkpoint, problems: list[str], ways_on: list[str], advice: str) -> CursorMismatch:
+    message = (
         f"the cursor (of dataset {saved.dataset!r}) does not fit the server's dataset: "
         f"{'; '.join(problems)}. Restore what changed, or go on: {'; '.join(ways_on)}"
     )
+    return CursorMismatch(f"{message}. {advice}" if advice else message)

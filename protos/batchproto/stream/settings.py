@@ -1,15 +1,15 @@
 """The settings that a cursor keeps, and how they differ from those of a server.
 
-A cursor keeps each setting that affects output and is not at its released default, as text under a dotted key.
-A value that is long or may be secret is kept as a digest. A key whose value is a digest of nested settings,
-such as a recipe's `batch`, decides whether anything has changed. The keys under it only say what.
+A cursor keeps each setting that affects output and is not at its released default, as text under a dotted
+key. A value that is long or may be secret is kept as a digest. A key whose value is a digest of nested
+settings, such as a recipe's `batch`, decides whether anything has changed. The keys under it only say what.
 
-Cursors of release 0.2.0 lack those nested keys, the pipeline's revision and the keys of the source. Cursors of
-release 0.1.0 have no settings. What an old cursor lacks is assumed to be as the config has it today, but under
-the old defaults.
+Cursors of release 0.2.0 lack those nested keys, the pipeline's revision and the keys of the source. Cursors
+of release 0.1.0 have no settings. What an old cursor lacks is assumed to be as the config has it today, but
+under the old defaults.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +95,11 @@ def changes_since(then: Settings, description: pb.Description) -> list[Change]:
     specific = [change for key, change in changes.items() if not is_explained_elsewhere(key)]
     explained = {_outer_key(change.key) for change in specific}
     return [change for change in specific if change.key not in explained]
+
+
+def override_lines(overrides: Iterable[str]) -> str:
+    """Config overrides for the end of a message, each on a line of its own."""
+    return "".join(f"\n    {override}" for override in sorted(filter(None, overrides)))
 
 
 def _prefixes(key: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`batchserver replay`."""
+"""`batchserver replay`: build the batch of a past step again, from a cursor and the config of that time."""
 
 import argparse
 import json
@@ -13,7 +13,8 @@ from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
 from batchproto.rpc import bytes_text
 from batchproto.stream.checkpoint import Checkpoint
-from batchproto.stream.history import past_step
+from batchproto.stream.history import PastStep, past_step
+from batchproto.stream.settings import changes_since, override_lines
 from batchproto.tree import children
 from batchserver.cli.options import (
     add_config,
@@ -27,7 +28,7 @@ from batchserver.cli.outline import outline
 from batchserver.cli.preview import png_path, save_sheet
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import decode_text
-from batchserver.datasets import NotServed
+from batchserver.datasets import Catalog, Dataset, NotServed
 from batchserver.local import as_trained
 from batchserver.telemetry.logs import printable
 
@@ -63,15 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
     try:
         past = past_step(saved.history, arguments.step, arguments.rank)
-        request = past.request(saved.dataset)
-        dataset = open_catalog(config, [saved.dataset]).on_snapshots(saved.dataset, request.snapshots)
-        address = past.address(dataset.describe(request))
+        dataset, address = _batch_of(past, saved, open_catalog(config, [saved.dataset]))
     except UnusableCursor as error:
         raise ConfigError(str(error)) from None
-    except NotServed as error:
-        raise ConfigError(
-            f"step {arguments.step} came from other data: {error}; give the config and index_dir of that time"
-        ) from None
 
     built = dataset.build(dataset.fetch(address))
     batch, _ = as_trained(built, getattr(torch, arguments.float_dtype))
@@ -83,6 +78,32 @@ def run(arguments: argparse.Namespace) -> None:
         _save(batch, arguments.output)
     if arguments.sheet:
         save_sheet(dataset, address, where, arguments.sheet)
+
+
+def _batch_of(past: PastStep, saved: Checkpoint, catalog: Catalog) -> tuple[Dataset, pb.Address]:
+    """The dataset and the address that give the step's batch. Raises if this config gives another batch."""
+    request = past.request(saved.dataset)
+    try:
+        dataset = catalog.on_snapshots(saved.dataset, request.snapshots)
+    except NotServed as error:
+        # Other settings may be the cause, and they are the more useful thing to name.
+        _refuse_other_settings(past, saved, catalog.find(saved.dataset).describe(request))
+        raise ConfigError(
+            f"step {past.place.step} came from other data: {error}; give the config and index_dir of that time"
+        ) from None
+    description = dataset.describe(request)
+    _refuse_other_settings(past, saved, description)
+    return dataset, past.address(description)
+
+
+def _refuse_other_settings(past: PastStep, saved: Checkpoint, description: pb.Description) -> None:
+    step = past.place.step
+    if changes := changes_since(saved.settings_at(step, description), description):
+        lines = override_lines(change.override for change in changes)
+        raise ConfigError(
+            f"step {step} was built under other settings: {'; '.join(map(str, changes))}. Give the config of "
+            f"that time{lines and ', with the defaults of that time:'}{lines}"
+        )
 
 
 def _lines_on_records(header: pb.Header) -> Iterator[str]:

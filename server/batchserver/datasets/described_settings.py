@@ -1,7 +1,7 @@
 """The settings that a dataset describes to its clients, which keep them in cursors.
 
-The pipeline's identity says which settings affect output. Where it holds nested settings as one list, as for a
-recipe's `batch`, they are also described one by one, so that a message can name the key that has changed.
+The pipeline's identity says which settings affect output. Where it holds nested settings as one list, as for
+a recipe's `batch`, they are also described one by one, so that a message can name the key that has changed.
 `batchproto/stream/settings.py` compares them.
 """
 

@@ -96,6 +96,7 @@ class Service:
     def _describe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._refusing(context):
             request = self._parse(pb.DescribeRequest, raw, context)
+            _refuse_other_release(context)
             description = self._description(request)
             description.worker.CopyFrom(self._worker_now(None))
             answer = description.SerializeToString()
