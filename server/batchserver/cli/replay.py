@@ -89,7 +89,8 @@ def _batch_of(past: PastStep, saved: Checkpoint, catalog: Catalog) -> tuple[Data
         # Other settings may be the cause, and they are the more useful thing to name.
         _refuse_other_settings(past, saved, catalog.find(saved.dataset).describe(request))
         raise ConfigError(
-            f"step {past.place.step} came from other data: {error}; give the config and index_dir of that time"
+            f"step {past.place.step} came from other data: {error}; give the config and index_dir of "
+            "that time"
         ) from None
     description = dataset.describe(request)
     _refuse_other_settings(past, saved, description)

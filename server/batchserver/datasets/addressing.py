@@ -15,6 +15,7 @@ from typing import NamedTuple
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.mixing import whose_shuffled_turn, whose_turn
+from batchproto.stream.streams import SHUFFLED_TURNS
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.draws import Draws
 from batchserver.core.errors import InvalidRequest
@@ -110,8 +111,8 @@ class Addressing:
                 self.unit *= choice.world_size
                 name.append(f"same_bucket_on_ranks={choice.world_size}")
         self.run = run
-        self.name = " ".join(name)
-        """Cursors hold it, and are valid only where it is the same."""
+        self.name = " ".join(name) + (SHUFFLED_TURNS if config.shuffles_turns else "")
+        """Cursors hold it, and are valid only where it is the same, apart from the version of the turns."""
 
         self.orders = {source.name: self._order(source, choice.shuffle, run) for source in sources}
         if settings.samples_per_epoch:

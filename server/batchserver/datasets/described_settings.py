@@ -84,7 +84,7 @@ def old_defaults(config: DatasetConfig) -> dict[str, str]:
             if key.relies_on_new_default:
                 overrides[f"{place.removeprefix(f'{dataset}.')}.{key.path}"] = _override(place, key)
     settings = config.settings
-    if config.pipeline.evaluation and "evaluation" not in {*settings.model_fields_set, *settings.pipeline}:
+    if config.pipeline.evaluation and settings.evaluation is None and "evaluation" not in settings.pipeline:
         overrides["evaluation"] = f"{dataset}.evaluation=false"
     return overrides
 
