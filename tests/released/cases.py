@@ -16,7 +16,7 @@ import yaml
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
-from released.old_defaults import spelled_out
+from released.old_defaults import keep_released_tail, spelled_out
 from released.summaries import summarise
 
 HERE = Path(__file__).resolve().parent
@@ -71,6 +71,7 @@ class Case:
         ]
 
     def pinned_steps(self, loader):
+        keep_released_tail(self.name, loader)
         loader.set_epoch(EPOCH)
         return self.take(loader, STEPS)
 

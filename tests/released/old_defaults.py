@@ -4,6 +4,7 @@ Each is an upgrade step of CHANGELOG.md. A key that the case sets itself is left
 """
 
 import copy
+import json
 import os
 
 RECORDING = "RECORDING_PINS"
@@ -51,7 +52,17 @@ def spelled_out(name, dataset):
             _add(entry, ENTRIES[kind])
     for source in _sources(dataset.get("source")):
         _add(source, _ANY_SOURCE | SOURCES.get(source["type"], {}))
+    if dataset.get("source", {}).get("type") == "mixture":
+        dataset["source"].setdefault("order_version", 1)
     return dataset
+
+
+def keep_released_tail(name, loader):
+    """No config cuts a kept tail as the releases did, but a cursor that has that cut goes on with it."""
+    if name == "order_evaluation" and RECORDING not in os.environ:
+        loader.skip(1)
+        state = json.loads(json.dumps(loader.state_dict()).replace('"split"', '"keep"'))
+        loader.load_state_dict({**state, "step": 0})
 
 
 def _add(keys, defaults):

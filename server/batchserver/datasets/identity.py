@@ -35,6 +35,8 @@ def dataset_identity(
         identity["sources"] = {
             source.name: {"fingerprint": source.fingerprint, "weight": source.weight} for source in sources
         }
+        if config.shuffles_turns:
+            identity["order_version"] = 2
     else:
         identity["fingerprint"] = sources[0].fingerprint
     if fields := renamed_fields(config):
