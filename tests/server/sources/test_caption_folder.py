@@ -82,3 +82,10 @@ def test_an_edit_of_the_same_size_is_refused_by_the_old_snapshot_and_found_by_a_
 def test_a_folder_without_images_is_an_error(root):
     with pytest.raises(ConfigError, match="holds no images"):
         captions(root, {"a.txt": b"cat"})
+
+
+def test_masks_beside_the_images_are_refused_until_the_config_accepts_them(root):
+    files = dict.fromkeys(("a.jpg", "a_mask.png", "b.jpg", "b_mask.png"), IMAGE)
+    with pytest.raises(ConfigError, match=r"a_mask\.png.*paired"):
+        captions(root, files, captions_from="names")
+    assert len(captions(root, files, captions_from="names", paired={})[1]) == 4

@@ -19,6 +19,7 @@ from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, decode_t
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import NOT_AN_IMAGE, Contents, Entry, Found, Part, Source
+from batchserver.sources.folders.pairs import refuse_unpaired
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     CAPTION_EXTENSIONS,
@@ -63,6 +64,15 @@ class CaptionFolder(Source):
     word_regex: str | None = None
     """Keeps only its matches, in captions that come from file names. It implies `captions_from: names`."""
     word_join: str = " "
+    paired: dict[str, str] | None = None
+    """`{}` states that files such as `a_mask.png` are samples of their own. It can pair nothing."""
+
+    @field_validator("paired")
+    @classmethod
+    def _check_paired(cls, paired: dict[str, str] | None) -> dict[str, str] | None:
+        if paired:
+            raise ValueError("a caption_folder has no paired files; write `type: folder`")
+        return paired
 
     @field_validator("root")
     @classmethod
@@ -124,6 +134,8 @@ class CaptionFolder(Source):
             yield Found(shown, _fields_of(locator), locator, {"key": shown, "filename": shown, **header})
         if not images:
             raise ConfigError(f"{self._path} holds no images; set `root` to the folder that they lie in")
+        if self.paired is None:
+            refuse_unpaired(self._path, images)
         used = {texts[name] for name in images if name in texts}
         if not used and not uses_names and needs.missing(("image",)) and not needs.missing(_FIELDS):
             raise self._no_captions(printable(images[0]), sizes)
