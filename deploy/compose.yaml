@@ -18,9 +18,10 @@ services:
       - --host=0.0.0.0
       - --workers=${WORKERS:-2}
       - server.status_port=8080
+      - server.generated_images=${GENERATED_IMAGES:-false}
     environment:
       BATCHSERVER_TOKEN: ${BATCHSERVER_TOKEN:?set it to the output of openssl rand -hex 32}
-      # Without IMAGENET_ROOT on the host, generated sample images are served.
+      # Set IMAGENET_ROOT on the host, or GENERATED_IMAGES=true to try it on generated sample images.
       IMAGENET_ROOT: ${IMAGENET_ROOT:+/data}
     volumes:
       - ${IMAGENET_ROOT:-no-data}:/data:ro

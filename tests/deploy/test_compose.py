@@ -26,6 +26,7 @@ def test_it_needs_a_token_and_no_data_and_its_servers_can_be_scaled(tmp_path):
     assert refused.returncode != 0 and "openssl rand" in refused.stderr
     server = services(tmp_path)["server"]
     assert server["environment"]["IMAGENET_ROOT"] == ""
+    assert "server.generated_images=false" in server["command"]
     assert "container_name" not in server and server["deploy"]["replicas"] > 1
     assert [(port["host_ip"], port.get("published")) for port in server["ports"]] == [("127.0.0.1", None)]
 

@@ -31,7 +31,9 @@ def _names_of(entry: str) -> Iterator[str]:
 def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index) -> None:
     """Raise `ConfigError` if an entry names no record."""
     unmatched = set(config.settings.deny)
-    if not unmatched or not snapshots:
+    if not snapshots:  # The items of a pipeline without a source are named by their numbers.
+        unmatched = {entry for entry in unmatched if not entry.isdecimal()}
+    if not unmatched:
         return
     entries_by_name: dict[str, list[str]] = {}
     for entry in unmatched:

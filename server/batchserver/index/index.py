@@ -73,7 +73,7 @@ class Index:
         if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
         if source.pin:
-            self._check_pin(snapshot, scanner, getattr(selector, "evaluation", False))
+            self._check_pin(snapshot, scanner)
         snapshot = self._completed(snapshot, scanner)
         source.check_labels(snapshot.classes)
         return snapshot
@@ -206,13 +206,12 @@ class Index:
             )
         return self._open(Summary(fingerprint, left_out))
 
-    def _check_pin(self, snapshot: Snapshot, scanner: Scanner, evaluation: bool) -> None:
+    def _check_pin(self, snapshot: Snapshot, scanner: Scanner) -> None:
         """Refuse a pin of another dataset's snapshot."""
         source = scanner.source
         is_own = selects_most(source, scanner.selection.stored_needs, snapshot)
-        # Splits may share file names, so contents are compared too. An edited file also differs, and that
-        # must not end a training run.
-        if is_own and evaluation:
+        # Splits may share file names, so contents are compared too, unless it was scanned at this location.
+        if is_own:
             build = LatestBuild(scanner).recall()
             if not build or build.fingerprint != snapshot.fingerprint:
                 findings = Provenance(self._files, snapshot.fingerprint, scanner.selection).findings()

@@ -74,7 +74,9 @@ def check_file_set(files: ShardFiles, parts: Sequence[Part], key: str, splits: i
             gathered = posixpath.join(folders.get(part.name, folder), file)
             subsets.setdefault(_subset_of(_HIVE_PARTITION.sub("", gathered)), _subset_of(part.name))
         if len(subsets) > splits:
-            choices = _choices(key, sorted(map(location, subsets.values())))
+            folder, wildcard, _ = names.patterns[0]
+            patterns = sorted(map(location, subsets.values()))
+            choices = _choices(key, patterns, posixpath.join(folder, wildcard or f"*{files.suffix}"))
             raise ConfigError(
                 f"{key}: the folder holds several subsets, splits or copies of a dataset. Choose {choices}"
             )
@@ -91,10 +93,11 @@ def note_doubtful_files(files: ShardFiles, parts: Sequence[Part]) -> None:
     """Replaced by `check_file_set`."""
 
 
-def _choices(key: str, patterns: Sequence[str]) -> str:
-    first, second = (f"`{key}: {json.dumps(pattern, ensure_ascii=False)}`" for pattern in patterns[:2])
-    others = f" (of {len(patterns):,} in all)" if len(patterns) > 2 else ""
-    return f"{first} or {second}{others}, or list several patterns in `{key}` to read them together"
+def _choices(key: str, patterns: Sequence[str], together: str | None = None) -> str:
+    """The config lines for the first two of these patterns, and for all of them."""
+    values = (patterns[0], patterns[1], together or patterns)
+    first, second, every = (f"`{key}: {json.dumps(value, ensure_ascii=False)}`" for value in values)
+    return f"one of the {len(patterns):,}, as in {first} or {second}, or all of them with {every}"
 
 
 def _numbered_series(names: Sequence[str]) -> dict[_Series, list[tuple[str, str]]]:

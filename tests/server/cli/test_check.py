@@ -71,8 +71,6 @@ def test_the_report_on_every_record(check, tmp_path):
     assert report["spreads"]["width"] == {"min": 40, "p5": 40, "median": 42, "p95": 90, "max": 90}
     assert report["labels"] == {"0": 5, "1": 4} and report["modes"] == {"RGB": 7, "RGBA": 1}
     assert report["images"] == {"turned": 1, "with_alpha": 1, "not_srgb": 0}
-    doubted = {name: doubt["count"] for doubt in report["doubts"] for name in doubt["names"]}
-    assert doubted["dog/turned.jpg"] == doubted["dog/clear.png"] == 1
     assert [(each["dataset"], each["originals_in"], each["pairs"]) for each in document["duplicates"]] == [
         ("train", "train", [["dog/copy.jpg", "cat/0.jpg"]]),
         ("validation", "train", [["cat/leak.jpg", "cat/1.jpg"]]),
@@ -102,14 +100,13 @@ def test_records_that_cannot_share_a_batch_show_even_if_they_are_no_neighbours(
 
 
 def test_a_record_that_kills_or_hangs_its_worker_is_named_and_the_rest_are_checked(check):
-    config = config_of(numbers(67, exits=[65], hangs=[66], raises=[3], bad=[64], deny=["5", "five"]))
+    config = config_of(numbers(67, exits=[65], hangs=[66], raises=[3], bad=[64], deny=["5"]))
     config["server"] = {"stuck_seconds": 3}
     status, document, _ = check(config, "--all", "--workers", "2")
     report = document["datasets"]["train"]
     reasons = {failure["names"][0]: failure["reason"][:25] for failure in report["bad_records"]["first"]}
     assert status == 1 and list(reasons) == ["3", "64", "65", "66"]
     assert reasons["65"].startswith("its worker exited") and reasons["66"].startswith("its worker hung")
-    assert [doubt["names"] for doubt in report["doubts"]] == [["five"]]
 
 
 def test_copies_between_two_training_datasets_are_no_doubt():
@@ -122,48 +119,18 @@ def test_copies_between_two_training_datasets_are_no_doubt():
     assert finder.copies() == [Copies("test", "large", 1, pairs), Copies("test", "small", 1, pairs)]
 
 
-def check_recipe(command, tmp_path, batch, *options):
-    """What `check` says of two pairs of images, of which only one has a caption."""
-    sizes = {"a.png": 16, "b.png": 17}
-    files = {f"{folder}/{name}": png(size) for folder in ("x", "y") for name, size in sizes.items()}
-    write_files(tmp_path, files | {"x/a.txt": "a cat", "x/a.json": '{"score": 1}', "x/b.json": "{}"})
-    source = {"type": "folder", "root": str(tmp_path / "x"), "paired": {"edges": str(tmp_path / "y")}}
-    dataset = {"source": source, "pipeline": {"type": "recipe", "batch": batch}}
-    config = tmp_path / "config.yaml"
-    config.write_text(json.dumps({"datasets": {"train": dataset}}))
-    status, said = command("check", "--config", config, *options)
-    assert status == 0, said
-    return said
-
-
-CROP = [{"random_resized_crop": 4}]
-
-
-@pytest.mark.parametrize(
-    ("second", "is_doubted"),
-    [
-        ({"image": "edges", "steps": CROP}, True),
-        ({"image": "edges", "steps": CROP, "follows": None}, False),
-        ({"image": "edges", "follows": "first"}, False),
-        ({"image": "edges", "steps": [{"resize": [4, 4]}]}, False),
-        ({"image": "image", "steps": CROP}, False),
-    ],
-)
-def test_a_pair_whose_images_are_cropped_apart_is_doubted(command, tmp_path, second, is_doubted):
-    said = check_recipe(command, tmp_path, {"first": {"image": "image", "steps": CROP}, "second": second})
-    assert ("not in step with first: 1, such as 'second'" in said) == is_doubted, said
-
-
-def test_a_default_that_hides_a_mistyped_field_or_key_is_doubted(command, tmp_path):
-    batch = {
-        "images": {"image": "image", "steps": CROP},
-        "sparse": {"text": "txt", "default": ""},
-        "mistyped": {"text": "text", "default": ""},
-        "sparse_key": {"number": "json", "key": "score", "default": 0},
-        "mistyped_key": {"number": "json", "key": "scroe", "default": 0},
-    }
-    said = check_recipe(command, tmp_path, batch, "--all", "--workers", 1)
-    assert "their field or `key`: 2, such as 'batch.mistyped', 'batch.mistyped_key'" in said, said
+def test_strict_passes_on_stray_files_and_fails_on_a_loss_that_is_not_accepted(check, tmp_path):
+    files = {f"{number}.txt": f"caption {number}" for number in range(20)}
+    root = write_files(tmp_path / "data", files | {"README.md": "Captions", ".DS_Store": ""})
+    source = {"type": "folder", "root": root}
+    dataset = {"source": source, "pipeline": {"type": "recipe", "batch": {"captions": {"text": "txt"}}}}
+    status, _, text = check(config_of(dataset), "--strict")
+    assert status == 0 and "left out" not in text
+    write_files(root, {"uncaptioned.png": png(4)})
+    status, _, text = check(config_of(dataset), "--strict")
+    assert status == 1 and "lost because it has no txt field" in text
+    source["max_lost_share"] = 0.05
+    assert check(config_of(dataset), "--strict")[0] == 0
 
 
 def test_videos_are_decoded_whole(check, tmp_path):

@@ -121,7 +121,7 @@ def test_filters_count_what_they_leave_out(index, data):
         == index.load(snapshot.fingerprint).left_out
         == snapshot.left_out
     )
-    assert "match no key or record name: 1, such as 'nothing'" in doubts(index.ensure(filtered, LINES))
+    assert not index.ensure(filtered, LINES).doubts
     (data / "out.txt").write_text("a:2")
     assert names(index.ensure(filtered, LINES))[:2] == ["a:3", "b:2"]
 
@@ -132,17 +132,16 @@ def test_exclusions_as_find_and_spreadsheets_write_them(index, data):
     snapshot = index.ensure(filtered, LINES)
     assert (names(snapshot)[0], snapshot.doubts) == ("a:3", [])
     (data / "out.txt").write_text("key,reason\na:1,takedown\n")
-    for _ in ("built", "loaded"):
-        assert "taken as one name: 2, such as 'a:1,takedown'" in doubts(index.ensure(filtered, LINES))
-    (data / "out.txt").write_text("\n")
-    assert "exclusion files that are empty" in doubts(index.ensure(filtered, LINES))
+    for _ in ("scanned", "from the stored scans"):
+        with pytest.raises(ConfigError, match=r"'a:1,takedown' \(did you mean 'a:1'"):
+            index.ensure(filtered, LINES)
 
 
 def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data):
     (data / "out.txt").write_text("".join(f"{number:09}\n" for number in range(100_001)))
     assert not index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES).doubts
     snapshot = index.ensure(source(data, exclude_file=str(data / "out.txt")), LINES)
-    assert "match no key or record name: 100,001" in doubts(snapshot)
+    assert "exclusion files that match no record" in doubts(snapshot)
 
 
 def test_no_records_left_is_an_error_with_the_reasons(index, data):

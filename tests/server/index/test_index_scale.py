@@ -18,7 +18,7 @@ class ManyShards(WebDataset):
 def test_startup_with_200_000_shards_reads_one_shards_table_at_most(tmp_path, monkeypatch):
     index = Index(str(tmp_path))
     with monkeypatch.context() as patch:
-        scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, []) for number in range(SHARDS)]
+        scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, {}) for number in range(SHARDS)]
         patch.setattr(index_module, "scan_parts", lambda *arguments: scans)
         pin = index.ensure(ManyShards(shards="shards"), LINES).fingerprint
     touched = []

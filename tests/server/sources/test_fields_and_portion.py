@@ -44,11 +44,14 @@ def test_a_renamed_json_is_what_where_and_map_see(tmp_path):
     assert record.metadata == {"key": "1", "json": {"n": 1}}
 
 
-def test_fields_that_do_nothing_are_doubted(tmp_path):
-    shard = write_shard(tmp_path / "0.tar", [("a", {"prompt": b"x"})])
+def test_fields_that_do_nothing_are_refused(tmp_path):
+    write_shard(tmp_path / "0.tar", [("a", {"prompt": b"x"})])
+    write_shard(tmp_path / "1.tar", [("b", {"other": b"x"})])
+    shard = tmp_path / "*.tar"
     selector = Asking(Needs(optional=("txt",)))
-    for fields, doubt in [({"prompt": "txt"}, "does not read: 1"), ({"txt": "promt"}, "'promt in 0.tar'")]:
-        assert doubt in doubts(served(tar_source(shard, fields=fields), selector, tmp_path / "index")[0])
+    for fields, error in [({"prompt": "txt"}, '{"txt": "prompt"}'), ({"txt": "promt"}, "the field 'promt'")]:
+        with pytest.raises(ConfigError, match=error):
+            served(tar_source(shard, fields=fields), selector, tmp_path / "index")
     assert not doubts(served(tar_source(shard, fields={"txt": "prompt"}), selector, tmp_path / "index")[0])
 
 
@@ -99,12 +102,12 @@ def test_portion_by_keeps_groups_together(tmp_path, portion_by):
     assert snapshot.left_out[f"it has no {portion_by} for `portion_by`"] == (1, ["0.tar/none"])
 
 
-def test_a_portion_by_row_numbers_is_doubted(tmp_path):
-    keys = {"path": write_lines(tmp_path / "a.jsonl", [{"id": n} for n in range(9)]), "portion": [0, 0.9]}
-    assert "set `portion_by`" in doubts(served(JsonLines.parse(keys, ""), ANYTHING, tmp_path / "index")[0])
-    assert not doubts(
-        served(JsonLines.parse(keys | {"portion_by": "id"}, ""), ANYTHING, tmp_path / "index")[0]
-    )
+def test_a_portion_by_row_keeps_the_index_that_had_no_portion_by(tmp_path):
+    keys = {"path": write_lines(tmp_path / "a.jsonl", [{"id": n} for n in range(9)]), "portion": [0, 0.5]}
+    pin = served(JsonLines.parse(keys, ""), ANYTHING, tmp_path / "index")[0].fingerprint
+    for more in ({}, {"snapshot": pin}):
+        by_row = JsonLines.parse(keys | {"portion_by": "__row__"} | more, "")
+        assert served(by_row, ANYTHING, tmp_path / "index")[0].fingerprint == pin
 
 
 @pytest.mark.parametrize(

@@ -33,23 +33,13 @@ def served(shards, folder, needs=BOTH, **keys):
     return snapshot, keys_and_fields(source.read(all_entries(snapshot), needs))
 
 
-def doubts_of(path):
-    source = tar_source(path)
-    doubts = Doubts()
-    with collecting(doubts):
-        for part in source.parts({}):
-            list(source.scan(part, BOTH, lambda *_: None))
-    return [(doubt.what, doubt.count, doubt.names) for doubt in doubts]
-
-
-@pytest.mark.parametrize("name", ["s.tar", "s.tar.gz"])
 def test_each_sample_has_its_own_fields_and_stands_where_its_first_member_does(tmp_path, name):
     samples = dict(numbered_samples(60))
     members = shuffled_members(samples.items())
     path = write_members(tmp_path / name, members)
     snapshot, records = served(path, tmp_path)
     assert records == [(key, samples[key]) for key in dict.fromkeys(name[:6] for name, _ in members)]
-    assert (snapshot.left_out, doubts_of(path)) == ({}, [])
+    assert snapshot.left_out == {}
 
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
@@ -111,9 +101,6 @@ def test_members_of_a_reused_key_are_never_paired_by_guess(tmp_path):
     members = [("a.bin", b"1"), ("b.bin", b"b"), ("a.bin", b"2"), ("b.txt", b"of b"), ("a.txt", b"of 1")]
     path = write_members(tmp_path / "s.tar", members)
     assert served(path, tmp_path)[1] == [("b", {"bin": b"b", "txt": b"of b"})]
-    assert doubts_of(path) == [
-        ("keys that stand for several samples of one shard", 2, ("s.tar/a.bin", "s.tar/a.txt"))
-    ]
 
 
 def test_a_sample_with_a_cut_member_is_left_out_whole(tmp_path):
@@ -132,28 +119,10 @@ def test_junk_is_no_data(tmp_path):
         "Thumbs.db",
     ]
     members = [("a.bin", b"a"), *((name, b"junk") for name in junk), ("README", b""), ("b.bin", b"b")]
-    path = write_members(tmp_path / "in/s.tar", members)
+    write_members(tmp_path / "in/s.tar", members)
     write_shard(tmp_path / "in/$RECYCLE.BIN/old.tar", numbered_samples(1))
     _, records = served(f"{tmp_path}/in/**/*.tar", tmp_path, Needs(("bin",)))
     assert records == [("a", {"bin": b"a"}), ("b", {"bin": b"b"})]
-    assert not doubts_of(path)
-    known = tar_source(f"{tmp_path}/in/**/*.tar").parts({"$RECYCLE.BIN/old.tar": None})
-    assert [part.name for part in known] == ["$RECYCLE.BIN/old.tar", "s.tar"]
-
-
-def test_what_a_scan_loses_is_doubted(tmp_path):
-    link = tarfile.TarInfo("b.bin")
-    link.type = tarfile.LNKTYPE
-    link.linkname = "a.bin"
-    write_members(tmp_path / "0.tar", [("a.bin", b"1"), ("a.BIN", b"2"), link])
-    (tmp_path / "1.tar").write_text("<html>")
-    cut = write_shard(tmp_path / "2.tgz", numbered_samples(20))
-    cut.write_bytes(cut.read_bytes()[:30_000])
-    assert doubts_of(f"{tmp_path}/*") == [
-        ("tar members left out because their sample has that field already", 1, ("0.tar/a.BIN",)),
-        ("tar members left out because they are links, devices or sparse files", 1, ("0.tar/b.bin",)),
-        ("shards that cannot be read to their end", 2, ("1.tar", "2.tgz")),
-    ]
 
 
 @pytest.mark.parametrize("name", ["s.tar", "s.tgz"])

@@ -126,7 +126,7 @@ def test_a_member_over_8_gib_is_stepped_over(tmp_path, format):
         file.write(tarfile.TarInfo.create_pax_global_header({"comment": "x"}) + huge.tobuf(format))
         file.seek(huge.size, os.SEEK_CUR)  # a hole, which takes no room
         file.write(rest)
-    assert scanned(tmp_path / "s.tar") == (
+    assert scanned(tmp_path / "s.tar", Needs(optional=("bin",))) == (
         numbered_samples(2),
         [("member is over 1 GiB (skipped)", "s.tar/huge.bin")],
     )
@@ -197,7 +197,7 @@ def test_gz_fields_are_gunzipped(tmp_path):
 def test_oddities_are_reported_by_file_and_member(tmp_path):
     files = [("a.txt", b"first"), ("a.TXT", b"second"), ("README", b""), ("in/._b.txt", b"")]
     files += [special("link.txt", tarfile.SYMTYPE, "t" * 200), ("b.json", b"{"), ("a.txt", b"again")]
-    samples, reports = scanned(write_members(tmp_path / "s.tar", files, tarfile.GNU_FORMAT), Needs(json=True))
+    samples, reports = scanned(write_members(tmp_path / "s.tar", files, tarfile.GNU_FORMAT), Needs(optional=("txt",), json=True))
     assert samples == [("a", {"txt": b"first"}), ("b", {"json": b"{"}), ("a", {"txt": b"again"})]
     assert reports == [
         ("field is repeated in its sample (the first is kept)", "s.tar/a.TXT"),
@@ -236,8 +236,22 @@ def test_a_damaged_header_is_not_taken_for_the_end(tmp_path):
     data = path.read_bytes()
     path.write_bytes(data.replace(b"000001.bin", b"000009.bin"))
     assert scanned(path) == (numbered_samples(1), [("shard has a damaged header", "s.tar, after 000000.txt")])
-    path.write_bytes(data + data)
+    path.write_bytes(data + b"<html>")
     assert scanned(path)[1] == [("shard goes on after its end marker", "s.tar, after 000002.txt")]
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".tgz"])
+def test_concatenated_archives_are_read_whole(tmp_path, suffix):
+    archives = [numbered_samples(2), numbered_samples(2, first=1, size=10), [], numbered_samples(1, first=5)]
+    path = tmp_path / f"s{suffix}"
+    path.write_bytes(b"".join([write_shard(path, samples).read_bytes() for samples in archives]))
+    assert scanned(path)[0] == [sample for samples in archives for sample in samples]
+
+
+def test_any_image_format_is_offered_as_the_image(tmp_path):
+    path = write_shard(tmp_path / "s.tar", [("a", {"tiff": b"t"}), ("b", {"gif": b"g", "jpg": b"j"})])
+    _, records = read_all(tar_source(path), tmp_path / "index", "image")
+    assert [record.fields for record in records] == [{"image": b"t"}, {}]
 
 
 def test_a_cut_compressed_shard_keeps_its_start(tmp_path):
@@ -245,10 +259,7 @@ def test_a_cut_compressed_shard_keeps_its_start(tmp_path):
     path.write_bytes(path.read_bytes()[:35_000])
     samples, reports = scanned(path)
     assert samples == numbered_samples(10)
-    assert reports == [
-        ("shard is truncated", "s.tgz/000010.bin"),
-        ("compressed shard is cut short or fails its checksum", "s.tgz"),
-    ]
+    assert reports == [("shard is truncated", "s.tgz/000010.bin")]
 
 
 def test_files_that_are_no_shards_are_counted(tmp_path):
