@@ -1,4 +1,5 @@
 # export BATCHSERVER_TOKEN=$(openssl rand -hex 32)
+# export IMAGENET_ROOT=/data/imagenet/train  # or GENERATED_IMAGES=true
 # docker compose -f deploy/compose.yaml up --build --scale server=3
 name: batchserver
 

@@ -1,7 +1,6 @@
 """The small documents that lead from a config to its snapshot.
 
-Servers of the first release may share the folder. So a document only ever gains fields, each of which may be
-absent, and what does not fit into an existing document gets a file of its own.
+Indexes of earlier releases must still open, so a document only gains fields, and each may be absent.
 """
 
 import uuid
@@ -120,7 +119,7 @@ class Provenance:
         self._files.write_document(f"{self._name}.findings", findings.to_json())
 
     def write(self, left_out: LeftOut, findings: Findings) -> None:
-        # The proof comes last: a snapshot that has one but no findings is taken for the first release's.
+        # The proof comes last: a snapshot that has one but no findings is treated as one of older rules.
         self.write_findings(findings)
         self._files.write_document(self._name, left_out)
 

@@ -38,7 +38,9 @@ def test_a_training_key_under_such_a_name_is_refused_with_the_line_that_keeps_it
     parse(test=keys | {"evaluation": False})
 
 
-@pytest.mark.parametrize("source", [{"type": "parquet", "files": "/data"}, {"type": "jsonl", "path": "/a.jsonl"}])
+@pytest.mark.parametrize(
+    "source", [{"type": "parquet", "files": "/data"}, {"type": "jsonl", "path": "/a.jsonl"}]
+)
 def test_a_portion_by_row_number_must_be_asked_for(source):
     source = source | {"portion": [0, 0.9]}
     with pytest.raises(ConfigError, match=r"`portion_by: COLUMN`.*`portion_by: __row__`"):

@@ -2,23 +2,19 @@
 
 import io
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
 
 import pytest
-from PIL import Image
 
-from batchserver.core.errors import ReadError
 from batchserver.core.records import Needs
 from batchserver.core.settings import import_object
 from batchserver.index import Index
 from batchserver.sources import SOURCE_TYPES
-from batchserver.storage.local import LocalStore
 from released import processes
 from support.images import jpeg_bytes
-from support.indexing import Asking, all_entries, doubts, labels, names, write_files
+from support.indexing import Asking, all_entries, labels, write_files
 
 IMAGE = jpeg_bytes(16, 16)
 FIELDS = ("image", "cls", "txt")

@@ -197,7 +197,10 @@ def test_two_sets_are_refused_with_a_line_for_each_answer(start, data, kind, fir
 
 
 def test_a_table_in_two_formats_is_refused(start, data):
-    rows = {"metadata.csv": "file_name,text\na.png,a", "metadata.jsonl": '{"file_name": "a.png", "text": "a"}'}
+    rows = {
+        "metadata.csv": "file_name,text\na.png,a",
+        "metadata.jsonl": '{"file_name": "a.png", "text": "a"}',
+    }
     with pytest.raises(ConfigError, match="subsets, splits or copies"):
         start({"type": "table", "files": str(write_files(data, {"a.png": png(4), **rows}))})
 
@@ -208,10 +211,17 @@ def test_unfinished_shards_are_skipped(start, data):
     assert names(start(source)) == ["0.tar/a"]
 
 
-@pytest.mark.parametrize("entry", ["cat/b", "cat/b.png", "b.png", "./cat/b.png", "cat\\b.txt", "{root}/cat/b.png"])
+@pytest.mark.parametrize(
+    "entry", ["cat/b", "cat/b.png", "b.png", "./cat/b.png", "cat\\b.txt", "{root}/cat/b.png"]
+)
 def test_exclude_accepts_a_file_name(start, data, entry):
-    write_files(data, {f"cat/{stem}.{end}": png(4) if end == "png" else "x" for stem in "ab" for end in ("png", "txt")})
-    assert names(start({"type": "folder", "root": str(data), "exclude": entry.format(root=data)})) == ["cat/a"]
+    write_files(
+        data,
+        {f"cat/{stem}.{end}": png(4) if end == "png" else "x" for stem in "ab" for end in ("png", "txt")},
+    )
+    assert names(start({"type": "folder", "root": str(data), "exclude": entry.format(root=data)})) == [
+        "cat/a"
+    ]
 
 
 @pytest.mark.parametrize("entry", ["001", "001.png", "0.tar/001", "0.tar/001.png"])
@@ -220,7 +230,10 @@ def test_exclude_accepts_a_members_name(start, data, entry):
 
 
 def test_exclusions_that_miss_are_refused(start, data, tmp_path, caplog):
-    source = {"type": "folder", "root": str(write_files(data, {"007.txt": "a", "x/a.txt": "a", "a.txt": "a"}))}
+    source = {
+        "type": "folder",
+        "root": str(write_files(data, {"007.txt": "a", "x/a.txt": "a", "a.txt": "a"})),
+    }
     with pytest.raises(ConfigError, match="exclude: no record is named 'other'"):
         start(source | {"exclude": ["007", "other"]})
     with pytest.raises(ConfigError, match="names several records, such as '/a' and 'x/a'"):

@@ -8,8 +8,6 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
 from batchserver.index import Index
 from batchserver.sources.columnar.source import Parquet
-from batchserver.sources.folders.folder import Folder
-from batchserver.sources.tables import table as table_module
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.table import Table
 from batchserver.sources.webdataset.source import WebDataset

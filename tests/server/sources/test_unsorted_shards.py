@@ -10,8 +10,6 @@ import tarfile
 import pytest
 from PIL import Image
 
-from batchproto.doubts import Doubts
-from batchserver.core.doubts import collecting
 from batchserver.core.records import Needs
 from batchserver.index import Index
 from support.images import encoded, jpeg_bytes, photo

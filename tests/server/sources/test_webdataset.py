@@ -197,7 +197,9 @@ def test_gz_fields_are_gunzipped(tmp_path):
 def test_oddities_are_reported_by_file_and_member(tmp_path):
     files = [("a.txt", b"first"), ("a.TXT", b"second"), ("README", b""), ("in/._b.txt", b"")]
     files += [special("link.txt", tarfile.SYMTYPE, "t" * 200), ("b.json", b"{"), ("a.txt", b"again")]
-    samples, reports = scanned(write_members(tmp_path / "s.tar", files, tarfile.GNU_FORMAT), Needs(optional=("txt",), json=True))
+    samples, reports = scanned(
+        write_members(tmp_path / "s.tar", files, tarfile.GNU_FORMAT), Needs(optional=("txt",), json=True)
+    )
     assert samples == [("a", {"txt": b"first"}), ("b", {"json": b"{"}), ("a", {"txt": b"again"})]
     assert reports == [
         ("field is repeated in its sample (the first is kept)", "s.tar/a.TXT"),

@@ -22,7 +22,7 @@ from batchserver.datasets import Dataset
 from batchserver.datasets.building import Sample, batch_name
 from batchserver.datasets.loading import Loaded
 from batchserver.formats.image_headers import UPRIGHT, read_header
-from batchserver.imaging.profiles import judge_profile
+from batchserver.imaging.profiles import conversion_to_srgb
 
 _MAX_LABEL_BYTES = 100
 _PIECE_BYTES = 1 << 20
@@ -148,7 +148,7 @@ class Surveyor:
         counts["trait"]["turned"] += header.orientation != UPRIGHT
         counts["trait"]["with_alpha"] += header.has_alpha
         if header.profile:
-            counts["trait"]["not_srgb"] += judge_profile(header.profile, header.mode) == "other"
+            counts["trait"]["not_srgb"] += conversion_to_srgb(header.profile, header.mode) is not None
 
     def _try_batch(self, samples: list[Sample]) -> None:
         try:
