@@ -37,7 +37,7 @@ def check_label_ranges(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> 
         return
     largest = max((label for snapshot in snapshots for label in snapshot.classes.values()), default=None)
     asked = config.pipeline.needs().asked()
-    for allowed in getattr(config.pipeline, "label_ranges", list)():
+    for allowed in config.pipeline.label_ranges():
         if allowed.field not in asked:
             continue
         for configured, snapshot in zip(config.sources, snapshots, strict=True):

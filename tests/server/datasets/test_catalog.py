@@ -1,4 +1,4 @@
-"""Data that changes under a run, and labels that disagree."""
+"""Data that changes under a run."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -134,25 +134,6 @@ def test_ranks_that_ask_at_once_share_one_opening(start, tmp_path):
         assert len(set(threads.map(lambda _: catalog.on_snapshots("train", wanted), range(32)))) == 1
 
 
-def test_labels_that_differ_between_datasets_or_sources_are_doubted(start, tmp_path):
-    train = folder(tmp_path / "train", "cat/1.jpg", "dog/1.jpg", "fox/1.jpg")
-    validation = folder(tmp_path / "val", "cat/1.jpg", "fox/1.jpg")
-    unrelated = folder(tmp_path / "other", "car/1.jpg")
-    # A LocalLoader opens one dataset, and indexes no other.
-    assert not describe(start(only="train", train=train, validation=validation)).notices
-    catalog = start(only="validation", train=train, validation=validation)
-    assert list(describe(catalog, dataset="validation").notices) == [
-        "classes with another label in train than in validation: 1, such as 'fox'; "
-        "give validation and train the same `classes`"
-    ]
-    assert "'fox'" in describe(start(train=train, validation=validation)).notices[0]
-    assert "'fox'" in describe(start(train=mixture(a=train, b=validation))).notices[0]
-    assert "'car'" in describe(start(train=mixture(a=train, b=unrelated))).notices[0]
-    assert not describe(start(train=train, other=unrelated)).notices
-    settled = validation | {"classes": ["cat", "dog", "fox"]}
-    assert not describe(start(train=train, validation=settled)).notices
-
-
 def test_one_list_over_other_files_has_another_spot_check(start, tmp_path):
     (tmp_path / "list.txt").write_text("a.jpg 0\n")
     descriptions = []
@@ -167,7 +148,6 @@ def test_one_list_over_other_files_has_another_spot_check(start, tmp_path):
 
 def test_a_denied_record_is_counted_and_never_read_and_reads_are_named(start, tmp_path):
     source = folder(tmp_path / "d", "cat/1.jpg", "cat/2.jpg", "cat/3.jpg")
-    assert describe(start(train=source)).HasField("denied")
     catalog = start(train=mixture(a=source), keys={"deny": ["a:cat/2.jpg"]})
     (tmp_path / "d/cat/2.jpg").unlink()
     description = describe(catalog)

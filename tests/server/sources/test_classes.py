@@ -7,8 +7,9 @@ from batchserver.core.records import Needs
 from batchserver.formats.lists import class_list
 from batchserver.index import Index
 from batchserver.sources.folders.image_folder import ImageFolder
+from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.sources.tables.datalist import DataList
-from support.indexing import Asking, doubts, labels, write_files
+from support.indexing import Asking, labels, write_files
 
 LABELLED = Asking(Needs(("image", "cls")))
 
@@ -50,13 +51,13 @@ def test_the_fingerprint_and_the_stored_key_of_classes_are_frozen(index, tmp_pat
     assert index.ensure(source, LABELLED).fingerprint == "446ba525b7474db9ac2842780057a64a"
 
 
-def test_a_new_class_is_left_out_with_a_doubt_until_it_is_listed(index, tmp_path):
+def test_a_new_class_is_left_out_until_it_is_listed(index, tmp_path):
     (tmp_path / "classes.txt").write_text("cat\ndog\n")
     keys = {"classes": str(tmp_path / "classes.txt")}
     source = folder(tmp_path / "data", "ant", "cat", "dog", **keys)
     snapshot = index.ensure(source, LABELLED)
     assert labels(source, snapshot) == {"cat/1.jpg": 0, "dog/1.jpg": 1}
-    assert "does not name their class: 1, such as 'ant'; add it at the end of `classes`" in doubts(snapshot)
+    assert snapshot.left_out == {NOT_IN_CLASSES: (1, ["ant"])}
 
     (tmp_path / "classes.txt").write_text("cat\ndog\nant\n")
     source = folder(tmp_path / "data", snapshot="stored", **keys)
@@ -72,24 +73,6 @@ def test_a_pinned_snapshot_must_agree_with_classes(index, tmp_path):
     index.ensure(folder(tmp_path / "data", snapshot=pin, classes=["cat", "dog", "ant"]), LABELLED)
     with pytest.raises(ConfigError, match="'cat' has label 0 in the pinned snapshot"):
         index.ensure(folder(tmp_path / "data", snapshot=pin, classes=["dog", "cat"]), LABELLED)
-
-
-@pytest.mark.parametrize(
-    ("class_names", "culprits"),
-    [
-        (["0", "1", "2", "10"], ("10", "2")),
-        (["0", "1", "3"], ("3",)),
-        (["class_1", "class_2", "class_10"], ("class_10", "class_2")),
-        (["0", "1", "2"], None),
-        (["001", "002", "010"], None),
-        (["n01440764", "n01443537"], None),
-        (["10", "2", "cat"], None),
-    ],
-)
-def test_numbered_classes_are_doubted_if_their_labels_would_surprise(index, tmp_path, class_names, culprits):
-    snapshot = index.ensure(folder(tmp_path / "data", *class_names), LABELLED)
-    assert [doubt.names for doubt in snapshot.doubts] == ([culprits] if culprits else [])
-    assert list(snapshot.classes) == sorted(class_names)
 
 
 def test_classes_settle_numbered_folders(index, tmp_path):
@@ -113,7 +96,7 @@ def test_classes_relabel_a_list_by_its_names(index, tmp_path):
     source = datalist(tmp_path, rows, names, classes=["cat", "dog", "fox"])
     snapshot = index.ensure(source, LABELLED)
     assert labels(source, snapshot) == {"a.jpg": 2, "c.jpg": 0}
-    assert "does not name their class: 1, such as 'b.jpg'" in doubts(snapshot)
+    assert snapshot.left_out == {NOT_IN_CLASSES: (1, ["b.jpg"])}
     assert [entry.locator for entry in snapshot.entries([0, 1])] == [[0, 2, "fox"], [2, 0, "cat"]]
 
     source = datalist(tmp_path, rows, classes=[1, 2, 3])

@@ -1,4 +1,4 @@
-"""Junk, captions and metadata files: what a scan passes over, and what it says about that."""
+"""Junk and notes, which a scan passes over."""
 
 import pytest
 
@@ -8,9 +8,8 @@ from batchserver.index import Index
 from batchserver.sources.folders.caption_folder import CaptionFolder
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.tables.datalist import DataList
-from batchserver.sources.tables.jsonl import JsonLines
 from support.images import jpeg_bytes
-from support.indexing import LINES, Asking, all_entries, doubts, labels, names, write_files
+from support.indexing import Asking, all_entries, labels, names, write_files
 
 IMAGE = jpeg_bytes(16, 16)
 LABELLED = Asking(Needs(("image", "cls")))
@@ -31,11 +30,6 @@ def root(tmp_path):
 
 def images(*files):
     return dict.fromkeys(files, IMAGE)
-
-
-def culprits(snapshot):
-    """The names of each doubt, by its first two words."""
-    return {" ".join(doubt.what.split()[:2]): doubt.names for doubt in snapshot.doubts}
 
 
 def test_junk_is_known_by_a_whole_name_at_any_depth():
@@ -72,27 +66,6 @@ def test_junk_and_notes_in_a_caption_folder_raise_no_doubt(index, root):
     assert (names(snapshot), snapshot.doubts, snapshot.corrections) == (["a.jpg"], [], [])
 
 
-def test_unused_and_missing_captions_are_doubted_at_every_start(index, root, tmp_path):
-    files = {"a.txt": "a", "b.caption": "b", "c.jpg.txt": "c", "d.json": "{}"}
-    write_files(root, files | images("a.jpg", "a.png", "b.jpg", "c.jpg", "d.jpg", "more/e.jpg"))
-    source = CaptionFolder(root=str(root))
-    built = index.ensure(source, CAPTIONED)
-    assert culprits(built) == {
-        "caption files": ("b.caption", "c.jpg.txt", "d.json"),
-        "images captioned": ("b.jpg", "c.jpg", "d.jpg"),
-        "images that": ("a.jpg", "a.png"),
-        "sub-folders whose": ("more",),
-    }
-    later = Index(str(tmp_path / "index"))
-    for snapshot in ("auto", "stored", built.fingerprint):
-        assert (
-            later.ensure(CaptionFolder(root=str(root), snapshot=snapshot), CAPTIONED).doubts == built.doubts
-        )
-    assert later.find(source, CAPTIONED, built.fingerprint).doubts == built.doubts
-    assert later.reopen(built.reference).doubts == built.doubts
-    assert list(culprits(index.ensure(source, PIXELS_ONLY))) == ["sub-folders whose"]
-
-
 def test_a_caption_loses_the_line_ends_that_close_it(index, root):
     write_files(root, {"a.txt": " one\r\ntwo \r\n\r\n", "a.jpg": IMAGE})
     source = CaptionFolder(root=str(root))
@@ -100,57 +73,3 @@ def test_a_caption_loses_the_line_ends_that_close_it(index, root):
     [record] = source.read(all_entries(snapshot), CAPTIONED.needs())
     assert (record.fields["txt"], snapshot.corrections) == (b" one\ntwo ", ["caption line ends"])
     assert index.ensure(source, PIXELS_ONLY).corrections == []
-
-
-@pytest.mark.parametrize("table", ["metadata.jsonl", "metadata.csv", "captions.json"])
-def test_a_metadata_file_is_doubted_with_a_fix_that_exists(index, root, table):
-    write_files(root, {f"train/{table}": "{}", **images("train/0001.jpg")})
-    for source in (CaptionFolder(root=str(root / "train")), ImageFolder(root=str(root))):
-        [doubt] = index.ensure(source, CAPTIONED).doubts
-        assert doubt.what.startswith("metadata files") and doubt.names[0].endswith(table)
-        assert "`table`" in doubt.fix
-        assert not index.ensure(source, PIXELS_ONLY).doubts
-
-
-def test_captions_in_an_image_folder_are_doubted_only_if_the_pipeline_wants_captions(index, root):
-    source = ImageFolder(root=str(write_files(root, {"cat/1.txt": "a cat", "cat/1.jpg": IMAGE})))
-    assert culprits(index.ensure(source, CAPTIONED)) == {"caption files": ("cat/1.txt",)}
-    assert not index.ensure(source, LABELLED).doubts
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        (["train/cat/1.jpg", "val/cat/1.jpg"], {"classes that": ("train", "val")}),
-        ([".cache/1.jpg", "cat/1.jpg"], {"hidden folders": (".cache",)}),
-        (["train/1.jpg", "bus/1.jpg"], {}),
-    ],
-)
-def test_folders_that_may_be_no_classes_are_doubted(index, root, files, expected):
-    source = ImageFolder(root=str(write_files(root, images(*files))))
-    assert culprits(index.ensure(source, LABELLED)) == expected
-
-
-def test_a_large_share_left_out_is_doubted(index, root):
-    source = ImageFolder(root=str(write_files(root, images("a/0.heic", *(f"a/{n}.jpg" for n in range(9))))))
-    assert not index.ensure(source, LABELLED).doubts
-    write_files(root, images("a/1.heic", "a/2.heic"))
-    expected = "(25% of the source), most often because it has no image extension: 3, such as 'a/0.heic'"
-    assert expected in doubts(index.ensure(source, LABELLED))
-
-
-@pytest.mark.parametrize(
-    ("line", "keys", "reason"),
-    [
-        ("{broken", {}, "it is not valid JSON"),
-        ('{"n": 1, "keep": false}', {}, "the pipeline's filter refuses it"),
-        ("{}", {"where": "n > 0"}, "its json has no n"),
-        ('{"n": 0}', {"where": "n > 0"}, None),
-        ("{}", {"exclude": ["2", "3"]}, None),
-    ],
-)
-def test_only_what_was_asked_for_by_name_may_leave_out_most_in_silence(index, root, line, keys, reason):
-    write_files(root, {"lines": f'{{"n": 1}}\n{line}\n{line}\n'})
-    snapshot = index.ensure(JsonLines(path=str(root / "lines"), **keys), LINES)
-    expected = [f"samples left out (67% of the source), most often because {reason}"] if reason else []
-    assert [doubt.what for doubt in snapshot.doubts] == expected

@@ -74,8 +74,8 @@ def test_a_caption_is_never_made_up(write, index_dir):
     files = {"a.png": png(1), "a.txt": "a", "a.caption": "b", "cat.png": png(2), "lost.txt": "c"}
     snapshot, records = served(folder(write(files | {"metadata.csv": "x"})), CAPTIONED, index_dir)
     assert values(records, "txt") == {"a": b"a"}
-    for doubt in ("go unused: 2, such as 'a.caption', 'lost.txt'", "have one: 1, such as 'cat'", "`table`"):
-        assert doubt in doubts(snapshot)
+    assert snapshot.left_out["it has no txt field"] == (1, ["cat"])
+    assert snapshot.left_out["it has no image or jpg or png or jpeg or webp field"] == (1, ["lost"])
 
 
 def test_sizes_json_and_dotted_fields(write, index_dir):
@@ -105,9 +105,9 @@ def test_labels_stay_in_an_older_snapshot_and_under_classes(write, index_dir):
     found = Index(index_dir).find(folder(root), LABELLED, earlier.fingerprint)
     assert folder(root).read(all_entries(found), LABELLED.needs()) == records
 
-    snapshot, fixed = served(folder(root, classes=["dog", "fox", "ant"]), LABELLED, index_dir)
+    snapshot, fixed = served(folder(root, classes=["dog", "unused 1", "ant"]), LABELLED, index_dir)
     assert values(fixed, "cls") == {"ant/c": b"2", "dog/deep/a": b"0"}
-    assert "does not name their class: 1, such as 'cat/b'" in doubts(snapshot)
+    assert snapshot.left_out["its class is not in `classes`"] == (1, ["cat/b"])
 
 
 def test_edm_labels(write, index_dir):

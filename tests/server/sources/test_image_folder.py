@@ -23,7 +23,7 @@ def put(root, *files):
     for name in files:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(os.fsencode(name))
-    return ImageFolder(root=str(root))
+    return ImageFolder(root=str(root), captions_from="names")
 
 
 def test_order_and_labels_are_torchvisions(tmp_path):

@@ -111,8 +111,14 @@ class MixUp(_Mixing):
     def check(self, entries: Entries) -> None:
         super().check(entries)
         for entry in _images(entries):
-            if entry.dtype == "uint8":
-                raise ValueError(f"it gives floats; remove `dtype: uint8` from {entry.name}, or use cut_mix")
+            if entry.holds_labels:
+                raise ValueError(
+                    f"it would blend the labels of {entry.name}; use cut_mix, or remove that entry"
+                )
+            if entry.dtype != "float32":
+                raise ValueError(
+                    f"it gives floats; remove `dtype: {entry.dtype}` from {entry.name}, or use cut_mix"
+                )
 
     def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
         own_share = symmetric_beta(self.alpha, draws)

@@ -129,14 +129,15 @@ def test_evaluation_mixes_nothing():
 @pytest.mark.parametrize(
     "step", [{"mix_up": {"num_classes": 4}}, {"random_choice": [{"cut_mix": {"num_classes": 4}}]}]
 )
-def test_a_label_beyond_num_classes_makes_its_record_bad(step):
-    with pytest.raises(BadRecord, match=r"y is 4, but the num_classes of \w+ allows 0 to 3"):
+def test_a_label_beyond_num_classes_fails_the_request(step):
+    with pytest.raises(BatchServerError, match=r"label 4, but \w+.num_classes allows only 0 to 3") as error:
         batch_of(recipe(step), RECORDS)
+    assert not isinstance(error.value, BadRecord)
     assert batch_of(recipe(step, evaluation=True), RECORDS)["y"].tolist() == LABELS
 
 
 def test_a_label_that_map_leaves_beyond_num_classes_is_an_error():
-    with pytest.raises(BatchServerError, match="y has the label 4, outside 0 to 3; correct num_classes"):
+    with pytest.raises(BatchServerError, match=r"label 4, but mix_up\.num_classes allows only 0 to 3"):
         batch_of(recipe({"mix_up": {"num_classes": 4}}, map="my:relabel"), RECORDS)
 
 

@@ -8,10 +8,8 @@ import pytest
 import torch
 from scipy import stats
 
-from batchproto.doubts import Doubts
 from batchserver import LocalLoader
-from batchserver.core.doubts import collecting
-from batchserver.core.errors import BadRecord, ConfigError, UnequalShapes
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError, UnequalShapes
 from support.array_files import npy, npz, saved
 from support.pipeline_checks import batch_of, pipeline, record, same
 from support.shards import write_shard
@@ -163,10 +161,8 @@ def test_padding_is_torchs(pad_to, length):
     [
         ({"text": "x"}, b"caf\xe9", "not valid UTF-8"),
         ({"text": "x", "key": "b"}, b'{"a": "cat"}', "no 'b'; it holds 'a'"),
-        ({"text": "x", "key": "a"}, b'{"a": ["cat"]}', "choose: list"),
         ({"text": "x", "key": "a"}, b'{"a": 5}', "not text"),
         ({"integer": "x"}, b"1.5", "not a whole number"),
-        ({"integer": "x", "one_hot": 3}, b"-1", "classes 0 to 2"),
         ({"number": "x", "key": "a"}, b'{"a": NaN}', "not a number"),
         ({"array": "x"}, npz(a=[1], b=[2]), "'a', 'b'; choose an array with `key`"),
         ({"array": "x"}, b"null", "no array"),
@@ -194,24 +190,10 @@ def test_arrays_that_cannot_be_stacked_say_how_to_mend_it(other, fix):
         values({"array": "x"}, b"[1]", other)
 
 
-@pytest.mark.parametrize(
-    ("entry", "content", "doubt"),
-    [
-        ({"text": "x"}, b" ", "empty"),
-        ({"text": "x"}, b'["a", "b"]', "lists"),
-        ({"text": "x", "dropout": 1}, b"a", None),
-        ({"integer": "x", "key": "label"}, b'{"label": -1}', "negative label"),
-        ({"integer": "x"}, b"-1", None),
-        ({"array": "x"}, b"[NaN]", "NaN"),
-        ({"array": "x", "moments": "log_variance"}, b"[1, 0.1]", "look like deviations"),
-        ({"array": "x", "moments": "log_variance"}, b"[1, -9]", None),
-    ],
-)
-def test_doubts(entry, content, doubt):
-    doubts = Doubts()
-    with collecting(doubts):
-        values(entry, content)
-    assert [doubt in each.what for each in doubts] == [True] * bool(doubt)
+def test_only_a_label_may_not_be_negative():
+    values({"integer": "x"}, b"-1")
+    with pytest.raises(BatchServerError, match="negative label"):
+        values({"integer": "x", "key": "label"}, b'{"label": -1}')
 
 
 @pytest.mark.parametrize(
