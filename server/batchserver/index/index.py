@@ -12,8 +12,6 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-from batchproto.doubts import Doubts
-from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
@@ -254,13 +252,9 @@ class Index:
         if findings is None or findings.rules < selection.rules:
             # The warnings of older rules are dropped. Classes and corrections follow from the stored records.
             findings = dataclasses.replace(findings_of(source, selection, snapshot, ()), rules=OLDER_RULES)
-        doubts = Doubts()
-        with collecting(doubts):
-            source.note_doubts(snapshot)
         summary = dataclasses.replace(
             snapshot.summary,
             findings=findings,
-            startup_doubts=list(doubts),
             # Servers compare it only where the fingerprint says nothing of the files.
             spot_check=spot_check(source, snapshot) if source.lists_unchecked_files else "",
         )

@@ -17,7 +17,7 @@ from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.findings import OLDER_RULES, Findings, doubts_from_json, doubts_to_json
+from batchserver.index.findings import OLDER_RULES, Findings
 from batchserver.index.manifest import Manifest, manifest_name
 from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, table_name
 from batchserver.sources.base import Entry, LeftOut, Part
@@ -37,8 +37,6 @@ class Summary:
     fingerprint: str
     left_out: LeftOut
     findings: Findings | None = None
-    startup_doubts: list[Doubt] = field(default_factory=list)
-    """Those that are not stored, since they are cheap to find again."""
     spot_check: str = ""
     listed_manifest: str = ""
     """The manifest's checksum, if its parts have the stamps that this start's listing gave."""
@@ -49,15 +47,14 @@ class Summary:
 
     def to_text(self) -> str:
         findings = self.findings and self.findings.to_json()
-        doubts = doubts_to_json(self.startup_doubts)
         others = [self.spot_check, self.listed_manifest, self.opened_ns, self.numbering]
-        return json.dumps([self.fingerprint, self.left_out, findings, doubts, *others])
+        return json.dumps([self.fingerprint, self.left_out, findings, *others])
 
     @classmethod
     def from_text(cls, text: str) -> "Summary":
-        fingerprint, left_out, findings, doubts, *others = json.loads(text)
+        fingerprint, left_out, findings, *others = json.loads(text)
         findings = findings and Findings.from_json(findings)
-        return cls(fingerprint, left_out, findings, doubts_from_json(doubts), *others)
+        return cls(fingerprint, left_out, findings, *others)
 
 
 class Snapshot:
@@ -75,7 +72,7 @@ class Snapshot:
         self.left_out: LeftOut = {
             reason: (count, names) for reason, (count, names) in summary.left_out.items()
         }
-        self.doubts: list[Doubt] = [*findings.doubts, *summary.startup_doubts]
+        self.doubts: list[Doubt] = findings.doubts
         self.classes: dict[str, int] = findings.classes
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections

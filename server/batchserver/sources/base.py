@@ -15,8 +15,6 @@ from typing import Any, ClassVar, Protocol
 from pydantic import Field, field_validator, model_validator
 
 from batchserver.core.errors import BadRecord, ReadError
-from batchserver.core.records import MAX_RECORD_BYTES as MAX_RECORD_BYTES
-from batchserver.core.records import TOO_LARGE as TOO_LARGE
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Settings
 from batchserver.sources.conditions import parse_condition
@@ -290,9 +288,6 @@ class Source(Settings):
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
         """The files that are missing from a numbered set. Raises `ConfigError` if several sets are mixed."""
         return []
-
-    def note_doubts(self, stored: Contents) -> None:
-        """Pass to `note_doubt` what is doubtful about the source as a whole. It runs at every start."""
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         """The ways in which `read` gives other bytes for this snapshot than the first release did.

@@ -89,10 +89,6 @@ def check_file_set(files: ShardFiles, parts: Sequence[Part], key: str, splits: i
     ]
 
 
-def note_doubtful_files(files: ShardFiles, parts: Sequence[Part]) -> None:
-    """Replaced by `check_file_set`."""
-
-
 def _choices(key: str, patterns: Sequence[str], together: str | None = None) -> str:
     """The config lines for the first two of these patterns, and for all of them."""
     values = (patterns[0], patterns[1], together or patterns)

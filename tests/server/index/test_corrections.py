@@ -110,7 +110,7 @@ def cases(tmp_path_factory):
 
 
 def test_data_that_was_read_rightly_keeps_its_fingerprint(cases):
-    snapshot = cases["clean"].ensure()
+    snapshot = cases["clean"].ensure(captions_from="names")
     assert (snapshot.fingerprint, snapshot.doubts) == (cases["clean"].fingerprint, [])
     assert not snapshot.has_older_rules
 

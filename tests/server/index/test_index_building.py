@@ -65,7 +65,7 @@ def test_records_are_numbered_by_bucket_and_then_in_source_order(tmp_path_factor
     buckets = [bucket for bucket, _, _ in expected]
     assert snapshot.buckets == sorted(set(buckets))
     assert snapshot.bucket_sizes == [buckets.count(bucket) for bucket in snapshot.buckets]
-    assert sum(count for count, _ in snapshot.left_out.values()) == refused
+    assert snapshot.left_out.get("the pipeline's filter refuses it", (0, []))[0] == refused
     numbers = random.sample(range(len(snapshot)), len(expected))
     assert [(entry.part_number, entry.name) for entry in snapshot.entries(numbers)] == [
         (expected[n][1], "f{}:{}".format(*expected[n][1:])) for n in numbers

@@ -31,6 +31,7 @@ def served(shards, folder, needs=BOTH, **keys):
     return snapshot, keys_and_fields(source.read(all_entries(snapshot), needs))
 
 
+@pytest.mark.parametrize("name", ["s.tar", "s.tar.gz"])
 def test_each_sample_has_its_own_fields_and_stands_where_its_first_member_does(tmp_path, name):
     samples = dict(numbered_samples(60))
     members = shuffled_members(samples.items())

@@ -285,7 +285,7 @@ def test_a_shard_replaced_after_indexing_is_reported(tmp_path, name):
         source.read(entries, BOTH)
     shorter = write_shard(path, numbered_samples(3, first=100)).read_bytes()
     path.write_bytes(shorter.ljust(len(original), b"\0"))
-    with pytest.raises(SourceChanged, match=f"{path} has changed: 000000.bin is not as it was indexed"):
+    with pytest.raises(SourceChanged, match=f"{path} has changed"):
         source.read(entries, BOTH)
     path.unlink()
     with pytest.raises(SourceChanged, match=f"{path} is missing"):

@@ -148,7 +148,7 @@ def _survey_all(
     mixed = [Task(bucket, list(unlike.values())) for bucket, unlike in examples.items() if len(unlike) > 1]
     for _, survey in workers.results(mixed):
         _add_survey(Survey(bad_batches=survey.bad_batches), report)
-    report.end_survey()
+    report.is_surveyed = True
 
 
 def _add_survey(survey: Survey, report: Report) -> None:

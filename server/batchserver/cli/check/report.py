@@ -73,14 +73,6 @@ class Report:
             if len(self._counts[name]) < MAX_DISTINCT_VALUES:
                 self._counts[name].update(counts)
 
-    def end_survey(self) -> None:
-        self.is_surveyed = True
-        good_records = self._counts["records"]["good"]
-        if entries := [name for name, count in self._counts["default"].items() if count == good_records]:
-            what = "entries that are always their `default`, since no record has their field or `key`"
-            fix = "correct the name, or map the field with the source's `fields`"
-            self.doubts.add(Doubt(what, fix, len(entries), tuple(entries[:MAX_NAMES])))
-
     def to_json(self) -> dict[str, Any]:
         report: dict[str, Any] = {
             "records": self.records,

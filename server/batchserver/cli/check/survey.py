@@ -96,11 +96,6 @@ class Surveyor:
             self._survey.bad_records.append(failure_of(record, error))
             return None
         self._survey.doubts.update(sample.counted_doubts())
-        if isinstance(record.content, Record):
-            self._survey.counts["records"]["good"] += 1
-            self._survey.counts["default"].update(
-                self._dataset.config.pipeline.defaulted_entries(record.content)
-            )
         return sample._replace(doubts=Doubts())
 
     def _decode_videos(self, record: Record) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Report, json_metadata
+from batchserver.core.records import MAX_RECORD_BYTES, Needs, Report, json_metadata
 from batchserver.core.scratch import ScratchFile
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
@@ -38,7 +38,7 @@ from batchserver.formats.tar.members import (
     members,
     padded,
 )
-from batchserver.sources.base import MAX_RECORD_BYTES, Found
+from batchserver.sources.base import Found
 from batchserver.sources.folders.sidecars import SIDECAR, is_readme, is_sidecar
 from batchserver.sources.webdataset.fields import (
     field_content,
