@@ -19,7 +19,7 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
 from batchserver.core.settings import Size
-from batchserver.sources.base import Contents, Entry, Found, Part, Source
+from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.ranges import head_cell, ranged_cell
@@ -27,6 +27,7 @@ from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columnar.saved import ArrowFiles
 from batchserver.sources.columns import JSON_FIELD
 from batchserver.sources.file_sets import check_file_set
+from batchserver.sources.labelled import LabelledSource
 from batchserver.sources.splits import SplitFiles
 from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
 from batchserver.sources.webdataset.shard_files import FilePatterns
@@ -42,7 +43,8 @@ if TYPE_CHECKING:
 Content = bytes | BadRecord | None
 
 
-class ColumnarSource(Source):
+class ColumnarSource(LabelledSource):
+    scan_applies_classes: ClassVar[bool] = False
     scan_rules: ClassVar[int] = 2
     scans_in_processes: ClassVar[bool] = True
     stores_fields_in_index: ClassVar[bool] = True
@@ -157,7 +159,12 @@ class ColumnarSource(Source):
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
         classes = self._schema_of_snapshot(stored).classes(self.fields.get("cls", "cls"))
-        return {name: label for label, name in enumerate(classes)}
+        return {name: label for label, name in enumerate(classes)} or self._numbered_classes(stored)
+
+    def label_of(self, entry: Entry) -> Any:
+        _, cells = entry.locator
+        cell = cells.get(self.fields.get("cls", "cls"), cells.get("label"))
+        return int(cell) if isinstance(cell, str) and cell.removeprefix("-").isdecimal() else None
 
     # Reading
 

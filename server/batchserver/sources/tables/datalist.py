@@ -26,7 +26,7 @@ from batchserver.formats.lists import (
 from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.folders.walking import in_threads, require_folder
-from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.ranges import read_ranged
 from batchserver.sources.tables.sizes import sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
@@ -100,7 +100,7 @@ class DataList(LabelledSource):
             name = self._name_of(label, path, names)
             if self.classes:
                 if name not in self._fixed_labels:
-                    report_unlisted(report, path)
+                    report(NOT_IN_CLASSES, path)
                     continue
                 label = self._fixed_labels[name]
             locator = [number, label, name]
@@ -160,6 +160,9 @@ class DataList(LabelledSource):
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
         sizes = sizes_now(self._store, set(map(_file_name, names)))
         return {name: sizes[_file_name(name)] for name in names}
+
+    def label_of(self, entry: Entry) -> Any:
+        return entry.locator[1]
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
         classes = {tuple(entry.locator[1:]) for entry in stored.some_entries()}

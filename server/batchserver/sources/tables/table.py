@@ -34,7 +34,7 @@ from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.file_sets import check_file_set
 from batchserver.sources.folders.walking import in_threads, read_files, require_folder
-from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, report_unlisted
+from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.ranges import read_ranged
 from batchserver.sources.splits import SplitFiles
 from batchserver.sources.tables.layout import (
@@ -277,7 +277,7 @@ class Table(LabelledSource):
             if number and name not in self._fixed_labels:
                 name = number[1]
             if name not in self._fixed_labels:
-                report_unlisted(report, found.name)
+                report(NOT_IN_CLASSES, found.name)
                 return False
             locator["label"] = self._fixed_labels[name]
         elif number:
@@ -289,8 +289,11 @@ class Table(LabelledSource):
             )
         return True
 
+    def label_of(self, entry: Entry) -> Any:
+        return entry.locator.get("label")
+
     def class_labels(self, stored: Contents) -> dict[str, int]:
-        return dict(self._fixed_labels)
+        return dict(self._fixed_labels) or self._numbered_classes(stored)
 
     # Reading
 
