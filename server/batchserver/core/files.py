@@ -1,8 +1,14 @@
-"""Local files: where the server keeps them, and how it writes them safely."""
+"""Local files: where the server keeps them, and how it writes them safely.
+
+Caches, spools and indexes hold copies of users' data, so only their owner may use them, whatever the umask.
+A setgid folder is the usual way to share files, so inside one the group gets the rights that it has to that
+folder.
+"""
 
 import contextlib
 import io
 import os
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable
@@ -15,15 +21,51 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchserver"
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes], *, durable: bool = False) -> None:
+def make_private_folder(folder: Path) -> None:
+    """Make the folder and those above it. One that exists keeps its mode."""
+    if not folder.is_dir():
+        make_private_folder(folder.parent)
+        try:
+            folder.mkdir(0o700)
+        except FileExistsError:
+            if not folder.is_dir():
+                raise
+        else:
+            _restrict(folder, folder.parent, 0o777)
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """Like `os.open`, and usable as the `opener` of `open`. A file that others can use loses that right."""
+    descriptor = os.open(path, flags, 0o600)
+    _restrict(descriptor, Path(path).parent, 0o666)
+    return descriptor
+
+
+def _restrict(file: int | Path, folder: Path, most: int) -> None:
+    # Only the owner can change a mode, and some file systems have none.
+    with contextlib.suppress(OSError):
+        around = folder.stat().st_mode
+        mode = most & (stat.S_IRWXU | (around & stat.S_IRWXG if around & stat.S_ISGID else 0))
+        current = os.stat(file).st_mode
+        if current & 0o777 != mode:
+            os.chmod(file, mode | (current & stat.S_ISGID))
+
+
+def write_atomically(
+    path: Path, pieces: Iterable[bytes], *, durable: bool = False, private: bool = True
+) -> None:
     """Write a file so that readers see all of it or none. Missing folders are made.
 
     With `durable`, the bytes reach the disk before the name does, so a power cut leaves no empty file.
+    Without `private`, the umask decides who may read it.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if private:
+        make_private_folder(path.parent)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=open_private if private else None) as file:
             file.writelines(pieces)
             if durable:
                 file.flush()

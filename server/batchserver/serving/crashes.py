@@ -26,7 +26,7 @@ from typing import NamedTuple
 from batchproto.rpc import bytes_text, text_bytes
 from batchserver.config.schema import Config
 from batchserver.core.digests import digest_of
-from batchserver.core.files import anonymous_file, cache_home
+from batchserver.core.files import anonymous_file, cache_home, make_private_folder
 from batchserver.serving.messages import Crashes, RecordName
 
 logger = logging.getLogger(__name__)
@@ -171,7 +171,7 @@ def crash_file_of(config: Config) -> Path:
 
 def _take_over(path: Path, size: int) -> tuple[int, bytes]:
     """The file, locked and filled with `size` zeros, and what it held before."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_private_folder(path.parent)
     for other in path.parent.iterdir():
         with contextlib.suppress(OSError):
             if other.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:

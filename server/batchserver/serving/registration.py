@@ -38,7 +38,8 @@ class Registration:
             self._path.unlink()
 
     def _write(self) -> None:
-        write_atomically(self._path, [f"{self._address}\n".encode()])
+        # Trainers of other users read it, and it holds only an address.
+        write_atomically(self._path, [f"{self._address}\n".encode()], private=False)
 
     def _refresh(self) -> None:
         while not self._is_withdrawn.wait(_REFRESH_SECONDS):
