@@ -1,35 +1,42 @@
 """`batchserver warm`: prepare every record once, so that a server finds it in its cache on disk.
 
 The workers write the cache as a server's do, so the two may run at once, and a run that was cut short leaves
-whole entries, which the next one passes over.
+whole entries, which the next one skips. Every entry is verified, and one that is out of date or damaged is
+replaced.
 """
 
 import argparse
-import itertools
 import math
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from batchproto.doubts import Doubts
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
-from batchserver.cli.sweep.tasks import Advanced, Failure, Task, all_tasks, failure_of, load
+from batchserver.cli.sweep.tasks import Advanced, Failure, RecordId, Task, all_tasks, failure_of, load
 from batchserver.cli.sweep.workers import Workers
 from batchserver.config.schema import MAX_WORKERS, Config, DatasetConfig
 from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError
 from batchserver.core.resources import usable_cores
 from batchserver.datasets import Dataset
+from batchserver.datasets.addressing import Pick
+from batchserver.datasets.cache.folder import CacheFolder, format_size
 from batchserver.datasets.cache.prepared import Prepared, PreparedCache
 from batchserver.datasets.loading import Loaded
 from batchserver.telemetry.logs import ProgressBar, printable
 
 # The size that is suggested rests on the records that fitted, and the others may be larger.
 _SPARE_ROOM = 1.1
+# A full cache is emptied and filled again if this share of it holds entries that have been replaced.
+_LOST_SHARE = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--dataset", help="default: all that have a cache on disk")
     parser.add_argument("--workers", type=at_least(1, MAX_WORKERS), help="default: server.workers")
+    parser.add_argument(
+        "--prune", action="store_true", help="first delete these datasets' caches for other data or settings"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -39,9 +46,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(
             "nothing to warm. " + ". ".join(f"{name}: {why}" for name, why in obstacles.items())
         )
+    if arguments.prune:
+        for name in (name for name, obstacle in obstacles.items() if not obstacle):
+            with closing(open_catalog(config, [name], quiet=True)) as catalog:
+                for path, size in _folder_of(catalog.find(name)).prune():
+                    print(printable(f"{name}: deleted {path} ({format_size(size)})"))
     for name, obstacle in obstacles.items():
         if obstacle:
-            print(f"{name}: passed over, as {obstacle}")
+            print(f"{name}: skipped, as {obstacle}")
             continue
         with closing(open_catalog(config, [name])) as catalog:
             _warm(config, catalog.find(name), arguments.workers or config.server.workers or usable_cores())
@@ -66,7 +78,6 @@ class _Tally:
     added: int = 0
     denied: int = 0
     bad: list[Failure] = field(default_factory=list)
-    is_full: bool = False
 
 
 class _Warming:
@@ -75,7 +86,12 @@ class _Warming:
     uses_cache = True
 
     def run(self, dataset: Dataset, task: Task, advanced: Advanced) -> _Tally:
+        cache = _cache_of(dataset)
         tally = _Tally()
+        if not cache.file.has_room:
+            # Only the entries that it has can still be verified or replaced, so no other record is read.
+            held = [each for each in task.records if cache.has_entry(_pick(dataset, each))]
+            task = task._replace(records=held)
         for record in load(dataset, task, Doubts(), advanced):
             advanced()
             if isinstance(record, Failure):
@@ -84,7 +100,7 @@ class _Warming:
                 tally.denied += 1
             elif isinstance(record.content, Prepared):
                 tally.found += 1
-            elif not tally.is_full:
+            else:
                 self._add(dataset, record, tally)
         return tally
 
@@ -93,6 +109,7 @@ class _Warming:
 
     def _add(self, dataset: Dataset, record: Loaded, tally: _Tally) -> None:
         cache = _cache_of(dataset)
+        stored_before = cache.stored
         try:
             dataset.builder.prepare(record)
         except (BadRecord, BuildFailed) as error:
@@ -100,52 +117,70 @@ class _Warming:
             return
         if cache.failure:
             raise BatchServerError(f"datasets.{dataset.name}.cache takes no more records: {cache.failure}")
-        tally.added += cache.holds(record.pick)
-        tally.is_full = not cache.has_room
+        tally.added += cache.stored - stored_before
+
+
+def _pick(dataset: Dataset, record: RecordId) -> Pick:
+    return Pick(dataset.source_named(record.source), record.number, 0)
 
 
 def _warm(config: Config, dataset: Dataset, count: int) -> None:
     records = sum(source.count for source in dataset.sources)
+    file = _cache_of(dataset).file
+    total = _sweep(config, dataset, count, records)
+    usage = file.usage()
+    if _left_out(total, records) and usage.lost_bytes > _LOST_SHARE * usage.bytes:
+        print(
+            f"{dataset.name}: replaced entries take {format_size(usage.lost_bytes)}, so the cache is rebuilt"
+        )
+        file.clear()
+        total = _sweep(config, dataset, count, records)
+    print(_summary(dataset, total, records))
+    if unused := _folder_of(dataset).describe_unused():
+        print(printable(f"{dataset.name}: {unused}"))
+
+
+def _sweep(config: Config, dataset: Dataset, count: int, records: int) -> _Tally:
     total = _Tally()
-    bad = 0
     done = 0
-    tasks = itertools.takewhile(lambda task: not total.is_full, all_tasks(dataset))
     with (
         closing(Workers(config, dataset, _Warming(), count)) as workers,
         ProgressBar(config.server.log_format, "warming", "records") as progress,
     ):
-        for task, tally in workers.results(tasks):
+        for task, tally in workers.results(all_tasks(dataset)):
             total.found += tally.found
             total.added += tally.added
             total.denied += tally.denied
-            total.is_full |= tally.is_full
-            bad += len(tally.bad)
+            total.bad += tally.bad
             for (name,), reason in tally.bad:
                 progress.print(printable(f"{dataset.name}: bad: {name}: {reason}"))
             done += len(task.records)
             progress(dataset.name, done, records)
-    print(_summary(dataset, total, bad, records))
+    return total
 
 
-def _summary(dataset: Dataset, total: _Tally, bad: int, records: int) -> str:
-    cache = _cache_of(dataset)
-    usage = cache.usage()
-    good = records - bad - total.denied
+def _left_out(total: _Tally, records: int) -> int:
+    """The number of records for which there was no room."""
+    return records - total.found - total.added - total.denied - len(total.bad)
+
+
+def _summary(dataset: Dataset, total: _Tally, records: int) -> str:
+    file = _cache_of(dataset).file
+    usage = file.usage()
     held = total.found + total.added
-    if total.is_full:
-        # The sweep has stopped, and a server may have stored records that it had not come to.
-        held = min(usage.entries, good)
-    parts = [f"{held:,} of {records:,} records are cached ({total.added:,} new), in {_size(usage.bytes)}"]
-    if bad:
-        parts.append(f"{bad:,} bad, for which a server substitutes or fails")
+    parts = [
+        f"{held:,} of {records:,} records are cached ({total.added:,} new), in {format_size(usage.bytes)}"
+    ]
+    if total.bad:
+        parts.append(f"{len(total.bad):,} bad, for which a server substitutes or fails")
     if total.denied:
         parts.append(f"{total.denied:,} denied")
-    if held < good:
+    if left_out := _left_out(total, records):
         key = f"datasets.{dataset.name}.cache.size"
         fix = f"no record fits, so raise {key}"
         if usage.entries:
-            fix = f"all would need a {key} of about {_size(cache.size_for(records) * _SPARE_ROOM)}"
-        share = math.floor(1000 * held / good) / 10
+            fix = f"all would need a {key} of about {format_size(file.size_for(records) * _SPARE_ROOM)}"
+        share = math.floor(1000 * held / (held + left_out)) / 10
         parts.append(f"the cache is too small: {share:g}% of the records fit, and {fix}")
     return f"{dataset.name}: {'; '.join(parts)}"
 
@@ -155,7 +190,7 @@ def _cache_of(dataset: Dataset) -> PreparedCache:
     return dataset.cache
 
 
-def _size(count: float) -> str:
-    """Rounded up, and as a config takes it."""
-    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6)
-    return f"{math.ceil(10 * count / scale) / 10:g}{unit}"
+def _folder_of(dataset: Dataset) -> CacheFolder:
+    folder = _cache_of(dataset).folder
+    assert folder is not None
+    return folder

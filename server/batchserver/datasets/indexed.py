@@ -7,9 +7,11 @@ from typing import Protocol
 from batchproto.doubts import Doubt
 from batchserver.config.schema import WeightedSource
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import BadRecord
+from batchserver.core.errors import BadRecord, SourceChanged
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.orders import Buckets
+from batchserver.datasets.rescanning import Rescanner
+from batchserver.datasets.source_files import SourceFiles
 from batchserver.index import Snapshot
 from batchserver.pipelines.base import Pipeline
 from batchserver.sources.base import Entry, Part
@@ -27,6 +29,8 @@ class IndexedSource(Protocol):
     buckets: Buckets | None
     snapshot: Snapshot | None
     """None for the items of a pipeline that needs no source."""
+    files: SourceFiles | None
+    """None for those items too."""
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
         """What the index knows of these records, such as their names. It reads no record."""
@@ -59,13 +63,26 @@ class StoredRecords:
         self.count = len(snapshot)
         self.buckets = Buckets(snapshot.bucket_sizes) if snapshot.buckets else None
         self.snapshot: Snapshot | None = snapshot
-        self._entries = snapshot.entries
+        self._snapshot = snapshot
         self._source = configured.source
+        self._rescanner = None if pipeline is None else Rescanner(snapshot, self._source, pipeline)
+        self._files = SourceFiles(self._source, snapshot, self._rescanner)
+        self.files: SourceFiles | None = self._files
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        return self._entries(numbers)
+        try:
+            return self._snapshot.entries(numbers)
+        except SourceChanged:
+            if not (self._rescanner and self._rescanner.repair(numbers)):
+                raise
+        return self._snapshot.entries(numbers)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+        entries = self._files.restamped(entries)
+        with self._files.reading():
+            return self._read(entries, needs)
+
+    def _read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
         if not self._source.fields:
             return self._source.read(entries, needs)
         renaming = Renaming(self._source.fields, needs)
@@ -85,6 +102,7 @@ class NumberedItems:
         self.count = count
         self.buckets: Buckets | None = None
         self.snapshot: Snapshot | None = None
+        self.files: SourceFiles | None = None
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
         return [Entry(self._PART, 0, str(number), number) for number in numbers]

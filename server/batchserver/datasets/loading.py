@@ -1,8 +1,8 @@
-"""From picks to their content: out of the cache, or else read from the source. All of it may wait."""
+"""Loads the records of a batch, from the cache or else from the source. Every step may wait for storage."""
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from batchproto import batch_pb2 as pb
@@ -14,7 +14,9 @@ from batchserver.core.ranged import RangedBytes, raise_if_a_read_failed
 from batchserver.core.reading import watching_reads
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.prepared import Prepared, PreparedCache
+from batchserver.datasets.cache.entries import Origin
+from batchserver.datasets.cache.prepared import Hit, Prepared, PreparedCache
+from batchserver.datasets.deny import denied_names
 from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.sources.base import Entry
 
@@ -35,6 +37,8 @@ class Loaded:
     pick: Pick
     name: str
     content: Content
+    origin: Origin | None = None
+    """What the record was read from, if the cache may take it."""
 
     @property
     def full_name(self) -> str:
@@ -60,7 +64,7 @@ class RecordLoader:
 
     def __init__(self, config: DatasetConfig, cache: PreparedCache | None) -> None:
         self._cache = cache
-        self._deny = config.settings.deny
+        self._deny = denied_names(config.settings.deny)
         self.needs = config.pipeline.needs()
         if config.pipeline.map:
             self.needs = dataclasses.replace(self.needs, json=True)
@@ -69,43 +73,51 @@ class RecordLoader:
         self, picks: Sequence[Pick], doubts: Doubts, reading: NameListener = ignore_name
     ) -> list[Loaded]:
         loaded: dict[Pick, Loaded] = {}
-        uncached: dict[IndexedSource, list[Pick]] = defaultdict(list)
+        # By source, the picks that need the index, each with any hit that is yet to be verified.
+        pending: dict[IndexedSource, dict[Pick, Hit | None]] = defaultdict(dict)
         for pick in picks:
-            cached = self._cache.get(pick) if self._cache else None
-            if cached is None:
-                uncached[pick.source].append(pick)
+            hit = self._cache.get(pick) if self._cache else None
+            if hit and hit.is_verified:
+                name = hit.prepared.name
+                loaded[pick] = self._denied(pick, name) or Loaded(pick, name, hit.prepared)
             else:
-                loaded[pick] = self._denied(pick, cached.name) or Loaded(pick, cached.name, cached)
+                pending[pick.source][pick] = hit
         with collecting(doubts):
-            for source, its_picks in uncached.items():
-                for record in self._read(source, its_picks, reading):
+            for source, hits in pending.items():
+                for record in self._load_from(source, hits, reading):
                     loaded[record.pick] = record
         return [loaded[pick] for pick in picks]
 
     def keep(self, record: Loaded, prepared: Prepared, doubts: Doubts) -> Prepared:
         """Offer the cache what `prepare` gave for a record that was read. Returns the value to go on with."""
-        if not self._cache:
+        if self._cache is None or record.origin is None:
             return prepared
         raise_if_a_read_failed()
-        return self._cache.keep(record.pick, prepared, doubts)
+        return self._cache.keep(record.pick, record.origin, prepared, doubts)
 
-    def _read(self, source: IndexedSource, picks: list[Pick], reading: NameListener) -> list[Loaded]:
+    def _load_from(
+        self, source: IndexedSource, hits: Mapping[Pick, Hit | None], reading: NameListener
+    ) -> list[Loaded]:
         reading("")
-        entries = source.entries([pick.number for pick in picks])
         loaded = []
-        allowed = []
-        for pick, entry in zip(picks, entries, strict=True):
+        to_read: dict[Pick, Entry] = {}
+        for pick, entry in zip(hits, source.entries([pick.number for pick in hits]), strict=True):
             # A record may be denied because its read hangs, or because its file was taken down.
             if denied := self._denied(pick, entry.name):
                 loaded.append(denied)
             else:
-                allowed.append((pick, entry))
+                to_read[pick] = entry
+        origins: Mapping[Pick, Origin] = {}
         with watching_reads(lambda name: reading(qualified(source.name, name))):
-            records = source.read([entry for _, entry in allowed], self.needs)
-        for (pick, entry), record in zip(allowed, records, strict=True):
-            if isinstance(record, Record) and (self.needs.ranged or self.needs.videos):
+            if self._cache:
+                for pick, prepared in self._cache.verify(source.files, to_read, hits).items():
+                    loaded.append(Loaded(pick, to_read.pop(pick).name, prepared))
+                origins = self._cache.origins(source.files, to_read)
+            records = source.read(list(to_read.values()), self.needs)
+        for (pick, entry), record in zip(to_read.items(), records, strict=True):
+            if isinstance(record, Record) and (self.needs.ranged or self.needs.reads_clips):
                 record = _as_asked(record, entry, self.needs)
-            loaded.append(Loaded(pick, entry.name, record))
+            loaded.append(Loaded(pick, entry.name, record, origins.get(pick) if origins else None))
         return loaded
 
     def _denied(self, pick: Pick, name: str) -> Loaded | None:
@@ -120,6 +132,6 @@ def _as_asked(record: Record, entry: Entry, needs: Needs) -> Record:
     for name in record.fields.keys() & needs.ranged:
         contents[name] = RangedBytes.of(record.fields[name])
     metadata = record.metadata
-    if needs.videos:
+    if needs.reads_clips:
         metadata = metadata | {"videos": entry.videos or {}}
     return Record.of(record.name, contents, metadata)

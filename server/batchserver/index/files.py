@@ -39,13 +39,14 @@ class IndexFiles:
     """An index folder. Files in object storage are read through local copies, made on demand."""
 
     def __init__(self, index_dir: str, options: Mapping[str, str] | None) -> None:
-        self._arguments = (index_dir, dict(options or {}))
+        self._index_dir = index_dir
+        self.options = dict(options or {})
         self.store = open_store(index_dir, options)
         self.is_remote = self.store.local_path(".") is None
         self._copies = cache_home() / "index-copies" / digest_of(index_dir)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexFiles, self._arguments
+        return IndexFiles, (self._index_dir, self.options)
 
     def read_document(self, name: str) -> Any:
         """None if there is no such file."""

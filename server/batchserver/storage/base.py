@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from batchserver.core.errors import ReadError
@@ -18,6 +18,10 @@ class FileInfo:
     size: int
     stamp: str
     """Changes when the file does: a time or an ETag."""
+    modified_ns: int = field(default=0, compare=False)
+    """When it was last written, to the second in object storage."""
+    changed_ns: int = field(default=0, compare=False)
+    """On a file system, the change time, which no tool can set back. Otherwise the same as `modified_ns`."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,14 @@ class Span:
     file_size: int | None = None
     """The size that the whole file must have, if it is known."""
     stamp: str | None = None
-    """The stamp that the file had when it was indexed. Another one is worth a warning."""
+    """The stamp that the file must have, if it is known."""
 
 
 class Store(ABC):
     """Files under one root, named by relative paths with `/`. Thread-safe.
 
-    Passing failures are retried, then raised as `ReadError`. A file that is missing, or of another size than
-    its span says, raises `SourceChanged`.
+    Passing failures are retried, then raised as `ReadError`. A file that is missing or has changed raises
+    `SourceChanged`; see `storage/changes.py`.
     """
 
     can_list: bool = True
@@ -54,6 +58,10 @@ class Store(ABC):
     @abstractmethod
     def stat(self, name: str) -> FileInfo | None:
         """None if there is no such file."""
+
+    @abstractmethod
+    def stat_all(self, names: Sequence[str]) -> Sequence[FileInfo | None]:
+        """`stat` of each name. Remote files are asked about concurrently."""
 
     @abstractmethod
     def list(

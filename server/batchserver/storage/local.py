@@ -17,7 +17,7 @@ from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.core.files import write_atomically
 from batchserver.core.reading import note_reading
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import StampWatch, missing_file, resized_file
+from batchserver.storage.changes import latest_write_allowed, missing_file, require_unchanged, resized_file
 
 T = TypeVar("T")
 
@@ -37,7 +37,6 @@ def absolute_path(location: str) -> str:
 class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self._root = absolute_path(root)
-        self._stamps = StampWatch()
 
     def url(self, name: str) -> str:
         return os.path.join(self._root, name) if name else self._root
@@ -48,6 +47,13 @@ class LocalStore(Store):
     def stat(self, name: str) -> FileInfo | None:
         return self._describe(name, partial(os.stat, self.url(name)))
 
+    def stat_all(self, names: Sequence[str]) -> Sequence[FileInfo | None]:
+        infos = []
+        for name in names:
+            note_reading(name)
+            infos.append(self.stat(name))
+        return infos
+
     def _describe(self, name: str, get_status: Callable[[], os.stat_result]) -> FileInfo | None:
         try:
             status = self._retrying(name, get_status)
@@ -55,7 +61,7 @@ class LocalStore(Store):
             return None
         if not stat.S_ISREG(status.st_mode):
             return None
-        return FileInfo(name, status.st_size, str(status.st_mtime_ns))
+        return FileInfo(name, status.st_size, str(status.st_mtime_ns), status.st_mtime_ns, status.st_ctime_ns)
 
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
@@ -88,6 +94,8 @@ class LocalStore(Store):
         try:
             status = os.fstat(descriptor)
             size = status.st_size
+            # `chmod` advances only the change time, and a wrong clock may have set the modification time.
+            written_ns = min(status.st_mtime_ns, status.st_ctime_ns)
             pieces = []
             for span in spans:
                 if span.file_size not in (None, size):
@@ -95,7 +103,7 @@ class LocalStore(Store):
                 length = size - span.start if span.length is None else span.length
                 if not 0 <= length <= size - span.start:
                     raise resized_file(path, size, None)
-                self._stamps.check(path, str(status.st_mtime_ns), span.stamp)
+                require_unchanged(path, span, str(status.st_mtime_ns), written_ns, latest_write_allowed())
                 pieces.append(_read_exactly(descriptor, span.start, length))
             return pieces
         finally:

@@ -16,7 +16,7 @@ from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.files import SeekableReader
 from batchserver.core.scratch import ScratchFile
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import StampWatch, missing_file, resized_file
+from batchserver.storage.changes import latest_write_allowed, missing_file, require_unchanged, resized_file
 from batchserver.storage.clients import locate
 from batchserver.storage.failures import Failure
 from batchserver.storage.retrying import Retrier
@@ -41,7 +41,6 @@ class RemoteStore(Store):
         self._bucket, self._root = locate(root, options)
         self.can_list = not self._bucket.is_web
         self._retrier = Retrier(self._bucket)
-        self._stamps = StampWatch()
 
     def _path(self, name: str) -> str:
         return "/".join(part for part in f"{self._root}/{name}".split("/") if part not in ("", "."))
@@ -61,6 +60,9 @@ class RemoteStore(Store):
         except SourceChanged:
             return None
         return _describe(name, meta)
+
+    def stat_all(self, names: Sequence[str]) -> Sequence[FileInfo | None]:
+        return tuple(_request_threads(os.getpid()).map(self.stat, names))
 
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
@@ -88,11 +90,13 @@ class RemoteStore(Store):
                 yield _describe(name, meta)
 
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
+        # Some web servers give the time of the request as a file's time.
+        read = functools.partial(self._read_span, None if self._bucket.is_web else latest_write_allowed())
         if len(spans) == 1:
-            return [self._read_span(spans[0])]
-        return tuple(_request_threads(os.getpid()).map(self._read_span, spans))
+            return [read(spans[0])]
+        return tuple(_request_threads(os.getpid()).map(read, spans))
 
-    def _read_span(self, span: Span) -> bytes:
+    def _read_span(self, since_ns: int | None, span: Span) -> bytes:
         if span.length == 0:  # HTTP has no empty range
             self._check_size(span, self._size(span.name))
             return b""
@@ -115,7 +119,7 @@ class RemoteStore(Store):
                 raise
             info = _describe(span.name, answer.meta)
             self._check_size(span, info.size)
-            self._stamps.check(self.url(span.name), info.stamp, span.stamp)
+            require_unchanged(self.url(span.name), span, info.stamp, info.modified_ns, since_ns)
             data: bytes = answer.bytes().to_bytes()
             expected = info.size - span.start if span.length is None else span.length
             if len(data) != expected:
@@ -178,8 +182,9 @@ def _showing_activity() -> Iterator[None]:
 
 def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
     stamp = meta["e_tag"] or meta["last_modified"].isoformat()
+    modified_ns = int(meta["last_modified"].timestamp()) * 10**9
     # Azure quotes an ETag in a header and not in a listing.
-    return FileInfo(name, meta["size"], stamp.strip('"'))
+    return FileInfo(name, meta["size"], stamp.strip('"'), modified_ns, modified_ns)
 
 
 class _RemoteFile(SeekableReader):

@@ -1,9 +1,11 @@
+import os
 import re
 
 import pytest
 
 from batchserver import LocalLoader
 from support.ailing import pipeline
+from support.changing import config_for, levels_and_hits, write_source
 from support.servers import write_config
 from support.toys import config_of, digests, numbers
 
@@ -61,6 +63,50 @@ def test_a_small_cache_says_what_share_fits_and_a_size_that_would_do(command, tm
     assert status == 0 and 22 < float(share) < 25
     assert float(share) / 100 == pytest.approx(first_epoch(config)[1], abs=0.001)
     assert 4 < float(size.removesuffix("MB")) < 5
+
+
+def test_a_truncated_cache_is_repaired_in_place(command, tmp_path):
+    cache = {"size": "120kB", "dir": tmp_path / "cache"}
+    config = write_config(config_of(numbers(20, payload=5000, cache=cache)), tmp_path)
+    first_epoch(config)
+    [file] = cache["dir"].iterdir()
+    os.truncate(file, 20_000)
+    assert "20 of 20 records are cached (17 new)" in command("warm", "--config", config, "--workers", 1)[1]
+    assert first_epoch(config)[1] == 1
+
+
+def test_a_cache_that_is_full_of_lost_entries_is_rebuilt(command, tmp_path):
+    cache = {"size": "120kB", "dir": tmp_path / "cache"}
+    config = write_config(config_of(numbers(20, payload=5000, cache=cache)), tmp_path)
+    first_epoch(config)
+    [file] = cache["dir"].iterdir()
+    with file.open("r+b") as opened:
+        os.pwrite(opened.fileno(), bytes(2000), 16)
+    assert "20 of 20 records are cached (20 new)" in command("warm", "--config", config, "--workers", 1)[1]
+
+
+def test_only_prune_deletes_a_cache_and_only_an_unused_one(command, tmp_path):
+    folder = tmp_path / "cache"
+    source = write_source("folder", tmp_path / "data", [1, 2, 3, 4])
+
+    def config(size):
+        return config_for(source, cache={"size": size, "dir": str(folder)})
+
+    levels_and_hits(config("1MB"))
+    [unused] = folder.iterdir()
+    path = write_config(config("2MB"), tmp_path)
+    assert command("preview", "--config", path, "--batch-size", 4, "--output", tmp_path / "a.png")[0] == 0
+    assert list(folder.iterdir()) == [unused]
+    (folder / f"val.{'0' * 32}.cache").touch()
+    with LocalLoader(config("3MB"), batch_size=4) as running:
+        list(running)
+        assert re.search(
+            rf"--prune` deletes them: {unused} \S+$", command("warm", "--config", path, "--workers", 1)[1]
+        )
+        before = set(folder.iterdir())
+        _, output = command("warm", "--config", path, "--workers", 1, "--prune")
+    assert f"deleted {unused}" in output and "(0 new)" in output
+    assert len(before) == 4 and set(folder.iterdir()) == before - {unused}
 
 
 @pytest.mark.parametrize(

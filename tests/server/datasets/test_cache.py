@@ -39,10 +39,7 @@ def test_pyramid_batches_are_the_same_with_the_cache_off_cold_partial_or_warm(tm
     expected, _ = epochs(local(dataset))
     on_disk = {**dataset, "cache": {"size": "10MB", "dir": tmp_path / "cache"}}
     assert epochs(local(on_disk)) == (expected, 24)
-    for image in (tmp_path / "images").glob("*/*"):
-        image.write_bytes(bytes(image.stat().st_size))
     assert epochs(local(on_disk)) == (expected, 48)
-    write_image_folder(tmp_path / "images", 4, 6)
     got, hits = epochs(local({**dataset, "cache": {"size": "200kB"}}))
     assert got == expected and 8 <= hits <= 200_000 // (72 * 86 * 3)
 
@@ -71,31 +68,33 @@ def test_workers_share_the_cache_and_it_outlives_them(tmp_path):
     assert hits - early_hits == 200 and len((tmp_path / "journal").read_text().splitlines()) == prepared
 
 
-def test_other_settings_start_afresh_within_the_same_bound(tmp_path):
+def test_other_settings_get_their_own_file_and_leave_the_first(tmp_path):
     cache = {"size": "50kB", "dir": tmp_path}
     epochs(local(numbers(200, payload=1000, cache=cache)))
     assert epochs(local(numbers(200, payload=999, cache=cache)), 1)[1] == 0
-    (file,) = tmp_path.iterdir()
-    assert 45_000 < file.stat().st_size <= 50_000
+    assert [45_000 < file.stat().st_size <= 50_000 for file in tmp_path.iterdir()] == [True, True]
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "garbage"])
-def test_a_damaged_cache_file_changes_no_batch(tmp_path, damage):
-    dataset = numbers(40, payload=500, cache={"size": "1MB", "dir": tmp_path})
+@pytest.mark.parametrize("damage", ["flip", "truncate", "cut the table", "garbage"])
+def test_a_damaged_cache_file_changes_no_batch_and_is_repaired(tmp_path, damage):
+    # It has no room for a second copy of the entries.
+    dataset = numbers(40, payload=1500, cache={"size": "90kB", "dir": tmp_path})
     expected, _ = epochs(local(dataset))
     (file,) = tmp_path.iterdir()
     data = bytearray(file.read_bytes())
-    data[3000::1500] = bytes(byte ^ 1 for byte in data[3000::1500])
+    data[5000::1500] = bytes(byte ^ 1 for byte in data[5000::1500])
+    garbage = random.Random(0).randbytes(9000)
     file.write_bytes(
-        {"flip": data, "truncate": data[:9000], "garbage": random.Random(0).randbytes(9000)}[damage]
+        {"flip": data, "truncate": data[:9000], "cut the table": data[:30], "garbage": garbage}[damage]
     )
     got, hits = epochs(local(dataset))
-    assert got == expected and hits < 80
+    assert got == expected and 40 <= hits < 80
 
 
 def test_a_full_disk_changes_no_batch(tmp_path, caplog):
     expected, _ = epochs(local(numbers(40, payload=5000)))
     loader = local(numbers(40, payload=5000, cache={"size": "1MB", "dir": tmp_path}))
+    (unused := tmp_path / f"train.{'0' * 32}.cache").touch()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
     try:
@@ -104,6 +103,7 @@ def test_a_full_disk_changes_no_batch(tmp_path, caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert got == expected and 0 < hits < 12
     assert caplog.text.count("takes no more records") == 1
+    assert f"`batchserver warm --prune` deletes them: {unused}" in caplog.text
 
 
 WRITER = """
@@ -119,12 +119,12 @@ def test_writers_that_are_killed_leave_a_usable_file(tmp_path):
     (path := tmp_path / "cache").touch()
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, path, first]) for first in "12"]
     cache = CacheFile(os.open(path, os.O_RDWR), 1 << 28, 50_000)
-    wait_until(lambda: cache.get(101) is not None and cache.get(102) is not None)
+    wait_until(lambda: cache.find(101) and cache.find(102))
     for writer in writers:
         writer.send_signal(signal.SIGKILL)
         writer.wait()
     cache.put(50_001, (50_001).to_bytes(4, "little") * 500)
-    held = {key: blob for key in range(1, 50_002) if (blob := cache.get(key)) is not None}
+    held = {key: cache.read(slot)[:2000] for key in range(1, 50_002) if (slot := cache.find(key))}
     assert {*range(1, 103), 50_001} <= held.keys()
     assert all(blob.tobytes() == key.to_bytes(4, "little") * 500 for key, blob in held.items())
 
@@ -158,6 +158,9 @@ def test_a_stored_cache_of_format_1_is_used_whole(tmp_path):
     )
     expected, _ = epochs(local(numbers(4, payload=3)), 1)
     assert epochs(local(numbers(4, payload=3, cache={"size": "20kB", "dir": tmp_path})), 1) == (expected, 4)
+    # It is now older than the pipeline's source file.
+    os.utime(tmp_path / "train.34fb96585482fc49b93d18364e17c4f7.cache", (1, 1))
+    assert epochs(local(numbers(4, payload=3, cache={"size": "20kB", "dir": tmp_path})), 1) == (expected, 0)
 
 
 class Contents(Pipeline):
@@ -206,6 +209,8 @@ def test_a_table_with_room_takes_every_key(tmp_path):
     keys += random.Random(0).sample(range(1, 1 << 62), count - len(keys))
     for key in keys:
         file.put(key, str(key).encode())
-    assert [file.get(key).tobytes() for key in keys] == [str(key).encode() for key in keys]
-    assert file.usage().entries == count and file.get(2) is None
+    assert [file.read(file.find(key)).tobytes().rstrip(b"\0") for key in keys] == [
+        str(key).encode() for key in keys
+    ]
+    assert file.usage().entries == count and file.find(2) is None
     file.close()

@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from batchserver.sources.webdataset.spool import Spool
 from support.indexing import read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
 
+STORED_BYTES = 1016
+"""Of `content`, with its checksum and length."""
+
 
 def content(number):
     return bytes([number]) * 1000
@@ -24,8 +28,11 @@ def fetch(spool, number, made=None):
             made.append(number)
         yield from [content(number)[:100]] * 10
 
-    with spool.open(f"{number:032x}", "url", pieces) as file:
-        return os.pread(file.fileno(), 2000, 0)
+    return spool.read(f"{number:032x}", "url", pieces, read_whole)
+
+
+def read_whole(file):
+    return file.read(0, file.length)
 
 
 def size_of(folder):
@@ -40,9 +47,39 @@ def test_the_least_recently_used_file_goes(tmp_path, caplog):
         os.utime(tmp_path / f"{number:032x}.spooled", (time, time))
     assert [fetch(spool, number, made) for number in (1, 3, 1, 2)] == list(map(content, (1, 3, 1, 2)))
     assert made == [1, 2, 3, 2]
-    assert size_of(tmp_path) == 2000
+    assert size_of(tmp_path) == 2 * STORED_BYTES
     assert (tmp_path / "notes.txt").exists()
     assert caplog.text.count("raise spool_size") == 1
+
+
+DAMAGE = {
+    "a flipped bit": lambda data: data[:40_000] + bytes([data[40_000] ^ 1]) + data[40_001:],
+    "swapped blocks": lambda data: data[16384:32768] + data[:16384] + data[32768:],
+    "cut at a block": lambda data: data[:32768],
+    "emptied": lambda data: b"",
+    "without checksums, as in release 0.2.0": lambda data: data[:50_000],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_unpacked_again(tmp_path, damage):
+    data = random.Random(0).randbytes(50_000)
+    ranges = [(0, 0), (5, 16384), (16383, 16385), (30_000, 50_000), (49_999, 60_000)]
+
+    def pieces():
+        return (data[start : start + 7000] for start in range(0, len(data), 7000))
+
+    def read():
+        return Spool(tmp_path, 10**6).read(
+            "0" * 32, "url", pieces, lambda file: [file.read(*r) for r in ranges]
+        )
+
+    read()
+    [path] = tmp_path.glob("*.spooled")
+    whole = path.read_bytes()
+    path.write_bytes(DAMAGE[damage](whole))
+    assert read() == [data[start:end] for start, end in ranges]
+    assert path.read_bytes() == whole
 
 
 def test_racing_readers_unpack_once(tmp_path):
@@ -64,8 +101,7 @@ def test_racing_writers_stay_within_the_bound(tmp_path):
                     sizes.append(size_of(tmp_path))
 
         together.wait()
-        with spool.open(f"{number:032x}", "url", pieces) as file:
-            return os.pread(file.fileno(), 2000, 0)
+        return spool.read(f"{number:032x}", "url", pieces, read_whole)
 
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(write, range(6))) == list(map(content, range(6)))
@@ -80,12 +116,12 @@ from batchserver.sources.webdataset.spool import Spool
 def pieces():
     yield bytes(1000)
     os.kill(os.getpid(), 9)
-Spool(pathlib.Path({str(tmp_path)!r}), 1200).open("{1:032x}", "url", pieces)
+Spool(pathlib.Path({str(tmp_path)!r}), 1200).read("{1:032x}", "url", pieces, print)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     assert size_of(tmp_path) >= 1000
     assert fetch(Spool(tmp_path, 1200), wanted) == content(wanted)
-    assert size_of(tmp_path) == 1000
+    assert size_of(tmp_path) == STORED_BYTES
 
 
 def test_a_failed_download_leaves_nothing(tmp_path):
@@ -94,7 +130,7 @@ def test_a_failed_download_leaves_nothing(tmp_path):
         raise ReadError("down")
 
     with pytest.raises(ReadError):
-        Spool(tmp_path, 5000).open(f"{1:032x}", "url", pieces)
+        Spool(tmp_path, 5000).read(f"{1:032x}", "url", pieces, read_whole)
     assert size_of(tmp_path) == 0
 
 

@@ -10,6 +10,7 @@ import pytest
 from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.storage import open_store
 from batchserver.storage.base import Span
+from batchserver.storage.changes import unchanged_since
 
 DATA = random.Random(0).randbytes(5000)
 FILES = {"a.bin": DATA, "empty": b"", "in/b.bin": b"b", "in/deep/c.bin": b"cc", "inner.bin": b"not in `in`"}
@@ -89,16 +90,27 @@ def test_a_changed_file_is_named(store_of, span, complaint):
         store_of({"a.bin": DATA, "empty": b""}).read([Span("a.bin"), span])
 
 
-def test_a_file_written_again_at_its_size_is_warned_of_once(store_of, caplog):
+def test_a_file_written_again_at_its_size_is_named(store_of):
     store = store_of({"a.bin": b"old"})
     if path := store.local_path("a.bin"):
         os.utime(path, (1, 1))
     span = Span("a.bin", 0, 3, 3, store.stat("a.bin").stamp)
-    store.read([span])
-    assert not caplog.messages
+    assert store.read([span])[0] == b"old"
     store.write("a.bin", [b"new"])
-    assert [store.read([span])[0] for _ in range(2)] == [b"new", b"new"]
-    assert [message.split()[0] for message in caplog.messages] == [store.url("a.bin")]
+    with pytest.raises(SourceChanged, match=r"a\.bin has changed since the server started"):
+        store.read([span])
+
+
+def test_a_file_that_is_newer_than_the_start_is_named_unless_its_size_may_change(store_of):
+    store = store_of({"a.bin": b"new"})
+    with unchanged_since(store.stat("a.bin").modified_ns):
+        assert store.read([Span("a.bin")])[0] == b"new"
+    with unchanged_since(1):
+        assert store.read([Span("a.bin", 1, 2)])[0] == b"ew"
+        for span in (Span("a.bin"), Span("a.bin", 1, 2, file_size=3)):
+            if store.can_list:
+                with pytest.raises(SourceChanged, match=r"a\.bin has changed"):
+                    store.read([span, span])
 
 
 def test_a_large_file_is_written_and_opened(store_of):

@@ -1,17 +1,17 @@
 """A bounded table of blobs in one file, shared by processes that may be killed at any moment.
 
-    u64 end of the data | slots | blobs
+    u64 end of the data | u64 its checksum | slots | blobs
 
-A slot is three u64: key, offset, length. A blob ends in the XXH3-64 of its bytes, seeded by its key, so a
-torn or stale one is a miss. The table fills once and never evicts: every epoch visits each record once, in a
-new order, so no policy could hit more often.
+A slot is five u64: key, offset, length, a checksum of those three, and the time at which the blob was last
+found to be up to date. Blobs begin at multiples of 64 bytes, so arrays in them can be used from a mapping.
 
-A key takes the first empty slot of its windows, which are short runs of slots. Slots are never emptied, so a
-search ends at the first empty one. Release 0.1.0 knows only the first window, and misses the other entries.
+A key takes the first free slot of its windows, which are short runs of slots. The table fills once and never
+evicts: every epoch visits each record once, in a new order, so no policy could hit more often. A blob is
+overwritten in place if its replacement fits. A reader may therefore see a torn blob, and must verify it; see
+`entries.py`. Damage to the table itself is repaired by `put`.
 """
 
 import fcntl
-import logging
 import os
 import struct
 from collections.abc import Iterator
@@ -21,11 +21,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-logger = logging.getLogger(__name__)
-
+ALIGNMENT = 64
+PROBES = 16
 _U64 = struct.Struct("<Q")
-_SLOT = struct.Struct("<QQQ")
-_PROBES = 16
+_HEAD = struct.Struct("<QQ")
+_PLACE = struct.Struct("<QQQ")
+_SLOT = struct.Struct("<QQQQQ")
 # In a table that is half full, about one window in a hundred is full.
 _WINDOWS = 8
 _SLOTS_PER_RECORD = 2
@@ -35,117 +36,146 @@ _NEARLY_FULL_SHARE = 0.9
 _OUTSIZE_BYTES = 4 << 20
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     at: int
     """Its own place in the file."""
-    key: int
-    offset: int
-    length: int
+    offset: int = 0
+    length: int = 0
+    """0 if the slot is free."""
+    verified_ns: int = 0
 
 
 class Usage(NamedTuple):
     entries: int
     bytes: int
+    lost_bytes: int
+    """Of blobs that no slot points to any more."""
+
+
+def slot_count(size: int, records: int) -> int:
+    return max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
+
+
+def windows(key: int, slots: int) -> Iterator[int]:
+    """The number of the first slot of each window in which `key` may lie."""
+    for _ in range(_WINDOWS):
+        yield key % slots
+        key = xxhash.xxh3_64_intdigest(_U64.pack(key))
 
 
 class CacheFile:
-    """Owns the descriptor `fd`. Keys are positive. `get` is thread-safe."""
+    """Owns the descriptor `fd`. Keys are positive. Calls of `put` must not overlap within a process."""
 
     def __init__(self, fd: int, size: int, records: int) -> None:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self._fd = fd
         self._size = size
-        self._slots = max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
-        self._data_start = _U64.size + (self._slots + _PROBES) * _SLOT.size
+        self._slots = slot_count(size, records)
+        self._table_end = _HEAD.size + (self._slots + PROBES) * _SLOT.size
+        self._data_start = _aligned(self._table_end)
         self.has_room = True
-        self.failure: str | None = None
-        """Why it takes no more entries, unless that is only because it is full."""
+        """False once a new blob has not fitted. Blobs can still be replaced."""
 
     def close(self) -> None:
         self._file.close()
 
-    def get(self, key: int) -> np.ndarray | None:
-        try:
-            if (slot := self._slot_of(key)) and slot.key:
-                return self._read(key, slot.offset, slot.length)
-        except OSError as error:
-            self.give_up(error)
-        return None
-
-    def holds(self, key: int) -> bool:
-        """Without reading the blob, so it may be damaged."""
+    def find(self, key: int) -> Slot | None:
         slot = self._slot_of(key)
-        return slot is not None and slot.key == key
+        return slot if slot and slot.length else None
+
+    def read(self, slot: Slot) -> np.ndarray:
+        """The blob with its padding, or as much of it as the file has."""
+        blob = np.empty(slot.length, np.uint8)
+        count = os.preadv(self._fd, [blob.data], slot.offset)
+        return blob if count == slot.length else blob[:count]
+
+    def mark_verified(self, slot: Slot, time_ns: int) -> None:
+        os.pwrite(self._fd, _U64.pack(time_ns), slot.at + _SLOT.size - _U64.size)
+
+    def put(self, key: int, data: bytes, verified_ns: int = 0) -> bool:
+        """Reserve room, write the blob with no lock held, and only then point a slot at it. False if full."""
+        with self._locked():
+            place = self._reserve(key, _aligned(len(data)))
+        if place is None:
+            return False
+        written = 0
+        while written < len(data):  # The call after a short write raises the reason.
+            written += os.pwrite(self._fd, memoryview(data)[written:], place[0] + written)
+        with self._locked():
+            if slot := self._slot_of(key):
+                os.pwrite(self._fd, _SLOT.pack(key, *place, _checksum(key, *place), verified_ns), slot.at)
+        return slot is not None
+
+    def clear(self) -> None:
+        with self._locked():
+            os.ftruncate(self._fd, 0)
+        self.has_room = True
 
     def usage(self) -> Usage:
-        entries = 0
-        step = _SLOTS_PER_READ * _SLOT.size
-        for start in range(_U64.size, self._data_start, step):
-            table = os.pread(self._fd, min(step, self._data_start - start), start)
-            keys = np.frombuffer(table, "<u8", len(table) // _U64.size)[::3]
-            entries += int(np.count_nonzero(keys))
-        return Usage(entries, self._end_of_data())
+        lengths = [length for _, length in self._places()]
+        end = self._stored_end() or self._data_start + sum(lengths)
+        return Usage(len(lengths), end, max(0, end - self._data_start - sum(lengths)))
 
     def size_for(self, records: int) -> int:
         """The size that would hold so many entries like those that it has, of which there must be some."""
-        entries, used = self.usage()
-        blobs = (used - self._data_start) * records // entries
+        entries, used, lost = self.usage()
+        blobs = (used - lost - self._data_start) * records // entries
         slots = _SLOTS_PER_RECORD * records
         return max(blobs + slots * _SLOT.size, slots * _BYTES_PER_SLOT)
 
-    def give_up(self, error: Exception) -> None:
-        if not self.failure:
-            logger.warning("the cache takes no more records: %s", error)
-        self.failure = str(error)
-        self.has_room = False
-
-    def put(self, key: int, data: bytes) -> None:
-        """Reserve room, write the blob with no lock held, and only then point a slot at it."""
-        length = len(data) + _U64.size
-        try:
-            with self._locked():
-                offset = self._end_of_data()
-                if offset + length > self._size or self._slot_of(key) is None:
-                    # One outsize record does not close a cache that is still mostly empty.
-                    is_nearly_full = offset >= self._size * _NEARLY_FULL_SHARE
-                    fits_an_ordinary_record = offset + min(length, _OUTSIZE_BYTES) < self._size
-                    self.has_room = fits_an_ordinary_record and not is_nearly_full
-                    return
-                os.pwrite(self._fd, _U64.pack(offset + length), 0)
-            if os.pwritev(self._fd, [data, _checksum(key, data)], offset) < length:
-                raise OSError("the disk is full")
-            with self._locked():
-                if slot := self._slot_of(key):
-                    os.pwrite(self._fd, _SLOT.pack(key, offset, length), slot.at)
-        except OSError as error:
-            self.give_up(error)
-
-    def _end_of_data(self) -> int:
-        stored = os.pread(self._fd, _U64.size, 0).ljust(_U64.size, b"\0")
-        return max(int(_U64.unpack(stored)[0]), self._data_start)
-
-    def _read(self, key: int, offset: int, length: int) -> np.ndarray | None:
-        """None if the slot or its blob is damaged."""
-        if not _U64.size <= length <= self._size - offset:
+    def _reserve(self, key: int, length: int) -> tuple[int, int] | None:
+        """The offset and length of the room for a blob. None if there is none."""
+        end = self._stored_end() or self._repair_end()
+        slot = self._slot_of(key)
+        if slot and slot.length >= length:
+            return slot.offset, slot.length
+        if slot is None or end + length > self._size:
+            # One outsize record does not close a cache that is still mostly empty.
+            is_nearly_full = end >= self._size * _NEARLY_FULL_SHARE
+            self.has_room = end + min(length, _OUTSIZE_BYTES) < self._size and not is_nearly_full
             return None
-        blob = np.empty(length, np.uint8)
-        if os.preadv(self._fd, [blob.data], offset) != length:
-            return None
-        data = blob[: -_U64.size]
-        is_whole = _checksum(key, data.data) == blob[-_U64.size :].tobytes()
-        return data if is_whole else None
+        self._set_end(end + length)
+        return end, length
 
-    def _slot_of(self, key: int) -> _Slot | None:
-        """The slot that holds `key`, or else the empty one that it would take. None if there is neither."""
-        window_bytes = _PROBES * _SLOT.size
-        spread = key
-        for _ in range(_WINDOWS):
-            start = _U64.size + spread % self._slots * _SLOT.size
-            window = os.pread(self._fd, window_bytes, start).ljust(window_bytes, b"\0")
-            for number, (held, offset, length) in enumerate(_SLOT.iter_unpack(window)):
-                if held in (0, key):
-                    return _Slot(start + number * _SLOT.size, held, offset, length)
-            spread = xxhash.xxh3_64_intdigest(_U64.pack(spread))
+    def _stored_end(self) -> int | None:
+        """The end of the data. None if the file is new, or was damaged or truncated."""
+        end, checksum = _HEAD.unpack(os.pread(self._fd, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
+        return end if checksum == _checksum(0, end, 0) and end <= os.fstat(self._fd).st_size else None
+
+    def _repair_end(self) -> int:
+        end = max((offset + length for offset, length in self._places()), default=self._data_start)
+        if end <= self._size:  # The smallest sizes do not even hold the table.
+            self._set_end(end)
+        return end
+
+    def _set_end(self, end: int) -> None:
+        # The file grows first, so one that is shorter than its stated end has been truncated.
+        os.ftruncate(self._fd, end)
+        os.pwrite(self._fd, _HEAD.pack(end, _checksum(0, end, 0)), 0)
+
+    def _places(self) -> Iterator[tuple[int, int]]:
+        """The offset and length of each blob."""
+        step = _SLOTS_PER_READ * _SLOT.size
+        for start in range(_HEAD.size, self._table_end, step):
+            table = os.pread(self._fd, min(step, self._table_end - start), start)
+            for key, offset, length, checksum, _ in _SLOT.iter_unpack(
+                table[: len(table) - len(table) % _SLOT.size]
+            ):
+                if key and checksum == _checksum(key, offset, length):
+                    yield offset, length
+
+    def _slot_of(self, key: int) -> Slot | None:
+        """The slot that holds `key`, or else the free one that it would take. A damaged slot is free."""
+        window_bytes = PROBES * _SLOT.size
+        for first in windows(key, self._slots):
+            at = _HEAD.size + first * _SLOT.size
+            window = os.pread(self._fd, window_bytes, at).ljust(window_bytes, b"\0")
+            for held, offset, length, checksum, verified_ns in _SLOT.iter_unpack(window):
+                if not held or checksum != _checksum(held, offset, length):
+                    return Slot(at)
+                if held == key:
+                    return Slot(at, offset, length, verified_ns)
+                at += _SLOT.size
         return None
 
     @contextmanager
@@ -157,5 +187,9 @@ class CacheFile:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-def _checksum(key: int, data: bytes | memoryview) -> bytes:
-    return xxhash.xxh3_64_digest(data, seed=key)
+def _aligned(length: int) -> int:
+    return length + -length % ALIGNMENT
+
+
+def _checksum(key: int, offset: int, length: int) -> int:
+    return xxhash.xxh3_64_intdigest(_PLACE.pack(key, offset, length))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import note_doubt
 from batchserver.datasets.cache.prepared import PreparedCache
+from batchserver.datasets.cache.user_code import NO_CODE, code_version
 from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
 from batchserver.datasets.indexed import IndexedSource
 
@@ -27,4 +28,5 @@ def open_cache(
     if fields := renamed_fields(config):
         recipe.append(fields)
     records = sum(source.count for source in sources)
-    return PreparedCache(config.name, config.settings.cache, recipe, records, fd)
+    code = code_version(config.pipeline, config.pipeline_type) if config.settings.cache.dir else NO_CODE
+    return PreparedCache(config.name, config.settings.cache, recipe, records, fd, code)

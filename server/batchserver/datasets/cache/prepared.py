@@ -1,175 +1,189 @@
 """What `Pipeline.prepare` gave for each record, kept in memory or on disk.
 
-An entry is encoded as a batch is on the wire, with the header and each buffer padded to 16 bytes:
+A hit must give the bytes that a miss would. A cache in memory ends with its server, so its entries are always
+used. An entry on disk is used only if its `Origin` is still true, and is replaced otherwise:
 
-    u64 length of the header | header | buffers
+- The digest of the user's code is compared at every hit.
+- The record's files are compared at the entry's first hit after a server's start. The startup listing settles
+  that where it can; otherwise storage is asked. The slot then notes the time of that start, which tells all
+  workers, and all servers that started earlier, that they need not ask again.
 
-The header also holds the doubts that arose while the record was prepared, so a hit reports what a miss does.
+Files are examined before they are read, so an entry never claims a later version than it was made from.
 """
 
-import contextlib
-import fcntl
+import errno
+import logging
 import os
-import struct
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
-from batchproto import batch_pb2 as pb
-from batchproto.decoding import decode, elements, pixels_of, plain_tensor
-from batchproto.doubts import Doubt, Doubts
-from batchproto.encoding import encode
+from batchproto.doubts import Doubts
 from batchproto.errors import Unsendable
-from batchproto.values import Constant
 from batchserver.config.schema import CacheSettings
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import ConfigError
 from batchserver.core.files import anonymous_file
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.file import CacheFile, Usage
-from batchserver.pipelines.base import Deferred
+from batchserver.datasets.cache.entries import Origin, Rendered, pack, unpack
+from batchserver.datasets.cache.entries import Prepared as Prepared
+from batchserver.datasets.cache.file import CacheFile, Slot
+from batchserver.datasets.cache.folder import CacheFolder
+from batchserver.datasets.cache.format_1 import Format1Cache
+from batchserver.datasets.cache.user_code import CodeVersion
+from batchserver.datasets.source_files import FileVersions, SourceFiles
+from batchserver.sources.base import Entry
 
-FORMAT = 1
-_LENGTH = struct.Struct("<Q")
-_ALIGNMENT = 16
+logger = logging.getLogger(__name__)
+
+FORMAT = 2
 
 
-@dataclass(frozen=True)
-class Prepared:
-    name: str
-    metadata: dict[str, Any]
-    value: Any
-    doubts: tuple[Doubt, ...] = ()
-    """What `prepare` noted. Set only where it ran apart from `sample`, as for a cache hit."""
-    cached_bytes: int = 0
-    """For a cache hit, the memory that it holds."""
+class Hit(NamedTuple):
+    prepared: Prepared
+    is_verified: bool
+    """If not, it may be used only if `PreparedCache.verify` agrees."""
+    slot: Slot | None = None
+    """None for an entry of format 1."""
+    origin: Origin = Origin()
 
 
 class PreparedCache:
-    def __init__(self, name: str, settings: CacheSettings, recipe: Any, records: int, fd: int | None) -> None:
-        """`recipe` is all that decides the content. `fd` is memory shared with other workers."""
-        if settings.dir:
-            fd = _open_on_disk(settings.dir, name, digest_of([FORMAT, recipe, records, settings.size]))
-        elif fd is None:
-            fd = anonymous_file()
-        self._file = CacheFile(fd, settings.size, records)
+    """Thread-safe, except that calls of `keep` must not overlap."""
 
-    @property
-    def has_room(self) -> bool:
-        return self._file.has_room
-
-    @property
-    def failure(self) -> str | None:
-        return self._file.failure
-
-    def usage(self) -> Usage:
-        return self._file.usage()
-
-    def size_for(self, records: int) -> int:
-        return self._file.size_for(records)
-
-    def holds(self, pick: Pick) -> bool:
-        return self._file.holds(_key(pick))
+    def __init__(
+        self, name: str, settings: CacheSettings, recipe: Any, records: int, fd: int | None, code: CodeVersion
+    ) -> None:
+        """`recipe` is the records and settings that decide the content. `fd` is memory shared by workers."""
+        self.folder = CacheFolder(settings.dir, name) if settings.dir else None
+        self.failure: str | None = None
+        """Why it takes no more entries, unless that is only because it is full."""
+        self.stored = 0
+        """The number of entries that this process has written."""
+        self._code = code.digest
+        self._format_1: Format1Cache | None = None
+        self._verified_in_format_1: set[int] = set()
+        if self.folder:
+            old, new = (digest_of([version, recipe, records, settings.size]) for version in (1, FORMAT))
+            fd = self.folder.open(new, os.O_RDWR | os.O_CREAT)
+            old_path = self.folder.path_of(old)
+            if os.access(old_path, os.R_OK) and code.modified_ns <= old_path.stat().st_mtime_ns:
+                self._format_1 = Format1Cache(self.folder.open(old, os.O_RDONLY), settings.size, records)
+        self.file = CacheFile(anonymous_file() if fd is None else fd, settings.size, records)
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
+        if self._format_1:
+            self._format_1.close()
 
-    def get(self, pick: Pick) -> Prepared | None:
-        blob = self._file.get(_key(pick))
-        return None if blob is None else _unpack(blob)
+    def get(self, pick: Pick) -> Hit | None:
+        key = _key(pick)
+        try:
+            if slot := self.file.find(key):
+                if found := unpack(key, self.file.read(slot), self._code):
+                    files = pick.source.files if self.folder else None
+                    is_verified = files is None or files.opened_ns <= slot.verified_ns <= time.time_ns()
+                    return Hit(found[0], is_verified, slot, found[1])
+            elif self._format_1 and (prepared := self._format_1.get(key)):
+                return Hit(prepared, pick.source.files is None or key in self._verified_in_format_1)
+        except OSError as error:
+            self._give_up(error)
+        return None
 
-    def keep(self, pick: Pick, prepared: Prepared, doubts: Doubts) -> Prepared:
+    def has_entry(self, pick: Pick) -> bool:
+        """Without verifying it, so it may be out of date or damaged."""
+        key = _key(pick)
+        return bool(self.file.find(key) or (self._format_1 and self._format_1.get(key)))
+
+    def verify(
+        self, files: SourceFiles | None, entries: Mapping[Pick, Entry], hits: Mapping[Pick, Hit | None]
+    ) -> dict[Pick, Prepared]:
+        """The content of each unverified hit whose files are unchanged. All are records of one source."""
+        if files is None:
+            return {}
+        valid: dict[Pick, Hit] = {}
+        unlisted: dict[Pick, Hit] = {}
+        for pick, entry in entries.items():
+            if hit := hits[pick]:
+                listing = hit.origin.listing
+                (valid if listing and listing == files.listing_digest(entry.part) else unlisted)[pick] = hit
+        versions = files.versions([entries[pick] for pick in unlisted])
+        for (pick, hit), version in zip(unlisted.items(), versions, strict=True):
+            if self._was_made_from(hit, version):
+                valid[pick] = hit
+        for pick, hit in valid.items():
+            self._mark_verified(pick, hit, files.opened_ns)
+        return {pick: hit.prepared for pick, hit in valid.items()}
+
+    def _was_made_from(self, hit: Hit, version: FileVersions) -> bool:
+        if version.modified_ns is None:
+            return False
+        if hit.slot:
+            return version.digest == hit.origin.files
+        return self._format_1 is not None and version.modified_ns <= self._format_1.modified_ns
+
+    def _mark_verified(self, pick: Pick, hit: Hit, opened_ns: int) -> None:
+        if hit.slot is None:
+            self._verified_in_format_1.add(_key(pick))
+            return
+        try:
+            self.file.mark_verified(hit.slot, opened_ns)
+        except OSError as error:
+            self._give_up(error)
+
+    def origins(self, files: SourceFiles | None, misses: Mapping[Pick, Entry]) -> dict[Pick, Origin]:
+        """Of each record that is about to be read, if the cache may take it. All are of one source."""
+        if self.failure:
+            return {}
+        if not self.file.has_room:
+            misses = {pick: entry for pick, entry in misses.items() if self._can_replace(pick)}
+        if files is None or not self.folder:
+            return dict.fromkeys(misses, Origin(self._code))
+        versions = files.versions(list(misses.values()))
+        return {
+            pick: Origin(self._code, version.digest, files.listing_digest(entry.part))
+            for (pick, entry), version in zip(misses.items(), versions, strict=True)
+        }
+
+    def _can_replace(self, pick: Pick) -> bool:
+        try:
+            return self.file.find(_key(pick)) is not None
+        except OSError as error:
+            self._give_up(error)
+            return False
+
+    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, doubts: Doubts) -> Prepared:
         """Store it if there is room. Returns what to go on with, so that pictures are rendered only once.
 
         `doubts` is the record's tally, which rendering may still add to.
         """
-        if not self._file.has_room:
+        if self.failure:
             return prepared
-        value, pictures = _render_pictures(prepared.value)
+        key = _key(pick)
+        rendered = Rendered.of(prepared.value)
+        verified_ns = pick.source.files.opened_ns if pick.source.files else 0
         try:
-            self._file.put(_key(pick), _pack(prepared, value, pictures, doubts))
-        except Unsendable as error:
-            self._file.give_up(error)
-        return Prepared(prepared.name, prepared.metadata, _wrap_pictures(value, pictures))
+            self.stored += self.file.put(key, pack(key, origin, prepared, rendered, doubts), verified_ns)
+        except (Unsendable, OSError) as error:
+            self._give_up(error)
+        return Prepared(prepared.name, prepared.metadata, rendered.with_pictures())
+
+    def _give_up(self, error: Exception) -> None:
+        if self.failure:
+            return
+        self.failure = str(error)
+        is_out_of_room = isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+        )
+        if is_out_of_room and self.folder:
+            self.failure += f"; {self.folder.describe_unused() or 'free some space, or lower cache.size'}"
+        logger.warning("the cache takes no more records: %s", self.failure)
 
 
 def _key(pick: Pick) -> int:
     # Two sources of a mixture may have one fingerprint: a list of files has the same under any root.
     text = f"{pick.source.name}{pick.source.fingerprint}/{pick.number}"
     return xxhash.xxh3_64_intdigest(text.encode()) or 1  # 0 marks an empty slot
-
-
-def _render_pictures(value: Any) -> tuple[Any, list[Any]]:
-    """The value with pixels in place of its pictures, and the keys that held them."""
-    # Imported late, so that a server without a cache loads no image code.
-    from batchserver.imaging import Picture
-
-    if type(value) is not dict:
-        return value, []
-    rendered = {key: item.pixels() for key, item in value.items() if isinstance(item, Picture)}
-    deferred = {key: item.lazy.pixels() for key, item in value.items() if isinstance(item, Deferred)}
-    return {**value, **rendered, **deferred}, list(rendered)
-
-
-def _wrap_pictures(value: Any, keys: list[Any]) -> Any:
-    from batchserver.imaging import Picture
-
-    return {**value, **{key: Picture.of(value[key]) for key in keys}} if keys else value
-
-
-def _pack(prepared: Prepared, value: Any, pictures: list[Any], doubts: Doubts) -> bytes:
-    header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
-    content = (prepared.name, prepared.metadata, value, pictures)
-    buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
-    header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
-    head = header.SerializeToString()
-    pieces: list[bytes | memoryview] = []
-    for piece in (memoryview(_LENGTH.pack(len(head)) + head), *(buffer.data for buffer in buffers)):
-        pieces += [piece, bytes(-len(piece) % _ALIGNMENT)]
-    return b"".join(pieces)
-
-
-def _unpack(blob: np.ndarray) -> Prepared:
-    end = _LENGTH.size + _LENGTH.unpack_from(blob.data)[0]
-    header = pb.Header.FromString(blob[_LENGTH.size : end].tobytes())
-    buffers = []
-    for size in header.buffer_sizes:
-        start = end + -end % _ALIGNMENT
-        end = start + size
-        buffers.append(blob[start:end])
-    name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
-    doubts = tuple(map(Doubt.from_message, header.doubts))
-    return Prepared(name, metadata, _wrap_pictures(value, pictures), doubts, blob.nbytes)
-
-
-def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
-    if spec.HasField("pixels"):
-        return pixels_of(spec, buffer)
-    return Constant(elements(spec, buffer)) if spec.constant else plain_tensor(spec, buffer)
-
-
-def _open_on_disk(folder: str, name: str, digest: str) -> int:
-    path = Path(os.path.expanduser(folder)) / f"{name}.{digest}.cache"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-        fcntl.flock(fd, fcntl.LOCK_SH)
-    except OSError as error:
-        raise ConfigError(
-            f"datasets.{name}.cache.dir: cannot use {path}: {error.strerror}; choose a folder on a local disk"
-        ) from None
-    # The dataset's caches of other data or settings would break the bound on size.
-    for other in path.parent.glob(f"{name}.{'[0-9a-f]' * len(digest)}.cache"):
-        if other != path:
-            _remove_unless_in_use(other)
-    return fd
-
-
-def _remove_unless_in_use(path: Path) -> None:
-    """A server holds a shared lock on its cache for as long as it runs."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        path.unlink()

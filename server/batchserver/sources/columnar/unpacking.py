@@ -5,7 +5,6 @@ A spooled file has one field of one stretch of row groups:
     the cells' bytes | for each row, its cell's start and length (-1 for null) | the number of rows
 """
 
-import os
 import struct
 from bisect import bisect_right
 from collections import defaultdict
@@ -14,16 +13,16 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.errors import BadRecord
 from batchserver.sources.base import Part
 from batchserver.sources.columnar import values
 from batchserver.sources.columnar.files import ColumnarFile, Damaged, Stretch
 from batchserver.sources.columnar.schema import Column
 from batchserver.sources.columns import JSON_FIELD, Kind
-from batchserver.sources.webdataset.spool import Spool
+from batchserver.sources.webdataset.spool import Spool, SpooledFile
 from batchserver.storage.changes import changed_file
 
-# It is part of the spool's keys, so that servers of two versions can share a spool.
+# It is part of the spool's keys. Raise it when the bytes of a cell change.
 _FORMAT = 1
 _SLOT = struct.Struct("<qq")
 _COUNT = struct.Struct("<q")
@@ -66,10 +65,6 @@ class Unpacker:
                 found.update(self._from_spool(part, outline, stretch, its_rows))
             except Damaged as damage:
                 found.update(dict.fromkeys(its_rows, BadRecord(str(damage))))
-            except OSError as error:
-                raise ReadError(
-                    f"cannot unpack {outline.url}: {error}; check the room and rights in spool_dir"
-                ) from error
         return found
 
     def _read_outline(self, part: Part, field: str) -> _Outline | None:
@@ -85,19 +80,21 @@ class Unpacker:
         column = outline.column and (outline.column.name, outline.column.item)
         key = digest_of([_FORMAT, outline.url, part.size, part.stamp, column, stretch.first_row])
         content = partial(self._pieces, part, outline.column, stretch)
-        with self._spool.open(key, outline.url, content) as spooled:
-            descriptor = spooled.fileno()
-            count_start = os.fstat(descriptor).st_size - _COUNT.size
-            [count] = _COUNT.unpack(os.pread(descriptor, _COUNT.size, count_start))
+
+        def read_cells(file: SpooledFile) -> dict[int, bytes | None]:
+            count_start = file.length - _COUNT.size
+            [count] = _COUNT.unpack(file.read(count_start, file.length))
             found: dict[int, bytes | None] = {}
             for row in rows:
                 slots_to_the_end = count - (row - stretch.first_row)
                 if slots_to_the_end <= 0:
                     raise changed_file(outline.url, f"has no row {row}")
-                slot = os.pread(descriptor, _SLOT.size, count_start - slots_to_the_end * _SLOT.size)
-                start, length = _SLOT.unpack(slot)
-                found[row] = None if length == _NULL else os.pread(descriptor, length, start)
+                slot_start = count_start - slots_to_the_end * _SLOT.size
+                start, length = _SLOT.unpack(file.read(slot_start, slot_start + _SLOT.size))
+                found[row] = None if length == _NULL else file.read(start, start + length)
             return found
+
+        return self._spool.read(key, outline.url, content, read_cells)
 
     def _pieces(self, part: Part, column: Column | None, stretch: Stretch) -> Iterator[bytes]:
         file = self._open_file(part)

@@ -6,7 +6,6 @@ A compressed shard is read from its unpacked copy in the spool.
 """
 
 import io
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -232,8 +231,7 @@ def read_unpacked(
         require_listed_file(store, path, part)
 
     key = xxhash.xxh3_128_hexdigest(ascii((url, part.size, part.stamp)).encode())
-    with spool.open(key, url, pieces) as file:
-        return [os.pread(file.fileno(), end - start, start) for start, end in ranges]
+    return spool.read(key, url, pieces, lambda file: [file.read(start, end) for start, end in ranges])
 
 
 def require_listed_file(store: Store, path: str, part: Part) -> None:

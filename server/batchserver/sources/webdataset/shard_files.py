@@ -74,8 +74,6 @@ class ShardFiles:
             names = self._names = ShardNames(self._patterns(strict=False), self._store_at)
         return names
 
-    _current_names = names
-
     def _store_at(self, folder: str) -> Store:
         if folder not in self._stores:
             self._stores[folder] = open_store(folder, self._options)

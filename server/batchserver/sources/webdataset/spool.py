@@ -3,6 +3,9 @@
 `KEY.partial` is being written, and its writer holds a lock on it; one that nobody has locked was left by a
 killed process. A rename makes it `KEY.spooled`. A writer claims room, under the folder's lock, by growing its
 file before it writes. Readers keep the file open, so removing it does not disturb them.
+
+Every read is verified; see `core/checked_files.py`. A file that fails is removed and unpacked again. So is
+one from release 0.2.0, which has no checksums.
 """
 
 import contextlib
@@ -13,11 +16,12 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from batchserver.core.activity import note_activity
-from batchserver.core.errors import ConfigError
-from batchserver.core.files import cache_home
+from batchserver.core.checked_files import DamagedFile, content_length, read_checked, with_checksums
+from batchserver.core.errors import ConfigError, ReadError
+from batchserver.core.files import cache_home, make_private_folder, open_private
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,9 @@ DEFAULT_SPOOL_SIZE = 20 << 30
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(partial|spooled)")
 _LARGEST_CLAIM = 64 << 20
 _POLL_SECONDS = 0.01
+
+T = TypeVar("T")
+Content = Callable[[], Iterator[bytes]]
 
 
 class _Crowded(Exception):
@@ -39,6 +46,18 @@ def too_large(url: str, size: int) -> ConfigError:
     return ConfigError(f"{url} unpacks to more than spool_size ({size} bytes); raise it, or unpack the shard")
 
 
+class SpooledFile:
+    """The content of an open file of the spool. Its methods raise `DamagedFile`."""
+
+    def __init__(self, key: str, descriptor: int) -> None:
+        self._key = key
+        self._descriptor = descriptor
+        self.length = content_length(descriptor)
+
+    def read(self, start: int, end: int) -> bytes:
+        return read_checked(self._descriptor, self._key, self.length, start, end)
+
+
 class Spool:
     def __init__(self, folder: Path, size: int) -> None:
         self._folder = folder
@@ -50,8 +69,33 @@ class Spool:
         """The spool that a source's keys name."""
         return cls(Path(os.path.expanduser(spool_dir or cache_home() / "spool")), size)
 
-    def find(self, key: str) -> BinaryIO | None:
-        """The file kept under `key`, if it is whole."""
+    def read(self, key: str, url: str, content: Content, reader: Callable[[SpooledFile], T]) -> T:
+        """What `reader` takes from the file kept under `key` (32 hex digits), which is unpacked from `url`.
+
+        The file is written from `content()` if it is missing or damaged, so `reader` may be called twice.
+        """
+        try:
+            for _ in range(2):
+                with self._open(key, url, content) as file:
+                    try:
+                        return reader(SpooledFile(key, file.fileno()))
+                    except DamagedFile:
+                        self._discard(key, file)
+            problem = "a new copy is damaged too"
+        except OSError as error:
+            problem = str(error)
+        raise ReadError(
+            f"cannot unpack {url} into {self._folder}: {problem}; check that folder's disk, free space and "
+            "permissions, or set another spool_dir"
+        )
+
+    def _discard(self, key: str, file: BinaryIO) -> None:
+        path = self._folder / f"{key}.spooled"
+        with self._locked():
+            if _still_named(file, path):  # Another reader may have replaced it already.
+                path.unlink()
+
+    def _find(self, key: str) -> BinaryIO | None:
         try:
             found = (self._folder / f"{key}.spooled").open("rb", buffering=0)
         except FileNotFoundError:
@@ -60,23 +104,22 @@ class Spool:
             os.utime(found.fileno())  # the least recently used file is removed first
         return found
 
-    def open(self, key: str, url: str, content: Callable[[], Iterator[bytes]]) -> BinaryIO:
-        """The file kept under `key` (32 hex digits), written from `content()` if it is not there."""
+    def _open(self, key: str, url: str, content: Content) -> BinaryIO:
         spooled = self._folder / f"{key}.spooled"
         partial = self._folder / f"{key}.partial"
         while True:
-            if found := self.find(key):
+            if found := self._find(key):
                 return found
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self._folder)
             try:
-                with partial.open("ab") as lock:
+                with open(partial, "ab", opener=open_private) as lock:
                     _wait_for_writer(lock, fcntl.LOCK_EX)
                     # The writer whom we waited for has renamed or removed the file that we have locked.
                     if not _still_named(lock, partial):
                         continue
                     try:
                         if not spooled.exists():
-                            return self._fill(partial, spooled, url, content())
+                            return self._fill(partial, spooled, url, with_checksums(key, content()))
                     finally:
                         if _still_named(lock, partial):
                             partial.unlink()
@@ -109,7 +152,7 @@ class Spool:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self._folder / "lock").open("ab") as lock:
+        with open(self._folder / "lock", "ab", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 

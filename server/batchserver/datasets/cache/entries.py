@@ -1,0 +1,167 @@
+"""The bytes of one cache entry: what `Pipeline.prepare` gave for a record, and what it was made from.
+
+The value is encoded as a batch is on the wire, as a protobuf header and a list of buffers:
+
+    head:  u64 checksum | u32 length of the head | u32 length of the header | origin (three u64)
+           | header | for each buffer, u64 bytes in a band | for each band of each buffer, u64 checksum
+    buffers, each at a multiple of 64 bytes
+
+The first checksum covers the rest of the head, and is seeded by the entry's key. A buffer is divided into
+bands, each of a whole number of an image's rows. So a reader that has verified the head can verify and use
+some rows without touching the others. All checksums are XXH3-64.
+
+The header also holds the doubts that arose while the record was prepared, so a hit reports what a miss does.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_digest
+
+from batchproto import batch_pb2 as pb
+from batchproto.decoding import decode, elements, pixels_of, plain_tensor
+from batchproto.doubts import Doubt, Doubts
+from batchproto.encoding import encode
+from batchproto.values import Constant
+from batchserver.datasets.cache.file import ALIGNMENT
+from batchserver.pipelines.base import Deferred
+
+BAND_ROWS = 16
+"""A band has a multiple of this many rows: the least that gives it `_SMALLEST_BAND_BYTES`."""
+_SMALLEST_BAND_BYTES = 16 << 10
+_CHECKSUM_BYTES = 8
+_FIXED = struct.Struct("<8sIIQQQ")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    metadata: dict[str, Any]
+    value: Any
+    doubts: tuple[Doubt, ...] = ()
+    """What `prepare` noted. Set only where it ran apart from `sample`, as for a cache hit."""
+    cached_bytes: int = 0
+    """For a cache hit, the memory that it holds."""
+
+
+class Origin(NamedTuple):
+    """Digests of what an entry was made from. Each is 0 where there is nothing to record."""
+
+    code: int = 0
+    """Of the user's code."""
+    files: int = 0
+    """Of the sizes, and the times or ETags, of the record's files."""
+    listing: int = 0
+    """Of a startup listing that includes those files. While it is the same, they need not be examined."""
+
+
+class Rendered(NamedTuple):
+    """What `prepare` gave, with pixels in place of its pictures."""
+
+    value: Any
+    pictures: list[Any]
+    """The keys that held pictures."""
+
+    @classmethod
+    def of(cls, value: Any) -> "Rendered":
+        # Imported late, so that a server without a cache loads no image code.
+        from batchserver.imaging import Picture
+
+        if type(value) is not dict:
+            return cls(value, [])
+        rendered = {key: item.pixels() for key, item in value.items() if isinstance(item, Picture)}
+        deferred = {key: item.lazy.pixels() for key, item in value.items() if isinstance(item, Deferred)}
+        return cls({**value, **rendered, **deferred}, list(rendered))
+
+    def with_pictures(self) -> Any:
+        if not self.pictures:
+            return self.value
+        from batchserver.imaging import Picture
+
+        return {**self.value, **{key: Picture.of(self.value[key]) for key in self.pictures}}
+
+
+def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, doubts: Doubts) -> bytes:
+    """Raises `Unsendable` if the value cannot be stored."""
+    header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
+    content = (prepared.name, prepared.metadata, *rendered)
+    buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
+    header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
+    shapes = {array.buffer: array.shape for array in _arrays(header.batch)}
+    bands = [_band_bytes(buffer.nbytes, shapes.get(number, ())) for number, buffer in enumerate(buffers)]
+    serialized = header.SerializeToString()
+    rest = serialized + struct.pack(f"<{len(bands)}Q", *bands)
+    rest += b"".join(_band_checksums(buffer.data, band) for buffer, band in zip(buffers, bands, strict=True))
+    checked = _FIXED.pack(b"", _FIXED.size + len(rest), len(serialized), *origin)[_CHECKSUM_BYTES:] + rest
+    pieces: list[bytes | memoryview] = []
+    for piece in (memoryview(xxh3_64_digest(checked, key) + checked), *(buffer.data for buffer in buffers)):
+        pieces += [piece, bytes(-len(piece) % ALIGNMENT)]
+    return b"".join(pieces)
+
+
+def unpack(key: int, blob: np.ndarray, code: int) -> tuple[Prepared, Origin] | None:
+    """None if the blob is damaged, or was made by other code than that with the digest `code`."""
+    view = blob.data
+    if len(view) < _FIXED.size:
+        return None
+    checksum, end, header_length, *origin = _FIXED.unpack_from(view)
+    if xxh3_64_digest(view[_CHECKSUM_BYTES:end], key) != checksum or origin[0] != code:
+        return None
+    header_end = _FIXED.size + header_length
+    header = pb.Header.FromString(bytes(view[_FIXED.size : header_end]))
+    buffers = buffers_in(blob, header, end, ALIGNMENT)
+    bands = struct.unpack_from(f"<{len(buffers)}Q", view, header_end)
+    checksums = [_band_checksums(buffer.data, band) for buffer, band in zip(buffers, bands, strict=True)]
+    if b"".join(checksums) != bytes(view[header_end + 8 * len(bands) : end]):
+        return None
+    return decoded(header, buffers, blob.nbytes), Origin(*origin)
+
+
+def buffers_in(blob: np.ndarray, header: pb.Header, end: int, alignment: int) -> list[np.ndarray]:
+    """The buffers that follow the offset `end`."""
+    buffers = []
+    for size in header.buffer_sizes:
+        start = end + -end % alignment
+        end = start + size
+        buffers.append(blob[start:end])
+    return buffers
+
+
+def decoded(header: pb.Header, buffers: Sequence[np.ndarray], cached_bytes: int) -> Prepared:
+    name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
+    doubts = tuple(map(Doubt.from_message, header.doubts))
+    return Prepared(name, metadata, Rendered(value, pictures).with_pictures(), doubts, cached_bytes)
+
+
+def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:
+    if spec.HasField("pixels"):
+        return pixels_of(spec, buffer)
+    return Constant(elements(spec, buffer)) if spec.constant else plain_tensor(spec, buffer)
+
+
+def _arrays(value: pb.Value) -> Iterator[pb.Array]:
+    kind = value.WhichOneof("kind")
+    if kind == "array":
+        yield value.array
+    elif kind and isinstance(items := getattr(value, kind), pb.Items):
+        for item in items.values:
+            yield from _arrays(item)
+
+
+def _band_bytes(size: int, shape: Sequence[int]) -> int:
+    """Images are `[H, W]`, `[H, W, C]` or `[T, H, W, C]`. Any other buffer is one band."""
+    if len(shape) < 2 or not size:
+        return max(size, 1)
+    rows = math.prod(shape[: max(1, len(shape) - 2)])
+    step = BAND_ROWS * (size // rows)
+    return step * -(-_SMALLEST_BAND_BYTES // step)
+
+
+def _band_checksums(buffer: memoryview, band_bytes: int) -> bytes:
+    return b"".join(
+        [xxh3_64_digest(buffer[at : at + band_bytes]) for at in range(0, len(buffer), band_bytes)]
+    )

@@ -1,0 +1,99 @@
+"""The version of the user's code that runs before the cache: pipeline classes and a recipe's steps.
+
+It covers the source file of each module that the config names, and of those that define the named functions,
+classes and base classes. Other modules that they import are not covered. `map` and random functions run after
+the cache, so a change to them keeps it.
+
+A long-lived process, such as a notebook, may still run a module whose file has since been edited. So the
+digest also covers the functions that are loaded, and a module's file is read only once for each import.
+"""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import xxhash
+from pydantic import BaseModel
+
+from batchserver.core.settings import import_object
+from batchserver.pipelines.base import Pipeline
+
+_OWN_PACKAGES = ("batchserver", "pydantic")
+
+_sources: dict[str, tuple[object, bytes, int]] = {}
+"""By a module's name: the spec of its latest import, and the digest and time that its file had."""
+
+
+class CodeVersion(NamedTuple):
+    digest: int
+    """0 if no code of the user's runs."""
+    modified_ns: int
+    """When the newest of the files was written."""
+
+
+NO_CODE = CodeVersion(0, 0)
+
+
+def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
+    names = {pipeline_type.rpartition(":")[0], *_module_names(pipeline)}
+    modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and _is_users(name)]
+    if not modules:
+        return NO_CODE
+    sources = [_source_of(module) for module in modules]
+    loaded = [list(_loaded_code(module, module.__name__)) for module in modules]
+    digest = xxhash.xxh3_64_intdigest(ascii([[digest for digest, _ in sources], loaded]).encode())
+    return CodeVersion(digest, max(modified_ns for _, modified_ns in sources))
+
+
+def _is_users(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return package not in _OWN_PACKAGES and package not in sys.stdlib_module_names
+
+
+def _module_names(value: Any) -> Iterator[str]:
+    """Of the settings in `value`, at any depth, and of the functions that steps call."""
+    # Imported late, so that a server without a cache loads no image code.
+    from batchserver.pipelines.recipe.step import BaseStep, BatchStep, FunctionStep
+
+    if isinstance(value, FunctionStep):
+        if not value.is_random:
+            yield value.name.partition(":")[0]
+            yield getattr(import_object(value.function), "__module__", None) or ""
+    elif isinstance(value, BaseModel) and not isinstance(value, BatchStep):
+        if isinstance(value, BaseStep):
+            yield value.name.rpartition(":")[0]
+        yield from (ancestor.__module__ for ancestor in type(value).__mro__)
+        yield from _module_names([getattr(value, key) for key in type(value).model_fields])
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _module_names(item)
+
+
+def _source_of(module: ModuleType) -> tuple[bytes, int]:
+    known = _sources.get(module.__name__)
+    if known is None or known[0] is not module.__spec__:
+        known = module.__spec__, b"", 0
+        with contextlib.suppress(OSError, TypeError), open(inspect.getfile(module), "rb") as file:
+            known = module.__spec__, xxhash.xxh3_128_digest(file.read()), os.fstat(file.fileno()).st_mtime_ns
+        _sources[module.__name__] = known
+    return known[1:]
+
+
+def _loaded_code(owner: Any, module_name: str) -> Iterator[Any]:
+    """The instructions of the functions of a module, and of the methods of its classes."""
+    for value in list(vars(owner).values()):
+        if isinstance(value, FunctionType) and value.__module__ == module_name:
+            yield _instructions(value.__code__)
+        elif isinstance(value, type) and isinstance(owner, ModuleType) and value.__module__ == module_name:
+            yield from _loaded_code(value, module_name)
+
+
+def _instructions(value: Any) -> Any:
+    """A code object or one of its constants, in a form whose `repr` is the same in every process."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_instructions(constant) for constant in value.co_consts]
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
