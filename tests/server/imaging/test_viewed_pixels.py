@@ -1,18 +1,20 @@
-"""What a file holds and the default pixels lack is a doubt, and the key that the doubt names settles it."""
+"""By default an image is what a viewer shows: upright, on white and in sRGB."""
 
 import io
+import struct
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from batchclient import LoaderError
 from batchproto.doubts import Doubts
-from batchserver import ImagePipeline, LocalLoader, Picture
+from batchserver import BadRecord, ImagePipeline, LocalLoader
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
+from batchserver.imaging.shaper import MatrixShaper
 from support.image_files import (
     GREY_INKS,
     LINEAR_GREY,
@@ -25,13 +27,14 @@ from support.image_files import (
     png_with,
 )
 from support.images import encoded, jpeg_bytes, photo
-from support.pipeline_checks import batch_of, record
+from support.pipeline_checks import pipeline, record
 from support.shards import write_shard
 
 PHOTO = Image.fromarray(photo(32, 16))
 ALPHA = Image.fromarray(np.arange(512).reshape(16, 32).astype(np.uint8))
 RGBA = Image.merge("RGBA", (*PHOTO.split(), ALPHA))
 LEVELS = np.asarray(ALPHA).astype(int)
+AS_STORED = {"exif_transpose": False, "background": None, "color_profile": "ignore"}
 
 
 def decoded(data, metadata=None, **keys):
@@ -68,15 +71,18 @@ CLEAN = {
     "a camera's second picture": encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO]).replace(
         b"\xff\xdb", b"\0\0\xff\xdb", 1
     ),
+    **{
+        f"an animated {format}": encoded(PHOTO, format, save_all=True, append_images=[PHOTO.rotate(90)])
+        for format in ("GIF", "PNG", "WEBP")
+    },
+    "a TIFF with a thumbnail": encoded(PHOTO, "TIFF", save_all=True, append_images=[PHOTO.reduce(2)]),
     "dark in 8 bits": encoded(np.asarray(PHOTO) // 16, "PNG"),
     "16-bit colour": png_16_bit_rgb(np.asarray(PHOTO).astype(int) * 257),
 }
 
 
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize(
-    "keys", [{}, {"exif_transpose": True, "background": "white", "color_profile": "srgb"}]
-)
+@pytest.mark.parametrize("keys", [{}, AS_STORED])
 def test_clean_data_raises_no_doubt_and_no_key_changes_it(name, keys):
     pixels, doubts = decoded(CLEAN[name], **keys)
     assert np.array_equal(pixels, opened(CLEAN[name]).convert("RGB"))
@@ -85,12 +91,22 @@ def test_clean_data_raises_no_doubt_and_no_key_changes_it(name, keys):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", [2, 3, 6])
-def test_an_ignored_turn(format, orientation):
+def test_a_turn(format, orientation):
     data = encoded(PHOTO, format, exif=exif(orientation))
-    assert decoded(data)[1] == (
-        "images whose EXIF orientation is ignored: 1, such as 'a'; set pipeline.exif_transpose: true"
-    )
-    assert not decoded(data, exif_transpose=True)[1]
+    for keys, expected in (({}, ImageOps.exif_transpose(opened(data))), (AS_STORED, opened(data))):
+        pixels, doubts = decoded(data, **keys)
+        assert np.array_equal(pixels, expected)
+        assert not doubts
+
+
+@pytest.mark.parametrize(
+    "type", ["pyramid_flow", "text_image", "sdxl", "tokenizer_images", "class_conditional"]
+)
+def test_every_pipeline_has_the_same_defaults(type):
+    data = encoded(RGBA, "PNG", icc_profile=RED_FOR_GREEN, exif=exif(6))
+    converted = Image.merge("RGBA", (*in_srgb(PHOTO, RED_FOR_GREEN).split(), ALPHA))
+    pixels = pipeline(type).picture(record({"image": data})).pixels()
+    assert np.array_equal(pixels, np.rot90(over("white", converted), -1))
 
 
 TRANSPARENT = {
@@ -111,9 +127,9 @@ TRANSPARENT = {
 @pytest.mark.parametrize("name", TRANSPARENT)
 def test_transparency(name):
     data = TRANSPARENT[name]
-    pixels, doubts = decoded(data)
+    pixels, doubts = decoded(data, background=None)
     assert np.array_equal(pixels, opened(data).convert("RGB"))
-    assert "set pipeline.background" in doubts
+    assert not doubts
     for background, colour in (("white", "white"), ("black", "black"), ([10, 200, 30], (10, 200, 30))):
         pixels, doubts = decoded(data, background=background)
         assert np.array_equal(pixels, over(colour, opened(data)))
@@ -139,22 +155,76 @@ def test_a_transparent_level_of_16_bit_grey():
 )
 def test_colour_profiles(format, mode, profile):
     data = encoded(PHOTO.convert(mode), format, icc_profile=profile)
-    stored, doubts = decoded(data)
+    stored, doubts = decoded(data, color_profile="ignore")
     assert np.array_equal(stored, opened(data).convert("RGB"))
-    assert "set pipeline.color_profile: srgb" in doubts
-    converted, doubts = decoded(data, color_profile="srgb")
+    assert not doubts
+    converted, doubts = decoded(data)
     assert np.array_equal(converted, in_srgb(opened(data).convert(mode.replace("P", "RGB")), profile))
     assert not np.array_equal(converted, stored)
     assert not doubts
 
 
+def with_curve(curve):
+    """A profile with Display P3's primaries and this tone curve."""
+    profile = bytearray(SRGB)
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.292, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, xyz in primaries.items():
+        (start,) = struct.unpack_from(">I", profile, profile.index(tag, 128) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(value * 65536) for value in xyz))
+    for tag in (b"rTRC", b"gTRC", b"bTRC"):
+        struct.pack_into(">II", profile, profile.index(tag, 128) + 4, len(profile), len(curve))
+    profile += curve
+    struct.pack_into(">I", profile, 0, len(profile))
+    return bytes(profile)
+
+
+def table_curve(points):
+    return b"curv" + struct.pack(f">4xI{len(points)}H", len(points), *points)
+
+
+def parametric_curve(function, *parameters):
+    return b"para" + struct.pack(
+        f">4xH2x{len(parameters)}i", function, *(round(p * 65536) for p in parameters)
+    )
+
+
+CURVES = {
+    "linear": table_curve([]),
+    "gamma": table_curve([563]),
+    "short table": table_curve([round(65535 * (n / 25) ** 2.2) for n in range(26)]),
+    "long table": table_curve([round(65535 * (n / 1023) ** 1.8) for n in range(1024)]),
+    "parametric gamma": parametric_curve(0, 1.8),
+    "with a linear toe": parametric_curve(3, 2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045),
+    "with offsets": parametric_curve(4, 2.2, 0.91, 0.09, 0.22, 0.08, 0, 0),
+}
+COLOURS = np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8)
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_the_kernel_gives_the_pixels_of_little_cms(name):
+    profile = with_curve(CURVES[name])
+    shaper = MatrixShaper(profile, ImageCms.createProfile("sRGB"))
+    assert np.array_equal(shaper(COLOURS), in_srgb(Image.fromarray(COLOURS), profile))
+
+
+@pytest.mark.parametrize("curve", [table_curve([4000, 20000, 65535]), parametric_curve(0, -3)], ids=len)
+def test_a_profile_that_the_kernel_cannot_repeat_is_converted_by_little_cms(curve):
+    # LittleCMS moves a raised black point to sRGB's, which the kernel does not.
+    profile = with_curve(curve)
+    pixels, _ = decoded(encoded(COLOURS, "PNG", icc_profile=profile))
+    assert np.array_equal(pixels, in_srgb(Image.fromarray(COLOURS), profile))
+
+
 @pytest.mark.parametrize("profile", [b"rubbish", SRGB[:200], GREY_INKS], ids=["rubbish", "cut", "for CMYK"])
 def test_a_profile_that_cannot_be_used_does_not_spoil_the_pixels(profile):
     data = encoded(PHOTO, "PNG", icc_profile=profile)
-    assert not decoded(data)[1]
-    pixels, doubts = decoded(data, color_profile="srgb")
+    pixels, doubts = decoded(data)
     assert np.array_equal(pixels, PHOTO)
-    assert "left unconverted" in doubts
+    assert not doubts
 
 
 def test_all_three_keys_together_and_the_background_is_not_converted():
@@ -176,43 +246,55 @@ def test_a_tiff_is_read_by_the_depth_and_the_white_that_it_declares(data):
 
 
 @pytest.mark.parametrize(
-    ("data", "doubt"),
+    ("data", "white"),
     [
-        (encoded((LEVELS * 4).astype(np.uint16), "PNG"), "are dark"),
-        (encoded((LEVELS * 64).astype(np.uint16), "TIFF"), "are dark"),
-        (png_16_bit_rgb(np.dstack([LEVELS * 4] * 3)), "are dark"),
-        (encoded((LEVELS / 250).astype(np.float32), "TIFF"), "are dark"),
-        (encoded((LEVELS / 128 - 1).astype(np.float32), "TIFF"), "negative, infinite or NaN"),
-        (encoded(np.float32([[1, np.nan]]), "TIFF"), "negative, infinite or NaN"),
-        (encoded((LEVELS * 1000).astype(np.int32), "TIFF"), "scaled by its own brightest"),
-        *(
-            (
-                encoded(PHOTO, format, save_all=True, append_images=[PHOTO.rotate(90)]),
-                "several frames or pages",
-            )
-            for format in ("GIF", "PNG", "WEBP", "TIFF")
-        ),
+        (encoded((LEVELS * 4).astype(np.uint16), "PNG"), 1020),
+        (encoded((LEVELS * 64).astype(np.uint16), "TIFF"), 16320),
+        (png_16_bit_rgb(np.dstack([LEVELS * 4] * 3)), 1020),
     ],
-    ids=lambda value: len(value) if isinstance(value, bytes) else value,
+    ids=["grey", "TIFF", "colour"],
 )
-def test_doubts_that_only_other_files_settle(data, doubt):
-    doubts = decoded(data)[1]
-    assert doubt in doubts
-    assert "source.exclude" in doubts
+def test_a_dark_16_bit_file_warns_until_its_range_is_stated(data, white):
+    assert "value_range" in decoded(data)[1]
+    pixels, doubts = decoded(data, value_range=[0, white])
+    assert np.array_equal(pixels[..., 1], LEVELS)
+    assert not doubts
+
+
+@pytest.mark.parametrize(
+    ("values", "value_range"),
+    [
+        ((LEVELS / 250).astype(np.float32), [0, 1.02]),
+        ((LEVELS / 127.5 - 1).astype(np.float32), [-1, 1]),
+        (LEVELS.astype(np.float32), [0, 255]),
+        (np.where(LEVELS, LEVELS / 255, np.nan).astype(np.float32), [0, 1]),
+        (np.where(LEVELS < 255, LEVELS / 255, np.inf).astype(np.float32), [0, 1]),
+        ((LEVELS * 1000).astype(np.int32), [0, 255_000]),
+    ],
+    ids=["over 1", "negative", "levels", "NaN", "infinity", "integers"],
+)
+def test_a_range_is_never_guessed(values, value_range):
+    data = encoded(values, "TIFF")
+    with pytest.raises(BadRecord, match="value_range"):
+        decoded(data)
+    assert np.array_equal(decoded(data, value_range=value_range)[0][..., 0], LEVELS)
+
+
+def test_a_stack_of_pages_warns():
+    assert "several pages" in decoded(encoded(PHOTO, "TIFF", save_all=True, append_images=[PHOTO]))[1]
 
 
 def test_an_index_that_has_a_tiff_turned_twice():
     data = encoded(PHOTO, "TIFF", exif=exif(6))
     as_released = {"width": 16, "height": 32, "turned": True}
-    assert "index --force" in decoded(data, as_released, exif_transpose=True)[1]
-    assert not decoded(data, as_released)[1]
+    assert "index --force" in decoded(data, as_released)[1]
+    assert not decoded(data, as_released, exif_transpose=False)[1]
 
 
-def test_the_new_keys_are_in_a_signature_only_when_set():
-    assert ImagePipeline(background=None, color_profile="ignore").identity() == {}
-    for white in ("white", [255, 255, 255]):
-        made = ImagePipeline(background=white, color_profile="srgb")
-        assert made.identity() == {"background": [255, 255, 255], "color_profile": "srgb"}
+def test_the_old_values_have_the_old_signature():
+    assert ImagePipeline(**AS_STORED).identity() == {}
+    viewed = {"exif_transpose": True, "background": [255, 255, 255], "color_profile": "srgb"}
+    assert ImagePipeline().identity() == ImagePipeline(background="white").identity() == viewed
 
 
 @pytest.mark.parametrize("wrong", ["grey", "#ffffff", 255, True, [1, 2], [0, 0, 256], [1.0, 1.0, 1.0], {}])
@@ -221,36 +303,17 @@ def test_a_wrong_background(wrong):
         ImagePipeline.parse({"background": wrong}, "pipeline")
 
 
-def test_a_users_own_key_called_background_keeps_its_meaning():
+def test_a_subclass_may_change_the_default_background_but_not_its_meaning():
+    class OnBlack(ImagePipeline):
+        background: str = "black"
+
     class Letterbox(ImagePipeline):
         background: int = 114
 
-    assert np.array_equal(Letterbox().picture(record({"image": TRANSPARENT["PNG"]})).pixels(), PHOTO)
-
-
-@pytest.mark.parametrize("as_mixin", [False, True])
-def test_what_a_subclass_does_to_its_parents_picture_is_exact(as_mixin):
-    def whole(self, record):
-        return {"image": self.picture(record)}
-
-    if as_mixin:
-        parent = type(
-            "Parent", (type("Whole", (), {"prepare": whole}), ImagePipeline), {"__module__": __name__}
-        )
-    else:
-        parent = type("Parent", (ImagePipeline,), {"prepare": whole, "__module__": __name__})
-    assert parent.prepare is whole
-
-    class Child(parent):
-        def prepare(self, record):
-            return {"image": super().prepare(record)["image"].resized(96, 96, "bicubic")}
-
-        def sample(self, prepared, visit):
-            return prepared["image"].pixels()
-
-    data = jpeg_bytes(900, 800)
-    exact = Picture.of(np.asarray(opened(data))).resized(96, 96, "bicubic").pixels()
-    assert np.array_equal(batch_of(Child(), [record({"image": data})])[0], exact)
+    pixels = OnBlack().picture(record({"image": TRANSPARENT["PNG"]})).pixels()
+    assert np.array_equal(pixels, over("black", RGBA))
+    with pytest.raises(ConfigError, match="another name"):
+        Letterbox.parse({}, "pipeline")
 
 
 def loader_of(root, **keys):
@@ -305,16 +368,18 @@ def test_a_lack_of_memory_inside_a_codec_makes_no_bad_record():
     assert set(done.stdout.split()) == {b"MemoryError", b"decoded"}, done.stderr.decode()
 
 
-def test_real_photographs(shared):
-    doubts = Doubts()
+def test_real_photographs_are_converted_without_a_warning(shared):
+    converted = 0
     for path in sorted((shared / "images").glob("*/*")):
-        with collecting(doubts, path.name):
-            ImagePipeline().picture(record({"image": path.read_bytes()}))
-    # By Pillow: one has an orientation, and 19 a profile whose description does not say sRGB.
-    assert {doubt.fix: doubt.count for doubt in doubts} == {
-        "set pipeline.color_profile: srgb": 19,
-        "set pipeline.exif_transpose: true": 1,
-    }
+        data = path.read_bytes()
+        image = opened(data)
+        if profile := image.info.get("icc_profile"):
+            pixels, doubts = decoded(data, exif_transpose=False)
+            assert not doubts
+            if not np.array_equal(pixels, image.convert("RGB")):
+                assert np.array_equal(pixels, in_srgb(image.convert("RGB"), profile))
+                converted += 1
+    assert converted == 19  # those whose profile's description does not say sRGB
 
 
 def test_a_shards_index_finds_an_orientation_at_the_end_of_a_large_png(tmp_path):
