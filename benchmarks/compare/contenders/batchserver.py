@@ -28,13 +28,15 @@ from benchmarks.measuring import serving
 
 VERSION = f"batchserver {version('batchserver')}"
 LOCAL_WARM_UP_BATCHES = 100
+AS_STORED = {"exif_transpose": False, "background": None, "color_profile": "ignore"}
+"""The other loaders serve the stored pixels, and every loader's pixels are compared with Pillow's."""
 
 
 def _dataset(job: Job) -> dict[str, Any]:
     folder = {"type": "image_folder", "root": str(job.folder)}
     shards = {"type": "webdataset", "shards": job.shards}
     if job.workload == "pyramid":
-        pipeline = {"type": "pyramid_flow", "fidelity": job.options.get("fidelity", "fast")}
+        pipeline = {"type": "pyramid_flow", "fidelity": job.options.get("fidelity", "fast"), **AS_STORED}
         dataset: dict[str, Any] = {"source": folder, "pipeline": pipeline}
         if share := job.options.get("cache_share"):
             dataset["cache"] = {"size": int(share * _resized_bytes(job))}
@@ -44,8 +46,8 @@ def _dataset(job: Job) -> dict[str, Any]:
         adapter = {"factory": f"{code}:jittered_folder", "collate_fn": f"{code}:mixup_collate"}
         return {"pipeline": {"type": "torch_dataset", "kwargs": {"root": str(job.folder)}, **adapter}}
     if job.workload == "sdxl-shards":
-        sdxl = {"type": "sdxl", "augmentations": {"resize_smallest_side": SIDE}}
-        return {"source": shards, "pipeline": sdxl}
+        sdxl = {"type": "sdxl", "augmentations": {"resize_smallest_side": SIDE}, **AS_STORED}
+        return {"source": shards, "pipeline": {**sdxl, "true_original_size": False}}
     if job.workload == "random-resized-crop":
         steps = [{"random_resized_crop": CROP_SIDE}, "random_horizontal_flip", {"normalize": IMAGENET}]
         return {"source": folder, "pipeline": _labelled_recipe(steps)}
@@ -56,12 +58,12 @@ def _dataset(job: Job) -> dict[str, Any]:
     if job.workload == "video":
         return {"source": {"type": "folder", "root": str(job.videos)}, "pipeline": _clip_recipe(job)}
     source = shards if job.workload == "tokenizer-shards" else folder
-    return {"source": source, "pipeline": {"type": "tokenizer_images"}}
+    return {"source": source, "pipeline": {"type": "tokenizer_images", **AS_STORED}}
 
 
 def _labelled_recipe(steps: list[Any]) -> dict[str, Any]:
     entries = {"image": {"image": "image", "steps": steps}, "class_id": {"integer": "cls"}}
-    return {"type": "recipe", "batch": entries}
+    return {"type": "recipe", "batch": entries, **AS_STORED}
 
 
 def _clip_recipe(job: Job) -> dict[str, Any]:

@@ -26,7 +26,7 @@ _MODES_BY_COLOUR_SPACE = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "F")
 
 Conversion = Callable[[Image.Image | np.ndarray], np.ndarray]
-"""From an image, or from uint8 `[H, W, 3]`, to uint8 `[H, W, 3]` in sRGB."""
+"""From an image, or from uint8 `[H, W, 3]`, to uint8 `[H, W, 3]` in sRGB. It may overwrite the array."""
 
 # By the profile's digest, since a profile may be megabytes long.
 _moves_colours: dict[bytes, bool] = {}

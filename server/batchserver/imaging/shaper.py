@@ -1,7 +1,7 @@
 """Conversion to sRGB from RGB profiles that consist of three tone curves and a matrix.
 
 Nearly all profiles of photographs are of this kind: Adobe RGB, Display P3 and those of cameras and monitors.
-The kernel repeats the fixed-point arithmetic that LittleCMS uses for them on 8-bit pixels, in about a seventh
+The kernel repeats the fixed-point arithmetic that LittleCMS uses for them on 8-bit pixels, in a fraction
 of the time. Each table is rounded as LittleCMS rounds it, so that the pixels are the same. `profiles` checks
 that for each profile, and uses LittleCMS itself where the check fails.
 """
@@ -16,6 +16,7 @@ from batchserver.simd.compiler import kernel, reads, writes
 
 _FRACTION_BITS = 14
 _ONE = 1 << _FRACTION_BITS
+_MARGIN = 3 * _ONE  # how far outside sRGB a colour may lie, below black or above white
 _TAG_TABLE_START = 128
 _TAG = struct.Struct(">4sII")  # a name, an offset and a length
 _PARAMETER_COUNTS = (1, 3, 4, 5, 7)  # by the function type of a parametric curve
@@ -29,18 +30,28 @@ class MatrixShaper:
         try:
             tags = _tags(profile)
             with np.errstate(all="ignore"):
-                self._curves = _fixed_point([_tone_curve(tags[name]) for name in (b"rTRC", b"gTRC", b"bTRC")])
+                curves = _fixed_point([_tone_curve(tags[name]) for name in (b"rTRC", b"gTRC", b"bTRC")])
             colorants = [np.frombuffer(tags[name], ">i4", 3, 8) for name in (b"rXYZ", b"gXYZ", b"bXYZ")]
         except (KeyError, IndexError, struct.error) as error:
             raise ValueError("the profile lacks a tone curve or a colorant") from error
         targets = [srgb.red_colorant[0], srgb.green_colorant[0], srgb.blue_colorant[0]]
-        self._matrix = _fixed_point(np.linalg.solve(np.transpose(targets), np.transpose(colorants) / 65536))
+        matrix = _fixed_point(np.linalg.solve(np.transpose(targets), np.transpose(colorants) / 65536))
+
+        # By input channel, level and output channel. A pixel's result is the sum of three rows.
+        terms = curves[:, :, None] * matrix.T[:, None, :]
+        # The kernel checks no bounds, so every sum must lie within the table of levels.
+        least = terms.min(axis=1).clip(max=0).sum(axis=0).min()
+        most = terms.max(axis=1).clip(min=0).sum(axis=0).max()
+        if max(-least, most) >= _MARGIN * _ONE:
+            raise ValueError("the profile's colours lie too far outside sRGB")
+        terms[0] += _MARGIN * _ONE + _ONE // 2
+        self._terms = terms.astype(np.int32, order="C")
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """Convert uint8 `[H, W, 3]` into a new array."""
-        out = np.empty(pixels.shape, np.uint8)
-        _convert(pixels.ravel(), self._curves, self._matrix, _srgb_levels(), out.reshape(-1))
-        return out
+        """Convert uint8 `[H, W, 3]`. A dense, writable array is converted in place."""
+        pixels = np.require(pixels, requirements=("C", "W"))
+        _convert(pixels.reshape(-1, 3), self._terms, _srgb_levels())
+        return pixels
 
 
 def _tags(profile: bytes) -> dict[bytes, memoryview]:
@@ -74,34 +85,28 @@ def _fixed_point(values: Any) -> np.ndarray:
     scaled = np.floor(np.asarray(values, np.float64) * _ONE + 0.5)
     if not (np.abs(scaled) < 1 << 24).all():
         raise ValueError("a number of the profile is out of range")
-    return np.ascontiguousarray(scaled, np.int64)
+    return scaled.astype(np.int64)
 
 
 @functools.cache
 def _srgb_levels() -> np.ndarray:
-    """The 8-bit sRGB level of each fixed-point amount of linear light."""
+    """The 8-bit sRGB level of each fixed-point amount of linear light, from `_MARGIN` below black."""
     light = np.arange(_ONE + 1) / _ONE
     is_bright = light >= ((0.04045 + 0.055) / 1.055) ** 2.4
     encoded = np.where(is_bright, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light).astype(np.float32)
     words = np.floor(encoded.astype(np.float64) * 65535 + 0.5).astype(np.int64)
-    return ((words * 65281 + (1 << 23)) >> 24).astype(np.uint8)
+    return np.pad(((words * 65281 + (1 << 23)) >> 24).astype(np.uint8), _MARGIN, "edge")
 
 
-@kernel((reads("uint8", 1), reads("int64", 2), reads("int64", 2), reads("uint8", 1), writes("uint8", 1)))
-def _convert(
-    source: np.ndarray, curves: np.ndarray, matrix: np.ndarray, levels: np.ndarray, out: np.ndarray
-) -> None:
-    # The compiler keeps the entries of a tuple in registers. It would load an array's for each pixel.
-    rows = (
-        (matrix[0, 0], matrix[0, 1], matrix[0, 2]),
-        (matrix[1, 0], matrix[1, 1], matrix[1, 2]),
-        (matrix[2, 0], matrix[2, 1], matrix[2, 2]),
-    )
-    for pixel in range(len(source) // 3):
-        red = curves[0, source[3 * pixel]]
-        green = curves[1, source[3 * pixel + 1]]
-        blue = curves[2, source[3 * pixel + 2]]
+@kernel((writes("uint8", 2), reads("int32", 3), reads("uint8", 1)))
+def _convert(pixels: np.ndarray, terms: np.ndarray, levels: np.ndarray) -> None:
+    # Flat arrays and unsigned indices avoid multiplications by strides and tests for negative indices.
+    data = pixels.reshape(-1)
+    rows = terms.reshape(-1)
+    for pixel in range(len(pixels)):
+        red = 3 * np.int64(data[np.uint64(3 * pixel)])
+        green = 3 * (256 + np.int64(data[np.uint64(3 * pixel + 1)]))
+        blue = 3 * (512 + np.int64(data[np.uint64(3 * pixel + 2)]))
         for channel in range(3):
-            row = rows[channel]
-            light = (row[0] * red + row[1] * green + row[2] * blue + _ONE // 2) >> _FRACTION_BITS
-            out[3 * pixel + channel] = levels[np.uint64(min(max(light, 0), _ONE))]
+            light = rows[red + channel] + rows[green + channel] + rows[blue + channel]
+            data[np.uint64(3 * pixel + channel)] = levels[np.uint64(light >> _FRACTION_BITS)]

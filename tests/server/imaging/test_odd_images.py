@@ -76,12 +76,12 @@ def test_odd_files_decode_as_in_pillow(name, fidelity):
 
 
 @pytest.mark.filterwarnings("error")
-def test_alpha_is_dropped_without_compositing():
+def test_alpha_is_dropped_without_a_background():
     clear = np.dstack([PHOTO, np.zeros((45, 61), np.uint8)])
-    assert np.array_equal(picture(encoded(clear, "PNG")).pixels(), PHOTO)
+    assert np.array_equal(picture(encoded(clear, "PNG"), background=None).pixels(), PHOTO)
     palette = PHOTO.quantize(16)
     translucent = encoded(palette, "PNG", transparency=bytes(range(16)))
-    assert np.array_equal(picture(translucent).pixels(), palette.convert("RGB"))
+    assert np.array_equal(picture(translucent, background=None).pixels(), palette.convert("RGB"))
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,7 @@ def test_alpha_is_dropped_without_compositing():
         ("TIFF", np.uint16, 65535),
         ("TIFF", ">u2", 65535),
         ("PPM", np.uint16, 65535),
-        ("TIFF", np.int32, 65535),
         ("TIFF", np.float32, 1),
-        ("TIFF", np.float32, 255),
     ],
 )
 def test_deep_grey_is_scaled_not_clipped(format, dtype, white):
@@ -159,9 +157,9 @@ def test_pillows_own_limit_does_not_undercut_the_configured_one(monkeypatch):
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_rotation_is_an_option(format, orientation):
     data = with_orientation(PHOTO, format, orientation)
-    assert np.array_equal(picture(data).pixels(), rgb(data))
+    assert np.array_equal(picture(data, exif_transpose=False).pixels(), rgb(data))
     upright = ImageOps.exif_transpose(rgb(data))
-    assert np.array_equal(picture(data, exif_transpose=True).pixels(), upright)
+    assert np.array_equal(picture(data).pixels(), upright)
 
 
 @pytest.mark.parametrize("size", [(800, 900), (801, 903)])

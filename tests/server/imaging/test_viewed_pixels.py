@@ -208,7 +208,7 @@ COLOURS = np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8)
 def test_the_kernel_gives_the_pixels_of_little_cms(name):
     profile = with_curve(CURVES[name])
     shaper = MatrixShaper(profile, ImageCms.createProfile("sRGB"))
-    assert np.array_equal(shaper(COLOURS), in_srgb(Image.fromarray(COLOURS), profile))
+    assert np.array_equal(shaper(COLOURS.copy()), in_srgb(Image.fromarray(COLOURS), profile))
 
 
 @pytest.mark.parametrize("curve", [table_curve([4000, 20000, 65535]), parametric_curve(0, -3)], ids=len)
@@ -318,6 +318,8 @@ def test_a_subclass_may_change_the_default_background_but_not_its_meaning():
 
 def loader_of(root, **keys):
     source = {"type": "caption_folder", "root": str(root)}
+    for image in list(root.iterdir()):
+        image.with_suffix(".txt").write_text("a caption")
     return LocalLoader(
         {"datasets": {"train": {"source": source, "pipeline": keys}}}, batch_size=2, shuffle=False
     )

@@ -218,7 +218,7 @@ def test_every_place_in_the_batch_gets_every_stage():
 
 @pytest.mark.parametrize(("size", "ranks"), [(1, 4), (2, 2), (3, 1), (6, 2)])
 def test_rotating_stages_are_even_over_all_ranks_and_reach_each_rank(size, ranks):
-    made = pyramid(resolution=32, rotate_stages=True)
+    made = pyramid(resolution=32)
     samples = samples_of(made, FILES[:size])
     seen = [Counter() for _ in range(ranks)]
     for number in range(48 * ranks):
@@ -227,11 +227,10 @@ def test_rotating_stages_are_even_over_all_ranks_and_reach_each_rank(size, ranks
     assert all(len(counts) == 4 for counts in seen)
 
 
-def test_uneven_batch_sizes_get_a_warning():
-    assert "never trains the finest 1 of the 4 stages" in pyramid().advice(3)
-    assert "favours the coarsest 2 of the 4 stages" in pyramid().advice(6)
-    assert pyramid().advice(8) is None
-    assert pyramid(rotate_stages=True).advice(3) is None
+def test_a_balanced_batch_is_not_rotated_by_default():
+    for offset in range(0, 64, 8):
+        scope = BatchScope(0, 0, offset, 8)
+        assert pyramid().arrange(scope) == pyramid(rotate_stages=False).arrange(scope)
 
 
 def test_the_rotary_table_is_one_constant_for_all_full_batches():
@@ -275,7 +274,7 @@ def test_a_map_that_spoils_the_sample_is_told_how(change, message):
         collated(made, [change(sample) for sample in samples_of(made, FILES[:1])])
 
 
-@pytest.mark.parametrize("rotate_stages", [False, True])
+@pytest.mark.parametrize("rotate_stages", [False, True, "auto"])
 @pytest.mark.parametrize("size", [1, 4, 7])
 def test_batch_bytes_is_the_largest_batch(size, rotate_stages):
     made = pyramid(resolution=32, rotate_stages=rotate_stages)

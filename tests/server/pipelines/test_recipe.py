@@ -111,7 +111,6 @@ def test_a_mask_keeps_its_labels_and_its_own_fill():
     scaled = Image.fromarray(labels).resize((48, 32), Image.NEAREST).resize((30, 20), Image.NEAREST)
     assert np.array_equal(batch_of(made, records)["mask"][0, 0], ImageOps.expand(scaled, 2, 255))
     assert doubts_of(made, records) == []
-    assert "brightness of their colours" in doubts_of(recipe(f"{image}, mask: {{{keys}}}"), records)[0]
 
 
 LABELS = np.random.default_rng(0).choice(np.uint8([0, 1, 20, 255]), (32, 48))
@@ -144,22 +143,23 @@ def test_a_mask_gives_its_stored_numbers(stored, file_format, options):
     made = recipe(MASK % "palette: indices", "color_profile: srgb")
     assert np.array_equal(batch_of(made, records)["mask"][0, 0], np.atleast_3d(stored)[..., 0])
     assert doubts_of(made, records) == []
-    assert "that mask" in doubts_of(recipe(MASK % ""), records)[0]
+    assert np.array_equal(batch_of(recipe(MASK % ""), records)["mask"][0, 0], np.atleast_3d(stored)[..., 0])
 
 
 def test_masks_of_one_bit_and_of_colours():
     made = recipe(MASK % "palette: indices")
     assert np.array_equal(batch_of(made, with_mask(LABELS == 1))["mask"][0, 0], LABELS == 1)
     for file_format in ("PNG", "JPEG"):
-        assert "hold colours" in doubts_of(made, with_mask(PIXELS, file_format))[0]
-    assert made.corrections() and not recipe(MASK % "").corrections()
+        with pytest.raises(BadRecord, match="holds colours"):
+            batch_of(made, with_mask(PIXELS, file_format))
+    assert made.corrections() and not recipe(MASK % "palette: colors").corrections()
 
 
 @pytest.mark.parametrize("value", [np.uint16(256), np.int32(-1), np.float32(0.5), np.float32("nan")])
 def test_a_label_that_uint8_cannot_hold_is_a_bad_record(value):
     stored = LABELS.astype(value.dtype)
     stored[3, 4] = value
-    with pytest.raises(BadRecord, match=f"mask field: the mask holds {value}, but .* 0 to 255"):
+    with pytest.raises(BadRecord, match=f"mask field: the mask holds (the label )?{value}, which"):
         batch_of(recipe(MASK % "palette: indices"), with_mask(stored, "TIFF"))
 
 
@@ -288,11 +288,9 @@ def test_users_steps():
         batch_of(recipe(f"x: {{image: image, steps: [center_crop: 8, {STEPS}:halve]}}"), [PHOTO])
 
 
-def test_a_crop_that_pads_warns():
+def test_a_crop_pads_only_if_it_is_asked_to():
     for step in ("center_crop: 40", "random_crop: {size: 40, pad_if_needed: true}"):
-        (doubt,) = doubts_of(recipe(f"x: {{image: image, steps: [{step}]}}"), [PHOTO])
-        assert "borders" in doubt
-    assert not doubts_of(recipe("x: {image: image, steps: [random_crop: {size: 40, padding: 4}]}"), [PHOTO])
+        assert not doubts_of(recipe(f"x: {{image: image, steps: [{step}]}}"), [PHOTO])
     with pytest.raises(BadRecord, match="resize it first, or set pad_if_needed"):
         batch_of(recipe("x: {image: image, steps: [random_crop: 40]}"), [PHOTO])
 

@@ -29,7 +29,7 @@ def pair(data):
 @pytest.mark.parametrize(("size", "resized"), [((70, 64), [32, 35]), ((64, 70), [35, 32])])
 def test_the_square_lies_where_the_batch_says_in_the_flipped_image(size, resized):
     data = jpeg_bytes(*size)
-    made = sdxl(augmentations={"resize_smallest_side": 32, "horizontal_flip": True})
+    made = sdxl(augmentations={"resize_smallest_side": 32, "horizontal_flip": True}, true_original_size=False)
     batch = batch_of(made, [pair(data)] * 80)
     assert layout(batch) == {
         "images": (np.float32, 80, 32, 32, 3),
@@ -46,8 +46,8 @@ def test_the_square_lies_where_the_batch_says_in_the_flipped_image(size, resized
     assert seen == {(offset, flipped) for offset in range(4) for flipped in (0, 1)}
 
 
-def test_the_files_true_size_is_an_option():
-    made = sdxl(augmentations={"resize_smallest_side": 32}, true_original_size=True)
+def test_the_original_size_is_the_files():
+    made = sdxl(augmentations={"resize_smallest_side": 32})
     assert batch_of(made, [pair(jpeg_bytes(90, 50))])["original_size_as_tuple"].tolist() == [[50, 90]]
 
 
