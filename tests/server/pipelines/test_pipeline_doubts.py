@@ -7,6 +7,7 @@ import pytest
 
 from batchproto.doubts import Doubts
 from batchserver.core.doubts import collecting
+from batchserver.core.errors import BatchServerError
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, pipeline, record
 
@@ -53,19 +54,18 @@ def test_clean_records_raise_no_doubt(make, config):
     ("config", "fields", "phrase"),
     [
         *[(config, {"cls": b"-1"}, "negative label") for config in ("pyramid", "classes", "titok")],
-        ("classes", {"cls": b"1000"}, "set `negative_label`"),
-        ("classes", {"latent": pickle.dumps({"x": np.zeros(2), "y": 4})}, "own label `y`"),
+        ("classes", {"cls": b"1000"}, "`negative_label`"),
+        ("classes", {"latent": pickle.dumps({"x": np.zeros(2), "y": 4})}, "holds the label 4"),
     ],
 )
-def test_a_doubtful_record_is_named(make, config, fields, phrase):
-    (doubt,) = doubts_of(make(config), CLEAN | fields)
-    assert phrase in doubt
-    assert "1, such as 'the record'" in doubt
+def test_a_label_that_cannot_be_right_is_not_served(make, config, fields, phrase):
+    with pytest.raises(BatchServerError, match=phrase):
+        doubts_of(make(config), CLEAN | fields)
 
 
 def test_a_json_line_without_a_label(make):
-    (doubt,) = doubts_of(make("tokens"), {"json": b'{"class_id": -1, "tokens": [1]}'})
-    assert "negative label" in doubt
+    with pytest.raises(BatchServerError, match="negative label"):
+        doubts_of(make("tokens"), {"json": b'{"class_id": -1, "tokens": [1]}'})
 
 
 def test_a_missing_score_among_others(make):
