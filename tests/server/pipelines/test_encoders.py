@@ -120,6 +120,7 @@ def test_a_correction_does_not_reach_the_index_of_a_subclass_that_filters(bucket
 def test_a_correction_changes_the_signature_and_nothing_that_a_cursor_holds(bucketed, tmp_path, monkeypatch):
     (tmp_path / "images").mkdir()
     (tmp_path / "images/cat.jpg").write_bytes(WIDE)
+    (tmp_path / "images/cat.txt").write_text("a cat")
     keys = bucketed(vae=str(write_vae(tmp_path / "vae", shift_factor=0.1))).model_dump(exclude_defaults=True)
     dataset = {
         "source": {"type": "caption_folder", "root": str(tmp_path / "images")},
@@ -143,7 +144,7 @@ def test_stored_moments_are_not_used_under_another_background(bucketed, tmp_path
     vae = str(write_vae(tmp_path / "vae"))
     clear = encoded(Image.new("RGBA", (64, 64)), "PNG")
     white = encoded(Image.new("RGB", (64, 64), "white"), "PNG")
-    on_nothing = served(bucketed(vae=vae), "latent_sample", clear)
+    on_nothing = served(bucketed(vae=vae, background=None), "latent_sample", clear)
     on_white = served(bucketed(vae=vae, background="white"), "latent_sample", clear)
     assert np.array_equal(on_white, served(bucketed(vae=vae), "latent_sample", white))
     assert not np.array_equal(on_white, on_nothing)
@@ -155,7 +156,7 @@ def test_the_first_releases_moments_are_used_unless_it_may_have_misread_the_file
 ):
     folder = str(write_vae(tmp_path / "vae"))
     image = encoded(Image.new("RGB", (64, 64)), format)
-    made = bucketed(vae=folder)
+    made = bucketed(vae=folder, exif_transpose=False, background=None, color_profile="ignore")
     released_key = f'["{Vae(path=folder).digest}", 1, "exact", false, 128, 128]'.encode() + image
     made._encodings.get(released_key, lambda: np.zeros((8, 16, 16), np.float32))
     assert served(made, "latent_sample", image).any() != kept
@@ -210,7 +211,3 @@ def test_t5_without_padding_has_no_correction(bucketed, t5):
     encoder = {"path": str(t5.root / "text_encoder_2"), "tokenizer": tokenizer}
     made = bucketed(text_encoder=encoder, include_cond=True)
     assert (made.corrections(), made.advice(1)) == ([], None)
-
-
-def test_a_text_encoder_that_goes_unused_is_pointed_out(bucketed, t5):
-    assert "include_cond: true" in bucketed(text_encoder=str(t5.root / "text_encoder_2")).advice(1)

@@ -48,7 +48,8 @@ def test_where_a_subclass_is_defined_makes_no_difference():
     accept.__module__ = "batchserver.elsewhere"
     inside = type("Inside", (Sdxl,), {"accept": accept, "__module__": "batchserver.elsewhere"})
     expected = {"pipeline": "Inside", "revision": 1, "true_original_size": True}
-    assert inside(true_original_size=True).selection_identity() == expected
+    released = {"exif_transpose": False, "background": None, "color_profile": "ignore"}
+    assert inside(true_original_size=True, **released).selection_identity() == expected
 
 
 def test_the_kinds_of_needs_that_are_stored():

@@ -129,7 +129,7 @@ def test_sdxl(rows):
         whole = plain.resized(plain.rgb(sample.jpeg), 32)
         crop = F.crop(whole, *batch["crop_coords_top_left"][row].tolist(), 32, 32)
         assert same(batch["images"][row], plain.signed(crop).permute(1, 2, 0))
-        assert same(batch["original_size_as_tuple"][row], torch.tensor(whole.size[::-1]))
+        assert same(batch["original_size_as_tuple"][row], torch.tensor(plain.rgb(sample.jpeg).size[::-1]))
 
 
 @pytest.mark.parametrize("dataset", ["aspect_buckets", "aspect_blocks"])
