@@ -3,8 +3,6 @@
 import base64
 import json
 import random
-import subprocess
-import sys
 import zlib
 
 import pytest
@@ -12,13 +10,13 @@ import pytest
 from batchclient import CursorMismatch
 from batchclient.cursor import Cursor, Plan
 from batchproto import batch_pb2 as pb
+from batchproto.rpc import VERSION
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.history import past_step
 from batchproto.stream.schedule import Layout
 from batchproto.stream.streams import MixedSource, Stream
 from batchserver import LocalLoader
-from released import processes
-from support.toys import config_of, numbers, visits
+from support.toys import config_of, numbers
 
 
 def loader_of(dataset, **options):
@@ -77,8 +75,8 @@ def note(kind, text):
 def test_the_notes_keep_their_form():
     """Users store these, so later releases must read them."""
     loader = loader_of(numbers(100), seed=42)
-    settings = note("settings", '{"count":"100","type":"support.toys:Numbers"}')
-    assert loader.state_dict()["history"] == [settings]
+    settings = note("settings", '{"count":"100","revision":"1","type":"support.toys:Numbers"}')
+    assert loader.state_dict()["history"] == [note("release", VERSION), settings]
 
     layout = [100, 1, 2, "drop", 2]
     runs = [[STREAM, [[[0, 0, 0, 0, 0, 0, 0], layout], [[3, 5, 0, 0, 0, 500, 500], layout]]]]
@@ -99,6 +97,7 @@ def test_the_notes_keep_their_form():
         note("settings", "[1]"),
         note("settings", "[" * 100_000),
         note("next_snapshots", "{"),
+        note("earlier_settings", "[[1, [2]]]"),
     ],
 )
 def test_a_damaged_note_is_refused(row, monkeypatch):
@@ -106,48 +105,3 @@ def test_a_damaged_note_is_refused(row, monkeypatch):
     loader = loader_of(numbers(100))
     with pytest.raises(CursorMismatch, match="damaged"):
         loader.load_state_dict({**loader.state_dict(), "history": [row]})
-
-
-RESUME_IN_THE_RELEASE = """
-import json, sys
-from pathlib import Path
-from batchserver import LocalLoader
-from released.processes import require_code_from
-from support.toys import config_of, numbers, visits
-
-require_code_from(Path(sys.argv[1]))
-loader = LocalLoader(config_of(numbers(100)), batch_size=2)
-loader.load_state_dict(json.load(sys.stdin))
-print(json.dumps([visits([next(iter(loader))]), loader.state_dict()]))
-"""
-
-
-@pytest.mark.skipif(not processes.has_commit(processes.FIRST_RELEASE), reason="needs the git history")
-def test_a_run_can_go_back_to_the_first_release_and_return(tmp_path):
-    loader = loader_of(numbers(100))
-    taken = cut_short(loader, range(40))
-    release = processes.export(processes.FIRST_RELEASE, tmp_path)
-    output = subprocess.check_output(
-        [sys.executable, "-c", RESUME_IN_THE_RELEASE, release],
-        input=json.dumps(loader.state_dict()).encode(),
-        env=processes.environment(release),
-    )
-    seen, state = json.loads(output)
-    assert list(map(tuple, seen)) == visits([next(iter(loader))])
-    taken.append(loader.last_batch)
-    found = places(state, [info.step for info in taken])
-    assert [(place.epoch, place.position) for place in found] == [(i.epoch, i.offset) for i in taken]
-
-
-def test_a_resume_under_other_settings_names_them_once(caplog):
-    state = loader_of(numbers(100, payload=32, rich=True, outage_file="x" * 40)).state_dict()
-    assert "x" * 40 not in json.dumps(state)
-    loader = loader_of(numbers(100, payload=48, outage_file="y" * 40))
-    loader.load_state_dict(state)
-    (message,) = caplog.messages
-    changes = "outage_file has changed; payload was 32 and is now 48; rich was true and is now the default"
-    assert changes in message
-
-    loader.load_state_dict(loader.state_dict())
-    loader.load_state_dict({**state, "history": []})  # as the first release saved it
-    assert len(caplog.messages) == 1

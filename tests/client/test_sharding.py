@@ -2,12 +2,17 @@
 
 import itertools
 import json
+import math
 
+import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from batchclient import CursorMismatch, LoaderError
+from batchproto.stream.checkpoint import Checkpoint
+from batchproto.stream.history import past_step
+from batchproto.stream.schedule import Layout, Place
 from batchserver import LocalLoader
 from support.toys import config_of, indices, lines_source, numbers, visits
 
@@ -61,6 +66,54 @@ def test_ranks_partition_the_epoch(length, size, batch_size, tail):
         assert len(set(map(len, by_rank))) == 1 and {info.size for _, info in steps} == {batch_size}
     state = common_state(ranks)
     assert (state["epoch"], state["position"]) == (0, length)
+
+
+@given(st.integers(1, 200), st.integers(2, 9), st.integers(2, 9))
+def test_a_kept_tail_is_split_evenly(length, size, batch_size):
+    """NumPy's `array_split` is the reference."""
+    stride = size * batch_size
+    steps = math.ceil(length / stride)
+    shared_steps = 2 if steps > 1 and 0 < length % stride < size else 1
+    start = (steps - shared_steps) * stride
+    expected = [run.tolist() for run in np.array_split(np.arange(start, length), shared_steps * size)]
+
+    layout = Layout(length, size, batch_size, "split", stride)
+    places = [layout.after(Place(), step) for step in range(steps - shared_steps, steps)]
+    runs = [layout.run(place, rank) for place in places for rank in range(size)]
+    assert [list(range(offset, offset + count)) for offset, count in runs] == expected
+    assert layout.has_equal_steps(Place()) == (length >= size)
+    assert all(layout.after(place, 1) == layout.after(Place(), place.step + 1) for place in places)
+
+
+@pytest.mark.parametrize(
+    ("length", "sizes"),
+    [(30, [[8, 2], [8, 2], [8, 2]]), (26, [[5, 4], [5, 4], [4, 4]]), (5, [[2], [2], [1]])],
+)
+def test_validation_gives_every_rank_equally_many_steps(length, sizes, caplog):
+    ranks = world(numbers(length, evaluation=True), 3, 8)
+    assert [[len(batch["index"]) for batch in loader] for loader in ranks] == sizes
+    assert indices(in_step_order(ranks)) == list(range(length))
+    assert not caplog.text
+
+
+def test_a_stored_cursor_whose_ranks_had_unequal_steps_goes_on_with_equal_ones():
+    first = world(numbers(19), 2, 4, drop_last=False)
+    seen = visits(in_step_order(first, 1))
+    state = json.loads(json.dumps(common_state(first)).replace('"split"', '"keep"'))
+    ranks = world(numbers(19), 2, 4, state, drop_last=False)
+    assert [len(loader) for loader in ranks] == [3, 3]
+    assert seen + visits(in_step_order(ranks)) == whole_epoch(numbers(19))
+    assert past_step(Checkpoint.from_dict(state).history, 2, 0).layout.run(Place(position=16), 0) == (16, 3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "warns"),
+    [({}, {}, True), ({"pad": False}, {}, False), ({}, {"pad": False}, False), ({}, {"pad": True}, False)],
+)
+def test_ranks_that_must_differ_are_told_of_pad_at_the_start(tmp_path, caplog, keys, options, warns):
+    source = lines_source(tmp_path / "a.jsonl", range(9))
+    next(iter(world(numbers(source=source, bucketed=True, evaluation=True, **keys), 2, 3, **options)[0]))
+    assert ("pad=True" in caplog.text) == warns
 
 
 @given(lengths, st.lists(st.tuples(worlds, batch_sizes, st.integers(0, 4)), max_size=4), worlds, batch_sizes)

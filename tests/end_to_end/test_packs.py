@@ -1,8 +1,6 @@
 """Packs through loaders, a server and the commands. A record's tokens are 1 + its id modulo 9."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
 from itertools import islice
 
@@ -16,7 +14,6 @@ from batchserver import LocalLoader, cli
 from batchserver.cli.outline import outline
 from batchserver.config.files import load_config
 from batchserver.core.errors import ConfigError
-from released import processes
 from support.servers import running_server, wait_until, write_config
 from support.status import get, status_port
 from support.toys import config_of, indices, lines_source, numbers, packed, visits
@@ -280,30 +277,3 @@ def test_refused_as_a_loader_connects(server, dataset, batch_size, message):
     loader = RemoteLoader(server.address, dataset, batch_size=batch_size)
     with loader, pytest.raises(LoaderError, match=message):
         len(loader)
-
-
-RELEASED_TRAINER = """
-import json, sys
-from batchclient import LoaderError, RemoteLoader
-with RemoteLoader(sys.argv[1], "mixed", batch_size=1) as loader:
-    packs = [[next(iter(loader))["index"].tolist(), loader.last_batch.num_real] for _ in range(3)]
-    found = {"packs": packs, "length": len(loader), "state": loader.state_dict()}
-try:
-    len(RemoteLoader(sys.argv[1], "mixed", batch_size=2))
-except LoaderError as error:
-    print(json.dumps({**found, "error": str(error)}))
-"""
-
-
-@pytest.mark.skipif(not processes.has_commit(processes.FIRST_RELEASE), reason="needs the release in git")
-def test_the_released_client_takes_packs(server, source, tmp_path):
-    release = processes.export(processes.FIRST_RELEASE, tmp_path)
-    command = [sys.executable, "-c", RELEASED_TRAINER, server.address]
-    found = json.loads(subprocess.check_output(command, env=processes.environment(release), cwd=release))
-    packs = [indices([batch]) for batch in local(packed(source))]
-    assert found["packs"] == [[pack, len(pack)] for pack in packs[:3]]
-    assert found["length"] == PACKS
-    assert "pass batch_size=1" in found["error"]
-    resumed = local(packed(source))
-    resumed.load_state_dict(found["state"])
-    assert [indices([batch]) for batch in resumed] == packs[3:]

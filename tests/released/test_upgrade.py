@@ -1,0 +1,89 @@
+"""Under today's defaults, a stored cursor gives its samples, or prints the lines with which it does."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+
+from batchclient import LoaderError
+from batchserver import ConfigError, LocalLoader
+from batchserver.cli import main
+from released import stored
+from released.cases import ALL_CASES, config_of
+from released.runs import ALL_RUNS
+
+MAX_ERRORS = 3
+OVERRIDE = re.compile(r"^ +(datasets\.[\w.-]+=.*)$", re.MULTILINE)
+# These resume with other weights, from where a mixture takes the current version of its turns.
+REWEIGHTED = {"source_joins_a_mixture", "mixture_reweighted_twice"}
+
+
+def as_written(job):
+    return dataclasses.replace(ALL_CASES[job.case], keeps_old_defaults=False)
+
+
+def records_of(passes):
+    return [[(step["names"], step["positions"]) for step in steps] for steps in passes]
+
+
+def resumed(run, index_dir, overrides):
+    job = run.resumed_as or run.jobs[-1]
+    case = as_written(job)
+    options = case.options(**job.options, seed=999)
+    with LocalLoader(config_of([case], index_dir), case.name, overrides=overrides, **options) as loader:
+        loader.load_state_dict(run.expected()["cursor"])
+        return run.steps_after_resume(loader)
+
+
+def resumed_with_printed_lines(run, index_dir):
+    """The passes after the resume, and the overrides that it took."""
+    case = (run.resumed_as or run.jobs[-1]).case
+    overrides = [f"datasets.{case}.source.order_version=1"] if run.name in REWEIGHTED else []
+    for _ in range(MAX_ERRORS):
+        try:
+            return resumed(run, index_dir, overrides), overrides
+        except (ConfigError, LoaderError) as error:
+            printed = OVERRIDE.findall(str(error))
+            if not set(printed) - set(overrides):
+                raise
+            overrides += printed
+    return resumed(run, index_dir, overrides), overrides
+
+
+@pytest.mark.parametrize("run", ALL_RUNS.values(), ids=ALL_RUNS)
+def test_a_cursor_resumes_at_once_or_with_the_printed_lines(run, beside_inputs, tmp_path):
+    case = (run.resumed_as or run.jobs[-1]).case
+    is_indexed = case in (*stored.INDEXED, *stored.MISREAD)
+    index_dir = stored.copy_of("indexes", case, tmp_path) if is_indexed else "local-index"
+    passes, overrides = resumed_with_printed_lines(run, index_dir)
+    print(overrides)
+    assert records_of(passes) == records_of(run.expected()["after_resume"])
+
+
+@pytest.mark.parametrize("name", ["plain", "recipe"], ids=["0.1.0", "0.2.0"])
+def test_the_warning_on_changed_defaults_prints_the_lines_that_silence_it(name, beside_inputs, caplog):
+    run = ALL_RUNS[name]
+    resumed(run, "local-index", [])
+    (warning,) = caplog.messages
+    assert "color_profile was ignore and is now srgb" in warning
+    caplog.clear()
+    assert resumed(run, "local-index", OVERRIDE.findall(warning)) == run.expected()["after_resume"]
+    assert not caplog.messages
+
+
+def test_replay_prints_the_old_defaults_also_after_a_resume_under_the_new(
+    beside_inputs, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("logging.basicConfig", lambda **options: None)
+    run = ALL_RUNS["recipe"]
+    case = as_written(run.jobs[-1])
+    with case.local_loader("local-index") as loader:
+        loader.load_state_dict(run.expected()["cursor"])
+        next(iter(loader))
+        (command,) = run.replay_commands(loader.state_dict(), tmp_path)
+    command = list(map(str, command))
+    (tmp_path / "recipe.yaml").write_text(json.dumps(config_of([case], "local-index")))
+    assert main(command) == 1
+    assert not main([*command, *OVERRIDE.findall(capsys.readouterr().err)])
+    assert run.replayed_batches(tmp_path) == run.expected()["replayed"]
