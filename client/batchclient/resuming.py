@@ -43,7 +43,7 @@ def resume_plan(
         if on_mismatch == "finish_epoch":
             plan = _plan_to_finish(saved, current, plan_for, problems)
         elif on_mismatch == "next_epoch":
-            _warn_of_relabelling(saved, current, plan_for)
+            _refuse_relabelling(saved, current, plan_for)
         else:
             raise _refusal(saved, current, plan_for, problems)
 
@@ -146,13 +146,14 @@ def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problem
     return replace(plan, successor=successor)
 
 
-def _warn_of_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> None:
+def _refuse_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> None:
     own = _own_snapshots(saved, current)
     # "next_epoch" is the way on when the old snapshot is gone, so it must work without it.
     plan = _plan_on(own, current, plan_for) if own else None
     if plan and (relabelling := plan.description.relabelling):
-        logger.warning(
-            "dataset %r goes on with other labels than the cursor had: %s", saved.dataset, relabelling
+        raise CursorMismatch(
+            f"dataset {saved.dataset!r} cannot move to its new records: {relabelling}. To train with the new "
+            "labels, load no cursor, and choose the epoch with loader.set_epoch"
         )
 
 

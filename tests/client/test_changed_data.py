@@ -198,8 +198,8 @@ def test_a_move_that_would_relabel_is_refused_until_classes_are_named(data, tmp_
     write_image_folder(tmp_path / "images", ["cat", "dog"], 3, size=16)
     state = data.loader(dataset()).state_dict()
     write_image_folder(tmp_path / "images", ["ant"], 2, size=16)
-    data.loader(dataset(), state, on_mismatch="next_epoch")
-    assert "goes on with other labels" in caplog.text and "'cat' from 0 to 1" in caplog.text
+    with pytest.raises(CursorMismatch, match=r"'cat' from 0 to 1.*classes: \["):
+        data.loader(dataset(), state, on_mismatch="next_epoch")
     loader = data.loader(dataset(), state)
     assert "will stop at this epoch's end" in caplog.text
     assert labels(loader) == {("cat", 0), ("dog", 1)}

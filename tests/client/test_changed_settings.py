@@ -107,5 +107,5 @@ def test_replay_takes_each_step_under_its_own_settings_only(recipe, replay):
 def test_replay_refuses_other_names_for_the_sources_fields(recipe, replay):
     config = recipe()
     _, state = trained(config)
-    config["datasets"]["train"]["source"]["fields"] = {"label": "cls"}
-    assert "source.fields.label was not set and is now cls" in replay(config, state, 0)
+    config["datasets"]["train"]["source"]["fields"] = {"jpg": "image"}
+    assert "source.fields.jpg was not set and is now image" in replay(config, state, 0)

@@ -6,15 +6,20 @@ import re
 
 import pytest
 
-from batchclient import LoaderError
-from batchserver import ConfigError, LocalLoader
+from batchclient import CursorMismatch
+from batchserver import LocalLoader
 from batchserver.cli import main
+from batchserver.core.errors import ConfigError
 from released import stored
 from released.cases import ALL_CASES, config_of
 from released.runs import ALL_RUNS
+from support.images import write_image_folder
 
 MAX_ERRORS = 3
 OVERRIDE = re.compile(r"^ +(datasets\.[\w.-]+=.*)$", re.MULTILINE)
+# A refusal at startup names the source, and prints a line of YAML for it. The last one is the old behaviour.
+REFUSED_SOURCE = re.compile(r"dataset (\w+)(?::(\w+))?: ")
+SOURCE_LINE = re.compile(r"`(\w+): ([^`]+)`|(classes): (\[.*?\])")
 # These resume with other weights, from where a mixture takes the current version of its turns.
 REWEIGHTED = {"source_joins_a_mixture", "mixture_reweighted_twice"}
 
@@ -25,6 +30,17 @@ def as_written(job):
 
 def records_of(passes):
     return [[(step["names"], step["positions"]) for step in steps] for steps in passes]
+
+
+def printed_overrides(error):
+    if isinstance(error, CursorMismatch):
+        return OVERRIDE.findall(str(error))
+    dataset, name = REFUSED_SOURCE.match(str(error)).groups()
+    source = f"source.sources.{name}.source" if name else "source"
+    return [
+        f"datasets.{dataset}.{source}.{'='.join(filter(None, line))}"
+        for line in SOURCE_LINE.findall(str(error))[-1:]
+    ]
 
 
 def resumed(run, index_dir, overrides):
@@ -43,8 +59,8 @@ def resumed_with_printed_lines(run, index_dir):
     for _ in range(MAX_ERRORS):
         try:
             return resumed(run, index_dir, overrides), overrides
-        except (ConfigError, LoaderError) as error:
-            printed = OVERRIDE.findall(str(error))
+        except (ConfigError, CursorMismatch) as error:
+            printed = printed_overrides(error)
             if not set(printed) - set(overrides):
                 raise
             overrides += printed
@@ -87,3 +103,31 @@ def test_replay_prints_the_old_defaults_also_after_a_resume_under_the_new(
     assert main(command) == 1
     assert not main([*command, *OVERRIDE.findall(capsys.readouterr().err)])
     assert run.replayed_batches(tmp_path) == run.expected()["replayed"]
+
+
+def test_a_held_out_dataset_that_takes_other_labels_prints_its_old_classes(tmp_path, caplog):
+    def config(**classes_of):
+        pipeline = {"type": "recipe", "color_profile": "ignore", "batch": {"labels": {"label": "cls"}}}
+        datasets = {
+            name: {"source": {"type": "image_folder", "root": str(tmp_path / name)}, "pipeline": pipeline}
+            for name in classes_of
+        }
+        for name, classes in classes_of.items():
+            write_image_folder(tmp_path / name, classes, 1, size=16)
+        datasets["held_out"]["evaluation"] = True
+        return {"datasets": datasets}
+
+    def labels(config, state, overrides=()):
+        with LocalLoader(config, "held_out", batch_size=2, overrides=overrides) as loader:
+            loader.load_state_dict(state)
+            return next(iter(loader))["labels"].tolist()
+
+    # Release 0.1.0 stored no notes.
+    state = {
+        **LocalLoader(config(held_out=["cat", "fox"]), "held_out", batch_size=2).state_dict(),
+        "history": [],
+    }
+    both = config(train=["cat", "dog", "fox"], held_out=[])
+    assert labels(both, state) == [0, 2]
+    assert 'source.classes was {"cat": 0, "fox": 1} and is now' in caplog.text
+    assert labels(both, state, OVERRIDE.findall(caplog.text)) == [0, 1]

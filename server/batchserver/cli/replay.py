@@ -102,8 +102,8 @@ def _refuse_other_settings(past: PastStep, saved: Checkpoint, description: pb.De
     if changes := changes_since(saved.settings_at(step, description), description):
         lines = override_lines(change.override for change in changes)
         raise ConfigError(
-            f"step {step} was built under other settings: {'; '.join(map(str, changes))}. Give the config of "
-            f"that time{lines and ', with the defaults of that time:'}{lines}"
+            f"step {step} was built under other settings: {'; '.join(map(str, changes))}. Use the config and "
+            f"the release of that time{lines and ', with the defaults of that time:'}{lines}"
         )
 
 

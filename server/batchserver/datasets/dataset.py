@@ -13,7 +13,7 @@ from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, Pick, choose_order
 from batchserver.datasets.building import Builder, Built, ReadContext
 from batchserver.datasets.cache.prepared import PreparedCache
-from batchserver.datasets.described_settings import config_key, described_settings, old_defaults
+from batchserver.datasets.described_settings import described_settings, old_defaults, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.indexed import IndexedSource, scan_doubts
 from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
@@ -67,7 +67,6 @@ class Dataset:
         order = choose_order(self.config, self.sources, request)
         addressing = self._addressing(order)
         defaults = self.config.defaults()
-        config_keys = {each.name: config_key(self.config, each) for each in self.config.sources}
         return pb.Description(
             signature=self.signature,
             identity_json=self._identity_json,
@@ -84,7 +83,7 @@ class Dataset:
                     weight=source.weight,
                     spot_check="" if source.snapshot is None else source.snapshot.spot_check,
                     records=source.count,
-                    config_key=config_keys.get(source.name),
+                    config_key=f"datasets.{self.name}.{source_key(source.name)}",
                 )
                 for source in self.sources
             ],
@@ -101,7 +100,7 @@ class Dataset:
         )
 
     def advice_on(self, order: pb.OrderChoice) -> list[str]:
-        """What is doubtful about this order for these records."""
+        """How many records a pass misses and repeats, if the buckets are small. `check` reports it."""
         return list(self._addressing(order).advice())
 
     def batch_size_for(self, samples: int) -> int:
@@ -178,7 +177,6 @@ class Dataset:
         notices = [configured.source.notice() for configured in self.config.sources]
         notices += map(str, self.doubts)
         notices.append(self.config.pipeline.advice(batch_size))
-        notices += self.advice_on(order)
         if batch_size < asked_batch_size:
             notices.append(
                 f"the dataset has {self.sources[0].count:,} records, so the batch size is "
@@ -197,11 +195,11 @@ class Dataset:
 
     @cached_property
     def _described_settings(self) -> list[pb.Setting]:
-        return described_settings(self.config, self._identity)
+        return described_settings(self.config, self.sources, self._identity)
 
     @cached_property
     def _old_defaults(self) -> dict[str, str]:
-        return old_defaults(self.config)
+        return old_defaults(self.config, self.sources)
 
     def _addressing(self, choice: pb.OrderChoice) -> Addressing:
         # A message cannot be a cache's key, but its bytes can.

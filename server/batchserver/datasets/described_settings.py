@@ -6,20 +6,23 @@ a recipe's `batch`, they are also described one by one, so that a message can na
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
 from batchproto import batch_pb2 as pb
 from batchproto.stream.settings import NOT_SET, digest, flattened
-from batchserver.config.schema import DatasetConfig, WeightedSource
+from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.released_defaults import released_defaults
 from batchserver.core.secrets import without_secrets
 from batchserver.core.settings import Settings
 from batchserver.datasets.identity import visible_identity
+from batchserver.datasets.indexed import IndexedSource
+from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.sources.labelled import classes_line
 
 # Longer values become digests. Users' own text may be a token, so it has the lower limit.
 _MAX_VALUE_LENGTH = 200
@@ -39,7 +42,9 @@ class _Key(NamedTuple):
     relies_on_new_default: bool = False
 
 
-def described_settings(config: DatasetConfig, identity: dict[str, Any]) -> list[pb.Setting]:
+def described_settings(
+    config: DatasetConfig, sources: Sequence[IndexedSource], identity: dict[str, Any]
+) -> list[pb.Setting]:
     is_users = config.pipeline_type not in PIPELINE_TYPES
     visible = flattened(visible_identity(identity, config)["pipeline"])
     # Cursors of release 0.2.0 hold digests of these values, from before free-form text was concealed.
@@ -49,10 +54,15 @@ def described_settings(config: DatasetConfig, identity: dict[str, Any]) -> list[
         for key, value in outer.items()
     }
     values |= {f"source.fields.{name}": _text(stored) for name, stored in identity.get("fields", {}).items()}
-    if "corrections" in identity:
-        values["source.corrections"] = _text(identity["corrections"])
-
     defaults = {}
+    for place, snapshot in _snapshots(sources):
+        findings = snapshot.summary.findings
+        if findings.corrections:
+            values[f"{place}.corrections"] = _text(findings.corrections)
+        if snapshot.served_labels:
+            values[f"{place}.classes"] = _text(snapshot.classes)
+            defaults[f"{place}.classes"] = _text(findings.classes)
+
     nested = {}
     for key in _keys(config.pipeline):
         is_nested = key.path not in outer and isinstance(outer.get(key.path.partition(".")[0]), list)
@@ -71,7 +81,7 @@ def described_settings(config: DatasetConfig, identity: dict[str, Any]) -> list[
     ]
 
 
-def old_defaults(config: DatasetConfig) -> dict[str, str]:
+def old_defaults(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dict[str, str]:
     """For each key that relies on a default which has changed, the override that restores the old one."""
     dataset = f"datasets.{config.name}"
     overrides = {}
@@ -79,19 +89,28 @@ def old_defaults(config: DatasetConfig) -> dict[str, str]:
         if key.relies_on_new_default:
             overrides[key.path] = _override(f"{dataset}.pipeline", key)
     for configured in config.sources:
-        place = config_key(config, configured)
+        place = source_key(configured.name)
         for key in _keys(configured.source):
             if key.relies_on_new_default:
-                overrides[f"{place.removeprefix(f'{dataset}.')}.{key.path}"] = _override(place, key)
+                overrides[f"{place}.{key.path}"] = _override(f"{dataset}.{place}", key)
+    for place, snapshot in _snapshots(sources):
+        # A held-out dataset used to number its own classes. A long list has no line, since it needs a file.
+        line = classes_line(snapshot.summary.findings.classes) if snapshot.served_labels else ""
+        if line.startswith("classes: "):
+            overrides[f"{place}.classes"] = f"{dataset}.{place}.{line.replace(': ', '=', 1)}"
     settings = config.settings
     if config.pipeline.evaluation and settings.evaluation is None and "evaluation" not in settings.pipeline:
         overrides["evaluation"] = f"{dataset}.evaluation=false"
     return overrides
 
 
-def config_key(config: DatasetConfig, configured: WeightedSource) -> str:
-    within = f".sources.{configured.name}.source" if config.is_mixture else ""
-    return f"datasets.{config.name}.source{within}"
+def source_key(name: str) -> str:
+    """A source's dotted key within its dataset. Only the sources of a mixture have names."""
+    return f"source.sources.{name}.source" if name else "source"
+
+
+def _snapshots(sources: Sequence[IndexedSource]) -> list[tuple[str, Snapshot]]:
+    return [(source_key(source.name), source.snapshot) for source in sources if source.snapshot is not None]
 
 
 def _override(place: str, key: _Key) -> str:
