@@ -27,8 +27,6 @@ class Failure:
     def __init__(self, error: BaseException) -> None:
         self._error = error
         self._text = str(error)
-        self.url = self._find(r"Error performing \w+ (https?://\S+)")
-        """Of the request that failed. It may hold a signature."""
         self.code = self._find(r"<Code>(\w+)</Code>")
         """The service's own name for the error, such as `SlowDown`."""
 

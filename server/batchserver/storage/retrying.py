@@ -7,14 +7,8 @@ obstore can repeat one by one, so their clients retry too. What it does not retr
 S3's `RequestTimeout`) arrives here, and the call starts again. Time that it spent on retries counts as ours.
 """
 
-import contextlib
-import email.utils
-import http.client
 import random
-import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -29,9 +23,6 @@ from batchserver.storage.failures import Failure
 T = TypeVar("T")
 
 _THROTTLED = (429, 503)
-_ASKING_INTERVAL = 1.0
-_ASKING_TIMEOUT = 2.0
-_asking = threading.Lock()
 _jitter = random.SystemRandom()
 
 
@@ -40,8 +31,6 @@ class Retrier:
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._resume_at = 0.0
-        self._next_question_at = 0.0
 
     def run(self, attempt: Callable[[], T], verb: str, url: str) -> T:
         """`verb` and `url` are for messages: "cannot read s3://..."."""
@@ -76,21 +65,8 @@ class Retrier:
             waited = time.monotonic() - failing_since
             if waited >= self._bucket.retry_seconds:
                 raise ReadError(f"{complaint} (tried for {waited:.0f} s); {_fix(failure)}")
-            wanted = max(pause * _jitter.uniform(0.5, 1), self._pause_asked_for(failure))
-            time.sleep(min(wanted, self._bucket.retry_seconds - waited))
+            time.sleep(min(pause * _jitter.uniform(0.5, 1), self._bucket.retry_seconds - waited))
             pause = min(2 * pause, LONGEST_PAUSE)
-
-    def _pause_asked_for(self, failure: Failure) -> float:
-        """What is left of the time that a throttling server has given in `Retry-After`."""
-        if failure.status not in _THROTTLED or failure.url is None or failure.is_role_lookup:
-            return 0
-        # One thread asks for all, so that the questions do not add to the server's load.
-        with _asking:
-            if time.monotonic() >= self._next_question_at:
-                seconds = _ask_retry_after(failure.url, dict(self._bucket.options))
-                self._resume_at = time.monotonic() + min(seconds, self._bucket.retry_seconds)
-                self._next_question_at = max(self._resume_at, time.monotonic() + _ASKING_INTERVAL)
-            return self._resume_at - time.monotonic()
 
 
 def _fix(failure: Failure) -> str:
@@ -101,33 +77,3 @@ def _fix(failure: Failure) -> str:
     if failure.may_pass:
         return "check the service and storage_options"
     return "check the credentials and region in storage_options"
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: object) -> None:
-        return None
-
-
-def _ask_retry_after(url: str, options: dict[str, str]) -> float:
-    """obstore drops the headers of a refusal, so the same URL is asked once more, by HEAD. 0 if in doubt."""
-    request = urllib.request.Request(url, method="HEAD")
-    if "authorization" in options:
-        request.add_header("Authorization", options["authorization"])
-    proxies = None
-    if "proxy_url" in options:
-        proxies = dict.fromkeys(("http", "https"), options["proxy_url"])
-    opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler(proxies))
-    with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-        try:
-            opener.open(request, timeout=_ASKING_TIMEOUT).close()
-        except urllib.error.HTTPError as refusal:
-            with refusal:
-                return _seconds_until(refusal.headers.get("Retry-After", "0"))
-    return 0
-
-
-def _seconds_until(retry_after: str) -> float:
-    """The header holds a number of seconds, or a date."""
-    if retry_after.strip().isdecimal():
-        return float(retry_after)
-    return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()

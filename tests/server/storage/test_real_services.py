@@ -5,8 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import time
-from email.utils import formatdate
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -96,21 +94,15 @@ def test_request_timeout_is_retried_and_not_blamed_on_credentials(s3, proxy):
         open_store(url, s3_options(proxy.url, retry_seconds=0.1)).write("a", [b""])
 
 
-@pytest.mark.parametrize("as_date", [False, True])
-def test_retry_after_is_waited_out(s3, proxy, as_date):
+def test_a_throttled_read_is_retried_with_no_other_request(s3, proxy):
     store = open_store(s3.folder({"a": b"data"}), s3_options(proxy.url))
-    started = time.time()
-    retry_after = formatdate(started + 2, usegmt=True) if as_date else "1"
-    proxy.faults += [Answer(429, (("Retry-After", retry_after),))] * 2
+    proxy.faults += [Answer(429, (("Retry-After", "1"),))] * 2
     assert store.read([Span("a")])[0] == b"data"
-    assert time.time() - started >= 1
-    assert [one.method for one in proxy.exchanges] == ["GET", "HEAD", "GET"]
+    assert [one.method for one in proxy.exchanges] == ["GET"] * 3
 
 
-@pytest.mark.timeout(60)
-@pytest.mark.parametrize("retry_after", ["86400", "soon", "9" * 400], ids=["a day", "a word", "no end"])
-def test_retry_after_does_not_outlast_retry_seconds(mock, retry_after):
-    mock.lasting_fault = Answer(503, (("Retry-After", retry_after),))
+def test_throttling_does_not_outlast_retry_seconds(mock):
+    mock.lasting_fault = Answer(503, (("Retry-After", "86400"),))
     with pytest.raises(ReadError, match=r"503.*raise retry_seconds"):
         open_store("s3://data", s3_options(mock.url, retry_seconds=0.2)).stat("a")
 

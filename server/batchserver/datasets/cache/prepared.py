@@ -63,7 +63,8 @@ class PreparedCache:
         """The number of entries that this process has written."""
         self._code = code.digest
         self._format_1: Format1Cache | None = None
-        self._verified_in_format_1: set[int] = set()
+        self._verified_in_format_1: dict[str, bytearray] = {}
+        """For each snapshot of each source, a flag for each record."""
         if self.folder:
             old, new = (digest_of([version, recipe, records, settings.size]) for version in (1, FORMAT))
             fd = self.folder.open(new, os.O_RDWR | os.O_CREAT)
@@ -86,7 +87,7 @@ class PreparedCache:
                     is_verified = files is None or files.opened_ns <= slot.verified_ns <= time.time_ns()
                     return Hit(found[0], is_verified, slot, found[1])
             elif self._format_1 and (prepared := self._format_1.get(key)):
-                return Hit(prepared, pick.source.files is None or key in self._verified_in_format_1)
+                return Hit(prepared, pick.source.files is None or self._flags_of(pick)[pick.number] == 1)
         except OSError as error:
             self._give_up(error)
         return None
@@ -125,12 +126,18 @@ class PreparedCache:
 
     def _mark_verified(self, pick: Pick, hit: Hit, opened_ns: int) -> None:
         if hit.slot is None:
-            self._verified_in_format_1.add(_key(pick))
+            self._flags_of(pick)[pick.number] = 1
             return
         try:
             self.file.mark_verified(hit.slot, opened_ns)
         except OSError as error:
             self._give_up(error)
+
+    def _flags_of(self, pick: Pick) -> bytearray:
+        name = pick.source.name + pick.source.fingerprint
+        if name not in self._verified_in_format_1:
+            self._verified_in_format_1[name] = bytearray(pick.source.count)
+        return self._verified_in_format_1[name]
 
     def origins(self, files: SourceFiles | None, misses: Mapping[Pick, Entry]) -> dict[Pick, Origin]:
         """Of each record that is about to be read, if the cache may take it. All are of one source."""
