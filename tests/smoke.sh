@@ -41,7 +41,7 @@ smoke_test() {
         tests/server/simd/test_compiler.py \
         tests/server/sources/columnar/test_against_pyarrow.py \
         tests/server/storage/test_real_services.py \
-        tests/server/video/test_{bad_videos,frames}.py \
+        tests/server/video/test_{animations,bad_videos,display,frames}.py \
         tests/released/test_added_{clips,packs}.py \
         tests/released/test_cases.py::test_batches
 }

@@ -16,7 +16,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchserver.core.errors import BadRecord
+from batchserver.formats import webp
+from batchserver.formats.crops import container_crop
 from batchserver.formats.demuxing import TRUNCATED, VideoFile, require_av
+from batchserver.formats.pillow import open_image, using_pillow
 from batchserver.formats.timeline import MICROSECONDS, Timeline
 
 MAX_FRAMES = 1_000_000
@@ -24,6 +27,11 @@ MAX_HOURS = 100
 MAX_FRAME_PIXELS = 8192 * 4608
 MAX_FRAME_SIDE = 16_384
 
+# H.264 and HEVC keep up to 16 frames, and a few more are on their way. Each may be of 16 bits, with motion.
+_FRAMES_HELD = 20
+_BYTES_PER_PIXEL = 4
+_FIXED_BYTES = 8 << 20
+_USUAL_SIZE = (1280, 720)
 _MAX_REORDERING = 16
 _VP8_SHOWN = 0x10
 _MAX_PACKETS_TO_FIRST_FRAME = 1000
@@ -49,20 +57,48 @@ def probe_video(file: BinaryIO) -> dict[str, Any]:
     """What an index keeps of a video: integers and one short text.
 
     `width` and `height` are upright, with square pixels. `frames` and `microseconds` are its length.
+    `crop` is there only if the container has one, since the result is part of an index's fingerprint.
     """
     video = VideoFile(file)
     video.require_whole()
-    with video.opened() as container:
-        if len(container.streams.video) <= 1:
+    if video.demuxer == "webp":
+        return _probe_webp(video)
+    try:
+        with video.opened() as container:
+            if len(container.streams.video) <= 1:
+                return _probe(video, container)
+        # FFmpeg chooses among streams by what it has decoded of each.
+        with video.opened(thorough=True) as container:
             return _probe(video, container)
-    # FFmpeg chooses among streams by what it has decoded of each.
-    with video.opened(thorough=True) as container:
-        return _probe(video, container)
+    except BadRecord:
+        rule_out_lack_of_memory(*_USUAL_SIZE)  # FFmpeg may have failed before it knew the size.
+        raise
 
 
-def open_decoder(stream: Any, strict: bool) -> Any:
-    """The stream's decoder: on one thread, and with the same results on every CPU."""
-    decoder = stream.codec_context
+def is_animation(file: BinaryIO) -> bool:
+    """Whether the file is a GIF, PNG, WebP or AVIF that has several frames."""
+    try:
+        video = VideoFile(file)
+        if video.demuxer == "gif":
+            with using_pillow(MAX_FRAME_PIXELS):
+                return getattr(open_image(file), "is_animated", False)
+    except BadRecord:
+        return False
+    return video.demuxer in ("apng", "webp") or video.read_at(4, 8) == b"ftypavis"
+
+
+def decoder_bytes(width: int, height: int) -> int:
+    """An estimate, on the high side, of the memory that decoding a video of this size takes."""
+    return _FIXED_BYTES + _FRAMES_HELD * _BYTES_PER_PIXEL * width * height
+
+
+def rule_out_lack_of_memory(width: int, height: int) -> None:
+    """Raise `MemoryError` if a decoder for this size would not fit. Codecs report that as damage."""
+    np.empty(decoder_bytes(min(width * height, MAX_FRAME_PIXELS), 1), np.uint8)
+
+
+def open_decoder(decoder: Any, strict: bool) -> Any:
+    """Set up a stream's codec context: on one thread, and with the same results on every CPU."""
     if decoder is None:
         raise BadRecord("the video's codec is not one that PyAV decodes")
     decoder.thread_count = 1
@@ -96,8 +132,16 @@ def is_shown(packet: Any, codec: str) -> bool:
 
 def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
     stream = _best_stream(container)
-    decoder = open_decoder(stream, strict=False)
+    decoder = open_decoder(stream.codec_context, strict=False)
     _check_size(decoder.width, decoder.height)
+    try:
+        return _probe_stream(video, container, stream, decoder)
+    except (BadRecord, require_av().FFmpegError):
+        rule_out_lack_of_memory(decoder.width, decoder.height)
+        raise
+
+
+def _probe_stream(video: VideoFile, container: Any, stream: Any, decoder: Any) -> dict[str, Any]:
     if stream.frames > MAX_FRAMES and video.demuxer == "mov":
         raise BadRecord(_TOO_LONG)
     if len(stream.index_entries) and video.demuxer == "mov":
@@ -108,7 +152,9 @@ def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
     table = _PacketTable(decoder.name)
     packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream))
     frame = _first_frame(decoder, map(table.add, packets))
-    shape = _shape(frame, stream.sample_aspect_ratio or decoder.sample_aspect_ratio)
+    crop = container_crop(video, container, stream, frame)
+    pixel_aspect = stream.sample_aspect_ratio or decoder.sample_aspect_ratio
+    shape = _shape([frame.width, frame.height], crop, pixel_aspect, _orientation(frame))
     video.blank_media()
     for packet in packets:
         table.add(packet)
@@ -116,12 +162,25 @@ def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
         raise BadRecord(TRUNCATED)
 
     # AVI has no times of showing, and MPEG's program streams have them for some frames only.
-    is_timed = video.demuxer != "mpeg" and not (video.demuxer == "avi" and decoder.has_b_frames)
+    # A frame of an APNG may be drawn on earlier ones, even if it is marked as a keyframe.
+    is_timed = video.demuxer not in ("mpeg", "apng") and not (video.demuxer == "avi" and decoder.has_b_frames)
     timeline = table.timeline(stream.time_base, is_timed)
-    if not len(timeline.key_times) and video.demuxer != "mov":
+    if not len(timeline.key_times) and video.demuxer not in ("mov", "apng"):
         table.hide_undecodable(decoder)
         timeline = table.timeline(stream.time_base, is_timed=False)
     return {**shape, **timeline.packed(), "stream": stream.index, "reordering": table.reordering()}
+
+
+def _probe_webp(video: VideoFile) -> dict[str, Any]:
+    shape = _shape(list(webp.canvas_size(video)), None, None, 1)
+    ends = np.cumsum(list(itertools.islice(webp.frame_milliseconds(video), MAX_FRAMES + 1)))
+    if not len(ends):
+        raise BadRecord(_NO_FRAMES)
+    if len(ends) > MAX_FRAMES or ends[-1] > MAX_HOURS * 3600 * 1000:
+        raise BadRecord(_TOO_LONG)
+    no_keys = np.empty((2, 0), np.int64)
+    timeline = Timeline(Fraction(1, 1000), np.append(0, ends[:-1]), int(ends[-1]) * 1000, *no_keys)
+    return shape | timeline.packed()
 
 
 def _best_stream(container: Any) -> Any:
@@ -142,19 +201,17 @@ def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:
     raise BadRecord(_NO_FRAMES)
 
 
-def _shape(frame: Any, pixel_aspect: Fraction | None) -> dict[str, Any]:
-    _check_size(frame.width, frame.height)
-    size = [max(1, round(frame.width * (pixel_aspect or 1))), frame.height]
+def _shape(
+    stored: list[int], crop: list[int] | None, pixel_aspect: Fraction | None, orientation: int
+) -> dict[str, Any]:
+    _check_size(*stored)
+    width, height = crop[2:] if crop else stored
+    size = [max(1, round(width * (pixel_aspect or 1))), height]
     _check_size(*size)
-    orientation = _orientation(frame)
     if orientation >= 5:
         size.reverse()
-    return {
-        "width": size[0],
-        "height": size[1],
-        "stored": [frame.width, frame.height],
-        "orientation": orientation,
-    }
+    shape = {"width": size[0], "height": size[1], "stored": stored, "orientation": orientation}
+    return shape | {"crop": crop} if crop else shape
 
 
 def _check_size(width: int, height: int) -> None:

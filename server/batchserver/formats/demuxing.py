@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.formats import png
 
 TRUNCATED = "the video file is truncated"
 MAX_BOXES = 2_000_000
@@ -34,6 +35,9 @@ _LARGEST_ALLOCATION = 2 << 30  # FFmpeg's own limit
 # A transport stream has this byte at the start of each packet. Blu-ray and camcorders put a time before it.
 _SYNC = b"GGG"
 _SYNC_OFFSETS = {188: 0, 192: 4}
+_WEBP_ANIMATED = 0x02
+_MAX_PNG_CHUNKS_BEFORE_PIXELS = 1000
+_PNG_ENDING = b"IEND"
 _GIF_ENDING = b"\0;"
 _GIF_JUNK = 16  # Some writers leave a few bytes after it.
 
@@ -59,8 +63,9 @@ class VideoFile:
         self._blank_starts: list[int] = []
         self._blank_ends: list[int] = []
         self.size = file.seek(0, io.SEEK_END)
-        self._head = self._read_at(0, _HEAD_BYTES)
-        self.demuxer = _demuxer(self._head)
+        self._head = self.read_at(0, _HEAD_BYTES)
+        self.demuxer = self._animation_format() or _demuxer(self._head)
+        """FFmpeg's name for the format. FFmpeg cannot open `webp`."""
 
     @contextlib.contextmanager
     def opened(self, thorough: bool = False) -> Iterator[Any]:
@@ -98,16 +103,18 @@ class VideoFile:
         """Refuse a file that is shorter than it says, or that lacks its format's ending."""
         is_whole = True
         if self.demuxer == "mov":
-            is_whole = all(end <= self.size for kind, _, end in self._boxes() if kind in _ESSENTIAL_BOXES)
-        elif self.demuxer == "avi":
+            is_whole = all(
+                end <= self.size for kind, _, end in self.boxes(0, self.size) if kind in _ESSENTIAL_BOXES
+            )
+        elif self.demuxer in ("avi", "webp"):
             is_whole = _riff_end(self._head) <= self.size
         elif self.demuxer == "matroska":
             is_whole = _segment_end(self._head) <= self.size
         elif self.demuxer == "mpegts":
             is_whole = self.size % _transport_packet_size(self._head) == 0
-        elif self.demuxer == "gif":
-            tail = self._read_at(max(self.size - _HEAD_BYTES, 0), _HEAD_BYTES)
-            is_whole = _GIF_ENDING in tail[-_GIF_JUNK:]
+        elif self.demuxer in ("gif", "apng"):
+            tail = self.read_at(max(self.size - _HEAD_BYTES, 0), _HEAD_BYTES)
+            is_whole = _GIF_ENDING in tail[-_GIF_JUNK:] if self.demuxer == "gif" else _PNG_ENDING in tail
         if not is_whole:
             raise BadRecord(TRUNCATED)
 
@@ -118,7 +125,7 @@ class VideoFile:
         table and the edit list. PyAV shows those nowhere else.
         """
         if self.demuxer == "mov":
-            media = [(start, end) for kind, start, end in self._boxes() if kind == b"mdat"]
+            media = [(start, end) for kind, start, end in self.boxes(0, self.size) if kind == b"mdat"]
             self._blank_starts = [start for start, _ in media]
             self._blank_ends = [end for _, end in media]
 
@@ -132,7 +139,7 @@ class VideoFile:
             if following < len(self._blank_starts):
                 size = min(size, self._blank_starts[following] - self._position)
             try:
-                data = self._read_at(self._position, size)
+                data = self.read_at(self._position, size)
             except Exception as error:
                 self._failure = error
                 return b""
@@ -149,21 +156,20 @@ class VideoFile:
     def tell(self) -> int:
         return self._position
 
-    def _read_at(self, position: int, size: int) -> bytes:
+    def read_at(self, position: int, size: int) -> bytes:
         self._file.seek(position)
         return bytes(self._file.read(size))
 
-    def _boxes(self) -> Iterator[tuple[bytes, int, int]]:
-        """The kind of each outermost box of an MP4, and where its content starts and ends."""
-        position = 0
+    def boxes(self, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+        """The kind of each box of an MP4 between two offsets, and where its content starts and ends."""
         for _ in range(MAX_BOXES):
-            if position + 8 > self.size:
+            if position + 8 > end:
                 return
-            header = self._read_at(position, 16).ljust(16, b"\xff")
+            header = self.read_at(position, 16).ljust(16, b"\xff")
             length, kind, long_length = struct.unpack(">I4sQ", header)
             start = position + 8
             if length == 0:
-                length = self.size - position
+                length = end - position
             elif length == 1:
                 length = long_length
                 start += 8
@@ -172,6 +178,22 @@ class VideoFile:
                 return
             yield kind, start, position
         raise BadRecord(f"the video file has over {MAX_BOXES:,} boxes; write it again without fragments")
+
+    def _animation_format(self) -> str | None:
+        """`apng` or `webp`, if the file is one of those and says that it is animated."""
+        head = self._head
+        if head[:4] == b"RIFF" and head[8:16] == b"WEBPVP8X" and head[20:21] and head[20] & _WEBP_ANIMATED:
+            return "webp"
+        if head.startswith(png.SIGNATURE):
+            position = len(png.SIGNATURE)
+            for _ in range(_MAX_PNG_CHUNKS_BEFORE_PIXELS):
+                length, kind, frames = struct.unpack(">I4sI", self.read_at(position, 12).ljust(12, b"\0"))
+                if kind == b"acTL" and frames > 1:
+                    return "apng"
+                if kind == b"IDAT" or not kind.isalpha():
+                    break
+                position += 12 + length
+        return None
 
 
 def _demuxer(head: bytes) -> str:
@@ -207,14 +229,23 @@ def _segment_end(head: bytes) -> int:
     """Where a Matroska file's second element ends. Zero if the writer could not go back to fill it in."""
     position = 0
     for _ in range(2):
-        position += 4  # the element's name
-        if position >= len(head):
+        kind, header_bytes, length = matroska_element(head[position:])
+        if not kind or length is None:
             return 0
-        # The number of leading zeros gives the width of a length. All ones means that it is unknown.
-        width = 9 - head[position].bit_length()
-        unknown = (1 << 7 * width) - 1
-        length = int.from_bytes(head[position : position + width], "big") & unknown
-        if length == unknown:
-            return 0
-        position += width + length
+        position += header_bytes + length
     return position
+
+
+def matroska_element(data: bytes) -> tuple[int, int, int | None]:
+    """The ID of the element that `data` starts with, the bytes of its header, and those of its content.
+
+    The ID is 0 if there is no whole header. The content's length is None if the writer did not know it.
+    """
+    # The number of leading zeros gives the width of an ID, and then that of a length.
+    id_bytes = 9 - data[0].bit_length() if data else 0
+    if len(data) <= id_bytes:
+        return 0, 0, None
+    width = 9 - data[id_bytes].bit_length()
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(data[id_bytes : id_bytes + width], "big") & unknown
+    return int.from_bytes(data[:id_bytes], "big"), id_bytes + width, None if length == unknown else length

@@ -111,14 +111,14 @@ def bytes_read(fetched: Fetched) -> int:
 
 def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
     """For the largest of the records' videos, with its read-ahead. A cached one counts too."""
-    if not dataset.loader.needs.videos:
+    if not dataset.loader.needs.reads_clips:
         return 0
     contents = [loaded.content for loaded in fetched.records if not isinstance(loaded.content, BadRecord)]
     probes = [probe for content in contents for probe in content.metadata["videos"].values()]
     # Imported late, so that a server without videos loads none of their code.
-    from batchserver.video import decode
+    from batchserver.formats import containers
 
-    return max((MAX_KEPT_BYTES + decode.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
+    return max((MAX_KEPT_BYTES + containers.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
 
 
 def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:

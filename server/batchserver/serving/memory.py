@@ -62,7 +62,7 @@ class MemoryRules:
         decoder_bytes = 0
         if batch_bytes is None:
             samples = max((packs.most_samples for packs in dataset.packs.values()), default=size)
-            few = _MEASURED_ABOVE_CLIPS if dataset.loader.needs.videos else _MEASURED_ABOVE_SAMPLES
+            few = _MEASURED_ABOVE_CLIPS if dataset.loader.needs.reads_clips else _MEASURED_ABOVE_SAMPLES
             needs_estimate = self._is_explicit or samples > few
             estimate = self._estimate(dataset).result(timeout) if needs_estimate else None
             if estimate is None:

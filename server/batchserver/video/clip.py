@@ -15,8 +15,9 @@ from batchserver.formats.containers import probe_video
 from batchserver.formats.timeline import MICROSECONDS, Timeline, exact_rate, frames_at
 from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_PIXELS, check_size
-from batchserver.imaging.picture import Box, Interpolation, Picture
+from batchserver.imaging.picture import Box, Colour, Interpolation, Picture
 from batchserver.video.decode import EncodedVideo
+from batchserver.video.display import WHITE, Display
 from batchserver.video.frames import Frame, write_planes
 from batchserver.video.memory import empty_clip
 
@@ -46,9 +47,15 @@ class Clip:
         probe: Mapping[str, Any] | None = None,
         exact: bool = False,
         max_pixels: int = MAX_PIXELS,
+        *,
+        background: Colour | None = WHITE,
+        as_stored: bool = False,
     ) -> "Clip":
-        """`file` must stay open until the pixels are taken. `probe` is what the index holds of the video."""
-        video = EncodedVideo(file, probe or probe_video(file))
+        """`file` must stay open until the pixels are taken. `probe` is what the index holds of the video.
+
+        Frames are as a player shows them, with transparent ones over `background`, unless `as_stored` is set.
+        """
+        video = EncodedVideo(file, probe or probe_video(file), Display(background, as_stored))
         width = video.probe["width"]
         height = video.probe["height"]
         check_size(width, height, max_pixels)
@@ -169,7 +176,7 @@ class Clip:
         return self._then(step.apply)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Clip":
-        return self.moved(steps.Scale(height, width, filter))
+        return self.moved(steps.Resize(height, width, filter))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Clip":
         return self._then(lambda picture: picture.resized_shorter(side, filter))

@@ -13,19 +13,22 @@ from batchserver.simd.vectors import INT16, Memory, Value, vector_code
 
 _BLOCK = 32
 _BITS = 13
-_UNTAGGED = 2
 
-# The shares of red and of blue in luma, by the matrix's number in ITU-T H.273.
-_BT601 = (0.299, 0.114)
+# Matrices by their numbers in ITU-T H.273. BT.2020's primaries have the same number as its matrix.
+BT709 = 1
+BT601 = 6
+BT2020 = 9
+_YCGCO = 8
+UNTAGGED = (0, 2, 3)
+"""Writers leave 0, which means RGB, and the reserved 3 on YUV frames by mistake for 2, "unspecified"."""
+# The shares of red and of blue in luma.
 _LUMA_SHARES = {
-    1: (0.2126, 0.0722),
-    _UNTAGGED: _BT601,  # as FFmpeg takes it, at any size
-    3: _BT601,  # reserved, and written by mistake for "untagged"
+    BT709: (0.2126, 0.0722),
     4: (0.30, 0.11),
-    5: _BT601,
-    6: _BT601,
+    5: (0.299, 0.114),
+    BT601: (0.299, 0.114),
     7: (0.212, 0.087),
-    9: (0.2627, 0.0593),
+    BT2020: (0.2627, 0.0593),
 }
 
 
@@ -41,22 +44,46 @@ RGB = _weights(np.eye(3), (0, 0, 0))
 """For planes that are red, green and blue already."""
 
 
-@functools.cache
-def yuv_weights(matrix: int, is_full_range: bool) -> np.ndarray:
+def _yuv_to_rgb(matrix: int) -> np.ndarray:
+    if matrix == _YCGCO:
+        return np.array([[1.0, -1, 1], [1, 1, 0], [1, -1, -1]])
     if matrix not in _LUMA_SHARES:
         raise BadRecord("the video's colour matrix is not BT.601, BT.709 or BT.2020; encode it again")
     red, blue = _LUMA_SHARES[matrix]
     green = 1 - red - blue
-    to_rgb = np.array(
+    return np.array(
         [
             [1, 0, 2 * (1 - red)],
             [1, -2 * blue * (1 - blue) / green, -2 * red * (1 - red) / green],
             [1, 2 * (1 - blue), 0],
         ]
     )
+
+
+@functools.cache
+def yuv_weights(matrix: int, is_full_range: bool) -> np.ndarray:
+    """The weights with which `convert` turns YUV of 8 bits into RGB."""
     if is_full_range:
-        return _weights(to_rgb, (0, 128, 128))
-    return _weights(to_rgb * [255 / 219, 255 / 224, 255 / 224], (16, 128, 128))
+        return _weights(_yuv_to_rgb(matrix), (0, 128, 128))
+    return _weights(_yuv_to_rgb(matrix) * [255 / 219, 255 / 224, 255 / 224], (16, 128, 128))
+
+
+@functools.cache
+def signal_weights(matrix: int | None, is_full_range: bool, bits: int) -> np.ndarray:
+    """`[3, 4]`: the weights of three samples and an offset, for R, G and B from 0 to 1. RGB has no matrix."""
+    unit = 1 << (bits - 8)
+    black, luma_span, chroma_span = (
+        (0, *[(1 << bits) - 1] * 2) if is_full_range else (16 * unit, 219 * unit, 224 * unit)
+    )
+    if matrix is None:
+        weights = np.eye(3) / luma_span
+        zero = [black] * 3
+    else:
+        weights = _yuv_to_rgb(matrix) / [luma_span, chroma_span, chroma_span]
+        zero = [black, 128 * unit, 128 * unit]
+    # A matrix product of floats would go through BLAS, whose rounding depends on the CPU.
+    first, second, third = (weights * zero).T
+    return np.column_stack([weights, -(first + second + third)])
 
 
 def convert(planes: list[np.ndarray], weights: np.ndarray, out: np.ndarray) -> None:
@@ -134,3 +161,16 @@ def _to_pixels(y: np.ndarray, u: np.ndarray, v: np.ndarray, weights: np.ndarray,
     for row in range(height):
         for start in range(0, width, _BLOCK):
             _packed_block(y, u, v, weights, row, min(start, width - _BLOCK), out)
+
+
+@kernel((writes("uint8", 3), reads("uint8", 2, "A"), reads("uint8", 1)))
+def lay_over(rgb: np.ndarray, alpha: np.ndarray, background: np.ndarray) -> None:
+    """Blend `rgb`, `[3, H, W]`, in place with a colour. `alpha` is `[H, W]`."""
+    height, width = alpha.shape
+    for channel in range(3):
+        behind = np.int32(background[channel])
+        for row in range(height):
+            for x in range(width):
+                opacity = np.int32(alpha[row, x])
+                blend = rgb[channel, row, x] * opacity + behind * (255 - opacity)
+                rgb[channel, row, x] = np.uint16(blend + 127) // np.uint16(255)

@@ -4,37 +4,43 @@ A seek is only a hint: packets are passed over until the keyframe that the timel
 known by its own time, never by where it came out. Nothing is concealed. If a packet from that keyframe to the
 last chosen frame fails or is flagged, or a chosen frame does not come, the visit is bad. No later packet is
 decoded, and nothing outlives the call, so the same frames of the same file always have the same fate.
+An interlaced frame also rests on the frames before and after it.
 """
 
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats.containers import is_shown, open_decoder, packets_of, probe_video
+from batchserver.formats import webp
+from batchserver.formats.containers import (
+    MAX_FRAME_PIXELS,
+    is_shown,
+    open_decoder,
+    packets_of,
+    probe_video,
+    rule_out_lack_of_memory,
+)
 from batchserver.formats.demuxing import VideoFile, require_av
 from batchserver.formats.timeline import Timeline
-from batchserver.video.planes import Planes, note_doubts, planes_of
+from batchserver.imaging.picture import Box
+from batchserver.video.deinterlacing import deinterlaced, needs_deinterlacing, with_neighbours
+from batchserver.video.display import Display, planes_of, planes_of_rgba
+from batchserver.video.planes import Planes
 
-# H.264 and HEVC keep up to 16 frames, and a few more are on their way. Each may be of 16 bits, with motion.
-_FRAMES_HELD = 20
-_BYTES_PER_PIXEL = 4
-_FIXED_BYTES = 8 << 20
+# WebM attaches the alpha of VP8 and VP9 to each packet, as a packet of a second stream, after this ID.
+_ATTACHMENT = "matroska_block_additional"
+_ALPHA_ID = (1).to_bytes(8, "big")
 _IDR_SLICE = 5
 _INTRA = 1
 
 
-def decoder_bytes(width: int, height: int) -> int:
-    """An estimate, on the high side, of the memory that decoding a video of this size takes."""
-    return _FIXED_BYTES + _FRAMES_HELD * _BYTES_PER_PIXEL * width * height
-
-
 def decode_all(file: BinaryIO, on_frame: Callable[[], object] | None = None) -> int:
     """Decode every frame, and count them. Raises `BadRecord` at the first damage."""
-    video = EncodedVideo(file, probe_video(file))
+    video = EncodedVideo(file, probe_video(file), Display())
     count = len(video.timeline.times)
     for _ in video.decode(np.arange(count)):
         if on_frame:
@@ -46,46 +52,82 @@ class _FalseStart(Exception):
     """A seek went too far, or decoding cannot start at what the file calls a keyframe."""
 
 
+class _Decoded(NamedTuple):
+    """The arguments of `planes_of`."""
+
+    frame: Any
+    display: Display
+    alpha: Any
+
+
 class EncodedVideo:
     """A video file, with what `probe_video` said of it. The file is read only by `decode`."""
 
-    def __init__(self, file: BinaryIO, probe: Mapping[str, Any]) -> None:
+    def __init__(self, file: BinaryIO, probe: Mapping[str, Any], display: Display) -> None:
         self._file = file
+        self._display = display
         self.probe = probe
         self.timeline = Timeline.unpacked(probe)
 
     def decode(self, frames: np.ndarray) -> Generator[Planes, None, None]:
         """The upright planes of each of these frames, whose numbers never fall."""
         distinct, repeats = np.unique(frames, return_counts=True)
+        video = VideoFile(self._file)
+        decode = self._of_webp if video.demuxer == "webp" else self._of_ffmpeg
         try:
-            with contextlib.closing(self._decoded(distinct)) as decoded:
-                for place, frame in enumerate(decoded):
-                    if [frame.width, frame.height] != list(self.probe["stored"]):
-                        raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
-                    if place == 0:
-                        note_doubts(frame)
-                    planes = planes_of(frame).turned(self.probe["orientation"])
-                    yield from itertools.repeat(planes, repeats[place])
+            with contextlib.closing(decode(video, distinct)) as decoded:
+                for place, planes in enumerate(decoded):
+                    if crop := self.probe.get("crop"):
+                        planes = planes.cropped(Box(*crop))
+                    yield from itertools.repeat(planes.turned(self.probe["orientation"]), repeats[place])
         except BadRecord:
-            # Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError.
-            np.empty(decoder_bytes(*self.probe["stored"]), np.uint8)
+            rule_out_lack_of_memory(*self.probe["stored"])
             raise
 
-    def _decoded(self, frames: np.ndarray) -> Generator[Any, None, None]:
-        video = VideoFile(self._file)
+    def _of_webp(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
+        for pixels in webp.decode_frames(self._file, frames.tolist(), MAX_FRAME_PIXELS):
+            self._check_size(pixels.shape[1], pixels.shape[0])
+            yield planes_of_rgba(pixels, self._display)
+
+    def _of_ffmpeg(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
+        with contextlib.closing(self._decoded(video, frames)) as decoded:
+            for place, (frame, display, alpha) in enumerate(decoded):
+                if needs_deinterlacing(frame) and not display.as_stored:
+                    remaining = frames[place:]
+                    break
+                yield planes_of(frame, display, alpha)
+            else:
+                return
+        # Only a decoded frame tells whether it is interlaced. Decoding restarts, to get its neighbours.
+        needed = with_neighbours(remaining, len(self.timeline.times))
+        with contextlib.closing(self._decoded(video, needed)) as decoded:
+            progressive = deinterlaced(each.frame for each in decoded)
+            for frame in itertools.compress(progressive, np.isin(needed, remaining)):
+                yield planes_of(frame, display)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if [width, height] != list(self.probe["stored"]):
+            raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
+
+    def _decoded(self, video: VideoFile, frames: np.ndarray) -> Generator[_Decoded, None, None]:
         for key, seek in self._attempts(frames[0]):
             with contextlib.suppress(_FalseStart), video.opened() as container:
                 stream = container.streams[self.probe["stream"]]
                 packets = packets_of(container, stream)
                 keyframe = _find_keyframe(key, seek, container, stream, packets)
-                run = _Run(stream, keyframe, packets, self.probe["reordering"])
+                display = self._display
+                if video.demuxer == "avi" and stream.codec_context.name == "rawvideo":
+                    # The fourth byte of its RGB is padding, often zero, although FFmpeg calls it alpha.
+                    display = display._replace(background=None)
+                run = _Run(stream, keyframe, packets, self.probe["reordering"], display.applies_alpha)
                 if len(self.timeline.key_times):
                     found = run.by_time(self.timeline.times[frames].tolist())
                 else:
                     found = run.by_count(frames.tolist())
                 for frame in found:
                     video.raise_failure()
-                    yield frame
+                    self._check_size(frame.width, frame.height)
+                    yield _Decoded(frame, display, run.alpha)
                 return
         raise _missing()
 
@@ -121,21 +163,28 @@ def _find_keyframe(
 class _Run:
     """One decoder's way through the packets, from a keyframe."""
 
-    def __init__(self, stream: Any, keyframe: Any, packets: Iterator[Any], reordering: int) -> None:
+    def __init__(
+        self, stream: Any, keyframe: Any, packets: Iterator[Any], reordering: int, wants_alpha: bool
+    ) -> None:
         is_h264 = stream.codec_context.name == "h264"
         # Past any other H.264 keyframe, the stream still tells the decoder to drop earlier frames, which a
         # strict one takes for damage. A lenient one shows damage by flagging frames, or by losing them.
         self._is_strict = not is_h264 or _is_idr(bytes(keyframe), stream.codec_context.extradata)
         # Only H.264 marks the frames that nothing at all refers to. In HEVC, a higher layer still may.
         self._may_skip = is_h264 and self._is_strict
-        self._decoder = open_decoder(stream, self._is_strict)
+        self._decoder = open_decoder(stream.codec_context, self._is_strict)
         if is_h264:
             # Otherwise it finds this out by losing a frame.
             self._decoder.reorder_depth = max(self._decoder.reorder_depth, reordering)
+        self._keyframe = keyframe
         self._start = keyframe.pts
         self._packets = itertools.chain([keyframe], packets)
         self._due: set[int] = set()
         """The times of frames that have gone into the decoder, and must come out."""
+        self._may_have_alpha = wants_alpha and self._decoder.name in ("vp8", "vp9")
+        self._alpha_decoder: Any = None
+        self.alpha: Any = None
+        """The frame that holds the latest packet's alpha. VP8 and VP9 give each frame without delay."""
 
     def by_time(self, times: list[int]) -> Iterator[Any]:
         """The frames with these times, which rise."""
@@ -209,10 +258,30 @@ class _Run:
         for packet in itertools.chain(packets, [None]):
             if packet is not None and packet.is_corrupt:
                 raise BadRecord("the video is damaged: a packet is incomplete")
-            for frame in self._decoder.decode(packet):
-                if frame.is_corrupt:
-                    raise BadRecord("the video is damaged: a frame could not be decoded whole")
-                yield frame
+            if packet is not None and self._may_have_alpha:
+                self.alpha = self._alpha_of(packet)
+            yield from _whole_frames(self._decoder, packet)
+
+    def _alpha_of(self, packet: Any) -> Any:
+        attachment = bytes(packet.get_sidedata(_ATTACHMENT)) if packet.has_sidedata(_ATTACHMENT) else b""
+        if not attachment.startswith(_ALPHA_ID):
+            return None
+        av = require_av()
+        if self._alpha_decoder is None:
+            self._alpha_decoder = open_decoder(av.CodecContext.create(self._decoder.name, "r"), strict=True)
+        try:
+            return next(_whole_frames(self._alpha_decoder, av.Packet(attachment[len(_ALPHA_ID) :])), None)
+        except av.InvalidDataError:
+            if packet is self._keyframe:  # The alpha's keyframes need not be those of the colour.
+                raise _FalseStart from None
+            raise
+
+
+def _whole_frames(decoder: Any, packet: Any) -> Iterator[Any]:
+    for frame in decoder.decode(packet):
+        if frame.is_corrupt:
+            raise BadRecord("the video is damaged: a frame could not be decoded whole")
+        yield frame
 
 
 def _is_idr(packet: bytes, extradata: bytes | None) -> bool:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from batchproto.buffers import BufferPool
+from batchserver.core.errors import raise_if_out_of_memory
 
 MAX_POOL_BYTES = 512 << 20
 
@@ -20,4 +21,8 @@ def empty_clip(shape: tuple[int, ...]) -> np.ndarray:
     size = math.prod(shape)
     # A batch is built while the one before is sent, or while its own samples are still held.
     _pool.max_bytes = min(max(_pool.max_bytes, 2 * size), MAX_POOL_BYTES)
-    return _pool.allocate(size).reshape(shape)
+    try:
+        return _pool.allocate(size).reshape(shape)
+    except OSError as error:
+        raise_if_out_of_memory(error)
+        raise

@@ -5,28 +5,16 @@ all take its value, as in FFmpeg's default conversion.
 """
 
 import functools
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from batchserver.core.doubts import note_doubt
-from batchserver.core.errors import BadRecord
 from batchserver.imaging.filters import Filter, Taps, taps
 from batchserver.imaging.picture import Box
 from batchserver.imaging.resample import resample_plane_height, resample_plane_width, transpose_plane
-from batchserver.video.colour import RGB, yuv_weights
+from batchserver.video.colour import RGB
 
-_PLANAR = re.compile(r"(?P<kind>yuv|gbr|gray)[aj]?(?P<chroma>4\d\d)?p?(?:(?P<bits>9|1[0246])le)?")
-# The pixels across and down that a chroma sample covers.
-_COVERED = {"444": (1, 1), "422": (2, 1), "420": (2, 2), "440": (1, 2), "411": (4, 1), "410": (4, 4)}
-# Formats whose bytes FFmpeg only has to move.
-_REPACKED = {"nv12": "yuv420p", "nv21": "yuv420p", "yuyv422": "yuv422p", "uyvy422": "yuv422p"}
-_PACKED_RGB = ("rgb24", "bgr24", "rgba", "bgra", "argb", "abgr", "rgb0", "bgr0", "0rgb", "0bgr", "pal8")
-_LIMITED_RANGE = 1
-_FULL_RANGE = 2
-_HDR_CURVES = (16, 18)  # PQ and HLG
 # For each EXIF orientation: whether rows become columns, and then whether rows and columns are reversed.
 _TURNS = {
     2: (False, False, True),
@@ -54,9 +42,9 @@ class Plane(NamedTuple):
         """`box` of the pixels in `source`, once those are resized to `size`."""
         if source.left % self.across or source.top % self.down:
             # The crop cuts through samples, so it needs one for each pixel.
-            whole = Box(0, 0, source.left + source.width, source.top + source.height)
-            pixels = self.resized(whole, (whole.width, whole.height), filter, source, exact)
-            return Plane(pixels).resized(source._replace(left=0, top=0), size, filter, box, exact)
+            return Plane(self.expanded(source)).resized(
+                source._replace(left=0, top=0), size, filter, box, exact
+            )
 
         needed, passes = _plan(self.across, self.down, source, size, filter, box, exact)
         samples = needed.cut(self.samples)
@@ -64,12 +52,22 @@ class Plane(NamedTuple):
             samples = resample(samples, weights)
         return samples
 
+    def expanded(self, box: Box) -> np.ndarray:
+        """One sample for each pixel of `box`."""
+        whole = Box(0, 0, box.left + box.width, box.top + box.height)
+        return self.resized(whole, (whole.width, whole.height), "box", box, exact=False)
+
+    def cropped(self, box: Box) -> "Plane":
+        if box.left % self.across or box.top % self.down:
+            return Plane(self.expanded(box))
+        rows = slice(box.top // self.down, -(-(box.top + box.height) // self.down))
+        columns = slice(box.left // self.across, -(-(box.left + box.width) // self.across))
+        return self._replace(samples=self.samples[rows, columns])
+
     def turned(self, orientation: int, width: int, height: int) -> "Plane":
         if width % self.across or height % self.down:
             # A turn would carry the last sample, which covers fewer pixels, to the wrong edge.
-            whole = Box(0, 0, width, height)
-            pixels = self.resized(whole, (width, height), "box", whole, exact=False)
-            return Plane(pixels).turned(orientation, width, height)
+            return Plane(self.expanded(Box(0, 0, width, height))).turned(orientation, width, height)
         transposes, reverses_rows, reverses_columns = _TURNS[orientation]
         plane = self
         if transposes:
@@ -121,80 +119,20 @@ class Planes(NamedTuple):
     weights: np.ndarray
     """What turns them into RGB."""
 
+    @classmethod
+    def of_rgb(cls, channels: Iterable[np.ndarray]) -> "Planes":
+        return cls(tuple(map(Plane, channels)), RGB)
+
     @property
     def whole(self) -> Box:
         height, width = self.planes[0].samples.shape
         return Box(0, 0, width, height)
+
+    def cropped(self, box: Box) -> "Planes":
+        return self._replace(planes=tuple(plane.cropped(box) for plane in self.planes))
 
     def turned(self, orientation: int) -> "Planes":
         if orientation not in _TURNS:
             return self
         _, _, width, height = self.whole
         return self._replace(planes=tuple(plane.turned(orientation, width, height) for plane in self.planes))
-
-
-def planes_of(frame: Any) -> Planes:
-    """Those of a PyAV frame: views of it, if it has planes of 8 bits."""
-    name = frame.format.name
-    if name in _PACKED_RGB:
-        pixels = frame.to_ndarray(format="rgb24")
-        return Planes(tuple(Plane(pixels[:, :, channel].copy()) for channel in range(3)), RGB)
-    if name in _REPACKED:
-        return planes_of(frame.reformat(format=_REPACKED[name]))
-    layout = _PLANAR.fullmatch(name)
-    if not layout:
-        raise BadRecord(f"the video's pixel format, {name}, is not supported; encode it as yuv420p")
-
-    # Untagged, YUV has the limited range, and grey and RGB the full one.
-    is_full_range = frame.color_range != _LIMITED_RANGE
-    if layout["kind"] == "yuv":
-        is_full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
-    samples = [_bytes_of(plane, int(layout["bits"] or 8), is_full_range) for plane in frame.planes[:3]]
-    if layout["kind"] == "gbr":
-        green, blue, red = map(Plane, samples)
-        return Planes((red, green, blue), RGB)
-    if layout["kind"] == "gray":
-        neutral = Plane(np.full_like(samples[0], 128))
-        return Planes((Plane(samples[0]), neutral, neutral), yuv_weights(1, is_full_range))
-    across, down = _COVERED[layout["chroma"]]
-    chroma = [Plane(each, across, down) for each in samples[1:]]
-    if frame.interlaced_frame and down == 2:
-        chroma = [Plane(each[_chroma_rows_of_fields(frame.height)], across) for each in samples[1:]]
-    return Planes((Plane(samples[0]), *chroma), yuv_weights(int(frame.colorspace), is_full_range))
-
-
-def _chroma_rows_of_fields(height: int) -> np.ndarray:
-    """For each row of pixels. Rows of chroma alternate between the two fields, as rows of luma do."""
-    rows = np.arange(height)
-    return np.minimum(rows // 4 * 2 + rows % 2, (height - 1) // 2)
-
-
-def note_doubts(frame: Any) -> None:
-    """Note what a viewer would show of this frame, and its planes lack."""
-    if frame.color_trc in _HDR_CURVES:
-        note_doubt(
-            "HDR videos, which are served without tone mapping and look pale",
-            "convert them to SDR, or list them in source.exclude",
-        )
-    if frame.interlaced_frame:
-        note_doubt(
-            "interlaced videos, whose two fields are served woven together",
-            "deinterlace them, or list them in source.exclude",
-        )
-    has_alpha = any(component.is_alpha for component in frame.format.components)
-    if has_alpha and frame.to_ndarray(format="rgba")[:, :, 3].min() < 255:
-        note_doubt(
-            "videos whose transparency is dropped, which shows whatever colour lies under it",
-            "lay them over a background, or list them in source.exclude",
-        )
-
-
-def _bytes_of(plane: Any, bits: int, is_full_range: bool) -> np.ndarray:
-    rows = np.frombuffer(plane, np.uint8 if bits == 8 else "<u2").reshape(plane.height, -1)
-    samples = rows[:: 1 if plane.line_size > 0 else -1, : plane.width]
-    if bits == 8:
-        return samples
-    if is_full_range:
-        samples = samples - (samples >> 8)  # White is all ones, at any depth.
-    half = 1 << (bits - 9)
-    return ((np.minimum(samples, 255 << (bits - 8)) + half) >> (bits - 8)).astype(np.uint8)

@@ -40,7 +40,7 @@ def served(config, **options):
 @pytest.mark.parametrize("layout", BY_RANGE + WHOLE)
 def test_every_source_gives_the_frames(layout, tmp_path):
     unusable = {"d.mp4": audio_only(), "e.mp4": b"", "f.mp4": FILES["a.mp4"][:900], "g.mp4": video_bytes(3)}
-    source = lay_out(layout, tmp_path / "data", FILES | unusable)
+    source = lay_out(layout, tmp_path / "data", FILES | unusable) | {"max_lost_share": 0.5}
     assert served(clips_config(source, tmp_path / "index")) == EXPECTED
 
 
@@ -73,7 +73,7 @@ def test_what_is_left_out_is_counted_by_name(tmp_path):
 
 @pytest.mark.parametrize("layout", ["datalist", "video_path"])
 def test_a_listed_video_that_is_missing_is_left_out(layout, tmp_path):
-    source = lay_out(layout, tmp_path / "data", FILES | {"gone.mp4": b""})
+    source = lay_out(layout, tmp_path / "data", FILES | {"gone.mp4": b""}) | {"max_lost_share": 0.25}
     (tmp_path / "data/gone.mp4").unlink()
     assert served(clips_config(source, tmp_path / "index")) == EXPECTED
 

@@ -16,8 +16,8 @@ from batchserver.core.draws import Draws
 from batchserver.formats.containers import probe_video
 from batchserver.formats.timeline import frames_at
 from batchserver.video import decode_all
+from batchserver.video.display import Display, planes_of
 from batchserver.video.frames import Frame
-from batchserver.video.planes import planes_of
 from support.videos import numbers, packet_like, plain_decode, remuxed, video_bytes
 
 UNEVEN = [0, 1, 2, 5, 6, 7, 12, 13, 14, 15, 20, 21, 22, 23, 30, 31, 33, 34]
@@ -265,7 +265,7 @@ def test_public_videos(shared, name):
         for place, frame in zip(
             range(reach), container.decode(container.streams.best("video")), strict=False
         ):
-            planes = planes_of(frame).turned(probe["orientation"])
+            planes = planes_of(frame, Display()).turned(probe["orientation"])
             picture = Frame.of_planes(planes, video.width, video.height, False, 1 << 30)
             digests.append(hashlib.md5(picture.pixels()).digest())
             keyframes += [place] * frame.key_frame

@@ -37,7 +37,7 @@ def datasets(tmp_path, monkeypatch):
 def test_the_recipe(datasets):
     with LocalLoader(config_of(datasets[0]), batch_size=1) as loader:
         shapes = {batch["captions"][0]: batch["pixel_values"].shape[2:] for batch in loader}
-    assert shapes == {"long": (17, 640, 640), "short": (1, 640, 640), "still": (1, 640, 640)}
+    assert shapes == {"long": (17, 640, 640), "still": (1, 640, 640)}
 
 
 @pytest.mark.parametrize("keys", [{}, {"cache": {"size": "8MB"}}], ids=["plain", "with a cache"])

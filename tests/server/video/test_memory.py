@@ -1,7 +1,11 @@
-"""The memory of clips is used again, but never while anything refers to it."""
+"""The memory of clips is used again, but never while anything refers to it. Lack of memory is no damage."""
 
 import math
+import os
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +44,14 @@ def test_at_most_two_of_the_largest_are_kept(limit, clips_kept, monkeypatch):
     finally:
         tracemalloc.stop()
     assert kept // math.prod(SHAPE) == clips_kept
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_lack_of_memory_is_never_taken_for_damage():
+    # With these, malloc keeps no freed memory that would serve the decoder under the limit.
+    variables = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
+    command = [sys.executable, "-m", "support.starved_decoding"]
+    said = subprocess.check_output(
+        command, cwd=Path(__file__).parents[2], env=os.environ | variables, text=True
+    )
+    assert set(said.splitlines()) == {"same", "MemoryError"}

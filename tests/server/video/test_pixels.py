@@ -11,9 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchproto.doubts import Doubts
 from batchserver import BadRecord, Clip
-from batchserver.core.doubts import collecting
 from batchserver.imaging import steps
 from support.videos import numbered_frame, numbers, plain_decode, video_bytes
 
@@ -30,7 +28,7 @@ def difference(ours, theirs):
 def test_colours_of_the_public_videos_are_near_ffmpegs(shared):
     """By default it tries each file's first frame, and with EVERY_START=1 all."""
     for path in sorted((shared / "videos").iterdir()):
-        video = opened(path.read_bytes())
+        video = opened(path.read_bytes(), as_stored=True)
         clip = video if os.environ.get("EVERY_START") else video.cut(1)
         with av.open(path) as container:
             frames = container.decode(container.streams.best("video"))
@@ -93,7 +91,7 @@ def test_matrix_range_and_depth_by_the_formula(matrix, red, blue, is_full, bits)
         ("mjpeg", "avi", "yuvj422p"),
         ("prores", "mov", "yuv422p10le"),
         ("rawvideo", "avi", "yuyv422"),
-        ("png", "mov", "rgb24"),
+        *(("png", "mov", name) for name in ("rgb24", "rgb48be", "gray16be", "ya8", "ya16be")),
     ],
 )
 def test_other_pixel_formats(codec, container, pix_fmt):
@@ -101,7 +99,7 @@ def test_other_pixel_formats(codec, container, pix_fmt):
     assert difference(opened(data).pixels(), plain_decode(data)[1]).mean() <= (4 if "410" in pix_fmt else 2.5)
 
 
-def test_each_field_of_an_interlaced_frame_has_its_own_colour():
+def test_as_stored_each_field_of_an_interlaced_frame_has_its_own_colour():
     planes = np.full((72, 64), 128, np.uint8)
     red = planes[60:].reshape(24, 32)
     red[::2] = 200
@@ -109,27 +107,16 @@ def test_each_field_of_an_interlaced_frame_has_its_own_colour():
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream("libx264", 24, {"flags": "+ildct", "qp": "1"}, width=64, height=48)
         output.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")) + stream.encode(None))
-    (frame,) = Clip.open(file).pixels()
+    (frame,) = Clip.open(file, as_stored=True).pixels()
     assert np.abs(frame[::2] - np.array([245, 72, 130])).max() <= 2
     assert np.abs(frame[1::2] - np.array([130, 130, 130])).max() <= 2
 
 
 def test_what_cannot_be_converted_is_refused():
-    with pytest.raises(BadRecord, match="pixel format, rgb48be"):
-        opened(video_bytes(1, codec="png", container="mov", pix_fmt="rgb48be")).pixels()
+    with pytest.raises(BadRecord, match="pixel format, monob"):
+        opened(video_bytes(1, codec="png", container="mov", pix_fmt="monob")).pixels()
     with pytest.raises(BadRecord, match="colour matrix"):
-        opened(video_bytes(1, options={"colorspace": "ycgco"})).pixels()
-
-
-@pytest.mark.parametrize(
-    ("keywords", "doubt"),
-    [({}, None), ({"tags": {"color_trc": 16}}, "HDR"), ({"options": {"flags": "+ildct"}}, "interlaced")],
-)
-def test_doubts(keywords, doubt):
-    doubts = Doubts()
-    with collecting(doubts, "a.mp4"):
-        opened(video_bytes(2, **keywords)).pixels()
-    assert [each.what.split()[0] for each in doubts] == ([doubt] if doubt else [])
+        opened(video_bytes(1, options={"colorspace": "ictcp"})).pixels()
 
 
 @pytest.mark.parametrize("size", [(64, 48), (45, 35)])
@@ -208,6 +195,8 @@ for name in sys.argv[1:]:
 def test_bytes_are_equal_with_and_without_simd(tmp_path, request):
     kinds = [{"rotation": 90}, {"codec": "libx265", "pix_fmt": "yuv420p10le"}, {"codec": "libvpx-vp9"}]
     kinds += [{"codec": "mpeg4"}, {"codec": "mpeg2video"}, {"codec": "mjpeg", "pix_fmt": "yuvj420p"}]
+    kinds += [{"tags": {"color_trc": transfer}, "pix_fmt": "yuv420p10le"} for transfer in (16, 18)]
+    kinds += [{"options": {"flags": "+ildct"}, "pix_fmt": name} for name in ("yuv420p", "yuv422p10le")]
     paths = [tmp_path / f"{place}.mp4" for place in range(len(kinds))]
     for path, keywords in zip(paths, kinds, strict=True):
         path.write_bytes(video_bytes(6, 96, 64, **keywords))

@@ -75,6 +75,8 @@ class VideoEntry(PictureEntry):
     fps: float | None = Field(default=None, ge=MIN_FPS, le=MAX_FPS)
     """Without it, frames are consecutive."""
     start: Literal["first", "middle", "random"] = "first"
+    as_stored: bool = False
+    """Do not tone-map, deinterlace or apply alpha, and take untagged frames of any size for BT.601."""
 
     @model_validator(mode="after")
     def _check_times(self) -> "VideoEntry":
@@ -111,7 +113,8 @@ class VideoEntry(PictureEntry):
     def needs(self) -> Needs:
         own = super().needs()
         videos = tuple(name for name in self.fields if name not in IMAGE_FIELDS)
-        return Needs(own.fields, own.optional, ranged=videos, videos=videos)
+        images = tuple(name for name in self.fields if name in IMAGE_FIELDS)
+        return Needs(own.fields, own.optional, ranged=videos, videos=videos, animations=images)
 
     def selection_identity(self) -> Any:
         if self.follows:
@@ -124,19 +127,25 @@ class VideoEntry(PictureEntry):
         length = self.length(metadata)
         return (length,) if len(self.frames) > 1 else ()
 
-    def length(self, metadata: dict[str, Any]) -> int:
-        """The frames of a record's clip. Raises `BadRecord` if it is too short for any."""
+    def length(self, metadata: dict[str, Any], short_as_still: bool = False) -> int:
+        """The frames of a record's clip. Raises `BadRecord` if it is too short for any.
+
+        Among other lengths, 1 is for still images, unless `short_as_still` is set.
+        """
         videos = metadata.get("videos", {})
         probe = next((videos[name] for name in self.fields if name in videos), None)
         if probe is None:
             if 1 not in self.frames:
                 raise BadRecord("it is an image, and `frames` does not include 1")
             return 1
+        lengths = self.frames
+        if probe["frames"] > 1 and not short_as_still:
+            lengths = tuple(length for length in lengths if length > 1) or lengths
         most = frames_at(probe, self.fps)
-        filled = [length for length in self.frames if length <= most]
+        filled = [length for length in lengths if length <= most]
         if not filled:
             rate = f" at {self.fps:g} fps" if self.fps else ""
-            raise BadRecord(f"its video is too short for {self.frames[0]} frames{rate}")
+            raise BadRecord(f"its video is too short for {lengths[0]} frames{rate}")
         return filled[-1]
 
     def file_size(self, preparing: Preparing) -> Size:
@@ -146,7 +155,8 @@ class VideoEntry(PictureEntry):
     def prepare(self, preparing: Preparing) -> dict[str, Any]:
         """It has `picture` for a still, `video` if the start is yet to be drawn, and otherwise `clip`."""
         timing = self._timed_by(preparing.recipe)
-        length = timing.length(preparing.record.metadata)
+        # A snapshot of release 0.2.0 holds short videos in the buckets of stills, and cursors still name it.
+        length = timing.length(preparing.record.metadata, short_as_still=True)
         video = self._video(preparing)
         if self.follows and not self.takes_default(preparing.record):
             self._require_a_match(video, timing._video(preparing))
@@ -241,11 +251,19 @@ class VideoEntry(PictureEntry):
         probe = record.metadata.get("videos", {}).get(field)
         if field is None or probe is None:
             return None
-        if ("video", field) not in preparing.shared:
+        as_stored = self.as_stored or self.palette == "indices"  # Labels must not be blended.
+        key = ("video", field, as_stored)
+        if key not in preparing.shared:
             recipe = preparing.recipe
-            video = Clip.open(record.open(field), probe, recipe.fidelity == "exact", recipe.max_image_pixels)
-            preparing.shared["video", field] = video
-        return preparing.shared["video", field]
+            preparing.shared[key] = Clip.open(
+                record.open(field),
+                probe,
+                recipe.fidelity == "exact",
+                recipe.max_image_pixels,
+                background=recipe.background,
+                as_stored=as_stored,
+            )
+        return preparing.shared[key]
 
     def _timed_by(self, recipe: "Recipe") -> "VideoEntry":
         """The entry whose `frames`, `fps` and `start` hold for this one."""

@@ -119,7 +119,6 @@ def test_each_record_takes_the_longest_clip_that_it_fills(everything):
         "long": on_show("long.mp4", 0, 9, 8),
         "turned": on_show("turned.mp4", 0, 5, 8),
         "uneven": on_show("uneven.webm", 0, 5, 8),
-        "short": [100],
         "still": [STILL],
     }
     assert found["long"]["rate"] == 8 and found["still"]["rate"] == 0
@@ -133,7 +132,7 @@ def test_a_batch_has_one_size_and_length(tmp_path, buckets):
     with LocalLoader(config, batch_size=2) as loader:
         shapes = sorted(tuple(batch["x"].shape) for batch in loader)
     turned = (32, 24) if buckets else (24, 32)
-    expected = [(1, 24, 32), (1, 24, 32), (8, 24, 32), (8, *turned), (30, 24, 32)]
+    expected = [(1, 24, 32), (8, 24, 32), (8, *turned), (30, 24, 32)]
     assert shapes == [(2, 3, *shape) for shape in expected]
 
 
@@ -148,7 +147,7 @@ def test_clips_of_one_shape_resume_at_another_batch_size(everything):
 
 
 def test_what_gives_no_clip_is_left_out_and_counted(tmp_path, capsys):
-    source = folder(tmp_path / "data", FILES | {"sound.mp4": audio_only()})
+    source = folder(tmp_path / "data", FILES | {"sound.mp4": audio_only()}) | {"max_lost_share": 0.25}
     config = write_config(dataset(source, {"x": clips(frames=9, fps=16)}), tmp_path)
     assert cli.main(["check", "--config", str(config), "--batch-size", "2"]) == 0
     said = capsys.readouterr().out
@@ -281,7 +280,7 @@ def test_the_cache_keeps_a_clip_and_changes_no_byte(everything, steps):
         for _ in range(2):
             loader.set_epoch(0)
             assert same(list(loader), expected)
-        assert loader.stats()["cache_hits"] == len(FILES)
+        assert loader.stats()["cache_hits"] == len(expected) == 4
 
 
 def test_a_clip_with_a_random_start_is_not_cached(long, caplog):
@@ -291,7 +290,7 @@ def test_a_clip_with_a_random_start_is_not_cached(long, caplog):
 
 
 def pair(tmp_path, control, start="random", video=FILES["long.mp4"], steps=WHOLE, **keys):
-    fields = {"mp4": video, "control.mp4": control} if control else {"mp4": video}
+    fields = {"mp4": video, "control.mp4": control}
     source = {"type": "webdataset", "shards": write_shard(tmp_path / "0.tar", [("pair", fields)])}
     follower = {"video": "control.mp4", "follows": "x", "dtype": "uint8", "channels_last": True, **keys}
     batch = {"x": levels(frames=[1, 6], fps=8, start=start, steps=steps), "y": follower}
@@ -325,7 +324,10 @@ def test_an_image_takes_a_clips_geometry(tmp_path):
 
 
 def test_a_missing_control_video_can_be_plain(tmp_path):
-    control = only(pair(tmp_path, None, default=7))["y"]
+    config = pair(tmp_path, FILES["long.mp4"], default=7)
+    samples = [("pair", {"mp4": FILES["long.mp4"], "control.mp4": FILES["long.mp4"]})]
+    write_shard(tmp_path / "0.tar", [*samples, ("alone", {"mp4": FILES["long.mp4"]})])
+    control = dict(visits(config))["alone"]["y"]
     assert control.shape == (6, 48, 64, 3) and (control == 7).all()
 
 

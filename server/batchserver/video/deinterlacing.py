@@ -1,0 +1,46 @@
+"""Deinterlacing by FFmpeg's `yadif`, with one frame out for each frame in.
+
+The filter works in integers, and its SIMD and plain code agree. A frame's result depends only on that frame
+and its two neighbours, so it is the same in every clip.
+"""
+
+import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from batchserver.core.errors import BadRecord
+from batchserver.formats.demuxing import require_av
+from batchserver.video.display import repacked
+
+_MIN_SIDE = 12  # The filter refuses a plane of under three samples a side, and one may cover four pixels.
+
+
+def needs_deinterlacing(frame: Any) -> bool:
+    return frame.interlaced_frame and min(frame.width, frame.height) >= _MIN_SIDE
+
+
+def with_neighbours(frames: np.ndarray, count: int) -> np.ndarray:
+    """The numbers of the frames that must be decoded to deinterlace these, in a video of `count` frames."""
+    return np.unique(np.add.outer(frames, (-1, 0, 1)).clip(0, count - 1))
+
+
+def deinterlaced(frames: Iterator[Any]) -> Iterator[Any]:
+    """A PyAV frame for each of these, which have one size. Progressive frames pass unchanged."""
+    frames = map(repacked, frames)
+    first = next(frames)
+    graph = require_av().filter.Graph()
+    graph.threads = 1
+    graph.link_nodes(
+        graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=Fraction(1)),
+        graph.add("yadif", "mode=send_frame:deint=interlaced"),
+        graph.add("buffersink"),
+    ).configure()
+    graph.push(first)
+    for following in itertools.chain(frames, [None]):
+        if following is not None and following.format.name != first.format.name:
+            raise BadRecord("the video's pixel format changes in mid-stream; encode it again")
+        graph.push(following)
+        yield graph.pull()

@@ -1,0 +1,52 @@
+"""Indexes and decodes sound videos with less and less memory to spare.
+
+Run as a script, it prints a line for each attempt: `same`, `different`, or the error.
+"""
+
+import hashlib
+import io
+import os
+import resource
+from functools import partial
+
+import psutil
+
+from batchserver import Clip
+from batchserver.formats.containers import probe_video
+from support.videos import video_bytes
+
+KINDS = [{}, {"container": "mpegts"}, {"container": "webm"}, {"codec": "libx265"}, {"codec": "mpeg4"}]
+
+
+def indexed(data):
+    return probe_video(io.BytesIO(data))
+
+
+def decoded(data, probe):
+    return hashlib.md5(Clip.open(io.BytesIO(data), probe).pixels()).digest()
+
+
+def print_outcome(attempt, expected, spare_bytes):
+    if child := os.fork():
+        if status := os.waitpid(child, 0)[1]:
+            print(f"status {status}", flush=True)
+        return
+    limit = psutil.Process().memory_info().vms + spare_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    try:
+        outcome = b"same\n" if attempt() == expected else b"different\n"
+    except MemoryError:
+        outcome = b"MemoryError\n"
+    except Exception as error:
+        outcome = f"{error!r}\n".encode()
+    os.write(1, outcome)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    for keywords in KINDS:
+        data = video_bytes(2, 640, 480, **keywords)
+        for attempt in (partial(indexed, data), partial(decoded, data, indexed(data))):
+            expected = attempt()
+            for spare_bytes in range(0, 4_000_000, 500_000):
+                print_outcome(attempt, expected, spare_bytes)
