@@ -71,6 +71,7 @@ MAX_JSON_BYTES = 8 << 20
 """Of a record's JSON file, which takes about ten times its size once it is parsed."""
 MAX_REPEATS = 10_000
 REPEATED_FOLDER = re.compile(r"(?:^|/)([0-9]+)_[^/]*(?=/)")
+_TABLES_COMPARED = 16
 _NO_REPEATS = "its folder asks for 0 repeats"
 _NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `root`"
 _JSON_TOO_LARGE = f"its JSON file is over {MAX_JSON_BYTES >> 20} MiB"
@@ -373,7 +374,8 @@ class Folder(FolderSource):
                 classes, [name for name in classes if name not in self._fixed_labels]
             )
             return
-        for name in filter(is_metadata_table, files):
+        # Where there are many, each describes one image.
+        for name in sorted(filter(is_metadata_table, files))[:_TABLES_COMPARED]:
             open_file = partial(self._trees[_ROOT].open, files[name])
             refuse_other_labels(self._locations[_ROOT], name, open_file, self._labels(classes) or labels)
 

@@ -1,6 +1,7 @@
 """Refusing to take labels from the names of folders when a table beside them gives other labels."""
 
 import json
+import os
 import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ from batchserver.sources.labelled import classes_line
 from batchserver.sources.tables.layout import is_usual_path_column
 
 _ROWS_READ = 1000
+# A `.json` file is parsed whole. A larger one holds annotations such as COCO's, not labels.
+_MAX_DOCUMENT_BYTES = 32 << 20
 _LABEL_COLUMNS = ("label", "labels", "class", "cls", "category")
 
 
@@ -26,6 +29,9 @@ def refuse_other_labels(
     rows: list[Row] = []
     # A file that is no table of samples says nothing about their labels.
     with suppress(ConfigError), open_file() as file:
+        if name.lower().endswith(".json") and file.seek(0, os.SEEK_END) > _MAX_DOCUMENT_BYTES:
+            return
+        file.seek(0)
         table = TableFile(file, name, url, ignore_report, is_usual_path_column)
         rows = [row for _, row in islice(table.rows(), _ROWS_READ)]
     for row in rows:
