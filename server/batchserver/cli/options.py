@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,17 @@ def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
     return [config.dataset(name)] if name else list(config.datasets.values())
 
 
-def open_catalog(config: Config, names: Sequence[str], *, quiet: bool = False) -> Catalog:
-    """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged."""
+def open_catalog(
+    config: Config, names: Sequence[str], *, quiet: bool = False, cached: bool = False
+) -> Catalog:
+    """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged.
+
+    Unless `cached`, no `cache.dir` is touched, so a look at other settings leaves no file there.
+    """
+    if not cached:
+        config = replace(
+            config, datasets={name: _cached_in_memory(each) for name, each in config.datasets.items()}
+        )
     index = open_index(config.server)
     snapshots: dict[str, list[Snapshot]] = {}
     with ProgressBar(config.server.log_format) as progress:
@@ -49,6 +59,11 @@ def open_catalog(config: Config, names: Sequence[str], *, quiet: bool = False) -
                 config.dataset(name), index, progress, quiet=quiet, indexed=snapshots
             )
     return Catalog(config, index, snapshots)
+
+
+def _cached_in_memory(dataset: DatasetConfig) -> DatasetConfig:
+    cache = dataset.settings.cache and dataset.settings.cache.model_copy(update={"dir": None})
+    return replace(dataset, settings=dataset.settings.model_copy(update={"cache": cache}))
 
 
 def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:

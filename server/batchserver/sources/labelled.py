@@ -15,7 +15,6 @@ from typing import Any, ClassVar
 from pydantic import field_validator
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.records import Report
 from batchserver.core.text import text_lines
 from batchserver.formats.lists import class_list
 from batchserver.sources.base import Contents, Entry, Source
@@ -113,10 +112,6 @@ class LabelledSource(Source):
                 f"`classes` names {some_of(absent)}, which the data does not have, and leaves out "
                 f"{some_of(left_out)}. Correct the spelling. If both are intended, write {classes_line(kept)}"
             )
-
-
-def report_unlisted(report: Report, name: str) -> None:
-    report(NOT_IN_CLASSES, name)
 
 
 def classes_line(labels: Mapping[str, int]) -> str:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import NamedTuple, TypeVar
 
 from batchserver.core.activity import note_activity
@@ -94,7 +95,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(copy_context().run, function, item))
             if len(pending) == _ITEMS_AT_ONCE:
                 yield pending.popleft().result()
         while pending:
@@ -161,6 +162,9 @@ def read_files(store: Store, spans: Sequence[Span]) -> Sequence[bytes]:
     try:
         return store.read(spans)
     except SourceChanged as error:
+        # A restart is enough for any change but that of a file's size, which the index holds.
+        if "when it was indexed" not in str(error):
+            raise
         raise SourceChanged(f"{error}; a file overwritten in place is noticed only with --force") from None
 
 
