@@ -39,6 +39,33 @@ SOURCES = {"caption_folder": {"captions_from": "names"}, "image_folder": {"capti
 CASES = {"validation": {"evaluation": False}}
 """By the case's name: keys of its dataset, with those of its `source` and `pipeline` nested."""
 
+_NORMALIZE = "{normalize: {mean: 0.5, std: 0.5}}"
+PRESETS = {
+    "controlnet": ["pipeline.batch.conditioning_pixel_values.palette=null"],
+    "editing": [
+        "pipeline.batch.edited_pixel_values.steps="
+        f"[{{resize: {{size: 256, interpolation: bicubic}}}}, {{random_crop: 256}}, {_NORMALIZE}]"
+    ],
+    "edm_latents": ["pipeline.batch.latents.allow_nan=true"],
+    "kohya": [
+        "source.repeats=true",
+        "source.captions_from=files",
+        "pipeline.batch.captions.choose=null",
+        "pipeline.batch.crop_top_lefts.letterbox=false",
+        f"pipeline.batch.images.steps=[fill_bucket, {_NORMALIZE}]",
+    ],
+    "stable_diffusion": [
+        "pipeline.batch.pixel_values.steps="
+        f"[{{resize: 512}}, {{random_crop: 512}}, random_horizontal_flip, {_NORMALIZE}]"
+    ],
+}
+"""By the name of a preset that is a recipe: overrides, from each dataset down."""
+
+
+def preset_overrides(preset, datasets):
+    images = ["pipeline.exif_transpose=true", "pipeline.background=white", "pipeline.color_profile=ignore"]
+    return [f"datasets.{name}.{line}" for name in datasets for line in images + PRESETS.get(preset, [])]
+
 
 def spelled_out(name, dataset):
     """The dataset's config with the old value of each changed default."""

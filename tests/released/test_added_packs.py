@@ -11,6 +11,7 @@ import pytest
 from batchserver import LocalLoader, Visit
 from batchserver.datasets.packs.planner import count_packs, plan_mixed
 from released.cases import INPUTS
+from released.old_defaults import spelled_out
 from support.toys import config_of, lines_source, packed
 
 HISTOGRAMS = {
@@ -97,7 +98,7 @@ def test_datasets(name, beside_inputs, tmp_path):
         },
         **DATASETS[name],
     }
-    config = {"server": {"index_dir": str(tmp_path)}, "datasets": {"train": dataset}}
+    config = {"server": {"index_dir": str(tmp_path)}, "datasets": {"train": spelled_out(name, dataset)}}
     with LocalLoader(config, batch_size=1, seed=3) as loader:
         packs = [(loader.last_batch.names, batch["images"].tolist()) for _ in range(2) for batch in loader]
         state = loader.state_dict()
