@@ -29,7 +29,7 @@ PIPELINES = {
 }
 """By the pipeline's type."""
 
-ENTRIES = {"array": {"allow_nan": True}}
+ENTRIES = {"array": {"allow_nan": True}, "video": {"as_stored": True}}
 """By the kind of a recipe's entry."""
 
 _ANY_SOURCE = {"max_lost_share": 1}

@@ -19,6 +19,7 @@ BATCH = {
         "steps": [{"resize": [48, 64]}, {"random_crop": [46, 62]}],
         "dtype": "uint8",
         "channels_last": True,
+        "as_stored": True,
     },
     "offset": {"crop_offset": "x"},
 }

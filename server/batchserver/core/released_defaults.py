@@ -18,6 +18,7 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
     "Sdxl": {"true_original_size": False},
     "BucketedCaptions": {"trim_captions": False},
     "ArrayEntry": {"allow_nan": True},
+    "VideoEntry": {"as_stored": True},
     "Recipe": {"exif_transpose": True, "background": (255, 255, 255)},
 }
 """By the name of a built-in class. A subclass's row overrides its parent's."""
