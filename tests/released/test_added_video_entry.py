@@ -26,7 +26,7 @@ BATCH = {
 
 
 def test_identities_and_buckets():
-    recipe = pipeline("recipe", batch=BATCH)
+    recipe = pipeline("recipe", batch=BATCH, color_profile="ignore")
     assert recipe.identity() == {
         "batch": [
             [
