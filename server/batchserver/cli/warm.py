@@ -48,14 +48,14 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.prune:
         for name in (name for name, obstacle in obstacles.items() if not obstacle):
-            with closing(open_catalog(config, [name], quiet=True)) as catalog:
+            with closing(open_catalog(config, [name], quiet=True, cached=True)) as catalog:
                 for path, size in _folder_of(catalog.find(name)).prune():
                     print(printable(f"{name}: deleted {path} ({format_size(size)})"))
     for name, obstacle in obstacles.items():
         if obstacle:
             print(f"{name}: skipped, as {obstacle}")
             continue
-        with closing(open_catalog(config, [name])) as catalog:
+        with closing(open_catalog(config, [name], cached=True)) as catalog:
             _warm(config, catalog.find(name), arguments.workers or config.server.workers or usable_cores())
 
 
