@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,13 @@ from support.indexing import write_files, write_zip
 from support.shards import write_shard
 
 COUNT = 4
+
+
+def overwrite_unseen(path, data):
+    """Keeps the file's time, as damage on a disk does."""
+    status = path.stat()
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def bitmap(level):
