@@ -11,6 +11,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from batchserver.core.errors import ConfigError
 from batchserver.index.building import Progress, scan_parts
@@ -28,6 +29,7 @@ from batchserver.index.presence import (
     selects_most,
     spot_check,
 )
+from batchserver.index.repair import repair_table
 from batchserver.index.scanning import Scan, Scanner, sum_left_out
 from batchserver.index.selection import Selection, Selector
 from batchserver.index.snapshot import Snapshot, Summary
@@ -68,6 +70,7 @@ class Index:
             snapshot = self._build(scanner, source.parts({}), {}, progress)
         else:
             snapshot = self._kept(scanner) or self._find_or_build(scanner, progress)
+        snapshot.repair = partial(repair_table, scanner, snapshot.manifest)
         if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
         if source.pin:
@@ -258,7 +261,7 @@ class Index:
             # Servers compare it only where the fingerprint says nothing of the files.
             spot_check=spot_check(source, snapshot) if source.lists_unchecked_files else "",
         )
-        return Snapshot(self._files, snapshot.manifest, summary)
+        return snapshot.with_summary(summary)
 
     # Building
 

@@ -5,11 +5,11 @@ import json
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from batchproto.doubts import Doubt
@@ -87,6 +87,8 @@ class Snapshot:
         self.classes = summary.numbering or self.classes
         self.spot_check = summary.spot_check
         """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
+        self.repair: Callable[[int], bool] = lambda part_number: False
+        """Writes a part's damaged table again, and says whether it could. Set by whoever knows the source."""
 
         self._files = files
         self._bucket_starts = [0, *accumulate(self.bucket_sizes)]
@@ -113,15 +115,20 @@ class Snapshot:
     def with_listing(self, parts: list[Part]) -> "Snapshot":
         """`parts` were just listed. The manifest may have other stamps, from a server with its own copy."""
         listed = self.manifest.checksum.hex() if self.parts() == parts else ""
-        return Snapshot(self._files, self.manifest, replace(self.summary, listed_manifest=listed))
+        return self.with_summary(replace(self.summary, listed_manifest=listed))
 
     def renumbered(self, numbering: dict[str, int]) -> "Snapshot":
         """The same records and fingerprint, with these labels. `numbering` must have each of its classes."""
-        return Snapshot(self._files, self.manifest, replace(self.summary, numbering=numbering))
+        return self.with_summary(replace(self.summary, numbering=numbering))
+
+    def with_summary(self, summary: Summary) -> "Snapshot":
+        snapshot = Snapshot(self._files, self.manifest, summary)
+        snapshot.repair = self.repair
+        return snapshot
 
     def is_stored(self) -> bool:
         """Whether the index folder still has it, by a look at its manifest and its first table."""
-        _, part_number, _ = self.locate(0)
+        _, part_number, _ = self._locate(0)
         _, table = self._part(part_number)
         return all(map(self._files.store.stat, (manifest_name(self.fingerprint), table_name(table))))
 
@@ -129,7 +136,7 @@ class Snapshot:
         # By part and block, the (index in `numbers`, row in the block) of each record: a block is read once.
         wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for slot, number in enumerate(numbers):
-            bucket, part_number, within = self.locate(int(number))
+            bucket, part_number, within = self._locate(int(number))
             block_number, row = divmod(within, BLOCK_RECORDS)
             wanted[part_number][bucket, block_number].append((slot, row))
         if self._files.is_remote:
@@ -137,7 +144,9 @@ class Snapshot:
         entries = {}
         for part_number, by_block in wanted.items():
             part, digest = self._part(part_number)
-            for rows, block in zip(by_block.values(), self._blocks(digest, by_block), strict=True):
+            for rows, block in zip(
+                by_block.values(), self._blocks(part_number, digest, by_block), strict=True
+            ):
                 for slot, row in rows:
                     entries[slot] = Entry(part, part_number, *block[row])
         return [entries[slot] for slot in range(len(entries))]
@@ -159,15 +168,20 @@ class Snapshot:
         """All entries of these parts, which must have records."""
         for number in part_numbers:
             part, digest = self._part(number)
-            try:
-                table = Table(self._files, digest, fresh=True)
-                for _, *row in table.records(self.manifest.counts(number)):
-                    note_activity()
-                    yield Entry(part, number, *row)
-            except Unusable as problem:
-                raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
+            given = 0
+            for is_first_try in (True, False):
+                try:
+                    table = Table(self._files, digest, fresh=True)
+                    for _, *row in islice(table.records(self.manifest.counts(number)), given, None):
+                        note_activity()
+                        given += 1
+                        yield Entry(part, number, *row)
+                    break
+                except Unusable as problem:
+                    if not (is_first_try and self.repair(number)):
+                        raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
 
-    def locate(self, number: int) -> tuple[Bucket, int, int]:
+    def _locate(self, number: int) -> tuple[Bucket, int, int]:
         """A record's bucket, its part, and its number among that part's records of that bucket."""
         if not 0 <= number < len(self):
             raise IndexError(f"there is no record {number} among {len(self)}")
@@ -185,12 +199,13 @@ class Snapshot:
             with ThreadPoolExecutor(_CONCURRENT_FETCHES) as pool, contextlib.suppress(Unusable):
                 list(pool.map(self._files.path, absent))
 
-    def _blocks(self, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
+    def _blocks(self, part_number: int, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
         try:
             return list(self._table(digest).blocks(ids))
         except (Unusable, OSError):
             # The file may have been replaced since it was first read, or only its local copy be damaged.
             self._table.cache_clear()
+        self.repair(part_number)
         try:
             return list(Table(self._files, digest, fresh=True).blocks(ids))
         except Unusable as problem:
