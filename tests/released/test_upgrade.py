@@ -20,8 +20,10 @@ OVERRIDE = re.compile(r"^ +(datasets\.[\w.-]+=.*)$", re.MULTILINE)
 # A refusal at startup names the source, and prints a line of YAML for it. The last one is the old behaviour.
 REFUSED_SOURCE = re.compile(r"dataset (\w+)(?::(\w+))?: ")
 SOURCE_LINE = re.compile(r"`(\w+): ([^`]+)`|(classes): (\[.*?\])")
-# These resume with other weights, from where a mixture takes the current version of its turns.
+# These resume with other weights. That begins a new stream, which takes today's turns and today's records of
+# any source that joins, unless the config says otherwise.
 REWEIGHTED = {"source_joins_a_mixture", "mixture_reweighted_twice"}
+AS_RELEASED = ["order_version=1", "sources.curated.source.captions_from=names"]
 
 
 def as_written(job):
@@ -55,7 +57,7 @@ def resumed(run, index_dir, overrides):
 def resumed_with_printed_lines(run, index_dir):
     """The passes after the resume, and the overrides that it took."""
     case = (run.resumed_as or run.jobs[-1]).case
-    overrides = [f"datasets.{case}.source.order_version=1"] if run.name in REWEIGHTED else []
+    overrides = [f"datasets.{case}.source.{line}" for line in AS_RELEASED if run.name in REWEIGHTED]
     for _ in range(MAX_ERRORS):
         try:
             return resumed(run, index_dir, overrides), overrides
@@ -107,7 +109,7 @@ def test_replay_prints_the_old_defaults_also_after_a_resume_under_the_new(
 
 def test_a_held_out_dataset_that_takes_other_labels_prints_its_old_classes(tmp_path, caplog):
     def config(**classes_of):
-        pipeline = {"type": "recipe", "color_profile": "ignore", "batch": {"labels": {"label": "cls"}}}
+        pipeline = {"type": "recipe", "color_profile": "ignore", "batch": {"labels": {"integer": "cls"}}}
         datasets = {
             name: {"source": {"type": "image_folder", "root": str(tmp_path / name)}, "pipeline": pipeline}
             for name in classes_of
