@@ -56,12 +56,9 @@ def described_settings(
     values |= {f"source.fields.{name}": _text(stored) for name, stored in identity.get("fields", {}).items()}
     defaults = {}
     for place, snapshot in _snapshots(sources):
-        findings = snapshot.summary.findings
-        if findings.corrections:
-            values[f"{place}.corrections"] = _text(findings.corrections)
         if snapshot.served_labels:
             values[f"{place}.classes"] = _text(snapshot.classes)
-            defaults[f"{place}.classes"] = _text(findings.classes)
+            defaults[f"{place}.classes"] = _text(snapshot.summary.findings.classes)
 
     nested = {}
     for key in _keys(config.pipeline):
