@@ -73,7 +73,8 @@ class Case:
     def pinned_steps(self, loader):
         keep_released_tail(self.name, loader)
         loader.set_epoch(EPOCH)
-        return self.take(loader, STEPS)
+        # This rank had a step fewer than the other, before the last steps shared out a kept tail.
+        return self.take(loader, 2 if self.name == "recipe_with_a_kept_tail" else STEPS)
 
     def expected(self):
         return read_json(HERE / "expected" / f"{self.name}.json")

@@ -19,6 +19,8 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
     "BucketedCaptions": {"trim_captions": False},
     "ArrayEntry": {"allow_nan": True},
     "VideoEntry": {"as_stored": True},
+    "CaptionFolder": {"captions_from": "names"},
+    "ImageFolder": {"captions_from": "names"},
     "Recipe": {"exif_transpose": True, "background": (255, 255, 255)},
 }
 """By the name of a built-in class. A subclass's row overrides its parent's."""
