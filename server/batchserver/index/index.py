@@ -219,6 +219,7 @@ class Index:
                 spot_checks = {findings and findings.spot_check, spot_check(source, snapshot)}
                 is_own = len(spot_checks - {None, ""}) < 2
         if not is_own:
+            source.part_file(snapshot.manifest.part(0)[0])  # It raises if an ambiguous name is the cause.
             raise ConfigError(
                 f"snapshot {snapshot.fingerprint} holds other records than this source does, perhaps those "
                 f"of another split; {_HOW_TO_PIN}"

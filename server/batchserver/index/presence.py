@@ -57,9 +57,11 @@ def is_of_source(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
 
 def selects_most(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
     """Whether the source's other keys name most of a few records. Unlike `is_of_source`, it reads none."""
-    entries = list(_spread(snapshot, _OWNERSHIP_PROBES))
+    majority = min(len(snapshot), _OWNERSHIP_PROBES) // 2 + 1
+    # One at a time, since each may need its part's table from storage.
+    verdicts = (any(source.selects([entry], needs)) for entry in _spread(snapshot, _OWNERSHIP_PROBES))
     try:
-        return 2 * sum(source.selects(entries, needs)) > len(entries)
+        return len(list(islice(filter(None, verdicts), majority))) == majority
     except BatchServerError:
         return True  # A pinned snapshot is served even without the list that it was made from.
 

@@ -63,6 +63,6 @@ def test_verify_looks_for_each_listed_file(index, root):
 
 
 def test_an_index_is_not_written_among_the_classes(root):
-    with pytest.raises(ConfigError, match="would count as a class"):
+    with pytest.raises(ConfigError, match="would count as data"):
         Index(str(root / ".index")).ensure(ImageFolder(root=str(root)), ANY)
     assert not (root / ".index").exists()

@@ -279,30 +279,25 @@ def test_a_shard_replaced_after_indexing_is_reported(tmp_path, name):
     path = write_shard(tmp_path / name, numbered_samples(4))
     original, source = path.read_bytes(), tar_source(path, spool_dir=str(tmp_path / "spool"))
     entries = all_entries(Index(str(tmp_path / "index")).ensure(source, Asking(BOTH)))
+    indexed_times = (int(entries[0].part.stamp),) * 2
 
     write_shard(path, numbered_samples(9))
     with pytest.raises(SourceChanged, match=f"{path} has .* bytes, not the {len(original)}"):
         source.read(entries, BOTH)
     shorter = write_shard(path, numbered_samples(3, first=100)).read_bytes()
     path.write_bytes(shorter.ljust(len(original), b"\0"))
-    with pytest.raises(SourceChanged, match=f"{path} has changed"):
+    with pytest.raises(SourceChanged, match=f"{path} has changed since the server started"):
         source.read(entries, BOTH)
+    if name.endswith(".tar"):
+        os.utime(path, ns=indexed_times)
+        with pytest.raises(SourceChanged, match=f"{path} has changed: 000000.bin is not as it was indexed"):
+            source.read(entries, BOTH)
     path.unlink()
     with pytest.raises(SourceChanged, match=f"{path} is missing"):
         source.read(entries, BOTH)
     path.write_bytes(original)
+    os.utime(path, ns=indexed_times)
     assert keys_and_fields(source.read(entries, BOTH)) == numbered_samples(4)
-
-
-def test_other_content_under_the_same_names_and_sizes_is_warned_of(tmp_path, caplog):
-    path = write_shard(tmp_path / "s.tar", [("a", {"cls": b"1"})])
-    os.utime(path, (1, 1))
-    source = tar_source(path)
-    snapshot, _ = read_all(source, tmp_path / "index", "cls")
-    assert not caplog.messages
-    write_shard(path, [("a", {"cls": b"2"})])
-    source.read(all_entries(snapshot), Needs(("cls",)))
-    assert f"{path} has another time or ETag" in caplog.text
 
 
 @settings(max_examples=30)
