@@ -7,7 +7,7 @@ from typing import Protocol
 from batchproto.doubts import Doubt
 from batchserver.config.schema import WeightedSource
 from batchserver.core.digests import digest_of
-from batchserver.core.errors import BadRecord, SourceChanged
+from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.orders import Buckets
 from batchserver.datasets.rescanning import Rescanner
@@ -65,16 +65,14 @@ class StoredRecords:
         self.snapshot: Snapshot | None = snapshot
         self._snapshot = snapshot
         self._source = configured.source
-        self._rescanner = None if pipeline is None else Rescanner(snapshot, self._source, pipeline)
-        self._files = SourceFiles(self._source, snapshot, self._rescanner)
+        rescanner = None
+        if pipeline is not None:
+            rescanner = Rescanner(snapshot, self._source, pipeline)
+            snapshot.repair = rescanner.repair
+        self._files = SourceFiles(self._source, snapshot, rescanner)
         self.files: SourceFiles | None = self._files
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        try:
-            return self._snapshot.entries(numbers)
-        except SourceChanged:
-            if not (self._rescanner and self._rescanner.repair(numbers)):
-                raise
         return self._snapshot.entries(numbers)
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:

@@ -158,7 +158,7 @@ def test_a_stored_snapshot_does_not_pair_its_labels_with_the_images_of_a_rewritt
         levels_and_hits(config_for({**source, "snapshot": "stored"}, entries=entries))
 
 
-@pytest.mark.parametrize("kind", ["folder", "tar"])
+@pytest.mark.parametrize("kind", [*LOOSE, *PACKED])
 def test_a_damaged_table_of_the_index_is_scanned_again(tmp_path, kind):
     config = {
         **config_for(write_source(kind, tmp_path / "data", OLD)),
