@@ -15,6 +15,7 @@ from batchserver.index import Index
 from batchserver.sources.columnar.source import Arrow, Parquet
 from batchserver.sources.splits import split_of
 from batchserver.storage.local import LocalStore
+from support.changing import overwrite_unseen
 from support.columnar import images, png, write_arrow, write_parquet
 from support.indexing import Asking, BySize, all_entries, names, read_all
 
@@ -113,7 +114,8 @@ def test_a_mixture_with_a_cache_and_a_bad_image_resumes_on_more_ranks(tmp_path):
         next(batches)
         state = whole.state_dict()
         rest = [labels(batch) for batch in batches]
-        again = {label for batch in whole for label in labels(batch)}
+        # The sources have equal turns in every 64, which is more than two epochs here.
+        again = {label for _ in range(4) for batch in whole for label in labels(batch)}
     assert again == {*range(12), *range(100, 112)} - {5}
     for rank in range(2):
         with loader(batch_size=2, rank=rank, world_size=2) as resumed:
@@ -250,7 +252,7 @@ def test_a_file_that_changes_under_its_snapshot(tmp_path, index):
     source = Parquet(files=path)
     entries = all_entries(index.ensure(source, CAPTIONED))
     data = path.read_bytes()
-    path.write_bytes(data[1:] + b" ")
+    overwrite_unseen(path, data[1:] + b" ")
     with pytest.raises(SourceChanged, match=r"plain\.parquet, row group 0 has changed"):
         source.read(entries, CAPTIONED.needs())
     path.write_bytes(data[:-1])
@@ -266,7 +268,7 @@ def test_a_damaged_page_spoils_its_own_rows_alone(tmp_path, index):
     )
     source = Parquet(files=path)
     entries = all_entries(index.ensure(source, CAPTIONED))
-    path.write_bytes(path.read_bytes().replace(b"PNG", b"png", 1))
+    overwrite_unseen(path, path.read_bytes().replace(b"PNG", b"png", 1))
     records = source.read(entries, CAPTIONED.needs())
     assert [isinstance(record, BadRecord) for record in records] == [True, True, False, False]
     assert str(records[0]) == f"{path}, row group 0 cannot be read: a page fails its checksum"
