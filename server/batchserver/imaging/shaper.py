@@ -76,7 +76,7 @@ def _tone_curve(tag: memoryview) -> np.ndarray:
         return ((low + (((high - low) * (position & 0xFFFF) + 0x8000) >> 16)) / 65535).astype(np.float32)
     (function,) = struct.unpack_from(">H", tag, 8)
     parameters = np.frombuffer(tag, ">i4", _PARAMETER_COUNTS[function], 12) / 65536
-    g, a, b, c, d, e, f = (*parameters, *(1, 0, 0, 0, 0, 0)[len(parameters) - 1 :])
+    g, a, b, c, d, e, f = parameters.tolist() + [1, 0, 0, 0, 0, 0][len(parameters) - 1 :]
     power = np.maximum(a * x + b, 0) ** g
     return (power + c if function <= 2 else np.where(x >= d, power + e, c * x + f)).astype(np.float32)
 

@@ -60,9 +60,6 @@ class Resize(Step):
         return picture.resized(self.width, self.height, self.filter)
 
 
-Scale = Resize
-
-
 @dataclass(frozen=True)
 class ResizeShorterSide(Step):
     side: int

@@ -43,7 +43,8 @@ def test_images_get_the_adm_crop_and_half_are_flipped(size):
 def test_agrees_with_the_original_loader(shared, keys, fidelity, bound):
     reference = np.load(shared / "reference/image_operations.npz")
     records = [image((shared / "images" / name).read_bytes()) for name in reference["files"]]
-    images = batch_of(conditional(image_size=128, fidelity=fidelity, **keys), records)["images"]
+    made = conditional(image_size=128, fidelity=fidelity, color_profile="ignore", **keys)
+    images = batch_of(made, records)["images"]
     errors = np.abs(plain.eight_bit(images, 0).transpose(0, 2, 3, 1).astype(int) - reference["adm_128"])
     assert errors.mean(axis=(1, 2, 3)).max() <= bound
 

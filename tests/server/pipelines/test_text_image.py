@@ -34,7 +34,8 @@ def test_agrees_with_the_original_loader(shared, fidelity, bound):
     reference = np.load(shared / "reference/image_operations.npz")
     steps = {"resize_smallest_side": 128, "center_crop_h_w": "128, 128"}
     records = [pair((shared / "images" / name).read_bytes()) for name in reference["files"]]
-    images = batch_of(pipeline("text_image", fidelity=fidelity, augmentations=steps), records)["images"]
+    made = pipeline("text_image", fidelity=fidelity, augmentations=steps, color_profile="ignore")
+    images = batch_of(made, records)["images"]
     errors = np.abs(plain.eight_bit(images).astype(int) - reference["bicubic_centre_128"])
     assert errors.mean(axis=(1, 2, 3)).max() <= bound
 

@@ -6,11 +6,11 @@ entry that accompanies another file is taken for data if it has one channel, tak
 a grey file. All other entries are pictures.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import SerializeAsAny, WrapValidator, field_validator, model_validator
 
 from batchserver.core.records import IMAGE_FIELDS
 from batchserver.formats.image_headers import UPRIGHT
@@ -29,9 +29,12 @@ if TYPE_CHECKING:
 LABEL_DTYPES = ("int32", "int64")
 _WARPING_STEPS = ("rand_augment", "trivial_augment_wide")
 
-FillOrLabel = Annotated[
-    Fill | Annotated[int, Field(ge=-(2**31), lt=2**31)], Field(union_mode="left_to_right")
-]
+
+def _allow_any_label(value: Any, as_colour: Callable[[Any], Any]) -> Any:
+    return (value,) * 3 if type(value) is int and abs(value) < 2**31 else as_colour(value)
+
+
+FillOrLabel = Annotated[Fill, WrapValidator(_allow_any_label)]
 """A colour, or for a label type also a number outside 0 to 255, such as -100."""
 
 
@@ -101,7 +104,8 @@ class ImageFileEntry(Entry):
                     f"`dtype: {self.dtype}` is for labels; write `palette: indices`, or remove it"
                 )
         for key in ("fill", "default"):
-            if isinstance(getattr(self, key), int) and self.dtype not in LABEL_DTYPES:
+            colour = getattr(self, key)
+            if colour and not 0 <= colour[0] <= 255 and self.dtype not in LABEL_DTYPES:
                 raise ValueError(
                     f"{key} must be from 0 to 255, unless the entry has labels of `dtype: int64`"
                 )

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 MAX_VIEWS = 256
 _VIEWS_ON_A_SHEET = 8
-_LUMA = (0.299, 0.587, 0.114)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _NO_DRAWS = Draws()
 
 
@@ -303,8 +303,6 @@ class PictureEntry(ImageFileEntry):
     @cached_property
     def _own_fill(self) -> tuple[int, int, int] | None:
         """The colour that pads a photograph would be an invented label or depth, so data is padded with 0."""
-        if isinstance(self.fill, int):
-            return (self.fill,) * 3
         return self.fill or (BLACK if self.role.is_data else None)
 
     def _taken(self, links: Sequence[Link], visit: Visit, view: int) -> Iterator[tuple[Step, Draws]]:
@@ -388,9 +386,7 @@ class ImageEntry(PictureEntry):
         if self.dtype in LABEL_DTYPES:
             return np.array(np.broadcast_to(numbers[..., : self.channels], shape), self.dtype, order="C")
         if numbers.shape[2] > self.channels:
-            numbers = sum(
-                numbers[..., [channel]] * np.float32(weight) for channel, weight in enumerate(_LUMA)
-            )
+            numbers = (numbers * _LUMA).sum(axis=2, keepdims=True)
         values = np.array(np.moveaxis(np.broadcast_to(numbers, shape), -1, 0), order="C")
         if normalize := self._chains[False].normalize:
             values -= np.array(normalize.mean, np.float32)[:, None, None]
