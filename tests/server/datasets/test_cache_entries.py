@@ -21,7 +21,6 @@ def test_the_head_has_a_checksum_for_each_band_of_rows():
     data = packed()
     checksum, end, header_length, *origin = struct.unpack_from("<8sIIQQQ", data)
     assert checksum == xxhash.xxh3_64_digest(data[8:end], KEY) and origin == [1, 2, 3]
-    # 32 is the first multiple of 16 rows of 600 bytes that reaches 16 KiB.
     bands = [xxhash.xxh3_64_digest(IMAGE[row : row + 32].tobytes()) for row in range(0, 100, 32)]
     assert data[40 + header_length : end] == struct.pack("<Q", 32 * 600) + b"".join(bands)
     assert data.index(IMAGE.tobytes()) == end + -end % 64

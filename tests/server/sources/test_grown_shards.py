@@ -5,8 +5,10 @@ import pickle
 
 import pytest
 
+from batchserver.config.schema import WeightedSource
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.records import Needs
+from batchserver.datasets.indexed import StoredRecords
 from batchserver.index import Index
 from support.indexing import Asking, all_entries
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
@@ -28,7 +30,9 @@ def indexed(shards, tmp_path):
 def read_pinned(shards, fingerprint, tmp_path):
     source = tar_source(shards, snapshot=fingerprint)
     snapshot = Index(str(tmp_path / "index")).ensure(source, Asking(BOTH))
-    return keys_and_fields(source.read(all_entries(snapshot), BOTH))
+    return keys_and_fields(
+        StoredRecords(WeightedSource("", source), snapshot).read(all_entries(snapshot), BOTH)
+    )
 
 
 @pytest.mark.parametrize("pattern", ["**/wdinfo.pkl", "**/*.tar"])

@@ -41,7 +41,7 @@ def test_shares_join_into_a_snapshot_that_a_replica_loads_on_demand(s3, proxy, p
     def tables_fetched():
         return len({exchange.path for exchange in proxy.exchanges if "/tables/" in exchange.path})
 
-    assert tables_fetched() == 1  # to see that the data is mounted
+    assert tables_fetched() == 3  # to see that the data is mounted, and that the pin is this source's
     assert (names(snapshot), tables_fetched()) == (NAMES, FILES)
     assert {exchange.method for exchange in proxy.exchanges} <= {"GET", "HEAD"}
     proxy.exchanges.clear()

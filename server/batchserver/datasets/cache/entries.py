@@ -30,7 +30,7 @@ from batchproto.values import Constant
 from batchserver.datasets.cache.file import ALIGNMENT
 from batchserver.pipelines.base import Deferred
 
-BAND_ROWS = 16
+BAND_ROWS = 32
 """A band has a multiple of this many rows: the least that gives it `_SMALLEST_BAND_BYTES`."""
 _SMALLEST_BAND_BYTES = 16 << 10
 _CHECKSUM_BYTES = 8
