@@ -2,6 +2,7 @@
 
 import io
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -156,6 +157,33 @@ def test_a_float_entry_keeps_the_precision_of_deep_files_beside_8_bit_ones():
     assert result.dtype == np.float32
     for found, expected in zip(result, (DEPTH / 65535, colour / 65535, floats, LABELS / 255), strict=True):
         assert np.abs(found - np.atleast_3d(expected)).max() < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("codec", "layout", "options"),
+    [
+        ("png", "rgba64be", {}),
+        ("png", "ya16be", {}),
+        ("tiff", "rgb48le", {"compression_algo": "raw"}),
+        ("tiff", "rgb48le", {"compression_algo": "lzw"}),
+    ],
+)
+def test_16_bit_colour_that_ffmpeg_wrote(codec, layout, options):
+    stored = np.random.default_rng(2).integers(
+        0, 65536, (24, 32, {"rgba64be": 4, "ya16be": 2}.get(layout, 3))
+    )
+    frame = av.VideoFrame(32, 24, layout)
+    frame.planes[0].update(stored.astype(">u2" if layout.endswith("be") else "<u2").tobytes())
+    encoder = av.CodecContext.create(codec, "w")
+    encoder.width, encoder.height, encoder.pix_fmt, encoder.options = 32, 24, layout, options
+    file = b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None)))
+
+    colours = stored[..., : 1 if layout == "ya16be" else 3]
+    assert (served(file, palette="indices", channels_last=True)[0] == colours).all()
+    assert np.abs(served(file, palette="values", channels_last=True)[0] - colours / 65535).max() < 1e-7
+    opacity = stored[..., -1:] / 65535 if codec == "png" else 1
+    on_white = colours / 65535 * opacity + (1 - opacity)
+    assert np.abs(served(file, channels_last=True)[0] - on_white).max() < 1e-6
 
 
 def test_deep_values_are_resized_and_normalized_as_torch_does_it():
