@@ -102,10 +102,6 @@ class Pipeline(Settings):
     def needs(self) -> Needs:
         return Needs()
 
-    def defaulted_entries(self, record: Record) -> list[str]:
-        """The entries that give their `default` for this good record. Not for overriding."""
-        return []
-
     def expected_values(self) -> list[ExpectedValue]:
         """They are checked at startup, before `open`. Not for overriding."""
         return []

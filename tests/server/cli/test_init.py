@@ -33,6 +33,13 @@ def npy(*shape, dtype="float32"):
     return file.getvalue()
 
 
+def animation():
+    file = io.BytesIO()
+    first, *others = (Image.new("L", (64, 48), 8 * n) for n in range(24))
+    first.save(file, "GIF", save_all=True, append_images=others, duration=60)
+    return file.getvalue()
+
+
 def parquet(**columns):
     file = io.BytesIO()
     pq.write_table(pa.table({name: [value] * 2 for name, value in columns.items()}), file)
@@ -82,6 +89,7 @@ LAYOUTS = {
         ["conditioning_pixel_values", "captions"],
     ),
     "dotted": (images("a.png", "a.mask.png", "b.png", "b.mask.png"), "folder", 2, ["conditioning_pixel"]),
+    "animations": (dict.fromkeys(("a.gif", "b.gif"), animation()), "folder", 2, [CLIPS]),
     "arrays": ({"a.npy": npy(3), "b.npy": npy(3)}, "folder", 2, ["arrays"]),
     "wrapped zip": ({"d.zip": images("d/a/0.png", "d/b/0.png", "__MACOSX/d/._a")}, "folder", 2, ["int64"]),
     "EDM": (

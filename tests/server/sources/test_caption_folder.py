@@ -61,13 +61,14 @@ def test_a_caption_is_whole_in_any_unicode_encoding(root, encoding):
 
 def test_all_that_is_not_used_is_counted(root):
     (root / "more").mkdir()
+    (root / "more/d.jpg").write_bytes(IMAGE)
     files = {"a.jpg": IMAGE, "page.jpg": b"<html>", "orphan.txt": b"x", "b.jpg": IMAGE, "b.txt": b"caf\xe9!"}
     snapshot, texts = captions(
         root, {**files, "c.jpg": IMAGE, "c.txt": b"x" * (2**20 + 1)}, captions_from="names"
     )
     assert texts == {"a.jpg": "a"}
     culprits = sorted(name.partition(":")[0] for _, [name] in snapshot.left_out.values())
-    assert culprits == ["b.txt", "c.txt", "more", "orphan.txt", "page.jpg"]
+    assert culprits == ["b.txt", "c.txt", "more", "more/d.jpg", "orphan.txt", "page.jpg"]
 
 
 def test_an_edit_of_the_same_size_is_refused_by_the_old_snapshot_and_found_by_a_restart(root):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from batchserver.cli.init.captions import json_captions
 from batchserver.cli.init.finding import Finding
-from batchserver.cli.init.sampling import count_lacking, first_records
+from batchserver.cli.init.sampling import count_lacking, first_records, first_videos
 from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import BadRecord, ConfigError
@@ -94,7 +94,13 @@ def _choose(finding: Finding) -> Choice:
 
 def _for_roles(roles: dict[str, str], finding: Finding) -> Choice:
     if "video" in roles:
-        return _for_videos(roles, finding)
+        source = finding.source | {"fields": _renamed(["video"], roles, finding)}
+        return _for_videos(roles, finding, first_videos(source))
+    if "image" in roles and "conditioning_image" not in roles:
+        headers = first_videos(finding.source | {"fields": _renamed(["image"], roles, finding)}, "image")
+        # Most of the images are animations, such as GIFs.
+        if 2 * sum(isinstance(header, dict) for header in headers) > len(headers):
+            return _for_videos(roles, finding, headers)
     if "txt" not in roles and _has_masks(roles, finding):
         return _for_masks(roles, finding)
     preset = finding.preset or _preset_for(roles, finding)
@@ -163,11 +169,10 @@ def _for_masks(roles: dict[str, str], finding: Finding) -> Choice:
     return Choice("", _renamed(["image"], roles, finding), pipeline, [assumption])
 
 
-def _for_videos(roles: dict[str, str], finding: Finding) -> Choice:
+def _for_videos(roles: dict[str, str], finding: Finding, headers: list[Any]) -> Choice:
     has_images = "image" in roles
-    used = ["video", "image"] if has_images else ["video"]
-    source = finding.source | {"fields": _renamed(["video"], roles, finding)}
-    pipeline, assumptions = video_recipe(source, has_images)
+    used = [field for field in ("video", "image") if field in roles]
+    pipeline, assumptions = video_recipe(headers, has_images)
     batch = pipeline["batch"]
     if "control_video" in roles:
         batch["control_pixel_values"] = {"video": "control_video", "follows": "pixel_values"}

@@ -17,15 +17,17 @@ _RECORDS_PASSED = 10_000
 _RECORDS_COUNTED = 1000
 
 
-def first_videos(keys: dict[str, Any]) -> list[Any]:
-    """For each of the first `video` fields: its header, None for an image, or a `BadRecord`."""
+def first_videos(keys: dict[str, Any], field: str = "video") -> list[Any]:
+    """For each of the first `video` or `image` fields: its header, None for a still, or a `BadRecord`."""
     source = _source_of(keys)
     needs = Needs(fields=("video",), ranged=("video",), videos=("video",))
+    if field == "image":
+        needs = Needs(fields=("image",), animations=("image",))
     headers = []
     for part, found in _first_found(source, needs):
         for each in with_videos(source, needs, part, iter(found)):
             videos = each.metadata["videos"]
-            headers.append(videos.get("video") if isinstance(videos, dict) else videos)
+            headers.append(videos.get(field) if isinstance(videos, dict) else videos)
     return headers
 
 

@@ -4,7 +4,6 @@ import math
 from statistics import median_low
 from typing import Any
 
-from batchserver.cli.init.sampling import first_videos
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.formats.timeline import frames_at
 
@@ -16,9 +15,8 @@ _LARGEST_RESOLUTION = 512
 _STEP = 32
 
 
-def video_recipe(source: dict[str, Any], has_images: bool) -> tuple[dict[str, Any], list[str]]:
-    """The pipeline, and what it assumes."""
-    headers = first_videos(source)
+def video_recipe(headers: list[Any], has_images: bool) -> tuple[dict[str, Any], list[str]]:
+    """The pipeline, and what it assumes. `headers` are from `first_videos`."""
     videos = [header for header in headers if isinstance(header, dict)]
     has_stills = has_images or None in headers
     if not videos and not has_stills:

@@ -154,10 +154,6 @@ class Recipe(ImagePipeline):
         own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
 
-    def defaulted_entries(self, record: Record) -> list[str]:
-        optional = (entry for entry in self.batch.values() if entry.needs().optional)
-        return [f"batch.{entry.name}" for entry in optional if entry.takes_default(record)]
-
     def expected_values(self) -> list[ExpectedValue]:
         return [expected for entry in self.batch.values() for expected in entry.expected_values(self)]
 

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, decode_text, unix_newlines
@@ -27,7 +26,6 @@ from batchserver.sources.folders.sidecars import (
     is_metadata_table,
 )
 from batchserver.sources.folders.walking import (
-    IMAGE_EXTENSIONS,
     is_folder,
     list_folder,
     printable,
@@ -44,6 +42,7 @@ from batchserver.storage.local import absolute_path
 _FIELDS = ("image", "txt")
 _NUMBERING = re.compile(r"^[-\d]+\s*")
 _SUB_FOLDER = "it is a sub-folder, and only the top folder is read"
+_IN_SUB_FOLDER = "it lies in a sub-folder, which `type: folder` would read"
 _NO_IMAGE = "it is a caption with no image"
 
 
@@ -162,12 +161,8 @@ class CaptionFolder(Source):
                 report(JUNK, shown)
             elif is_folder(entry):
                 report(_SUB_FOLDER, shown)
-                if not entry.name.startswith(".") and _has_images(entry.path):
-                    note_doubt(
-                        "sub-folders whose images are not read",
-                        "use the `folder` source, or move the images up",
-                        shown,
-                    )
+                for image in _images_under(self._path, entry.name):
+                    report(_IN_SUB_FOLDER, printable(image))
             elif (size := usable_size(entry, shown, report)) is not None:
                 sizes[entry.name] = size
         return sizes
@@ -233,9 +228,13 @@ def _fields_of(locator: Mapping[str, Any]) -> tuple[str, ...]:
     return _FIELDS if "text" in locator or "caption" in locator else ("image",)
 
 
-def _has_images(folder: str) -> bool:
-    names = (name for _, _, files in os.walk(folder) for name in files)
-    return any(name.lower().endswith(IMAGE_EXTENSIONS) and not is_junk(name) for name in names)
+def _images_under(root: str, folder: str) -> Iterator[str]:
+    """Their paths from `root`. Hidden folders hold no samples."""
+    for parent, _, files in os.walk(os.path.join(root, folder)):
+        for file in files:
+            name = os.path.relpath(os.path.join(parent, file), root)
+            if name.lower().endswith(ANY_IMAGE_EXTENSIONS) and "/." not in f"/{name}" and not is_junk(name):
+                yield name
 
 
 def _checked_caption(store: Store, name: str, size: int, report: Report) -> int | None:
