@@ -12,6 +12,7 @@ from batchserver.index import Index
 from batchserver.sources.folders.folder import Folder
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.storage.local import LocalStore
+from support.changing import overwrite_unseen
 from support.footage import BY_RANGE, WHOLE, clips_config, lay_out, shown
 from support.indexing import Asking, BySize, png, write_files
 from support.videos import audio_only, growing_video, numbered_frame, video_bytes
@@ -115,7 +116,7 @@ def test_a_video_that_is_damaged_after_indexing_gets_a_substitute(tmp_path):
     source = lay_out("folder", tmp_path / "data", FILES)
     with LocalLoader(clips_config(source, tmp_path / "index"), batch_size=3, shuffle=False) as loader:
         len(loader)
-        (tmp_path / "data/a.mp4").write_bytes(bytes(len(FILES["a.mp4"])))
+        overwrite_unseen(tmp_path / "data/a.mp4", bytes(len(FILES["a.mp4"])))
         [batch] = loader
         assert [each.name for each in loader.last_batch.substitutions] == ["a"]
     assert shown(batch["clips"]) == [EXPECTED[stem] for stem in batch["txt"]]
