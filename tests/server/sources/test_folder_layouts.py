@@ -14,8 +14,9 @@ from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 from batchserver.formats.pillow import RASTER_FORMATS
 from batchserver.index import Index
 from batchserver.index.losses import lost_records
-from batchserver.sources.folders.folder import MAX_JSON_BYTES, Folder
+from batchserver.sources.folders.folder import Folder
 from batchserver.sources.folders.image_folder import ImageFolder
+from batchserver.sources.folders.locators import MAX_JSON_BYTES
 from support.indexing import Asking, labels, names, png, served, write_files, write_zip
 
 IMAGES = Asking(Needs(("image",)))

@@ -2,13 +2,10 @@
 
 A part is a branch of the tree; with a zip, whose directory is read as a whole, all of it is one part. A
 class's label depends on the other classes, so it is in its part's stamp, and a shift rescans the part.
-A locator has the place of each field's file and, if the pipeline reads `cls`, the label and the class's name.
-It has a `caption` if that is the name of the record's folder.
 """
 
 import json
 import os
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,14 +17,20 @@ from pydantic import Field, field_validator
 
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report, ignore_report, json_metadata
-from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
+from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Contents, Entry, Found, Part
-from batchserver.sources.columns import cell_bytes
-from batchserver.sources.folders.base import FolderSource, as_caption
+from batchserver.sources.folders.base import FolderSource
 from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
+from batchserver.sources.folders.locators import (
+    JSON_TOO_LARGE,
+    MAX_JSON_BYTES,
+    Content,
+    fields_of,
+    record_of,
+    too_large_to_parse,
+    with_json,
+)
 from batchserver.sources.folders.metadata import refuse_other_labels
 from batchserver.sources.folders.pairs import (
     ANY_STEM,
@@ -40,7 +43,6 @@ from batchserver.sources.folders.pairs import (
 )
 from batchserver.sources.folders.sidecars import (
     ANY_IMAGE_EXTENSIONS,
-    CAPTION_EXTENSIONS,
     PICTURE_EXTENSIONS,
     SIDECAR,
     holds_a_sample,
@@ -67,20 +69,16 @@ from batchserver.storage import StorageOptions, is_remote
 from batchserver.storage.base import Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
-MAX_JSON_BYTES = 8 << 20
-"""Of a record's JSON file, which takes about ten times its size once it is parsed."""
 MAX_REPEATS = 10_000
 REPEATED_FOLDER = re.compile(r"(?:^|/)([0-9]+)_[^/]*(?=/)")
 _TABLES_COMPARED = 16
 _NO_REPEATS = "its folder asks for 0 repeats"
 _NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `root`"
-_JSON_TOO_LARGE = f"its JSON file is over {MAX_JSON_BYTES >> 20} MiB"
 _SEVERAL_PARTNERS = "its stem has several files in a paired folder"
 _SHARED_STEM = "another image has its stem"
 _ROOT = ""
 """Stands for the root among the trees. A paired folder goes by its field."""
 
-Content = bytes | RangedBytes | BadRecord
 Label = tuple[Any, str | None]
 """A label, which is None if `classes` lacks the class, and the class's name if it has one."""
 Labeller = Callable[[Iterable[str]], Label | None]
@@ -253,7 +251,7 @@ class Folder(FolderSource):
         if needs.image_size or needs.json:
             inspected = in_threads(partial(self._inspected, needs), found)
             # The threads only read the JSON. It is parsed here, one record at a time, to bound the memory.
-            found = (_with_json(each, document) for each, document in inspected)
+            found = (with_json(each, document) for each, document in inspected)
         for each in found:
             for _ in range(self._repeats_of(each.name, report)):
                 yield each
@@ -322,12 +320,12 @@ class Folder(FolderSource):
                 locator["label"] = named
             if any(len(found) > 1 and field in asked for field, found in partners.items()):
                 report(_SEVERAL_PARTNERS, name)
-            elif reason := _too_large_to_parse(places, needs):
+            elif reason := too_large_to_parse(places, needs):
                 report(reason, name)
             else:
                 if takes_names and "/" in name and "txt" not in offered_fields(places):
                     locator["caption"] = self._caption_of_folder(name)
-                yield Found(name, _fields_of(locator), locator, {"key": name})
+                yield Found(name, fields_of(locator), locator, {"key": name})
 
     def _caption_of_folder(self, record: str) -> str:
         folder = record.split("/")[-2]
@@ -478,7 +476,7 @@ class Folder(FolderSource):
             yield all(self._tree_of(field).has(place) for field, place in places.items())
 
     def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
-        wanted = [needs.wanted(_fields_of(entry.locator)) for entry in entries]
+        wanted = [needs.wanted(fields_of(entry.locator)) for entry in entries]
         contents: list[dict[str, Content]] = [{} for _ in entries]
         # By tree and by whether it is ranged, the (record's contents, field, place) of each file to read.
         reads: dict[tuple[Tree, bool], list[tuple[dict[str, Content], str, Place]]] = defaultdict(list)
@@ -488,7 +486,7 @@ class Folder(FolderSource):
             for field in {*fields, "json"} if needs.json else fields:
                 stored = offered.get(field)
                 if stored and field == "json" and places[stored][1] > MAX_JSON_BYTES:
-                    content[field] = BadRecord(_JSON_TOO_LARGE)
+                    content[field] = BadRecord(JSON_TOO_LARGE)
                 elif stored:
                     reads[self._tree_of(stored), field in needs.ranged].append(
                         (content, field, places[stored])
@@ -498,55 +496,8 @@ class Folder(FolderSource):
             datas = read([place for _, _, place in of_tree])
             for (content, field, _), data in zip(of_tree, datas, strict=True):
                 content[field] = data
-        return [_record(*each, needs) for each in zip(entries, wanted, contents, strict=True)]
-
-
-def _fields_of(locator: Mapping[str, Any]) -> list[str]:
-    fields = [*offered_fields(locator["files"]), "folder"]
-    if "caption" in locator:
-        fields.append("txt")
-    return [*fields, "cls"] if "label" in locator else fields
+        return [record_of(*each, needs) for each in zip(entries, wanted, contents, strict=True)]
 
 
 def _images(fields: Mapping[str, str]) -> list[str]:
     return [name for field, name in fields.items() if f".{field}" in ANY_IMAGE_EXTENSIONS]
-
-
-def _too_large_to_parse(places: Mapping[str, Place], needs: Needs) -> str | None:
-    """The reason to leave out a record whose caption or JSON would take too much memory."""
-    if all(
-        place[1] <= MAX_CAPTION_BYTES or place[0].endswith(PICTURE_EXTENSIONS) for place in places.values()
-    ):
-        return None
-    offered = offered_fields(places)
-    for field in needs.wanted(offered) + (["json"] if needs.json and "json" in offered else []):
-        name, size, *_ = places[offered[field]]
-        if name.lower().endswith(CAPTION_EXTENSIONS) and size > MAX_CAPTION_BYTES:
-            return CAPTION_TOO_LARGE
-        if name.lower().endswith(".json") and size > MAX_JSON_BYTES:
-            return _JSON_TOO_LARGE
-    return None
-
-
-def _with_json(found: Found, document: bytes | BadRecord | None) -> Found:
-    if not isinstance(document, bytes):
-        return found
-    return Found(found.name, found.fields, found.locator, found.metadata | json_metadata(document))
-
-
-def _record(
-    entry: Entry, wanted: list[str], contents: Mapping[str, Content], needs: Needs
-) -> Record | BadRecord:
-    values: dict[str, bytes | RangedBytes] = {"folder": (posixpath.dirname(entry.name) or TOP).encode()}
-    metadata: dict[str, Any] = {"key": entry.name}
-    if "label" in entry.locator:
-        values["cls"] = cell_bytes(entry.locator["label"][0])
-    if "caption" in entry.locator:
-        values["txt"] = entry.locator["caption"].encode()
-    for field, data in contents.items():
-        if isinstance(data, BadRecord):
-            return data
-        values[field] = as_caption(data) if field == "txt" and isinstance(data, bytes) else data
-    if needs.json and isinstance(document := values.get("json"), bytes):
-        metadata |= json_metadata(document)
-    return Record.of(entry.name, {field: values[field] for field in wanted}, metadata)

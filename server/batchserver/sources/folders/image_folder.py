@@ -76,7 +76,8 @@ class _Files(NamedTuple):
             return cls(Span(entry.name, file_size=locator), None, True)
         if isinstance(locator, list):
             return cls(Span(locator[1], file_size=locator[0]), None, True)
-        return cls(*(Span(name, file_size=size) for name, size in filter(None, map(locator.get, _FIELDS))))
+        spans = {field: Span(name, file_size=size) for field, (name, size) in locator.items()}
+        return cls(spans["image"], spans.get("txt"))
 
 
 class ImageFolder(FolderSource):

@@ -13,7 +13,6 @@ from batchserver.core.records import ignore_report
 from batchserver.formats.rows import Row, TableFile
 from batchserver.sources.folders.sidecars import holds_a_sample
 from batchserver.sources.labelled import classes_line
-from batchserver.sources.tables.layout import is_usual_path_column
 
 _ROWS_READ = 1000
 # A `.json` file is parsed whole. A larger one holds annotations such as COCO's, not labels.
@@ -32,7 +31,7 @@ def refuse_other_labels(
         if name.lower().endswith(".json") and file.seek(0, os.SEEK_END) > _MAX_DOCUMENT_BYTES:
             return
         file.seek(0)
-        table = TableFile(file, name, url, ignore_report, is_usual_path_column)
+        table = TableFile(file, name, url, ignore_report, _is_path_column)
         rows = [row for _, row in islice(table.rows(), _ROWS_READ)]
     for row in rows:
         path = next((cell for cell in row.values() if isinstance(cell, str) and holds_a_sample(cell)), "")
@@ -47,6 +46,10 @@ def refuse_other_labels(
                 f"{labels[folder]}. For the table's labels, write source: "
                 f"{{type: table, files: {json.dumps(url)}}}. For the folders', add {classes_line(labels)}"
             )
+
+
+def _is_path_column(name: str) -> bool:
+    return any(word in name.lower() for word in ("file", "path", "image", "video"))
 
 
 def _plain(name: str) -> str:

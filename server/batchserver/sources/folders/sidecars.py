@@ -8,13 +8,12 @@ from typing import BinaryIO
 from batchserver.core.records import VIDEO_FIELDS
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import is_unfinished
-from batchserver.sources.folders.walking import IMAGE_EXTENSIONS
 
 SIDECAR = "it is a text or data file"
 """The reason with which a scan reports a file that is not a sample, so that nothing is lost with it."""
 
 ANY_IMAGE_EXTENSIONS = (
-    *IMAGE_EXTENSIONS,
+    *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),
     *(".gif", ".avif", ".jfif", ".jp2", ".pbm", ".jpe", ".jif", ".mpo", ".apng", ".pnm"),
     *(".j2k", ".j2c", ".jpx", ".jpf", ".qoi", ".tga", ".ico"),
 )
