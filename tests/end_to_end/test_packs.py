@@ -118,13 +118,14 @@ def test_samples_per_epoch_and_global_batch_size_count_packs(source):
 
 def test_a_mixture_packs_each_source_alone_and_weighs_packs(source, tmp_path):
     loader = local(packed(mixture(source, tmp_path)), endless=True)
-    packs = [indices([batch]) for batch in islice(loader, 8)]
+    packs = [indices([batch]) for batch in islice(loader, 64)]
     reweighted = local(packed(mixture(source, tmp_path, weight=1)), endless=True)
     reweighted.load_state_dict(loader.state_dict())
-    packs += [indices([batch]) for batch in islice(reweighted, 18)]
+    packs += [indices([batch]) for batch in islice(reweighted, 64)]
     of_a = [pack for pack in packs if max(pack) < COUNT]
-    assert len(of_a) == 6 + 9
-    assert sorted(index for pack in of_a for index in pack) == list(range(COUNT))
+    assert len(of_a) == 48 + 32
+    for start in range(0, 75, PACKS):
+        assert sorted(index for pack in of_a[start : start + PACKS] for index in pack) == list(range(COUNT))
     assert all(min(pack) >= 900 for pack in packs if pack not in of_a)
 
 

@@ -79,6 +79,17 @@ def test_a_cursor_resumes_at_once_or_with_the_printed_lines(run, beside_inputs, 
     assert records_of(passes) == records_of(run.expected()["after_resume"])
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["recipe_on_a_table", "recipe_on_videos", "packs", "mixture_in_buckets", "turned_images_in_buckets"],
+)
+def test_a_config_that_spells_out_the_old_defaults_has_the_cursors_settings(name, beside_inputs, caplog):
+    run = ALL_RUNS[name]
+    with run.fresh_loader() as loader:
+        loader.load_state_dict(run.expected()["cursor"])
+    assert "other pipeline settings" not in caplog.text
+
+
 @pytest.mark.parametrize("name", ["plain", "recipe"], ids=["0.1.0", "0.2.0"])
 def test_the_warning_on_changed_defaults_prints_the_lines_that_silence_it(name, beside_inputs, caplog):
     run = ALL_RUNS[name]

@@ -67,7 +67,7 @@ class Dataset:
         order = choose_order(self.config, self.sources, request)
         addressing = self._addressing(order)
         defaults = self.config.defaults()
-        return pb.Description(
+        description = pb.Description(
             signature=self.signature,
             identity_json=self._identity_json,
             settings_json=self._settings_json,
@@ -89,7 +89,6 @@ class Dataset:
             ],
             evaluation=self.config.pipeline.evaluation,
             drop_last=defaults["drop_last"],
-            pad=defaults["pad"] or self.config.settings.pad,
             notices=self._notices(request.batch_size, order),
             denied=len(self.config.settings.deny),
             relabelling=self.relabelling,
@@ -98,6 +97,9 @@ class Dataset:
             settings=self._described_settings,
             old_defaults=self._old_defaults,
         )
+        if defaults["pad"] or self.config.settings.pad is not None:
+            description.pad = defaults["pad"]
+        return description
 
     def advice_on(self, order: pb.OrderChoice) -> list[str]:
         """How many records a pass misses and repeats, if the buckets are small. `check` reports it."""

@@ -58,7 +58,7 @@ def described_settings(
     for place, snapshot in _snapshots(sources):
         if snapshot.served_labels:
             values[f"{place}.classes"] = _text(snapshot.classes)
-            defaults[f"{place}.classes"] = _text(snapshot.summary.findings.classes)
+            defaults[f"{place}.classes"] = _text(_own_classes(snapshot))
 
     nested = {}
     for key in _keys(config.pipeline):
@@ -92,7 +92,7 @@ def old_defaults(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dic
                 overrides[f"{place}.{key.path}"] = _override(f"{dataset}.{place}", key)
     for place, snapshot in _snapshots(sources):
         # A held-out dataset used to number its own classes. A long list has no line, since it needs a file.
-        line = classes_line(snapshot.summary.findings.classes) if snapshot.served_labels else ""
+        line = classes_line(_own_classes(snapshot)) if snapshot.served_labels else ""
         if line.startswith("classes: "):
             overrides[f"{place}.classes"] = f"{dataset}.{place}.{line.replace(': ', '=', 1)}"
     settings = config.settings
@@ -108,6 +108,12 @@ def source_key(name: str) -> str:
 
 def _snapshots(sources: Sequence[IndexedSource]) -> list[tuple[str, Snapshot]]:
     return [(source_key(source.name), source.snapshot) for source in sources if source.snapshot is not None]
+
+
+def _own_classes(snapshot: Snapshot) -> dict[str, int]:
+    """The labels that the scan gave, before the dataset took those of its training set."""
+    findings = snapshot.summary.findings
+    return findings.classes if findings else {}
 
 
 def _override(place: str, key: _Key) -> str:
@@ -180,7 +186,7 @@ def _text(value: Any, is_users: bool = False) -> str:
 
 
 def _plain_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def _holds_text(value: Any) -> bool:

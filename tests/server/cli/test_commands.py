@@ -126,7 +126,7 @@ def test_replay_rebuilds_every_step_of_every_rank_across_elastic_resumes(command
         assert status == 0 and f"sample 1: {names[1]}\n" in output
         assert digests([torch.load(tmp_path / "batch.pt")]) == digests([batch])
     assert "rank 2 had no batch at step 3" in command(*words, "--step", 3, "--rank", 2)[1]
-    assert "other data" in command(*words, "--step", 3, "datasets.train.pipeline.count=51")[1]
+    assert "count was 50 and" in command(*words, "--step", 3, "datasets.train.pipeline.count=51")[1]
 
 
 def test_replay_uses_the_snapshot_of_its_step(command, tmp_path):
