@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from batchclient import LoaderError
 from batchserver import BadRecord, Clip, LocalLoader, cli
 from support.servers import write_config
 from support.shards import write_shard
@@ -133,3 +134,16 @@ def test_what_is_too_short_is_counted_and_is_no_still(tmp_path, capsys):
     config = write_config(dataset(source), tmp_path)
     assert cli.main(["check", "--config", str(config), "--batch-size", "1", "--all", "--strict"]) == 0
     assert "2 x its video is too short for 5 frames at 10 fps (a, b)" in capsys.readouterr().out
+
+
+def test_a_mask_keeps_its_levels_under_transparency_and_must_be_grey(tmp_path):
+    def clear_labels(pixels):
+        return np.dstack([pixels[:, :, :1] // 32] * 3 + [np.zeros_like(pixels[:, :, :1])])
+
+    keys = {"palette": "indices", "channels": 1}
+    source = in_a_folder(tmp_path / "grey", {"a.png": animation("png", change=clear_labels)})
+    with LocalLoader(dataset(source, **keys), batch_size=1) as loader:
+        (batch,) = loader
+    assert np.array_equal(batch["x"][0, 1], numbered_frame(2, 64, 48)[:, :, :1] // 32)
+    with pytest.raises(LoaderError, match="x is a video in colour"):
+        served(dataset(in_a_folder(tmp_path / "coloured", {"a.gif": animation("gif")}), **keys))

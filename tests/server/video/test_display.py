@@ -290,7 +290,9 @@ def test_a_container_crop_is_ffmpegs(tmp_path, name):
     ours = opened(data).pixels()
     assert np.array_equal(ours, opened(video_bytes(3)).pixels()[:, top : top + height, left : left + width])
     (tmp_path / "video").write_bytes(data)
-    error = difference(ours, ffmpeg_rgb("-apply_cropping", tmp_path / "video", "null", width, height))
+    error = difference(
+        ours, ffmpeg_rgb("select the cropping to apply", tmp_path / "video", "null", width, height)
+    )
     assert error.max() <= 3
 
 

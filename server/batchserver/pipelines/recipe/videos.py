@@ -42,6 +42,7 @@ MIN_FPS = 0.001
 MAX_FPS = 1000
 _STRIP = {"first": 0, "1/3": 1 / 3, "2/3": 2 / 3, "last": 1}
 _TOLERANCE_SECONDS = 0.002  # Matroska rounds each time to a millisecond.
+_MAX_TINT = 16  # Lossy codecs tint grey by a few levels.
 _KEYS_OF_TIME = ("frames", "fps", "start")
 
 
@@ -211,6 +212,12 @@ class VideoEntry(PictureEntry):
             planes = self._empty_planes(prepared["length"], first.size)
             for place, canvas in enumerate(chain([first], canvases)):
                 write_planes(canvas.picture(), planes[:, place])
+        is_coloured = self.role.is_mask and self.channels == 1 and np.ptp(planes, axis=0).max() > _MAX_TINT
+        if is_coloured and not self.as_stored:
+            raise BadRecord(
+                f"{self.name} is a video in colour, whose brightness is no label; "
+                "store the labels as grey levels, or write `channels: 3`"
+            )
         return np.moveaxis(planes, 0, -1)
 
     def _frames(
@@ -251,7 +258,7 @@ class VideoEntry(PictureEntry):
         probe = record.metadata.get("videos", {}).get(field)
         if field is None or probe is None:
             return None
-        as_stored = self.as_stored or self.palette == "indices"  # Labels must not be blended.
+        as_stored = self.as_stored or self.role.is_data
         key = ("video", field, as_stored)
         if key not in preparing.shared:
             recipe = preparing.recipe
