@@ -96,7 +96,8 @@ def _for_roles(roles: dict[str, str], finding: Finding) -> Choice:
     if "video" in roles:
         source = finding.source | {"fields": _renamed(["video"], roles, finding)}
         return _for_videos(roles, finding, first_videos(source))
-    if "image" in roles and "conditioning_image" not in roles:
+    # Reading a record of a shard may mean unpacking all of it.
+    if "image" in roles and "conditioning_image" not in roles and finding.source["type"] != "webdataset":
         headers = first_videos(finding.source | {"fields": _renamed(["image"], roles, finding)}, "image")
         # Most of the images are animations, such as GIFs.
         if 2 * sum(isinstance(header, dict) for header in headers) > len(headers):
