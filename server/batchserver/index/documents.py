@@ -99,6 +99,14 @@ class LatestBuild:
     def note_rescan(self) -> None:
         self._files.write_document(f"{self._name}.rescan", uuid.uuid4().hex)
 
+    def code(self) -> str | None:
+        """The digest of the user's code that selected the records. Release 0.2.0 stored none."""
+        return self._files.recall(f"{self._name}.code")
+
+    def note_code(self, digest: str) -> None:
+        if not self._files.why_read_only():
+            self._files.write_document(f"{self._name}.code", digest)
+
 
 class Provenance:
     """The documents under `selections/`: the proof that a selection gave a snapshot, and its findings."""

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from batchserver.core.errors import ConfigError
+from batchserver.core.loaded_code import digest_of_methods
 from batchserver.index.building import Progress, scan_parts
 from batchserver.index.comparing import differences
 from batchserver.index.documents import Build, LatestBuild, Provenance
@@ -60,16 +61,23 @@ class Index:
     ) -> Snapshot:
         """The snapshot that `source.snapshot` asks for. `force` scans every part again.
 
+        So does `snapshot: auto` after a change to the code of a user's `accept` or `bucket`.
+
         `progress(parts done, parts in all)` is called while parts are scanned.
         """
         self._check_place(source)
         scanner = self._scanner(source, selector, reuses=not force)
         if not source.pin:
             scanner.selection.check_field_names()
-        if force:
-            snapshot = self._build(scanner, source.parts({}), {}, progress)
+        latest = LatestBuild(scanner)
+        code = digest_of_methods(type(selector), ("accept", "bucket"))
+        stored_code = latest.code() if code else None
+        if force or (source.snapshot == "auto" and stored_code not in (None, code)):
+            snapshot = self._build(dataclasses.replace(scanner, reuses=False), source.parts({}), {}, progress)
         else:
             snapshot = self._kept(scanner) or self._find_or_build(scanner, progress)
+        if code and code != stored_code and (force or source.snapshot == "auto"):
+            latest.note_code(code)
         snapshot.repair = partial(repair_table, scanner, snapshot.manifest)
         if source.lists_unchecked_files or source.snapshot != "auto":
             require_some_file(source, snapshot)
@@ -170,7 +178,7 @@ class Index:
         manifest = snapshot.manifest
         stored = map(manifest.part, manifest.filled_parts())
         lost = {part: table for part, table in stored if not self._files.store.stat(table_name(table))}
-        scans = scan_parts(scanner, list(lost), progress)
+        scans = scan_parts(scanner, list(map(source.restamped, lost)), progress)
         for (part, table), scan in zip(lost.items(), scans, strict=True):
             if scan.table != table:
                 raise ConfigError(

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from batchclient import LoaderError
+from batchserver import LocalLoader
 from batchserver.sources.folders.trees import disk
 from batchserver.storage.local import LocalStore
 from support.changing import config_for, levels_and_hits, levels_in, loader_of, write_source
@@ -109,6 +110,41 @@ def test_code_that_was_loaded_before_its_edit_does_not_fill_the_cache_for_the_ne
     assert levels_and_hits(config) == ([1] * 4, 0)
     importlib.reload(module)
     assert levels_and_hits(config) == ([6] * 4, 0)
+
+
+PIPELINE = """
+from batchserver import Pipeline
+
+LEAST = {least}
+
+def number(metadata):
+    return int(metadata["key"][-1])
+
+class Own(Pipeline):
+    def accept(self, metadata):
+        return number(metadata) >= LEAST
+
+    def prepare(self, record):
+        return number(record.metadata) + {added}
+"""
+
+
+def test_a_change_to_accept_scans_again_and_one_to_prepare_does_not(tmp_path, cache, user_module):
+    source = write_source("tar", tmp_path / "data", OLD)
+    dataset = {"source": source, "pipeline": {"type": "edited_steps:Own"}, "cache": cache}
+    config = {"server": {"index_dir": str(tmp_path / "i")}, "datasets": {"train": dataset}}
+
+    def served_and_scanned(**values):
+        user_module.write_text(PIPELINE.format(**values))
+        sys.modules.pop("edited_steps", None)
+        with LocalLoader(config, batch_size=1, shuffle=False) as loader:
+            served = [batch.item() for batch in loader]
+        return served, {path.stat().st_ino for path in (tmp_path / "i/scans").glob("*/*")}
+
+    served, scans = served_and_scanned(least=1, added=0)
+    assert served == [1, 2, 3]
+    assert served_and_scanned(least=1, added=10) == ([11, 12, 13], scans)
+    assert served_and_scanned(least=2, added=10)[0] == [12, 13]
 
 
 @pytest.mark.parametrize("kind", [*LOOSE, *PACKED])

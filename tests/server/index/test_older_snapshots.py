@@ -134,14 +134,16 @@ def test_a_deleted_snapshot_is_restored_for_those_who_have_it_open(index, root, 
     snapshot = index.ensure(source, ALL)
     write_files(root, {"ant/1.jpg": "a class that came later"})
     assert snapshot.is_stored()
+    # It does not know its source, so it cannot scan a lost table again by itself.
+    reopened = index.reopen(snapshot.reference)
 
     shutil.rmtree(tmp_path / "index")
     assert not snapshot.is_stored()
     with pytest.raises(SourceChanged, match="is missing"):
-        names(snapshot)
+        names(reopened)
     index.restore(source, ALL, snapshot)
     assert snapshot.is_stored()
-    assert names(snapshot) == names(index.ensure(source, ALL)) == ["cat/1.jpg", "dog/1.jpg"]
+    assert names(reopened) == names(index.ensure(source, ALL)) == ["cat/1.jpg", "dog/1.jpg"]
 
     shutil.rmtree(tmp_path / "index")
     write_files(root, {"dog/2.jpg": "d"})

@@ -13,16 +13,15 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import xxhash
 from pydantic import BaseModel
 
+from batchserver.core.loaded_code import instructions, is_users_module
 from batchserver.core.settings import import_object
 from batchserver.pipelines.base import Pipeline
-
-_OWN_PACKAGES = ("batchserver", "pydantic")
 
 _sources: dict[str, tuple[object, bytes, int]] = {}
 """By a module's name: the spec of its latest import, and the digest and time that its file had."""
@@ -40,18 +39,13 @@ NO_CODE = CodeVersion(0, 0)
 
 def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
     names = {pipeline_type.rpartition(":")[0], *_module_names(pipeline)}
-    modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and _is_users(name)]
+    modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users_module(name)]
     if not modules:
         return NO_CODE
     sources = [_source_of(module) for module in modules]
     loaded = [list(_loaded_code(module, module.__name__)) for module in modules]
     digest = xxhash.xxh3_64_intdigest(ascii([[digest for digest, _ in sources], loaded]).encode())
     return CodeVersion(digest, max(modified_ns for _, modified_ns in sources))
-
-
-def _is_users(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return package not in _OWN_PACKAGES and package not in sys.stdlib_module_names
 
 
 def _module_names(value: Any) -> Iterator[str]:
@@ -87,13 +81,6 @@ def _loaded_code(owner: Any, module_name: str) -> Iterator[Any]:
     """The instructions of the functions of a module, and of the methods of its classes."""
     for value in list(vars(owner).values()):
         if isinstance(value, FunctionType) and value.__module__ == module_name:
-            yield _instructions(value.__code__)
+            yield instructions(value.__code__)
         elif isinstance(value, type) and isinstance(owner, ModuleType) and value.__module__ == module_name:
             yield from _loaded_code(value, module_name)
-
-
-def _instructions(value: Any) -> Any:
-    """A code object or one of its constants, in a form whose `repr` is the same in every process."""
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_instructions(constant) for constant in value.co_consts]
-    return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
