@@ -55,18 +55,17 @@ def resumed(run, index_dir, overrides):
 
 
 def resumed_with_printed_lines(run, index_dir):
-    """The passes after the resume, and the overrides that it took."""
     case = (run.resumed_as or run.jobs[-1]).case
     overrides = [f"datasets.{case}.source.{line}" for line in AS_RELEASED if run.name in REWEIGHTED]
     for _ in range(MAX_ERRORS):
         try:
-            return resumed(run, index_dir, overrides), overrides
+            return resumed(run, index_dir, overrides)
         except (ConfigError, CursorMismatch) as error:
             printed = printed_overrides(error)
             if not set(printed) - set(overrides):
                 raise
             overrides += printed
-    return resumed(run, index_dir, overrides), overrides
+    return resumed(run, index_dir, overrides)
 
 
 @pytest.mark.parametrize("run", ALL_RUNS.values(), ids=ALL_RUNS)
@@ -74,8 +73,7 @@ def test_a_cursor_resumes_at_once_or_with_the_printed_lines(run, beside_inputs, 
     case = (run.resumed_as or run.jobs[-1]).case
     is_indexed = case in (*stored.INDEXED, *stored.MISREAD)
     index_dir = stored.copy_of("indexes", case, tmp_path) if is_indexed else "local-index"
-    passes, overrides = resumed_with_printed_lines(run, index_dir)
-    print(overrides)
+    passes = resumed_with_printed_lines(run, index_dir)
     assert records_of(passes) == records_of(run.expected()["after_resume"])
 
 
