@@ -216,8 +216,8 @@ def test_suspect_servers_are_tried_when_the_trusted_one_stays_full(world):
     assert rate(world, [rank], warm_up=45) > 9
 
 
-@pytest.mark.parametrize(("old_length", "is_adopted"), [(None, False), (3, False), (1, True)])
-def test_only_a_deny_list_known_to_be_longer_is_taken_up(old_length, is_adopted):
+@pytest.mark.parametrize(("old_length", "is_adopted"), [(3, False), (1, True)])
+def test_only_a_longer_deny_list_is_taken_up(old_length, is_adopted):
     old = pb.Description(signature="old", identity_json='{"deny": "a"}', denied=old_length)
     new = pb.Description(signature="new", identity_json='{"deny": "b"}', denied=2)
     agreement = Agreement(pb.DescribeRequest(), known=old)

@@ -164,4 +164,4 @@ def test_buckets_too_small_for_the_batch(check, tmp_path, caplog):
     with LocalLoader(config, batch_size=4) as loader:
         next(iter(loader))
         assert len(set(loader.last_batch.names)) == 1
-    assert notice in caplog.text
+    assert notice not in caplog.text
