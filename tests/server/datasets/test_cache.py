@@ -190,7 +190,7 @@ def test_the_same_list_under_another_root_starts_afresh(tmp_path):
 def test_sources_of_a_mixture_with_one_fingerprint_keep_their_own_entries(tmp_path):
     sources = {name: {"weight": 1, "source": listed_under(tmp_path / name, name)} for name in ("1", "2")}
     keys = {"pipeline": {"type": f"{__name__}:Contents"}, "cache": {"size": "50kB"}}
-    with local({"source": {"type": "mixture", "sources": sources}, **keys}) as loader:
+    with local({"source": {"type": "mixture", "sources": sources, "order_version": 1}, **keys}) as loader:
         assert [batch.tolist() for _ in range(2) for batch in loader] == [[1, 2, 1, 2]] * 4
         assert loader.stats()["cache_hits"] == 8
 
