@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 
 import pytest
@@ -78,6 +79,15 @@ def test_every_sample_comes_from_the_disk_cache(name, beside_inputs, tmp_path):
     cache_dir = stored.copy_of("caches", name, tmp_path)
     stats = assert_gives_pinned_steps(CASES[name], "local-index", stored.cache_overrides(cache_dir))
     assert stats["cache_hits"] == stats["samples"]
+
+
+def test_a_cache_that_is_older_than_the_data_is_not_used(beside_inputs, tmp_path):
+    cache_dir = stored.copy_of("caches", "recipe_on_a_folder", tmp_path)
+    [file] = cache_dir.iterdir()
+    os.utime(file, (1, 1))
+    with CASES["recipe_on_a_folder"].local_loader("local-index", stored.cache_overrides(cache_dir)) as loader:
+        next(iter(loader))
+        assert loader.stats()["cache_hits"] == 0
 
 
 @pytest.mark.parametrize("name", stored.SPOOLED)
