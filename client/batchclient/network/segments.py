@@ -9,6 +9,8 @@ A segment comes back in a finaliser, in any thread at any moment, so nothing her
 """
 
 import contextlib
+import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -25,6 +27,7 @@ _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
 # Enough for a loop over batches of any size: one in use, the one before it, and two on their way.
 _SEGMENTS_OF_A_LOOP = 4
+_MFD_CLOEXEC = 1
 
 _forks = 0
 _living: "weakref.WeakSet[Segment]" = weakref.WeakSet()
@@ -38,10 +41,21 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
+def _memfd_create(name: str) -> int:
+    """conda-forge's Python is built for an old C library, and lacks this call where the system has it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    fd = create(name.encode(), _MFD_CLOEXEC) if create else -1
+    if fd < 0:
+        raise OSError(ctypes.get_errno() or errno.ENOSYS, "cannot create shared memory")
+    return fd
+
+
 class Segment:
     def __init__(self, widens: bool) -> None:
         name = f"batchserver-{os.urandom(8).hex()}"
-        self._fd = os.memfd_create(name)
+        self._fd = _memfd_create(name)
         weakref.finalize(self, os.close, self._fd).atexit = False
         self.offer = Offer(f"{os.path.realpath('/proc/self')}/fd/{self._fd}", name, widens)
         self.forks_before_offer = _forks
