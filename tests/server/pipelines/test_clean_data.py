@@ -27,7 +27,7 @@ from support.videos import video_bytes
 
 SHARED = Path(__file__).resolve().parents[4] / "shared"
 IMAGES_PER_SPLIT = 4
-VIDEOS = ("h265_video.mp4", "testsrc2_vp8.webm")
+VIDEOS = ("bt601_limited_range.mp4", "h265_video.mp4")
 PRESETS = sorted(
     file.name[: -len(".yaml")] for file in resources.files("batchserver.config.presets").iterdir()
 )

@@ -172,7 +172,7 @@ def _for_masks(roles: dict[str, str], finding: Finding) -> Choice:
 
 def _for_videos(roles: dict[str, str], finding: Finding, headers: list[Any]) -> Choice:
     has_images = "image" in roles
-    used = [field for field in ("video", "image") if field in roles]
+    used: list[str] = [field for field in ("video", "image") if field in roles]
     pipeline, assumptions = video_recipe(headers, has_images)
     batch = pipeline["batch"]
     if "control_video" in roles:
