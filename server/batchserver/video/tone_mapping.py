@@ -129,9 +129,8 @@ def _tables(transfer: int) -> _Tables:
         roots = np.searchsorted(np.arange(1 << 12, dtype=np.int64) ** 5, bins << (5 * 12 - _LIGHT_BITS))
         scene_gains = (roots << (_GAIN_BITS - 12)) * _PEAK_NITS // _WHITE_NITS
     tone_gains = _fixed(_mobius_gains() if transfer in HDR_TRANSFERS else np.ones(1), _GAIN_BITS)
-    return _Tables(
-        *(each.astype(np.int32) for each in (light, scene_gains, tone_gains)), levels.astype(np.uint8)
-    )
+    wide = [each.astype(np.int32) for each in (light, scene_gains, tone_gains)]
+    return _Tables._make([*wide, levels.astype(np.uint8)])
 
 
 def _fixed(values: np.ndarray, bits: int) -> np.ndarray:
