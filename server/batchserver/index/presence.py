@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BatchServerError, ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Needs
+from batchserver.core.threads import map_in_threads
 from batchserver.index.comparing import MAX_LINES_PER_PART
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import Entry, Source
@@ -19,7 +19,6 @@ _PROBES = 8
 _SPOT_CHECKED_BYTES = 64 << 10
 
 _OWNERSHIP_PROBES = 5
-_THREADS = 32
 _CHECKED_AT_ONCE = 1024
 
 
@@ -99,10 +98,9 @@ def missing_files(source: Source, snapshot: Snapshot) -> Iterator[str]:
 
 def _missing(source: Source, snapshot: Snapshot) -> Iterator[str]:
     numbers = range(len(snapshot))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for start in numbers[::_CHECKED_AT_ONCE]:
-            files = source.files_of(snapshot.entries(numbers[start : start + _CHECKED_AT_ONCE]))
-            yield from filter(None, pool.map(_url_if_missing, files))
+    for start in numbers[::_CHECKED_AT_ONCE]:
+        files = source.files_of(snapshot.entries(numbers[start : start + _CHECKED_AT_ONCE]))
+        yield from filter(None, map_in_threads(_url_if_missing, files))
 
 
 def _url_if_missing(file: tuple[Store, str]) -> str | None:

@@ -6,7 +6,6 @@ import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate, islice
@@ -16,6 +15,7 @@ from batchproto.doubts import Doubt
 from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
+from batchserver.core.threads import map_in_threads
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.findings import OLDER_RULES, Findings
 from batchserver.index.manifest import Manifest, manifest_name
@@ -23,7 +23,6 @@ from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, tabl
 from batchserver.sources.base import Entry, LeftOut, Part
 
 _CACHED_PARTS = 2048
-_CONCURRENT_FETCHES = 32
 # The bounds of `some_entries`. ImageNet fits into the first two.
 _SOME_RECORDS = 2_000_000
 _SOME_LOCAL_TABLES = 2048
@@ -196,8 +195,8 @@ class Snapshot:
         absent = [name for name in map(table_name, digests) if not self._files.is_at_hand(name)]
         if len(absent) > 1:
             # A missing table is reported when it is read.
-            with ThreadPoolExecutor(_CONCURRENT_FETCHES) as pool, contextlib.suppress(Unusable):
-                list(pool.map(self._files.path, absent))
+            with contextlib.suppress(Unusable):
+                list(map_in_threads(self._files.path, absent))
 
     def _blocks(self, part_number: int, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
         try:

@@ -13,10 +13,10 @@ from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.containers import is_animation, probe_video
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Found, Part, Source
-from batchserver.sources.folders.walking import in_threads
 from batchserver.sources.renaming import Renaming
 
 # A file that cannot be read by range comes whole, so few are read at once.
@@ -38,7 +38,7 @@ def with_videos(source: Source, needs: Needs, part: Part, found: Iterator[Found]
         }
         only_images = [names.isdisjoint(needs.videos) for names in to_probe.values()]
         records = _peeked(source, part, [some[number] for number in to_probe], probing, only_images)
-        probed = in_threads(partial(_probed, needs), zip(records, to_probe.values(), strict=True))
+        probed = map_in_threads(partial(_probed, needs), zip(records, to_probe.values(), strict=True))
         results = dict(zip(to_probe, probed, strict=True))
         for number, each in enumerate(some):
             sized = next((name for name in needs.sized_fields() if name in offered[number]), None)

@@ -9,7 +9,6 @@ import contextlib
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,6 +18,7 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
 from batchserver.core.settings import Size
+from batchserver.core.threads import map_in_threads
 from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
@@ -29,7 +29,6 @@ from batchserver.sources.columns import JSON_FIELD
 from batchserver.sources.file_sets import check_file_set
 from batchserver.sources.labelled import LabelledSource
 from batchserver.sources.splits import SplitFiles
-from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS
 from batchserver.sources.webdataset.shard_files import FilePatterns
 from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.storage import StorageOptions
@@ -110,14 +109,13 @@ class ColumnarSource(LabelledSource):
     def _require_same_columns(self, parts: Sequence[Part]) -> None:
         first, *others = parts
         schema = self.schema_of(first)
-        with ThreadPoolExecutor(CONCURRENT_LOOKUPS) as threads:
-            differences = threads.map(lambda part: schema.difference(self.schema_of(part)), others)
-            for part, difference in zip(others, differences, strict=True):
-                if difference:
-                    raise ConfigError(
-                        f"{self._files.url(first)} and {self._files.url(part)} are not of one dataset: "
-                        f"{difference}; narrow `files`, or make each kind a source of a mixture"
-                    )
+        differences = map_in_threads(lambda part: schema.difference(self.schema_of(part)), others)
+        for part, difference in zip(others, differences, strict=True):
+            if difference:
+                raise ConfigError(
+                    f"{self._files.url(first)} and {self._files.url(part)} are not of one dataset: "
+                    f"{difference}; narrow `files`, or make each kind a source of a mixture"
+                )
 
     def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) and self._has_file(entry.part) for entry in entries)

@@ -18,6 +18,7 @@ from pydantic import Field, field_validator
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report, ignore_report
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.image_headers import probe_image
 from batchserver.sources.base import Contents, Entry, Found, Part
 from batchserver.sources.folders.base import FolderSource
@@ -63,7 +64,7 @@ from batchserver.sources.folders.stems import (
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, Place, Survey, Tree, branch_of
 from batchserver.sources.folders.trees.zip import ZipTree
-from batchserver.sources.folders.walking import HIDDEN, LOOP, in_threads, printable
+from batchserver.sources.folders.walking import HIDDEN, LOOP, printable
 from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.storage import StorageOptions, is_remote
 from batchserver.storage.base import Store
@@ -249,7 +250,7 @@ class Folder(FolderSource):
             self._check_pairs(part, stems, needs, report)
         found = self._records(part, stems, files, label_of, needs, report)
         if needs.image_size or needs.json:
-            inspected = in_threads(partial(self._inspected, needs), found)
+            inspected = map_in_threads(partial(self._inspected, needs), found)
             # The threads only read the JSON. It is parsed here, one record at a time, to bound the memory.
             found = (with_json(each, document) for each, document in inspected)
         for each in found:

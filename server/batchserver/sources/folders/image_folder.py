@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +11,7 @@ from pydantic import Field, field_validator
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, Report, ignore_report
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import NO_IMAGE_EXTENSION, Contents, Entry, Found, Part
@@ -162,8 +162,9 @@ class ImageFolder(FolderSource):
         if self.classes:
             folders = self._listed_folders(folders)
         class_part = partial(self._class_part, MAX_FILES_CHECKED_AT_STARTUP // max(1, len(folders)))
-        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-            parts = list(pool.map(class_part, folders, map(known.get, folders)))
+        parts = list(
+            map_in_threads(lambda name: class_part(name, known.get(name)), folders, _LISTING_THREADS)
+        )
         if self.classes:
             by_name = {printable(part.name): part for part in parts}
             parts = [by_name.get(name, Part(name, 0, _NO_FOLDER)) for name in self._fixed_labels]

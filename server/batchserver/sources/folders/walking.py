@@ -3,11 +3,8 @@
 import os
 import stat
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
@@ -22,11 +19,6 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 LOOP = "it is a link back to a folder above it"
 HIDDEN = "it is hidden"
 _SECOND = 10**9
-_THREADS = 32
-_ITEMS_AT_ONCE = 2 * _THREADS
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class ListedFolder(NamedTuple):
@@ -88,18 +80,6 @@ def walk(root: str, name: str, report: Report) -> Iterator[ListedFolder]:
             else:
                 waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
         yield ListedFolder(folder, times, files)
-
-
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, for a function that waits on storage. It holds only a few items and results at a time."""
-    pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for item in items:
-            pending.append(pool.submit(copy_context().run, function, item))
-            if len(pending) == _ITEMS_AT_ONCE:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def is_hidden(path: str) -> bool:

@@ -13,6 +13,7 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Record, Report, ignore_report
 from batchserver.core.text import text_lines
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.lists import (
@@ -25,7 +26,7 @@ from batchserver.formats.lists import (
 )
 from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
-from batchserver.sources.folders.walking import in_threads, require_folder
+from batchserver.sources.folders.walking import require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.ranges import read_ranged
 from batchserver.sources.tables.sizes import sizes_now
@@ -71,7 +72,7 @@ class DataList(LabelledSource):
         listed = self._listed(needs, report)
         if "video" in needs.asked():
             listed = self._without_missing_videos(listed, report)
-        return in_threads(self._with_size, listed) if needs.image_size else listed
+        return map_in_threads(self._with_size, listed) if needs.image_size else listed
 
     def _without_missing_videos(self, listed: Iterable[Found], report: Report) -> Iterator[Found]:
         """The index will open each. Lists of videos from the web nearly always name some that are gone."""
@@ -79,7 +80,7 @@ class DataList(LabelledSource):
         def looked_for(found: Found) -> tuple[Found, bool]:
             return found, "video" in found.fields and self._store.stat(_file_name(found.name)) is None
 
-        for found, is_missing in in_threads(looked_for, listed):
+        for found, is_missing in map_in_threads(looked_for, listed):
             if is_missing:
                 report(MISSING_FILE, found.name)
             else:
@@ -196,7 +197,7 @@ class DataList(LabelledSource):
             fields[file_field] = data
             if len(data) > MAX_RECORD_BYTES:
                 records[number] = BadRecord(TOO_LARGE)
-        contents = in_threads(self._ranged, (entries[number] for number, _ in ranged)) if ranged else ()
+        contents = map_in_threads(self._ranged, (entries[number] for number, _ in ranged)) if ranged else ()
         for (number, file_field), content in zip(ranged, contents, strict=True):
             record = records[number]
             if reason := needs.too_large(content.size, file_field):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from batchserver.core.activity import note_activity
-from batchserver.sources.folders.walking import in_threads
+from batchserver.core.threads import map_in_threads
 from batchserver.storage.base import CannotList, Store
 
 # In object storage, a folder with more of one call's files than this is listed: a request gives a thousand.
@@ -49,7 +49,7 @@ class FileSizes:
             crowded = [
                 folder for folder, count in counts.items() if count > _FEW and folder not in self._listings
             ]
-            self._listings.update(zip(crowded, in_threads(self._listing, crowded), strict=True))
+            self._listings.update(zip(crowded, map_in_threads(self._listing, crowded), strict=True))
             for name in names:
                 if (listing := self._listings.get(posixpath.dirname(name))) and name in listing:
                     sizes[name] = listing[name]
@@ -59,7 +59,7 @@ class FileSizes:
         """Without listing any folder."""
         sizes: dict[str, int | None] = {}
         step = _FILES_A_TASK if self._is_local else 1
-        for some in in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
+        for some in map_in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
             sizes |= some
         return sizes
 

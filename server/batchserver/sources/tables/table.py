@@ -20,6 +20,7 @@ from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report, ignore_report
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.image_headers import probe_image
 from batchserver.formats.rows import (
     ABOVE_THE_HEADER,
@@ -33,7 +34,7 @@ from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.file_sets import check_file_set
-from batchserver.sources.folders.walking import in_threads, read_files, require_folder
+from batchserver.sources.folders.walking import read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.ranges import read_ranged
 from batchserver.sources.splits import SplitFiles
@@ -224,7 +225,7 @@ class Table(LabelledSource):
             if needs.image_size:
                 found = list(found)
                 unsized = [each for each in found if "width" not in each.metadata]
-                list(in_threads(partial(_measure, root, needs), unsized))
+                list(map_in_threads(partial(_measure, root, needs), unsized))
             yield from found
 
     def _found(

@@ -3,16 +3,16 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.junk import is_junk, is_unfinished
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.braces import MAX_SHARDS, expand_braces
 from batchserver.sources.webdataset.globs import is_glob, is_shard_of_folder, matching
-from batchserver.sources.webdataset.naming import CONCURRENT_LOOKUPS, ShardFile, ShardNames
+from batchserver.sources.webdataset.naming import ShardFile, ShardNames
 from batchserver.sources.webdataset.patterns import Pattern, names_a_shard
 from batchserver.storage.base import CannotList, FileInfo, Store
 
@@ -104,9 +104,8 @@ def _listed(files: Sequence[ShardFile], store_at: StoreAt) -> dict[ShardFile, Fi
         if len(paths) > _FEW and store_at(parent.folder).can_list
     ]
     infos: dict[ShardFile, FileInfo | None] = {}
-    with _mapping_over(parents, store_at) as mapper:
-        for answer in mapper(list_parent, parents):
-            infos |= answer
+    for answer in _map_for(parents, store_at)(list_parent, parents):
+        infos |= answer
     return infos
 
 
@@ -116,24 +115,20 @@ def _asked_by_name(files: Sequence[ShardFile], store_at: StoreAt) -> dict[ShardF
         return store_at(file.folder).stat(file.path)
 
     infos: dict[ShardFile, FileInfo | None] = {}
-    with _mapping_over(files, store_at) as mapper:
-        for start in range(0, len(files), _LOOKUPS_A_ROUND):
-            asked = files[start : start + _LOOKUPS_A_ROUND]
-            answers = list(mapper(stat, asked))
-            infos.update(zip(asked, answers, strict=True))
-            if None in answers:
-                break
+    mapper = _map_for(files, store_at)
+    for start in range(0, len(files), _LOOKUPS_A_ROUND):
+        asked = files[start : start + _LOOKUPS_A_ROUND]
+        answers = list(mapper(stat, asked))
+        infos.update(zip(asked, answers, strict=True))
+        if None in answers:
+            break
     return infos
 
 
-@contextlib.contextmanager
-def _mapping_over(files: Sequence[ShardFile], store_at: StoreAt) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` that overlaps requests over a network. On a file system, threads would gain nothing."""
-    if all(store_at(folder).local_path("") for folder in {file.folder for file in files}):
-        yield map
-    else:
-        with ThreadPoolExecutor(CONCURRENT_LOOKUPS) as threads:
-            yield threads.map
+def _map_for(files: Sequence[ShardFile], store_at: StoreAt) -> Callable[..., Iterator[Any]]:
+    """Return a `map` that overlaps requests over a network. On a file system, threads would gain nothing."""
+    is_local = all(store_at(folder).local_path("") for folder in {file.folder for file in files})
+    return map if is_local else map_in_threads
 
 
 def _missing(

@@ -12,18 +12,16 @@ the file is looked for under every label that a folder could have had, and known
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
 from batchserver.core.errors import SourceChanged
+from batchserver.core.threads import map_in_threads
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.braces import expand_braces
 from batchserver.sources.webdataset.globs import has_wildcard, stands_for
 from batchserver.sources.webdataset.patterns import Pattern
 from batchserver.storage.base import FileInfo, Store
-
-CONCURRENT_LOOKUPS = 32
 
 
 class ShardFile(NamedTuple):
@@ -115,8 +113,7 @@ class ShardNames:
         if today is not None and self._stat(today) == FileInfo(today.path, part.size, part.stamp):
             return today
         candidates = {self._url(file): file for file in self._earlier_meanings(part.name)}
-        with ThreadPoolExecutor(CONCURRENT_LOOKUPS) as threads:
-            infos = dict(zip(candidates, threads.map(self._stat, candidates.values()), strict=True))
+        infos = dict(zip(candidates, map_in_threads(self._stat, candidates.values()), strict=True))
         same_size = {url: info for url, info in infos.items() if info and info.size == part.size}
         # A copy of the data has other stamps, so they only decide between files of one size.
         best = [url for url, info in same_size.items() if info.stamp == part.stamp] or list(same_size)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, BinaryIO, ClassVar
 
@@ -12,6 +11,7 @@ from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, Report
 from batchserver.core.settings import Size
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.tar.compression import unpacked
 from batchserver.sources.base import Entry, Found, Part, Source
 from batchserver.sources.file_sets import check_file_set
@@ -43,7 +43,6 @@ from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 
 _RUNS_AT_A_GLANCE = 100
-_CONCURRENT_STORES = 32
 
 
 class WebDataset(Source):
@@ -125,8 +124,7 @@ class WebDataset(Source):
         # A store overlaps its own requests, but those of several stores must be overlapped here.
         remote_stores = sum(store.local_path("") is None for store in by_store)
         if remote_stores > 1:
-            with ThreadPoolExecutor(min(len(by_store), _CONCURRENT_STORES)) as threads:
-                list(threads.map(_read_ranges, by_store, by_store.values()))
+            list(map_in_threads(lambda store: _read_ranges(store, by_store[store]), by_store))
         else:
             for store, reads in by_store.items():
                 _read_ranges(store, reads)

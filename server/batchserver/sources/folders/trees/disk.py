@@ -1,11 +1,11 @@
 """A tree on a file system."""
 
 import os
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 
 from batchserver.core.digests import digest_of
 from batchserver.core.records import Report, ignore_report
+from batchserver.core.threads import map_in_threads
 from batchserver.formats.junk import is_junk
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
@@ -58,11 +58,14 @@ class DiskTree(Tree):
 
     def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
         branches = self._branches()
-        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-            surveys = list(pool.map(self._survey_folders, branches, map(known.get, branches)))
-            if sum(survey.file_count for survey in surveys) <= MAX_FILES_CHECKED_AT_STARTUP:
-                surveys = list(pool.map(self._with_digest, branches, surveys))
-        return dict(zip(branches, surveys, strict=True))
+
+        def for_each_branch(update: Callable[[str], Survey]) -> dict[str, Survey]:
+            return dict(zip(branches, map_in_threads(update, branches, _LISTING_THREADS), strict=True))
+
+        surveys = for_each_branch(lambda branch: self._survey_folders(branch, known.get(branch)))
+        if sum(survey.file_count for survey in surveys.values()) > MAX_FILES_CHECKED_AT_STARTUP:
+            return surveys
+        return for_each_branch(lambda branch: self._with_digest(branch, surveys[branch]))
 
     def _survey_folders(self, branch: str, known: Survey | None) -> Survey:
         if known:
