@@ -7,8 +7,7 @@ Only `BadRecord` leads to a substitute (see substitutes.py). A failure of storag
 import dataclasses
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,20 +36,11 @@ from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.decoding_ahead import decoded_ahead
-from batchserver.datasets.loading import (
-    Content,
-    Fetched,
-    Loaded,
-    NameListener,
-    RecordLoader,
-    ignore_name,
-)
+from batchserver.datasets.loading import Content, Fetched, Loaded, RecordLoader
+from batchserver.datasets.observer import Observer
 from batchserver.datasets.substitutes import Candidate, Substitutes
 from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
-
-ReadContext = Callable[[], AbstractContextManager[NameListener | None]]
-"""Entered around a read during a build. It may give a listener, like `reading` of `Dataset.fetch`."""
 
 
 class Sample(NamedTuple):
@@ -88,7 +78,7 @@ class Built:
 
 
 class Builder:
-    """Calls must not overlap, except while one of them is inside its `while_reading`."""
+    """Calls must not overlap, except while one of them is inside `Observer.reading`."""
 
     def __init__(self, config: DatasetConfig, loader: RecordLoader) -> None:
         self._pipeline = config.pipeline
@@ -104,28 +94,22 @@ class Builder:
             if not callable(self._map):
                 raise ConfigError(f"map: {config.pipeline.map} is not a function")
 
-    def build(
-        self,
-        fetched: Fetched,
-        other_batches: Iterable[Sequence[Pick]],
-        working_on: NameListener,
-        while_reading: ReadContext,
-    ) -> Built:
+    def build(self, fetched: Fetched, other_batches: Iterable[Sequence[Pick]], observer: Observer) -> Built:
         """One of `other_batches` takes this batch's place if it has no good record."""
         address = fetched.address
         doubts = Doubts(fetched.doubts)
 
         def load(picks: Sequence[Pick]) -> list[Loaded]:
-            with while_reading() as reading:
-                return self._loader.load(picks, doubts, reading or ignore_name)
+            with observer.reading():
+                return self._loader.load(picks, doubts, observer)
 
-        sample = partial(self._watched_sample, address.seed, address.epoch, working_on, while_reading)
+        sample = partial(self._watched_sample, address.seed, address.epoch, observer)
         substitutes = Substitutes(address, sample, load, self._mixes_shapes)
-        candidates = self._with_contents(fetched.records, working_on)
+        candidates = self._with_contents(fetched.records, observer)
         samples, substitutions = substitutes.good_samples(candidates, other_batches)
         header = pb.Header(substitutions=substitutions)
-        working_on("")
-        with ranged_reads(partial(_waiting, "", working_on, while_reading)):
+        observer.before_collate()
+        with ranged_reads(observer.reading):
             return self.collate(samples, fetched.address, header, doubts)
 
     def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
@@ -183,9 +167,9 @@ class Builder:
         header.cache_hits = sum(isinstance(sample.record.content, Prepared) for sample in samples)
         return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
 
-    def _with_contents(self, records: list[Loaded], working_on: NameListener) -> Iterator[Candidate]:
+    def _with_contents(self, records: list[Loaded], observer: Observer) -> Iterator[Candidate]:
         if self._decodes_ahead:
-            return decoded_ahead(records, self._pipeline, self._prepared_apart, working_on)
+            return decoded_ahead(records, self._pipeline, self._prepared_apart, observer)
         return ((record, record.content) for record in records)
 
     def _prepared_apart(self, record: Loaded) -> Prepared | BadRecord:
@@ -229,21 +213,15 @@ class Builder:
         return mapped
 
     def _watched_sample(
-        self,
-        seed: int,
-        epoch: int,
-        working_on: NameListener,
-        while_reading: ReadContext,
-        record: Loaded,
-        content: Content,
+        self, seed: int, epoch: int, observer: Observer, record: Loaded, content: Content
     ) -> Sample:
         """Raises `BadRecord` only if the dataset substitutes bad records."""
         name = record.full_name
         if not record.is_denied:
-            working_on(name)
+            observer.before_record(name)
         try:
             if self._loader.needs.ranged:
-                with ranged_reads(partial(_waiting, name, working_on, while_reading)):
+                with ranged_reads(partial(observer.reading, name)):
                     return self._sample(record, content, seed, epoch)
             return self._sample(record, content, seed, epoch)
         except BadRecord as error:
@@ -252,23 +230,6 @@ class Builder:
             raise BuildFailed(
                 f"record {name} is bad: {error}; repair it, or add it to source.exclude"
             ) from None
-
-
-@contextmanager
-def _waiting(name: str, working_on: NameListener, while_reading: ReadContext) -> Iterator[None]:
-    """Around a ranged read for this record, which is watched as a read while other requests compute."""
-    failure = None
-    with while_reading() as reading:
-        try:
-            if reading:
-                reading(name)
-            yield
-        except Exception as error:
-            # The pipeline may go on after it, so the turn to compute is taken back first.
-            failure = error
-    if failure:
-        raise failure
-    working_on(name)
 
 
 def batch_name(address: pb.Address) -> str:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
@@ -11,12 +10,13 @@ from batchproto.doubts import Doubt, Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, Pick, choose_order
-from batchserver.datasets.building import Builder, Built, ReadContext
+from batchserver.datasets.building import Builder, Built
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.described_settings import described_settings, old_defaults, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.indexed import IndexedSource, scan_doubts
-from batchserver.datasets.loading import Fetched, NameListener, RecordLoader, ignore_name
+from batchserver.datasets.loading import Fetched, RecordLoader
+from batchserver.datasets.observer import NO_OBSERVER, Observer
 from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
 
 _REMEMBERED_ORDERS = 64
@@ -114,19 +114,16 @@ class Dataset:
         self._addressing(address.order).check(address)
 
     def fetch(
-        self, address: pb.Address, at_most: int | None = None, *, reading: NameListener = ignore_name
+        self, address: pb.Address, at_most: int | None = None, *, observer: Observer = NO_OBSERVER
     ) -> Fetched:
-        """Read the records of a batch, or its first few. It is thread-safe.
-
-        `reading` hears the name of each local file just before it is read: that of a record, or of the shard
-        or list that holds several. It hears "" when a wait begins that belongs to no one file.
-        """
+        """Read the records of a batch, or its first few. It is thread-safe."""
         if self.config.pipeline.evaluation and address.epoch:
             address = pb.Address.FromString(address.SerializeToString())
             address.epoch = 0
-        picks = self._addressing(address.order).picks(address)
         doubts = Doubts()
-        return Fetched(address, self.loader.load(picks[:at_most], doubts, reading), doubts)
+        with observer.reading():
+            picks = self._addressing(address.order).picks(address)
+            return Fetched(address, self.loader.load(picks[:at_most], doubts, observer), doubts)
 
     def source_named(self, name: str) -> IndexedSource:
         return next(source for source in self.sources if source.name == name)
@@ -145,27 +142,18 @@ class Dataset:
         return found
 
     def fetch_records(
-        self, source_name: str, numbers: Sequence[int], *, reading: NameListener = ignore_name
+        self, source_name: str, numbers: Sequence[int], *, observer: Observer = NO_OBSERVER
     ) -> Fetched:
         """Like `fetch`, for chosen records. They stand at the first positions of epoch 0, with seed 0."""
         source = self.source_named(source_name)
         picks = [Pick(source, number, position) for position, number in enumerate(numbers)]
         doubts = Doubts()
-        return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, reading), doubts)
+        with observer.reading():
+            return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, observer), doubts)
 
-    def build(
-        self,
-        fetched: Fetched,
-        working_on: NameListener = ignore_name,
-        *,
-        while_reading: ReadContext = nullcontext,
-    ) -> Built:
-        """Run the pipeline. Calls must not overlap, except while one is inside `while_reading`.
-
-        `working_on` hears each record's name before the pipeline gets it, then "" for `collate`, and may
-        raise. `while_reading` is entered around each read of a substitute, and each remote ranged read.
-        """
-        return self.builder.build(fetched, self._other_batches(fetched), working_on, while_reading)
+    def build(self, fetched: Fetched, observer: Observer = NO_OBSERVER) -> Built:
+        """Run the pipeline. Calls must not overlap, except while one is inside `observer.reading`."""
+        return self.builder.build(fetched, self._other_batches(fetched), observer)
 
     def _other_batches(self, fetched: Fetched) -> Iterator[list[Pick]]:
         """Records that were chosen by their numbers stand in no order, and so have no other batches."""

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from batchserver.core.records import Record
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.datasets.loading import Content, Loaded, NameListener
+from batchserver.datasets.loading import Content, Loaded
+from batchserver.datasets.observer import Observer
 from batchserver.pipelines.base import Pipeline, Undecoded
 
 # A run ends once its pixels take this much, so that they stay in the CPU's last cache.
@@ -25,14 +26,14 @@ def decoded_ahead(
     records: Iterable[Loaded],
     pipeline: Pipeline,
     prepare: Callable[[Loaded], Content],
-    working_on: NameListener,
+    observer: Observer,
 ) -> Iterator[tuple[Loaded, Content]]:
     """Each record with what `prepare` gave for it, and with its files decoded where that pays."""
-    run = _Run(working_on)
+    run = _Run(observer)
     for record in records:
         content = record.content
         if isinstance(content, Record):
-            working_on(record.full_name)
+            observer.before_record(record.full_name)
             content = prepare(record)
             files = pipeline.undecoded_files(content.value) if isinstance(content, Prepared) else ()
             run.add_files(record.full_name, files)
@@ -44,10 +45,10 @@ def decoded_ahead(
 
 
 class _Run:
-    def __init__(self, working_on: NameListener) -> None:
+    def __init__(self, observer: Observer) -> None:
         self.records: deque[tuple[Loaded, Content]] = deque()
         self.is_complete = False
-        self._working_on = working_on
+        self._observer = observer
         self._files: dict[Undecoded, str] = {}
         """With their records' names."""
         self._bytes = 0
@@ -66,7 +67,7 @@ class _Run:
         """It lets go of each record as it gives it, so that its pixels are freed after `sample`."""
         while self._files:
             file, name = self._files.popitem()
-            self._working_on(name)
+            self._observer.before_record(name)
             file.decode_ahead()
             del file
         self._bytes = 0

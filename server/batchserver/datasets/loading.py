@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from batchproto import batch_pb2 as pb
@@ -18,14 +18,10 @@ from batchserver.datasets.cache.entries import Origin
 from batchserver.datasets.cache.prepared import Hit, Prepared, PreparedCache
 from batchserver.datasets.deny import denied_names
 from batchserver.datasets.indexed import IndexedSource, qualified
+from batchserver.datasets.observer import Observer
 from batchserver.sources.base import Entry
 
-NameListener = Callable[[str], object]
 Content = Prepared | Record | BadRecord
-
-
-def ignore_name(name: str) -> None:
-    """The listener of a caller that watches nothing."""
 
 
 class Denied(BadRecord):
@@ -69,9 +65,7 @@ class RecordLoader:
         if config.pipeline.map:
             self.needs = dataclasses.replace(self.needs, json=True)
 
-    def load(
-        self, picks: Sequence[Pick], doubts: Doubts, reading: NameListener = ignore_name
-    ) -> list[Loaded]:
+    def load(self, picks: Sequence[Pick], doubts: Doubts, observer: Observer) -> list[Loaded]:
         loaded: dict[Pick, Loaded] = {}
         # By source, the picks that need the index, each with any hit that is yet to be verified.
         pending: dict[IndexedSource, dict[Pick, Hit | None]] = defaultdict(dict)
@@ -84,7 +78,7 @@ class RecordLoader:
                 pending[pick.source][pick] = hit
         with collecting(doubts):
             for source, hits in pending.items():
-                for record in self._load_from(source, hits, reading):
+                for record in self._load_from(source, hits, observer):
                     loaded[record.pick] = record
         return [loaded[pick] for pick in picks]
 
@@ -96,9 +90,9 @@ class RecordLoader:
         return self._cache.keep(record.pick, record.origin, prepared, doubts)
 
     def _load_from(
-        self, source: IndexedSource, hits: Mapping[Pick, Hit | None], reading: NameListener
+        self, source: IndexedSource, hits: Mapping[Pick, Hit | None], observer: Observer
     ) -> list[Loaded]:
-        reading("")
+        observer.before_lookup()
         loaded = []
         to_read: dict[Pick, Entry] = {}
         for pick, entry in zip(hits, source.entries([pick.number for pick in hits]), strict=True):
@@ -108,7 +102,7 @@ class RecordLoader:
             else:
                 to_read[pick] = entry
         origins: Mapping[Pick, Origin] = {}
-        with watching_reads(lambda name: reading(qualified(source.name, name))):
+        with watching_reads(lambda name: observer.before_file(qualified(source.name, name))):
             if self._cache:
                 for pick, prepared in self._cache.verify(source.files, to_read, hits).items():
                     loaded.append(Loaded(pick, to_read.pop(pick).name, prepared))

@@ -52,8 +52,8 @@ class CurrentRecord:
         self._memory = mmap.mmap(fd, _STRIKES_BYTES + (worker + 1) * _SLOT_BYTES)
         self._start = _STRIKES_BYTES + worker * _SLOT_BYTES
 
-    def set(self, dataset: str, record: str) -> None:
-        text = text_bytes(f"{dataset}/{record}"[:_MAX_NAME_CHARACTERS])
+    def set(self, dataset: str, record: str | None) -> None:
+        text = text_bytes(f"{dataset}/{record or ''}"[:_MAX_NAME_CHARACTERS])
         data = _SLOT_HEAD.pack(time.monotonic(), len(text)) + text
         self._memory[self._start : self._start + len(data)] = data
 
@@ -74,7 +74,7 @@ def _name_in(slot: bytes) -> RecordName | None:
         dataset, _, record = bytes_text(slot[_SLOT_HEAD.size :][:length]).partition("/")
     except (struct.error, UnicodeDecodeError):  # the worker was killed while it wrote
         return None
-    return RecordName(dataset, record) if dataset else None
+    return RecordName(dataset, record or None) if dataset else None
 
 
 class _Strikes(NamedTuple):

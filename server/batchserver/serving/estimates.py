@@ -131,8 +131,7 @@ def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:
 
 def _build(job: Job, source: str, number: int, copies: int) -> _Measured | None:
     with suppress(BuildFailed, SourceChanged):
-        with job.reading() as reading:
-            fetched = job.dataset.fetch_records(source, [number] * copies, reading=reading)
+        fetched = job.dataset.fetch_records(source, [number] * copies, observer=job)
         with job.turn():
             built = job.build(fetched)
             buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))

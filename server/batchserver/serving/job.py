@@ -1,18 +1,23 @@
-"""The making of one batch in a worker: reading beside other requests, and computing in turn with them."""
+"""Makes one batch in a worker. Its reads overlap with other requests, but only one request computes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchserver.datasets import Dataset
 from batchserver.datasets.building import Built
 from batchserver.datasets.loading import Fetched
+from batchserver.datasets.observer import Observer
 from batchserver.serving.admission import Admission, Ticket
-from batchserver.serving.watch import RecordWatch
+from batchserver.serving.watch import RecordWatch, WatchedRead
 
 
-class Job:
-    """For one thread. It is watched throughout, and a cancellation stops it at its next record."""
+class Job(Observer):
+    """Observes the dataset for one request, on that request's thread.
+
+    It tells the `RecordWatch` which record is being read or computed, stops at the next record once the
+    request is cancelled, and gives up the turn to compute while it waits for storage.
+    """
 
     def __init__(self, dataset: Dataset, ticket: Ticket, admission: Admission, watch: RecordWatch) -> None:
         self.dataset = dataset
@@ -22,22 +27,13 @@ class Job:
         self._admission = admission
         self._watch = watch
         self._turn_began_at: float | None = None
-
-    @contextmanager
-    def reading(self) -> Iterator[Callable[[str], None]]:
-        """Gives the `reading` argument for `Dataset.fetch`."""
-        began_at = time.perf_counter()
-        with self._watch.reading(self.dataset.name) as begin:
-
-            def before_file(name: str) -> None:
-                self.ticket.check()
-                begin(name)
-
-            yield before_file
-        self.read_seconds += time.perf_counter() - began_at
+        self._read = WatchedRead(dataset.name)
+        self._record: str | None = None
+        """The record that the pipeline worked on last, or None once it collates."""
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Wait for this worker's turn to compute, and hold it during the block."""
         try:
             self._take_turn()
             yield
@@ -45,22 +41,46 @@ class Job:
             self._end_turn()
 
     def build(self, fetched: Fetched) -> Built:
-        """Call it inside `turn`."""
-        built = self.dataset.build(fetched, self._before_record, while_reading=self._reading_in_turn)
+        """Build the batch. The caller must be inside `turn`."""
+        built = self.dataset.build(fetched, self)
         self._watch.served(self.dataset.name, (record.full_name for record in fetched.records))
         return built
 
-    def _before_record(self, name: str) -> None:
+    @contextmanager
+    def reading(self, record: str | None = None) -> Iterator[None]:
+        had_turn = self._turn_began_at is not None
+        if had_turn:
+            self._end_turn()
+        began_at = time.perf_counter()
+        try:
+            with self._watch.reading(self._read):
+                if record:
+                    self.before_file(record)
+                yield
+        finally:
+            self.read_seconds += time.perf_counter() - began_at
+            # The turn is taken back after a failure too, because the pipeline may catch it and continue.
+            if had_turn:
+                self._take_turn()
+                self._watch.computing(self.dataset.name, self._record)
+
+    def before_lookup(self) -> None:
         self.ticket.check()
+        self._watch.waiting_for(self._read, None)
+
+    def before_file(self, name: str) -> None:
+        self.ticket.check()
+        self._watch.waiting_for(self._read, name)
+
+    def before_record(self, name: str) -> None:
+        self.ticket.check()
+        self._record = name
         self._watch.computing(self.dataset.name, name)
 
-    @contextmanager
-    def _reading_in_turn(self) -> Iterator[Callable[[str], None]]:
-        """Storage may be slow, so other requests compute meanwhile."""
-        self._end_turn()
-        with self.reading() as before_file:
-            yield before_file
-        self._take_turn()
+    def before_collate(self) -> None:
+        self.ticket.check()
+        self._record = None
+        self._watch.computing(self.dataset.name, None)
 
     def _take_turn(self) -> None:
         self._admission.take_turn(self.ticket)

@@ -13,8 +13,8 @@ HEARTBEAT_SECONDS = 1.0
 
 class RecordName(NamedTuple):
     dataset: str
-    record: str
-    """Empty for work on a whole batch."""
+    record: str | None
+    """None for work on a whole batch."""
 
 
 @dataclass(frozen=True)

@@ -186,8 +186,8 @@ class Service:
         """The header, the buffers and the seconds spent collating. The records are freed on return."""
         name = job.dataset.name
         was_guessed = self._memory.learned(name, request.address.size) is None
-        with self._stagger.read(), job.reading() as reading:
-            fetched = job.dataset.fetch(request.address, reading=reading)
+        with self._stagger.read():
+            fetched = job.dataset.fetch(request.address, observer=job)
         total_bytes = bytes_read(fetched) + decoder_bytes(job.dataset, fetched)
         self._admission.enlarge(job.ticket, total_bytes)
         with job.turn():

@@ -6,7 +6,7 @@ hang with the interpreter's lock. A thread that reads holds no such lock, so the
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -23,11 +23,14 @@ _LONGEST_GAP_SECONDS = 2
 
 
 @dataclass(eq=False)
-class _Read:
+class WatchedRead:
+    """One thread's wait for storage."""
+
     dataset: str
-    name: str = ""
+    name: str | None = None
+    """The file that the thread waits for, if it is known."""
     seconds: float = 0
-    """How long it has been seen waiting for that one name."""
+    """How long the thread has been seen waiting for that one file."""
 
 
 class RecordWatch:
@@ -38,7 +41,7 @@ class RecordWatch:
         self._lock = threading.Lock()
         self._crashes = Crashes([], {})
         self._acquitted: set[RecordName] = set()
-        self._reads: set[_Read] = set()
+        self._reads: set[WatchedRead] = set()
         self._looked_at = time.monotonic()
         self._activity_seen = activity()
 
@@ -48,7 +51,7 @@ class RecordWatch:
     def crash_messages(self) -> list[str]:
         return self._crashes.messages
 
-    def computing(self, dataset: str, record: str) -> None:
+    def computing(self, dataset: str, record: str | None) -> None:
         """For the thread that has the turn, before each record. Refuses one that has had its strikes."""
         self._check(dataset, record)
         self._current.set(dataset, record)
@@ -57,24 +60,24 @@ class RecordWatch:
         self._current.clear()
 
     @contextmanager
-    def reading(self, dataset: str) -> Iterator[Callable[[str], None]]:
-        """Time the block as a read. Gives the function to call before each file, with its record's name."""
-        read = _Read(dataset)
-
-        def begin(name: str) -> None:
-            self._check(dataset, name)
-            read.seconds = 0
-            read.name = name
-
+    def reading(self, read: WatchedRead) -> Iterator[None]:
+        """Time the block as a wait for storage."""
+        self.waiting_for(read, None)
         with self._lock:
             if len(self._reads) >= _MAX_READS:
                 raise Full
             self._reads.add(read)
         try:
-            yield begin
+            yield
         finally:
             with self._lock:
                 self._reads.remove(read)
+
+    def waiting_for(self, read: WatchedRead, name: str | None) -> None:
+        """Restart the read's timer for the next file. Refuses a record that has had its strikes."""
+        self._check(read.dataset, name)
+        read.seconds = 0
+        read.name = name
 
     def find_hung_read(self, limit: float) -> RecordName | None:
         """A read that has waited for over `limit` seconds. One thread must call this about once a second."""
@@ -106,7 +109,7 @@ class RecordWatch:
             self._acquitted.clear()
         return acquitted
 
-    def _check(self, dataset: str, record: str) -> None:
+    def _check(self, dataset: str, record: str | None) -> None:
         strikes = self._crashes.strikes
         if strikes and strikes.get(RecordName(dataset, record), 0) >= STRIKES:
             raise BuildFailed(

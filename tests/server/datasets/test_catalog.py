@@ -12,6 +12,7 @@ from batchserver.config.files import load_config
 from batchserver.datasets import Catalog, NotServed, OtherSignature, index_dataset
 from batchserver.datasets import catalog as catalog_module
 from batchserver.datasets.opening import open_index
+from support.observing import Recorder
 
 PIPELINE = {"type": "support.odd_pipelines:Labelled"}
 
@@ -152,19 +153,12 @@ def test_a_denied_record_is_counted_and_never_read_and_reads_are_named(start, tm
     (tmp_path / "d/cat/2.jpg").unlink()
     description = describe(catalog)
     dataset = catalog.find("train")
-    events = []
-
-    class WhileReading:
-        def __enter__(self):
-            events.append("gave up the turn")
-            return events.append
-
-        def __exit__(self, *exception):
-            events.append("took the turn")
-
-    fetched = dataset.fetch(step_address(description, 0), reading=events.append)
-    assert description.denied == 1 and events == ["", "a:cat/1.jpg", "a:cat/3.jpg"]
-    built = dataset.build(fetched, while_reading=WhileReading)
+    observer = Recorder()
+    fetched = dataset.fetch(step_address(description, 0), observer=observer)
+    assert description.denied == 1
+    assert observer.events == ["reading", "lookup", "file a:cat/1.jpg", "file a:cat/3.jpg", "has read"]
+    built = dataset.build(fetched, observer)
     (substitution,) = built.header.substitutions
     assert substitution.denied
-    assert events[-4:] == ["gave up the turn", "", substitution.replacement.decode(), "took the turn"]
+    reads = [event for event in observer.events if not event.startswith(("computing", "collating"))]
+    assert reads[-4:] == ["reading", "lookup", f"file {substitution.replacement.decode()}", "has read"]

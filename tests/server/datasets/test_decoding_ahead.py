@@ -12,6 +12,7 @@ from batchserver.datasets import decoding_ahead
 from batchserver.imaging.decode import EncodedImage
 from batchserver.local import as_trained
 from support.images import encoded, jpeg_bytes, photo
+from support.observing import Recorder
 from support.toys import config_of
 
 CROP = {"image": "image", "steps": [{"resize": 20}, {"random_crop": 16}]}
@@ -61,13 +62,13 @@ def test_the_same_bytes_substitutes_and_doubts_as_a_record_at_a_time(tmp_path, m
 def test_runs_are_bounded_and_a_crash_would_name_its_record(tmp_path, monkeypatch, run_bytes, longest_run):
     files = [jpeg_bytes(24, 24, seed) for seed in range(40)]
     config = load_config(dataset_of(tmp_path, files, RECIPE))
-    names = []
+    observer = Recorder()
     decoded = []
     waiting = []
     decode_ahead = EncodedImage.decode_ahead
 
     def watched(image):
-        assert names[-1] == f"a/{files.index(image._data):03}.jpg"
+        assert observer.events[-1] == f"computing a/{files.index(image._data):03}.jpg"
         decode_ahead(image)
         decoded.append(image)
         waiting.append(sum(each._decoded_ahead is not None for each in decoded))
@@ -76,5 +77,5 @@ def test_runs_are_bounded_and_a_crash_would_name_its_record(tmp_path, monkeypatc
     monkeypatch.setattr(decoding_ahead, "RUN_BYTES", run_bytes)
     with closing(open_catalog(config, ["train"])) as catalog:
         dataset = catalog.find("train")
-        dataset.build(dataset.fetch_records("", range(40)), names.append)
+        dataset.build(dataset.fetch_records("", range(40)), observer)
     assert (len(decoded), max(waiting)) == (40, longest_run)

@@ -13,6 +13,7 @@ from batchserver.config.schema import parse_config
 from batchserver.datasets import index_dataset, open_dataset
 from batchserver.index import Index
 from support.footage import clips_config, lay_out, on_s3, shown, ten_minutes
+from support.observing import Recorder
 from support.s3 import s3_options
 from support.servers import running_server
 
@@ -85,19 +86,21 @@ def test_ranged_reads_give_up_the_turn_and_are_watched_by_name(stored, proxy, tm
     config = parse_config(document).dataset("train")
     dataset = open_dataset(config, index_dataset(config, Index(str(tmp_path))))
     fetched = dataset.fetch_records("", [0])
-    events = []
 
-    @contextlib.contextmanager
-    def while_reading():
-        before = len(proxy.exchanges)
-        yield lambda name: events.append(f"reading {name}")
-        events.append(f"{len(proxy.exchanges) - before} request")
+    class Counting(Recorder):
+        @contextlib.contextmanager
+        def reading(self, record=None):
+            before = len(proxy.exchanges)
+            with super().reading(record):
+                yield
+                self.events.append(f"{len(proxy.exchanges) - before} request")
 
+    observer = Counting()
     proxy.exchanges.clear()
-    dataset.build(fetched, lambda name: events.append(f"computing {name}"), while_reading=while_reading)
+    dataset.build(fetched, observer)
     assert proxy.exchanges
-    each_read = ["reading all.tar/long", "1 request", "computing all.tar/long"]
-    assert events == ["computing all.tar/long", *each_read * len(proxy.exchanges), "computing "]
+    each_read = ["reading all.tar/long", "1 request", "has read"]
+    assert observer.events == ["computing all.tar/long", *each_read * len(proxy.exchanges), "collating"]
 
 
 def test_a_worker_serves_others_while_a_ranged_read_waits(stored, proxy, tmp_path):

@@ -9,6 +9,7 @@ from batchserver.core.errors import SourceChanged
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
 from batchserver.datasets.loading import Loaded
+from batchserver.datasets.observer import Observer
 
 RECORDS_PER_TASK = 64
 
@@ -34,6 +35,17 @@ class Failure(NamedTuple):
     reason: str
 
 
+class _ReadProgress(Observer):
+    def __init__(self, advanced: Advanced) -> None:
+        self._advanced = advanced
+
+    def before_lookup(self) -> None:
+        self._advanced()
+
+    def before_file(self, name: str) -> None:
+        self._advanced()
+
+
 def all_tasks(dataset: Dataset, size: int = RECORDS_PER_TASK) -> Iterator[Task]:
     for source, bucket, numbers in dataset.buckets():
         for start in range(0, len(numbers), size):
@@ -50,7 +62,7 @@ def load(dataset: Dataset, task: Task, doubts: Doubts, advanced: Advanced) -> It
 
     def of_source(source: str, numbers: list[int]) -> Sequence[Loaded | Failure]:
         try:
-            fetched = dataset.fetch_records(source, numbers, reading=lambda name: advanced())
+            fetched = dataset.fetch_records(source, numbers, observer=_ReadProgress(advanced))
         except SourceChanged as error:
             if len(numbers) > 1:
                 return [record for number in numbers for record in of_source(source, [number])]
