@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from batchproto.doubts import Doubts
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
-from batchserver.cli.sweep.tasks import Advanced, Failure, RecordId, Task, all_tasks, failure_of, load
+from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, all_tasks, failure_of, load
 from batchserver.cli.sweep.workers import Workers
 from batchserver.config.schema import MAX_WORKERS, Config, DatasetConfig
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError
 from batchserver.core.resources import usable_cores
 from batchserver.datasets import Dataset
@@ -77,7 +78,7 @@ class _Tally:
     """Records that were in the cache already."""
     added: int = 0
     denied: int = 0
-    bad: list[Failure] = field(default_factory=list)
+    bad: list[RecordFailure] = field(default_factory=list)
 
 
 class _Warming:
@@ -85,16 +86,16 @@ class _Warming:
 
     uses_cache = True
 
-    def run(self, dataset: Dataset, task: Task, advanced: Advanced) -> _Tally:
+    def run(self, dataset: Dataset, task: Task) -> _Tally:
         cache = _cache_of(dataset)
         tally = _Tally()
         if not cache.file.has_room:
             # Only the entries that it has can still be verified or replaced, so no other record is read.
             held = [each for each in task.records if cache.has_entry(_pick(dataset, each))]
             task = task._replace(records=held)
-        for record in load(dataset, task, Doubts(), advanced):
-            advanced()
-            if isinstance(record, Failure):
+        for record in load(dataset, task, Doubts()):
+            note_activity()
+            if isinstance(record, RecordFailure):
                 tally.bad.append(record)
             elif record.is_denied:
                 tally.denied += 1
@@ -104,7 +105,7 @@ class _Warming:
                 self._add(dataset, record, tally)
         return tally
 
-    def lost(self, failure: Failure) -> _Tally:
+    def lost(self, failure: RecordFailure) -> _Tally:
         return _Tally(bad=[failure])
 
     def _add(self, dataset: Dataset, record: Loaded, tally: _Tally) -> None:

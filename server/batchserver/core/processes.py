@@ -1,12 +1,12 @@
-"""The one kind of child process: a fresh interpreter that runs a function, and talks to its parent.
+"""Child processes: each is a fresh interpreter that runs one function and has a connection to its parent.
 
-`multiprocessing` would fork, which gRPC does not survive, or run the main module again, which may be a
-trainer's script.
+`multiprocessing` is not used, because it either forks, which gRPC does not survive, or imports the main
+module again, which may be a training script.
 
-Nothing is left behind. A child leads a process group of its own, which holds whatever it starts in turn. The
-parent kills that group when the child ends. For when the parent ends, however abruptly, the child holds one
-end of a pipe that is never written, the lifeline: once the other end closes, the group is killed too. Being
-apart also keeps a terminal's Ctrl-C and hang-up for the parent alone.
+No process outlives its parent. Each child leads its own process group, which includes any process that the
+child starts. The parent kills that group when the child ends. The child also holds the reading end of a pipe
+that is never written to, called the lifeline. When the parent ends for any reason, the pipe closes and the
+child's group is killed. A separate group also means that only the parent gets a terminal's Ctrl-C or hang-up.
 """
 
 import contextlib
@@ -22,10 +22,18 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-# The working directory leaves the path, so that no file there can shadow a library.
+# The working directory is removed from `sys.path`, so that a file there cannot shadow a library.
 _PROGRAM = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import _run; _run()"
 
-# A fork that kept one of these open would hide this process's end from the other side.
+# There is already one worker process for each core, so libraries should not start threads of their own.
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+# If a fork kept one of these connections open, the other side would not notice when this process ends.
 _closed_in_forks: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
@@ -72,14 +80,14 @@ class ChildProcess:
         self._has_ended = False
 
     def kill(self) -> None:
-        """Kill the child and all that it has started, without waiting. Any thread may call it."""
+        """Kill the child and its descendants, without waiting. Any thread may call it."""
         if not self._has_ended:
             # macOS denies permission for a group that holds only zombies.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
     def wait(self) -> int:
-        """The exit status, once the child has ended. What it had started is then killed."""
+        """Wait for the child to end, kill any processes that it started, and return its exit status."""
         status = self._process.wait()
         self.kill()
         self._has_ended = True
@@ -92,8 +100,25 @@ class ChildProcess:
         self._lifeline.close()
 
 
+def worker_environment(memory_share: int, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return the environment for a child that runs pipelines and may use `memory_share` bytes."""
+    defaults = {
+        **ONE_THREAD,
+        # By default, glibc returns each batch's pages to the system and faults them in again for the next
+        # batch, which costs a third of the CPU time.
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(min(memory_share // 2, 1 << 30)),
+        # Otherwise gRPC keeps serving from a process that a user's dataset forks.
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+    }
+    # Code that iterates over a set of strings must give the same batches on every worker.
+    required = {"PYTHONHASHSEED": "0"}
+    return {**defaults, **inherited, **required}
+
+
 def cause_of_death(status: int) -> str:
-    """An exit status in words, to follow the name of the process."""
+    """Describe an exit status in words that can follow the name of the process."""
     if status >= 0:
         return f"exited with status {status}"
     hint = " (out of memory?)" if -status == signal.SIGKILL else ""
@@ -101,7 +126,7 @@ def cause_of_death(status: int) -> str:
 
 
 def _run() -> None:
-    """The child's side."""
+    """The child's entry point."""
     module, function, connection_fd, lifeline_fd = sys.argv[1:]
     _end_with_parent(int(lifeline_fd))
     connection = Connection(int(connection_fd))
@@ -111,7 +136,7 @@ def _run() -> None:
 
 
 def _end_with_parent(lifeline: int) -> None:
-    # The group that this process leads has its pid for a number.
+    # This process leads its group, so the group's id is its pid.
     own_group = os.getpid()
 
     def wait_and_kill() -> None:
@@ -120,8 +145,8 @@ def _end_with_parent(lifeline: int) -> None:
 
     threading.Thread(target=wait_and_kill, name="lifeline", daemon=True).start()
     if sys.platform == "linux":
-        # That thread cannot run while native code hangs with the interpreter's lock, or while the process is
-        # stopped. Linux can send the signal by itself, as its notice that the pipe has closed.
+        # The thread cannot run while native code hangs holding the GIL, or while the process is stopped.
+        # So ask Linux to send SIGKILL itself, in place of the SIGIO that reports the closing of the pipe.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -own_group)
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

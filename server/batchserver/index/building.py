@@ -13,16 +13,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 
 from batchserver.core.activity import activity
-from batchserver.core.errors import ReadError
+from batchserver.core.child_tasks import ChildLost, TaskProcess
+from batchserver.core.errors import BatchServerError, ReadError
 from batchserver.core.resources import usable_cores
-from batchserver.index.scan_process import ScanProcess
 from batchserver.index.scanning import CULPRITS_KEPT, Scan, Scanner, Stopped
 from batchserver.sources.base import Part
 
 Progress = Callable[[int, int], None]
 """`progress(parts done, parts in all)`. Advances within a part show in `core.activity`."""
+
+_ScanProcess = TaskProcess[Part, Scan | None]
 
 THREADS = 16
 MAX_PROCESSES = 32
@@ -124,8 +127,8 @@ class _ScanPool:
     def _work(self) -> None:
         try:
             if self._uses_processes:
-                with closing(ScanProcess()) as process:
-                    self._take_parts(process if process.adopt(self._scanner) else None)
+                with closing(_ScanProcess(self._stop)) as process:
+                    self._take_parts(process if _send_scanner(process, self._scanner) else None)
             else:
                 self._take_parts(None)
         except Stopped:
@@ -133,13 +136,44 @@ class _ScanPool:
         except BaseException as error:
             self._outcomes.put(error)
 
-    def _take_parts(self, process: ScanProcess | None) -> None:
+    def _take_parts(self, process: _ScanProcess | None) -> None:
         while not self._stop.is_set():
             try:
                 number, part = self._waiting.popleft()
             except IndexError:
                 return
             self._being_scanned[number] = part.name
-            scan = process.scan(part, self._stop) if process else None
+            scan = _scan_in(process, part) if process else None
             self._outcomes.put((number, scan or self._scanner.scan(part, self._stop)))
             del self._being_scanned[number]
+
+
+def _send_scanner(process: _ScanProcess, scanner: Scanner) -> bool:
+    """Return False if the child cannot load the scanner, as when its pipeline is in the main module."""
+    try:
+        process.set_up(partial(_set_up_child, scanner))
+    except Exception:
+        return False
+    return True
+
+
+def _scan_in(process: _ScanProcess, part: Part) -> Scan | None:
+    """Return None if the caller should scan the part itself."""
+    try:
+        return process.run(part)
+    except ChildLost as lost:
+        raise ReadError(
+            f"the process that scanned {part.name} {lost}; check that file and the machine's memory"
+        ) from None
+
+
+def _set_up_child(scanner: Scanner) -> Callable[[Part], Scan | None]:
+    def scan(part: Part) -> Scan | None:
+        try:
+            return scanner.scan(part, stop=threading.Event())  # The parent stops a child by killing it.
+        except BatchServerError:
+            raise
+        except Exception:
+            return None  # This is a bug. The parent repeats the scan, to raise it with its traceback.
+
+    return scan

@@ -19,14 +19,15 @@ from contextlib import ExitStack, closing
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.files import anonymous_file
+from batchserver.core.processes import ONE_THREAD
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.local.private_socket import PrivateSocket
 from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog
+from batchserver.serving.memory.limits import caches_in_memory, memory_bound
 from batchserver.serving.pool import WorkerPool
-from batchserver.serving.supervisor import caches_in_memory, memory_bound
-from batchserver.serving.worker_process import ONE_THREAD, Ended, Said, Verdict, WorkerProcess
+from batchserver.serving.worker_process import Ended, Said, Verdict, WorkerProcess
 from batchserver.telemetry.state import Progress
 from batchserver.telemetry.totals import Totals
 

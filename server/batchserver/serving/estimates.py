@@ -9,7 +9,6 @@ A request decodes one video at a time, so it needs the largest of their decoders
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,21 +21,10 @@ from batchserver.datasets import Dataset
 from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.loading import Fetched
 from batchserver.serving.job import Job
+from batchserver.serving.memory.limits import Estimate
 
 _MEASURED_BUCKETS = 8
 _RECORDS_PER_BUCKET = 3
-
-
-@dataclass(frozen=True)
-class Estimate:
-    fixed_bytes: int
-    sample_bytes: int
-    record_bytes: int
-    """Of one record as read. It is smaller or larger once cached, so no refusal may rest on it."""
-    decoder_bytes: int = 0
-
-    def batch_bytes(self, size: int) -> int:
-        return self.fixed_bytes + size * self.sample_bytes
 
 
 class _Measured(NamedTuple):

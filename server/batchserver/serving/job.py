@@ -8,7 +8,7 @@ from batchserver.datasets import Dataset
 from batchserver.datasets.building import Built
 from batchserver.datasets.loading import Fetched
 from batchserver.datasets.observer import Observer
-from batchserver.serving.admission import Admission, Ticket
+from batchserver.serving.memory.admission import Admission, Ticket
 from batchserver.serving.watch import RecordWatch, WatchedRead
 
 

@@ -7,8 +7,8 @@ import grpc
 from batchproto.errors import Unsendable
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError
 from batchserver.datasets import NotServed, OtherSignature
-from batchserver.serving.admission import Full
-from batchserver.serving.memory import TooLarge
+from batchserver.serving.memory.admission import Full
+from batchserver.serving.memory.limits import TooLarge
 
 logger = logging.getLogger(__name__)
 Code = grpc.StatusCode

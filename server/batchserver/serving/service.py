@@ -23,12 +23,12 @@ from batchproto import rpc, segments
 from batchproto.framing import write_chunks
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
-from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
 from batchserver.serving.estimates import Estimate, bytes_read, decoder_bytes, measure
 from batchserver.serving.job import Job
-from batchserver.serving.memory import OVERSIZED, MemoryRules
+from batchserver.serving.memory.admission import Admission, Cancelled, Full, Ticket
+from batchserver.serving.memory.limits import OVERSIZED, MemoryRules
+from batchserver.serving.memory.oversize import OversizeLock
 from batchserver.serving.messages import Heartbeat, Start
-from batchserver.serving.oversize import OversizeLock
 from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
 from batchserver.serving.segments import SegmentWriter

@@ -20,6 +20,7 @@ from batchserver.core.files import anonymous_file
 from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog, crash_file_of
 from batchserver.serving.index_keeper import Indexed, IndexingFailed, IndexKeeper
+from batchserver.serving.memory.limits import caches_in_memory, memory_bound
 from batchserver.serving.pool import WorkerPool
 from batchserver.serving.ports import reserve_port, resolve_host
 from batchserver.serving.registration import Registration
@@ -262,23 +263,3 @@ def _private_folder() -> AbstractContextManager[str]:
         return tempfile.TemporaryDirectory(prefix="batchserver-")
     except OSError as error:
         raise ConfigError(f"the status page needs a temporary folder ({error}); set TMPDIR") from None
-
-
-def memory_bound(config: Config, workers: int) -> messages.MemoryBound:
-    """Each worker's share of `server.memory`. Refuses caches that would get the whole server killed."""
-    usable = resources.usable_memory()
-    caches = caches_in_memory(config)
-    if sum(caches.values()) > usable:
-        keys = " and ".join(f"datasets.{name}.cache.size" for name in caches)
-        raise ConfigError(
-            f"{keys}: {sum(caches.values()) / 1e9:,.1f} GB of cache cannot fit in the {usable / 1e9:,.1f} GB "
-            "of this machine or container; lower it, or put the cache on disk with `dir`"
-        )
-    total = config.server.memory or usable // 4
-    return messages.MemoryBound(total // workers, is_explicit=bool(config.server.memory))
-
-
-def caches_in_memory(config: Config) -> dict[str, int]:
-    """Their sizes, by dataset."""
-    caches = {name: dataset.settings.cache for name, dataset in config.datasets.items()}
-    return {name: cache.size for name, cache in caches.items() if cache and not cache.dir}

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from batchserver.core.activity import activity
 from batchserver.core.errors import BuildFailed
-from batchserver.serving.admission import MAX_ADMITTED, Full
 from batchserver.serving.crashes import STRIKES, CurrentRecord
+from batchserver.serving.memory.admission import MAX_ADMITTED, Full
 from batchserver.serving.messages import Crashes, RecordName
 
 # A cancelled request has given up its place, but its read may go on. This bounds how many do.

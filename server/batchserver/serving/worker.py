@@ -28,8 +28,8 @@ from batchserver.core.unix_sockets import short_target
 from batchserver.datasets import Catalog
 from batchserver.datasets.opening import open_index
 from batchserver.serving import messages
-from batchserver.serving.admission import MAX_ADMITTED, MAX_WAITING
 from batchserver.serving.crashes import CurrentRecord
+from batchserver.serving.memory.admission import MAX_ADMITTED, MAX_WAITING
 from batchserver.serving.ports import drop_sockets
 from batchserver.serving.security import Security
 from batchserver.serving.service import Service

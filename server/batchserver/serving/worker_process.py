@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from batchserver.core.processes import ChildProcess
+from batchserver.core.processes import ChildProcess, worker_environment
 from batchserver.serving import worker
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker
@@ -18,13 +18,6 @@ from batchserver.telemetry.counters import Gauges
 
 # Less than this may be the traffic of an idle process.
 _SIGN_OF_WORK_BYTES = 1 << 20
-# There is a worker for each core already.
-ONE_THREAD = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 
 
 @dataclass(frozen=True)
@@ -136,18 +129,3 @@ def _work_done(process: psutil.Process) -> int:
         counters = process.io_counters()
         work += counters.read_chars + counters.write_chars
     return work
-
-
-def worker_environment(memory_share: int, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
-    defaults = {
-        **ONE_THREAD,
-        # glibc would give each batch's pages back and fault them in again, which costs a third of the CPU.
-        "MALLOC_ARENA_MAX": "1",
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(min(memory_share // 2, 1 << 30)),
-        # gRPC would go on serving from a process that a user's dataset forks.
-        "GRPC_ENABLE_FORK_SUPPORT": "0",
-    }
-    # Code that iterates over a set of strings must give the same batches on every worker.
-    required = {"PYTHONHASHSEED": "0"}
-    return {**defaults, **inherited, **required}

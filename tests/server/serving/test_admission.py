@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from batchserver.core import resources
-from batchserver.serving.admission import Admission, Cancelled, Full, Ticket
+from batchserver.serving.memory.admission import Admission, Cancelled, Full, Ticket
 from support.servers import wait_until
 
 

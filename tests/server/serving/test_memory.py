@@ -10,7 +10,7 @@ import pytest
 from batchserver.config.schema import parse_config
 from batchserver.core import resources
 from batchserver.core.errors import ConfigError
-from batchserver.serving.supervisor import memory_bound
+from batchserver.serving.memory.limits import memory_bound
 from support.ailing import pipeline
 from support.calls import BatchCall, channel_to, describe
 from support.servers import running_server, wait_until

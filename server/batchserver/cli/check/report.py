@@ -11,7 +11,7 @@ from batchproto.doubts import MAX_NAMES, Doubt, Doubts
 from batchserver.cli.check.duplicates import MAX_LISTED
 from batchserver.cli.check.packs import lines_on_packs, pack_figures
 from batchserver.cli.check.survey import Survey
-from batchserver.cli.sweep.tasks import Failure
+from batchserver.cli.sweep.tasks import RecordFailure
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
 from batchserver.index import Snapshot
@@ -179,9 +179,9 @@ class Failures:
 
     def __init__(self) -> None:
         self.count = 0
-        self._first: list[Failure] = []
+        self._first: list[RecordFailure] = []
 
-    def add(self, failures: list[Failure]) -> None:
+    def add(self, failures: list[RecordFailure]) -> None:
         self.count += len(failures)
         self._first += failures[: MAX_LISTED - len(self._first)]
 

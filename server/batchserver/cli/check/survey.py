@@ -13,7 +13,8 @@ from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
-from batchserver.cli.sweep.tasks import Advanced, Failure, RecordId, Task, failure_of, load
+from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, failure_of, load
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
@@ -30,8 +31,8 @@ _PIECE_BYTES = 1 << 20
 
 @dataclass
 class Survey:
-    bad_records: list[Failure] = field(default_factory=list)
-    bad_batches: list[Failure] = field(default_factory=list)
+    bad_records: list[RecordFailure] = field(default_factory=list)
+    bad_batches: list[RecordFailure] = field(default_factory=list)
     doubts: Doubts = field(default_factory=Doubts)
     counts: defaultdict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     """For each property, such as `width`, how many records have each value."""
@@ -51,26 +52,25 @@ class Checking:
     # A cached record would be neither read nor decoded, and so not checked.
     uses_cache = False
 
-    def run(self, dataset: Dataset, task: Task, advanced: Advanced) -> Survey:
-        return Surveyor(dataset, self.batch_size, advanced).survey(task)
+    def run(self, dataset: Dataset, task: Task) -> Survey:
+        return Surveyor(dataset, self.batch_size).survey(task)
 
-    def lost(self, failure: Failure) -> Survey:
+    def lost(self, failure: RecordFailure) -> Survey:
         return Survey(bad_records=[failure], lost_worker=True)
 
 
 class Surveyor:
     """Runs one task."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, advanced: Advanced) -> None:
+    def __init__(self, dataset: Dataset, batch_size: int) -> None:
         self._dataset = dataset
         self._batch_size = batch_size
-        self._advanced = advanced
         self._survey = Survey()
 
     def survey(self, task: Task) -> Survey:
         samples = []
-        for record in load(self._dataset, task, self._survey.doubts, self._advanced):
-            if isinstance(record, Failure):
+        for record in load(self._dataset, task, self._survey.doubts):
+            if isinstance(record, RecordFailure):
                 self._survey.bad_records.append(record)
             elif sample := self._sample(record):
                 samples.append(sample)
@@ -82,13 +82,13 @@ class Surveyor:
         return self._survey
 
     def _sample(self, record: Loaded) -> Sample | None:
-        self._advanced()
+        note_activity()
         name = record.full_name
         if record.is_denied:
             return None
         try:
             if isinstance(record.content, Record):
-                with ranged_reads(advanced=self._advanced):
+                with ranged_reads(advanced=note_activity):
                     self._measure(name, record.content)
                     self._decode_videos(record.content)
             sample = self._dataset.builder.sample(record, seed=0, epoch=0)
@@ -105,7 +105,7 @@ class Surveyor:
             from batchserver.video import decode_all
 
             with record.open(field_name) as file:
-                decode_all(file, on_frame=self._advanced)
+                decode_all(file, on_frame=note_activity)
 
     def _measure(self, name: str, record: Record) -> None:
         counts = self._survey.counts
@@ -153,7 +153,7 @@ class Surveyor:
                 names = [sample.record.full_name for sample in samples]
                 # The batch stands at no real position.
                 reason = _first_line(error).replace(batch_name(pb.Address()), "a batch")
-                self._survey.bad_batches.append(Failure(names, reason))
+                self._survey.bad_batches.append(RecordFailure(names, reason))
             return
         self._survey.doubts.update(doubts)
         shapes = {str(list(leaf.shape)[1:]) for _, leaf in leaves(batch) if hasattr(leaf, "shape")}
@@ -176,7 +176,7 @@ class Surveyor:
         return True
 
     def _build(self, samples: list[Sample]) -> tuple[Any, list[Doubt]]:
-        self._advanced()
+        note_activity()
         built = self._dataset.builder.collate(samples, pb.Address(), pb.Header(), Doubts())
         batch, _ = as_outlined(built)
         return batch, [Doubt.from_message(doubt) for doubt in built.header.doubts]

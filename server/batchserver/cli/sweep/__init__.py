@@ -1,1 +1,1 @@
-"""A sweep puts every record of a dataset through one job, on all cores, as `check --all` and `warm` do."""
+"""A sweep runs one job over every record of a dataset, on all cores. `check --all` and `warm` are sweeps."""

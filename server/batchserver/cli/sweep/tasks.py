@@ -1,10 +1,11 @@
-"""The pieces of a sweep: a few neighbouring records each."""
+"""Splits a dataset into the tasks of a sweep, and loads a task's records."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from batchproto.doubts import Doubts
+from batchserver.core.activity import note_activity
 from batchserver.core.errors import SourceChanged
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
@@ -13,9 +14,6 @@ from batchserver.datasets.observer import Observer
 
 RECORDS_PER_TASK = 64
 
-Advanced = Callable[[], object]
-"""A job calls it at each step, so that a hang can be told from slow work."""
-
 
 class RecordId(NamedTuple):
     source: str
@@ -23,27 +21,26 @@ class RecordId(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Records of one bucket."""
+    """A few neighbouring records of one bucket."""
 
     bucket: tuple[int, ...]
     records: Sequence[RecordId]
 
 
-class Failure(NamedTuple):
+class RecordFailure(NamedTuple):
     names: list[str]
-    """One record, or those of a batch."""
+    """The name of the record that failed, or the names of all records in a batch that failed."""
     reason: str
 
 
-class _ReadProgress(Observer):
-    def __init__(self, advanced: Advanced) -> None:
-        self._advanced = advanced
+class _ReadActivity(Observer):
+    """Counts each read as activity, so that a task with many slow reads does not look like a hang."""
 
     def before_lookup(self) -> None:
-        self._advanced()
+        note_activity()
 
     def before_file(self, name: str) -> None:
-        self._advanced()
+        note_activity()
 
 
 def all_tasks(dataset: Dataset, size: int = RECORDS_PER_TASK) -> Iterator[Task]:
@@ -57,16 +54,16 @@ def name_of(dataset: Dataset, record: RecordId) -> str:
     return qualified(record.source, entry.name)
 
 
-def load(dataset: Dataset, task: Task, doubts: Doubts, advanced: Advanced) -> Iterator[Loaded | Failure]:
-    """The task's records, with a failure in place of each whose file has changed."""
+def load(dataset: Dataset, task: Task, doubts: Doubts) -> Iterator[Loaded | RecordFailure]:
+    """Yield the task's records. A record whose file has changed is replaced by a failure."""
 
-    def of_source(source: str, numbers: list[int]) -> Sequence[Loaded | Failure]:
+    def of_source(source: str, numbers: list[int]) -> Sequence[Loaded | RecordFailure]:
         try:
-            fetched = dataset.fetch_records(source, numbers, observer=_ReadProgress(advanced))
+            fetched = dataset.fetch_records(source, numbers, observer=_ReadActivity())
         except SourceChanged as error:
             if len(numbers) > 1:
                 return [record for number in numbers for record in of_source(source, [number])]
-            return [Failure([name_of(dataset, RecordId(source, numbers[0]))], str(error))]
+            return [RecordFailure([name_of(dataset, RecordId(source, numbers[0]))], str(error))]
         doubts.update(fetched.doubts)
         return fetched.records
 
@@ -74,7 +71,9 @@ def load(dataset: Dataset, task: Task, doubts: Doubts, advanced: Advanced) -> It
         yield from of_source(source, [record.number for record in records])
 
 
-def failure_of(record: Loaded, error: Exception) -> Failure:
-    """`error` is a `BadRecord`, or a `BuildFailed`, which begins with the record's name."""
+def failure_of(record: Loaded, error: Exception) -> RecordFailure:
+    """Summarize a `BadRecord` or a `BuildFailed` in one line, without repeating the record's name."""
     first_line = str(error).partition("\n")[0]
-    return Failure([record.full_name], first_line.removeprefix(f"record {record.full_name}").lstrip(": "))
+    return RecordFailure(
+        [record.full_name], first_line.removeprefix(f"record {record.full_name}").lstrip(": ")
+    )

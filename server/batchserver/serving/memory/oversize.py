@@ -13,7 +13,7 @@ import os
 import threading
 import time
 
-from batchserver.serving.admission import Ticket
+from batchserver.serving.memory.admission import Ticket
 
 _POLL_SECONDS = 0.02
 

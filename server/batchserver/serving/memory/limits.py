@@ -15,12 +15,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from batchproto.doubts import Doubt
-from batchserver.core.errors import BatchServerError
+from batchserver.config.schema import Config
+from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.resources import usable_memory
 from batchserver.datasets import Dataset
-from batchserver.serving.estimates import Estimate
 from batchserver.serving.messages import MemoryBound
 
 OVERSIZED = Doubt(
@@ -37,6 +38,38 @@ _MEASURE_AGAIN_SECONDS = 60
 
 class TooLarge(BatchServerError):
     """The batch can never be served under this config."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    fixed_bytes: int
+    sample_bytes: int
+    record_bytes: int
+    """Of one record as read. It is smaller or larger once cached, so no refusal may rest on it."""
+    decoder_bytes: int = 0
+
+    def batch_bytes(self, size: int) -> int:
+        return self.fixed_bytes + size * self.sample_bytes
+
+
+def memory_bound(config: Config, workers: int) -> MemoryBound:
+    """Each worker's share of `server.memory`. Refuses caches that would get the whole server killed."""
+    usable = usable_memory()
+    caches = caches_in_memory(config)
+    if sum(caches.values()) > usable:
+        keys = " and ".join(f"datasets.{name}.cache.size" for name in caches)
+        raise ConfigError(
+            f"{keys}: {sum(caches.values()) / 1e9:,.1f} GB of cache cannot fit in the {usable / 1e9:,.1f} GB "
+            "of this machine or container; lower it, or put the cache on disk with `dir`"
+        )
+    total = config.server.memory or usable // 4
+    return MemoryBound(total // workers, is_explicit=bool(config.server.memory))
+
+
+def caches_in_memory(config: Config) -> dict[str, int]:
+    """Their sizes, by dataset."""
+    caches = {name: dataset.settings.cache for name, dataset in config.datasets.items()}
+    return {name: cache.size for name, cache in caches.items() if cache and not cache.dir}
 
 
 class MemoryRules:
