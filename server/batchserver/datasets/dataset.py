@@ -166,7 +166,6 @@ class Dataset:
         batch_size = order.batch_size
         notices = [configured.source.notice() for configured in self.config.sources]
         notices += map(str, self.doubts)
-        notices.append(self.config.pipeline.advice(batch_size))
         if batch_size < asked_batch_size:
             notices.append(
                 f"the dataset has {self.sources[0].count:,} records, so the batch size is "

@@ -172,10 +172,6 @@ class Pipeline(Settings):
     def collate(self, samples: list[Any], scope: BatchScope) -> Any:
         return default_collate(samples, stack=not scope.mix_shapes)
 
-    def advice(self, batch_size: int) -> str | None:
-        """A warning for the trainer that asks for batches of this size."""
-        return None
-
     def batch_bytes(self, size: int) -> int | None:
         """The most that the arrays of a batch of `size` can take. With None, the server measures it."""
         return None

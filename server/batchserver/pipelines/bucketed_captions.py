@@ -85,9 +85,6 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         for encoder in self._encoders:
             encoder.open()
 
-    def advice(self, batch_size: int) -> str | None:
-        return self._prompt_encoder.advice() if self._prompt_encoder else None
-
     def corrections(self) -> list[str]:
         return [correction for encoder in self._encoders for correction in encoder.corrections()]
 

@@ -174,7 +174,7 @@ def test_fixed_prompts_are_embedded_once(bucketed, models, monkeypatch):
     encoder = {"path": str(models), "subfolder": "text_encoder"}
     made = bucketed(text_encoder=encoder, include_cond=True, caption_dropout=0.5)
     batch = batch_of(made, [item("a red cat")] * 10)
-    assert (set(batch["cond_text"]), len(calls), made.advice(1)) == ({"a red cat", ""}, 2, None)
+    assert (set(batch["cond_text"]), len(calls)) == ({"a red cat", ""}, 2)
     for text in ("a red cat", ""):
         expected = plain.clip_embedding(models / "text_encoder", models / "tokenizer", text)
         np.testing.assert_allclose(batch["cond"][batch["cond_text"].index(text)], expected, atol=1e-5)

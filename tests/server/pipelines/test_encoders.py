@@ -180,17 +180,16 @@ def t5(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "masks", "warns"),
+    ("family", "keys", "masks"),
     [
-        ("FluxPipeline", {}, False, False),
-        ("StableDiffusion3Pipeline", {}, False, False),
-        ("PixArtAlphaPipeline", {}, True, False),
-        ("FluxPipeline", {"attention_mask": True}, True, False),
-        (None, {"attention_mask": False}, False, False),
-        (None, {}, False, True),
+        ("FluxPipeline", {}, False),
+        ("StableDiffusion3Pipeline", {}, False),
+        ("PixArtAlphaPipeline", {}, True),
+        ("FluxPipeline", {"attention_mask": True}, True),
+        (None, {"attention_mask": False}, False),
     ],
 )
-def test_t5_is_masked_as_its_checkpoints_pipeline_does_it(bucketed, t5, tmp_path, family, keys, masks, warns):
+def test_t5_is_masked_as_its_checkpoints_pipeline_does_it(bucketed, t5, tmp_path, family, keys, masks):
     root = shutil.copytree(t5.root, tmp_path / "checkpoint")
     if family:
         (root / "model_index.json").write_text(json.dumps({"_class_name": family}))
@@ -203,11 +202,15 @@ def test_t5_is_masked_as_its_checkpoints_pipeline_does_it(bucketed, t5, tmp_path
     made = embedding(**keys)
     np.testing.assert_allclose(served(made, "cond"), t5.masked if masks else t5.unmasked, atol=1e-5)
     assert made.corrections() == ([] if masks else ["unmasked padding"])
-    assert ("attention_mask" in (made.advice(1) or "")) == warns
+
+
+def test_t5_without_a_checkpoint_needs_attention_mask(bucketed, t5):
+    with pytest.raises(ConfigError, match=r"`attention_mask: false` .* `attention_mask: true`"):
+        bucketed(text_encoder={"path": str(t5.root), "subfolder": "text_encoder_2"}, include_cond=True).open()
 
 
 def test_t5_without_padding_has_no_correction(bucketed, t5):
     tokenizer = {"path": str(t5.root / "tokenizer_2"), "padding": "longest"}
     encoder = {"path": str(t5.root / "text_encoder_2"), "tokenizer": tokenizer}
     made = bucketed(text_encoder=encoder, include_cond=True)
-    assert (made.corrections(), made.advice(1)) == ([], None)
+    assert made.corrections() == []

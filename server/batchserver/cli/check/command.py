@@ -25,9 +25,9 @@ from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.resources import usable_cores
 from batchserver.datasets import Dataset
+from batchserver.serving.memory.limits import memory_bound
 from batchserver.serving.ports import resolve_host
 from batchserver.serving.security import Security, check_generated_images
-from batchserver.serving.supervisor import memory_bound
 from batchserver.telemetry.logs import printable
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def _check(
     config: Config, dataset: Dataset, finder: DuplicateFinder, arguments: argparse.Namespace
 ) -> Report:
     report = Report(dataset)
-    _add_notices(dataset, arguments.batch_size, report)
+    _add_notices(dataset, report)
     print(f"{dataset.name}: {report.records:,} records, pipeline {dataset.config.pipeline_type}")
     if arguments.all:
         count = arguments.workers or config.server.workers or usable_cores()
@@ -104,12 +104,10 @@ def _check(
     return report
 
 
-def _add_notices(dataset: Dataset, batch_size: int, report: Report) -> None:
+def _add_notices(dataset: Dataset, report: Report) -> None:
     for configured in dataset.config.sources:
         if notice := configured.source.notice():
             report.doubts.add(Doubt("sources with a warning", notice))
-    if advice := dataset.config.pipeline.advice(batch_size):
-        report.notices.append(advice)
 
 
 def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> None:

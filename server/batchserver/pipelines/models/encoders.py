@@ -139,6 +139,13 @@ class TextEncoder(_Encoder):
             return bool(self._config.get("use_attention_mask"))
         if self._is_t5:
             family = self.pipeline_class
+            if family is None and self._pads:
+                raise ConfigError(
+                    f"the T5 text encoder {self.path} has no model_index.json beside its folder, so it is "
+                    "unknown whether padding must be masked. In `text_encoder`, write "
+                    "`attention_mask: false` for Flux, SD3 and CogVideoX, or `attention_mask: true` for "
+                    "PixArt and most other models"
+                )
             return family is not None and not family.startswith(_UNMASKED_T5_FAMILIES)
         return True
 
@@ -149,15 +156,7 @@ class TextEncoder(_Encoder):
 
     def open(self) -> None:
         self._tokenizer.open()
-        _ = self._model
-
-    def advice(self) -> str | None:
-        if self._is_t5 and self._pads and self.attention_mask is None and self.pipeline_class is None:
-            return (
-                "the T5 text encoder has no model_index.json beside its folder, so padding is not masked, as "
-                "for Flux and SD3; set text_encoder.attention_mask to false to accept that, or to true"
-            )
-        return None
+        _ = self._masks_padding, self._model
 
     def identity(self) -> dict[str, Any]:
         return {"content": self.digest, "tokenizer": self._tokenizer.identity()}
