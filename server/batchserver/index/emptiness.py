@@ -7,12 +7,14 @@ from batchserver.formats.junk import JUNK
 from batchserver.index.exclusions import EXCLUDED
 from batchserver.index.portion import OUTSIDE_PORTION
 from batchserver.index.selection import REFUSED
-from batchserver.sources.base import NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
+from batchserver.sources.base import MISSING_FILE, NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
 from batchserver.sources.conditions import is_failed_condition
+from batchserver.sources.folders.folder import NOT_FOR_KOHYA
 from batchserver.sources.folders.sidecars import SIDECAR, VIDEO_EXTENSIONS
 from batchserver.sources.folders.trees.base import HIDDEN
 from batchserver.sources.labelled import NOT_IN_CLASSES
 
+READ_VIDEOS = "read videos with `type: folder` and a recipe's `video` entry"
 _REASONS_SHOWN = 6
 _NO_DATA = (JUNK, SIDECAR, HIDDEN)
 _FIXES = {
@@ -21,6 +23,8 @@ _FIXES = {
     REFUSED: "loosen the pipeline's filter keys, such as a smallest size, or its `accept`",
     NOT_IN_CLASSES: "write the names in `classes` as the data has them",
     NO_IMAGE_SIZE: "check that the field which the pipeline reads holds images",
+    MISSING_FILE: "set the source's `root` to the folder that the paths start from",
+    NOT_FOR_KOHYA: "set `root` to the folder that holds those, which is usually `img`",
     **dict.fromkeys(_NO_DATA, "point the source at the data itself"),
 }
 
@@ -47,6 +51,10 @@ def lacks_a_field(reason: str) -> bool:
     return reason.startswith("it has no ") and reason.endswith(" field")
 
 
+def is_unread_video(reason: str, culprit: str) -> bool:
+    return reason == NO_IMAGE_EXTENSION and culprit.lower().endswith(VIDEO_EXTENSIONS)
+
+
 def _fix(reason: str, culprit: str) -> str:
     if reason in _FIXES:
         return _FIXES[reason]
@@ -56,6 +64,6 @@ def _fix(reason: str, culprit: str) -> str:
         return "correct the name or the value in `where`"
     if lacks_a_field(reason):
         return "add that field, or name the stored one in `fields` (`batchserver init PATH` finds them)"
-    if reason == NO_IMAGE_EXTENSION and culprit.lower().endswith(VIDEO_EXTENSIONS):
-        return "read videos with `type: folder`"
-    return "correct what that names, in the files or in the config"
+    if is_unread_video(reason, culprit):
+        return READ_VIDEOS
+    return "correct that in the files or in the config"

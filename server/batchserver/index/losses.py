@@ -19,7 +19,7 @@ from fractions import Fraction
 
 from batchserver.core.errors import ConfigError
 from batchserver.formats.junk import JUNK
-from batchserver.index.emptiness import lacks_a_field
+from batchserver.index.emptiness import READ_VIDEOS, is_unread_video, lacks_a_field
 from batchserver.index.exclusions import EXCLUDED
 from batchserver.index.portion import OUTSIDE_PORTION
 from batchserver.index.selection import REFUSED
@@ -133,5 +133,7 @@ def _fixes(source: Source, lost: LeftOut, files: int) -> Iterator[str]:
         yield "give a recipe's entry a `default`"
         if "it has no txt field" in lost and hasattr(source, "captions_from"):
             yield "set `captions_from: names` if the names of files or folders are the captions"
+    elif all(is_unread_video(reason, name) for reason, (_, names) in lost.items() for name in names):
+        yield READ_VIDEOS
     else:
         yield "restore or remove them"

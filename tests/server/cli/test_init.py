@@ -342,6 +342,26 @@ def test_other_json_is_no_caption(command, tmp_path, document):
     assert status == 0 and "dit.yaml" in said
 
 
+def test_boxes_are_no_captions(command, tmp_path):
+    files = images("a.png", "b.png") | {"a.txt": "0 0.5 0.5 0.2 1e-2\r\n12 0.1 0.2 0.1 0.1\r\n", "b.txt": ""}
+    _, said = command("init", write(tmp_path / "data", files))
+    assert "hold boxes" in said and "text: txt" not in said
+
+
+def test_the_folders_of_a_camera_are_no_classes(command, tmp_path):
+    status, said = command(
+        "init", write(tmp_path / "data", images("DCIM/100APPLE/a.png", "DCIM/101APPLE/b.png"))
+    )
+    assert status == 0 and "classes" not in said and "integer: cls" not in said
+
+
+def test_the_url_tables_of_img2dataset_are_passed_over_silently(command, tmp_path):
+    files = images("00000/0.jpg") | captions("00000/0")
+    files |= {"00000.parquet": parquet(url="http://example.invalid/0.jpg"), "00000_stats.json": "{}"}
+    status, said = command("init", write(tmp_path / "data", files))
+    assert status == 0 and "text: txt" in said and "URLs" not in said
+
+
 def test_numbered_folders_of_captioned_images_are_no_classes(command, tmp_path):
     _, said = command(
         "init", write(tmp_path / "data", images("00/a.png", "01/b.png") | captions("00/a", "01/b"))

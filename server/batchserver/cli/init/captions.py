@@ -1,4 +1,4 @@
-"""Captions inside the JSON files that lie beside images and videos."""
+"""What the files beside images and videos hold: captions inside JSON, or boxes in place of captions."""
 
 import re
 from collections import Counter
@@ -15,6 +15,18 @@ from batchserver.sources.columns import Kind
 _WORDS = ("caption", "text", "txt", "prompt", "description")
 """The likeliest first."""
 _KEY = re.compile(rf"(?!neg)(?:.*[_. -])?({'|'.join(_WORDS)})s?", re.IGNORECASE)
+_BOXES = re.compile(rb"(?:[0-9]+(?:[ \t]+[0-9.e-]+){4,}(?:[ \t]*[\r\n]\s*|[ \t]*$))+")
+
+
+def holds_boxes(finding: Finding) -> bool:
+    """Whether the first `txt` files are YOLO's: on each line, a class and at least four coordinates."""
+    if finding.source["type"] != "folder":
+        return False
+    try:
+        texts = [bytes(record.fields["txt"]).strip() for record in first_records(finding.source, "txt")]
+    except (BadRecord, ConfigError):
+        return False
+    return any(texts) and all(_BOXES.fullmatch(text) for text in texts if text)
 
 
 def json_captions(finding: Finding, caption_field: str | None) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
-from batchserver.cli.init.captions import json_captions
+from batchserver.cli.init.captions import holds_boxes, json_captions
 from batchserver.cli.init.finding import Finding
 from batchserver.cli.init.sampling import count_lacking, first_records, first_videos
 from batchserver.cli.init.videos import video_recipe
@@ -79,6 +79,9 @@ def _allow_for_gaps(choice: Choice, finding: Finding) -> None:
 
 def _choose(finding: Finding) -> Choice:
     roles = _roles(finding)
+    if roles.get("txt") == "txt" and holds_boxes(finding):
+        del roles["txt"]
+        finding.assumptions.append("The .txt files hold boxes rather than captions, so batches lack them.")
     captions = json_captions(finding, roles.get("txt"))
     if captions is None:
         return _for_roles(roles, finding)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchserver.sources.columns import Kind
+from batchserver.sources.folders.class_names import training_split
 
 MAX_CLASSES_WRITTEN = 1000
 
@@ -26,8 +27,6 @@ class Finding:
     assumptions: list[str] = field(default_factory=list)
 
     def choose_split(self, splits: Sequence[str]) -> str:
-        chosen = min(
-            splits, key=lambda name: (not name.lower().startswith("train"), "train" not in name.lower())
-        )
+        chosen = training_split(splits)
         self.assumptions.append(f"Of the splits {', '.join(splits)}, it reads {chosen}.")
         return chosen

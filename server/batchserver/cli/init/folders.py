@@ -106,8 +106,10 @@ def _are_kohyas(folders: Collection[str]) -> bool:
 
 
 def _are_classes(folders: list[str], finding: Finding) -> bool:
-    """Captioned files are also put in numbered folders, only to keep each small."""
+    """Captioned files, and a camera's in DCIM, are put in numbered folders only to keep each small."""
     if any(finding.kinds[field] is Kind.IMAGE for field in finding.source.get("paired", ())):
+        return False
+    if posixpath.basename(finding.source["root"]) == "DCIM":
         return False
     if all(map(MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
         return False

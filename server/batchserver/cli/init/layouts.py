@@ -106,7 +106,9 @@ def _in_containers(location: str, files: Collection[str], complaints: list[Confi
         try:
             finding = _listing_file(posixpath.join(location, name), [f"{location}/{file}" for file in files])
         except ConfigError as complaint:
-            if not name.lower().endswith((".txt", ".json")):
+            # img2dataset writes the URLs of the folder 00000 to 00000.parquet.
+            is_download_log = f"{split_extension(name)[0]}_stats.json" in files
+            if not is_download_log and not name.lower().endswith((".txt", ".json")):
                 complaints.append(complaint)
             continue
         finding.assumptions.append(f"The samples are those that {name} lists.")

@@ -1,7 +1,7 @@
 """What the names of folders suggest: that they are the splits of a dataset, or that they are numbered."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from batchserver.sources.splits import SPLIT_WORD
 
@@ -22,6 +22,11 @@ def look_like_splits(folders: Collection[str]) -> bool:
     words = [word for word in map(split_word, folders) if word]
     has_both = len({word.startswith("train") for word in words}) == 2
     return are_splits(folders) or (has_both and 2 * len(words) > len(folders))
+
+
+def training_split(splits: Iterable[str]) -> str:
+    """The split whose name suggests training, or else the first."""
+    return min(splits, key=lambda name: (not name.lower().startswith("train"), "train" not in name.lower()))
 
 
 def words_of(folder: str) -> list[str]:

@@ -74,7 +74,7 @@ MAX_REPEATS = 10_000
 REPEATED_FOLDER = re.compile(r"(?:^|/)([0-9]+)_[^/]*(?=/)")
 _TABLES_COMPARED = 16
 _NO_REPEATS = "its folder asks for 0 repeats"
-_NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `root`"
+NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `root`"
 _SEVERAL_PARTNERS = "its stem has several files in a paired folder"
 _SHARED_STEM = "another image has its stem"
 _ROOT = ""
@@ -103,7 +103,7 @@ class Folder(FolderSource):
     stored_name: ClassVar[str] = "Folder"
     scan_rules: ClassVar[int] = 2
     harmless_reasons: ClassVar[frozenset[str]] = frozenset(
-        {SIDECAR, HIDDEN, LOOP, NOT_IN_CLASSES, _NO_REPEATS, _NOT_FOR_KOHYA}
+        {SIDECAR, HIDDEN, LOOP, NOT_IN_CLASSES, _NO_REPEATS, NOT_FOR_KOHYA}
     )
 
     root: str = Field(min_length=1)
@@ -264,7 +264,7 @@ class Folder(FolderSource):
             files = {name: place for name, place in files.items() if not self._is_paired_file(name)}
         if self.repeats == "kohya":
             for name in [name for name in files if name.count("/") != 1 or not REPEATED_FOLDER.match(name)]:
-                report(_NOT_FOR_KOHYA, printable(name))
+                report(NOT_FOR_KOHYA, printable(name))
                 del files[name]
         return files
 

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from batchserver.core.errors import ConfigError
-from batchserver.sources.folders.class_names import split_word, words_of
+from batchserver.sources.folders.class_names import are_splits, split_word, training_split, words_of
 from batchserver.sources.folders.sidecars import holds_a_sample
 from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees.base import TOP, branch_of
@@ -143,13 +143,16 @@ def refuse_unpaired(
     `are_classes` says that the folders at the top give labels, and `paired` is what the source pairs already.
     """
     for main, others in _pairings(pictures, are_classes):
+        # As in ADE20K, each folder may hold the splits, and a source reads only one of them.
+        inner = branches_of(others[0][1].names)
+        split = f"/{training_split(inner)}" if are_splits(inner) else ""
         fields = dict(paired)
         for folder, partners in others:
             field = posixpath.basename(folder) if folder else partners.ending[1:]
             fields[field if field not in fields else f"{field}_{len(fields)}"] = paired_location(
-                _under(root, folder), partners.ending
+                _under(root, folder) + split, partners.ending
             )
-        keys = f"type: folder, root: {_quoted(_under(root, main))}, paired: {_quoted(fields)}"
+        keys = f"type: folder, root: {_quoted(_under(root, main) + split)}, paired: {_quoted(fields)}"
         folder, partners = others[0]
         raise ConfigError(
             f"files such as {posixpath.join(folder, partners.names[0])!r:.200} belong to the images of the "
