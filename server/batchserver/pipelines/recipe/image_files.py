@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import SerializeAsAny, WrapValidator, field_validator, model_validator
 
 from batchserver.core.records import IMAGE_FIELDS
-from batchserver.formats.image_headers import UPRIGHT
 from batchserver.imaging.decode import Content, SharedImage
 from batchserver.imaging.picture import BLACK
 from batchserver.pipelines.image_pipeline import ValueRange
 from batchserver.pipelines.recipe.entry import Entry, Preparing
 from batchserver.pipelines.recipe.geometry import MOVES, InterpolationName
-from batchserver.pipelines.recipe.pairs import Orientation, turn_to_match
+from batchserver.pipelines.recipe.pairs import Orientation, Pose, turn_to_match
 from batchserver.pipelines.recipe.step import Fill, Step, parse_steps
 from batchserver.pipelines.recipe.tensors import Normalize, Patchify
 
@@ -70,7 +69,7 @@ class ImageFileEntry(Entry):
     value_range: ValueRange | None = None
     """In place of the pipeline's."""
     orientation: Orientation | None = None
-    """How a file without an EXIF orientation lies beside a turned partner, if the sizes do not show it."""
+    """How a file without an orientation tag lies beside a turned partner, if the sizes do not show it."""
     default: FillOrLabel | None = None
     dtype: Literal["float32", "uint8", "int32", "int64"] = "float32"
     channels: Literal[1, 3] = 3
@@ -252,7 +251,7 @@ class ImageFileEntry(Entry):
             content=content,
             must_be_grey=must_be_grey,
             value_range=self.value_range or file.decoding.value_range,
-            orientation=self._turn_of(file, content, preparing),
+            orientation=self._turn_of(field, content != "colors", preparing),
         )
         if decoding == file.decoding:
             return file
@@ -277,12 +276,11 @@ class ImageFileEntry(Entry):
             return "indices"
         return "values" if self.role.is_data or (self.role.is_companion and file.is_grey) else "colors"
 
-    def _turn_of(self, file: SharedImage, content: Content, preparing: Preparing) -> int:
-        if file.orientation != UPRIGHT:
-            return UPRIGHT
+    def _turn_of(self, field: str, is_data: bool, preparing: Preparing) -> int:
+        """The EXIF number of the turn that aligns the field's file with the files of its partners."""
         # Two photographs that do not follow each other may be unrelated, but a mask belongs to its neighbour.
-        names = self.role.partners + (self.role.neighbours if content != "colors" else ())
-        return turn_to_match(self.name, file, _still_images(names, preparing), self.orientation)
+        names = self.role.partners + (self.role.neighbours if is_data else ())
+        return turn_to_match(self.name, _pose(field, preparing), _poses(names, preparing), self.orientation)
 
 
 def shared_file(preparing: Preparing, field: str) -> SharedImage:
@@ -293,12 +291,18 @@ def shared_file(preparing: Preparing, field: str) -> SharedImage:
     return preparing.shared[key]
 
 
-def _still_images(names: Sequence[str], preparing: Preparing) -> Iterator[tuple[str, SharedImage]]:
-    videos = preparing.record.metadata.get("videos", {})
+def _pose(field: str, preparing: Preparing) -> Pose:
+    if probe := preparing.record.metadata.get("videos", {}).get(field):
+        return Pose(probe["height"], probe["width"], probe["orientation"])
+    file = shared_file(preparing, field)
+    return Pose(file.height, file.width, file.orientation)
+
+
+def _poses(names: Sequence[str], preparing: Preparing) -> Iterator[tuple[str, Pose]]:
     for name in names:
         field = preparing.recipe.images[name].field_of(preparing.record)
-        if field is not None and videos.get(field) is None:
-            yield name, shared_file(preparing, field)
+        if field is not None:
+            yield name, _pose(field, preparing)
 
 
 def _filters(steps: Sequence[Step]) -> set[str]:

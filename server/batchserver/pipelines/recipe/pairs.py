@@ -1,16 +1,23 @@
-"""Keeping the images of one record aligned, such as a photograph and its mask."""
+"""Keeping the images and videos of one record aligned, such as a photograph and its mask."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batchserver.core.errors import BadRecord
 from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT
-from batchserver.imaging.decode import EncodedImage
 from batchserver.pipelines.recipe.canvas import Size
 
 Orientation = Literal["stored", "upright"]
 
 _RATIO_TOLERANCE = 0.01
+
+
+class Pose(NamedTuple):
+    """The upright size of an image or video, and the EXIF number of the turn that makes it upright."""
+
+    height: int
+    width: int
+    orientation: int
 
 
 def have_one_shape(first: Size, second: Size) -> bool:
@@ -20,14 +27,16 @@ def have_one_shape(first: Size, second: Size) -> bool:
 
 
 def turn_to_match(
-    name: str, file: EncodedImage, partners: Iterable[tuple[str, EncodedImage]], stated: Orientation | None
+    name: str, file: Pose, partners: Iterable[tuple[str, Pose]], stated: Orientation | None
 ) -> int:
-    """The EXIF orientation to apply to an untagged file, so that it lies as its turned partner does.
+    """The EXIF orientation to apply to a file that has none, so that it lies as its turned partner does.
 
     A mask seldom has an orientation tag, and may have been drawn over either the stored or the upright
     photograph. After a quarter turn the sizes usually show which. Otherwise only `stated` can.
     """
-    turned = next(((other, image) for other, image in partners if image.orientation != UPRIGHT), None)
+    if file.orientation != UPRIGHT:
+        return UPRIGHT
+    turned = next(((other, pose) for other, pose in partners if pose.orientation != UPRIGHT), None)
     if turned is None:
         return UPRIGHT
     other, partner = turned
@@ -40,7 +49,7 @@ def turn_to_match(
     if len(fitting) == 2:
         if stated is None:
             raise BadRecord(
-                f"{other} is turned by its EXIF orientation ({partner.orientation}), {name} has none, and "
+                f"{other} is turned by its orientation tag ({partner.orientation}), {name} has none, and "
                 f"their sizes do not show which way it lies; in batch.{name}, write `orientation: stored` if "
                 "it matches the pixels as they are stored, or `orientation: upright` if it matches what a "
                 "viewer shows"

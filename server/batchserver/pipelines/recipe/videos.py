@@ -19,6 +19,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from batchserver.core.errors import BadRecord, BatchServerError, UnequalShapes
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.demuxing import require_av
+from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT
 from batchserver.formats.timeline import frames_at
 from batchserver.imaging import Picture
 from batchserver.pipelines.base import Deferred
@@ -259,7 +260,12 @@ class VideoEntry(PictureEntry):
         if field is None or probe is None:
             return None
         as_stored = self.as_stored or self.role.is_data
-        key = ("video", field, as_stored)
+        turn = self._turn_of(field, self.role.is_data, preparing)
+        if turn != UPRIGHT:
+            probe = {**probe, "orientation": turn}
+            if turn in QUARTER_TURNS:
+                probe["width"], probe["height"] = probe["height"], probe["width"]
+        key = ("video", field, as_stored, turn)
         if key not in preparing.shared:
             recipe = preparing.recipe
             preparing.shared[key] = Clip.open(
