@@ -14,6 +14,8 @@ from batchserver.index import Index
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.sources.tables.table import Table
+from support.image_files import exif
+from support.images import encoded, photo
 from support.indexing import Asking, BySize, names, png, served, write_files, write_lines
 from support.videos import video_bytes
 
@@ -139,3 +141,16 @@ def test_an_interrupted_download_is_an_unreadable_file(tmp_path, index, source_t
     source = Table(files=files) if source_type is Table else JsonLines(path=files)
     [(reason, counted)] = index.ensure(source, Asking(Needs(("json",)))).left_out.items()
     assert reason in source.unreadable_file_reasons and counted == (1, ["1.jsonl"])
+
+
+class ByUprightSize(Asking):
+    def bucket(self, metadata):
+        return (metadata["width"], metadata["height"])[:: -1 if metadata["turned"] else 1]
+
+
+@pytest.mark.parametrize("stated", ["8,4", "4,8"])
+def test_a_portrait_photograph_has_its_upright_size_whatever_its_row_states(tmp_path, index, stated):
+    files = {"a.jpg": encoded(photo(8, 4), "JPEG", exif=exif(6))}
+    data = write_files(tmp_path / "data", files | {"t.csv": f"file_name,width,height\na.jpg,{stated}\n"})
+    snapshot = index.ensure(table(data / "t.csv"), ByUprightSize(Needs((IMAGE_FIELDS,), image_size=True)))
+    assert list(snapshot.buckets) == [(4, 8)]

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
-from batchserver.core.errors import BatchServerError
+from batchserver.core.errors import BadRecord, BatchServerError
 from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
@@ -227,7 +227,7 @@ class Recipe(ImagePipeline):
     def prepare(self, record: Record) -> dict[str, Any]:
         preparing = Preparing(self, record)
         if self.buckets and self._bucket_entry:
-            preparing.bucket = self.buckets.of(self._bucket_entry.file_size(preparing))
+            preparing.bucket = self._bucket_of(self.buckets, self._bucket_entry.file_size(preparing), record)
         entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
         # The cache renders the pictures and clips that it finds at the top level.
         return {
@@ -236,6 +236,18 @@ class Recipe(ImagePipeline):
             **preparing.pictures,
             **preparing.clips,
         }
+
+    def _bucket_of(self, buckets: Buckets, size: Size, record: Record) -> Size:
+        """A record that the index put into another bucket could not be stacked with the rest of its batch."""
+        bucket = buckets.of(size)
+        if "turned" in record.metadata:
+            width, height = self.stored_size(record.metadata)
+            if (height, width) != size and buckets.of(Size(height, width)) != bucket:
+                raise BadRecord(
+                    f"its image is {size.width} x {size.height}, but was bucketed as {width} x {height}; "
+                    "correct any `width` and `height` columns, and run `batchserver index --force`"
+                )
+        return bucket
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         pictures = {

@@ -54,6 +54,7 @@ from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
 _HASHED_AT_ONCE = 1 << 20
+_STATED_SIZES_CHECKED = 64
 
 
 class _Tables(SplitFiles):
@@ -224,8 +225,7 @@ class Table(LabelledSource):
             found: Iterable[Found] = self._found(part, layout, chunk, file_sizes, needs, report)
             if needs.image_size:
                 found = list(found)
-                unsized = [each for each in found if "width" not in each.metadata]
-                list(map_in_threads(partial(_measure, root, needs), unsized))
+                _measure_images(root, needs, found)
             yield from found
 
     def _found(
@@ -367,8 +367,29 @@ def _has_its_files(found: Found, needs: Needs, report: Report) -> bool:
     return True
 
 
-def _measure(root: Store, needs: Needs, found: Found) -> None:
+def _measure_images(root: Store, needs: Needs, rows: list[Found]) -> None:
+    """Give each row its image's size. The `width` and `height` columns spare opening the image.
+
+    Many tools write the size as it is stored, which is not the upright size of a portrait photograph. If a
+    sample of the rows shows that, all of them are measured.
+    """
+    probe = partial(_probe, root, needs)
+    stated = [each for each in rows if "width" in each.metadata]
+    sample = stated[:: max(1, len(stated) // _STATED_SIZES_CHECKED)]
+    states_stored_sizes = any(
+        size.get("turned") and size["width"] == each.metadata["width"] != size["height"]
+        for each, size in zip(sample, list(map_in_threads(probe, sample)), strict=True)
+    )
+    if not states_stored_sizes:
+        rows = [each for each in rows if "width" not in each.metadata]
+    for each, size in zip(rows, map_in_threads(probe, rows), strict=True):
+        each.metadata.update(size)
+
+
+def _probe(root: Store, needs: Needs, found: Found) -> dict[str, Any]:
     files = found.locator["files"]
-    if paths := [files[field][0] for field in needs.sized_fields() if field in files]:
-        with root.open(paths[0]) as file:
-            found.metadata.update(probe_image(file) or {})
+    paths = [files[field][0] for field in needs.sized_fields() if field in files]
+    if not paths:
+        return {}
+    with root.open(paths[0]) as file:
+        return probe_image(file) or {}

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torchvision.transforms.functional import center_crop
 
 from batchserver import BadRecord, LocalLoader
 from batchserver.core.errors import ConfigError
+from batchserver.formats.containers import probe_video
 from support.image_files import LINEAR_GREY, RED_FOR_GREEN, exif, png_16_bit_rgb
 from support.images import encoded, photo
 from support.pipeline_checks import batch_of, pipeline, record, same
+from support.videos import video_bytes
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.choice(np.uint8([3, 20, 200]), (12, 16)).repeat(2, 0).repeat(2, 1)
@@ -336,3 +339,46 @@ def test_served_with_and_without_the_cache(tmp_path, packed):
     assert (plain[0]["mask"].dtype, plain[0]["depth"].dtype) == (torch.int64, torch.float32)
     assert plain[0]["mask"].max() > 255
     assert len(plain[0]["depth"].unique()) > 256
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+@pytest.mark.parametrize("rotation", [90, 180])
+def test_a_mask_is_turned_with_a_rotated_video(kind, rotation):
+    lossless = {"frames": 1, "options": {"crf": "0"}}
+    video = video_bytes(rotation=rotation, **lossless)
+    with av.open(io.BytesIO(video)) as container:
+        frame = next(container.decode(video=0))
+    stored = frame.to_ndarray(format="rgb24")
+    mask = io.BytesIO(encoded(stored, "PNG") if kind == "image" else b"")
+    if kind == "video":
+        with av.open(mask, "w", "mp4") as container:
+            stream = container.add_stream("libx264", 24, {"crf": "0"}, width=frame.width, height=frame.height)
+            container.mux(stream.encode(frame) + stream.encode())
+    files = {"clip": video, "mask": mask.getvalue()}
+    videos = list(files) if kind == "video" else ["clip"]
+    probes = {name: probe_video(io.BytesIO(files[name])) for name in videos}
+
+    def mask_of(**keys):
+        batch = {
+            "x": {"video": "clip", "frames": 1, "steps": [{"center_crop": 64}]},
+            "y": {kind: "mask", "follows": "x", "dtype": "uint8", "channels_last": True, **keys},
+        }
+        served = batch_of(pipeline("recipe", batch=batch), [record(files, videos=probes)])["y"]
+        return served.reshape(64, 64, 3).astype(int)
+
+    expected = np.asarray(center_crop(Image.fromarray(np.rot90(stored, rotation // 90)), 64))
+    if rotation == 180:
+        with pytest.raises(BadRecord, match="orientation: stored"):
+            mask_of()
+    keys = {"orientation": "stored"} if rotation == 180 else {}
+    assert np.abs(mask_of(**keys) - expected).mean() < 3
+
+
+def test_a_record_in_the_wrong_bucket_is_bad():
+    made = pipeline(
+        "recipe", batch={"x": {"image": "image", "steps": ["fill_bucket"]}}, buckets={"resolution": 128}
+    )
+    portrait = {"image": encoded(photo(128, 64), "JPEG", exif=exif(6))}
+    made.prepare(record(portrait, width=128, height=64, turned=True))
+    with pytest.raises(BadRecord, match="64 x 128, but was bucketed as 128 x 64"):
+        made.prepare(record(portrait, width=128, height=64, turned=False))
