@@ -12,6 +12,22 @@ RED_FOR_GREEN = SRGB.replace(b"rXYZ", b"####").replace(b"gXYZ", b"rXYZ").replace
 """sRGB with two primaries exchanged."""
 
 
+def _display_p3():
+    profile = bytearray(SRGB)
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.292, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, xyz in primaries.items():
+        (start,) = struct.unpack_from(">I", profile, profile.index(tag, 128) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+DISPLAY_P3 = _display_p3()
+
+
 def _fixed(*numbers):
     return b"".join(struct.pack(">i", round(number * 65536)) for number in numbers)
 

@@ -141,8 +141,8 @@ class EncodedImage:
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         """The pixels, and the factor by which they are smaller: 1, 2, 4 or 8, and `reduction` at most."""
-        if self._to_srgb:
-            reduction = 1  # converting averages of colours does not give the averages of converted ones
+        if self._to_srgb and not self._to_srgb.allows_reduction:
+            reduction = 1
         # A reduced image may end in a partial pixel, which a turn would carry to the wrong edge.
         while self._turn is not None and (self.width % reduction or self.height % reduction):
             reduction //= 2

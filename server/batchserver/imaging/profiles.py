@@ -7,8 +7,7 @@ profile that is damaged, or is for other channels than the image has, is ignored
 import functools
 import io
 import itertools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,18 +18,38 @@ from batchserver.imaging.shaper import MatrixShaper
 
 _SAME_WITHIN_LEVELS = 3  # sRGB profiles approximate its curve, each in its own way
 _TEST_LEVELS = (0, 8, 24, 64, 128, 192, 255)
-_COLOURS_COMPARED = 16_384
+_KERNEL_WITHIN_LEVELS = 3  # an optimised transform, like the kernel, rounds linear light to 14 bits
 _MAX_PROFILES = 2_000
 _TRANSFORM_BYTES = 16 << 20  # more than LittleCMS needs to build a transform
 _MODES_BY_COLOUR_SPACE = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "F")
 
-Conversion = Callable[[Image.Image | np.ndarray], np.ndarray]
-"""From an image, or from uint8 `[H, W, 3]`, to uint8 `[H, W, 3]` in sRGB. It may overwrite the array."""
+
+class Conversion(NamedTuple):
+    profile: bytes
+    kernel: MatrixShaper | None
+
+    def __call__(self, image: Image.Image | np.ndarray) -> np.ndarray:
+        """From an image, or from uint8 `[H, W, 3]`, to uint8 `[H, W, 3]`. It may overwrite the array."""
+        if self.kernel:
+            return self.kernel(image if isinstance(image, np.ndarray) else np.asarray(image.convert("RGB")))
+        if isinstance(image, np.ndarray):
+            image = Image.fromarray(image)
+        return np.asarray(_optimised_transform(self.profile).apply(image.convert(_mode_of(self.profile))))
+
+    @property
+    def allows_reduction(self) -> bool:
+        """Whether converting averages of colours gives nearly the averages of the converted colours."""
+        return self.kernel is not None and self.kernel.is_near_srgb
+
+
+class _Verdict(NamedTuple):
+    moves_colours: bool
+    kernel: MatrixShaper | None = None
+
 
 # By the profile's digest, since a profile may be megabytes long.
-_moves_colours: dict[bytes, bool] = {}
-_shapers: dict[bytes, MatrixShaper | None] = {}
+_verdicts: dict[bytes, _Verdict] = {}
 
 
 def conversion_to_srgb(profile: bytes, mode: str) -> Conversion | None:
@@ -38,9 +57,12 @@ def conversion_to_srgb(profile: bytes, mode: str) -> Conversion | None:
     if _mode_of(profile) not in _fitting_modes(mode):
         return None
     digest = xxhash.xxh3_128_digest(profile)
-    if not _remembered(_moves_colours, digest, _differs_from_srgb, profile):
-        return None
-    return functools.partial(_to_srgb, profile, digest)
+    verdict = _verdicts.get(digest)
+    if verdict is None:
+        if len(_verdicts) >= _MAX_PROFILES:
+            _verdicts.clear()
+        verdict = _verdicts[digest] = _examine(profile)
+    return Conversion(profile, verdict.kernel) if verdict.moves_colours else None
 
 
 def require_colour_management() -> None:
@@ -49,26 +71,6 @@ def require_colour_management() -> None:
             "color_profile: srgb needs a Pillow with LittleCMS; install a current wheel of it, "
             "with `pip install --upgrade --only-binary pillow pillow`"
         )
-
-
-def _remembered(
-    results: dict[bytes, Any], digest: bytes, compute: Callable[[bytes], Any], profile: bytes
-) -> Any:
-    try:
-        return results[digest]
-    except KeyError:
-        if len(results) >= _MAX_PROFILES:
-            results.clear()
-        result = results[digest] = compute(profile)
-        return result
-
-
-def _to_srgb(profile: bytes, digest: bytes, image: Image.Image | np.ndarray) -> np.ndarray:
-    if shaper := _remembered(_shapers, digest, _verified_shaper, profile):
-        return shaper(image if isinstance(image, np.ndarray) else np.asarray(image.convert("RGB")))
-    if isinstance(image, np.ndarray):
-        image = Image.fromarray(image)
-    return np.asarray(_optimised_transform(profile).apply(image.convert(_mode_of(profile))))
 
 
 def _mode_of(profile: bytes) -> str | None:
@@ -83,8 +85,8 @@ def _fitting_modes(mode: str) -> tuple[str, ...]:
     return ("RGB",)
 
 
-def _differs_from_srgb(profile: bytes) -> bool:
-    """False also for a damaged profile."""
+def _examine(profile: bytes) -> _Verdict:
+    """A damaged profile moves no colours."""
     require_colour_management()
     try:
         # Optimising a transform takes milliseconds, which a few hundred pixels do not repay.
@@ -92,29 +94,24 @@ def _differs_from_srgb(profile: bytes) -> bool:
     except (OSError, ImageCms.PyCMSError):
         # LittleCMS reports a failed allocation in the same words. In that case this raises MemoryError.
         np.empty(_TRANSFORM_BYTES, np.uint8)
-        return False
+        return _Verdict(False)
     mode = _mode_of(profile)
     if mode == "CMYK":
-        return True
+        return _Verdict(True)
     colours = np.array([list(itertools.product(_TEST_LEVELS, repeat=3))], np.uint8)
     before = Image.fromarray(colours).convert(mode)
-    moved = np.asarray(transform.apply(before), int) - np.asarray(before.convert("RGB"))
-    return bool(np.abs(moved).max() > _SAME_WITHIN_LEVELS)
-
-
-def _verified_shaper(profile: bytes) -> MatrixShaper | None:
-    """The profile's kernel, if that gives exactly the pixels of LittleCMS for a spread of colours."""
-    if _mode_of(profile) != "RGB":
-        return None
+    after = np.asarray(transform.apply(before), int)
+    if np.abs(after - np.asarray(before.convert("RGB"))).max() <= _SAME_WITHIN_LEVELS:
+        return _Verdict(False)
+    if mode != "RGB":
+        return _Verdict(True)
     try:
-        shaper = MatrixShaper(profile, ImageCms.createProfile("sRGB"))
+        kernel = MatrixShaper(profile, ImageCms.createProfile("sRGB"))
     except ValueError:
-        return None
-    # Multiples of the golden ratio are spread evenly, so each channel takes all of its levels.
-    numbers = (np.arange(_COLOURS_COMPARED) * 0x9E3779 % (1 << 24)).astype("<u4")
-    colours = np.ascontiguousarray(numbers.view(np.uint8).reshape(1, -1, 4)[..., :3])
-    expected = np.asarray(_optimised_transform(profile).apply(Image.fromarray(colours)))
-    return shaper if np.array_equal(shaper(colours), expected) else None
+        return _Verdict(True)
+    # This catches a malformed profile that LittleCMS reads in another way.
+    agrees = np.abs(after - kernel(colours)).max() <= _KERNEL_WITHIN_LEVELS
+    return _Verdict(True, kernel if agrees else None)
 
 
 @functools.lru_cache(16)

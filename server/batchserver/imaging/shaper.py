@@ -2,8 +2,8 @@
 
 Nearly all profiles of photographs are of this kind: Adobe RGB, Display P3 and those of cameras and monitors.
 The kernel repeats the fixed-point arithmetic that LittleCMS uses for them on 8-bit pixels, in a fraction
-of the time. Each table is rounded as LittleCMS rounds it, so that the pixels are the same. `profiles` checks
-that for each profile, and uses LittleCMS itself where the check fails.
+of the time. Each table is rounded as LittleCMS rounds it, so that the pixels are the same. Profiles for which
+LittleCMS does anything else are rejected here, and `profiles` gives those to LittleCMS itself.
 """
 
 import functools
@@ -19,11 +19,14 @@ _ONE = 1 << _FRACTION_BITS
 _MARGIN = 3 * _ONE  # how far outside sRGB a colour may lie, below black or above white
 _TAG_TABLE_START = 128
 _TAG = struct.Struct(">4sII")  # a name, an offset and a length
+_LOOKUP_TABLES = (b"A2B0", b"D2B0")  # They take precedence over the curves and the matrix.
+_NEAR_IDENTITY = 1e-4
+_NEAR_SRGB = 0.25  # Display P3 is within this, and Adobe RGB is not.
 _PARAMETER_COUNTS = (1, 3, 4, 5, 7)  # by the function type of a parametric curve
 
 
 class MatrixShaper:
-    """Raises ValueError if the profile has no usable curves and matrix."""
+    """Raises ValueError if the profile is not of this kind."""
 
     def __init__(self, profile: bytes, srgb: Any) -> None:
         """`srgb` is the `ImageCms` profile to convert to."""
@@ -35,7 +38,15 @@ class MatrixShaper:
         except (KeyError, IndexError, struct.error) as error:
             raise ValueError("the profile lacks a tone curve or a colorant") from error
         targets = [srgb.red_colorant[0], srgb.green_colorant[0], srgb.blue_colorant[0]]
-        matrix = _fixed_point(np.linalg.solve(np.transpose(targets), np.transpose(colorants) / 65536))
+        exact_matrix = np.linalg.solve(np.transpose(targets), np.transpose(colorants) / 65536)
+        if any(name in tags for name in _LOOKUP_TABLES):
+            raise ValueError("the profile has a lookup table")
+        if curves[:, 0].any():
+            raise ValueError("the profile's black is not zero, for which LittleCMS compensates")
+        distance = np.abs(exact_matrix - np.eye(3)).max()
+        if distance < _NEAR_IDENTITY:
+            raise ValueError("the profile has the primaries of sRGB, so LittleCMS joins the curves")
+        matrix = _fixed_point(exact_matrix)
 
         # By input channel, level and output channel. A pixel's result is the sum of three rows.
         terms = curves[:, :, None] * matrix.T[:, None, :]
@@ -46,6 +57,9 @@ class MatrixShaper:
             raise ValueError("the profile's colours lie too far outside sRGB")
         terms[0] += _MARGIN * _ONE + _ONE // 2
         self._terms = terms.astype(np.int32, order="C")
+        levels = _srgb_levels()[_MARGIN + curves.clip(0, _ONE)]
+        self.is_near_srgb = bool(distance < _NEAR_SRGB and np.abs(levels - np.arange(256)).max() <= 1)
+        """It has the tone curve of sRGB, and similar primaries."""
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """Convert uint8 `[H, W, 3]`. A dense, writable array is converted in place."""

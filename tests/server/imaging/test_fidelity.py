@@ -1,12 +1,15 @@
 """Both fidelities on real photographs, against the original loaders' outputs and against Pillow."""
 
+import io
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from torchvision.transforms import functional as tv
 
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import Decoding, EncodedImage
+from support.image_files import DISPLAY_P3, RED_FOR_GREEN
 from support.images import encoded, photo
 from support.plain_pipelines import adm, rgb
 
@@ -79,3 +82,13 @@ def test_fast_resizing_keeps_flat_areas_level():
         flat = picture(encoded(np.full((333, 500, 3), level, np.uint8), "PNG"), exact=False)
         for side in (3, 77, 600):
             assert (flat.resized_shorter(side, "lanczos").pixels() == level).all()
+
+
+@pytest.mark.parametrize(("profile", "factor"), [(DISPLAY_P3, 2), (RED_FOR_GREEN, 1)], ids=["P3", "far"])
+def test_only_a_profile_near_srgb_is_converted_at_reduced_size(profile, factor):
+    data = encoded(photo(1000, 800), "JPEG", quality=90, icc_profile=profile)
+    in_srgb = ImageCms.profileToProfile(rgb(data), io.BytesIO(profile), ImageCms.createProfile("sRGB"))
+    image = EncodedImage(data, Decoding(to_srgb=True))
+    assert image.decode(2)[1] == factor
+    fast = Picture.encoded(image, exact=False).resized_shorter(96, "lanczos").pixels()
+    assert_within_bounds(fast, tv.resize(in_srgb, 96, tv.InterpolationMode.LANCZOS))

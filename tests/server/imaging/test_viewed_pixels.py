@@ -16,6 +16,7 @@ from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError
 from batchserver.imaging.shaper import MatrixShaper
 from support.image_files import (
+    DISPLAY_P3,
     GREY_INKS,
     LINEAR_GREY,
     RED_FOR_GREEN,
@@ -166,15 +167,7 @@ def test_colour_profiles(format, mode, profile):
 
 def with_curve(curve):
     """A profile with Display P3's primaries and this tone curve."""
-    profile = bytearray(SRGB)
-    primaries = {
-        b"rXYZ": (0.5151, 0.2412, -0.0011),
-        b"gXYZ": (0.292, 0.6922, 0.0419),
-        b"bXYZ": (0.1571, 0.0666, 0.7841),
-    }
-    for tag, xyz in primaries.items():
-        (start,) = struct.unpack_from(">I", profile, profile.index(tag, 128) + 4)
-        struct.pack_into(">3i", profile, start + 8, *(round(value * 65536) for value in xyz))
+    profile = bytearray(DISPLAY_P3)
     for tag in (b"rTRC", b"gTRC", b"bTRC"):
         struct.pack_into(">II", profile, profile.index(tag, 128) + 4, len(profile), len(curve))
     profile += curve
