@@ -35,11 +35,14 @@ def read_caption(record: Record, field: str = "txt") -> str:
 def listed_captions(text: str) -> list[str] | None:
     """The items of a list of captions, or None if the text is not one, as "[sketch] a cat" is not.
 
-    A list column arrives as JSON. In a CSV file, pandas writes a list as Python or NumPy prints it.
+    A list column arrives as JSON. In a CSV file, pandas writes a list, tuple or array as it is printed.
     """
-    if "[" not in text:
+    if "[" not in text and "(" not in text:
         return None
     text = text.strip()
+    if text.startswith("(") and text.endswith(")"):
+        items = _printed_items(text[1:-1])
+        return items if items and (len(items) > 1 or text.endswith(",)")) else None
     if not text.startswith("[") or not text.endswith("]"):
         return None
     try:

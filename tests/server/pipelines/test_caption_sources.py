@@ -63,7 +63,13 @@ def recipe(**batch):
 @given(st.lists(st.text("a '\"\\,[]\n\t\x7fé\u200b🐈"), max_size=5))
 def test_a_list_is_read_as_json_python_and_numpy_print_it(items):
     array = np.array(items, object)
-    for text in (json.dumps(items), str(items), str(array), str(list(np.array(items)))):
+    for text in (
+        json.dumps(items),
+        str(items),
+        str(tuple(items) or []),
+        str(array),
+        str(list(np.array(items))),
+    ):
         assert listed_captions(text) == items
 
 
@@ -72,6 +78,9 @@ def test_a_list_is_read_as_json_python_and_numpy_print_it(items):
     [
         "[sketch] a cat",
         "[sketch]",
+        "(sketch)",
+        "('a cat')",
+        "()",
         "['a'] or ['b']",
         "[1, 2]",
         '[{"a": "b"}]',
