@@ -302,10 +302,13 @@ class ImageFolder(FolderSource):
         store = open_store(require_folder(self._path))
         return ((store, _Files.of(entry).image.name) for entry in entries)
 
-    def record_files(self, entry: Entry) -> Iterator[tuple[Store, str]]:
+    def sized_files(self, entry: Entry) -> Iterator[tuple[Store, str, int]]:
         store = open_store(self._path)
         image, caption, _ = _Files.of(entry)
-        return ((store, span.name) for span in (image, caption) if span)
+        return ((store, span.name, span.file_size or 0) for span in (image, caption) if span)
+
+    def record_files(self, entry: Entry) -> Iterator[tuple[Store, str]]:
+        return ((store, name) for store, name, _ in self.sized_files(entry))
 
     def check_index_dir(self, path: str) -> None:
         self._refuse_index_under(self._path, path)
