@@ -303,6 +303,9 @@ class Table(LabelledSource):
             for _, (path, _) in sorted(entry.locator["files"].items()):
                 yield self._root_of(entry.part), path
 
+    def sized_files(self, entry: Entry) -> Iterator[tuple[Store, str, int]]:
+        return ((self._root_of(entry.part), path, size) for path, size in entry.locator["files"].values())
+
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
         return sizes_now(self._root_of(part), names)
 
