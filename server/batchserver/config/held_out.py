@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from batchserver.core.errors import ConfigError
 from batchserver.sources.base import ROW_NUMBER, WHOLE, Source
+from batchserver.sources.webdataset.braces import expand_braces
 from batchserver.storage import is_remote
 
-_LOCATION_KEYS = ("root", "files", "shards", "path", "list_file")
+_FILE_KEYS = ("files", "shards", "path", "list_file")
 
 
 def check_portion_key(source: Source, where: str) -> None:
@@ -33,7 +35,23 @@ def _is_split_by_portion(training: Source, held_out: Source) -> bool:
         return False
     if training.where and held_out.where and set(training.where) != set(held_out.where):
         return False  # The conditions may be what separates them.
-    return _location(training) == _location(held_out)
+    if getattr(training, "split", None) != getattr(held_out, "split", None):
+        return False
+    if _paths(training, "root") != _paths(held_out, "root"):
+        return False
+    first, second = _paths(training, *_FILE_KEYS), _paths(held_out, *_FILE_KEYS)
+    return first == second or _includes_some(first, second) or _includes_some(second, first)
+
+
+def _includes_some(patterns: set[str], paths: set[str]) -> bool:
+    """Whether one of `patterns`, which are files, folders or wildcards, takes in one of `paths`."""
+    wildcards = [pattern for pattern in patterns if "*" in pattern or "?" in pattern]
+    return any(
+        path in patterns
+        or os.path.dirname(path) in patterns
+        or any(fnmatchcase(path, each) and path.count("/") == each.count("/") for each in wildcards)
+        for path in paths
+    )
 
 
 def _check_pair(training: Source, training_key: str, held_out: Source, held_out_key: str) -> None:
@@ -58,11 +76,12 @@ def _hashed_field(source: Source) -> str | None:
     return source.portion_field and source.portion_field.removeprefix("json.")
 
 
-def _location(source: Source) -> tuple[set[str], str | None]:
-    """The paths that the source names, in one spelling, and its split."""
-    paths = set()
-    for key in _LOCATION_KEYS:
+def _paths(source: Source, *keys: str) -> set[str]:
+    """The paths that these keys name, in one spelling and with their braces expanded."""
+    paths: set[str] = set()
+    for key in keys:
         value = getattr(source, key, None) or ()
         for path in (value,) if isinstance(value, str) else value:
-            paths.add(path.rstrip("/") if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
-    return paths, getattr(source, "split", None)
+            full = path.rstrip("/") if is_remote(path) else os.path.realpath(os.path.expanduser(path))
+            paths.update([full] if key == "root" else expand_braces(full))
+    return paths

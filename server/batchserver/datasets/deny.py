@@ -11,6 +11,7 @@ from batchserver.sources.folders.sidecars import holds_a_sample, is_caption
 
 MAX_SEARCHED_RECORDS = 20_000_000
 """The entries of a larger source are not checked, since that reads its whole index."""
+_RECORDS_COMPARED = 16
 _SHOWN = 3
 
 
@@ -71,8 +72,17 @@ def _with_earlier_snapshots(
         yield configured.name, snapshot
     for configured, snapshot in sources:
         for fingerprint in index.fingerprints(configured.source, config.pipeline):
-            if fingerprint != snapshot.fingerprint:
+            if fingerprint != snapshot.fingerprint and _share_records(index.load(fingerprint), snapshot):
                 yield configured.name, index.load(fingerprint)
+
+
+def _share_records(earlier: Snapshot, current: Snapshot) -> bool:
+    """The index also holds snapshots of other sources, whose names must not satisfy an entry."""
+    if len(current) > MAX_SEARCHED_RECORDS:
+        return False
+    numbers = range(0, len(earlier), 1 + len(earlier) // _RECORDS_COMPARED)
+    names = {entry.name for entry in earlier.entries(numbers)}
+    return not names.isdisjoint(_record_names(current, names))
 
 
 def _record_names(snapshot: Snapshot, wanted: Collection[str]) -> Iterator[str]:

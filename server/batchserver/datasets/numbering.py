@@ -9,21 +9,26 @@ This module compares the sources whose pipelines read labels, each time that a d
 - Datasets that have no class in common are independent.
 - Any other disagreement is refused, and so are folders that are unlikely to be the intended classes.
 
-A source's own `classes` key is always obeyed, and each refusal prints it.
+A source's own `classes` key is obeyed, and each refusal prints it. A table of named labels cannot do without
+that key, so a held-out table's list is compared with the training dataset's all the same.
 """
 
+import json
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, product
 
 from batchserver.config.schema import DatasetConfig, WeightedSource
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.datasets.labels import Labels, extended, label_fields, moved_classes
 from batchserver.index import Snapshot
+from batchserver.sources.columnar.source import ColumnarSource
 from batchserver.sources.folders.class_names import labels_by_number, look_like_splits
+from batchserver.sources.folders.pairs import MAIN_FOLDERS
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, classes_line, some_of
+from batchserver.sources.tables.table import Table
 
 SnapshotOf = Callable[[DatasetConfig, WeightedSource], Snapshot | None]
 """Gives the snapshot of another dataset's source, or None if it is not worth a scan."""
@@ -76,6 +81,7 @@ def with_one_numbering(
             _check_class_folders(classes, snapshot)
             own.append(classes)
     _check_mixture(own)
+    _check_other_label_columns(config, snapshots, snapshot_of)
     if not config.pipeline.evaluation:
         _check_earlier_training_datasets(config, own, snapshot_of)
     return numbered
@@ -205,11 +211,11 @@ def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> 
 def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
     """The classes whose numbering a held-out source takes, or None if it keeps its own."""
     if own.are_written:
+        if isinstance(own.source, Table):
+            _check_held_out_table(config, own)
         return None
     related = []
-    for peer in config.peers.values():
-        if peer.pipeline.evaluation:
-            continue
+    for peer in _training_peers(config):
         try:
             classes = _classes_of(peer, own, snapshot_of)
         except BatchServerError as error:
@@ -220,6 +226,12 @@ def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: Snapsho
             ) from None
         if classes and not classes.labels.keys().isdisjoint(own.labels):
             related.append(classes)
+        elif classes and len(classes.labels) > 1 and _is_one_folder_of_images(own):
+            raise ConfigError(
+                f"its only class is the folder {some_of(list(own.labels))}, not a class of {peer.name}, "
+                "so every label would be 0. Read its labels with `type: table`, or if it has none, add to "
+                f"its source {classes_line(own.labels)}"
+            )
 
     including = [classes for classes in related if own.labels.keys() <= classes.labels.keys()]
     for first, second in combinations(including, 2):
@@ -243,6 +255,73 @@ def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: Snapsho
                 f"If the two datasets are unrelated, add {classes_line(own.labels)}"
             )
     return None
+
+
+def _is_one_folder_of_images(own: _Classes) -> bool:
+    """As in Tiny ImageNet's `val/images`, whose labels are in a file beside it."""
+    first, *others = own.labels
+    return own.source.counts_folders and not others and bool(MAIN_FOLDERS.fullmatch(first))
+
+
+def _training_peers(config: DatasetConfig) -> list[DatasetConfig]:
+    return [peer for peer in config.peers.values() if not peer.pipeline.evaluation]
+
+
+def _check_held_out_table(config: DatasetConfig, own: _Classes) -> None:
+    """A list that ends with a placeholder states that its numbering is its own."""
+    marked = {**own.labels, f"unused {len(own.labels)}": len(own.labels)}
+    if f"unused {len(own.labels) - 1}" in own.labels:
+        return
+    written = [
+        _Classes(peer.label_of(configured), source, source.written_labels())
+        for peer in _training_peers(config)
+        for _, configured, source in _labelled_sources(peer)
+    ]
+    related = [each for each in written if not each.labels.keys().isdisjoint(own.labels)]
+    if related and all(moved_classes(own.labels, each.labels) for each in related):
+        training = related[0]
+        raise ConfigError(
+            f"{_with_two_labels(moved_classes(own.labels, training.labels)[0], own, training)}. For one "
+            f"numbering, write in its source {classes_line(extended(training.labels, own.labels))}. "
+            f"To keep its own labels, write {classes_line(marked)}"
+        )
+
+
+def _check_other_label_columns(
+    config: DatasetConfig, snapshots: Sequence[Snapshot], snapshot_of: SnapshotOf
+) -> None:
+    """Only the `cls` field is renumbered, so any other `ClassLabel` column must agree as it is stored."""
+    peers = _training_peers(config) if config.pipeline.evaluation else []
+    if not peers and len(snapshots) < 2:
+        return
+    own = [each for pair in zip(config.sources, snapshots, strict=True) for each in _columns(config, *pair)]
+    others = [
+        column
+        for peer in (peers if own else ())
+        for configured in peer.sources
+        if isinstance(configured.source, ColumnarSource) and (snapshot := snapshot_of(peer, configured))
+        for column in _columns(peer, configured, snapshot)
+    ]
+    for (field, first), (other_field, second) in product(own, own + others):
+        if field == other_field and (moved := moved_classes(first.labels, second.labels)):
+            line = json.dumps({"cls": first.source.fields.get(field, field)}, ensure_ascii=False)
+            raise ConfigError(
+                f"in the field {field!r:.60}, {_with_two_labels(moved[0], first, second)}. Only `cls` can be "
+                f"renumbered, so make the pipeline read `cls`, and add to both sources `fields: {line}`"
+            )
+
+
+def _columns(
+    config: DatasetConfig, configured: WeightedSource, snapshot: Snapshot
+) -> Iterator[tuple[str, _Classes]]:
+    """The fields other than `cls` that the pipeline reads from `ClassLabel` columns, with their classes."""
+    source = configured.source
+    if isinstance(source, ColumnarSource):
+        schema = source.schema_of(source.restamped(snapshot.manifest.part(0)[0]))
+        for field in sorted(set(config.pipeline.needs().asked()) - set(label_fields(source))):
+            if names := schema.classes(source.fields.get(field, field)):
+                labels = {name: label for label, name in enumerate(names)}
+                yield field, _Classes(config.label_of(configured), source, labels)
 
 
 def _check_earlier_training_datasets(

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -36,6 +37,7 @@ from batchserver.index.selection import Selection, Selector
 from batchserver.index.snapshot import Snapshot, Summary
 from batchserver.index.tables import table_name
 from batchserver.sources.base import FINGERPRINT, Part, Source
+from batchserver.sources.folders.trees.disk import MAX_FILES_CHECKED_AT_STARTUP
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +76,15 @@ class Index:
         stored_code = latest.code() if code else None
         if force or (source.snapshot == "auto" and stored_code not in (None, code)):
             snapshot = self._build(dataclasses.replace(scanner, reuses=False), source.parts({}), {}, progress)
+        elif kept := self._kept(scanner):
+            snapshot = kept
         else:
-            snapshot = self._kept(scanner) or self._find_or_build(scanner, progress)
+            snapshot = self._find_or_build(scanner, progress)
+            snapshot.repair = partial(repair_table, scanner, snapshot.manifest)
+            if _has_resized_file(source, snapshot):
+                snapshot = self._build(
+                    dataclasses.replace(scanner, reuses=False), source.parts({}), {}, progress
+                )
         if code and code != stored_code and (force or source.snapshot == "auto"):
             latest.note_code(code)
         snapshot.repair = partial(repair_table, scanner, snapshot.manifest)
@@ -374,6 +383,21 @@ class Index:
     def _require_writable(self) -> None:
         if why := self._files.why_read_only():
             raise ConfigError(f"index_dir cannot be written: {why}")
+
+
+def _has_resized_file(source: Source, snapshot: Snapshot) -> bool:
+    """Whether a file was overwritten in place. Only a small source on a file system is examined."""
+    if type(source).sized_files is Source.sized_files or len(snapshot) > MAX_FILES_CHECKED_AT_STARTUP:
+        return False
+    for entry in snapshot.some_entries():
+        for store, name, size in source.sized_files(entry):
+            path = store.local_path(name)
+            if path is None:
+                return False
+            with contextlib.suppress(OSError):  # A missing file fails the requests that need it.
+                if os.stat(path).st_size != size:
+                    return True
+    return False
 
 
 def _summary_of(build: Build) -> Summary:

@@ -241,6 +241,10 @@ class Source(Settings):
         """
         return {}
 
+    def sized_files(self, entry: Entry) -> Iterable[tuple[Store, str, int]]:
+        """The record's files whose indexed sizes `read` insists on, although no part's stamp covers them."""
+        return ()
+
     def record_files(self, entry: Entry) -> Iterable[tuple[Store, str]]:
         """Every file that `read` may open for the record. Its cache entry is valid until one changes."""
         return self.files_of([entry])

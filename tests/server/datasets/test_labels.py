@@ -47,14 +47,14 @@ def datalist(root, classes):
     return {"type": "datalist", "root": str(root), "list_file": f"{root}/list", "names_file": f"{root}/names"}
 
 
-def parquet(root, classes, labels=None):
+def parquet(root, classes, labels=None, column="label"):
     """With the features that `datasets` writes."""
     labels = labels or list(range(len(classes)))
-    table = pa.table({"image": [{"bytes": png(2), "path": None}] * len(labels), "label": labels})
+    table = pa.table({"image": [{"bytes": png(2), "path": None}] * len(labels), column: labels})
     label = (
         {"_type": "ClassLabel", "names": list(classes)} if classes else {"_type": "Value", "dtype": "int64"}
     )
-    features = {"info": {"features": {"image": {"_type": "Image"}, "label": label}}}
+    features = {"info": {"features": {"image": {"_type": "Image"}, column: label}}}
     file = root.with_suffix(".parquet")
     pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(features)}), file)
     return {"type": "parquet", "files": str(file)}
@@ -124,6 +124,36 @@ def test_written_classes_keep_the_old_labels_and_signature(config, tmp_path):
     )
     assert alone.signature == kept.signature != renumbered.signature
     assert alone.fingerprints == renumbered.fingerprints
+
+
+def test_a_held_out_table_must_agree_with_training_or_say_that_it_does_not(config, tmp_path):
+    def table(root, classes):
+        rows = "file_name,label\n" + "".join(f"{name}/a.png,{name}\n" for name in classes)
+        write_files(root, files_of(classes) | {"rows.csv": rows})
+        return {"type": "table", "files": f"{root}/rows.csv", "classes": list(classes)}
+
+    train, val = table(tmp_path / "a", ANIMALS), table(tmp_path / "b", ["cat", "fox"])
+    lines = offered_classes(config(train=train, val=val), "'fox' is 1 in val and 2 in train", "val")
+    served = [labels(config(train=train, val=val | {"classes": line}), "val") for line in lines]
+    assert served == [[0, 2], [0, 1]]
+
+
+def test_a_class_column_of_another_name_must_agree(config, tmp_path):
+    train = parquet(tmp_path / "a", ANIMALS, column="kind")
+    val = parquet(tmp_path / "b", ["cat", "fox"], column="kind")
+    by_column = recipe(integer="kind")
+    assert labels(config(by_column, train=train, val=train), "val") == [0, 1, 2]
+    for sources in ({"train": train, "val": val}, {"train": mixture(a=train, b=val)}):
+        with pytest.raises(BatchServerError, match=re.escape('`fields: {"cls": "kind"}`')):
+            start(config(by_column, **sources), list(sources)[-1])
+    line = {"fields": {"cls": "kind"}}
+    assert labels(config(train=train | line, val=val | line), "val") == [0, 2]
+
+
+def test_a_held_out_folder_of_unlabelled_images_is_not_one_class(config, tmp_path):
+    train, val = folder(tmp_path / "a", ANIMALS), folder(tmp_path / "b", ["images"])
+    [line] = offered_classes(config(train=train, val=val), "every label would be 0", "val")
+    assert labels(config(train=train, val=val | {"classes": line}), "val") == [0]
 
 
 def test_an_older_snapshot_of_a_held_out_dataset_keeps_the_numbering(config, tmp_path):

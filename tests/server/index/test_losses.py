@@ -257,6 +257,24 @@ def test_deny_must_name_a_record_of_this_or_an_earlier_snapshot(start, data):
     assert names(start(source, deny=["x/b.txt"])) == ["x/a"]
 
 
+def test_deny_is_not_satisfied_by_a_record_of_another_source(start, data):
+    write_files(data, {"flat/b.txt": "b", "nested/x/a.txt": "a", "nested/x/b.txt": "b"})
+    start({"type": "folder", "root": str(data / "flat")})
+    with pytest.raises(ConfigError, match="did you mean 'x/b'"):
+        start({"type": "folder", "root": str(data / "nested")}, deny=["b.txt"])
+
+
+def test_a_table_file_of_another_size_is_indexed_at_the_next_start(data):
+    write_files(data, {"rows.csv": "file_name,text\na.png,a\n", "a.png": "first"})
+    source = {"type": "table", "files": str(data / "rows.csv")}
+    config = {"server": {"index_dir": str(data.parent / "index")}, "datasets": {"train": {"source": source}}}
+    config["datasets"]["train"]["pipeline"] = {"type": "recipe", "batch": {"x": {"text": "image"}}}
+    for content in ("first", "the second"):
+        (data / "a.png").write_text(content)
+        with LocalLoader(config, batch_size=1, workers=0) as loader:
+            assert next(iter(loader))["x"] == [content]
+
+
 def test_deny_accepts_a_file_name(data, tmp_path):
     source = {"type": "folder", "root": str(write_files(data, {"a.txt": "kept", "b.txt": "taken down"}))}
     dataset = {"source": source, "pipeline": CAPTIONS, "deny": ["b.txt"]}

@@ -86,7 +86,8 @@ def test_a_name_that_is_not_utf8_is_read_and_can_be_sent(tmp_path):
     assert (record.name, record.fields["image"]) == ("a/caf\\xe9.jpg", b"a/caf\xe9.jpg")
 
 
-def test_a_restart_lists_only_the_root_and_looks_at_no_file(tmp_path, monkeypatch):
+def test_a_restart_on_a_large_folder_lists_only_the_root_and_looks_at_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchserver.index.index.MAX_FILES_CHECKED_AT_STARTUP", 2)
     source, index = (
         put(tmp_path / "data", "a/1.jpg", "a/s/t/1.jpg", "b/1.jpg"),
         Index(str(tmp_path / "index")),
@@ -132,7 +133,7 @@ def test_a_coarse_clock_is_waited_out(tmp_path, monkeypatch):
     assert pauses == [1.5]
 
 
-def test_an_image_overwritten_in_place_is_refused_until_a_forced_build(tmp_path):
+def test_an_image_overwritten_in_place_is_refused_until_the_next_start(tmp_path):
     source, index = put(tmp_path / "data", "a/1.jpg"), Index(str(tmp_path / "index"))
     old = index.ensure(source, IMAGES)
     (tmp_path / "data/a/1.jpg").write_bytes(b"new")
@@ -140,7 +141,6 @@ def test_an_image_overwritten_in_place_is_refused_until_a_forced_build(tmp_path)
         source.read(old.entries([0]), IMAGES.needs())
     assert index.verify(source, IMAGES) == ["a/1.jpg: has changed"]
 
-    index.build_share(source, IMAGES, 0, 1, force=True)
     new = index.ensure(source, IMAGES)
     assert source.read(new.entries([0]), IMAGES.needs())[0].fields["image"] == b"new"
     assert index.load(old.fingerprint).entries([0])[0].locator == len("a/1.jpg")

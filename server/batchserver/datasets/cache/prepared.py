@@ -24,6 +24,7 @@ from batchproto.doubts import Doubts
 from batchproto.errors import Unsendable
 from batchserver.config.schema import CacheSettings
 from batchserver.core.digests import digest_of
+from batchserver.core.errors import BadRecord
 from batchserver.core.files import anonymous_file
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.entries import Origin, Rendered, pack, unpack
@@ -33,6 +34,7 @@ from batchserver.datasets.cache.folder import CacheFolder
 from batchserver.datasets.cache.format_1 import Format1Cache
 from batchserver.datasets.cache.user_code import CodeVersion
 from batchserver.datasets.source_files import FileVersions, SourceFiles
+from batchserver.formats.arrays import require_finite
 from batchserver.sources.base import Entry
 
 logger = logging.getLogger(__name__)
@@ -122,6 +124,10 @@ class PreparedCache:
             return False
         if hit.slot:
             return version.digest == hit.origin.files
+        try:
+            require_finite(hit.prepared.value, "it")  # Earlier releases cached what is now a bad record.
+        except BadRecord:
+            return False
         return self._format_1 is not None and version.modified_ns <= self._format_1.modified_ns
 
     def _mark_verified(self, pick: Pick, hit: Hit, opened_ns: int) -> None:
