@@ -1,4 +1,4 @@
-"""Indexes and decodes sound videos with less and less memory to spare.
+"""Indexes and decodes sound videos and images with less and less memory to spare.
 
 Run as a script, it prints a line for each attempt: `same`, `different`, or the error.
 """
@@ -10,9 +10,14 @@ import resource
 from functools import partial
 
 import psutil
+from PIL import Image
 
 from batchserver import Clip
 from batchserver.formats.containers import probe_video
+from batchserver.imaging import profiles
+from batchserver.imaging.decode import Decoding, EncodedImage
+from support.image_files import DISPLAY_P3
+from support.images import encoded
 from support.videos import video_bytes
 
 KINDS = [{}, {"container": "mpegts"}, {"container": "webm"}, {"codec": "libx265"}, {"codec": "mpeg4"}]
@@ -24,6 +29,11 @@ def indexed(data):
 
 def decoded(data, probe):
     return hashlib.md5(Clip.open(io.BytesIO(data), probe).pixels()).digest()
+
+
+def image_digest(data):
+    profiles._verdicts.clear()  # Or LittleCMS would run only before the limit is set.
+    return hashlib.md5(EncodedImage(data, Decoding(to_srgb=True)).decode()[0].tobytes()).digest()
 
 
 def print_outcome(attempt, expected, spare_bytes):
@@ -44,6 +54,13 @@ def print_outcome(attempt, expected, spare_bytes):
 
 
 if __name__ == "__main__":
+    # Images come first, before the videos leave freed memory behind.
+    for format in ("WEBP", "AVIF", "PNG"):
+        data = encoded(Image.new("RGB", (1200, 900), "teal"), format, icc_profile=DISPLAY_P3)
+        attempt = partial(image_digest, data)
+        expected = attempt()
+        for spare_bytes in (0, 100_000, 500_000, *range(2_000_000, 16_000_000, 4_000_000), 64_000_000):
+            print_outcome(attempt, expected, spare_bytes)
     for keywords in KINDS:
         data = video_bytes(2, 640, 480, **keywords)
         for attempt in (partial(indexed, data), partial(decoded, data, indexed(data))):

@@ -38,6 +38,7 @@ _OPTIONS = {
     (TiffImagePlugin, "READ_LIBTIFF"): False,
 }
 _AVIF_MARKS = (b"ftypavif", b"ftypavis")
+_AVIF_DECODER_BYTES = 16 << 20  # more than libavif needs to parse a file
 # A damaged offset makes a seek fail with one of these. Any other number comes from the storage.
 _ERRNOS_OF_DAMAGE = (None, errno.EINVAL, errno.EOVERFLOW)
 
@@ -130,6 +131,9 @@ def open_image(file: BinaryIO) -> Image.Image:
             raise_unless_damage(error)
             if name == "WEBP":
                 _rule_out_lack_of_memory_for_webp(file)
+            elif name == "AVIF":
+                # A failure to allocate its decoder has no wording of its own. Then this raises MemoryError.
+                np.empty(_AVIF_DECODER_BYTES, np.uint8)
             if accept and len(prefix) == 16:
                 damage = damage or error
     raise damage or BadRecord(f"it is not an image in a known format; it starts {prefix!r}")

@@ -49,7 +49,11 @@ def test_at_most_two_of_the_largest_are_kept(limit, clips_kept, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_lack_of_memory_is_never_taken_for_damage():
     # With these, malloc keeps no freed memory that would serve the decoder under the limit.
-    variables = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
+    variables = {
+        "MALLOC_MMAP_THRESHOLD_": "16384",
+        "MALLOC_TRIM_THRESHOLD_": "16384",
+        "MALLOC_ARENA_MAX": "1",
+    }
     command = [sys.executable, "-m", "support.starved_decoding"]
     said = subprocess.check_output(
         command, cwd=Path(__file__).parents[2], env=os.environ | variables, text=True
