@@ -25,9 +25,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
 
 from batchclient.errors import CursorMismatch
+from batchclient.ranks import Ranks
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import VERSION
 from batchproto.stream.addresses import address_of
@@ -39,25 +39,6 @@ from batchproto.stream.settings import kept_settings
 from batchproto.stream.streams import Stream
 
 
-class Event(Enum):
-    SET_EPOCH = auto()
-    LOAD = auto()
-    SKIP = auto()
-    START_PASS = auto()
-    END_PASS = auto()
-    STEP = auto()
-    RUN_OUT = auto()
-    """This rank has no batch in the epoch's last step, since a kept tail is too short to reach it."""
-
-
-class StepState(Enum):
-    STEPPING = auto()
-    JUMPED = auto()
-    """A load or a skip has put the cursor somewhere, and no batch has been handed over since."""
-    OWES_A_STEP = auto()
-    """This rank has had its last batch, while others have one more. Until it goes on, it stays with them."""
-
-
 class PassState(Enum):
     IDLE = auto()
     EPOCH_SET = auto()
@@ -65,47 +46,14 @@ class PassState(Enum):
     RUNNING = auto()
 
 
-STEP_TRANSITIONS = {
-    StepState.STEPPING: {
-        Event.LOAD: StepState.JUMPED,
-        Event.SKIP: StepState.JUMPED,
-        Event.RUN_OUT: StepState.OWES_A_STEP,
-    },
-    StepState.JUMPED: {
-        Event.STEP: StepState.STEPPING,
-        Event.RUN_OUT: StepState.OWES_A_STEP,
-    },
-    StepState.OWES_A_STEP: {
-        Event.LOAD: StepState.JUMPED,
-        Event.STEP: StepState.STEPPING,
-    },
-}
-
-PASS_TRANSITIONS = {
-    PassState.IDLE: {
-        Event.SET_EPOCH: PassState.EPOCH_SET,
-        Event.START_PASS: PassState.RUNNING,
-    },
-    PassState.EPOCH_SET: {
-        Event.LOAD: PassState.IDLE,
-        Event.START_PASS: PassState.RUNNING,
-    },
-    PassState.RUNNING: {
-        Event.SET_EPOCH: PassState.EPOCH_SET,
-        Event.LOAD: PassState.IDLE,
-        Event.END_PASS: PassState.IDLE,
-    },
-}
-
-
 @dataclass(frozen=True)
-class Plan:
+class EpochPlan:
     """What epochs are made of: a dataset as a server described it, read as this stream in these steps."""
 
     description: pb.Description
     stream: Stream
     layout: Layout
-    successor: "Plan | None" = None
+    successor: "EpochPlan | None" = None
     """Takes over from the next epoch, after a resume with on_mismatch="finish_epoch"."""
     refusal: str = ""
     """Why the run must not move to this plan, if so."""
@@ -119,7 +67,7 @@ class Plan:
 class Jump:
     """Where a load or a skip has put the cursor."""
 
-    plan: Plan
+    plan: EpochPlan
     place: Place
     first_epoch: int
     """The epoch in which a skip began. Passes over it, and over those up to the place's own, are empty."""
@@ -127,7 +75,7 @@ class Jump:
 
 @dataclass(frozen=True)
 class Cursor:
-    plan: Plan
+    plan: EpochPlan
     rank: int
     restarts: bool
     """Each pass starts its epoch afresh, as an unshuffled loader's does."""
@@ -135,7 +83,7 @@ class Cursor:
     history: History = ()
     earlier_settings: EarlierSettings = ()
 
-    step_state: StepState = StepState.STEPPING
+    owes_a_step: bool = False
     jump: Jump | None = None
     """Set while JUMPED, and only then."""
     pass_state: PassState = PassState.IDLE
@@ -149,6 +97,10 @@ class Cursor:
     @property
     def layout(self) -> Layout:
         return self.plan.layout
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.rank, self.layout.world_size)
 
     @property
     def has_batch(self) -> bool:
@@ -199,15 +151,14 @@ class Cursor:
         keeps_the_jump = jump and jump.first_epoch <= epoch <= jump.place.epoch
         if not keeps_the_jump:
             cursor = cursor._at_start_of(epoch)
-        return cursor._after(Event.SET_EPOCH, pass_epoch=epoch, epochs_are_set=True)
+        return replace(cursor, pass_state=PassState.EPOCH_SET, pass_epoch=epoch, epochs_are_set=True)
 
     def load(
-        self, plan: Plan, place: Place, history: History, earlier_settings: EarlierSettings = ()
+        self, plan: EpochPlan, place: Place, history: History, earlier_settings: EarlierSettings = ()
     ) -> "Cursor":
         jump = Jump(plan, place, first_epoch=place.epoch)
-        return self._after(
-            Event.LOAD, plan=plan, place=place, history=history, earlier_settings=earlier_settings, jump=jump
-        )
+        loaded = replace(self, plan=plan, place=place, history=history, earlier_settings=earlier_settings)
+        return replace(loaded, jump=jump, owes_a_step=False, pass_state=PassState.IDLE)
 
     def seek(self, samples: int) -> "Cursor":
         """Stand where a run in this layout stands after so many samples over all ranks and epochs."""
@@ -222,20 +173,18 @@ class Cursor:
         cursor = self._owed_step_taken()
         if not steps:
             return cursor
-        if cursor.jump and cursor._stands_where_it_jumped:
+        if cursor.jump and cursor._is_at_jump:
             first_epoch = cursor.jump.first_epoch
         else:
             first_epoch = cursor.layout.next_step(cursor.place).epoch
         cursor = cursor._advanced(steps)
-        return cursor._after(Event.SKIP, jump=Jump(cursor.plan, cursor.place, first_epoch))
+        return replace(cursor, jump=Jump(cursor.plan, cursor.place, first_epoch))
 
     def start_pass(self, token: object) -> "Cursor":
-        cursor = self._owed_step_taken()
+        cursor = replace(self._owed_step_taken(), pass_state=PassState.RUNNING, pass_token=token)
         is_finished = not cursor._steps_left
-        if cursor.pass_state is PassState.EPOCH_SET:
-            set_epoch_is_over = is_finished or cursor.pass_epoch != cursor.place.epoch
-            if set_epoch_is_over:
-                return cursor._after(Event.START_PASS, pass_token=token)
+        if self.pass_state is PassState.EPOCH_SET and (is_finished or self.pass_epoch != cursor.place.epoch):
+            return cursor
 
         if not cursor.restarts:
             if is_finished:
@@ -243,30 +192,25 @@ class Cursor:
         elif is_finished:
             # Its epoch's number stays, but the new pass is as good as a new epoch.
             cursor = cursor._moved_to_successor()._at_start_of(cursor.place.epoch)
-        elif not cursor._stands_where_it_jumped:
+        elif not cursor._is_at_jump:
             cursor = cursor._at_start_of(cursor.place.epoch)
-        return cursor._after(Event.START_PASS, pass_epoch=cursor.place.epoch, pass_token=token)
+        return replace(cursor, pass_epoch=cursor.place.epoch)
 
     def handed_over(self) -> "Cursor":
-        return self._stepped()._run_out_noted()
+        return self._stepped()._with_owed_step()
 
     def exhausted(self) -> "Cursor":
         """The pass has found no batch. Its epoch is then finished on this rank, as on the others."""
         if self.place.epoch != self.pass_epoch:
             return self
-        return self._run_out_noted()._owed_step_taken()
+        return self._with_owed_step()._owed_step_taken()
 
     def end_pass(self) -> "Cursor":
-        return self._after(Event.END_PASS, pass_token=None)
+        if self.pass_state is not PassState.RUNNING:
+            return replace(self, pass_token=None)
+        return replace(self, pass_state=PassState.IDLE, pass_token=None)
 
     # What the events are made of
-
-    def _after(self, event: Event, **changes: Any) -> "Cursor":
-        step_state = STEP_TRANSITIONS[self.step_state].get(event, self.step_state)
-        pass_state = PASS_TRANSITIONS[self.pass_state].get(event, self.pass_state)
-        if step_state is not StepState.JUMPED:
-            changes["jump"] = None
-        return replace(self, step_state=step_state, pass_state=pass_state, **changes)
 
     @property
     def _steps_left(self) -> int:
@@ -277,19 +221,19 @@ class Cursor:
         return self.layout.batches_left(self.place, self.rank)
 
     @property
-    def _stands_where_it_jumped(self) -> bool:
+    def _is_at_jump(self) -> bool:
         return self.jump is not None and self.jump.place == self.place
 
     def _stepped(self) -> "Cursor":
-        return self._advanced(1)._after(Event.STEP)
+        return replace(self._advanced(1), jump=None, owes_a_step=False)
 
-    def _run_out_noted(self) -> "Cursor":
+    def _with_owed_step(self) -> "Cursor":
         if not self._batches_left and self._steps_left:
-            return self._after(Event.RUN_OUT)
+            return replace(self, jump=None, owes_a_step=True)
         return self
 
     def _owed_step_taken(self) -> "Cursor":
-        return self._stepped() if self.step_state is StepState.OWES_A_STEP else self
+        return self._stepped() if self.owes_a_step else self
 
     def _advanced(self, steps: int) -> "Cursor":
         """So many steps on, which the history records."""

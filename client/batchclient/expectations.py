@@ -36,14 +36,3 @@ def check_expected(expected: Mapping[str, Any], settings_json: str) -> None:
         raise LoaderError(
             f"the server's pipeline is not as expected: {'; '.join(problems)}. Correct its config or `expect`"
         )
-
-
-def identity_differences(ours_json: str, theirs_json: str) -> str:
-    ours = flattened(json.loads(ours_json))
-    theirs = flattened(json.loads(theirs_json))
-
-    def shown(values: dict[str, Any], key: str) -> str:
-        return f"{values[key]!r:.80}" if key in values else "the default"
-
-    keys = sorted(key for key in ours | theirs if ours.get(key, ...) != theirs.get(key, ...))
-    return "; ".join(f"{key} is {shown(theirs, key)}, not {shown(ours, key)}" for key in keys)

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
 
 from batchclient.errors import LoaderError
+from batchclient.ranks import Ranks, resolve_ranks
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.addresses import described_layout
@@ -15,53 +17,51 @@ from batchproto.stream.schedule import Layout
 OnMismatch = Literal["raise", "next_epoch", "finish_epoch"]
 
 
+@dataclass(kw_only=True)
 class Options:
     """docs/client.md describes each."""
 
-    def __init__(
-        self,
-        *,
-        dataset: str = "train",
-        batch_size: int,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
-        process_group: Any = None,
-        shuffle: bool | None = None,
-        drop_last: bool | None = None,
-        pad: bool | None = None,
-        endless: bool = False,
-        global_batch_size: int | None = None,
-        device: torch.device | str | int | None = None,
-        float_dtype: torch.dtype | None = None,
-        expect: Mapping[str, Any] | None = None,
-        max_bad_share: float = 0.05,
-        on_mismatch: OnMismatch = "raise",
-    ) -> None:
-        if not isinstance(dataset, str):
-            raise TypeError("dataset is a name in the server's config, such as 'train'")
-        if drop_last and pad:
+    dataset: str = "train"
+    batch_size: int
+    seed: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    process_group: Any = None
+    shuffle: bool | None = None
+    drop_last: bool | None = None
+    pad: bool | None = None
+    endless: bool = False
+    global_batch_size: int | None = None
+    device: Any = None
+    float_dtype: torch.dtype | None = None
+    expect: Mapping[str, Any] | None = None
+    max_bad_share: float = 0.05
+    on_mismatch: OnMismatch = "raise"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dataset, str):
+            raise TypeError("dataset must be a name in the server's config, such as 'train'")
+        if self.drop_last and self.pad:
             raise ValueError("drop_last and pad exclude each other; keep one")
-        if float_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-            raise ValueError(f"float_dtype is torch.bfloat16, torch.float16 or None, not {float_dtype!r}")
-        if not 0 <= max_bad_share <= 1:
-            raise ValueError(f"max_bad_share is a share from 0 to 1, not {max_bad_share!r}")
-        self.dataset = dataset
-        self.batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-        self.seed = whole_number("seed", seed, -(1 << 64), 1 << 64) % (1 << 64)
-        self.rank = _whole_number_or_none("rank", rank, 0)
-        self.world_size = _whole_number_or_none("world_size", world_size, 1, MAX_WORLD_SIZE)
-        self.process_group = process_group
-        self.shuffle = shuffle
-        self.drop_last = drop_last
-        self.pad = pad
-        self.endless = endless
-        self.global_batch_size = _whole_number_or_none("global_batch_size", global_batch_size, 1)
-        self.device = _checked_device(device)
-        self.float_dtype = float_dtype
-        self.expect = expect
-        self.max_bad_share = max_bad_share
-        self.on_mismatch = checked_on_mismatch(on_mismatch)
+        if self.float_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"float_dtype must be torch.bfloat16, torch.float16 or None, not {self.float_dtype!r}"
+            )
+        if not 0 <= self.max_bad_share <= 1:
+            raise ValueError(f"max_bad_share must be from 0 to 1, not {self.max_bad_share!r}")
+        self.batch_size = whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        self.seed = whole_number("seed", self.seed, -(1 << 64), 1 << 64) % (1 << 64)
+        self.rank = _whole_number_or_none("rank", self.rank, 0)
+        self.world_size = _whole_number_or_none("world_size", self.world_size, 1, MAX_WORLD_SIZE)
+        self.global_batch_size = _whole_number_or_none("global_batch_size", self.global_batch_size, 1)
+        if self.device is not None:
+            self.device = torch.device(self.device)
+            if self.device.type == "cuda" and not torch.cuda.is_available():
+                raise ValueError(f"device is '{self.device}', but CUDA is not available here")
+        check_on_mismatch(self.on_mismatch)
+
+    def ranks(self) -> Ranks:
+        return resolve_ranks(self.rank, self.world_size, self.process_group)
 
     def request(self, world_size: int, snapshots: Mapping[str, str]) -> pb.DescribeRequest:
         request = pb.DescribeRequest(
@@ -87,22 +87,19 @@ class Options:
             raise LoaderError("endless ranks would drift apart at each epoch's tail; pass drop_last or pad")
         if not layout.steps_per_epoch:
             needed = f"global_batch_size {self.global_batch_size}" if self.global_batch_size else step
-            if description.packed:
-                raise LoaderError(
-                    f"dataset {self.dataset!r} has {layout.length:,} packs, too few for one step of {needed} "
-                    "with drop_last; lower the config's packing.tokens, or pass pad=True"
-                )
+            unit, setting = (
+                ("packs", "config's packing.tokens") if description.packed else ("samples", "batch size")
+            )
             raise LoaderError(
-                f"dataset {self.dataset!r} has {layout.length:,} samples, too few for one step of {needed} "
-                "with drop_last; lower the batch size, or pass pad=True"
+                f"dataset {self.dataset!r} has {layout.length:,} {unit}, too few for one step of {needed} "
+                f"with drop_last; lower the {setting}, or pass pad=True"
             )
         return layout
 
 
-def checked_on_mismatch(value: OnMismatch) -> OnMismatch:
+def check_on_mismatch(value: OnMismatch) -> None:
     if value not in get_args(OnMismatch):
         raise ValueError(f"on_mismatch is 'raise', 'finish_epoch' or 'next_epoch', not {value!r}")
-    return value
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 62) -> int:
@@ -119,12 +116,3 @@ def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 62) -> 
 
 def _whole_number_or_none(name: str, value: Any, *bounds: int) -> int | None:
     return None if value is None else whole_number(name, value, *bounds)
-
-
-def _checked_device(value: torch.device | str | int | None) -> torch.device | None:
-    if value is None:
-        return None
-    device = torch.device(value)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {value!r}, but CUDA is not available here")
-    return device

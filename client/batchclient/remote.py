@@ -6,64 +6,68 @@ import os
 import random
 import socket
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from batchclient.errors import FORKED_AFTER_USE, LoaderError
-from batchclient.link import Transport
 from batchclient.loader import Loader
-from batchclient.network.calls import Dialler
-from batchclient.network.credentials import Tls, channel_credentials, tls_from_environment, token_metadata
-from batchclient.network.discovery import Host, Target, parse_targets
+from batchclient.network.calls import ChannelOptions
+from batchclient.network.credentials import SecretToken, Tls, channel_credentials, tls_from_environment
+from batchclient.network.discovery import Host, parse_targets
 from batchclient.network.driver import RemoteTransport
 from batchclient.network.policy.agreement import Agreement
 from batchclient.network.policy.machine import Policy
+from batchclient.network.policy.messages import Target
 from batchclient.network.policy.pacing import MAX_WINDOW, Pacing
-from batchclient.options import OnMismatch, whole_number
+from batchclient.options import OnMismatch, Options, whole_number
 from batchclient.ranks import Ranks
-from batchclient.secret import Secret
 from batchclient.tensors.assembly import Assembler
+from batchclient.transport import Transport
 from batchproto import batch_pb2 as pb
+from batchproto.tokens import read_token
 
 logger = logging.getLogger("batchclient")
 
 DEFAULT_PREFETCH_BYTES = 1 << 30
 DEFAULT_TIMEOUT = 120.0
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _grpc_owner: int | None = None
 
 
-class Flow:
-    """How far a loader asks ahead and how long it waits, checked."""
+@dataclass
+class PrefetchOptions:
+    """How far a loader requests ahead, and how long it waits. `LocalLoader` with workers uses it too."""
 
-    def __init__(
-        self,
-        prefetch: int | None = None,
-        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> None:
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout is a positive number of seconds or None, not {timeout!r}")
-        self._prefetch = None if prefetch is None else whole_number("prefetch", prefetch, 1, MAX_WINDOW)
-        self.prefetch_bytes = whole_number("prefetch_bytes", prefetch_bytes, 1)
-        self._timeout = timeout or math.inf
+    prefetch: int | None = None
+    prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
+    timeout: float | None = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds or None, not {self.timeout!r}")
+        if self.prefetch is not None:
+            self.prefetch = whole_number("prefetch", self.prefetch, 1, MAX_WINDOW)
+        self.prefetch_bytes = whole_number("prefetch_bytes", self.prefetch_bytes, 1)
 
     def transport(
         self,
         targets: Sequence[Target],
-        dialler: Dialler,
+        channel_options: ChannelOptions,
         agreement: Agreement,
         assembler: Assembler,
         ranks: Ranks,
     ) -> Transport:
+        """Create a transport that fetches from `targets` over gRPC."""
         _claim_grpc()
         client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
         assembler.limit_memory(self.prefetch_bytes)
-        pacing = Pacing(self._prefetch, self.prefetch_bytes)
-        policy = Policy(targets, agreement, pacing, self._timeout, random.Random())
-        dialler = dialler.within(self.prefetch_bytes)
-        return RemoteTransport(policy, dialler, assembler, client, self._timeout)
+        timeout = self.timeout or math.inf
+        pacing = Pacing(self.prefetch, self.prefetch_bytes)
+        policy = Policy(targets, agreement, pacing, timeout, random.Random())
+        return RemoteTransport(policy, channel_options, assembler, client, timeout)
 
 
 class RemoteLoader(Loader):
@@ -99,7 +103,7 @@ class RemoteLoader(Loader):
         token: str | None = None,
         tls: Tls | None = None,
     ) -> None:
-        super().__init__(
+        options = Options(
             dataset=dataset,
             batch_size=batch_size,
             seed=seed,
@@ -117,30 +121,36 @@ class RemoteLoader(Loader):
             max_bad_share=max_bad_share,
             on_mismatch=on_mismatch,
         )
-        self._flow = Flow(prefetch, prefetch_bytes, timeout)
+        connector = _RemoteConnector(PrefetchOptions(prefetch, prefetch_bytes, timeout), servers, token, tls)
+        super().__init__(options, connector)
+
+
+class _RemoteConnector:
+    def __init__(
+        self, prefetch: PrefetchOptions, servers: str | Iterable[str], token: str | None, tls: Tls | None
+    ) -> None:
         if not isinstance(tls, Tls | None):
-            raise TypeError("tls is a batchclient.Tls, such as Tls(ca='ca.pem')")
+            raise TypeError("tls must be a batchclient.Tls, such as Tls(ca='ca.pem')")
+        self._prefetch = prefetch
         self._targets = parse_targets(servers)
-        self._metadata = Secret(token_metadata(token))
+        self._token = SecretToken(read_token(token, None))
         self._tls = tls or tls_from_environment()
-        is_local = all(
-            isinstance(t, Host) and t.name in ("localhost", "127.0.0.1", "::1") for t in self._targets
-        )
-        if self._metadata.value and not self._tls and not is_local:
+        is_local = all(isinstance(target, Host) and target.name in _LOOPBACK for target in self._targets)
+        if self._token.value and not self._tls and not is_local:
             logger.warning("the token crosses the network in the clear; set `tls` as well")
 
-    def _connect(
+    def connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:
-        agreement = Agreement(request, known)
-        return self._flow.transport(self._targets, self._dialler(), agreement, assembler, ranks)
+        # An unpickled loader has lost its token, so it looks in the environment.
+        token = read_token(self._token.value, None)
+        options = ChannelOptions((("authorization", f"Bearer {token}"),) if token else ())
+        if self._tls:
+            options = ChannelOptions(options.metadata, channel_credentials(self._tls), self._tls.server_name)
+        return self._prefetch.transport(self._targets, options, Agreement(request, known), assembler, ranks)
 
-    def _dialler(self) -> Dialler:
-        # A loader that comes out of a pickle has no token, and finds one in the environment.
-        metadata = self._metadata.value or token_metadata(None)
-        if self._tls is None:
-            return Dialler(None, None, metadata)
-        return Dialler(channel_credentials(self._tls), self._tls.server_name, metadata)
+    def close(self) -> None:
+        """Do nothing: closing the transport has ended all connections."""
 
 
 def _claim_grpc() -> None:

@@ -8,10 +8,14 @@ restore the defaults that have changed, since those can select other records or 
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from batchclient.cursor import Plan
+from batchclient.cursor import Cursor, EpochPlan
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
 from batchclient.options import OnMismatch
+from batchclient.tracker import CursorTracker
+from batchproto.errors import UnusableCursor
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.resuming import mismatches, resume
 from batchproto.stream.schedule import Layout, Place
@@ -20,7 +24,7 @@ from batchproto.stream.streams import described_snapshots, snapshot_in
 
 logger = logging.getLogger("batchclient")
 
-PlanFor = Callable[[Mapping[str, str]], Plan]
+PlanFor = Callable[[Mapping[str, str]], EpochPlan]
 """Asks the servers for the dataset with these snapshots, and with their newest for the sources left out."""
 
 _FINISH_EPOCH = (
@@ -32,29 +36,42 @@ _NEXT_EPOCH = (
 )
 
 
-def resume_plan(
-    saved: Checkpoint, current: Plan, on_mismatch: OnMismatch, plan_for: PlanFor
-) -> tuple[Plan, Place]:
-    """The plan and the place to go on from. `current` is the dataset as the loader found it, unread."""
-    if on_mismatch == "finish_epoch" and mismatches(saved.stream, current.stream):
-        current = plan_for({})  # the data may have grown again since the loader's first use
-    plan = current
-    if problems := mismatches(saved.stream, current.stream):
-        if on_mismatch == "finish_epoch":
-            plan = _plan_to_finish(saved, current, plan_for, problems)
-        elif on_mismatch == "next_epoch":
-            _refuse_relabelling(saved, current, plan_for)
-        else:
-            raise _refusal(saved, current, plan_for, problems)
-
+def resumed_cursor(tracker: CursorTracker, state: Mapping[str, Any], on_mismatch: OnMismatch) -> Cursor:
+    """Return the cursor that continues from `state`, or raise `CursorMismatch`."""
+    try:
+        saved = Checkpoint.from_dict(state)
+    except UnusableCursor as error:
+        raise CursorMismatch(str(error)) from None
+    cursor = tracker.ready_cursor()
+    newest = cursor.plan.successor or cursor.plan
+    current = tracker.session.plan_of(newest.description, cursor.ranks)
+    plan = _plan_to_resume(saved, current, on_mismatch, partial(tracker.session.ask_for_plan, cursor.ranks))
     _warn_of_other_settings(saved, plan)
     stream, place = resume(saved.stream, saved.place, plan.stream)
-    return replace(plan, stream=stream, layout=_resumed_layout(saved, plan.layout)), place
+    plan = replace(plan, stream=stream, layout=_resumed_layout(saved, plan.layout))
+    return cursor.load(plan, place, saved.history, saved.earlier_settings_after_resume(plan.description))
 
 
-def _refusal(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> CursorMismatch:
+def _plan_to_resume(
+    saved: Checkpoint, current: EpochPlan, on_mismatch: OnMismatch, plan_for: PlanFor
+) -> EpochPlan:
+    """`current` is the newest dataset that the loader has seen, with its stream at the beginning."""
+    if on_mismatch == "finish_epoch" and mismatches(saved.stream, current.stream):
+        current = plan_for({})  # The data may have grown again since the loader's first use.
+    problems = mismatches(saved.stream, current.stream)
+    if not problems:
+        return current
+    if on_mismatch == "raise":
+        raise _refusal(saved, current, plan_for, problems)
+    if on_mismatch == "finish_epoch":
+        return _plan_to_finish(saved, current, plan_for, problems)
+    _refuse_relabelling(saved, current, plan_for)
+    return current
+
+
+def _refusal(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor, problems: list[str]) -> CursorMismatch:
     own = _own_snapshots(saved, current)
-    on_own_snapshots = _plan_on(own, current, plan_for) if own else None
+    on_own_snapshots = _plan_on_own_snapshots(saved, current, plan_for)
     if on_own_snapshots and not mismatches(saved.stream, on_own_snapshots.stream):
         pins = [
             f"{source.config_key}.snapshot='{snapshot_in(own[source.name])}'"
@@ -68,7 +85,7 @@ def _refusal(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list
     return _mismatch(saved, problems, [_NEXT_EPOCH], _advice_on_old_defaults(saved, current))
 
 
-def _advice_on_old_defaults(saved: Checkpoint, current: Plan) -> str:
+def _advice_on_old_defaults(saved: Checkpoint, current: EpochPlan) -> str:
     description = current.description
     if saved.release:
         changes = changes_since(saved.settings_at(saved.place.step, description), description)
@@ -81,7 +98,7 @@ def _advice_on_old_defaults(saved: Checkpoint, current: Plan) -> str:
     )
 
 
-def _warn_of_other_settings(saved: Checkpoint, plan: Plan) -> None:
+def _warn_of_other_settings(saved: Checkpoint, plan: EpochPlan) -> None:
     then = saved.settings_at(saved.place.step, plan.description)
     # A new revision is a change of code, which no config undoes.
     changes = [change for change in changes_since(then, plan.description) if change.key != "revision"]
@@ -97,10 +114,11 @@ def _warn_of_other_settings(saved: Checkpoint, plan: Plan) -> None:
     )
 
 
-def _plan_on(snapshots: Mapping[str, str], current: Plan, plan_for: PlanFor) -> Plan | None:
-    """The dataset with these snapshots in place of the current ones, if the servers can give it."""
+def _plan_on_own_snapshots(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor) -> EpochPlan | None:
+    """Return the plan on the saved cursor's snapshots, if they differ and the servers still have them."""
+    own = _own_snapshots(saved, current)
     try:
-        return plan_for({**described_snapshots(current.description), **snapshots})
+        return plan_for(described_snapshots(current.description) | own) if own else None
     except LoaderError:
         return None
 
@@ -113,7 +131,9 @@ def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
     return unsplit if was_unsplit and is_even else layout
 
 
-def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problems: list[str]) -> Plan:
+def _plan_to_finish(
+    saved: Checkpoint, current: EpochPlan, plan_for: PlanFor, problems: list[str]
+) -> EpochPlan:
     """The cursor's own snapshots, with a successor."""
     own = _own_snapshots(saved, current)
     old_defaults = _advice_on_old_defaults(saved, current)
@@ -146,10 +166,9 @@ def _plan_to_finish(saved: Checkpoint, current: Plan, plan_for: PlanFor, problem
     return replace(plan, successor=successor)
 
 
-def _refuse_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> None:
-    own = _own_snapshots(saved, current)
+def _refuse_relabelling(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor) -> None:
     # "next_epoch" is the way on when the old snapshot is gone, so it must work without it.
-    plan = _plan_on(own, current, plan_for) if own else None
+    plan = _plan_on_own_snapshots(saved, current, plan_for)
     if plan and (relabelling := plan.description.relabelling):
         raise CursorMismatch(
             f"dataset {saved.dataset!r} cannot move to its new records: {relabelling}. To train with the new "
@@ -157,13 +176,13 @@ def _refuse_relabelling(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> 
         )
 
 
-def _own_snapshots(saved: Checkpoint, current: Plan) -> dict[str, str]:
+def _own_snapshots(saved: Checkpoint, current: EpochPlan) -> dict[str, str]:
     """The cursor's snapshot of each source whose records have changed."""
     now = described_snapshots(current.description)
     return {name: then for name, then in saved.stream.snapshots.items() if now.get(name, then) != then}
 
 
-def _successor_chosen_before(saved: Checkpoint, current: Plan, plan_for: PlanFor) -> Plan | None:
+def _successor_chosen_before(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor) -> EpochPlan | None:
     """A run that resumes again within the epoch keeps to the snapshots that its first resume found."""
     now = described_snapshots(current.description)
     chosen = dict(saved.next_snapshots)

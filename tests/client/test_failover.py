@@ -209,7 +209,7 @@ def test_registered_servers_are_found_and_replaced_while_the_trainer_pauses(star
 
 
 def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog, monkeypatch):
-    monkeypatch.setattr("batchclient.network.policy.agreement.ROLL_CALL_SECONDS", 30)
+    monkeypatch.setattr("batchclient.network.policy.agreement.AGREEMENT_SECONDS", 30)
     other = start(OTHER)
     with pytest.raises(LoaderError, match=r"different batches: pipeline\.payload is 5000., not 5000."):
         len(RemoteLoader([pair[0].address, other.address], batch_size=4))
@@ -252,7 +252,7 @@ def test_a_longer_deny_list_is_taken_up_and_a_shorter_one_refused_from_then_on(s
 
 
 def test_servers_with_one_list_and_other_files_are_told_apart(start, tmp_path, monkeypatch):
-    monkeypatch.setattr("batchclient.network.policy.agreement.ROLL_CALL_SECONDS", 30)
+    monkeypatch.setattr("batchclient.network.policy.agreement.AGREEMENT_SECONDS", 30)
     (tmp_path / "list.txt").write_text("a.png 0\n")
     addresses = []
     for side in (1, 50):
@@ -291,7 +291,7 @@ def test_a_loader_goes_on_after_its_network_thread_has_failed(pair, trainer, mon
     run = trainer(pair[0].address)
     run.train()
     with monkeypatch.context() as patch, pytest.raises(LoaderError, match="can't start new thread"):
-        patch.setattr("batchclient.network.threads.Threads.start", no_thread)
+        patch.setattr("batchclient.network.threads.DaemonThreads.start", no_thread)
         for batch in run.loader:
             run.seen += digests([batch])
     run.train()

@@ -10,6 +10,7 @@ import pytest
 
 from batchserver import LocalLoader
 from batchserver.config.files import load_config
+from batchserver.local.in_process import LocalTransport
 from support.interrupts import at_line, interrupt
 from support.toys import config_of, numbers
 
@@ -76,24 +77,25 @@ def test_another_thread_sees_only_whole_steps(config, other_thread):
 
 
 @pytest.mark.parametrize("first_use", ["state_dict", "next"])
-def test_two_threads_share_one_first_use(config, first_use):
+def test_two_threads_share_one_first_use(config, first_use, monkeypatch):
     """The first to come is held while it connects, and the other comes meanwhile."""
     connecting = threading.Event()
     may_connect = threading.Event()
     connections = []
 
-    class SlowToConnect(LocalLoader):
-        def _connect(self, *arguments):
-            connections.append(self)
-            connecting.set()
-            may_connect.wait(60)
-            return super()._connect(*arguments)
+    def connect_slowly(*arguments):
+        connections.append(arguments)
+        connecting.set()
+        may_connect.wait(60)
+        return LocalTransport(*arguments)
+
+    monkeypatch.setattr("batchserver.local.loader.LocalTransport", connect_slowly)
 
     def train():
         loader.set_epoch(4)
         return steps_of(loader, loader, None)
 
-    loader = SlowToConnect(config, batch_size=3)
+    loader = LocalLoader(config, batch_size=3)
     calls = [loader.state_dict, train] if first_use == "state_dict" else [train, loader.state_dict]
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(calls[0])

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from batchclient import CursorMismatch
-from batchclient.cursor import Cursor, Plan
+from batchclient.cursor import Cursor, EpochPlan
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import VERSION
 from batchproto.stream.checkpoint import Checkpoint
@@ -55,7 +55,9 @@ def test_so_do_those_of_a_mixture_of_256_sources():
         for n in range(256)
     ]
     stream = Stream(0, "", "shuffle/1", 10**6, 1, tuple(sources))
-    cursor = Cursor(Plan(pb.Description(), stream, Layout(10**6, 8, 25, "drop", 200)), rank=0, restarts=False)
+    cursor = Cursor(
+        EpochPlan(pb.Description(), stream, Layout(10**6, 8, 25, "drop", 200)), rank=0, restarts=False
+    )
     for epoch in range(1000):
         cursor = cursor.set_epoch(epoch).skip(1 + epoch * epoch % 7)
     text = json.dumps(Checkpoint("train", stream, cursor.place, cursor.history).to_dict())

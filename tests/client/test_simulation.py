@@ -30,9 +30,9 @@ def test_a_seed_replays():
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "found"),
     [
-        (attempts, "need_of", lambda *arguments: None, "a stall"),
+        (attempts, "reason_to_resend", lambda *arguments: None, "a stall"),
         (attempts.Attempts, "_candidates", lambda *arguments: [], "an error although"),
-        (attempts, "need_of", lambda *arguments: attempts.Purpose.RESCUE, "requests wasted"),
+        (attempts, "reason_to_resend", lambda *arguments: attempts.Purpose.RESCUE, "requests wasted"),
     ],
     ids=["no hedges", "one server's word is final", "all are doubled"],
 )

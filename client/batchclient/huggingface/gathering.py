@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
-from batchclient.loader import Loader
+from batchclient.loader import Loader, tracker_of
 
 
 def gather_real_samples(accelerator: Accelerator, loader: Loader, data: Any, as_objects: bool) -> Any:
@@ -46,7 +46,7 @@ def _real_rows(loader: Loader, rows: Any) -> Any:
     """Anything that does not have a row for each sample is left as it is."""
     assert loader.last_batch
     is_real = loader.last_batch.is_real
-    if loader._ready_cursor().plan.description.packed and not isinstance(rows, dict):
+    if tracker_of(loader).ready_cursor().plan.description.packed and not isinstance(rows, dict):
         # A pack is real or padding as a whole, whether the rows are its samples, its tokens or itself.
         return rows if all(is_real) else rows[:0]
     # Trainer repeats a batch's loss for a full batch, even if this one is short.

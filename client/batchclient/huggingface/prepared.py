@@ -25,7 +25,7 @@ from batchclient.cursor import PassState
 from batchclient.errors import LoaderError
 from batchclient.huggingface.gathering import gather_real_samples
 from batchclient.iteration import Pass
-from batchclient.loader import Loader
+from batchclient.loader import Loader, tracker_of
 
 logger = logging.getLogger("batchclient")
 
@@ -77,14 +77,15 @@ class PreparedLoader(DataLoader[Any]):
             generator=torch.Generator(),
         )
         self.loader = loader
+        self._tracker = tracker_of(loader)
         # DeepSpeed reads it. DataLoader lets nobody set it beside a batch sampler.
         vars(self)["batch_size"] = loader.batch_size
         # `save_state` saves stateful loaders. An evaluation is never resumed: each pass is whole.
-        self.use_stateful_dataloader = not loader._ready_cursor().plan.description.evaluation
+        self.use_stateful_dataloader = not self._tracker.ready_cursor().plan.description.evaluation
 
     @property
     def total_batch_size(self) -> int:
-        return self.loader._ready_cursor().layout.stride
+        return self._tracker.ready_cursor().layout.stride
 
     @property
     def total_dataset_length(self) -> int:
@@ -116,7 +117,7 @@ class PreparedLoader(DataLoader[Any]):
         Its count is off once the data or the layout has changed. So from now on each pass has the length
         that the trainer was told, and holds whatever the cursor has next, across the ends of epochs.
         """
-        if not self.loader._options.endless:
+        if not self._tracker.options.endless:
             self.batch_sampler.fixed_length = len(self.loader)
         self.loader.load_state_dict(state)
         self.batch_sampler.continuation = _across_epochs(self.loader)
@@ -128,7 +129,8 @@ class _Tickets:
     def __init__(self, accelerator: Accelerator, loader: Loader, even_batches: bool) -> None:
         self._gradient_state = accelerator.gradient_state
         self._loader = loader
-        layout = loader._ready_cursor().layout
+        self._tracker = tracker_of(loader)
+        layout = self._tracker.ready_cursor().layout
         self._may_pad = layout.keeps_tail and layout.world_size > 1
         self.even_batches = even_batches
         self.awaits_cursor_from: str | None = None
@@ -145,8 +147,8 @@ class _Tickets:
 
     @even_batches.setter
     def even_batches(self, pad: bool) -> None:
-        if self._may_pad and pad != self._loader._options.pad:
-            self._loader._change_options(pad=pad)
+        if self._may_pad and pad != self._tracker.options.pad:
+            self._tracker.change_options(pad=pad)
         self._even_batches = pad
 
     def expect_a_cursor(self, models: list[Any], folder: str) -> None:
@@ -167,7 +169,7 @@ class _Tickets:
             while not current.end_of_dataloader:
                 yield [current]
                 if not current.has_started:
-                    current.pass_over_a_step()
+                    current.skip_step()
         finally:
             self._gradient_state._remove_dataloader(current)
 
@@ -177,7 +179,7 @@ class _Tickets:
 
     def _refuse_to_start_over(self) -> None:
         """Called as a pass starts, after any skipping. Raises if a resumed run is at its very first batch."""
-        place = self._loader._ready_cursor().place
+        place = self._tracker.ready_cursor().place
         if self.awaits_cursor_from and not (place.epoch or place.position):
             raise LoaderError(
                 f"the checkpoint in {self.awaits_cursor_from} holds no cursor, so the data would start over "
@@ -192,11 +194,11 @@ class _Batches(Dataset[Any]):
 
     def __init__(self, accelerator: Accelerator, loader: Loader, finish: Callable[[Any], Any] | None) -> None:
         self._accelerator = accelerator
-        self._loader = loader
+        self._tracker = tracker_of(loader)
         self._finish = finish
 
     def __len__(self) -> int:
-        return self._loader._ready_cursor().layout.length
+        return self._tracker.ready_cursor().layout.length
 
     def __getitem__(self, ticket: "_PreparedPass") -> Any:
         if not isinstance(ticket, _PreparedPass):
@@ -217,6 +219,7 @@ class _PreparedPass:
         self, loader: Loader, batches: Iterator[Any], check_start: Callable[[], None] = lambda: None
     ) -> None:
         self.loader = loader
+        self._tracker = tracker_of(loader)
         self._check_start = check_start
         self.has_started = False
         self.end_of_dataloader = False
@@ -224,15 +227,15 @@ class _PreparedPass:
         """The real samples of a last step that is not full, over all ranks."""
         self.is_ragged = False
         """Whether any rank's latest batch may be short or hold padding. All ranks agree on it."""
-        self._passed_over = 0
+        self._skipped = 0
         self._batches = batches
 
-    def pass_over_a_step(self) -> None:
-        self._passed_over += 1
-        if self.loader._options.endless or self._passed_over < len(self.loader):
+    def skip_step(self) -> None:
+        self._skipped += 1
+        if self._tracker.options.endless or self._skipped < len(self.loader):
             return
         # The whole epoch is skipped. If the cursor is at its end already, the next one must not start.
-        cursor = self.loader._ready_cursor()
+        cursor = self._tracker.ready_cursor()
         if cursor.layout.steps_left(cursor.place) or cursor.pass_state is PassState.EPOCH_SET:
             self._start()
         self.end_of_dataloader = True
@@ -241,44 +244,44 @@ class _PreparedPass:
         if not self.has_started:
             self._start()
         batch = next(self._batches)
-        self._note_step()
+        self._update_after_step()
         return batch
 
     def _start(self) -> None:
         assert isinstance(self._batches, Pass)
         self._batches.start()
         self.has_started = True
-        if self._passed_over:
+        if self._skipped:
             self._skip()
         self._check_start()
 
     def _skip(self) -> None:
         """Jump over the skipped steps. Those that a loaded cursor has behind it count among them."""
-        cursor = self.loader._ready_cursor()
-        if self.loader._options.endless:
+        cursor = self._tracker.ready_cursor()
+        if self._tracker.options.endless:
             done = cursor.place.step
         else:
             done = cursor.layout.steps_per_epoch - cursor.layout.steps_left(cursor.place)
-        if done not in (0, self._passed_over):
+        if done not in (0, self._skipped):
             logger.warning(
                 "skip_first_batches skips %d batches, but the cursor is past %d, so the pass starts after "
                 "%d. A loaded cursor needs no skipping",
-                self._passed_over,
+                self._skipped,
                 done,
-                max(done, self._passed_over),
+                max(done, self._skipped),
             )
-        if self._passed_over > done:
-            self.loader.skip(self._passed_over - done)
+        if self._skipped > done:
+            self.loader.skip(self._skipped - done)
 
-    def _note_step(self) -> None:
-        cursor = self.loader._ready_cursor()
+    def _update_after_step(self) -> None:
+        cursor = self._tracker.ready_cursor()
         layout = cursor.layout
         has_buckets = cursor.plan.stream.unit > 1 or cursor.plan.description.packed
         # A kept tail is shared out over at most the last two steps.
         self.is_ragged = has_buckets or (layout.tail != "drop" and layout.steps_left(cursor.place) < 2)
         if layout.tail != "drop":
             self.remainder = layout.length % layout.stride
-        self.end_of_dataloader = not cursor.has_batch and not self.loader._options.endless
+        self.end_of_dataloader = not cursor.has_batch and not self._tracker.options.endless
 
 
 class _ContinuingPass(_PreparedPass):
@@ -289,17 +292,17 @@ class _ContinuingPass(_PreparedPass):
         self._length = length
         self._steps = 0
 
-    def pass_over_a_step(self) -> None:
-        self._count_a_step()
+    def skip_step(self) -> None:
+        self._count_step()
 
     def next_batch(self) -> Any:
         self.has_started = True
         batch = next(self._batches)
-        self._note_step()
-        self._count_a_step()
+        self._update_after_step()
+        self._count_step()
         return batch
 
-    def _count_a_step(self) -> None:
+    def _count_step(self) -> None:
         self._steps += 1
         self.end_of_dataloader = self._steps == self._length
 
@@ -323,13 +326,14 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
 
 def _shard_as_accelerate_does(accelerator: Accelerator, loader: Loader) -> None:
     """Give the processes that hold parts of one model the same batches, unless the user set the ranks."""
-    world_size = loader._ready_cursor().layout.world_size
+    tracker = tracker_of(loader)
+    world_size = tracker.ready_cursor().layout.world_size
     if accelerator.split_batches and world_size > 1:
         raise LoaderError(
             "a loader's batch_size is each process's, but with split_batches it would be that of all; turn "
             f"split_batches off, and divide batch_size by {world_size}"
         )
-    if loader._options.world_size is not None or loader._options.process_group is not None:
+    if tracker.options.world_size is not None or tracker.options.process_group is not None:
         return
     if world_size != accelerator.num_processes:
         raise LoaderError(
@@ -338,7 +342,7 @@ def _shard_as_accelerate_does(accelerator: Accelerator, loader: Loader) -> None:
             "Accelerator (use_cpu=True in TrainingArguments)"
         )
     if (parts := _processes_per_replica(accelerator)) > 1:
-        loader._change_options(rank=accelerator.process_index // parts, world_size=world_size // parts)
+        tracker.change_options(rank=accelerator.process_index // parts, world_size=world_size // parts)
 
 
 def _processes_per_replica(accelerator: Accelerator) -> int:

@@ -17,7 +17,7 @@ from transformers import DataCollatorWithPadding
 
 from batchclient.errors import CursorMismatch, LoaderError
 from batchclient.huggingface.prepared import PreparedLoader
-from batchclient.loader import Loader
+from batchclient.loader import Loader, tracker_of
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.schedule import Place
 
@@ -89,7 +89,7 @@ class Trainer(transformers.Trainer):
             return loss, *outputs
 
         # On the instance, so that a subclass's own step is weighed too.
-        if loader._ready_cursor().plan.description.packed:
+        if tracker_of(loader).ready_cursor().plan.description.packed:
             self.__dict__["prediction_step"] = weighed_step
         try:
             yield
@@ -109,16 +109,16 @@ class Trainer(transformers.Trainer):
         return prepared
 
     def _prepare_to_evaluate(self, loader: Loader) -> PreparedLoader:
-        if loader._options.endless:
+        tracker = tracker_of(loader)
+        if tracker.options.endless:
             raise LoaderError("an evaluation on an endless loader would never end; leave `endless` out")
         if self.is_in_train and loader is self.train_dataset:
             raise LoaderError("an evaluation would move the training loader's cursor; give it its own loader")
         # Every sample is scored, unless the user asked to drop the tail. A batch's loss would include its
         # padding, so the tail is padded only if some process would otherwise take a step fewer.
-        options = loader._options
-        if not options.drop_last and not loader._ready_cursor().layout.keeps_tail:
-            loader._change_options(drop_last=False, pad=False, global_batch_size=None)
-        has_equal_steps = loader._ready_cursor().layout.has_equal_steps(Place())
+        if not tracker.options.drop_last and not tracker.ready_cursor().layout.keeps_tail:
+            tracker.change_options(drop_last=False, pad=False, global_batch_size=None)
+        has_equal_steps = tracker.ready_cursor().layout.has_equal_steps(Place())
         return self._prepare_loader(loader, even_batches=not has_equal_steps)
 
     def _prepare_loader(self, loader: Loader, even_batches: bool | None = None) -> PreparedLoader:
@@ -135,9 +135,9 @@ class Trainer(transformers.Trainer):
         )
         if all(isinstance(dataset, Loader | None) for dataset in (self.train_dataset, *evaluations)):
             raise LoaderError(
-                f"data_collator would never be called, because the batches of dataset "
-                f"{loader._options.dataset!r} arrive already collated; remove it, and if the batches need "
-                "it, make it the `collate_fn` of a `torch_dataset` in the server's config"
+                "data_collator would never be called, because the batches of dataset "
+                f"{tracker_of(loader).options.dataset!r} arrive already collated; remove it, and if the "
+                "batches need it, make it the `collate_fn` of a `torch_dataset` in the server's config"
             )
 
     def _without_unused_keys(self, batch: Any) -> Any:
@@ -179,11 +179,11 @@ class _TrainedCursor(transformers.TrainerCallback):
         # Without a cursor, Trainer's own count of epochs and steps places the loader.
         if folder and isinstance(train_dataloader, PreparedLoader) and Path(folder, CURSOR_FILE).exists():
             train_dataloader.resume_in_passes_of_fixed_length(_read_cursor(Path(folder, CURSOR_FILE)))
-            self.checkpoint = train_dataloader.loader._checkpoint()
+            self.checkpoint = tracker_of(train_dataloader.loader).checkpoint()
 
     def on_step_end(self, *args: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
         if isinstance(train_dataloader, PreparedLoader):
-            self.checkpoint = train_dataloader.loader._checkpoint()
+            self.checkpoint = tracker_of(train_dataloader.loader).checkpoint()
 
 
 def _get_prepared(

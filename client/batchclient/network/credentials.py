@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from typing import Any
 
 import grpc
-
-from batchproto.tokens import read_token
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,20 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(read("ca"), read("key"), read("cert"))
 
 
-def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
-    token = read_token(token, None)
-    return (("authorization", f"Bearer {token}"),) if token else ()
+class SecretToken:
+    """A token that reaches copies, and processes started by `multiprocessing`, but no other pickle.
+
+    Trainers often pickle their loaders into checkpoints without noticing, and then publish the checkpoints.
+    """
+
+    def __init__(self, value: str | None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SecretToken, (None,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SecretToken":
+        return self
+
+
+ForkingPickler.register(SecretToken, lambda token: (SecretToken, (token.value,)))

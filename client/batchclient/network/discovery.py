@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchclient.network.policy.messages import Target
 from batchproto.rpc import DEFAULT_PORT, REGISTRATION_SUFFIX, join_host_port
 
 # A server touches its file every 10 s. Files are compared with each other, as the nodes' clocks may differ.
@@ -59,16 +60,13 @@ class Registry:
 
 
 @dataclass(frozen=True)
-class Named:
+class OwnWorker:
     """One of a dialler's own workers, whose name is its address."""
 
     name: str
 
     def resolve(self) -> dict[str, str]:
         return {self.name: self.name}
-
-
-Target = Host | Registry | Named
 
 
 def parse_targets(servers: str | Iterable[str]) -> list[Target]:

@@ -26,11 +26,11 @@ from batchproto.segments import Offer, bytes_needed, map_whole, places
 _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
 # Enough for a loop over batches of any size: one in use, the one before it, and two on their way.
-_SEGMENTS_OF_A_LOOP = 4
+_MIN_SEGMENTS = 4
 _MFD_CLOEXEC = 1
 
 _forks = 0
-_living: "weakref.WeakSet[Segment]" = weakref.WeakSet()
+_live_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
 
 
 def _count_fork() -> None:
@@ -60,7 +60,7 @@ class Segment:
         self.offer = Offer(f"{os.path.realpath('/proc/self')}/fd/{self._fd}", name, widens)
         self.forks_before_offer = _forks
         self._mapping: mmap.mmap | None = None
-        _living.add(self)
+        _live_segments.add(self)
 
     @property
     def nbytes(self) -> int:
@@ -95,7 +95,7 @@ class SegmentPool:
             segment = self._free.pop()
             segment.forks_before_offer = _forks
             return segment
-        if len(_living) >= _MAX_SEGMENTS or self._holds_too_much():
+        if len(_live_segments) >= _MAX_SEGMENTS or self._holds_too_much():
             return None
         try:
             # A device widens pixels faster, and so is sent fewer bytes.
@@ -135,7 +135,7 @@ class SegmentPool:
     def _holds_too_much(self) -> bool:
         """A trainer that keeps one tensor of each batch keeps each whole segment, unless it is streamed."""
         sizes = self._sizes.copy()
-        return len(sizes) >= _SEGMENTS_OF_A_LOOP and sum(sizes.values()) >= self._max_bytes
+        return len(sizes) >= _MIN_SEGMENTS and sum(sizes.values()) >= self._max_bytes
 
     def _take_back(self, segment: Segment) -> None:
         free = self._free

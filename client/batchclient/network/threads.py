@@ -8,7 +8,7 @@ IDLE_SECONDS = 0.5
 NAME = "batchclient"
 
 
-class Threads:
+class DaemonThreads:
     """No job waits for another: when all threads are busy, there is one more."""
 
     def __init__(self) -> None:

@@ -8,12 +8,12 @@ from collections import deque
 from batchclient.network.policy.agreement import Agreement
 from batchclient.network.policy.machine import Policy
 from batchclient.network.policy.messages import (
+    BatchReady,
+    CallFailure,
     Cancel,
     Cause,
     Describe,
-    Failure,
-    HangUp,
-    Ready,
+    Disconnect,
     Resolve,
     Send,
     Wake,
@@ -84,16 +84,16 @@ class Rank:
         return max(self._longest_wait, self.waiting_for)
 
     def received(self, attempt, total_bytes):
-        self.policy.received(self.world.now, attempt, total_bytes)
+        self.policy.on_bytes(self.world.now, attempt, total_bytes)
         self._advance()
 
     def ended(self, attempt, outcome):
         if self._jobs.pop(attempt, None):
-            if not isinstance(outcome, Failure):
+            if not isinstance(outcome, CallFailure):
                 self.delivered += 1
             elif outcome.cause is not Cause.FULL:
                 self.wasted += 1
-        self.policy.ended(self.world.now, attempt, outcome)
+        self.policy.on_call_ended(self.world.now, attempt, outcome)
         self._advance()
 
     def _next(self):
@@ -102,14 +102,14 @@ class Rank:
             self._waits_since = now
         if not self._ready:
             following = (pb.Address(offset=step) for step in itertools.count(self.steps + 1))
-            self.policy.wants(now, pb.Address(offset=self.steps), following)
+            self.policy.on_batch_wanted(now, pb.Address(offset=self.steps), following)
         else:
             assert self._ready.popleft().batch == (self.steps, SIGNATURE), "a wrong batch"
             self.steps += 1
             self.waited += now - self._waits_since
             self._longest_wait = max(self._longest_wait, now - self._waits_since)
             self._waits_since = None
-            self.policy.taken(now)
+            self.policy.on_batch_taken(now)
             self.barrier.wait(self.step_seconds, self._next)
         self._advance()
 
@@ -136,7 +136,7 @@ class Rank:
                 socket = self._sockets[attempt.connection]
                 job = self._jobs[attempt] = Job(socket, attempt)
                 socket.worker.server.get_batch(job)
-            case Ready():
+            case BatchReady():
                 self._ready.append(action)
             case Wake(None):
                 self.world.after(0, self._next)
@@ -149,7 +149,7 @@ class Rank:
                 job.socket.worker.server.cancel(job)
             case Describe():
                 self._describe(action)
-            case HangUp(connection):
+            case Disconnect(connection):
                 del self._sockets[connection]
             case Withdraw():
                 self._ready.clear()
@@ -157,7 +157,7 @@ class Rank:
                 self.world.after(0.001, self._resolved, target)
 
     def _resolved(self, target):
-        self.policy.resolved(self.world.now, target, dict.fromkeys(self.listed, "pool"))
+        self.policy.on_resolved(self.world.now, target, dict.fromkeys(self.listed, "pool"))
         self._advance()
 
     def _describe(self, action):
@@ -168,7 +168,7 @@ class Rank:
         def answer(outcome):
             if not answers:
                 answers.append(outcome)
-                self.policy.described(self.world.now, connection, outcome)
+                self.policy.on_described(self.world.now, connection, outcome)
                 self._advance()
 
         if connection not in self._sockets:
@@ -176,6 +176,8 @@ class Rank:
             self.most_connections = max(self.most_connections, len(self._sockets))
         if socket := self._sockets[connection]:
             server.describe(socket, answer)
-            self.world.after(action.timeout, answer, Failure(Cause.DISCONNECTED, "it does not answer"))
+            self.world.after(action.timeout, answer, CallFailure(Cause.DISCONNECTED, "it does not answer"))
         else:
-            self.world.after(2 * server.link.delay, answer, Failure(Cause.DISCONNECTED, "connection refused"))
+            self.world.after(
+                2 * server.link.delay, answer, CallFailure(Cause.DISCONNECTED, "connection refused")
+            )

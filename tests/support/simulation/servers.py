@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from batchclient.network.policy.messages import Cause, Delivery, Failure
+from batchclient.network.policy.messages import CallFailure, Cause, Delivery
 from batchproto import batch_pb2 as pb
 from batchproto.framing import CHUNK_BYTES
 
@@ -208,7 +208,7 @@ class Server:
 
     def _description(self, socket):
         if not socket.is_open:
-            return Failure(Cause.DISCONNECTED, "connection reset")
+            return CallFailure(Cause.DISCONNECTED, "connection reset")
         worker = socket.worker.report(socket.rank)
         if self.fault == "starting":
             return pb.Description(
@@ -222,19 +222,19 @@ class Server:
         if job.is_over:
             return
         if not job.socket.is_open:
-            self._answer(job, Failure(Cause.DISCONNECTED, "connection reset"))
+            self._answer(job, CallFailure(Cause.DISCONNECTED, "connection reset"))
         elif self.fault == "breaking":
-            self._answer(job, Failure(Cause.DISCONNECTED, "a batch arrived damaged"))
+            self._answer(job, CallFailure(Cause.DISCONNECTED, "a batch arrived damaged"))
         elif self.fault == "full":
-            self._answer(job, Failure(Cause.FULL))
+            self._answer(job, CallFailure(Cause.FULL))
         elif self.fault == "refusing":
-            self._answer(job, Failure(Cause.REFUSED, "no such file"))
+            self._answer(job, CallFailure(Cause.REFUSED, "no such file"))
         elif self.fault == "unavailable":
-            self._answer(job, Failure(Cause.UNAVAILABLE, "the disk is away"))
+            self._answer(job, CallFailure(Cause.UNAVAILABLE, "the disk is away"))
         elif job.attempt.request.address.offset == self.data.bad_offset:
-            self._answer(job, Failure(Cause.REFUSED, "record 7 is bad"))
+            self._answer(job, CallFailure(Cause.REFUSED, "record 7 is bad"))
         elif len(worker.jobs) >= self.room and any(j.socket.rank is job.socket.rank for j in worker.jobs):
-            self._answer(job, Failure(Cause.FULL))
+            self._answer(job, CallFailure(Cause.FULL))
         else:
             job.arrived_at = self.world.now
             worker.jobs[job] = None
@@ -255,6 +255,6 @@ class Server:
         self._sockets = []
         for worker in self.workers:
             for job in list(worker.jobs):
-                self._answer(job, Failure(Cause.BROKE_MIDWAY, "connection reset"))
+                self._answer(job, CallFailure(Cause.BROKE_MIDWAY, "connection reset"))
         self.workers = [Worker(self, index) for index in range(len(self.workers))]
         self.instance = f"{self.address} at {self.world.now}"

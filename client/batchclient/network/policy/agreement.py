@@ -9,12 +9,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from batchclient.expectations import identity_differences
-from batchclient.network.policy.health import Server
+from batchclient.network.policy.state import Server
 from batchproto import batch_pb2 as pb
+from batchproto.stream.settings import flattened
 
 # At the start, how long the other servers get to show that they agree with the first.
-ROLL_CALL_SECONDS = 0.5
+AGREEMENT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,23 @@ class Agreement:
         self.description: pb.Description | None = None
         """The one in force. None during the roll call."""
         self._answers: dict[Server, pb.Description] = {}
-        self._roll_call_ends_at = 0.0
+        self._deadline = 0.0
         if known is not None:
             self._settle(known)
 
-    def vote(self, now: float, server: Server, answer: pb.Description) -> None:
+    def add_answer(self, now: float, server: Server, answer: pb.Description) -> None:
         if not self._answers:
-            self._roll_call_ends_at = now + ROLL_CALL_SECONDS
+            self._deadline = now + AGREEMENT_SECONDS
         self._answers[server] = answer
 
     def forget(self, server: Server) -> None:
         self._answers.pop(server, None)
 
-    def try_to_settle(self, now: float, are_all_heard: bool) -> dict[Server, pb.Description]:
+    def try_to_settle(self, now: float, all_answered: bool) -> dict[Server, pb.Description]:
         """End the roll call if it is time and the answers agree. Returns those answers."""
         if not self._answers or self.dispute():
             return {}
-        if not are_all_heard and now < self._roll_call_ends_at:
+        if not all_answered and now < self._deadline:
             return {}
         answers = self._answers
         self._answers = {}
@@ -101,7 +101,7 @@ _DATA_FIX = (
 
 def _differences(ours: pb.Description, theirs: pb.Description) -> str:
     if ours.signature != theirs.signature:
-        return identity_differences(ours.identity_json, theirs.identity_json) or "their signatures differ"
+        return _identity_differences(ours.identity_json, theirs.identity_json) or "their signatures differ"
     return _other_files(ours, theirs)
 
 
@@ -132,3 +132,14 @@ def _settings(description: pb.Description) -> dict[str, Any]:
     for source in identity.get("sources", {}).values():
         source.pop("fingerprint", None)
     return identity
+
+
+def _identity_differences(ours_json: str, theirs_json: str) -> str:
+    ours = flattened(json.loads(ours_json))
+    theirs = flattened(json.loads(theirs_json))
+
+    def shown(values: dict[str, Any], key: str) -> str:
+        return f"{values[key]!r:.80}" if key in values else "the default"
+
+    keys = sorted(key for key in ours | theirs if ours.get(key, ...) != theirs.get(key, ...))
+    return "; ".join(f"{key} is {shown(theirs, key)}, not {shown(ours, key)}" for key in keys)

@@ -7,12 +7,11 @@ from dataclasses import replace
 from batchclient.errors import LoaderError
 from batchclient.network.policy.budget import Budget, Purpose
 from batchclient.network.policy.fleet import Fleet
-from batchclient.network.policy.health import Connection, Server, Speed, backoff
-from batchclient.network.policy.messages import Action, Cancel, Cause, Delivery, Failure, Ready, Send
+from batchclient.network.policy.messages import Action, CallFailure, Cancel, Cause, Delivery, Send
 from batchclient.network.policy.pacing import Pacing
 from batchclient.network.policy.reports import fleet_report
-from batchclient.network.policy.requests import Attempt, Refusals, Request
-from batchclient.network.policy.routing import choose, need_of
+from batchclient.network.policy.routing import choose_connection, reason_to_resend
+from batchclient.network.policy.state import Attempt, Connection, Refusals, Request, Server, Speed, backoff
 
 MAX_BROKEN_ATTEMPTS = 8
 _MAX_PARALLEL_ATTEMPTS = 3
@@ -33,97 +32,98 @@ class Attempts:
         self._budget = Budget()
         self.in_flight = 0
 
-    def tend(self, now: float, request: Request, position: int, signature: str) -> bool:
+    def send_if_needed(self, now: float, request: Request, position: int, signature: str) -> bool:
         """Send an open request if it should go. Returns False if a first attempt found no connection."""
         purpose = Purpose.RESCUE if request.tries else None
         if request.attempts:
-            purpose = need_of(now, request, position, self._pacing)
+            purpose = reason_to_resend(now, request, position, self._pacing)
             if purpose is None:
                 return True
         candidates = self._candidates(now, request) if request.tries else []
-        if not candidates and request.refusing_together():
+        if not candidates and request.confirmed_refusers():
             self._give_up(now, request, LoaderError(request.last_refusal))
             return True
-        choice = choose(now, request, position == 0, self._fleet, self._pacing, self._budget)
+        choice = choose_connection(now, request, position == 0, self._fleet, self._pacing, self._budget)
         if request.tries and (choice is None or choice[0].server in request.tries):
             untried = [server for server in candidates if server not in request.tries]
-            self._fleet.seek_one_of(untried or candidates)
+            self._fleet.request_dial_of_one(untried or candidates)
         if choice is None:
             return bool(request.tries)
-        connection, suspicion = choice
-        purpose = purpose or suspicion
+        connection, route_purpose = choice
+        purpose = purpose or route_purpose
         if purpose is Purpose.HEDGE and not self._is_worth_a_hedge(now, request, connection):
             return True
         if purpose is None or self._budget.allows(now, purpose):
             self._send(now, request, connection, signature, purpose)
         return True
 
-    def watch(self, now: float) -> None:
+    def check_connections(self, now: float) -> None:
         """Probe the connections that owe a batch and send nothing, and give up those that stay silent."""
         for connection in self._fleet.connections:
-            if connection.asked_at is not None:
-                self._watch_probed(now, connection)
+            if connection.probed_at is not None:
+                self._check_probed(now, connection)
             elif connection.attempts:
                 usual = connection.usual_seconds(self._pacing.typical)
                 if now - max(connection.heard_at, connection.attempts[0].sent_at) > 1.5 * usual + 0.05:
                     self._fleet.probe(now, connection)
 
-    def received(self, now: float, attempt: Attempt, total_bytes: int) -> None:
+    def on_bytes(self, now: float, attempt: Attempt, total_bytes: int) -> None:
         connection = attempt.connection
-        is_news = not attempt.received_bytes or connection.is_silent(now)
+        has_resumed = not attempt.received_bytes or connection.is_silent(now)
         # Before its first bytes, the wait was for the batch to be built, which says nothing of the link.
         gap = now - connection.heard_at if attempt.received_bytes else connection.silence(now)
-        connection.heard(now, gap)
+        connection.record_activity(now, gap)
         attempt.received_bytes = total_bytes
-        if is_news:
+        if has_resumed:
             # The link should carry each batch once.
             for rival in [a for a in attempt.request.attempts if not a.received_bytes]:
-                self._outrun(now, rival, attempt)
+                self._cancel_loser(now, rival, attempt)
 
-    def delivered(self, now: float, attempt: Attempt, delivery: Delivery) -> None:
+    def on_delivered(self, now: float, attempt: Attempt, delivery: Delivery) -> None:
         request = attempt.request
         connection = attempt.connection
         header = delivery.header
         latency = now - attempt.sent_at
         on_server = header.queue_seconds + header.read_seconds + header.compute_seconds
         network = max(0.0, latency - on_server)
-        company = max(attempt.company, connection.server.in_flight)
-        measured = Speed(header.compute_seconds, header.read_seconds, network / company)
-        sharers = max(attempt.sharers, self.in_flight)
+        on_this_server = max(attempt.on_this_server, connection.server.in_flight)
+        measured = Speed(header.compute_seconds, header.read_seconds, network / on_this_server)
+        on_all_servers = max(attempt.on_all_servers, self.in_flight)
 
         self._end(now, attempt)
         # A batch that came in one piece gave no sign of life while it crossed.
-        connection.heard(now, gap=0.0 if attempt.received_bytes else network)
-        connection.reported(now, header.worker)
-        connection.had_room()
-        connection.server.delivered(now, measured, network, sharers)
+        connection.record_activity(now, gap=0.0 if attempt.received_bytes else network)
+        connection.record_load(now, header.worker)
+        connection.record_not_full()
+        connection.server.on_delivered(now, measured, network, on_all_servers)
         work_seconds = measured.compute + measured.read + connection.server.transit
-        self._pacing.delivered(
-            replace(measured, link=network / sharers), work_seconds, latency, delivery.memory_bytes
+        self._pacing.on_delivered(
+            replace(measured, link=network / on_all_servers), work_seconds, latency, delivery.memory_bytes
         )
         self._budget.earn()
         self._budget.give_back(attempt.loan)
-        request.ready = Ready(request.address, delivery.batch, latency)
+        request.batch = delivery.batch
+        request.latency = latency
         request.memory_bytes = delivery.memory_bytes
         for rival in list(request.attempts):
-            self._outrun(now, rival, attempt)
+            self._cancel_loser(now, rival, attempt)
 
-    def failed(self, now: float, attempt: Attempt, failure: Failure) -> None:
+    def on_failed(self, now: float, attempt: Attempt, failure: CallFailure) -> None:
         request = attempt.request
         self._end(now, attempt)
         if failure.cause is Cause.LOCAL:
             assert failure.error is not None
             self._give_up(now, request, failure.error)
         elif failure.cause is Cause.FULL:
-            attempt.connection.heard(now)
-            attempt.connection.was_full(now, self._rng)
-            request.awaits_room = True
-            self._forgive(attempt)
-            self._make_room(now, request, attempt.connection)
-        elif failure.cause is Cause.NO_ROOM_HERE:
-            self._forgive(attempt)
+            attempt.connection.record_activity(now)
+            attempt.connection.record_full(now, self._rng)
+            request.awaits_capacity = True
+            self._uncount(attempt)
+            self._free_capacity(now, request, attempt.connection)
+        elif failure.cause is Cause.OVER_MEMORY_LIMIT:
+            self._uncount(attempt)
         else:
-            self._blame(now, attempt, failure)
+            self._record_failure(now, attempt, failure)
 
     def cancel(self, now: float, request: Request) -> None:
         for attempt in list(request.attempts):
@@ -144,7 +144,7 @@ class Attempts:
         self.in_flight += 1
         attempt = Attempt(request, connection, now, due_at, server.in_flight, self.in_flight, loan)
         request.attempts.append(attempt)
-        request.awaits_room = False
+        request.awaits_capacity = False
         request.tries[server] = request.tries.get(server, 0) + 1
         connection.attempts.append(attempt)
         connection.used_at = now
@@ -162,19 +162,19 @@ class Attempts:
         self._end(now, attempt)
         self._actions.append(Cancel(attempt))
 
-    def _outrun(self, now: float, loser: Attempt, winner: Attempt) -> None:
+    def _cancel_loser(self, now: float, loser: Attempt, winner: Attempt) -> None:
         self._cancel(now, loser)
         # To lose despite a head start is to fail.
         if loser.sent_at < winner.sent_at:
             loser.connection.server.strike(now, loser.sent_at, self._rng)
 
-    def _make_room(self, now: float, request: Request, full: Connection) -> None:
+    def _free_capacity(self, now: float, request: Request, full: Connection) -> None:
         """A worker may be full of this very request's attempts, hung in a read. As ever, the first stays."""
         for attempt in request.attempts[1:]:
             if attempt.connection is full and not attempt.received_bytes:
                 self._cancel(now, attempt)
 
-    def _forgive(self, attempt: Attempt) -> None:
+    def _uncount(self, attempt: Attempt) -> None:
         """Nothing is wrong with the server, so the attempt does not count as one."""
         tries = attempt.request.tries
         server = attempt.connection.server
@@ -183,11 +183,11 @@ class Attempts:
             del tries[server]
         self._budget.give_back(attempt.loan)
 
-    def _blame(self, now: float, attempt: Attempt, failure: Failure) -> None:
+    def _record_failure(self, now: float, attempt: Attempt, failure: CallFailure) -> None:
         request = attempt.request
         server = attempt.connection.server
         self.retries += 1
-        request.owed_since = min(request.owed_since, attempt.sent_at)
+        request.failing_since = min(request.failing_since, attempt.sent_at)
         server.last_failure = failure.message
         if request.tries[server] == 1:
             # A batch that fails everywhere again and again says no more of this server than it did at first.
@@ -198,7 +198,7 @@ class Attempts:
 
         if failure.cause is Cause.REFUSED:
             refusals = request.refusals.setdefault(server, Refusals(now, attempt.sent_at))
-            refusals.last_asked_at = attempt.sent_at
+            refusals.last_sent_at = attempt.sent_at
             request.last_refusal = f"{server.label}: {failure.message}"
         else:
             request.refusals.pop(server, None)
@@ -206,12 +206,12 @@ class Attempts:
         if failure.cause in (Cause.DISCONNECTED, Cause.BROKE_MIDWAY):
             self._fleet.disconnected(now, attempt.connection, failure)
         else:
-            attempt.connection.heard(now)
+            attempt.connection.record_activity(now)
         if failure.cause is Cause.BROKE_MIDWAY:
             request.broken.add(attempt.connection)
         if len(request.broken) >= MAX_BROKEN_ATTEMPTS:
             # Here we do not ask every server, since a record that kills its decoder would kill them all.
-            self._give_up(now, request, LoaderError(self._killer_message(now, request)))
+            self._give_up(now, request, LoaderError(self._crash_message(now, request)))
 
     def _give_up(self, now: float, request: Request, error: BaseException) -> None:
         self.cancel(now, request)
@@ -220,7 +220,7 @@ class Attempts:
 
     def _candidates(self, now: float, request: Request) -> list[Server]:
         """The servers that could still deliver this batch."""
-        refusing = request.refusing_together()
+        refusing = request.confirmed_refusers()
         return [
             s for s in self._fleet.servers.values() if s not in refusing and s.may_serve(now, self._grace)
         ]
@@ -232,7 +232,7 @@ class Attempts:
         age = now - request.attempts[-1].sent_at
         return connection.expected_seconds(now, self._pacing.typical) < age / 2
 
-    def _watch_probed(self, now: float, connection: Connection) -> None:
+    def _check_probed(self, now: float, connection: Connection) -> None:
         if connection.worker is None or (connection.is_retired and not connection.attempts):
             return
         self._fleet.probe(now, connection)
@@ -240,16 +240,16 @@ class Attempts:
             return
         # Most often the whole machine is gone, so its other workers are asked before they get the work.
         for sibling in connection.server.connections:
-            if sibling.heard_at < (connection.asked_at or math.inf) and not sibling.is_retired:
+            if sibling.heard_at < (connection.probed_at or math.inf) and not sibling.is_retired:
                 self._fleet.probe(now, sibling)
-        if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.patience:
+        if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.silence_limit:
             # If it was only the link, the next connection must get longer.
             connection.server.longest_gap = connection.silence(now) / 3
             for attempt in list(connection.attempts):
                 self._cancel(now, attempt)
-            self._fleet.disconnected(now, connection, Failure(Cause.DISCONNECTED, "it has gone silent"))
+            self._fleet.disconnected(now, connection, CallFailure(Cause.DISCONNECTED, "it has gone silent"))
 
-    def _killer_message(self, now: float, request: Request) -> str:
+    def _crash_message(self, now: float, request: Request) -> str:
         address = request.address
         return (
             f"the connection broke {len(request.broken)} times during the batch at position {address.offset} "

@@ -8,8 +8,8 @@ nothing. A request that the run cannot do without may go into debt, which time p
 from enum import Enum, auto
 
 _TOKENS_PER_BATCH = 0.05
-_MOST_SAVED = 4.0
-_MOST_DEBT = 16.0
+_MAX_SAVED = 4.0
+_MAX_DEBT = 16.0
 _DEBT_PAID_PER_SECOND = 20.0
 
 
@@ -20,7 +20,7 @@ class Purpose(Enum):
     """Finds out whether a suspect server has recovered."""
     HEDGE = 0.0
     """Doubles a request that is late."""
-    RESCUE = -_MOST_DEBT
+    RESCUE = -_MAX_DEBT
     """Nothing else under way is likely to bring the batch."""
 
 
@@ -31,7 +31,7 @@ class Loan(Enum):
 
 class Budget:
     def __init__(self) -> None:
-        self._saved = _MOST_SAVED
+        self._saved = _MAX_SAVED
         self._debt = 0.0
         self._paid_at = 0.0
 
@@ -50,9 +50,9 @@ class Budget:
     def give_back(self, loan: Loan | None) -> None:
         """A debt that time has paid already must not turn into savings."""
         if loan is Loan.FROM_SAVINGS:
-            self._saved = min(_MOST_SAVED, self._saved + 1)
+            self._saved = min(_MAX_SAVED, self._saved + 1)
         elif loan is Loan.ON_CREDIT:
             self._debt = max(0.0, self._debt - 1)
 
     def earn(self) -> None:
-        self._saved = min(_MOST_SAVED, self._saved + _TOKENS_PER_BATCH)
+        self._saved = min(_MAX_SAVED, self._saved + _TOKENS_PER_BATCH)

@@ -20,23 +20,26 @@ have shown the signature in force (`agreement`).
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from batchclient.errors import LoaderError, LoaderTimeout
 from batchclient.network.policy.agreement import Agreement
 from batchclient.network.policy.attempts import Attempts
+from batchclient.network.policy.demand import TrainerWait, Window
 from batchclient.network.policy.fleet import Fleet
-from batchclient.network.policy.health import MAX_BACKOFF_SECONDS, Connection
-from batchclient.network.policy.messages import Action, Cause, Delivery, Failure, Wake, Warn, Withdraw
+from batchclient.network.policy.messages import (
+    Action,
+    CallFailure,
+    Cause,
+    Delivery,
+    Target,
+    Wake,
+    Warn,
+    Withdraw,
+)
 from batchclient.network.policy.pacing import Pacing
 from batchclient.network.policy.reports import fleet_report, refusals_report
-from batchclient.network.policy.requests import Attempt
-from batchclient.network.policy.waiting import Wait
-from batchclient.network.policy.window import Window
+from batchclient.network.policy.state import MAX_BACKOFF_SECONDS, Attempt, Connection
 from batchproto import batch_pb2 as pb
-
-if TYPE_CHECKING:
-    from batchclient.network.discovery import Target
 
 MIN_TICK_SECONDS = 0.05
 MAX_TICK_SECONDS = 0.25
@@ -45,7 +48,7 @@ MAX_TICK_SECONDS = 0.25
 class Policy:
     def __init__(
         self,
-        targets: Sequence["Target"],
+        targets: Sequence[Target],
         agreement: Agreement,
         pacing: Pacing,
         timeout: float,
@@ -59,17 +62,17 @@ class Policy:
         self.attempts = Attempts(self.fleet, pacing, self._actions, rng, grace=timeout)
         self.next_tick = math.inf
         """Infinite when there is nothing to do until the next event."""
-        self._wait = Wait(timeout)
+        self._wait = TrainerWait(timeout)
         self._wants_batch = False
         self._has_fleet_changed = False
 
     # What the trainer does.
 
-    def wants_description(self, now: float) -> None:
+    def on_description_wanted(self, now: float) -> None:
         self._wants_batch = False
         self._start_waiting(now)
 
-    def wants(self, now: float, address: pb.Address, following: Iterator[pb.Address]) -> None:
+    def on_batch_wanted(self, now: float, address: pb.Address, following: Iterator[pb.Address]) -> None:
         """The trainer waits for this batch. `following` predicts those that it will want afterwards."""
         window = self.window
         if window.announced:
@@ -85,50 +88,50 @@ class Policy:
         self._wants_batch = True
         self._start_waiting(now)
 
-    def taken(self, now: float) -> None:
+    def on_batch_taken(self, now: float) -> None:
         self.window.pop()
-        self.pacing.taken(now)
-        self._wait.advanced(now)
+        self.pacing.on_batch_taken(now)
+        self._wait.record_progress(now)
 
     # What the network does.
 
-    def resolved(self, now: float, target: "Target", answer: dict[str, str] | Failure) -> None:
-        self.fleet.resolved(now, target, answer)
+    def on_resolved(self, now: float, target: Target, answer: dict[str, str] | CallFailure) -> None:
+        self.fleet.on_resolved(now, target, answer)
         self._has_fleet_changed = True
 
-    def described(self, now: float, connection: Connection, answer: pb.Description | Failure) -> None:
+    def on_described(self, now: float, connection: Connection, answer: pb.Description | CallFailure) -> None:
         in_force = self.agreement.description
-        self._has_fleet_changed |= connection.worker is None or isinstance(answer, Failure)
-        self.fleet.described(now, connection, answer)
+        self._has_fleet_changed |= connection.worker is None or isinstance(answer, CallFailure)
+        self.fleet.on_described(now, connection, answer)
         if in_force is not None and self.agreement.description is not in_force:
             # What was fetched ahead may hold a record that is denied now.
             self._withdraw()
             self._drop_from(now, 0)
 
-    def sized(self, now: float, memory_bytes: int) -> None:
+    def on_batch_size(self, now: float, memory_bytes: int) -> None:
         """A batch that is arriving will be about this large. Those that do not fit beside it are dropped."""
-        self.pacing.sized(memory_bytes)
-        self._drop_from(now, max(self.pacing.fitting, self.window.announced + 1))
+        self.pacing.on_batch_size(memory_bytes)
+        self._drop_from(now, max(self.pacing.max_batches, self.window.announced + 1))
 
-    def received(self, now: float, attempt: Attempt, total_bytes: int) -> None:
+    def on_bytes(self, now: float, attempt: Attempt, total_bytes: int) -> None:
         if attempt.is_over:
             return
-        self.attempts.received(now, attempt, total_bytes)
+        self.attempts.on_bytes(now, attempt, total_bytes)
         # Bytes that have come before, in an attempt that failed, are no progress.
-        if total_bytes > attempt.request.most_bytes:
-            attempt.request.most_bytes = total_bytes
-            self._wait.advanced(now)
+        if total_bytes > attempt.request.max_received_bytes:
+            attempt.request.max_received_bytes = total_bytes
+            self._wait.record_progress(now)
 
-    def ended(self, now: float, attempt: Attempt, outcome: Delivery | Failure) -> None:
+    def on_call_ended(self, now: float, attempt: Attempt, outcome: Delivery | CallFailure) -> None:
         if attempt.is_over:
             return
-        if isinstance(outcome, Failure):
-            self.attempts.failed(now, attempt, outcome)
+        if isinstance(outcome, CallFailure):
+            self.attempts.on_failed(now, attempt, outcome)
             self._has_fleet_changed |= outcome.cause is not Cause.FULL
         else:
-            self.attempts.delivered(now, attempt, outcome)
+            self.attempts.on_delivered(now, attempt, outcome)
             self.window.held_bytes += outcome.memory_bytes
-            self._wait.advanced(now)
+            self._wait.record_progress(now)
 
     # What follows from it.
 
@@ -141,13 +144,13 @@ class Policy:
             is_tick = now >= self.next_tick or self.next_tick == math.inf
             if is_tick:
                 self.next_tick = now + min(max(MIN_TICK_SECONDS, self.pacing.latency / 8), MAX_TICK_SECONDS)
-                self.attempts.watch(now)
+                self.attempts.check_connections(now)
             if is_tick or self._has_fleet_changed:
                 self._has_fleet_changed = False
                 self.fleet.maintain(now, self.pacing, self._wait.is_starved(now))
             self._send(now, is_tick)
             if self._wait.started_at is not None:
-                self._judge_wait(now, self._wait.started_at, is_tick)
+                self._check_wait(now, self._wait.started_at, is_tick)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -168,14 +171,14 @@ class Policy:
             if not request.is_open:
                 continue
             if request.attempts:
-                is_due = is_tick or request.awaits_room
+                is_due = is_tick or request.awaits_capacity
             elif request.tries:
                 is_due = position < self.pacing.window
             else:
                 has_room &= position == 0 or self.attempts.in_flight < self.pacing.concurrency
                 is_due = has_room and position < self.pacing.window
             if is_due:
-                has_room &= self.attempts.tend(now, request, position, signature)
+                has_room &= self.attempts.send_if_needed(now, request, position, signature)
 
     def _start_waiting(self, now: float) -> None:
         self._wait.start(now)
@@ -190,7 +193,7 @@ class Policy:
         self.window.announced = 0
         self._actions.append(Withdraw())
 
-    def _judge_wait(self, now: float, started_at: float, is_tick: bool) -> None:
+    def _check_wait(self, now: float, started_at: float, is_tick: bool) -> None:
         if self._wants_batch:
             first = self.window.requests[0]
             if first.error:
@@ -202,20 +205,20 @@ class Policy:
             self._wake(now)
             return
         if is_tick or self.agreement.description is None:
-            if error := self._verdict(now):
+            if error := self._fatal_error(now):
                 self._wake(now, error)
             elif self._wait.is_time_to_report(now):
                 self._actions.append(
                     Warn(f"waiting for batchserver, {now - started_at:.0f} s: {self._state(now)}")
                 )
 
-    def _verdict(self, now: float) -> LoaderError | None:
+    def _fatal_error(self, now: float) -> LoaderError | None:
         """The error that ends the wait, if there is one that concerns no single batch."""
         dispute = self.agreement.dispute()
         if dispute and not dispute.is_about_data:
             return LoaderError(dispute.message)
-        if not any(self.fleet.sound(now)):
-            self._wait.advanced(self.fleet.start_advanced_at)
+        if not any(self.fleet.usable(now)):
+            self._wait.record_progress(self.fleet.startup_progress_at)
             if self._is_refused_everywhere(now):
                 error = LoaderError(refusals_report(self.fleet))
                 self.fleet.forget_refusals()
@@ -232,7 +235,7 @@ class Policy:
 
     def _is_refused_everywhere(self, now: float) -> bool:
         servers = self.fleet.servers.values()
-        if not self.fleet.is_listed or any(server.may_serve(now, self._wait.timeout) for server in servers):
+        if not self.fleet.is_resolved or any(server.may_serve(now, self._wait.timeout) for server in servers):
             return False
         return any(server.refuses_handshakes for server in servers)
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from batchclient.network.policy.state import Attempt, Connection
 from batchproto import batch_pb2 as pb
 
-if TYPE_CHECKING:
-    from batchclient.network.discovery import Target
-    from batchclient.network.policy.health import Connection
-    from batchclient.network.policy.requests import Attempt
+
+class Target(Protocol):
+    def resolve(self) -> dict[str, str]: ...
 
 
 class Cause(Enum):
@@ -25,14 +25,14 @@ class Cause(Enum):
     """The server cannot do it now, and may later."""
     REFUSED = auto()
     """The server says that it never can."""
-    NO_ROOM_HERE = auto()
+    OVER_MEMORY_LIMIT = auto()
     """We stopped receiving, as the batch would have passed `prefetch_bytes`."""
     LOCAL = auto()
     """The batch arrived, and this process failed to unpack it."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class CallFailure:
     cause: Cause
     message: str = ""
     hint: str = ""
@@ -53,28 +53,28 @@ class Delivery:
 class Resolve:
     """Look up the addresses, and answer with `Policy.resolved`."""
 
-    target: "Target"
+    target: Target
 
 
 @dataclass(frozen=True)
 class Describe:
     """Call Describe, connecting first if need be, and answer with `Policy.described`."""
 
-    connection: "Connection"
+    connection: Connection
     request: pb.DescribeRequest
     timeout: float
 
 
 @dataclass(frozen=True)
-class HangUp:
-    connection: "Connection"
+class Disconnect:
+    connection: Connection
 
 
 @dataclass(frozen=True)
 class Send:
     """Call GetBatch. Answer with `Policy.received` as bytes come, and then with `Policy.ended`."""
 
-    attempt: "Attempt"
+    attempt: Attempt
     signature: str
 
 
@@ -82,11 +82,11 @@ class Send:
 class Cancel:
     """End the call. No answer is needed."""
 
-    attempt: "Attempt"
+    attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Ready:
+class BatchReady:
     """The next batch in the trainer's order. Answer with `Policy.taken` when the trainer has it."""
 
     address: pb.Address
@@ -111,4 +111,5 @@ class Warn:
     message: str
 
 
-Action = Resolve | Describe | HangUp | Send | Cancel | Ready | Withdraw | Wake | Warn
+NetworkAction = Resolve | Describe | Disconnect | Send | Cancel
+Action = NetworkAction | BatchReady | Withdraw | Wake | Warn

@@ -11,7 +11,7 @@ are then doubled, so that a number which holds the rate down grows until it does
 import math
 from collections import deque
 
-from batchclient.network.policy.health import Speed
+from batchclient.network.policy.state import Speed
 
 MAX_WINDOW = 256
 _FIRST_WINDOW = 2
@@ -20,7 +20,7 @@ _RECENT_BATCHES = 128
 _SMOOTHING = 0.125
 
 
-class _Cover:
+class _Lookahead:
     """A number of batches that lasts the trainer twice as long as the slowest recent ones took."""
 
     def __init__(self, memory: int) -> None:
@@ -51,7 +51,7 @@ class Pacing:
         self.max_bytes = max_bytes
         self.window = min(fixed_window or _FIRST_WINDOW, _FIRST_WINDOW)
         self.concurrency = self.window
-        self.fitting = MAX_WINDOW
+        self.max_batches = MAX_WINDOW
         """How many of the largest recent batches `max_bytes` holds."""
         self.typical = Speed(compute=_FIRST_LATENCY)
         """Of the whole fleet."""
@@ -61,9 +61,9 @@ class Pacing:
         """The usual time from one batch that the trainer takes to the next."""
         self.is_measured = False
         self._fixed_window = fixed_window
-        self._work = _Cover(memory=_RECENT_BATCHES)
+        self._work = _Lookahead(memory=_RECENT_BATCHES)
         # A rare slow batch costs the trainer much, and room for it costs the fleet nothing.
-        self._wait = _Cover(memory=4 * _RECENT_BATCHES)
+        self._wait = _Lookahead(memory=4 * _RECENT_BATCHES)
         self._sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._taken_at: deque[float] = deque(maxlen=MAX_WINDOW + 1)
 
@@ -72,20 +72,20 @@ class Pacing:
         # If our own link is the limit, a batch may have to share it with all the others.
         return self.latency + self._work.tail + self.concurrency * self.typical.link + 0.1
 
-    def delivered(self, measured: Speed, work_seconds: float, latency: float, memory_bytes: int) -> None:
+    def on_delivered(self, measured: Speed, work_seconds: float, latency: float, memory_bytes: int) -> None:
         weight = _SMOOTHING if self.is_measured else 1.0
         self.is_measured = True
         self.typical.blend(measured, weight)
         self.latency += weight * (latency - self.latency)
         self._work.measured(work_seconds)
         self._wait.measured(latency)
-        self.sized(memory_bytes)
+        self.on_batch_size(memory_bytes)
 
-    def sized(self, memory_bytes: int) -> None:
+    def on_batch_size(self, memory_bytes: int) -> None:
         self._sizes.append(memory_bytes)
         self._fit()
 
-    def taken(self, now: float) -> None:
+    def on_batch_taken(self, now: float) -> None:
         self._taken_at.append(now)
         # Batches come in bursts behind a slow one, so the rate is measured over a whole window or more.
         steps = min(len(self._taken_at) - 1, max(8, self.window))
@@ -101,6 +101,6 @@ class Pacing:
     def _fit(self) -> None:
         concurrency = self._fixed_window or math.ceil(self._work.batches)
         window = self._fixed_window or max(concurrency, math.ceil(self._wait.batches))
-        self.fitting = max(1, self.max_bytes // max(1, *self._sizes))
-        self.window = min(window, self.fitting)
+        self.max_batches = max(1, self.max_bytes // max(1, *self._sizes))
+        self.window = min(window, self.max_batches)
         self.concurrency = min(concurrency, self.window)

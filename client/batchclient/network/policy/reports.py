@@ -3,33 +3,33 @@
 from typing import Any
 
 from batchclient.network.policy.fleet import Fleet
-from batchclient.network.policy.health import Server
+from batchclient.network.policy.state import Server
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def fleet_report(now: float, fleet: Fleet) -> str:
     lines = [f"{target}: {lookup.failure}" for target, lookup in fleet.lookups.items() if lookup.failure]
     # Those with something to say come first, as the list is cut short in a large fleet.
     servers = sorted(fleet.servers.values(), key=lambda s: (not s.last_failure, not s.connections, s.address))
-    for server in servers[:_MOST_LISTED]:
+    for server in servers[:_MAX_LISTED]:
         lines.append(f"{server.label}: {_state(now, server)}")
         lines.extend(server.crashes)
-    if len(servers) > _MOST_LISTED:
-        lines.append(f"and {len(servers) - _MOST_LISTED} more servers")
+    if len(servers) > _MAX_LISTED:
+        lines.append(f"and {len(servers) - _MAX_LISTED} more servers")
     return "; ".join(lines) or "its name is still being looked up"
 
 
 def refusals_report(fleet: Fleet) -> str:
     refusing = [server for server in fleet.servers.values() if server.refuses_handshakes]
-    return "; ".join(f"{server.label}: {server.last_failure}" for server in refusing[:_MOST_LISTED])
+    return "; ".join(f"{server.label}: {server.last_failure}" for server in refusing[:_MAX_LISTED])
 
 
 def server_stats(now: float, fleet: Fleet) -> dict[str, Any]:
     """Any thread may call this, so it copies what it iterates over."""
     return {
         server.address: {
-            "connections": sum(connection.is_sound(now) for connection in list(server.connections)),
+            "connections": sum(connection.is_usable(now) for connection in list(server.connections)),
             "batches": server.batches,
             "last_failure": server.last_failure or None,
         }
@@ -38,10 +38,10 @@ def server_stats(now: float, fleet: Fleet) -> dict[str, Any]:
 
 
 def _state(now: float, server: Server) -> str:
-    sound = [connection for connection in server.connections if connection.is_sound(now)]
-    if received := sum(attempt.received_bytes for connection in sound for attempt in connection.attempts):
+    usable = [connection for connection in server.connections if connection.is_usable(now)]
+    if received := sum(attempt.received_bytes for connection in usable for attempt in connection.attempts):
         return f"batches are on their way, {received / 1e6:,.0f} MB so far"
-    if sound:
+    if usable:
         if server.last_failure:
             return f"connected, last failure: {server.last_failure}"
         return "connected"

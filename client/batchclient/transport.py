@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from batchclient.errors import LoaderError
+from batchclient.ranks import Ranks
 from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
 
@@ -32,7 +33,22 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class Link:
+class Connector(Protocol):
+    """Creates a loader's transports. It is the only part in which `RemoteLoader` and `LocalLoader` differ.
+
+    A connector is copied and pickled with its loader.
+    """
+
+    def connect(
+        self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
+    ) -> Transport:
+        """Create a transport. If an earlier one answered `request` with `known`, it must serve the same."""
+
+    def close(self) -> None:
+        """Stop anything that outlives a transport, such as worker processes. `connect` may follow."""
+
+
+class OpenTransport:
     """Closes itself when it is forgotten, so a loader that is never closed still ends its threads."""
 
     def __init__(self, transport: Transport, assembler: Assembler) -> None:

@@ -10,22 +10,20 @@ import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
+from batchclient.network.policy.budget import Loan
 from batchproto import batch_pb2 as pb
 
-if TYPE_CHECKING:
-    from batchclient.network.policy.requests import Attempt
-
 MAX_BACKOFF_SECONDS = 2.0
-_MAX_REST_SECONDS = 30.0
+_MAX_COOLDOWN_SECONDS = 30.0
 _REMEMBERED_STEPS = 256
 # The least time that a worker gets to answer a probe.
-_PATIENCE_SECONDS = 0.25
+_MIN_SILENCE_SECONDS = 0.25
 # The least weight of a new measurement. It has more when the old ones are stale.
 _SMOOTHING = 0.2
 # A worker that has refused a request is offered one more at a time after eight batches.
-_ROOM_PER_BATCH = 0.125
+_CAPACITY_PER_BATCH = 0.125
 
 
 def backoff(failures: int, rng: random.Random, at_most: float = MAX_BACKOFF_SECONDS) -> float:
@@ -33,7 +31,7 @@ def backoff(failures: int, rng: random.Random, at_most: float = MAX_BACKOFF_SECO
     return min(at_most, 0.02 * 2 ** min(failures, 20)) * rng.uniform(0.5, 1)
 
 
-def _fading(age: float, seconds_of_work: float) -> float:
+def _decay(age: float, seconds_of_work: float) -> float:
     """What is left of a measurement, from 1 to 0. One of slow work lasts longer: it costs more to repeat."""
     half_life = 1 + 2 * seconds_of_work
     return math.pow(0.5, age / half_life)
@@ -73,9 +71,9 @@ class Server:
     """Changes when the server restarts. Empty until it has answered."""
     workers: int = 0
     starting: pb.Progress | None = None
-    steps_of_start: deque[bytes] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
+    startup_steps: deque[bytes] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
     """The progress that it has reported since it last served."""
-    twins: int = 0
+    duplicates: int = 0
     """Handshakes in a row that reached a worker which we had already."""
     failed_handshakes: int = 0
     refused_handshakes: int = 0
@@ -87,7 +85,7 @@ class Server:
     # Whether it is trusted. One with a strike is suspect, until it delivers a batch.
     strikes: int = 0
     struck_at: float = -math.inf
-    rests_until: float = 0.0
+    cooldown_ends: float = 0.0
 
     # How fast it is.
     speed: Speed | None = None
@@ -111,12 +109,12 @@ class Server:
         return f"{self.name} ({self.address})"
 
     @property
-    def patience(self) -> float:
+    def silence_limit(self) -> float:
         """How long it may keep us waiting for a sign of life."""
-        return _PATIENCE_SECONDS + 3 * self.longest_gap
+        return _MIN_SILENCE_SECONDS + 3 * self.longest_gap
 
     @property
-    def is_ailing(self) -> bool:
+    def is_unhealthy(self) -> bool:
         return self.strikes > 0 or self.failed_handshakes > 0
 
     @property
@@ -132,7 +130,7 @@ class Server:
             return True
         return bool(self.instance) and now < self.away_since + grace
 
-    def answered(self, description: pb.Description) -> None:
+    def record_handshake(self, description: pb.Description) -> None:
         if description.worker.server != self.instance:
             # What was held against the old process says nothing of the new one.
             self.strikes = 0
@@ -143,7 +141,7 @@ class Server:
         self.workers = description.worker.count
         self.crashes = list(description.crashes)
         self.starting = None
-        self.steps_of_start.clear()
+        self.startup_steps.clear()
         self.failed_handshakes = 0
         self.refused_handshakes = 0
 
@@ -152,29 +150,29 @@ class Server:
         if sent_at >= self.struck_at or not self.strikes:
             self.strikes += 1
             self.struck_at = now
-            self.rests_until = now + backoff(2 * self.strikes, rng, _MAX_REST_SECONDS)
+            self.cooldown_ends = now + backoff(2 * self.strikes, rng, _MAX_COOLDOWN_SECONDS)
 
-    def delivered(self, now: float, measured: Speed, network_seconds: float, sharers: int) -> None:
+    def on_delivered(self, now: float, measured: Speed, network_seconds: float, on_all_servers: int) -> None:
         """`sharers` is how many requests, to any server, may have shared the network with this one."""
         self.batches += 1
         self.strikes = 0
         self.longest_gap *= 0.8
         # Alone, the batch would have crossed in no more than it took, and in no less than its share of that.
-        self.transit = max(network_seconds / sharers, min(self.transit, network_seconds))
+        self.transit = max(network_seconds / on_all_servers, min(self.transit, network_seconds))
         if self.speed is None:
             self.speed = replace(measured)
         else:
-            staleness = 1 - _fading(now - self.measured_at, self.speed.total)
+            staleness = 1 - _decay(now - self.measured_at, self.speed.total)
             self.speed.blend(measured, max(_SMOOTHING, staleness))
         self.measured_at = now
 
-    def doubt(self, now: float) -> float:
+    def decay(self, now: float) -> float:
         """How much of its measured slowness still counts, from 1 to 0. While it has work, all does."""
         if self.in_flight:
             return 1.0
         if self.speed is None:
             return 0.0
-        return _fading(now - self.used_at, self.speed.total)
+        return _decay(now - self.used_at, self.speed.total)
 
 
 @dataclass(eq=False)
@@ -192,64 +190,132 @@ class Connection:
 
     heard_at: float = 0.0
     """When anything last came over it."""
-    asked_at: float | None = None
+    probed_at: float | None = None
     """When a Describe call was first sent that has had no answer."""
-    is_asking: bool = False
+    is_probing: bool = False
 
     load: int = 0
     """Other clients' requests at this worker."""
     load_at: float = 0.0
-    room: float = math.inf
+    capacity: float = math.inf
     """How many of our requests the worker will hold. Refusals cost both sides CPU, so they must stay rare."""
     times_full: int = 0
     full_until: float = 0.0
 
     def silence(self, now: float) -> float:
         """For how long it has owed an answer and sent nothing. An answer may queue behind data."""
-        if self.asked_at is None:
+        if self.probed_at is None:
             return 0.0
-        return now - max(self.asked_at, self.heard_at)
+        return now - max(self.probed_at, self.heard_at)
 
     def is_silent(self, now: float) -> bool:
-        return self.asked_at is not None and self.silence(now) > self.server.patience
+        return self.probed_at is not None and self.silence(now) > self.server.silence_limit
 
-    def is_sound(self, now: float) -> bool:
+    def is_usable(self, now: float) -> bool:
         return self.worker is not None and not self.is_retired and not self.is_silent(now)
 
-    def heard(self, now: float, gap: float = 0.0) -> None:
+    def record_activity(self, now: float, gap: float = 0.0) -> None:
         self.heard_at = now
         # Patience grows step by step, so that one long freeze does not excuse the next.
         server = self.server
-        server.longest_gap = max(server.longest_gap, min(gap, server.patience))
+        server.longest_gap = max(server.longest_gap, min(gap, server.silence_limit))
 
-    def reported(self, now: float, worker: pb.Worker) -> None:
+    def record_load(self, now: float, worker: pb.Worker) -> None:
         self.load = worker.load
         self.load_at = now
 
-    def was_full(self, now: float, rng: random.Random) -> None:
+    def record_full(self, now: float, rng: random.Random) -> None:
         self.times_full += 1
         self.full_until = now + backoff(self.times_full + 1, rng)
-        self.room = max(1, min(self.room - 1, len(self.attempts)))
+        self.capacity = max(1, min(self.capacity - 1, len(self.attempts)))
 
-    def had_room(self) -> None:
+    def record_not_full(self) -> None:
         self.times_full = 0
         self.full_until = 0.0
-        self.room += _ROOM_PER_BATCH
+        self.capacity += _CAPACITY_PER_BATCH
 
     def usual_seconds(self, typical: Speed) -> float:
         """How long a request takes here when we have no other. `typical` stands in for an unknown speed."""
         speed = self.server.speed or typical
         return speed.total + self.load * speed.compute
 
-    def expected_seconds(self, now: float, typical: Speed, doubt: float = 1.0) -> float:
+    def expected_seconds(self, now: float, typical: Speed, decay: float = 1.0) -> float:
         """How long one more request would take here."""
         speed = self.server.speed or typical
-        seconds = doubt * (speed.total + speed.link * self.server.in_flight)
+        seconds = decay * (speed.total + speed.link * self.server.in_flight)
         if self.load:
             backlog = self.load * speed.compute
-            seconds += backlog * _fading(now - self.load_at, backlog)
+            seconds += backlog * _decay(now - self.load_at, backlog)
         if self.attempts:
             seconds += len(self.attempts) * speed.compute
             # What is overdue is likely to take as long again.
             seconds += max(0.0, now - self.attempts[0].due_at)
         return seconds
+
+
+@dataclass(eq=False)
+class Request:
+    address: pb.Address
+    sequence: int
+    """Servers build a client's lowest first."""
+    attempts: list["Attempt"] = field(default_factory=list)
+    """Those under way, oldest first."""
+    failing_since: float = math.inf
+    """When the earliest attempt that has failed was sent."""
+    tries: dict[Server, int] = field(default_factory=dict)
+    """How often each server has had it. The next attempt goes to one that has had it least."""
+    refusals: dict[Server, "Refusals"] = field(default_factory=dict)
+    """Of each server whose last word is that it never can."""
+    last_refusal: str = ""
+    broken: set[Connection] = field(default_factory=set)
+    """Connections that broke while their worker had it."""
+    retry_at: dict[Server, float] = field(default_factory=dict)
+    """When each that has failed it may have it again."""
+    awaits_capacity: bool = False
+    """A full worker has turned it away. It is offered the next room before any later request is."""
+    max_received_bytes: int = 0
+    """The furthest that any attempt has come."""
+
+    batch: Any = None
+    latency: float = 0.0
+    memory_bytes: int = 0
+    error: BaseException | None = None
+    failed_at: float = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self.batch is None and self.error is None
+
+    def confirmed_refusers(self) -> set[Server]:
+        """The servers that refused it both before and after one and the same moment.
+
+        One refusal alone may answer a damaged request. And servers may lose their data in turn, so that each
+        has refused although at every moment one could have served.
+        """
+        moment = max((each.first_heard_at for each in self.refusals.values()), default=0.0)
+        return {server for server, each in self.refusals.items() if each.last_sent_at >= moment}
+
+
+@dataclass
+class Refusals:
+    """One server's refusals of one request, with no other answer between them."""
+
+    first_heard_at: float
+    last_sent_at: float
+
+
+@dataclass(eq=False)
+class Attempt:
+    request: Request
+    connection: Connection
+    sent_at: float
+    due_at: float
+    """When it was expected."""
+    on_this_server: int
+    """The requests that its server had from us then, itself included."""
+    on_all_servers: int
+    """The same for all servers together."""
+    loan: Loan | None
+    """What it took from the budget."""
+    received_bytes: int = 0
+    is_over: bool = False

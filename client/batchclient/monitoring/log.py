@@ -2,9 +2,9 @@
 
 import logging
 
-from batchclient.bad_share import BadShare
 from batchclient.batch_info import substitution_of
 from batchclient.errors import LoaderError
+from batchclient.monitoring.bad_share import BadShareLimit
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
 from batchproto.stream.schedule import Layout, Place
@@ -14,42 +14,42 @@ logger = logging.getLogger("batchclient")
 _MAX_NAMED_BAD_RECORDS = 1000
 
 
-class Report:
+class DataLog:
     """Says each thing once in a loader's life, however often it connects."""
 
     def __init__(self, dataset: str, max_bad_share: float) -> None:
         self._dataset = dataset
-        self._bad_share = BadShare(max_bad_share)
+        self._bad_share = BadShareLimit(max_bad_share)
         self._description = pb.Description()
         self._notices: set[str] = set()
         self._doubts = Doubts()
         self._bad_names: set[str] = set()
         self._denied: int | None = None
 
-    def warn_once(self, text: str) -> None:
+    def _warn_once(self, text: str) -> None:
         if text not in self._notices:
             self._notices.add(text)
             logger.warning("%s", text)
 
-    def of_dataset(self, description: pb.Description) -> None:
+    def on_description(self, description: pb.Description) -> None:
         self._description = description
         for notice in description.notices:
-            self.warn_once(f"batchserver warns: {notice}")
+            self._warn_once(f"batchserver warns: {notice}")
         if self._denied is None:
             self._denied = description.denied
 
-    def of_layout(self, layout: Layout, place: Place, description: pb.Description) -> None:
+    def check_layout(self, layout: Layout, place: Place, description: pb.Description) -> None:
         """Warn if the ranks will take unequal numbers of steps, unless the config asks for `pad: false`."""
         if (description.HasField("pad") and not description.pad) or layout.has_equal_steps(place):
             return
-        self.warn_once(
+        self._warn_once(
             f"dataset {self._dataset!r} cannot give each of the {layout.world_size} ranks a batch in the "
             "last step of the epoch, so a loop that communicates in every step will hang. Pass pad=True and "
             "leave out the padding by loader.last_batch.is_real, or pass pad=False if the ranks do not wait "
             "for each other"
         )
 
-    def of_deny_list(self, description: pb.Description, step: int) -> None:
+    def check_deny_list(self, description: pb.Description, step: int) -> None:
         """A longer list changes batches under a running job, so the log says when. A shorter one raises."""
         before = self._denied or 0
         if description.denied < before:
@@ -67,7 +67,7 @@ class Report:
                 description.denied,
             )
 
-    def of_batch(self, header: pb.Header, step: int, bad_so_far: int, samples_so_far: int) -> None:
+    def on_batch(self, header: pb.Header, step: int, bad_so_far: int, samples_so_far: int) -> None:
         """Raises if there are too many bad records. The totals include this batch."""
         for doubt in map(Doubt.from_message, header.doubts):
             if self._doubts.add(doubt):
@@ -79,7 +79,7 @@ class Report:
                 self._bad_names.add(record.name)
                 logger.warning("record %r is bad, and others take its place: %s", record.name, record.reason)
         self._bad_share.add([record.name for record in bad], len(header.names))
-        if bad and self._bad_share.is_passed(self._description, bad_so_far, samples_so_far):
+        if bad and self._bad_share.is_exceeded(self._description, bad_so_far, samples_so_far):
             raise LoaderError(
                 f"{bad_so_far:,} bad records in {samples_so_far:,} samples pass "
                 f"max_bad_share={self._bad_share.limit}; the last is {bad[-1].name!r} ({bad[-1].reason}). "

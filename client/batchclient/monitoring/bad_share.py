@@ -23,7 +23,7 @@ _MAX_DISTINCT_RECORDS = 1_000_000
 _MIN_EVIDENCE = math.log(1e9)
 
 
-class BadShare:
+class BadShareLimit:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self._distinct: set[bytes] = set()
@@ -38,7 +38,7 @@ class BadShare:
             if len(self._distinct) < _MAX_DISTINCT_RECORDS:
                 self._distinct.update(xxhash.xxh64_digest(text_bytes(name)) for name in bad_names)
 
-    def is_passed(self, description: pb.Description, bad_so_far: int, samples_so_far: int) -> bool:
+    def is_exceeded(self, description: pb.Description, bad_so_far: int, samples_so_far: int) -> bool:
         if bad_so_far <= self.limit * max(samples_so_far, _MIN_SAMPLES):
             return False
         records = sum(source.records for source in description.sources if source.weight or not source.name)

@@ -11,7 +11,7 @@ _NEGLIGIBLE_WAIT = 0.02
 
 
 @dataclass(frozen=True)
-class _Timing:
+class _StepTiming:
     """One step, in seconds."""
 
     waited: float
@@ -20,7 +20,7 @@ class _Timing:
     """Where the batch spent its time on the way, under the names that `limit` reports."""
 
 
-class Stats:
+class LoaderStats:
     def __init__(self) -> None:
         self.samples = 0
         self.bad = 0
@@ -28,7 +28,7 @@ class Stats:
         self._bytes = 0
         self._cache_hits = 0
         self._wait_seconds = 0.0
-        self._recent: deque[_Timing] = deque(maxlen=_RECENT_BATCHES)
+        self._recent: deque[_StepTiming] = deque(maxlen=_RECENT_BATCHES)
 
     def add(self, arrival: Arrival, latency: float, waited: float, trained: float | None) -> None:
         """`trained` is the time since the previous batch of the pass was handed over, if there was one."""
@@ -42,7 +42,7 @@ class Stats:
         stages = {"server cpu": header.queue_seconds + header.compute_seconds, "storage": header.read_seconds}
         stages["network"] = max(0.0, latency - sum(stages.values()))
         if trained is not None:
-            self._recent.append(_Timing(waited, trained, stages))
+            self._recent.append(_StepTiming(waited, trained, stages))
 
     def summary(self) -> dict[str, Any]:
         recent = list(self._recent)  # a copy, since another thread may be training

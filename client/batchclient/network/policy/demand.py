@@ -1,0 +1,102 @@
+"""The batches that the trainer will want next, in its order."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+
+from batchclient.network.policy.messages import BatchReady
+from batchclient.network.policy.state import Request
+from batchproto import batch_pb2 as pb
+
+_REPORT_SECONDS = 5.0
+
+
+class Window:
+    def __init__(self) -> None:
+        self.requests: deque[Request] = deque()
+        self.announced = 0
+        """How many, from the first on, the driver has been told are ready."""
+        self.held_bytes = 0
+        """Of the batches that have arrived."""
+        self.next_sequence = 0
+        """That of the batch which the trainer takes next."""
+        self._following: Iterator[pb.Address] = iter(())
+        self._sequence = itertools.count()
+
+    def start_at(self, address: pb.Address, following: Iterator[pb.Address]) -> None:
+        self._following = itertools.chain([address], following)
+        self.fill(1)
+
+    def fill(self, size: int) -> None:
+        for address in itertools.islice(self._following, max(0, size - len(self.requests))):
+            self.requests.append(Request(address, next(self._sequence)))
+
+    def pop(self) -> Request:
+        request = self.requests.popleft()
+        self.announced = max(0, self.announced - 1)
+        self.held_bytes -= request.memory_bytes
+        self.next_sequence = request.sequence + 1
+        # Requests and attempts refer to each other, and the batch must not wait for the garbage collector.
+        request.batch = None
+        return request
+
+    def clear(self) -> None:
+        while self.requests:
+            self.pop()
+
+    def renew(self, position: int) -> None:
+        """Forget all that has happened to one request."""
+        old = self.requests[position]
+        self.held_bytes -= old.memory_bytes
+        old.batch = None
+        self.requests[position] = Request(old.address, old.sequence)
+
+    def newly_ready(self) -> Iterator[BatchReady]:
+        while self.announced < len(self.requests):
+            request = self.requests[self.announced]
+            if request.batch is None:
+                return
+            self.announced += 1
+            yield BatchReady(request.address, request.batch, request.latency)
+
+
+class TrainerWait:
+    """Only time that the trainer spends blocked, while nothing advances, counts towards `timeout`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.started_at: float | None = None
+        """None while the trainer does not wait."""
+        self._ended_at = -math.inf
+        self._reported_at = 0.0
+        self._progress_at = 0.0
+
+    def start(self, now: float) -> None:
+        self.started_at = now
+        self._reported_at = now
+        self.record_progress(now)
+
+    def end(self, now: float) -> None:
+        self.started_at = None
+        self._ended_at = now
+        self.record_progress(now)
+
+    def record_progress(self, at: float) -> None:
+        self._progress_at = max(self._progress_at, at)
+
+    def is_stalled(self, now: float) -> bool:
+        return now - self._progress_at > self.timeout
+
+    def is_starved(self, now: float) -> bool:
+        """Whether the trainer waits, or has just done so."""
+        return self.started_at is not None or now < self._ended_at + 1
+
+    def is_time_to_report(self, now: float) -> bool:
+        """Reports come less and less often."""
+        assert self.started_at is not None
+        pause = _REPORT_SECONDS + (self._reported_at - self.started_at) / 4
+        if now - self._reported_at < pause:
+            return False
+        self._reported_at = now
+        return True
