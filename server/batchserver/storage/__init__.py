@@ -1,4 +1,15 @@
-"""Folders of files, on a file system or in object storage, behind one interface."""
+"""Folders of files, on a file system or in object storage, behind one interface.
+
+`open_store` returns a `Store` (`base.py`) for a path or URL:
+
+- `local.py` implements it for file systems.
+- `remote.py` implements it for object storage and web servers, with the obstore library. `clients.py` and
+  `providers.py` configure obstore, `failures.py` interprets its errors, and `retrying.py` repeats failed
+  calls.
+
+Both stores use `changes.py` to detect files that have changed since they were indexed. `named_files.py` reads
+the single files that a config names, such as a list of classes.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +25,7 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 
 
 def _options_as_text(options: Any) -> dict[str, str]:
-    """Validated here because pydantic's own messages quote the value, which may be a secret."""
+    """Convert every option to a string. Pydantic's errors would quote the value, which may be a secret."""
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -25,22 +36,23 @@ def _options_as_text(options: Any) -> dict[str, str]:
             raise ValueError(f"{key} must be one value; write all options at one level")
         if isinstance(value, bool):
             texts[str(key)] = str(value).lower()
-        elif value not in (None, ""):  # an unset ${VARIABLE} leaves the option out
+        elif value not in (None, ""):  # An unset ${VARIABLE} leaves the option out.
             texts[str(key)] = str(value)
     return texts
 
 
 StorageOptions = Annotated[dict[str, str], BeforeValidator(_options_as_text), Field(repr=False)]
-"""The type of a `storage_options` key: takes YAML's booleans and numbers, and is never shown."""
+"""The type of a `storage_options` key. It accepts YAML's booleans and numbers, and `repr` hides it."""
 
 
 def is_remote(location: str) -> bool:
+    """Return whether `location` is a URL with a scheme other than `file://`."""
     scheme = _SCHEME.match(location)
     return scheme is not None and scheme[1].lower() != "file"
 
 
 def open_store(root: str, options: Mapping[str, Any] | None = None) -> Store:
-    """The folder at a path or URL. `options` set up object storage, and are ignored for a path."""
+    """Open the folder at a path or URL. `options` configure object storage, and are ignored for a path."""
     if not is_remote(root):
         return LocalStore(root)
     # Imported late, so that a server of local files never loads obstore.

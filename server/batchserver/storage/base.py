@@ -14,19 +14,21 @@ class CannotList(ReadError):
 
 @dataclass(frozen=True)
 class FileInfo:
+    """The metadata of one file. `name` is relative to the root of its store."""
+
     name: str
     size: int
     stamp: str
-    """Changes when the file does: a time or an ETag."""
+    """A value that changes whenever the file changes: its modification time or its ETag."""
     modified_ns: int = field(default=0, compare=False)
-    """When it was last written, to the second in object storage."""
+    """The modification time. Object storage reports whole seconds only."""
     changed_ns: int = field(default=0, compare=False)
-    """On a file system, the change time, which no tool can set back. Otherwise the same as `modified_ns`."""
+    """On a file system, the inode's change time, which tools cannot set back. Otherwise `modified_ns`."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """`length` bytes of a file from `start`, or with no length the whole file."""
+    """A request for `length` bytes of a file from offset `start`. A `length` of None reads to the end."""
 
     name: str
     start: int = 0
@@ -38,49 +40,50 @@ class Span:
 
 
 class Store(ABC):
-    """Files under one root, named by relative paths with `/`. Thread-safe.
+    """The files under one root, named by relative paths with `/`. A store is thread-safe.
 
-    Passing failures are retried, then raised as `ReadError`. A file that is missing or has changed raises
-    `SourceChanged`; see `storage/changes.py`.
+    Transient failures are retried, and then raised as `ReadError`. Reading a file that is missing or has
+    changed raises `SourceChanged`; see `storage/changes.py`.
     """
 
     can_list: bool = True
-    """False for a web server."""
+    """Whether `list` is supported. It is False for a web server."""
 
     @abstractmethod
     def url(self, name: str) -> str:
-        """The file's full name, for messages. Never holds credentials."""
+        """Return the file's full path or URL, for messages. It never contains credentials."""
 
     @abstractmethod
     def local_path(self, name: str) -> str | None:
-        """The file's path, if this store is a file system."""
+        """Return the file's path, or None if this store is not a file system."""
 
     @abstractmethod
     def stat(self, name: str) -> FileInfo | None:
-        """None if there is no such file."""
+        """Return the file's metadata, or None if there is no such file."""
 
     @abstractmethod
     def stat_all(self, names: Sequence[str]) -> Sequence[FileInfo | None]:
-        """`stat` of each name. Remote files are asked about concurrently."""
+        """Return the `stat` of each name. A remote store sends the requests concurrently."""
 
     @abstractmethod
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
     ) -> Iterator[FileInfo]:
-        """The files in `folder`, in no particular order, named from the root. Empty if it is missing.
+        """Yield the files in `folder` in no particular order, or nothing if the folder is missing.
 
-        `keep` selects by that name, which spares a file system the `stat` of every other file.
-        Raises `CannotList` if a bucket refuses listings, or holds a key that breaks them.
+        Names are relative to the store's root. `keep` filters by name, which saves a file system from calling
+        `stat` on the other files. Raises `CannotList` if a bucket denies listing, or contains a key that
+        makes listing fail.
         """
 
     @abstractmethod
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
-        """The bytes of each span, whole. Remote spans are fetched concurrently, one request each."""
+        """Return all the bytes of each span. A remote store sends one request for each, concurrently."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:
-        """A seekable file, buffered for reading from front to back."""
+        """Return a seekable file that is buffered for sequential reading."""
 
     @abstractmethod
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        """Create or replace a file atomically: readers see all of the old one or all of the new."""
+        """Create or replace a file atomically, so that readers see either the old or the new content."""

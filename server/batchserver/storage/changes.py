@@ -1,14 +1,14 @@
-"""How every store tells that a file is not the one that was indexed, and how it says so.
+"""Detects that a file differs from the one that was indexed, and builds the errors that report it.
 
 A read fails with `SourceChanged` in these cases, so that no batch mixes two versions of the data:
 
-- The file is missing, or its size is not the `file_size` of its span.
-- The span has a stamp, and the file has another. This is how shards and columnar files are read.
-- The index has no stamp for the file, and the file was written after the time given to `unchanged_since`.
-  This is how the files of single records are read.
+- The file is missing, is too short for the span, or does not have the span's `file_size`.
+- The span has a stamp, and the file has a different one. Shards and columnar files are read this way.
+- The span has no stamp, and the file was written after the time given to `unchanged_since`. Files that hold a
+  single record are read this way.
 
-A range of a file whose size is not stated is exempt from the last rule. Zips and `jsonl` files are read that
-way, because they may grow and the index has a checksum of each member or line.
+The last rule does not apply to a span that has a `length` but no `file_size`. Zips and `jsonl` files are read
+with such spans, because they are allowed to grow and the index has a checksum of each member or line.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _since_ns: ContextVar[int | None] = ContextVar("unchanged since", default=None)
 
 @contextmanager
 def unchanged_since(time_ns: int | None) -> Iterator[None]:
-    """Inside the block, this thread cannot read a file that was written after `time_ns`."""
+    """Make this thread's reads fail, inside the block, for files that were written after `time_ns`."""
     token = _since_ns.set(time_ns)
     try:
         yield
@@ -34,12 +34,20 @@ def unchanged_since(time_ns: int | None) -> Iterator[None]:
 
 
 def latest_write_allowed() -> int | None:
-    """The time of the enclosing `unchanged_since`. A store passes it on to its own threads."""
+    """Return the time given to the enclosing `unchanged_since`. A store must pass it to its own threads."""
     return _since_ns.get()
 
 
+def require_size(url: str, span: Span, size: int) -> None:
+    """Raise `SourceChanged` unless a file of `size` bytes contains the span and has its `file_size`."""
+    if span.file_size not in (None, size):
+        raise resized_file(url, size, span.file_size)
+    if not 0 <= (span.length or 0) <= size - span.start:
+        raise resized_file(url, size, None)
+
+
 def require_unchanged(url: str, span: Span, stamp: str, written_ns: int, since_ns: int | None) -> None:
-    """`stamp` and `written_ns` are those of the file that is being read."""
+    """Raise `SourceChanged` if a file with this stamp and write time is not the version to be read."""
     if span.stamp is not None:
         if span.stamp != stamp:
             raise rewritten_file(url)
@@ -48,6 +56,7 @@ def require_unchanged(url: str, span: Span, stamp: str, written_ns: int, since_n
 
 
 def changed_file(url: str, what: str) -> SourceChanged:
+    """Return the error for a changed file. `what` continues the sentence that starts with the URL."""
     return SourceChanged(f"{url} {what}; {_FIX}")
 
 

@@ -1,4 +1,8 @@
-"""From a URL and `storage_options` to obstore's clients."""
+"""Turns a URL and `storage_options` into a `Bucket`, which provides obstore's clients.
+
+Clients are cached in each process. Reads, listings and uploads use different clients, because they need
+different retries and timeouts; see `retrying.py`.
+"""
 
 import functools
 import math
@@ -15,18 +19,18 @@ from obstore.store import HTTPStore
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.resources import usable_cores
-from batchserver.storage.failures import Failure
-from batchserver.storage.providers import SCHEMES, open_bucket, plain_key
+from batchserver.storage.failures import ObstoreFailure
+from batchserver.storage.providers import SCHEMES, open_bucket, unprefixed_key
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 2.0
-SLOWEST_UPLOAD = 32 << 10
-"""Bytes a second. An upload that keeps this pace is not taken for a silent one."""
+_SLOWEST_UPLOAD = 32 << 10
+"""In bytes per second. An upload that is at least this fast does not time out."""
 
-_WEB = ("http", "https")
+_WEB_SCHEMES = ("http", "https")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AZURE_STORAGE_ENDPOINT")
 _ENDPOINT_KEYS = ("endpoint", "endpoint_url", "endpoint_url_s3", "base_url")
-# obstore takes these apart from the options of a provider.
+# obstore takes these options as `client_options`, separately from the provider's options.
 _HTTP_CLIENT_KEYS = frozenset(
     {
         "allow_http",
@@ -50,21 +54,22 @@ _HTTP_CLIENT_KEYS = frozenset(
         "user_agent",
     }
 )
+# obstore's names for the options that fsspec's users know.
 _FSSPEC_KEYS = {
     "key": "access_key_id",
     "secret": "secret_access_key",
     "anon": "skip_signature",
     "region_name": "region",
 }
-_DEFAULTS = {"read_timeout": "10s", "timeout": "10min"}
+_HTTP_DEFAULTS = {"read_timeout": "10s", "timeout": "10min"}
 _RETRY_SECONDS = 30.0
-# Each worker process has its own, and they only move bytes, so a few are enough on a node of any size.
+# Each worker process has its own network threads. They only copy bytes, so a few are enough on any node.
 _MAX_NETWORK_THREADS = 4
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """A bucket, container or web server, and how to reach it. Plain data, so that it can be pickled."""
+    """A bucket, container or web server, with its options. It holds no connection, so it can be pickled."""
 
     origin: str
     options: tuple[tuple[str, str], ...] = field(repr=False)
@@ -72,35 +77,35 @@ class Bucket:
 
     @property
     def is_web(self) -> bool:
-        return self.origin.partition(":")[0] in _WEB
+        return self.origin.partition(":")[0] in _WEB_SCHEMES
 
     def reading_client(self) -> Any:
-        """It makes each request once."""
+        """Return a client that never retries."""
         return _client(self, os.getpid(), retries=False, sending_seconds=0)
 
     def listing_client(self) -> Any:
-        """It repeats a page that fails."""
+        """Return a client that retries each failed page of a listing."""
         return _client(self, os.getpid(), retries=True, sending_seconds=0)
 
     def uploading_client(self, bytes_in_flight: int) -> Any:
-        """It repeats a part that fails, and gives the bytes time to cross.
+        """Return a client that retries each failed part, and allows time to send `bytes_in_flight`.
 
-        obstore's `read_timeout` runs from the start of a request, so it takes sending for silence.
+        obstore's `read_timeout` starts when the request starts, so it must include the time spent sending.
         """
-        seconds = bytes_in_flight // SLOWEST_UPLOAD
+        seconds = bytes_in_flight // _SLOWEST_UPLOAD
         # Rounded up to a power of two, so that a few clients serve all sizes.
         sending_seconds = 1 << seconds.bit_length() if seconds else 0
         return _client(self, os.getpid(), retries=True, sending_seconds=sending_seconds)
 
 
-def locate(url: str, options: Mapping[str, str]) -> tuple[Bucket, str]:
-    """The bucket of `url`, and the path within it."""
+def parse_url(url: str, options: Mapping[str, str]) -> tuple[Bucket, str]:
+    """Validate `url` and `options`, and return the bucket and the path within it."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme == "gcs":
         scheme = "gs"
     host, _, path = rest.partition("/")
-    if scheme not in (*_WEB, *SCHEMES):
+    if scheme not in (*_WEB_SCHEMES, *SCHEMES):
         raise ConfigError(f"{scheme}:// is not supported; use a path, s3://, gs://, az:// or http(s)://")
     if not host:
         raise ConfigError(f"{url} names no bucket; write it as {scheme}://bucket/folder")
@@ -108,7 +113,7 @@ def locate(url: str, options: Mapping[str, str]) -> tuple[Bucket, str]:
     settings = {_FSSPEC_KEYS.get(key.lower(), key.lower()): str(value) for key, value in options.items()}
     retry_seconds = _parse_retry_seconds(settings.pop("retry_seconds", _RETRY_SECONDS))
     bucket = Bucket(f"{scheme}://{host}", tuple(sorted(settings.items())), retry_seconds)
-    bucket.reading_client()  # a mistyped option fails now, not at the first read
+    bucket.reading_client()  # Report a mistyped option now, rather than at the first read.
     if bucket.is_web:
         path = unquote(path)
     return bucket, path.strip("/")
@@ -125,7 +130,7 @@ def _parse_retry_seconds(value: str | float) -> float:
 
 
 def refuse_secrets(url: str) -> None:
-    """URLs appear in messages and in the index, so they may not carry a password or a signature."""
+    """Raise `ConfigError` if `url` has a password or a query. URLs are logged, and stored in indexes."""
     if re.match(r"https?://[^?]*\?|(?!abfss?:)\w+://[^/]*@", url, re.IGNORECASE):
         shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0])
         raise ConfigError(
@@ -136,17 +141,15 @@ def refuse_secrets(url: str) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _client(bucket: Bucket, _pid: int, *, retries: bool, sending_seconds: int) -> Any:
-    """The process id is a part of the cache's key, because connections do not survive a fork."""
+    """Create a client. It is cached by process ID, because connections do not survive a fork."""
     # obstore reads this at its first request. Otherwise it starts a thread for each core of the node.
     if "TOKIO_WORKER_THREADS" not in os.environ:
         os.environ["TOKIO_WORKER_THREADS"] = str(min(usable_cores(), _MAX_NETWORK_THREADS))
     provider = {key: value for key, value in bucket.options if key not in _HTTP_CLIENT_KEYS}
     http = _http_options(bucket)
     if sending_seconds:
-        http["read_timeout"] += f" {sending_seconds}s"  # obstore adds up the terms of a duration
-    retry_config: Any = {"max_retries": 0}
-    if retries:
-        retry_config = _retry_config(bucket.retry_seconds, sending_seconds)
+        http["read_timeout"] += f" {sending_seconds}s"  # obstore adds up the terms of a duration.
+    retry_config = _retry_config(bucket.retry_seconds, sending_seconds) if retries else {"max_retries": 0}
     try:
         if bucket.is_web:
             return _open_web_server(bucket.origin, provider, http, retry_config)
@@ -155,36 +158,36 @@ def _client(bucket: Bucket, _pid: int, *, retries: bool, sending_seconds: int) -
         problem = str(error).partition("\n")[0].rstrip(".")
         raise ConfigError(f"storage_options: {problem}; docs/storage.md lists the keys") from None
     except (exceptions.BaseError, ValueError, TypeError, OSError) as error:
-        cause = Failure(error).explain(bucket.options)
+        cause = ObstoreFailure(error).explain(bucket.options)
         raise ConfigError(f"cannot open {bucket.origin}: {cause}; correct storage_options") from None
 
 
 def _http_options(bucket: Bucket) -> dict[str, Any]:
-    http: dict[str, Any] = dict(_DEFAULTS)
+    http: dict[str, Any] = dict(_HTTP_DEFAULTS)
     for key, value in bucket.options:
         if key.endswith("timeout") and re.fullmatch(r"[\d.]+", value):
             value += "s"
         if key in _HTTP_CLIENT_KEYS:
             http[key] = value
-    for origin, endpoint in _endpoints(bucket).items():
+    for name, endpoint in _endpoints(bucket).items():
         if not re.fullmatch(r"https?://[^\s/]\S*", endpoint):
-            raise ConfigError(f"{bucket.origin}: {origin} must be a URL that starts with https:// or http://")
+            raise ConfigError(f"{bucket.origin}: {name} must be a URL that starts with https:// or http://")
         if endpoint.startswith("http://"):
             http.setdefault("allow_http", True)
     return http
 
 
 def _endpoints(bucket: Bucket) -> dict[str, str]:
-    """Each endpoint that may be used, under the name of what sets it."""
+    """Return the endpoints that obstore may use, keyed by the option or variable that sets each."""
     if bucket.is_web:
         return {"the URL": bucket.origin}
-    if given := {key: value for key, value in bucket.options if plain_key(key) in _ENDPOINT_KEYS}:
+    if given := {key: value for key, value in bucket.options if unprefixed_key(key) in _ENDPOINT_KEYS}:
         return given
     return {name: os.environ[name] for name in _ENDPOINT_VARIABLES if os.environ.get(name)}
 
 
 def _retry_config(retry_seconds: float, sending_seconds: int) -> dict[str, Any]:
-    # obstore's clock includes the time spent sending, so a count bounds the retries that fail quickly.
+    # `retry_timeout` must include the time spent sending, so `max_retries` is what limits fast failures.
     seconds = min(retry_seconds, timedelta(days=1).total_seconds())
     return {
         "max_retries": math.ceil(seconds),

@@ -1,4 +1,4 @@
-"""What an error of obstore means. It has few error classes, so most of that is read from its text."""
+"""Interprets obstore's errors. It has few exception classes, so most facts are parsed from the message."""
 
 import re
 from collections.abc import Iterable
@@ -15,14 +15,18 @@ _CAUSES = {
     "IncompleteBody": "the answer ended early",
     "IncompleteMessage": "the answer ended early",
 }
-# Where the machines of AWS, Google and Azure ask for the credentials of their role.
+# The URL paths from which AWS, Google and Azure instances fetch the credentials of their role.
 _ROLE_LOOKUP = re.compile(
     r"/latest/api/token|/latest/meta-data/iam/|/computeMetadata/v1/|/metadata/identity/oauth2/"
 )
 
 
-class Failure:
-    """A failed call. obstore's text quotes signed URLs and the server's echo of keys, so it is not shown."""
+class ObstoreFailure:
+    """A failed call to obstore.
+
+    Never show obstore's own message: it can contain signed URLs, and access keys that the server echoed. Use
+    `explain` instead.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -36,6 +40,7 @@ class Failure:
 
     @property
     def status(self) -> int | None:
+        """The HTTP status code, or None if the server did not respond."""
         if _WRONG_REGION in self._text:
             return 301
         if digits := self._find(r"status code: (\d{3})"):
@@ -46,41 +51,41 @@ class Failure:
 
     @property
     def is_role_lookup(self) -> bool:
-        """Whether it was the request for credentials that failed, and not the one for data."""
+        """Whether the failed request was for an instance's credentials, rather than for data."""
         return _ROLE_LOOKUP.search(self._text) is not None
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request may succeed later."""
         if self.status is None or self.status >= 500:
             return True
-        # S3 answers an upload that has paused with 400 and this code, where others answer 408.
+        # S3 reports a stalled upload as status 400 with this code. Other services use 408.
         return self.status in (408, 429) or self.code == "RequestTimeout"
 
     @property
     def seconds_retried(self) -> float:
-        """How long obstore itself has been repeating the request."""
+        """The time that obstore has already spent on its own retries of the request."""
         return float(self._find(r" in ([\d.]+)s, after \d+ retries") or 0)
 
     @property
     def unlistable_key(self) -> str | None:
-        """A key that obstore cannot take for a path, such as `a//b`. It fails any listing that meets it."""
+        """The object key that made a listing fail because obstore rejects it as a path, such as `a//b`."""
         return self._find(r'"([^\n]*?)" contained empty path segment') or self._find(
             r'Error parsing Path "([^\n]*?)": '
         )
 
     def explain(self, options: Iterable[tuple[str, str]]) -> str:
-        """The cause in a few words, which hold none of the values in `options`."""
+        """Describe the cause in a few words, without any of the values in `options`."""
         if self.is_role_lookup:
             return "no credentials were found"
         if status := self._find(r"status code: (\d{3}[A-Za-z ]*)"):
             answer = f"the server answered {status.strip()}"
             return f"{answer} ({self.code})" if self.code else answer
-        for sign, cause in _CAUSES.items():
-            if sign in self._text:
+        for marker, cause in _CAUSES.items():
+            if marker in self._text:
                 return cause
         line = re.sub(r"\w+://\S+", "the server", self._text.partition("\n")[0])
-        # The longest first, since one value may be a part of another.
+        # Redact the longest values first, because one value may contain another.
         for key, value in sorted(options, key=lambda option: -len(option[1])):
             line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"<{key}>", line)
         return line[:200]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
@@ -17,18 +18,18 @@ from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.core.files import write_atomically
 from batchserver.core.reading import note_reading
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import latest_write_allowed, missing_file, require_unchanged, resized_file
+from batchserver.storage.changes import latest_write_allowed, missing_file, require_size, require_unchanged
 
 T = TypeVar("T")
 
-_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-# What a network file system reports while it recovers.
-_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EBUSY)
+_MISSING_FILE_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# A network file system reports these errors while it recovers.
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EBUSY)
 _RETRY_PAUSES = (0.05, 0.2, 0.8)
 
 
 def absolute_path(location: str) -> str:
-    """Of a path or a `file://` URL, as people type them."""
+    """Convert a path or a `file://` URL to an absolute path, and expand `~`."""
     if location.lower().startswith("file://"):
         location = unquote(location[len("file://") :].removeprefix("localhost"))
     return os.path.abspath(os.path.expanduser(location))
@@ -55,6 +56,7 @@ class LocalStore(Store):
         return infos
 
     def _describe(self, name: str, get_status: Callable[[], os.stat_result]) -> FileInfo | None:
+        """Return None if `name` is missing or is not a regular file."""
         try:
             status = self._retrying(name, get_status)
         except SourceChanged:
@@ -66,26 +68,26 @@ class LocalStore(Store):
     def list(
         self, folder: str = "", recursive: bool = False, keep: Callable[[str], object] | None = None
     ) -> Iterator[FileInfo]:
-        # Each folder comes with the real paths of those above it, so that a loop of links is seen.
+        # Each pending folder carries the real paths of its ancestors, to detect cycles of symbolic links.
         pending = [(folder.rstrip("/"), frozenset[str]())]
         while pending:
-            folder, above = pending.pop()
+            folder, ancestors = pending.pop()
             real = os.path.realpath(self.url(folder))
-            if real in above:
+            if real in ancestors:
                 continue
             for entry in self._retrying(folder, partial(_entries, real)):
                 note_activity()
                 name = f"{folder}/{entry.name}" if folder else entry.name
                 if recursive and entry.is_dir():
-                    pending.append((name, above | {real}))
+                    pending.append((name, ancestors | {real}))
                 elif (keep is None or keep(name)) and (info := self._describe(name, entry.stat)):
                     yield info
 
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
         pieces: builtins.list[bytes] = []
-        for name, of_one_file in groupby(spans, lambda span: span.name):
+        for name, file_spans in groupby(spans, attrgetter("name")):
             note_reading(name)
-            pieces.extend(self._retrying(name, partial(self._read_file, name, tuple(of_one_file))))
+            pieces.extend(self._retrying(name, partial(self._read_file, name, tuple(file_spans))))
         return pieces
 
     def _read_file(self, name: str, spans: Sequence[Span]) -> Sequence[bytes]:
@@ -94,16 +96,14 @@ class LocalStore(Store):
         try:
             status = os.fstat(descriptor)
             size = status.st_size
-            # `chmod` advances only the change time, and a wrong clock may have set the modification time.
+            # Use the earlier time: `chmod` advances only the change time, and a wrong clock may have set the
+            # modification time in the future.
             written_ns = min(status.st_mtime_ns, status.st_ctime_ns)
             pieces = []
             for span in spans:
-                if span.file_size not in (None, size):
-                    raise resized_file(path, size, span.file_size)
-                length = size - span.start if span.length is None else span.length
-                if not 0 <= length <= size - span.start:
-                    raise resized_file(path, size, None)
+                require_size(path, span, size)
                 require_unchanged(path, span, str(status.st_mtime_ns), written_ns, latest_write_allowed())
+                length = size - span.start if span.length is None else span.length
                 pieces.append(_read_exactly(descriptor, span.start, length))
             return pieces
         finally:
@@ -122,14 +122,15 @@ class LocalStore(Store):
             ) from error
 
     def _retrying(self, name: str, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, retry it after transient errors, and translate its `OSError`s."""
         pauses = iter(_RETRY_PAUSES)
         while True:
             try:
                 return attempt()
-            except _MISSING:
+            except _MISSING_FILE_ERRORS:
                 raise missing_file(self.url(name)) from None
             except OSError as error:
-                pause = next(pauses, None) if error.errno in _PASSING else None
+                pause = next(pauses, None) if error.errno in _TRANSIENT_ERRNOS else None
                 if pause is None:
                     raise ReadError(
                         f"cannot read {self.url(name)}: {error.strerror or error}; "
@@ -140,7 +141,7 @@ class LocalStore(Store):
 
 def _read_exactly(descriptor: int, start: int, length: int) -> bytes:
     data = os.pread(descriptor, length, start)
-    while len(data) < length:  # one call gives at most 2 GiB
+    while len(data) < length:  # One call returns at most 2 GiB.
         more = os.pread(descriptor, length - len(data), start + len(data))
         if not more:
             raise OSError(errno.EIO, "the file ended early")
@@ -152,5 +153,5 @@ def _entries(path: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(path) as entries:
             return list(entries)
-    except _MISSING:
+    except _MISSING_FILE_ERRORS:
         return []

@@ -1,4 +1,4 @@
-"""Single files that a config names by path or URL."""
+"""Opens the single files that a config names by path or URL, such as lists of classes or prompts."""
 
 import os
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ MAX_LIST_BYTES = 4 << 30
 
 
 def full_name(location: str) -> str:
-    """The same text from any working directory."""
+    """Return a form of `location` that does not depend on the working directory."""
     return location.rstrip("/") if is_remote(location) else absolute_path(location)
 
 
 def refuse_hub_name(location: str) -> str:
-    """Raises ValueError, with the fix."""
+    """Return a config's location unchanged, or raise `ValueError` if it is on the Hugging Face Hub."""
     if location.lower().startswith(("hf://", "https://huggingface.co/")):
         raise ValueError(
             "the Hugging Face Hub allows too few requests to train from it; run "
@@ -27,12 +27,13 @@ def refuse_hub_name(location: str) -> str:
 
 
 def open_folder_of(location: str, options: Mapping[str, str] | None) -> tuple[Store, str]:
-    """The store that holds a file, and the file's name in it."""
+    """Return the store for the folder that contains a file, and the file's name in that store."""
     folder, name = os.path.split(full_name(location))
     return open_store(folder, options), name
 
 
 def require_file(store: Store, name: str, key: str) -> FileInfo:
+    """Return the file's metadata. If it is missing, raise a `ConfigError` that names the config's `key`."""
     info = store.stat(name)
     if info is None:
         raise ConfigError(f"there is no file {store.url(name)}; correct `{key}`")
@@ -40,7 +41,7 @@ def require_file(store: Store, name: str, key: str) -> FileInfo:
 
 
 def read_named_file(location: str, key: str, options: Mapping[str, str] | None) -> bytes:
-    """The bytes of the list that the config's `key` names."""
+    """Return the content of the file at `location`. `key` is the config key that errors name."""
     store, name = open_folder_of(location, options)
     if require_file(store, name, key).size > MAX_LIST_BYTES:
         raise ConfigError(f"{store.url(name)} is over {MAX_LIST_BYTES >> 30} GiB, the limit of `{key}`")

@@ -1,9 +1,9 @@
-"""Makes `storage_options` win over the environment.
+"""Creates obstore's clients for S3, Google Cloud and Azure, letting options override the environment.
 
-obstore reads the provider's environment variables first, and lays our options over them key by key. That is
-not enough where a variable sets another key with a higher rank, or adds a secret to credentials that are
-complete without it. The environment cannot be hidden from obstore, since other threads are using it, so each
-such variable is outranked here.
+obstore reads the provider's environment variables, and then applies our options key by key. That is not
+enough when a variable sets a different key that has higher precedence, or adds a secret to credentials that
+are already complete. We cannot clear the environment temporarily, because other threads use it. So this
+module overrides each such variable explicitly, or raises an error if obstore allows no override.
 """
 
 import os
@@ -28,8 +28,8 @@ _AZURE_CREDENTIAL_TYPES = {
     "sas_key": "sas_token",
     "sas_token": "sas_token",
 }
-# Options, and the variable that obstore prefers to each whatever it is told.
-_OUTRANKED_BY = {
+# For each of these options, obstore always prefers the environment variable.
+_OVERRIDING_VARIABLES = {
     "web_identity_token_file": "AWS_ACCESS_KEY_ID",
     "service_account": "GOOGLE_BEARER_TOKEN",
     "service_account_key": "GOOGLE_BEARER_TOKEN",
@@ -37,15 +37,15 @@ _OUTRANKED_BY = {
 }
 
 
-def plain_key(key: str) -> str:
-    """obstore takes each key with or without its provider's name in front."""
+def unprefixed_key(key: str) -> str:
+    """Remove a provider's prefix, such as `aws_`. obstore accepts each key with or without it."""
     return _PROVIDER_PREFIX.sub("", key)
 
 
 def open_bucket(origin: str, options: Mapping[str, str], **settings: Any) -> Any:
-    """An obstore client of `scheme://bucket`. `settings` are keywords that every provider takes."""
-    given = {plain_key(key): value for key, value in options.items()}
-    for key, variable in _OUTRANKED_BY.items():
+    """Return an obstore client for `scheme://bucket`. `settings` are keywords that all providers accept."""
+    given = {unprefixed_key(key): value for key, value in options.items()}
+    for key, variable in _OVERRIDING_VARIABLES.items():
         if key in given and variable in os.environ:
             raise ConfigError(f"{origin}: ${variable} would be used in place of `{key}`; unset one of them")
     scheme, _, bucket = origin.partition("://")
@@ -56,7 +56,7 @@ def open_bucket(origin: str, options: Mapping[str, str], **settings: Any) -> Any
             config["aws_endpoint_url_s3"] = endpoint
         if "access_key_id" in given and "skip_signature" not in given:
             config["skip_signature"] = "false"
-        return S3Store(bucket, config=config, credential_provider=_own_s3_keys(given), **settings)
+        return S3Store(bucket, config=config, credential_provider=_s3_credential_provider(given), **settings)
     if scheme != "gs" and "credential_type" not in given:
         for key, credential_type in _AZURE_CREDENTIAL_TYPES.items():
             if key in given:
@@ -64,8 +64,12 @@ def open_bucket(origin: str, options: Mapping[str, str], **settings: Any) -> Any
     return from_url(origin, config=config or None, **settings)
 
 
-def _own_s3_keys(given: Mapping[str, str]) -> Any:
-    """A provider of the options' keys alone, if obstore would add the session token of other keys."""
+def _s3_credential_provider(given: Mapping[str, str]) -> Any:
+    """Return a function that supplies only the keys in the options, or None if none is needed.
+
+    Without one, obstore would combine those keys with the environment's session token, which belongs to other
+    keys.
+    """
     key_id = given.get("access_key_id")
     secret = given.get("secret_access_key")
     if not key_id or not secret or "session_token" in given or "token" in given:

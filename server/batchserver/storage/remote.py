@@ -16,31 +16,33 @@ from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.files import SeekableReader
 from batchserver.core.scratch import ScratchFile
 from batchserver.storage.base import FileInfo, Span, Store
-from batchserver.storage.changes import latest_write_allowed, missing_file, require_unchanged, resized_file
-from batchserver.storage.clients import locate
-from batchserver.storage.failures import Failure
-from batchserver.storage.retrying import Retrier
+from batchserver.storage.changes import latest_write_allowed, missing_file, require_size, require_unchanged
+from batchserver.storage.clients import parse_url
+from batchserver.storage.failures import ObstoreFailure
+from batchserver.storage.retrying import call_with_retries
 
 _CONCURRENT_REQUESTS = 64
-# One connection to S3 gives under 100 MB/s, so a file is read ahead in several pieces at once.
-_READ_AHEAD = 16 << 20
-_PIECE = 4 << 20
-_UPLOAD_PART = 5 << 20
+# One connection to S3 delivers under 100 MB/s, so an open file reads ahead with several concurrent requests.
+_READ_AHEAD_BYTES = 16 << 20
+_PIECE_BYTES = 4 << 20
+_PART_BYTES = 5 << 20
 _CONCURRENT_PARTS = 4
 _RANGE_NOT_SATISFIABLE = 416
 
 
 @functools.cache
 def _request_threads(_pid: int) -> ThreadPoolExecutor:
-    """The process id is the cache's key, because threads do not survive a fork."""
+    """Return this process's thread pool.
+
+    It is cached by process ID, because threads do not survive a fork.
+    """
     return ThreadPoolExecutor(_CONCURRENT_REQUESTS, thread_name_prefix="storage")
 
 
 class RemoteStore(Store):
     def __init__(self, root: str, options: Mapping[str, str]) -> None:
-        self._bucket, self._root = locate(root, options)
+        self._bucket, self._root = parse_url(root, options)
         self.can_list = not self._bucket.is_web
-        self._retrier = Retrier(self._bucket)
 
     def _path(self, name: str) -> str:
         return "/".join(part for part in f"{self._root}/{name}".split("/") if part not in ("", "."))
@@ -52,14 +54,13 @@ class RemoteStore(Store):
         return None
 
     def stat(self, name: str) -> FileInfo | None:
-        path = self._path(name)
-        if not path:
+        if not (path := self._path(name)):
             return None
+        head = functools.partial(self._bucket.reading_client().head, path)
         try:
-            meta = self._retrier.run(lambda: self._bucket.reading_client().head(path), "read", self.url(name))
+            return _describe(name, call_with_retries(self._bucket, head, "read", self.url(name)))
         except SourceChanged:
             return None
-        return _describe(name, meta)
 
     def stat_all(self, names: Sequence[str]) -> Sequence[FileInfo | None]:
         return tuple(_request_threads(os.getpid()).map(self.stat, names))
@@ -79,26 +80,27 @@ class RemoteStore(Store):
 
         try:
             with _showing_activity():
-                objects = self._retrier.run(attempt, "list", self.url(folder))
+                objects = call_with_retries(self._bucket, attempt, "list", self.url(folder))
         except SourceChanged:
             return
         root = self._path("")
         for meta in objects:
             name = meta["path"].removeprefix(f"{root}/")
-            # Consoles mark a folder with an empty object of its name.
+            # Web consoles represent a folder by an empty object with the folder's name. Skip it.
             if meta["path"] != prefix and (keep is None or keep(name)):
                 yield _describe(name, meta)
 
     def read(self, spans: Sequence[Span]) -> Sequence[bytes]:
-        # Some web servers give the time of the request as a file's time.
+        # Some web servers report the time of the request as the modification time, so do not check it.
         read = functools.partial(self._read_span, None if self._bucket.is_web else latest_write_allowed())
         if len(spans) == 1:
             return [read(spans[0])]
         return tuple(_request_threads(os.getpid()).map(read, spans))
 
     def _read_span(self, since_ns: int | None, span: Span) -> bytes:
-        if span.length == 0:  # HTTP has no empty range
-            self._check_size(span, self._size(span.name))
+        url = self.url(span.name)
+        if span.length == 0:  # HTTP cannot request an empty range.
+            require_size(url, span, self._size(span.name))
             return b""
         options: dict[str, Any] = {}
         if span.length is not None:
@@ -108,25 +110,25 @@ class RemoteStore(Store):
 
         def attempt() -> bytes:
             try:
-                answer = self._bucket.reading_client().get(self._path(span.name), options=options)
+                response = self._bucket.reading_client().get(self._path(span.name), options=options)
             except exceptions.GenericError as error:
-                if Failure(error).status != _RANGE_NOT_SATISFIABLE:
+                if ObstoreFailure(error).status != _RANGE_NOT_SATISFIABLE:
                     raise
-                # Either the file has shrunk, or all from its very end was asked for.
-                self._check_size(span, self._size(span.name))
+                # Either the file has shrunk, or the span starts exactly at its end.
+                require_size(url, span, self._size(span.name))
                 if span.length is None:
                     return b""
                 raise
-            info = _describe(span.name, answer.meta)
-            self._check_size(span, info.size)
-            require_unchanged(self.url(span.name), span, info.stamp, info.modified_ns, since_ns)
-            data: bytes = answer.bytes().to_bytes()
+            info = _describe(span.name, response.meta)
+            require_size(url, span, info.size)
+            require_unchanged(url, span, info.stamp, info.modified_ns, since_ns)
+            data: bytes = response.bytes().to_bytes()
             expected = info.size - span.start if span.length is None else span.length
             if len(data) != expected:
                 raise ConnectionError("the answer ended early")
             return data
 
-        return self._retrier.run(attempt, "read", self.url(span.name))
+        return call_with_retries(self._bucket, attempt, "read", url)
 
     def _size(self, name: str) -> int:
         info = self.stat(name)
@@ -134,30 +136,24 @@ class RemoteStore(Store):
             raise missing_file(self.url(name))
         return info.size
 
-    def _check_size(self, span: Span, size: int) -> None:
-        if span.file_size not in (None, size):
-            raise resized_file(self.url(span.name), size, span.file_size)
-        if span.start + (span.length or 0) > size:
-            raise resized_file(self.url(span.name), size, None)
-
     def open(self, name: str) -> BinaryIO:
         size = self._size(name)
-        buffer_size = max(1, min(size, _READ_AHEAD))
+        buffer_size = max(1, min(size, _READ_AHEAD_BYTES))
         return io.BufferedReader(_RemoteFile(self, name, size), buffer_size)
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
-        with ScratchFile() as copy:  # a retry needs the bytes again
+        with ScratchFile() as copy:  # A retry needs the bytes again.
             for piece in pieces:
                 copy.write(piece)
-            client = self._bucket.uploading_client(min(copy.tell(), _CONCURRENT_PARTS * _UPLOAD_PART))
+            client = self._bucket.uploading_client(min(copy.tell(), _CONCURRENT_PARTS * _PART_BYTES))
 
             def attempt() -> None:
                 copy.seek(0)
-                client.put(self._path(name), copy, chunk_size=_UPLOAD_PART, max_concurrency=_CONCURRENT_PARTS)
+                client.put(self._path(name), copy, chunk_size=_PART_BYTES, max_concurrency=_CONCURRENT_PARTS)
 
             try:
                 with _showing_activity():
-                    self._retrier.run(attempt, "write", self.url(name))
+                    call_with_retries(self._bucket, attempt, "write", self.url(name))
             except SourceChanged:
                 raise ConfigError(
                     f"cannot write {self.url(name)}: there is no such bucket; create it"
@@ -166,7 +162,10 @@ class RemoteStore(Store):
 
 @contextlib.contextmanager
 def _showing_activity() -> Iterator[None]:
-    """For one long call, of which obstore shows no steps. It cannot hang: each request in it times out."""
+    """Report activity every second during a long obstore call, which reports no progress of its own.
+
+    This cannot hide a hang, because each request within the call has a timeout.
+    """
     done = threading.Event()
 
     def beat() -> None:
@@ -183,12 +182,12 @@ def _showing_activity() -> Iterator[None]:
 def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
     stamp = meta["e_tag"] or meta["last_modified"].isoformat()
     modified_ns = int(meta["last_modified"].timestamp()) * 10**9
-    # Azure quotes an ETag in a header and not in a listing.
+    # Azure puts quotes around an ETag in a header, but not in a listing.
     return FileInfo(name, meta["size"], stamp.strip('"'), modified_ns, modified_ns)
 
 
 class _RemoteFile(SeekableReader):
-    """Reads are range requests of their own, so a failure costs one piece and not the whole file."""
+    """A remote file that is read with separate range requests, so that a failure repeats only one piece."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         super().__init__(size)
@@ -196,5 +195,8 @@ class _RemoteFile(SeekableReader):
         self._name = name
 
     def read_range(self, start: int, end: int) -> bytes:
-        spans = [Span(self._name, at, min(_PIECE, end - at), self.size) for at in range(start, end, _PIECE)]
+        spans = [
+            Span(self._name, at, min(_PIECE_BYTES, end - at), self.size)
+            for at in range(start, end, _PIECE_BYTES)
+        ]
         return b"".join(self._store.read(spans))

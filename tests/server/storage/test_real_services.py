@@ -162,7 +162,7 @@ def test_a_machine_without_a_role_is_not_missing_data(mock, answers):
     ("listing", "complaint"),
     [
         (s3_error(403, "AccessDenied"), "403 Forbidden"),
-        (listing_page(["in//stray"]), "the key 'in//stray' in it is no plain path; rename"),
+        (listing_page(["in//stray"]), "the key 'in//stray' in it is not a valid path; rename"),
     ],
     ids=["no right to list", "a key with two slashes"],
 )
