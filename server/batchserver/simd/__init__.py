@@ -1,1 +1,1 @@
-"""Compiled kernels: the compiler, explicit vector operations, and noise."""
+"""Compiled kernels: the compiler (`compiler.py`), explicit vector operations (`vectors.py`), and noise."""

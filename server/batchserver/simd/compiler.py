@@ -1,9 +1,11 @@
-"""Functions compiled by Numba, once per machine.
+"""Compiles kernels with Numba, and caches their machine code so that each machine compiles them only once.
 
-Kernels check no bounds: each has a Python caller that sizes its arrays. Machine code is
-kept in the first writable one of `NUMBA_CACHE_DIR`, the package's `__pycache__` and the user's cache folder.
-It is used again only by the same Numba on the same kind of CPU, and only while the kernel's module, and all
-of this package that the module imports, are unchanged.
+A *kernel* is a compiled function that Python calls, with fixed argument types. A *subroutine* is a compiled
+function that only kernels call. Kernels do not check bounds, so the Python caller must size every array.
+
+Machine code is stored in the first writable folder among `NUMBA_CACHE_DIR`, the package's `__pycache__` and
+the user's cache folder. It is reused only by the same version of Numba on the same kind of CPU, and only
+while the kernel's module, and every module of this package that it imports, are unchanged.
 """
 
 import ast
@@ -32,20 +34,25 @@ _PACKAGE = __name__.partition(".")[0]
 
 
 def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
-    """The type of an array argument. Layout "A" takes any strides, but kernels need the last to be dense."""
+    """Return the type of a read-only array argument.
+
+    Layout "C" is contiguous. Layout "A" accepts any strides, but kernels assume that the last axis is
+    contiguous.
+    """
     return types.Array(getattr(types, dtype), dimensions, layout, readonly=True)
 
 
 def writes(dtype: str, dimensions: int, layout: str = "C") -> Any:
+    """Return the type of a writable array argument. See `reads` for the layouts."""
     return types.Array(getattr(types, dtype), dimensions, layout)
 
 
 def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
-    """Like `np.empty`, but starting on a cache line, so that no vector straddles two."""
+    """Like `np.empty`, but the array starts on a cache line, so that no vector access spans two lines."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    address = room.__array_interface__["data"][0]
-    return np.ndarray(shape, dtype, room, offset=-address % _CACHE_LINE)
+    buffer = np.empty(size + _CACHE_LINE, np.uint8)
+    address = buffer.__array_interface__["data"][0]
+    return np.ndarray(shape, dtype, buffer, offset=-address % _CACHE_LINE)
 
 
 class Kernel:
@@ -67,10 +74,12 @@ class Kernel:
 
     def _compile(self) -> Any:
         # Numba names the cache files after the function.
-        self._function.__qualname__ = f"{self._function.__name__}_{_build_name(self._function.__module__)}"
+        self._function.__qualname__ = (
+            f"{self._function.__name__}_{_dependency_digest(self._function.__module__)}"
+        )
         try:
             return self._compile_with_cache()
-        except (OSError, RuntimeError) as error:  # a full disk, or no writable folder
+        except (OSError, RuntimeError) as error:  # The disk is full, or no folder is writable.
             is_first = not any(declared._compiled for declared in _KERNELS)
             if is_first:
                 logger.warning(
@@ -84,14 +93,14 @@ class Kernel:
         try:
             return self._with_signatures(dispatcher)
         except (EOFError, pickle.UnpicklingError):
-            dispatcher.recompile()  # drops the damaged files
+            dispatcher.recompile()  # This discards the damaged cache files.
             return self._with_signatures(dispatcher)
 
     def _dispatcher(self) -> Any:
         return numba.njit(nogil=True, error_model="numpy")(self._function)
 
     def _with_signatures(self, dispatcher: Any) -> Any:
-        """Compile for the declared types. Others are then an error, rather than a pause in a batch."""
+        """Compile for the declared types only. Other types then fail, instead of stalling a batch."""
         for signature in self._signatures:
             dispatcher.compile(signature)
         dispatcher.disable_compile()
@@ -99,17 +108,18 @@ class Kernel:
 
 
 @functools.cache
-def _build_name(module: str) -> str:
-    """A digest of all that the machine code of a module's kernels depends on.
+def _dependency_digest(module: str) -> str:
+    """Return a digest of everything that the machine code of a module's kernels depends on.
 
-    Numba notices changes to a kernel's own file only, though it inlines constants and functions from others.
-    It also numbers one kernel's files without a lock, so different CPUs that share a home folder could load
-    each other's.
+    The digest becomes part of the names of Numba's cache files, for two reasons. Numba notices changes only
+    in a kernel's own file, although it inlines constants and functions from other files. It also numbers a
+    kernel's cache files without a lock, so machines with different CPUs that share a home folder could load
+    each other's code.
     """
     cpu = cpu_target.target_context.codegen().magic_tuple()
     digest = hashlib.sha256(repr((numba.__version__, cpu)).encode())
     modules = [module]
-    for name in modules:  # it grows as imports are found
+    for name in modules:  # The list grows as imports are found.
         source, imports = _source_and_imports(name)
         digest.update(source)
         modules.extend(imported for imported in imports if imported not in modules)
@@ -118,7 +128,7 @@ def _build_name(module: str) -> str:
 
 @functools.cache
 def _source_and_imports(name: str) -> tuple[bytes, list[str]]:
-    """A module's text, and the modules of this package that it imports at its top level."""
+    """Return a module's source, and the modules of this package that it imports at its top level."""
     module = sys.modules[name]
     source = Path(str(module.__file__)).read_bytes()
     imports = _imported_modules(ast.parse(source), module.__package__)
@@ -137,7 +147,7 @@ def _imported_modules(tree: ast.Module, package: str | None) -> Iterator[str]:
 
 
 def kernel(*signatures: tuple[Any, ...]) -> Callable[[Callable[..., Any]], Kernel]:
-    """Declare a function that Python calls, with each tuple of argument types that it takes."""
+    """Declare a function that Python calls. Each signature is a tuple of argument types that it accepts."""
 
     def declare(function: Callable[..., Any]) -> Kernel:
         declared = Kernel(function, signatures)
@@ -154,13 +164,13 @@ def subroutine(function: Callable[..., Any]) -> Any:
 
 @subroutine
 def scratch_rows(rows: int, row_bytes: int) -> np.ndarray:
-    """`aligned` for kernels: uint8 `[rows, row_bytes]`."""
-    room = np.empty(rows * row_bytes + _CACHE_LINE, np.uint8)
-    start = -np.int64(room.ctypes.data) % _CACHE_LINE
-    return room[start : start + rows * row_bytes].reshape(rows, row_bytes)
+    """Like `aligned`, but callable from kernels. Returns uint8 `[rows, row_bytes]`."""
+    buffer = np.empty(rows * row_bytes + _CACHE_LINE, np.uint8)
+    start = -np.int64(buffer.ctypes.data) % _CACHE_LINE
+    return buffer[start : start + rows * row_bytes].reshape(rows, row_bytes)
 
 
 def load_kernels() -> None:
-    """Make ready the kernels of every module imported so far."""
+    """Compile or load every kernel that has been declared so far, so that no batch has to wait for one."""
     for declared in _KERNELS:
         declared.load()

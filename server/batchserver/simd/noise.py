@@ -1,7 +1,8 @@
-"""Standard normal noise from keyed draws: sixteen SFC64 generators side by side, then Box-Muller.
+"""Generates standard normal noise from keyed draws, with 16 parallel SFC64 generators and Box-Muller.
 
-The logarithm, sine and cosine are series in plain float32 operations, so every CPU gives the same bytes.
-Those bytes are in users' batches: the order of the operations, and so their rounding, must not change.
+The logarithm, sine and cosine are computed as series in plain float32 operations, so every CPU produces the
+same bytes. Those bytes end up in users' batches, so the order of the operations, which determines their
+rounding, must not change.
 """
 
 import math
@@ -14,10 +15,11 @@ from batchserver.simd.compiler import aligned, kernel, writes
 from batchserver.simd.vectors import FLOAT32, INT32, Memory, Value, vector_code
 
 _GENERATORS = 16
-_BLOCK = 2 * _GENERATORS  # each draw of 64 bits gives two values
+_BLOCK = 2 * _GENERATORS  # Each 64-bit draw yields two values.
 _BLOCKS_IN_CACHE = 64
-_WARM_UP = 18  # draws that are thrown away, so that similar seeds drift apart
-# SFC64's words a, b, c and counter, for each generator. The draws fill a and b; c tells the generators apart.
+_WARM_UP = 18  # This many draws are discarded, so that similar seeds diverge.
+# SFC64's state words a, b, c and counter, for each generator. The keyed draws fill a and b, and c makes the
+# generators differ from each other.
 _FIRST_STATE = np.ones((4, _GENERATORS), np.uint64)
 _FIRST_STATE[2] = range(_GENERATORS)
 
@@ -29,7 +31,10 @@ _SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 
 def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
-    """float32 values, which reach 7.4 standard deviations. A smaller shape gives a prefix of a larger."""
+    """Return float32 noise, with values up to 7.4 standard deviations from zero.
+
+    With equal draws, the values for a smaller shape are a prefix of those for a larger one.
+    """
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
     state = _FIRST_STATE.copy()
     state[0] = draws.bits()
@@ -41,7 +46,7 @@ def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
 
 
 def _next_bits(state: Memory) -> Value:
-    """One step of SFC64."""
+    """Advance the SFC64 generators by one step, and return 64 bits from each."""
     a, b, c, counter = (state.load((word, 0), _GENERATORS) for word in range(4))
     bits = a + b + counter
     rotated = (c << 24) | (c >> 40)
@@ -68,7 +73,7 @@ def _skip(state: Memory) -> None:
 
 @vector_code
 def _draw(state: Memory, out: Memory, block: Value) -> None:
-    """Of each 64 bits, 39 make a uniform value for the radius, and 25 are kept for the direction."""
+    """Split each 64 bits into a 39-bit uniform value for the radius, and 25 bits for the direction."""
     halves = _next_bits(state).view(INT32)
     low = halves.shuffle(range(0, _BLOCK, 2))
     high = halves.shuffle(range(1, _BLOCK, 2))
@@ -86,7 +91,7 @@ def _to_radius(out: Memory, block: Value) -> None:
 
 @vector_code
 def _to_normal(out: Memory, block: Value) -> None:
-    """24 bits give an angle on the right half of the circle, and one mirrors it."""
+    """Combine radius and direction. 24 bits select an angle on the right half circle, and one mirrors it."""
     radius = out.load((block, 0, 0), _GENERATORS)
     direction = out.load((block, 1, 0), _GENERATORS).view(INT32)
     angle = (direction.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
@@ -101,8 +106,8 @@ def _to_normal(out: Memory, block: Value) -> None:
 def _fill(state: np.ndarray, out: np.ndarray) -> None:
     for _ in range(_WARM_UP):
         _skip(state)
-    # A CPU works on several rounds of a short loop at once, but not of a long one. So there are three short
-    # loops, each over as much as stays in the nearest cache.
+    # A CPU can overlap several iterations of a short loop, but not of a long one. So the work is split into
+    # three short loops, each over as many blocks as fit in the L1 cache.
     for start in range(0, len(out), _BLOCKS_IN_CACHE):
         end = min(start + _BLOCKS_IN_CACHE, len(out))
         for block in range(start, end):

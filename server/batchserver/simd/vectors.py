@@ -1,9 +1,11 @@
-"""Explicit SIMD for kernels, where LLVM would not find it in a plain loop.
+"""Explicit SIMD operations, for kernels whose plain loops LLVM would not vectorize.
 
-A function marked `@vector_code` runs once, while its caller is compiled. It gets a `Memory` for each array
-and a `Value` for each number, and what it does with them becomes machine code; its own Python loops are
-unrolled. The code is portable LLVM IR, with the same results on every little-endian CPU. Two operations name
-their AVX2 instruction where there is one.
+A function marked `@vector_code` is a code generator: it runs once, while the kernel that calls it is
+compiled. It receives a `Memory` for each array argument and a `Value` for each number, and each operation on
+them emits LLVM instructions. Its Python loops are therefore unrolled; `Value.times` emits a real loop.
+
+The emitted code is portable, and gives the same results on every little-endian CPU. `multiply_pairs` and
+`narrow` use AVX2 instructions where the CPU has them, and equivalent portable code elsewhere.
 """
 
 import contextlib
@@ -27,7 +29,7 @@ def _bits(element: Any) -> int:
 
 
 def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any], "Value"]:
-    """A method of `Value`, from the names of the LLVM instructions that do it."""
+    """Create a binary operator for `Value`, from the names of its integer and float instructions in LLVM."""
 
     def apply(self: "Value", other: Any) -> "Value":
         is_float = self.element in (FLOAT32, FLOAT64)
@@ -38,13 +40,13 @@ def _operator(for_integers: str, for_floats: str = "") -> Callable[["Value", Any
 
 
 class Value:
-    """A number or a vector in a register. Integers wrap around, and `>>` shifts in zeros."""
+    """A scalar or a vector in a register. Integers wrap around on overflow, and `>>` shifts in zeros."""
 
     def __init__(self, builder: Any, code: Any, avx2: bool) -> None:
         self.builder = builder
         self.code = code
         self.avx2 = avx2
-        self.lanes: int = getattr(code.type, "count", 0)  # 0 for a single number
+        self.lanes: int = getattr(code.type, "count", 0)  # A scalar has 0 lanes.
         self.element = code.type.element if self.lanes else code.type
 
     __add__ = _operator("add", "fadd")
@@ -63,18 +65,19 @@ class Value:
         return Value(self.builder, code, self.avx2)
 
     def like(self, other: "Value | float") -> "Value":
-        """`other`, repeated over this value's lanes if it is a single number."""
+        """Return `other` with as many lanes as this value, by broadcasting it if it is a scalar."""
         if not isinstance(other, Value):
             content = [other] * self.lanes if self.lanes else other
             return self.derive(ir.Constant(self.code.type, content))
         return other if other.lanes == self.lanes else other.repeated(self.lanes)
 
     def repeated(self, lanes: int) -> "Value":
+        """Broadcast this scalar to a vector."""
         single = self.builder.bitcast(self.code, ir.VectorType(self.element, 1))
         return self.derive(single).shuffle([0] * lanes)
 
     def shuffle(self, order: Sequence[int], other: "Value | None" = None) -> "Value":
-        """The lanes at `order`, where those of `other` are numbered after this value's."""
+        """Select the lanes at the indices in `order`. The lanes of `other` follow this value's."""
         mask = ir.Constant(ir.VectorType(INT32, len(order)), list(order))
         return self.derive(self.builder.shuffle_vector(self.code, (other or self).code, mask))
 
@@ -82,36 +85,39 @@ class Value:
         return self.shuffle(range(2 * self.lanes), other)
 
     def view(self, element: Any) -> "Value":
-        """The same bits, as lanes of another type."""
+        """Reinterpret the same bits as lanes of another type."""
         lanes = self.lanes * _bits(self.element) // _bits(element)
         return self.derive(self.builder.bitcast(self.code, ir.VectorType(element, lanes)))
 
     def to_float(self) -> "Value":
-        """float32, from unsigned bytes or from signed wider integers."""
+        """Convert to float32. Bytes are treated as unsigned, and wider integers as signed."""
         if self.element == FLOAT32:
             return self
         return self._convert("uitofp" if self.element == INT8 else "sitofp", FLOAT32)
 
     def to_double(self) -> "Value":
-        """float64, from unsigned bytes."""
+        """Convert unsigned bytes to float64."""
         return self._convert("uitofp", FLOAT64)
 
     def to_bytes(self) -> "Value":
-        """From floats that fit an int32: rounded towards zero, then held within 0 to 255."""
+        """Round floats towards zero, and clamp them to 0..255. The floats must fit in an int32."""
         return self._convert("fptosi", INT32)._clamp(0, 255)._convert("trunc", INT8)
 
     def sqrt(self) -> "Value":
         return self._call(f"llvm.sqrt.v{self.lanes}f32", self.code.type)
 
     def polynomial(self, coefficients: Sequence[float]) -> "Value":
-        """`coefficients[0] + coefficients[1] * self + ...`"""
+        """Evaluate `coefficients[0] + coefficients[1] * self + ...` by Horner's method."""
         total = self.like(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = total * self + coefficient
         return total
 
     def interleave(self, other: "Value") -> tuple["Value", "Value"]:
-        """Alternate lanes of the two, from the low and from the high half of each group of 16 bytes."""
+        """Alternate the lanes of two vectors within each group of 16 bytes, as x86's unpack instructions do.
+
+        The first result uses the low half of each group, and the second uses the high half.
+        """
         group = 128 // _bits(self.element)
         low = [
             start + lane + side
@@ -123,14 +129,17 @@ class Value:
         return self.shuffle(low, other), self.shuffle(high, other)
 
     def multiply_pairs(self, other: "Value") -> "Value":
-        """From 16 int16 lanes each, the 8 int32 sums of neighbouring products."""
+        """Multiply two vectors of 16 int16 lanes, and add adjacent products to give 8 int32 lanes."""
         if self.avx2:
             return self._call("llvm.x86.avx2.pmadd.wd", ir.VectorType(INT32, 8), other)
         products = self._convert("sext", INT32) * other._convert("sext", INT32)
         return products.shuffle(range(0, 16, 2)) + products.shuffle(range(1, 16, 2))
 
     def narrow(self, other: "Value") -> "Value":
-        """Undo a widening by `interleave` of 32 bytes, with saturation: int32 to int16, or that to uint8."""
+        """Pack two 32-byte vectors into one, with saturation: int32 to int16, or int16 to uint8.
+
+        The lanes return to the order that they had before `interleave` widened them.
+        """
         if self.element == INT32:
             return self._pack(other, "packssdw", INT16, low=-32768, high=32767)
         return self._pack(other, "packuswb", INT8, low=0, high=255)
@@ -151,7 +160,7 @@ class Value:
 
     @contextlib.contextmanager
     def times(self) -> Iterator["Value"]:
-        """A loop at run time, which gives its counter. `Variable`s carry values from round to round."""
+        """Emit a loop with this many iterations, and yield its counter. Use a `Variable` for loop state."""
         with cgutils.for_range(self.builder, self.code) as loop:
             yield self.derive(loop.index)
 
@@ -174,7 +183,7 @@ def concatenate(values: Sequence[Value]) -> Value:
 
 
 class Variable:
-    """A `Value` that a loop at run time changes."""
+    """A mutable `Value`, which carries state between the iterations of a `Value.times` loop."""
 
     def __init__(self, initial: Value) -> None:
         self._initial = initial
@@ -190,14 +199,14 @@ class Variable:
 
 
 class Memory:
-    """An array whose last axis is dense. Accesses run along that axis, unaligned and unchecked."""
+    """An array whose last axis is contiguous. Vectors are accessed along that axis, without bounds checks."""
 
     def __init__(self, builder: Any, array: Any, avx2: bool) -> None:
         self._builder = builder
         self._data = array.data
         strides = cgutils.unpack_tuple(builder, array.strides)
         self._strides = [Value(builder, stride, avx2) for stride in strides]
-        # As a constant, the last stride folds into the addresses.
+        # Making the last stride a constant lets LLVM fold it into the addresses.
         self._strides[-1] = self._strides[-1].like(_bits(self._data.type.pointee) // 8)
 
     def load(self, index: Sequence[Value | int], lanes: int) -> Value:
@@ -207,7 +216,7 @@ class Memory:
         self._builder.store(value.code, self._pointer(index, value.lanes), align=1)
 
     def stream(self, index: Sequence[Value | int], value: Value) -> None:
-        """Store one whole, aligned cache line, without first reading it from memory as a plain store does."""
+        """Store one whole, aligned cache line, without first reading it from memory as `store` would."""
         store = self._builder.store(value.code, self._pointer(index, value.lanes), align=64)
         store.set_metadata("nontemporal", self._builder.module.add_metadata([INT32(1)]))
 
