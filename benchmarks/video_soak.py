@@ -14,7 +14,7 @@ import psutil
 
 from batchserver import BadRecord, Clip
 from batchserver.core.draws import Draws
-from batchserver.formats.containers import probe_video
+from batchserver.formats.videos.probing import probe_video
 from tests.support.videos import video_bytes
 
 MAX_GROWTH_BYTES = 8 << 20

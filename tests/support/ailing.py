@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from batchserver import BadRecord, Needs, Pipeline
-from batchserver.core.activity import note_activity
 from batchserver.core.doubts import note_doubt
+from batchserver.core.runtime.activity import note_activity
 
 
 class FileBytes(Pipeline):

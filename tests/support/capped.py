@@ -19,7 +19,7 @@ import torch
 
 from batchserver.core.records import Needs
 from batchserver.formats.pickles import load_pickle
-from batchserver.sources.base import Entry
+from batchserver.sources.base import IndexEntry
 from support.shards import tar_source, write_shard
 
 MIB = 1 << 20
@@ -83,7 +83,9 @@ def read_gz_members():
     source = tar_source(write_shard("gz.tar", [(str(n), {"txt.gz": member}) for n in range(32)]))
     (part,) = source.parts({})
     needs = Needs(("txt",))
-    source.read([Entry(part, 0, one.name, one.locator) for one in source.scan(part, needs, print)], needs)
+    source.read(
+        [IndexEntry(part, 0, one.name, one.locator) for one in source.scan(part, needs, print)], needs
+    )
 
 
 def outcome(attempt, megabytes=100):

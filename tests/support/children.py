@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from batchserver.core.processes import ChildProcess
+from batchserver.core.runtime.processes import ChildProcess
 
 
 def echo(connection):

@@ -13,7 +13,7 @@ import psutil
 from PIL import Image
 
 from batchserver import Clip
-from batchserver.formats.containers import probe_video
+from batchserver.formats.videos.probing import probe_video
 from batchserver.imaging import profiles
 from batchserver.imaging.decode import Decoding, EncodedImage
 from support.image_files import DISPLAY_P3

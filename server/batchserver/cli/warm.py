@@ -15,9 +15,9 @@ from batchserver.cli.options import add_config, at_least, chosen_datasets, confi
 from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, all_tasks, failure_of, load
 from batchserver.cli.sweep.workers import Workers
 from batchserver.config.schema import MAX_WORKERS, Config, DatasetConfig
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, BatchServerError, BuildFailed, ConfigError
-from batchserver.core.resources import usable_cores
+from batchserver.core.runtime.activity import note_activity
+from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.folder import CacheFolder, format_size

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from batchserver.core.errors import ConfigError
 from batchserver.sources.base import ROW_NUMBER, WHOLE, Source
-from batchserver.sources.webdataset.braces import expand_braces
+from batchserver.sources.files.braces import expand_braces
 from batchserver.storage import is_remote
 
 _FILE_KEYS = ("files", "shards", "path", "list_file")

@@ -20,7 +20,7 @@ MAX_RECORD_BYTES = 1 << 30
 MAX_RANGED_BYTES = 256 << 30
 TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
 
-Report = Callable[[str, str], None]
+ScanReporter = Callable[[str, str], None]
 """`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
 
 
@@ -158,4 +158,4 @@ class Record:
 
 
 def ignore_report(reason: str, culprit: str) -> None:
-    """A `Report` for a look at the data that is not its scan."""
+    """A `ScanReporter` for a look at the data that is not its scan."""

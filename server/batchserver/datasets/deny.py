@@ -7,7 +7,7 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import ConfigError
 from batchserver.datasets.indexed import qualified
 from batchserver.index import Index, Snapshot
-from batchserver.sources.folders.sidecars import holds_a_sample, is_caption
+from batchserver.sources.files.sidecars import holds_a_sample, is_caption
 
 MAX_SEARCHED_RECORDS = 20_000_000
 """The entries of a larger source are not checked, since that reads its whole index."""

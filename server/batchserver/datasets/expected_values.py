@@ -8,10 +8,10 @@ as soon as each value has been seen, which for ordinary data is at the first rec
 from collections.abc import Iterator, Sequence
 
 from batchserver.config.schema import DatasetConfig
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, ConfigError, ReadError, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
+from batchserver.core.runtime.activity import note_activity
 from batchserver.datasets.indexed import StoredRecords
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES

@@ -14,7 +14,7 @@ from batchserver.datasets.rescanning import Rescanner
 from batchserver.datasets.source_files import SourceFiles
 from batchserver.index import Snapshot
 from batchserver.pipelines.base import Pipeline
-from batchserver.sources.base import Entry, Part
+from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.renaming import Renaming
 
 
@@ -32,10 +32,10 @@ class IndexedSource(Protocol):
     files: SourceFiles | None
     """None for those items too."""
 
-    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         """What the index knows of these records, such as their names. It reads no record."""
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]: ...
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]: ...
 
 
 def qualified(source: str, record: str) -> str:
@@ -72,15 +72,15 @@ class StoredRecords:
         self._files = SourceFiles(self._source, snapshot, rescanner)
         self.files: SourceFiles | None = self._files
 
-    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         return self._snapshot.entries(numbers)
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         entries = self._files.restamped(entries)
         with self._files.reading():
             return self._read(entries, needs)
 
-    def _read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def _read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         if not self._source.fields:
             return self._source.read(entries, needs)
         renaming = Renaming(self._source.fields, needs)
@@ -102,8 +102,8 @@ class NumberedItems:
         self.snapshot: Snapshot | None = None
         self.files: SourceFiles | None = None
 
-    def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        return [Entry(self._PART, 0, str(number), number) for number in numbers]
+    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
+        return [IndexEntry(self._PART, 0, str(number), number) for number in numbers]
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         return [Record(item.name, metadata={"key": item.name, "index": item.locator}) for item in entries]

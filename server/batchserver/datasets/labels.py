@@ -11,7 +11,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.datasets.indexed import StoredRecords
 from batchserver.index import Snapshot
 from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
-from batchserver.sources.base import Entry, Source
+from batchserver.sources.base import IndexEntry, Source
 from batchserver.sources.labelled import LabelledSource, classes_line
 
 Labels = Mapping[str, int]
@@ -60,7 +60,7 @@ def _check_range(
 class RenumberedRecords(StoredRecords):
     """The records of a snapshot that has `served_labels`."""
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         assert self.snapshot is not None
         records = super().read(entries, needs)
         for field in set(label_fields(self._source)):

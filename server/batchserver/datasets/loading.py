@@ -11,15 +11,15 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes, raise_if_a_read_failed
-from batchserver.core.reading import watching_reads
 from batchserver.core.records import Needs, Record
+from batchserver.core.runtime.activity import watching_reads
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.entries import Origin
 from batchserver.datasets.cache.prepared import Hit, Prepared, PreparedCache
 from batchserver.datasets.deny import denied_names
 from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.datasets.observer import Observer
-from batchserver.sources.base import Entry
+from batchserver.sources.base import IndexEntry
 
 Content = Prepared | Record | BadRecord
 
@@ -94,7 +94,7 @@ class RecordLoader:
     ) -> list[Loaded]:
         observer.before_lookup()
         loaded = []
-        to_read: dict[Pick, Entry] = {}
+        to_read: dict[Pick, IndexEntry] = {}
         for pick, entry in zip(hits, source.entries([pick.number for pick in hits]), strict=True):
             # A record may be denied because its read hangs, or because its file was taken down.
             if denied := self._denied(pick, entry.name):
@@ -120,7 +120,7 @@ class RecordLoader:
         return None
 
 
-def _as_asked(record: Record, entry: Entry, needs: Needs) -> Record:
+def _as_asked(record: Record, entry: IndexEntry, needs: Needs) -> Record:
     """A source gives a small file whole. A pipeline that could tell might fail on large ones alone."""
     contents = record.fields | record.ranged
     for name in record.fields.keys() & needs.ranged:

@@ -7,9 +7,9 @@ from functools import partial
 
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings, WeightedSource
-from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError, MissingField
+from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.datasets.cache.opening import open_cache
 from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.deny import check_deny

@@ -22,7 +22,7 @@ import xxhash
 
 from batchserver.datasets.rescanning import Rescanner
 from batchserver.index import Snapshot
-from batchserver.sources.base import Entry, Part, Source
+from batchserver.sources.base import IndexEntry, Part, Source
 from batchserver.storage.base import FileInfo, Store
 from batchserver.storage.changes import (
     changed_file,
@@ -64,7 +64,7 @@ class SourceFiles:
         """To be entered around a read of records."""
         return unchanged_since(None if self._has_part_files else self.opened_ns)
 
-    def restamped(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+    def restamped(self, entries: Sequence[IndexEntry]) -> Sequence[IndexEntry]:
         """The entries, with the stamps that their parts' files had when the server started."""
         if self._is_listed or not self._has_part_files:
             return entries
@@ -99,7 +99,7 @@ class SourceFiles:
         is_covered = is_remote_file or self._source.stamp_covers_files(part)
         return _digest((part.size, part.stamp)) if is_covered else 0
 
-    def versions(self, entries: Sequence[Entry]) -> list[FileVersions]:
+    def versions(self, entries: Sequence[IndexEntry]) -> list[FileVersions]:
         """For each entry. It asks storage about each record's own files, and about each shard only once."""
         if self._has_part_files:
             entries = self.restamped(entries)

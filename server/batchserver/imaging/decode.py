@@ -14,8 +14,8 @@ from PIL import Image
 
 from batchserver.core.doubts import note_doubt
 from batchserver.core.errors import BadRecord
-from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
-from batchserver.formats.pillow import raise_unless_damage, using_pillow
+from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
+from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
 from batchserver.imaging import deep
 from batchserver.imaging.profiles import conversion_to_srgb
 

@@ -15,15 +15,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from batchserver.core.activity import activity
-from batchserver.core.child_tasks import ChildLost, TaskProcess
 from batchserver.core.errors import BatchServerError, ReadError
-from batchserver.core.resources import usable_cores
+from batchserver.core.runtime.activity import activity
+from batchserver.core.runtime.child_tasks import ChildLost, TaskProcess
+from batchserver.core.runtime.resources import usable_cores
 from batchserver.index.scanning import CULPRITS_KEPT, Scan, Scanner, Stopped
 from batchserver.sources.base import Part
 
 Progress = Callable[[int, int], None]
-"""`progress(parts done, parts in all)`. Advances within a part show in `core.activity`."""
+"""`progress(parts done, parts in all)`. Advances within a part show in `core.runtime.activity`."""
 
 _ScanProcess = TaskProcess[Part, Scan | None]
 

@@ -9,8 +9,8 @@ from batchserver.index.portion import OUTSIDE_PORTION
 from batchserver.index.selection import REFUSED
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part
 from batchserver.sources.conditions import is_failed_condition
+from batchserver.sources.files.sidecars import SIDECAR, VIDEO_EXTENSIONS
 from batchserver.sources.folders.folder import NOT_FOR_KOHYA
-from batchserver.sources.folders.sidecars import SIDECAR, VIDEO_EXTENSIONS
 from batchserver.sources.folders.trees.base import HIDDEN
 from batchserver.sources.labelled import NOT_IN_CLASSES
 

@@ -18,7 +18,7 @@ from batchproto.doubts import Doubt
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import text_lines
 from batchserver.formats.junk import is_junk
-from batchserver.formats.lists import one_column
+from batchserver.formats.tables.lists import one_column
 from batchserver.sources.base import Source
 from batchserver.storage.named_files import full_name, read_named_file
 

@@ -7,10 +7,10 @@ from itertools import islice
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BatchServerError, ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Needs
-from batchserver.core.threads import map_in_threads
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.index.comparing import MAX_LINES_PER_PART
 from batchserver.index.snapshot import Snapshot
-from batchserver.sources.base import Entry, Source
+from batchserver.sources.base import IndexEntry, Source
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import missing_file
 
@@ -22,7 +22,7 @@ _OWNERSHIP_PROBES = 5
 _CHECKED_AT_ONCE = 1024
 
 
-def _spread(snapshot: Snapshot, count: int) -> Iterator[Entry]:
+def _spread(snapshot: Snapshot, count: int) -> Iterator[IndexEntry]:
     """Up to `count` entries, evenly spaced from the first to the last, each read only when it is taken."""
     last = len(snapshot) - 1
     for number in sorted({last * probe // (count - 1) for probe in range(count)}):

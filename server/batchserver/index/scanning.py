@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchproto.doubts import Doubt, Doubts
-from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.runtime.activity import note_activity
 from batchserver.index.exclusions import EXCLUDED, Matches
 from batchserver.index.files import IndexFiles
 from batchserver.index.findings import doubts_from_json, doubts_to_json
@@ -21,8 +21,8 @@ from batchserver.sources.base import (
     FIRST_SCAN_RULES,
     MISSING_FILE,
     NO_IMAGE_SIZE,
-    Entry,
     Found,
+    IndexEntry,
     LeftOut,
     Part,
     Source,
@@ -222,7 +222,7 @@ class Scanner:
                 if isinstance(verdict, str):
                     notes.report(verdict, found.name)
                     if self.source.lists_unchecked_files and _is_damaged(found, verdict):
-                        entry = Entry(part, 0, found.name, found.locator)
+                        entry = IndexEntry(part, 0, found.name, found.locator)
                         notes.damaged_files += (name for _, name in self.source.files_of([entry]))
                 elif videos := found.metadata.get("videos"):
                     yield verdict, found.name, found.locator, videos

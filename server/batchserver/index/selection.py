@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.index.exclusions import Exclusions
 from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
 from batchserver.index.tables import Bucket
@@ -90,7 +90,7 @@ class Selection:
         return {stored for name, stored in self._source.fields.items() if name in self.needs.asked()}
 
     def candidates(
-        self, part: Part, report: Report, unmet_fields: set[str]
+        self, part: Part, report: ScanReporter, unmet_fields: set[str]
     ) -> Iterator[tuple[Found, str | None]]:
         """The records that a scan finds, by the pipeline's names, each with the reason if `portion` drops it.
 

@@ -12,15 +12,15 @@ from itertools import accumulate, islice
 from typing import Any
 
 from batchproto.doubts import Doubt
-from batchserver.core.activity import note_activity
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
-from batchserver.core.threads import map_in_threads
+from batchserver.core.runtime.activity import note_activity
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.index.files import IndexFiles, Unusable
 from batchserver.index.findings import OLDER_RULES, Findings
 from batchserver.index.manifest import Manifest, manifest_name
 from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, table_name
-from batchserver.sources.base import Entry, LeftOut, Part
+from batchserver.sources.base import IndexEntry, LeftOut, Part
 
 _CACHED_PARTS = 2048
 # The bounds of `some_entries`. ImageNet fits into the first two.
@@ -131,7 +131,7 @@ class Snapshot:
         _, table = self._part(part_number)
         return all(map(self._files.store.stat, (manifest_name(self.fingerprint), table_name(table))))
 
-    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         # By part and block, the (index in `numbers`, row in the block) of each record: a block is read once.
         wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for slot, number in enumerate(numbers):
@@ -147,7 +147,7 @@ class Snapshot:
                 by_block.values(), self._blocks(part_number, digest, by_block), strict=True
             ):
                 for slot, row in rows:
-                    entries[slot] = Entry(part, part_number, *block[row])
+                    entries[slot] = IndexEntry(part, part_number, *block[row])
         return [entries[slot] for slot in range(len(entries))]
 
     def parts(self) -> list[Part]:
@@ -156,14 +156,14 @@ class Snapshot:
     def parts_in_use(self) -> int:
         return self.manifest.filled_parts()[-1] + 1
 
-    def some_entries(self) -> Iterator[Entry]:
+    def some_entries(self) -> Iterator[IndexEntry]:
         """The entries of evenly spread parts: of all, unless the snapshot is very large."""
         filled = self.manifest.filled_parts()
         tables = _SOME_REMOTE_TABLES if self._files.is_remote else _SOME_LOCAL_TABLES
         step = 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)
         return self.entries_of(filled[::step])
 
-    def entries_of(self, part_numbers: Sequence[int]) -> Iterator[Entry]:
+    def entries_of(self, part_numbers: Sequence[int]) -> Iterator[IndexEntry]:
         """All entries of these parts, which must have records."""
         for number in part_numbers:
             part, digest = self._part(number)
@@ -174,7 +174,7 @@ class Snapshot:
                     for _, *row in islice(table.records(self.manifest.counts(number)), given, None):
                         note_activity()
                         given += 1
-                        yield Entry(part, number, *row)
+                        yield IndexEntry(part, number, *row)
                     break
                 except Unusable as problem:
                     if not (is_first_try and self.repair(number)):

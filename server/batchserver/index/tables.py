@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchserver.core.digests import canonical_json, digest_of
-from batchserver.core.scratch import ScratchFile
+from batchserver.core.files import ScratchFile
 from batchserver.core.text import load_json
 from batchserver.index.files import COPY_BYTES, PREFIX, IndexFiles, Unusable, check_prefix
 

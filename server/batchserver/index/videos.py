@@ -9,13 +9,13 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.containers import is_animation, probe_video
-from batchserver.formats.image_headers import probe_image
+from batchserver.core.runtime.activity import note_activity
+from batchserver.core.runtime.threads import map_in_threads
+from batchserver.formats.images.headers import probe_image
+from batchserver.formats.videos.probing import is_animation, probe_video
 from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.renaming import Renaming
 

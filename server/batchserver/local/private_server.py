@@ -19,7 +19,7 @@ from contextlib import ExitStack, closing
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.files import anonymous_file
-from batchserver.core.processes import ONE_THREAD
+from batchserver.core.runtime.processes import ONE_THREAD
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.local.private_socket import PrivateSocket

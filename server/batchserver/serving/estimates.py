@@ -104,9 +104,9 @@ def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
     contents = [loaded.content for loaded in fetched.records if not isinstance(loaded.content, BadRecord)]
     probes = [probe for content in contents for probe in content.metadata["videos"].values()]
     # Imported late, so that a server without videos loads none of their code.
-    from batchserver.formats import containers
+    from batchserver.formats.videos import probing
 
-    return max((MAX_KEPT_BYTES + containers.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
+    return max((MAX_KEPT_BYTES + probing.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
 
 
 def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:

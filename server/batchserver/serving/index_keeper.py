@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from batchserver.config.schema import Config, DatasetConfig
-from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS, activity
 from batchserver.core.errors import BatchServerError
+from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS, activity
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.index import Index, Snapshot

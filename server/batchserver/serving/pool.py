@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from batchserver.core.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.core.errors import BatchServerError
-from batchserver.core.processes import cause_of_death
+from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
+from batchserver.core.runtime.processes import cause_of_death
 from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog, computing
 from batchserver.serving.worker_process import Verdict, WorkerProcess

@@ -14,9 +14,9 @@ from dataclasses import astuple, dataclass
 
 from batchproto.rpc import join_host_port
 from batchserver.config.schema import Config
-from batchserver.core import resources
 from batchserver.core.errors import ConfigError
 from batchserver.core.files import anonymous_file
+from batchserver.core.runtime import resources
 from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog, crash_file_of
 from batchserver.serving.index_keeper import Indexed, IndexingFailed, IndexKeeper

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from batchserver.core.activity import activity
 from batchserver.core.errors import BuildFailed
+from batchserver.core.runtime.activity import activity
 from batchserver.serving.crashes import STRIKES, CurrentRecord
 from batchserver.serving.memory.admission import MAX_ADMITTED, Full
 from batchserver.serving.messages import Crashes, RecordName

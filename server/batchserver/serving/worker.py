@@ -24,7 +24,7 @@ from grpc_reflection.v1alpha import reflection
 from batchproto import rpc
 from batchserver.config.schema import ServerSettings, parse_config
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.core.unix_sockets import short_target
+from batchserver.core.runtime.unix_sockets import short_target
 from batchserver.datasets import Catalog
 from batchserver.datasets.opening import open_index
 from batchserver.serving import messages

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from batchserver.core.processes import ChildProcess, worker_environment
+from batchserver.core.runtime.processes import ChildProcess, worker_environment
 from batchserver.serving import worker
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker

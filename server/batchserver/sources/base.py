@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 from pydantic import Field, field_validator, model_validator
 
 from batchserver.core.errors import BadRecord, ReadError
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.settings import Settings
 from batchserver.sources.conditions import parse_condition
 from batchserver.storage.base import Store
@@ -63,7 +63,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexEntry:
     """A record as the index remembers it."""
 
     part: Part
@@ -85,7 +85,7 @@ class Contents(Protocol):
     def parts_in_use(self) -> int:
         """The number of parts up to the last one that has a record."""
 
-    def some_entries(self) -> Iterator[Entry]:
+    def some_entries(self) -> Iterator[IndexEntry]:
         """The entries of as many whole parts as can be read in a few seconds, and of one at least."""
 
 
@@ -208,28 +208,28 @@ class Source(Settings):
         """
 
     @abstractmethod
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """Every record of `part`, in order, including those that lack a needed field.
 
         What it passes to `note_doubt` is stored with the snapshot.
         """
 
     @abstractmethod
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         """The records, in the order asked for. Raises `ReadError` or `SourceChanged` if storage fails."""
 
     # The rest is optional.
 
-    def glance(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def glance(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """Like `scan`, for a caller that wants only the first records, and soon."""
         return self.scan(part, needs, report)
 
     def peek(self, part: Part, found: Sequence[Found], needs: Needs) -> list[Record | BadRecord]:
         """Records that a scan has just met, for filters that look into their fields."""
         # The part's number is not known yet. A source that makes a field of it overrides this.
-        return self.read([Entry(part, 0, each.name, each.locator) for each in found], needs)
+        return self.read([IndexEntry(part, 0, each.name, each.locator) for each in found], needs)
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         """The file that holds each record, so that the index can see that the data is there."""
         return iter(())
 
@@ -241,11 +241,11 @@ class Source(Settings):
         """
         return {}
 
-    def sized_files(self, entry: Entry) -> Iterable[tuple[Store, str, int]]:
+    def sized_files(self, entry: IndexEntry) -> Iterable[tuple[Store, str, int]]:
         """The record's files whose indexed sizes `read` insists on, although no part's stamp covers them."""
         return ()
 
-    def record_files(self, entry: Entry) -> Iterable[tuple[Store, str]]:
+    def record_files(self, entry: IndexEntry) -> Iterable[tuple[Store, str]]:
         """Every file that `read` may open for the record. Its cache entry is valid until one changes."""
         return self.files_of([entry])
 
@@ -263,7 +263,7 @@ class Source(Settings):
         """Whether the part's stamp changes whenever one of its records' files does."""
         return False
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         """Whether today's settings and lists take in each entry. No record is read.
 
         Data for training and validation often shares a folder, so that a record can be read proves nothing.
@@ -271,12 +271,12 @@ class Source(Settings):
         """
         return (True for _ in entries)
 
-    def holds(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def holds(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         """Whether each entry, which may be from another source's snapshot, is a record of this one."""
         for entry, is_selected in zip(entries, self.selects(entries, needs), strict=True):
             yield is_selected and self._can_read(entry, needs)
 
-    def _can_read(self, entry: Entry, needs: Needs) -> bool:
+    def _can_read(self, entry: IndexEntry, needs: Needs) -> bool:
         try:
             self.read([replace(entry, part=self.restamped(entry.part))], needs)
         except (ReadError, MemoryError):

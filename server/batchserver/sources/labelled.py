@@ -16,8 +16,8 @@ from pydantic import field_validator
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import text_lines
-from batchserver.formats.lists import class_list
-from batchserver.sources.base import Contents, Entry, Source
+from batchserver.formats.tables.lists import class_list
+from batchserver.sources.base import Contents, IndexEntry, Source
 from batchserver.storage.named_files import read_named_file
 
 NOT_IN_CLASSES = "its class is not in `classes`"
@@ -75,7 +75,7 @@ class LabelledSource(Source):
         """Without `classes`, the location is the one that existing indexes are stored under."""
         return {"at": location, "classes": list(self._fixed_labels)} if self.classes else location
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         """The label that the index holds for a record, or None."""
         return None
 

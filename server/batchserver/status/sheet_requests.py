@@ -19,7 +19,7 @@ from batchproto import rpc
 from batchproto.framing import read_chunks
 from batchproto.stream.addresses import step_address, steps_in_epoch
 from batchserver.config.schema import Config
-from batchserver.core.unix_sockets import short_target
+from batchserver.core.runtime.unix_sockets import short_target
 from batchserver.status.sheets import SHEET_ENCODINGS, Cell, cells_of
 from batchserver.telemetry.state import State
 

@@ -18,7 +18,7 @@ from obstore import exceptions
 from obstore.store import HTTPStore
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.resources import usable_cores
+from batchserver.core.runtime.resources import usable_cores
 from batchserver.storage.failures import ObstoreFailure
 from batchserver.storage.providers import SCHEMES, open_bucket, unprefixed_key
 

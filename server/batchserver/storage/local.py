@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import ReadError, SourceChanged
 from batchserver.core.files import write_atomically
-from batchserver.core.reading import note_reading
+from batchserver.core.runtime.activity import note_activity, note_reading
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import latest_write_allowed, missing_file, require_size, require_unchanged
 

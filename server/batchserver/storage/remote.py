@@ -11,10 +11,9 @@ from typing import Any, BinaryIO
 
 from obstore import exceptions
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import ConfigError, SourceChanged
-from batchserver.core.files import SeekableReader
-from batchserver.core.scratch import ScratchFile
+from batchserver.core.files import ScratchFile, SeekableReader
+from batchserver.core.runtime.activity import note_activity
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import latest_write_allowed, missing_file, require_size, require_unchanged
 from batchserver.storage.clients import parse_url

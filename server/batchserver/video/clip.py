@@ -11,8 +11,8 @@ import numpy as np
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
-from batchserver.formats.containers import probe_video
-from batchserver.formats.timeline import MICROSECONDS, Timeline, exact_rate, frames_at
+from batchserver.formats.videos.probing import probe_video
+from batchserver.formats.videos.timeline import MICROSECONDS, Timeline, exact_rate, frames_at
 from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_PIXELS, check_size
 from batchserver.imaging.picture import Box, Colour, Interpolation, Picture

@@ -15,8 +15,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats import webp
-from batchserver.formats.containers import (
+from batchserver.formats.videos import webp
+from batchserver.formats.videos.demuxing import VideoFile, require_av
+from batchserver.formats.videos.probing import (
     MAX_FRAME_PIXELS,
     is_shown,
     open_decoder,
@@ -24,8 +25,7 @@ from batchserver.formats.containers import (
     probe_video,
     rule_out_lack_of_memory,
 )
-from batchserver.formats.demuxing import VideoFile, require_av
-from batchserver.formats.timeline import Timeline
+from batchserver.formats.videos.timeline import Timeline
 from batchserver.imaging.picture import Box
 from batchserver.video.deinterlacing import deinterlaced, needs_deinterlacing, with_neighbours
 from batchserver.video.display import Display, planes_of, planes_of_rgba

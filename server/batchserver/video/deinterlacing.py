@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats.demuxing import require_av
+from batchserver.formats.videos.demuxing import require_av
 from batchserver.video.display import repacked
 
 _MIN_SIDE = 12  # The filter refuses a plane of under three samples a side, and one may cover four pixels.

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.scratch import ScratchFile
+from batchserver.core.files import ScratchFile
 
 PIECE = bytes(range(256)) * 4096
 

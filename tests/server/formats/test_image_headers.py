@@ -12,8 +12,8 @@ from PIL import BmpImagePlugin, Image, ImageFile, ImageOps, PngImagePlugin, WebP
 
 from batchserver import BadRecord, ImagePipeline, ReadError
 from batchserver.core.errors import ConfigError
-from batchserver.formats.image_headers import ordinary_jpeg_header, probe_image, read_header
-from batchserver.formats.pillow import MAX_METADATA_BYTES, using_pillow
+from batchserver.formats.images.headers import ordinary_jpeg_header, probe_image, read_header
+from batchserver.formats.images.pillow import MAX_METADATA_BYTES, using_pillow
 from support.image_files import RED_FOR_GREEN, SRGB, exif, png_chunk, png_with, xmp
 from support.images import encoded, photo
 from support.pipeline_checks import record

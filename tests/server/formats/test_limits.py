@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import support.shards
 from batchserver.core.errors import ConfigError
-from batchserver.sources.webdataset import braces
+from batchserver.sources.files import braces
 
 TOO_MANY = "ConfigError: .* stands for more than 5,000,000 files"
 TOO_LARGE = (

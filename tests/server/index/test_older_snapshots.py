@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from batchserver.core.activity import activity
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.records import Needs
+from batchserver.core.runtime.activity import activity
 from batchserver.index import Index, building
 from batchserver.sources.folders.caption_folder import CaptionFolder
 from batchserver.sources.folders.image_folder import ImageFolder

@@ -13,8 +13,8 @@ from batchproto import batch_pb2 as pb
 from batchserver.config.schema import parse_config
 from batchserver.core.errors import ConfigError
 from batchserver.datasets.opening import index_dataset, open_dataset, open_index
-from batchserver.pipelines.bucketed_captions import BucketedCaptions
 from batchserver.pipelines.models.encoders import Vae
+from batchserver.pipelines.papers.bucketed_captions import BucketedCaptions
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes
 from support.pipeline_checks import batch_of, record

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from batchserver.core import resources
+from batchserver.core.runtime import resources
 from batchserver.serving.memory.admission import Admission, Cancelled, Full, Ticket
 from support.servers import wait_until
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from batchserver.config.schema import parse_config
-from batchserver.core import resources
 from batchserver.core.errors import ConfigError
+from batchserver.core.runtime import resources
 from batchserver.serving.memory.limits import memory_bound
 from support.ailing import pipeline
 from support.calls import BatchCall, channel_to, describe

@@ -14,7 +14,7 @@ from support.images import jpeg_bytes
 BATCH = """
 import hashlib, sys
 from batchserver.core.draws import BatchScope, Visit
-from batchserver.pipelines.pyramid.flow import PyramidFlow
+from batchserver.pipelines.papers.pyramid.flow import PyramidFlow
 from batchserver.core.records import Record
 
 digest, record = hashlib.sha256(), Record("a", {"image": sys.stdin.buffer.read(), "cls": b"0"})

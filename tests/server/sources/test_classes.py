@@ -4,7 +4,7 @@ import pytest
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
-from batchserver.formats.lists import class_list
+from batchserver.formats.tables.lists import class_list
 from batchserver.index import Index
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.labelled import NOT_IN_CLASSES

@@ -7,7 +7,7 @@ import yaml
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs
-from batchserver.formats.lists import class_names, listed_files
+from batchserver.formats.tables.lists import class_names, listed_files
 from batchserver.index import Index
 from batchserver.sources.tables.datalist import DataList
 from support.images import jpeg_bytes

@@ -11,7 +11,7 @@ import yaml
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
-from batchserver.formats.pillow import RASTER_FORMATS
+from batchserver.formats.images.pillow import RASTER_FORMATS
 from batchserver.index import Index
 from batchserver.index.losses import lost_records
 from batchserver.sources.folders.folder import Folder

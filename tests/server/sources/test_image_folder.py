@@ -9,9 +9,9 @@ from PIL import Image
 
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.records import Needs
-from batchserver.formats.image_headers import probe_image
+from batchserver.formats.images.headers import probe_image
 from batchserver.index import Index
-from batchserver.sources.folders import walking as folders
+from batchserver.sources.files import walking as folders
 from batchserver.sources.folders.image_folder import ImageFolder
 from support.images import encoded, jpeg_bytes, photo, write_image_folder
 from support.indexing import Asking, BySize, names, read_all

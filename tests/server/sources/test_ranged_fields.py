@@ -91,7 +91,7 @@ def test_a_file_that_changed_is_not_served(layout, tmp_path):
     with loader_of(source, tmp_path) as loader:
         len(loader)
         lay_out(layout, tmp_path / "data", FILES | {"a.mp4": LARGE[:-600], "c.mkv": LARGE + bytes(600)})
-        with pytest.raises(LoaderError, match="index the source again|has changed since the server started"):
+        with pytest.raises(LoaderError, match=r"index the source again|has changed since the server started"):
             list(loader)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from batchserver.core.errors import ConfigError, ReadError
 from batchserver.core.records import Needs
-from batchserver.sources.webdataset.spool import Spool
+from batchserver.sources.files.spool import Spool
 from support.indexing import read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard
 
@@ -112,7 +112,7 @@ def test_racing_writers_stay_within_the_bound(tmp_path):
 def test_a_killed_writer_needs_no_cleaning(tmp_path, wanted):
     script = f"""
 import os, pathlib
-from batchserver.sources.webdataset.spool import Spool
+from batchserver.sources.files.spool import Spool
 def pieces():
     yield bytes(1000)
     os.kill(os.getpid(), 9)

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs
+from batchserver.formats.archives.tar import members
 from batchserver.formats.junk import JUNK
-from batchserver.formats.tar.members import members
 from batchserver.index import Index
-from batchserver.sources.base import Entry
+from batchserver.sources.base import IndexEntry
 from support.images import encoded, jpeg_bytes, photo
 from support.indexing import Asking, BySize, all_entries, read_all
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_members, write_shard
@@ -50,7 +50,7 @@ def scanned(path, needs=None):
     source, reports = tar_source(path), []
     (part,) = source.parts({})
     found = list(source.scan(part, needs or Needs(), lambda *report: reports.append(report)))
-    entries = [Entry(part, 0, one.name, json.loads(json.dumps(one.locator))) for one in found]
+    entries = [IndexEntry(part, 0, one.name, json.loads(json.dumps(one.locator))) for one in found]
     fields = {field for one in found for field, *_ in one.locator[1:]}
     return keys_and_fields(source.read(entries, Needs(optional=tuple(fields)))), reports
 

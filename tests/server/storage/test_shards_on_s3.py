@@ -119,7 +119,10 @@ def test_a_replaced_object_is_reported(s3, url, proxy, tmp_path):
     source, snapshot = indexed(shard, proxy, tmp_path)
     for data, complaint in [
         (original[:20_480], "has 20480 bytes"),
-        (s3.get(f"{url}/1.tar").ljust(len(original), b"\0")[: len(original)], "has changed since the server started"),
+        (
+            s3.get(f"{url}/1.tar").ljust(len(original), b"\0")[: len(original)],
+            "has changed since the server started",
+        ),
     ]:
         s3.put(shard, data)
         with pytest.raises(SourceChanged, match=f"{shard} {complaint}"):

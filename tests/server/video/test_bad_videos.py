@@ -10,8 +10,8 @@ import pytest
 
 from batchserver import BadRecord, Clip, ReadError
 from batchserver.core.errors import ConfigError, SourceChanged
-from batchserver.formats import containers
-from batchserver.formats.containers import probe_video
+from batchserver.formats.videos import probing
+from batchserver.formats.videos.probing import probe_video
 from batchserver.video import decode_all
 from support.videos import audio_only, growing_video, numbers, video_bytes
 from support.web_server import WebServer
@@ -142,7 +142,7 @@ def test_limits(monkeypatch):
         Clip.open(io.BytesIO(data), max_pixels=3000)
     with pytest.raises(BadRecord, match="over 16 GiB"):
         Clip.open(io.BytesIO(data)).cut(100, fps=1000).resized(9000, 9000, "box").pixels()
-    monkeypatch.setattr(containers, "MAX_FRAMES", 5)
+    monkeypatch.setattr(probing, "MAX_FRAMES", 5)
     refused(data, "cut it into parts")
     refused(video_bytes(6, container="webm"), "cut it into parts")
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from batchserver import Clip, LocalLoader
-from batchserver.formats.containers import probe_video
+from batchserver.formats.videos.probing import probe_video
 from support.ffmpeg import ffmpeg_rgb
 from support.toys import config_of
 from support.videos import numbered_frame, video_bytes

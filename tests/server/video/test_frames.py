@@ -13,8 +13,8 @@ import pytest
 
 from batchserver import BadRecord, Clip, Picture
 from batchserver.core.draws import Draws
-from batchserver.formats.containers import probe_video
-from batchserver.formats.timeline import frames_at
+from batchserver.formats.videos.probing import probe_video
+from batchserver.formats.videos.timeline import frames_at
 from batchserver.video import decode_all
 from batchserver.video.display import Display, planes_of
 from batchserver.video.frames import Frame

@@ -23,7 +23,7 @@ from batchserver.cli.sweep.tasks import RECORDS_PER_TASK, RecordId, Task, all_ta
 from batchserver.cli.sweep.workers import Workers
 from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.core.resources import usable_cores
+from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.serving.memory.limits import memory_bound
 from batchserver.serving.ports import resolve_host

@@ -14,15 +14,15 @@ from batchproto.doubts import Doubt, Doubts
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
 from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, failure_of, load
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
+from batchserver.core.runtime.activity import note_activity
 from batchserver.core.text import decode_caption
 from batchserver.datasets import Dataset
 from batchserver.datasets.building import Sample, batch_name
 from batchserver.datasets.loading import Loaded
-from batchserver.formats.image_headers import UPRIGHT, read_header
+from batchserver.formats.images.headers import UPRIGHT, read_header
 from batchserver.imaging.profiles import conversion_to_srgb
 
 _MAX_LABEL_BYTES = 100

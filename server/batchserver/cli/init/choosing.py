@@ -14,7 +14,7 @@ from batchserver.cli.init.videos import video_recipe
 from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
-from batchserver.formats.image_headers import read_header
+from batchserver.formats.images.headers import read_header
 from batchserver.pipelines.fields import read_integer
 from batchserver.sources.columns import Kind, listed_columns
 from batchserver.sources.folders.pairs import CONDITION, MASK

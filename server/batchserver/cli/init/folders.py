@@ -8,6 +8,13 @@ from collections.abc import Collection, Iterable
 from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
 from batchserver.core.records import IMAGE_FIELDS, Needs, ignore_report
 from batchserver.sources.columns import Kind
+from batchserver.sources.files.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    ARRAY_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    holds_a_sample,
+    is_caption,
+)
 from batchserver.sources.folders.class_names import look_like_splits, numbers_of, split_word
 from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.folder import REPEATED_FOLDER
@@ -21,13 +28,6 @@ from batchserver.sources.folders.pairs import (
     pairs_by_ending,
     pairs_of_folders,
     stems_of,
-)
-from batchserver.sources.folders.sidecars import (
-    ANY_IMAGE_EXTENSIONS,
-    ARRAY_EXTENSIONS,
-    VIDEO_EXTENSIONS,
-    holds_a_sample,
-    is_caption,
 )
 from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
 from batchserver.sources.folders.trees.base import TOP, Place, Tree, branch_of

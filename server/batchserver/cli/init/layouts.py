@@ -12,18 +12,18 @@ from batchserver.cli.init.finding import Finding
 from batchserver.cli.init.folders import in_natural_order, kinds_of_fields, recognise_folder
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS, Needs, ignore_report
-from batchserver.formats.lists import is_latent
-from batchserver.formats.rows import TABLE_SUFFIXES, Row
+from batchserver.formats.tables.lists import is_latent
+from batchserver.formats.tables.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
 from batchserver.sources.columnar import layouts as columnar
 from batchserver.sources.columns import Kind, column_fields
+from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
+from batchserver.sources.files.splits import split_of
 from batchserver.sources.folders.edm import EDM_LABELS
-from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
 from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, Place, Tree
 from batchserver.sources.folders.trees.zip import ZipTree
-from batchserver.sources.splits import split_of
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.sources.tables.layout import BY_EXTENSION, NUMBER, Layout

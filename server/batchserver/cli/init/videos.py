@@ -5,7 +5,7 @@ from statistics import median_low
 from typing import Any
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.formats.timeline import frames_at
+from batchserver.formats.videos.timeline import frames_at
 
 _FPS = 16
 _LENGTHS = (17, 33, 49)

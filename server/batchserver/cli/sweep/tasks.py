@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from batchproto.doubts import Doubts
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import SourceChanged
+from batchserver.core.runtime.activity import note_activity
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
 from batchserver.datasets.loading import Loaded

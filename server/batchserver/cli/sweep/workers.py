@@ -17,10 +17,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from batchserver.cli.sweep.tasks import RecordFailure, Task, name_of
 from batchserver.config.schema import Config, parse_config
-from batchserver.core.child_tasks import ChildLost, TaskProcess
 from batchserver.core.errors import BatchServerError
-from batchserver.core.processes import worker_environment
-from batchserver.core.resources import usable_memory
+from batchserver.core.runtime.child_tasks import ChildLost, TaskProcess
+from batchserver.core.runtime.processes import worker_environment
+from batchserver.core.runtime.resources import usable_memory
 from batchserver.datasets import Dataset, open_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.telemetry.logs import configure_logging

@@ -35,7 +35,7 @@ from batchserver.datasets.cache.format_1 import Format1Cache
 from batchserver.datasets.cache.user_code import CodeVersion
 from batchserver.datasets.source_files import FileVersions, SourceFiles
 from batchserver.formats.arrays import require_finite
-from batchserver.sources.base import Entry
+from batchserver.sources.base import IndexEntry
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class PreparedCache:
         return bool(self.file.find(key) or (self._format_1 and self._format_1.get(key)))
 
     def verify(
-        self, files: SourceFiles | None, entries: Mapping[Pick, Entry], hits: Mapping[Pick, Hit | None]
+        self, files: SourceFiles | None, entries: Mapping[Pick, IndexEntry], hits: Mapping[Pick, Hit | None]
     ) -> dict[Pick, Prepared]:
         """The content of each unverified hit whose files are unchanged. All are records of one source."""
         if files is None:
@@ -145,7 +145,7 @@ class PreparedCache:
             self._verified_in_format_1[name] = bytearray(pick.source.count)
         return self._verified_in_format_1[name]
 
-    def origins(self, files: SourceFiles | None, misses: Mapping[Pick, Entry]) -> dict[Pick, Origin]:
+    def origins(self, files: SourceFiles | None, misses: Mapping[Pick, IndexEntry]) -> dict[Pick, Origin]:
         """Of each record that is about to be read, if the cache may take it. All are of one source."""
         if self.failure:
             return {}

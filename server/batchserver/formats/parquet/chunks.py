@@ -16,7 +16,7 @@ import numpy as np
 
 from batchserver.formats.parquet import pages
 from batchserver.formats.parquet.pages import LENGTH, Bytes, Codec, Page, Unsupported
-from batchserver.formats.parquet.thrift import EndedEarly, ParquetDamage, Reader, Struct
+from batchserver.formats.parquet.thrift import EndedEarly, ParquetDamage, Struct, ThriftReader
 
 _BYTE_ARRAY = 6
 _TRAILER_BYTES = 8
@@ -57,10 +57,10 @@ class InPage(NamedTuple):
     number: int
 
 
-Place = InRange | InPage
+ValueLocation = InRange | InPage
 
 
-class Leaf(NamedTuple):
+class LeafColumn(NamedTuple):
     """A column as Parquet stores it. A struct has one for each of its fields."""
 
     number: int
@@ -73,13 +73,13 @@ def read_row_groups(file: RangedFile) -> list[Struct]:
     [trailer] = file.read_ranges([(file.size - _TRAILER_BYTES, _TRAILER_BYTES)])
     [length] = LENGTH.unpack_from(trailer)
     [footer] = file.read_ranges([(file.size - _TRAILER_BYTES - length, length)])
-    return Reader(footer).struct().structs(4)
+    return ThriftReader(footer).struct().structs(4)
 
 
-class Chunk:
+class ColumnChunk:
     """Raises `Unsupported` or `ParquetDamage`, as do its methods."""
 
-    def __init__(self, file: RangedFile, row_group: Struct, leaf: Leaf) -> None:
+    def __init__(self, file: RangedFile, row_group: Struct, leaf: LeafColumn) -> None:
         chunks = row_group.structs(1)
         if leaf.number >= len(chunks):
             raise ParquetDamage("it lacks a column")
@@ -111,7 +111,7 @@ class Chunk:
         self._heads: dict[int, bytes] = {}
         """The first bytes of each page, by where it starts."""
 
-    def places(self, item: int = 0) -> list[Place | None]:
+    def places(self, item: int = 0) -> list[ValueLocation | None]:
         """For each row, where its value lies, or in a column of lists that `item`. None stands for null."""
         opened = [_OpenPage(self._file, start, page, self._heads[start]) for start, page in self._pages()]
         data_pages = [page for page in opened if not page.header.is_dictionary]
@@ -126,7 +126,7 @@ class Chunk:
         }
         plain = self._plain_places(plain_counts)
 
-        values: list[Place] = []
+        values: list[ValueLocation] = []
         for page in data_pages:
             if not page.header.has_indices:
                 values += plain[page]
@@ -165,7 +165,7 @@ class Chunk:
             if start + length > self._file.size:
                 return
             [page_index] = self._file.read_ranges([(start, length)])
-            offsets = [location.size(1) for location in Reader(page_index).struct().structs(1)]
+            offsets = [location.size(1) for location in ThriftReader(page_index).struct().structs(1)]
             starts = [offset for offset in offsets if offset < self._end]
             heads = self._file.read_ranges([(at, min(_HEAD_BYTES, self._end - at)) for at in starts])
             self._heads.update(zip(starts, heads, strict=True))
@@ -201,10 +201,12 @@ class Chunk:
             raise ParquetDamage("a page has a level that its column cannot have")
         return levels
 
-    def _looked_up(self, page: "_OpenPage", count: int, dictionary: Sequence[Place]) -> list[Place]:
+    def _looked_up(
+        self, page: "_OpenPage", count: int, dictionary: Sequence[ValueLocation]
+    ) -> list[ValueLocation]:
         if count == 0:
             return []
-        reader = Reader(page.body(slice(self._sections(page).values_start, page.header.full_length)))
+        reader = ThriftReader(page.body(slice(self._sections(page).values_start, page.header.full_length)))
         width = reader.byte()
         indices = pages.read_numbers(reader.rest(), width, count)
         if indices.max() >= len(dictionary):
@@ -212,8 +214,8 @@ class Chunk:
         return [dictionary[index] for index in indices.tolist()]
 
     def _list_items(
-        self, data_pages: Sequence["_OpenPage"], entries: Sequence[Place | None], item: int
-    ) -> list[Place | None]:
+        self, data_pages: Sequence["_OpenPage"], entries: Sequence[ValueLocation | None], item: int
+    ) -> list[ValueLocation | None]:
         """A row's entries begin at a repetition level of 0, and may run on into the next page."""
         levels = [self._levels(page, self._sections(page).repetition, 1) for page in data_pages]
         starts = np.flatnonzero(np.concatenate(levels) == 0).tolist()
@@ -225,9 +227,9 @@ class Chunk:
             for start, end in zip(starts, ends, strict=True)
         ]
 
-    def _plain_places(self, counts: dict["_OpenPage", int]) -> dict["_OpenPage", Sequence[Place]]:
+    def _plain_places(self, counts: dict["_OpenPage", int]) -> dict["_OpenPage", Sequence[ValueLocation]]:
         """The place of each value of these pages, given how many each has."""
-        places: dict[_OpenPage, Sequence[Place]] = {}
+        places: dict[_OpenPage, Sequence[ValueLocation]] = {}
         bounds: dict[_OpenPage, list[int]] = {}
         for page, count in counts.items():
             header = page.header

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchserver.core.errors import raise_if_out_of_memory
-from batchserver.formats.parquet.thrift import ParquetDamage, Reader, Struct
+from batchserver.formats.parquet.thrift import ParquetDamage, Struct, ThriftReader
 
 Bytes = bytes | memoryview
 
@@ -74,7 +74,7 @@ class Page(NamedTuple):
 
 def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
     """Of the page that `data` begins with. `level_sections` is 0, 1 for a nullable column, or 2 in a list."""
-    reader = Reader(data)
+    reader = ThriftReader(data)
     header = reader.struct()
     kind = header.size(1)
     level_lengths = None
@@ -142,7 +142,7 @@ def _decompressed(data: memoryview, codec: Codec, length: int) -> memoryview:
         if codec is Codec.GZIP:
             return memoryview(_gunzipped(data, length))
         # pyarrow does not notice if Snappy gives less than it was asked for.
-        if codec is Codec.SNAPPY and Reader(data).varint() != length:
+        if codec is Codec.SNAPPY and ThriftReader(data).varint() != length:
             raise ParquetDamage("a page has another length than its header states")
         import pyarrow  # Imported late, so that a worker that serves uncompressed files never loads it.
 
@@ -240,7 +240,7 @@ def read_numbers(data: Bytes, width: int, count: int) -> np.ndarray:
     if width > 32:
         raise ParquetDamage("a page's indices are too wide")
     numbers = np.empty(count, np.int64)
-    reader = Reader(data)
+    reader = ThriftReader(data)
     filled = 0
     while filled < count:
         length, is_packed = divmod(reader.varint(), 2)

@@ -40,7 +40,7 @@ class Struct(dict[int, Any]):
         return items
 
 
-class Reader:
+class ThriftReader:
     """A position in some bytes. Each step takes one byte at least, so no claimed count can make it slow."""
 
     def __init__(self, data: bytes | memoryview) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT
+from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT
 from batchserver.pipelines.recipe.canvas import Size
 
 Orientation = Literal["stored", "upright"]

@@ -18,9 +18,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.errors import BadRecord, BatchServerError, UnequalShapes
 from batchserver.core.records import IMAGE_FIELDS, Needs
-from batchserver.formats.demuxing import require_av
-from batchserver.formats.image_headers import QUARTER_TURNS, UPRIGHT
-from batchserver.formats.timeline import frames_at
+from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT
+from batchserver.formats.videos.demuxing import require_av
+from batchserver.formats.videos.timeline import frames_at
 from batchserver.imaging import Picture
 from batchserver.pipelines.base import Deferred
 from batchserver.pipelines.recipe.canvas import Size

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from batchproto.doubts import Doubt
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.core.resources import usable_memory
+from batchserver.core.runtime.resources import usable_memory
 from batchserver.datasets import Dataset
 from batchserver.serving.messages import MemoryBound
 

@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 
-from batchserver.formats.arrow import BATCH_BYTES, longest_shared_value
+from batchserver.formats.tables.arrow import BATCH_BYTES, longest_shared_value
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.files import ColumnarFile, Run, StoredFile, Stretch
 from batchserver.sources.columnar.locators import Cell

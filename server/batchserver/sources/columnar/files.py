@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BatchServerError, ReadError, raise_if_out_of_memory
 from batchserver.core.files import SeekableReader
+from batchserver.core.runtime.activity import note_activity
 from batchserver.formats.parquet.thrift import ParquetDamage
 from batchserver.sources.base import Part
 from batchserver.sources.columnar.locators import Cell, place_name

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from batchserver.sources.columnar.source import Arrow, Parquet
 from batchserver.sources.columns import Kind
-from batchserver.sources.webdataset.globs import NoMatch
+from batchserver.sources.files.globs import NoMatch
 
 
 class Layout(NamedTuple):

@@ -6,10 +6,16 @@ from itertools import accumulate
 
 import pyarrow as pa
 
-from batchserver.formats.arrow import ParquetReader
-from batchserver.formats.parquet.chunks import Chunk, InRange, Leaf, Place, read_row_groups
+from batchserver.formats.parquet.chunks import (
+    ColumnChunk,
+    InRange,
+    LeafColumn,
+    ValueLocation,
+    read_row_groups,
+)
 from batchserver.formats.parquet.pages import Unsupported
 from batchserver.formats.parquet.thrift import ParquetDamage, Struct
+from batchserver.formats.tables.arrow import ParquetReader
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.files import ColumnarFile, Run, StoredFile, Stretch
 from batchserver.sources.columnar.locators import Cell
@@ -75,17 +81,17 @@ class ParquetFile(ColumnarFile):
     def _row_groups(self) -> list[Struct]:
         return read_row_groups(self.file)
 
-    def _places(self, group: int, column: Column) -> list[Place | None] | None:
+    def _places(self, group: int, column: Column) -> list[ValueLocation | None] | None:
         """None if pyarrow must read the column."""
         if column.form is not Form.FILE:
             return None
         number = self._leaf_number(column)
         stored = self._parquet.schema.column(number)
-        leaf = Leaf(number, stored.max_definition_level, stored.max_repetition_level)
+        leaf = LeafColumn(number, stored.max_definition_level, stored.max_repetition_level)
         if len(self._row_groups) != len(self._groups):
             raise ParquetDamage("its footer is damaged")
         try:
-            places = Chunk(self.file, self._row_groups[group], leaf).places(column.item or 0)
+            places = ColumnChunk(self.file, self._row_groups[group], leaf).places(column.item or 0)
         except Unsupported:
             return None
         if len(places) != self._groups[group].num_rows:
@@ -116,7 +122,7 @@ class ParquetFile(ColumnarFile):
         return stretches
 
 
-def _cell(place: Place | None) -> Cell:
+def _cell(place: ValueLocation | None) -> Cell:
     if place is None:
         return None
     return [locators.PREFIXED if isinstance(place, InRange) else locators.PAGE, *place]

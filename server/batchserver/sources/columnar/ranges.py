@@ -5,7 +5,7 @@ from batchserver.formats.parquet.pages import LENGTH
 from batchserver.sources.base import Part
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
-from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
+from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 

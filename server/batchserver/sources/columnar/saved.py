@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from batchserver.core.errors import ConfigError
 from batchserver.sources.base import Part
-from batchserver.sources.splits import SplitFiles
-from batchserver.sources.webdataset.globs import NoMatch
+from batchserver.sources.files.globs import NoMatch
+from batchserver.sources.files.splits import SplitFiles
 from batchserver.storage.base import Span, Store
 
 # `Dataset.map` and `filter` leave their results beside the dataset's own files.

@@ -8,9 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchserver.core.errors import BadRecord
-from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Report, alternatives, json_metadata
+from batchserver.core.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    Needs,
+    ScanReporter,
+    alternatives,
+    json_metadata,
+)
 from batchserver.core.text import MAX_CAPTION_BYTES
-from batchserver.formats.image_headers import probe_image
+from batchserver.formats.images.headers import probe_image
 from batchserver.sources.base import Found
 from batchserver.sources.columnar import locators, values
 from batchserver.sources.columnar.files import ColumnarFile, Damaged, Run
@@ -33,7 +40,7 @@ class FileScan:
         file: ColumnarFile,
         needs: Needs,
         renamed: Mapping[str, str],
-        report: Report,
+        report: ScanReporter,
         read: ReadCells,
     ) -> None:
         self._name = name

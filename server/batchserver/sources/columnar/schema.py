@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
-from batchserver.formats.arrow import TensorLayout
+from batchserver.formats.tables.arrow import TensorLayout
 from batchserver.sources.columns import JSON_FIELD, Kind, column_fields
 
 _LIST_ITEM = re.compile(r"(?P<column>.+)\.(?P<item>[0-9]{1,6})")

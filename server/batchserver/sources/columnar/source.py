@@ -16,21 +16,21 @@ from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report, alternatives, json_metadata
+from batchserver.core.records import Needs, Record, ScanReporter, alternatives, json_metadata
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
-from batchserver.core.threads import map_in_threads
-from batchserver.sources.base import Contents, Entry, Found, Part
+from batchserver.sources.base import Contents, Found, IndexEntry, Part
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columnar.saved import ArrowFiles
 from batchserver.sources.columns import JSON_FIELD
-from batchserver.sources.file_sets import check_file_set
+from batchserver.sources.files.file_sets import check_file_set
+from batchserver.sources.files.shard_files import FilePatterns
+from batchserver.sources.files.splits import SplitFiles
+from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.sources.labelled import LabelledSource
-from batchserver.sources.splits import SplitFiles
-from batchserver.sources.webdataset.shard_files import FilePatterns
-from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.storage import StorageOptions
 from batchserver.storage.base import Store
 
@@ -117,7 +117,7 @@ class ColumnarSource(LabelledSource):
                     f"{difference}; narrow `files`, or make each kind a source of a mixture"
                 )
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) and self._has_file(entry.part) for entry in entries)
 
     def _has_file(self, part: Part) -> bool:
@@ -129,12 +129,12 @@ class ColumnarSource(LabelledSource):
     def part_file(self, part: Part) -> tuple[Store, str]:
         return self._files.locate(part)
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         return (self._files.locate(entry.part) for entry in entries)
 
     # Scanning
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         from batchserver.sources.columnar.scanning import FileScan
 
         with _refusing_damage():
@@ -159,14 +159,14 @@ class ColumnarSource(LabelledSource):
         classes = self._schema_of_snapshot(stored).classes(self.fields.get("cls", "cls"))
         return {name: label for label, name in enumerate(classes)} or self._numbered_classes(stored)
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         _, cells = entry.locator
         cell = cells.get(self.fields.get("cls", "cls"), cells.get("label"))
         return int(cell) if isinstance(cell, str) and cell.removeprefix("-").isdecimal() else None
 
     # Reading
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         asked = [alternatives(need) for need in (*needs.fields, *needs.optional)]
         wanted = [*asked, (JSON_FIELD,)] if needs.json else asked
         contents: list[dict[str, Content | RangedBytes]] = [{} for _ in entries]

@@ -19,7 +19,7 @@ from batchserver.sources.columnar import values
 from batchserver.sources.columnar.files import ColumnarFile, Damaged, Stretch
 from batchserver.sources.columnar.schema import Column
 from batchserver.sources.columns import JSON_FIELD, Kind
-from batchserver.sources.webdataset.spool import Spool, SpooledFile
+from batchserver.sources.files.spool import Spool, SpooledFile
 from batchserver.storage.changes import changed_file
 
 # It is part of the spool's keys. Raise it when the bytes of a cell change.

@@ -13,19 +13,18 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, decode_text, unix_newlines
-from batchserver.formats.image_headers import probe_image
+from batchserver.formats.images.headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.base import NOT_AN_IMAGE, Contents, Entry, Found, Part, Source
-from batchserver.sources.folders.pairs import refuse_unpaired
-from batchserver.sources.folders.sidecars import (
+from batchserver.sources.base import NOT_AN_IMAGE, Contents, Found, IndexEntry, Part, Source
+from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     CAPTION_EXTENSIONS,
     SIDECAR,
     is_metadata_table,
 )
-from batchserver.sources.folders.walking import (
+from batchserver.sources.files.walking import (
     is_folder,
     list_folder,
     printable,
@@ -34,6 +33,7 @@ from batchserver.sources.folders.walking import (
     settled_times,
     usable_size,
 )
+from batchserver.sources.folders.pairs import refuse_unpaired
 from batchserver.storage import open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
@@ -105,7 +105,7 @@ class CaptionFolder(Source):
             stamp.update(ascii((entry.name, settled_times(entry.path))).encode())
         return [Part(".", 0, stamp.hexdigest())]
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         store = open_store(self._path)
         sizes = self._file_sizes(report)
         # A pipeline that reads no caption gets the locators of `names`, which its stored cursors rely on.
@@ -152,7 +152,7 @@ class CaptionFolder(Source):
             "or set the source's `captions_from: names` if the file names are the captions"
         )
 
-    def _file_sizes(self, report: Report) -> dict[str, int]:
+    def _file_sizes(self, report: ScanReporter) -> dict[str, int]:
         """Of the files that may be images or captions, sorted by name."""
         sizes = {}
         for entry in list_folder(self._path):
@@ -183,15 +183,15 @@ class CaptionFolder(Source):
             return self.word_join.join(match[0] for match in re.finditer(self.word_regex, caption))
         return caption
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         store = open_store(require_folder(self._path))
         return ((store, entry.locator["file"]) for entry in entries)
 
-    def record_files(self, entry: Entry) -> list[tuple[Store, str]]:
+    def record_files(self, entry: IndexEntry) -> list[tuple[Store, str]]:
         store = open_store(self._path)
         return [(store, entry.locator[key]) for key in ("file", "text") if key in entry.locator]
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         store = open_store(self._path)
         records: list[Record | BadRecord] = []
         for entry in entries:
@@ -237,7 +237,7 @@ def _images_under(root: str, folder: str) -> Iterator[str]:
                 yield name
 
 
-def _checked_caption(store: Store, name: str, size: int, report: Report) -> int | None:
+def _checked_caption(store: Store, name: str, size: int, report: ScanReporter) -> int | None:
     """The CRC of a caption file that can be used. Any other is reported."""
     if size > MAX_CAPTION_BYTES:
         report(CAPTION_TOO_LARGE, printable(name))

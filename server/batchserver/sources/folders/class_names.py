@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from batchserver.sources.splits import SPLIT_WORD
+from batchserver.sources.files.splits import SPLIT_WORD
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,18})")

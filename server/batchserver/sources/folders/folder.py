@@ -17,10 +17,20 @@ from pydantic import Field, field_validator
 
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record, Report, ignore_report
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.image_headers import probe_image
-from batchserver.sources.base import Contents, Entry, Found, Part
+from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
+from batchserver.core.runtime.threads import map_in_threads
+from batchserver.formats.images.headers import probe_image
+from batchserver.sources.base import Contents, Found, IndexEntry, Part
+from batchserver.sources.files.sidecars import (
+    ANY_IMAGE_EXTENSIONS,
+    PICTURE_EXTENSIONS,
+    SIDECAR,
+    holds_a_sample,
+    is_metadata_table,
+    is_picture,
+    is_sidecar,
+)
+from batchserver.sources.files.walking import HIDDEN, LOOP, printable
 from batchserver.sources.folders.base import FolderSource
 from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.locators import (
@@ -42,15 +52,6 @@ from batchserver.sources.folders.pairs import (
     refuse_shared_stems,
     refuse_unpaired,
 )
-from batchserver.sources.folders.sidecars import (
-    ANY_IMAGE_EXTENSIONS,
-    PICTURE_EXTENSIONS,
-    SIDECAR,
-    holds_a_sample,
-    is_metadata_table,
-    is_picture,
-    is_sidecar,
-)
 from batchserver.sources.folders.stems import (
     Stems,
     files_for_pairing,
@@ -64,7 +65,6 @@ from batchserver.sources.folders.stems import (
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, Place, Survey, Tree, branch_of
 from batchserver.sources.folders.trees.zip import ZipTree
-from batchserver.sources.folders.walking import HIDDEN, LOOP, printable
 from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.storage import StorageOptions, is_remote
 from batchserver.storage.base import Store
@@ -236,7 +236,7 @@ class Folder(FolderSource):
 
     # Scanning
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         tree = self._trees[_ROOT]
         files = self._own_files(part.name, needs, report)
         label_of = self._labeller(part, files, needs)
@@ -257,7 +257,7 @@ class Folder(FolderSource):
             for _ in range(self._repeats_of(each.name, report)):
                 yield each
 
-    def _own_files(self, branch: str, needs: Needs, report: Report) -> dict[str, Place]:
+    def _own_files(self, branch: str, needs: Needs, report: ScanReporter) -> dict[str, Place]:
         """The files under the root that may be parts of records, less those of paired fields."""
         files = self._trees[_ROOT].files(branch, report, partial(too_large, needs))
         if self.paired:
@@ -268,7 +268,7 @@ class Folder(FolderSource):
                 del files[name]
         return files
 
-    def _check_pairs(self, part: Part, stems: Stems, needs: Needs, report: Report) -> None:
+    def _check_pairs(self, part: Part, stems: Stems, needs: Needs, report: ScanReporter) -> None:
         """Refuse masks and the like that would be served as images, or in place of them."""
         root = self._locations[_ROOT]
         pictures = []
@@ -303,7 +303,7 @@ class Folder(FolderSource):
         files: Mapping[str, Place],
         label_of: Labeller | None,
         needs: Needs,
-        report: Report,
+        report: ScanReporter,
     ) -> Iterator[Found]:
         paired = {field: self._paired_files(field, part, needs) for field in self.paired}
         asked = needs.asked()
@@ -417,7 +417,7 @@ class Folder(FolderSource):
             return found, self._tree_of(stored_json).read([places[stored_json]])[0]
         return found, None
 
-    def _repeats_of(self, name: str, report: Report) -> int:
+    def _repeats_of(self, name: str, report: ScanReporter) -> int:
         numbers = REPEATED_FOLDER.findall(name) if self.repeats else None
         repeats = int(numbers[-1]) if numbers else 1
         if repeats > MAX_REPEATS:
@@ -428,7 +428,7 @@ class Folder(FolderSource):
             report(_NO_REPEATS, name)
         return repeats
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         return entry.locator.get("label", [None])[0]
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
@@ -455,12 +455,12 @@ class Folder(FolderSource):
     def _tree_of(self, field: str) -> Tree:
         return self._trees[field if field in self.paired else _ROOT]
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         for entry in entries:
             field, place = min(entry.locator["files"].items())
             yield self._tree_of(field).store, self._tree_of(field).file_of(place)
 
-    def record_files(self, entry: Entry) -> Iterator[tuple[Store, str]]:
+    def record_files(self, entry: IndexEntry) -> Iterator[tuple[Store, str]]:
         for field, place in sorted(entry.locator["files"].items()):
             yield self._tree_of(field).store, self._tree_of(field).file_of(place)
 
@@ -470,13 +470,13 @@ class Folder(FolderSource):
             Survey(*survey).digest for survey in _Stamp.of(part).surveys.values() if survey
         )
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         """A zip's members can be read under any `root` in it, so their folder is compared too."""
         for entry in entries:
             places = entry.locator.get("files", {}) if isinstance(entry.locator, dict) else {}
             yield all(self._tree_of(field).has(place) for field, place in places.items())
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [needs.wanted(fields_of(entry.locator)) for entry in entries]
         contents: list[dict[str, Content]] = [{} for _ in entries]
         # By tree and by whether it is ranged, the (record's contents, field, place) of each file to read.

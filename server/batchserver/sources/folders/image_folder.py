@@ -9,26 +9,20 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import Field, field_validator
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record, Report, ignore_report
+from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.image_headers import probe_image
+from batchserver.formats.images.headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.base import NO_IMAGE_EXTENSION, Contents, Entry, Found, Part
-from batchserver.sources.folders.base import FolderSource, as_caption
-from batchserver.sources.folders.metadata import refuse_other_labels
-from batchserver.sources.folders.pairs import may_be_pairs, refuse_shared_stems, refuse_unpaired
-from batchserver.sources.folders.sample_images import sample_folder
-from batchserver.sources.folders.sidecars import (
+from batchserver.sources.base import NO_IMAGE_EXTENSION, Contents, Found, IndexEntry, Part
+from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     SIDECAR,
     is_caption,
     is_metadata_table,
     is_picture,
 )
-from batchserver.sources.folders.stems import split_extension
-from batchserver.sources.folders.trees.disk import MAX_FILES_CHECKED_AT_STARTUP
-from batchserver.sources.folders.walking import (
+from batchserver.sources.files.walking import (
     HIDDEN,
     LOOP,
     ListedFolder,
@@ -44,6 +38,12 @@ from batchserver.sources.folders.walking import (
     usable_size,
     walk,
 )
+from batchserver.sources.folders.base import FolderSource, as_caption
+from batchserver.sources.folders.metadata import refuse_other_labels
+from batchserver.sources.folders.pairs import may_be_pairs, refuse_shared_stems, refuse_unpaired
+from batchserver.sources.folders.sample_images import sample_folder
+from batchserver.sources.folders.stems import split_extension
+from batchserver.sources.folders.trees.disk import MAX_FILES_CHECKED_AT_STARTUP
 from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.storage import open_store
 from batchserver.storage.base import Span, Store
@@ -70,7 +70,7 @@ class _Files(NamedTuple):
     is_captioned_by_name: bool = False
 
     @classmethod
-    def of(cls, entry: Entry) -> "_Files":
+    def of(cls, entry: IndexEntry) -> "_Files":
         locator = entry.locator
         if isinstance(locator, int):
             return cls(Span(entry.name, file_size=locator), None, True)
@@ -137,7 +137,7 @@ class ImageFolder(FolderSource):
         extensions = None if self.extensions == ANY_IMAGE_EXTENSIONS else list(self.extensions)
         return [self.captions_from, extensions, self._has_no_pairs]
 
-    def _folders(self, report: Report) -> list[str]:
+    def _folders(self, report: ScanReporter) -> list[str]:
         """The folders at the top that can be classes. A hidden one is a class only if `classes` says so."""
         folders = []
         for entry in filter(is_folder, list_folder(self._path)):
@@ -208,7 +208,7 @@ class ImageFolder(FolderSource):
     def _images_under(self, folder: str) -> Iterator[str]:
         return self._images_in(walk(self._path, folder, ignore_report))
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         if part.stamp == _NO_FOLDER:
             return
         if part.name == _ROOT_PART:
@@ -224,7 +224,7 @@ class ImageFolder(FolderSource):
         for folder in folders:
             yield from self._scan_folder(folder, needs, report)
 
-    def _scan_folder(self, folder: ListedFolder, needs: Needs, report: Report) -> Iterator[Found]:
+    def _scan_folder(self, folder: ListedFolder, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         store = open_store(self._path)
         images = [entry for entry in folder.files if self._is_image(entry.name)]
         others = [entry for entry in folder.files if not self._is_image(entry.name)]
@@ -269,7 +269,7 @@ class ImageFolder(FolderSource):
         is_chosen = "extensions" not in self.model_fields_set or self._is_image(name)
         return reason_if_lost if is_chosen else _OTHER_EXTENSION
 
-    def _scan_root(self, needs: Needs, report: Report) -> None:
+    def _scan_root(self, needs: Needs, report: ScanReporter) -> None:
         classes = []
         for folder in self._folders(report):
             if self.classes and printable(folder) not in self._fixed_labels:
@@ -286,7 +286,7 @@ class ImageFolder(FolderSource):
             if reads_labels and not self.classes and is_metadata_table(name) and not is_junk(name):
                 refuse_other_labels(self._path, name, partial(open_store(self._path).open, name), labels)
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         return entry.part_number
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
@@ -298,22 +298,22 @@ class ImageFolder(FolderSource):
             raise ConfigError("a folder's label can shift as classes are added; use its name, `txt`, instead")
         return super().peek(part, found, needs)
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         store = open_store(require_folder(self._path))
         return ((store, _Files.of(entry).image.name) for entry in entries)
 
-    def sized_files(self, entry: Entry) -> Iterator[tuple[Store, str, int]]:
+    def sized_files(self, entry: IndexEntry) -> Iterator[tuple[Store, str, int]]:
         store = open_store(self._path)
         image, caption, _ = _Files.of(entry)
         return ((store, span.name, span.file_size or 0) for span in (image, caption) if span)
 
-    def record_files(self, entry: Entry) -> Iterator[tuple[Store, str]]:
+    def record_files(self, entry: IndexEntry) -> Iterator[tuple[Store, str]]:
         return ((store, name) for store, name, _ in self.sized_files(entry))
 
     def check_index_dir(self, path: str) -> None:
         self._refuse_index_under(self._path, path)
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         store = open_store(self._path)
         wanted = needs.wanted(_FIELDS)
         files = [_Files.of(entry) for entry in entries]

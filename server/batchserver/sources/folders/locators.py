@@ -12,13 +12,13 @@ from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, json_metadata
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
-from batchserver.sources.base import Entry, Found
+from batchserver.sources.base import Found, IndexEntry
 from batchserver.sources.columns import cell_bytes
-from batchserver.sources.folders.base import as_caption
-from batchserver.sources.folders.sidecars import (
+from batchserver.sources.files.sidecars import (
     CAPTION_EXTENSIONS,
     PICTURE_EXTENSIONS,
 )
+from batchserver.sources.folders.base import as_caption
 from batchserver.sources.folders.stems import (
     offered_fields,
 )
@@ -60,7 +60,7 @@ def with_json(found: Found, document: bytes | BadRecord | None) -> Found:
 
 
 def record_of(
-    entry: Entry, wanted: list[str], contents: Mapping[str, Content], needs: Needs
+    entry: IndexEntry, wanted: list[str], contents: Mapping[str, Content], needs: Needs
 ) -> Record | BadRecord:
     values: dict[str, bytes | RangedBytes] = {"folder": (posixpath.dirname(entry.name) or TOP).encode()}
     metadata: dict[str, Any] = {"key": entry.name}

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import ignore_report
-from batchserver.formats.rows import Row, TableFile
-from batchserver.sources.folders.sidecars import holds_a_sample
+from batchserver.formats.tables.rows import Row, TableFile
+from batchserver.sources.files.sidecars import holds_a_sample
 from batchserver.sources.labelled import classes_line
 
 _ROWS_READ = 1000

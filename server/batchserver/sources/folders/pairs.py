@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from batchserver.core.errors import ConfigError
+from batchserver.sources.files.sidecars import holds_a_sample
 from batchserver.sources.folders.class_names import are_splits, split_word, training_split, words_of
-from batchserver.sources.folders.sidecars import holds_a_sample
 from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees.base import TOP, branch_of
 

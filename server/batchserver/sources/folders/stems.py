@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-from batchserver.core.records import Needs, Report, alternatives
-from batchserver.sources.folders.sidecars import (
+from batchserver.core.records import Needs, ScanReporter, alternatives
+from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     SIDECAR,
     VIDEO_EXTENSIONS,
@@ -14,7 +14,7 @@ from batchserver.sources.folders.sidecars import (
     is_metadata_table,
     is_readme,
 )
-from batchserver.sources.folders.walking import printable
+from batchserver.sources.files.walking import printable
 
 _IMAGES = tuple(extension[1:] for extension in ANY_IMAGE_EXTENSIONS)
 _VIDEOS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
@@ -34,7 +34,7 @@ Stems = dict[str, dict[str, str]]
 def group_by_stem(
     files: Collection[str],
     needs: Needs,
-    report: Report,
+    report: ScanReporter,
     is_picture: Callable[[str], bool] = lambda name: False,
 ) -> Stems:
     """Sorted by folder, and then by stem. `is_picture` judges the files whose extension is not known."""
@@ -76,7 +76,7 @@ def split_extension(name: str) -> tuple[str, str]:
     return stem, extension.lower()
 
 
-def _is_about_others(name: str, report: Report) -> bool:
+def _is_about_others(name: str, report: ScanReporter) -> bool:
     """Whether a file that has no image is a note or a table, rather than a part of a record."""
     if not is_readme(name) and not is_metadata_table(name):
         return False
@@ -85,7 +85,11 @@ def _is_about_others(name: str, report: Report) -> bool:
 
 
 def without_strays(
-    stems: Stems, needs: Needs, given: Collection[str], report: Report, is_picture: Callable[[str], bool]
+    stems: Stems,
+    needs: Needs,
+    given: Collection[str],
+    report: ScanReporter,
+    is_picture: Callable[[str], bool],
 ) -> Stems:
     """The stems that are records, complete or not. The rest, such as `train.py`, are reported as harmless.
 

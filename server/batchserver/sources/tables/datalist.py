@@ -11,12 +11,12 @@ from pydantic import Field
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Record, Report, ignore_report
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Record, ScanReporter, ignore_report
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.text import text_lines
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.image_headers import probe_image
+from batchserver.formats.images.headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.formats.lists import (
+from batchserver.formats.tables.lists import (
     HEADER_OR_COMMENT,
     OR_USE_TABLE,
     class_names,
@@ -24,11 +24,11 @@ from batchserver.formats.lists import (
     listed_files,
     may_be_two_columns,
 )
-from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
-from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
-from batchserver.sources.folders.walking import require_folder
+from batchserver.sources.base import MISSING_FILE, Contents, Found, IndexEntry, Part
+from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
+from batchserver.sources.files.walking import require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
-from batchserver.sources.ranges import read_ranged
 from batchserver.sources.tables.sizes import sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
@@ -68,13 +68,13 @@ class DataList(LabelledSource):
         # Neither the list's name nor its size is here, so the fingerprint follows only what it says.
         return [Part("list_file", 0, " ".join(digests))]
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         listed = self._listed(needs, report)
         if "video" in needs.asked():
             listed = self._without_missing_videos(listed, report)
         return map_in_threads(self._with_size, listed) if needs.image_size else listed
 
-    def _without_missing_videos(self, listed: Iterable[Found], report: Report) -> Iterator[Found]:
+    def _without_missing_videos(self, listed: Iterable[Found], report: ScanReporter) -> Iterator[Found]:
         """The index will open each. Lists of videos from the web nearly always name some that are gone."""
 
         def looked_for(found: Found) -> tuple[Found, bool]:
@@ -86,10 +86,10 @@ class DataList(LabelledSource):
             else:
                 yield found
 
-    def _rows(self, report: Report) -> Iterator[tuple[str, int | None]]:
+    def _rows(self, report: ScanReporter) -> Iterator[tuple[str, int | None]]:
         return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)
 
-    def _listed(self, needs: Needs, report: Report) -> Iterator[Found]:
+    def _listed(self, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """A row that is left out still takes its id, so that ids are the rows' numbers."""
         names = self._class_names()
         for number, (path, label) in enumerate(self._rows(report)):
@@ -146,10 +146,10 @@ class DataList(LabelledSource):
             found.metadata.update(probe_image(file) or {})
         return found
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         return ((self._store, _file_name(entry.name)) for entry in entries)
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         paths = (path for path, _ in self._rows(ignore_report))
         unseen = {entry.name for entry in entries}
         for entry in entries:
@@ -162,7 +162,7 @@ class DataList(LabelledSource):
         sizes = sizes_now(self._store, set(map(_file_name, names)))
         return {name: sizes[_file_name(name)] for name in names}
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         return entry.locator[1]
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
@@ -172,7 +172,7 @@ class DataList(LabelledSource):
             labels.setdefault(name, label)  # ImageNet has two classes named "crane".
         return labels
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         records: list[Record | BadRecord] = []
         # For each file to read: its record's index, that record's fields, and the field that the file fills.
         files: list[tuple[int, dict[str, bytes], str]] = []
@@ -206,7 +206,7 @@ class DataList(LabelledSource):
                 record.put(file_field, content)
         return records
 
-    def _ranged(self, entry: Entry) -> RangedBytes:
+    def _ranged(self, entry: IndexEntry) -> RangedBytes:
         """The index holds no sizes."""
         name = _file_name(entry.name)
         info = self._store.stat(name)

@@ -12,16 +12,16 @@ from pydantic import Field, field_validator
 from pydantic_core import from_json
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.text import SNIFFED_BYTES, detect_encoding
-from batchserver.formats.rows import (
+from batchserver.formats.tables.rows import (
     CUT_SHORT,
     MAX_LINE_CHARS,
     NO_DATA,
     UNREADABLE_FILE_REASONS,
     holds_no_data,
 )
-from batchserver.sources.base import Entry, Found, Part, Source
+from batchserver.sources.base import Found, IndexEntry, Part, Source
 from batchserver.storage import StorageOptions, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
@@ -80,7 +80,7 @@ class JsonLines(Source):
             parts[name] = Part(name, info.size, info.stamp)
         return list(parts.values())
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         url = self._store.url(part.name)
         with self._store.open(part.name) as file:
             head = file.read(SNIFFED_BYTES)
@@ -135,16 +135,16 @@ class JsonLines(Source):
                 files.setdefault("/".join(steps[start:]), name)
         return files | {name: name for name in names}
 
-    def _file_of(self, entry: Entry) -> str:
+    def _file_of(self, entry: IndexEntry) -> str:
         return self._files_by_part.get(entry.part.name, entry.part.name)
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         return ((self._store, self._file_of(entry)) for entry in entries)
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         return (entry.part.name in self._files_by_part for entry in entries)
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         # The file's size is not checked: lines may have been appended, and the CRC vouches for each old one.
         spans = [Span(self._file_of(entry), entry.locator[0], entry.locator[1]) for entry in entries]
         wanted = needs.wanted(_FIELDS)

@@ -9,9 +9,9 @@ from typing import Any
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
-from batchserver.formats.rows import Row
+from batchserver.formats.tables.rows import Row
 from batchserver.sources.columns import Kind, column_fields, listed_columns
-from batchserver.sources.folders.sidecars import (
+from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     ARRAY_EXTENSIONS,
     VIDEO_EXTENSIONS,

@@ -17,10 +17,10 @@ from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs
 from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.formats.rows import Row
+from batchserver.formats.tables.rows import Row
 from batchserver.sources.base import Found
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
-from batchserver.sources.folders.sidecars import VIDEO_EXTENSIONS
+from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.tables.layout import BY_EXTENSION, URL, Layout, typed_value, urls_refused
 
 MAX_PATH_CHARS = 4096

@@ -5,8 +5,8 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from batchserver.core.activity import note_activity
-from batchserver.core.threads import map_in_threads
+from batchserver.core.runtime.activity import note_activity
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.storage.base import CannotList, Store
 
 # In object storage, a folder with more of one call's files than this is listed: a request gives a thousand.

@@ -16,13 +16,13 @@ from typing import Any, ClassVar
 import xxhash
 from pydantic import Field, field_validator
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report, ignore_report
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.image_headers import probe_image
-from batchserver.formats.rows import (
+from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
+from batchserver.core.runtime.activity import note_activity
+from batchserver.core.runtime.threads import map_in_threads
+from batchserver.formats.images.headers import probe_image
+from batchserver.formats.tables.rows import (
     ABOVE_THE_HEADER,
     DELIMITED_SUFFIXES,
     TABLE_SUFFIXES,
@@ -30,14 +30,16 @@ from batchserver.formats.rows import (
     Row,
     TableFile,
 )
-from batchserver.sources.base import MISSING_FILE, Contents, Entry, Found, Part
+from batchserver.sources.base import MISSING_FILE, Contents, Found, IndexEntry, Part
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.file_sets import check_file_set
-from batchserver.sources.folders.walking import read_files, require_folder
+from batchserver.sources.files.file_sets import check_file_set
+from batchserver.sources.files.patterns import Pattern, of_type
+from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.files.shard_files import FilePatterns
+from batchserver.sources.files.splits import SplitFiles
+from batchserver.sources.files.walking import read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
-from batchserver.sources.ranges import read_ranged
-from batchserver.sources.splits import SplitFiles
 from batchserver.sources.tables.layout import (
     Layout,
     NoPathColumn,
@@ -47,8 +49,6 @@ from batchserver.sources.tables.layout import (
 )
 from batchserver.sources.tables.locators import WHOLE_NUMBER, Locating, cell_field, fields_of, metadata_of
 from batchserver.sources.tables.sizes import FileSizes, sizes_now
-from batchserver.sources.webdataset.patterns import Pattern, of_type
-from batchserver.sources.webdataset.shard_files import FilePatterns
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
@@ -163,7 +163,7 @@ class Table(LabelledSource):
     # Scanning
 
     def chunks(
-        self, part: Part, needs: Needs, report: Report
+        self, part: Part, needs: Needs, report: ScanReporter
     ) -> Iterator[tuple[Layout, list[tuple[int, Row]]]]:
         """A table's numbered rows, some at a time, with what its columns are."""
         store, path = self._tables.locate(part)
@@ -177,7 +177,7 @@ class Table(LabelledSource):
         def is_path_column(name: str) -> bool:
             return folded(name) in path_columns if path_columns else is_usual_path_column(name)
 
-        def respelled_chunks(report: Report) -> Iterator[tuple[list[str], list[tuple[int, Row]]]]:
+        def respelled_chunks(report: ScanReporter) -> Iterator[tuple[list[str], list[tuple[int, Row]]]]:
             with store.open(path) as file:
                 table = TableFile(file, part.name, url, report, is_path_column)
                 for chunk in table.chunks():
@@ -218,7 +218,7 @@ class Table(LabelledSource):
                 layout = layout_of(columns, [*first_rows, *(row for _, row in chunk)])
             yield layout, chunk
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         root = self._root_of(part)
         file_sizes = FileSizes(root)
         for layout, chunk in self.chunks(part, needs, report):
@@ -235,7 +235,7 @@ class Table(LabelledSource):
         chunk: list[tuple[int, Row]],
         file_sizes: FileSizes,
         needs: Needs,
-        report: Report,
+        report: ScanReporter,
     ) -> Iterator[Found]:
         """The rows whose files are all there."""
         # Without `classes`, a column that `fields` makes the label is served as it is.
@@ -266,7 +266,7 @@ class Table(LabelledSource):
     def _label_field(self) -> str:
         return self.fields.get("cls", "cls")
 
-    def _take_label(self, found: Found, part: Part, report: Report) -> bool:
+    def _take_label(self, found: Found, part: Part, report: ScanReporter) -> bool:
         """Put the row's label into its locator. False if `classes` leaves the row out."""
         locator = found.locator
         value = locator["row"].get(locator["names"].get(self._label_field, self._label_field))
@@ -290,7 +290,7 @@ class Table(LabelledSource):
             )
         return True
 
-    def label_of(self, entry: Entry) -> Any:
+    def label_of(self, entry: IndexEntry) -> Any:
         return entry.locator.get("label")
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
@@ -298,18 +298,18 @@ class Table(LabelledSource):
 
     # Reading
 
-    def files_of(self, entries: Iterable[Entry]) -> Iterator[tuple[Store, str]]:
+    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
         for entry in entries:
             for _, (path, _) in sorted(entry.locator["files"].items()):
                 yield self._root_of(entry.part), path
 
-    def sized_files(self, entry: Entry) -> Iterator[tuple[Store, str, int]]:
+    def sized_files(self, entry: IndexEntry) -> Iterator[tuple[Store, str, int]]:
         return ((self._root_of(entry.part), path, size) for path, size in entry.locator["files"].values())
 
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
         return sizes_now(self._root_of(part), names)
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         """Two tables over one root may even share their name, as train/rows.csv and val/rows.csv do.
 
         So some record must still be listed, although the others may have been taken out since.
@@ -333,7 +333,7 @@ class Table(LabelledSource):
                         first_path, _ = locating.paths(row)
                         yield locating.name(row, first_path)
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
         records: list[Record | BadRecord] = []
         # By root and by whether it is ranged, the (record, field, span) of each file to read.
@@ -361,7 +361,7 @@ class Table(LabelledSource):
         return records
 
 
-def _has_its_files(found: Found, needs: Needs, report: Report) -> bool:
+def _has_its_files(found: Found, needs: Needs, report: ScanReporter) -> bool:
     for field, (path, size) in found.locator["files"].items():
         reason = MISSING_FILE if size is None else needs.too_large(size, field)
         if reason:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS
-from batchserver.sources.folders.sidecars import ANY_IMAGE_EXTENSIONS
+from batchserver.sources.files.sidecars import ANY_IMAGE_EXTENSIONS
 
 MAX_GUNZIPPED_BYTES = 256 << 20
 

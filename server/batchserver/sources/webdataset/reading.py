@@ -15,12 +15,12 @@ import xxhash
 from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, json_metadata
-from batchserver.formats.tar.compression import unpacked
-from batchserver.formats.tar.members import BLOCK, Member, TarDamage, padded, read_member
-from batchserver.sources.base import Entry, Part
-from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES
+from batchserver.formats.archives.compression import unpacked
+from batchserver.formats.archives.tar import BLOCK, TarDamage, TarMember, padded, read_member
+from batchserver.sources.base import IndexEntry, Part
+from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES
+from batchserver.sources.files.spool import Spool
 from batchserver.sources.webdataset.fields import field_content, is_gzipped, key_and_field, offered_fields
-from batchserver.sources.webdataset.spool import Spool
 from batchserver.storage.base import Store
 from batchserver.storage.changes import changed_file, missing_file, resized_file, rewritten_file
 
@@ -54,14 +54,14 @@ class StoredField(NamedTuple):
     size: int
 
 
-LeaveInStorage = Callable[[Entry, StoredField, bytes], RangedBytes]
+LeaveInStorage = Callable[[IndexEntry, StoredField, bytes], RangedBytes]
 """Gives an entry's member, of which only the head has been read."""
 
 
 class WantedRecord:
     """The members to read for one entry, and their data once it has come."""
 
-    def __init__(self, entry: Entry, needs: Needs) -> None:
+    def __init__(self, entry: IndexEntry, needs: Needs) -> None:
         self.name = entry.name
         self._entry = entry
         self.key = entry.name[len(entry.part.name) + 1 :]
@@ -193,7 +193,7 @@ class RangeRead:
                 raise changed_file(url, f"has changed: {key}.{stored.field} is not as it was indexed")
             destination[stored.field] = content
 
-    def _is_indexed(self, found: Member | None, key: str, stored: StoredField) -> bool:
+    def _is_indexed(self, found: TarMember | None, key: str, stored: StoredField) -> bool:
         return (
             found is not None
             and found.is_file

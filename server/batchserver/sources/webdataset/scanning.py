@@ -19,27 +19,27 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from batchserver.core.activity import note_activity
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import MAX_RECORD_BYTES, Needs, Report, json_metadata
-from batchserver.core.scratch import ScratchFile
-from batchserver.formats.image_headers import probe_image
-from batchserver.formats.junk import JUNK, is_junk
-from batchserver.formats.tar.compression import Unpacked
-from batchserver.formats.tar.members import (
+from batchserver.core.files import ScratchFile
+from batchserver.core.records import MAX_RECORD_BYTES, Needs, ScanReporter, json_metadata
+from batchserver.core.runtime.activity import note_activity
+from batchserver.formats.archives.compression import Unpacked
+from batchserver.formats.archives.tar import (
     BLOCK,
     DAMAGED_HEADER,
     DATA_AFTER_END,
     TRUNCATED,
-    Member,
-    Stream,
     TarDamage,
+    TarMember,
+    TarStream,
     member_file,
     members,
     padded,
 )
+from batchserver.formats.images.headers import probe_image
+from batchserver.formats.junk import JUNK, is_junk
 from batchserver.sources.base import Found
-from batchserver.sources.folders.sidecars import SIDECAR, is_readme, is_sidecar
+from batchserver.sources.files.sidecars import SIDECAR, is_readme, is_sidecar
 from batchserver.sources.webdataset.fields import (
     field_content,
     is_gzipped,
@@ -100,7 +100,7 @@ class _RunLog:
 
 
 class ShardScan:
-    def __init__(self, shard: str, file: Stream, needs: Needs, report: Report) -> None:
+    def __init__(self, shard: str, file: TarStream, needs: Needs, report: ScanReporter) -> None:
         self._shard = shard
         self._file = file
         self._is_compressed = isinstance(file, Unpacked)
@@ -185,7 +185,7 @@ class ShardScan:
         if run is not None:
             yield run
 
-    def _key_and_field(self, member: Member) -> tuple[str, str] | None:
+    def _key_and_field(self, member: TarMember) -> tuple[str, str] | None:
         """None for a member that is no part of a sample."""
         if member.is_folder or is_meta(member.name):
             return None
@@ -202,7 +202,7 @@ class ShardScan:
         self._note(reason, member.name)
         return None
 
-    def _objection(self, member: Member, field: str) -> str | None:
+    def _objection(self, member: TarMember, field: str) -> str | None:
         if not member.is_file:
             return _NO_FILE
         if member.size > MAX_RECORD_BYTES:
@@ -212,7 +212,7 @@ class ShardScan:
             return None if may_be_large else _TOO_LARGE
         return self._needs.too_large(member.size, field) if field in self._readable else None
 
-    def _add(self, run: _Run, field: str, member: Member) -> None:
+    def _add(self, run: _Run, field: str, member: TarMember) -> None:
         if field in run.places:
             if field in self._readable:
                 self._note(FIELD_AGAIN, member.name)
@@ -226,7 +226,7 @@ class ShardScan:
         else:
             run.contents[field] = self._image_size(field, member)
 
-    def _image_size(self, field: str, member: Member) -> dict[str, Any]:
+    def _image_size(self, field: str, member: TarMember) -> dict[str, Any]:
         try:
             if self._is_compressed or field.endswith(".gz"):
                 return probe_image(io.BytesIO(self._content(field, member))) or {}
@@ -234,7 +234,7 @@ class ShardScan:
         except ConfigError as error:
             raise ConfigError(f"{self._shard}/{member.name}: {error}") from error
 
-    def _content(self, field: str, member: Member) -> bytes:
+    def _content(self, field: str, member: TarMember) -> bytes:
         """Of the member at the file's position. Empty if it cannot be gunzipped."""
         # In pieces, because a damaged header may claim any size.
         pieces = []

@@ -9,15 +9,17 @@ from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, Report
+from batchserver.core.records import Needs, Record, ScanReporter
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
-from batchserver.core.threads import map_in_threads
-from batchserver.formats.tar.compression import unpacked
-from batchserver.sources.base import Entry, Found, Part, Source
-from batchserver.sources.file_sets import check_file_set
-from batchserver.sources.folders.sidecars import SIDECAR
-from batchserver.sources.ranges import left_in_storage
-from batchserver.sources.webdataset import patterns as shard_patterns
+from batchserver.formats.archives.compression import unpacked
+from batchserver.sources.base import Found, IndexEntry, Part, Source
+from batchserver.sources.files import patterns as shard_patterns
+from batchserver.sources.files.file_sets import check_file_set
+from batchserver.sources.files.ranges import left_in_storage
+from batchserver.sources.files.shard_files import FilePatterns, ShardFiles
+from batchserver.sources.files.sidecars import SIDECAR
+from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
 from batchserver.sources.webdataset.reading import (
     ON_DISK,
     OVER_NETWORK,
@@ -36,8 +38,6 @@ from batchserver.sources.webdataset.scanning import (
     UNREADABLE_SHARD,
     ShardScan,
 )
-from batchserver.sources.webdataset.shard_files import FilePatterns, ShardFiles
-from batchserver.sources.webdataset.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
 from batchserver.storage import StorageOptions
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
@@ -76,14 +76,14 @@ class WebDataset(Source):
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         return self._files.parts(known)
 
-    def scan(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         return self._scan(part, needs, report, most_runs=None)
 
-    def glance(self, part: Part, needs: Needs, report: Report) -> Iterator[Found]:
+    def glance(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """A scan gives nothing before the shard's end. In an unsorted shard, these may lack fields."""
         return self._scan(part, needs, report, most_runs=_RUNS_AT_A_GLANCE)
 
-    def _scan(self, part: Part, needs: Needs, report: Report, most_runs: int | None) -> Iterator[Found]:
+    def _scan(self, part: Part, needs: Needs, report: ScanReporter, most_runs: int | None) -> Iterator[Found]:
         store, path = self._files.locate(part)
         require_listed_file(store, path, part)
         try:
@@ -101,10 +101,10 @@ class WebDataset(Source):
     def part_file(self, part: Part) -> tuple[Store, str]:
         return self._files.locate(part)
 
-    def selects(self, entries: Sequence[Entry], needs: Needs) -> Iterator[bool]:
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) for entry in entries)
 
-    def read(self, entries: Sequence[Entry], needs: Needs) -> list[Record | BadRecord]:
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         wanted = [WantedRecord(entry, needs) for entry in entries]
         by_shard: dict[tuple[Part, int], list[WantedRecord]] = defaultdict(list)
         for entry, record in zip(entries, wanted, strict=True):
@@ -130,7 +130,7 @@ class WebDataset(Source):
                 _read_ranges(store, reads)
         return finish_records(wanted, self._left_in_storage)
 
-    def _left_in_storage(self, entry: Entry, member: StoredField, head: bytes) -> RangedBytes:
+    def _left_in_storage(self, entry: IndexEntry, member: StoredField, head: bytes) -> RangedBytes:
         part = entry.part
         store, path = self._files.locate(part)
         data_start = member.end - member.size

@@ -11,7 +11,7 @@ from torchvision.transforms.functional import center_crop
 
 from batchserver import BadRecord, LocalLoader
 from batchserver.core.errors import ConfigError
-from batchserver.formats.containers import probe_video
+from batchserver.formats.videos.probing import probe_video
 from support.image_files import LINEAR_GREY, RED_FOR_GREEN, exif, png_16_bit_rgb
 from support.images import encoded, photo
 from support.pipeline_checks import batch_of, pipeline, record, same

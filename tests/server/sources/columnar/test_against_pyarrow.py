@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs
-from batchserver.formats.parquet.thrift import ParquetDamage, Reader
-from batchserver.sources.base import Entry
+from batchserver.formats.parquet.thrift import ParquetDamage, ThriftReader
+from batchserver.sources.base import IndexEntry
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.source import Arrow, Parquet
 from support.columnar import IMAGE, images, write_arrow, write_parquet
@@ -73,7 +73,7 @@ def scan_and_read(source, fields, seed=0):
     """The locators and the records. They are read in a random order."""
     needs = Needs(optional=fields)
     [part] = source.parts({})
-    entries = [Entry(part, 0, found.name, found.locator) for found in source.scan(part, needs, print)]
+    entries = [IndexEntry(part, 0, found.name, found.locator) for found in source.scan(part, needs, print)]
     order = random.Random(seed).sample(range(len(entries)), len(entries))
     records = dict(zip(order, source.read([entries[row] for row in order], needs), strict=True))
     return [entry.locator for entry in entries], [records[row] for row in range(len(entries))]
@@ -234,9 +234,9 @@ def test_random_bytes_are_a_struct_or_damage():
     endless_list = bytes([0x19, 0xF5, 0xFF, 0xFF, 0xFF, 0xFF, 0x7F])
     for data in (nested, endless_list):
         with pytest.raises(ParquetDamage):
-            Reader(data).struct()
+            ThriftReader(data).struct()
     for _ in range(3000):
-        reader = Reader(data := chance.randbytes(chance.randrange(40)))
+        reader = ThriftReader(data := chance.randbytes(chance.randrange(40)))
         try:
             reader.struct()
         except ParquetDamage:

@@ -13,7 +13,7 @@ from batchserver.core.errors import BadRecord, ConfigError, ReadError, SourceCha
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.index import Index
 from batchserver.sources.columnar.source import Arrow, Parquet
-from batchserver.sources.splits import split_of
+from batchserver.sources.files.splits import split_of
 from batchserver.storage.local import LocalStore
 from support.changing import overwrite_unseen
 from support.columnar import images, png, write_arrow, write_parquet

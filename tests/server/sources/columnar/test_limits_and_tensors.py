@@ -13,7 +13,7 @@ import pytest
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
 from batchserver.formats.arrays import as_array, parse_arrays
-from batchserver.formats.arrow import BATCH_BYTES, ParquetReader
+from batchserver.formats.tables.arrow import BATCH_BYTES, ParquetReader
 from batchserver.sources.columnar.source import Arrow, Parquet
 from batchserver.sources.tables.table import Table
 from support.columnar import write_arrow
@@ -102,12 +102,12 @@ SHORT_OF_MEMORY = """
 import resource, sys, psutil
 from batchserver.core.errors import ReadError
 from batchserver.core.records import Needs
-from batchserver.sources.base import Entry
+from batchserver.sources.base import IndexEntry
 from batchserver.sources.columnar.source import Parquet
 
 source = Parquet(files=sys.argv[1], spool_dir=sys.argv[2])
 [part] = source.parts({})
-entries = [Entry(part, 0, "a.parquet:0", [0, {}])]
+entries = [IndexEntry(part, 0, "a.parquet:0", [0, {}])]
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (32 << 20), -1))
 try:
     print(source.read(entries, Needs(("blob",))))
@@ -131,7 +131,7 @@ def test_a_lack_of_memory_fails_the_read_and_makes_no_bad_record(tmp_path):
 
 
 def test_a_page_with_too_much_text_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchserver.formats.arrow.MAX_TEXT_PAGE_BYTES", MIB)
+    monkeypatch.setattr("batchserver.formats.tables.arrow.MAX_TEXT_PAGE_BYTES", MIB)
     texts = [f"{number:01000}" for number in range(3000)]
     options = {"use_dictionary": False, "data_page_size": 1000, "write_batch_size": 100}
     pq.write_table(pa.table({"text": texts}), tmp_path / "many.parquet", **options)

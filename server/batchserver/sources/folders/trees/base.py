@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Report
+from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, ScanReporter
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.folders.sidecars import holds_a_sample
-from batchserver.sources.folders.walking import HIDDEN, is_hidden, printable, read_files
-from batchserver.sources.ranges import read_ranged
+from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.files.sidecars import holds_a_sample
+from batchserver.sources.files.walking import HIDDEN, is_hidden, printable, read_files
 from batchserver.storage.base import Span, Store
 
 TOP = "."
@@ -43,10 +43,10 @@ class Tree(ABC):
         """Of each branch; a zip has `EVERY_BRANCH` alone. `known` spares unchanged folders a listing."""
 
     @abstractmethod
-    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]: ...
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]: ...
 
     def files(
-        self, branch: str, report: Report, too_large: TooLarge = lambda name, size: TOO_LARGE
+        self, branch: str, report: ScanReporter, too_large: TooLarge = lambda name, size: TOO_LARGE
     ) -> dict[str, Place]:
         """By their names from the root, without what can be no data."""
         files = {}

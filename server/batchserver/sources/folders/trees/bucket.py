@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
-from batchserver.core.records import Report
+from batchserver.core.records import ScanReporter
 from batchserver.formats.junk import is_junk
+from batchserver.sources.files.walking import is_hidden
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
     TOP,
@@ -16,7 +17,6 @@ from batchserver.sources.folders.trees.base import (
     branch_of,
     has_samples,
 )
-from batchserver.sources.folders.walking import is_hidden
 from batchserver.storage.base import Store
 
 
@@ -36,7 +36,7 @@ class BucketTree(Tree):
             for branch, files in branches.items()
         }
 
-    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
         folder = "" if branch in (TOP, EVERY_BRANCH) else branch
         for info in self.store.list(folder, recursive=branch != TOP):
             # Consoles mark a folder with an empty object of its name.

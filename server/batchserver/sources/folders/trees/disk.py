@@ -4,18 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 from batchserver.core.digests import digest_of
-from batchserver.core.records import Report, ignore_report
-from batchserver.core.threads import map_in_threads
+from batchserver.core.records import ScanReporter, ignore_report
+from batchserver.core.runtime.threads import map_in_threads
 from batchserver.formats.junk import is_junk
-from batchserver.sources.folders.trees.base import (
-    EVERY_BRANCH,
-    TOP,
-    Place,
-    Survey,
-    Tree,
-    has_samples,
-)
-from batchserver.sources.folders.walking import (
+from batchserver.sources.files.walking import (
     is_folder,
     is_hidden,
     list_folder,
@@ -24,6 +16,14 @@ from batchserver.sources.folders.walking import (
     require_folder,
     settled_times,
     walk,
+)
+from batchserver.sources.folders.trees.base import (
+    EVERY_BRANCH,
+    TOP,
+    Place,
+    Survey,
+    Tree,
+    has_samples,
 )
 from batchserver.storage import open_store
 
@@ -44,7 +44,7 @@ class DiskTree(Tree):
         return [TOP, *(name for name in folders if not is_junk(name) and not is_hidden(name))]
 
     def _entries(
-        self, branch: str, report: Report
+        self, branch: str, report: ScanReporter
     ) -> tuple[dict[str, list[int]], dict[str, os.DirEntry[str]]]:
         """The times of a branch's folders, and its files by name."""
         if branch == TOP:
@@ -80,7 +80,7 @@ class DiskTree(Tree):
         times = {name: settled_times(entry.path) for name, entry in files.items()}
         return survey._replace(digest=digest_of(times))
 
-    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
         for each in self._branches() if branch == EVERY_BRANCH else [branch]:
             _, files = self._entries(each, report)
             for name, entry in files.items():

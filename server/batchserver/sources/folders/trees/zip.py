@@ -8,15 +8,15 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
 from batchserver.core.files import SeekableReader
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Report
-from batchserver.formats import zip as zips
+from batchserver.core.records import ScanReporter
+from batchserver.formats.archives import zip as zips
+from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
     Place,
     Survey,
     Tree,
 )
-from batchserver.sources.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
 from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
 from batchserver.sources.webdataset.reading import (
     MAX_GUNZIPPED_BYTES_A_BATCH,
@@ -32,7 +32,7 @@ _HEADER_READ_BYTES = 32 << 10
 
 
 class ZipTree(Tree):
-    """A place is a `zips.Member`. The zip's own size is not checked, since members may be added to it."""
+    """A place is a `zips.ZipMember`. The zip's own size is not checked, since members may be added to it."""
 
     def __init__(self, archive: str, folder: str, key: str, options: Mapping[str, str]) -> None:
         self.store, self._name = open_folder_of(archive, options)
@@ -44,13 +44,13 @@ class ZipTree(Tree):
         info = require_file(self.store, self._name, self._key)
         return {EVERY_BRANCH: Survey(True, 1, {}, digest_of([info.size, info.stamp]))}
 
-    def _listed(self, branch: str, report: Report) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
         with self.store.open(self._name) as file:
             members, links = zips.directory(file, self._url)
         for link in links:
             if link.startswith(self._prefix):
                 report("it is a link in a zip", link.removeprefix(self._prefix))
-        latest: dict[str, zips.Member] = {}
+        latest: dict[str, zips.ZipMember] = {}
         for member in members:
             if member.name.startswith(self._prefix):
                 name = member.name.removeprefix(self._prefix)
@@ -72,7 +72,7 @@ class ZipTree(Tree):
         return self._name
 
     def open(self, place: Place) -> BinaryIO:
-        member = zips.Member(*place)
+        member = zips.ZipMember(*place)
         if member.is_deflated or member.size <= _HEADER_READ_BYTES:
             [data] = self.read([member])
             return io.BytesIO(data if isinstance(data, bytes) else b"")
@@ -85,7 +85,7 @@ class ZipTree(Tree):
         return io.BufferedReader(_Slice(self.store, self._name, start, size), _HEADER_READ_BYTES)
 
     def read(self, places: Sequence[Place]) -> Sequence[bytes | BadRecord]:
-        members = [zips.Member(*place) for place in places]
+        members = [zips.ZipMember(*place) for place in places]
         self._limit_inflation(members)
         runs = self._runs(members)
         spans = [Span(self._name, run[0].start, run[-1].end - run[0].start) for run in runs]
@@ -98,14 +98,14 @@ class ZipTree(Tree):
 
     def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
         """A member that is read by range cannot be held to its CRC."""
-        members = [zips.Member(*place) for place in places]
+        members = [zips.ZipMember(*place) for place in places]
         large = [
             each
             for each in members
             if each.packed_size == each.size > WHOLE_UP_TO_BYTES and not each.is_deflated
         ]
         others = [member for member in members if member not in large]
-        contents: dict[zips.Member, RangedBytes | bytes | BadRecord] = {}
+        contents: dict[zips.ZipMember, RangedBytes | bytes | BadRecord] = {}
         contents.update(zip(others, self.read(others), strict=True))
         heads = self.store.read([Span(self._name, member.start, HEAD_BYTES) for member in large])
         for member, head in zip(large, heads, strict=True):
@@ -117,10 +117,10 @@ class ZipTree(Tree):
             contents[member] = left_in_storage(self.store, span, head[offset:])
         return [contents[member] for member in members]
 
-    def _changed(self, member: zips.Member) -> SourceChanged:
+    def _changed(self, member: zips.ZipMember) -> SourceChanged:
         return changed_file(self._url, f"has changed: {member.name} is not as it was indexed")
 
-    def _limit_inflation(self, members: Sequence[zips.Member]) -> None:
+    def _limit_inflation(self, members: Sequence[zips.ZipMember]) -> None:
         """As for a tar's .gz fields, only what is far beyond an ordinary ratio counts."""
         excess = sum(max(0, member.size - ORDINARY_RATIO * member.packed_size) for member in members)
         if excess > MAX_GUNZIPPED_BYTES_A_BATCH:
@@ -129,10 +129,10 @@ class ZipTree(Tree):
                 f"limit of {MAX_GUNZIPPED_BYTES_A_BATCH >> 30} GiB; use smaller batches, or a stored zip"
             )
 
-    def _runs(self, members: Sequence[zips.Member]) -> list[list[zips.Member]]:
+    def _runs(self, members: Sequence[zips.ZipMember]) -> list[list[zips.ZipMember]]:
         """Members that lie close enough together to be fetched in one read."""
         joining = ON_DISK if self.store.local_path("") else OVER_NETWORK
-        runs: list[list[zips.Member]] = []
+        runs: list[list[zips.ZipMember]] = []
         for member in sorted(set(members), key=lambda member: member.start):
             if runs:
                 run = runs[-1]
@@ -143,7 +143,7 @@ class ZipTree(Tree):
             runs.append([member])
         return runs
 
-    def _content(self, member: zips.Member, stored: memoryview) -> bytes | BadRecord:
+    def _content(self, member: zips.ZipMember, stored: memoryview) -> bytes | BadRecord:
         try:
             return zips.content(member, stored)
         except zips.NotTheMember:

@@ -1,0 +1,1 @@
+"""Processes, threads and the resources that they may use."""

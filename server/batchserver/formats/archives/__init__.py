@@ -1,0 +1,1 @@
+"""Tar and zip archives, which are read in place."""

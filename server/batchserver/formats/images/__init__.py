@@ -1,0 +1,1 @@
+"""Image headers, and opening images with Pillow."""

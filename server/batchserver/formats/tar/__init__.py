@@ -1,1 +1,0 @@
-"""Tar files, plain and compressed."""

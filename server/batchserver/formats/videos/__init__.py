@@ -1,0 +1,1 @@
+"""Video containers: opening them, and finding their frames and times."""

@@ -1,0 +1,1 @@
+"""The pipelines that reproduce the loaders of published trainers."""

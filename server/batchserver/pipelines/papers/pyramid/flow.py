@@ -1,0 +1,165 @@
+"""PixelFlow's batches: each image at one stage of a resolution pyramid, noised and cut into patches."""
+
+import math
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from batchserver.pipelines.papers.pyramid.packing import pack
+from batchserver.pipelines.papers.pyramid.rotary import RotaryTables
+from batchserver.pipelines.papers.pyramid.schedule import Schedule
+from batchserver.pipelines.papers.pyramid.viewing import unpack_pictures
+from pydantic import Field, PositiveInt, model_validator
+
+from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.errors import BatchServerError
+from batchserver.core.records import IMAGE_FIELDS, Needs, Record
+from batchserver.imaging import steps
+from batchserver.imaging.decode import MAX_SIDE
+from batchserver.imaging.layout import require_image
+from batchserver.pipelines.fields import read_label
+from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.simd.noise import standard_normal
+
+
+class PyramidFlow(ImagePipeline):
+    resolution: int = Field(default=256, gt=0, le=MAX_SIDE)
+    center_crop: bool = False
+    expand_ratio: float = Field(default=1.125, ge=1, le=MAX_SIDE)
+    flip: bool = True
+    num_stages: int = Field(default=4, ge=1, le=15)
+    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 tells no more apart
+    patch_size: PositiveInt = 4
+    attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
+    rotate_stages: bool | Literal["auto"] = "auto"
+    """Start each batch at another stage, so that all stages are trained equally at any batch size.
+
+    `auto` does so only if the batch size is not a multiple of `num_stages`. Others are balanced anyway.
+    """
+
+    @model_validator(mode="after")
+    def _check(self) -> "PyramidFlow":
+        unit = math.lcm(self.patch_size << (self.num_stages - 1), 1 << self.num_stages)
+        if self.resolution % unit:
+            raise ValueError(
+                f"with num_stages {self.num_stages} and patch_size {self.patch_size}, resolution must be a "
+                f"multiple of {unit}, such as {-(-self.resolution // unit) * unit}, not {self.resolution}"
+            )
+        if self.num_train_timesteps < self.num_stages:
+            raise ValueError(f"num_train_timesteps must be at least num_stages ({self.num_stages})")
+        if self._resized_side**2 > self.max_image_pixels:
+            raise ValueError(
+                f"images resized to {self._resized_side} a side are over max_image_pixels "
+                f"({self.max_image_pixels:,}); raise that, or lower resolution or expand_ratio"
+            )
+        return self
+
+    @property
+    def _resized_side(self) -> int:
+        return self.resolution if self.center_crop else round(self.resolution * self.expand_ratio)
+
+    @cached_property
+    def _geometry(self) -> steps.Chain:
+        chain: list[steps.Step | steps.RandomStep] = []
+        if self.center_crop:
+            chain.append(steps.AdmCrop(self.resolution))
+        else:
+            chain.append(steps.ResizeShorterSide(self._resized_side, "lanczos"))
+            chain.append(steps.RandomCrop(self.resolution, self.resolution))
+        if self.flip and not self.evaluation:
+            chain.append(steps.RandomHorizontalFlip())
+        return steps.Chain(*chain)
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self.num_train_timesteps, self.num_stages)
+
+    @cached_property
+    def _rotary_tables(self) -> RotaryTables:
+        # A loader meets each rotation of the stages, or else its full batch and its last.
+        return RotaryTables(self.attention_head_dim, self.num_stages if self.rotate_stages else 2)
+
+    def needs(self) -> Needs:
+        return Needs(fields=(IMAGE_FIELDS, "cls"))
+
+    def batch_bytes(self, size: int) -> int | None:
+        # The stages are dealt evenly. Those left over are the coarsest, or under rotation perhaps the finest.
+        tokens = [self._grid(stage) ** 2 for stage in range(self.num_stages)]
+        rounds, extra = divmod(size, self.num_stages)
+        left_over = sorted(tokens, reverse=bool(self.rotate_stages))[:extra]
+        floats_per_token = 2 * 3 * self.patch_size**2 + 2 * self.attention_head_dim
+        # A sample also has a timestep, a grid and an offset, and there is one offset more.
+        return 4 * ((rounds * sum(tokens) + sum(left_over)) * floats_per_token + 3 * size + 1)
+
+    def prepare(self, record: Record) -> dict[str, Any]:
+        return {"image": self._geometry.prepare(self.picture(record)), "label": read_label(record)}
+
+    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        return {
+            "image": self._geometry.sample(prepared["image"], visit).pixels(),
+            "label": prepared["label"],
+            "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
+            # The noise itself must wait for the batch, which decides its size.
+            "noise_seed": visit.draws("noise").bits(),
+        }
+
+    def arrange(self, scope: BatchScope) -> list[int]:
+        """Deal the stages to the samples at random, and put the finest first."""
+        stages = scope.draws("stages").shuffled(self._slot_stages(scope))
+        return sorted(range(scope.size), key=lambda sample: -stages[sample])
+
+    def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
+        stages = sorted(self._slot_stages(scope), reverse=True)
+        grids = tuple(map(self._grid, stages))
+        lengths = [grid * grid for grid in grids]
+        for sample in samples:
+            self._check_sample(sample)
+        indices = [sample["timestep_index"] for sample in samples]
+        # One at a time, so that each is still in the CPU's cache when it is used.
+        noises = (
+            standard_normal(Draws(sample["noise_seed"]), length * 3 * self.patch_size**2)
+            for sample, length in zip(samples, lengths, strict=True)
+        )
+        images = [sample["image"] for sample in samples]
+        inputs, targets = pack(images, stages, indices, noises, self._schedule, self.patch_size)
+        return {
+            "pixel_values": inputs,
+            "input_ids": [int(sample["label"]) for sample in samples],
+            "pos_embed": self._rotary_tables.of(grids),
+            "cumsum_q_len": np.cumsum([0, *lengths], dtype=np.int32),
+            "batch_latent_size": np.array(grids, np.int32),
+            "seqlen_list_q": lengths,
+            "cumsum_kv_len": None,
+            "batch_kv_len": None,
+            "timesteps": np.array(list(map(self._schedule.label, stages, indices)), np.float32),
+            "target_values": targets,
+        }
+
+    def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
+        return unpack_pictures(batch, count, self._schedule, self.resolution, self.patch_size)
+
+    def _grid(self, stage: int) -> int:
+        """The patches along one side of a sample at this stage."""
+        return (self.resolution >> (self.num_stages - 1 - stage)) // self.patch_size
+
+    def _slot_stages(self, scope: BatchScope) -> list[int]:
+        """The stages that the batch holds, one for each sample."""
+        first = 0
+        if self.rotate_stages is True or (self.rotate_stages == "auto" and scope.size % self.num_stages):
+            # Counting on from batch to batch balances the stages over each `cycle` positions. Each cycle
+            # starts at a drawn stage, or a rank whose stride is a whole cycle would keep its stages for ever.
+            cycle = math.lcm(scope.size, self.num_stages)
+            whole_cycle = BatchScope(scope.seed, scope.epoch, scope.offset - scope.offset % cycle, cycle)
+            first = scope.offset + whole_cycle.draws("first_stage").below(self.num_stages)
+        return [(first + slot) % self.num_stages for slot in range(scope.size)]
+
+    def _check_sample(self, sample: dict[str, Any]) -> None:
+        for key in ("image", "label", "timestep_index", "noise_seed"):
+            if not isinstance(sample, dict) or key not in sample:
+                raise BatchServerError(f"`map` must return the sample's dict with its {key!r} entry")
+        require_image(sample["image"])
+        if sample["image"].shape != (self.resolution, self.resolution, 3):
+            raise BatchServerError(
+                f"`map` must keep the image at {self.resolution} x {self.resolution}, "
+                f"not make it {list(sample['image'].shape)}"
+            )

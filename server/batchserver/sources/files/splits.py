@@ -1,0 +1,136 @@
+"""The files of a table or a columnar dataset: which of them are data, and the split of each.
+
+Splits follow the rules of Hugging Face's `datasets` for a repository without a README.
+"""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Collection, Container, Mapping, Sequence
+
+from batchserver.core.errors import ConfigError
+from batchserver.core.settings import suggest
+from batchserver.formats.tables.rows import TEXT_TABLE_SUFFIXES
+from batchserver.sources.base import Part
+from batchserver.sources.files.globs import NoMatch
+from batchserver.sources.files.shard_files import FilesOfType
+
+# data/train-00000-of-00005.parquet, and in the library's cache name-train-00000-of-00005.arrow.
+_NUMBERED = re.compile(r"(?:.*-)?(?P<split>[\w.]+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a-f]+)?\.\w+")
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
+)
+_LAST_SPLIT_WORD = re.compile(f"{SPLIT_WORD.pattern}[^a-z]*$")
+_SYNONYMS = {
+    "train": ("training",),
+    "validation": ("valid", "dev", "val"),
+    "test": ("testing", "eval", "evaluation"),
+}
+_DATA = "data"
+
+
+def split_of(name: str, url: str) -> str | None:
+    """`name` is the file's within its source. Folders above the source are not searched for a split."""
+    *folders, file = name.split("/")
+    parent = posixpath.basename(posixpath.dirname(url))
+    numbered = _NUMBERED.fullmatch(file)
+    stem = numbered["split"] if numbered else None
+    if stem == _DATA:
+        if file.endswith(".arrow"):  # `save_to_disk` gives each split a folder.
+            return parent
+        stem = None
+    # This is how `push_to_hub` names files, in data/ or in the folder of a subset.
+    is_pushed = stem and (
+        SPLIT_WORD.search(stem.lower()) or (parent == _DATA and file.startswith(f"{stem}-"))
+    )
+    if is_pushed and not any(map(_is_split, folders)):
+        return stem
+    # A folder outranks the file, as in train/test_tubes.parquet.
+    for piece in (*filter(_is_split, reversed(folders)), *reversed(folders), posixpath.splitext(file)[0]):
+        # In sd-train-data-test, the first word is a part of the dataset's name.
+        if word := _LAST_SPLIT_WORD.search(piece.lower()) or SPLIT_WORD.search(piece.lower()):
+            return word[1]
+    return stem
+
+
+def _is_split(folder: str) -> bool:
+    return SPLIT_WORD.fullmatch(folder.lower()) is not None
+
+
+def _is_private(name: str, in_text_table: bool) -> bool:
+    """Whether the libraries that write such data skip a file or folder of this name, such as _delta_log."""
+    # Spark and pyarrow skip any leading underscore but a partition's. People name tables _annotations.csv.
+    return name.startswith("__" if in_text_table else "_") and "=" not in name
+
+
+class SplitFiles(FilesOfType):
+    """What a source's `files` and `split` keys name together. `split` may be `train+validation`."""
+
+    def __init__(
+        self, spellings: Sequence[str], options: Mapping[str, str], suffix: str, split: str | None
+    ) -> None:
+        super().__init__(spellings, options, suffix)
+        self.chosen_splits = sorted({name.strip() for name in (split or "").split("+")} - {""})
+
+    def parts(self, known: Container[str]) -> list[Part]:
+        """Private files and folders are skipped, unless a pattern spells out their underscore."""
+        names = {name for location in self.locations() for name in re.split("[/{},]", location)}
+        spelled = [name for name in names if name.startswith("_")]
+
+        def is_data(part: Part) -> bool:
+            is_text = part.name.lower().endswith(TEXT_TABLE_SUFFIXES)
+            private = (name for name in part.name.split("/") if _is_private(name, is_text))
+            return all(
+                name in spelled or any(fnmatch.fnmatchcase(name, pattern) for pattern in spelled)
+                for name in private
+            )
+
+        parts = list(filter(is_data, super().parts(known)))
+        if not parts:
+            raise NoMatch(
+                "files: it matches only unfinished files, such as those in _temporary, or files whose names "
+                "begin with an underscore; wait for their writer to finish, or list them by name in `files`"
+            )
+        return parts
+
+    def url(self, part: Part) -> str:
+        store, path = self.locate(part)
+        return store.url(path)
+
+    def split_of(self, part: Part) -> str | None:
+        return split_of(part.name, self.url(part))
+
+    def chosen(self, splits: Mapping[Part, str | None]) -> list[Part]:
+        """Of the files with these splits. Raises `ConfigError` if `split` does not fit them."""
+        present = sorted({split for split in splits.values() if split is not None})
+        wanted = _meant_splits(self.chosen_splits, present)
+        return [part for part, split in splits.items() if not wanted or split in wanted]
+
+    def is_named(self, part: Part) -> bool:
+        if not super().is_named(part):
+            return False
+        split = self.split_of(part)
+        return not self.chosen_splits or any(
+            split == chosen or split in _SYNONYMS.get(chosen, ()) for chosen in self.chosen_splits
+        )
+
+
+def _meant_splits(chosen: Collection[str], present: Sequence[str]) -> set[str]:
+    """As in `datasets`, `validation` also stands for `val` and the like, if no file has that very name."""
+    if not chosen and len(present) > 1:
+        example = "train" if "train" in present else present[0]
+        raise ConfigError(
+            f"split: the files hold the splits {', '.join(present):.300}; "
+            f"choose one, as in `split: {example}`"
+        )
+    meant: set[str] = set()
+    for split in chosen:
+        if not present:
+            raise ConfigError(
+                f"split: no file is named after a split, such as {split!r:.60}; leave `split` out"
+            )
+        found = {split} if split in present else set(present).intersection(_SYNONYMS.get(split, ()))
+        if not found:
+            raise ConfigError(f"split: the files hold no split {split!r:.60}; {suggest(split, present)}")
+        meant |= found
+    return meant
