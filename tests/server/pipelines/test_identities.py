@@ -2,9 +2,8 @@
 
 from typing import ClassVar
 
-from batchserver.pipelines.papers.nemo.sdxl import Sdxl
-
 from batchserver import Needs, Pipeline, selects_by
+from batchserver.pipelines.papers.nemo.sdxl import Sdxl
 from support.pipeline_checks import pipeline
 
 

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from batchserver.pipelines.papers.nemo.precached import Precached
 
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.pipelines.papers.class_conditional import ClassConditional
+from batchserver.pipelines.papers.nemo.precached import Precached
 from batchserver.pipelines.recipe.pipeline import Recipe
 from support.array_files import npy, saved
 

@@ -4,7 +4,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from batchserver.pipelines.papers.pyramid.schedule import Schedule
 from torchvision.transforms import functional as tv
 
 from batchproto.values import Constant
@@ -13,6 +12,7 @@ from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.imaging import Picture
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.papers.pyramid import flow as pyramid_flow
+from batchserver.pipelines.papers.pyramid.schedule import Schedule
 from batchserver.simd.noise import standard_normal
 from support import plain_pyramid
 from support.images import jpeg_bytes

@@ -3,13 +3,13 @@ import pickle
 
 import numpy as np
 import pytest
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional as F
 
 from batchserver.core.errors import ConfigError
+from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import batch_of, layout, pipeline, record

@@ -2,10 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from batchserver.pipelines.papers.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 from torchvision.transforms import functional as F
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.pipelines.papers.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes
 from support.pipeline_checks import batch_of, find_crop, layout, pipeline, record

@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
-from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 from pydantic import model_validator
 
 from batchserver.core.draws import Visit
@@ -12,6 +11,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.formats.arrays import require_finite
 from batchserver.pipelines.base import Pipeline, StandIns, selects_by
 from batchserver.pipelines.fields import array_entry, read_pickled_dict
+from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
 class Precached(Pipeline):

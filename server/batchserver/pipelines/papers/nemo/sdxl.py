@@ -3,8 +3,6 @@
 from typing import Any, ClassVar
 
 import numpy as np
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
-from batchserver.pipelines.papers.nemo.text_image import TextImage
 from pydantic import model_validator
 
 from batchserver.core.draws import Visit
@@ -17,6 +15,8 @@ from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import read_caption
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import read_pickled_dict
+from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
+from batchserver.pipelines.papers.nemo.text_image import TextImage
 
 SIZE_KEYS = ("original_size_as_tuple", "target_size_as_tuple", "crop_coords_top_left")
 PLACEHOLDER_CAPTION = "fake caption"

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from batchserver.pipelines.papers.nemo.augmentations import Augmentations, HeightWidth
-from batchserver.pipelines.papers.nemo.keys import StageKey, require_distinct_stage_keys
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Record
 from batchserver.pipelines.captions import CaptionPipeline
 from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.papers.nemo.augmentations import Augmentations, HeightWidth
+from batchserver.pipelines.papers.nemo.keys import StageKey, require_distinct_stage_keys
 from batchserver.simd.compiler import load_kernels
 from batchserver.simd.noise import standard_normal
 

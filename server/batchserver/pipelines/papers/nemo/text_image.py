@@ -3,8 +3,6 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
-from batchserver.pipelines.papers.nemo.augmentations import Augmentations
-from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 from pydantic import Field, model_validator
 
 from batchproto.values import Pixels
@@ -14,6 +12,8 @@ from batchserver.imaging import stack_images
 from batchserver.pipelines.base import StandIns, selects_by
 from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.papers.nemo.augmentations import Augmentations
+from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
 class TextImage(CaptionPipeline, ImagePipeline):

@@ -5,10 +5,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from batchserver.pipelines.papers.pyramid.packing import pack
-from batchserver.pipelines.papers.pyramid.rotary import RotaryTables
-from batchserver.pipelines.papers.pyramid.schedule import Schedule
-from batchserver.pipelines.papers.pyramid.viewing import unpack_pictures
 from pydantic import Field, PositiveInt, model_validator
 
 from batchserver.core.draws import BatchScope, Draws, Visit
@@ -19,6 +15,10 @@ from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.layout import require_image
 from batchserver.pipelines.fields import read_label
 from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.papers.pyramid.packing import pack
+from batchserver.pipelines.papers.pyramid.rotary import RotaryTables
+from batchserver.pipelines.papers.pyramid.schedule import Schedule
+from batchserver.pipelines.papers.pyramid.viewing import unpack_pictures
 from batchserver.simd.noise import standard_normal
 
 

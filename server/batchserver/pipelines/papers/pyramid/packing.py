@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from batchserver.pipelines.papers.pyramid.schedule import Schedule
 from numba import types
 
 from batchserver.imaging.layout import split_channels
+from batchserver.pipelines.papers.pyramid.schedule import Schedule
 from batchserver.simd.compiler import aligned, kernel, reads, writes
 from batchserver.simd.vectors import Memory, Value, concatenate, vector_code
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
 
 

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from batchserver.pipelines.papers.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from batchproto.values import Pixels
@@ -16,6 +15,7 @@ from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.fields import read_label, read_text
 from batchserver.pipelines.image_pipeline import ImagePipeline
+from batchserver.pipelines.papers.titok.token_budget import laplacian_variance, piecewise_length, tanh_length
 
 
 class TokenizerImages(CaptionPipeline, ImagePipeline):
