@@ -1,1 +1,1 @@
-"""The keys of a config, the files that hold one, and the presets."""
+"""Reading and validating configs, and the presets that ship with the server."""

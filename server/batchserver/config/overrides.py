@@ -1,4 +1,4 @@
-"""Replacing a key of a config's document, as `dotted.key=value` on the command line does."""
+"""Applies the command line's `dotted.key=value` overrides to a config's document."""
 
 import re
 from typing import Any
@@ -7,15 +7,15 @@ from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import suggest
 
-# One word, which may be a number, `true`, `null` or `~`, or nothing at all.
+# Matches an empty value or a single word, which YAML may read as a number, a boolean or null.
 _SCALAR = re.compile(r"\s*([-+]?[\w.+-]*\w\.?|~)?\s*")
 
 
 def parse_override(override: str) -> tuple[str, Any]:
-    """Its dotted key and its value."""
+    """Split an override into its dotted key and its parsed value."""
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
-        raise ConfigError(f"{key!r} is not an override; write dotted.key=value, with no spaces round =")
+        raise ConfigError(f"{key!r} is not an override; write dotted.key=value, with no spaces around =")
     if key.partition(".")[0] not in ("server", "datasets"):
         raise ConfigError(
             f"{key}: an override starts with `server.` or `datasets.`; "
@@ -25,7 +25,10 @@ def parse_override(override: str) -> tuple[str, Any]:
 
 
 def _parse_value(text: str, key: str) -> Any:
-    """The shell has delimited it, so `#`, `*` and `: ` are plain text, where YAML would cut or fail."""
+    """Parse lists, mappings, quoted text and single words as YAML, and return anything else unchanged.
+
+    Paths and patterns may contain `#`, `*` or `: `, which YAML would read as syntax.
+    """
     if text.lstrip().startswith(("[", "{", '"', "'")):
         try:
             return parse_yaml(text, key)
@@ -35,27 +38,27 @@ def _parse_value(text: str, key: str) -> Any:
 
 
 def set_key(document: dict[str, Any], dotted: str, value: Any) -> None:
-    """Missing mappings on the way are made. None removes a dataset, or a source of a mixture."""
+    """Set a dotted key, creating any missing parents. None removes a dataset or a source of a mixture."""
     *parents, last = dotted.split(".")
     for depth, key in enumerate(parents):
-        # Only these keys can start a new dataset or source; with any other, the name is mistyped.
+        # Only these keys can create a dataset or a source. With any other key, an unknown name is a typo.
         keys_below = [*parents[depth + 1 :], last]
         if keys_below not in (["pipeline"], ["source"]):
-            _require_entry(document, parents[:depth], key, dotted)
+            _require_known_name(document, parents[:depth], key, dotted)
         if document.get(key) is None:
             document[key] = {}
         document = document[key]
         if not isinstance(document, dict):
             raise ConfigError(f"{dotted}: {key} has no keys of its own; override all of it")
-    if value is None and _entry_kind(parents):
-        _require_entry(document, parents, last, dotted)
+    if value is None and _named_items_at(parents):
+        _require_known_name(document, parents, last, dotted)
         document.pop(last, None)
     else:
         document[last] = value
 
 
-def _entry_kind(path: list[str]) -> str | None:
-    """What the mapping at `path` holds, if its keys are the user's own names."""
+def _named_items_at(path: list[str]) -> str | None:
+    """Return "dataset" or "source" if the mapping at `path` holds those, under names chosen by the user."""
     match path:
         case ["datasets"]:
             return "dataset"
@@ -64,6 +67,6 @@ def _entry_kind(path: list[str]) -> str | None:
     return None
 
 
-def _require_entry(entries: dict[str, Any], path: list[str], name: str, dotted: str) -> None:
-    if (kind := _entry_kind(path)) and entries and name not in entries:
-        raise ConfigError(f"{dotted}: there is no {kind} {name!r}; {suggest(name, entries)}")
+def _require_known_name(mapping: dict[str, Any], path: list[str], name: str, dotted: str) -> None:
+    if (kind := _named_items_at(path)) and mapping and name not in mapping:
+        raise ConfigError(f"{dotted}: there is no {kind} {name!r}; {suggest(name, mapping)}")

@@ -1,9 +1,9 @@
 """A config that can be pickled without its secrets.
 
-Trainers pickle their loaders into checkpoints, often without knowing it, and then publish those. So a pickle
-holds the config as it was written, and the process that uses it fills in its own environment variables. A
-secret that was written out in full is left out. Copies, and processes that `multiprocessing` starts, get the
-whole config.
+Trainers often pickle their loaders into checkpoints without knowing it, and then publish the checkpoints. So
+a pickle holds the config with its `${NAME}` variables unexpanded, and the process that loads it uses its own
+environment. A secret that was written literally is left out. Deep copies, and processes started by
+`multiprocessing`, get the complete config.
 """
 
 import json
@@ -23,7 +23,7 @@ class PortableConfig:
         self._config = config
 
     def resolved(self) -> Config:
-        """It is resolved at first use, so that a checkpoint loads where the variables are not set."""
+        """Return the config. It is resolved lazily, so a checkpoint loads even where variables are unset."""
         if self._config is None:
             for key, value in self._document.items():
                 _refuse_hidden_secrets(value, key)
@@ -31,16 +31,16 @@ class PortableConfig:
         return self._config
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A loader that serves itself has no use for a token.
+        # A `LocalLoader` needs no token, so dropping it keeps a config with a literal token usable.
         server = {key: value for key, value in (self._document.get("server") or {}).items() if key != "token"}
         document = {**self._document, "server": server}
-        return PortableConfig, (without_secrets(document, _unless_literal),)
+        return PortableConfig, (without_secrets(document, _hide_if_literal),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PortableConfig":
         return self
 
 
-def _unless_literal(secret: Any) -> str:
+def _hide_if_literal(secret: Any) -> str:
     return secret if is_variable(secret) else HIDDEN
 
 
@@ -51,7 +51,7 @@ def _refuse_hidden_secrets(value: Any, key: str) -> None:
     elif HIDDEN in json.dumps(value):
         raise ConfigError(
             f"{key}: this loader came from a pickle, which leaves secrets out; write the secret as ${{NAME}} "
-            "and set that environment variable, or make the loader in this process"
+            "and set that environment variable, or create the loader in this process"
         )
 
 

@@ -1,4 +1,4 @@
-"""The keys of a config, checked.
+"""Defines and validates the keys of a config.
 
 The `...Settings` classes mirror the file. `parse_config` turns them into a `Config`, in which each `type` has
 become a source or a pipeline. Nothing here reads any data.
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
 
 from batchserver.config.held_out import check_disjoint_portions, check_portion_key
 from batchserver.core.errors import ConfigError
@@ -25,9 +25,15 @@ T = TypeVar("T", Source, Pipeline)
 MAX_MIXTURE_SOURCES = 256
 MAX_WORKERS = 1024
 EVALUATION_NAMES = ("val", "valid", "validation", "test", "eval")
-# Weights travel as integers, so that every machine takes the same turns.
+# Weights are sent as integers, so that every machine computes the same order of sources.
 _WEIGHT_SCALE = 10**9
 _NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+# What to suggest if one of a dataset's sections is given a single value.
+_MAPPING_EXAMPLES = {
+    **dict.fromkeys(("source", "pipeline"), "{type: NAME}, with that type's keys beside it"),
+    "cache": "{size: 8GB}, or null for no cache",
+    "packing": "{tokens: 32768, patch_size: 16}",
+}
 
 Auto = BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -68,7 +74,7 @@ class OrderSettings(Settings):
     @model_validator(mode="after")
     def _run_needs_blocks(self) -> "OrderSettings":
         if "run" in self.model_fields_set and self.type != "block":
-            raise ValueError("run belongs to the block order; add type: block")
+            raise ValueError("`run` applies only to the block order; add type: block")
         return self
 
 
@@ -97,42 +103,28 @@ class DatasetSettings(Settings):
     def _order_by_name(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
 
-    @field_validator("source", "pipeline", mode="before")
+    @field_validator(*_MAPPING_EXAMPLES, mode="before")
     @classmethod
-    def _needs_a_type(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            raise ValueError("must be a mapping; write {type: NAME}, with that type's keys beside it")
-        return value
-
-    @field_validator("cache", mode="before")
-    @classmethod
-    def _needs_a_size(cls, value: Any) -> Any:
+    def _require_mapping(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, str | int):
-            raise ValueError("must be a mapping; write {size: 8GB}, or null for no cache")
-        return value
-
-    @field_validator("packing", mode="before")
-    @classmethod
-    def _needs_a_budget(cls, value: Any) -> Any:
-        if isinstance(value, str | int):
-            raise ValueError("must be a mapping; write {tokens: 32768, patch_size: 16}")
+            raise ValueError(f"must be a mapping; write {_MAPPING_EXAMPLES[str(info.field_name)]}")
         return value
 
     @field_validator("deny", mode="before")
     @classmethod
-    def _one_name(cls, value: Any) -> Any:
+    def _allow_single_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
 
 
-class _MixtureEntry(Settings):
+class _MixtureMember(Settings):
     weight: float = Field(ge=0, le=10**9)
     source: dict[str, Any]
 
 
 class _Mixture(Settings):
-    sources: dict[str, _MixtureEntry] = Field(min_length=1, max_length=MAX_MIXTURE_SOURCES)
+    sources: dict[str, _MixtureMember] = Field(min_length=1, max_length=MAX_MIXTURE_SOURCES)
     order_version: int = Field(default=2, ge=1, le=2)
-    """Version 1 gives the sources their turns in a fixed cycle, and version 2 shuffles the turns."""
+    """Version 1 takes the sources in a fixed cycle, and version 2 takes them in a shuffled order."""
 
 
 class _Document(Settings):
@@ -141,14 +133,15 @@ class _Document(Settings):
 
     @field_validator("server", mode="before")
     @classmethod
-    def _every_key_commented_out(cls, value: Any) -> Any:
+    def _allow_empty_section(cls, value: Any) -> Any:
+        """YAML reads a section as null if all its keys are commented out."""
         return {} if value is None else value
 
 
 @dataclass(frozen=True)
 class WeightedSource:
     name: str
-    """Empty outside a mixture."""
+    """The source's name in its mixture, or "" if the dataset is not a mixture."""
     source: Source
     weight: int = 0
 
@@ -160,7 +153,7 @@ class DatasetConfig:
     pipeline_type: str
     pipeline: Pipeline
     sources: tuple[WeightedSource, ...]
-    """Empty if the pipeline needs no source. Those of a mixture are sorted by name."""
+    """Empty if the pipeline needs no source. A mixture's sources are sorted by name."""
     peers: dict[str, "DatasetConfig"] = field(default_factory=dict, repr=False, compare=False)
     """All datasets of the config, including this one, for the checks that compare them."""
 
@@ -170,27 +163,23 @@ class DatasetConfig:
 
     @property
     def shuffles_turns(self) -> bool:
-        """Whether a new run takes version 2 of the mixture's order."""
+        """Whether a new run uses version 2 of the mixture's order."""
         return self.is_mixture and _mixture(self.settings.source or {}, "").order_version == 2
 
     def label_of(self, configured: WeightedSource) -> str:
-        """What messages call one of the dataset's sources."""
+        """Return the name that messages use for one of the dataset's sources."""
         return f"{self.name}:{configured.name}" if self.is_mixture else self.name
 
     def defaults(self) -> dict[str, bool]:
-        """What a loader takes for `shuffle`, `drop_last` and `pad` unless it is told otherwise."""
+        """Return the values of `shuffle`, `drop_last` and `pad` for a loader that does not set them."""
         settings = self.settings
         is_training = not self.pipeline.evaluation
-        shuffle = settings.shuffle
-        if shuffle is None:
-            shuffle = is_training
+        shuffle = is_training if settings.shuffle is None else settings.shuffle
         pad = settings.pad
         if pad is None:
-            # Such an epoch is cut from an endless stream, so its last step may as well be filled.
+            # With `samples_per_epoch`, epochs are cut from an endless stream, so the last step can be full.
             pad = is_training and bool(settings.samples_per_epoch) and not settings.drop_last
-        drop_last = settings.drop_last
-        if drop_last is None:
-            drop_last = is_training and not pad
+        drop_last = (is_training and not pad) if settings.drop_last is None else settings.drop_last
         return {"shuffle": shuffle, "drop_last": drop_last, "pad": pad}
 
 
@@ -199,7 +188,7 @@ class Config:
     server: ServerSettings
     datasets: dict[str, DatasetConfig]
     document: Mapping[str, Any]
-    """What this was parsed from, for worker processes. It may hold secrets."""
+    """The document that was parsed. Worker processes parse it again. It may contain secrets."""
 
     def __repr__(self) -> str:
         return f"Config(datasets={list(self.datasets)})"
@@ -234,34 +223,36 @@ def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
     keys = settings.pipeline
     if settings.evaluation or is_evaluation_by_name:
         keys = {**keys, "evaluation": True}
-    pipeline = _typed(keys, PIPELINE_TYPES, Pipeline, f"{where}.pipeline")
+    pipeline = _create(keys, PIPELINE_TYPES, Pipeline, f"{where}.pipeline")
     sources = _sources(settings.source, f"{where}.source")
     if settings.drop_last and settings.pad:
         raise ConfigError(f"{where}: drop_last and pad exclude each other; keep one")
-    as_training = ""
-    if is_evaluation_by_name:
-        as_training = (
-            f". The name {name} makes it an evaluation dataset; to train on it, set `evaluation: false`"
-        )
-    if settings.deny and (pipeline.evaluation or settings.on_error == "raise"):
-        raise ConfigError(
-            f"{where}.deny: this dataset never substitutes; use source.exclude instead{as_training}"
-        )
-    if pipeline.evaluation and (settings.shuffle or settings.drop_last):
-        key = "shuffle" if settings.shuffle else "drop_last"
-        raise ConfigError(
-            f"{where}: an evaluation dataset is unshuffled and keeps its tail; remove `{key}`{as_training}"
-        )
     config = DatasetConfig(name, settings, keys["type"], pipeline, sources)
-    if pipeline.evaluation and config.is_mixture:
-        raise ConfigError(
-            f"{where}: a mixture has no end to evaluate to; make each source a dataset{as_training}"
-        )
+    if conflict := _evaluation_conflict(config):
+        hint = f". The name {name} makes it an evaluation dataset; to train on it, set `evaluation: false`"
+        raise ConfigError(conflict + hint if is_evaluation_by_name else conflict)
     for key, source in _sources_by_key([config]).items():
         check_portion_key(source, key)
     if settings.packing:
         _check_packing(settings.packing, config)
     return config
+
+
+def _evaluation_conflict(config: DatasetConfig) -> str | None:
+    """Describe the first setting that does not suit a dataset which must serve each record exactly once."""
+    where = f"datasets.{config.name}"
+    settings = config.settings
+    is_evaluation = config.pipeline.evaluation
+    if settings.deny and (is_evaluation or settings.on_error == "raise"):
+        return f"{where}.deny: this dataset never substitutes; use source.exclude instead"
+    if is_evaluation and (settings.shuffle or settings.drop_last):
+        key = "shuffle" if settings.shuffle else "drop_last"
+        return f"{where}: an evaluation dataset is unshuffled and keeps its last batch; remove `{key}`"
+    if is_evaluation and config.is_mixture:
+        return (
+            f"{where}: a mixture never ends, so it cannot be used for evaluation; make each source a dataset"
+        )
+    return None
 
 
 def _sources_by_key(datasets: Iterable[DatasetConfig]) -> dict[str, Source]:
@@ -273,7 +264,7 @@ def _sources_by_key(datasets: Iterable[DatasetConfig]) -> dict[str, Source]:
 
 
 def _check_packing(packing: Packing, config: DatasetConfig) -> None:
-    """All that can be refused before the index is built."""
+    """Run the checks of `packing` that do not need the index."""
     where = f"datasets.{config.name}.packing"
     if config.settings.order.same_bucket_per_step:
         raise ConfigError(f"{where}: packs cost the same in any bucket; remove order.same_bucket_per_step")
@@ -291,16 +282,16 @@ def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, .
     if keys is None or keys == {"type": "none"}:
         return ()
     if keys.get("type") != "mixture":
-        return (WeightedSource("", _typed(keys, SOURCE_TYPES, Source, where)),)
+        return (WeightedSource("", _create(keys, SOURCE_TYPES, Source, where)),)
     mixture = _mixture(keys, where)
     sources = []
-    for name, entry in sorted(mixture.sources.items()):
+    for name, member in sorted(mixture.sources.items()):
         _check_name(name, f"{where}.sources")
-        if entry.source.get("type") == "mixture":
+        if member.source.get("type") == "mixture":
             raise ConfigError(f"{where}.sources.{name}: mixtures do not nest; list its sources here")
-        source = _typed(entry.source, SOURCE_TYPES, Source, f"{where}.sources.{name}.source")
-        weight = round(entry.weight * _WEIGHT_SCALE)
-        if entry.weight > 0:
+        source = _create(member.source, SOURCE_TYPES, Source, f"{where}.sources.{name}.source")
+        weight = round(member.weight * _WEIGHT_SCALE)
+        if member.weight > 0:
             weight = max(weight, 1)
         sources.append(WeightedSource(name, source, weight))
     if not any(source.weight for source in sources):
@@ -308,8 +299,8 @@ def _sources(keys: dict[str, Any] | None, where: str) -> tuple[WeightedSource, .
     return tuple(sources)
 
 
-def _typed(keys: Mapping[str, Any], types: Mapping[str, str], base: type[T], where: str) -> T:
-    """The source or pipeline that `keys` describe. A pipeline's type may also be `module:Class`."""
+def _create(keys: Mapping[str, Any], types: Mapping[str, str], base: type[T], where: str) -> T:
+    """Create the source or pipeline that `keys` describe. A pipeline's type may also be `module:Class`."""
     known = [*types, "mixture"] if base is Source else list(types)
     if "type" not in keys:
         raise ConfigError(f"{where}.type: is required; {suggest('', known)}")

@@ -1,4 +1,4 @@
-"""YAML as configs use it, with mistakes reported in one line."""
+"""Parses the YAML of a config, and reports a syntax error in one line with its likely fix."""
 
 import re
 from collections.abc import Hashable
@@ -16,16 +16,18 @@ _FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d(?=[eE]))([eE][-+]?\d{1,2})?$")
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and reads numbers as JSON does: `000123` is a record's key, `1e-3` a number."""
+    """Refuses repeated keys, and recognises numbers as JSON does.
+
+    PyYAML would read the record key `000123` as an octal number, `1e-3` as text, and `2024-01-01` as a date.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is repeated", problem_mark=key.start_mark
-                    )
+                    problem = f"{key.value!r} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -42,7 +44,7 @@ def parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        # Only the place, not the line itself, which may hold a secret.
+        # Give only the line's number, because its text may contain a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = _likely_fix(str(error.problem), text.splitlines(), line)
         raise ConfigError(f"{where}, line {line}: {error.problem}; {fix}") from None
@@ -56,7 +58,7 @@ def _likely_fix(problem: str, lines: list[str], line: int) -> str:
     if "\xa0" in with_line_above:
         return "replace the no-break space, here or in the line above, with a plain one"
     if "${" in this_line:
-        return "inside { } or [ ], put quotes round a value with ${...}"
+        return "inside { } or [ ], put quotes around a value with ${...}"
     if "'\\t'" in problem:
         return "indent with spaces"
     return "correct the YAML"

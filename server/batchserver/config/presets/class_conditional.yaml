@@ -13,7 +13,7 @@ datasets:
       exif_transpose: false
       background: null
       color_profile: ignore
-      names_file: "${NAMES_FILE:-}"  # for labels that latents hold themselves
+      names_file: "${NAMES_FILE:-}"  # also needed here, for labels that are stored inside latent files
     drop_last: true
   validation:
     pipeline:

@@ -18,4 +18,4 @@ datasets:
           text: txt
           choose: list
           tokenizer: {path: "${TOKENIZER}", max_length: 77}  # such as openai/clip-vit-base-patch32
-          pad_value: 0  # Hugging Face's tokenizer would repeat the end token
+          pad_value: 0  # Hugging Face's tokenizer would pad with the end token

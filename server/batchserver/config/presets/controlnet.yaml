@@ -1,4 +1,4 @@
-# diffusers' train_controlnet.py: an image in [-1, 1], and its condition in [0, 1].
+# diffusers' train_controlnet.py: an image in [-1, 1], and its conditioning image in [0, 1].
 datasets:
   train:
     source:
@@ -18,4 +18,4 @@ datasets:
           text: txt
           choose: list
           dropout: 0  # --proportion_empty_prompts
-          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the checkpoint that is being controlled
+          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the base model that the ControlNet steers

@@ -1,4 +1,4 @@
-# DiT and SiT: `for images, labels in loader`, with squares in [-1, 1].
+# DiT and SiT: `for images, labels in loader`, with square images in [-1, 1].
 datasets:
   train:
     source:

@@ -1,4 +1,4 @@
-# diffusers' train_instruct_pix2pix.py: an image before and after an edit, squashed to squares, and the instruction.
+# diffusers' train_instruct_pix2pix.py: an image before and after an edit, resized to squares, and the instruction.
 datasets:
   train:
     source:
@@ -19,4 +19,4 @@ datasets:
             - normalize: {mean: 0.5, std: 0.5}
         input_ids:
           text: [edit_prompt, txt]
-          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the checkpoint that is being tuned
+          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the model that is being fine-tuned

@@ -1,5 +1,5 @@
 # EDM2, from what `dataset_tool.py encode` wrote: `for latents, labels in loader`, with one-hot labels.
-# The latents are drawn and scaled here, so the loop must not call `encoder.encode_latents`.
+# The pipeline samples and scales the latents, so the loop must not call `encoder.encode_latents`.
 datasets:
   train:
     source:

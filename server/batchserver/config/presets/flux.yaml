@@ -1,4 +1,4 @@
-# Flux, with each image at the nearest shape. Its two prompts are dropped independently.
+# Flux, with each image in the bucket nearest to its aspect ratio. Its two prompts are dropped independently.
 datasets:
   train:
     source:

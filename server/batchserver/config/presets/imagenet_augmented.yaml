@@ -1,4 +1,4 @@
-# Classification with RandAugment, erasing, MixUp and CutMix. Training labels have a share for each class.
+# Classification with RandAugment, erasing, MixUp and CutMix. Training labels are soft: a probability per class.
 datasets:
   train:
     source:

@@ -1,4 +1,4 @@
-# Each image at its own shape, as NaViT and NiT train: a batch is one sequence of patches. Pass batch_size=1.
+# NaViT and NiT: each image keeps its shape, and a batch is one sequence of patches. Pass batch_size=1.
 datasets:
   train:
     source:

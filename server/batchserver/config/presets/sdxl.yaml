@@ -1,4 +1,4 @@
-# NeMo's SDXL, from tar shards with `jpg` and `txt` fields: random squares with their size conditioning.
+# NeMo's SDXL, from tar shards with `jpg` and `txt` fields: random square crops with their size conditioning.
 datasets:
   train:
     source:

@@ -17,4 +17,4 @@ datasets:
         input_ids:
           text: txt
           choose: list
-          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the checkpoint that is being tuned
+          tokenizer: {path: "${MODEL}", subfolder: tokenizer}  # the model that is being fine-tuned

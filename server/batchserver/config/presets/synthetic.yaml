@@ -1,4 +1,4 @@
-# Noise in the shape of NeMo's Stable Diffusion batches. It needs no files.
+# Random data in the shapes of NeMo's Stable Diffusion batches. It needs no files.
 datasets:
   train:
     pipeline: &synthetic

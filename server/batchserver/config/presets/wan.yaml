@@ -7,7 +7,7 @@ datasets:
     pipeline:
       type: recipe
       buckets:
-        sizes: [[480, 832], [832, 480], [640, 640]]  # multiples of 16: the VAE's stride times the patch
+        sizes: [[480, 832], [832, 480], [640, 640]]  # multiples of 16: the VAE's stride times the patch size
       batch:
         pixel_values:
           video: [video, image]
