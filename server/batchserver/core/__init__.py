@@ -1,1 +1,1 @@
-"""What every other part of the server builds on. It imports nothing else of the server."""
+"""Types and utilities that the whole server uses. This package imports no other part of the server."""

@@ -17,16 +17,16 @@ _U64 = struct.Struct("<Q")
 
 
 class DamagedFile(Exception):
-    """The bytes that were asked for are not those that were written."""
+    """The file's size or checksums do not match its content."""
 
 
 def stored_size(length: int) -> int:
-    """The size of the file that holds `length` bytes of content."""
+    """Return the size of the file that holds `length` bytes of content."""
     return length + _U64.size * (-(-length // BLOCK_BYTES) + 1)
 
 
 def with_checksums(key: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The pieces, followed by the rest of the file."""
+    """Yield the pieces of content, followed by the checksums and the length that complete the file."""
     checksums = bytearray()
     length = 0
     unhashed = b""
@@ -42,7 +42,7 @@ def with_checksums(key: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def content_length(descriptor: int) -> int:
-    """Raises `DamagedFile` unless the file has the size that its last bytes state."""
+    """Return the length of the content. Raises `DamagedFile` if the file's size does not agree with it."""
     size = os.fstat(descriptor).st_size
     length = int.from_bytes(os.pread(descriptor, _U64.size, max(0, size - _U64.size)), "little")
     if stored_size(length) != size:
@@ -51,7 +51,7 @@ def content_length(descriptor: int) -> int:
 
 
 def read_checked(descriptor: int, key: str, length: int, start: int, end: int) -> bytes:
-    """A range of content that is `length` bytes long. As for any file, the result stops at its end."""
+    """Read and verify a range. `length` is the length of the whole content, and `end` is clamped to it."""
     end = min(end, length)
     if end <= start:
         return b""

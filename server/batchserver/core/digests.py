@@ -1,4 +1,4 @@
-"""Digests of JSON values. Fingerprints, signatures and stored keys are made of them, so they are frozen."""
+"""Digests of JSON values. Fingerprints, signatures and stored keys use them, so they must never change."""
 
 import hashlib
 import json
@@ -8,5 +8,5 @@ canonical_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_c
 
 
 def digest_of(value: Any) -> str:
-    """32 hex digits that depend on the value alone, not on the order of its dicts."""
+    """Return 32 hex digits that identify the value. The order of keys in its dicts has no effect."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]

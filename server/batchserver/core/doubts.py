@@ -1,7 +1,8 @@
-"""The one way in which sources, decoders and pipelines report doubtful data.
+"""How sources, decoders and pipelines report data warnings.
 
-They call `note_doubt` wherever they notice something. Whoever runs them collects: the index around a scan,
-and a dataset around each record. A doubt never changes what is served.
+They call `note_doubt` wherever they notice something. The code that runs them collects the warnings with
+`collecting`: the index does so around a scan, and a dataset around each record. A data warning never changes
+what is served.
 """
 
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ _collector: ContextVar[tuple[Doubts, str] | None] = ContextVar("doubts", default
 
 
 def note_doubt(what: str, fix: str, name: str | None = None) -> None:
-    """Count one culprit. Without `name`, it is the record that is being worked on."""
+    """Count one occurrence of a data warning. `name` defaults to the record that is being processed."""
     if collector := _collector.get():
         doubts, record = collector
         culprit = name or record
@@ -20,9 +21,9 @@ def note_doubt(what: str, fix: str, name: str | None = None) -> None:
 
 
 class collecting:
-    """What this thread notes inside the `with` block goes into `doubts`."""
+    """A context manager that adds the current thread's data warnings to `doubts`."""
 
-    # It is entered for every sample, and a class is quicker than `contextmanager`.
+    # This is entered for every sample, and a class is faster than `contextmanager`.
     __slots__ = ("_collector", "_token")
 
     def __init__(self, doubts: Doubts, record: str = "") -> None:

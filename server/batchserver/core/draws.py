@@ -1,7 +1,8 @@
-"""Keyed random draws.
+"""Random numbers that are a pure function of a key, such as a seed, an epoch and a position.
 
-Keys and discrete draws are part of the cursor format. They are written out here, not taken from a library,
-so that no upgrade can shift them; tests pin their values.
+No generator carries state from one sample to the next, so any worker can build any batch and get the same
+result. Saved cursors rely on the keys and on the discrete draws. The generator is therefore implemented here,
+where no library upgrade can change it, and tests pin its values.
 """
 
 import hashlib
@@ -19,45 +20,45 @@ _TWO_WORDS = struct.Struct("<QQ")
 
 
 def mix(value: int) -> int:
-    """SplitMix64's finaliser: a bijection on 64 bits in which each input bit reaches each output bit."""
+    """SplitMix64's finaliser: a bijection on 64 bits in which each input bit affects each output bit."""
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & MASK
     value = (value ^ (value >> 27)) * 0x94D049BB133111EB & MASK
     return value ^ (value >> 31)
 
 
 class Draws:
-    """A stream of random values that depends on its key alone."""
+    """A stream of random values that depends only on its key."""
 
     def __init__(self, *key: int | str) -> None:
-        # Each part follows its length, so that ("ab", "c") and ("a", "bc") are different keys.
+        # Each part is prefixed with its length, so that ("ab", "c") and ("a", "bc") are different keys.
         text = "".join([f"{len(str(part))}:{part}" for part in key])
         digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
         self._state, self._whitening = _TWO_WORDS.unpack(digest)
 
     def bits(self) -> int:
-        """64 random bits."""
+        """Return 64 random bits."""
         self._state = (self._state + _GOLDEN) & MASK
         return mix(mix(self._state) ^ self._whitening)
 
     def below(self, bound: int) -> int:
-        """Uniform over `0 .. bound - 1`."""
+        """Return a uniform integer from 0 to `bound - 1`."""
         # With 128 bits the bias is too small to matter, and no draw has to be rejected.
         fraction = self.bits() << 64 | self.bits()
         return (fraction * bound) >> 128
 
     def uniform(self) -> float:
-        """Uniform over [0, 1)."""
+        """Return a uniform float in [0, 1)."""
         return (self.bits() >> 11) / (1 << 53)
 
     def between(self, least: float, most: float) -> float:
-        """Uniform over [least, most)."""
+        """Return a uniform float in [least, most)."""
         return least + (most - least) * self.uniform()
 
     def chance(self, probability: float) -> bool:
         return self.uniform() < probability
 
     def shuffled(self, items: Iterable[T]) -> list[T]:
-        """A Fisher-Yates shuffle."""
+        """Return the items in a random order, by a Fisher-Yates shuffle."""
         result = list(items)
         for last in range(len(result) - 1, 0, -1):
             other = self.below(last + 1)
@@ -65,13 +66,13 @@ class Draws:
         return result
 
     def numpy(self) -> np.random.Generator:
-        """A NumPy generator seeded from this stream. Its distributions may shift between NumPy releases."""
+        """Return a NumPy generator seeded from this stream. Its output may change between NumPy releases."""
         return np.random.Generator(np.random.SFC64([self.bits(), self.bits()]))
 
 
 @dataclass(frozen=True)
 class Visit:
-    """One appearance of a record at one position of one epoch, and in one slot if that is a pack."""
+    """One occurrence of a record in an epoch. If the position holds a pack, `slot` is the index within it."""
 
     seed: int
     epoch: int
@@ -81,27 +82,27 @@ class Visit:
     slot: int | None = None
 
     def draws(self, purpose: str) -> Draws:
-        """Fresh at each visit; the same whatever the batch size or the number of ranks."""
+        """Return draws that differ at each visit, and do not depend on the batch size or number of ranks."""
         if self.slot is None:
             return Draws(self.seed, purpose, "visit", self.epoch, self.position)
         return Draws(self.seed, purpose, "visit", self.epoch, self.position, self.slot)
 
     def record_draws(self, purpose: str) -> Draws:
-        """The same at every visit of this record."""
+        """Return draws that are the same at every visit of this record."""
         return Draws(self.seed, purpose, "record", self.name)
 
 
 @dataclass(frozen=True)
 class BatchScope:
-    """The run of positions that makes one batch."""
+    """The consecutive positions that form one batch. It provides the draws that a whole batch shares."""
 
     seed: int
     epoch: int
     offset: int
     size: int
-    """In samples, also where the batch is a pack, and so one position."""
+    """The number of samples. A pack counts all its samples here, although it takes only one position."""
     mix_shapes: bool = False
-    """The batch is a pack that may hold several buckets."""
+    """Whether the batch is a pack that may hold samples from several buckets."""
 
     def draws(self, purpose: str) -> Draws:
         return Draws(self.seed, purpose, "batch", self.epoch, self.offset)

@@ -1,4 +1,4 @@
-"""Failures, told apart by what the caller should do next. Messages name the culprit and the fix."""
+"""The server's exceptions. The type tells the caller what to do, and the message names the cause and fix."""
 
 import errno
 import re
@@ -6,13 +6,13 @@ import re
 # How C and C++ libraries describe a failed allocation, when they report it as an ordinary error.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|bad_alloc|allocate memory|not enough memory|insufficient memory|alloc(ation)? failed"
-    r"|alloc of size \d+ failed|^Error -4 ",  # The last is zlib's Z_MEM_ERROR.
+    r"|alloc of size \d+ failed|^Error -4 ",  # The last pattern is zlib's Z_MEM_ERROR.
     re.IGNORECASE,
 )
 
 
 class BatchServerError(Exception):
-    """A failure whose message says all that a user needs, so it is shown without a traceback."""
+    """An expected failure. Its message is all that a user needs, so it is shown without a traceback."""
 
 
 class ConfigError(BatchServerError):
@@ -24,26 +24,29 @@ class MissingField(ConfigError):
 
 
 class BadRecord(BatchServerError):
-    """A record's bytes were read whole, but cannot be used. The dataset may substitute another record.
+    """A record's bytes were read completely, but cannot be used. The dataset may substitute another record.
 
-    The message gives the reason alone; the dataset adds the record's name.
+    The message gives only the reason; the dataset adds the record's name.
     """
 
 
 class ReadError(BatchServerError):
-    """Storage failed, and may work later. Never a reason to substitute: batches must not depend on luck."""
+    """Storage failed, but a retry may succeed.
+
+    The record is never substituted, because the contents of a batch must not depend on transient failures.
+    """
 
 
 class SourceChanged(BatchServerError):
-    """A file is missing or is not the one that was indexed. Asking again will not help."""
+    """A file is missing or differs from the one that was indexed. A retry will not help."""
 
 
 class InvalidRequest(BatchServerError):
-    """A request is malformed or beyond a limit."""
+    """A request is malformed or exceeds a limit."""
 
 
 class UnequalShapes(BatchServerError):
-    """Samples cannot be stacked. `samples` are two that differ, by their places in what `collate` got."""
+    """Samples cannot be stacked. `samples` has the indices, in `collate`'s input, of two that differ."""
 
     def __init__(self, message: str, samples: tuple[int, ...] = ()) -> None:
         super().__init__(message)
@@ -51,7 +54,7 @@ class UnequalShapes(BatchServerError):
 
 
 class BuildFailed(BatchServerError):
-    """A batch cannot be built, here or anywhere. The message names the record."""
+    """A batch cannot be built, and would fail on any other server too. The message names the record."""
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:

@@ -1,4 +1,8 @@
-"""Describes users' code as it is loaded, so that data derived from it is made again when it changes."""
+"""Digests users' code, so that indexes and caches that depend on it are rebuilt when it changes.
+
+The digests cover the loaded bytecode rather than the source files, which may have been edited since the
+import.
+"""
 
 import inspect
 import json
@@ -18,16 +22,16 @@ def is_users_module(name: str) -> bool:
 
 
 def instructions(value: Any) -> Any:
-    """A code object or one of its constants, in a form whose `repr` is the same in every process."""
+    """Convert a code object, or one of its constants, to a form whose `repr` is the same in every process."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, [instructions(constant) for constant in value.co_consts]
     return sorted(map(ascii, value)) if isinstance(value, set | frozenset) else value
 
 
 def digest_of_methods(kind: type, names: Iterable[str]) -> str | None:
-    """Covers these methods, and the functions, methods and plain constants that they name, at any depth.
+    """Digest the named methods of a class, and all the functions, methods and constants that they refer to.
 
-    Any other edit of their module keeps the digest. None if none of the methods is a user's.
+    Other edits to the module do not change the digest. Returns None if the user defined none of the methods.
     """
     described: list[Any] = []
     seen: set[FunctionType] = set()
@@ -48,7 +52,7 @@ def digest_of_methods(kind: type, names: Iterable[str]) -> str | None:
 
 
 def _definitions(kind: type, name: str) -> list[Any]:
-    """The default of a config key, or else each definition in the class and its bases, for `super()`."""
+    """Return a config key's default, or else every definition of `name` that `super()` could reach."""
     if field := getattr(kind, "model_fields", {}).get(name):
         return [field.default]
     users_classes = [base for base in kind.__mro__ if is_users_module(base.__module__)]
@@ -63,7 +67,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _constant(value: Any) -> str | None:
-    """None for anything but plain data, since another object's `repr` may differ between processes."""
+    """Return plain data as JSON, and None for other objects, whose `repr` may differ between processes."""
     try:
         return json.dumps(instructions(value))
     except (TypeError, ValueError):

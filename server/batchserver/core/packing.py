@@ -1,4 +1,4 @@
-"""A dataset's `packing` keys. Pipelines read them, and the order is named after them."""
+"""A dataset's `packing` settings. They are in `core` because both the config and the pipelines use them."""
 
 from pydantic import Field
 
@@ -10,16 +10,19 @@ MAX_TOKENS = (1 << 31) - 1
 
 
 class Packing(Settings):
+    """How samples are packed into batches with a budget of tokens."""
+
     tokens: int = Field(ge=1, le=MAX_TOKENS)
-    """The most that one pack may have."""
+    """The maximum number of tokens in one pack."""
     patch_size: int | None = Field(default=None, ge=1, le=65536)
-    """A token's side in pixels, the VAE's stride included."""
+    """The side of one token in pixels: the model's patch size times the VAE's stride."""
     frames_per_token: int = Field(default=1, ge=1, le=65536)
-    """The first frame has tokens of its own, and the others share them in groups of so many."""
+    """How many frames share a set of tokens. The first frame always has a set of its own."""
     mix_shapes: bool = False
+    """Whether one pack may hold samples from different buckets."""
 
     def tokens_of(self, height: int, width: int, frames: int = 1) -> int:
-        """Raises `ConfigError` if tokens do not tile the sample exactly."""
+        """Return a sample's number of tokens. Raises `ConfigError` if tokens do not tile it exactly."""
         side = self.required_patch_size()
         if height % side or width % side:
             raise ConfigError(

@@ -1,8 +1,11 @@
-"""Fields that stay in storage, and are read by range while a pipeline works on them.
+"""Large fields, such as videos, that stay in storage and are read by byte range while a pipeline uses them.
 
-A decoder may take a failed read for the end of its file, or for damage, and then give a wrong result or call
-the record bad. So whoever runs one does it inside `ranged_reads`, which raises the failure whatever became
-of it. What has been read is kept until that block ends, so a second look at a header costs no request.
+`RangedBytes` is such a field. It reads ahead and keeps recent ranges, so that a decoder's many small reads
+become a few requests.
+
+A decoder may mistake a failed read for the end of its file or for damage, and then return a wrong result or
+report a bad record. Code that runs a decoder must therefore do so inside `ranged_reads`, which raises the
+read's own error even if the decoder swallowed it. The ranges that were kept are freed when that block ends.
 """
 
 import io
@@ -16,20 +19,22 @@ from typing import BinaryIO
 from batchserver.core.files import SeekableReader
 
 MAX_KEPT_BYTES = 16 << 20
-"""Of one field, while its record is worked on."""
+"""How much of one field is kept in memory while its record is processed."""
 
 _SMALLEST_READ = 32 << 10
 _LARGEST_FIRST_READ = 1 << 20
 _LARGEST_READ = 8 << 20
-# After a seek, this share of the file is read. A few seconds of a long video then take a few requests.
+# The first read after a seek fetches this share of the file, so a short clip takes only a few requests.
 _FIRST_READ_SHARE = 1 / 256
 
 Waiting = Callable[[], AbstractContextManager[object]]
-"""Entered around each read that crosses a network."""
+"""Returns a context manager that is entered around each read from remote storage."""
 
 
 @dataclass
 class _Block:
+    """The state of one `ranged_reads` block."""
+
     waiting: Waiting = nullcontext
     advanced: Callable[[], object] | None = None
     used: set["RangedBytes"] = field(default_factory=set)
@@ -43,9 +48,9 @@ _block: ContextVar[_Block | None] = ContextVar("ranged reads", default=None)
 def ranged_reads(
     waiting: Waiting = nullcontext, advanced: Callable[[], object] | None = None
 ) -> Iterator[None]:
-    """If a ranged read of this thread fails inside, the block ends with that failure.
+    """Raise the error of any ranged read that fails in this thread, however the code in the block ends.
 
-    `advanced` is called at each read, so that a pass over a long file can be told from a hang.
+    `advanced` is called at each read, so that reading through a long file is not mistaken for a hang.
     """
     block = _Block(waiting, advanced)
     token = _block.set(block)
@@ -63,14 +68,17 @@ def ranged_reads(
 
 
 def raise_if_a_read_failed() -> None:
-    """For a result that would outlive the block, as in a cache."""
+    """Raise a failed read's error now. Call this before caching a result inside a `ranged_reads` block."""
     block = _block.get()
     if block and block.failure:
         raise block.failure
 
 
 class RangedBytes:
-    """`size` bytes, of which `head` are at hand and `fetch(start, end)` gives others. For one thread."""
+    """A field of `size` bytes that is read on demand. It is not thread-safe.
+
+    `head` is the start of the field, which is already in memory. `fetch(start, end)` reads any other range.
+    """
 
     def __init__(
         self, size: int, head: bytes, fetch: Callable[[int, int], bytes], *, is_remote: bool = False
@@ -80,9 +88,9 @@ class RangedBytes:
         self._fetch = fetch
         self._is_remote = is_remote
         self._kept: deque[tuple[int, bytes]] = deque()
-        """Pieces with their starts, the latest first."""
+        """The fetched pieces with their offsets, newest first."""
         self._run = range(len(head))
-        """The latest stretch that was fetched from front to back."""
+        """The range covered by the current run of sequential fetches."""
 
     @classmethod
     def of(cls, data: bytes) -> "RangedBytes":
@@ -111,10 +119,13 @@ class RangedBytes:
         return None
 
     def _new_piece(self, start: int, end: int) -> tuple[int, bytes]:
-        """Reads grow by half while they follow one another, so at most a third of a long run is wasted."""
+        """Fetch a piece that begins at `start`, with read-ahead.
+
+        A sequential fetch takes half as much as its run has covered, so at most a third of a run is wasted.
+        """
         first_read = min(max(int(self.size * _FIRST_READ_SHARE), _SMALLEST_READ), _LARGEST_FIRST_READ)
-        goes_on = self._run.stop <= start <= self._run.stop + first_read
-        run_start = self._run.start if goes_on else start
+        is_sequential = self._run.stop <= start <= self._run.stop + first_read
+        run_start = self._run.start if is_sequential else start
         length = max(end - start, first_read, (start - run_start) // 2)
         end = min(start + min(length, _LARGEST_READ), self.size)
         self._run = range(run_start, end)

@@ -1,4 +1,4 @@
-"""Which values of a config are secrets, and so stay out of descriptions and messages."""
+"""Recognises the secrets in a config, so that they can be kept out of descriptions, messages and pickles."""
 
 import re
 from collections.abc import Callable
@@ -11,18 +11,18 @@ _SECRET_KEY = re.compile(
     r"|(access|api|account|private|sas)[_-]?key",
     re.IGNORECASE,
 )
-# A tokenizer's tokens are settings, which a trainer may check with `expect`.
+# Keys such as `pad_token` are ordinary settings, which a trainer may check with `expect`.
 _VOCABULARY_KEY = re.compile(
     r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|null|start|end|class|image|instance|placeholder|initializer)_token"
 )
-# The user and password before the host, and what signs a link.
+# Matches the user and password before a URL's host, and the signature or token in its query.
 _SECRET_IN_URL = re.compile(
     r"(?<=://)[^/@\s]+(?=@)|(?:(?<=signature=)|(?<=token=)|(?<=[?&]sig=))[^&\s]+", re.IGNORECASE
 )
 
 
 def without_secrets(value: Any, stand_in: Callable[[Any], str]) -> Any:
-    """A copy of a JSON value, with `stand_in(secret)` in place of each secret."""
+    """Return a copy of a JSON value, with `stand_in(secret)` in place of each secret."""
     if isinstance(value, dict):
         return {
             key: stand_in(item) if is_secret(str(key), item) else without_secrets(item, stand_in)
@@ -39,5 +39,5 @@ def is_secret(key: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or _VOCABULARY_KEY.fullmatch(key):
         return False
     if key.endswith("token") and isinstance(value, int | float):
-        return False  # a size, such as `pixels_per_token`
+        return False  # This is a size, such as `pixels_per_token`
     return bool(_SECRET_KEY.search(key))

@@ -1,4 +1,4 @@
-"""The base of everything that a config can set, and one-line reports of what is wrong with it."""
+"""`Settings`, the base class of everything that a config can set, with one-line validation errors."""
 
 import difflib
 import importlib
@@ -28,7 +28,7 @@ from batchserver.core.released_defaults import released_defaults
 from batchserver.core.secrets import HIDDEN, is_secret, without_secrets
 
 S = TypeVar("S", bound="Settings")
-# In place of pydantic's words, which name Python types and give no fix.
+# Replacements for pydantic's messages, which name Python types and suggest no fix.
 _WANTED = {
     **dict.fromkeys(("dict_type", "model_type"), "must be a mapping, such as {key: value}"),
     **dict.fromkeys(("list_type", "tuple_type", "frozen_set_type"), "must be a list, such as [a, b]"),
@@ -38,24 +38,22 @@ _WANTED = {
 }
 
 
-def _with_whole_unit(size: Any) -> Any:
-    """Kubernetes writes 8Gi for 8GiB."""
-    if isinstance(size, str) and size.endswith("i"):
-        return f"{size}B"
-    return size
+def _accept_kubernetes_unit(size: Any) -> Any:
+    """Accept 8Gi for 8GiB."""
+    return f"{size}B" if isinstance(size, str) and size.endswith("i") else size
 
 
-def _not_a_forgotten_unit(size: ByteSize) -> ByteSize:
+def _refuse_missing_unit(size: ByteSize) -> ByteSize:
     if size < 4096:
         raise ValueError(f"{int(size)} bytes is too little; give a unit, as in 8GB")
     return size
 
 
-Size = Annotated[ByteSize, BeforeValidator(_with_whole_unit), AfterValidator(_not_a_forgotten_unit)]
+Size = Annotated[ByteSize, BeforeValidator(_accept_kubernetes_unit), AfterValidator(_refuse_missing_unit)]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for a mistyped word: the nearest known one, or else all of them."""
+    """Return a hint for a mistyped word: the closest known word, or else the list of all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     if nearest:
@@ -64,7 +62,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 class Settings(BaseModel):
-    """Annotated class attributes are config keys. Validators raise ValueError, with the fix."""
+    """A section of a config, whose keys are the annotated class attributes.
+
+    A validator raises ValueError with a message that includes the fix. `parse` adds the dotted key to it.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -89,7 +90,7 @@ class Settings(BaseModel):
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler, options: SerializationInfo) -> Any:
-        """`exclude_defaults` compares with the released defaults, since stored keys are made with it."""
+        """Make `exclude_defaults` compare with the released defaults. See `released_defaults` for why."""
         keys = dump(self)
         if not options.exclude_defaults:
             return keys
@@ -105,7 +106,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls: type[S], values: Any, where: str) -> S:
-        """Validate `values`, which stand at the dotted key `where` of the config."""
+        """Validate `values`. `where` is their dotted key in the config, for the `ConfigError`."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -113,7 +114,7 @@ class Settings(BaseModel):
 
 
 def _describe_problem(problem: Mapping[str, Any], where: str) -> str:
-    """One of pydantic's errors as a line that starts with the dotted key."""
+    """Format one of pydantic's errors as a line that starts with the dotted key."""
     path = [str(part) for part in (where, *problem["loc"]) if part != ""]
     key = ".".join(path) or "config"
     if problem["type"] == "missing":
@@ -130,7 +131,7 @@ def _describe_problem(problem: Mapping[str, Any], where: str) -> str:
 
 
 def _plain_types(annotation: Any) -> set[Any]:
-    """The alternatives of an annotation, less None and constraints."""
+    """Return the types that an annotation allows, without None and without constraints."""
     if get_origin(annotation) is Annotated:
         return _plain_types(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
@@ -139,9 +140,9 @@ def _plain_types(annotation: Any) -> set[Any]:
 
 
 def _refuse_lossy_value(key: str, value: bool | float, types: set[Any]) -> None:
-    """Pydantic would take `true` for 1, and `version: 1.10` for the text "1.1"."""
+    """Refuse values that pydantic would silently change, such as `true` to 1 or `1.10` to the text "1.1"."""
     if types == {str}:
-        raise ValueError(f"{key} is text, but YAML reads this one as {value}; put quotes round it")
+        raise ValueError(f"{key} is text, but YAML reads this value as {value}; put quotes around it")
     if isinstance(value, bool) and types <= {int, float, ByteSize}:
         raise ValueError(f"{key} is not a switch; give a number in place of {str(value).lower()}")
 
@@ -150,7 +151,7 @@ def import_object(reference: str) -> Any:
     """Import `package.module:name`, from the environment or the working directory."""
     module_name, _, path = reference.partition(":")
     if not module_name or not path:
-        raise ConfigError(f"{reference!r} names no Python object; write it as package.module:name")
+        raise ConfigError(f"{reference!r} does not name a Python object; write it as package.module:name")
     if module_name.startswith(".") or module_name.endswith(".py") or os.sep in module_name:
         raise ConfigError(
             f"{reference!r} names a file; write package.module:name, without .py, "
@@ -175,11 +176,11 @@ def import_object(reference: str) -> Any:
 
 
 def _import_failure(error: BaseException) -> str:
-    """Why a user's module failed as it was imported, with the line to look at."""
+    """Describe why importing a user's module failed, and at which line."""
     if isinstance(error, SyntaxError):
         return f"{error.msg} at {error.filename}:{error.lineno}; correct that line"
     frames = traceback.extract_tb(error.__traceback__)
-    # The innermost statement at a module's top level says more than the library function that raised.
+    # The innermost top-level statement is the user's own line. The last frame is often inside a library.
     top_level = [frame for frame in frames if frame.name == "<module>"]
     culprit = (top_level or frames)[-1]
     where = f"{culprit.filename}:{culprit.lineno}"

@@ -1,4 +1,8 @@
-"""Text as people and their editors save it."""
+"""Decodes users' text files: configs, captions, lists and tables.
+
+A file is UTF-8 unless it starts with a byte order mark, which may also declare UTF-16 or UTF-32. No encoding
+is ever guessed, because a wrong guess would silently change captions and file names.
+"""
 
 import codecs
 import json
@@ -9,37 +13,47 @@ from pydantic_core import from_json
 from batchserver.core.errors import ConfigError
 
 SNIFFED_BYTES = 4096
-"""As many as `detect_encoding` looks at."""
+"""How much of a file's start a reader looks at to find out what kind of file it is."""
 MAX_CAPTION_BYTES = 1 << 20
-"""Of a caption as it is stored. A list of captions counts as one."""
+"""The limit on the stored size of a caption. A list of captions counts as one."""
 CAPTION_TOO_LARGE = f"its caption is over {MAX_CAPTION_BYTES >> 20} MiB"
+
+# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
+_ENCODING_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_HAS_NUL = "holds a NUL, so this is not text, or is UTF-16 without a byte order mark; save the file as UTF-8"
 
 
 def detect_encoding(data: bytes) -> tuple[str, int]:
-    """The encoding of a file that begins with `data`, and the length of its byte order mark.
+    for mark, encoding in _ENCODING_BY_MARK.items():
+        if data.startswith(mark):
+            return encoding, len(mark)
+    return "utf-8", 0
 
-    The name includes the byte order, so that any line of the file can be decoded on its own.
+
+def file_encoding(head: bytes, name: str) -> tuple[str, int]:
+    """Return the encoding of a file that starts with `head`, and the length of its byte order mark.
+
+    This is for files that are read line by line. The encoding's name includes the byte order, so that any
+    line can be decoded on its own.
     """
-    encoding: str = json.detect_encoding(data)
-    mark_length = len("".encode(encoding))
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if data.startswith(codecs.BOM_UTF16_LE) else "-be"
-    elif encoding.startswith("utf-16") and not _has_zero_high_bytes(data[:SNIFFED_BYTES], encoding):
-        encoding = "utf-8"  # Its NULs then get it refused.
-    return encoding.removesuffix("-sig"), mark_length
-
-
-def _has_zero_high_bytes(head: bytes, encoding: str) -> bool:
-    """Whether half of the characters confirm the byte order, which the library takes from the first alone.
-
-    A first character such as U+4E00 looks like a letter in the other order.
-    """
-    high_bytes = head[1::2] if encoding == "utf-16-le" else head[0::2]
-    return 2 * high_bytes.count(0) >= len(head) // 2
+    encoding, start = detect_encoding(head)
+    # A file that starts with a block of zeros is damaged instead, which its reader reports.
+    if not start and 0 in head[:4] and any(head[:4]):
+        raise ConfigError(f"{name}: line 1 {_HAS_NUL}")
+    return encoding, start
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, without its mark and with line ends untouched. Never guesses a code page."""
+    """Decode a whole file. The byte order mark is removed, and line ends are left as they are.
+
+    Raises ValueError with the number of the first line that is not valid text.
+    """
     encoding, start = detect_encoding(data)
     try:
         text = data[start:].decode(encoding)
@@ -47,14 +61,11 @@ def decode_text(data: bytes) -> str:
         line = data[start : start + error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(
             f"line {line} is not valid {encoding.upper()} (byte 0x{error.object[error.start]:02x}), "
-            "and its encoding cannot be told from the bytes; save the file as UTF-8"
+            "and no byte order mark names another encoding; save the file as UTF-8"
         ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"line {line} holds a NUL, so this is not text, or is UTF-16 without a byte order mark; "
-            "save the file as UTF-8"
-        )
+        raise ValueError(f"line {line} {_HAS_NUL}")
     return text
 
 
@@ -66,24 +77,24 @@ def decode_caption(data: bytes) -> str:
 
 
 def load_json(text: str | bytes) -> Any:
-    """`json.loads`, in a third of the time."""
+    """Like `json.loads`, but about three times as fast."""
     try:
         return from_json(text, cache_strings=False)
     except (ValueError, TypeError):
-        # The faster parser refuses the surrogates that spell a file name which is not UTF-8, escaped or not.
+        # pydantic's parser refuses lone surrogates, which Python uses for file names that are not UTF-8.
         return json.loads(text)
 
 
 def unix_newlines(text: str) -> str:
-    """`str.splitlines` would also split at form feeds and Unicode separators, which captions may hold."""
+    """Convert line ends to LF. Unlike `str.splitlines`, this keeps form feeds and Unicode separators."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def text_lines(data: bytes, name: str) -> list[str]:
-    """The lines of a file that a config names, blank ones included, so that line numbers hold."""
+    """Return the lines of a file that a config names. Blank lines are kept, so line numbers stay correct."""
     try:
         text = decode_text(data)
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
-    # Files joined with `cat` keep the mark of each.
+    # Files that were joined with `cat` have a byte order mark at the start of each part.
     return unix_newlines(text).replace("\n\ufeff", "\n").split("\n")

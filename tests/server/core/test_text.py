@@ -3,33 +3,37 @@ import json
 import pytest
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.text import decode_text, detect_encoding, load_json, text_lines
+from batchserver.core.text import decode_text, file_encoding, load_json, text_lines
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("utf-8", ""), *((name, "\ufeff") for name in ["utf-8", *WIDE])]
+)
 @pytest.mark.parametrize("text", ["", "a", "a café, 猫 and 一 cat\r\n", "a smiling 😀 cat on a mat\n"])
-def test_unicode_encodings_are_read_with_or_without_a_mark(encoding, mark, text):
+def test_utf8_and_files_with_a_byte_order_mark_are_read(encoding, mark, text):
     assert decode_text((mark + text).encode(encoding)) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
 def test_the_encoding_that_an_index_stores_names_its_byte_order(encoding):
     mark = "\ufeff".encode(encoding)
-    assert detect_encoding(mark + "猫".encode(encoding)) == (encoding, len(mark))
-    assert detect_encoding("{}".encode(encoding)) == (encoding, 0)
+    assert file_encoding(mark + "猫".encode(encoding), "f") == (encoding, len(mark))
+
+
+@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("text", ["a", "a cat", "a café", "кошка и собака"])
+def test_utf16_and_utf32_need_a_byte_order_mark(encoding, text):
+    with pytest.raises(ValueError, match=r"byte order mark.*save the file as UTF-8"):
+        decode_text(text.encode(encoding))
+    with pytest.raises(ConfigError, match=r"^a\.csv: .*UTF-16 without a byte order mark"):
+        file_encoding(f"a,{text}".encode(encoding), "a.csv")
 
 
 def test_a_code_page_is_not_guessed():
     with pytest.raises(ValueError, match=r"line 2 .*0xe9.*save the file as UTF-8"):
         decode_text("one\ncafé au lait".encode("cp1252"))
-
-
-def test_doubtful_utf16_is_refused():
-    with pytest.raises(ValueError, match="UTF-16 without a byte order mark"):
-        decode_text("кошка и собака".encode("utf-16-le"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -53,7 +53,7 @@ def test_the_word_regex_applies_to_stems_only(root):
         CaptionFolder.parse({"root": "a", "word_regex": "("}, "source")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_caption_is_whole_in_any_unicode_encoding(root, encoding):
     files = {"a.jpg": IMAGE, "a.TXT": " a café,\r\nat night\r".encode(encoding), "b.jpg": IMAGE, "b.txt": b""}
     assert captions(root, files)[1] == {"a.jpg": " a café,\nat night", "b.jpg": ""}

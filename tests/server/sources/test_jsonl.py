@@ -19,7 +19,8 @@ def read(folder, data, **needs):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_lines_are_read_however_they_were_saved(tmp_path, encoding, end):
-    snapshot, records = read(tmp_path, end.join(LINES).encode(encoding), json=True)
+    mark = "\ufeff" if encoding == "utf-16-be" else ""  # Python writes none for an explicit byte order.
+    snapshot, records = read(tmp_path, (mark + end.join(LINES)).encode(encoding), json=True)
     assert [(r.name, r.fields["json"].decode()) for r in records] == [
         ("a.jsonl:1", LINES[0]),
         ("a.jsonl:3", LINES[2]),
