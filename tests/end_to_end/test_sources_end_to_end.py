@@ -156,16 +156,9 @@ def test_a_server_gives_the_same_records(config, server, kind):
     check_elastic_resume(partial(remote, shuffle=True), kind, [(1, 3), (2, 2), (3, 1)], [2, 1], 5, whole)
 
 
-def test_a_server_counts_what_it_leaves_out(server):
-    for kind, count, reason, culprit in [
-        ("image_folder", 1, "excluded", "class_001/0003.jpg"),
-        ("datalist", 3, "excluded", "class_000/0000.jpg"),
-        ("datalist", 1, "header", "list.csv:1"),
-        ("caption_folder", 1, "not an image", "09.jpg"),
-        ("caption_folder", 1, "caption with no image", "09.txt"),
-        ("jsonl", 8, "q > 0", "0:1"),
-    ]:
-        assert re.search(rf"{kind}: {count}\b.*{reason}.*{culprit}", server.log), server.log
+def test_a_server_warns_of_lost_records_and_of_nothing_that_the_config_left_out(server):
+    [warning] = [line for line in server.log.splitlines() if "WARNING" in line]
+    assert re.search(r"caption_folder: .* lost: 1 x it is not an image \(09\.jpg\)", warning)
 
 
 def test_a_zip_and_a_table_mix_with_a_cache_and_a_substitute(tmp_path):
@@ -185,7 +178,7 @@ def test_a_zip_and_a_table_mix_with_a_cache_and_a_substitute(tmp_path):
         "type": "mixture",
         "sources": {name: {"weight": 1, "source": sources[name]} for name in sources},
     }
-    dataset = {"source": mixture, "pipeline": SMALL_IMAGES, "samples_per_epoch": 16}
+    dataset = {"source": mixture, "pipeline": SMALL_IMAGES, "samples_per_epoch": 64}
     runs = []
     for cache in (None, {"size": "1MB"}):
         config = {
@@ -194,10 +187,10 @@ def test_a_zip_and_a_table_mix_with_a_cache_and_a_substitute(tmp_path):
         }
         with LocalLoader(config, batch_size=4, max_bad_share=1) as loader:
             runs.append([(batch["labels"].tolist(), batch["images"].tolist()) for batch in loader])
-            assert loader.stats()["bad_records"] == 2
+            assert loader.stats()["bad_records"] == 8
     assert runs[0] == runs[1]
     labels = [label for labels, _ in runs[0] for label in labels]
-    assert labels.count(7) == 8 and set(labels) <= {0, 1, 7}
+    assert labels.count(7) == 32 and set(labels) <= {0, 1, 7}
 
 
 def test_an_added_file_ends_a_cursor_unless_the_snapshot_is_pinned(tmp_path):
@@ -233,7 +226,7 @@ def test_the_examples_of_the_docs(tmp_path):
     (tmp_path / "laion").mkdir()
     with tarfile.open(tmp_path / "laion/00000.tar", "w") as tar:
         for key, change in enumerate(changes):
-            fields = {"jpg": jpeg_bytes(16, 16), "txt": b"", "json": json.dumps(good | change).encode()}
+            fields = {"jpg": jpeg_bytes(16, 16), "txt": b"a cat", "json": json.dumps(good | change).encode()}
             for field, data in fields.items():
                 member = tarfile.TarInfo(f"{key:09}.{field}")
                 member.size = len(data)

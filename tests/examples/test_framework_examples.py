@@ -57,7 +57,7 @@ def test_lightning_resumes_from_its_other_checkpoints(lightning, saved_at, step)
 
 def test_lightning_validates_on_each_sample_once_with_or_without_a_sanity_check(lightning):
     unchecked = [rank["saving at epoch end"]["validation"] for rank in lightning]
-    passes = [unchecked[0][:4], unchecked[1][:3]]  # 27 images: the second rank runs out a step early
+    passes = [batches[:4] for batches in unchecked]  # 27 images: the ranks share the last three
     assert sorted(labels(passes[0] + passes[1])) == list(range(27))
     for rank, both_epochs, whole in zip(lightning, unchecked, passes, strict=True):
         assert both_epochs == whole * 2

@@ -1,13 +1,15 @@
 """One small set of samples, stored in every layout that the presets read."""
 
+import io
 import json
 import pickle
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from support.images import jpeg_bytes, write_image_folder
+from support.images import encoded, jpeg_bytes, write_image_folder
 from support.shards import write_shard
 
 RECIPE_PRESETS = (
@@ -60,6 +62,8 @@ def write_layouts(root, depth_maps=False):
     stored = [(key, _fields(key, sample)) for key, sample in SAMPLES.items()]
     if depth_maps:
         stored = [(key, {**fields, "depth.png": fields["jpg"]}) for key, fields in stored]
+        with Image.open(io.BytesIO(stored[0][1]["jpg"])) as photo:
+            stored[0][1]["mask.png"] = encoded(Image.new("L", photo.size, 3), "PNG")
     write_shard(root / "shards/0.tar", stored[:20])
     write_shard(root / "shards/1.tar", stored[20:])
     (root / "loose").mkdir()

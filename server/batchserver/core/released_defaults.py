@@ -13,6 +13,7 @@ import inspect
 from typing import Any
 
 _BY_CLASS: dict[str, dict[str, Any]] = {
+    "DatasetSettings": {"evaluation": False},
     "ImagePipeline": {"exif_transpose": False, "background": None, "color_profile": "ignore"},
     "PyramidFlow": {"rotate_stages": False},
     "Sdxl": {"true_original_size": False},

@@ -36,6 +36,7 @@ def test_startup_with_200_000_shards_reads_one_shards_table_at_most(tmp_path, mo
 
     assert [len(snapshot) for snapshot in (*snapshots, index.load(pin))] == [2_000_000_000] * 4
     folders = [name.partition("/")[0] for name in set(touched)]
-    assert set(folders) - {""} == {"latest", "snapshots", "selections", "tables"}
-    assert folders.count("tables") == 1  # to see that the pin is of this source
-    assert len(touched) < 30
+    # One table and one shard show that the pin is of this source.
+    assert set(folders) - {"", "format"} == {"latest", "snapshots", "selections", "tables", "000000.tar"}
+    assert folders.count("tables") == 1
+    assert len(touched) < 50

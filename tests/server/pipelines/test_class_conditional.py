@@ -71,13 +71,18 @@ def test_the_negative_label_is_an_option():
 
 @pytest.mark.parametrize("y", [7, torch.tensor(7), torch.tensor([7]), np.int32(7), 7.0])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_latents_are_neither_flipped_nor_scaled_and_their_label_wins(y, dtype):
+def test_latents_are_neither_flipped_nor_scaled_and_hold_their_label(y, dtype):
     x = torch.arange(24).reshape(2, 3, 4).to(dtype)
-    batch = batch_of(conditional(), [latent({"x": x, "y": y}, cls=b"2")] * 6)
+    batch = batch_of(conditional(), [latent({"x": x, "y": y})] * 6)
     assert layout(batch)["latents"] == (np.float32, 6, 2, 3, 4)
     assert batch["latents"].tolist() == [x.tolist()] * 6
     assert (batch["labels"].tolist(), batch["name"]) == ([7] * 6, ["7"] * 6)
     assert "images" not in batch
+
+
+def test_a_latent_whose_label_differs_from_the_listed_one_is_bad():
+    with pytest.raises(BadRecord, match="holds the label 7, but 2 is listed"):
+        batch_of(conditional(), [latent({"x": torch.ones(2), "y": 7}, cls=b"2")])
 
 
 def test_a_latent_without_y_takes_the_listed_label():

@@ -17,7 +17,7 @@ FILES = {f"{'ab'[n % 2]}/{n:02}.png": png(4) + random.Random(n).randbytes(40_000
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    rows = "".join(f"{name},1\n" for name in [*FILES, "a/gone.png"])
+    rows = "".join(f"{name},{'ab'.index(name[0])}\n" for name in [*FILES, "a/gone.png"])
     write_files(folder / "loose", FILES | {"metadata.csv": f"file_name,label\n{rows}"})
     write_zip(folder / "all.zip", dict(sorted(FILES.items())))
     return folder

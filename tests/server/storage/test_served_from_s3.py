@@ -82,7 +82,8 @@ def test_a_replica_resumes_from_an_index_in_s3(s3, url, proxy, from_disk, tmp_pa
     with running_server(config, tmp_path, workers=1) as server:
         assert {exchange.method for exchange in proxy.exchanges} <= {"GET", "HEAD"}
         assert any(index_url.removeprefix("s3:/") in exchange.path for exchange in proxy.exchanges)
-        assert not any(exchange.path.endswith(".tar") for exchange in proxy.exchanges if exchange.size)
+        # No shard is scanned. One caption is read, to see that the dataset has any.
+        assert sum(exchange.size for exchange in proxy.exchanges if exchange.path.endswith(".tar")) < 4096
 
         proxy.faults += ["short", None, 503, None, "reset", None] * 3
         with RemoteLoader(server.address, batch_size=BATCH_SIZE) as loader:

@@ -1,5 +1,7 @@
 """The forms of a recipe's packs, against the files as Pillow reads them."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -166,7 +168,9 @@ def test_a_contact_sheet_shows_each_sample_of_a_mixed_pack(root, steps, as_tuple
 
 @pytest.mark.parametrize("as_tuple", [False, True])
 @pytest.mark.parametrize("views", [None, 2])
-def test_a_contact_sheet_lists_by_name_only_what_it_does_not_draw(root, as_tuple, views):
+def test_a_contact_sheet_lists_by_name_only_what_it_does_not_draw(root, tmp_path, as_tuple, views):
+    root = shutil.copytree(root, tmp_path / "labelled")
+    min(root.glob("*.png")).with_suffix(".cls").write_text("7")
     entries = {"labels": {"integer": "cls", "default": 7}}
     keys = config(root, entries=entries, image={"views": views}, pipeline={"as_tuple": as_tuple}, tokens=640)
     assert {tuple(cell.details) for cell in first_sheet(keys)} == {("labels: 7",)}
