@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter
-from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+from batchserver.core.text import SNIFFED_BYTES, file_encoding
 from batchserver.formats.tables.rows import (
     CUT_SHORT,
     MAX_LINE_CHARS,
@@ -89,7 +89,7 @@ class JsonLines(Source):
             if holds_no_data(head):
                 report(NO_DATA, part.name)
                 return
-            encoding, start = detect_encoding(head)
+            encoding, start = file_encoding(head, url)
             line_ends = ("\n".encode(encoding), "\r".encode(encoding))
             is_first = True
             for number, (offset, line) in enumerate(_lines(file, start, encoding), 1):
