@@ -5,12 +5,12 @@ from typing import Any
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import json_metadata
-from batchserver.sources.folders.trees.base import Place, Tree
+from batchserver.sources.folders.trees.base import FileRef, Tree
 
 EDM_LABELS = "dataset.json"
 
 
-def edm_labels_of(tree: Tree, place: Place | None) -> Mapping[str, Any] | None:
+def edm_labels_of(tree: Tree, place: FileRef | None) -> Mapping[str, Any] | None:
     """The label of each file, if `dataset.json` is EDM's. It has none if its `labels` is null."""
     if place is None:
         return None

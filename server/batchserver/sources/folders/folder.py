@@ -63,7 +63,7 @@ from batchserver.sources.folders.stems import (
     without_strays,
 )
 from batchserver.sources.folders.trees import open_tree
-from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, Place, Survey, Tree, branch_of
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, BranchSurvey, FileRef, Tree, branch_of
 from batchserver.sources.folders.trees.zip import ZipTree
 from batchserver.sources.labelled import NOT_IN_CLASSES
 from batchserver.storage import StorageOptions, is_remote
@@ -189,7 +189,9 @@ class Folder(FolderSource):
         surveys = {}
         for field, tree in self._trees.items():
             earlier = {name: stamp.surveys.get(field) for name, stamp in stamps.items()}
-            surveys[field] = tree.survey({name: Survey(*each) for name, each in earlier.items() if each})
+            surveys[field] = tree.survey(
+                {name: BranchSurvey(*each) for name, each in earlier.items() if each}
+            )
         if any(EVERY_BRANCH in of_tree for of_tree in surveys.values()):
             return [Part(EVERY_BRANCH, 0, digest_of(surveys))]
 
@@ -257,7 +259,7 @@ class Folder(FolderSource):
             for _ in range(self._repeats_of(each.name, report)):
                 yield each
 
-    def _own_files(self, branch: str, needs: Needs, report: ScanReporter) -> dict[str, Place]:
+    def _own_files(self, branch: str, needs: Needs, report: ScanReporter) -> dict[str, FileRef]:
         """The files under the root that may be parts of records, less those of paired fields."""
         files = self._trees[_ROOT].files(branch, report, partial(too_large, needs))
         if self.paired:
@@ -300,7 +302,7 @@ class Folder(FolderSource):
         self,
         part: Part,
         stems: Stems,
-        files: Mapping[str, Place],
+        files: Mapping[str, FileRef],
         label_of: Labeller | None,
         needs: Needs,
         report: ScanReporter,
@@ -332,7 +334,7 @@ class Folder(FolderSource):
         folder = record.split("/")[-2]
         return folder.partition("_")[2] if self.repeats and REPEATED_FOLDER.match(f"{folder}/") else folder
 
-    def _paired_files(self, field: str, part: Part, needs: Needs) -> dict[str, list[Place]]:
+    def _paired_files(self, field: str, part: Part, needs: Needs) -> dict[str, list[FileRef]]:
         files = self._trees[field].files(
             part.name, ignore_report, lambda _, size: needs.too_large(size, field)
         )
@@ -343,7 +345,7 @@ class Folder(FolderSource):
             if stem.endswith(ending)
         }
 
-    def _labeller(self, part: Part, files: dict[str, Place], needs: Needs) -> Labeller | None:
+    def _labeller(self, part: Part, files: dict[str, FileRef], needs: Needs) -> Labeller | None:
         """None if the pipeline reads no label. EDM's file is taken out of `files`."""
         if part.name == EVERY_BRANCH:
             edm_labels = edm_labels_of(self._trees[_ROOT], files.get(EDM_LABELS))
@@ -365,7 +367,7 @@ class Folder(FolderSource):
         return partial(self._folder_label, labels)
 
     def _check_class_folders(
-        self, classes: list[str], labels: Mapping[str, int], files: Mapping[str, Place]
+        self, classes: list[str], labels: Mapping[str, int], files: Mapping[str, FileRef]
     ) -> None:
         """`classes` is empty for the part of one class, and `labels` then has only that class."""
         if self.classes:
@@ -467,7 +469,7 @@ class Folder(FolderSource):
     def stamp_covers_files(self, part: Part) -> bool:
         """A large tree on disk is surveyed by its folders' times alone, and has no digest."""
         return part.name != EVERY_BRANCH and all(
-            Survey(*survey).digest for survey in _Stamp.of(part).surveys.values() if survey
+            BranchSurvey(*survey).digest for survey in _Stamp.of(part).surveys.values() if survey
         )
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
@@ -480,7 +482,7 @@ class Folder(FolderSource):
         wanted = [needs.wanted(fields_of(entry.locator)) for entry in entries]
         contents: list[dict[str, Content]] = [{} for _ in entries]
         # By tree and by whether it is ranged, the (record's contents, field, place) of each file to read.
-        reads: dict[tuple[Tree, bool], list[tuple[dict[str, Content], str, Place]]] = defaultdict(list)
+        reads: dict[tuple[Tree, bool], list[tuple[dict[str, Content], str, FileRef]]] = defaultdict(list)
         for entry, fields, content in zip(entries, wanted, contents, strict=True):
             places = entry.locator["files"]
             offered = offered_fields(places)

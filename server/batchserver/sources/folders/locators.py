@@ -22,7 +22,7 @@ from batchserver.sources.folders.base import as_caption
 from batchserver.sources.folders.stems import (
     offered_fields,
 )
-from batchserver.sources.folders.trees.base import TOP, Place
+from batchserver.sources.folders.trees.base import TOP, FileRef
 
 MAX_JSON_BYTES = 8 << 20
 """Of a record's JSON file, which takes about ten times its size once it is parsed."""
@@ -37,7 +37,7 @@ def fields_of(locator: Mapping[str, Any]) -> list[str]:
     return [*fields, "cls"] if "label" in locator else fields
 
 
-def too_large_to_parse(places: Mapping[str, Place], needs: Needs) -> str | None:
+def too_large_to_parse(places: Mapping[str, FileRef], needs: Needs) -> str | None:
     """The reason to leave out a record whose caption or JSON would take too much memory."""
     if all(
         place[1] <= MAX_CAPTION_BYTES or place[0].endswith(PICTURE_EXTENSIONS) for place in places.values()

@@ -61,7 +61,7 @@ class NoPathColumn(ConfigError):
     """None of the columns is known to name files, as far as the given rows show."""
 
 
-class Layout:
+class TableLayout:
     """`rows` are some of the table's first. `text_columns` hold captions, whatever those look like."""
 
     def __init__(
@@ -233,3 +233,6 @@ def typed_value(text: str) -> Any:
     if number := NUMBER.fullmatch(text):
         return float(text) if number[2] or number[3] else int(text)
     return SWITCHES.get(text.lower(), text)
+
+
+Layout = TableLayout

@@ -21,7 +21,7 @@ from batchserver.formats.tables.rows import Row
 from batchserver.sources.base import Found
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
-from batchserver.sources.tables.layout import BY_EXTENSION, URL, Layout, typed_value, urls_refused
+from batchserver.sources.tables.layout import BY_EXTENSION, URL, TableLayout, typed_value, urls_refused
 
 MAX_PATH_CHARS = 4096
 # Pandas writes the labels of a column with a gap as 3.0, while 3.000 may be in thousands.
@@ -50,7 +50,7 @@ class Locating:
     """
 
     def __init__(
-        self, layout: Layout, fields: Mapping[str, str], needs: Needs, root: str, folder: str, table: str
+        self, layout: TableLayout, fields: Mapping[str, str], needs: Needs, root: str, folder: str, table: str
     ) -> None:
         """Paths start from the URL `root`. Names begin with `folder`, or without a path with `table`."""
         self._layout = layout

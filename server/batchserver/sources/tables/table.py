@@ -41,8 +41,8 @@ from batchserver.sources.files.splits import SplitFiles
 from batchserver.sources.files.walking import read_files, require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.tables.layout import (
-    Layout,
     NoPathColumn,
+    TableLayout,
     folded,
     is_usual_path_column,
     spellings,
@@ -164,7 +164,7 @@ class Table(LabelledSource):
 
     def chunks(
         self, part: Part, needs: Needs, report: ScanReporter
-    ) -> Iterator[tuple[Layout, list[tuple[int, Row]]]]:
+    ) -> Iterator[tuple[TableLayout, list[tuple[int, Row]]]]:
         """A table's numbered rows, some at a time, with what its columns are."""
         store, path = self._tables.locate(part)
         url = store.url(path)
@@ -187,8 +187,8 @@ class Table(LabelledSource):
                         ]
                     yield [respelled.get(column, column) for column in table.columns], chunk
 
-        def layout_of(columns: list[str], rows: list[Row]) -> Layout:
-            return Layout(
+        def layout_of(columns: list[str], rows: list[Row]) -> TableLayout:
+            return TableLayout(
                 columns,
                 rows,
                 url,
@@ -197,7 +197,7 @@ class Table(LabelledSource):
                 is_delimited=url.lower().endswith(DELIMITED_SUFFIXES),
             )
 
-        def first_layout(columns: list[str], rows: list[Row]) -> tuple[Layout, list[Row]]:
+        def first_layout(columns: list[str], rows: list[Row]) -> tuple[TableLayout, list[Row]]:
             """With the rows that it is judged from. A table may begin with thousands that have no file."""
             try:
                 return layout_of(columns, rows), rows
@@ -231,7 +231,7 @@ class Table(LabelledSource):
     def _found(
         self,
         part: Part,
-        layout: Layout,
+        layout: TableLayout,
         chunk: list[tuple[int, Row]],
         file_sizes: FileSizes,
         needs: Needs,
@@ -257,7 +257,7 @@ class Table(LabelledSource):
             if _has_its_files(found, needs, report):
                 yield found
 
-    def _locating(self, part: Part, layout: Layout, fields: Mapping[str, str], needs: Needs) -> Locating:
+    def _locating(self, part: Part, layout: TableLayout, fields: Mapping[str, str], needs: Needs) -> Locating:
         # Tables in several folders may list the same paths, so a name begins with its table's folder.
         folder = "" if self.root else posixpath.dirname(part.name)
         return Locating(layout, fields, needs, self._root_of(part).url(""), folder, part.name)

@@ -20,13 +20,13 @@ from batchserver.storage.base import Span, Store
 TOP = "."
 EVERY_BRANCH = "**"
 
-Place = Sequence[Any]
+FileRef = Sequence[Any]
 """JSON-safe: a file's true name and its size, and whatever else its tree needs to read it."""
 TooLarge = Callable[[str, int], str | None]
 """Given the name and size of a file that cannot be read whole, the reason to leave it out, if any."""
 
 
-class Survey(NamedTuple):
+class BranchSurvey(NamedTuple):
     has_samples: bool
     file_count: int
     folder_times: dict[str, list[int]]
@@ -39,15 +39,15 @@ class Tree(ABC):
     store: Store
 
     @abstractmethod
-    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+    def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         """Of each branch; a zip has `EVERY_BRANCH` alone. `known` spares unchanged folders a listing."""
 
     @abstractmethod
-    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]: ...
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]: ...
 
     def files(
         self, branch: str, report: ScanReporter, too_large: TooLarge = lambda name, size: TOO_LARGE
-    ) -> dict[str, Place]:
+    ) -> dict[str, FileRef]:
         """By their names from the root, without what can be no data."""
         files = {}
         for name, place in self._listed(branch, report):
@@ -61,21 +61,21 @@ class Tree(ABC):
                 files[name] = place
         return files
 
-    def has(self, place: Place) -> bool:
+    def has(self, place: FileRef) -> bool:
         """Whether a file that can be read lies under this tree's root."""
         return True
 
-    def file_of(self, place: Place) -> str:
+    def file_of(self, place: FileRef) -> str:
         """The file of `store` that holds it."""
         return str(place[0])
 
-    def open(self, place: Place) -> BinaryIO:
+    def open(self, place: FileRef) -> BinaryIO:
         return self.store.open(place[0])
 
-    def read(self, places: Sequence[Place]) -> Sequence[bytes | BadRecord]:
+    def read(self, places: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
         return read_files(self.store, [Span(place[0], file_size=place[1]) for place in places])
 
-    def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
+    def read_ranged(self, places: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
         return read_ranged(self.store, [Span(place[0], file_size=place[1]) for place in places])
 
 
@@ -86,3 +86,6 @@ def branch_of(name: str) -> str:
 
 def has_samples(names: Iterable[str]) -> bool:
     return any(holds_a_sample(name) and not is_hidden(name) and not is_junk(name) for name in names)
+
+
+Place = FileRef

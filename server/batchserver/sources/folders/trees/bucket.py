@@ -11,8 +11,8 @@ from batchserver.sources.files.walking import is_hidden
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
     TOP,
-    Place,
-    Survey,
+    BranchSurvey,
+    FileRef,
     Tree,
     branch_of,
     has_samples,
@@ -24,7 +24,7 @@ class BucketTree(Tree):
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+    def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         branches: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict, {TOP: {}})
         for info in self.store.list(recursive=True):
             if not is_junk(info.name) and not is_hidden(info.name):
@@ -32,11 +32,11 @@ class BucketTree(Tree):
         if not any(branches.values()):
             raise ConfigError(f"{self.store.url('')} is missing or empty; correct the URL")
         return {
-            branch: Survey(has_samples(files), len(files), {}, digest_of(files))
+            branch: BranchSurvey(has_samples(files), len(files), {}, digest_of(files))
             for branch, files in branches.items()
         }
 
-    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         folder = "" if branch in (TOP, EVERY_BRANCH) else branch
         for info in self.store.list(folder, recursive=branch != TOP):
             # Consoles mark a folder with an empty object of its name.

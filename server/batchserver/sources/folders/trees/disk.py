@@ -20,8 +20,8 @@ from batchserver.sources.files.walking import (
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
     TOP,
-    Place,
-    Survey,
+    BranchSurvey,
+    FileRef,
     Tree,
     has_samples,
 )
@@ -56,10 +56,10 @@ class DiskTree(Tree):
         files = {f"{folder.name}/{entry.name}": entry for folder in folders for entry in folder.files}
         return {folder.name: folder.times for folder in folders}, files
 
-    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+    def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         branches = self._branches()
 
-        def for_each_branch(update: Callable[[str], Survey]) -> dict[str, Survey]:
+        def for_each_branch(update: Callable[[str], BranchSurvey]) -> dict[str, BranchSurvey]:
             return dict(zip(branches, map_in_threads(update, branches, _LISTING_THREADS), strict=True))
 
         surveys = for_each_branch(lambda branch: self._survey_folders(branch, known.get(branch)))
@@ -67,20 +67,20 @@ class DiskTree(Tree):
             return surveys
         return for_each_branch(lambda branch: self._with_digest(branch, surveys[branch]))
 
-    def _survey_folders(self, branch: str, known: Survey | None) -> Survey:
+    def _survey_folders(self, branch: str, known: BranchSurvey | None) -> BranchSurvey:
         if known:
             stamped = known.folder_times.items()
             if all(settled_times(self.store.url(folder)) == times for folder, times in stamped):
                 return known._replace(digest="")
         folder_times, files = self._entries(branch, ignore_report)
-        return Survey(has_samples(files), len(files), folder_times)
+        return BranchSurvey(has_samples(files), len(files), folder_times)
 
-    def _with_digest(self, branch: str, survey: Survey) -> Survey:
+    def _with_digest(self, branch: str, survey: BranchSurvey) -> BranchSurvey:
         _, files = self._entries(branch, ignore_report)
         times = {name: settled_times(entry.path) for name, entry in files.items()}
         return survey._replace(digest=digest_of(times))
 
-    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         for each in self._branches() if branch == EVERY_BRANCH else [branch]:
             _, files = self._entries(each, report)
             for name, entry in files.items():

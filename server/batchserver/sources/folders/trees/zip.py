@@ -13,8 +13,8 @@ from batchserver.formats.archives import zip as zips
 from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
-    Place,
-    Survey,
+    BranchSurvey,
+    FileRef,
     Tree,
 )
 from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
@@ -40,11 +40,11 @@ class ZipTree(Tree):
         self._prefix = f"{folder}/" if folder else ""
         self._key = key
 
-    def survey(self, known: Mapping[str, Survey]) -> dict[str, Survey]:
+    def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         info = require_file(self.store, self._name, self._key)
-        return {EVERY_BRANCH: Survey(True, 1, {}, digest_of([info.size, info.stamp]))}
+        return {EVERY_BRANCH: BranchSurvey(True, 1, {}, digest_of([info.size, info.stamp]))}
 
-    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, Place]]:
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         with self.store.open(self._name) as file:
             members, links = zips.directory(file, self._url)
         for link in links:
@@ -65,13 +65,13 @@ class ZipTree(Tree):
             else:
                 yield name, member
 
-    def has(self, place: Place) -> bool:
+    def has(self, place: FileRef) -> bool:
         return str(place[0]).startswith(self._prefix)
 
-    def file_of(self, place: Place) -> str:
+    def file_of(self, place: FileRef) -> str:
         return self._name
 
-    def open(self, place: Place) -> BinaryIO:
+    def open(self, place: FileRef) -> BinaryIO:
         member = zips.ZipMember(*place)
         if member.is_deflated or member.size <= _HEADER_READ_BYTES:
             [data] = self.read([member])
@@ -84,7 +84,7 @@ class ZipTree(Tree):
         size = min(member.size, max(0, member.end - start))
         return io.BufferedReader(_Slice(self.store, self._name, start, size), _HEADER_READ_BYTES)
 
-    def read(self, places: Sequence[Place]) -> Sequence[bytes | BadRecord]:
+    def read(self, places: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
         members = [zips.ZipMember(*place) for place in places]
         self._limit_inflation(members)
         runs = self._runs(members)
@@ -96,7 +96,7 @@ class ZipTree(Tree):
                 contents[member] = self._content(member, stored)
         return [contents[member] for member in members]
 
-    def read_ranged(self, places: Sequence[Place]) -> Sequence[RangedBytes | bytes | BadRecord]:
+    def read_ranged(self, places: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
         """A member that is read by range cannot be held to its CRC."""
         members = [zips.ZipMember(*place) for place in places]
         large = [
