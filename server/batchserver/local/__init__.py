@@ -1,4 +1,4 @@
-"""Batches on the trainer's own machine: `LocalLoader` for trainers, and `as_trained` for commands.
+"""Builds batches on the trainer's own machine: `LocalLoader` for trainers, and `as_trained` for commands.
 
 This is the one part of the server that uses the client's internals.
 """

@@ -1,4 +1,4 @@
-"""Batches that are built in this process, with no wire and no thread."""
+"""Builds batches in the calling thread, without gRPC, for a `LocalLoader` with `workers=0`."""
 
 import time
 from collections.abc import Iterator
@@ -66,14 +66,17 @@ class LocalTransport:
 
 
 def as_trained(built: Built, float_dtype: torch.dtype | None = None) -> tuple[Any, int]:
-    """The batch as a trainer on the CPU gets it, and its bytes on the wire, constants included."""
+    """Return the batch as a trainer on the CPU would get it, and its size on the wire with constants."""
     assembler = Assembler(None, float_dtype)
     arrival = _arrival_of(built, assembler)
     return assembler.hand_over(arrival), arrival.wire_bytes
 
 
 def _arrival_of(built: Built, assembler: Assembler) -> Arrival:
-    """Encoded, copied and staged, as the wire would. The pipeline may still hold the batch's arrays."""
+    """Encode, copy and stage the batch as a network transfer would.
+
+    The copy is needed because the pipeline may still refer to the batch's arrays.
+    """
     constants = assembler.held_constants()
     built.header.ClearField("batch")
     sent = built.encode(pb.BatchRequest(encodings=assembler.encodings, constants=constants))

@@ -23,7 +23,7 @@ from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.local.in_process import LocalTransport
 from batchserver.local.private_server import PrivateServer
-from batchserver.serving.pool import CannotStart
+from batchserver.serving.supervisor.pool import CannotStart
 
 _PREFETCH_OPTIONS = ("prefetch", "prefetch_bytes", "timeout")
 _SECURITY_OPTIONS = ("token", "tls")

@@ -1,9 +1,9 @@
-"""A Unix socket that only this process's user can reach, and that no SIGKILL leaves on disk.
+"""A Unix socket that only this process's user can reach, and that is not left on disk even after SIGKILL.
 
-A worker makes a folder that only its user can enter, and listens in it. On Linux, this process then opens
-the socket's file, and deletes the folder. It still reaches the socket through /proc/self/fd, and a worker's
-replacement takes over the descriptor, so that the address never changes. Elsewhere the folder stays until
-`close`.
+A worker makes a folder that only its user can enter, and listens on a socket in it. On Linux, this process
+then opens the socket's file and deletes the folder, and from then on reaches the socket through
+/proc/self/fd. A replacement worker's socket takes over the same descriptor number, so the address never
+changes. On other systems the folder stays until `close`.
 """
 
 import os
@@ -17,20 +17,20 @@ class PrivateSocket:
         self._path = _new_path()
         self._fd = os.open(os.devnull, os.O_RDONLY)
         self.dialled = f"unix:{self._path}"
-        """What this process connects to."""
+        """The gRPC target that this process connects to."""
         if sys.platform == "linux":
             self.dialled = f"unix:/proc/self/fd/{self._fd}"
 
     def new_target(self) -> str:
-        """Where the next worker should listen."""
+        """Return the gRPC target on which the next worker should listen."""
         if sys.platform == "linux":
             self._remove_folder()
-            # Anyone may have seen the old name, and made a folder of their own under it.
+            # Use a new name, because another user may have seen the old one and made a folder with it.
             self._path = _new_path()
         return f"unix:{self._path}"
 
     def adopt(self) -> None:
-        """Call it once that worker listens."""
+        """Point `dialled` at the socket of the latest `new_target`. Call this once the worker listens."""
         if sys.platform == "linux":
             fd = os.open(self._path, os.O_PATH)
             os.dup2(fd, self._fd, inheritable=False)

@@ -1,6 +1,9 @@
-"""A supervisor and its workers, each a gRPC server on the same port. Nothing here knows of images.
+"""The server: one supervisor process and its workers, each of which is a gRPC server on the same port.
 
-In the parent, `supervisor` runs the `index_keeper` and a `pool` of `worker_process`es, and logs `crashes`.
-In each child, `worker` runs the `service`, where a request passes `memory` and `admission` and becomes a
-`job` under `watch`. The two sides exchange only `messages`.
+- `supervisor/` runs in the parent process. It builds the index, starts the workers and replaces failed ones.
+- `worker/` runs in each child process, and answers the RPCs.
+- `memory/` decides which requests a worker may hold at once.
+
+Both sides use the modules at this level. They exchange only the types in `messages`, and share the file in
+`crashes`. Nothing in this package depends on what a batch contains.
 """

@@ -1,13 +1,13 @@
-"""Finding the record that kills a worker, or hangs it.
+"""Finds the record that crashes or hangs a worker.
 
 Each worker writes the name of the record that it is computing into a file that it shares with the supervisor.
-When the worker dies, that record gets a strike. Workers refuse a record that has `STRIKES` with no success in
-between, so that it cannot kill them for ever.
+When the worker dies, that record gets a *strike*. Workers refuse a record that has `STRIKES` strikes with no
+success in between, so that it cannot keep killing them.
 
-When a container runs out of memory, Kubernetes kills the supervisor too. So the file is on disk, also holds
-the strikes, and is read by the next start of the same server. A server that ends in order deletes it.
+When a container runs out of memory, Kubernetes kills the supervisor too. So the file is on disk and also
+holds the strikes, and the next start of the same server reads it. A clean shutdown deletes it. Its layout is:
 
-    the strikes, as JSON padded with zeros | a `CurrentRecord` for each worker
+    the strikes, as JSON padded with zeros | one `CurrentRecord` slot for each worker
 """
 
 import contextlib
@@ -32,21 +32,21 @@ from batchserver.serving.messages import Crashes, RecordName
 logger = logging.getLogger(__name__)
 
 STRIKES = 3
-# A record may have been unlucky: in a worker that was killed from outside, or on a disk that hung.
-_FORGIVEN_AFTER_SECONDS = 600
+# Strikes expire, because the record may not be the cause: the worker may have been killed, or a disk hung.
+_EXPIRES_AFTER_SECONDS = 600
 _ABANDONED_AFTER_SECONDS = 30 * 24 * 3600
 _SHOWN_MESSAGES = 3
 
-# Both are whole pages on every machine.
+# Both sizes are multiples of the page size.
 _STRIKES_BYTES = 64 << 10
 _SLOT_BYTES = 16 << 10
 _SLOT_HEAD = struct.Struct("<dI")
-"""Since when, or 0 while idle; and the length of the "dataset/record" that follows."""
+"""When the work began (0 while idle), and the length of the text "dataset/record" that follows."""
 _MAX_NAME_CHARACTERS = 4000
 
 
 class CurrentRecord:
-    """What one worker is computing. Writing it takes no system call."""
+    """The record that one worker is computing, in shared memory. Writing it needs no system call."""
 
     def __init__(self, fd: int, worker: int) -> None:
         self._memory = mmap.mmap(fd, _STRIKES_BYTES + (worker + 1) * _SLOT_BYTES)
@@ -61,7 +61,7 @@ class CurrentRecord:
         _SLOT_HEAD.pack_into(self._memory, self._start, 0.0, 0)
 
     def since(self) -> float | None:
-        """By the monotonic clock. None while the worker is not computing."""
+        """Return when the work began, by the monotonic clock, or None if the worker is not computing."""
         return _SLOT_HEAD.unpack_from(self._memory, self._start)[0] or None
 
     def name(self) -> RecordName | None:
@@ -80,29 +80,29 @@ def _name_in(slot: bytes) -> RecordName | None:
 class _Strikes(NamedTuple):
     number: int
     latest_at: float
-    """By the wall clock, which means the same to the next start."""
+    """By the wall clock, so that it stays valid after a restart."""
 
 
 class CrashLog:
-    """The supervisor's list of deaths."""
+    """The supervisor's record of worker deaths and strikes."""
 
     def __init__(self, path: Path | None, workers: int) -> None:
-        """Without a `path`, the log is in memory, and no later start learns from it."""
+        """Without a `path`, the log is kept in memory and does not survive a restart."""
         self._messages: deque[tuple[float, str]] = deque(maxlen=_SHOWN_MESSAGES)
         self._strikes: dict[RecordName, _Strikes] = {}
         self._path = None
         size = _STRIKES_BYTES + workers * _SLOT_BYTES
-        left_behind = b""
+        previous = b""
         if path:
             # The folder may be read-only, or an identical server may run beside this one.
             with contextlib.suppress(OSError):
-                self.fd, left_behind = _take_over(path, size)
+                self.fd, previous = _take_over(path, size)
                 self._path = path
         if not self._path:
             self.fd = anonymous_file()
             os.ftruncate(self.fd, size)
         self._memory = mmap.mmap(self.fd, _STRIKES_BYTES)
-        self._recall(left_behind)
+        self._load_previous(previous)
 
     def close(self) -> None:
         if self._path:
@@ -119,20 +119,20 @@ class CrashLog:
             self._strikes[culprit] = _Strikes(earlier.number + 1, now)
             self._save()
 
-    def acquit(self, name: RecordName) -> None:
+    def clear_strikes(self, name: RecordName) -> None:
         if self._strikes.pop(name, None):
             self._save()
 
     def recent(self) -> Crashes:
-        self._forgive()
-        oldest = time.time() - _FORGIVEN_AFTER_SECONDS
+        self._expire_strikes()
+        oldest = time.time() - _EXPIRES_AFTER_SECONDS
         return Crashes(
             messages=[message for when, message in self._messages if when > oldest],
             strikes={name: strikes.number for name, strikes in self._strikes.items()},
         )
 
-    def _forgive(self) -> None:
-        oldest = time.time() - _FORGIVEN_AFTER_SECONDS
+    def _expire_strikes(self) -> None:
+        oldest = time.time() - _EXPIRES_AFTER_SECONDS
         self._strikes = {name: each for name, each in self._strikes.items() if each.latest_at > oldest}
 
     def _save(self) -> None:
@@ -141,36 +141,36 @@ class CrashLog:
             rows = rows[(len(rows) + 1) // 2 :]
         self._memory[:] = text.ljust(_STRIKES_BYTES, b"\0")
 
-    def _recall(self, left_behind: bytes) -> None:
+    def _load_previous(self, previous: bytes) -> None:
         with contextlib.suppress(ValueError, TypeError):
-            for dataset, record, number, latest_at in json.loads(left_behind[:_STRIKES_BYTES].rstrip(b"\0")):
+            for dataset, record, number, latest_at in json.loads(previous[:_STRIKES_BYTES].rstrip(b"\0")):
                 self._strikes[RecordName(dataset, record)] = _Strikes(int(number), float(latest_at))
-        self._forgive()
+        self._expire_strikes()
         self._save()
-        starts = range(_STRIKES_BYTES, len(left_behind), _SLOT_BYTES)
-        names = [_name_in(left_behind[start : start + _SLOT_BYTES]) for start in starts]
+        starts = range(_STRIKES_BYTES, len(previous), _SLOT_BYTES)
+        names = [_name_in(previous[start : start + _SLOT_BYTES]) for start in starts]
         for name in dict.fromkeys(filter(None, names)):
-            message = f"this server was killed (out of memory?) with a worker {computing(name)}"
+            message = f"this server was killed (out of memory?) with a worker {describe_work(name)}"
             logger.warning("before this start, %s", message)
             self.add(message, name)
 
 
-def computing(name: RecordName) -> str:
-    """What a worker was doing, to end a sentence."""
+def describe_work(name: RecordName) -> str:
+    """Describe what a worker was doing, in words that can end a sentence."""
     if name.record:
         return f"on record {name.record!r} of {name.dataset}"
     return f"collating a batch of {name.dataset}"
 
 
 def crash_file_of(config: Config) -> Path:
-    """The same for each start of one server. Replicas may share the folder."""
+    """Return a path that is the same for each start of one server, but differs between replicas."""
     settings = config.server
     identity = [socket.gethostname(), settings.port, settings.index_dir, list(config.datasets)]
     return cache_home() / "crashes" / digest_of(identity)
 
 
 def _take_over(path: Path, size: int) -> tuple[int, bytes]:
-    """The file, locked and filled with `size` zeros, and what it held before."""
+    """Lock the file and fill it with `size` zeros. Return its descriptor and its previous content."""
     make_private_folder(path.parent)
     for other in path.parent.iterdir():
         with contextlib.suppress(OSError):
@@ -178,9 +178,9 @@ def _take_over(path: Path, size: int) -> tuple[int, bytes]:
                 other.unlink()
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        left_behind = file.read()
+        previous = file.read()
         file.seek(0)
-        # Real zeros, not a hole: on a full disk, writing to a mapped hole would kill the process.
+        # Write real zeros. On a full disk, a write to a mapped sparse file would kill the process.
         file.write(bytes(size))
         file.truncate()
-        return os.dup(file.fileno()), left_behind
+        return os.dup(file.fileno()), previous

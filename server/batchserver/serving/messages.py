@@ -1,12 +1,12 @@
-"""All that a supervisor and a worker say to each other. A batch never passes this way."""
+"""Every message between a supervisor and a worker. Batches never pass through this connection."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchproto.doubts import Doubt
-from batchserver.telemetry.counters import Gauges, Report
-from batchserver.telemetry.state import Progress
+from batchserver.telemetry.counters import Gauges, WorkerReport
+from batchserver.telemetry.state import StartupProgress
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -20,98 +20,108 @@ class RecordName(NamedTuple):
 @dataclass(frozen=True)
 class MemoryBound:
     share: int
-    """A worker's part of `server.memory`, in bytes."""
+    """One worker's part of `server.memory`, in bytes."""
     is_explicit: bool
-    """False under `memory: auto`."""
+    """False with `memory: auto`."""
+
+
+@dataclass(frozen=True)
+class WorkerEndpoint:
+    """Where a worker listens, and what it tells clients about the server that it belongs to."""
+
+    server_id: str
+    worker_count: int
+    private_target: str | None
+    """A Unix socket, for the status page or a `LocalLoader`."""
+    address: str | None = None
+    """The port that all workers share. The workers of a `LocalLoader` have none."""
+    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Start:
-    """The first message to a worker. It holds secrets, which is why it is no command line."""
+    """The first message to a worker. It contains secrets, so it is not passed on the command line."""
 
     document: Mapping[str, Any] = field(repr=False)
-    """The config, as read."""
-    token: str | None = field(repr=False)
-    address: str | None
-    """The shared port. The workers of a `LocalLoader` have none."""
-    private_target: str | None
-    """A Unix socket to listen on, for the status page or a `LocalLoader`."""
-    server_id: str
+    """The config, as it was read."""
+    endpoint: WorkerEndpoint
     index: int
-    count: int
     memory: MemoryBound
-    progress: Progress
     crash_fd: int
-    """The `CrashLog`'s file. It and the next two are inherited descriptors, which all workers share."""
+    """The `CrashLog`'s file. It and the next two fields are inherited descriptors, shared by all workers."""
     oversize_fd: int
     cache_fds: dict[str, int]
-    """By dataset, for caches in memory."""
+    """The file of each dataset whose cache is in memory."""
 
 
 @dataclass(frozen=True)
 class Listen:
-    """Answer on the port even before you can serve, since no other worker can."""
+    """Tells a worker to answer on the port before it is ready, because no other worker is ready either."""
 
 
 @dataclass(frozen=True)
 class Open:
-    """The index is built: open these datasets."""
+    """Tells a worker that the index is built, and which datasets to open."""
 
     snapshots: dict[str, list[str]]
-    """By dataset, the reference of each source's snapshot."""
+    """For each dataset, the reference of each source's snapshot."""
 
 
 @dataclass(frozen=True)
 class Crashes:
     messages: list[str]
-    """The latest deaths of workers, for people."""
+    """Descriptions of the latest worker deaths, which are shown to users."""
     strikes: dict[RecordName, int]
     """How many workers have died on each suspect record."""
 
 
 @dataclass(frozen=True)
 class Impaired:
-    """Whether the server has lost an index or its data, and so is not ready."""
+    """Whether the server has lost an index or its data. If so, health checks report it as not ready."""
 
     is_impaired: bool
 
 
 @dataclass(frozen=True)
 class Drain:
+    """Tells a worker to stop accepting requests, and to exit when it is idle or after `seconds`."""
+
     seconds: float
 
 
-ToWorker = Start | Listen | Progress | Open | Crashes | Impaired | Drain
+Broadcast = StartupProgress | Crashes | Impaired
+"""State that all workers need. Each message holds until the next of its type, so new workers get it too."""
+ToWorker = Start | Listen | Open | Drain | Broadcast
 
 
 @dataclass(frozen=True)
-class Ready:
+class WorkerReady:
     signatures: dict[str, str]
     doubts: dict[str, list[Doubt]]
-    """By dataset, those known before any batch."""
+    """For each dataset, the data warnings that are known before any batch is built."""
 
 
 @dataclass(frozen=True)
-class CannotStart:
+class StartFailed:
     reason: str
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Sent every `HEARTBEAT_SECONDS` by a worker that is ready."""
+    """A ready worker sends this every `HEARTBEAT_SECONDS`."""
 
-    report: Report
+    report: WorkerReport
     gauges: Gauges
-    acquitted: list[RecordName]
-    """Suspects that have now been served without harm."""
+    cleared_records: list[RecordName]
+    """Records with strikes that the worker has since served successfully."""
     has_failed_reads: bool
 
 
 @dataclass(frozen=True)
 class HungRead:
-    """A read has not returned. No thread can be killed, so the worker must be."""
+    """A read has not returned. A thread cannot be killed, so the supervisor must kill the whole worker."""
 
     culprit: RecordName
 
 
-ToSupervisor = Ready | CannotStart | Heartbeat | HungRead
+ToSupervisor = WorkerReady | StartFailed | Heartbeat | HungRead

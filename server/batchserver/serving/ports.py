@@ -1,4 +1,4 @@
-"""Making sure that the port is this server's alone."""
+"""Resolves the server's address, and makes sure that no other process shares its port."""
 
 import errno
 import ipaddress
@@ -12,7 +12,7 @@ _INTERNET = (socket.AF_INET, socket.AF_INET6)
 
 
 def resolve_host(host: str) -> str:
-    """One address of `host`, by IPv4 if it has one."""
+    """Return one address of `host`, preferring IPv4."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -29,14 +29,15 @@ def is_loopback(address: str) -> bool:
 
 
 def reserve_port(address: str, port: int) -> socket.socket:
-    """A socket that keeps the port for our workers, and never accepts.
+    """Check that the port is free, and return a socket that holds it for the workers but never accepts.
 
-    Workers bind with SO_REUSEPORT, with which a second server would silently get half the connections.
+    The workers bind with SO_REUSEPORT. Without this check, a second server on the same port would silently
+    get half of the connections.
     """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     holder = socket.socket(family)
     try:
-        # This socket does not share, so it fails if anything else has the port.
+        # This socket does not set SO_REUSEPORT, so it fails if anything else has the port.
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((address, port))
@@ -54,17 +55,18 @@ def reserve_port(address: str, port: int) -> socket.socket:
 
 
 def drop_sockets(port: int) -> None:
-    """In a fork of a worker, let go of the listening socket and of the clients' connections.
+    """In a fork of a worker, close the listening socket and the clients' connections.
 
-    A fork that kept them would be handed new clients, whom it never answers, for as long as it lives.
+    If a fork kept the listening socket after the worker died, the kernel would keep giving it new
+    connections, which it would never answer.
     """
-    # Under a default timeout, which users' code may set, looking at a socket would make it non-blocking.
+    # If users' code has set a default timeout, wrapping a descriptor in a socket makes it non-blocking.
     default_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)
     with open(os.devnull) as nothing:
         for fd in map(int, os.listdir("/dev/fd")):
             if _local_port(fd) == port:
-                # The number stays taken, because gRPC's objects in the fork still hold it.
+                # Keep the descriptor's number in use, because gRPC's objects in the fork still refer to it.
                 os.dup2(nothing.fileno(), fd, inheritable=False)
     socket.setdefaulttimeout(default_timeout)
 
@@ -72,7 +74,7 @@ def drop_sockets(port: int) -> None:
 def _local_port(fd: int) -> int | None:
     try:
         borrowed = socket.socket(fileno=fd)
-    except OSError:  # it is no socket
+    except OSError:  # it is not a socket
         return None
     try:
         return int(borrowed.getsockname()[1]) if borrowed.family in _INTERNET else None

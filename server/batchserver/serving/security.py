@@ -1,4 +1,4 @@
-"""Who may connect: the token, the certificates, and the rule for binds beyond loopback."""
+"""Decides who may connect: the token, the certificates, and the checks for listening beyond loopback."""
 
 import hmac
 import logging
@@ -24,7 +24,7 @@ class Security:
 
     @classmethod
     def checked(cls, settings: ServerSettings, address: str) -> "Security":
-        """Read the secrets, and refuse to listen on `address` for anyone at all."""
+        """Read the secrets. Raises if listening on `address` would expose the data without authentication."""
         configured = settings.token.get_secret_value() if settings.token else None
         try:
             token = read_token(configured, settings.token_file)
@@ -74,7 +74,10 @@ class Security:
 
 
 def check_generated_images(config: Config, address: str) -> None:
-    """A fleet that lacks an environment variable must not train on generated images in place of the data."""
+    """Refuse to serve generated sample images beyond loopback, unless the config allows it.
+
+    Otherwise, servers that lack an environment variable would feed them to a job in place of the real data.
+    """
     if is_loopback(address) or config.server.generated_images:
         return
     for dataset in config.datasets.values():

@@ -1,4 +1,4 @@
-"""The RPCs' trust rule, in HTTP's terms."""
+"""Decides who may read the status port, by the same token and certificates that guard the RPCs."""
 
 import base64
 import ipaddress
@@ -11,7 +11,7 @@ from batchserver.config.schema import ServerSettings
 
 
 class Credentials(Protocol):
-    """The secrets that guard the RPCs."""
+    """The part of `serving.security.Security` that is needed here. `status` may not import `serving`."""
 
     @property
     def token(self) -> str | None: ...
@@ -33,7 +33,7 @@ class Access:
             return HTTPStatus.FORBIDDEN, "the server needs a client certificate signed by its client_ca"
         if not self._credentials.accepts(_token_in(authorization)):
             return HTTPStatus.UNAUTHORIZED, "give the server's token as the password, or as a bearer token"
-        # Any web site can point a name of its own at 127.0.0.1, and then read the page as its own.
+        # This prevents DNS rebinding, where a web site points its own name at 127.0.0.1 to read the page.
         if self._trusts_loopback and not self._is_local_name(host):
             return (
                 HTTPStatus.MISDIRECTED_REQUEST,
@@ -50,7 +50,10 @@ class Access:
 
 
 def _token_in(authorization: str) -> str:
-    """A browser asks for a user and a password; the user is ignored. Tokens stay out of URLs and cookies."""
+    """Return a bearer token, or the password of basic authentication, whose user name is ignored.
+
+    Browsers use basic authentication, which keeps the token out of URLs and cookies.
+    """
     scheme, _, value = authorization.strip().partition(" ")
     if scheme.lower() == "basic":
         try:

@@ -1,9 +1,9 @@
-"""What limits this server, as far as it can tell by itself."""
+"""Works out what limits this server's throughput, from its own measurements."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from batchserver.telemetry.state import State
+from batchserver.telemetry.state import ServerState
 from batchserver.telemetry.totals import WINDOW_SECONDS
 
 _SATURATED = 0.85
@@ -12,13 +12,13 @@ _ADVICE = {
     "starting": "It serves once the index is built and every worker has opened its pipelines.",
     "restarting": "No worker is ready. The log says why they ended.",
     "draining": "It is finishing its requests before it stops.",
-    "idle": "Nobody is asking for batches.",
+    "idle": "No client is requesting batches.",
     "stalled": (
-        f"No batch has been finished in {WINDOW_SECONDS} s, though some are asked for: storage or a "
+        f"No batch has been finished in {WINDOW_SECONDS} s, though some were requested: storage or a "
         "pipeline is slow, or a trainer has stopped reading."
     ),
     "pipeline": (
-        "The workers are always in the pipeline, yet mostly off the CPU. Either it waits for something, "
+        "The workers are always in the pipeline, but use little CPU. Either it waits for something, "
         "and more --workers will help, or other processes have the cores."
     ),
     "CPU": "The workers are fully busy. If trainers wait, add cores, servers or a dataset cache.",
@@ -44,15 +44,19 @@ class Bottleneck(NamedTuple):
     advice: str
 
 
-def bottleneck(state: State, stages: Mapping[str, float], cores: float, refused: float) -> Bottleneck:
-    """All figures are per second. `refused` counts requests that found no room."""
+def bottleneck(state: ServerState, stages: Mapping[str, float], cores: float, refused: float) -> Bottleneck:
+    """Name the bottleneck, with advice.
+
+    The arguments are rates per second: `stages` of the time spent in each stage, `cores` of CPU time, and
+    `refused` of requests that a full worker refused.
+    """
     if state.phase == "impaired":
         return Bottleneck(state.phase, state.impairment or "")
     name = _limit(state, stages, cores, refused) if state.phase == "serving" else state.phase
     return Bottleneck(name, _ADVICE[name])
 
 
-def _limit(state: State, stages: Mapping[str, float], cores: float, refused: float) -> str:
+def _limit(state: ServerState, stages: Mapping[str, float], cores: float, refused: float) -> str:
     if not any(stages.values()):
         return "stalled" if state.gauges.admitted else "idle"
     computing = stages["sample"] + stages["collate"]

@@ -1,4 +1,4 @@
-"""The state in Prometheus's text format."""
+"""Renders the server's state in Prometheus's text format."""
 
 from collections.abc import Iterator
 
@@ -7,10 +7,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from batchserver.telemetry.counters import STAGES, Series
-from batchserver.telemetry.state import State
+from batchserver.telemetry.state import ServerState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# For each counter that is kept by dataset: its name for Prometheus, and its meaning.
+# The Prometheus name and the help text of each counter that has a `dataset` label.
 _BY_DATASET = {
     "batches": ("batches", "Batches built and sent, whole or in part."),
     "samples": ("samples", "Samples in those batches."),
@@ -24,7 +24,7 @@ _USUAL_REFUSALS = ("aborted", "resource_exhausted", "unauthenticated", "unavaila
 
 
 class _StateCollector(Collector):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ServerState) -> None:
         self._state = state
 
     def collect(self) -> Iterator[Metric]:
@@ -32,12 +32,12 @@ class _StateCollector(Collector):
         yield from _gauges(self._state)
 
 
-def exposition(state: State) -> bytes:
+def exposition(state: ServerState) -> bytes:
     return generate_latest(_StateCollector(state))
 
 
-def _counters(state: State) -> Iterator[Metric]:
-    """Series start at 0, or `rate()` would miss their first rise."""
+def _counters(state: ServerState) -> Iterator[Metric]:
+    """Yield the counters. Each known series is exported from 0, or `rate()` would miss its first increase."""
     counts = state.totals.counts()
     for key, (name, meaning) in _BY_DATASET.items():
         family = CounterMetricFamily(f"batchserver_{name}", meaning, labels=["dataset"])
@@ -53,7 +53,9 @@ def _counters(state: State) -> Iterator[Metric]:
         for stage in STAGES:
             family.add_metric([dataset, stage], counts[Series("stage_seconds", dataset, stage)])
     yield family
-    family = CounterMetricFamily("batchserver_refused_requests", "By gRPC status.", labels=["code"])
+    family = CounterMetricFamily(
+        "batchserver_refused_requests", "Refused requests, by gRPC status.", labels=["code"]
+    )
     codes_seen = [series.label for series in counts if series.metric == "refused"]
     for code in sorted({*_USUAL_REFUSALS, *codes_seen}):
         family.add_metric([code], counts[Series("refused", label=code)])
@@ -65,7 +67,7 @@ def _counters(state: State) -> Iterator[Metric]:
         yield CounterMetricFamily(f"batchserver_{name}", meaning, counts[Series(name)])
 
 
-def _gauges(state: State) -> Iterator[Metric]:
+def _gauges(state: ServerState) -> Iterator[Metric]:
     for name, meaning, value in (
         ("ready", "1 while batches are served.", state.phase == "serving"),
         ("workers", "Workers that should run.", state.workers),
@@ -76,6 +78,6 @@ def _gauges(state: State) -> Iterator[Metric]:
         ("budget_bytes", "Memory that may be set aside.", state.gauges.budget_bytes),
         ("clients", "Loaders that got a batch in the last minute.", len(state.totals.clients())),
         ("index_parts", "Parts of the source that is being indexed.", state.progress.total),
-        ("index_parts_done", "Those that have been scanned.", state.progress.done),
+        ("index_parts_done", "Parts of that source that have been scanned.", state.progress.done),
     ):
         yield GaugeMetricFamily(f"batchserver_{name}", meaning, float(value))

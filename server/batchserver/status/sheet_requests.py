@@ -1,4 +1,4 @@
-"""The page's contact sheets. The batch is asked of a worker as any client would, and drawn here."""
+"""Makes the status page's contact sheets, by requesting a batch from a worker as any client would."""
 
 import base64
 import io
@@ -21,12 +21,12 @@ from batchproto.stream.addresses import step_address, steps_in_epoch
 from batchserver.config.schema import Config
 from batchserver.core.runtime.unix_sockets import short_target
 from batchserver.status.sheets import SHEET_ENCODINGS, Cell, cells_of
-from batchserver.telemetry.state import State
+from batchserver.telemetry.state import ServerState
 
 logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 2
-# The later sizes are for batches that server.memory refuses.
+# The smaller sizes are tried if server.memory refuses the larger ones.
 _BATCH_SIZES = (12, 4, 1)
 _MAX_CELLS = 24
 _KEPT_SHEETS = 32
@@ -34,30 +34,30 @@ _FAILURE_KEPT_SECONDS = 300
 _CALL_SECONDS = 600
 
 Sheet = dict[str, Any]
-"""What the page gets as JSON: `step`, `steps`, `batch_size` and `cells`, or else `error`."""
+"""The JSON object that the page gets: `step`, `steps`, `batch_size` and `cells`, or else `error`."""
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _CachedSheet:
     sheet: Sheet
     made_at: float
 
 
 class SheetCache:
-    """Viewers must not take workers from the trainers: one sheet is made at a time, with a pause after each.
+    """Makes one sheet at a time, with a pause after each, so that viewers do not slow the trainers down.
 
-    A batch never changes, so its sheet is kept. `make(dataset, step)` gives None if it cannot just now.
+    A batch never changes, so its sheet is cached. `make(dataset, step)` returns None if it should be retried.
     """
 
     def __init__(self, make: Callable[[str, int], Sheet | None]) -> None:
         self._make = make
         self._lock = threading.Lock()
-        self._kept: OrderedDict[tuple[str, int], _Kept] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, int], _CachedSheet] = OrderedDict()
         self._is_making = False
         self._pause_until = 0.0
 
     def get(self, dataset: str, step: int) -> Sheet | None:
-        """Never waits. None means: ask again."""
+        """Return the sheet if it is cached. Otherwise return None, and start making it if that is allowed."""
         now = time.monotonic()
         with self._lock:
             kept = self._kept.get((dataset, step))
@@ -81,19 +81,19 @@ class SheetCache:
                 return
             now = time.monotonic()
             self._pause_until = now + PAUSE_SECONDS
-            self._kept[dataset, step] = _Kept(sheet, now)
+            self._kept[dataset, step] = _CachedSheet(sheet, now)
             if len(self._kept) > _KEPT_SHEETS:
                 self._kept.popitem(last=False)
 
 
 class SheetClient:
-    def __init__(self, config: Config, token: str | None, state: Callable[[], State]) -> None:
+    def __init__(self, config: Config, token: str | None, state: Callable[[], ServerState]) -> None:
         self._config = config
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._state = state
 
     def make(self, dataset: str, step: int) -> Sheet | None:
-        """A step of a lone rank in epoch 0, with seed 0. None if no worker can take it just now."""
+        """Make the sheet of a step in epoch 0, for one rank and seed 0. Return None if no worker is free."""
         state = self._state()
         if state.private_target is None or state.phase in ("starting", "draining"):
             return None
@@ -115,7 +115,7 @@ class SheetClient:
             return None
         if any(entry.key == rpc.REFUSED_KEY for entry in metadata):
             return {"error": details}
-        return {"error": "the worker ended or fell silent while it built this batch; the log says why"}
+        return {"error": "the worker ended or stopped responding while it built this batch; the log says why"}
 
     def _sheet(self, channel: grpc.Channel, dataset: str, step: int, batch_size: int) -> Sheet | None:
         question = pb.DescribeRequest(dataset=dataset, batch_size=batch_size, world_size=1)

@@ -1,4 +1,4 @@
-"""The state as the page shows it: the content of /status.json."""
+"""Builds /status.json, from which the status page is drawn."""
 
 import socket
 import time
@@ -7,18 +7,18 @@ from typing import Any
 
 from batchserver.status.bottleneck import bottleneck
 from batchserver.telemetry.counters import STAGES, Series
-from batchserver.telemetry.state import State
-from batchserver.telemetry.totals import Client
+from batchserver.telemetry.state import ServerState
+from batchserver.telemetry.totals import ClientTotals
 
 MAX_LISTED_CLIENTS = 512
 
 
 def summed(amounts: dict[Series, float], metric: str, label: str = "") -> float:
-    """Over all datasets."""
+    """Return the sum of one metric over all datasets."""
     return sum(amount for key, amount in amounts.items() if key.metric == metric and key.label == label)
 
 
-def summary(state: State) -> dict[str, Any]:
+def summary(state: ServerState) -> dict[str, Any]:
     totals = state.totals
     counts = totals.counts()
     rates = totals.rates()
@@ -59,7 +59,7 @@ def summary(state: State) -> dict[str, Any]:
     }
 
 
-def _client_rows(clients: dict[str, Client], rates: dict[str, float]) -> list[dict[str, Any]]:
+def _client_rows(clients: dict[str, ClientTotals], rates: dict[str, float]) -> list[dict[str, Any]]:
     now = time.monotonic()
     return [
         {"name": name, "rate": rates[name], "idle": now - client.seen_at, **asdict(client.note)}

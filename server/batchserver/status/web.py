@@ -1,4 +1,4 @@
-"""The HTTP server: a few read-only paths, on a bounded number of threads."""
+"""The status port's HTTP server. All paths are read-only, and the number of connections is limited."""
 
 import contextlib
 import errno
@@ -26,7 +26,7 @@ from batchserver.status import metrics
 from batchserver.status.access import Access, Credentials
 from batchserver.status.sheet_requests import SheetCache, SheetClient
 from batchserver.status.summary import summary, summed
-from batchserver.telemetry.state import State
+from batchserver.telemetry.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ _HEADERS = {
 
 @contextlib.contextmanager
 def serving_status(
-    config: Config, address: str, credentials: Credentials, state: Callable[[], State]
+    config: Config, address: str, credentials: Credentials, state: Callable[[], ServerState]
 ) -> Iterator[None]:
     """Serve on `server.status_port` of `address` during the block. Any thread may call `state`."""
     settings = config.server
@@ -79,20 +79,20 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(
-        self, config: Config, address: str, credentials: Credentials, state: Callable[[], State]
+        self, config: Config, address: str, credentials: Credentials, state: Callable[[], ServerState]
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self.state = state
         self.sheets = SheetCache(SheetClient(config, credentials.token, state).make)
         self.access = Access(credentials, config.server)
         self.history: deque[float] = deque(maxlen=_HISTORY_SECONDS)
-        """Samples per second, each second."""
+        """The rate in samples per second, recorded once a second for the page's chart."""
         self._next_point_at = time.monotonic()
         page = resources.files("batchserver.status") / "page"
         self.files = {path: ((page / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
         self._tls = credentials.ssl_context()
         if self._tls and self._tls.verify_mode == ssl.CERT_REQUIRED:
-            # Kubelet's probes have no certificate. `Access` demands one for everything else.
+            # Kubelet's probes have no certificate. `Access` requires one for all other paths.
             self._tls.verify_mode = ssl.CERT_OPTIONAL
         self._lock = threading.Lock()
         self._opened_at: dict[socket.socket, float] = {}
@@ -104,7 +104,7 @@ class _Server(socketserver.ThreadingTCPServer):
             # The handshake happens at the first read, in the connection's own thread.
             connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         with self._lock:
-            # The oldest goes, so that idle connections cannot keep a probe out.
+            # Drop the oldest connection, so that idle ones cannot lock a probe out.
             if len(self._opened_at) >= MAX_CONNECTIONS:
                 self._cut(next(iter(self._opened_at)))
             self._opened_at[connection] = time.monotonic()
@@ -116,7 +116,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
-        """`serve_forever` calls it several times a second."""
+        """Drop old connections and extend the history. `serve_forever` calls this several times a second."""
         now = time.monotonic()
         with self._lock:
             for connection, opened_at in list(self._opened_at.items()):
@@ -129,7 +129,7 @@ class _Server(socketserver.ThreadingTCPServer):
     def _cut(self, connection: socket.socket) -> None:
         del self._opened_at[connection]
         with contextlib.suppress(OSError):
-            # Beneath TLS, whose state belongs to the thread that is reading.
+            # Shut down the plain socket, because only the connection's own thread may touch its TLS state.
             socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -193,4 +193,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Nothing: a request may hold a secret."""
+        """Log nothing, because a request may contain a secret."""

@@ -1,1 +1,1 @@
-"""What a server counts and logs. `serving` writes it and `status` shows it."""
+"""A server's counters, state and logs. `serving` writes them and `status` shows them."""

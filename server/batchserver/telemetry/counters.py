@@ -1,4 +1,4 @@
-"""What a worker counts, and the report in which it hands that to the supervisor."""
+"""A worker's counters, and the report in which it sends them to the supervisor."""
 
 import threading
 import time
@@ -16,22 +16,16 @@ _MAX_BAD_PER_REPORT = 1000
 
 
 class Series(NamedTuple):
-    """What one counter counts."""
+    """The key of one counter."""
 
     metric: str
     dataset: str = ""
     label: str = ""
 
 
-class BadRecordNote(NamedTuple):
-    dataset: str
-    name: str
-    reason: str
-
-
 @dataclass(frozen=True)
 class ClientNote:
-    """How many samples a client got, and where its latest batch lay."""
+    """The number of samples that a client has received, and the address of its latest batch."""
 
     samples: int
     dataset: str
@@ -39,16 +33,17 @@ class ClientNote:
     offset: int
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass
+class WorkerReport:
     """What a worker did in the `seconds` since its last report."""
 
-    seconds: float
-    counts: dict[Series, float]
+    seconds: float = 0.0
+    counts: dict[Series, float] = field(default_factory=lambda: defaultdict(float))
     clients: dict[str, ClientNote] = field(default_factory=dict)
-    bad_records: list[BadRecordNote] = field(default_factory=list)
-    doubts: dict[str, list[Doubt]] = field(default_factory=dict)
-    """By dataset."""
+    bad_records: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The reason why each record is bad, by its dataset and name."""
+    doubts: dict[str, Doubts] = field(default_factory=lambda: defaultdict(Doubts))
+    """The data warnings of each dataset."""
 
 
 @dataclass(frozen=True)
@@ -62,20 +57,17 @@ class Gauges:
 
 
 class Counters:
-    """Any thread may count."""
+    """Collects a worker's next report. Thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts: dict[Series, float] = defaultdict(float)
-        self._clients: dict[str, ClientNote] = {}
-        self._bad_reasons: dict[tuple[str, str], str] = {}
-        self._doubts: dict[str, Doubts] = defaultdict(Doubts)
+        self._report = WorkerReport()
         self._reported_at = time.monotonic()
         self._reported_cpu_seconds = 0.0
 
     def count(self, series: Series) -> None:
         with self._lock:
-            self._counts[series] += 1
+            self._report.counts[series] += 1
 
     def count_batch(
         self, request: pb.BatchRequest, client: str, header: pb.Header, stage_seconds: dict[str, float]
@@ -90,39 +82,32 @@ class Counters:
         }
         with self._lock:
             for metric, amount in amounts.items():
-                self._counts[Series(metric, dataset)] += amount
+                self._report.counts[Series(metric, dataset)] += amount
             for stage, seconds in stage_seconds.items():
-                self._counts[Series("stage_seconds", dataset, stage)] += seconds
+                self._report.counts[Series("stage_seconds", dataset, stage)] += seconds
             self._note_client(client, request, len(header.names))
             for bad in header.substitutions:
-                if not bad.denied and len(self._bad_reasons) < _MAX_BAD_PER_REPORT:
-                    self._bad_reasons[dataset, bytes_text(bad.name)] = bad.reason
+                if not bad.denied and len(self._report.bad_records) < _MAX_BAD_PER_REPORT:
+                    self._report.bad_records[dataset, bytes_text(bad.name)] = bad.reason
             for doubt in header.doubts:
-                self._doubts[dataset].add(Doubt.from_message(doubt))
+                self._report.doubts[dataset].add(Doubt.from_message(doubt))
 
-    def take_report(self) -> Report:
-        """All that was counted since the last call."""
+    def take_report(self) -> WorkerReport:
+        """Return everything that was counted since the last call."""
         with self._lock:
+            report, self._report = self._report, WorkerReport()
             now = time.monotonic()
             cpu_seconds = time.process_time()
-            self._counts[Series("cpu_seconds")] = cpu_seconds - self._reported_cpu_seconds
-            report = Report(
-                seconds=now - self._reported_at,
-                counts=dict(self._counts),
-                clients=dict(self._clients),
-                bad_records=[BadRecordNote(*record, reason) for record, reason in self._bad_reasons.items()],
-                doubts={dataset: list(doubts) for dataset, doubts in self._doubts.items()},
-            )
-            for table in (self._counts, self._clients, self._bad_reasons, self._doubts):
-                table.clear()
+            report.seconds = now - self._reported_at
+            report.counts[Series("cpu_seconds")] = cpu_seconds - self._reported_cpu_seconds
             self._reported_at = now
             self._reported_cpu_seconds = cpu_seconds
         return report
 
     def _note_client(self, client: str, request: pb.BatchRequest, samples: int) -> None:
-        if known := self._clients.get(client):
+        if known := self._report.clients.get(client):
             samples += known.samples
-        elif len(self._clients) >= MAX_CLIENTS:
+        elif len(self._report.clients) >= MAX_CLIENTS:
             return
         address = request.address
-        self._clients[client] = ClientNote(samples, request.dataset, address.epoch, address.offset)
+        self._report.clients[client] = ClientNote(samples, request.dataset, address.epoch, address.offset)

@@ -1,4 +1,4 @@
-"""What the commands write to their standard error, as text or as lines of JSON."""
+"""The commands' logging and progress bars, as text or as lines of JSON on standard error."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ _PROGRESS_LINE_SECONDS = 5
 
 
 def printable(text: str) -> str:
-    """A record's name must not drive the terminal, or pass for a line of its own."""
+    """Escape control characters and indent further lines, so that a name cannot forge terminal output."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text).replace("\n", "\n  ")
 
 
@@ -45,13 +45,13 @@ def configure_logging(log_format: str = "text") -> None:
 
 
 def announce(message: str) -> None:
-    """A line on standard output, where scripts wait for it, in the log's format."""
+    """Print a line in the log's format, but to standard output, where scripts can wait for it."""
     record = logger.makeRecord(logger.name, logging.INFO, "", 0, message, (), None)
     print(logging.getLogger().handlers[0].format(record), flush=True)
 
 
 def show_notices(config: Config) -> None:
-    """What a source must tell its user, such as that it serves generated images. It is hard to overlook."""
+    """Log the sources' notices prominently, for example that a source serves generated images."""
     notices = [entry.source.notice() for dataset in config.datasets.values() for entry in dataset.sources]
     rule = "!" * 80
     for notice in dict.fromkeys(filter(None, notices)):
@@ -62,7 +62,7 @@ def show_notices(config: Config) -> None:
 
 
 class ProgressBar:
-    """A bar on a terminal, and elsewhere a log line now and then."""
+    """Shows progress as a bar on a terminal, and otherwise as a log line every few seconds."""
 
     def __init__(self, log_format: str, doing: str = "indexing", unit: str = "parts") -> None:
         self._doing = doing
@@ -85,7 +85,7 @@ class ProgressBar:
             logger.info("%s %s: %s of %s %s", self._doing, label, f"{done:,}", f"{total:,}", self._unit)
 
     def print(self, line: str) -> None:
-        """To standard output, above the bar."""
+        """Print a line to standard output, above the bar."""
         tqdm.write(line, file=sys.stdout)
 
     def __enter__(self) -> "ProgressBar":

@@ -1,4 +1,4 @@
-"""What the supervisor knows at one moment."""
+"""The supervisor's state at one moment, from which the metrics and the status page are made."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,27 +7,28 @@ from batchserver.telemetry.counters import Gauges
 from batchserver.telemetry.totals import Totals
 
 Phase = Literal["starting", "serving", "restarting", "impaired", "draining"]
-"""`restarting`: it has served, but has no ready worker just now. `impaired`: it has lost an index or data."""
+"""A server is `restarting` if it has served but has no ready worker, and `impaired` if it has lost an index
+or its data."""
 
 
 @dataclass(frozen=True)
-class Progress:
+class StartupProgress:
     """How far a start has come. The fields are those of `Progress` in batch.proto."""
 
-    task: str
+    task: str = "opening the pipelines"
     done: int = 0
     total: int = 0
     activity: int = 0
 
 
 @dataclass(frozen=True)
-class State:
+class ServerState:
     phase: Phase
     address: str
     uptime: float
-    progress: Progress
+    progress: StartupProgress
     datasets: dict[str, str]
-    """The pipeline type of each."""
+    """The pipeline type of each dataset."""
     workers: int
     ready_workers: int
     gauges: Gauges
@@ -35,6 +36,6 @@ class State:
     totals: Totals
     crashes: list[str] = field(default_factory=list)
     impairment: str | None = None
-    """What has been lost."""
+    """Why the server is impaired."""
     private_target: str | None = None
-    """Where this process can reach the least busy worker by gRPC, without TLS. None if none is ready."""
+    """The gRPC target of the least busy worker's Unix socket, or None if no worker is ready."""

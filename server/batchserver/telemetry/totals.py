@@ -1,6 +1,6 @@
-"""The workers' reports, added up. It outlives each worker, and any thread may read it.
+"""Adds up the workers' reports in the supervisor. Any thread may read the totals.
 
-Each bad record and each kind of doubt is logged here, so once for the server however many workers meet it.
+Bad records and data warnings are logged here, so that each appears once however many workers report it.
 """
 
 import logging
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from batchproto.doubts import Doubt, Doubts
-from batchserver.telemetry.counters import MAX_CLIENTS, BadRecordNote, ClientNote, Report, Series
+from batchserver.telemetry.counters import MAX_CLIENTS, ClientNote, Series, WorkerReport
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ K = TypeVar("K", Series, str)
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientTotals:
     note: ClientNote
-    """Its `samples` are all that the client has got."""
+    """The latest note, with `samples` summed over all reports."""
     seen_at: float
 
 
@@ -35,25 +35,25 @@ class Client:
 class _Received:
     worker: int
     at: float
-    report: Report
+    report: WorkerReport
 
 
 class Totals:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: dict[Series, float] = defaultdict(float)
-        self._clients: dict[str, Client] = {}
-        """In the order of their latest batches."""
+        self._clients: dict[str, ClientTotals] = {}
+        """Ordered by the time of each client's latest batch, oldest first."""
         self._recent: deque[_Received] = deque()
         self._logged_bad: set[tuple[str, str]] = set()
-        self._latest_bad: deque[BadRecordNote] = deque(maxlen=_LATEST_BAD_RECORDS)
+        self._latest_bad: deque[tuple[str, str, str]] = deque(maxlen=_LATEST_BAD_RECORDS)
         self._doubts: dict[str, Doubts] = defaultdict(Doubts)
 
     def count(self, series: Series) -> None:
         with self._lock:
             self._counts[series] += 1
 
-    def add(self, worker: int, report: Report) -> None:
+    def add(self, worker: int, report: WorkerReport) -> None:
         now = time.monotonic()
         with self._lock:
             self._forget_old(now)
@@ -62,8 +62,8 @@ class Totals:
                 self._counts[series] += amount
             for name, note in report.clients.items():
                 self._add_client(name, note, now)
-        for bad in report.bad_records:
-            self._add_bad_record(bad)
+        for (dataset, name), reason in report.bad_records.items():
+            self._add_bad_record(dataset, name, reason)
         for dataset, doubts in report.doubts.items():
             self.add_doubts(dataset, doubts)
 
@@ -75,54 +75,54 @@ class Totals:
                 logger.warning("%s: %s", dataset, doubt)
 
     def counts(self) -> dict[Series, float]:
-        """0 for a series that has not been counted."""
+        """Return a copy of the counters, which gives 0 for a series that has not been counted."""
         with self._lock:
             return defaultdict(float, self._counts)
 
-    def clients(self) -> dict[str, Client]:
+    def clients(self) -> dict[str, ClientTotals]:
         with self._lock:
             self._forget_old(time.monotonic())
             return dict(self._clients)
 
-    def latest_bad_records(self) -> list[BadRecordNote]:
-        """The newest first."""
+    def latest_bad_records(self) -> list[tuple[str, str, str]]:
+        """Return the dataset, name and reason of the latest bad records, newest first."""
         with self._lock:
             return list(self._latest_bad)
 
     def doubts(self) -> list[tuple[str, Doubt]]:
-        """Each with its dataset."""
+        """Return each data warning with the name of its dataset."""
         with self._lock:
             return [(dataset, doubt) for dataset, doubts in self._doubts.items() for doubt in doubts]
 
     def rates(self) -> dict[Series, float]:
-        """Per second, over the last `WINDOW_SECONDS`."""
+        """Return each counter's increase per second over the last `WINDOW_SECONDS`."""
         return self._rates(lambda report: report.counts)
 
     def client_rates(self) -> dict[str, float]:
-        """Samples per second."""
+        """Return each client's samples per second."""
         return self._rates(lambda report: {name: note.samples for name, note in report.clients.items()})
 
     def _add_client(self, name: str, note: ClientNote, now: float) -> None:
         if known := self._clients.pop(name, None):
             note = replace(note, samples=known.note.samples + note.samples)
         if len(self._clients) < MAX_CLIENTS:
-            self._clients[name] = Client(note, now)
+            self._clients[name] = ClientTotals(note, now)
 
-    def _add_bad_record(self, bad: BadRecordNote) -> None:
-        record = (bad.dataset, bad.name)
+    def _add_bad_record(self, dataset: str, name: str, reason: str) -> None:
+        record = (dataset, name)
         with self._lock:
             if record in self._logged_bad or len(self._logged_bad) >= _MAX_LOGGED_BAD_RECORDS:
                 return
             self._logged_bad.add(record)
-            self._latest_bad.appendleft(bad)
-        logger.warning("%s: record %r is bad, and others take its place: %s", *bad)
+            self._latest_bad.appendleft((dataset, name, reason))
+        logger.warning("%s: record %r is bad, and others take its place: %s", dataset, name, reason)
 
-    def _rates(self, amounts: Callable[[Report], Mapping[K, float]]) -> dict[K, float]:
+    def _rates(self, amounts: Callable[[WorkerReport], Mapping[K, float]]) -> dict[K, float]:
         with self._lock:
             self._forget_old(time.monotonic())
             recent = list(self._recent)
-        # A window holds now nine of a worker's reports and now ten. So that rates do not flicker, a worker's
-        # amounts are divided by the time that its reports cover, not by the window.
+        # The window holds sometimes nine of a worker's reports and sometimes ten. To keep rates steady, a
+        # worker's amounts are divided by the time that its reports cover, not by the window's length.
         covered_seconds: dict[int, float] = defaultdict(float)
         for received in recent:
             covered_seconds[received.worker] += received.report.seconds

@@ -17,7 +17,7 @@ from batchserver.config.schema import parse_config
 from batchserver.datasets import index_dataset, open_dataset
 from batchserver.datasets.cache.file import CacheFile
 from batchserver.datasets.opening import open_index
-from batchserver.serving.estimates import bytes_read
+from batchserver.serving.worker.measuring import bytes_read
 from support.images import write_image_folder
 from support.servers import running_server, wait_until
 from support.toys import config_of, numbers

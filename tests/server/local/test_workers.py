@@ -17,7 +17,7 @@ from batchclient import LoaderError
 from batchclient.network.segments import Segment, SegmentPool
 from batchproto import batch_pb2 as pb
 from batchserver import BatchServerError, LocalLoader
-from batchserver.serving.segments import SegmentWriter
+from batchserver.serving.worker.segments import SegmentWriter
 from support.servers import TESTS, is_gone, wait_until, write_config
 from support.torchrun import torchrun
 from support.toys import config_of, digests, lines_source, numbers

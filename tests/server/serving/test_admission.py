@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from batchserver.core.runtime import resources
-from batchserver.serving.memory.admission import Admission, Cancelled, Full, Ticket
+from batchserver.serving.memory.admission import Admission, Cancelled, Ticket, WorkerFull
 from support.servers import wait_until
 
 
@@ -50,7 +50,7 @@ def test_beyond_the_budget_each_client_has_one_place_in_the_queue():
         for waiting, ticket in enumerate([Ticket("greedy", 1), Ticket("modest", 0)], 1):
             threads.append(in_thread(admitted(admission), ticket, log))
             wait_until(lambda waiting=waiting: admission.gauges().waiting == waiting)
-        with pytest.raises(Full), admission.admit(Ticket("greedy", 2), 1):
+        with pytest.raises(WorkerFull), admission.admit(Ticket("greedy", 2), 1):
             pass
         assert (admission.gauges().admitted_bytes, admission.load(apart_from="greedy")) == (60, 1)
     for thread in threads:

@@ -62,7 +62,7 @@ def test_readiness_follows_the_index_and_the_data(tmp_path):
         # Until the index is back, the refusal is one that clients retry.
         wait_until(lambda: BatchCall(channel).code() != Code.UNAVAILABLE)
         assert BatchCall(channel).code() == Code.OK
-        wait_until(lambda: "is written again" in server.log and is_healthy(server.address))
+        wait_until(lambda: "has been written again" in server.log and is_healthy(server.address))
 
         root.rename(tmp_path / "unmounted")
         root.mkdir()

@@ -78,7 +78,7 @@ def test_reflection_gives_the_contract(channel):
 @pytest.mark.parametrize(
     ("raw", "code", "message"),
     [
-        (b"\xff\xff\xff", Code.INVALID_ARGUMENT, "no batchproto.v1.BatchRequest"),
+        (b"\xff\xff\xff", Code.INVALID_ARGUMENT, "not a valid batchproto.v1.BatchRequest"),
         (request("x" * 70_000), Code.INVALID_ARGUMENT, "may have 65,536 bytes"),
         (request("x" * 7_000_000), Code.RESOURCE_EXHAUSTED, "larger than max"),
         (request("x" * 60_000), Code.NOT_FOUND, "choose from: heavy, train"),

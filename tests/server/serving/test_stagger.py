@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from batchserver.serving.stagger import Stagger
+from batchserver.serving.worker.batch_job import Stagger
 
 FOREVER = 3600
 

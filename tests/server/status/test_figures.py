@@ -8,8 +8,8 @@ import pytest
 
 from batchserver.status.sheet_requests import PAUSE_SECONDS, SheetCache
 from batchserver.status.summary import summary
-from batchserver.telemetry.counters import STAGES, ClientNote, Gauges, Report, Series
-from batchserver.telemetry.state import Progress, State
+from batchserver.telemetry.counters import STAGES, ClientNote, Gauges, Series, WorkerReport
+from batchserver.telemetry.state import ServerState, StartupProgress
 from batchserver.telemetry.totals import WINDOW_SECONDS, Totals
 from support.servers import wait_until
 
@@ -26,11 +26,13 @@ def report(amounts, seconds=1.0, clients=None):
     def series(key):
         return Series("stage_seconds", "train", key) if key in STAGES else Series(key, "train")
 
-    return Report(seconds, {series(key): amount for key, amount in amounts.items()}, clients or {})
+    return WorkerReport(seconds, {series(key): amount for key, amount in amounts.items()}, clients or {})
 
 
 def summary_of(totals, **gauges):
-    return summary(State("serving", "", 0, Progress(""), {"train": "toy"}, 2, 2, Gauges(**gauges), totals))
+    return summary(
+        ServerState("serving", "", 0, StartupProgress(""), {"train": "toy"}, 2, 2, Gauges(**gauges), totals)
+    )
 
 
 def test_rates_add_up_over_workers_and_old_ranks_are_forgotten(clock):

@@ -24,12 +24,12 @@ MAX_ADMITTED = 64
 MAX_WAITING = 1024
 
 
-class Full(Exception):
+class WorkerFull(Exception):
     """The worker has no room for the request."""
 
 
 class Cancelled(Exception):
-    """Nobody waits for the answer any more."""
+    """The client no longer waits for the answer."""
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Ticket:
     wake: threading.Event = field(default_factory=threading.Event)
 
     def wait(self) -> None:
-        """Until it is woken, which a cancellation does too."""
+        """Block until `Admission` wakes the request. Raises `Cancelled` if it was cancelled."""
         self.check()
         self.wake.wait()
         self.wake.clear()
@@ -56,12 +56,12 @@ class Ticket:
 
 class Admission:
     def __init__(self, budget: int, on_leaving: Callable[[Ticket], None] = lambda ticket: None) -> None:
-        """`on_leaving` hears of each admitted request that gives up its memory, before the next is let in."""
+        """`on_leaving` is called when a request releases its memory, before the next is admitted."""
         self.budget = budget
         self._on_leaving = on_leaving
         self._lock = threading.Lock()
         self._waiting: dict[str, Ticket] = {}
-        """By client, in the order of arrival."""
+        """The waiting request of each client, in the order of arrival."""
         self._admitted: set[Ticket] = set()
         self._admitted_bytes = 0
         self._held_by_client: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class Admission:
             return Gauges(len(self._admitted), len(self._waiting), self._admitted_bytes, self.budget)
 
     def load(self, apart_from: str | None = None) -> int:
-        """The number of requests held, without those of one client."""
+        """Return the number of admitted and waiting requests, not counting those of client `apart_from`."""
         with self._lock:
             held = len(self._admitted) + len(self._waiting)
             return held if apart_from is None else held - self._held_by_client[apart_from]
@@ -86,7 +86,7 @@ class Admission:
         with self._lock:
             ticket.check()
             if ticket.client in self._waiting or len(self._waiting) >= MAX_WAITING:
-                raise Full
+                raise WorkerFull
             ticket.bytes = size
             self._waiting[ticket.client] = ticket
             self._held_by_client[ticket.client] += 1
@@ -99,7 +99,7 @@ class Admission:
                 self._release(ticket)
 
     def enlarge(self, ticket: Ticket, size: int) -> None:
-        """An admitted request has turned out to need at least `size` bytes. Later ones wait the longer."""
+        """Raise an admitted request's reservation to `size` bytes. This never waits, but delays others."""
         with self._lock:
             if ticket in self._admitted and size > ticket.bytes:
                 self._admitted_bytes += size - ticket.bytes

@@ -1,14 +1,15 @@
-"""`server.memory` in one worker: which batches are refused, and how much is set aside for the others.
+"""Applies `server.memory` in one worker: which batches are refused, and how much is reserved for the others.
 
-A worker's share has three thirds. Two are the budget of the admitted requests, for their records and their
-batches. The last is for the samples and scratch arrays of the one request that computes.
+Two thirds of a worker's share are the budget for the records and batches of admitted requests. The last third
+is for the samples and scratch arrays of the one request that is computing.
 
-A *refusal* rests on an `Estimate`, which depends on the config alone, so every worker gives the same answer
-whatever it has served, and a loader that has connected is never refused later. An explicit bound refuses
-batches above a third of the share. `auto` refuses only what the machine could not hold.
+A *refusal* is based on an `Estimate`, which does not depend on earlier requests. So every worker gives the
+same answer, and a loader that has connected is never refused later. An explicit `server.memory` refuses
+batches above a third of the share. `auto` refuses only batches that are too large for the machine.
 
-A *reservation* only decides who waits, so it also learns from the batches that were built. A request whose
-reservation passes the share is oversized: it runs alone in the server, by the `OversizeLock`.
+A *reservation* only decides which requests wait, so it may also learn from the batches that were built. A
+request whose reservation exceeds the share is *oversized*, and the `OversizeLock` runs it alone in the
+server.
 """
 
 import threading
@@ -28,10 +29,10 @@ OVERSIZED = Doubt(
     "batches that need more than a worker's share of memory, and so are built one at a time",
     "lower the batch size or --workers, or raise server.memory",
 )
-# Under `auto`, measuring is only worth its cost for batches that might not fit the machine.
+# With `auto`, measuring is only worth its cost for batches that might not fit the machine.
 _MEASURED_ABOVE_SAMPLES = 128
 _MEASURED_ABOVE_CLIPS = 16
-# So many samples move the learned mean by a quarter, which is the most that one batch may.
+# A batch of at least this many samples has the full weight, a quarter, in the moving average of sizes.
 _SAMPLES_OF_FULL_WEIGHT = 32
 _MEASURE_AGAIN_SECONDS = 60
 
@@ -45,7 +46,7 @@ class Estimate:
     fixed_bytes: int
     sample_bytes: int
     record_bytes: int
-    """Of one record as read. It is smaller or larger once cached, so no refusal may rest on it."""
+    """The size of one record as it was read. Caching changes it, so it must not be used for refusals."""
     decoder_bytes: int = 0
 
     def batch_bytes(self, size: int) -> int:
@@ -53,7 +54,7 @@ class Estimate:
 
 
 def memory_bound(config: Config, workers: int) -> MemoryBound:
-    """Each worker's share of `server.memory`. Refuses caches that would get the whole server killed."""
+    """Return each worker's share of `server.memory`. Raises if the caches cannot fit in the machine."""
     usable = usable_memory()
     caches = caches_in_memory(config)
     if sum(caches.values()) > usable:
@@ -67,7 +68,7 @@ def memory_bound(config: Config, workers: int) -> MemoryBound:
 
 
 def caches_in_memory(config: Config) -> dict[str, int]:
-    """Their sizes, by dataset."""
+    """Return the size of each cache that is kept in memory, by dataset."""
     caches = {name: dataset.settings.cache for name, dataset in config.datasets.items()}
     return {name: cache.size for name, cache in caches.items() if cache and not cache.dir}
 
@@ -85,11 +86,11 @@ class MemoryRules:
         self._learned_sample_bytes: dict[str, float] = {}
 
     def check(self, dataset: Dataset, size: int, timeout: float) -> int:
-        """The least that a request will need, or 0 if nothing is known.
+        """Return the least memory that a request for `size` samples needs, or 0 if that is not known.
 
         Raises `TooLarge`, or `concurrent.futures.TimeoutError` while the dataset is being measured.
         """
-        # A pipeline's own figure is for samples of its largest shape, which a long pack does not have.
+        # A pipeline's own figure assumes its largest shape for every sample, which is far off for a pack.
         batch_bytes = None if dataset.packs else dataset.config.pipeline.batch_bytes(size)
         record_bytes = 0
         decoder_bytes = 0
@@ -124,7 +125,7 @@ class MemoryRules:
         return batch_bytes + record_bytes
 
     def learned(self, dataset: str, size: int) -> int | None:
-        """What the records and the batch of such a request have lately taken."""
+        """Predict the bytes of a request's records and batch from recent ones, or return None if none."""
         sample_bytes = self._learned_sample_bytes.get(dataset)
         return None if sample_bytes is None else int(sample_bytes * size)
 
@@ -148,9 +149,9 @@ class MemoryRules:
             else:
                 if future.result() is not None:
                     return
-                # The records may never build alone, so not every request should pay for trying.
+                # No record could be built. Keep that result for a while, so that not every request retries.
                 time.sleep(_MEASURE_AGAIN_SECONDS)
-            # Storage may have been away. A later request tries again.
+            # Storage may have been unavailable, so let a later request measure again.
             with self._lock:
                 del self._estimates[key]
 

@@ -1,11 +1,12 @@
-"""The lock by which an oversized request runs alone in the whole server.
+"""The lock that makes an oversized request run alone in the whole server.
 
-It is a readers-writer lock on two bytes of a file that the workers share, so it is released if a worker dies.
-Every running request holds one byte: an ordinary request shares it, and an oversized one has it alone.
-Whoever has to wait holds the other meanwhile, and newcomers queue behind it, so that neither kind starves.
+It is a readers-writer lock made of `fcntl` locks on two bytes of a file that the workers share, so it is
+released if a worker dies. Every running request locks the *running* byte: an ordinary request in shared mode,
+and an oversized one exclusively. A request that has to wait holds the *next in line* byte meanwhile. New
+requests queue behind it, so that neither kind starves.
 
-A file's lock belongs to a process, and does not keep a worker's own requests apart. `Admission` does that: it
-admits an oversized request only alone, and calls `release` for each request that leaves.
+An `fcntl` lock belongs to a process, so it does not separate the requests of one worker. `Admission` does
+that: it admits an oversized request only when it is alone, and calls `release` for each request that leaves.
 """
 
 import fcntl
@@ -36,13 +37,13 @@ class OversizeLock:
         self._next_in_line.release(ticket)
 
     def release(self, ticket: Ticket) -> None:
-        """Give up whatever the request holds."""
+        """Release any locks that the request holds."""
         self._running.release(ticket)
         self._next_in_line.release(ticket)
 
     def _is_anyone_waiting(self) -> bool:
         try:
-            # It tests the byte at the file's position, which stays 0.
+            # `lockf` tests the byte at the file's position, which is always 0.
             os.lockf(self._fd, os.F_TEST, 1)
         except (BlockingIOError, PermissionError):
             return True
@@ -50,7 +51,7 @@ class OversizeLock:
 
 
 class _ByteLock:
-    """This process holds the byte for as long as one of its requests does."""
+    """A lock on one byte, which this process holds for as long as any of its requests does."""
 
     def __init__(self, fd: int, offset: int) -> None:
         self._fd = fd
@@ -64,7 +65,7 @@ class _ByteLock:
 
     def try_acquire(self, ticket: Ticket, mode: int) -> bool:
         with self._lock:
-            # A cancelled request has been released already, and would hold the byte for ever.
+            # `release` has already been called for a cancelled request, so it would hold the lock for ever.
             ticket.check()
             if not self._holders:
                 try:

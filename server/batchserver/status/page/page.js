@@ -1,4 +1,5 @@
-// Text from the server only ever becomes textContent or an attribute's value, never markup.
+// Draws the status page from /status.json, which it polls once a second.
+// Text from the server is only ever used as textContent or as an attribute's value, never as markup.
 
 const HISTORY_SECONDS = 300;
 const byId = (id) => document.getElementById(id);
@@ -24,11 +25,11 @@ function element(tag, text = "", className = "") {
 }
 
 function get(path) {
-  // Without any user and password of the page's own URL, which fetch refuses.
+  // Leave out any user name and password in the page's own URL, because fetch refuses them.
   return fetch(new URL(path, location.origin + location.pathname), { signal: AbortSignal.timeout(10000) });
 }
 
-// Rebuilding a list that has not changed would end the reader's selection.
+// Rebuild a list only if its items have changed, because rebuilding clears the user's text selection.
 function fill(id, items, build) {
   const parent = byId(id), key = JSON.stringify(items);
   if (parent.shown !== key) parent.replaceChildren(...items.map(build));

@@ -1,4 +1,4 @@
-"""What is shown of each sample."""
+"""Chooses what a contact sheet shows of each sample."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from batchserver.status.sheets.columns import Columns, columns_of
 from batchserver.status.sheets.pictures import Panel, guess_panels
 
 SHEET_ENCODINGS = (pb.ENCODING_PIXELS,)
-"""What to accept when asking for a batch to show: images then keep their 8 bits, with no scale to guess."""
+"""The encodings to request for a sheet. With them images stay 8-bit, so their scale need not be guessed."""
 MAX_CELLS = 256
 THUMBNAIL_SIDE = 224
 _MAX_TEXT = 600
@@ -34,14 +34,14 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-
 class Cell:
     name: str
     pictures: list[tuple[str, Image.Image]]
-    """Each with its label."""
+    """Pairs of a label and a thumbnail."""
     caption: str | None
     details: list[str]
     warnings: list[str]
 
 
 def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipeline) -> list[Cell]:
-    """The first `MAX_CELLS` samples of a batch as it crosses the wire. `pipeline` need not be open."""
+    """Return the cells of an encoded batch's first `MAX_CELLS` samples. `pipeline` need not be open."""
     batch = decode(header.batch, buffers, _without_torch)
     names = [bytes_text(name) for name in header.names]
     columns, size = columns_of(pipeline._with_names(batch), len(names))
@@ -69,7 +69,7 @@ def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipelin
 
 
 def _without_torch(spec: pb.Array, buffer: np.ndarray | None) -> Any:
-    """A tensor as NumPy holds it, so that showing a batch does not import torch."""
+    """Decode a tensor as a NumPy array, so that showing a batch does not import torch."""
     if spec.HasField("pixels"):
         return pixels_of(spec, buffer)
     array = elements(spec, buffer)
@@ -87,7 +87,7 @@ def _own_panels(pipeline: Pipeline, batch: Any, count: int) -> list[Panel]:
 
 
 def _is_drawn(path: str, panels: Sequence[Panel]) -> bool:
-    """A panel's path may go on to name a part of its column, as do `clips first` and `crops[0]`."""
+    """Return whether a panel shows this column or a part of it, such as `clips first` or `crops[0]`."""
     # A list of three clips, each of three channels, looks like three columns.
     whole = _LAST_INDEX.sub("", path)
     starts = (f"{path} ", f"{path}[", f"{whole} ")
@@ -95,7 +95,7 @@ def _is_drawn(path: str, panels: Sequence[Panel]) -> bool:
 
 
 def _caption_path(columns: Columns) -> str | None:
-    """The column of text that is called a caption, or else the first that is neither names nor numbers."""
+    """Return the text column that is named like a caption, or else the first without names or numbers."""
     texts = [path for path, column in columns.items() if all(isinstance(v, str) for v in column.values())]
     for path in texts:
         if _CAPTION_KEY.search(path):
@@ -107,7 +107,7 @@ def _caption_path(columns: Columns) -> str | None:
 
 
 def _details(values: dict[str, Any], name: str) -> list[str]:
-    """Small values first, and none that only repeats the record's name."""
+    """Return a line for each value, small values first. Values that repeat the record's name are skipped."""
     details = []
     for path in sorted(values, key=lambda path: np.size(values[path]) > _LISTED_NUMBERS):
         value = values[path]
@@ -118,7 +118,7 @@ def _details(values: dict[str, Any], name: str) -> list[str]:
 
 
 def _substitutions(header: pb.Header, name: str, copies: int) -> list[str]:
-    # The header names a substitute, not its place, and the same record may also be here in its own right.
+    # The header gives a substitute's name but not its position, and the record may be in the batch twice.
     which = "" if copies == 1 else f"one of its {copies} copies "
     return [
         f"{which}replaces {bytes_text(bad.name)}: {bad.reason}"
@@ -152,14 +152,14 @@ def _first_lines(texts: list[str]) -> list[str]:
 
 
 def _line(text: str) -> str:
-    """Users' text as one short line, with what cannot be printed escaped."""
+    """Shorten users' text to one line, and escape unprintable characters."""
     text = " ".join(text[: 2 * _MAX_TEXT].split())
     text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 1]}…"
 
 
 def _thumbnail(pixels: np.ndarray) -> Image.Image:
-    """A small picture keeps its square pixels, so that its size can be seen."""
+    """Resize a picture for a cell. A small one is enlarged without smoothing, so its low resolution shows."""
     height, width, _ = pixels.shape
     scale = THUMBNAIL_SIDE / max(height, width)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))

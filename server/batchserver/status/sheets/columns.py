@@ -1,7 +1,7 @@
-"""Undoing collation: from any batch to its leaves, each with a value for every sample.
+"""Undoes collation: splits any batch into columns, each of which has a value for every sample.
 
-Nothing says which axis of a batch counts its samples, so this guesses: an array or a list is split if it is
-as long as the batch, and what is not is left off the sheet.
+A batch does not say which of its axes is the batch axis, so this module guesses. An array or a list is split
+if its length is the batch size. Anything else is left off the sheet.
 """
 
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from batchproto.tree import children, leaves, map_leaves
 from batchproto.values import Constant, Pixels
 
 Columns = dict[str, dict[int, Any]]
-"""By a leaf's path, then by sample. Values are arrays, strings, bytes and numbers."""
+"""Values by the path of their leaf, then by sample. A value is an array, a string, bytes or a number."""
 
-_Entry = tuple[str, int, Any]
-"""A path, a sample, and its value there."""
+_SampleValue = tuple[str, int, Any]
+"""A leaf's path, a sample's index, and that sample's value."""
 
 
 def columns_of(batch: Any, size: int) -> tuple[Columns, int]:
-    """The columns and their length, which is `size` unless collation has added or dropped samples."""
+    """Return the columns and their length, which is `size` unless collation has added or dropped samples."""
     tree = map_leaves(_showable, batch)
     entries = list(_split(tree, "", size))
     arrays = [leaf for _, leaf in leaves(tree) if isinstance(leaf, np.ndarray)]
@@ -34,7 +34,7 @@ def columns_of(batch: Any, size: int) -> tuple[Columns, int]:
 
 
 def _showable(leaf: Any) -> Any:
-    """An array of real numbers with at least one axis, plain Python values, or None to leave it out."""
+    """Convert a leaf to a real-valued array with an axis, to Python values, or to None to skip it."""
     if isinstance(leaf, Constant):
         return None
     if isinstance(leaf, Pixels):
@@ -49,7 +49,7 @@ def _showable(leaf: Any) -> Any:
     return leaf
 
 
-def _split(node: Any, path: str, size: int) -> Iterator[_Entry]:
+def _split(node: Any, path: str, size: int) -> Iterator[_SampleValue]:
     if isinstance(node, np.ndarray):
         if len(node) == size:
             for sample, row in enumerate(node):
@@ -64,7 +64,7 @@ def _split(node: Any, path: str, size: int) -> Iterator[_Entry]:
 
 
 def _values_of_sample(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Its leaves, except that a list of numbers, such as token ids, is one value."""
+    """Yield the leaves of one sample. A list of numbers, such as token ids, counts as one leaf."""
     is_list = isinstance(node, list | tuple)
     if is_list and node and all(isinstance(item, int | float) for item in node):
         yield path, np.array(node)
@@ -86,14 +86,14 @@ def _named_children(node: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _lists_samples(node: Any, size: int) -> bool:
-    """Tells a list of two samples from `(images, labels)` at batch size 2."""
+    """Return whether `node` has one item per sample. `(images, labels)` does not, even at batch size 2."""
     if not isinstance(node, list | tuple) or len(node) != size:
         return False
     if isinstance(node, tuple) and all(
         isinstance(item, list | np.ndarray) and len(item) == size for item in node
     ):
         return False
-    # An image's channels would pass for the samples of a batch of this size.
+    # At these batch sizes, `_is_batched` would mistake an image's channels for the batch axis.
     if size in (1, 3, 4) and all(isinstance(item, np.ndarray) and item.ndim == 3 for item in node):
         return True
     return not all(_is_batched(item, size) for item in node)

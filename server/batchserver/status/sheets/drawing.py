@@ -1,4 +1,4 @@
-"""Cells as one PNG file."""
+"""Draws a contact sheet's cells as one PNG file."""
 
 import functools
 import math
@@ -11,12 +11,12 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from batchserver.core.errors import ConfigError
 from batchserver.status.sheets.cells import THUMBNAIL_SIDE, Cell
 
-_PAPER = "#f1f2f5"
-_CARD = "#ffffff"
-_MAT = "#e4e6eb"
-_INK = "#1a1d24"
-_FAINT_INK = "#626a7a"
-_WARNING_INK = "#b3261e"
+_PAGE_COLOUR = "#f1f2f5"
+_CARD_COLOUR = "#ffffff"
+_FRAME_COLOUR = "#e4e6eb"
+_TEXT_COLOUR = "#1a1d24"
+_FAINT_COLOUR = "#626a7a"
+_WARNING_COLOUR = "#b3261e"
 
 # In pixels.
 _GAP = 12
@@ -36,8 +36,8 @@ class _Line(NamedTuple):
     colour: str
 
 
-class _Card(NamedTuple):
-    """The measures that all cells of a sheet share."""
+class _CardSize(NamedTuple):
+    """The dimensions that all cells of a sheet share, in pixels."""
 
     width: int
     height: int
@@ -46,15 +46,15 @@ class _Card(NamedTuple):
 
 
 def write_sheet(cells: list[Cell], title: str, path: Path) -> None:
-    """The words are also in the file's text entries, for scripts that no font here can draw."""
-    words = PngImagePlugin.PngInfo()
-    words.add_itxt("Title", title)
+    """Write the sheet. Its text is also stored as PNG metadata, because the font may lack some characters."""
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_itxt("Title", title)
     rows = ([cell.name, cell.caption, *cell.warnings, *cell.details] for cell in cells)
-    words.add_itxt("Description", "\n".join("\t".join(filter(None, row)) for row in rows), zip=True)
+    metadata.add_itxt("Description", "\n".join("\t".join(filter(None, row)) for row in rows), zip=True)
     sheet = _draw(cells, title)
     try:
         with open(path, "wb") as file:
-            sheet.save(file, "PNG", pnginfo=words, compress_level=3)
+            sheet.save(file, "PNG", pnginfo=metadata, compress_level=3)
     except OSError as error:
         raise ConfigError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
 
@@ -72,7 +72,7 @@ def _draw(cells: list[Cell], title: str) -> Image.Image:
         caption_lines = 10
     texts = [_lines(cell, text_width, caption_lines) for cell in cells]
     text_height = _LINE_HEIGHT * max(map(len, texts), default=0)
-    card = _Card(text_width + 2 * _PADDING, text_top + text_height + _PADDING, picture_height, text_top)
+    card = _CardSize(text_width + 2 * _PADDING, text_top + text_height + _PADDING, picture_height, text_top)
 
     labels = dict.fromkeys(label for cell in cells for label, _ in cell.pictures)
     heading = f"{title}. Shown: {' | '.join(labels)}" if labels else title
@@ -81,8 +81,8 @@ def _draw(cells: list[Cell], title: str) -> Image.Image:
     across = _cards_across(len(cells), panels)
     width = max(_GAP + across * (card.width + _GAP), heading_width)
     height = _HEADING_HEIGHT + math.ceil(len(cells) / across) * (card.height + _GAP)
-    sheet = Image.new("RGB", (width, height), _PAPER)
-    ImageDraw.Draw(sheet).text((_GAP, 15), heading, _INK, _font(_HEADING_FONT))
+    sheet = Image.new("RGB", (width, height), _PAGE_COLOUR)
+    ImageDraw.Draw(sheet).text((_GAP, 15), heading, _TEXT_COLOUR, _font(_HEADING_FONT))
     for number, (cell, lines) in enumerate(zip(cells, texts, strict=True)):
         row, column = divmod(number, across)
         x = _GAP + column * (card.width + _GAP)
@@ -92,21 +92,23 @@ def _draw(cells: list[Cell], title: str) -> Image.Image:
 
 
 def _cards_across(cards: int, panels: int) -> int:
-    """For a sheet about twice as wide as it is tall, with a full last row if a few columns fewer give one."""
+    """Choose the number of columns for a sheet about twice as wide as tall, preferring a full last row."""
     card_width = panels or 2  # in pictures
     most = min(_PICTURES_ACROSS // card_width, math.ceil(math.sqrt(cards * 2 / card_width)))
     most = max(1, most)
     return next((across for across in range(most, most // 2, -1) if cards % across == 0), most)
 
 
-def _draw_card(sheet: Image.Image, x: int, y: int, card: _Card, cell: Cell, lines: list[_Line]) -> None:
+def _draw_card(sheet: Image.Image, x: int, y: int, card: _CardSize, cell: Cell, lines: list[_Line]) -> None:
     pen = ImageDraw.Draw(sheet)
-    outline = _WARNING_INK if cell.warnings else _MAT
-    pen.rounded_rectangle((x, y, x + card.width, y + card.height), radius=6, fill=_CARD, outline=outline)
+    outline = _WARNING_COLOUR if cell.warnings else _FRAME_COLOUR
+    pen.rounded_rectangle(
+        (x, y, x + card.width, y + card.height), radius=6, fill=_CARD_COLOUR, outline=outline
+    )
     top = y + _PADDING
-    for place, (_, picture) in enumerate(cell.pictures):
-        left = x + _PADDING + place * (THUMBNAIL_SIDE + _PADDING)
-        sheet.paste(_MAT, (left, top, left + THUMBNAIL_SIDE, top + card.picture_height))
+    for column, (_, picture) in enumerate(cell.pictures):
+        left = x + _PADDING + column * (THUMBNAIL_SIDE + _PADDING)
+        sheet.paste(_FRAME_COLOUR, (left, top, left + THUMBNAIL_SIDE, top + card.picture_height))
         side_margin = (THUMBNAIL_SIDE - picture.width) // 2
         top_margin = (card.picture_height - picture.height) // 2
         sheet.paste(picture, (left + side_margin, top + top_margin))
@@ -122,25 +124,25 @@ def _lines(cell: Cell, width: int, caption_lines: int) -> list[_Line]:
         lines.extend(_Line(piece, colour) for piece in _wrapped(text, width, max_lines))
 
     for warning in cell.warnings:
-        add(warning, _WARNING_INK, max_lines=3)
+        add(warning, _WARNING_COLOUR, max_lines=3)
     if cell.caption:
-        add(cell.caption, _INK, max_lines=caption_lines)
+        add(cell.caption, _TEXT_COLOUR, max_lines=caption_lines)
     elif cell.caption is not None:
-        add("(empty)", _FAINT_INK, max_lines=1)
-    add(cell.name, _FAINT_INK if cell.caption else _INK, max_lines=2)
+        add("(empty)", _FAINT_COLOUR, max_lines=1)
+    add(cell.name, _FAINT_COLOUR if cell.caption else _TEXT_COLOUR, max_lines=2)
     for detail in cell.details:
-        add(detail, _FAINT_INK, max_lines=1)
+        add(detail, _FAINT_COLOUR, max_lines=1)
     return lines
 
 
 def _wrapped(text: str, width: int, max_lines: int) -> list[str]:
-    """Broken after a space or a slash where there is one. What does not fit ends in an ellipsis."""
+    """Wrap text, after a space or a slash if possible. Text that does not fit ends in an ellipsis."""
     lines: list[str] = []
     while text:
-        length = _fitting(text, width)
+        length = _characters_that_fit(text, width)
         if length < len(text):
             if len(lines) + 1 == max_lines:
-                length = _fitting(text, width - _advance("…"))
+                length = _characters_that_fit(text, width - _character_width("…"))
                 return [*lines, f"{text[:length]}…"]
             last_break = max(text.rfind(" ", 0, length + 1), text.rfind("/", 0, length))
             if last_break >= 0:
@@ -150,23 +152,23 @@ def _wrapped(text: str, width: int, max_lines: int) -> list[str]:
     return lines
 
 
-def _fitting(text: str, width: float) -> int:
-    """How many characters fit: at least one, so that wrapping ends."""
+def _characters_that_fit(text: str, width: float) -> int:
+    """Return how many characters fit in `width`, but at least one, so that wrapping terminates."""
     for count, character in enumerate(text):
-        width -= _advance(character)
+        width -= _character_width(character)
         if width < 0:
             return max(1, count)
     return len(text)
 
 
 @functools.lru_cache(4096)
-def _advance(character: str) -> float:
+def _character_width(character: str) -> float:
     return float(_font(_TEXT_FONT).getlength(character))
 
 
 @functools.cache
 def _font(size: int) -> Any:
-    """Pillow's own font has little beyond ASCII."""
+    """Prefer a system font, because Pillow's default font covers little more than ASCII."""
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf"):
         try:
             return ImageFont.truetype(name, size)

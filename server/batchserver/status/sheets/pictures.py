@@ -1,4 +1,4 @@
-"""Guessing which columns are pictures, and how their numbers become colours."""
+"""Guesses which columns are pictures, and how to map their values to colours."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Panel:
 
 
 def guess_panels(columns: Columns, count: int) -> list[Panel]:
-    """Images and latents, and the masks of their size. Failing those, one matrix, such as an embedding."""
+    """Choose images, latents and masks of the same size, or else one matrix, such as an embedding."""
     images: dict[str, dict[int, np.ndarray]] = {}
     matrices: dict[str, dict[int, np.ndarray]] = {}
     for path, column in columns.items():
@@ -56,7 +56,7 @@ def _first(column: dict[int, np.ndarray]) -> np.ndarray:
 
 
 def _channels_last(value: object) -> np.ndarray | None:
-    """`[H, W, C]`, or `[H, W]`. Of a clip or of several views, the first."""
+    """Return the value as `[H, W, C]` or `[H, W]`, if it can be drawn. A clip gives its first frame."""
     if not isinstance(value, np.ndarray) or not value.size or value.ndim < 2:
         return None
     if value.ndim == 2:
@@ -73,7 +73,7 @@ def _channels_last(value: object) -> np.ndarray | None:
 
 
 def _is_channels_then_time(shape: tuple[int, ...]) -> bool:
-    """`[3, T, H, W]`, rather than three images of `[C, H, W]` or `[H, W, C]`."""
+    """Return whether the shape is `[3, T, H, W]`, rather than three images of `[C, H, W]` or `[H, W, C]`."""
     return len(shape) == 4 and shape[0] == 3 and shape[1] not in (1, 3) and shape[3] not in (1, 3)
 
 
@@ -104,9 +104,9 @@ def _panel(path: str, images: dict[int, np.ndarray]) -> Panel:
 def _known_scale(
     images: Iterable[np.ndarray], dtype: np.dtype, channels: int
 ) -> Callable[[np.ndarray], np.ndarray] | None:
-    """What brings the values to [0, 1], if their range is a usual one.
+    """Return a function that maps the values to [0, 1], if their range is a common one.
 
-    It is judged over all samples: one bright image in [-1, 1] has no negative value.
+    The range is taken over all samples, because one bright image in [-1, 1] may have no negative value.
     """
     if dtype == np.uint8 and channels > 1:
         return lambda values: values / 255
@@ -125,7 +125,7 @@ def _known_scale(
 
 
 def _stretched(values: np.ndarray) -> np.ndarray:
-    """Each channel over its own range, less the outliers."""
+    """Scale each channel to [0, 1] by its own range, ignoring outliers."""
     values = np.nan_to_num(values, posinf=0, neginf=0).astype(np.float64)
     low, high = np.percentile(values, (1, 99), axis=(0, 1))
     # In a sparse channel the outliers are all that there is to see.
@@ -136,6 +136,6 @@ def _stretched(values: np.ndarray) -> np.ndarray:
 
 
 def _as_rgb(unit: np.ndarray) -> np.ndarray:
-    """uint8 `[H, W, 3]` from one to three channels in [0, 1]."""
+    """Convert one to three channels in [0, 1] to uint8 `[H, W, 3]`."""
     levels = np.rint(np.nan_to_num(unit).clip(0, 1) * 255).astype(np.uint8)
     return levels[..., np.arange(3) % levels.shape[2]]

@@ -1,4 +1,4 @@
-"""How a worker says no: the gRPC status of each failure, as batch.proto lists them."""
+"""Maps each failure of a request to its gRPC status, as listed in batch.proto."""
 
 import logging
 
@@ -7,15 +7,15 @@ import grpc
 from batchproto.errors import Unsendable
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError
 from batchserver.datasets import NotServed, OtherSignature
-from batchserver.serving.memory.admission import Full
+from batchserver.serving.memory.admission import WorkerFull
 from batchserver.serving.memory.limits import TooLarge
 
 logger = logging.getLogger(__name__)
 Code = grpc.StatusCode
 
-# A status travels in headers, where a byte may take three, and 8 kB is the safe limit.
+# The message is sent in HTTP/2 headers, which are safe up to 8 kB. Percent-encoding may triple its size.
 _MAX_STATUS_BYTES = 2400
-# These are the client's business, so they are not logged.
+# These errors are caused by the request, so the server does not log them.
 _ORDINARY: dict[type[Exception], Code] = {
     InvalidRequest: Code.INVALID_ARGUMENT,
     NotServed: Code.NOT_FOUND,
@@ -31,7 +31,7 @@ class Refusal(Exception):
 
 
 def status_of(error: Exception) -> tuple[Code, str]:
-    """The code and the details to send. A failure of the server or of its data is also logged."""
+    """Return the status code and message to send. A failure of the server or its data is also logged."""
     code, message = _code_and_message(error)
     return code, _shortened(message)
 
@@ -39,7 +39,7 @@ def status_of(error: Exception) -> tuple[Code, str]:
 def _code_and_message(error: Exception) -> tuple[Code, str]:
     if isinstance(error, Refusal):
         return error.code, str(error)
-    if isinstance(error, Full):
+    if isinstance(error, WorkerFull):
         return Code.RESOURCE_EXHAUSTED, "the worker is full"
     for kind, code in _ORDINARY.items():
         if isinstance(error, kind):
@@ -53,7 +53,7 @@ def _code_and_message(error: Exception) -> tuple[Code, str]:
 
 
 def _shortened(message: str) -> str:
-    """Without its middle: a traceback has the record at its start and the cause at its end."""
+    """Cut the middle out of a long message. A traceback names the record first and the cause last."""
     data = message.encode(errors="backslashreplace")
     if len(data) > _MAX_STATUS_BYTES:
         half = _MAX_STATUS_BYTES // 2

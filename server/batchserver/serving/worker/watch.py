@@ -1,7 +1,8 @@
-"""A worker's side of finding the records that kill or hang it: what each of its threads is busy with.
+"""Tracks what each of a worker's threads is working on, to name a record that crashes or hangs the worker.
 
-The record that is being computed is written where the supervisor sees it, since the worker may die on it or
-hang with the interpreter's lock. A thread that reads holds no such lock, so the worker times reads itself.
+The record that is being computed is written to memory that the supervisor can read (see
+`serving/crashes.py`), because the worker may die on it, or hang while holding the GIL. A thread that waits
+for storage does not hold the GIL, so the worker times its reads itself.
 """
 
 import threading
@@ -13,12 +14,12 @@ from dataclasses import dataclass
 from batchserver.core.errors import BuildFailed
 from batchserver.core.runtime.activity import activity
 from batchserver.serving.crashes import STRIKES, CurrentRecord
-from batchserver.serving.memory.admission import MAX_ADMITTED, Full
+from batchserver.serving.memory.admission import MAX_ADMITTED, WorkerFull
 from batchserver.serving.messages import Crashes, RecordName
 
-# A cancelled request has given up its place, but its read may go on. This bounds how many do.
+# A cancelled request is no longer admitted, but may still be blocked in a read. This limits how many can be.
 _MAX_READS = 2 * MAX_ADMITTED
-# A longer gap between two looks means that the process was paused, which is no fault of its reads.
+# A longer gap between two checks means that the process was suspended, which must not count against reads.
 _LONGEST_GAP_SECONDS = 2
 
 
@@ -40,20 +41,23 @@ class RecordWatch:
         self._current = current
         self._lock = threading.Lock()
         self._crashes = Crashes([], {})
-        self._acquitted: set[RecordName] = set()
+        self._cleared: set[RecordName] = set()
         self._reads: set[WatchedRead] = set()
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
         self._activity_seen = activity()
 
-    def hear_of(self, crashes: Crashes) -> None:
+    def update_crashes(self, crashes: Crashes) -> None:
         self._crashes = crashes
 
     def crash_messages(self) -> list[str]:
         return self._crashes.messages
 
     def computing(self, dataset: str, record: str | None) -> None:
-        """For the thread that has the turn, before each record. Refuses one that has had its strikes."""
-        self._check(dataset, record)
+        """Publish the record that is about to be computed, or None for `collate`.
+
+        Only the thread that has the turn may call this. It raises for a record with too many strikes.
+        """
+        self._check_strikes(dataset, record)
         self._current.set(dataset, record)
 
     def stop_computing(self) -> None:
@@ -65,7 +69,7 @@ class RecordWatch:
         self.waiting_for(read, None)
         with self._lock:
             if len(self._reads) >= _MAX_READS:
-                raise Full
+                raise WorkerFull
             self._reads.add(read)
         try:
             yield
@@ -74,42 +78,42 @@ class RecordWatch:
                 self._reads.remove(read)
 
     def waiting_for(self, read: WatchedRead, name: str | None) -> None:
-        """Restart the read's timer for the next file. Refuses a record that has had its strikes."""
-        self._check(read.dataset, name)
+        """Restart the read's timer for the next file. Raises for a record with too many strikes."""
+        self._check_strikes(read.dataset, name)
         read.seconds = 0
         read.name = name
 
     def find_hung_read(self, limit: float) -> RecordName | None:
-        """A read that has waited for over `limit` seconds. One thread must call this about once a second."""
+        """Return a read that has waited over `limit` seconds. One thread must call this every second."""
         now = time.monotonic()
-        gap = min(now - self._looked_at, _LONGEST_GAP_SECONDS)
-        self._looked_at = now
+        gap = min(now - self._checked_at, _LONGEST_GAP_SECONDS)
+        self._checked_at = now
         # Reads may be waiting for a large shard that is still being downloaded or unpacked.
         has_advanced = activity() != self._activity_seen
         self._activity_seen = activity()
         with self._lock:
             reads = list(self._reads)
         for read in reads:
-            # A read may have begun just now, so this gap counts against it only at the next look.
+            # A read may have begun just now, so this gap counts against it only at the next check.
             if read.seconds > limit:
                 return RecordName(read.dataset, read.name)
             read.seconds = 0 if has_advanced else read.seconds + gap
         return None
 
     def served(self, dataset: str, records: Iterable[str]) -> None:
-        """These records did no harm, whatever was suspected of them."""
+        """Note that these records were served successfully, which clears any strikes against them."""
         if suspects := self._crashes.strikes:
             names = {RecordName(dataset, record) for record in records}
             with self._lock:
-                self._acquitted |= names.intersection(suspects)
+                self._cleared |= names.intersection(suspects)
 
-    def take_acquitted(self) -> list[RecordName]:
+    def take_cleared_records(self) -> list[RecordName]:
         with self._lock:
-            acquitted = list(self._acquitted)
-            self._acquitted.clear()
-        return acquitted
+            cleared = list(self._cleared)
+            self._cleared.clear()
+        return cleared
 
-    def _check(self, dataset: str, record: str | None) -> None:
+    def _check_strikes(self, dataset: str, record: str | None) -> None:
         strikes = self._crashes.strikes
         if strikes and strikes.get(RecordName(dataset, record), 0) >= STRIKES:
             raise BuildFailed(

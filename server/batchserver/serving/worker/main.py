@@ -1,6 +1,6 @@
-"""A worker process: one gRPC server, which obeys the supervisor and ends with it.
+"""A worker process: one gRPC server that follows the supervisor's messages and exits with it.
 
-The main thread opens the datasets, and then sends a heartbeat each second. A second thread takes the
+The main thread opens the datasets, and then sends a heartbeat every second. A second thread receives the
 supervisor's messages. gRPC's threads run the `Service`.
 """
 
@@ -32,22 +32,22 @@ from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.memory.admission import MAX_ADMITTED, MAX_WAITING
 from batchserver.serving.ports import drop_sockets
 from batchserver.serving.security import Security
-from batchserver.serving.service import Service
-from batchserver.serving.watch import RecordWatch
+from batchserver.serving.worker.service import Service
+from batchserver.serving.worker.watch import RecordWatch
 from batchserver.telemetry.logs import configure_logging
-from batchserver.telemetry.state import Progress
+from batchserver.telemetry.state import StartupProgress
 
 logger = logging.getLogger(__name__)
 
-# For health checks, Describe, and cancelled requests whose reads go on.
+# Extra threads for health checks, Describe, and cancelled requests that are still blocked in a read.
 _SPARE_THREADS = 384
 _OPTIONS = (
     ("grpc.so_reuseport", 1),
-    # Above our own limit, whose refusal is the clearer one.
+    # This is above the service's own limit, which gives a clearer error.
     ("grpc.max_receive_message_length", 4 * rpc.MAX_REQUEST_BYTES),
     # A trainer that is frozen or gone must not hold its share of the memory for ever.
     ("grpc.keepalive_time_ms", 30_000),
-    # On a thin link a ping queues behind data.
+    # On a slow link, a ping waits behind the data, so these timeouts are long.
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.ping_timeout_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -58,38 +58,39 @@ _OPTIONS = (
 _Health = health_pb2.HealthCheckResponse
 
 
-class Worker:
+class _WorkerServer:
     def __init__(self, connection: Connection, start: messages.Start) -> None:
         self._connection = connection
         self._start = start
+        self._endpoint = start.endpoint
         self._settings = ServerSettings.parse(start.document.get("server") or {}, "server")
         configure_logging(self._settings.log_format)
-        self._security = Security(start.token, self._settings.tls)
+        self._security = Security(start.endpoint.token, self._settings.tls)
         self._watch = RecordWatch(CurrentRecord(start.crash_fd, start.index))
         self._service = Service(start, self._security, self._watch)
         self._health = health.HealthServicer()
         self._health.set("liveness", _Health.SERVING)
-        self._order_to_open: queue.SimpleQueue[messages.Open] = queue.SimpleQueue()
+        self._open_messages: queue.SimpleQueue[messages.Open] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._drain_begun = threading.Lock()
         self._lock = threading.Lock()
-        """Guards the server and the reasons."""
+        """Guards `_server` and `_reasons_not_ready`."""
         self._server: grpc.Server | None = None
         self._until_exit = contextlib.ExitStack()
         self._reasons_not_ready: set[str] = set()
 
     def run(self) -> NoReturn:
-        self._hold_back_readiness("starting", True)
+        self._set_not_ready("starting", True)
         signal.signal(signal.SIGTERM, lambda *_: self._begin_drain(self._settings.drain_seconds))
-        os.register_at_fork(after_in_child=self._become_plain_fork)
-        threading.Thread(target=self._obey, name="supervisor", daemon=True).start()
+        os.register_at_fork(after_in_child=self._reset_in_fork)
+        threading.Thread(target=self._receive_messages, name="supervisor", daemon=True).start()
         try:
             self._open()
         except Exception as error:
-            self._give_up(error)
+            self._fail_start(error)
         while True:
             self._send(self._service.take_heartbeat())
-            self._service.tidy()
+            self._service.release_segments()
             if culprit := self._watch.find_hung_read(self._settings.stuck_seconds):
                 self._send(messages.HungRead(culprit))
             time.sleep(messages.HEARTBEAT_SECONDS)
@@ -97,47 +98,45 @@ class Worker:
     def _open(self) -> None:
         config = parse_config(self._start.document)
         index = open_index(config.server)
-        references = self._order_to_open.get().snapshots
-        snapshots = {
-            name: list(map(index.reopen, its_references)) for name, its_references in references.items()
-        }
+        references = self._open_messages.get().snapshots
+        snapshots = {name: list(map(index.reopen, of_sources)) for name, of_sources in references.items()}
         catalog = Catalog(config, index, snapshots, self._start.cache_fds)
-        # The collector need never look at the libraries again.
+        # Exclude the objects that exist now, which are mostly libraries', from all later garbage collections.
         gc.collect()
         gc.freeze()
         self._service.serve(catalog)
-        self._hold_back_readiness("starting", False)
+        self._set_not_ready("starting", False)
         self._listen()
         signatures = {name: dataset.signature for name, dataset in catalog.datasets.items()}
         doubts = {name: list(dataset.doubts) for name, dataset in catalog.datasets.items()}
-        self._send(messages.Ready(signatures, doubts))
+        self._send(messages.WorkerReady(signatures, doubts))
 
-    def _obey(self) -> None:
+    def _receive_messages(self) -> None:
         try:
             while True:
                 self._handle(self._connection.recv())
         except (EOFError, OSError):
             _exit(1)
         except Exception as error:
-            self._give_up(error)
+            self._fail_start(error)
 
     def _handle(self, message: messages.ToWorker) -> None:
         match message:
-            case messages.Listen() if self._start.address:
+            case messages.Listen() if self._endpoint.address:
                 self._listen()
-            case Progress():
+            case StartupProgress():
                 self._service.show_progress(message)
             case messages.Open():
-                self._order_to_open.put(message)
+                self._open_messages.put(message)
             case messages.Crashes():
-                self._watch.hear_of(message)
+                self._watch.update_crashes(message)
             case messages.Impaired():
-                self._hold_back_readiness("impaired", message.is_impaired)
+                self._set_not_ready("impaired", message.is_impaired)
             case messages.Drain():
                 self._begin_drain(message.seconds)
 
     def _send(self, message: messages.ToSupervisor) -> None:
-        # If the supervisor has gone, `_obey` ends this process.
+        # If the supervisor has gone, `_receive_messages` ends this process.
         with self._sending, contextlib.suppress(OSError):
             self._connection.send(message)
 
@@ -150,18 +149,18 @@ class Worker:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             services = (rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
             reflection.enable_server_reflection(services, server)
-            if address := self._start.address:
+            if address := self._endpoint.address:
                 _bind(server, address, self._security.grpc_credentials(), "--port and server.tls")
-            if target := self._start.private_target:
+            if target := self._endpoint.private_target:
                 _make_private_folder(target)
-                # gRPC deletes the socket by this name as it stops, so the name stays valid until the exit.
+                # gRPC deletes the socket by this name when it stops, so the name must stay valid until then.
                 target = self._until_exit.enter_context(short_target(target))
                 _bind(server, target, None, "that TMPDIR is a short, local path")
             server.start()
             self._server = server
 
-    def _hold_back_readiness(self, reason: str, applies: bool) -> None:
-        """The health service says that the worker is ready while no reason applies."""
+    def _set_not_ready(self, reason: str, applies: bool) -> None:
+        """Add or remove a reason. The health service reports the worker as ready while there is none."""
         with self._lock:
             if applies:
                 self._reasons_not_ready.add(reason)
@@ -170,11 +169,11 @@ class Worker:
             for name in ("", rpc.SERVICE):
                 self._health.set(name, _Health.NOT_SERVING if self._reasons_not_ready else _Health.SERVING)
 
-    def _become_plain_fork(self) -> None:
-        """Users' code has forked, as `multiprocessing.Manager` does. The copy is no worker."""
+    def _reset_in_fork(self) -> None:
+        """Stop a fork from acting as a worker. Users' code may fork, as `multiprocessing.Manager` does."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if self._start.address:
-            drop_sockets(int(self._start.address.rpartition(":")[2]))
+        if self._endpoint.address:
+            drop_sockets(int(self._endpoint.address.rpartition(":")[2]))
 
     def _begin_drain(self, seconds: float) -> None:
         # A signal handler calls this, so it must not wait for a lock.
@@ -182,7 +181,7 @@ class Worker:
             threading.Thread(target=self._drain, args=(seconds,), name="drain", daemon=True).start()
 
     def _drain(self, seconds: float) -> None:
-        self._hold_back_readiness("draining", True)
+        self._set_not_ready("draining", True)
         if self._server:
             self._server.stop(seconds)
             # gRPC would wait until every connection has closed, which an idle client never does.
@@ -193,12 +192,12 @@ class Worker:
         self._send(self._service.take_heartbeat())
         _exit(0)
 
-    def _give_up(self, error: Exception) -> NoReturn:
+    def _fail_start(self, error: Exception) -> NoReturn:
         reason = str(error)
         if not isinstance(error, BatchServerError):
             logger.error("a worker failed", exc_info=error)
             reason = f"a worker failed with {error!r}"
-        self._send(messages.CannotStart(reason))
+        self._send(messages.StartFailed(reason))
         _exit(1)
 
 
@@ -213,7 +212,7 @@ def _bind(server: grpc.Server, target: str, credentials: grpc.ServerCredentials 
 
 
 def _make_private_folder(target: str) -> None:
-    """Only this user can enter the folder of the Unix socket, which therefore needs no TLS."""
+    """Make a Unix socket's folder. Only this user can enter it, so the socket needs no TLS."""
     folder = os.path.dirname(target.removeprefix("unix:"))
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -222,21 +221,21 @@ def _make_private_folder(target: str) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    """At once: a pipeline's threads, or one stuck in storage, must not keep the process."""
+    """Exit immediately, without waiting for a pipeline's threads or for one that is stuck in a read."""
     with contextlib.suppress(OSError):  # the terminal may have hung up
         sys.stdout.flush()
     os._exit(status)
 
 
-def main(connection: Connection) -> None:
-    # Only the supervisor acts on these, even if they are sent to every process of a job.
+def run_worker(connection: Connection) -> None:
+    # Only the supervisor acts on these signals, even if a scheduler sends them to every process of a job.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # Threads that send chunks need the interpreter briefly and often while another computes.
+    # Threads that send chunks need the GIL briefly and often while another thread computes.
     sys.setswitchinterval(0.001)
     try:
-        Worker(connection, connection.recv()).run()
+        _WorkerServer(connection, connection.recv()).run()
     except SystemExit as request:
-        # Users' code has asked to exit. Python would wait for gRPC's threads first.
+        # Users' code has called `sys.exit`. A normal exit would wait for gRPC's threads.
         logger.error("a pipeline called sys.exit(%r)", request.code)
         _exit(1)

@@ -1,9 +1,12 @@
-"""How large a dataset's batches are, found from the config alone: never from what was asked before.
+"""Estimates the size of a dataset's batches by building a few, for pipelines that do not state their size.
 
-A pipeline may say. Otherwise a few fixed records are built alone, and the typical one of the largest bucket
-is built twice over as well. That tells the bytes that each sample adds from those that a batch has anyway.
-With packing, what is estimated is the heaviest pack, which stands in for a sample since it is one position.
-A request decodes one video at a time, so it needs the largest of their decoders, whatever its size.
+The records are chosen from the config and the index alone, never from earlier requests, so that every worker
+gets the same estimate. A few records of the largest buckets are each built as a batch of one. The typical
+record of the heaviest bucket is then built as a batch of two, and the difference separates the bytes per
+sample from the fixed bytes per batch.
+
+With packing, requests are sized in packs, so the heaviest pack takes the place of a sample. A request decodes
+one video at a time, so it needs memory for only the largest decoder, whatever its batch size.
 """
 
 import math
@@ -20,8 +23,8 @@ from batchserver.core.records import Record
 from batchserver.datasets import Dataset
 from batchserver.datasets.cache.prepared import Prepared
 from batchserver.datasets.loading import Fetched
-from batchserver.serving.job import Job
 from batchserver.serving.memory.limits import Estimate
+from batchserver.serving.worker.batch_job import BatchJob
 
 _MEASURED_BUCKETS = 8
 _RECORDS_PER_BUCKET = 3
@@ -35,11 +38,11 @@ class _Measured(NamedTuple):
     decoder_bytes: int
 
 
-def measure(job: Job) -> Estimate | None:
-    """None if none of the chosen records can be built. The batches that hold them will say why."""
+def measure(job: BatchJob) -> Estimate | None:
+    """Return None if none of the chosen records can be built. Requests for them will report the reason."""
     if job.dataset.packs:
         return _measure_packs(job)
-    # A bucket is a shape or a length, so its product ranks it. Measuring several allows for other meanings.
+    # A bucket is usually a shape or a length, so its product ranks its size. In case not, several are tried.
     buckets = sorted(job.dataset.buckets(), key=lambda entry: math.prod(entry[1]), reverse=True)
     typical = [_typical(job, source, numbers) for source, _, numbers in buckets[:_MEASURED_BUCKETS]]
     measured = list(filter(None, typical))
@@ -49,7 +52,7 @@ def measure(job: Job) -> Estimate | None:
     return _per_sample(job, max(measured)._replace(decoder_bytes=largest_decoder))
 
 
-def _per_sample(job: Job, alone: _Measured) -> Estimate:
+def _per_sample(job: BatchJob, alone: _Measured) -> Estimate:
     sample_bytes = alone.batch_bytes
     if twice := _build(job, alone.source, alone.number, copies=2):
         sample_bytes = max(0, twice.batch_bytes - alone.batch_bytes)
@@ -57,8 +60,8 @@ def _per_sample(job: Job, alone: _Measured) -> Estimate:
     return Estimate(fixed_bytes, sample_bytes, alone.record_bytes, alone.decoder_bytes)
 
 
-def _measure_packs(job: Job) -> Estimate | None:
-    """Samples of a few sizes are measured, from the fewest tokens to the most, and the rest interpolated."""
+def _measure_packs(job: BatchJob) -> Estimate | None:
+    """Measure samples of a few sizes, from the fewest tokens to the most, and interpolate the others."""
     packs = job.dataset.packs
     examples = {
         group.tokens: (source, group.buckets[0]) for source in packs for group in packs[source].groups
@@ -86,7 +89,7 @@ def _measure_packs(job: Job) -> Estimate | None:
 
 
 def bytes_read(fetched: Fetched) -> int:
-    """What the records hold, as read or as they came from the cache."""
+    """Return the bytes that the records occupy, as read from the source or from the cache."""
     total = 0
     for loaded in fetched.records:
         if isinstance(loaded.content, Record):
@@ -98,7 +101,7 @@ def bytes_read(fetched: Fetched) -> int:
 
 
 def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
-    """For the largest of the records' videos, with its read-ahead. A cached one counts too."""
+    """Return the memory needed to decode the largest of the videos, cached or not, with its read-ahead."""
     if not dataset.loader.needs.reads_clips:
         return 0
     contents = [loaded.content for loaded in fetched.records if not isinstance(loaded.content, BadRecord)]
@@ -109,15 +112,15 @@ def decoder_bytes(dataset: Dataset, fetched: Fetched) -> int:
     return max((MAX_KEPT_BYTES + probing.decoder_bytes(*probe["stored"]) for probe in probes), default=0)
 
 
-def _typical(job: Job, source: str, numbers: Sequence[int]) -> _Measured | None:
-    """The median of a few, so that one outsize record does not shut out a whole dataset."""
+def _typical(job: BatchJob, source: str, numbers: Sequence[int]) -> _Measured | None:
+    """Return the median of a few records, so that one huge record cannot get the whole dataset refused."""
     middles = [(2 * i + 1) * len(numbers) // (2 * _RECORDS_PER_BUCKET) for i in range(_RECORDS_PER_BUCKET)]
     tried = [_build(job, source, numbers[index], copies=1) for index in dict.fromkeys(middles)]
     measured = sorted(filter(None, tried))
     return measured[len(measured) // 2] if measured else None
 
 
-def _build(job: Job, source: str, number: int, copies: int) -> _Measured | None:
+def _build(job: BatchJob, source: str, number: int, copies: int) -> _Measured | None:
     with suppress(BuildFailed, SourceChanged):
         fetched = job.dataset.fetch_records(source, [number] * copies, observer=job)
         with job.turn():

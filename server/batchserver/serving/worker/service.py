@@ -1,8 +1,13 @@
-"""A worker's answers to Describe and GetBatch.
+"""A worker's implementation of the RPCs, Describe and GetBatch.
 
-Each call has a thread of its own. A GetBatch is checked against the memory bound, admitted, read, computed in
-its turn, and sent from the moment that it is built. The worker tells the service what changes through its
-public methods, which any thread may call.
+Each call runs on its own thread. A GetBatch goes through these stages:
+
+1. It is refused if the batch can never fit in memory, and otherwise waits until it is admitted.
+2. Its records are read. Several requests may read at once.
+3. It waits for the turn to compute, and builds the batch.
+4. The batch is sent, and its memory is released.
+
+Any thread may call the public methods, through which the worker updates the service's state.
 """
 
 import concurrent.futures
@@ -23,33 +28,33 @@ from batchproto import rpc, segments
 from batchproto.framing import write_chunks
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
-from batchserver.serving.estimates import Estimate, bytes_read, decoder_bytes, measure
-from batchserver.serving.job import Job
-from batchserver.serving.memory.admission import Admission, Cancelled, Full, Ticket
+from batchserver.serving.memory.admission import Admission, Cancelled, Ticket, WorkerFull
 from batchserver.serving.memory.limits import OVERSIZED, MemoryRules
 from batchserver.serving.memory.oversize import OversizeLock
 from batchserver.serving.messages import Heartbeat, Start
-from batchserver.serving.refusals import Code, Refusal, status_of
 from batchserver.serving.security import Security
-from batchserver.serving.segments import SegmentWriter
-from batchserver.serving.stagger import Stagger
-from batchserver.serving.watch import RecordWatch
+from batchserver.serving.worker.batch_job import BatchJob, Stagger
+from batchserver.serving.worker.measuring import Estimate, bytes_read, decoder_bytes, measure
+from batchserver.serving.worker.refusals import Code, Refusal, status_of
+from batchserver.serving.worker.segments import SegmentWriter
+from batchserver.serving.worker.watch import RecordWatch
 from batchserver.telemetry.counters import Counters, Series
-from batchserver.telemetry.state import Progress
+from batchserver.telemetry.state import StartupProgress
 
 M = TypeVar("M", pb.DescribeRequest, pb.BatchRequest)
 
 _MAX_CLIENT_NAME = 100
-# Describe must answer soon. A longer measurement shows as a start that is still going on.
+# Describe must answer quickly. If measuring a batch takes longer, it answers that the server is starting.
 _MEASURING_WAIT_SECONDS = 0.5
 
 
 class Service:
     def __init__(self, start: Start, security: Security, watch: RecordWatch) -> None:
-        self._identity = pb.Worker(server=start.server_id, index=start.index, count=start.count)
+        endpoint = start.endpoint
+        self._identity = pb.Worker(server=endpoint.server_id, index=start.index, count=endpoint.worker_count)
         self._security = security
         self._watch = watch
-        self._progress = start.progress
+        self._progress = StartupProgress()
         self._catalog: Catalog | None = None
         self._counters = Counters()
         self._memory = MemoryRules(start.memory, self._measure)
@@ -57,8 +62,8 @@ class Service:
         self._admission = Admission(start.memory.share * 2 // 3, on_leaving=self._oversize_lock.release)
         self._stagger = Stagger()
         self._has_failed_reads = threading.Event()
-        # A client on a port must never name a file.
-        self._segments = None if start.address else SegmentWriter()
+        # A segment is named by a file path, which a client on a network port must never be able to choose.
+        self._segments = None if endpoint.address else SegmentWriter()
 
     def handler(self) -> Any:
         methods: dict[str, Any] = {
@@ -67,8 +72,8 @@ class Service:
         }
         return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
 
-    def show_progress(self, progress: Progress) -> None:
-        """What clients are told until `serve` is called."""
+    def show_progress(self, progress: StartupProgress) -> None:
+        """Set the progress that Describe reports until `serve` is called."""
         self._progress = progress
 
     def serve(self, catalog: Catalog) -> None:
@@ -77,24 +82,24 @@ class Service:
     def is_idle(self) -> bool:
         return not self._admission.load()
 
-    def tidy(self) -> None:
-        """Give back memory that an idle worker would otherwise keep until its next request."""
+    def release_segments(self) -> None:
+        """Unmap the segments that the trainer has dropped, which an idle worker would otherwise keep."""
         if self._segments:
             self._segments.forget_dropped()
 
     def take_heartbeat(self) -> Heartbeat:
-        """All that has happened since the last call."""
+        """Return a report of everything that has happened since the last call."""
         has_failed_reads = self._has_failed_reads.is_set()
         self._has_failed_reads.clear()
         return Heartbeat(
             report=self._counters.take_report(),
             gauges=self._admission.gauges(),
-            acquitted=self._watch.take_acquitted(),
+            cleared_records=self._watch.take_cleared_records(),
             has_failed_reads=has_failed_reads,
         )
 
     def _describe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
-        with self._refusing(context):
+        with self._errors_as_status(context):
             request = self._parse(pb.DescribeRequest, raw, context)
             _refuse_other_release(context)
             description = self._description(request)
@@ -113,15 +118,15 @@ class Service:
         dataset = self._catalog.find(request.dataset, description.signature)
         size = min(description.order.batch_size, description.length)
         try:
-            # A failure of storage is for GetBatch to report, which is retried.
-            with suppress(ReadError, Full):
+            # A storage failure is left for GetBatch to report, because clients retry that call.
+            with suppress(ReadError, WorkerFull):
                 self._memory.check(dataset, size, _MEASURING_WAIT_SECONDS)
         except concurrent.futures.TimeoutError:
             return pb.Description(starting=pb.Progress(task="measuring a batch for server.memory"))
         return description
 
     def _get_batch(self, raw: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with self._refusing(context):
+        with self._errors_as_status(context):
             arrived_at = time.perf_counter()
             request = self._parse(pb.BatchRequest, raw, context)
             if self._catalog is None:
@@ -131,7 +136,7 @@ class Service:
             ticket = Ticket(request.client[:_MAX_CLIENT_NAME] or context.peer(), request.sequence)
             if not context.add_callback(partial(self._admission.cancel, ticket)):
                 return
-            job = Job(dataset, ticket, self._admission, self._watch)
+            job = BatchJob(dataset, ticket, self._admission, self._watch)
             # Only the status page connects through the private socket.
             is_for_sheet = context.peer().startswith("unix:")
             try:
@@ -139,11 +144,12 @@ class Service:
                     context.send_initial_metadata(((rpc.STARTED_KEY, "1"),))
                     header, buffers, collate_seconds = self._build(job, request)
                     built_at = time.perf_counter()
-                    self._add_figures(header, job, built_at - arrived_at)
+                    self._add_timings(header, job, built_at - arrived_at)
                     try:
                         yield from self._chunks(raw, header, buffers, context)
                     finally:
-                        # Also when cut short: a client that has all it wants may hang up before we know.
+                        # Count an interrupted send too, since a client may hang up once it has the last
+                        # chunk.
                         if is_for_sheet:
                             self._counters.count(Series("sheets", dataset.name))
                         else:
@@ -166,24 +172,24 @@ class Service:
         return write_chunks(raw, header, buffers)
 
     @contextmanager
-    def _admitted(self, job: Job, size: int) -> Iterator[None]:
+    def _admitted(self, job: BatchJob, size: int) -> Iterator[None]:
         reservation = self._memory.learned(job.dataset.name, size)
         if reservation is None:
-            # Nothing has been built yet. Four at a time is few enough to be safe, and enough to read ahead.
+            # No batch's size is known yet. Four requests at once is safe, and enough to read ahead.
             reservation = self._admission.budget // 4
         reservation = max(reservation, self._checked_estimate(job, size))
         with self._admission.admit(job.ticket, reservation):
             self._oversize_lock.acquire(job.ticket, is_oversized=reservation > self._memory.share)
             yield
 
-    def _checked_estimate(self, job: Job, size: int) -> int:
+    def _checked_estimate(self, job: BatchJob, size: int) -> int:
         while True:
             with suppress(concurrent.futures.TimeoutError):
                 return self._memory.check(job.dataset, size, _MEASURING_WAIT_SECONDS)
             job.ticket.check()
 
-    def _build(self, job: Job, request: pb.BatchRequest) -> tuple[pb.Header, list[np.ndarray], float]:
-        """The header, the buffers and the seconds spent collating. The records are freed on return."""
+    def _build(self, job: BatchJob, request: pb.BatchRequest) -> tuple[pb.Header, list[np.ndarray], float]:
+        """Return the header, the buffers and the seconds spent collating. The records are freed on return."""
         name = job.dataset.name
         was_guessed = self._memory.learned(name, request.address.size) is None
         with self._stagger.read():
@@ -192,8 +198,8 @@ class Service:
         self._admission.enlarge(job.ticket, total_bytes)
         with job.turn():
             if was_guessed and (self._memory.learned(name, request.address.size) or 0) > self._memory.share:
-                # The first batch has shown that this one must not run beside it. The client will ask again.
-                raise Full
+                # The first batch was oversized, so this one must not run beside it. The client will retry.
+                raise WorkerFull
             built = job.build(fetched)
             buffers = built.encode(request)
             total_bytes += sum(buffer.nbytes for buffer in buffers)
@@ -205,10 +211,10 @@ class Service:
         return built.header, buffers, built.collate_seconds
 
     def _measure(self, dataset: Dataset) -> Estimate | None:
-        # No client owns the ticket, so none can cancel what all of them wait for.
-        return measure(Job(dataset, Ticket("measuring", 0), self._admission, self._watch))
+        # The ticket belongs to no client, so that one client cannot cancel a measurement that others need.
+        return measure(BatchJob(dataset, Ticket("measuring", 0), self._admission, self._watch))
 
-    def _add_figures(self, header: pb.Header, job: Job, total_seconds: float) -> None:
+    def _add_timings(self, header: pb.Header, job: BatchJob, total_seconds: float) -> None:
         header.read_seconds = job.read_seconds
         header.compute_seconds = job.compute_seconds
         header.queue_seconds = total_seconds - job.read_seconds - job.compute_seconds
@@ -234,11 +240,11 @@ class Service:
         try:
             return kind.FromString(raw)
         except DecodeError:
-            raise InvalidRequest(f"the request is no {kind.DESCRIPTOR.full_name}") from None
+            raise InvalidRequest(f"the request is not a valid {kind.DESCRIPTOR.full_name}") from None
 
     @contextmanager
-    def _refusing(self, context: grpc.ServicerContext) -> Iterator[None]:
-        """A failure inside the block ends the call with its status."""
+    def _errors_as_status(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """End the call with the matching gRPC status if the block raises."""
         try:
             yield
             return
@@ -246,7 +252,7 @@ class Service:
             if isinstance(error, ReadError):
                 self._has_failed_reads.set()
             if not (context.is_active() or isinstance(error, BatchServerError)):
-                # gRPC itself raises when the client has gone.
+                # gRPC itself raises when the client has disconnected, and then there is nobody to tell.
                 return
             code, details = status_of(error)
         self._counters.count(Series("refused", label=code.name.lower()))
@@ -255,7 +261,10 @@ class Service:
 
 
 def _refuse_other_release(context: grpc.ServicerContext) -> None:
-    """Every release of the loader sends a checksum. A client that was written from batch.proto need not."""
+    """Refuse a loader of another release. Third-party clients written from batch.proto are not checked.
+
+    A loader is recognized by its version or, in releases that send none, by its checksum.
+    """
     metadata = {key: str(value) for key, value in context.invocation_metadata()}
     is_loader = rpc.VERSION_KEY in metadata or rpc.CHECKSUM_KEY in metadata
     if is_loader and (conflict := rpc.version_conflict(metadata.get(rpc.VERSION_KEY), rpc.VERSION)):

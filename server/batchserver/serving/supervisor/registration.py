@@ -1,4 +1,4 @@
-"""This server's entry in a shared folder that clients watch."""
+"""Registers this server in a shared folder, where clients discover it, by a file that holds its address."""
 
 import contextlib
 import ipaddress
@@ -29,7 +29,7 @@ class Registration:
             self._write()
         except OSError as error:
             raise ConfigError(f"cannot register in {folder}: {error.strerror}; check --register") from None
-        # In a thread, so that a shared file system that hangs does not stop the supervisor.
+        # Refresh in a thread, so that a hung shared file system does not block the supervisor.
         threading.Thread(target=self._refresh, name="registration", daemon=True).start()
 
     def withdraw(self) -> None:
@@ -38,7 +38,7 @@ class Registration:
             self._path.unlink()
 
     def _write(self) -> None:
-        # Trainers of other users read it, and it holds only an address.
+        # The file is public, because other users' trainers read it and it holds only an address.
         write_atomically(self._path, [f"{self._address}\n".encode()], private=False)
 
     def _refresh(self) -> None:

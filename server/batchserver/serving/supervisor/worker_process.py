@@ -1,7 +1,6 @@
-"""The supervisor's handle on one worker."""
+"""The supervisor's handle on one worker process, and the events that the handle posts."""
 
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -11,81 +10,89 @@ from dataclasses import dataclass
 import psutil
 
 from batchserver.core.runtime.processes import ChildProcess, worker_environment
-from batchserver.serving import worker
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker
+from batchserver.serving.worker.main import run_worker
 from batchserver.telemetry.counters import Gauges
 
-# Less than this may be the traffic of an idle process.
+# An idle process also uses a little memory and I/O, so a smaller increase does not count as work.
 _SIGN_OF_WORK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Said:
+class WorkerMessage:
     worker: "WorkerProcess"
     message: ToSupervisor
 
 
 @dataclass(frozen=True)
-class Ended:
-    """The last event of a worker."""
+class WorkerEnded:
+    """The last event that is posted for a worker."""
 
     worker: "WorkerProcess"
     status: int
 
 
+WorkerEvent = WorkerMessage | WorkerEnded
+
+
 @dataclass(frozen=True)
-class Verdict:
-    """Why the supervisor killed a worker."""
+class WorkerDeath:
+    """Why a worker died or was killed, and the record that gets a strike for it."""
 
     reason: str
     culprit: RecordName | None = None
 
 
 class WorkerProcess:
-    """Its threads only carry messages and `post` events. Its attributes belong to the supervisor's thread."""
+    """Its own threads only send messages and `post` events. Only the pool's thread changes its attributes."""
 
     def __init__(
         self,
         start: Start,
-        post: Callable[[Said | Ended], None],
-        environment: Mapping[str, str] = os.environ,
-        folder: str | None = None,
+        post: Callable[[WorkerEvent], None],
+        environment: Mapping[str, str],
+        folder: str | None,
     ) -> None:
         self.index = start.index
-        self.private_target = start.private_target
+        self.private_target = start.endpoint.private_target
         self.is_ready = False
         self.opening_since: float | None = None
-        """When it was told to open the datasets."""
+        """When the worker was told to open the datasets."""
         self.heard_at = time.monotonic()
         self.gauges = Gauges()
-        self.verdict: Verdict | None = None
+        self.killed_for: WorkerDeath | None = None
         self.current_record = CurrentRecord(start.crash_fd, start.index)
         self._most_work = 0
         self._post = post
         self._outbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
         self._child = ChildProcess(
-            worker.main,
+            run_worker,
             environment=worker_environment(start.memory.share, environment),
             folder=folder,
             shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values()],
         )
         self.send(start)
-        threading.Thread(target=self._attend, name=f"worker-{self.index}", daemon=True).start()
+        self._thread = threading.Thread(target=self._run_until_exit, name=f"worker-{self.index}", daemon=True)
+        self._thread.start()
 
     def send(self, message: ToWorker) -> None:
-        """Never blocks, even if the worker is frozen."""
+        """Queue a message for the worker. This never blocks, even if the worker is frozen."""
         self._outbox.put(message)
 
-    def kill(self, verdict: Verdict | None = None) -> None:
-        self.verdict = self.verdict or verdict
+    def kill(self, death: WorkerDeath | None = None) -> None:
+        self.killed_for = self.killed_for or death
         self._child.kill()
 
-    def has_advanced(self) -> bool:
-        """Whether its start shows new signs of work since the last call.
+    def join(self, timeout: float) -> None:
+        """Wait until the worker has ended and its connection is closed."""
+        self._thread.join(timeout)
 
-        A user's code does not report its progress. But code that loads, lists or downloads takes up memory
-        or moves bytes through files, while code that waits or spins does neither.
+    def has_advanced(self) -> bool:
+        """Return whether the starting worker has done any work since the last call.
+
+        Users' code does not report its progress. But code that loads, lists or downloads allocates memory
+        or does I/O, while code that waits or spins does neither.
         """
         try:
             process = psutil.Process(self._child.pid)
@@ -97,15 +104,15 @@ class WorkerProcess:
         self._most_work = work
         return True
 
-    def _attend(self) -> None:
+    def _run_until_exit(self) -> None:
         sender = threading.Thread(target=self._send_all, daemon=True)
         receiver = threading.Thread(target=self._receive_all, daemon=True)
         sender.start()
         receiver.start()
         status = self._child.wait()
-        # Its last words come before its end.
+        # Post the worker's last messages before `WorkerEnded`.
         receiver.join(1)
-        self._post(Ended(self, status))
+        self._post(WorkerEnded(self, status))
         self._outbox.put(None)
         sender.join()
         receiver.join()
@@ -119,11 +126,11 @@ class WorkerProcess:
     def _receive_all(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._post(Said(self, self._child.connection.recv()))
+                self._post(WorkerMessage(self, self._child.connection.recv()))
 
 
 def _work_done(process: psutil.Process) -> int:
-    """The bytes that it holds, and on Linux those that it has read and written."""
+    """Return the process's resident bytes plus, on Linux, the bytes that it has read and written."""
     work = process.memory_info().rss
     with contextlib.suppress(AttributeError, psutil.AccessDenied):
         counters = process.io_counters()

@@ -1,5 +1,6 @@
 """Makes one batch in a worker. Its reads overlap with other requests, but only one request computes."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,13 @@ from batchserver.datasets.building import Built
 from batchserver.datasets.loading import Fetched
 from batchserver.datasets.observer import Observer
 from batchserver.serving.memory.admission import Admission, Ticket
-from batchserver.serving.watch import RecordWatch, WatchedRead
+from batchserver.serving.worker.watch import RecordWatch, WatchedRead
+
+# A read that takes longer is probably waiting for storage. A quick one can wait 5 ms for the GIL alone.
+_HEAD_START_SECONDS = 0.01
 
 
-class Job(Observer):
+class BatchJob(Observer):
     """Observes the dataset for one request, on that request's thread.
 
     It tells the `RecordWatch` which record is being read or computed, stops at the next record once the
@@ -92,3 +96,30 @@ class Job(Observer):
             self._turn_began_at = None
             self._watch.stop_computing()
         self._admission.end_turn(self.ticket)
+
+
+class Stagger:
+    """Starts the jobs' reads one after another, so that they overlap only if they are slow. Thread-safe.
+
+    A read from the page cache is CPU work. Dozens at once compete for the GIL, which wastes CPU and makes
+    each look slow. A client would conclude that the storage is slow, and send even more requests.
+    """
+
+    def __init__(self, head_start: float = _HEAD_START_SECONDS) -> None:
+        self._head_start = head_start
+        self._line = threading.Lock()
+        self._last_has_ended = threading.Event()
+        self._head_start_ends_at = 0.0
+
+    @contextmanager
+    def read(self) -> Iterator[None]:
+        """Enter the block once the previous read has ended or has had its head start."""
+        has_ended = threading.Event()
+        with self._line:
+            self._last_has_ended.wait(self._head_start_ends_at - time.monotonic())
+            self._last_has_ended = has_ended
+            self._head_start_ends_at = time.monotonic() + self._head_start
+        try:
+            yield
+        finally:
+            has_ended.set()

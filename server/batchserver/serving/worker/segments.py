@@ -1,4 +1,7 @@
-"""A worker's side of `batchproto.segments`. Only the workers of a `LocalLoader` have one."""
+"""Writes batches into the trainer's shared memory. Only the workers of a `LocalLoader` do this.
+
+`batchproto.segments` defines the exchange.
+"""
 
 import contextlib
 import mmap
@@ -11,7 +14,8 @@ from batchproto import batch_pb2 as pb
 from batchproto.decoding import pixels_of
 from batchproto.segments import Offer, bytes_needed, map_whole, places
 
-# A smaller buffer is cheap to stream, and a trainer that keeps its labels must not keep their segment.
+# Smaller buffers are streamed. That is cheap, and a trainer that keeps its labels then keeps no segment
+# alive.
 _SHARED_FROM_BYTES = 128 << 10
 _FLOAT32_BYTES = 4
 
@@ -23,7 +27,10 @@ class SegmentWriter:
         self._mappings: dict[Offer, mmap.mmap] = {}
 
     def write(self, offer: Offer, header: pb.Header, buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Put the large buffers into the segment. Returns what is left to stream, with the receipt."""
+        """Write the large buffers into the segment.
+
+        Returns the buffers to stream: the others, and a last one that lists the size of each in the segment.
+        """
         to_widen = {}
         if offer.widens:
             to_widen = {spec.buffer: spec for spec in _arrays(header.batch) if _are_float32_pixels(spec)}
@@ -54,7 +61,7 @@ class SegmentWriter:
                 self._mappings.pop(offer, None)
 
     def _memory(self, offer: Offer, size: int) -> np.ndarray | None:
-        """None if it cannot be had, as when the trainer has cancelled the request and dropped it."""
+        """Map the segment, or return None if that fails, as when the trainer has already dropped it."""
         mapping = self._mappings.get(offer)
         if mapping is None or len(mapping) < size:
             try:
@@ -66,14 +73,16 @@ class SegmentWriter:
 
 
 def _map(offer: Offer, size: int) -> mmap.mmap:
-    # This holds on to whatever has that number now, without opening it.
+    # The trainer may have reused the descriptor. O_PATH pins its file without opening it, so it can be
+    # checked.
     handle = os.open(offer.path, os.O_PATH)
     try:
         path = f"/proc/self/fd/{handle}"
         if not _leads_to(path, offer.name):
             raise FileNotFoundError(offer.name)
         with open(path, "r+b", buffering=0) as file:
-            # It only grows, and memory that is short is an error here rather than a signal later.
+            # Unlike truncation, this never shrinks the file, and a lack of memory raises here, not SIGBUS
+            # later.
             os.posix_fallocate(file.fileno(), 0, size)
             return map_whole(file.fileno())
     finally:
