@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from batchclient import RemoteLoader
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
+from batchserver.pipelines.aspect_buckets import AspectBuckets
 from benchmarks.compare.data import find_jpegs
 from benchmarks.measuring import cpu_seconds_by_process, serving
 

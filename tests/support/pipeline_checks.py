@@ -10,6 +10,7 @@ from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.pipelines.hooks import hooks_of
 
 
 def pipeline(type, **keys):
@@ -25,7 +26,7 @@ def batch_of(made, records, seed=0, epoch=0):
     made.open()
     samples = [
         made.sample(
-            made.settle_prepared(made.prepare(record)),
+            hooks_of(made).settle_prepared(made.prepare(record)),
             Visit(seed, epoch, position, record.name, record.metadata),
         )
         for position, record in enumerate(records)

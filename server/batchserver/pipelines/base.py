@@ -204,7 +204,7 @@ class Pipeline(Settings):
                 identity[key] = value
         return identity
 
-    def corrections(self) -> list[str]:
+    def corrections(self) -> list[str] | None:
         """Names each way in which an earlier release's output was wrong for these very settings."""
         needs = self.needs()
         if needs.videos or not {"video", *VIDEO_FIELDS}.isdisjoint(needs.asked()):

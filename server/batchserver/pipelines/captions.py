@@ -15,6 +15,7 @@ from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.text import decode_caption
 from batchserver.pipelines.base import ExpectedValue, Pipeline, StandIns
+from batchserver.pipelines.hooks import PipelineHooks
 from batchserver.pipelines.models.tokenizers import Tokenizer
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -110,7 +111,7 @@ class Captions:
             batch[name] = tokenizer.encode(captions)
 
 
-class CaptionPipeline(Pipeline):
+class CaptionPipeline(PipelineHooks, Pipeline):
     """List it before `ImagePipeline` among a class's bases."""
 
     choose: Literal["list", "whole"] = "list"

@@ -1,7 +1,7 @@
 """The base class of pipelines that read images, with the one set of defaults that they all share."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -11,6 +11,7 @@ from batchserver.imaging import Picture
 from batchserver.imaging.decode import MAX_PIXELS, Decoding, EncodedImage
 from batchserver.imaging.profiles import require_colour_management
 from batchserver.pipelines.base import Pipeline
+from batchserver.pipelines.hooks import PipelineHooks
 from batchserver.simd.compiler import load_kernels
 
 _NAMED_COLOURS = {"white": (255, 255, 255), "black": (0, 0, 0)}
@@ -40,7 +41,9 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 ValueRange = Annotated[tuple[float, float], AfterValidator(_ascending)]
 
 
-class ImagePipeline(Pipeline):
+class ImagePipeline(PipelineHooks, Pipeline):
+    decodes_images: ClassVar[bool] = True
+
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = True

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision.transforms import functional as F
 
 from batchserver.core.errors import ConfigError
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
+from batchserver.pipelines.aspect_buckets import AspectBuckets
 from support import plain_pipelines as plain
 from support.images import encoded, jpeg_bytes, photo
 from support.pipeline_checks import batch_of, layout, pipeline, record

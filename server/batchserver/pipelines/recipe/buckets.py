@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from batchserver.core.errors import BadRecord
 from batchserver.core.settings import Settings
 from batchserver.imaging.decode import MAX_SIDE
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
+from batchserver.pipelines.aspect_buckets import AspectBuckets
 from batchserver.pipelines.recipe.canvas import Size
 
 MAX_SIZES = 1000

@@ -147,8 +147,9 @@ class Recipe(ImagePipeline):
         for entry in self.batch.values():
             entry.open()
 
-    def is_cacheable(self) -> bool:
-        return self.cacheable and all(entry.is_cacheable(self.evaluation) for entry in self.batch.values())
+    @property
+    def cacheable(self) -> bool:  # type: ignore[override]
+        return all(entry.is_cacheable(self.evaluation) for entry in self.batch.values())
 
     def needs(self) -> Needs:
         own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()
@@ -298,6 +299,9 @@ class Recipe(ImagePipeline):
         return tuple(batch.values()) if self.as_tuple else batch
 
     def _with_names(self, batch: Any) -> Any:
+        return self.with_names(batch)
+
+    def with_names(self, batch: Any) -> Any:
         if not self.as_tuple or not isinstance(batch, tuple):
             return batch
         keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118

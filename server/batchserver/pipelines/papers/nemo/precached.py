@@ -11,10 +11,11 @@ from batchserver.core.records import Needs, Record
 from batchserver.formats.arrays import require_finite
 from batchserver.pipelines.base import Pipeline, StandIns, selects_by
 from batchserver.pipelines.fields import array_entry, read_pickled_dict
+from batchserver.pipelines.hooks import PipelineHooks
 from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
 
 
-class Precached(Pipeline):
+class Precached(PipelineHooks, Pipeline):
     first_stage_key: StageKey | None = None
     """Without it, the batch is the whole pickled dict."""
     cond_stage_key: StageKey = "captions"

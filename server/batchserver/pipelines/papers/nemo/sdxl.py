@@ -11,11 +11,11 @@ from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.formats.arrays import require_finite
 from batchserver.imaging import Picture
 from batchserver.imaging.steps import RandomCrop, ResizeToCover
+from batchserver.pipelines.aspect_buckets import AspectBuckets
 from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import read_caption
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import read_pickled_dict
-from batchserver.pipelines.papers.nemo.aspect_buckets import AspectBuckets
 from batchserver.pipelines.papers.nemo.text_image import TextImage
 
 SIZE_KEYS = ("original_size_as_tuple", "target_size_as_tuple", "crop_coords_top_left")
