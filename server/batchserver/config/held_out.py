@@ -1,4 +1,4 @@
-"""Checks that `portion` keeps evaluation records apart from training records. They read no data."""
+"""Checks that `portion` keeps evaluation records apart from training records, without reading data."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _FILE_KEYS = ("files", "shards", "path", "list_file")
 
 
 def check_portion_key(source: Source, where: str) -> None:
-    """Deleting one row renumbers the rows after it, and so moves them between portions."""
+    """Refuse a `portion` that hashes row numbers: deleting a row would move later rows between portions."""
     if source.names_are_row_numbers and source.portion != WHOLE and not (source.portion_by or source.pin):
         raise ConfigError(
             f"{where}.portion: records are named by their row numbers, so rewriting the files would move "
@@ -23,7 +23,7 @@ def check_portion_key(source: Source, where: str) -> None:
 
 
 def check_disjoint_portions(training: Mapping[str, Source], held_out: Mapping[str, Source]) -> None:
-    """Both are by the source's dotted key in the config."""
+    """Refuse overlapping portions of the same data. Both mappings are keyed by the source's dotted key."""
     for held_out_key, held_out_source in held_out.items():
         for training_key, training_source in training.items():
             if _is_split_by_portion(training_source, held_out_source):
@@ -31,6 +31,7 @@ def check_disjoint_portions(training: Mapping[str, Source], held_out: Mapping[st
 
 
 def _is_split_by_portion(training: Source, held_out: Source) -> bool:
+    """Return whether the two sources read the same data, so that only `portion` can separate them."""
     if training.portion == held_out.portion == WHOLE:
         return False
     if training.where and held_out.where and set(training.where) != set(held_out.where):
@@ -44,7 +45,7 @@ def _is_split_by_portion(training: Source, held_out: Source) -> bool:
 
 
 def _includes_some(patterns: set[str], paths: set[str]) -> bool:
-    """Whether one of `patterns`, which are files, folders or wildcards, takes in one of `paths`."""
+    """Return whether any of `patterns`, which are files, folders or wildcards, covers one of `paths`."""
     wildcards = [pattern for pattern in patterns if "*" in pattern or "?" in pattern]
     return any(
         path in patterns
@@ -67,8 +68,8 @@ def _check_pair(training: Source, training_key: str, held_out: Source, held_out_
         )
     if type(training) is not type(held_out) or _hashed_field(training) != _hashed_field(held_out):
         raise ConfigError(
-            f"{held_out_key}: it hashes other keys than {training_key}, so their portions overlap; give both "
-            "the same `type` and `portion_by`"
+            f"{held_out_key}: it hashes different keys from {training_key}, so their portions overlap; "
+            "give both the same `type` and `portion_by`"
         )
 
 
@@ -77,7 +78,7 @@ def _hashed_field(source: Source) -> str | None:
 
 
 def _paths(source: Source, *keys: str) -> set[str]:
-    """The paths that these keys name, in one spelling and with their braces expanded."""
+    """Return the paths that these keys name, normalized and with their braces expanded."""
     paths: set[str] = set()
     for key in keys:
         value = getattr(source, key, None) or ()

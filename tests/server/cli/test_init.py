@@ -423,7 +423,7 @@ def test_it_says_when_it_has_no_config_to_give(command, tmp_path, files, message
 def test_it_overwrites_nothing(command, tmp_path):
     root = write(tmp_path / "data", images("a.png"))
     status, said = command("init", root, "--output", root / "a.png")
-    assert status == 1 and "is there already" in said and (root / "a.png").read_bytes() == IMAGE
+    assert status == 1 and "already exists" in said and (root / "a.png").read_bytes() == IMAGE
 
 
 SOME_LACKING = {

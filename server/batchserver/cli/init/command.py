@@ -1,12 +1,11 @@
-"""The config goes to standard output or a file, and what is said about it to standard error."""
+"""Runs `init`. The config goes to standard output or a file, and the explanation to standard error."""
 
 import argparse
 import json
 import shlex
 import sys
 
-from batchserver.cli.init.choosing import Choice, choose
-from batchserver.cli.init.finding import Finding
+from batchserver.cli.init.choosing import choose_pipeline
 from batchserver.cli.init.layouts import recognise
 from batchserver.cli.init.writing import config_text
 from batchserver.cli.options import output_path
@@ -23,37 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output and output.exists():
-        raise ConfigError(f"{output} is there already; remove it, or choose another --output")
+        raise ConfigError(f"{output} already exists; remove it, or choose another --output")
     try:
         path = refuse_hub_name(arguments.path)
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    finding = recognise(path)
-    choice = choose(finding)
-    source = finding.source | ({"fields": choice.fields} if choice.fields else {})
-    account = _account(finding, choice)
-    text = config_text(account, source, choice.pipeline).encode()
+    draft = recognise(path)
+    choose_pipeline(draft)
+    explanation = [f"Found {draft.description}.", *draft.notes]
+    text = config_text(explanation, draft.source, draft.pipeline).encode()
     if output:
         try:
             output.write_bytes(text)
         except OSError as error:
             raise ConfigError(f"cannot write {output}: {error.strerror}; choose another --output") from None
     else:
-        # A config is UTF-8, whatever the locale.
+        # Write bytes, because a config must be UTF-8 in any locale.
         sys.stdout.buffer.write(text)
-    for line in [*account, *_next_steps(str(output or "config.yaml"), choice.batch_size)]:
+    for line in [*explanation, *_next_steps(str(output or "config.yaml"), draft.batch_size)]:
         print(printable(line), file=sys.stderr)
-
-
-def _account(finding: Finding, choice: Choice) -> list[str]:
-    """What was found, and what was assumed."""
-    lines = [f"Found {finding.what}.", *finding.assumptions]
-    lines += [f"The pipeline's `{field}` is taken from {stored}." for field, stored in choice.fields.items()]
-    if choice.preset:
-        lines.append(
-            f"The pipeline is that of the preset {choice.preset}.yaml; change it to suit your model."
-        )
-    return lines + choice.assumptions
 
 
 def _next_steps(config: str, batch_size: int) -> list[str]:

@@ -1,11 +1,15 @@
-"""Recognising loose files, by their names alone."""
+"""Recognises the layout of loose files from their names, and drafts a `folder` source for them.
+
+It first moves `root` down to the training data, then pairs folders such as `images` and `masks`, and finally
+decides whether the remaining sub-folders are classes. `files` are always named relative to the current root.
+"""
 
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from batchserver.cli.init.finding import MAX_CLASSES_WRITTEN, Finding
+from batchserver.cli.init.draft import Draft
 from batchserver.core.records import IMAGE_FIELDS, Needs, ignore_report
 from batchserver.sources.columns import Kind
 from batchserver.sources.files.sidecars import (
@@ -32,130 +36,135 @@ from batchserver.sources.folders.pairs import (
 from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
 from batchserver.sources.folders.trees.base import TOP, Place, Tree, branch_of
 
+_MAX_CLASSES_WRITTEN = 1000
+# Matches a double extension that names a field, as in `a.mask.png`.
 _DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z][a-z0-9]*)$")
 _LEAST_SHARE_OF_VIDEOS = 0.02
 
 
 def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
-    """Of the stored fields that a good share of the records have, each of which is an extension."""
+    """Return the kind of each field that at least a quarter of the records have. Fields are extensions."""
     counts = Counter(field for fields in records for field in fields)
-    kinds = {}
-    for field, count in counts.most_common():
-        # Where images and videos are trained on together, either may be rare.
-        is_mixed_in = field in ("video", *IMAGE_FIELDS) and counts["video"] >= _LEAST_SHARE_OF_VIDEOS * len(
-            records
-        )
-        if 4 * count < len(records) and not is_mixed_in:
-            continue
-        if field == "image" or f".{field}".endswith(ANY_IMAGE_EXTENSIONS):
-            kinds[field] = Kind.IMAGE
-        elif field == "video" or f".{field}".endswith(VIDEO_EXTENSIONS):
-            kinds[field] = Kind.VIDEO
-        else:
-            kinds[field] = Kind.ARRAY if f".{field}".endswith(ARRAY_EXTENSIONS) else Kind.SMALL
-    return kinds
+    common = {field for field, count in counts.items() if 4 * count >= len(records)}
+    # In a dataset of both images and videos, either may be rare.
+    if counts["video"] >= _LEAST_SHARE_OF_VIDEOS * len(records):
+        common.update(("video", *IMAGE_FIELDS))
+    return {field: _kind_of(field) for field, _ in counts.most_common() if field in common}
 
 
-def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Finding | None:
+def _kind_of(field: str) -> Kind:
+    if field == "image" or f".{field}".endswith(ANY_IMAGE_EXTENSIONS):
+        return Kind.IMAGE
+    if field == "video" or f".{field}".endswith(VIDEO_EXTENSIONS):
+        return Kind.VIDEO
+    return Kind.ARRAY if f".{field}".endswith(ARRAY_EXTENSIONS) else Kind.SMALL
+
+
+def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Draft | None:
+    """Draft a source for `files`, or return None if there is no image, video or array among them."""
     if not any(map(holds_a_sample, files)):
         return None
-    finding = Finding("loose files", {"type": "folder", "root": location})
-    files = _descend(finding, files)
+    draft = Draft("loose files", {"type": "folder", "root": location})
+    files = _descend(draft, files)
     edm_labels = edm_labels_of(tree, files.get(EDM_LABELS))
-    names = _without_paired(finding, files) if edm_labels is None else list(files)
+    names = _without_paired(draft, files) if edm_labels is None else list(files)
 
-    dotted = Counter(
-        match[1] for name in names if holds_a_sample(name) and (match := _DOTTED_FIELD.search(name))
-    )
+    samples = filter(holds_a_sample, names)
+    dotted = Counter(match[1] for name in samples if (match := _DOTTED_FIELD.search(name)))
     asked = tuple(field for field, count in dotted.items() if 5 * count >= len(names))
     stems = group_by_stem(set(names), Needs(optional=asked), ignore_report)
     records = [_fields(stored) for stored in stems.values() if any(map(holds_a_sample, stored.values()))]
-    finding.kinds = kinds_of_fields(records) | finding.kinds
-    finding.usual = {field: field for field in ("image", "video", "txt", "cls") if field in finding.kinds}
+    draft.kinds = kinds_of_fields(records) | draft.kinds
+    draft.default_fields = {
+        field: field for field in ("image", "video", "txt", "cls") if field in draft.kinds
+    }
 
     classes = branches_of(names)
     if edm_labels is not None:
-        finding.what = f"{len(records):,} samples in the layout of EDM"
+        draft.description = f"{len(records):,} samples in the layout of EDM"
         if edm_labels:
-            finding.usual["cls"] = "cls"
+            draft.default_fields["cls"] = "cls"
             numbers = [label for label in edm_labels.values() if isinstance(label, int)]
-            finding.variables["NUM_CLASSES"] = max(numbers, default=0) + 1
-        if "npy" in finding.kinds:
-            finding.preset = "edm_latents"
-    elif "txt" in finding.usual and _are_kohyas(classes):
-        finding.what = "captioned samples in kohya's folders"
-        finding.source |= {"repeats": "kohya", "captions_from": "names"}
-        finding.preset = "kohya"
-        finding.assumptions.append(
-            "As in kohya, only the images directly in a folder such as 10_name are read. They come ten times "
-            "in an epoch, and one without a caption file gets `name` as its caption."
+            draft.variables["NUM_CLASSES"] = max(numbers, default=0) + 1
+        if "npy" in draft.kinds:
+            draft.preset = "edm_latents"
+    elif "txt" in draft.default_fields and _are_kohyas(classes):
+        draft.description = "captioned samples in kohya's folders"
+        draft.source |= {"repeats": "kohya", "captions_from": "names"}
+        draft.preset = "kohya"
+        draft.notes.append(
+            "As in kohya, only the images directly in a folder such as 10_name are read. They appear ten "
+            "times in an epoch, and one without a caption file gets `name` as its caption."
         )
-    elif len(classes) > 1 and "cls" not in finding.usual and _are_classes(classes, finding):
-        finding.what = f"{len(records):,} samples in {len(classes):,} class folders"
-        _take_classes(finding, classes)
-        _note_namesakes(finding, classes, names)
+    elif len(classes) > 1 and "cls" not in draft.default_fields and _are_classes(classes, draft):
+        draft.description = f"{len(records):,} samples in {len(classes):,} class folders"
+        _take_classes(draft, classes)
+        _note_possible_pairs(draft, classes, names)
     else:
-        finding.what = f"{len(records):,} samples as loose files"
-    return finding
+        draft.description = f"{len(records):,} samples as loose files"
+    return draft
 
 
 def _are_kohyas(folders: Collection[str]) -> bool:
-    """Folders that kohya skips, such as `rejected`, may lie beside the numbered ones."""
+    """Return whether at least half are named like `10_name`. kohya skips others, such as `rejected`."""
     numbered = sum(REPEATED_FOLDER.match(f"{name}/") is not None for name in folders)
     return numbered > 0 and 2 * numbered >= len(folders)
 
 
-def _are_classes(folders: list[str], finding: Finding) -> bool:
-    """Captioned files, and a camera's in DCIM, are put in numbered folders only to keep each small."""
-    if any(finding.kinds[field] is Kind.IMAGE for field in finding.source.get("paired", ())):
+def _are_classes(folders: list[str], draft: Draft) -> bool:
+    """Return whether the sub-folders are classes.
+
+    They are not if the samples are pairs of images, or if the folders only separate images from videos.
+    Cameras (in `DCIM`) and downloaders of captioned images use numbered folders just to keep each one small.
+    """
+    if any(draft.kinds[field] is Kind.IMAGE for field in draft.source.get("paired", ())):
         return False
-    if posixpath.basename(finding.source["root"]) == "DCIM":
+    if posixpath.basename(draft.source["root"]) == "DCIM":
         return False
-    if all(map(MAIN_FOLDERS.fullmatch, folders)) and "video" in finding.usual:
+    if all(map(MAIN_FOLDERS.fullmatch, folders)) and "video" in draft.default_fields:
         return False
-    return "txt" not in finding.usual or not numbers_of(folders)
+    return "txt" not in draft.default_fields or not numbers_of(folders)
 
 
 def _fields(stored: Collection[str]) -> list[str]:
-    """Each file under one name: the usual one, if it has any."""
+    """Return a field name for each file of a record: `image`, `video` or `txt`, or else its extension."""
     offered = offered_fields(stored)
     usual = {offered[name]: name for name in ("image", "video", "txt") if name in offered}
     return [usual.get(field, field) for field in stored]
 
 
-def _descend(finding: Finding, files: dict[str, Place]) -> dict[str, Place]:
-    """Move `root` into a folder that wraps all the data, into one of several splits, or into a pair's first.
+def _descend(draft: Draft, files: dict[str, Place]) -> dict[str, Place]:
+    """Move the source's `root` down to the training data, and return the files under the new root.
 
-    Gives the files under it.
+    This enters the training split, kohya's image folder, and any folder that only wraps the data.
     """
     while not any(branch_of(name) == TOP and (holds_a_sample(name) or name == EDM_LABELS) for name in files):
         branches = branches_of(files)
-        has_others = len(branches) == 1 and _paired_captions(files, branches[0])
         if look_like_splits(branches):
-            inner = finding.choose_split(branches)
-            # As with train_images and train_masks, beside test_images.
+            inner = draft.choose_split(branches)
+            # One split may have several folders, such as `train_images` and `train_masks`.
             of_split = [name for name in files if split_word(branch_of(name)) == split_word(inner)]
             if pairs := pairs_of_folders(of_split):
-                return _take_pairs(finding, files, *pairs)
+                return _take_pairs(draft, files, *pairs)
         elif kohya := _kohya_folder(files):
             inner = kohya
             if len(branches) > 1:
-                finding.assumptions.append(f"Of {', '.join(branches)}, only {inner} holds what to train on.")
-        elif len(branches) == 1 and not has_others and not REPEATED_FOLDER.match(f"{branches[0]}/"):
+                draft.notes.append(f"Of {', '.join(branches)}, only {inner} holds training data.")
+        elif len(branches) == 1 and _is_wrapper(branches[0], files):
             inner = branches[0]
         else:
             break
-        files = _enter(finding, files, inner)
+        files = _enter(draft, files, inner)
     return files
 
 
-def _enter(finding: Finding, files: dict[str, Place], folder: str) -> dict[str, Place]:
-    finding.source["root"] = posixpath.join(finding.source["root"], folder)
+def _enter(draft: Draft, files: dict[str, Place], folder: str) -> dict[str, Place]:
+    draft.source["root"] = posixpath.join(draft.source["root"], folder)
     return {name[len(folder) + 1 :]: place for name, place in files.items() if branch_of(name) == folder}
 
 
 def _kohya_folder(names: Iterable[str]) -> str | None:
-    """The folder of `10_name` folders that kohya's tools put beside `reg` and `model`."""
+    """Find the parent of the `10_name` folders. kohya's tools create it beside `reg` and `model`."""
     for name in names:
         top, _, rest = name.partition("/")
         if MAIN_FOLDERS.fullmatch(top) and REPEATED_FOLDER.match(rest) and is_caption(name):
@@ -163,79 +172,81 @@ def _kohya_folder(names: Iterable[str]) -> str | None:
     return None
 
 
-def _paired_captions(names: Collection[str], main: str) -> bool:
-    if any(is_caption(name) and branch_of(name) not in (main, TOP) for name in names):
-        return True
-    # JSON counts only where each sample has its own: COCO's annotations are one file for all.
-    with_json = [name for name in names if branch_of(name) == main or name.endswith(".json")]
-    return pairs_of_folders(with_json) is not None
+def _is_wrapper(folder: str, names: Collection[str]) -> bool:
+    """Return whether the only folder with samples can be the root without losing its captions or repeats."""
+    if REPEATED_FOLDER.match(f"{folder}/"):
+        return False
+    if any(is_caption(name) and branch_of(name) not in (folder, TOP) for name in names):
+        return False
+    # JSON in another folder counts only if each sample has its own file. COCO has one file for all samples.
+    with_json = [name for name in names if branch_of(name) == folder or name.endswith(".json")]
+    return pairs_of_folders(with_json) is None
 
 
 def _take_pairs(
-    finding: Finding, files: dict[str, Place], main: str, others: dict[str, Partners]
+    draft: Draft, files: dict[str, Place], main: str, others: dict[str, Partners]
 ) -> dict[str, Place]:
-    """Make one folder the root, and pair the others. Gives the root's files."""
-    top = finding.source["root"]
-    files = _enter(finding, files, main)
+    """Make `main` the root and add the other folders to `paired`. Return the files under the new root."""
+    top = draft.source["root"]
+    files = _enter(draft, files, main)
     split = []
     if look_like_splits(branches_of(files)):
-        split = [finding.choose_split(branches_of(files))]
-        files = _enter(finding, files, *split)
+        split = [draft.choose_split(branches_of(files))]
+        files = _enter(draft, files, *split)
     for folder, partners in others.items():
-        # YOLO keeps boxes in labels/<stem>.txt.
+        # Text files in a folder such as `labels` are not captions. YOLO keeps its boxes there.
         are_captions = all(map(is_caption, partners.names)) and not MASK.search(folder)
-        _pair(finding, "txt" if are_captions else folder, posixpath.join(top, folder, *split), partners)
-        finding.assumptions.append(f"The files in {folder} belong to those of the same stem in {main}.")
+        _pair(draft, "txt" if are_captions else folder, posixpath.join(top, folder, *split), partners)
+        draft.notes.append(f"The files in {folder} belong to those of the same stem in {main}.")
     return files
 
 
-def _pair(finding: Finding, field: str, folder: str, partners: Partners) -> None:
-    location = paired_location(folder, partners.ending)
-    finding.source.setdefault("paired", {})[field] = location
-    [finding.kinds[field]] = kinds_of_fields([[split_extension(partners.names[0])[1]]]).values()
+def _pair(draft: Draft, field: str, folder: str, partners: Partners) -> None:
+    draft.source.setdefault("paired", {})[field] = paired_location(folder, partners.ending)
+    draft.kinds[field] = _kind_of(split_extension(partners.names[0])[1])
 
 
-def _without_paired(finding: Finding, files: dict[str, Place]) -> list[str]:
-    """Pair what belongs together, and give the records' own files."""
-    if "paired" in finding.source:
+def _without_paired(draft: Draft, files: dict[str, Place]) -> list[str]:
+    """Add masks and similar files to the source's `paired` key, and return the names of the other files."""
+    if "paired" in draft.source:
         return list(files)
     if pairs := pairs_of_folders(files):
-        return list(_take_pairs(finding, files, *pairs))
+        return list(_take_pairs(draft, files, *pairs))
     for partners in pairs_by_ending(files):
         ending = partners.ending
-        # A name such as `a.mask.png` gives a field of its own.
+        # The source already reads `a.mask.png` as the field `mask.png`, so that needs no pairing.
         if not ending.startswith("."):
-            _pair(finding, ending[1:], finding.source["root"], partners)
-            finding.assumptions.append(f"A file whose stem ends in {ending} belongs to the one without that.")
+            _pair(draft, ending[1:], draft.source["root"], partners)
+            draft.notes.append(f"A file named like a{ending} is paired with the file named a.")
             return [name for name in files if not split_extension(name)[0].endswith(ending)]
     return list(files)
 
 
-def _note_namesakes(finding: Finding, classes: list[str], names: Iterable[str]) -> None:
-    """Nothing tells `low` and `high` from `cat` and `dog`."""
+def _note_possible_pairs(draft: Draft, classes: list[str], names: Iterable[str]) -> None:
+    """Warn that two folders with the same file names may be pairs, such as `low` and `high`, not classes."""
     if len(classes) != 2:
         return
     first, second = classes
     folders = by_branch(names)
     if stems_of(folders[first]) == stems_of(folders[second]):
-        finding.assumptions.append(
+        draft.notes.append(
             f"{first} and {second} hold files of the same names. If those are pairs rather than classes, "
             "make one folder the `root` and the other `paired`, and use the preset controlnet.yaml."
         )
 
 
-def _take_classes(finding: Finding, classes: list[str]) -> None:
-    finding.usual["cls"] = "cls"
+def _take_classes(draft: Draft, classes: list[str]) -> None:
+    draft.default_fields["cls"] = "cls"
     # A server refuses numbered folders without `classes`, since their names do not sort as their numbers do.
-    if len(classes) <= MAX_CLASSES_WRITTEN or numbers_of(classes):
-        finding.source["classes"] = in_natural_order(classes)
-        finding.assumptions.append("Each folder is a class. A label is its place in `classes`.")
+    if len(classes) <= _MAX_CLASSES_WRITTEN or numbers_of(classes):
+        draft.source["classes"] = in_natural_order(classes)
+        draft.notes.append("Each folder is a class. Its label is its index in `classes`.")
     else:
-        finding.assumptions.append("Each folder is a class, labelled in the order of the names.")
+        draft.notes.append("Each folder is a class, labelled in the order of the names.")
 
 
 def in_natural_order(classes: Collection[str]) -> list[str]:
-    """Classes that are all numbered alike go by their numbers, so that 2 comes before 10."""
+    """Sort classes by number if all are numbered, so that 2 comes before 10, and otherwise by name."""
     if numbers := numbers_of(classes):
         return [name for _, name in sorted(zip(numbers, classes, strict=True))]
     return sorted(classes)

@@ -1,4 +1,9 @@
-"""Recognising the layout of some data. Files that describe others are tried before those others."""
+"""Recognises how a dataset is stored, and drafts its source.
+
+A folder often holds several candidates, such as images and a table that lists them. They are tried in this
+order: Hugging Face's metadata files, tar shards, Parquet or Arrow files, other tables and lists, loose files
+(see `folders`), and a single zip. A table comes before the files that it lists, because it says more.
+"""
 
 import contextlib
 import os
@@ -8,7 +13,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
-from batchserver.cli.init.finding import Finding
+from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.folders import in_natural_order, kinds_of_fields, recognise_folder
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS, Needs, ignore_report
@@ -38,7 +43,8 @@ _RECORDS_LOOKED_AT = 200
 _TABLES_TRIED = 20
 
 
-def recognise(path: str) -> Finding:
+def recognise(path: str) -> Draft:
+    """Draft a source for a folder, a file or a URL. Raises `ConfigError` if no layout matches."""
     location = full_name(path)
     store, name = open_folder_of(location, None)
     if not location.lower().endswith(".zip") and store.stat(name):
@@ -47,22 +53,22 @@ def recognise(path: str) -> Finding:
         raise ConfigError(f"there is no file or folder {location}; correct the path, or mount it")
     tree = open_tree(location, "PATH", {})
     files = _all_files(tree)
-    complaints: list[ConfigError] = []
-    finding = None if isinstance(tree, ZipTree) else _in_containers(location, files, complaints)
-    finding = finding or recognise_folder(location, tree, files)
-    if finding:
-        finding.assumptions += [f"A table was passed over: {complaint}." for complaint in complaints[:1]]
-        return finding
+    table_errors: list[ConfigError] = []
+    draft = None if isinstance(tree, ZipTree) else _in_containers(location, files, table_errors)
+    draft = draft or recognise_folder(location, tree, files)
+    if draft:
+        draft.notes += [f"A table was ignored: {error}." for error in table_errors[:1]]
+        return draft
     zips = [name for name in files if name.lower().endswith(".zip")]
     if len(zips) == 1 and not isinstance(tree, ZipTree):
         return recognise(posixpath.join(location, zips[0]))
-    if complaints:
-        raise complaints[0]
+    if table_errors:
+        raise table_errors[0]
     raise _nothing_recognised(location, sorted(files)[:3])
 
 
 def _all_files(tree: Tree) -> dict[str, Place]:
-    """Shards and videos may be larger than a record that is read whole."""
+    """List the tree without the size limit for records, which shards and videos may exceed."""
     return tree.files(EVERY_BRANCH, ignore_report, too_large=lambda name, size: None)
 
 
@@ -74,22 +80,22 @@ def _nothing_recognised(location: str, examples: list[str]) -> ConfigError:
     )
 
 
-def _recognise_file(location: str) -> Finding:
+def _recognise_file(location: str) -> Draft:
     lowered = location.lower()
-    finding = None
+    draft = None
     if lowered.endswith((*_TAR_SUFFIXES, ".pkl")):
-        finding = _shards(location)
+        draft = _shards(location, Draft("tar shards", {}))
     elif lowered.endswith((".parquet", ".arrow")):
-        finding = _columnar(location)
-    if finding is None and lowered.endswith(TABLE_SUFFIXES):
-        finding = _listing_file(location, None)
-    if finding is None:
+        draft = _columnar(location)
+    if draft is None and lowered.endswith(TABLE_SUFFIXES):
+        draft = _listing_file(location, None)
+    if draft is None:
         raise _nothing_recognised(location, [])
-    return finding
+    return draft
 
 
-def _in_containers(location: str, files: Collection[str], complaints: list[ConfigError]) -> Finding | None:
-    """Tables, lists, shards and columnar files. `complaints` gets why each table was of no use."""
+def _in_containers(location: str, files: Collection[str], table_errors: list[ConfigError]) -> Draft | None:
+    """Look for tables, lists, shards and columnar files. An unusable table adds to `table_errors`."""
     metadata = sorted(name for name in files if posixpath.basename(name) in _METADATA_FILES)
     has_samples = any(map(holds_a_sample, files))
     if metadata and has_samples:
@@ -100,24 +106,24 @@ def _in_containers(location: str, files: Collection[str], complaints: list[Confi
     if len(tars) > int(has_samples):
         return _shards_in(location, tars)
     has_columnar = any(name.lower().endswith((".parquet", ".arrow")) for name in files)
-    if has_columnar and (finding := _columnar(location)):
-        return finding
+    if has_columnar and (draft := _columnar(location)):
+        return draft
     for name in islice(_possible_tables(files), _TABLES_TRIED):
         try:
-            finding = _listing_file(posixpath.join(location, name), [f"{location}/{file}" for file in files])
-        except ConfigError as complaint:
+            draft = _listing_file(posixpath.join(location, name), [f"{location}/{file}" for file in files])
+        except ConfigError as error:
             # img2dataset writes the URLs of the folder 00000 to 00000.parquet.
             is_download_log = f"{split_extension(name)[0]}_stats.json" in files
             if not is_download_log and not name.lower().endswith((".txt", ".json")):
-                complaints.append(complaint)
+                table_errors.append(error)
             continue
-        finding.assumptions.append(f"The samples are those that {name} lists.")
-        return finding
+        draft.notes.append(f"The samples are those that {name} lists.")
+        return draft
     return None
 
 
 def _possible_tables(files: Collection[str]) -> Iterator[str]:
-    """Those that are no sample's caption, with one for training first."""
+    """Yield the files that may be tables, skipping samples' sidecars. Names with `train` come first."""
     stems = {
         spelling for name in files if holds_a_sample(name) for spelling in (name, split_extension(name)[0])
     }
@@ -135,73 +141,71 @@ def _first_records(source: Source, needs: Needs) -> list[Found]:
 # Shards and columnar files
 
 
-def _shards_in(location: str, tars: list[str]) -> Finding:
-    notes = Finding("", {})
+def _shards_in(location: str, tars: list[str]) -> Draft:
+    """Draft a source for the training shards among `tars`, with a pattern if one matches exactly those."""
+    draft = Draft("tar shards", {})
     split_by_tar = {name: split_of(name, name) for name in tars}
     splits = sorted({split for split in split_by_tar.values() if split})
     chosen = tars
     if len(splits) > 1:
-        split = notes.choose_split(splits)
+        split = draft.choose_split(splits)
         chosen = [name for name in tars if split_by_tar[name] == split]
     shards: str | list[str] = [posixpath.join(location, name) for name in chosen]
-    # Not the whole of what the names share, since later shards may have other digits.
+    # Drop the prefix's trailing digits, so that the pattern also matches shards that are added later.
     start = os.path.commonprefix(chosen).rstrip("0123456789")  # noqa: RUF071
     suffix = next(suffix for suffix in _TAR_SUFFIXES if chosen[0].lower().endswith(suffix))
     depths = {name.count("/") - start.count("/") for name in chosen}
     pattern = start + "*/" * min(depths) + f"*{suffix}"
-    if (
-        len(chosen) > 1
-        and len(depths) == 1
-        and [name for name in tars if fnmatchcase(name, pattern)] == chosen
-    ):
+    matched = [name for name in tars if fnmatchcase(name, pattern)]
+    if len(chosen) > 1 and len(depths) == 1 and matched == chosen:
         shards = posixpath.join(location, pattern)
-    finding = _shards(shards)
-    finding.assumptions += notes.assumptions
-    return finding
+    return _shards(shards, draft)
 
 
-def _shards(shards: str | list[str]) -> Finding:
+def _shards(shards: str | list[str], draft: Draft) -> Draft:
+    """Complete the draft of a `webdataset` source from the first records of its shards."""
     source = WebDataset.parse({"shards": shards}, "source")
     parts = source.parts({})
-    # Images and videos often have shards of their own.
+    # Images and videos are often in separate shards, so look at both the first shard and the last.
     ends = dict.fromkeys((parts[0], parts[-1]))
     records = [record for part in ends for record in source.glance(part, Needs(), ignore_report)]
     kinds = kinds_of_fields([[name for name in each.fields if name not in VIDEO_FIELDS] for each in records])
-    finding = Finding("tar shards", {"type": "webdataset", "shards": shards}, kinds)
-    finding.usual = {field: field for field in ("video", "txt", "cls") if field in kinds}
+    draft.source = {"type": "webdataset", "shards": shards}
+    draft.kinds = kinds
+    draft.default_fields = {field: field for field in ("video", "txt", "cls") if field in kinds}
     if images := [field for field in IMAGE_FIELDS if field in kinds]:
-        finding.usual["image"] = images[0]
-        # Some records have a `jpg` and others a `png`, which is no pair.
+        draft.default_fields["image"] = images[0]
+        # If some records have a `jpg` and others a `png`, these are formats of one image and not a pair.
         for field in images[1:]:
             if not all(field in record.fields for record in records):
                 del kinds[field]
     elif "token.npy" in kinds:
-        finding.preset = "pretokenized"
+        draft.preset = "pretokenized"
     elif "pickle" in kinds:
-        finding.preset = "precached"
-    return finding
+        draft.preset = "precached"
+    return draft
 
 
-def _columnar(location: str) -> Finding | None:
+def _columnar(location: str) -> Draft | None:
     layout = columnar.recognise(location)
     if layout is None or set(layout.columns.values()) == {Kind.SMALL}:
         return None
     usual = column_fields(layout.columns, Needs(), location)
-    finding = Finding(f"{layout.source['type'].title()} files", layout.source, layout.columns, usual)
+    draft = Draft(f"{layout.source['type'].title()} files", layout.source, layout.columns, usual)
     if len(layout.splits) > 1:
-        finding.source["split"] = finding.choose_split(layout.splits)
-    return finding
+        draft.source["split"] = draft.choose_split(layout.splits)
+    return draft
 
 
 # Tables and lists
 
 
-def _listing_file(location: str, neighbours: list[str] | None) -> Finding:
-    """`neighbours` are the files among which to look for those that it names, if they are known."""
+def _listing_file(location: str, neighbours: list[str] | None) -> Draft:
+    """Draft a source for a table or a list. `neighbours` are the files in its folder, if already listed."""
     if location.lower().endswith((".jsonl", ".ndjson")):
         lines = _first_records(JsonLines.parse({"path": location}, "source"), Needs())
         if lines and all(key in lines[0].metadata["json"] for key in ("class_id", "tokens")):
-            return Finding("JSON lines of tokens", {"type": "jsonl", "path": location}, preset="pretokenized")
+            return Draft("JSON lines of tokens", {"type": "jsonl", "path": location}, preset="pretokenized")
     try:
         return _table(location, neighbours)
     except ConfigError:
@@ -210,76 +214,78 @@ def _listing_file(location: str, neighbours: list[str] | None) -> Finding:
         raise
 
 
-def _datalist(location: str, neighbours: list[str] | None) -> Finding:
+def _datalist(location: str, neighbours: list[str] | None) -> Draft:
     keys = {"root": posixpath.dirname(location), "list_file": location}
     records = _first_records(DataList.parse(keys, "source"), Needs())
     keys["root"] = _root_of([record.name.replace("\\", "/") for record in records], location, neighbours)
-    finding = Finding("a list of paths and labels", {"type": "datalist", **keys})
+    draft = Draft("a list of paths and labels", {"type": "datalist", **keys})
     if is_latent(records[0].name):
-        finding.preset = "class_conditional"
+        draft.preset = "class_conditional"
     else:
-        finding.kinds = {kind.value: kind for kind in _kinds_of_paths(record.name for record in records)}
-        finding.usual = {field: field for field in (*finding.kinds, "cls")}
-    return finding
+        draft.kinds = {kind.value: kind for kind in _kinds_of_paths(record.name for record in records)}
+        draft.default_fields = {field: field for field in (*draft.kinds, "cls")}
+    return draft
 
 
 def _kinds_of_paths(paths: Iterable[Any]) -> set[Kind]:
     return {Kind.VIDEO if str(path).lower().endswith(VIDEO_EXTENSIONS) else Kind.IMAGE for path in paths}
 
 
-def _table(files: str, neighbours: list[str] | None) -> Finding:
-    finding = Finding("a table of paths", {"type": "table", "files": files})
+def _table(files: str, neighbours: list[str] | None) -> Draft:
+    draft = Draft("a table of paths", {"type": "table", "files": files})
     source = Table.parse({"files": files}, "source")
     listed = source.parts_by_split({})
     splits = sorted({split for split in listed.values() if split})
     if len(splits) > 1:
-        finding.source["split"] = finding.choose_split(splits)
-    parts = [part for part, split in listed.items() if finding.source.get("split") in (None, split)]
+        draft.source["split"] = draft.choose_split(splits)
+    parts = [part for part, split in listed.items() if draft.source.get("split") in (None, split)]
     first_chunk = next(source.chunks(parts[0], Needs(), ignore_report), None)
     if first_chunk is None:
         raise ConfigError(f"{files} has no rows")
     layout, rows = first_chunk
-    _take_columns(finding, layout, [row for _, row in rows])
+    _take_columns(draft, layout, [row for _, row in rows])
 
     if len(listed) == 1:
         cells = [row.get(layout.path_columns[0]) for _, row in rows[:_RECORDS_LOOKED_AT]]
         paths = [str(cell[0] if isinstance(cell, list) else cell) for cell in cells if cell]
         root = _root_of([path.strip().replace("\\", "/") for path in paths], files, neighbours)
         if root != posixpath.dirname(files):
-            finding.source["root"] = root
-    if column := finding.usual.get("cls"):
+            draft.source["root"] = root
+    if column := draft.default_fields.get("cls"):
         chunks = (chunk for part in parts for _, chunk in source.chunks(part, Needs(), ignore_report))
-        _take_labels(finding, (row[column] for chunk in chunks for _, row in chunk if column in row))
-    return finding
+        _take_labels(draft, (row[column] for chunk in chunks for _, row in chunk if column in row))
+    return draft
 
 
-def _take_columns(finding: Finding, layout: Layout, rows: list[Row]) -> None:
+def _take_columns(draft: Draft, layout: Layout, rows: list[Row]) -> None:
     for field, column in layout.fields(Needs()).items():
         if column == BY_EXTENSION:
             main = str(layout.main_column)
             if Kind(field) in _kinds_of_paths(row[main] for row in rows if row.get(main)):
-                finding.usual[field] = main
+                draft.default_fields[field] = main
         elif column in layout.file_fields:
-            # The first name of a file is its column's own.
+            # A file has several field names, and the first of them is the name of its column.
             place = layout.file_fields[column]
-            finding.usual[field] = next(name for name, other in layout.file_fields.items() if other == place)
+            draft.default_fields[field] = next(
+                name for name, other in layout.file_fields.items() if other == place
+            )
         else:
-            finding.usual[field] = column
-    finding.kinds = {name: kind for name, kind in layout.kinds.items() if finding.usual[name] == name}
+            draft.default_fields[field] = column
+    draft.kinds = {name: kind for name, kind in layout.kinds.items() if draft.default_fields[name] == name}
 
 
-def _take_labels(finding: Finding, labels: Iterator[Any]) -> None:
-    """Labels that are names are all read, since `classes` must list each."""
+def _take_labels(draft: Draft, labels: Iterator[Any]) -> None:
+    """If the labels are names and not numbers, read all of them, since `classes` must list every name."""
     first = list(islice(labels, _RECORDS_LOOKED_AT))
     if all(not isinstance(label, str) or NUMBER.fullmatch(label.strip()) for label in first):
         return
     names = {str(label).strip() for some in (first, labels) for label in some}
-    finding.source["classes"] = in_natural_order(names)
-    finding.assumptions.append("A label is its name's place in `classes`.")
+    draft.source["classes"] = in_natural_order(names)
+    draft.notes.append("A label is the index of its name in `classes`.")
 
 
 def _root_of(paths: list[str], listing_file: str, neighbours: list[str] | None) -> str:
-    """The folder from which the listed paths lead to files."""
+    """Find the folder that the listed paths are relative to."""
     folder = posixpath.dirname(listing_file)
     paths = [posixpath.normpath(path) for path in paths if len(path) < 256 and "\0" not in path]
     for root in (folder, posixpath.dirname(folder)):
@@ -290,7 +296,7 @@ def _root_of(paths: list[str], listing_file: str, neighbours: list[str] | None) 
     for path in paths[:10]:
         roots = [name.removesuffix(f"/{path}") for name in neighbours if name.endswith(f"/{path}")]
         if roots:
-            # Splits may have files of the same names, and then the table's name tells which is meant.
+            # Several splits may have the same file names, so prefer the folder that the table is named after.
             stem = split_extension(posixpath.basename(listing_file))[0]
             return min(roots, key=lambda root: (posixpath.basename(root) not in stem, root))
     example = f", such as {paths[0]!r:.80}," if paths else ""

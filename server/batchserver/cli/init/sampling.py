@@ -1,10 +1,14 @@
-"""A look at the first records of a source, through the source itself."""
+"""Reads the first few records of a source, without building an index.
+
+In each function, `keys` is the `source` section of the config that is being drafted.
+"""
 
 import dataclasses
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, ignore_report
 from batchserver.core.settings import import_object
 from batchserver.index.videos import with_videos
@@ -13,12 +17,13 @@ from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.renaming import Renaming
 
 _RECORDS_READ = 16
-_RECORDS_PASSED = 10_000
+# The search for records that have a field gives up on a part after this many records.
+_RECORDS_SEARCHED = 10_000
 _RECORDS_COUNTED = 1000
 
 
 def first_videos(keys: dict[str, Any], field: str = "video") -> list[Any]:
-    """For each of the first `video` or `image` fields: its header, None for a still, or a `BadRecord`."""
+    """Probe the first `video` or `image` fields. Each gives a header, a `BadRecord`, or None for a still."""
     source = _source_of(keys)
     needs = Needs(fields=("video",), ranged=("video",), videos=("video",))
     if field == "image":
@@ -32,7 +37,7 @@ def first_videos(keys: dict[str, Any], field: str = "video") -> list[Any]:
 
 
 def first_records(keys: dict[str, Any], field: str) -> Iterator[Record]:
-    """The first records that have a field, with that alone."""
+    """Yield the first records that have `field`. No other field is read."""
     source = _source_of(keys)
     needs = Needs(fields=(field,))
     renaming = Renaming(source.fields, needs)
@@ -41,10 +46,18 @@ def first_records(keys: dict[str, Any], field: str) -> Iterator[Record]:
         yield from (renaming.record(record) for record in records if isinstance(record, Record))
 
 
-def count_lacking(keys: dict[str, Any], needs: Needs, field: str) -> tuple[int, int]:
-    """How many records lack a field, and of how many that meet `needs`.
+def first_values(keys: dict[str, Any], field: str) -> list[bytes]:
+    """Return the first values of `field`, or an empty list if the source cannot read them."""
+    try:
+        return [bytes(record.fields[field]) for record in first_records(keys, field)]
+    except (BadRecord, ConfigError):
+        return []
 
-    A folder is counted whole, since that reads no file. Of any other source, the first records are counted.
+
+def count_lacking(keys: dict[str, Any], needs: Needs, field: str) -> tuple[int, int]:
+    """Among the records that meet `needs`, return how many lack `field` and how many there are in total.
+
+    All records of a folder are counted, since that opens no file. For other sources, only the first are.
     """
     source = _source_of(keys)
     renaming = Renaming(source.fields, dataclasses.replace(needs, optional=(field,)))
@@ -65,14 +78,13 @@ def _source_of(keys: dict[str, Any]) -> Source:
 
 
 def _first_found(source: Source, needs: Needs) -> Iterator[tuple[Part, list[Found]]]:
-    """Part by part, a few records that meet the needs."""
+    """Yield each part with its first records that meet `needs`, until there are `_RECORDS_READ` in total."""
     renaming = Renaming(source.fields, needs)
     wanted = _RECORDS_READ
     for part in source.parts({}):
-        found = islice(source.glance(part, renaming.stored_needs, ignore_report), _RECORDS_PASSED)
-        some = list(
-            islice((each for each in found if not needs.missing(renaming.offered(each.fields))), wanted)
-        )
+        found = islice(source.glance(part, renaming.stored_needs, ignore_report), _RECORDS_SEARCHED)
+        suitable = (each for each in found if not needs.missing(renaming.offered(each.fields)))
+        some = list(islice(suitable, wanted))
         yield part, some
         wanted -= len(some)
         if not wanted:

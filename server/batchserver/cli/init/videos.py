@@ -1,4 +1,4 @@
-"""A recipe for videos, with lengths that the first of them can fill."""
+"""Writes a recipe for videos, with clip lengths and a resolution that suit the first few of them."""
 
 import math
 from statistics import median_low
@@ -9,21 +9,21 @@ from batchserver.formats.videos.timeline import frames_at
 
 _FPS = 16
 _LENGTHS = (17, 33, 49)
-# Video VAEs take the first frame alone, and then four at a time.
-_FRAMES_A_LATENT = 4
+# Video VAEs encode the first frame alone and the rest in groups of four, so a clip has 4k + 1 frames.
+_FRAMES_PER_LATENT = 4
 _LARGEST_RESOLUTION = 512
 _STEP = 32
 
 
 def video_recipe(headers: list[Any], has_images: bool) -> tuple[dict[str, Any], list[str]]:
-    """The pipeline, and what it assumes. `headers` are from `first_videos`."""
+    """Return the pipeline's keys, and notes for the user. `headers` come from `first_videos`."""
     videos = [header for header in headers if isinstance(header, dict)]
     has_stills = has_images or None in headers
     if not videos and not has_stills:
         reason = next((str(each) for each in headers if isinstance(each, BadRecord)), "it is missing")
         raise ConfigError(f"found videos, but none of the first can be used: {reason}")
 
-    lengths = _lengths([frames_at(video, _FPS) for video in videos]) if videos else []
+    lengths = _clip_lengths([frames_at(video, _FPS) for video in videos]) if videos else []
     if has_stills:
         lengths = sorted({1, *lengths})
     entry = {
@@ -34,26 +34,26 @@ def video_recipe(headers: list[Any], has_images: bool) -> tuple[dict[str, Any], 
         "steps": ["fill_bucket", {"normalize": {"mean": 0.5, "std": 0.5}}],
     }
     buckets = {"resolution": _resolution(videos), "step": _STEP}
-    assumptions = [
+    notes = [
         f"Clips are at {_FPS} fps, and as long as the first videos allow; set `frames`, `fps` and `buckets` "
         "to suit your model. Audio is not served."
     ]
     if has_stills:
-        assumptions.append(
+        notes.append(
             "An image is a clip of one frame. A video that is too short for every other length is left out."
         )
-    return {"type": "recipe", "buckets": buckets, "batch": {"pixel_values": entry}}, assumptions
+    return {"type": "recipe", "buckets": buckets, "batch": {"pixel_values": entry}}, notes
 
 
-def _lengths(filled: list[int]) -> list[int]:
-    """`filled` is the longest clip of each video."""
-    usual = median_low(filled)
-    if usual < _LENGTHS[0]:
-        return [usual - (usual - 1) % _FRAMES_A_LATENT]
-    return [length for length in _LENGTHS if length <= max(filled)]
+def _clip_lengths(frame_counts: list[int]) -> list[int]:
+    """Choose the lengths of clips, given how many frames each video has at `_FPS`."""
+    median = median_low(frame_counts)
+    if median < _LENGTHS[0]:
+        return [median - (median - 1) % _FRAMES_PER_LATENT]
+    return [length for length in _LENGTHS if length <= max(frame_counts)]
 
 
 def _resolution(videos: list[dict[str, Any]]) -> int:
-    """No larger than the videos are."""
+    """Choose a resolution that does not upscale the median video."""
     sides = [math.isqrt(video["width"] * video["height"]) for video in videos] or [_LARGEST_RESOLUTION]
     return min(max(median_low(sides) // _STEP, 2) * _STEP, _LARGEST_RESOLUTION)

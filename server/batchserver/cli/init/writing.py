@@ -1,4 +1,8 @@
-"""The text of the config. Whatever came from the data stays text in it, in values and in comments alike."""
+"""Formats the config as commented YAML, laid out like the presets.
+
+Paths and class names come from the user's data, and may contain any character. They are quoted in values and
+escaped in comments, so they are never read as YAML syntax or as environment variables.
+"""
 
 import math
 import re
@@ -31,6 +35,7 @@ def _comment_lines(comment: str) -> list[str]:
 
 
 def _block(mapping: dict[str, Any], indent: int) -> Iterator[str]:
+    """Yield a mapping in block style. A value stays on its key's line unless it is long or holds steps."""
     margin = " " * indent
     for key, value in mapping.items():
         start = f"{margin}{_quoted(key)}:"
@@ -49,16 +54,17 @@ def _block(mapping: dict[str, Any], indent: int) -> Iterator[str]:
 
 
 def _flow(value: Any) -> str:
+    """Format a value on one line, in YAML's flow style."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_quoted(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
     if isinstance(value, str):
-        return _quoted(value.replace("${", "$${"))  # or it would name an environment variable
+        return _quoted(value.replace("${", "$${"))  # Otherwise it would name an environment variable.
     return str(value).lower()
 
 
 def _quoted(text: str) -> str:
-    if _PLAIN.fullmatch(text) and parse_yaml(text, "init") == text:  # unlike `no` and `null`
+    if _PLAIN.fullmatch(text) and parse_yaml(text, "init") == text:  # Words such as `no` need quotes.
         return text
     return yaml.dump(text, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")
