@@ -1,4 +1,4 @@
-"""The `batchserver` command. A subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `batchserver` command. Each subcommand is a module with `add_arguments` and `run` functions."""
 
 from batchserver.cli.entry import COMMANDS, main
 

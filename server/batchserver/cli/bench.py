@@ -1,4 +1,4 @@
-"""`batchserver bench`."""
+"""`batchserver bench`: measures a server's throughput, and the CPU time per sample on both sides."""
 
 import argparse
 import dataclasses
@@ -11,7 +11,7 @@ from batchserver.cli.options import positive
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_measuring_arguments(parser)
     parser.add_argument(
-        "--step-time", type=positive, metavar="SECONDS", help="sleep so long after each batch"
+        "--step-time", type=positive, metavar="SECONDS", help="sleep this long after each batch"
     )
 
 

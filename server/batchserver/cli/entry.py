@@ -1,4 +1,8 @@
-"""Choosing a subcommand, and turning its failures into one line and an exit status."""
+"""The entry point: runs a subcommand, and turns an expected failure into one line and an exit status.
+
+Everything that needs the `server` extra is imported inside functions, so that `main` can report that the
+extra is missing.
+"""
 
 import argparse
 import importlib
@@ -15,14 +19,14 @@ from batchserver.core.errors import BatchServerError
 
 COMMANDS = {
     "serve": "serve the config's datasets (the default)",
-    "init": "look at some data, and write a config for it",
+    "init": "inspect a dataset and write a config for it",
     "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
     "warm": "fill the cache on disk ahead of time",
-    "preview": "write a batch as a contact sheet",
-    "replay": "rebuild a past step from a checkpoint's cursor",
-    "bench": "drive a server as a trainer would, and print rates and CPU time",
-    "plan": "work out the cores and bandwidth that a number of GPUs needs",
+    "preview": "draw a batch as a contact sheet",
+    "replay": "rebuild the batch of a past step from a checkpoint's cursor",
+    "bench": "measure a server's throughput and CPU time per sample",
+    "plan": "estimate the cores and bandwidth needed to feed a number of GPUs",
 }
 _SERVER_MODULES = ("grpc_health", "grpc_reflection", "numba", "PIL", "psutil", "pydantic", "tqdm", "yaml")
 
@@ -36,12 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and words[0] in COMMANDS else "serve"
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names and captions, whatever the locale
+        # Record names and captions may contain characters that the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(name, words)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits.
+    except BrokenPipeError:
+        # The reader, such as `head`, has exited. Python flushes again at exit, which must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except ModuleNotFoundError as error:
@@ -54,15 +60,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, words: list[str]) -> int:
-    # Imports are late in this module, so that `main` can explain a missing `server` extra.
     from batchserver.telemetry.logs import configure_logging, printable
 
     parser = _parser(name, words)
     command = importlib.import_module(f"batchserver.cli.{name}")
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
-    if late := [word for word in getattr(arguments, "overrides", ()) if word in COMMANDS]:
-        parser.error(f"the command comes first, as in `batchserver {late[0]} --config FILE`")
+    if misplaced := [word for word in getattr(arguments, "overrides", ()) if word in COMMANDS]:
+        parser.error(f"the command comes first, as in `batchserver {misplaced[0]} --config FILE`")
     configure_logging()
     try:
         return int(command.run(arguments) or 0)

@@ -1,4 +1,4 @@
-"""`batchserver index`."""
+"""`batchserver index`: builds the index ahead of time, scans one share of it, or verifies it."""
 
 import argparse
 import logging
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="scan everything again")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--part", type=_share, metavar="i/n", help="scan a share; a run without --part joins them"
+        "--part", type=_share, metavar="i/n", help="scan share i of n; a run without --part joins them"
     )
     mode.add_argument(
         "--verify", action="store_true", help="scan everything, and list what differs from the index"
@@ -38,18 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = config_of(arguments)
     index = open_index(config.server)
-    differs = False
+    has_differences = False
     with ProgressBar(config.server.log_format) as progress:
         for dataset in chosen_datasets(config, arguments.dataset):
             if not dataset.sources:
-                print(f"{dataset.name}: no source, so no index")
+                print(f"{dataset.name}: it has no source, so it needs no index")
             elif arguments.verify:
-                differs |= _verify(dataset, index, progress)
+                has_differences |= _verify(dataset, index, progress)
             elif arguments.part:
                 _scan_share(dataset, index, progress, arguments.part, arguments.force)
             else:
                 _build(dataset, index, progress, arguments.force)
-    return 1 if differs else 0
+    return 1 if has_differences else 0
 
 
 def _build(dataset: DatasetConfig, index: Index, progress: Progress, force: bool) -> None:
@@ -76,7 +76,7 @@ def _scan_share(
 
 
 def _verify(dataset: DatasetConfig, index: Index, progress: Progress) -> bool:
-    """Print the differences, and return whether there were any."""
+    """Print the differences between each source and its index, and return whether there were any."""
     differs = False
     for configured in dataset.sources:
         label = dataset.label_of(configured)

@@ -1,4 +1,4 @@
-"""Driving a server as a trainer would. `bench` and `plan` share it."""
+"""Measures a server by reading batches from it as a trainer would. `bench` and `plan` both use this."""
 
 import argparse
 import contextlib
@@ -20,6 +20,8 @@ _WARM_UP_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Measurement:
+    """The measured figures. `--json` prints them under these names."""
+
     samples_per_second: float
     samples_per_batch: float
     bytes_per_sample: float
@@ -28,12 +30,15 @@ class Measurement:
     wait_share: float
     cache_hit_rate: float
     limit: str
+    """The bottleneck, as `loader.stats()` reports it."""
 
 
 def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser, required=False)
     parser.add_argument("--server", metavar="HOST:PORT", help="a running server, in place of --config")
-    parser.add_argument("--workers", type=at_least(1), help="of the server that --config starts")
+    parser.add_argument(
+        "--workers", type=at_least(1), help="worker processes of the server started by --config"
+    )
     parser.add_argument("--dataset", default="train")
     parser.add_argument(
         "--batch-size", type=at_least(1), help="for each rank; default 32, or 1 if --config has packs"
@@ -44,6 +49,7 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measurement:
+    """Measure the server that `arguments` name. `step_seconds` is the simulated training time per batch."""
     with _server(arguments) as address:
         try:
             loader = RemoteLoader(
@@ -76,7 +82,8 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
     batches = iter(loader)
 
     def train(duration: float) -> None:
-        # At least a few windows, so that what was prefetched at either end hardly counts.
+        # Read several prefetch windows at least, so that the batches in flight at the start and at the end
+        # have little effect on the rates.
         steps = 3 * loader.stats()["window"]
         deadline = time.monotonic() + duration
         while steps > 0 or time.monotonic() < deadline:
@@ -112,13 +119,14 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
 
 @contextlib.contextmanager
 def _server(arguments: argparse.Namespace) -> Iterator[str]:
+    """Yield the address of `--server`, or of a server that runs on `--config` until the block ends."""
     if bool(arguments.server) == bool(arguments.config) or (arguments.server and arguments.overrides):
         raise ConfigError("give either --server HOST:PORT, or --config FILE with its overrides")
     if arguments.server:
         yield arguments.server
         return
-    config_of(arguments).dataset(arguments.dataset)
-    # A private server: whatever the config says for a deployment, nobody else can find or reach this one.
+    config_of(arguments).dataset(arguments.dataset)  # Report a mistake before starting a server.
+    # Override the config's deployment settings, so that other machines can neither find nor reach the server.
     private = [f"server.{key}=null" for key in ("tls", "token", "token_file", "register", "status_port")]
     command = [sys.executable, "-m", "batchserver", "--config", arguments.config]
     command += ["--host", "127.0.0.1", "--port", "0", *arguments.overrides, *private]
@@ -136,4 +144,4 @@ def _announced_address(lines: Iterable[str]) -> str:
     for line in lines:
         if announced := re.search(r"serving on (\S+)", line):
             return announced[1]
-    raise ConfigError("the server did not start; its message is above")
+    raise ConfigError("the server did not start; see its error message above")

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and the functions that load the config and datasets they name."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from batchserver.telemetry.logs import ProgressBar, configure_logging
 def add_config(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     parser.add_argument("--config", required=required, metavar="FILE", help="a YAML file, or a preset's name")
     parser.add_argument(
-        "overrides", nargs="*", metavar="dotted.key=value", help="replaces a key of the config"
+        "overrides", nargs="*", metavar="dotted.key=value", help="overrides a key of the config"
     )
 
 
@@ -29,8 +29,9 @@ def add_float_dtype(parser: argparse.ArgumentParser) -> None:
 
 
 def config_of(arguments: argparse.Namespace, **server: Any) -> Config:
+    """Load the config that the command line names, and switch logging to its `log_format`."""
     config = load_config(arguments.config, arguments.overrides, **server)
-    # An error that ends the command is printed in this format too.
+    # The entry point prints a fatal error in this format too.
     arguments.log_format = config.server.log_format
     configure_logging(config.server.log_format)
     return config
@@ -43,9 +44,10 @@ def chosen_datasets(config: Config, name: str | None) -> list[DatasetConfig]:
 def open_catalog(
     config: Config, names: Sequence[str], *, quiet: bool = False, cached: bool = False
 ) -> Catalog:
-    """These datasets, indexed if need be. Unless `quiet`, what their indexes leave out is logged.
+    """Open the named datasets, and build any index that is missing.
 
-    Unless `cached`, no `cache.dir` is touched, so a look at other settings leaves no file there.
+    With `quiet`, records that an index leaves out are not logged. Without `cached`, caches are kept in memory
+    and `cache.dir` is not touched, so trying out other settings leaves no cache files behind.
     """
     if not cached:
         config = replace(
@@ -67,6 +69,8 @@ def _cached_in_memory(dataset: DatasetConfig) -> DatasetConfig:
 
 
 def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:
+    """Return an argparse type that accepts the integers from `lowest` to `at_most`."""
+
     def integer(text: str) -> int:
         number = int(text)
         if number < lowest:

@@ -1,4 +1,4 @@
-"""A batch in a few lines: the type and shape of each of its values."""
+"""Summarizes a batch as a few lines of text, with the type and shape of each value."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -12,8 +12,8 @@ from batchserver.datasets.building import Built
 _MAX_LISTED = 4
 
 
-class _Tensor:
-    """Stands for the tensor that a trainer would get, so that an outline needs no torch."""
+class _TensorSpec:
+    """The dtype and shape of the tensor that a trainer would get. Using it avoids importing torch."""
 
     def __init__(self, spec: pb.Array, buffer: object) -> None:
         self.dtype = f"torch.{spec.dtype}"
@@ -21,13 +21,13 @@ class _Tensor:
 
 
 def as_outlined(built: Built) -> tuple[Any, int]:
-    """The batch as a trainer gets it, but with only the types of its tensors, and its bytes on the wire."""
+    """Return the batch with a `_TensorSpec` in place of each tensor, and its size on the wire in bytes."""
     buffers = built.encode(pb.BatchRequest(encodings=[pb.ENCODING_PIXELS]))
-    return decode(built.header.batch, buffers, _Tensor), sum(buffer.nbytes for buffer in buffers)
+    return decode(built.header.batch, buffers, _TensorSpec), sum(buffer.nbytes for buffer in buffers)
 
 
 def outline(batch: Any) -> Iterator[str]:
-    """A line for each value. A list of values of one type and shape shares a line."""
+    """Yield a line for each value of the batch. A list of similar values gets a single line."""
     for parent, siblings in groupby(leaves(batch), lambda leaf: leaf[0][:-1]):
         paths, values = zip(*siblings, strict=True)
         is_list = [path[-1:] for path in paths] == [(index,) for index in range(len(paths))]
@@ -43,7 +43,7 @@ def outline(batch: Any) -> Iterator[str]:
 
 
 def _differ_in_shape_alone(values: Sequence[Any]) -> bool:
-    """As the samples of a mixed pack do."""
+    """Return whether all values are arrays of one dtype and rank, like the samples of a mixed pack."""
     are_arrays = all(hasattr(value, "shape") for value in values)
     return are_arrays and len({(value.dtype, len(value.shape)) for value in values}) == 1
 

@@ -1,4 +1,4 @@
-"""`batchserver preview`."""
+"""`batchserver preview`: draws the batch of any epoch and step as a contact sheet, without a server."""
 
 import argparse
 import logging
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def png_path(text: str) -> Path:
     path = output_path(text)
     if path.suffix.lower() != ".png":
-        raise argparse.ArgumentTypeError(f"the sheet is a PNG, so end its name in .png, unlike {text!r}")
+        raise argparse.ArgumentTypeError(f"the sheet is a PNG, so its name must end in .png, not {text!r}")
     return path
 
 
@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:
+    """Build the batch at `address` and draw it. `where` describes its epoch, step and rank for the title."""
     built = dataset.build(dataset.fetch(address))
     for doubt in (*dataset.doubts, *map(Doubt.from_message, built.header.doubts)):
         logger.warning("%s: %s", dataset.name, doubt)

@@ -1,4 +1,4 @@
-"""`batchserver replay`: build the batch of a past step again, from a cursor and the config of that time."""
+"""`batchserver replay`: rebuilds the batch of a past step from a saved cursor and the config of that step."""
 
 import argparse
 import json
@@ -39,17 +39,11 @@ _MAX_DEPTH = 16
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
-        "--cursor",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help="JSON or a torch.save file that holds a cursor",
+        "--cursor", type=Path, required=True, metavar="FILE", help="a JSON or torch.save file with a cursor"
     )
-    parser.add_argument(
-        "--step", type=at_least(0), required=True, help="from 0, as in loader.last_batch.step"
-    )
+    parser.add_argument("--step", type=at_least(0), required=True, help="as in loader.last_batch.step")
     parser.add_argument("--rank", type=at_least(0), default=0, help="among the ranks of that step; default 0")
-    parser.add_argument("--dataset", help="whose cursor to take, if the file has several")
+    parser.add_argument("--dataset", help="selects a cursor, if the file has several")
     add_float_dtype(parser)
     parser.add_argument(
         "--output", type=output_path, metavar="FILE.pt", help="save the batch with torch.save"
@@ -59,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_of(arguments)
-    saved = read_cursor(arguments.cursor, arguments.dataset)
+    saved = _read_cursor(arguments.cursor, arguments.dataset)
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.cursor):
         raise ConfigError(f"--output would overwrite the checkpoint {arguments.cursor}; name another file")
     try:
@@ -72,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     batch, _ = as_trained(built, getattr(torch, arguments.float_dtype))
     where = f"step {arguments.step}, rank {arguments.rank} of {past.layout.world_size}"
     print(f"{where}: epoch {address.epoch}, offset {address.offset}")
-    for line in (*outline(batch), *_lines_on_records(built.header)):
+    for line in (*outline(batch), *_record_lines(built.header)):
         print(f"  {printable(line)}")
     if arguments.output:
         _save(batch, arguments.output)
@@ -81,16 +75,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _batch_of(past: PastStep, saved: Checkpoint, catalog: Catalog) -> tuple[Dataset, pb.Address]:
-    """The dataset and the address that give the step's batch. Raises if this config gives another batch."""
+    """Return the dataset and address of the step's batch. Raises if the config would give a different one."""
     request = past.request(saved.dataset)
     try:
         dataset = catalog.on_snapshots(saved.dataset, request.snapshots)
     except NotServed as error:
-        # Other settings may be the cause, and they are the more useful thing to name.
+        # Changed settings can also cause this. If so, an error that names them is more useful.
         _refuse_other_settings(past, saved, catalog.find(saved.dataset).describe(request))
         raise ConfigError(
-            f"step {past.place.step} came from other data: {error}; give the config and index_dir of "
-            "that time"
+            f"step {past.place.step} came from other data: {error}; use that run's config and index_dir"
         ) from None
     description = dataset.describe(request)
     _refuse_other_settings(past, saved, description)
@@ -103,11 +96,11 @@ def _refuse_other_settings(past: PastStep, saved: Checkpoint, description: pb.De
         lines = override_lines(change.override for change in changes)
         raise ConfigError(
             f"step {step} was built under other settings: {'; '.join(map(str, changes))}. Use the config and "
-            f"the release of that time{lines and ', with the defaults of that time:'}{lines}"
+            f"the release of that run{lines and ', or restore its defaults with:'}{lines}"
         )
 
 
-def _lines_on_records(header: pb.Header) -> Iterator[str]:
+def _record_lines(header: pb.Header) -> Iterator[str]:
     for number, name in enumerate(header.names):
         yield f"sample {number}: {bytes_text(name)}"
     for each in header.substitutions:
@@ -117,23 +110,24 @@ def _lines_on_records(header: pb.Header) -> Iterator[str]:
 def _save(batch: Any, path: Path) -> None:
     try:
         with path.open("wb") as file:
-            torch.save(_portable(batch), file)
+            torch.save(_in_plain_containers(batch), file)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _portable(value: Any) -> Any:
-    """In plain containers, which `torch.load` reads with no class to import."""
+def _in_plain_containers(value: Any) -> Any:
+    """Convert containers to dicts, lists and tuples, which `torch.load` reads without importing a class."""
     items = children(value)
     if items is None:
         return value
-    plain = {key: _portable(item) for key, item in items}
+    plain = {key: _in_plain_containers(item) for key, item in items}
     if isinstance(value, list):
         return list(plain.values())
     return tuple(plain.values()) if isinstance(value, tuple) else plain
 
 
-def read_cursor(path: Path, dataset: str | None) -> Checkpoint:
+def _read_cursor(path: Path, dataset: str | None) -> Checkpoint:
+    """Find the cursor anywhere inside a checkpoint. `dataset` selects one if there are several."""
     try:
         cursors = {Checkpoint.from_dict(state) for state in _cursors_in(_load(path), 0)}
     except UnusableCursor as error:
@@ -148,14 +142,15 @@ def read_cursor(path: Path, dataset: str | None) -> Checkpoint:
 
 
 def _load(path: Path) -> Any:
+    """Read a JSON file or a `torch.save` archive, without running its code or loading its tensors."""
     fix = "save loader.state_dict() with json.dump or torch.save"
     try:
         with path.open("rb") as file:
             magic = file.read(2)
-            if magic.startswith(pickle.PROTO):  # also torch.save's older format
+            if magic.startswith(pickle.PROTO):  # A plain pickle, or the older format of torch.save.
                 raise pickle.UnpicklingError
             if magic == b"PK":
-                # Many trainers keep their arguments in the checkpoint. Older torch has no such list.
+                # Many trainers save their argparse arguments. Older torch has no `add_safe_globals`.
                 getattr(torch.serialization, "add_safe_globals", list)([argparse.Namespace])
                 return torch.load(path, map_location="meta", weights_only=True)
             file.seek(0)
@@ -167,7 +162,7 @@ def _load(path: Path) -> Any:
             f"loading {path} could run code; load it yourself, and save the cursor as JSON"
         ) from None
     except RuntimeError:
-        raise ConfigError(f"cannot read {path}: it is cut short, or is no checkpoint; {fix}") from None
+        raise ConfigError(f"cannot read {path}: it is cut short or not a checkpoint; {fix}") from None
     except ValueError as error:
         raise ConfigError(f"cannot read {path}: {str(error).splitlines()[0]:.200}; {fix}") from None
 

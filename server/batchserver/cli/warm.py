@@ -1,8 +1,8 @@
-"""`batchserver warm`: prepare every record once, so that a server finds it in its cache on disk.
+"""`batchserver warm`: prepares every record once, so that a server finds it in the cache on disk.
 
-The workers write the cache as a server's do, so the two may run at once, and a run that was cut short leaves
-whole entries, which the next one skips. Every entry is verified, and one that is out of date or damaged is
-replaced.
+The workers write to the cache in the same way as a server's workers, so both may run at the same time. An
+interrupted run leaves only complete entries, which the next run skips. Every existing entry is verified, and
+is replaced if it is out of date or damaged.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from batchserver.datasets.cache.prepared import Prepared, PreparedCache
 from batchserver.datasets.loading import Loaded
 from batchserver.telemetry.logs import ProgressBar, printable
 
-# The size that is suggested rests on the records that fitted, and the others may be larger.
+# The suggested cache size is extrapolated from the records that fitted, and the others may be larger.
 _SPARE_ROOM = 1.1
 # A full cache is emptied and filled again if this share of it holds entries that have been replaced.
 _LOST_SHARE = 0.1
@@ -42,47 +42,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_of(arguments)
-    obstacles = {dataset.name: _obstacle(dataset) for dataset in chosen_datasets(config, arguments.dataset)}
-    if all(obstacles.values()):
-        raise ConfigError(
-            "nothing to warm. " + ". ".join(f"{name}: {why}" for name, why in obstacles.items())
-        )
+    datasets = chosen_datasets(config, arguments.dataset)
+    skipped = {dataset.name: reason for dataset in datasets if (reason := _reason_to_skip(dataset))}
+    names = [dataset.name for dataset in datasets if dataset.name not in skipped]
+    if not names:
+        raise ConfigError("nothing to warm. " + ". ".join(f"{name}: {why}" for name, why in skipped.items()))
+    for name, reason in skipped.items():
+        print(f"{name}: skipped, because {reason}")
     if arguments.prune:
-        for name in (name for name, obstacle in obstacles.items() if not obstacle):
+        # Prune for all datasets first, since the first one may need the space that a later one frees.
+        for name in names:
             with closing(open_catalog(config, [name], quiet=True, cached=True)) as catalog:
                 for path, size in _folder_of(catalog.find(name)).prune():
                     print(printable(f"{name}: deleted {path} ({format_size(size)})"))
-    for name, obstacle in obstacles.items():
-        if obstacle:
-            print(f"{name}: skipped, as {obstacle}")
-            continue
+    for name in names:
         with closing(open_catalog(config, [name], cached=True)) as catalog:
             _warm(config, catalog.find(name), arguments.workers or config.server.workers or usable_cores())
 
 
-def _obstacle(dataset: DatasetConfig) -> str | None:
+def _reason_to_skip(dataset: DatasetConfig) -> str | None:
     key = f"datasets.{dataset.name}.cache"
     cache = dataset.settings.cache
     if not dataset.pipeline.is_cacheable():
-        return f"its pipeline, {dataset.pipeline_type}, caches nothing, but does all its work at each visit"
+        return f"its pipeline, {dataset.pipeline_type}, caches nothing: it does all its work at each visit"
     if cache is None:
         return f"it has no cache; set {key}.size and {key}.dir"
     if not cache.dir:
-        return f"its cache is in memory, which would end with this command; set {key}.dir"
+        return f"its cache is in memory, and would be lost when this command ends; set {key}.dir"
     return None
 
 
 @dataclass
 class _Tally:
+    """How many records had each outcome. Records for which the cache had no room are not counted."""
+
     found: int = 0
-    """Records that were in the cache already."""
+    """Records that were already in the cache."""
     added: int = 0
     denied: int = 0
     bad: list[RecordFailure] = field(default_factory=list)
 
 
 class _Warming:
-    """The job of each worker."""
+    """The sweep job that prepares a task's records, which stores them in the cache."""
 
     uses_cache = True
 
@@ -90,7 +92,7 @@ class _Warming:
         cache = _cache_of(dataset)
         tally = _Tally()
         if not cache.file.has_room:
-            # Only the entries that it has can still be verified or replaced, so no other record is read.
+            # A full cache can only verify or replace the entries that it has, so skip the other records.
             held = [each for each in task.records if cache.has_entry(_pick(dataset, each))]
             task = task._replace(records=held)
         for record in load(dataset, task, Doubts()):
@@ -117,7 +119,9 @@ class _Warming:
             tally.bad.append(failure_of(record, error))
             return
         if cache.failure:
-            raise BatchServerError(f"datasets.{dataset.name}.cache takes no more records: {cache.failure}")
+            raise BatchServerError(
+                f"datasets.{dataset.name}.cache cannot store any more records: {cache.failure}"
+            )
         tally.added += cache.stored - stored_before
 
 
@@ -125,27 +129,27 @@ def _pick(dataset: Dataset, record: RecordId) -> Pick:
     return Pick(dataset.source_named(record.source), record.number, 0)
 
 
-def _warm(config: Config, dataset: Dataset, count: int) -> None:
+def _warm(config: Config, dataset: Dataset, worker_count: int) -> None:
     records = sum(source.count for source in dataset.sources)
     file = _cache_of(dataset).file
-    total = _sweep(config, dataset, count, records)
+    total = _sweep(config, dataset, worker_count, records)
     usage = file.usage()
-    if _left_out(total, records) and usage.lost_bytes > _LOST_SHARE * usage.bytes:
+    if _without_room(total, records) and usage.lost_bytes > _LOST_SHARE * usage.bytes:
         print(
-            f"{dataset.name}: replaced entries take {format_size(usage.lost_bytes)}, so the cache is rebuilt"
+            f"{dataset.name}: rebuilding the cache, as replaced entries take {format_size(usage.lost_bytes)}"
         )
         file.clear()
-        total = _sweep(config, dataset, count, records)
+        total = _sweep(config, dataset, worker_count, records)
     print(_summary(dataset, total, records))
     if unused := _folder_of(dataset).describe_unused():
         print(printable(f"{dataset.name}: {unused}"))
 
 
-def _sweep(config: Config, dataset: Dataset, count: int, records: int) -> _Tally:
+def _sweep(config: Config, dataset: Dataset, worker_count: int, records: int) -> _Tally:
     total = _Tally()
     done = 0
     with (
-        closing(Workers(config, dataset, _Warming(), count)) as workers,
+        closing(Workers(config, dataset, _Warming(), worker_count)) as workers,
         ProgressBar(config.server.log_format, "warming", "records") as progress,
     ):
         for task, tally in workers.results(all_tasks(dataset)):
@@ -160,8 +164,8 @@ def _sweep(config: Config, dataset: Dataset, count: int, records: int) -> _Tally
     return total
 
 
-def _left_out(total: _Tally, records: int) -> int:
-    """The number of records for which there was no room."""
+def _without_room(total: _Tally, records: int) -> int:
+    """Return the number of records for which the cache had no room."""
     return records - total.found - total.added - total.denied - len(total.bad)
 
 
@@ -173,15 +177,15 @@ def _summary(dataset: Dataset, total: _Tally, records: int) -> str:
         f"{held:,} of {records:,} records are cached ({total.added:,} new), in {format_size(usage.bytes)}"
     ]
     if total.bad:
-        parts.append(f"{len(total.bad):,} bad, for which a server substitutes or fails")
+        parts.append(f"{len(total.bad):,} bad, which a server will substitute or fail on")
     if total.denied:
         parts.append(f"{total.denied:,} denied")
-    if left_out := _left_out(total, records):
+    if remaining := _without_room(total, records):
         key = f"datasets.{dataset.name}.cache.size"
         fix = f"no record fits, so raise {key}"
         if usage.entries:
-            fix = f"all would need a {key} of about {format_size(file.size_for(records) * _SPARE_ROOM)}"
-        share = math.floor(1000 * held / (held + left_out)) / 10
+            fix = f"all of them need a {key} of about {format_size(file.size_for(records) * _SPARE_ROOM)}"
+        share = math.floor(1000 * held / (held + remaining)) / 10
         parts.append(f"the cache is too small: {share:g}% of the records fit, and {fix}")
     return f"{dataset.name}: {'; '.join(parts)}"
 

@@ -1,4 +1,4 @@
-"""The arguments of `check`, and its course."""
+"""The arguments of `check`, and the order in which it runs its checks."""
 
 import argparse
 import dataclasses
@@ -15,8 +15,8 @@ from batchproto.doubts import Doubt
 from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 from batchproto.stream.addresses import step_address
 from batchserver.cli.check.duplicates import DuplicateFinder
-from batchserver.cli.check.report import Report
-from batchserver.cli.check.survey import Checking, Survey
+from batchserver.cli.check.report import DatasetReport
+from batchserver.cli.check.survey import Survey, SurveyJob
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
 from batchserver.cli.outline import as_outlined, outline
 from batchserver.cli.sweep.tasks import RECORDS_PER_TASK, RecordId, Task, all_tasks
@@ -37,14 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--dataset", help="default: all")
     parser.add_argument("--batch-size", type=at_least(1, MAX_BATCH_SIZE), default=8, help="default 8")
-    parser.add_argument("--all", action="store_true", help="put every record into a batch, and report on all")
+    parser.add_argument("--all", action="store_true", help="read every record and put it into a batch")
     parser.add_argument("--workers", type=at_least(1, MAX_WORKERS), help="for --all; default: server.workers")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--strict", action="store_true", help="exit with status 1 on any doubt")
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 on any data warning")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # With --json, standard output holds the JSON alone. The text, and all that pipelines print, goes aside.
+    # With --json, standard output gets only the JSON. All other printed text goes to standard error.
     with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
         config = config_of(arguments)
         _warn_if_no_server_would_start(config)
@@ -78,19 +78,19 @@ def _warn_if_no_server_would_start(config: Config) -> None:
         Security.checked(config.server, address)
         memory_bound(config, workers=1)
     except ConfigError as error:
-        # No failure: secrets are often mounted only where the server runs, and flags may supply the rest.
+        # This is only a warning, because secrets are often mounted only where the server runs, and the
+        # server's command line may change the other settings.
         logger.warning("a server would not start here: %s", error)
 
 
 def _check(
     config: Config, dataset: Dataset, finder: DuplicateFinder, arguments: argparse.Namespace
-) -> Report:
-    report = Report(dataset)
-    _add_notices(dataset, report)
+) -> DatasetReport:
+    report = DatasetReport(dataset)
     print(f"{dataset.name}: {report.records:,} records, pipeline {dataset.config.pipeline_type}")
     if arguments.all:
         count = arguments.workers or config.server.workers or usable_cores()
-        with closing(Workers(config, dataset, Checking(arguments.batch_size), count)) as workers:
+        with closing(Workers(config, dataset, SurveyJob(arguments.batch_size), count)) as workers:
             _survey_all(dataset, workers, arguments.batch_size, report, finder)
     # A record that killed or hung a worker would do the same to this process.
     if not report.lost_workers:
@@ -104,23 +104,16 @@ def _check(
     return report
 
 
-def _add_notices(dataset: Dataset, report: Report) -> None:
-    for configured in dataset.config.sources:
-        if notice := configured.source.notice():
-            report.doubts.add(Doubt("sources with a warning", notice))
-
-
-def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> None:
-    description = dataset.describe(
-        pb.DescribeRequest(batch_size=dataset.batch_size_for(batch_size), world_size=1)
-    )
+def _build_first_batch(dataset: Dataset, batch_size: int, report: DatasetReport) -> None:
+    request = pb.DescribeRequest(batch_size=dataset.batch_size_for(batch_size), world_size=1)
+    description = dataset.describe(request)
     report.notices += dataset.advice_on(description.order)
     built = dataset.build(dataset.fetch(step_address(description, 0)))
     batch, report.batch_bytes = as_outlined(built)
     report.batch_size = len(built.header.names)
     report.batch_outline = list(outline(batch))
     if report.is_surveyed:
-        return  # its records have been counted already
+        return  # The survey has already counted the warnings about this batch's records.
     report.doubts.update(map(Doubt.from_message, built.header.doubts))
     for substitution in built.header.substitutions:
         if not substitution.denied:
@@ -129,9 +122,13 @@ def _build_first_batch(dataset: Dataset, batch_size: int, report: Report) -> Non
 
 
 def _survey_all(
-    dataset: Dataset, workers: Workers[Survey], batch_size: int, report: Report, finder: DuplicateFinder
+    dataset: Dataset,
+    workers: Workers[Survey],
+    batch_size: int,
+    report: DatasetReport,
+    finder: DuplicateFinder,
 ) -> None:
-    # For each bucket, a record of each shape of batch that it gave.
+    # For each bucket, one example record for each distinct set of tensor shapes that its batches had.
     examples: dict[tuple[int, ...], dict[str, RecordId]] = defaultdict(dict)
     task_size = max(1, RECORDS_PER_TASK // batch_size) * batch_size
     with tqdm(total=report.records, desc=f"checking {dataset.name}", unit=" records", disable=None) as bar:
@@ -142,14 +139,16 @@ def _survey_all(
                 if len(examples[task.bucket]) < batch_size:
                     examples[task.bucket].setdefault(shapes, record)
             bar.update(len(task.records))
-    # Neighbours were batched together. In a shuffled epoch, records of unlike batches will meet too.
-    mixed = [Task(bucket, list(unlike.values())) for bucket, unlike in examples.items() if len(unlike) > 1]
+    # So far, only neighbouring records have shared a batch. A shuffled epoch also combines records whose
+    # batches had different shapes, so try those together.
+    mixed = [Task(bucket, list(found.values())) for bucket, found in examples.items() if len(found) > 1]
     for _, survey in workers.results(mixed):
         _add_survey(Survey(bad_batches=survey.bad_batches), report)
     report.is_surveyed = True
 
 
-def _add_survey(survey: Survey, report: Report) -> None:
+def _add_survey(survey: Survey, report: DatasetReport) -> None:
+    """Add a task's results to the report, and print its failures at once."""
     report.add(survey)
     for (name,), reason in survey.bad_records:
         tqdm.write(printable(f"  bad: {name}: {reason}"), file=sys.stdout)

@@ -1,4 +1,4 @@
-"""Records with the same bytes, within a dataset and between training and held-out data."""
+"""Finds records with identical bytes, within a dataset and between training and held-out data."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,7 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import BatchServerError
 
 MAX_LISTED = 10_000
+"""The report lists at most this many items of each kind, and only counts the rest."""
 _HELD_OUT_NAMES = ("val", "test", "eval")
 _REPEATED = """
     SELECT digest, dataset, is_held_out, name FROM records
@@ -22,7 +23,7 @@ _REPEATED = """
 
 @dataclass
 class Copies:
-    """The records of `dataset` that repeat one of `originals_in`, which may be the same dataset."""
+    """The records of `dataset` that duplicate a record of `originals_in`, which may be the same dataset."""
 
     dataset: str
     originals_in: str
@@ -41,7 +42,10 @@ class Copies:
 
 
 class DuplicateFinder:
-    """The digests go to a temporary file, where SQLite sorts any number of them in a few MB of memory."""
+    """Collects the digests of records, and finds the equal ones.
+
+    The digests are kept in a temporary SQLite database, which sorts any number of them in a few MB of memory.
+    """
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")
@@ -51,14 +55,15 @@ class DuplicateFinder:
         self._database.close()
 
     def add(self, dataset: DatasetConfig, digests: Iterable[tuple[bytes, str]]) -> None:
+        """Add pairs of a content digest and a record name."""
         is_held_out = dataset.pipeline.evaluation or dataset.name.lower().startswith(_HELD_OUT_NAMES)
         rows = [(digest, dataset.name, is_held_out, text_bytes(name)) for digest, name in digests]
-        with _explained():
+        with _reporting_disk_errors():
             self._database.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
 
     def copies(self) -> list[Copies]:
         found: dict[tuple[str, str], Copies] = {}
-        with _explained():
+        with _reporting_disk_errors():
             for dataset, copy, originals_in, original in self._pairs():
                 copies = found.setdefault((dataset, originals_in), Copies(dataset, originals_in))
                 copies.count += 1
@@ -69,12 +74,15 @@ class DuplicateFinder:
         return [found[key] for key in sorted(found)]
 
     def _pairs(self) -> Iterator[tuple[str, bytes, str, bytes]]:
-        """A copy's dataset and name, then its original's. The query gives training records first."""
+        """Yield the dataset and name of each copy, followed by the dataset and name of its original.
+
+        The query sorts training records first, so a held-out record always counts as the copy.
+        """
         for _, equal_records in groupby(self._database.execute(_REPEATED), lambda row: row[0]):
             first_by_dataset: dict[str, bytes] = {}
             first_in_training: dict[str, bytes] = {}
             for _, dataset, is_held_out, name in equal_records:
-                # A record that its source repeats on request is no copy of itself.
+                # A source with `repeats` lists one record several times, which is not a duplicate.
                 if first_by_dataset.get(dataset, name) != name:
                     yield dataset, name, dataset, first_by_dataset[dataset]
                 first_by_dataset.setdefault(dataset, name)
@@ -86,10 +94,10 @@ class DuplicateFinder:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _reporting_disk_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
         raise BatchServerError(
-            f"cannot keep the records' digests: {error}; set TMPDIR to a folder with 200 bytes a record"
+            f"cannot store the records' digests: {error}; set TMPDIR to a folder with 200 bytes per record"
         ) from None

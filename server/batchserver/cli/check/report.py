@@ -1,4 +1,4 @@
-"""What `check` has found in one dataset, as JSON and as text."""
+"""Collects what `check` finds in one dataset, and formats it as JSON or as text."""
 
 import dataclasses
 from bisect import bisect_left
@@ -9,17 +9,14 @@ from typing import Any
 
 from batchproto.doubts import MAX_NAMES, Doubt, Doubts
 from batchserver.cli.check.duplicates import MAX_LISTED
-from batchserver.cli.check.packs import lines_on_packs, pack_figures
 from batchserver.cli.check.survey import Survey
 from batchserver.cli.sweep.tasks import RecordFailure
 from batchserver.datasets import Dataset
 from batchserver.datasets.indexed import qualified
-from batchserver.index import Snapshot
 from batchserver.index.losses import is_not_a_sample, lost_records
-from batchserver.sources.base import Source
 
 MAX_DISTINCT_VALUES = 1_000_000
-"""Of one property. Only labels can come near it, when they are really identifiers."""
+"""The limit on counted values for one property. Only labels that are really identifiers can reach it."""
 _BUCKETS_SHOWN = 12
 _SPREADS = {
     "width": "width",
@@ -36,8 +33,8 @@ _TRAITS = {
 }
 
 
-class Report:
-    """Its memory does not grow with the number of records."""
+class DatasetReport:
+    """The results for one dataset. Its memory use does not grow with the number of records."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
@@ -48,17 +45,24 @@ class Report:
         self.batch_size = 0
         self.batch_bytes = 0
         self.is_surveyed = False
+        """Whether `--all` has read every record."""
         self.lost_workers = 0
-        self.bad_records = Failures()
-        self.bad_batches = Failures()
-        for source, snapshot in self._snapshots():
-            for reason, (count, names) in lost_records(source, snapshot).items():
-                if source.max_lost_share is None:
-                    fix = "restore them, or set `max_lost_share`"
-                    self.doubts.add(
-                        Doubt(f"records that are lost because {reason}", fix, count, tuple(names[:MAX_NAMES]))
-                    )
+        self.bad_records = _FailureList()
+        self.bad_batches = _FailureList()
         self._counts: defaultdict[str, Counter[Any]] = defaultdict(Counter)
+        self._add_source_warnings()
+
+    def _add_source_warnings(self) -> None:
+        for configured, indexed in zip(self._dataset.config.sources, self._dataset.sources, strict=False):
+            source = configured.source
+            # A user who has set `max_lost_share` has accepted the loss.
+            if indexed.snapshot is not None and source.max_lost_share is None:
+                for reason, (count, names) in lost_records(source, indexed.snapshot).items():
+                    what = f"records that are lost because {reason}"
+                    fix = "restore them, or set `max_lost_share`"
+                    self.doubts.add(Doubt(what, fix, count, tuple(names[:MAX_NAMES])))
+            if notice := source.notice():
+                self.doubts.add(Doubt("sources with a warning", notice))
 
     @property
     def has_failures(self) -> bool:
@@ -85,7 +89,7 @@ class Report:
             "doubts": [dataclasses.asdict(doubt) for doubt in self.doubts],
         }
         if self._dataset.packs:
-            report["packs"] = pack_figures(self._dataset)
+            report["packs"] = self._packs()
         if self.is_surveyed:
             report |= {
                 "bad_records": self.bad_records.to_json(),
@@ -98,7 +102,7 @@ class Report:
         return report
 
     def lines(self) -> Iterator[str]:
-        """All but the failures themselves, which are printed as they are found."""
+        """Yield the report as text. The individual failures are omitted, since they are printed as found."""
         if self.is_surveyed:
             yield f"{self.bad_records.count:,} of {self.records:,} records are bad"
         if self.bad_batches.count:
@@ -107,9 +111,8 @@ class Report:
         for each in self._left_out():
             if not any(is_not_a_sample(source, each["reason"]) for source in sources):
                 yield f"left out: {each['count']:,} x {each['reason']} ({', '.join(each['names'])})"
-        yield from self._lines_on_buckets()
-        yield from lines_on_packs(self._dataset)
-        yield from self._lines_on_content()
+        yield from self._bucket_and_pack_lines()
+        yield from self._content_lines()
         yield from self.batch_outline
         if self.batch_size:
             megabytes = self.batch_bytes / 1e6
@@ -117,15 +120,21 @@ class Report:
         yield from (f"note: {notice}" for notice in self.notices)
         yield from (f"doubt: {doubt}" for doubt in self.doubts)
 
-    def _lines_on_buckets(self) -> Iterator[str]:
-        buckets = self._buckets()
-        if buckets:
+    def _bucket_and_pack_lines(self) -> Iterator[str]:
+        if buckets := self._buckets():
             shown = [f"{name} has {count:,}" for name, count in buckets.items()]
             if len(shown) > _BUCKETS_SHOWN:
                 shown[_BUCKETS_SHOWN - 1 : -1] = ["..."]
             yield f"buckets: {len(buckets):,}; {', '.join(shown)}"
+        for source, packs in self._packs().items():
+            label = f"packs of {source}" if source else "packs"
+            samples = packs["samples"]
+            yield (
+                f"{label}: {packs['count']:,}, {packs['fill']:.1%} full; "
+                f"{samples['mean']:,.1f} samples in each ({samples['min']:,} to {samples['max']:,})"
+            )
 
-    def _lines_on_content(self) -> Iterator[str]:
+    def _content_lines(self) -> Iterator[str]:
         for name, spread in self._spreads().items():
             yield f"{_SPREADS[name]}: {_in_words(spread)}"
         if modes := self._counts["mode"].most_common():
@@ -149,11 +158,6 @@ class Report:
                     return name
         return f"label {label}"
 
-    def _snapshots(self) -> Iterator[tuple[Source, Snapshot]]:
-        for configured, indexed in zip(self._dataset.config.sources, self._dataset.sources, strict=False):
-            if indexed.snapshot is not None:
-                yield configured.source, indexed.snapshot
-
     def _left_out(self) -> list[dict[str, Any]]:
         return [
             {"reason": reason, "count": count, "names": [qualified(source.name, name) for name in names]}
@@ -163,19 +167,35 @@ class Report:
         ]
 
     def _buckets(self) -> dict[str, int]:
-        """The largest first."""
+        """Return the number of records in each bucket, largest first."""
         sizes: Counter[str] = Counter()
         for _, bucket, numbers in self._dataset.buckets():
             if bucket:
                 sizes["x".join(map(str, bucket))] += len(numbers)
         return dict(sizes.most_common())
 
+    def _packs(self) -> dict[str, dict[str, Any]]:
+        """Return figures from the plan of each source's packs. Outside a mixture, the source's name is ""."""
+        packing = self._dataset.config.settings.packing
+        if packing is None:
+            return {}
+        figures = {}
+        for source in self._dataset.sources:
+            packs = self._dataset.packs[source.name]
+            mean = source.count / packs.length
+            figures[source.name] = {
+                "count": packs.length,
+                "fill": packs.tokens / (packs.length * packing.tokens),
+                "samples": {"min": packs.fewest_samples, "mean": mean, "max": packs.most_samples},
+            }
+        return figures
+
     def _spreads(self) -> dict[str, dict[str, int]]:
         return {name: _quantiles(self._counts[name]) for name in _SPREADS if self._counts[name]}
 
 
-class Failures:
-    """All are counted, and the first `MAX_LISTED` kept."""
+class _FailureList:
+    """Counts all failures, and keeps the first `MAX_LISTED` of them."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -199,7 +219,7 @@ def _in_words(spread: Mapping[str, int]) -> str:
 
 
 def _quantiles(counts: Mapping[int, int]) -> dict[str, int]:
-    """Each is the lowest value that so many percent of the records do not exceed."""
+    """Return the `_QUANTILES` of a histogram, by the nearest-rank method."""
     values = sorted(counts)
     up_to = list(accumulate(counts[value] for value in values))
     return {

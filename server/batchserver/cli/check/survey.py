@@ -1,4 +1,4 @@
-"""What `check --all` learns from a few records, by reading them and building batches of them."""
+"""The job that `check --all` runs in its workers: read a few records, measure them, and batch them."""
 
 import contextlib
 import io
@@ -31,36 +31,36 @@ _PIECE_BYTES = 1 << 20
 
 @dataclass
 class Survey:
+    """The results of one task."""
+
     bad_records: list[RecordFailure] = field(default_factory=list)
     bad_batches: list[RecordFailure] = field(default_factory=list)
     doubts: Doubts = field(default_factory=Doubts)
     counts: defaultdict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     """For each property, such as `width`, how many records have each value."""
     lost_worker: bool = False
-    """The task's one record killed or hung its worker."""
+    """Whether the task's only record crashed or hung its worker."""
     digests: list[tuple[bytes, str]] = field(default_factory=list)
-    """Of each record's content, with its name."""
+    """The digest of each record's content, with the record's name."""
     batch_shapes: dict[str, RecordId] = field(default_factory=dict)
-    """The shapes that the batches had, apart from their first axis, each with a record of such a batch."""
+    """Maps the tensor shapes of a batch, without the first axis, to one record of such a batch."""
 
 
 @dataclass(frozen=True)
-class Checking:
-    """The job of each worker."""
-
+class SurveyJob:
     batch_size: int
     # A cached record would be neither read nor decoded, and so not checked.
     uses_cache = False
 
     def run(self, dataset: Dataset, task: Task) -> Survey:
-        return Surveyor(dataset, self.batch_size).survey(task)
+        return _Surveyor(dataset, self.batch_size).survey(task)
 
     def lost(self, failure: RecordFailure) -> Survey:
         return Survey(bad_records=[failure], lost_worker=True)
 
 
-class Surveyor:
-    """Runs one task."""
+class _Surveyor:
+    """Builds the `Survey` of one task."""
 
     def __init__(self, dataset: Dataset, batch_size: int) -> None:
         self._dataset = dataset
@@ -82,14 +82,14 @@ class Surveyor:
         return self._survey
 
     def _sample(self, record: Loaded) -> Sample | None:
+        """Measure a record and make its sample. Return None if it is denied or bad."""
         note_activity()
-        name = record.full_name
         if record.is_denied:
             return None
         try:
             if isinstance(record.content, Record):
                 with ranged_reads(advanced=note_activity):
-                    self._measure(name, record.content)
+                    self._measure(record.full_name, record.content)
                     self._decode_videos(record.content)
             sample = self._dataset.builder.sample(record, seed=0, epoch=0)
         except (BadRecord, BuildFailed, SourceChanged) as error:
@@ -99,9 +99,9 @@ class Surveyor:
         return sample._replace(doubts=Doubts())
 
     def _decode_videos(self, record: Record) -> None:
-        """A clip shows only the damage between its keyframe and its end, and another visit takes another."""
+        """Decode every frame. One clip covers only a part of its video, and later visits take other parts."""
         for field_name in record.metadata.get("videos", ()):
-            # Imported late, so that a check of images loads no video code.
+            # This is imported here so that checking images does not load the video libraries.
             from batchserver.video import decode_all
 
             with record.open(field_name) as file:
@@ -114,7 +114,7 @@ class Surveyor:
             self._count_size(video["width"], video["height"])
             counts["frames"][video["frames"]] += 1
         image = next((fields[key] for key in IMAGE_FIELDS if key in fields), None)
-        # The pipeline decides whether a record is bad. One that cannot be measured is only not counted.
+        # The pipeline decides whether a record is bad. A field that cannot be measured is just skipped.
         if image is not None:
             with contextlib.suppress(BadRecord):
                 self._measure_image(image)
@@ -123,7 +123,7 @@ class Surveyor:
                 counts["caption_length"][len(decode_caption(fields["txt"]).strip())] += 1
         if "cls" in fields:
             counts["label"][fields["cls"][:_MAX_LABEL_BYTES].decode(errors="replace").strip()] += 1
-        # An image that returns with another label or caption is still a copy.
+        # Hash only the image or video, if there is one. It is a duplicate even with another label or caption.
         if image is None and record.ranged:
             self._survey.digests.append((_digest_of_file(record, next(iter(record.ranged))), name))
         elif content := image or b"".join(fields[key] for key in sorted(fields)):
@@ -151,19 +151,21 @@ class Surveyor:
         except BuildFailed as error:
             if not self._works_when_full(samples):
                 names = [sample.record.full_name for sample in samples]
-                # The batch stands at no real position.
-                reason = _first_line(error).replace(batch_name(pb.Address()), "a batch")
+                # The error names the batch's address, which is only a placeholder here.
+                reason = str(error).partition("\n")[0].replace(batch_name(pb.Address()), "a batch")
                 self._survey.bad_batches.append(RecordFailure(names, reason))
             return
         self._survey.doubts.update(doubts)
         shapes = {str(list(leaf.shape)[1:]) for _, leaf in leaves(batch) if hasattr(leaf, "shape")}
         pick = samples[0].record.pick
-        self._survey.batch_shapes.setdefault(
-            " ".join(sorted(shapes)), RecordId(pick.source.name, pick.number)
-        )
+        example = RecordId(pick.source.name, pick.number)
+        self._survey.batch_shapes.setdefault(" ".join(sorted(shapes)), example)
 
     def _works_when_full(self, samples: list[Sample]) -> bool:
-        """A `collate` may count on full batches, if its dataset never gives a short one."""
+        """Return whether a short batch failed only because it is short.
+
+        That is not a fault if the dataset drops or pads short batches, since `collate` then never gets one.
+        """
         defaults = self._dataset.config.defaults()
         is_never_short = (defaults["drop_last"] or defaults["pad"]) and not self._dataset.packs
         if len(samples) == self._batch_size or not is_never_short:
@@ -188,7 +190,3 @@ def _digest_of_file(record: Record, field_name: str) -> bytes:
         while piece := file.read(_PIECE_BYTES):
             digest.update(piece)
     return digest.digest()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
