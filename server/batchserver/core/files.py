@@ -1,8 +1,8 @@
-"""Local files: where the server keeps them, and how it writes them safely.
+"""Helpers for files: the cache folder, private and atomic writes, temporary files, and a seekable reader.
 
 Caches, spools and indexes hold copies of users' data, so only their owner may use them, whatever the umask.
-A setgid folder is the usual way to share files, so inside one the group gets the rights that it has to that
-folder.
+The exception is a setgid folder, which is the usual way to share files: inside one, the group gets the same
+permissions as it has on the folder.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ from batchserver.core.errors import ConfigError
 
 
 def cache_home() -> Path:
-    """Where the server keeps what it can make again."""
+    """Return the default folder for data that the server can rebuild, such as indexes."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchserver"
 
 
 def make_private_folder(folder: Path) -> None:
-    """Make the folder and those above it. One that exists keeps its mode."""
+    """Create a folder and its missing parents as private. Existing folders keep their permissions."""
     if not folder.is_dir():
         make_private_folder(folder.parent)
         try:
@@ -37,17 +37,18 @@ def make_private_folder(folder: Path) -> None:
 
 
 def open_private(path: str | Path, flags: int) -> int:
-    """Like `os.open`, and usable as the `opener` of `open`. A file that others can use loses that right."""
+    """Like `os.open`, but makes the file private, even an existing one. It can be the `opener` of `open`."""
     descriptor = os.open(path, flags, 0o600)
     _restrict(descriptor, Path(path).parent, 0o666)
     return descriptor
 
 
 def _restrict(file: int | Path, folder: Path, most: int) -> None:
+    """Set private permissions on a file in `folder`. `most` masks the permission bits that it may get."""
     # Only the owner can change a mode, and some file systems have none.
     with contextlib.suppress(OSError):
-        around = folder.stat().st_mode
-        mode = most & (stat.S_IRWXU | (around & stat.S_IRWXG if around & stat.S_ISGID else 0))
+        folder_mode = folder.stat().st_mode
+        mode = most & (stat.S_IRWXU | (folder_mode & stat.S_IRWXG if folder_mode & stat.S_ISGID else 0))
         current = os.stat(file).st_mode
         if current & 0o777 != mode:
             os.chmod(file, mode | (current & stat.S_ISGID))
@@ -56,7 +57,7 @@ def _restrict(file: int | Path, folder: Path, most: int) -> None:
 def write_atomically(
     path: Path, pieces: Iterable[bytes], *, durable: bool = False, private: bool = True
 ) -> None:
-    """Write a file so that readers see all of it or none. Missing folders are made.
+    """Write a file so that readers see all of it or none. Missing folders are created.
 
     With `durable`, the bytes reach the disk before the name does, so a power cut leaves no empty file.
     Without `private`, the umask decides who may read it.
@@ -79,7 +80,7 @@ def write_atomically(
 
 
 def anonymous_file() -> int:
-    """A descriptor of memory that child processes can share, and that ends with the last of them."""
+    """Return the descriptor of a nameless file that child processes can share. The last close frees it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("batchserver")
     with tempfile.TemporaryFile() as file:
@@ -87,7 +88,7 @@ def anonymous_file() -> int:
 
 
 class SeekableReader(io.RawIOBase):
-    """A file of `size` bytes, made of whatever can be read by range. A subclass gives `read_range`."""
+    """A read-only file of `size` bytes over anything that can be read by range. Implement `read_range`."""
 
     def __init__(self, size: int) -> None:
         self.size = size

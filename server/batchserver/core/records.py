@@ -1,4 +1,8 @@
-"""What passes from a source to a pipeline."""
+"""The interface between sources and pipelines.
+
+A pipeline states which fields it reads as `Needs`, and a source returns them in a `Record`. A *need* is one
+field name, or a tuple of alternatives from which the first that the record has is used.
+"""
 
 import io
 import json
@@ -10,27 +14,28 @@ from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 
-# Sources of loose files call their file "image"; a tar member's field is its extension.
+# Sources of loose files call an image's field "image". In a tar, the field is the member's extension.
 IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
-# Folders and tars offer the first of these that a record has as "video" too.
+# Folders and tars also serve the first of these fields that a record has under the name "video".
 VIDEO_FIELDS = ("mp4", "webm", "mkv", "mov", "avi", "m4v", "mpg", "mpeg", "ts", "mts", "m2ts", "flv")
 
 MAX_RECORD_BYTES = 1 << 30
-"""Of a field that is read whole."""
+"""The size limit for a field that is read into memory."""
 MAX_RANGED_BYTES = 256 << 30
+"""The size limit for a field that stays in storage and is read by range."""
 TOO_LARGE = f"it is over {MAX_RECORD_BYTES >> 30} GiB"
 
 ScanReporter = Callable[[str, str], None]
-"""`report(reason, culprit)` counts something that a scan left out or worked around, by file and member."""
+"""A scan calls `report(reason, name)` for each file, row or member that it leaves out or works around."""
 
 
 def alternatives(need: str | tuple[str, ...]) -> tuple[str, ...]:
-    """The fields that can meet one need, the preferred one first."""
+    """Return the fields that can meet one need, the preferred one first."""
     return (need,) if isinstance(need, str) else need
 
 
 def json_metadata(data: bytes) -> dict[str, Any]:
-    """`json` and its value, or nothing if `data` is not JSON."""
+    """Return `{"json": parsed data}`, or an empty dict if `data` is not valid JSON."""
     try:
         return {"json": json.loads(data)}
     except (ValueError, RecursionError):
@@ -39,26 +44,26 @@ def json_metadata(data: bytes) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a pipeline asks of its source."""
+    """The fields and metadata that a pipeline needs from its source."""
 
     fields: tuple[str | tuple[str, ...], ...] = ()
-    """Records that lack one of these are left out of the index. A tuple means the first that is there."""
+    """The required fields. A record that lacks one is left out of the index. A tuple lists alternatives."""
     optional: tuple[str, ...] = ()
-    """Read when a record has them."""
+    """Fields that are read if a record has them."""
     image_size: bool = False
-    """`accept` and `bucket` want the stored image's `width` and `height`."""
+    """Whether `accept` and `bucket` get the stored image's `width` and `height` in their metadata."""
     json: bool = False
-    """`accept` and `bucket` want the parsed `json` field."""
+    """Whether `accept` and `bucket` get the parsed `json` field in their metadata."""
     sized: tuple[str, ...] = ()
-    """`image_size` is of the first of these fields that a record has. By default, of its image or video."""
+    """`image_size` measures the first of these fields that a record has. By default, its image or video."""
     contents: tuple[str, ...] = ()
-    """`accept` and `bucket` want the bytes of these fields, by name under `contents`. It is slow."""
+    """Fields whose bytes `accept` and `bucket` get in `metadata["contents"]`. This makes indexing slow."""
     ranged: tuple[str, ...] = ()
-    """Those of `fields` and `optional` that stay in storage, to be read through `Record.open`."""
+    """The required or optional fields that stay in storage, and are read through `Record.open`."""
     videos: tuple[str, ...] = ()
-    """Those that may be videos. Metadata then has `videos`: by field, the size and times of each that is."""
+    """Fields that may hold videos. `metadata["videos"]` has the size and frame times of each that does."""
     animations: tuple[str, ...] = ()
-    """Image fields that are listed in the metadata's `videos` too, if their file has several frames."""
+    """Image fields that are also listed in `metadata["videos"]` if their file has several frames."""
 
     @property
     def reads_clips(self) -> bool:
@@ -66,20 +71,20 @@ class Needs:
 
     @property
     def kind(self) -> str:
-        """Tells apart subclasses with rules of their own. It is hashed into the keys of stored indexes."""
+        """The name of the class. Stored indexes are keyed by it, since a subclass may select other records."""
         return "Needs" if type(self) is Needs else type(self).__qualname__
 
     def asked(self) -> list[str]:
-        """Every field that may be read."""
+        """Return every field that may be read."""
         return [name for need in (*self.fields, *self.optional) for name in alternatives(need)]
 
     def sized_fields(self) -> tuple[str, ...]:
-        """The fields that `image_size` may be of, the preferred one first."""
+        """Return the fields that `image_size` may measure, the preferred one first."""
         pictures = (*IMAGE_FIELDS, *self.videos)
         return self.sized or tuple(name for name in self.asked() if name in pictures) or IMAGE_FIELDS
 
     def too_large(self, size: int, *names: str) -> str | None:
-        """The reason to leave out a file of this size, if there is one. It gives the fields of `names`."""
+        """Return the reason to leave out a file of this size, if any. `names` are the fields it provides."""
         if size > MAX_CAPTION_BYTES and "txt" in names:
             return CAPTION_TOO_LARGE
         if size <= MAX_RECORD_BYTES:
@@ -89,7 +94,7 @@ class Needs:
         return f"it is over {MAX_RANGED_BYTES >> 30} GiB" if size > MAX_RANGED_BYTES else None
 
     def missing(self, present: Collection[str]) -> str | None:
-        """The first needed field that is not in `present`, as a phrase for messages."""
+        """Describe the first required field that is not in `present`, or return None if all are there."""
         for need in self.fields:
             choices = alternatives(need)
             for name in choices:
@@ -100,7 +105,7 @@ class Needs:
         return None
 
     def wanted(self, present: Collection[str]) -> list[str]:
-        """The fields of `present` that are worth reading."""
+        """Return the fields to read from a record that has `present`: at most one for each need."""
         names: list[str] = []
         for need in (*self.fields, *self.optional):
             for name in alternatives(need):
@@ -115,10 +120,10 @@ class Record:
     """One stored sample: named byte fields, and what its source knows about it."""
 
     name: str
-    """Relative to the source, so the same on every machine: `n01/cat.jpg`, `00003.tar/000031234`."""
+    """Such as `n01/cat.jpg` or `00003.tar/000031234`. It is relative, so it is the same on every machine."""
     fields: dict[str, bytes] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
-    """JSON-safe. Always has `key`: the tar key, the path as listed, or the line or item number as text."""
+    """JSON values. `key` is always there: the tar key, the listed path, or the line or item number as text."""
     ranged: dict[str, RangedBytes] = field(default_factory=dict)
     """The fields that `Needs.ranged` names. They are not in `fields`."""
 
@@ -130,7 +135,7 @@ class Record:
         return record
 
     def put(self, name: str, content: bytes | RangedBytes) -> None:
-        """For the source that is making the record."""
+        """Add a field. Only the source that is building the record should call this."""
         if isinstance(content, RangedBytes):
             self.ranged[name] = content
         else:
@@ -140,13 +145,13 @@ class Record:
         return name in self.fields or name in self.ranged
 
     def open(self, name: str) -> BinaryIO:
-        """A field as a seekable file. Having none makes it a bad record."""
+        """Open a field as a seekable file. Raises `BadRecord` if the record lacks it."""
         if name in self.ranged:
             return self.ranged[name].open()
         return io.BytesIO(self.first(name))
 
     def first(self, *names: str) -> bytes:
-        """The first of these fields that the record has, whole. Having none makes it a bad record."""
+        """Return the bytes of the first of these fields that the record has. Raises `BadRecord` if none."""
         for name in names:
             if name in self.fields:
                 return self.fields[name]
@@ -158,4 +163,4 @@ class Record:
 
 
 def ignore_report(reason: str, culprit: str) -> None:
-    """A `ScanReporter` for a look at the data that is not its scan."""
+    """A `ScanReporter` that does nothing, for code that reads the data without indexing it."""

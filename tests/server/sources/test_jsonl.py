@@ -29,6 +29,11 @@ def test_lines_are_read_however_they_were_saved(tmp_path, encoding, end):
     assert not snapshot.left_out
 
 
+def test_utf16_without_a_byte_order_mark_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"a\.jsonl: .*UTF-16 without a byte order mark"):
+        read(tmp_path, "\n".join(LINES).encode("utf-16-le"))
+
+
 def test_bad_lines_are_counted_by_file_and_line(tmp_path, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_LINE_CHARS", 1000)
     lines = [

@@ -31,7 +31,7 @@ from batchserver.sources.folders.trees.base import EVERY_BRANCH, Place, Tree
 from batchserver.sources.folders.trees.zip import ZipTree
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
-from batchserver.sources.tables.layout import BY_EXTENSION, NUMBER, Layout
+from batchserver.sources.tables.layout import BY_EXTENSION, NUMBER, TableLayout
 from batchserver.sources.tables.table import Table
 from batchserver.sources.webdataset.source import WebDataset
 from batchserver.storage import is_remote, open_store
@@ -257,7 +257,7 @@ def _table(files: str, neighbours: list[str] | None) -> Draft:
     return draft
 
 
-def _take_columns(draft: Draft, layout: Layout, rows: list[Row]) -> None:
+def _take_columns(draft: Draft, layout: TableLayout, rows: list[Row]) -> None:
     for field, column in layout.fields(Needs()).items():
         if column == BY_EXTENSION:
             main = str(layout.main_column)
