@@ -12,7 +12,7 @@ from PIL import Image
 
 from batchserver.config.schema import WeightedSource
 from batchserver.core.records import Needs
-from batchserver.datasets.indexed import StoredRecords
+from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Index
 from batchserver.pipelines.papers.titok.pretokenized import Pretokenized
 from batchserver.sources.tables.jsonl import JsonLines

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from batchserver.datasets.observer import Observer
+from batchserver.datasets.batches.observer import Observer
 
 
 class Recorder(Observer):

@@ -7,7 +7,7 @@ from typing import Any
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import decode
 from batchproto.tree import Path, leaves
-from batchserver.datasets.building import Built
+from batchserver.datasets.batches.building import Built
 
 _MAX_LISTED = 4
 

@@ -20,9 +20,9 @@ from batchserver.core.runtime.activity import note_activity
 from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.datasets.addressing import Pick
+from batchserver.datasets.batches.loading import Loaded
 from batchserver.datasets.cache.folder import CacheFolder, format_size
 from batchserver.datasets.cache.prepared import Prepared, PreparedCache
-from batchserver.datasets.loading import Loaded
 from batchserver.telemetry.logs import ProgressBar, printable
 
 # The suggested cache size is extrapolated from the records that fitted, and the others may be larger.

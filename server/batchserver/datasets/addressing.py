@@ -20,8 +20,8 @@ from batchserver.config.schema import DatasetConfig
 from batchserver.core.draws import Draws
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
-from batchserver.datasets.indexed import IndexedSource
 from batchserver.datasets.packs.order import PackOrder, Packs, order_name
+from batchserver.datasets.records.indexed import IndexedSource
 
 _NOTABLE_SHARE_OF_REPEATS = 0.05
 _FAR = 1 << 32

@@ -16,8 +16,8 @@ from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.labels import numbered_like, relabelling
 from batchserver.datasets.opening import open_dataset, reopen_dataset
+from batchserver.datasets.records.labels import numbered_like, relabelling
 from batchserver.index import Index, Snapshot
 
 MAX_OPEN_ON_OTHER_SNAPSHOTS = 16

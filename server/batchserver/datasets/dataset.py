@@ -10,14 +10,14 @@ from batchproto.doubts import Doubt, Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.datasets.addressing import Addressing, Pick, choose_order
-from batchserver.datasets.building import Builder, Built
+from batchserver.datasets.batches.building import Builder, Built
+from batchserver.datasets.batches.loading import Fetched, RecordLoader
+from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.described_settings import described_settings, old_defaults, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
-from batchserver.datasets.indexed import IndexedSource, scan_doubts
-from batchserver.datasets.loading import Fetched, RecordLoader
-from batchserver.datasets.observer import NO_OBSERVER, Observer
 from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
+from batchserver.datasets.records.indexed import IndexedSource, scan_doubts
 
 _REMEMBERED_ORDERS = 64
 

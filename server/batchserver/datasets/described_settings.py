@@ -19,7 +19,7 @@ from batchserver.core.released_defaults import released_defaults
 from batchserver.core.secrets import without_secrets
 from batchserver.core.settings import Settings
 from batchserver.datasets.identity import visible_identity
-from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.records.indexed import IndexedSource
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.sources.labelled import classes_line

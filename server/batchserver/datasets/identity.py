@@ -12,8 +12,8 @@ from batchproto.concealing import concealed
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.secrets import HIDDEN, without_secrets
-from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.datasets.packs.order import Packs
+from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
 
 

@@ -11,12 +11,12 @@ from batchserver.core.doubts import collecting
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
 from batchserver.datasets.cache.opening import open_cache
+from batchserver.datasets.checks.deny import check_deny
+from batchserver.datasets.checks.expected_values import require_expected_values
+from batchserver.datasets.checks.numbering import with_one_numbering
 from batchserver.datasets.dataset import Dataset
-from batchserver.datasets.deny import check_deny
-from batchserver.datasets.expected_values import require_expected_values
-from batchserver.datasets.indexed import IndexedSource, NumberedItems, StoredRecords
-from batchserver.datasets.labels import RenumberedRecords, check_label_ranges
-from batchserver.datasets.numbering import with_one_numbering
+from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, StoredRecords
+from batchserver.datasets.records.labels import RenumberedRecords, check_label_ranges
 from batchserver.index import Index, Snapshot
 from batchserver.index.losses import check_losses
 

@@ -12,7 +12,7 @@ from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
 from batchserver.core.errors import BatchServerError
 from batchserver.datasets import Catalog
-from batchserver.datasets.building import Built
+from batchserver.datasets.batches.building import Built
 
 
 class LocalTransport:

@@ -1,6 +1,6 @@
 """Sources whose classes have names, and the `classes` key that gives each name its label.
 
-`datasets/labels.py` compares the classes of a config's sources with each other and with the pipeline.
+`datasets/records/labels.py` compares the classes of a config's sources with each other and with the pipeline.
 """
 
 import json

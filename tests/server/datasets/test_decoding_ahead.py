@@ -8,7 +8,7 @@ from PIL import Image
 
 from batchserver.cli.options import open_catalog
 from batchserver.config.files import load_config
-from batchserver.datasets import decoding_ahead
+from batchserver.datasets.batches import decoding_ahead
 from batchserver.imaging.decode import EncodedImage
 from batchserver.local import as_trained
 from support.images import encoded, jpeg_bytes, photo
@@ -48,7 +48,7 @@ def test_the_same_bytes_substitutes_and_doubts_as_a_record_at_a_time(tmp_path, m
 
     batch, header = served()
     monkeypatch.setattr(
-        "batchserver.datasets.building.decoded_ahead",
+        "batchserver.datasets.batches.building.decoded_ahead",
         lambda records, *others: ((record, record.content) for record in records),
     )
     expected_batch, expected_header = served()

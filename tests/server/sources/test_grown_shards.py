@@ -8,7 +8,7 @@ import pytest
 from batchserver.config.schema import WeightedSource
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.records import Needs
-from batchserver.datasets.indexed import StoredRecords
+from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Index
 from support.indexing import Asking, all_entries
 from support.shards import keys_and_fields, numbered_samples, tar_source, write_shard

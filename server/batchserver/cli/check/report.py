@@ -12,7 +12,7 @@ from batchserver.cli.check.duplicates import MAX_LISTED
 from batchserver.cli.check.survey import Survey
 from batchserver.cli.sweep.tasks import RecordFailure
 from batchserver.datasets import Dataset
-from batchserver.datasets.indexed import qualified
+from batchserver.datasets.records.indexed import qualified
 from batchserver.index.losses import is_not_a_sample, lost_records
 
 MAX_DISTINCT_VALUES = 1_000_000

@@ -20,8 +20,8 @@ from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.text import decode_caption
 from batchserver.datasets import Dataset
-from batchserver.datasets.building import Sample, batch_name
-from batchserver.datasets.loading import Loaded
+from batchserver.datasets.batches.building import Sample, batch_name
+from batchserver.datasets.batches.loading import Loaded
 from batchserver.formats.images.headers import UPRIGHT, read_header
 from batchserver.imaging.profiles import conversion_to_srgb
 

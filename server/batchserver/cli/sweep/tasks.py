@@ -8,9 +8,9 @@ from batchproto.doubts import Doubts
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.activity import note_activity
 from batchserver.datasets import Dataset
-from batchserver.datasets.indexed import qualified
-from batchserver.datasets.loading import Loaded
-from batchserver.datasets.observer import Observer
+from batchserver.datasets.batches.loading import Loaded
+from batchserver.datasets.batches.observer import Observer
+from batchserver.datasets.records.indexed import qualified
 
 RECORDS_PER_TASK = 64
 

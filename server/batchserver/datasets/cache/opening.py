@@ -7,7 +7,7 @@ from batchserver.core.doubts import note_doubt
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.cache.user_code import NO_CODE, code_version
 from batchserver.datasets.identity import pipeline_identity, renamed_fields, source_corrections
-from batchserver.datasets.indexed import IndexedSource
+from batchserver.datasets.records.indexed import IndexedSource
 
 
 def open_cache(

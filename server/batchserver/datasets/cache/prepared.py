@@ -33,7 +33,7 @@ from batchserver.datasets.cache.file import CacheFile, Slot
 from batchserver.datasets.cache.folder import CacheFolder
 from batchserver.datasets.cache.format_1 import Format1Cache
 from batchserver.datasets.cache.user_code import CodeVersion
-from batchserver.datasets.source_files import FileVersions, SourceFiles
+from batchserver.datasets.records.source_files import FileVersions, SourceFiles
 from batchserver.formats.arrays import require_finite
 from batchserver.sources.base import IndexEntry
 

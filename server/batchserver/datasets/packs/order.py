@@ -17,9 +17,9 @@ from batchproto.stream.streams import TOKENS_MARK
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.packing import Packing
-from batchserver.datasets.indexed import IndexedSource, qualified
 from batchserver.datasets.orders import Key, permutation
 from batchserver.datasets.packs import planner
+from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchserver.datasets import Dataset
-from batchserver.datasets.building import Built
-from batchserver.datasets.loading import Fetched
-from batchserver.datasets.observer import Observer
+from batchserver.datasets.batches.building import Built
+from batchserver.datasets.batches.loading import Fetched
+from batchserver.datasets.batches.observer import Observer
 from batchserver.serving.memory.admission import Admission, Ticket
 from batchserver.serving.worker.watch import RecordWatch, WatchedRead
 

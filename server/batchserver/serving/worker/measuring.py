@@ -21,8 +21,8 @@ from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import MAX_KEPT_BYTES
 from batchserver.core.records import Record
 from batchserver.datasets import Dataset
+from batchserver.datasets.batches.loading import Fetched
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.datasets.loading import Fetched
 from batchserver.serving.memory.limits import Estimate
 from batchserver.serving.worker.batch_job import BatchJob
 

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from batchserver.core.records import Record
+from batchserver.datasets.batches.loading import Content, Loaded
+from batchserver.datasets.batches.observer import Observer
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.datasets.loading import Content, Loaded
-from batchserver.datasets.observer import Observer
 from batchserver.pipelines.base import Pipeline, Undecoded
 
 # A run ends once its pixels take this much, so that they stay in the CPU's last cache.

@@ -14,11 +14,11 @@ from batchserver.core.ranged import RangedBytes, raise_if_a_read_failed
 from batchserver.core.records import Needs, Record
 from batchserver.core.runtime.activity import watching_reads
 from batchserver.datasets.addressing import Pick
+from batchserver.datasets.batches.observer import Observer
 from batchserver.datasets.cache.entries import Origin
 from batchserver.datasets.cache.prepared import Hit, Prepared, PreparedCache
-from batchserver.datasets.deny import denied_names
-from batchserver.datasets.indexed import IndexedSource, qualified
-from batchserver.datasets.observer import Observer
+from batchserver.datasets.checks.deny import denied_names
+from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.sources.base import IndexEntry
 
 Content = Prepared | Record | BadRecord

@@ -34,11 +34,11 @@ from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.addressing import Pick
+from batchserver.datasets.batches.decoding_ahead import decoded_ahead
+from batchserver.datasets.batches.loading import Content, Fetched, Loaded, RecordLoader
+from batchserver.datasets.batches.observer import Observer
+from batchserver.datasets.batches.substitutes import Candidate, Substitutes
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.datasets.decoding_ahead import decoded_ahead
-from batchserver.datasets.loading import Content, Fetched, Loaded, RecordLoader
-from batchserver.datasets.observer import Observer
-from batchserver.datasets.substitutes import Candidate, Substitutes
 from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
 

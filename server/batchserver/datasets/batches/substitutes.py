@@ -23,7 +23,7 @@ from batchproto.rpc import text_bytes
 from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.loading import Content, Denied, Loaded
+from batchserver.datasets.batches.loading import Content, Denied, Loaded
 
 MAX_SUBSTITUTES = 32
 MAX_OTHER_BATCHES = 32

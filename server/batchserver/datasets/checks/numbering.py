@@ -22,7 +22,7 @@ from itertools import combinations, product
 
 from batchserver.config.schema import DatasetConfig, WeightedSource
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.datasets.labels import Labels, extended, label_fields, moved_classes
+from batchserver.datasets.records.labels import Labels, extended, label_fields, moved_classes
 from batchserver.index import Snapshot
 from batchserver.sources.columnar.source import ColumnarSource
 from batchserver.sources.folders.class_names import labels_by_number, look_like_splits

@@ -12,7 +12,7 @@ from batchserver.core.errors import BadRecord, ConfigError, ReadError, SourceCha
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
 from batchserver.core.runtime.activity import note_activity
-from batchserver.datasets.indexed import StoredRecords
+from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.pipelines.base import ExpectedValue

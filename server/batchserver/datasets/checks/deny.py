@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import ConfigError
-from batchserver.datasets.indexed import qualified
+from batchserver.datasets.records.indexed import qualified
 from batchserver.index import Index, Snapshot
 from batchserver.sources.files.sidecars import holds_a_sample, is_caption
 

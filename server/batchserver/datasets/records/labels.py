@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import BadRecord, BuildFailed, ConfigError
 from batchserver.core.records import Needs, Record
-from batchserver.datasets.indexed import StoredRecords
+from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Snapshot
 from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
 from batchserver.sources.base import IndexEntry, Source

@@ -1,0 +1,1 @@
+"""Reads the records of a snapshot by number."""
