@@ -18,6 +18,7 @@ from batchserver.core.packing import Packing
 from batchserver.core.settings import Settings, Size, import_object, suggest
 from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.pipelines.base import Pipeline
+from batchserver.pipelines.hooks import check_packing
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Source
 
@@ -269,7 +270,7 @@ def _check_packing(packing: Packing, config: DatasetConfig) -> None:
     if config.settings.order.same_bucket_per_step:
         raise ConfigError(f"{where}: packs cost the same in any bucket; remove order.same_bucket_per_step")
     try:
-        config.pipeline.check_packing(packing)
+        check_packing(config.pipeline, packing)
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
 

@@ -71,7 +71,7 @@ class Needs:
 
     @property
     def kind(self) -> str:
-        """The name of the class. Stored indexes are keyed by it, since a subclass may select other records."""
+        """The class's name. It is in the key of a stored index, as a subclass may select other records."""
         return "Needs" if type(self) is Needs else type(self).__qualname__
 
     def asked(self) -> list[str]:
@@ -123,7 +123,7 @@ class Record:
     """Such as `n01/cat.jpg` or `00003.tar/000031234`. It is relative, so it is the same on every machine."""
     fields: dict[str, bytes] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
-    """JSON values. `key` is always there: the tar key, the listed path, or the line or item number as text."""
+    """JSON values. It always has `key`: the tar key, the listed path, or the line or item number as text."""
     ranged: dict[str, RangedBytes] = field(default_factory=dict)
     """The fields that `Needs.ranged` names. They are not in `fields`."""
 
