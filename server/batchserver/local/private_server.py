@@ -13,6 +13,9 @@ workers are stopped when the `PrivateServer` is garbage collected.
 import contextlib
 import os
 import queue
+import shutil
+import sys
+import tempfile
 import threading
 import weakref
 from concurrent.futures import Future, wait
@@ -23,7 +26,6 @@ from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.runtime.processes import ONE_THREAD
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
-from batchserver.local.private_socket import PrivateSocket
 from batchserver.serving import messages
 from batchserver.serving.supervisor.pool import KILL_SECONDS, WorkerPool
 from batchserver.serving.supervisor.worker_process import (
@@ -72,7 +74,7 @@ class _SupervisingThread:
         self._events: queue.SimpleQueue[WorkerEvent | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="batchserver", daemon=True)
         with ExitStack() as stack:
-            self._sockets = [stack.enter_context(closing(PrivateSocket())) for _ in range(count)]
+            self._sockets = [stack.enter_context(closing(_PrivateSocket())) for _ in range(count)]
             # The environment and the working directory are captured now, so that a replacement starts like
             # the first workers even if the trainer changes them.
             pool = WorkerPool(
@@ -142,6 +144,51 @@ class _SupervisingThread:
     def _endpoint(self, index: int) -> messages.WorkerEndpoint:
         target = self._sockets[index].new_target()
         return messages.WorkerEndpoint(os.urandom(8).hex(), worker_count=1, private_target=target)
+
+
+class _PrivateSocket:
+    """A Unix socket that only this user can reach, and that is not left on disk even after SIGKILL.
+
+    A worker makes a folder that only its user can enter, and listens on a socket in it. On Linux, this
+    process then opens the socket's file and deletes the folder, and from then on reaches the socket through
+    /proc/self/fd. A replacement worker's socket takes over the same descriptor number, so the address never
+    changes. On other systems the folder stays until `close`.
+    """
+
+    def __init__(self) -> None:
+        self._path = _new_socket_path()
+        self._fd = os.open(os.devnull, os.O_RDONLY)
+        self.dialled = f"unix:{self._path}"
+        """The gRPC target that this process connects to."""
+        if sys.platform == "linux":
+            self.dialled = f"unix:/proc/self/fd/{self._fd}"
+
+    def new_target(self) -> str:
+        """Return the gRPC target on which the next worker should listen."""
+        if sys.platform == "linux":
+            self._remove_folder()
+            # Use a new name, because another user may have seen the old one and made a folder with it.
+            self._path = _new_socket_path()
+        return f"unix:{self._path}"
+
+    def adopt(self) -> None:
+        """Point `dialled` at the socket of the latest `new_target`. Call this once the worker listens."""
+        if sys.platform == "linux":
+            fd = os.open(self._path, os.O_PATH)
+            os.dup2(fd, self._fd, inheritable=False)
+            os.close(fd)
+            self._remove_folder()
+
+    def close(self) -> None:
+        self._remove_folder()
+        os.close(self._fd)
+
+    def _remove_folder(self) -> None:
+        shutil.rmtree(os.path.dirname(self._path), ignore_errors=True)
+
+
+def _new_socket_path() -> str:
+    return os.path.join(tempfile.gettempdir(), f"batchserver-{os.urandom(8).hex()}", "s")
 
 
 def _environment() -> dict[str, str]:

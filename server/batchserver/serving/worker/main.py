@@ -104,7 +104,7 @@ class _WorkerServer:
         # Exclude the objects that exist now, which are mostly libraries', from all later garbage collections.
         gc.collect()
         gc.freeze()
-        self._service.serve(catalog)
+        self._service.catalog = catalog
         self._set_not_ready("starting", False)
         self._listen()
         signatures = {name: dataset.signature for name, dataset in catalog.datasets.items()}
@@ -125,11 +125,11 @@ class _WorkerServer:
             case messages.Listen() if self._endpoint.address:
                 self._listen()
             case StartupProgress():
-                self._service.show_progress(message)
+                self._service.progress = message
             case messages.Open():
                 self._open_messages.put(message)
             case messages.Crashes():
-                self._watch.update_crashes(message)
+                self._watch.crashes = message
             case messages.Impaired():
                 self._set_not_ready("impaired", message.is_impaired)
             case messages.Drain():

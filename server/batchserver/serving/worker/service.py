@@ -7,7 +7,7 @@ Each call runs on its own thread. A GetBatch goes through these stages:
 3. It waits for the turn to compute, and builds the batch.
 4. The batch is sent, and its memory is released.
 
-Any thread may call the public methods, through which the worker updates the service's state.
+Any thread may call the public methods.
 """
 
 import concurrent.futures
@@ -29,12 +29,12 @@ from batchproto.framing import write_chunks
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
 from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.memory.admission import Admission, Cancelled, Ticket, WorkerFull
-from batchserver.serving.memory.limits import OVERSIZED, MemoryRules
+from batchserver.serving.memory.limits import OVERSIZED, Estimate, MemoryRules
 from batchserver.serving.memory.oversize import OversizeLock
 from batchserver.serving.messages import Heartbeat, Start
 from batchserver.serving.security import Security
 from batchserver.serving.worker.batch_job import BatchJob, Stagger
-from batchserver.serving.worker.measuring import Estimate, bytes_read, decoder_bytes, measure
+from batchserver.serving.worker.measuring import bytes_read, decoder_bytes, measure
 from batchserver.serving.worker.refusals import Code, Refusal, status_of
 from batchserver.serving.worker.segments import SegmentWriter
 from batchserver.serving.worker.watch import RecordWatch
@@ -50,12 +50,13 @@ _MEASURING_WAIT_SECONDS = 0.5
 
 class Service:
     def __init__(self, start: Start, security: Security, watch: RecordWatch) -> None:
+        self.catalog: Catalog | None = None
+        """The worker sets this once the datasets are open. Until then, Describe reports `progress`."""
+        self.progress = StartupProgress()
         endpoint = start.endpoint
         self._identity = pb.Worker(server=endpoint.server_id, index=start.index, count=endpoint.worker_count)
         self._security = security
         self._watch = watch
-        self._progress = StartupProgress()
-        self._catalog: Catalog | None = None
         self._counters = Counters()
         self._memory = MemoryRules(start.memory, self._measure)
         self._oversize_lock = OversizeLock(start.oversize_fd)
@@ -71,13 +72,6 @@ class Service:
             "GetBatch": grpc.unary_stream_rpc_method_handler(self._get_batch),
         }
         return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
-
-    def show_progress(self, progress: StartupProgress) -> None:
-        """Set the progress that Describe reports until `serve` is called."""
-        self._progress = progress
-
-    def serve(self, catalog: Catalog) -> None:
-        self._catalog = catalog
 
     def is_idle(self) -> bool:
         return not self._admission.load()
@@ -111,11 +105,11 @@ class Service:
             return answer
 
     def _description(self, request: pb.DescribeRequest) -> pb.Description:
-        if self._catalog is None:
-            return pb.Description(starting=pb.Progress(**dataclasses.asdict(self._progress)))
-        description = self._catalog.describe(request)
-        description.crashes.extend(self._watch.crash_messages())
-        dataset = self._catalog.find(request.dataset, description.signature)
+        if self.catalog is None:
+            return pb.Description(starting=pb.Progress(**dataclasses.asdict(self.progress)))
+        description = self.catalog.describe(request)
+        description.crashes.extend(self._watch.crashes.messages)
+        dataset = self.catalog.find(request.dataset, description.signature)
         size = min(description.order.batch_size, description.length)
         try:
             # A storage failure is left for GetBatch to report, because clients retry that call.
@@ -129,15 +123,15 @@ class Service:
         with self._errors_as_status(context):
             arrived_at = time.perf_counter()
             request = self._parse(pb.BatchRequest, raw, context)
-            if self._catalog is None:
-                raise Refusal(Code.UNAVAILABLE, f"the server is not ready: {self._progress.task}")
-            dataset = self._catalog.find(request.dataset, request.signature)
+            if self.catalog is None:
+                raise Refusal(Code.UNAVAILABLE, f"the server is not ready: {self.progress.task}")
+            dataset = self.catalog.find(request.dataset, request.signature)
             dataset.check(request.address)
             ticket = Ticket(request.client[:_MAX_CLIENT_NAME] or context.peer(), request.sequence)
             if not context.add_callback(partial(self._admission.cancel, ticket)):
                 return
             job = BatchJob(dataset, ticket, self._admission, self._watch)
-            # Only the status page connects through the private socket.
+            # In a server, only the status page uses the Unix socket. A `LocalLoader` reads no counters.
             is_for_sheet = context.peer().startswith("unix:")
             try:
                 with self._admitted(job, request.address.size):
@@ -148,8 +142,7 @@ class Service:
                     try:
                         yield from self._chunks(raw, header, buffers, context)
                     finally:
-                        # Count an interrupted send too, since a client may hang up once it has the last
-                        # chunk.
+                        # An interrupted send counts too: a client may hang up right after the last chunk.
                         if is_for_sheet:
                             self._counters.count(Series("sheets", dataset.name))
                         else:
@@ -231,7 +224,7 @@ class Service:
         if not self._security.accepts(token if scheme.lower() == "bearer" else ""):
             problem = "the token is wrong" if token else "the server needs a token"
             raise Refusal(
-                Code.UNAUTHENTICATED, f"{problem}; pass the server's as token= or BATCHSERVER_TOKEN"
+                Code.UNAUTHENTICATED, f"{problem}; pass the server's token as token= or BATCHSERVER_TOKEN"
             )
         if len(raw) > rpc.MAX_REQUEST_BYTES:
             raise InvalidRequest(f"a request may have {rpc.MAX_REQUEST_BYTES:,} bytes, not {len(raw):,}")

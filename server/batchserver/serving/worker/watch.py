@@ -38,19 +38,14 @@ class RecordWatch:
     """Thread-safe."""
 
     def __init__(self, current: CurrentRecord) -> None:
+        self.crashes = Crashes([], {})
+        """The supervisor's latest message about crashes."""
         self._current = current
         self._lock = threading.Lock()
-        self._crashes = Crashes([], {})
         self._cleared: set[RecordName] = set()
         self._reads: set[WatchedRead] = set()
         self._checked_at = time.monotonic()
         self._activity_seen = activity()
-
-    def update_crashes(self, crashes: Crashes) -> None:
-        self._crashes = crashes
-
-    def crash_messages(self) -> list[str]:
-        return self._crashes.messages
 
     def computing(self, dataset: str, record: str | None) -> None:
         """Publish the record that is about to be computed, or None for `collate`.
@@ -102,7 +97,7 @@ class RecordWatch:
 
     def served(self, dataset: str, records: Iterable[str]) -> None:
         """Note that these records were served successfully, which clears any strikes against them."""
-        if suspects := self._crashes.strikes:
+        if suspects := self.crashes.strikes:
             names = {RecordName(dataset, record) for record in records}
             with self._lock:
                 self._cleared |= names.intersection(suspects)
@@ -114,7 +109,7 @@ class RecordWatch:
         return cleared
 
     def _check_strikes(self, dataset: str, record: str | None) -> None:
-        strikes = self._crashes.strikes
+        strikes = self.crashes.strikes
         if strikes and strikes.get(RecordName(dataset, record), 0) >= STRIKES:
             raise BuildFailed(
                 f"record {record} has killed or hung {STRIKES} workers; add it to datasets.{dataset}.deny "
