@@ -19,13 +19,14 @@ from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, ScanReporter, alternatives, json_metadata
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
-from batchserver.sources.base import Contents, Found, IndexEntry, Part
+from batchserver.sources.base import Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.columnar import locators
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.ranges import head_cell, ranged_cell
 from batchserver.sources.columnar.reading import Wanted, read_cells
 from batchserver.sources.columnar.saved import ArrowFiles
 from batchserver.sources.columns import JSON_FIELD
+from batchserver.sources.families import ShardedSource, restamped
 from batchserver.sources.files.file_sets import check_file_set
 from batchserver.sources.files.shard_files import FilePatterns
 from batchserver.sources.files.splits import SplitFiles
@@ -42,12 +43,10 @@ if TYPE_CHECKING:
 Content = bytes | BadRecord | None
 
 
-class ColumnarSource(LabelledSource):
+class ColumnarSource(ShardedSource, LabelledSource):
     scan_applies_classes: ClassVar[bool] = False
-    scan_rules: ClassVar[int] = 2
-    scans_in_processes: ClassVar[bool] = True
+    traits = SourceTraits(scan_rules=2, scans_in_processes=True, names_are_row_numbers=True)
     stores_fields_in_index: ClassVar[bool] = True
-    names_are_row_numbers: ClassVar[bool] = True
     suffix: ClassVar[str]
 
     files: FilePatterns
@@ -129,8 +128,8 @@ class ColumnarSource(LabelledSource):
     def part_file(self, part: Part) -> tuple[Store, str]:
         return self._files.locate(part)
 
-    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
-        return (self._files.locate(entry.part) for entry in entries)
+    def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
+        return [(*self._files.locate(entry.part), None)]
 
     # Scanning
 
@@ -148,7 +147,7 @@ class ColumnarSource(LabelledSource):
         return [one.content for one in wanted]
 
     def _schema_of_snapshot(self, stored: Contents) -> "Schema":
-        return self.schema_of(self.restamped(stored.parts()[0]))
+        return self.schema_of(restamped(self, stored.parts()[0]))
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
         schema = self._schema_of_snapshot(stored)

@@ -13,7 +13,8 @@ from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
 from batchserver.formats.archives.compression import unpacked
-from batchserver.sources.base import Found, IndexEntry, Part, Source
+from batchserver.sources.base import Found, IndexEntry, Part, SourceTraits
+from batchserver.sources.families import ShardedSource
 from batchserver.sources.files import patterns as shard_patterns
 from batchserver.sources.files.file_sets import check_file_set
 from batchserver.sources.files.ranges import left_in_storage
@@ -45,12 +46,14 @@ from batchserver.storage.changes import changed_file
 _RUNS_AT_A_GLANCE = 100
 
 
-class WebDataset(Source):
+class WebDataset(ShardedSource):
     stored_name: ClassVar[str] = "WebDataset"
-    scan_rules: ClassVar[int] = 3
-    harmless_reasons: ClassVar[frozenset[str]] = frozenset({KEY_AGAIN, NO_KEY, NOT_JSON, SIDECAR})
-    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_SHARD
-    scans_in_processes: ClassVar[bool] = True
+    traits = SourceTraits(
+        scan_rules=3,
+        harmless_reasons={KEY_AGAIN, NO_KEY, NOT_JSON, SIDECAR},
+        unreadable_file_reasons=UNREADABLE_SHARD,
+        scans_in_processes=True,
+    )
 
     shards: FilePatterns
     """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""

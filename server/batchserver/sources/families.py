@@ -1,0 +1,63 @@
+"""Optional base classes for sources, one for each way in which records commonly lie in files.
+
+Each adds the methods that the index and the cache need for that layout. A source may also subclass `Source`
+directly, as `jsonl` does. `labelled.py` has a further base class, for sources whose classes have names.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from typing import ClassVar
+
+from batchserver.sources.base import Part, Source
+from batchserver.storage.base import Store
+
+
+class ShardedSource(Source):
+    """Each part is one file that holds many records, and `read` requires it to have the part's stamp."""
+
+    stores_fields_in_index: ClassVar[bool] = False
+    """Whether `read` combines values from the index with bytes from the file. A file that has a new stamp is
+    then scanned again before it is read, since a rewritten file could pair the values with other bytes."""
+
+    @abstractmethod
+    def part_file(self, part: Part) -> tuple[Store, str]:
+        """Return the store and the name of the part's file."""
+
+
+class ListedSource(Source):
+    """A list or table names each record's files, so a part's stamp says nothing about those files.
+
+    The index therefore checks at every start that some of them exist, and servers compare a digest of a few.
+    """
+
+    lists_unchecked_files: ClassVar[bool] = True  # OLD INTERFACE
+
+    @abstractmethod
+    def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
+        """Return the current sizes of files that the part lists, with None for a missing file.
+
+        The index remembers the files that were missing or damaged, and scans the part again when one of them
+        has appeared or changed its size.
+        """
+
+
+class TreeSource(Source):
+    """The records are the files in a tree of folders."""
+
+    @abstractmethod
+    def check_index_dir(self, path: str) -> None:
+        """Raise `ConfigError` if an index in the local folder `path` would be mistaken for data."""
+
+    def stamp_covers_files(self, part: Part) -> bool:
+        """Whether the part's stamp changes whenever one of its files does. The cache then skips `stat`."""
+        return False
+
+
+def restamped(source: Source, part: Part) -> Part:
+    """Return a stored snapshot's part with its file's current stamp, which differs if the data was copied."""
+    if not isinstance(source, ShardedSource):
+        return part
+    store, name = source.part_file(part)
+    info = store.stat(name)
+    return replace(part, stamp=info.stamp) if info else part
