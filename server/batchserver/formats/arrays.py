@@ -1,9 +1,11 @@
-"""Files of arrays: `.npy`, `.npz`, safetensors, what `torch.save` and `pickle` write, and JSON.
+"""Parses files of arrays: `.npy`, `.npz`, safetensors, the output of `torch.save` or `pickle`, and JSON.
 
-The format is told from the first bytes, because a column has no extension. Nothing here imports torch or
-runs code that a file names, and no size that a header claims is allocated before it has been checked.
+The format is detected from the first bytes, because a value in a table's column has no file extension. This
+module never imports torch or runs code that a file names, and it checks each size in a header before
+allocating memory for it.
 
-What cannot be read raises `BadRecord`. Its message starts with `what`, such as "its npy field".
+Unreadable data raises `BadRecord`. Every function takes `what`, a phrase such as "its npy field" that starts
+the error message.
 """
 
 import io
@@ -19,17 +21,17 @@ import numpy as np
 
 from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 from batchserver.core.text import decode_text
+from batchserver.formats.archives.zip import SUPPORTED_COMPRESSION, ZIP_SIGNATURE
 from batchserver.formats.pickles import BFLOAT16, load_pickled_arrays
 
 MAX_ARRAY_BYTES = 1 << 30
 MAX_JSON_BYTES = 64 << 20
 
 _NPY_START = b"\x93NUMPY"
-_ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"
-# NumPy parses a header as Python, and that parser also raises MemoryError for text that nests too deeply.
+# NumPy parses the header as a Python literal, and that parser also raises MemoryError for deep nesting.
 _HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
-_MORE_THAN_A_HEADER_NEEDS = 64 << 20
+_MEMORY_PROBE_BYTES = 64 << 20  # This is more than any valid header needs.
 _FLOAT16_EXPONENT = 0x7C00
 _SAFETENSORS_DTYPES: dict[str, Any] = {
     "BOOL": "?",
@@ -41,21 +43,24 @@ _SAFETENSORS_DTYPES: dict[str, Any] = {
 
 
 def parse_arrays(data: bytes, what: str) -> Any:
-    """What the file holds: one value or a mapping of them. `as_array` makes an array of a value."""
+    """Return the file's content: one value, or a mapping of values. Convert a value with `as_array`."""
     if _is_safetensors(data):
         return _parse_safetensors(data, what)
     if data.startswith(_NPY_START):
         return parse_npy(data, what)
-    if data.startswith(_ZIP_START):
+    if data.startswith(ZIP_SIGNATURE):
         archive = _Npz(data, what)
-        return load_pickled_arrays(data, what) if archive.is_of_torch else archive
+        return load_pickled_arrays(data, what) if archive.is_torch_file else archive
     if data.startswith(_PICKLE_START):
         return load_pickled_arrays(data, what)
     return parse_json(data, what, wanted="a whole .npy, .npz, safetensors, .pt or JSON file")
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
-    """Real numbers or booleans. bfloat16, which NumPy lacks, becomes the float32 of the same value."""
+    """Convert a parsed value to an array of real numbers or booleans.
+
+    NumPy has no bfloat16, so such values are widened to float32, which is exact.
+    """
     if isinstance(value, list | tuple):
         try:
             value = np.array(value)
@@ -102,11 +107,13 @@ def _is_finite(value: Any) -> bool:
 
 
 def check_size(size: int, what: str) -> None:
+    """Raise `BadRecord` if an array of `size` bytes is over the limit."""
     if size > MAX_ARRAY_BYTES:
         raise BadRecord(f"{what} takes {size:,} bytes, and an array may take {MAX_ARRAY_BYTES >> 30} GiB")
 
 
 def parse_json(data: bytes, what: str, wanted: str = "JSON") -> Any:
+    """Parse JSON. `wanted` describes the acceptable formats in error messages."""
     if len(data) > MAX_JSON_BYTES:
         raise BadRecord(f"{what} is not {wanted}, or is over JSON's limit of {MAX_JSON_BYTES >> 20} MiB")
     try:
@@ -116,14 +123,14 @@ def parse_json(data: bytes, what: str, wanted: str = "JSON") -> Any:
 
 
 def parse_npy(data: bytes, what: str) -> np.ndarray:
-    """Not `np.load`, which allocates whatever the header claims before it looks at the bytes."""
+    """Parse a `.npy` file. `np.load` would allocate whatever the header claims before reading the data."""
     file = io.BytesIO(data)
     unreadable = f"{what} is not a readable .npy file"
     try:
         shape, fortran_order, dtype = _npy_header(file)
     except _HEADER_ERRORS as error:
         if isinstance(error, MemoryError):
-            np.empty(_MORE_THAN_A_HEADER_NEEDS, np.uint8)  # This raises if memory is really short.
+            np.empty(_MEMORY_PROBE_BYTES, np.uint8)  # This raises MemoryError if memory is really short.
         raise BadRecord(f"{unreadable}: {error}") from None
     if dtype.hasobject:
         raise BadRecord(f"{what} holds pickled objects, not numbers; save it with `allow_pickle=False`")
@@ -141,7 +148,7 @@ def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
     version = np.lib.format.read_magic(file)
     if version == (1, 0):
         header = np.lib.format.read_array_header_1_0(file)
-    elif version in ((2, 0), (3, 0)):  # They differ only in the encoding of field names.
+    elif version in ((2, 0), (3, 0)):  # These differ only in the encoding of field names.
         header = np.lib.format.read_array_header_2_0(file)
     else:
         raise ValueError(f"its format's version is {version}")
@@ -152,7 +159,7 @@ def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class _Npz(Mapping[str, np.ndarray]):
-    """An array is unpacked only when it is asked for, so the others may hold anything."""
+    """The arrays in a `.npz` file. Each is unpacked on access, so unused members may contain anything."""
 
     def __init__(self, data: bytes, what: str) -> None:
         self._what = what
@@ -161,7 +168,7 @@ class _Npz(Mapping[str, np.ndarray]):
         except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError) as error:
             raise BadRecord(f"{what} is not a whole .npz or .pt file: {error}") from None
         self._members = {each.filename.removesuffix(".npy"): each for each in self._archive.infolist()}
-        self.is_of_torch = any(name.endswith("/data.pkl") for name in self._archive.namelist())
+        self.is_torch_file = any(name.endswith("/data.pkl") for name in self._archive.namelist())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
@@ -176,11 +183,11 @@ class _Npz(Mapping[str, np.ndarray]):
         member = self._members[name]
         what = f"{name!r:.60} in {self._what}"
         check_size(member.file_size, what)
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.compress_type not in SUPPORTED_COMPRESSION:
             raise BadRecord(f"{what} is compressed in a way that NumPy does not write")
         try:
             with self._archive.open(member) as file:
-                # Without a size, all is inflated before the stated size is looked at.
+                # Without a size argument, `read` would inflate all the data before checking the stated size.
                 data = file.read(member.file_size)
         except Exception as error:  # Damaged archives raise many types.
             raise_if_out_of_memory(error)
@@ -189,15 +196,19 @@ class _Npz(Mapping[str, np.ndarray]):
 
 
 def _is_safetensors(data: bytes) -> bool:
-    """The format has no signature. It starts with the length of a JSON header, and then that header."""
+    """The format has no signature.
+
+    It starts with the 8-byte length of a JSON header, followed by the header.
+    """
     return data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= len(data)
 
 
 def _parse_safetensors(data: bytes, what: str) -> dict[str, np.ndarray]:
-    # Imported late: every pipeline that reads a field loads this module.
+    # Imported late, because every pipeline that reads a field loads this module.
     import safetensors
 
-    np.empty(len(data), np.uint8)  # This raises MemoryError, where the library would abort the process.
+    # If memory is short, raise MemoryError here. The library would abort the process.
+    np.empty(len(data), np.uint8)
     arrays = {}
     try:
         for name, tensor in sorted(safetensors.deserialize(bytes(data))):

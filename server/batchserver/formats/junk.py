@@ -1,13 +1,14 @@
-"""What file managers, archivers, notebooks and version control leave behind. It is no data, in any source.
+"""Recognizes *junk*: files left by file managers, archivers, notebooks and version control.
 
-The names are listed one by one, because a hidden file may be a real image that indexes already hold.
-Adding a name changes what a scan finds, so it calls for a new version of the sources' `scan_rules`.
+No source treats junk as data. The names are listed individually, rather than matching all hidden files,
+because a hidden file may be a real image that existing indexes contain. Adding a name changes what a scan
+finds, so it requires raising the sources' `scan_rules`.
 """
 
 import re
 
 JUNK = "it was left by a file manager, an archiver or a notebook"
-"""The reason with which a scan reports it."""
+"""The reason that a scan reports for leaving out junk. Indexes store this text."""
 
 _NAMES = (
     # macOS
@@ -33,7 +34,7 @@ _NAMES = (
     r"@eaDir",
     r"\#recycle",
     r"\.@__thumb",
-    # An archive that was unpacked by a tar which does not know the pax format
+    # Left when a pax archive is unpacked by a tar that does not support pax
     r"PaxHeaders?(?:\.[0-9]+)?",
     # Notebooks, Python and version control
     r"\.ipynb_checkpoints",
@@ -42,7 +43,7 @@ _NAMES = (
     r"\.hg",
     r"\.svn",
 )
-# The leading slash lets the search skip to the start of each name, since it runs for every record.
+# This runs for every record. The leading slash lets the search skip quickly to the start of each name.
 _JUNK_NAME = re.compile(f"/(?:{'|'.join(_NAMES)})/", re.IGNORECASE)
 
 
@@ -52,13 +53,13 @@ _UNFINISHED = re.compile(
 
 
 def is_unfinished(path: str, pattern: str) -> bool:
-    """Whether a writer or a downloader is still working on this file, or on one of its folders.
+    """Return whether the name of this file, or of one of its folders, marks an unfinished write or download.
 
-    A name that `pattern` spells out does not count, since the user has chosen it.
+    A name that appears literally in `pattern` is not counted, because the user selected it explicitly.
     """
     return any(_UNFINISHED.fullmatch(name) for name in set(path.split("/")) - set(pattern.split("/")))
 
 
 def is_junk(path: str) -> bool:
-    """Whether this relative path, written with `/`, is junk or lies in a folder that is."""
+    """Return whether this relative path, written with `/`, is junk or is inside a junk folder."""
     return _JUNK_NAME.search(f"/{path}/") is not None

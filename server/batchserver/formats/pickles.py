@@ -1,13 +1,20 @@
-"""Pickles and `torch.save` files, read without running code that they name, and within bounds.
+"""Loads pickles and `torch.save` files without running code that they name, and with limits on their size.
 
-No global that a pickle asks for is handed over as it is if it could reach further: `torch.load` is never
-called, `numpy.ndarray` cannot be called on a buffer, and state is set only on arrays, dtypes and dicts.
+A pickle is a program that can import and call anything. `_Unpickler` resolves only the names in `_ALLOWED`,
+plus torch's dtypes, and replaces most of them with restricted stand-ins. So `torch.load` is never called,
+`numpy.ndarray` cannot be called on a buffer, and state can be set only on arrays and dtypes. Only the `trust`
+argument of `load_pickle` lifts these restrictions.
 
-No size that a pickle claims is allocated before its bytes have been seen. A small pickle can still stand for
-a vast value, by naming one list many times or by giving a tensor a stride of 0, and whoever batches it would
-write that out in full. So a value's size in full is limited, in proportion to the size of the file.
+A `torch.save` file is a pickle in which tensors refer by key to *storages*, flat buffers that are stored
+outside the pickle. The current format is a zip with the pickle in `data.pkl` and each storage in `data/KEY`.
+The legacy format is a sequence of pickles, followed by the storages.
 
-Whether a pickle is a bad record depends on its bytes alone. A failure of this machine is passed on as it is.
+No size that a pickle claims is allocated before its bytes have been seen. A small pickle can still describe a
+huge value, by referring to one list many times or by giving a tensor a stride of 0, and batching would expand
+that value. So the *expanded size* of a value is limited in proportion to the size of the file.
+
+Whether a pickle is a bad record depends only on its bytes. Errors caused by the machine, such as a lack of
+memory or a missing module, are passed on.
 """
 
 import collections
@@ -26,19 +33,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from batchserver.core.errors import BadRecord, raise_if_out_of_memory
+from batchserver.formats.archives.zip import SUPPORTED_COMPRESSION, ZIP_SIGNATURE
 
 MAX_UNPACKED_BYTES = 2**31
 MAX_DEPTH = 100
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
-"""NumPy has no such type, so this one holds its bits."""
-# Written out in full, a value may take this much, plus this many times the size of its file.
-_FREE_BYTES = 16 << 20
-_GROWTH = 16
-_BYTES_A_VALUE = 16
+"""A stand-in dtype that holds the bits of bfloat16 values, because NumPy has no such type."""
+# The limit on a value's expanded size is the base, plus this multiple of the file's size.
+_BASE_LIMIT_BYTES = 16 << 20
+_MAX_EXPANSION = 16
+_BYTES_PER_VALUE = 16
 
 _NUMBERS = frozenset({int, float, bool, complex, type(None)})
-_ZIP_START = b"PK\x03\x04"
-# What `torch.save` wrote first before it wrote zip files, and still writes for a tensor inside a pickle.
+# The start of torch's legacy format, which it still uses for a tensor inside a plain pickle.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _STORAGE_DTYPES = {
     "DoubleStorage": "float64",
@@ -58,30 +65,33 @@ _STORAGE_DTYPES = {
 _ARRAY_DTYPES = frozenset({*_STORAGE_DTYPES.values(), "uint16", "uint32", "uint64"})
 
 
-class _Refused(Exception):
-    """The pickle may be sound, but is loaded only on trust. The message completes "its pickle ..."."""
+class _NeedsTrust(Exception):
+    """The pickle may be valid, but is loaded only if trusted. The message continues "its pickle ..."."""
 
 
-def _not_allowed(what: str) -> _Refused:
-    return _Refused(f"holds {what:.200}, but only arrays, tensors and plain containers are loaded")
+def _not_allowed(what: str) -> _NeedsTrust:
+    return _NeedsTrust(f"holds {what:.200}, but only arrays, tensors and plain containers are loaded")
 
 
 def load_pickle(data: bytes, trust: bool = False) -> Any:
-    """The value in a pickle or `torch.save` file, with tensors on the CPU.
+    """Return the value in a pickle or `torch.save` file, with tensors on the CPU.
 
-    `trust` lifts the allow-list and the limits.
+    With `trust`, a file that the allow-list or the limits reject is loaded without them.
     """
     with _as_bad_record("its pickle", "set `trust_pickles: true` if you trust whoever wrote the data"):
         try:
             return _load_allowed(data, as_arrays=False)
-        except _Refused:
+        except _NeedsTrust:
             if not trust:
                 raise
         return _load_anything(data)
 
 
 def load_pickled_arrays(data: bytes, what: str) -> Any:
-    """The same value with NumPy arrays in place of tensors, without torch. Messages start with `what`."""
+    """Like `load_pickle`, but return NumPy arrays instead of tensors, and never import torch.
+
+    Error messages start with `what`.
+    """
     with _as_bad_record(what, "save only the tensors, or a dict of them"):
         return _load_allowed(data, as_arrays=True)
 
@@ -90,51 +100,51 @@ def load_pickled_arrays(data: bytes, what: str) -> Any:
 def _as_bad_record(what: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except _Refused as refused:
+    except _NeedsTrust as refused:
         raise BadRecord(f"{what} {refused}; {fix}") from None
-    except Exception as error:  # damaged pickles raise nearly every type
+    except Exception as error:  # Damaged pickles raise almost every type of exception.
         raise_if_out_of_memory(error)
         if isinstance(error, ImportError) or getattr(error, "errno", None):
             raise
         raise BadRecord(f"{what} cannot be read: {error!r:.200}") from error
 
 
-class _Limit:
-    """The size that the value in one file may have, written out in full."""
+class _SizeLimit:
+    """The limit on the expanded size of the value in a file of `stored` bytes."""
 
     def __init__(self, stored: int) -> None:
         self._stored = stored
-        self._most = min(_FREE_BYTES + _GROWTH * stored, MAX_UNPACKED_BYTES)
+        self._max_bytes = min(_BASE_LIMIT_BYTES + _MAX_EXPANSION * stored, MAX_UNPACKED_BYTES)
         self._reused = 0
 
     def check(self, size: int) -> None:
-        if size > self._most:
-            raise _Refused(
-                f"of {self._stored:,} bytes unpacks to more than its limit of {self._most:,} "
-                f"({_FREE_BYTES >> 20} MiB plus {_GROWTH} times its size, "
+        if size > self._max_bytes:
+            raise _NeedsTrust(
+                f"of {self._stored:,} bytes unpacks to more than its limit of {self._max_bytes:,} "
+                f"({_BASE_LIMIT_BYTES >> 20} MiB plus {_MAX_EXPANSION} times its size, "
                 f"and {MAX_UNPACKED_BYTES >> 30} GiB at most)"
             )
 
     def count_reuse(self, value: Any) -> None:
-        """Loading itself may copy or hash a value each time that it is named, so this cannot wait."""
-        self._reused += _full_size(value, {})
+        """Count a repeated reference to `value` while loading, which may copy or hash it each time."""
+        self._reused += _expanded_size(value, {})
         self.check(self._reused)
 
 
-def _full_size(value: Any, sizes: dict[int, int], depth: int = 0) -> int:
-    """About the bytes of a copy that shares nothing. `sizes` has those of the containers met, by their id."""
+def _expanded_size(value: Any, sizes: dict[int, int], depth: int = 0) -> int:
+    """Estimate the bytes of a copy of `value` that shares nothing. `sizes` caches results by `id`."""
     if isinstance(value, str | bytes | bytearray):
-        return _BYTES_A_VALUE + len(value)
+        return _BYTES_PER_VALUE + len(value)
     if not isinstance(value, list | tuple | dict | set | frozenset):
         array_bytes = 0 if isinstance(value, type) else getattr(value, "nbytes", 0)
-        return _BYTES_A_VALUE + array_bytes
+        return _BYTES_PER_VALUE + array_bytes
     if id(value) not in sizes:
         if depth >= MAX_DEPTH:
-            raise _Refused(f"holds itself, or is nested more than {MAX_DEPTH} deep")
-        size = _BYTES_A_VALUE
+            raise _NeedsTrust(f"holds itself, or is nested more than {MAX_DEPTH} deep")
+        size = _BYTES_PER_VALUE
         items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
         for item in items:
-            size += _BYTES_A_VALUE if type(item) in _NUMBERS else _full_size(item, sizes, depth + 1)
+            size += _BYTES_PER_VALUE if type(item) in _NUMBERS else _expanded_size(item, sizes, depth + 1)
         sizes[id(value)] = size
     return sizes[id(value)]
 
@@ -144,7 +154,7 @@ def _is_legacy_torch(data: bytes) -> bool:
 
 
 def _load_anything(data: bytes) -> Any:
-    if data.startswith(_ZIP_START) or _is_legacy_torch(data):
+    if data.startswith(ZIP_SIGNATURE) or _is_legacy_torch(data):
         import torch
 
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
@@ -152,18 +162,18 @@ def _load_anything(data: bytes) -> Any:
 
 
 def _load_allowed(data: bytes, as_arrays: bool) -> Any:
-    limit = _Limit(len(data))
-    if data.startswith(_ZIP_START):
+    limit = _SizeLimit(len(data))
+    if data.startswith(ZIP_SIGNATURE):
         value = _load_torch_zip(data, limit, as_arrays)
     elif _is_legacy_torch(data):
         value = _load_torch_legacy(data, limit, as_arrays)
     else:
         value = _Unpickler(io.BytesIO(data), limit, as_arrays).load()
-    limit.check(_full_size(value, {}))
+    limit.check(_expanded_size(value, {}))
     return value
 
 
-def _load_torch_zip(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
+def _load_torch_zip(data: bytes, limit: _SizeLimit, as_arrays: bool) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(data))
     limit.check(sum(member.file_size for member in archive.infolist()))
     names = archive.namelist()
@@ -171,10 +181,10 @@ def _load_torch_zip(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
 
     def read(name: str) -> bytes:
         member = archive.getinfo(f"{folder}/{name}")
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.compress_type not in SUPPORTED_COMPRESSION:
             raise ValueError("it is compressed in a way that torch does not read")
         with archive.open(member) as file:
-            # Without a size, all is inflated before the stated size is looked at.
+            # Without a size argument, `read` would inflate all the data before checking the stated size.
             return file.read(member.file_size)
 
     if f"{folder}/byteorder" in names and read("byteorder") != b"little":
@@ -189,18 +199,22 @@ def _load_torch_zip(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
     return _Unpickler(io.BytesIO(read("data.pkl")), limit, as_arrays, storage).load()
 
 
-def _load_torch_legacy(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
-    """Five pickles (magic, version, system, value, storage keys), then each storage's count and bytes."""
+def _load_torch_legacy(data: bytes, limit: _SizeLimit, as_arrays: bool) -> Any:
+    """Load five pickles (magic, version, system, value, storage keys), then each storage's length and data.
+
+    Tensors are created over empty buffers while the value is unpickled, and the buffers are filled
+    afterwards.
+    """
     file = io.BytesIO(data)
     storages: dict[str, Any] = {}
     buffers: dict[str, bytearray] = {}
-    unclaimed = len(data)
+    bytes_left = len(data)
 
     def storage(dtype: Any, key: str, count: int) -> Any:
-        nonlocal unclaimed
+        nonlocal bytes_left
         if key not in storages:
-            unclaimed -= count * dtype.itemsize
-            if unclaimed < 0:
+            bytes_left -= count * dtype.itemsize
+            if bytes_left < 0:
                 raise EOFError("its tensors are cut short")
             buffers[key] = bytearray(count * dtype.itemsize)
             storages[key] = _flat_tensor(buffers[key], dtype)
@@ -217,11 +231,12 @@ def _load_torch_legacy(data: bytes, limit: _Limit, as_arrays: bool) -> Any:
 
 
 def _flat_tensor(buffer: bytearray, dtype: Any) -> Any:
+    """Wrap `buffer` as a 1-D NumPy array or torch tensor, depending on the library that `dtype` is from."""
     if isinstance(dtype, np.dtype):
         return np.frombuffer(buffer, dtype)
     import torch
 
-    if not buffer:  # `frombuffer` refuses an empty one
+    if not buffer:  # `frombuffer` rejects an empty buffer.
         return torch.empty(0, dtype=dtype)
     return torch.frombuffer(buffer, dtype=dtype)
 
@@ -233,11 +248,11 @@ def _tensor(
         raise _not_allowed("a conjugated or negated view of a tensor")
     if isinstance(storage, np.ndarray):
         return _strided_array(storage, offset, size, stride)
-    return storage.as_strided(size, stride, offset)  # checks the bounds
+    return storage.as_strided(size, stride, offset)  # This checks the bounds.
 
 
 def _strided_array(storage: np.ndarray, offset: int, size: Any, stride: Any) -> np.ndarray:
-    """The bounds are checked here, in integers that cannot overflow."""
+    """Like `Tensor.as_strided`. Bounds are checked with Python's integers, which cannot overflow."""
     shape = [operator.index(length) for length in _sequence(size)]
     steps = [operator.index(step) for step in _sequence(stride)]
     if 0 in shape:
@@ -250,7 +265,10 @@ def _strided_array(storage: np.ndarray, offset: int, size: Any, stride: Any) -> 
 
 
 def _array_stand_in(name: str) -> Any:
-    """For one of torch's names, or None. Each dtype is a new one, because a pickle can set its state."""
+    """Return NumPy's equivalent of a name in torch, or None if there is none.
+
+    Each call creates a new dtype, because a pickle can modify a dtype by setting its state.
+    """
     name = _STORAGE_DTYPES.get(name, name)
     if name == "Size":
         return lambda sizes=(): tuple(_sequence(sizes))
@@ -280,7 +298,7 @@ def _array_from_buffer(buffer: Any, dtype: Any, shape: Any, order: str, axes: An
 
 
 def _scalar(dtype: Any, raw: bytes) -> Any:
-    if not raw:  # an empty string
+    if not raw:  # An empty string has no bytes.
         return dtype.type()
     return np.frombuffer(raw, dtype)[0]
 
@@ -290,12 +308,16 @@ def _latin1(text: str, _encoding: str) -> bytes:
 
 
 def _sequence(items: Any) -> Any:
-    """Anything else, such as a tensor with a stride of 0, might take for ever to go through."""
+    """Require a list or tuple.
+
+    Iterating over anything else, such as a zero-stride tensor, might never end.
+    """
     if not isinstance(items, list | tuple):
-        raise TypeError(f"a {type(items).__name__} stands in place of a list")
+        raise TypeError(f"a {type(items).__name__} was found where a list was expected")
     return items
 
 
+# The globals that a pickle may name, and what it gets for each.
 _ALLOWED: dict[str, Any] = {
     "builtins.set": lambda items=(): set(_sequence(items)),
     "builtins.frozenset": lambda items=(): frozenset(_sequence(items)),
@@ -305,7 +327,7 @@ _ALLOWED: dict[str, Any] = {
     "_codecs.encode": _latin1,
     "collections.OrderedDict": lambda pairs=(): collections.OrderedDict(map(_sequence, _sequence(pairs))),
     "numpy.dtype": _dtype,
-    "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
+    "numpy.ndarray": None,  # Valid pickles only pass it to `_reconstruct`.
     "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
     "numpy._core.multiarray.scalar": _scalar,
     "numpy._core.numeric._frombuffer": _array_from_buffer,
@@ -316,7 +338,7 @@ _ALLOWED: dict[str, Any] = {
 
 
 def _counting_reuse(opcode: bytes) -> Callable[["_Unpickler"], None]:
-    """The handler of an opcode that names an earlier value again."""
+    """Return a handler for an opcode that refers to an earlier value, which also counts that value's size."""
     fetch: Any = pickle._Unpickler.dispatch[opcode[0]]
 
     def fetch_and_count(unpickler: "_Unpickler") -> None:
@@ -327,7 +349,10 @@ def _counting_reuse(opcode: bytes) -> Callable[["_Unpickler"], None]:
 
 
 class _Unpickler(pickle._Unpickler):
-    """The unpickler written in Python, because the one in C has no hooks on its opcodes."""
+    """A restricted unpickler. It extends the Python implementation, because the C one has no opcode hooks.
+
+    `storage` returns the storage for a dtype, key and length. Without it, references to storages are errors.
+    """
 
     stack: list[Any]
     read: Callable[[int], bytes]
@@ -335,7 +360,7 @@ class _Unpickler(pickle._Unpickler):
     def __init__(
         self,
         file: io.BytesIO,
-        limit: _Limit,
+        limit: _SizeLimit,
         as_arrays: bool,
         storage: Callable[[Any, str, int], Any] | None = None,
     ) -> None:
@@ -351,11 +376,11 @@ class _Unpickler(pickle._Unpickler):
             return _ALLOWED[f"{current}.{name}"]
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return functools.partial(_load_torch_legacy, limit=self.limit, as_arrays=self._as_arrays)
-        is_of_torch = module in ("torch", "torch.storage")
-        if is_of_torch and self._as_arrays:
+        is_torch_module = module in ("torch", "torch.storage")
+        if is_torch_module and self._as_arrays:
             if (stand_in := _array_stand_in(name)) is not None:
                 return stand_in
-        elif is_of_torch:
+        elif is_torch_module:
             import torch
 
             found = vars(torch).get(_STORAGE_DTYPES.get(name, name))
@@ -377,22 +402,22 @@ class _Unpickler(pickle._Unpickler):
         state = self.stack.pop()
         target = self.stack[-1]
         if isinstance(target, np.dtype):
-            # NumPy believes the sizes and flags in a state, so only those that it would write itself pass.
+            # NumPy trusts the sizes and flags in a state, so accept only those that it would write itself.
             own: Any = target.__reduce__()[2]
             if tuple(state[2:8]) != own[2:8]:
                 raise _not_allowed("an array of an unusual dtype")
             target.__setstate__(state)  # type: ignore[attr-defined]
         elif isinstance(target, np.ndarray) and target.size == 0:
-            # NumPy answers a vast shape with MemoryError, which must mean only that memory is short.
+            # NumPy raises MemoryError for a huge shape, but that error must mean that memory is short.
             shape, dtype, _is_fortran, raw = state[-4:]
             if math.prod(map(operator.index, _sequence(shape))) * dtype.itemsize != len(raw):
                 raise ValueError(f"an array's shape does not fit the {len(raw):,} bytes that it has")
             target.__setstate__(state)
-        elif not isinstance(target, collections.OrderedDict):  # a state dict's `_metadata` is left behind
+        elif not isinstance(target, collections.OrderedDict):  # A state dict's `_metadata` is dropped.
             raise _not_allowed(f"attributes for a {type(target).__name__}")
 
     def _load_bytearray(self) -> None:
-        """Python's own handler allocates the claimed size before it reads."""
+        """Replace Python's handler, which allocates the claimed size before reading."""
         (claimed,) = struct.unpack("<Q", self.read(8))
         data = self.read(claimed)
         if len(data) < claimed:

@@ -84,8 +84,7 @@ class Clip:
             raise ValueError("a clip needs at least one frame")
         tick = 1 / exact_rate(rate or 1)
         length = round(len(pictures) * tick * MICROSECONDS) if rate or len(pictures) > 1 else 0
-        no_keys = np.empty(0, np.int64)
-        timeline = Timeline(tick, np.arange(len(pictures)), length, no_keys, no_keys)
+        timeline = Timeline(tick, np.arange(len(pictures)), length)
         return cls(pictures[0], timeline, lambda frames: (pictures[frame] for frame in frames))
 
     @property

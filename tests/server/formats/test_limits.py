@@ -37,7 +37,7 @@ EXPECTED = {
     "stride 0": TOO_LARGE,
     "stride 0, legacy": TOO_LARGE,
     "stride 0, many": TOO_LARGE,
-    "a set of stride 0": "BadRecord: .* Tensor stands in place of a list",
+    "a set of stride 0": "BadRecord: .* Tensor was found where a list was expected",
     "a deflated file": TOO_LARGE,
     "gz members": "BuildFailed: the .gz fields of one batch, up to gz.tar/4, .* limit of 1 GiB",
 }

@@ -1,4 +1,4 @@
-"""Compressed tar files, known by their content."""
+"""Reads tar files compressed with gzip, bzip2 or xz. The compression is detected from the content."""
 
 import bz2
 import gzip
@@ -15,11 +15,15 @@ _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
-_PIECE = 1 << 18
+_PIECE_BYTES = 1 << 18
 
 
 class Unpacked:
-    """The content of a compressed file, read forward. Damage ends it early, and sets `damaged`."""
+    """The decompressed content of a file, which can only be read forward.
+
+    Damaged data does not raise an error. It ends the content early and sets `damaged`, so that the members
+    before the damage can still be used.
+    """
 
     def __init__(self, decompressing: Any) -> None:
         self._decompressing = decompressing
@@ -33,10 +37,10 @@ class Unpacked:
         self._piece = b""
         if not self.damaged:
             try:
-                self._piece = self._decompressing.read1(_PIECE)
+                self._piece = self._decompressing.read1(_PIECE_BYTES)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
                 raise_if_out_of_memory(error)
-                # gzip and bz2 report bad data as an OSError too, but only a failing disk gives an errno.
+                # gzip and bz2 also report bad data as an OSError, but only a real I/O error has an errno.
                 if getattr(error, "errno", None):
                     raise
                 self.damaged = True
@@ -66,10 +70,13 @@ class Unpacked:
 
 
 def unpacked(file: BinaryIO) -> Unpacked | None:
-    """None if `file` is not compressed. It must be at its start, and is left there."""
+    """Return the decompressed content of `file`, or None if it is not compressed.
+
+    `file` must be positioned at its start, and is left there.
+    """
     head = file.read(BLOCK)
     file.seek(0)
-    if not is_header(head):  # a member's name may begin with "BZh"
+    if not is_header(head):  # A plain tar starts with a member's name, which could be "BZh...".
         for magic, opener in _OPENERS.items():
             if head.startswith(magic):
                 return Unpacked(opener(file))

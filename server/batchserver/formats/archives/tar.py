@@ -1,11 +1,15 @@
-"""The members of a tar file (v7, ustar, GNU, PAX), in one pass that only moves forward.
+"""Reads the members of a tar file (v7, ustar, GNU or PAX) in one forward pass.
 
-`tarfile` is several times slower, and takes a damaged header for the end of the archive.
+We do not use `tarfile`, because it is several times slower and treats a damaged header as the end of the
+archive.
 
-A member is any number of extended headers (each with data of its own, such as a long name), then its own
-header, then its data. All are padded to blocks of 512 bytes, and a block of zeros ends the archive. Further
-archives may follow it, and are read too. Every header's checksum is verified, and whatever stops the pass
-before a clean end raises `TarDamage`.
+    extended headers (optional) | header | data | ...next member... | end marker
+
+An extended header has data of its own, such as a long name, which applies to the member that follows. Headers
+and data are padded to blocks of 512 bytes, and the end marker is a block of zeros. If more archives follow
+the marker, they are read too.
+
+Every header's checksum is verified. Anything that stops the pass before a clean end raises `TarDamage`.
 """
 
 import io
@@ -17,38 +21,40 @@ from batchserver.core.files import SeekableReader
 
 BLOCK = 512
 MAX_EXTENDED_HEADER = 1 << 20
-# More than the padding of any usual blocking factor.
+# This is more than the zero padding that any common blocking factor leaves after the end marker.
 _MAX_PADDING = 1 << 20
 
-# The reasons of `TarDamage`. Indexes store them.
+# The reasons for a `TarDamage`. Indexes store these texts, so they must not change.
 TRUNCATED = "shard is truncated"
 DAMAGED_HEADER = "shard has a damaged header"
 DATA_AFTER_END = "shard goes on after its end marker"
 
-_END = bytes(BLOCK)
+_END_MARKER = bytes(BLOCK)
 _MAX_SIZE = 1 << 62
 
-# Where a header keeps its fields.
+# The offsets of a header's fields.
 _NAME = slice(0, 100)
 _SIZE = slice(124, 136)
 _CHECKSUM = slice(148, 156)
 _KIND = 156
 _MAGIC = slice(257, 263)
 _NAME_PREFIX = slice(345, 500)
-_SPARSE_MAP_GOES_ON = 482
-_SPARSE_BLOCK_GOES_ON = 504
+_HEADER_HAS_MORE_SPARSE_MAP = 482
+_BLOCK_HAS_MORE_SPARSE_MAP = 504
 
-# The kinds of member.
-_FILES = b"0\x007"
-_WITHOUT_DATA = b"123456"
-_EXTENSIONS = b"xXgLK"
+# The values of a header's type flag.
+_FILE_KINDS = b"0\x007"
+_KINDS_WITHOUT_DATA = b"123456"
+_EXTENSION_KINDS = b"xXgLK"
 _FOLDER = ord("5")
 _SPARSE = ord("S")
 _LONG_NAME = ord("L")
-_PAX = b"xX"
+_PAX_KINDS = b"xX"
 
 
 class TarStream(Protocol):
+    """The methods that this module needs of a plain or decompressed file. Seeks only move forward."""
+
     def read(self, size: int, /) -> bytes: ...
     def seek(self, position: int, /) -> int: ...
     def tell(self) -> int: ...
@@ -58,13 +64,13 @@ class TarMember(NamedTuple):
     name: str
     kind: int
     start: int
-    """Where its first header begins, extended ones included."""
+    """The offset of the member's first header, including extended headers."""
     data_start: int
     size: int
 
     @property
     def is_file(self) -> bool:
-        return self.kind in _FILES
+        return self.kind in _FILE_KINDS
 
     @property
     def is_folder(self) -> bool:
@@ -72,20 +78,22 @@ class TarMember(NamedTuple):
 
 
 class TarDamage(Exception):
-    """The file cannot be read on from here."""
+    """The rest of the file cannot be read."""
 
     def __init__(self, reason: str, cut_member: str | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
         self.cut_member = cut_member
-        """The member inside whose data the file ends, if it does."""
+        """The member's name, if the file ends in the middle of a member's data."""
 
 
 def padded(size: int) -> int:
+    """Round `size` up to whole blocks."""
     return (size + BLOCK - 1) & -BLOCK
 
 
 def is_header(block: bytes) -> bool:
+    """Return whether `block` is a tar header with a correct checksum."""
     if len(block) < BLOCK:
         return False
     try:
@@ -98,19 +106,19 @@ def is_header(block: bytes) -> bool:
     if stated == (zlib.adler32(block) & 0xFFFF) - 1 + correction:
         return True
     unsigned = sum(block) + correction
-    signed = unsigned - 256 * sum(byte > 127 for byte in block)  # as some old writers add them
+    signed = unsigned - 256 * sum(byte > 127 for byte in block)  # Some old writers sum signed bytes.
     return stated in (unsigned, signed)
 
 
 def _number(field: bytes) -> int:
-    """Octal digits, or GNU's base 256 for what does not fit in them."""
+    """Parse a numeric field: octal digits, or GNU's base-256 form for large values."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:], "big")
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def _pax_values(data: bytes) -> dict[bytes, bytes]:
-    """Each record is `LENGTH key=value` and a line end, where the length counts all of it."""
+    """Parse PAX records. Each is `LENGTH key=value` and a newline, where LENGTH counts the whole record."""
     values = {}
     position = 0
     while position < len(data) and data[position]:
@@ -125,9 +133,9 @@ def _pax_values(data: bytes) -> dict[bytes, bytes]:
 
 
 def read_member(file: TarStream, start: int, first_block: bytes = b"") -> TarMember | None:
-    """The member whose headers begin at `start`, leaving `file` at its data. None at the end marker.
+    """Read the member whose headers begin at `start`, and leave `file` at the start of its data.
 
-    `first_block` is the block at `start`, if it has been read already.
+    Returns None at the end marker. Pass the block at `start` as `first_block` if it has already been read.
     """
     file.seek(start + len(first_block))
     position = start
@@ -135,14 +143,14 @@ def read_member(file: TarStream, start: int, first_block: bytes = b"") -> TarMem
     while True:
         header = first_block if first_block and position == start else file.read(BLOCK)
         if not is_header(header):
-            if header == _END:
+            if header == _END_MARKER:
                 return None
             raise TarDamage(TRUNCATED if len(header) < BLOCK else DAMAGED_HEADER)
         position += BLOCK
         kind = header[_KIND]
         try:
             size = _number(header[_SIZE])
-            if kind not in _EXTENSIONS:
+            if kind not in _EXTENSION_KINDS:
                 size = int(extended.get(b"size", size))
                 if not 0 <= size <= _MAX_SIZE:
                     raise ValueError("impossible size")
@@ -156,23 +164,23 @@ def read_member(file: TarStream, start: int, first_block: bytes = b"") -> TarMem
     if header[_NAME_PREFIX.start] and header[_MAGIC] == b"ustar\0":
         name = header[_NAME_PREFIX].partition(b"\0")[0] + b"/" + name
     if kind == _SPARSE:
-        goes_on = header[_SPARSE_MAP_GOES_ON]
-        while goes_on:
-            goes_on = file.read(BLOCK).ljust(BLOCK, b"\0")[_SPARSE_BLOCK_GOES_ON]
+        has_more = header[_HEADER_HAS_MORE_SPARSE_MAP]
+        while has_more:
+            has_more = file.read(BLOCK).ljust(BLOCK, b"\0")[_BLOCK_HAS_MORE_SPARSE_MAP]
             position += BLOCK
     if extended:
         name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
         if any(key.startswith(b"GNU.sparse.") for key in extended):
             kind = _SPARSE
-    if kind == 0 and name.endswith(b"/"):  # v7 has no kind for a folder
+    if kind == 0 and name.endswith(b"/"):  # v7 has no type flag for folders.
         kind = _FOLDER
-    if kind in _WITHOUT_DATA:
+    if kind in _KINDS_WITHOUT_DATA:
         size = 0
     return TarMember(name.decode("utf-8", "backslashreplace"), kind, start, position, size)
 
 
 def _read_extension(file: TarStream, kind: int, size: int) -> dict[bytes, bytes]:
-    """What an extended header says of the next member, under PAX's keys."""
+    """Read an extended header's data, and return the next member's attributes under their PAX keys."""
     if not 0 <= size <= MAX_EXTENDED_HEADER:
         raise ValueError("impossible size")
     data = file.read(padded(size))[:size]
@@ -181,13 +189,16 @@ def _read_extension(file: TarStream, kind: int, size: int) -> dict[bytes, bytes]
     if kind == _LONG_NAME:
         return {b"path": data.partition(b"\0")[0]}
     # Most PAX headers hold only times, and are not worth parsing.
-    if kind in _PAX and (b"path=" in data or b"size=" in data):
+    if kind in _PAX_KINDS and (b"path=" in data or b"size=" in data):
         return _pax_values(data)
     return {}
 
 
 def members(file: TarStream) -> Iterator[TarMember]:
-    """Each member, with `file` at its data. That a member was cut short shows only at the next step."""
+    """Yield each member, with `file` positioned at its data.
+
+    A member whose data is truncated is still yielded. The next iteration then raises `TarDamage`.
+    """
     start = 0
     while member := read_member(file, start) or _after_end_marker(file, start):
         yield member
@@ -200,7 +211,7 @@ def members(file: TarStream) -> Iterator[TarMember]:
 
 
 def _after_end_marker(file: TarStream, marker: int) -> TarMember | None:
-    """The first member of the next archive, as `cat a.tar b.tar` leaves it. None if only padding follows."""
+    """Return the first member of the next archive, as after `cat a.tar b.tar`, or None if there is none."""
     for start in range(marker + BLOCK, marker + _MAX_PADDING + 2 * BLOCK, BLOCK):
         block = file.read(BLOCK)
         if is_header(block):
@@ -209,12 +220,12 @@ def _after_end_marker(file: TarStream, marker: int) -> TarMember | None:
             break
         if len(block) < BLOCK:
             return None
-    # A download that reserves its file's size leaves a long stretch of zeros.
+    # Too many zeros also count as damage, because an unfinished download may have preallocated the file.
     raise TarDamage(DATA_AFTER_END)
 
 
 def member_file(file: TarStream, member: TarMember) -> BinaryIO:
-    """A member of an uncompressed tar as a file of its own, of which only what is asked for is read."""
+    """Open a member of an uncompressed tar as a seekable file, which reads only the parts that are used."""
     return io.BufferedReader(_MemberData(file, member), 4096)
 
 

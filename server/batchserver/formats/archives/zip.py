@@ -1,7 +1,13 @@
-"""Zip archives, read in place. `zipfile` reads the directory; a member then costs one range of bytes.
+"""Reads zip archives in place. `zipfile` parses the directory, and each member is then one range of bytes.
 
-Nothing is ever extracted, so a member's name is only a name. No member is given out whole unless it has the
-size and the CRC that the directory stated when it was indexed.
+    local header | data, stored or deflated | optional descriptor | ...next member... | directory
+
+The directory states each member's offset, sizes and CRC, and the index keeps them. The CRC is repeated in the
+local header, or in the descriptor if the writer could not seek. `content` returns a member only if it has the
+indexed size and CRC. If it does not, the repeated CRC tells a damaged member (`BadRecord`) from an archive
+that was rewritten (`NotTheMember`).
+
+Nothing is extracted to disk, so a member's name is never used as a path.
 """
 
 import contextlib
@@ -16,48 +22,50 @@ from batchserver.core.errors import BadRecord, ConfigError, raise_if_out_of_memo
 # The signature, the CRC, and the lengths of the name and of the extra field.
 _LOCAL_HEADER = struct.Struct("<4s10xI8xHH")
 LOCAL_HEADER_BYTES = _LOCAL_HEADER.size
-_SIGNATURE = b"PK\x03\x04"
-# A header with the longest name and extra field, and the descriptor that may follow the data.
-_MOST_AROUND_DATA = LOCAL_HEADER_BYTES + 2 * 0xFFFF + 24
+ZIP_SIGNATURE = b"PK\x03\x04"
+SUPPORTED_COMPRESSION = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+# The size of a header with the longest name and extra field, plus the descriptor.
+_MAX_OVERHEAD_BYTES = LOCAL_HEADER_BYTES + 2 * 0xFFFF + 24
 _ENCRYPTED = 0x1
 _NAME_IS_UTF8 = 0x800
 
 
 class ZipMember(NamedTuple):
-    """Indexes store it as a list, so the order is frozen."""
+    """A file in a zip. Indexes store it as a list, so the order of the fields must not change."""
 
     name: str
     size: int
     start: int
     end: int
-    """The range that holds its header, its data and its descriptor."""
+    """`start` and `end` enclose the member's local header, data and descriptor."""
     packed_size: int
     is_deflated: bool
     crc: int
 
 
 class NotTheMember(Exception):
-    """The bytes at a member's place are those of something else."""
+    """The bytes at a member's offset do not belong to that member, so the archive has changed."""
 
 
 def directory(file: BinaryIO, url: str) -> tuple[list[ZipMember], list[str]]:
-    """The files of a zip in their stored order, and the names of its links."""
-    damaged = f"{url} is no zip, or is cut short or damaged; fetch or write it again, as a single file"
-    starts_with_member = file.read(len(_SIGNATURE)) == _SIGNATURE
+    """Return the files of a zip in the order of their offsets, and the names of its symbolic links."""
+    damaged = f"{url} is not a zip, or is cut short or damaged; fetch or write it again, as a single file"
+    starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
     try:
         archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
         raise ConfigError(damaged) from None
     infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
     bounds = [*(info.header_offset for info in infos), archive.start_dir]
-    # A zip that is cut short just after an .npz ends like a zip, but with the directory of that member.
+    # If a zip is truncated just after a nested zip (such as an .npz), `zipfile` finds the nested directory
+    # instead. The first member then does not start at offset 0.
     if bounds[0] < 0 or (starts_with_member and bounds[0] > 0):
         raise ConfigError(damaged)
 
     members = []
     links = []
     for info, next_start in zip(infos, bounds[1:], strict=True):
-        name = _name_of(info)
+        name = _member_name(info)
         if not name or info.filename.endswith(("/", "\\")):
             continue
         if stat.S_ISLNK(info.external_attr >> 16):
@@ -67,42 +75,42 @@ def directory(file: BinaryIO, url: str) -> tuple[list[ZipMember], list[str]]:
         start = info.header_offset
         if start + LOCAL_HEADER_BYTES + info.compress_size > next_start:
             raise ConfigError(damaged)
-        end = min(next_start, start + info.compress_size + _MOST_AROUND_DATA)
+        end = min(next_start, start + info.compress_size + _MAX_OVERHEAD_BYTES)
         is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
         members.append(ZipMember(name, info.file_size, start, end, info.compress_size, is_deflated, info.CRC))
     return members, links
 
 
-def _name_of(info: zipfile.ZipInfo) -> str:
-    """Relative and with `/`. As in `unzip`, what would lead out of the archive is dropped."""
+def _member_name(info: zipfile.ZipInfo) -> str:
+    """Return a relative path with `/`. As in `unzip`, `..` and leading slashes are dropped."""
     name = info.filename
     if not info.flag_bits & _NAME_IS_UTF8 and not name.isascii():
-        # macOS writes UTF-8 without saying so, which `zipfile` takes for code page 437.
+        # macOS writes UTF-8 without setting the flag, so `zipfile` has decoded it as code page 437.
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    steps = name.replace("\\", "/").split("/")
-    return "/".join(step for step in steps if step not in ("", ".", ".."))
+    parts = name.replace("\\", "/").split("/")
+    return "/".join(part for part in parts if part not in ("", ".", ".."))
 
 
 def _require_readable(info: zipfile.ZipInfo, url: str) -> None:
     if info.flag_bits & _ENCRYPTED:
         raise ConfigError(f"{url} is encrypted; unpack the zip, or write it again without a password")
-    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    if info.compress_type not in SUPPORTED_COMPRESSION:
         raise ConfigError(
             f"{url} is neither stored nor deflated; unpack the zip, or write it again with `zip -r -0`"
         )
 
 
 def header_length(head: bytes | memoryview) -> int:
-    """Of the local header that `head` begins with."""
+    """Return the length of the local header at the start of `head`."""
     signature, _, name_length, extra_length = _LOCAL_HEADER.unpack_from(head)
-    if signature != _SIGNATURE:
+    if signature != ZIP_SIGNATURE:
         raise NotTheMember
     return LOCAL_HEADER_BYTES + name_length + extra_length
 
 
 def data_offset(member: ZipMember, head: bytes) -> int:
-    """Where a member's data begins in `head`, which was read from its `start`."""
+    """Return the offset of a member's data in `head`, which holds the bytes from `member.start` onwards."""
     offset = header_length(head)
     _, stated_crc, _, _ = _LOCAL_HEADER.unpack_from(head)
     # A writer that cannot seek leaves the header's CRC at 0.
@@ -112,14 +120,14 @@ def data_offset(member: ZipMember, head: bytes) -> int:
 
 
 def content(member: ZipMember, stored: memoryview) -> bytes:
-    """A member's data, from the bytes between its `start` and its `end`."""
+    """Return a member's verified data. `stored` holds the bytes from `member.start` to `member.end`."""
     data_start = header_length(stored)
     data_end = data_start + member.packed_size
     packed = stored[data_start:data_end]
     data = _inflated(packed, member.size) if member.is_deflated else bytes(packed)
     if len(data) == member.size and zlib.crc32(data) == member.crc:
         return data
-    # The CRC is stated again in the header or after the data. If that is the indexed one, so is the member.
+    # If the header or the descriptor has the indexed CRC, this is the right member, but it is damaged.
     _, stated_crc, _, _ = _LOCAL_HEADER.unpack_from(stored)
     descriptor = bytes(stored[data_end : data_end + 8])
     if stated_crc != member.crc and struct.pack("<I", member.crc) not in descriptor:
@@ -128,7 +136,10 @@ def content(member: ZipMember, stored: memoryview) -> bytes:
 
 
 def _inflated(packed: memoryview, size: int) -> bytes:
-    """It stops one byte after `size`, whatever the stream would give. Empty if that is damaged."""
+    """Inflate at most `size + 1` bytes, enough to detect excess data.
+
+    Return no bytes if the data is damaged.
+    """
     try:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, size + 1)
     except zlib.error as error:

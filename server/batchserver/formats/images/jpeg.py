@@ -1,7 +1,11 @@
-"""The header of a plain JPEG, read in a fraction of the time that Pillow or libjpeg-turbo take to open it.
+"""Reads the header of a plain JPEG, in a fraction of the time that Pillow or libjpeg-turbo take to open it.
 
-This runs for nearly every sample. It answers only where there can be no dispute: an upright file of 8-bit
-grey or colour, with the usual subsampling and well-formed segments. All others are left to the libraries.
+A JPEG is a start marker and a series of segments, followed by the compressed pixels. The frame segment has
+the size and the subsampling, APP1 segments have EXIF or XMP, and APP2 segments have the ICC profile.
+
+This code runs for nearly every sample. It handles only *plain* files, on which all libraries agree: upright,
+8-bit greyscale or colour, with a common subsampling and well-formed segments. For any other file it returns
+None, and the caller asks the libraries.
 """
 
 import re
@@ -19,15 +23,17 @@ _APP0 = 0xE0
 _APP1 = 0xE1
 _APP2 = 0xE2
 
-_FRAME = struct.Struct(">BHH")  # bits, height and width; then a count of channels, and 3 bytes for each
+# A frame segment starts with the bit depth, height and width. The number of channels follows, and then 3
+# bytes for each channel, of which the second is its subsampling.
+_FRAME = struct.Struct(">BHH")
 _MODES_BY_SAMPLING = {b"\x11": "L", b"\x11\x11\x11": "RGB", b"\x21\x11\x11": "RGB", b"\x22\x11\x11": "RGB"}
 
 _EXIF_MARK = b"Exif\0\0"
 _XMP_MARK = b"http://ns.adobe.com/xap/1.0/\0"
 _PROFILE_MARK = b"ICC_PROFILE\0"
-_XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
+_XMP_NOT_UPRIGHT = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 _EXIF_ENTRY_BYTES = 12
-# By byte order: the EXIF entry that says "upright". Its first two bytes are the orientation's tag.
+# For each byte order, the EXIF entry for the upright orientation. Its first two bytes are the tag.
 _UPRIGHT_ENTRIES: dict[bytes, tuple[Literal["little", "big"], bytes]] = {
     b"II": ("little", b"\x12\x01\x03\0\x01\0\0\0\x01\0"),
     b"MM": ("big", b"\x01\x12\0\x03\0\0\0\x01\0\x01"),
@@ -35,7 +41,7 @@ _UPRIGHT_ENTRIES: dict[bytes, tuple[Literal["little", "big"], bytes]] = {
 
 
 def skim_plain_jpeg(data: bytes) -> tuple[int, int, str, bytes | None] | None:
-    """Width, height, Pillow's mode and the colour profile. None if the file is not plain."""
+    """Return the width, height, Pillow's mode and the ICC profile, or None if the file is not plain."""
     frame = None
     profile = None
     end = len(START_OF_IMAGE)
@@ -50,7 +56,7 @@ def skim_plain_jpeg(data: bytes) -> tuple[int, int, str, bytes | None] | None:
                 continue
             if marker in _PLAIN_FRAMES and frame is None:
                 frame = data[start:end]
-            elif marker < _APP0 or (marker == _APP1 and _may_turn(data, start, end)):
+            elif marker < _APP0 or (marker == _APP1 and _may_have_orientation(data, start, end)):
                 return None
             elif marker == _APP2 and data.startswith(_PROFILE_MARK, start):
                 start += len(_PROFILE_MARK)
@@ -73,10 +79,10 @@ def skim_plain_jpeg(data: bytes) -> tuple[int, int, str, bytes | None] | None:
     return width, height, mode, profile or None
 
 
-def _may_turn(data: bytes, start: int, end: int) -> bool:
-    """Whether an APP1 segment might ask for a turn. It errs only towards yes."""
+def _may_have_orientation(data: bytes, start: int, end: int) -> bool:
+    """Return False only if this APP1 segment certainly leaves the image upright."""
     if data.startswith(_XMP_MARK, start):
-        return _XMP_TURN.search(data, start, end) is not None
+        return _XMP_NOT_UPRIGHT.search(data, start, end) is not None
     if not data.startswith(_EXIF_MARK, start):
         return False
     start += len(_EXIF_MARK)
@@ -88,5 +94,5 @@ def _may_turn(data: bytes, start: int, end: int) -> bool:
     count = int.from_bytes(data[directory : directory + 2], order)
     entries_end = directory + 2 + _EXIF_ENTRY_BYTES * count
     if entries_end > end:
-        return True  # they may go on in the next segment
+        return True  # The entries may continue in the next segment.
     return upright_entry[:2] in data[directory + 2 : entries_end].replace(upright_entry, b"")

@@ -1,9 +1,11 @@
-"""Opening an image with Pillow, so that the result depends on the file alone.
+"""Opens images with Pillow in such a way that the result depends only on the file.
 
-Pillow keeps its options in module globals, which any import may have set: `LOAD_TRUNCATED_IMAGES = True` is
-in half of all training scripts. While an image is open here they have the values below, and afterwards the
-user's again. Only damage is a `BadRecord`. A lack of memory, a missing codec or a failing disk says nothing
-about the file, and is raised as something else.
+Pillow keeps its options in module globals, which any imported module may have changed. For example, many
+training scripts set `LOAD_TRUNCATED_IMAGES = True`. Inside `using_pillow` the options have the fixed values
+below, and afterwards the user's values are restored.
+
+Only a damaged file raises `BadRecord`. A lack of memory, a missing codec or a failing disk says nothing about
+the file, so each raises a different error.
 """
 
 import contextlib
@@ -24,10 +26,13 @@ from batchserver.core.errors import (
 )
 
 RASTER_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "ICO", "TGA")
-"""Pillow also knows video, HDF5 and PostScript, for which it runs another program. TGA has no mark: last."""
+"""The formats that we try, in order. TGA is last because it has no signature.
+
+Pillow's other formats include video, HDF5 and PostScript, for which it would run an external program.
+"""
 
 MAX_METADATA_BYTES = 32 << 20
-"""Of one PNG chunk, once inflated. A longer one is skipped."""
+"""The limit on the inflated size of one PNG chunk. A longer chunk is skipped."""
 
 _OPTIONS = {
     (ImageFile, "LOAD_TRUNCATED_IMAGES"): False,
@@ -38,13 +43,16 @@ _OPTIONS = {
     (TiffImagePlugin, "READ_LIBTIFF"): False,
 }
 _AVIF_MARKS = (b"ftypavif", b"ftypavis")
-_AVIF_DECODER_BYTES = 16 << 20  # more than libavif needs to parse a file
-# A damaged offset makes a seek fail with one of these. Any other number comes from the storage.
+_AVIF_DECODER_BYTES = 16 << 20  # This is more than libavif needs to parse a file.
+# A damaged offset in a file makes a seek fail with one of these. Any other errno comes from the storage.
 _ERRNOS_OF_DAMAGE = (None, errno.EINVAL, errno.EOVERFLOW)
 
 
-class _Options:
-    """Pillow's globals. The first thread to enter sets them, and the last to leave puts them back."""
+class _PillowOptions:
+    """Overrides Pillow's globals.
+
+    The first thread to enter sets them, and the last to leave restores them.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -71,16 +79,16 @@ class _Options:
                     setattr(module, name, value)
 
 
-_options = _Options()
+_options = _PillowOptions()
 
 
 @contextlib.contextmanager
 def using_pillow(max_pixels: int) -> Iterator[None]:
-    """Inside, Pillow's options are fixed, and what it raises because of the file becomes a `BadRecord`."""
+    """Fix Pillow's options inside the block, and convert errors caused by the file to `BadRecord`."""
     try:
         with _options.fixed(max_pixels):
             yield
-    except Exception as error:  # Pillow reports damage with a dozen exception types
+    except Exception as error:  # Pillow reports damage with many types of exception.
         raise_unless_damage(error)
         if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
             raise BadRecord(f"the image is over {max_pixels:,} pixels; raise max_image_pixels") from None
@@ -88,7 +96,7 @@ def using_pillow(max_pixels: int) -> Iterator[None]:
 
 
 def raise_unless_damage(error: Exception) -> None:
-    """Return only if the file's bytes are to blame for an error of Pillow's."""
+    """Return if an error from Pillow was caused by the file's bytes. Otherwise raise the real cause."""
     if isinstance(error, BatchServerError):
         raise error
     raise_if_out_of_memory(error)
@@ -99,14 +107,14 @@ def raise_unless_damage(error: Exception) -> None:
         raise _missing_codec(str(error)) from error
     if isinstance(error, Warning) and not isinstance(error, Image.DecompressionBombWarning):
         raise ConfigError(
-            f"a warnings filter makes an error of Pillow's warning {str(error)!r}; exempt the module PIL"
+            f"a warnings filter turned Pillow's warning {str(error)!r} into an error; exempt the module PIL"
         ) from error
 
 
 def open_image(file: BinaryIO) -> Image.Image:
-    """Read the header, inside `using_pillow`.
+    """Open an image without decoding it. Call this inside `using_pillow`.
 
-    Unlike `Image.open`, this tells a missing codec from an unknown format, and opens an image of any size.
+    Unlike `Image.open`, this distinguishes a missing codec from an unknown format, and has no size limit.
     """
     Image.init()
     file.seek(0)
@@ -126,13 +134,14 @@ def open_image(file: BinaryIO) -> Image.Image:
                 file.seek(0)
                 return factory(file, "")
         except SyntaxError:
-            continue  # a plugin's way to say that the file is not in its format
+            continue  # A plugin raises this if the file is not in its format.
         except Exception as error:
             raise_unless_damage(error)
             if name == "WEBP":
                 _rule_out_lack_of_memory_for_webp(file)
             elif name == "AVIF":
-                # A failure to allocate its decoder has no wording of its own. Then this raises MemoryError.
+                # libavif reports a failed allocation like damage. If memory is short, this raises
+                # MemoryError.
                 np.empty(_AVIF_DECODER_BYTES, np.uint8)
             if accept and len(prefix) == 16:
                 damage = damage or error
@@ -140,9 +149,9 @@ def open_image(file: BinaryIO) -> Image.Image:
 
 
 def _rule_out_lack_of_memory_for_webp(file: BinaryIO) -> None:
-    """Opening a WebP allocates two canvases, and Pillow reports a failure to do so as it reports damage.
+    """Raise `MemoryError` if there is not enough memory to open this WebP.
 
-    If that is what happened, this raises MemoryError.
+    Opening a WebP allocates two canvases, and Pillow reports a failed allocation in the same way as damage.
     """
     file.seek(12)
     chunk = file.read(18)
@@ -153,7 +162,7 @@ def _rule_out_lack_of_memory_for_webp(file: BinaryIO) -> None:
         width, height = (sides & 0x3FFF) + 1, (sides >> 14 & 0x3FFF) + 1
     else:
         width, height = (int.from_bytes(chunk[at : at + 2], "little") & 0x3FFF for at in (14, 16))
-    # A damaged header may state any size, which must not fail the request.
+    # A damaged header may state any size, and must make the record bad rather than fail the request.
     if width * height <= (Image.MAX_IMAGE_PIXELS or 0):
         np.empty((2, height, width, 4), np.uint8)
 

@@ -1,8 +1,10 @@
-"""A PNG file's chunks, sorted into pixels and metadata.
+"""Separates a PNG file's pixel chunks from its metadata chunks.
 
-Pillow refuses a whole file for one text chunk that is long or damaged, and finds an orientation that follows
-the pixels only by decoding them. So it is shown the chunks that make up the pixels and no others, and the few
-chunks of metadata that matter are read one by one.
+A PNG is a signature followed by chunks. Each chunk has a length, a four-letter kind, content and a CRC.
+
+Pillow rejects a whole file if one text chunk is too long or damaged. It also has to decode the pixels to find
+an orientation that is stored after them. So we give Pillow a copy of the file with only the chunks that
+define the pixels, and separately parse the few metadata chunks that matter, ignoring damaged ones.
 """
 
 import io
@@ -16,52 +18,55 @@ from batchserver.formats.images.pillow import raise_unless_damage
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
-_FRAME = struct.Struct(">I4s")  # a chunk's length and kind; its content and a checksum follow
+_CHUNK_HEADER = struct.Struct(">I4s")  # A chunk's length and kind.
 _CHECKSUM_BYTES = 4
-_DESCRIBE_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"acTL", b"fcTL")
-_HOLD_PIXELS = (b"IDAT", b"fdAT")
-_HOLD_TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_DESCRIPTION_KINDS = (b"IHDR", b"PLTE", b"tRNS", b"acTL", b"fcTL")
+_PIXEL_KINDS = (b"IDAT", b"fdAT")
+_TEXT_KINDS = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_MAX_DESCRIPTION_BYTES = 1 << 16  # the longest valid one is a palette, of 768 bytes
-_TAIL_BYTES = 96 << 10  # writers cut the pixels into chunks of 8 to 64 KiB
+_MAX_DESCRIPTION_BYTES = 1 << 16  # The longest valid description is a palette of 768 bytes.
+_TAIL_BYTES = 96 << 10  # Writers split the pixels into chunks of 8 to 64 KiB.
 
 
-class _Chunk(NamedTuple):
+class _PngChunk(NamedTuple):
     kind: bytes
     start: int
     length: int
 
     @property
     def content_start(self) -> int:
-        return self.start + _FRAME.size
+        return self.start + _CHUNK_HEADER.size
 
     @property
     def end(self) -> int:
         return self.content_start + self.length + _CHECKSUM_BYTES
 
 
-class Png:
-    """Use it inside `using_pillow`. A file that is cut short is left for Pillow to refuse."""
+class PngChunks:
+    """The chunks of one PNG file. Use it inside `using_pillow`. Truncation is left for Pillow to report."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._head = bytearray(SIGNATURE)
-        self._metadata: dict[bytes, _Chunk] = {}
+        self._metadata: dict[bytes, _PngChunk] = {}
         self._is_animated = False
         first = self._read_up_to_pixels()
         self._pixels_start = first.start if first else 0
         self._pixels_end = self._read_past_pixels(first) if first else 0
 
     def stripped(self, with_pixels: bool) -> io.BytesIO:
-        """The file without its metadata. Without its pixels, it can be opened but not decoded."""
+        """Return the file without metadata.
+
+        Without `with_pixels`, the result can be opened but not decoded.
+        """
         wanted = self._pixels_end - self._pixels_start
         if not with_pixels:
-            wanted = min(wanted, _FRAME.size + 4)  # an fdAT chunk begins with its sequence number
+            wanted = min(wanted, _CHUNK_HEADER.size + 4)  # An fdAT chunk begins with a sequence number.
         self._file.seek(self._pixels_start)
         return io.BytesIO(bytes(self._head) + self._file.read(wanted))
 
     def info(self) -> dict[Any, Any]:
-        """The colour profile and what may hold an orientation, as in Pillow's `Image.info`."""
+        """Return the ICC profile and any metadata that may hold an orientation, as in `Image.info`."""
         parser = PngImagePlugin.PngStream(self._file)
         for chunk in self._metadata.values():
             self._file.seek(chunk.content_start)
@@ -71,10 +76,11 @@ class Png:
                 raise_unless_damage(error)
         return parser.im_info
 
-    def _read_up_to_pixels(self) -> _Chunk | None:
+    def _read_up_to_pixels(self) -> _PngChunk | None:
+        """Collect the chunks that precede the pixels, and return the first chunk after them."""
         chunk = self._chunk_at(len(SIGNATURE))
-        while chunk and chunk.kind not in (*_HOLD_PIXELS, b"IEND"):
-            if chunk.kind in _DESCRIBE_PIXELS:
+        while chunk and chunk.kind not in (*_PIXEL_KINDS, b"IEND"):
+            if chunk.kind in _DESCRIPTION_KINDS:
                 self._file.seek(chunk.start)
                 self._head += self._file.read(min(chunk.end - chunk.start, _MAX_DESCRIPTION_BYTES))
                 self._is_animated |= chunk.kind == b"acTL"
@@ -82,13 +88,13 @@ class Png:
             chunk = self._chunk_at(chunk.end)
         return chunk
 
-    def _read_past_pixels(self, first: _Chunk) -> int:
-        """Note the metadata that follows the first frame's pixels, and return where those end."""
+    def _read_past_pixels(self, first: _PngChunk) -> int:
+        """Record the metadata that follows the first frame's pixels, and return the offset where they end."""
         end = first.end
         chunk = self._chunk_at(end)
         if chunk and chunk.kind == b"IDAT" and not self._is_animated:
-            chunk = self._last_pixels(chunk.start) or chunk
-        while chunk and chunk.kind in _HOLD_PIXELS:
+            chunk = self._last_pixel_chunk(chunk.start) or chunk
+        while chunk and chunk.kind in _PIXEL_KINDS:
             end = chunk.end
             chunk = self._chunk_at(end)
         while chunk and chunk.kind not in (b"fcTL", b"IEND"):
@@ -96,37 +102,37 @@ class Png:
             chunk = self._chunk_at(chunk.end)
         return end
 
-    def _last_pixels(self, earliest: int) -> _Chunk | None:
-        """Look for the last IDAT chunk near the file's end, so that an index need not read all before it."""
+    def _last_pixel_chunk(self, earliest: int) -> _PngChunk | None:
+        """Search the file's tail for the last IDAT chunk, so that a scan need not read the earlier ones."""
         tail_start = max(earliest, self._file.seek(0, io.SEEK_END) - _TAIL_BYTES)
         self._file.seek(tail_start)
         tail = self._file.read(_TAIL_BYTES)
         at = tail.rfind(b"IDAT")
         if at < 4:
             return None
-        length, kind = _FRAME.unpack_from(tail, at - 4)
+        length, kind = _CHUNK_HEADER.unpack_from(tail, at - 4)
         checksum_at = at + len(kind) + length
         checksum = zlib.crc32(tail[at:checksum_at]).to_bytes(_CHECKSUM_BYTES, "big")
         if not tail.startswith(checksum, checksum_at):
-            return None  # those four letters were there by chance
-        return _Chunk(kind, tail_start + at - 4, length)
+            return None  # "IDAT" occurred by chance in other data.
+        return _PngChunk(kind, tail_start + at - 4, length)
 
-    def _chunk_at(self, start: int) -> _Chunk | None:
-        """None at the end of the file, and at what is no chunk."""
+    def _chunk_at(self, start: int) -> _PngChunk | None:
+        """Return the chunk at `start`, or None at the end of the file or if the bytes are not a chunk."""
         self._file.seek(start)
-        frame = self._file.read(_FRAME.size)
-        if len(frame) < _FRAME.size:
+        header = self._file.read(_CHUNK_HEADER.size)
+        if len(header) < _CHUNK_HEADER.size:
             return None
-        length, kind = _FRAME.unpack(frame)
+        length, kind = _CHUNK_HEADER.unpack(header)
         if not PngImagePlugin.is_cid(kind):
             return None
-        return _Chunk(kind, start, length)
+        return _PngChunk(kind, start, length)
 
-    def _note_metadata(self, chunk: _Chunk) -> None:
-        """As in Pillow, the last of a kind counts."""
+    def _note_metadata(self, chunk: _PngChunk) -> None:
+        """Remember a chunk if it has metadata that matters. As in Pillow, the last chunk of a kind wins."""
         if chunk.kind in (b"iCCP", b"eXIf"):
             self._metadata[chunk.kind] = chunk
-        elif chunk.kind in _HOLD_TEXT:
+        elif chunk.kind in _TEXT_KINDS:
             self._file.seek(chunk.content_start)
             keyword = self._file.read(min(chunk.length, 32)).partition(b"\0")[0]
             if keyword in _ORIENTATION_KEYWORDS:

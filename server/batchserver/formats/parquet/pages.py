@@ -1,12 +1,15 @@
-"""One page of a binary column.
+"""Decodes one page of a binary column.
 
     header | repetition levels | definition levels | values
 
-Levels say where lists begin and which entries are null. A column that cannot repeat, or cannot be null, has
-no such levels, and a dictionary page has none at all. In a data page of version 1, each section of levels
-begins with its length, and levels and values are compressed together. In version 2 the header has the
-lengths, and only the values are compressed. Plain values follow each other, each after its length in four
-bytes.
+Everything after the header is the page's *body*. Repetition levels mark where lists begin, and definition
+levels mark which entries are null. A column that has no lists, or cannot be null, omits the corresponding
+levels, and a dictionary page has neither.
+
+In a version 1 data page, each section of levels starts with its length, and the whole body is compressed. In
+version 2, the header has those lengths, and only the values are compressed.
+
+Values are either *plain*, each preceded by its length in four bytes, or indices into the dictionary page.
 """
 
 import enum
@@ -24,7 +27,7 @@ Bytes = bytes | memoryview
 
 LENGTH = struct.Struct("<I")
 MAX_COMPRESSED_PAGE_BYTES = 32 << 20
-"""Before or after decompression. A larger page costs too much to decompress for one of its values."""
+"""The limit before and after decompression. A larger page is too costly to decompress for a single value."""
 
 _DATA_PAGE = 0
 _DICTIONARY_PAGE = 2
@@ -33,17 +36,21 @@ _PLAIN = 0
 _PLAIN_DICTIONARY = 2
 _RLE = 3
 _RLE_DICTIONARY = 8
-# fastparquet puts this many zeros after a page's values.
+# fastparquet appends this many zero bytes to a page's values.
 _PADDING = 8
 _GZIP_WINDOW = 31
+_WRONG_LENGTH = "a page's length differs from the length in its header"
 
 
 class Unsupported(Exception):
-    """The file may be sound, but this module does not know how it is written. pyarrow must read it."""
+    """The file may be valid, but it uses a feature that is not implemented here. pyarrow must read it."""
 
 
 class Codec(enum.IntEnum):
-    """Those whose decompressed length can be checked, by their numbers in the format."""
+    """The supported codecs, by their numbers in the format.
+
+    For these, we can verify the decompressed length.
+    """
 
     NONE = 0
     SNAPPY = 1
@@ -51,29 +58,32 @@ class Codec(enum.IntEnum):
     ZSTD = 6
 
 
-class Page(NamedTuple):
+class PageHeader(NamedTuple):
     header_length: int
     stored_length: int
-    """Of the body, which is all that follows the header."""
+    """The length of the body in the file."""
     full_length: int
-    """Of the body, once it is decompressed."""
+    """The length of the body after decompression."""
     checksum: int | None
     codec: Codec
     entry_count: int
-    """Entries include nulls and empty lists."""
+    """The number of entries, including nulls and empty lists."""
     is_dictionary: bool
     has_indices: bool
-    """Its values are indices into the dictionary page, not plain."""
+    """Whether the values are indices into the dictionary page, rather than plain values."""
     level_lengths: tuple[int, int] | None
-    """Of both sections of levels. None where the body states them."""
+    """The lengths of the repetition and definition levels, or None if they are stored in the body."""
 
     @property
     def length(self) -> int:
         return self.header_length + self.stored_length
 
 
-def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
-    """Of the page that `data` begins with. `level_sections` is 0, 1 for a nullable column, or 2 in a list."""
+def read_page_header(data: Bytes, codec: Codec, level_sections: int) -> PageHeader:
+    """Parse the page header at the start of `data`.
+
+    `level_sections` is 0 for a required column, 1 for a nullable column, and 2 for a column of lists.
+    """
     reader = ThriftReader(data)
     header = reader.struct()
     kind = header.size(1)
@@ -81,7 +91,7 @@ def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
     if kind == _DICTIONARY_PAGE:
         details = header.field(7, Struct)
         encoding = details.size(2)
-        if encoding == _PLAIN_DICTIONARY:  # Older writers' name for a plain dictionary.
+        if encoding == _PLAIN_DICTIONARY:  # Older writers use this name for a plain dictionary.
             encoding = _PLAIN
         level_lengths = (0, 0)
     elif kind == _DATA_PAGE:
@@ -110,7 +120,7 @@ def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
         raise Unsupported
     if sum(level_lengths or ()) > min(full_length, stored_length):
         raise ParquetDamage("a page's levels are longer than the page")
-    return Page(
+    return PageHeader(
         header_length=reader.position,
         stored_length=stored_length,
         full_length=full_length,
@@ -123,8 +133,8 @@ def read_header(data: Bytes, codec: Codec, level_sections: int) -> Page:
     )
 
 
-def full_body(page: Page, stored: Bytes) -> memoryview:
-    """The body as an uncompressed page would have it."""
+def full_body(page: PageHeader, stored: Bytes) -> memoryview:
+    """Verify the page's checksum, and return its body with the values decompressed."""
     if page.checksum is not None and page.checksum != zlib.crc32(stored):
         raise ParquetDamage("a page fails its checksum")
     stored = memoryview(stored)
@@ -141,9 +151,10 @@ def _decompressed(data: memoryview, codec: Codec, length: int) -> memoryview:
     try:
         if codec is Codec.GZIP:
             return memoryview(_gunzipped(data, length))
-        # pyarrow does not notice if Snappy gives less than it was asked for.
+        # pyarrow does not notice if Snappy produces too few bytes, so check the length that starts the
+        # stream.
         if codec is Codec.SNAPPY and ThriftReader(data).varint() != length:
-            raise ParquetDamage("a page has another length than its header states")
+            raise ParquetDamage(_WRONG_LENGTH)
         import pyarrow  # Imported late, so that a worker that serves uncompressed files never loads it.
 
         return memoryview(pyarrow.decompress(data, length, codec.name.lower())).cast("B")
@@ -153,43 +164,44 @@ def _decompressed(data: memoryview, codec: Codec, length: int) -> memoryview:
 
 
 def _gunzipped(data: Bytes, length: int) -> bytes:
-    """A page may be several gzip members in a row."""
+    """Decompress a page, which may consist of several concatenated gzip members."""
     content = b""
     while data and len(content) <= length:
         member = zlib.decompressobj(_GZIP_WINDOW)
         content += member.decompress(data, length + 1 - len(content))
         if not member.eof:
-            raise ParquetDamage("a page has another length than its header states")
+            raise ParquetDamage(_WRONG_LENGTH)
         data = member.unused_data
     if len(content) != length:
-        raise ParquetDamage("a page has another length than its header states")
+        raise ParquetDamage(_WRONG_LENGTH)
     return content
 
 
-class Sections(NamedTuple):
-    """Where the parts of a page lie within its full body."""
+class PageSections(NamedTuple):
+    """The positions of a page's sections within its decompressed body."""
 
     repetition: slice
     definition: slice
     values_start: int
 
 
-def sections(page: Page, level_sections: int, body_slice: Callable[[slice], Bytes]) -> Sections:
+def sections(page: PageHeader, level_sections: int, body_slice: Callable[[slice], Bytes]) -> PageSections:
+    """Locate the page's sections. `body_slice` returns a slice of the decompressed body."""
     if page.level_lengths is not None:
         middle = page.level_lengths[0]
         end = sum(page.level_lengths)
-        return Sections(slice(0, middle), slice(middle, end), end)
+        return PageSections(slice(0, middle), slice(middle, end), end)
     found = [slice(0, 0)] * (2 - level_sections)
     end = 0
     for _ in range(level_sections):
         start = end + LENGTH.size
         end = value_end(body_slice(slice(end, start)), end, page.full_length)
         found.append(slice(start, end))
-    return Sections(found[0], found[1], end)
+    return PageSections(found[0], found[1], end)
 
 
 def value_end(prefix: Bytes, position: int, page_end: int) -> int:
-    """The end of what follows the length `prefix`, which was found at `position`."""
+    """Return the end offset of the value whose four-byte length, `prefix`, is stored at `position`."""
     end = position + LENGTH.size + int.from_bytes(prefix, "little")
     if end > page_end:
         raise ParquetDamage("a value runs past the end of its page")
@@ -197,13 +209,16 @@ def value_end(prefix: Bytes, position: int, page_end: int) -> int:
 
 
 def check_filled(values_end: int, page_end: int) -> None:
-    """A damaged length nearly always shows here, since it throws all later values off."""
+    """Require the values to fill the page.
+
+    This catches most damaged lengths, which shift all later values.
+    """
     if page_end - values_end not in (0, _PADDING):
         raise ParquetDamage("a page does not hold as many values as it should")
 
 
 def value_bounds(body: memoryview, start: int, count: int) -> list[int]:
-    """Where each of `count` plain values begins, with its length, and where the last one ends."""
+    """Return the offsets of the length prefixes of `count` plain values, and the end of the last value."""
     bounds = [start]
     position = start
     length_at = LENGTH.unpack_from
@@ -218,11 +233,11 @@ def value_bounds(body: memoryview, start: int, count: int) -> list[int]:
 
 
 class PlainPage:
-    """The values of a whole page. `count` is how many the index found, and is checked."""
+    """A decompressed page of plain values. It must hold exactly `count` values, as the index recorded."""
 
     def __init__(self, data: Bytes, codec: Codec, level_sections: int, count: int) -> None:
         try:
-            page = read_header(data, codec, level_sections)
+            page = read_page_header(data, codec, level_sections)
         except Unsupported:
             page = None
         if page is None or page.has_indices or page.length != len(data):
@@ -235,8 +250,11 @@ class PlainPage:
         return bytes(self._body[self._bounds[number] + LENGTH.size : self._bounds[number + 1]])
 
 
-def read_numbers(data: Bytes, width: int, count: int) -> np.ndarray:
-    """Levels or dictionary indices: runs of one number, and runs of numbers packed into `width` bits each."""
+def read_rle_integers(data: Bytes, width: int, count: int) -> np.ndarray:
+    """Decode `count` levels or dictionary indices from Parquet's hybrid of run lengths and bit packing.
+
+    Each run is either one repeated number, or groups of eight numbers packed into `width` bits each.
+    """
     if width > 32:
         raise ParquetDamage("a page's indices are too wide")
     numbers = np.empty(count, np.int64)

@@ -1,4 +1,8 @@
-"""Thrift's compact protocol, in which Parquet writes its footer and its page headers."""
+"""Decodes Thrift's compact protocol, in which Parquet writes its footer and its page headers.
+
+There is no generated code. A struct is decoded to a dict by field number, and callers use the numbers that
+Parquet's `parquet.thrift` defines.
+"""
 
 from typing import Any, TypeVar
 
@@ -10,24 +14,25 @@ _COUNT_FOLLOWS = 15
 
 
 class ParquetDamage(Exception):
-    """The bytes contradict the format, or each other. The message is a phrase without the file's name."""
+    """The bytes are not valid Parquet. The message is a phrase, to which the caller adds the file's name."""
 
 
 class EndedEarly(ParquetDamage):
-    """More bytes might have completed what was being read."""
+    """The data ended in the middle of a value. Trying again with more bytes may succeed."""
 
 
 class Struct(dict[int, Any]):
     """A struct's fields, by their numbers in `parquet.thrift`."""
 
     def field(self, number: int, kind: type[T], default: T | None = None) -> T:
+        """Return a field that must have the type `kind`. Without a `default`, it must be present."""
         value = self.get(number, default)
         if type(value) is not kind:
             raise ParquetDamage("a header lacks a field")
         return value
 
     def size(self, number: int, default: int | None = None) -> int:
-        """A count, a length or an offset."""
+        """Return a field that must be a non-negative integer, such as a count, a length or an offset."""
         value = self.field(number, int, default)
         if value < 0:
             raise ParquetDamage("a header has a negative size")
@@ -41,7 +46,10 @@ class Struct(dict[int, Any]):
 
 
 class ThriftReader:
-    """A position in some bytes. Each step takes one byte at least, so no claimed count can make it slow."""
+    """Reads values from bytes in sequence.
+
+    Every value consumes at least one byte, so a false count in a damaged file cannot cause a long loop.
+    """
 
     def __init__(self, data: bytes | memoryview) -> None:
         self._data = data
@@ -75,12 +83,10 @@ class ThriftReader:
         fields = Struct()
         number = 0
         while (byte := self.byte()) != _STOP:
-            step, kind = divmod(byte, 16)
-            number = number + step if step else self._signed()
-            if kind in (_TRUE, _FALSE):
-                fields[number] = kind == _TRUE
-            else:
-                fields[number] = self._value(kind, depth + 1)
+            # The high four bits are added to the previous field's number. If they are 0, a number follows.
+            delta, kind = divmod(byte, 16)
+            number = number + delta if delta else self._signed()
+            fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind, depth + 1)
         return fields
 
     def _signed(self) -> int:

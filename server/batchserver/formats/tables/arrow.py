@@ -1,10 +1,10 @@
-"""Reading Arrow data in bounded memory, and the shapes of its tensor columns.
+"""Reads Arrow and Parquet data in bounded memory, and restores the shapes of tensor columns.
 
-A file's size says little about the memory that its rows take. Pages are compressed, and any number of rows
+A file's size says little about how much memory its rows need. Pages are compressed, and any number of rows
 may share one long value through a dictionary. So the number of rows in a batch is chosen from an estimate of
-their decoded size. It affects only speed and memory, never the values.
+their decoded size. The estimate affects only speed and memory, never the values.
 
-This module imports pyarrow, so its users import it late.
+This module imports pyarrow, which is slow to load, so other modules import it only when they need it.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from batchserver.formats.parquet.thrift import ParquetDamage, ThriftReader
 
 BATCH_BYTES = 32 << 20
 MAX_TEXT_PAGE_BYTES = 256 << 20
-"""pyarrow holds about five copies of a page before the length of a text in it can be checked."""
+"""The limit on a page of text. pyarrow makes about five copies of it before we can check a text's length."""
 
 _BUFFER_BYTES = 1 << 20
 _PAGE_HEADER_BYTES = 16 << 10
-# What a value takes as a Python object, besides its content.
+# The overhead of one value as a Python object.
 _BYTES_PER_VALUE = 32
 # A batch with this many rows or bytes is large enough for its overhead not to matter.
 _ENOUGH_ROWS = 256
@@ -35,16 +35,16 @@ _ENOUGH_BYTES = 256 << 10
 
 
 class TensorLayout(NamedTuple):
-    """Of an `arrow.fixed_shape_tensor`, which stores each tensor as a flat list."""
+    """The layout of an `arrow.fixed_shape_tensor` column, which stores each tensor as a flat list."""
 
     shape: tuple[int, ...]
-    """In the order in which the axes are stored."""
+    """The length of each axis, in stored order."""
     permutation: tuple[int, ...]
-    """For each axis of the tensor, its place in `shape`."""
+    """For each axis of the tensor, its index in `shape`."""
 
     @classmethod
     def of(cls, data_type: pa.DataType) -> "TensorLayout | None":
-        """For a column of such tensors, or of lists of them."""
+        """Return the layout of a column of tensors or lists of them, or None if it needs no reshaping."""
         while isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             data_type = data_type.value_type
         if not isinstance(data_type, pa.FixedShapeTensorType) or len(data_type.shape) == 1:
@@ -52,16 +52,19 @@ class TensorLayout(NamedTuple):
         return cls(tuple(data_type.shape), tuple(data_type.permutation or range(len(data_type.shape))))
 
     def require_one_meaning(self, url: str, column: str) -> None:
-        """pyarrow writes the inverse of the permutation that the format specifies, so both must be equal."""
+        """Raise `ConfigError` unless the permutation is its own inverse.
+
+        pyarrow writes the inverse of the permutation that the format specifies, so any other is ambiguous.
+        """
         if np.argsort(self.permutation).tolist() != list(self.permutation):
             raise ConfigError(
                 f"{url}: the tensors in the column {column!r:.60} have the permutation "
-                f"{list(self.permutation)}, on whose meaning writers disagree; "
+                f"{list(self.permutation)}, which different writers interpret differently; "
                 "write the column again from `np.ascontiguousarray(tensors)`"
             )
 
     def shaped(self, cell: Any) -> Any:
-        """An array or nested lists, with the innermost axis restored to the tensor's shape."""
+        """Reshape the innermost axis of an array, or of nested lists, to the tensor's shape."""
         if isinstance(cell, np.ndarray):
             if not cell.size:
                 return cell
@@ -77,7 +80,7 @@ class TensorLayout(NamedTuple):
 
 
 def longest_shared_value(array: pa.Array) -> int:
-    """The length of the longest string that many rows may refer to, in a dictionary or through a view."""
+    """Return the length of the longest string that many rows can share, through a dictionary or a view."""
     if isinstance(array, pa.ExtensionArray):
         return longest_shared_value(array.storage)
     if isinstance(array, pa.StructArray):
@@ -109,10 +112,11 @@ class ParquetReader:
             **options,
         )
 
-    def batches(self, group: int, columns: Collection[str], most_rows: int) -> Iterator[pa.RecordBatch]:
+    def batches(self, group: int, columns: Collection[str], max_rows: int) -> Iterator[pa.RecordBatch]:
+        """Yield the given columns of one row group, in batches of at most `max_rows` rows."""
         names = set(columns)
         leaves = [leaf for leaf, column in enumerate(self._column_of_leaf) if column in names]
-        rows = max(1, min(most_rows, self._rows_that_fit(group, leaves)))
+        rows = max(1, min(max_rows, self._rows_that_fit(group, leaves)))
         yield from self.parquet.reader.iter_batches(rows, [group], leaves, use_threads=False)
 
     @cached_property
@@ -120,34 +124,36 @@ class ParquetReader:
         return [path[0] for path in self.parquet.reader.column_paths]
 
     def _rows_that_fit(self, group: int, leaves: list[int]) -> int:
+        """Estimate how many rows of these leaf columns fit in `BATCH_BYTES` once they are decoded."""
         row_group = self.parquet.metadata.row_group(group)
         row_count = max(1, row_group.num_rows)
-        own_bytes = 1.0
-        # For each leaf whose values may be shared: its metadata, and its number of values in a row.
-        sharing = {}
+        unshared_bytes = 1.0
+        # For each leaf whose rows may share values: its metadata, and its mean number of values per row.
+        shared_leaves = {}
         for leaf in leaves:
             chunk = row_group.column(leaf)
             size = chunk.total_uncompressed_size
-            own_bytes += (size + _BYTES_PER_VALUE * chunk.num_values) / row_count
+            unshared_bytes += (size + _BYTES_PER_VALUE * chunk.num_values) / row_count
             if size > MAX_TEXT_PAGE_BYTES:
                 self._check_text_pages(leaf, chunk)
             is_shared = any("DICTIONARY" in name or name == "DELTA_BYTE_ARRAY" for name in chunk.encodings)
             if is_shared and chunk.physical_type == "BYTE_ARRAY":
-                sharing[leaf] = (chunk, chunk.num_values / row_count)
-        if own_bytes > 4 * MAX_RECORD_BYTES:
+                shared_leaves[leaf] = (chunk, chunk.num_values / row_count)
+        if unshared_bytes > 4 * MAX_RECORD_BYTES:
             raise ParquetDamage(
                 f"each of its rows would take over {4 * MAX_RECORD_BYTES >> 30} GiB of memory"
             )
 
-        # No value is longer than its column. That bound costs no read, and is often good enough.
-        shared_bytes = sum(chunk.total_uncompressed_size * count for chunk, count in sharing.values())
-        rows = int(BATCH_BYTES / max(1, own_bytes + shared_bytes))
-        if rows >= min(row_count, _ENOUGH_ROWS) or max(1, rows) * own_bytes >= _ENOUGH_BYTES:
+        # First assume that each shared value is as long as its whole column. That bound needs no reads, and
+        # often allows batches that are large enough.
+        shared_bytes = sum(chunk.total_uncompressed_size * count for chunk, count in shared_leaves.values())
+        rows = int(BATCH_BYTES / max(1, unshared_bytes + shared_bytes))
+        if rows >= min(row_count, _ENOUGH_ROWS) or max(1, rows) * unshared_bytes >= _ENOUGH_BYTES:
             return rows
         shared_bytes = sum(
-            self._longest_shared(group, leaf, chunk) * count for leaf, (chunk, count) in sharing.items()
+            self._longest_shared(group, leaf, chunk) * count for leaf, (chunk, count) in shared_leaves.items()
         )
-        return int(BATCH_BYTES / max(1, own_bytes + shared_bytes))
+        return int(BATCH_BYTES / max(1, unshared_bytes + shared_bytes))
 
     def _check_text_pages(self, leaf: int, chunk: pq.ColumnChunkMetaData) -> None:
         is_text = self.parquet.schema.column(leaf).logical_type.type == "STRING"
@@ -158,7 +164,10 @@ class ParquetReader:
             )
 
     def _largest_page(self, chunk: pq.ColumnChunkMetaData) -> int:
-        """After decompression. Only headers are read, and damage is left for pyarrow to report."""
+        """Return the largest decompressed page size.
+
+        Only headers are read; pyarrow will report any damage.
+        """
         start = chunk.dictionary_page_offset or chunk.data_page_offset
         end = start + chunk.total_compressed_size
         largest = 0
@@ -172,11 +181,12 @@ class ParquetReader:
         return largest
 
     def _longest_shared(self, group: int, leaf: int, chunk: pq.ColumnChunkMetaData) -> int:
+        """Return an upper bound on the length of a value that several rows of this column chunk share."""
         if not any("DICTIONARY" in name for name in chunk.encodings):
             return self._largest_page(chunk)  # Delta encoding shares prefixes within a page.
-        # Any error here is met again, and reported, when the column is read.
+        # Any error here occurs again, and is reported, when the column is read.
         with contextlib.suppress(pa.ArrowException):
-            # The first row comes with the whole dictionary.
+            # Reading the first row loads the whole dictionary.
             for batch in self._with_dictionaries.reader.iter_batches(1, [group], [leaf], use_threads=False):
                 if longest := longest_shared_value(batch.column(0)):
                     return longest

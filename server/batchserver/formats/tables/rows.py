@@ -1,7 +1,11 @@
-"""The rows of a table: CSV and TSV as spreadsheets export them, JSON, JSON lines and Parquet.
+"""Reads the rows of a table: CSV or TSV as spreadsheets export it, JSON, JSON lines, or Parquet.
 
-Libraries do the parsing. A delimited file has no types, so its cells stay text. An empty cell is a null, and
-nulls are left out of a row. A row that could be misread is reported, and a file that could be is refused.
+Libraries do the parsing. This module detects the encoding, the separator, the header and the shape of a JSON
+document, and gives every row the same form: a dict from column names to cells.
+
+CSV and TSV have no types, so their cells remain strings. Null cells, which include the empty cells of those
+two formats, are omitted from a row. A row that could be misread is reported and skipped. If the whole file
+could be misread, `ConfigError` is raised.
 """
 
 import csv
@@ -17,46 +21,50 @@ from pydantic_core import from_json
 
 from batchserver.core.errors import ConfigError, raise_if_out_of_memory
 from batchserver.core.records import ScanReporter
-from batchserver.core.text import SNIFFED_BYTES, detect_encoding
+from batchserver.core.text import SNIFFED_BYTES, file_encoding
 from batchserver.formats.parquet.thrift import ParquetDamage
 from batchserver.formats.tables.lists import NAMES_A_FILE
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
 TEXT_TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".parquet")
+# Reasons for leaving out a row or a file. Indexes store these texts, so they must not change.
 ABOVE_THE_HEADER = "it stands above the table's header"
 TOO_MANY_CELLS = "it has more cells than the header, as from a separator in a caption without quotes"
 NO_DATA = "the file is empty or is a web page"
 CUT_SHORT = "the file ends in the middle of a line"
 UNREADABLE_FILE_REASONS = frozenset({NO_DATA, CUT_SHORT})
-"""What an interrupted download leaves of a text file."""
+"""The reasons that indicate an interrupted or failed download of a text file."""
 MAX_LINES_ABOVE_HEADER = 10
 MAX_LINE_CHARS = 64 << 20
 MAX_DOCUMENT_BYTES = 1 << 30
-"""Of a `.json` file, which is parsed in memory."""
+"""The size limit for a `.json` file, which is parsed whole in memory."""
 
 _SEPARATORS = ",\t;| "
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error>)", re.IGNORECASE)
-_ROWS_AT_ONCE = 4096
-_BYTES_AT_ONCE = 8 << 20
+_CHUNK_ROWS = 4096
+_CHUNK_BYTES = 8 << 20
 
 Row = dict[str, Any]
 
 
 def holds_no_data(head: bytes) -> bool:
-    """Whether a file that begins with these bytes is empty, or is a server's error page."""
+    """Return whether a file that begins with these bytes is empty, or is a web server's error page."""
     return not head or _MARKUP.match(head) is not None
 
 
 class TableFile:
-    """`name` is the file's in reports, and `url` in errors. A header is known by `is_path_column`."""
+    """One table file, whose format is chosen by the suffix of `url`.
+
+    `report` receives each skipped row under `name`, and errors mention `url`. `is_path_column` recognizes the
+    name of a column of file paths, which is how the header is told from the lines around it.
+    """
 
     def __init__(
         self, file: BinaryIO, name: str, url: str, report: ScanReporter, is_path_column: Callable[[str], bool]
     ) -> None:
-        self.is_delimited = url.lower().endswith(DELIMITED_SUFFIXES)
         self.columns: dict[str, None] = {}
-        """Those that have been met so far, in order."""
+        """The names of the columns seen so far, as an ordered set."""
         self._file = file
         self._bytes_parsed = 0
         self._name = name
@@ -65,25 +73,25 @@ class TableFile:
         self._is_path_column = is_path_column
 
     def chunks(self) -> Iterator[list[tuple[int, Row]]]:
-        """The `rows`, a few thousand at a time, or fewer if they are large."""
+        """Yield the `rows` in lists of a few thousand, or fewer if they are large."""
         chunk = []
-        end = _BYTES_AT_ONCE
+        end = _CHUNK_BYTES
         for row in self.rows():
             chunk.append(row)
-            if len(chunk) == _ROWS_AT_ONCE or self._bytes_parsed >= end:
+            if len(chunk) == _CHUNK_ROWS or self._bytes_parsed >= end:
                 yield chunk
                 chunk = []
-                end = self._bytes_parsed + _BYTES_AT_ONCE
+                end = self._bytes_parsed + _CHUNK_BYTES
         if chunk:
             yield chunk
 
     def rows(self) -> Iterator[tuple[int, Row]]:
-        """Each row that is not empty, with its line or its number."""
+        """Yield each non-empty row, with its line number or its position in the file."""
         suffix = self._url.lower().rpartition(".")[2]
         try:
             if holds_no_data(self._file.read(SNIFFED_BYTES)):
                 self._report(NO_DATA, self._name)
-            elif self.is_delimited:
+            elif f".{suffix}" in DELIMITED_SUFFIXES:
                 yield from self._delimited_rows()
             elif suffix == "parquet":
                 yield from self._object_rows(self._parquet_values())
@@ -95,13 +103,13 @@ class TableFile:
             raise ConfigError(
                 f"{self._url} is not valid {error.encoding.upper()} "
                 f"(byte 0x{error.object[error.start]:02x}), "
-                "and its encoding cannot be told from the bytes; save it as UTF-8"
+                "and no byte order mark names another encoding; save it as UTF-8"
             ) from None
 
     def _lines(self) -> Iterator[str]:
-        """From the start of the file, with every kind of line end as `\\n`."""
+        """Yield the decoded lines from the start of the file, with every line ending converted to `\\n`."""
         self._file.seek(0)
-        encoding, start = detect_encoding(self._file.read(SNIFFED_BYTES))
+        encoding, start = file_encoding(self._file.read(SNIFFED_BYTES), self._url)
         self._file.seek(start)
         text = io.TextIOWrapper(self._file, encoding)
         try:
@@ -123,8 +131,8 @@ class TableFile:
         reader = csv.reader(islice(self._lines(), above, None), strict=True, **dialect)
         line = above + 1
         try:
-            header = [_bare(name) for name in next(reader, [])]
-            self._take_header(header)
+            header = [_column_name(name) for name in next(reader, [])]
+            self._add_columns(header)
             line = above + reader.line_num + 1
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(header) :]):
@@ -138,13 +146,17 @@ class TableFile:
                 line = above + reader.line_num + 1
         except csv.Error as error:
             raise ConfigError(
-                f"{self._url}:{line}: {error}; put a cell that has a quote in quotes, and double that one"
+                f"{self._url}:{line}: {error}; put a cell that has a quote in quotes, and double that quote"
             ) from None
 
     def _find_header(self) -> tuple[int, dict[str, Any]]:
-        """How many lines stand above it, and the `csv` options that it shows."""
+        """Return the number of lines above the header, and the options for `csv.reader`.
+
+        Each of the first lines is split with each separator. The best candidate has a column of paths, names
+        no file, has several cells and comes early, in that order of importance.
+        """
         lines = list(islice(self._lines(), MAX_LINES_ABOVE_HEADER + 1))
-        splits = []
+        candidates = []
         for number, line in enumerate(lines):
             for separator in _SEPARATORS:
                 dialect: dict[str, Any] = {
@@ -152,26 +164,30 @@ class TableFile:
                     "skipinitialspace": f"{separator} " in line,
                 }
                 try:
-                    cells = [_bare(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()]
+                    cells = [
+                        _column_name(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()
+                    ]
                 except csv.Error:
                     continue
-                # A caption such as "garden path" looks like a column's name, but stands beside a file's.
+                # A caption such as "garden path" can look like a column's name, but its line also names a
+                # file.
                 may_be_header = bool(cells) and not NAMES_A_FILE.search(line)
                 has_paths = may_be_header and any(map(self._is_path_column, cells))
-                # A title has spaces too, so they separate only a few words, of which one is a known name.
+                # A title contains spaces too, so accept a space only between a few words that include a known
+                # column name.
                 if separator == " " and (not has_paths or len(cells) > 3 or re.search("[,\t;|]", line)):
                     continue
                 rank = (has_paths, may_be_header, min(len(cells), 2), -number, len(cells))
-                splits.append((rank, number, dialect))
-        if not splits:
+                candidates.append((rank, number, dialect))
+        if not candidates:
             return 0, {"delimiter": ","}
-        _, above, dialect = max(splits, key=lambda split: split[0])
+        _, above, dialect = max(candidates, key=lambda candidate: candidate[0])
         for number, line in enumerate(lines[:above], 1):
             if line.strip(f'{_SEPARATORS}"\n'):
                 self._report(ABOVE_THE_HEADER, f"{self._name}:{number}")
         return above, dialect
 
-    def _take_header(self, header: list[str]) -> None:
+    def _add_columns(self, header: list[str]) -> None:
         while header and not header[-1]:
             header.pop()
         for name in filter(None, header):
@@ -180,10 +196,13 @@ class TableFile:
             self.columns[name] = None
 
     def _quotes_are_syntax(self, above: int, dialect: dict[str, Any]) -> bool:
-        """Spreadsheets quote the cells of a TSV. Most scripts do not, and then quotes are text."""
+        """Return whether a TSV quotes its cells, as spreadsheets do.
+
+        Most scripts write quotes as plain text.
+        """
         reader = csv.reader(islice(self._lines(), above, None), strict=True, **dialect)
         try:
-            # Such a cell has swallowed the rows between two stray quotes.
+            # A cell with both a newline and a tab has swallowed the rows between two stray quotes.
             return not any("\n" in cell and "\t" in cell for cells in reader for cell in cells)
         except csv.Error:
             return False
@@ -222,7 +241,7 @@ class TableFile:
         try:
             document = json.loads(_decoded(self._file.read()))
         except json.JSONDecodeError as error:
-            if error.msg == "Extra data":  # `Dataset.to_json` writes lines, whatever the file's name.
+            if error.msg == "Extra data":  # `Dataset.to_json` writes JSON lines under any name.
                 return self._line_values()
             raise ConfigError(f"{self._url} is not valid JSON: {error}; correct it") from None
         except RecursionError:
@@ -230,6 +249,7 @@ class TableFile:
         return enumerate(self._rows_of_document(document), 1)
 
     def _rows_of_document(self, document: Any) -> list[Any]:
+        """Find the rows in a JSON list, a single row, an object with one list, or an object by path."""
         if isinstance(document, list):
             return document
         if isinstance(document, dict):
@@ -238,12 +258,12 @@ class TableFile:
             lists = [value for value in document.values() if isinstance(value, list)]
             if len(lists) == 1:
                 return lists[0]
-            # Otherwise its keys may be the paths, each with its caption or its other cells.
+            # Otherwise the keys may be paths, and each value is a caption or an object of cells.
             if all(isinstance(value, str) for value in document.values()):
                 return [{"file_name": path, "text": text} for path, text in document.items()]
             if all(isinstance(value, dict) for value in document.values()):
                 return [{"file_name": path, **cells} for path, cells in document.items()]
-        raise ConfigError(f'{self._url} is no list of rows; write it as [{{"file_name": "a.png"}}, ...]')
+        raise ConfigError(f'{self._url} is not a list of rows; write it as [{{"file_name": "a.png"}}, ...]')
 
     def _parquet_values(self) -> Iterator[tuple[int, Any]]:
         # Imported late, so that workers, which read rows from the index, never load it.
@@ -259,11 +279,11 @@ class TableFile:
                 layout.require_one_meaning(self._url, name)
             numbers = count()
             for group in range(reader.parquet.num_row_groups):
-                for batch in reader.batches(group, [field.name for field in fields], _ROWS_AT_ONCE):
+                for batch in reader.batches(group, [field.name for field in fields], _CHUNK_ROWS):
                     for row in batch.to_pylist():
                         for name, layout in tensors.items():
                             row[name] = layout.shaped(row[name])
-                        if _is_plain(row):
+                        if _has_only_scalars(row):
                             self._bytes_parsed += sum(len(cell) for cell in row.values() if type(cell) is str)
                         else:
                             text = json.dumps(row, default=str)  # Dates and decimals become text.
@@ -276,19 +296,19 @@ class TableFile:
 
 
 def _decoded(data: bytes) -> str:
-    """As `json.loads` would decode it, but so that the bytes are freed before the text is parsed."""
+    """Decode as `json.loads` would. Doing it separately frees the bytes before the text is parsed."""
     return data.decode(json.detect_encoding(data), "surrogatepass")
 
 
-def _bare(name: str) -> str:
-    """A column's name, without the mark that makes a header a comment."""
+def _column_name(name: str) -> str:
+    """Return a header cell without its padding, or the `# ` that marks a header as a comment."""
     return name.strip().removeprefix("# ")
 
 
 def _is_null(cell: Any) -> bool:
-    """Pandas writes NaN for a missing value of any type."""
+    """Return whether a cell is missing. Pandas writes NaN for a missing value of any type."""
     return cell is None or (type(cell) is float and math.isnan(cell))
 
 
-def _is_plain(row: Row) -> bool:
+def _has_only_scalars(row: Row) -> bool:
     return all(cell is None or type(cell) in (str, int, float, bool) for cell in row.values())

@@ -1,7 +1,12 @@
-"""The crop that a container asks a player to make: an MP4's clean aperture, or Matroska's PixelCrop.
+"""Reads the crop that a container tells players to apply: MP4's clean aperture, or Matroska's PixelCrop.
 
-FFmpeg applies it since release 7.1, but PyAV shows it only since release 19. It is parsed here, so that every
-server indexes a file alike. A crop that does not fit the frame is ignored, as FFmpeg ignores it.
+FFmpeg has applied these crops since release 7.1, but PyAV exposes them only since release 19. We parse them
+here so that every server builds the same index. As in FFmpeg, a crop that does not fit the frame is ignored.
+
+Both containers are trees, of *boxes* in MP4 and of *elements* in Matroska. The crops are at these paths:
+
+    moov / trak / mdia / minf / stbl / stsd / (first sample entry) / clap
+    Segment / Tracks / TrackEntry / Video / PixelCropLeft, PixelCropTop, ...
 """
 
 import itertools
@@ -15,10 +20,10 @@ from batchserver.formats.videos.demuxing import MAX_BOXES, VideoFile, matroska_e
 
 Margins = tuple[int, int, int, int]
 """The pixels to remove at the left, top, right and bottom."""
-_Span = tuple[int, int]
+_ByteRange = tuple[int, int]
 
 _NO_MARGINS = (0, 0, 0, 0)
-_SAMPLE_ENTRY_BYTES = 78
+_SAMPLE_ENTRY_BYTES = 78  # A video sample entry has this many bytes of fields before its child boxes.
 
 # Matroska's element IDs.
 _SEGMENT = 0x18538067
@@ -31,14 +36,14 @@ _PIXEL_CROP = (0x54CC, 0x54BB, 0x54DD, 0x54AA)
 
 
 def container_crop(video: VideoFile, container: Any, stream: Any, frame: Any) -> list[int] | None:
-    """The left, top, width and height of what is shown of a decoded frame, or None if all of it is."""
+    """Return the left, top, width and height of the visible part of `frame`, or None if it is all visible."""
     width, height = frame.width, frame.height
     margins = _NO_MARGINS
     if video.demuxer == "mov":
         margins = _clean_aperture(video, stream.id, width, height)
     elif video.demuxer == "matroska":
-        place = [each.index for each in container.streams.video].index(stream.index)
-        margins = _pixel_crop(video, place, width, height)
+        track_index = [each.index for each in container.streams.video].index(stream.index)
+        margins = _pixel_crop(video, track_index, width, height)
     left, top, right, bottom = margins
     # As in FFmpeg, each number is rounded down to whole chroma samples.
     across = 4 // frame.format.chroma_width(4)
@@ -59,8 +64,11 @@ def _clean_aperture(video: VideoFile, track_id: int, width: int, height: int) ->
     return _NO_MARGINS
 
 
-def _boxes_at(video: VideoFile, span: _Span, wanted: bytes, *inner: bytes) -> Iterator[_Span]:
-    """The content of the first box at this path, or of each track."""
+def _boxes_at(video: VideoFile, span: _ByteRange, wanted: bytes, *inner: bytes) -> Iterator[_ByteRange]:
+    """Yield the content of the first box at this path.
+
+    For `trak`, every box is searched, not only the first.
+    """
     for kind, start, end in video.boxes(*span):
         if kind == wanted:
             content = (start, min(end, span[1]))
@@ -69,7 +77,7 @@ def _boxes_at(video: VideoFile, span: _Span, wanted: bytes, *inner: bytes) -> It
                 return
 
 
-def _track_id(video: VideoFile, track: _Span) -> int | None:
+def _track_id(video: VideoFile, track: _ByteRange) -> int | None:
     for start, _ in _boxes_at(video, track, b"tkhd"):
         header = video.read_at(start, 24)
         at = 20 if header[:1] == b"\1" else 12  # Version 1 has longer times.
@@ -78,7 +86,7 @@ def _track_id(video: VideoFile, track: _Span) -> int | None:
 
 
 def _aperture_margins(box: bytes, width: int, height: int) -> Margins:
-    """The box holds four fractions: the aperture's size, and its centre's offset from the frame's."""
+    """Parse a `clap` box: four fractions, for the aperture's size and its offset from the frame's centre."""
     numbers = struct.unpack(">8i", box.ljust(32, b"\0"))
     if min(numbers[1::2]) <= 0:
         return _NO_MARGINS
@@ -90,10 +98,10 @@ def _aperture_margins(box: bytes, width: int, height: int) -> Margins:
     return math.trunc(left), math.trunc(top), right, bottom
 
 
-def _pixel_crop(video: VideoFile, place: int, width: int, height: int) -> Margins:
-    """For the video track with this place among the video tracks."""
+def _pixel_crop(video: VideoFile, track_index: int, width: int, height: int) -> Margins:
+    """Return the margins of one video track. `track_index` counts only the video tracks."""
     tracks = _elements_at(video, (0, video.size), _SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO)
-    for settings in itertools.islice(tracks, place, place + 1):
+    for settings in itertools.islice(tracks, track_index, track_index + 1):
         numbers = {
             kind: int.from_bytes(video.read_at(start, min(end - start, 8)), "big")
             for kind, start, end in _elements(video, settings)
@@ -101,21 +109,21 @@ def _pixel_crop(video: VideoFile, place: int, width: int, height: int) -> Margin
         }
         left, top, right, bottom = (numbers.get(kind, 0) for kind in _PIXEL_CROP)
         stated_width, stated_height = (numbers.get(kind, 0) for kind in _PIXEL_SIZE)
-        # Some writers repeat a crop that the codec makes itself, such as that from 1088 rows to 1080.
+        # Some writers repeat a crop that the codec already applies, such as from 1088 rows to 1080. Skip it.
         if (stated_width - left - right, stated_height - top - bottom) != (width, height):
             return left, top, right, bottom
     return _NO_MARGINS
 
 
-def _elements_at(video: VideoFile, span: _Span, wanted: int, *inner: int) -> Iterator[_Span]:
-    """The content of each element at this path."""
+def _elements_at(video: VideoFile, span: _ByteRange, wanted: int, *inner: int) -> Iterator[_ByteRange]:
+    """Yield the content of each element at this path."""
     for kind, start, end in _elements(video, span):
         if kind == wanted:
             yield from _elements_at(video, (start, end), *inner) if inner else [(start, end)]
 
 
-def _elements(video: VideoFile, span: _Span) -> Iterator[tuple[int, int, int]]:
-    """Each element's ID, and where its content starts and ends. It stops at the first cluster of frames."""
+def _elements(video: VideoFile, span: _ByteRange) -> Iterator[tuple[int, int, int]]:
+    """Yield each element's ID and the start and end of its content. Stop at the first cluster of frames."""
     position, end = span
     for _ in range(MAX_BOXES):
         if position >= end:

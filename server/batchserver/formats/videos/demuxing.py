@@ -1,8 +1,12 @@
-"""Opening a video file with FFmpeg, so that it reads that file and nothing else.
+"""Opens a video file with FFmpeg in such a way that FFmpeg reads that file and nothing else.
 
-The container is told by its first bytes, from a short list, and FFmpeg gets no choice of demuxer and no
-protocol. So a playlist, or a movie that refers to other files, opens nothing. FFmpeg takes a failed read for
-the end of the file, or for damage. The failure is therefore kept, and raised in place of whatever came of it.
+We detect the container from the file's first bytes, among a short list of formats. FFmpeg is restricted to
+that one demuxer and is allowed no protocols, so a playlist, or a movie that refers to other files, cannot
+make it open anything.
+
+FFmpeg mistakes a failed read for the end of the file or for damage, which would make a storage error look
+like a bad record. So `VideoFile` saves the read's exception, and raises it in place of whatever FFmpeg
+returns.
 """
 
 import bisect
@@ -31,22 +35,23 @@ _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
 _ESSENTIAL_BOXES = (b"moov", b"moof", b"mdat")
 _STILL_BRANDS = (b"avif", b"heic", b"heix", b"mif1")
 _HEAD_BYTES = 512
-_LARGEST_ALLOCATION = 2 << 30  # FFmpeg's own limit
-# A transport stream has this byte at the start of each packet. Blu-ray and camcorders put a time before it.
+_FFMPEG_MAX_ALLOCATION = 2 << 30
+# Each packet of an MPEG transport stream starts with the byte "G". Packets have 188 bytes, or 192 on Blu-ray
+# discs and camcorders, which put a 4-byte timestamp first.
 _SYNC = b"GGG"
 _SYNC_OFFSETS = {188: 0, 192: 4}
 _WEBP_ANIMATED = 0x02
 _MAX_PNG_CHUNKS_BEFORE_PIXELS = 1000
 _PNG_ENDING = b"IEND"
 _GIF_ENDING = b"\0;"
-_GIF_JUNK = 16  # Some writers leave a few bytes after it.
+_GIF_TAIL_BYTES = 16  # Some writers leave a few bytes after the ending.
 
-DESCRIBED_BY_HEADER = ("mov", "matroska")
+_DESCRIBED_BY_HEADER = ("mov", "matroska")
 """The demuxers whose headers list every stream, so that FFmpeg need not decode to find them."""
 
 
 def require_av() -> Any:
-    """PyAV, which only those who read video need."""
+    """Import PyAV, an optional dependency, or raise a `ConfigError` that says how to install it."""
     try:
         return importlib.import_module("av")
     except ImportError as error:
@@ -54,7 +59,7 @@ def require_av() -> Any:
 
 
 class VideoFile:
-    """A seekable binary file, as FFmpeg gets it."""
+    """Wraps a seekable binary file for FFmpeg, which calls `read`, `seek` and `tell`."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -65,20 +70,21 @@ class VideoFile:
         self.size = file.seek(0, io.SEEK_END)
         self._head = self.read_at(0, _HEAD_BYTES)
         self.demuxer = self._animation_format() or _demuxer(self._head)
-        """FFmpeg's name for the format. FFmpeg cannot open `webp`."""
+        """FFmpeg's name for the container format, or `webp`, which FFmpeg cannot open."""
 
     @contextlib.contextmanager
     def opened(self, thorough: bool = False) -> Iterator[Any]:
-        """PyAV's container. FFmpeg's errors in the block become `BadRecord`.
+        """Yield PyAV's container. FFmpeg's errors inside the block become `BadRecord`.
 
-        Without `thorough`, FFmpeg does not decode the start of each stream to learn what a header has said.
+        FFmpeg normally decodes the start of each stream to learn its properties. If the header lists them, we
+        skip that unless `thorough` is set.
         """
         av = require_av()
         options = {"protocol_whitelist": "none", "format_whitelist": self.demuxer}
-        if self.demuxer in DESCRIBED_BY_HEADER and not thorough:
+        if self.demuxer in _DESCRIBED_BY_HEADER and not thorough:
             options |= {"probesize": "32", "codec_whitelist": "none"}
         if self.demuxer == "mov":
-            # The sample table is taken at its word.
+            # Trust the sample table, instead of parsing packets or generating timestamps.
             options["fflags"] = "+noparse+nofillin-genpts"
         # Before release 19, PyAV fails on a title that is not UTF-8 unless it is told otherwise.
         lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
@@ -88,24 +94,24 @@ class VideoFile:
                 yield file
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
-                # FFmpeg also says this of an absurd size in a header. If memory is short, this raises it.
-                np.empty(_LARGEST_ALLOCATION, np.uint8)
+                # FFmpeg also reports an absurd size in a header this way. If memory is really short, this
+                # raises MemoryError.
+                np.empty(_FFMPEG_MAX_ALLOCATION, np.uint8)
             raise BadRecord(f"the video is damaged: {error.strerror}") from None
         finally:
             self.raise_failure()
 
     def raise_failure(self) -> None:
-        """Raise what a read has raised, if one has."""
+        """Raise the saved exception of a failed read, if there is one."""
         if self._failure:
             raise self._failure from self._failure.__cause__
 
     def require_whole(self) -> None:
-        """Refuse a file that is shorter than it says, or that lacks its format's ending."""
+        """Raise `BadRecord` if the file is shorter than its header says, or lacks its format's ending."""
         is_whole = True
         if self.demuxer == "mov":
-            is_whole = all(
-                end <= self.size for kind, _, end in self.boxes(0, self.size) if kind in _ESSENTIAL_BOXES
-            )
+            boxes = self.boxes(0, self.size)
+            is_whole = all(end <= self.size for kind, _, end in boxes if kind in _ESSENTIAL_BOXES)
         elif self.demuxer in ("avi", "webp"):
             is_whole = _riff_end(self._head) <= self.size
         elif self.demuxer == "matroska":
@@ -114,15 +120,17 @@ class VideoFile:
             is_whole = self.size % _transport_packet_size(self._head) == 0
         elif self.demuxer in ("gif", "apng"):
             tail = self.read_at(max(self.size - _HEAD_BYTES, 0), _HEAD_BYTES)
-            is_whole = _GIF_ENDING in tail[-_GIF_JUNK:] if self.demuxer == "gif" else _PNG_ENDING in tail
+            is_whole = (
+                _GIF_ENDING in tail[-_GIF_TAIL_BYTES:] if self.demuxer == "gif" else _PNG_ENDING in tail
+            )
         if not is_whole:
             raise BadRecord(TRUNCATED)
 
     def blank_media(self) -> None:
-        """From now on, give zeros for the pictures and sound of an MP4, without reading them.
+        """From now on, return zeros for an MP4's media data instead of reading it.
 
-        Its packets then cost no I/O, and still have the times and flags that FFmpeg works out from the sample
-        table and the edit list. PyAV shows those nowhere else.
+        Iterating over the packets then costs no I/O. They still have the times and flags that FFmpeg derives
+        from the sample table and the edit list, which PyAV exposes in no other way.
         """
         if self.demuxer == "mov":
             media = [(start, end) for kind, start, end in self.boxes(0, self.size) if kind == b"mdat"]
@@ -132,12 +140,12 @@ class VideoFile:
     def read(self, size: int) -> bytes:
         if self._failure or self._position >= self.size:
             return b""
-        following = bisect.bisect_right(self._blank_starts, self._position)
-        if following and self._position < self._blank_ends[following - 1]:
-            data = bytes(min(size, self._blank_ends[following - 1] - self._position))
+        next_blank = bisect.bisect_right(self._blank_starts, self._position)
+        if next_blank and self._position < self._blank_ends[next_blank - 1]:
+            data = bytes(min(size, self._blank_ends[next_blank - 1] - self._position))
         else:
-            if following < len(self._blank_starts):
-                size = min(size, self._blank_starts[following] - self._position)
+            if next_blank < len(self._blank_starts):
+                size = min(size, self._blank_starts[next_blank] - self._position)
             try:
                 data = self.read_at(self._position, size)
             except Exception as error:
@@ -161,7 +169,11 @@ class VideoFile:
         return bytes(self._file.read(size))
 
     def boxes(self, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-        """The kind of each box of an MP4 between two offsets, and where its content starts and ends."""
+        """Yield the kind, content start and content end of each MP4 box between two offsets.
+
+        A box starts with a 32-bit length, which includes the header, and a four-letter kind. A length of 0
+        means that the box runs to the end, and 1 means that a 64-bit length follows.
+        """
         for _ in range(MAX_BOXES):
             if position + 8 > end:
                 return
@@ -180,7 +192,7 @@ class VideoFile:
         raise BadRecord(f"the video file has over {MAX_BOXES:,} boxes; write it again without fragments")
 
     def _animation_format(self) -> str | None:
-        """`apng` or `webp`, if the file is one of those and says that it is animated."""
+        """Return `apng` or `webp` if the file has that format and declares an animation, or else None."""
         head = self._head
         if head[:4] == b"RIFF" and head[8:16] == b"WEBPVP8X" and head[20:21] and head[20] & _WEBP_ANIMATED:
             return "webp"
@@ -215,18 +227,18 @@ def _demuxer(head: bytes) -> str:
 
 
 def _transport_packet_size(head: bytes) -> int:
-    """Zero if this is no transport stream."""
+    """Return the packet size of an MPEG transport stream, or 0 if the file is not one."""
     return next((size for size, offset in _SYNC_OFFSETS.items() if head[offset::size] == _SYNC), 0)
 
 
 def _riff_end(head: bytes) -> int:
-    """Zero if the writer could not go back to fill it in."""
+    """Return the file size that a RIFF header states, or 0 if the writer left it unknown."""
     length = int.from_bytes(head[4:8], "little")
     return 0 if length == 0xFFFFFFFF else 8 + length
 
 
 def _segment_end(head: bytes) -> int:
-    """Where a Matroska file's second element ends. Zero if the writer could not go back to fill it in."""
+    """Return the end of a Matroska file's segment (its second element), or 0 if it is unknown."""
     position = 0
     for _ in range(2):
         kind, header_bytes, length = matroska_element(head[position:])
@@ -237,11 +249,11 @@ def _segment_end(head: bytes) -> int:
 
 
 def matroska_element(data: bytes) -> tuple[int, int, int | None]:
-    """The ID of the element that `data` starts with, the bytes of its header, and those of its content.
+    """Parse the element header at the start of `data`. Return its ID, its length, and the content's length.
 
-    The ID is 0 if there is no whole header. The content's length is None if the writer did not know it.
+    The ID is 0 if the header is incomplete. The content's length is None if the writer left it unknown.
     """
-    # The number of leading zeros gives the width of an ID, and then that of a length.
+    # The ID and the length are variable-width integers. The leading zeros of each give its width in bytes.
     id_bytes = 9 - data[0].bit_length() if data else 0
     if len(data) <= id_bytes:
         return 0, 0, None

@@ -1,8 +1,13 @@
-"""What a video file says about its frames. The index keeps the answer, and the decoder is held to it.
+"""Computes a video's *probe*: its size, its orientation, and the time of every frame.
 
-Headers miscount frames, so packets are counted: an MP4's from its sample table, and others' by reading the
-file. The first frame is decoded, since the shape of the pixels and the turn may be stated nowhere else.
-A video starts at its first keyframe. Reasons for a `BadRecord` are counted, so they hold no figures.
+The index stores the probe, and the decoder must later produce exactly the frames that it lists. The helpers
+that set up a decoder are here too, so that probing and decoding treat a file in the same way.
+
+Headers often miscount frames, so we count packets: from the sample table of an MP4, and by reading the whole
+file otherwise. The first frame is decoded, because the pixel aspect ratio and the orientation may be stated
+nowhere else. A video starts at its first keyframe.
+
+Scans count bad records by the message of their `BadRecord`, so messages hold no numbers that vary by file.
 """
 
 import array
@@ -27,20 +32,21 @@ MAX_HOURS = 100
 MAX_FRAME_PIXELS = 8192 * 4608
 MAX_FRAME_SIDE = 16_384
 
-# H.264 and HEVC keep up to 16 frames, and a few more are on their way. Each may be of 16 bits, with motion.
-_FRAMES_HELD = 20
+# H.264 and HEVC keep up to 16 reference frames, and a few more are being decoded. A pixel may have 16-bit
+# samples and motion vectors.
+_DECODER_FRAMES = 20
 _BYTES_PER_PIXEL = 4
 _FIXED_BYTES = 8 << 20
-_USUAL_SIZE = (1280, 720)
+_TYPICAL_SIZE = (1280, 720)
 _MAX_REORDERING = 16
 _VP8_SHOWN = 0x10
 _MAX_PACKETS_TO_FIRST_FRAME = 1000
-_USUAL_FRAME_SECONDS = Fraction(1, 25)
+_DEFAULT_FRAME_SECONDS = Fraction(1, 25)
 _TOO_LONG = f"the video has over {MAX_FRAMES:,} frames, or lasts over {MAX_HOURS} hours; cut it into parts"
 _TOO_LARGE = f"the video's frames have over {MAX_FRAME_PIXELS:,} pixels, or a side over {MAX_FRAME_SIDE:,}"
 _NO_FRAMES = "the video has no frame that can be decoded"
 
-# EXIF's number for each turn, by the signs of the display matrix's a, b, c and d.
+# The EXIF orientation for the signs of the display matrix's entries a, b, c and d.
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1,
     (-1, 0, 0, 1): 2,
@@ -54,10 +60,15 @@ _ORIENTATIONS = {
 
 
 def probe_video(file: BinaryIO) -> dict[str, Any]:
-    """What an index keeps of a video: integers and one short text.
+    """Return what an index stores about a video, or raise `BadRecord`.
 
-    `width` and `height` are upright, with square pixels. `frames` and `microseconds` are its length.
-    `crop` is there only if the container has one, since the result is part of an index's fingerprint.
+    - `width` and `height`: the size as displayed, upright and with square pixels.
+    - `stored`: the size of a decoded frame. `crop` and then `orientation` (an EXIF number) apply to that
+      frame.
+    - `frames`, `microseconds`, `tick` and `times`: the packed `Timeline`.
+    - `stream` and `reordering`: the video stream's index and its reordering depth. A WebP has neither.
+
+    The probe is part of the index's fingerprint, so `crop` is present only if the container has one.
     """
     video = VideoFile(file)
     video.require_whole()
@@ -67,16 +78,16 @@ def probe_video(file: BinaryIO) -> dict[str, Any]:
         with video.opened() as container:
             if len(container.streams.video) <= 1:
                 return _probe(video, container)
-        # FFmpeg chooses among streams by what it has decoded of each.
+        # FFmpeg needs to decode the start of each stream to choose the best one.
         with video.opened(thorough=True) as container:
             return _probe(video, container)
     except BadRecord:
-        rule_out_lack_of_memory(*_USUAL_SIZE)  # FFmpeg may have failed before it knew the size.
+        rule_out_lack_of_memory(*_TYPICAL_SIZE)  # FFmpeg may have failed before it knew the size.
         raise
 
 
 def is_animation(file: BinaryIO) -> bool:
-    """Whether the file is a GIF, PNG, WebP or AVIF that has several frames."""
+    """Return whether the file is a GIF, PNG, WebP or AVIF with several frames."""
     try:
         video = VideoFile(file)
         if video.demuxer == "gif":
@@ -88,17 +99,20 @@ def is_animation(file: BinaryIO) -> bool:
 
 
 def decoder_bytes(width: int, height: int) -> int:
-    """An estimate, on the high side, of the memory that decoding a video of this size takes."""
-    return _FIXED_BYTES + _FRAMES_HELD * _BYTES_PER_PIXEL * width * height
+    """Return a high estimate of the memory needed to decode a video of this size."""
+    return _FIXED_BYTES + _DECODER_FRAMES * _BYTES_PER_PIXEL * width * height
 
 
 def rule_out_lack_of_memory(width: int, height: int) -> None:
-    """Raise `MemoryError` if a decoder for this size would not fit. Codecs report that as damage."""
+    """Raise `MemoryError` if a decoder for this size does not fit. Codecs would report that as damage."""
     np.empty(decoder_bytes(min(width * height, MAX_FRAME_PIXELS), 1), np.uint8)
 
 
 def open_decoder(decoder: Any, strict: bool) -> Any:
-    """Set up a stream's codec context: on one thread, and with the same results on every CPU."""
+    """Configure a codec context to use one thread, and to give the same results on every CPU.
+
+    With `strict`, the decoder raises an error for damage instead of concealing it.
+    """
     if decoder is None:
         raise BadRecord("the video's codec is not one that PyAV decodes")
     decoder.thread_count = 1
@@ -111,7 +125,7 @@ def open_decoder(decoder: Any, strict: bool) -> Any:
 
 
 def packets_of(container: Any, stream: Any) -> Iterator[Any]:
-    """The stream's packets from here on. Where it can be helped, other streams are not read."""
+    """Yield the stream's packets from the current position. The demuxer skips other streams if it can."""
     for other in container.streams:
         if other.index != stream.index:
             other.discard = require_av().stream.Discard.all
@@ -121,12 +135,16 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
             if packet.size:
                 yield packet
             elif packet.dts is None and packet.pos is None:
-                # PyAV's mark of the end. Past it, PyAV may fail over a stream that began late in the file.
+                # This is PyAV's end marker. If we read on, PyAV may fail on a stream that starts late in the
+                # file.
                 return
 
 
 def is_shown(packet: Any, codec: str) -> bool:
-    """An edit list hides frames, and VP8 has some that are only there for later ones to refer to."""
+    """Return whether the packet's frame is displayed.
+
+    Edit lists hide frames, and VP8 has hidden references.
+    """
     return not packet.is_discard and (codec != "vp8" or bool(memoryview(packet)[0] & _VP8_SHOWN))
 
 
@@ -154,15 +172,16 @@ def _probe_stream(video: VideoFile, container: Any, stream: Any, decoder: Any) -
     frame = _first_frame(decoder, map(table.add, packets))
     crop = container_crop(video, container, stream, frame)
     pixel_aspect = stream.sample_aspect_ratio or decoder.sample_aspect_ratio
-    shape = _shape([frame.width, frame.height], crop, pixel_aspect, _orientation(frame))
+    shape = _geometry([frame.width, frame.height], crop, pixel_aspect, _orientation(frame))
     video.blank_media()
     for packet in packets:
         table.add(packet)
-    if table.ends_short:
+    if table.is_truncated:
         raise BadRecord(TRUNCATED)
 
-    # AVI has no times of showing, and MPEG's program streams have them for some frames only.
-    # A frame of an APNG may be drawn on earlier ones, even if it is marked as a keyframe.
+    # Seeking needs a reliable time for each frame. AVI stores no presentation times, which matters if frames
+    # are reordered, and MPEG program streams store them for only some frames. An APNG frame may be drawn over
+    # earlier ones even if it is marked as a keyframe. In these cases, frames are found by counting.
     is_timed = video.demuxer not in ("mpeg", "apng") and not (video.demuxer == "avi" and decoder.has_b_frames)
     timeline = table.timeline(stream.time_base, is_timed)
     if not len(timeline.key_times) and video.demuxer not in ("mov", "apng"):
@@ -172,14 +191,13 @@ def _probe_stream(video: VideoFile, container: Any, stream: Any, decoder: Any) -
 
 
 def _probe_webp(video: VideoFile) -> dict[str, Any]:
-    shape = _shape(list(webp.canvas_size(video)), None, None, 1)
+    shape = _geometry(list(webp.canvas_size(video)), None, None, 1)
     ends = np.cumsum(list(itertools.islice(webp.frame_milliseconds(video), MAX_FRAMES + 1)))
     if not len(ends):
         raise BadRecord(_NO_FRAMES)
     if len(ends) > MAX_FRAMES or ends[-1] > MAX_HOURS * 3600 * 1000:
         raise BadRecord(_TOO_LONG)
-    no_keys = np.empty((2, 0), np.int64)
-    timeline = Timeline(Fraction(1, 1000), np.append(0, ends[:-1]), int(ends[-1]) * 1000, *no_keys)
+    timeline = Timeline(Fraction(1, 1000), np.append(0, ends[:-1]), int(ends[-1]) * 1000)
     return shape | timeline.packed()
 
 
@@ -193,7 +211,7 @@ def _best_stream(container: Any) -> Any:
 def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:
     av = require_av()
     for packet in itertools.islice(packets, _MAX_PACKETS_TO_FIRST_FRAME):
-        # A copy has no flag by which an edit list would hide its frame.
+        # Decode a copy, which lacks the flag with which an edit list could hide this frame.
         frames = decoder.decode(av.Packet(bytes(packet))) or decoder.decode(None)
         if frames:
             return frames[0]
@@ -201,9 +219,10 @@ def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:
     raise BadRecord(_NO_FRAMES)
 
 
-def _shape(
+def _geometry(
     stored: list[int], crop: list[int] | None, pixel_aspect: Fraction | None, orientation: int
 ) -> dict[str, Any]:
+    """Return the entries of a probe that describe the frames' size, crop and orientation."""
     _check_size(*stored)
     width, height = crop[2:] if crop else stored
     size = [max(1, round(width * (pixel_aspect or 1))), height]
@@ -224,7 +243,7 @@ def _orientation(frame: Any) -> int:
     if matrix is None:
         return 1
     corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(np.int64)
-    # Writers round their sines.
+    # Writers round their sines and cosines, so treat entries below 1% of the largest as zero.
     corner[abs(corner) * 100 < abs(corner).max()] = 0
     signs: Any = tuple(np.sign(corner).tolist())
     if not any(signs):
@@ -235,7 +254,7 @@ def _orientation(frame: Any) -> int:
 
 
 class _PacketTable:
-    """The times of a stream's packets, in the file's order."""
+    """Collects the times and flags of a stream's packets in file order, and builds a `Timeline` from them."""
 
     def __init__(self, codec: str) -> None:
         self._codec = codec
@@ -245,8 +264,8 @@ class _PacketTable:
         self._keyframes: list[int] = []
         self._has_time = array.array("b")
         self._first_packets: list[Any] = []
-        """The first keyframe, and those after it that could be shown before it."""
-        self.ends_short = False
+        """The first keyframe, and the packets after it whose frames could be displayed before it."""
+        self.is_truncated = False
         """Whether the last packet is incomplete."""
 
     def add(self, packet: Any) -> Any:
@@ -259,7 +278,7 @@ class _PacketTable:
             self._keyframes.append(len(self._times))
         if len(self._keyframes) == 1 and len(self._times) <= _MAX_REORDERING:
             self._first_packets.append(packet)
-        self.ends_short = packet.is_corrupt
+        self.is_truncated = packet.is_corrupt
         self._times.append(time)
         self._has_time.append(packet.pts is not None)
         self._durations.append(packet.duration or 0)
@@ -267,15 +286,19 @@ class _PacketTable:
         return packet
 
     def hide_undecodable(self, decoder: Any) -> None:
-        """A cut in an open group leaves packets that give no frame. Without times, only decoding tells."""
+        """Mark the packets after the first keyframe that produce no frame as hidden.
+
+        If a video was cut in an open group of pictures, those packets refer to frames that are gone. Without
+        reliable times, the only way to count them is to decode them.
+        """
         decoder.flush_buffers()
         frames = sum(len(decoder.decode(packet)) for packet in [*self._first_packets, None])
         lost = sum(self._is_shown[: len(self._first_packets)]) - frames
-        for place in range(1, min(1 + lost, len(self._first_packets))):
-            self._is_shown[place] = False
+        for index in range(1, min(1 + lost, len(self._first_packets))):
+            self._is_shown[index] = False
 
     def reordering(self) -> int:
-        """The most frames that are decoded before a frame and shown after it."""
+        """Return the largest number of frames that are decoded before some frame but displayed after it."""
         times = np.asarray(self._times)
         overtaken = np.zeros(len(times), np.int8)
         for distance in range(1, _MAX_REORDERING + 1):
@@ -283,18 +306,23 @@ class _PacketTable:
         return int(overtaken.max())
 
     def timeline(self, tick: Fraction, is_timed: bool) -> Timeline:
+        """Build the timeline.
+
+        It lists keyframes only if `is_timed` and each frame has its own distinct time.
+        """
         stamps = np.asarray(self._times)
         shown = np.asarray(self._is_shown, bool)
         keyframes = np.array(self._keyframes)
         if (np.diff(stamps[keyframes[shown[keyframes]]]) < 0).any():
             raise BadRecord("the video's times go backwards, as if files were joined; encode it again")
-        # What is shown before the first keyframe needs frames that the file lacks.
+        # Frames that are displayed before the first keyframe depend on frames that the file does not have.
         shown &= stamps >= stamps[0]
         has_time = np.asarray(self._has_time, bool)
         if not has_time[shown].all():
-            # Nothing says which frames the stated times belong to, so each begins as the one before ends.
-            usual = math.ceil(_USUAL_FRAME_SECONDS / tick)
-            durations = np.where(self._durations, self._durations, usual) * shown
+            # We cannot tell which frames the stated times belong to, so let each frame start when the
+            # previous one ends.
+            default = math.ceil(_DEFAULT_FRAME_SECONDS / tick)
+            durations = np.where(self._durations, self._durations, default) * shown
             stamps = stamps[0] + np.cumsum(durations) - durations
         times = np.sort(stamps[shown])
         if not len(times):
@@ -314,19 +342,23 @@ class _PacketTable:
             return self._durations[last] * tick
         if len(times) > 1:
             return int(times[-1] - times[-2]) * tick
-        return _USUAL_FRAME_SECONDS
+        return _DEFAULT_FRAME_SECONDS
 
 
 def _has_several_edits(stamps: np.ndarray, shown: np.ndarray, keyframes: np.ndarray) -> bool:
-    """Whether a hidden keyframe in mid-stream leads to shown frames. Times then repeat, and mislead."""
+    """Return whether a hidden keyframe in mid-stream precedes displayed frames.
+
+    An edit list with several edits causes that. Times then repeat, so they cannot identify frames.
+    """
     hidden = keyframes[~shown[keyframes] & (keyframes > shown.argmax())]
     latest_from_here = np.maximum.accumulate(np.where(shown, stamps, stamps.min() - 1)[::-1])[::-1]
     return bool((latest_from_here[hidden] >= stamps[hidden]).any())
 
 
 def _useful_keyframes(key_times: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The time of each keyframe that leads to a shown frame, and the first such frame."""
-    # In an open group, frames that follow a keyframe in the file but are shown before it need the one before.
-    firsts = np.maximum.accumulate(np.searchsorted(times, key_times))
-    is_useful = np.diff(firsts, append=len(times)) > 0
-    return np.stack([key_times, firsts])[:, is_useful]
+    """Return two rows: the time of each keyframe that displayed frames need, and the first such frame."""
+    # In an open group of pictures, frames that follow a keyframe in the file but are displayed before it must
+    # be decoded from the previous keyframe.
+    first_frames = np.maximum.accumulate(np.searchsorted(times, key_times))
+    is_useful = np.diff(first_frames, append=len(times)) > 0
+    return np.stack([key_times, first_frames])[:, is_useful]

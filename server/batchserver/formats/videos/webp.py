@@ -1,4 +1,8 @@
-"""Animated WebP, which FFmpeg does not decode. Its times come from its chunks, and its frames from Pillow."""
+"""Reads animated WebP, which FFmpeg does not decode. We parse the frame times, and Pillow decodes frames.
+
+A WebP is a RIFF file: a 12-byte header, and then chunks that each have a kind, a length and content padded to
+an even length. The VP8X chunk comes first and has the canvas size. Each ANMF chunk is one frame.
+"""
 
 import struct
 from collections.abc import Generator, Iterator
@@ -11,9 +15,9 @@ from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE
 from batchserver.formats.images.pillow import open_image, using_pillow
 from batchserver.formats.videos.demuxing import MAX_BOXES, TRUNCATED, VideoFile
 
-# Browsers show a frame of at most 10 ms for 100 ms, as FFmpeg does in a GIF.
-_TOO_BRIEF_MILLISECONDS = 10
-_USUAL_MILLISECONDS = 100
+# Browsers show a frame for 100 ms if its duration is 10 ms or less. FFmpeg does the same for GIFs.
+_TOO_SHORT_MILLISECONDS = 10
+_DEFAULT_MILLISECONDS = 100
 
 
 def canvas_size(video: VideoFile) -> tuple[int, int]:
@@ -22,7 +26,7 @@ def canvas_size(video: VideoFile) -> tuple[int, int]:
 
 
 def frame_milliseconds(video: VideoFile) -> Iterator[int]:
-    """How long each frame is shown."""
+    """Yield the duration of each frame."""
     if video.size > MAX_RECORD_BYTES:
         raise BadRecord(TOO_LARGE)
     end = 8 + int.from_bytes(video.read_at(4, 4), "little")
@@ -36,12 +40,12 @@ def frame_milliseconds(video: VideoFile) -> Iterator[int]:
             raise BadRecord(TRUNCATED)
         if kind == b"ANMF":
             milliseconds = int.from_bytes(header[20:23], "little")
-            yield milliseconds if milliseconds > _TOO_BRIEF_MILLISECONDS else _USUAL_MILLISECONDS
+            yield milliseconds if milliseconds > _TOO_SHORT_MILLISECONDS else _DEFAULT_MILLISECONDS
         position += 8 + length + length % 2
 
 
 def decode_frames(file: BinaryIO, numbers: list[int], max_pixels: int) -> Generator[np.ndarray, None, None]:
-    """uint8 `[H, W, 4]` for each of these frames, whose numbers rise."""
+    """Yield uint8 `[H, W, 4]` for each of the frame `numbers`, which must increase."""
     with using_pillow(max_pixels):
         image = open_image(file)
     for number in numbers:
