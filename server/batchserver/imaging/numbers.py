@@ -23,8 +23,8 @@ _FILTERS = {
 }
 
 
-def moved(numbers: np.ndarray, step: Any, height: int, width: int) -> np.ndarray:
-    """The array after a step that gives this size. It may be a view of `numbers`."""
+def moved(numbers: np.ndarray, step: Any) -> np.ndarray:
+    """Apply a `Resize`, `Crop`, `Pad`, flip or warp to the array. The result may be a view of `numbers`."""
     if isinstance(step, steps.HorizontalFlip):
         return numbers[:, ::-1] if step.flips else numbers
     if isinstance(step, steps.VerticalFlip):
@@ -34,10 +34,13 @@ def moved(numbers: np.ndarray, step: Any, height: int, width: int) -> np.ndarray
     if isinstance(step, steps.Pad):
         left, top, right, bottom = step.sides
         if step.mode == "constant":
-            return _cropped(numbers, Box(-left, -top, width, height), step.fill)
+            box = Box(-left, -top, left + numbers.shape[1] + right, top + len(numbers) + bottom)
+            return _cropped(numbers, box, step.fill)
         return np.pad(numbers, ((top, bottom), (left, right), (0, 0)), step.mode)
     if hasattr(step, "matrix"):
         return _warped(numbers, step)
+    height = step.height
+    width = step.width
     if numbers.shape[:2] == (height, width):
         return numbers
     if step.filter == "nearest":

@@ -56,6 +56,12 @@ class Resize(Step):
     width: int
     filter: Interpolation
 
+    @classmethod
+    def to_cover(cls, picture: Picture, height: int, width: int, filter: Interpolation) -> "Resize":
+        """Scale `picture` to the smallest size from which a crop of `height` by `width` can be taken."""
+        scale = max(width / picture.width, height / picture.height)
+        return cls(round(picture.height * scale), round(picture.width * scale), filter)
+
     def apply(self, picture: Picture) -> Picture:
         return picture.resized(self.width, self.height, self.filter)
 
@@ -67,19 +73,6 @@ class ResizeShorterSide(Step):
 
     def apply(self, picture: Picture) -> Picture:
         return picture.resized_shorter(self.side, self.filter)
-
-
-@dataclass(frozen=True)
-class ResizeToCover(Step):
-    """To the smallest scale at which a crop of this size fits."""
-
-    height: int
-    width: int
-    filter: Interpolation
-
-    def apply(self, picture: Picture) -> Picture:
-        scale = max(self.width / picture.width, self.height / picture.height)
-        return picture.resized(round(picture.width * scale), round(picture.height * scale), self.filter)
 
 
 @dataclass(frozen=True)

@@ -281,7 +281,7 @@ class _Cover(_FixedStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         size = self.size or canvas.bucket
         assert size
-        canvas.move(steps.ResizeToCover(*size, self.interpolation))
+        canvas.move(steps.Resize.to_cover(canvas.picture(), *size, self.interpolation))
 
 
 class _CropToBucket(Step):

@@ -416,7 +416,7 @@ def _blank(numbers: np.ndarray, recipe: "Recipe") -> Picture:
 
 def _moved(numbers: np.ndarray, canvas: Canvas) -> np.ndarray:
     for move in canvas.moves:
-        numbers = moved(numbers, move.step, *move.after)
+        numbers = moved(numbers, move.step)
     return numbers
 
 

@@ -10,7 +10,7 @@ from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.formats.arrays import require_finite
 from batchserver.imaging import Picture
-from batchserver.imaging.steps import RandomCrop, ResizeToCover
+from batchserver.imaging.steps import RandomCrop, Resize
 from batchserver.pipelines.aspect_buckets import AspectBuckets
 from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import read_caption
@@ -79,7 +79,7 @@ class Sdxl(TextImage):
         stored = self.picture(record)
         if self.aspect_buckets:
             width, height = self.aspect_buckets.nearest(stored.width, stored.height)
-            picture = ResizeToCover(height, width, "bicubic").apply(stored)
+            picture = Resize.to_cover(stored, height, width, "bicubic").apply(stored)
         else:
             picture = self.augmentations.chain.prepare(stored)
         return {**prepared, "image": picture, "width": stored.width, "height": stored.height}
