@@ -13,6 +13,7 @@ from batchproto.decoding import decode, elements, pixels_of
 from batchproto.rpc import bytes_text
 from batchproto.values import Constant
 from batchserver.pipelines.base import Pipeline
+from batchserver.pipelines.hooks import hooks_of
 from batchserver.status.sheets.columns import Columns, columns_of
 from batchserver.status.sheets.pictures import Panel, guess_panels
 
@@ -44,7 +45,7 @@ def cells_of(header: pb.Header, buffers: Sequence[np.ndarray], pipeline: Pipelin
     """Return the cells of an encoded batch's first `MAX_CELLS` samples. `pipeline` need not be open."""
     batch = decode(header.batch, buffers, _without_torch)
     names = [bytes_text(name) for name in header.names]
-    columns, size = columns_of(pipeline._with_names(batch), len(names))
+    columns, size = columns_of(hooks_of(pipeline).with_names(batch), len(names))
     if size != len(names):
         names = [f"row {row} of {size}, from {len(names)} records" for row in range(size)]
     count = min(size, MAX_CELLS)
