@@ -5,11 +5,12 @@ directly, as `jsonl` does. `labelled.py` has a further base class, for sources w
 """
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from batchserver.sources.base import Part, Source
+from batchserver.core.records import Needs, ignore_report
+from batchserver.sources.base import Found, Part, Source
 from batchserver.storage.base import Store
 
 
@@ -23,6 +24,10 @@ class ShardedSource(Source):
     @abstractmethod
     def part_file(self, part: Part) -> tuple[Store, str]:
         """Return the store and the name of the part's file."""
+
+    def scan_start(self, part: Part, needs: Needs) -> Iterator[Found]:
+        """Yield the first records of a part. Override it if `scan` yields nothing before the file's end."""
+        return self.scan(part, needs, ignore_report)
 
 
 class ListedSource(Source):
@@ -61,3 +66,10 @@ def restamped(source: Source, part: Part) -> Part:
     store, name = source.part_file(part)
     info = store.stat(name)
     return replace(part, stamp=info.stamp) if info else part
+
+
+def scan_start(source: Source, part: Part, needs: Needs) -> Iterator[Found]:
+    """Scan a part for a caller that wants only its first records, and wants them soon."""
+    if isinstance(source, ShardedSource):
+        return source.scan_start(part, needs)
+    return source.scan(part, needs, ignore_report)

@@ -9,7 +9,7 @@ from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, ScanReporter
+from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
 from batchserver.formats.archives.compression import unpacked
@@ -85,6 +85,9 @@ class WebDataset(ShardedSource):
     def glance(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """A scan gives nothing before the shard's end. In an unsorted shard, these may lack fields."""
         return self._scan(part, needs, report, most_runs=_RUNS_AT_A_GLANCE)
+
+    def scan_start(self, part: Part, needs: Needs) -> Iterator[Found]:
+        return self.glance(part, needs, ignore_report)
 
     def _scan(self, part: Part, needs: Needs, report: ScanReporter, most_runs: int | None) -> Iterator[Found]:
         store, path = self._files.locate(part)
