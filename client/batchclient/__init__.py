@@ -1,9 +1,10 @@
-"""The trainer's side of batchserver."""
+"""The trainer's side of batchserver. `loader.py` explains how the parts fit together."""
 
 import os
 
-# By default gRPC restarts its threads in every forked child, such as a DataLoader's worker, where they read
-# from the parent's sockets and now and then abort. Some releases read this as they are imported.
+# By default, gRPC restarts its threads in every forked child, such as a DataLoader's worker. There they read
+# from the parent's sockets and sometimes abort. Some releases of grpcio read this variable at import, so it
+# is set first.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from batchclient import huggingface as huggingface

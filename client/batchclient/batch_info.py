@@ -1,4 +1,4 @@
-"""What `loader.last_batch` tells of a batch."""
+"""`BatchInfo`, which `loader.last_batch` returns."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from batchproto.stream.schedule import Place
 
 @dataclass(frozen=True)
 class Substitution:
+    """A record that could not be used, and the record that took its place in the batch."""
+
     name: str
     replacement: str
     reason: str
@@ -20,10 +22,10 @@ def substitution_of(message: pb.Substitution) -> Substitution:
 
 @dataclass(frozen=True)
 class BatchInfo:
-    """A batch's address and records. Lists are in the order of the batch's samples."""
+    """The address and the records of a batch. The lists follow the order of the batch's samples."""
 
     step: int
-    """Counted from 0 over the whole run: what `batchserver replay --step` takes."""
+    """The step's number from the start of the run, counted from 0. `batchserver replay --step` takes it."""
     seed: int
     epoch: int
     offset: int
@@ -31,7 +33,7 @@ class BatchInfo:
     names: list[str]
     positions: list[int]
     is_real: list[bool]
-    """False for the samples that `pad` added."""
+    """False for each sample that `pad` added."""
     substitutions: list[Substitution]
 
     @property

@@ -1,24 +1,26 @@
-"""One rank's place in the run, and how each event of a training loop moves it. No I/O.
+"""One rank's place in the run, and how each event of a training loop moves it. This module does no I/O.
 
-A cursor never changes: each event returns a new one. A loader therefore moves by one assignment, which
-another thread or a KeyboardInterrupt sees whole or not at all. The place counts batches handed to the
-training loop, never those prefetched, so ranks that have taken equally many steps have equal places.
+A cursor is immutable, and each event returns a new one. A loader therefore moves by a single assignment,
+which neither another thread nor a KeyboardInterrupt can observe half done. The place counts the batches that
+the training loop has received, never prefetched ones. So ranks that have taken the same number of steps have
+the same place.
 
-Beside its place, a cursor has two small state machines. `StepState` says how it came to that place, and
-`PassState` what the next pass will do. Their tables are below; an event that a row lacks changes nothing.
-These are the events' effects on the place:
+The events move the place as follows:
 
-    set_epoch(e)   The start of `e`. If JUMPED, and `e` is an epoch that the jump reached or passed over,
-                   the place that it reached.
-    load, seek     The place given.
-    skip(n)        `n` steps on, into later epochs if need be.
-    start_pass     If EPOCH_SET, the place stays, so the pass is empty if that epoch is over. Otherwise a
-                   finished epoch gives way to the next, and an unfinished one goes on. A loader that
-                   `restarts` goes to the start of the same epoch, unless it has JUMPED to within it.
-    handed_over    One step on. The epoch is finished with its last batch, not when the pass ends.
+    set_epoch(e)   Go to the start of epoch `e`. But after a jump that reached or skipped over `e`, stay
+                   where the jump landed, so that the usual `set_epoch` call does not undo a resume.
+    load, seek     Jump to the given place.
+    skip(n)        Jump `n` steps ahead, into later epochs if necessary.
+    start_pass     After `set_epoch`, the pass is empty if that epoch is over. Otherwise, continue an
+                   unfinished epoch, or start the next. A cursor that `restarts` instead returns to the
+                   start of the same epoch, unless it has just jumped into the middle of it.
+    handed_over    Advance one step. An epoch is finished by its last batch, not by the end of the pass.
 
-A rank that OWES_A_STEP takes it before any other event. A cursor whose plan has a successor moves to it as
-it enters a later epoch, by whichever event.
+Two special cases apply to several events:
+
+- If the epoch's last step has no batch for this rank, the rank "owes a step" after its last batch. It keeps
+  the place that the other ranks have at that moment, and takes the empty step at its next event.
+- If the plan has a successor, the cursor switches to it on entering a later epoch.
 """
 
 from collections.abc import Iterator
@@ -32,7 +34,7 @@ from batchproto import batch_pb2 as pb
 from batchproto.rpc import VERSION
 from batchproto.stream.addresses import address_of
 from batchproto.stream.checkpoint import Checkpoint, EarlierSettings, Pairs
-from batchproto.stream.history import MAX_SEGMENTS, History, Segment, with_step
+from batchproto.stream.history import MAX_SEGMENTS, History, HistorySegment, with_step
 from batchproto.stream.resuming import resume
 from batchproto.stream.schedule import Layout, Place
 from batchproto.stream.settings import kept_settings
@@ -42,21 +44,21 @@ from batchproto.stream.streams import Stream
 class PassState(Enum):
     IDLE = auto()
     EPOCH_SET = auto()
-    """`set_epoch` has said which epoch the next pass is."""
+    """`set_epoch` has chosen the epoch of the next pass, which has not started yet."""
     RUNNING = auto()
 
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """What epochs are made of: a dataset as a server described it, read as this stream in these steps."""
+    """Everything that determines an epoch's batches: the described dataset, its stream and its layout."""
 
     description: pb.Description
     stream: Stream
     layout: Layout
     successor: "EpochPlan | None" = None
-    """Takes over from the next epoch, after a resume with on_mismatch="finish_epoch"."""
+    """The plan from the next epoch on, after a resume with on_mismatch="finish_epoch"."""
     refusal: str = ""
-    """Why the run must not move to this plan, if so."""
+    """If not empty, switching to this plan raises `CursorMismatch` with this message."""
 
     @cached_property
     def settings(self) -> Pairs:
@@ -70,7 +72,7 @@ class Jump:
     plan: EpochPlan
     place: Place
     first_epoch: int
-    """The epoch in which a skip began. Passes over it, and over those up to the place's own, are empty."""
+    """The epoch in which a skip began. Passes over the epochs that it skipped entirely are empty."""
 
 
 @dataclass(frozen=True)
@@ -78,21 +80,22 @@ class Cursor:
     plan: EpochPlan
     rank: int
     restarts: bool
-    """Each pass starts its epoch afresh, as an unshuffled loader's does."""
+    """Whether each pass starts its epoch from the beginning, as an unshuffled loader's does."""
     place: Place = field(default_factory=Place)
     history: History = ()
     earlier_settings: EarlierSettings = ()
 
     owes_a_step: bool = False
+    """Whether this rank has had its last batch of the epoch while other ranks have one more."""
     jump: Jump | None = None
-    """Set while JUMPED, and only then."""
+    """The latest load or skip, until the next step is taken."""
     pass_state: PassState = PassState.IDLE
     pass_epoch: int = 0
-    """The epoch of the pass that is set or running."""
+    """The epoch of the pass that is running, or that `set_epoch` has chosen."""
     pass_token: object = None
-    """Identifies the pass that is running."""
+    """Identifies the running pass, so that an older iterator can tell that it has been replaced."""
     epochs_are_set: bool = False
-    """Whether the trainer has ever called `set_epoch`. It only guides prefetching."""
+    """Whether the trainer has ever called `set_epoch`. This only affects what is prefetched."""
 
     @property
     def layout(self) -> Layout:
@@ -104,8 +107,8 @@ class Cursor:
 
     @property
     def has_batch(self) -> bool:
-        """Whether the running pass goes on."""
-        # A pass does not follow `skip` into a later epoch, which the next `set_epoch` would then repeat.
+        """Whether the running pass has another batch for this rank."""
+        # A pass ends if `skip` enters a later epoch. Otherwise the next `set_epoch` would repeat its batches.
         return self.place.epoch == self.pass_epoch and self._batches_left > 0
 
     def is_running(self, token: object) -> bool:
@@ -126,7 +129,7 @@ class Cursor:
         )
 
     def addresses(self) -> Iterator[pb.Address]:
-        """Of the batch at this place, then of those that will probably follow, on through later epochs."""
+        """Yield the address of the batch at this place, then the likely next ones, across epochs."""
         plan = self.plan
         layout = plan.layout
         place = self.place
@@ -134,7 +137,8 @@ class Cursor:
         while layout.batches_left(place, self.rank):
             address = address_of(plan.stream, layout, place, self.rank, plan.description.order)
             if plan.description.evaluation:
-                # All its epochs are equal, so what is prefetched fits whichever comes next.
+                # All epochs of an evaluation are equal. With one number for all, prefetched batches fit any
+                # of them.
                 address.epoch = 0
             yield address
             place = layout.after(place, 1)
@@ -161,7 +165,7 @@ class Cursor:
         return replace(loaded, jump=jump, owes_a_step=False, pass_state=PassState.IDLE)
 
     def seek(self, samples: int) -> "Cursor":
-        """Stand where a run in this layout stands after so many samples over all ranks and epochs."""
+        """Jump to where a run in this layout is after `samples` samples over all ranks and epochs."""
         layout = self.layout
         epoch, position = divmod(samples, layout.positions_per_epoch)
         position -= position % self.plan.stream.unit
@@ -190,7 +194,7 @@ class Cursor:
             if is_finished:
                 cursor = cursor._at_start_of(cursor.place.epoch + 1)
         elif is_finished:
-            # Its epoch's number stays, but the new pass is as good as a new epoch.
+            # The epoch's number does not change, but for the successor a new pass counts as a new epoch.
             cursor = cursor._moved_to_successor()._at_start_of(cursor.place.epoch)
         elif not cursor._is_at_jump:
             cursor = cursor._at_start_of(cursor.place.epoch)
@@ -200,7 +204,7 @@ class Cursor:
         return self._stepped()._with_owed_step()
 
     def exhausted(self) -> "Cursor":
-        """The pass has found no batch. Its epoch is then finished on this rank, as on the others."""
+        """Handle a pass that finds no batch: finish the epoch on this rank, as on the others."""
         if self.place.epoch != self.pass_epoch:
             return self
         return self._with_owed_step()._owed_step_taken()
@@ -210,7 +214,7 @@ class Cursor:
             return replace(self, pass_token=None)
         return replace(self, pass_state=PassState.IDLE, pass_token=None)
 
-    # What the events are made of
+    # Helpers
 
     @property
     def _steps_left(self) -> int:
@@ -228,6 +232,7 @@ class Cursor:
         return replace(self._advanced(1), jump=None, owes_a_step=False)
 
     def _with_owed_step(self) -> "Cursor":
+        """Set `owes_a_step` if the epoch has a step left, but no batch for this rank."""
         if not self._batches_left and self._steps_left:
             return replace(self, jump=None, owes_a_step=True)
         return self
@@ -236,14 +241,14 @@ class Cursor:
         return self._stepped() if self.owes_a_step else self
 
     def _advanced(self, steps: int) -> "Cursor":
-        """So many steps on, which the history records."""
+        """Advance by `steps`, and record them in the history."""
         if not steps:
             return self
         if self.plan.successor and steps > self._steps_left:
             at_the_end = self._advanced(self._steps_left)
             return at_the_end._moved_to_successor()._advanced(steps - self._steps_left)
-        first = Segment(self.layout.next_step(self.place), self.layout, self.plan.stream)
-        # Each evaluation pass would add a segment, and all of them hold the same batches.
+        first = HistorySegment(self.layout.next_step(self.place), self.layout, self.plan.stream)
+        # Every evaluation pass has the same batches, so keep one segment instead of adding one for each pass.
         limit = 1 if self.plan.description.evaluation else MAX_SEGMENTS
         history = with_step(self.history, first, limit)
         return replace(self, place=self.layout.after(self.place, steps), history=history)
@@ -253,7 +258,10 @@ class Cursor:
         return replace(cursor, place=cursor.layout.start_of(cursor.place, epoch))
 
     def _moved_to_successor(self) -> "Cursor":
-        """At the end of this epoch in the successor's stream, where on_mismatch="next_epoch" would put it."""
+        """Switch to the successor plan, if there is one, at the end of the current epoch.
+
+        This is the place that on_mismatch="next_epoch" would give.
+        """
         successor = self.plan.successor
         if successor is None:
             return self

@@ -1,4 +1,4 @@
-"""Failures of a loader. After any of them the cursor stands where it stood."""
+"""The errors that a loader raises. None of them moves the cursor."""
 
 FORKED_AFTER_USE = (
     "this process was forked after its parent had used a loader; start it with 'spawn', or fork before "
@@ -7,7 +7,7 @@ FORKED_AFTER_USE = (
 
 
 class LoaderError(RuntimeError):
-    """The loader cannot go on until something is corrected."""
+    """The loader cannot continue until the cause is corrected."""
 
 
 class LoaderTimeout(LoaderError, TimeoutError):

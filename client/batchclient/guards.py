@@ -54,7 +54,7 @@ def refuse_unprepared_under_accelerate(cursor: Cursor) -> None:
 
 
 def caller_reads_ahead() -> bool:
-    """Whether the training loop will get each batch only after the next one has been requested.
+    """Return whether the training loop will get each batch only after the next one has been requested.
 
     Lightning does this for a loader without a length, and it then takes the first batch inside `iter()`.
     """
@@ -65,7 +65,7 @@ def caller_reads_ahead() -> bool:
 
 
 def _callers() -> list[FrameType]:
-    """Without the frame that asks, whose list would refer to itself and keep an abandoned pass alive."""
+    """Return the frames above the caller. A frame that held itself would keep an abandoned pass alive."""
     return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 

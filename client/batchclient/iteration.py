@@ -1,10 +1,11 @@
-"""One pass over a loader.
+"""One pass over a loader: what `iter(loader)` returns.
 
-A `next()` either returns a batch and moves the cursor past it, or raises and leaves the cursor at that
-batch. This holds for a KeyboardInterrupt at any line, after which the same pass or a new one goes on.
+`next()` either returns a batch and moves the cursor past it, or raises and leaves the cursor at that batch.
+This also holds for a KeyboardInterrupt at any line, after which the same pass or a new one can continue.
 
-Some frameworks hold each batch until they have the next. Under them the loader also keeps the cursor from
-before the held batch: that is what it saves, and where it returns to if the pass is abandoned.
+Some frameworks read ahead: they hold each batch until they have the next one. In that case the tracker also
+keeps the cursor from before the held batch. The loader saves that cursor, and returns to it if the pass is
+abandoned.
 """
 
 import time

@@ -65,7 +65,7 @@ class Loader(IterableDataset[Any]):
 
     @property
     def num_samples(self) -> int:
-        """The number of samples that all ranks together get in a whole epoch. With packing, of packs."""
+        """The number of samples, or with packing of packs, that all ranks together get in a whole epoch."""
         return self._ready_cursor().layout.positions_per_epoch
 
     @property

@@ -1,5 +1,7 @@
-"""The arguments that all loaders take, checked when one is made."""
+"""The options that all loaders share, and their validation."""
 
+import difflib
+import json
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +12,18 @@ import torch
 from batchclient.errors import LoaderError
 from batchclient.ranks import Ranks, resolve_ranks
 from batchproto import batch_pb2 as pb
+from batchproto.concealing import matches
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.addresses import described_layout
 from batchproto.stream.schedule import Layout
+from batchproto.stream.settings import flattened
 
 OnMismatch = Literal["raise", "next_epoch", "finish_epoch"]
 
 
 @dataclass(kw_only=True)
 class Options:
-    """docs/client.md describes each."""
+    """The keywords of a loader, which docs/client.md describes."""
 
     dataset: str = "train"
     batch_size: int
@@ -72,7 +76,7 @@ class Options:
         return request
 
     def layout(self, description: pb.Description, world_size: int) -> Layout:
-        """The steps that these options make of the dataset. Raises if ranks could not train on them."""
+        """Return how these options cut the dataset into steps. Raise if the ranks could not train on it."""
         layout = described_layout(
             description,
             world_size,
@@ -82,7 +86,7 @@ class Options:
         )
         step = f"{world_size} ranks x batch size {layout.batch_size}"
         if layout.global_batch_size % layout.stride:
-            raise LoaderError(f"global_batch_size {self.global_batch_size} is no multiple of {step}")
+            raise LoaderError(f"global_batch_size {self.global_batch_size} is not a multiple of {step}")
         if self.endless and layout.keeps_tail and world_size > 1:
             raise LoaderError("endless ranks would drift apart at each epoch's tail; pass drop_last or pad")
         if not layout.steps_per_epoch:
@@ -99,10 +103,11 @@ class Options:
 
 def check_on_mismatch(value: OnMismatch) -> None:
     if value not in get_args(OnMismatch):
-        raise ValueError(f"on_mismatch is 'raise', 'finish_epoch' or 'next_epoch', not {value!r}")
+        raise ValueError(f"on_mismatch must be 'raise', 'finish_epoch' or 'next_epoch', not {value!r}")
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 62) -> int:
+    """Return `value` as an int, or raise an error that names the argument."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -116,3 +121,32 @@ def whole_number(name: str, value: Any, lowest: int, highest: int = 1 << 62) -> 
 
 def _whole_number_or_none(name: str, value: Any, *bounds: int) -> int | None:
     return None if value is None else whole_number(name, value, *bounds)
+
+
+def check_expected(expected: Mapping[str, Any], settings_json: str) -> None:
+    """Raise if the server's pipeline settings differ from the loader's `expect` option."""
+    settings = json.loads(settings_json)
+    settings |= flattened(settings)  # A key may name a whole section, or one value in it.
+    problems = []
+    for key, value in flattened(expected).items():
+        if key not in settings:
+            nearest = difflib.get_close_matches(key, settings, n=1)
+            hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+            problems.append(f"{settings['type']} has no key {key!r}{hint}")
+        elif not matches(settings[key], _as_json(value)):
+            problems.append(f"{key} is {settings[key]!r} on the server, not {value!r}")
+    if problems:
+        raise LoaderError(
+            f"the server's pipeline is not as expected: {'; '.join(problems)}. Correct its config or `expect`"
+        )
+
+
+def _as_json(value: Any) -> Any:
+    """Convert a value to JSON's types, so that a tuple, a tensor or a config's list compares as a list."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if hasattr(value, "__iter__") and not isinstance(value, str):
+        return list(map(_as_json, value))
+    return value

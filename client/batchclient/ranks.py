@@ -1,4 +1,4 @@
-"""Which share of each step this process takes."""
+"""Finds this process's rank and the world size, which determine its share of each step."""
 
 import os
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ class Ranks:
     rank: int
     world_size: int
     is_fallback: bool = False
-    """Nothing said that there are others. A process group that starts later overrules it."""
+    """Whether a single rank was only assumed. A process group that starts later then overrides it."""
 
 
 def resolve_ranks(rank: int | None, world_size: int | None, process_group: Any) -> Ranks:
-    """What the arguments leave open comes from `torch.distributed`, then from the environment."""
+    """Use the arguments. Take any that are None from `torch.distributed`, or else from the environment."""
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:

@@ -1,4 +1,4 @@
-"""The loader that takes its batches from servers."""
+"""`RemoteLoader`, which takes its batches from servers."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import os
 import random
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -71,10 +71,10 @@ class PrefetchOptions:
 
 
 class RemoteLoader(Loader):
-    """Finished batches of one dataset, for this rank. It connects at first use.
+    """Iterates over this rank's finished batches of one dataset. It connects at its first use.
 
-    `servers` is `HOST:PORT`, several of them in a list or joined by commas, or `dir:FOLDER` for servers that
-    register there. A DNS name stands for all its addresses. docs/client.md describes the keywords.
+    `servers` is `HOST:PORT`, several of those in a list or joined by commas, or `dir:FOLDER` for servers that
+    register in that folder. A DNS name stands for all its addresses. docs/client.md describes the keywords.
     """
 
     def __init__(
@@ -103,24 +103,9 @@ class RemoteLoader(Loader):
         token: str | None = None,
         tls: Tls | None = None,
     ) -> None:
-        options = Options(
-            dataset=dataset,
-            batch_size=batch_size,
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-            process_group=process_group,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            pad=pad,
-            endless=endless,
-            global_batch_size=global_batch_size,
-            device=device,
-            float_dtype=float_dtype,
-            expect=expect,
-            max_bad_share=max_bad_share,
-            on_mismatch=on_mismatch,
-        )
+        # The signature repeats the fields of `Options`, so that editors and `help()` show the keywords.
+        arguments = locals()
+        options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
         connector = _RemoteConnector(PrefetchOptions(prefetch, prefetch_bytes, timeout), servers, token, tls)
         super().__init__(options, connector)
 
@@ -154,7 +139,7 @@ class _RemoteConnector:
 
 
 def _claim_grpc() -> None:
-    """gRPC would hang or crash in a fork of a process that has used it, even after all was closed."""
+    """Raise in a fork of a process that has used gRPC. It would hang or crash, even after `close()`."""
     global _grpc_owner
     if _grpc_owner not in (None, os.getpid()):
         raise LoaderError(FORKED_AFTER_USE)

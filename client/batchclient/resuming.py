@@ -1,8 +1,12 @@
-"""Loading a saved cursor: what each `on_mismatch` does if the servers' dataset is not the cursor's.
+"""Loads a saved cursor, and applies `on_mismatch` if the servers' dataset differs from the cursor's.
 
-A cursor that does not fit is refused with the config overrides under which it does, where there are any. They
-pin the cursor's snapshot if the servers still have it. Otherwise, for a cursor of an earlier release, they
-restore the defaults that have changed, since those can select other records or another order.
+    raise          Raise `CursorMismatch`.
+    next_epoch     Drop the rest of the epoch, and continue with the servers' dataset.
+    finish_epoch   Finish the epoch on the cursor's snapshots, then switch to the servers' dataset.
+
+The error lists the config overrides under which the cursor would fit, if there are any. They pin the cursor's
+snapshots if the servers still have them. Otherwise, for a cursor of an earlier release, they restore the
+defaults that have changed since, because a default can select other records or another order.
 """
 
 import logging
@@ -25,7 +29,7 @@ from batchproto.stream.streams import described_snapshots, snapshot_in
 logger = logging.getLogger("batchclient")
 
 PlanFor = Callable[[Mapping[str, str]], EpochPlan]
-"""Asks the servers for the dataset with these snapshots, and with their newest for the sources left out."""
+"""Asks the servers for the plan on these snapshots. Sources that are left out get their newest."""
 
 _FINISH_EPOCH = (
     "loader.load_state_dict(state, on_mismatch='finish_epoch') finishes the epoch on the cursor's records, "
@@ -100,7 +104,7 @@ def _advice_on_old_defaults(saved: Checkpoint, current: EpochPlan) -> str:
 
 def _warn_of_other_settings(saved: Checkpoint, plan: EpochPlan) -> None:
     then = saved.settings_at(saved.place.step, plan.description)
-    # A new revision is a change of code, which no config undoes.
+    # A new revision is a change of code, which no config can undo.
     changes = [change for change in changes_since(then, plan.description) if change.key != "revision"]
     if not changes:
         return
@@ -124,7 +128,7 @@ def _plan_on_own_snapshots(saved: Checkpoint, current: EpochPlan, plan_for: Plan
 
 
 def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
-    """A run that began before tails were split keeps its batches, unless its ranks had unequal steps."""
+    """Keep the unsplit tail of a run from release 0.2.0 or earlier, unless its ranks had unequal steps."""
     unsplit = replace(layout, tail="keep")
     was_unsplit = layout.tail == "split" and saved.history and saved.history[-1].layout == unsplit
     is_even = unsplit.has_equal_steps(Place()) and unsplit.has_equal_steps(saved.place)
@@ -134,7 +138,7 @@ def _resumed_layout(saved: Checkpoint, layout: Layout) -> Layout:
 def _plan_to_finish(
     saved: Checkpoint, current: EpochPlan, plan_for: PlanFor, problems: list[str]
 ) -> EpochPlan:
-    """The cursor's own snapshots, with a successor."""
+    """Return the plan on the cursor's own snapshots, with the servers' dataset as its successor."""
     own = _own_snapshots(saved, current)
     old_defaults = _advice_on_old_defaults(saved, current)
     if not own:
@@ -151,7 +155,8 @@ def _plan_to_finish(
     if remaining := mismatches(saved.stream, plan.stream):
         raise _mismatch(saved, remaining, [_NEXT_EPOCH], old_defaults)
 
-    # A server compares labels with those of its newest snapshots. Two that it finds alike agree.
+    # `relabelling` compares a plan's labels with those of the server's newest snapshots. If it is equal for
+    # two plans, they have the same labels.
     relabelling = plan.description.relabelling
     successor = current
     if chosen_before and chosen_before.description.relabelling == relabelling:
@@ -167,7 +172,8 @@ def _plan_to_finish(
 
 
 def _refuse_relabelling(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor) -> None:
-    # "next_epoch" is the way on when the old snapshot is gone, so it must work without it.
+    """Raise if switching to the servers' dataset would change the label of a class."""
+    # "next_epoch" is how a run continues when its snapshot is gone, so the check is skipped in that case.
     plan = _plan_on_own_snapshots(saved, current, plan_for)
     if plan and (relabelling := plan.description.relabelling):
         raise CursorMismatch(
@@ -177,13 +183,13 @@ def _refuse_relabelling(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor
 
 
 def _own_snapshots(saved: Checkpoint, current: EpochPlan) -> dict[str, str]:
-    """The cursor's snapshot of each source whose records have changed."""
+    """Return the cursor's snapshot of each source whose records have changed."""
     now = described_snapshots(current.description)
     return {name: then for name, then in saved.stream.snapshots.items() if now.get(name, then) != then}
 
 
 def _successor_chosen_before(saved: Checkpoint, current: EpochPlan, plan_for: PlanFor) -> EpochPlan | None:
-    """A run that resumes again within the epoch keeps to the snapshots that its first resume found."""
+    """Return the successor that an earlier resume in this epoch chose, if it is no longer the newest."""
     now = described_snapshots(current.description)
     chosen = dict(saved.next_snapshots)
     wanted = {name: chosen.get(name, fingerprint) for name, fingerprint in now.items()}

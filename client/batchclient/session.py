@@ -13,11 +13,10 @@ from typing import Any
 from batchclient.batch_info import BatchInfo, batch_info
 from batchclient.cursor import Cursor, EpochPlan
 from batchclient.errors import FORKED_AFTER_USE, LoaderError
-from batchclient.expectations import check_expected
 from batchclient.guards import refuse_data_loader_worker
 from batchclient.monitoring.log import DataLog
 from batchclient.monitoring.stats import LoaderStats
-from batchclient.options import Options
+from batchclient.options import Options, check_expected
 from batchclient.ranks import Ranks
 from batchclient.tensors.assembly import Assembler
 from batchclient.transport import Connector, OpenTransport, TransportFailed

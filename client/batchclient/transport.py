@@ -1,4 +1,4 @@
-"""A loader's connection to where its batches come from: all that can be neither pickled nor forked."""
+"""The interfaces through which a `Session` gets batches, and the cleanup of an open transport."""
 
 import ctypes
 import os
@@ -13,19 +13,23 @@ from batchproto import batch_pb2 as pb
 
 
 class TransportFailed(LoaderError):
-    """The transport is of no more use, as when it could start no thread. A new one may work."""
+    """The transport is unusable, for example because it could not start a thread. A new one may work."""
 
 
 class Transport(Protocol):
-    """Serves one dataset, in one order and from one set of snapshots."""
+    """Serves the batches of one dataset, in one order and from one set of snapshots.
+
+    A transport can be neither pickled nor used in a forked child.
+    """
 
     def describe(self) -> pb.Description:
-        """The description in force. Only the first call may wait; a later one differs only in `deny`."""
+        """Return the current description. Only the first call may block. Later ones differ only in `deny`."""
 
     def take(self, address: pb.Address, following: Iterator[pb.Address]) -> tuple[Arrival, float]:
-        """The staged batch and its latency. `following` predicts the next addresses.
+        """Return the staged batch at `address`, and its latency. `following` predicts the next addresses.
 
-        After an interruption the loader asks for the same address again, even if this call had returned.
+        After a KeyboardInterrupt, the loader may ask for the same address again, even if this call had
+        returned.
         """
 
     def stats(self) -> dict[str, Any]: ...
@@ -49,13 +53,16 @@ class Connector(Protocol):
 
 
 class OpenTransport:
-    """Closes itself when it is forgotten, so a loader that is never closed still ends its threads."""
+    """A transport with its assembler. Both are closed when this object is garbage-collected.
+
+    So a loader that is never closed still ends its threads.
+    """
 
     def __init__(self, transport: Transport, assembler: Assembler) -> None:
         self.transport = transport
         self.assembler = assembler
         self.description: pb.Description | None = None
-        """That of the plan which it serves. None until that is known."""
+        """The description of the plan that the transport serves. It is None until that is known."""
         self.close = weakref.finalize(self, _close, transport, assembler, os.getpid())
 
 
@@ -64,5 +71,6 @@ def _close(transport: Transport, assembler: Assembler, pid: int) -> None:
         transport.close()
         assembler.close()
     else:
-        # Never freed, not even at exit: that can hang a forked child and end its parent's connections.
+        # In a forked child, leak the transport. Freeing it, even at exit, can hang the child and end the
+        # parent's connections.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))

@@ -1,11 +1,13 @@
-"""Memory for the batches that a trainer receives, and for the clips that a server decodes.
+"""A pool of memory for the batches that a trainer receives, and for the clips that a server decodes.
 
-Fresh pages cost more than the copy into them, so a block is used again once no tensor refers to it. Free
-blocks are kept only in the room that prefetched batches leave under the pool's limit. What the trainer has
-been handed is its own, and does not count.
+Faulting in fresh pages costs more than copying data into them, so memory is reused. The pool owns "blocks",
+and `allocate` returns a "buffer", which is a view of a block. The block becomes free when the last array or
+tensor that refers to the buffer is gone. Free blocks are kept only while they and the prefetched buffers
+together fit in `max_bytes`. Buffers that have been handed to the trainer do not count.
 
-Nothing here takes a lock. A block comes back in a finaliser, which may run in any thread at any moment, and
-the trainer's thread may be interrupted at any line. Each change is one atomic operation on a dict instead.
+Nothing here takes a lock, because a block is returned by a finaliser, which may run in any thread at any
+time, and because the trainer's thread may be interrupted at any line. Each change is one atomic dict
+operation.
 """
 
 import contextlib
@@ -27,11 +29,11 @@ class BufferPool:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self._free: dict[int, np.ndarray] = {}
-        """Blocks by their ids, the longest unused first."""
+        """The free blocks by id, least recently used first."""
         self._prefetched: dict[int, int] = {}
-        """The bytes of each buffer that the trainer has not been handed, by the buffer's id."""
-        # glibc keeps freed memory up to the size of the largest block that it has seen freed. Until it has
-        # seen one like this, grpcio's every chunk comes from fresh pages, which can double our CPU time.
+        """The block size of each buffer that has not been handed to the trainer, by the buffer's id."""
+        # Allocating and freeing one large array raises glibc's threshold for keeping freed memory. Without
+        # this, every chunk that grpcio receives gets fresh pages, which can double the CPU time.
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     def allocate(self, size: int) -> np.ndarray:
@@ -43,15 +45,15 @@ class BufferPool:
         return self._lend(block, size, is_reusable=True)
 
     def block_size(self, size: int) -> int:
-        """The memory that a buffer of this size takes."""
+        """Return how much memory a buffer of this size takes."""
         return size
 
     def hand_over(self, buffer: np.ndarray) -> None:
-        """From now on `buffer` is the trainer's. It still comes back when the trainer lets go of it."""
+        """Stop counting `buffer` as prefetched. Its block still returns when the trainer frees it."""
         self._prefetched.pop(id(buffer), None)
 
     def release(self) -> None:
-        """Give up the free blocks now, and the others when their tensors go."""
+        """Drop the free blocks now, and the others when their tensors are freed."""
         self.max_bytes = 0
         self._free.clear()
 
@@ -68,7 +70,7 @@ class BufferPool:
         return None
 
     def _lend(self, block: np.ndarray, size: int, is_reusable: bool) -> np.ndarray:
-        # Through a memoryview, so that every view of the buffer keeps the buffer alive, not just the block.
+        # Going through a memoryview makes every view keep `buffer` alive, and not only the block.
         buffer = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(buffer, self._take_back, id(buffer), block if is_reusable else None).atexit = False
         self._prefetched[id(buffer)] = len(block)
@@ -84,7 +86,7 @@ class BufferPool:
         self._trim()
 
     def _trim(self, room: int = 0) -> None:
-        """Let go of the longest unused blocks, until `room` more bytes fit under the limit."""
+        """Drop the least recently used free blocks until `room` more bytes fit under the limit."""
         free = self._free.copy()
         held = sum(self._prefetched.copy().values()) + sum(map(len, free.values()))
         blocks = len(free)
@@ -97,10 +99,11 @@ class BufferPool:
 
 
 class PinnedPool(BufferPool):
-    """Page-locked blocks, which a GPU reads while the host goes on.
+    """A pool of page-locked blocks, from which a GPU can copy asynchronously.
 
-    Making or freeing one is a CUDA call, and one from another thread would break the trainer's capture of a
-    CUDA graph. So only `restock` does either. A thread that finds no block gets ordinary memory this once.
+    Allocating or freeing such a block is a CUDA call, and a CUDA call from another thread would break the
+    trainer's capture of a CUDA graph. So only `restock` does either. If `allocate` finds no free block, it
+    returns ordinary memory, and the next `restock` adds a block of that size.
     """
 
     def __init__(self, max_bytes: int, pin: Callable[[int], np.ndarray]) -> None:
@@ -109,11 +112,11 @@ class PinnedPool(BufferPool):
         self._missed_sizes: deque[int] = deque(maxlen=_MAX_FREE_BLOCKS)
 
     def block_size(self, size: int) -> int:
-        """torch rounds pinned memory up to a power of two, and all of that counts against the limit."""
+        """torch rounds pinned allocations up to a power of two, all of which counts against the limit."""
         return size if size < _POOLED_FROM_BYTES else 1 << (size - 1).bit_length()
 
     def restock(self) -> None:
-        """Call it in the trainer's thread."""
+        """Allocate the blocks that were missing, and free any surplus. Call this in the trainer's thread."""
         while self._missed_sizes:
             size = self._missed_sizes.popleft()
             self._trim(room=size)
@@ -132,8 +135,9 @@ class PinnedPool(BufferPool):
 def _new_block(size: int) -> np.ndarray:
     if size < _MAPPED_FROM_BYTES:
         return np.empty(size, np.uint8)
-    # Straight from the system, to which it returns when freed. malloc would keep it, for each thread apart.
+    # A mapping returns to the operating system when it is freed. malloc would keep the memory in each
+    # thread's arena.
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages are not always available.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)

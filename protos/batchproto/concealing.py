@@ -1,6 +1,7 @@
-"""Free-form settings, such as a dataset's `kwargs`, as a server describes them to its clients.
+"""Hides the strings in free-form settings, such as a dataset's `kwargs`, from a server's clients.
 
-Any text in them may be a password, so the server sends digests. A client can still compare a value with them.
+Any of these strings may be a password, so the server sends digests instead. A client can still check whether
+a setting equals a value that it knows.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ _MARK = "sha256:"
 
 
 def concealed(value: Any) -> Any:
-    """A copy of a JSON value, with a digest in place of each text."""
+    """Return a copy of a JSON value in which each string is replaced by its digest."""
     if isinstance(value, dict):
         return {key: concealed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -23,7 +24,7 @@ def concealed(value: Any) -> Any:
 
 
 def matches(described: Any, value: Any) -> bool:
-    """Whether a setting, in which the server may have concealed some texts, has this JSON value."""
+    """Return whether a described setting, whose strings may be concealed, equals this JSON value."""
     if isinstance(described, dict) and isinstance(value, dict) and described.keys() == value.keys():
         return all(matches(described[key], value[key]) for key in value)
     if isinstance(described, list) and isinstance(value, list) and len(described) == len(value):

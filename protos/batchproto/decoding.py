@@ -1,4 +1,4 @@
-"""The batch that a protobuf tree and its buffers describe. The sender can have nothing imported or run."""
+"""Rebuilds a batch from its protobuf tree and its buffers. The sender cannot make this import or run code."""
 
 import collections
 import dataclasses
@@ -17,11 +17,11 @@ from batchproto.rpc import bytes_text
 from batchproto.values import AttrDict, Pixels
 
 MakeTensor = Callable[[pb.Array, np.ndarray | None], Any]
-"""Given an array's description and its flat uint8 buffer (None for a held constant), returns the tensor."""
+"""Creates a tensor from its description and its flat uint8 buffer, which is None for a cached constant."""
 
 
 def elements(spec: pb.Array, buffer: np.ndarray | None) -> np.ndarray:
-    """`buffer` with the shape and storage type of `spec`, once they are known to agree."""
+    """Return `buffer` with the shape and storage type of `spec`. Raise `Malformed` if they disagree."""
     dtype = storage_dtype("uint8" if spec.HasField("pixels") else spec.dtype)
     if dtype is None or (spec.form == pb.Array.FORM_TENSOR and spec.dtype not in NUMERIC):
         raise Malformed(f"unknown element type {spec.dtype!r}")
@@ -38,7 +38,7 @@ def pixels_of(spec: pb.Array, buffer: np.ndarray | None) -> Pixels:
 
 
 def plain_tensor(spec: pb.Array, buffer: np.ndarray | None) -> Any:
-    """A CPU tensor over `buffer` itself."""
+    """Return a CPU tensor that shares the memory of `buffer`."""
     import torch
 
     array = elements(spec, buffer)
@@ -48,10 +48,10 @@ def plain_tensor(spec: pb.Array, buffer: np.ndarray | None) -> Any:
 
 
 def decode(value: pb.Value, buffers: Sequence[np.ndarray], make_tensor: MakeTensor = plain_tensor) -> Any:
-    return _Decoder(buffers, make_tensor).value(value, "batch")
+    return _BatchDecoder(buffers, make_tensor).value(value, "batch")
 
 
-class _Decoder:
+class _BatchDecoder:
     def __init__(self, buffers: Sequence[np.ndarray], make_tensor: MakeTensor) -> None:
         self._buffers = buffers
         self._make_tensor = make_tensor
@@ -102,7 +102,7 @@ class _Decoder:
 
 
 def _loaded_class(type_name: str) -> Any:
-    """The class of this name, if the trainer has imported it. The look-up runs no code of its module."""
+    """Return the named class if its module is already imported, or None. The lookup runs no module code."""
     module, _, path = type_name.partition(":")
     found: Any = sys.modules.get(module)
     for name in path.split("."):
@@ -111,8 +111,8 @@ def _loaded_class(type_name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _lookalike(type_name: str, fields: tuple[str, ...], named_tuple: bool) -> Any:
-    """A stand-in with the same name and fields, for a class that the trainer lacks."""
+def _stand_in_class(type_name: str, fields: tuple[str, ...], named_tuple: bool) -> Any:
+    """Create a class with the same name and fields as one that the trainer has not imported."""
     name = type_name.replace(":", ".").rpartition(".")[2]
     try:
         if named_tuple:
@@ -125,14 +125,14 @@ def _lookalike(type_name: str, fields: tuple[str, ...], named_tuple: bool) -> An
 def _named_tuple(type_name: str, entries: dict[str, Any]) -> Any:
     kind = _loaded_class(type_name)
     if getattr(kind, "_fields", None) != tuple(entries) or not issubclass(kind, tuple):
-        kind = _lookalike(type_name, tuple(entries), True)
+        kind = _stand_in_class(type_name, tuple(entries), True)
     return tuple.__new__(kind, entries.values())
 
 
 def _dataclass(type_name: str, entries: dict[str, Any]) -> Any:
     kind: Any = _loaded_class(type_name)
     if not dataclasses.is_dataclass(kind) or [f.name for f in dataclasses.fields(kind)] != list(entries):
-        kind = _lookalike(type_name, tuple(entries), False)
+        kind = _stand_in_class(type_name, tuple(entries), False)
     instance = object.__new__(kind)
     for name, entry in entries.items():
         object.__setattr__(instance, name, entry)

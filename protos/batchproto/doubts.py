@@ -1,4 +1,7 @@
-"""Doubtful data: served, but perhaps not as its owner meant. Server and trainer word it the same way."""
+"""Data warnings, which report data that is served but may not be what its owner intended.
+
+The server and the trainer both use these classes, so that they word a warning in the same way.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,18 +11,20 @@ from batchproto.rpc import bytes_text, text_bytes
 
 MAX_NAMES = 3
 MAX_KINDS = 100
-"""A tally holds no more kinds than this, even if a user's pipeline words each doubt anew."""
+"""The limit on different warnings in one tally, in case a user's pipeline words each one differently."""
 
 
 @dataclass(frozen=True)
 class Doubt:
+    """One kind of data warning, with the number of records or files that it concerns."""
+
     what: str
-    """A phrase for any number of culprits, such as "images whose EXIF orientation is ignored"."""
+    """A plural phrase for the affected data, such as "images whose EXIF orientation is ignored"."""
     fix: str
-    """The config key or command that settles it."""
+    """The config key or command that resolves the warning."""
     count: int = 1
     names: tuple[str, ...] = ()
-    """The first few culprits."""
+    """The names of the first few affected records or files."""
 
     def __str__(self) -> str:
         examples = f", such as {', '.join(map(repr, self.names))}" if self.names else ""
@@ -34,14 +39,14 @@ class Doubt:
 
 
 class Doubts:
-    """A tally: one `Doubt` for each kind, in the order in which the kinds arose."""
+    """A tally of data warnings. It merges those with the same `what` and `fix`, and keeps their order."""
 
     def __init__(self, doubts: Iterable[Doubt] = ()) -> None:
         self._by_kind: dict[tuple[str, str], Doubt] = {}
         self.update(doubts)
 
     def add(self, doubt: Doubt) -> bool:
-        """Count it. Returns whether it is the first of its kind, so that a caller can warn once."""
+        """Count a warning. Return whether it is the first of its kind, so that the caller can log it once."""
         kind = (doubt.what, doubt.fix)
         known = self._by_kind.get(kind)
         if known is None and len(self._by_kind) >= MAX_KINDS:

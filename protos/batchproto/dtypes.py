@@ -1,4 +1,4 @@
-"""Element types on the wire. NumPy has no bfloat16, so its bits are held as uint16."""
+"""The element types that can be sent. NumPy has no bfloat16, so its bits are stored as uint16."""
 
 import re
 
@@ -13,14 +13,14 @@ _BLOCK = 1 << 15
 
 
 def storage_dtype(name: str) -> np.dtype | None:
-    """The NumPy type that holds elements of this name, or None if the wire has no such type."""
+    """Return the NumPy dtype that stores the named element type, or None if it cannot be sent."""
     if name in NUMERIC or _STRINGS.fullmatch(name):
         return np.dtype("uint16" if name == "bfloat16" else name)
     return None
 
 
 def narrow(values: np.ndarray, name: str) -> np.ndarray:
-    """Contiguous float32 rounded to nearest even, as `float16` or as the bits of `bfloat16`."""
+    """Round a contiguous float32 array to nearest even, as `float16` or as the bits of `bfloat16`."""
     out = np.empty(values.shape, storage_dtype(name))
     if name == "float16":
         with np.errstate(over="ignore"):
@@ -29,7 +29,7 @@ def narrow(values: np.ndarray, name: str) -> np.ndarray:
     source = values.reshape(-1)
     target = out.reshape(-1)
     scratch = np.empty(_BLOCK, np.uint32)
-    # In blocks, so that the passes stay in the CPU's cache.
+    # Work in blocks, so that the data stays in the CPU's cache between the passes.
     for start in range(0, len(source), _BLOCK):
         block = source[start : start + _BLOCK]
         bits = block.view(np.uint32)

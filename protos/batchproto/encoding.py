@@ -1,4 +1,4 @@
-"""A batch as a protobuf tree and a list of buffers. Array bytes are not copied."""
+"""Encodes a batch as a protobuf tree and a list of buffers. Contiguous arrays are not copied."""
 
 import sys
 from collections.abc import Collection
@@ -26,12 +26,12 @@ def encode(
     path: str = "batch",
 ) -> list[np.ndarray]:
     """Describe `batch` in `into`, and return its buffers as flat uint8 arrays."""
-    encoder = _Encoder(arrays_as_tensors, encodings, held_constants)
+    encoder = _BatchEncoder(arrays_as_tensors, encodings, held_constants)
     encoder.value(batch, into, path, 0)
     return encoder.buffers
 
 
-class _Encoder:
+class _BatchEncoder:
     def __init__(self, arrays_as_tensors: bool, encodings: Collection[int], held: Collection[bytes]) -> None:
         self.buffers: list[np.ndarray] = []
         self._arrays_as_tensors = arrays_as_tensors
@@ -79,7 +79,7 @@ class _Encoder:
         if kind is None:
             raise _unsendable(path, f"a {cls.__module__}.{cls.__qualname__}")
         items: pb.Items = getattr(out, kind)
-        items.SetInParent()  # or an empty container would arrive as None
+        items.SetInParent()  # Otherwise an empty container would be decoded as None.
         if kind in ("named_tuple", "dataclass"):
             items.type_name = f"{cls.__module__}:{cls.__qualname__}"
         has_keys = kind not in ("list", "tuple")
@@ -117,7 +117,7 @@ class _Encoder:
     def _array(self, array: np.ndarray, name: str, out: pb.Array, form: "pb.Array.Form") -> None:
         out.form = form
         out.shape.extend(array.shape)
-        # Vectors, such as timesteps, and constants, such as rotary tables, need their precision.
+        # Vectors, such as timesteps, and constants, such as rotary tables, keep their full precision.
         may_narrow = form == pb.Array.FORM_TENSOR and array.ndim >= 2 and not out.constant
         if may_narrow and name == "float32" and self._floats != "float32":
             name = self._floats
@@ -127,7 +127,8 @@ class _Encoder:
             out.buffer = self._add(array)
 
     def _add(self, array: np.ndarray) -> int:
-        # Through a new, flat array: NumPy calls a one-element view contiguous whatever its stride.
+        # An array of one element is copied, because NumPy calls it contiguous whatever its stride, and `view`
+        # would then fail.
         flat = np.ascontiguousarray(array).reshape(-1)
         self.buffers.append((flat if flat.size > 1 else flat.copy()).view(np.uint8))
         return len(self.buffers) - 1

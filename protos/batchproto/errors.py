@@ -1,8 +1,8 @@
-"""How the codec and the cursor's arithmetic fail."""
+"""The errors of the batch codec and of saved cursors."""
 
 
 class Unsendable(TypeError):
-    """A batch holds a value that the wire cannot carry."""
+    """A batch contains a value that cannot be encoded."""
 
 
 class Malformed(ValueError):

@@ -1,6 +1,7 @@
-"""A header and its buffers as a checksummed stream of `Chunk` messages.
+"""Writes and reads a header and its buffers as a checksummed stream of `Chunk` messages.
 
-Chunks are framed by hand: through protobuf, each side would copy every byte twice more.
+batch.proto defines the format, at `GetBatch`. The chunks are serialised here and not by protobuf, which would
+copy every byte twice more on each side.
 """
 
 import struct
@@ -21,7 +22,7 @@ _DATA_TAG = b"\x0a"
 
 
 def _chunk_prefix(length: int) -> bytes:
-    """What protobuf writes before the bytes of `Chunk.data`: the field's tag, and the length as a varint."""
+    """Return what protobuf writes before `Chunk.data`: the field's tag, and the length as a varint."""
     prefix = bytearray(_DATA_TAG)
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)
@@ -30,7 +31,7 @@ def _chunk_prefix(length: int) -> bytes:
 
 
 def write_chunks(request: bytes, header: pb.Header, buffers: Sequence[np.ndarray]) -> Iterator[bytes]:
-    """Serialised `Chunk` messages. `request` is the serialised request that they answer."""
+    """Yield serialised `Chunk` messages. `request` is the serialised request that they answer."""
     header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
     head = header.SerializeToString()
     if len(head) > MAX_HEADER_BYTES:
@@ -60,7 +61,7 @@ def write_chunks(request: bytes, header: pb.Header, buffers: Sequence[np.ndarray
         yield b"".join([_chunk_prefix(CHUNK_BYTES - room), *held])
 
 
-class _Reader:
+class _ChunkReader:
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self.running = xxhash.xxh3_64()
         self._chunks = iter(chunks)
@@ -72,7 +73,7 @@ class _Reader:
             if not len(self.rest):
                 self.rest = self._next_data()
             part = self.rest[: len(target) - filled]
-            # Both release the GIL, so the trainer's thread runs meanwhile.
+            # Hashing and copying both release the GIL, so the trainer's thread can run meanwhile.
             self.running.update(part.data)
             target[filled : filled + len(part)] = part
             self.rest = self.rest[len(part) :]
@@ -86,7 +87,7 @@ class _Reader:
         chunk = next(self._chunks, None)
         if chunk is None:
             raise Malformed("the stream ended early")
-        # A chunk that holds its data and nothing else, after a prefix of 2 to 5 bytes, is read in place.
+        # The usual chunk is a prefix of 2 to 5 bytes followed by its data, and is read without a copy.
         for start in range(2, 6):
             if len(chunk) >= start and chunk.startswith(_chunk_prefix(len(chunk) - start)):
                 return np.frombuffer(chunk, np.uint8, offset=start)
@@ -99,8 +100,8 @@ class _Reader:
 def read_chunks(
     request: bytes, chunks: Iterable[bytes], allocate: Callable[[int], np.ndarray]
 ) -> tuple[pb.Header, list[np.ndarray]]:
-    """The inverse of `write_chunks`. Nothing is allocated for buffers before the header has been checked."""
-    reader = _Reader(chunks)
+    """Read what `write_chunks` wrote. Buffers are allocated only after the header has been verified."""
+    reader = _ChunkReader(chunks)
     length, expected = _PREAMBLE.unpack(reader.read(_PREAMBLE.size))
     if length > MAX_HEADER_BYTES:
         raise Malformed(f"the header claims {length} bytes")

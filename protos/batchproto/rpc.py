@@ -1,4 +1,4 @@
-"""The names and limits that both sides know, beyond the messages of batch.proto."""
+"""Names, limits and small helpers of the protocol that batch.proto cannot express."""
 
 import xxhash
 
@@ -27,7 +27,7 @@ def checksum(message: bytes) -> str:
 
 
 def version_conflict(client: str | None, server: str | None) -> str:
-    """Why these releases cannot work together, or "" if they can. Releases up to 0.2.0 state no version."""
+    """Return why these releases cannot work together, or "". Releases up to 0.2.0 send no version."""
     if client == server:
         return ""
     unstated = "0.2.0 or earlier"
@@ -38,6 +38,7 @@ def version_conflict(client: str | None, server: str | None) -> str:
 
 
 def text_bytes(text: str) -> bytes:
+    """Encode text as UTF-8, allowing the lone surrogates of file names that are not valid UTF-8."""
     return text.encode(errors="surrogatepass")
 
 

@@ -1,8 +1,9 @@
-"""Shared memory for a batch's large buffers, between a trainer and the workers that it has started.
+"""The protocol for passing a batch's large buffers through shared memory, from private workers to a trainer.
 
-A segment is an anonymous file of the trainer's. A request names one in its metadata, and the worker opens it
-through /proc. The answer is the usual stream, in which each buffer that lies in the segment is empty. One
-more buffer follows, the receipt: for each of the others, its bytes in the segment as a uint64, or 0.
+A segment is an anonymous file that the trainer has created. A request offers one in its metadata, and the
+worker opens it through /proc. The worker answers with the usual stream of chunks, in which each buffer that
+it has written to the segment is empty. It appends one extra buffer, the receipt. The receipt has a uint64 for
+each other buffer: its size in the segment, or 0 if it was streamed.
 """
 
 import mmap
@@ -16,14 +17,17 @@ _ALIGNMENT = 64
 
 
 class Offer(NamedTuple):
-    """What a request says of its segment."""
+    """The metadata with which a request offers a segment."""
 
     path: str
-    """A descriptor under /proc. Its number may stand for another file by the time that it is opened."""
+    """The path of the trainer's descriptor under /proc.
+
+    It may refer to another file by the time it is opened.
+    """
     name: str
-    """The segment's own, which is random."""
+    """The segment's random name, by which the worker checks that it has opened the right file."""
     widens: bool
-    """Whether the worker should write `Pixels` as the float32 that they stand for."""
+    """Whether the worker should convert `Pixels` to float32 as it writes them."""
 
     def to_text(self) -> str:
         return f"{self.path} {self.name} {self.widens:d}"
@@ -39,7 +43,7 @@ def bytes_needed(sizes: Sequence[int]) -> int:
 
 
 def places(memory: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
-    """Where buffers of these sizes lie in a segment's memory."""
+    """Return the aligned slices of a segment's memory that hold buffers of these sizes."""
     found = []
     start = 0
     for size in sizes:
@@ -49,7 +53,7 @@ def places(memory: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
 
 
 def map_whole(fd: int) -> mmap.mmap:
-    # Setting up all pages at once is far cheaper than a fault for each.
+    # Mapping all pages at once is much cheaper than a page fault for each.
     return mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 

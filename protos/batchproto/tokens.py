@@ -1,4 +1,4 @@
-"""The bearer token, found in the same way on both sides. No message holds it."""
+"""Reads the bearer token, in the same way for servers and clients. Error messages never contain the token."""
 
 import codecs
 import os
@@ -8,7 +8,11 @@ MAX_TOKEN_LENGTH = 4096
 
 
 def read_token(token: str | None, path: str | None) -> str | None:
-    """`token`, or else the file at `path`, `BATCHSERVER_TOKEN`, or the file at `BATCHSERVER_TOKEN_FILE`."""
+    """Return the token, or None if none is configured.
+
+    It is the first of these that is set: `token`, the file at `path`, `BATCHSERVER_TOKEN`, and the file at
+    `BATCHSERVER_TOKEN_FILE`.
+    """
     if not token and not path:
         token = os.environ.get("BATCHSERVER_TOKEN")
         path = os.environ.get("BATCHSERVER_TOKEN_FILE")

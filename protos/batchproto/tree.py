@@ -1,4 +1,4 @@
-"""Walking a batch. This is the one place that says which values are containers, and what they hold."""
+"""Traverses a batch. Only this module defines which values are containers, and what their children are."""
 
 import copy
 import dataclasses
@@ -14,23 +14,23 @@ Path = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its values."""
 
 Kind = Literal["dict", "attribute_dict", "named_tuple", "list", "tuple", "dataclass"]
-"""The containers, under the names that `Value` has for them in batch.proto."""
+"""The kinds of container, named as the fields of `Value` in batch.proto."""
 
 _PLAIN_LEAVES = frozenset({bool, int, float, str, bytes, type(None), np.ndarray})
 
 
 class Leaf:
-    """The base of dataclasses that are one value of a batch, not a container of their fields."""
+    """The base class of dataclasses that count as one value of a batch, and not as a container."""
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None if `value` is a leaf."""
-    # Most values are these, and the general tests below take ten times as long.
+    """Return the kind of container that `value` is, or None for a leaf."""
+    # This is a fast path for the most common values. The tests below take ten times as long.
     if type(value) in _PLAIN_LEAVES:
         return None
     is_dataclass = dataclasses.is_dataclass(type(value))
     if isinstance(value, Mapping):
-        # As the outputs of Hugging Face's tokenizers and models are.
+        # The outputs of Hugging Face's tokenizers and models are mappings that are also read by attribute.
         is_read_by_attribute = is_dataclass or hasattr(type(value), "__getattr__")
         return "attribute_dict" if is_read_by_attribute else "dict"
     if isinstance(value, tuple):
@@ -43,7 +43,7 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """A container's values, each with its key, field name or index. None if `value` is a leaf."""
+    """Return a container's items as pairs of a key, field name or index and a value, or None for a leaf."""
     match kind_of(value):
         case "dict" | "attribute_dict":
             return list(value.items())
@@ -57,7 +57,7 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def map_children(function: Callable[[Any], Any], value: Any) -> Any:
-    """A container of the same kind, with `function` applied to what it holds. A leaf stays as it is."""
+    """Return a container of the same kind with `function` applied to each child. A leaf is unchanged."""
     mapped = {key: function(item) for key, item in children(value) or ()}
     match kind_of(value):
         case "dict" | "attribute_dict":
@@ -74,7 +74,7 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
         case "tuple":
             return tuple(mapped.values())
         case "dataclass":
-            # Not through its constructor, which may compute the fields anew.
+            # Copy the instance instead of calling its constructor, which may recompute the fields.
             instance = copy.copy(value)
             for name, item in mapped.items():
                 object.__setattr__(instance, name, item)
@@ -83,7 +83,7 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every leaf with its path, in order. A container below `MAX_DEPTH` counts as a leaf."""
+    """Yield every leaf with its path, in order. A container deeper than `MAX_DEPTH` counts as a leaf."""
     items = children(value)
     if items is None or len(path) > MAX_DEPTH:
         yield path, value
@@ -93,7 +93,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
-    """A copy with `function` applied to each leaf. Containers that have names become plain dicts."""
+    """Return a copy with `function` applied to each leaf. Containers with keys or fields become dicts."""
     items = children(value)
     if items is None or depth > MAX_DEPTH:
         return function(value)

@@ -1,4 +1,4 @@
-"""Values with a meaning of their own in a batch."""
+"""The special values that a batch may contain: `AttrDict`, `Pixels` and `Constant`."""
 
 import math
 from collections.abc import Iterator
@@ -27,9 +27,10 @@ class AttrDict(dict[str, Any]):
         self[name] = value
 
     def to(self, *args: Any, **kwargs: Any) -> "AttrDict":
-        """Move the tensors in place, as a tokenizer's output does.
+        """Move the tensors in place, as the `to` method of a tokenizer's output does.
 
-        Lightning and Accelerate look no further into a value that has this method, so it reaches every depth.
+        Lightning and Accelerate do not look inside a value that has this method, so it must handle nested
+        values itself.
         """
         device = args[0] if args else kwargs.get("device")
 
@@ -43,7 +44,7 @@ class AttrDict(dict[str, Any]):
 
 
 def fit_for_device(tensor: Any, device: Any) -> Any:
-    """`tensor` in a type that `device` can hold: Apple's GPUs have no double precision."""
+    """Convert `tensor` to a dtype that `device` supports. Apple's GPUs have no double precision."""
     if not str(device).startswith("mps"):
         return tensor
     dtype = str(getattr(tensor, "dtype", None))
@@ -67,18 +68,21 @@ class Pixels(tree.Leaf):
     channel_axis: int = 1
 
     def per_channel(self, values: tuple[float, ...]) -> np.ndarray:
+        """Return `values` as a float32 array that broadcasts along the channel axis."""
         shape = [1] * self.data.ndim
         shape[self.channel_axis] = len(values)
         return np.array(values, np.float32).reshape(shape)
 
     def widen(self, out: np.ndarray | None = None) -> np.ndarray:
+        """Return the normalised float32 values, in `out` if it is given."""
         if out is None:
             out = np.empty(self.data.shape, np.float32)
         divisor = np.float32(255)
         mean = self.per_channel(self.mean)
         std = self.per_channel(self.std)
         if set(self.std) == {0.5}:
-            # Doubling is exact, so the commonest normalisation needs one pass fewer for the same bits.
+            # Doubling is exact, so this common normalisation can skip the last division and give the same
+            # bits.
             divisor = divisor / 2
             mean = mean * 2
             std = std * 2
@@ -97,14 +101,14 @@ class Pixels(tree.Leaf):
 
 
 def _across(by_channel: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Broadcast to `shape`. Channels that come last are repeated along a row, since short loops are slow."""
+    """Broadcast to `shape`. Channels-last values are repeated along a row, as short inner loops are slow."""
     if len(shape) > 2 and by_channel.shape[-1] > 1:
         by_channel = np.repeat(by_channel, shape[-2], axis=-2)
     return np.broadcast_to(by_channel, shape)
 
 
 def blocks_of(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
-    """Indices of parts of an array, so small that each pass over one finds it in the CPU's cache."""
+    """Yield indices that cut an array of this shape into blocks which fit in the CPU's cache."""
     axis = 0
     while math.prod(shape[axis + 1 :]) > _BLOCK_ELEMENTS:
         axis += 1

@@ -10,6 +10,7 @@ import pytest
 from batchclient import CursorMismatch
 from batchproto import batch_pb2 as pb
 from batchserver import LocalLoader
+from batchserver.local.in_process import LocalTransport
 from support.images import write_image_folder
 from support.toys import indices, lines_source, numbers, visits
 
@@ -213,20 +214,16 @@ def test_a_move_that_would_relabel_is_refused_until_classes_are_named(data, tmp_
     assert labels(loader) == {("cat", 0), ("dog", 1), ("ant", 2)}
 
 
-def test_notices_and_doubts_are_shown_once(data, caplog):
-    class Doubting(LocalLoader):
-        def _connect(self, *arguments):
-            transport = super()._connect(*arguments)
-            transport.describe().notices.append("a notice")
-            take = transport.take
+def test_notices_and_doubts_are_shown_once(data, caplog, monkeypatch):
+    class WarningTransport(LocalTransport):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.describe().notices.append("a notice")
 
-            def doubting_take(*arguments):
-                arrival, latency = take(*arguments)
-                arrival.header.doubts.append(pb.Doubt(what="odd", fix="set `key`", count=2, names=[b"a"]))
-                return arrival, latency
-
-            transport.take = doubting_take
-            return transport
+        def take(self, *arguments):
+            arrival, latency = super().take(*arguments)
+            arrival.header.doubts.append(pb.Doubt(what="odd", fix="set `key`", count=2, names=[b"a"]))
+            return arrival, latency
 
     state, _ = data.interrupted()
     assert not caplog.messages
@@ -234,7 +231,8 @@ def test_notices_and_doubts_are_shown_once(data, caplog):
         "server": {"index_dir": str(data.index_dir)},
         "datasets": {"train": numbers(source=data.source)},
     }
-    loader = Doubting(config, batch_size=2)
+    monkeypatch.setattr("batchserver.local.loader.LocalTransport", WarningTransport)
+    loader = LocalLoader(config, batch_size=2)
     loader.load_state_dict(state, on_mismatch="finish_epoch")
     list(loader), list(loader)
     assert caplog.messages == [

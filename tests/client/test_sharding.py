@@ -185,7 +185,7 @@ def test_a_resume_inside_an_optimiser_step_completes_it():
 
 
 def test_impossible_step_settings_are_errors():
-    with pytest.raises(LoaderError, match="global_batch_size 10 is no multiple of 2 ranks"):
+    with pytest.raises(LoaderError, match="global_batch_size 10 is not a multiple of 2 ranks"):
         len(world(numbers(50), 2, 2, global_batch_size=10)[0])
     with pytest.raises(TypeError, match="endless"):
         len(world(numbers(50), 2, 2, endless=True)[0])

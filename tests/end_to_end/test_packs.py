@@ -162,7 +162,7 @@ def test_max_bad_share_counts_records(source):
     ("change", "message"),
     [
         ({"tokens": 33}, "the order was .*tokens=32.* and is now .*tokens=33"),
-        ({"extra_tokens": 1}, "the pipeline counts their tokens otherwise"),
+        ({"extra_tokens": 1}, "the pipeline counts their tokens differently"),
     ],
 )
 def test_a_cursor_does_not_fit_other_packs(source, tmp_path, is_mixture, change, message):

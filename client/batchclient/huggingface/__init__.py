@@ -1,6 +1,6 @@
-"""Loaders under Hugging Face's Accelerate and Transformers.
+"""Adapters for Hugging Face's Accelerate and Transformers.
 
-Each name imports its library when it is first used, so `prepare` needs no Transformers.
+Each name imports its library at first use, so `prepare` works without Transformers installed.
 """
 
 import importlib

@@ -1,7 +1,8 @@
-"""Gathering one row for each real sample of a step whose batches are short or hold padding.
+"""Gathers one row for each real sample, in a step whose batches are short or contain padding.
 
-Each rank drops its own padding, and the ranks then gather what is left. Which collectives are called depends
-only on the data's structure, never on one rank's batch, or the ranks would wait for each other for ever.
+Each rank drops its own padding, and the ranks then gather the remaining rows. The sequence of collective
+calls must depend only on the data's structure, and never on one rank's batch. Otherwise the ranks would
+deadlock.
 """
 
 from functools import partial
@@ -15,7 +16,10 @@ from batchclient.loader import Loader, tracker_of
 
 
 def gather_real_samples(accelerator: Accelerator, loader: Loader, data: Any, as_objects: bool) -> Any:
-    """`data` has a row for each sample of the loader's last batch: a list, or tensors in any containers."""
+    """Gather `data` from all ranks, without padding.
+
+    `data` is a list, or tensors in any containers, with one row for each sample of the loader's last batch.
+    """
     if as_objects or not _holds_only_tensors(data):
         return gather_object(_real_rows(loader, data))
     return recursively_apply(partial(_gather_tensor, accelerator, loader), data)
@@ -35,7 +39,7 @@ def _gather_tensor(accelerator: Accelerator, loader: Loader, tensor: torch.Tenso
         return gathered
     rows = _real_rows(loader, tensor)
     counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
-    # A collective takes tensors of one size, and not all backends take empty ones.
+    # A collective needs tensors of equal size, and some backends reject empty ones.
     size = max(*counts, 1)
     filled = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
     shares = accelerator.gather(filled).split(size)
@@ -43,13 +47,13 @@ def _gather_tensor(accelerator: Accelerator, loader: Loader, tensor: torch.Tenso
 
 
 def _real_rows(loader: Loader, rows: Any) -> Any:
-    """Anything that does not have a row for each sample is left as it is."""
+    """Drop the rows of padding samples. A value that lacks a row for each sample is returned unchanged."""
     assert loader.last_batch
     is_real = loader.last_batch.is_real
     if tracker_of(loader).ready_cursor().plan.description.packed and not isinstance(rows, dict):
-        # A pack is real or padding as a whole, whether the rows are its samples, its tokens or itself.
+        # A pack is entirely real or entirely padding, so it does not matter what its rows stand for.
         return rows if all(is_real) else rows[:0]
-    # Trainer repeats a batch's loss for a full batch, even if this one is short.
+    # Trainer repeats a batch's loss `batch_size` times, even if the batch is shorter.
     if isinstance(rows, dict) or len(rows) not in (len(is_real), loader.batch_size):
         return rows
     kept = [index for index, real in enumerate(is_real) if real]

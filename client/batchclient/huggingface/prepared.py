@@ -1,12 +1,14 @@
-"""A loader in the shape of a `DataLoader` that Accelerate has prepared.
+"""Presents a loader as a `DataLoader` that Accelerate has prepared.
 
-Accelerate's own wrapper reads a batch ahead to find an epoch's end, and shards what is sharded already. This
-one asks the cursor, so the cursor always stands just after the batch that the training loop has.
+Accelerate's own wrapper does not fit: it reads one batch ahead to detect the end of an epoch, and it shards
+batches that are already sharded. This wrapper asks the cursor instead, so the cursor is always just after the
+batch that the training loop has.
 
-`skip_first_batches` does not call the loader that it is given. It builds a new `DataLoader` from that one's
-`dataset` and `batch_sampler`, and throws away the sampler's first items. So all behaviour lives in those two.
-The sampler yields a ticket for each step, and the dataset redeems a ticket for the next batch. Tickets that
-are thrown away cost nothing: they are counted, and the cursor jumps over that many steps.
+The design follows from `skip_first_batches`, which never iterates over the loader that it is given. It builds
+a new `DataLoader` from that loader's `dataset` and `batch_sampler`, and discards the sampler's first items.
+So all behaviour must live in those two objects. The sampler (`_Tickets`) yields a "ticket" for each step,
+which is simply the current `_PreparedPass`. The dataset (`_Batches`) exchanges a ticket for the next batch.
+Discarded tickets are only counted, and the cursor then skips that many steps without building their batches.
 """
 
 import logging
@@ -31,10 +33,10 @@ logger = logging.getLogger("batchclient")
 
 
 def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
-    """What `accelerator.prepare` would return for a `DataLoader` of the same batches.
+    """Return the equivalent of `accelerator.prepare(data_loader)` for a batchserver loader.
 
-    It moves batches to the device, tells `accumulate` and `gather_for_metrics` of an epoch's end, and has
-    its cursor in `save_state`. Its length is already this process's share.
+    The result moves batches to the device, tells `accumulate` and `gather_for_metrics` when an epoch ends,
+    and puts its cursor into `save_state`. Its length is already this process's share.
     """
     prepared = PreparedLoader(accelerator, loader)
     accelerator.prepare_data_loader(prepared)
@@ -44,7 +46,7 @@ def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
 
 
 class PreparedLoader(DataLoader[Any]):
-    _is_accelerate_prepared = True  # so `accelerator.prepare` registers it, and returns it as it is
+    _is_accelerate_prepared = True  # `accelerator.prepare` then registers it without wrapping it.
     batch_sampler: "_Tickets"
     dataset: "_Batches"
 
@@ -73,14 +75,15 @@ class PreparedLoader(DataLoader[Any]):
             _Batches(accelerator, loader, finish),
             batch_sampler=_Tickets(accelerator, loader, even_batches),
             collate_fn=itemgetter(0),
-            # Each pass draws a seed for workers. From the global generator, that would shift a resumed run.
+            # DataLoader draws a seed for each pass. Taking it from the global generator would change a
+            # resumed run.
             generator=torch.Generator(),
         )
         self.loader = loader
         self._tracker = tracker_of(loader)
-        # DeepSpeed reads it. DataLoader lets nobody set it beside a batch sampler.
+        # DeepSpeed reads `batch_size`, but DataLoader forbids setting it together with a batch sampler.
         vars(self)["batch_size"] = loader.batch_size
-        # `save_state` saves stateful loaders. An evaluation is never resumed: each pass is whole.
+        # `save_state` saves only stateful loaders. An evaluation always runs whole, so it needs no cursor.
         self.use_stateful_dataloader = not self._tracker.ready_cursor().plan.description.evaluation
 
     @property
@@ -112,10 +115,11 @@ class PreparedLoader(DataLoader[Any]):
         self.batch_sampler.awaits_cursor_from = None
 
     def resume_in_passes_of_fixed_length(self, state: Mapping[str, Any]) -> None:
-        """Load a cursor for a trainer that works out by itself where epochs end.
+        """Load a cursor for a trainer that computes by itself where epochs end.
 
-        Its count is off once the data or the layout has changed. So from now on each pass has the length
-        that the trainer was told, and holds whatever the cursor has next, across the ends of epochs.
+        The trainer's count is wrong once the data or the layout has changed. So from now on, each pass has
+        the length that the trainer was told, and contains the cursor's next batches even across the end of an
+        epoch.
         """
         if not self._tracker.options.endless:
             self.batch_sampler.fixed_length = len(self.loader)
@@ -124,7 +128,7 @@ class PreparedLoader(DataLoader[Any]):
 
 
 class _Tickets:
-    """The batch sampler. While one of its passes runs, that is Accelerate's active loader."""
+    """The batch sampler. While it is being iterated, its pass is registered as Accelerate's active loader."""
 
     def __init__(self, accelerator: Accelerator, loader: Loader, even_batches: bool) -> None:
         self._gradient_state = accelerator.gradient_state
@@ -134,15 +138,15 @@ class _Tickets:
         self._may_pad = layout.keeps_tail and layout.world_size > 1
         self.even_batches = even_batches
         self.awaits_cursor_from: str | None = None
-        """The folder that `load_state` has read, unless that gave this loader a cursor."""
+        """The folder that `load_state` has read, if it held no cursor for this loader."""
         self.continuation: Iterator[Any] | None = None
-        """If set, passes take their batches from here, and neither `set_epoch` nor skipping has a say."""
+        """If set, all passes take their batches from this iterator, and ignore `set_epoch` and skipping."""
         self.fixed_length: int | None = None
         self.latest_pass: _PreparedPass | None = None
 
     @property
     def even_batches(self) -> bool:
-        """Whether a kept tail is padded. `accelerator.join_uneven_inputs` sets it, and restores it."""
+        """Whether a kept tail is padded. `accelerator.join_uneven_inputs` changes this temporarily."""
         return self._even_batches
 
     @even_batches.setter
@@ -152,7 +156,7 @@ class _Tickets:
         self._even_batches = pad
 
     def expect_a_cursor(self, models: list[Any], folder: str) -> None:
-        """Called before `load_state`, which silently skips a loader whose state is not in the folder."""
+        """This hook runs before `load_state`, which silently skips a loader that has no saved state."""
         self.awaits_cursor_from = str(folder)
 
     def __len__(self) -> int:
@@ -169,6 +173,7 @@ class _Tickets:
             while not current.end_of_dataloader:
                 yield [current]
                 if not current.has_started:
+                    # The ticket was not exchanged for a batch, so `skip_first_batches` has discarded it.
                     current.skip_step()
         finally:
             self._gradient_state._remove_dataloader(current)
@@ -178,7 +183,7 @@ class _Tickets:
             self._loader.set_epoch(epoch)
 
     def _refuse_to_start_over(self) -> None:
-        """Called as a pass starts, after any skipping. Raises if a resumed run is at its very first batch."""
+        """Raise if a resumed run is at its very first batch. A pass calls this after any skipping."""
         place = self._tracker.ready_cursor().place
         if self.awaits_cursor_from and not (place.epoch or place.position):
             raise LoaderError(
@@ -190,7 +195,7 @@ class _Tickets:
 
 
 class _Batches(Dataset[Any]):
-    """The dataset. Its length is in samples, since that is what scripts and `Trainer` ask it for."""
+    """The dataset. Its length is in samples, because scripts and `Trainer` expect that."""
 
     def __init__(self, accelerator: Accelerator, loader: Loader, finish: Callable[[Any], Any] | None) -> None:
         self._accelerator = accelerator
@@ -213,7 +218,7 @@ class _Batches(Dataset[Any]):
 
 
 class _PreparedPass:
-    """The rest of one epoch. Accelerate reads `end_of_dataloader` and `remainder`."""
+    """A pass over the rest of one epoch. Accelerate reads `end_of_dataloader` and `remainder`."""
 
     def __init__(
         self, loader: Loader, batches: Iterator[Any], check_start: Callable[[], None] = lambda: None
@@ -224,9 +229,9 @@ class _PreparedPass:
         self.has_started = False
         self.end_of_dataloader = False
         self.remainder = -1
-        """The real samples of a last step that is not full, over all ranks."""
+        """The number of real samples over all ranks in the epoch's last step, if that step is not full."""
         self.is_ragged = False
-        """Whether any rank's latest batch may be short or hold padding. All ranks agree on it."""
+        """Whether the latest batch of any rank may be short or padded. It is equal on all ranks."""
         self._skipped = 0
         self._batches = batches
 
@@ -234,7 +239,7 @@ class _PreparedPass:
         self._skipped += 1
         if self._tracker.options.endless or self._skipped < len(self.loader):
             return
-        # The whole epoch is skipped. If the cursor is at its end already, the next one must not start.
+        # The whole epoch has been skipped. If the cursor is already at its end, do not start the next epoch.
         cursor = self._tracker.ready_cursor()
         if cursor.layout.steps_left(cursor.place) or cursor.pass_state is PassState.EPOCH_SET:
             self._start()
@@ -256,7 +261,7 @@ class _PreparedPass:
         self._check_start()
 
     def _skip(self) -> None:
-        """Jump over the skipped steps. Those that a loaded cursor has behind it count among them."""
+        """Move the cursor past the skipped steps. Steps that a loaded cursor has already taken count too."""
         cursor = self._tracker.ready_cursor()
         if self._tracker.options.endless:
             done = cursor.place.step
@@ -277,7 +282,7 @@ class _PreparedPass:
         cursor = self._tracker.ready_cursor()
         layout = cursor.layout
         has_buckets = cursor.plan.stream.unit > 1 or cursor.plan.description.packed
-        # A kept tail is shared out over at most the last two steps.
+        # A kept tail is spread over the last two steps at most.
         self.is_ragged = has_buckets or (layout.tail != "drop" and layout.steps_left(cursor.place) < 2)
         if layout.tail != "drop":
             self.remainder = layout.length % layout.stride
@@ -285,7 +290,7 @@ class _PreparedPass:
 
 
 class _ContinuingPass(_PreparedPass):
-    """`length` steps, of which those that are not skipped are the cursor's next, whatever their epoch."""
+    """A pass of `length` steps. Each step that is not skipped has the cursor's next batch, in any epoch."""
 
     def __init__(self, loader: Loader, batches: Iterator[Any], length: int | None) -> None:
         super().__init__(loader, batches)
@@ -314,9 +319,10 @@ def _across_epochs(loader: Loader) -> Iterator[Any]:
 
 
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Stands in for the accelerator's method, which can only cut rows off the end of an epoch's last step.
+    """Replace `Accelerator.gather_for_metrics`, which can only trim the end of an epoch's last step.
 
-    Here a pipeline may have sorted the padding into a batch, and any bucket may end in a short one.
+    That is not enough here: a pipeline may sort padding into the middle of a batch, and any bucket may end
+    with a short batch.
     """
     current = accelerator.gradient_state.active_dataloader
     if isinstance(current, _PreparedPass) and current.is_ragged:
@@ -346,8 +352,8 @@ def _shard_as_accelerate_does(accelerator: Accelerator, loader: Loader) -> None:
 
 
 def _processes_per_replica(accelerator: Accelerator) -> int:
-    """How many neighbouring processes need the same batch, under tensor and context parallelism."""
-    # DeepSpeed's mesh is made only when the model is prepared, so this reads the config that sizes it.
+    """Return how many adjacent processes need the same batch under tensor and context parallelism."""
+    # DeepSpeed creates its device mesh only when the model is prepared, so read its config instead.
     if plugin := accelerator.state.deepspeed_plugin:
         return plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or 1
     parallelism = getattr(accelerator, "parallelism_config", None)

@@ -1,8 +1,8 @@
-"""Transformers' `Trainer`, with loaders in place of datasets.
+"""A subclass of Transformers' `Trainer` that accepts loaders in place of datasets.
 
-Trainer takes all the batches of an optimiser step before it trains on the first, and it can be made to save
-at any moment. So a checkpoint holds the cursor as it stood after the last optimiser step, which is where
-the weights stand.
+Trainer fetches all batches of an optimiser step before it trains on the first, and it can save at any moment.
+So a checkpoint must hold the cursor from just after the last optimiser step, which matches the saved weights,
+and not the loader's current cursor.
 """
 
 import json
@@ -25,16 +25,17 @@ CURSOR_FILE = "loader_cursor.json"
 
 
 class Trainer(transformers.Trainer):
-    """Takes loaders wherever `transformers.Trainer` takes datasets, and datasets as before.
+    """Accepts a loader wherever `transformers.Trainer` accepts a dataset. Ordinary datasets still work.
 
-    A loader's batches are finished, so its own batch size, seed and tail hold, and no collator is called.
+    A loader's batches are already collated, so its own batch size, seed and tail apply, and no collator is
+    called.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._trained = _TrainedCursor()
         self.add_callback(self._trained)
-        # Wrapped on the instance, so that a subclass's own getters may return loaders too.
+        # The getters are wrapped on the instance, so that a subclass's overrides may return loaders too.
         getters = {
             "get_train_dataloader": self._prepare_to_train,
             "get_eval_dataloader": self._prepare_to_evaluate,
@@ -78,7 +79,7 @@ class Trainer(transformers.Trainer):
 
     @contextmanager
     def _weighing_packs(self, loader: Loader) -> Iterator[None]:
-        """A pack's loss counts once for each of its samples. Trainer would go by the batch size, 1."""
+        """Weigh each pack's loss by its number of samples. Trainer would use the batch size, which is 1."""
         prediction_step = self.prediction_step
 
         def weighed_step(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ class Trainer(transformers.Trainer):
                 loss = loss.repeat(loader.last_batch.size)
             return loss, *outputs
 
-        # On the instance, so that a subclass's own step is weighed too.
+        # The method is replaced on the instance, so that a subclass's override is weighed too.
         if tracker_of(loader).ready_cursor().plan.description.packed:
             self.__dict__["prediction_step"] = weighed_step
         try:
@@ -103,7 +104,7 @@ class Trainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise LoaderError("auto_find_batch_size cannot change a loader's batch size; turn it off")
         prepared = self._prepare_loader(loader)
-        # Trainer counts samples by these, and passes them on to DeepSpeed.
+        # Trainer uses these values to count samples, and passes them to DeepSpeed.
         self.args.per_device_train_batch_size = self._per_device(loader)
         self._train_batch_size = loader.batch_size
         return prepared
@@ -126,7 +127,7 @@ class Trainer(transformers.Trainer):
         return PreparedLoader(self.accelerator, loader, self._without_unused_keys, even_batches)
 
     def _refuse_an_unused_collator(self, loader: Loader) -> None:
-        """A collator is accepted if it is Trainer's default, or if an ordinary dataset needs it."""
+        """Raise unless the collator is Trainer's default, or an ordinary dataset needs it."""
         collator = self.data_collator
         if collator is transformers.default_data_collator or type(collator) is DataCollatorWithPadding:
             return
@@ -147,13 +148,14 @@ class Trainer(transformers.Trainer):
         return {key: value for key, value in batch.items() if key in self._signature_columns}
 
     def _per_device(self, loader: Loader) -> int:
-        """One process may split each batch among several GPUs."""
+        """Return the batch size for each GPU, since one process may split its batch among several."""
         devices: int = max(1, self.args.n_gpu)
         if loader.batch_size % devices:
             raise LoaderError(f"this process uses {devices} GPUs; make batch_size a multiple of {devices}")
         return loader.batch_size // devices
 
-    # Checkpoints. These two methods are called with the folder, before it counts as a checkpoint.
+    # Checkpoints. These two methods are overridden because Trainer passes them the checkpoint's folder, and
+    # saves before that folder counts as complete.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
@@ -166,7 +168,7 @@ class Trainer(transformers.Trainer):
 
 
 class _TrainedCursor(transformers.TrainerCallback):
-    """Loads the training loader's cursor as a resumed run begins, and notes it after each optimiser step."""
+    """Loads the cursor when a resumed run begins, and records it after each optimiser step."""
 
     def __init__(self) -> None:
         self.resumes_from: str | None = None
@@ -176,7 +178,7 @@ class _TrainedCursor(transformers.TrainerCallback):
         folder = self.resumes_from
         self.resumes_from = None
         self.checkpoint = None
-        # Without a cursor, Trainer's own count of epochs and steps places the loader.
+        # If the checkpoint has no cursor, Trainer's own count of epochs and steps positions the loader.
         if folder and isinstance(train_dataloader, PreparedLoader) and Path(folder, CURSOR_FILE).exists():
             train_dataloader.resume_in_passes_of_fixed_length(_read_cursor(Path(folder, CURSOR_FILE)))
             self.checkpoint = tracker_of(train_dataloader.loader).checkpoint()

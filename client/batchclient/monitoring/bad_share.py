@@ -1,11 +1,11 @@
-"""Deciding when a dataset has more bad records than `max_bad_share` allows.
+"""Decides when a dataset has more bad records than `max_bad_share` allows.
 
-The share among the samples so far is not enough to go by. Bad records come in clusters, such as a damaged
-shard or a bucket whose only record fills a whole batch, and a share just under the limit passes it now and
-then by chance. So the limit counts as passed only if, in addition, one of these holds:
+The share among the samples so far is not enough evidence. Bad records come in clusters, such as a damaged
+shard or a bucket whose only record fills a whole batch, and a share just under the limit sometimes exceeds it
+by chance. So the limit counts as exceeded only if one of these conditions holds too:
 
 - The distinct bad records found so far are already more than that share of the whole dataset.
-- The order is shuffled, and so many batches have been so bad that chance cannot explain it.
+- The order is shuffled, and the batches have been so bad for so long that chance cannot explain it.
 """
 
 import math
@@ -15,9 +15,9 @@ import xxhash
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import text_bytes
 
-# The share is taken of at least this many samples, so that a few bad records in a tiny dataset end nothing.
+# The share is computed over at least this many samples, so that a few bad records never stop a tiny run.
 _MIN_SAMPLES = 500
-# So many distinct bad records settle it in a dataset of any size. This bounds the memory that counts them.
+# This many distinct bad records are enough evidence for any dataset. It limits the memory for counting them.
 _MAX_DISTINCT_RECORDS = 1_000_000
 # By Chernoff's bound, a dataset within the limit looks this bad with a probability below 1e-9.
 _MIN_EVIDENCE = math.log(1e9)
@@ -31,7 +31,7 @@ class BadShareLimit:
         self._sum_of_shares = 0.0
 
     def add(self, bad_names: list[str], samples: int) -> None:
-        """Count one batch. Each of its samples is a good record that was read, beside these bad ones."""
+        """Count a batch of `samples` good records, for which these bad records were also read."""
         self._batches += 1
         if bad_names:
             self._sum_of_shares += len(bad_names) / (len(bad_names) + samples)
@@ -49,7 +49,7 @@ class BadShareLimit:
             return False
         if len(self._distinct) >= _MAX_DISTINCT_RECORDS:
             return True
-        # Batches that lie in one run of the block order are one observation.
+        # In the block order, neighbouring batches are correlated, so each run counts as one observation.
         observations = min(self._batches, samples_so_far // description.run)
         return description.order.shuffle and observations * _divergence(share, self.limit) > _MIN_EVIDENCE
 

@@ -1,4 +1,4 @@
-"""What the trainer's log says of the data: the servers' doubts, bad records and a changed `deny` list."""
+"""Logs what the trainer should know about its data: data warnings, bad records and changes of `deny`."""
 
 import logging
 
@@ -15,7 +15,7 @@ _MAX_NAMED_BAD_RECORDS = 1000
 
 
 class DataLog:
-    """Says each thing once in a loader's life, however often it connects."""
+    """Logs each message once in a loader's life, however often the loader reconnects."""
 
     def __init__(self, dataset: str, max_bad_share: float) -> None:
         self._dataset = dataset
@@ -50,7 +50,7 @@ class DataLog:
         )
 
     def check_deny_list(self, description: pb.Description, step: int) -> None:
-        """A longer list changes batches under a running job, so the log says when. A shorter one raises."""
+        """Log the step at which the `deny` list grew, because that changes batches. Raise if it shrank."""
         before = self._denied or 0
         if description.denied < before:
             raise LoaderError(
@@ -68,7 +68,7 @@ class DataLog:
             )
 
     def on_batch(self, header: pb.Header, step: int, bad_so_far: int, samples_so_far: int) -> None:
-        """Raises if there are too many bad records. The totals include this batch."""
+        """Log a batch's warnings and bad records, and raise at `max_bad_share`. The totals include it."""
         for doubt in map(Doubt.from_message, header.doubts):
             if self._doubts.add(doubt):
                 logger.warning("batchserver warns, first in the batch of step %d: %s", step, doubt)

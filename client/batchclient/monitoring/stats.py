@@ -1,4 +1,4 @@
-"""Whether the trainer waits for data, and on what."""
+"""The figures of `loader.stats()`: whether the trainer waits for data, and which stage is the bottleneck."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ _NEGLIGIBLE_WAIT = 0.02
 
 @dataclass(frozen=True)
 class _StepTiming:
-    """One step, in seconds."""
+    """The times of one step, in seconds."""
 
     waited: float
     trained: float
     stages: dict[str, float]
-    """Where the batch spent its time on the way, under the names that `limit` reports."""
+    """The batch's time in each stage, under the names that `limit` reports."""
 
 
 class LoaderStats:
@@ -31,7 +31,7 @@ class LoaderStats:
         self._recent: deque[_StepTiming] = deque(maxlen=_RECENT_BATCHES)
 
     def add(self, arrival: Arrival, latency: float, waited: float, trained: float | None) -> None:
-        """`trained` is the time since the previous batch of the pass was handed over, if there was one."""
+        """Count a batch. `trained` is the time since the pass's previous batch, or None for its first."""
         header = arrival.header
         self._batches += 1
         self.samples += len(header.names)
@@ -45,7 +45,7 @@ class LoaderStats:
             self._recent.append(_StepTiming(waited, trained, stages))
 
     def summary(self) -> dict[str, Any]:
-        recent = list(self._recent)  # a copy, since another thread may be training
+        recent = list(self._recent)  # Copied, because the trainer's thread may append meanwhile.
         waited = sum(timing.waited for timing in recent)
         elapsed = waited + sum(timing.trained for timing in recent)
         wait_share = waited / elapsed if elapsed else 0.0

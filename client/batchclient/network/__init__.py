@@ -1,1 +1,11 @@
-"""Getting batches from a fleet of servers."""
+"""Fetching batches from a fleet of servers over gRPC.
+
+policy/       decides what to request from which server, without doing any I/O
+driver        runs the policy in a background thread, and hands its batches to the trainer
+dispatching   performs the policy's network actions, each in a thread from `threads`
+fetching      one GetBatch call
+calls         one gRPC channel, and what its errors mean
+discovery     turns the user's `servers` argument into addresses
+credentials   the token and TLS
+segments      shared memory, for the workers of a `LocalLoader`
+"""

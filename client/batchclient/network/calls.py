@@ -1,4 +1,4 @@
-"""The two RPCs over one connection, and what their failures mean."""
+"""One gRPC channel with its two RPCs, and the translation of gRPC's errors into the policy's `Cause`."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from batchproto import rpc, segments
 from batchproto.framing import CHUNK_BYTES
 
 _Code = grpc.StatusCode
-# What a server's own refusal means. Any other says that it cannot serve for now.
+# The meaning of each status that the server itself sends. Any other status of its own means `UNAVAILABLE`.
 _CAUSES_IN_DESCRIBE = {
     _Code.UNAUTHENTICATED: Cause.REFUSED,
     _Code.NOT_FOUND: Cause.REFUSED,
@@ -26,28 +26,31 @@ _CAUSES_IN_DESCRIBE = {
 _CAUSES_IN_GET_BATCH = {
     **_CAUSES_IN_DESCRIBE,
     _Code.RESOURCE_EXHAUSTED: Cause.FULL,
-    # The handshake passed, so another server has the address now. A new handshake will say which.
+    # The handshake succeeded, so these mean that another server now has the address. A new handshake will
+    # tell.
     _Code.FAILED_PRECONDITION: Cause.DISCONNECTED,
     _Code.UNAUTHENTICATED: Cause.DISCONNECTED,
     _Code.NOT_FOUND: Cause.DISCONNECTED,
 }
 _UNTRUSTED = re.compile(r"CERTIFICATE_VERIFY_FAILED|not in peer certificate|Verification Check failed", re.I)
 _GRPC_ARGUMENTS = (
-    # A connection of its own, so that each channel can reach another worker behind the shared port.
+    # Do not share TCP connections between channels, so that each channel can reach a different worker.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.keepalive_time_ms", 10_000),
-    # On a thin link the answer to a ping queues behind data. The policy notices a dead peer sooner.
+    # The timeouts are long because on a slow network a ping's answer queues behind data. The policy notices a
+    # dead server sooner.
     ("grpc.keepalive_timeout_ms", 120_000),
     ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),
     ("grpc.max_reconnect_backoff_ms", 2_000),
-    # The calling thread reads its own stream, which saves a hand-over between threads for every chunk.
+    # The calling thread reads the stream itself, which saves a thread switch for every chunk.
     ("SingleThreadedUnaryStream", 1),
-    # gRPC's probe would size its windows by the link, and on a fast one buffer hundreds of megabytes.
+    # gRPC's bandwidth probe would enlarge the HTTP/2 windows, and buffer hundreds of megabytes on a fast
+    # network.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.max_frame_size", 2 * CHUNK_BYTES),
 )
@@ -55,6 +58,8 @@ _LARGEST_WINDOW = 16 * CHUNK_BYTES
 
 
 class CallError(Exception):
+    """Carries a `CallFailure` out of a blocking call."""
+
     def __init__(self, failure: CallFailure) -> None:
         super().__init__(failure.message)
         self.failure = failure
@@ -62,13 +67,15 @@ class CallError(Exception):
 
 @dataclass(frozen=True)
 class ChannelOptions:
+    """What all of a transport's channels have in common."""
+
     metadata: tuple[tuple[str, str], ...] = ()
     credentials: grpc.ChannelCredentials | None = None
     server_name: str | None = None
     own_workers: Mapping[str, str] = field(default_factory=dict)
-    """The Unix sockets of workers that this process has started, by the names that stand for addresses."""
+    """Maps the name of each worker that this process has started to its Unix socket."""
     segments: SegmentPool | None = None
-    """Only such workers can use them."""
+    """The shared memory into which those workers may write batches."""
 
 
 class Channel:
@@ -106,6 +113,7 @@ class Channel:
             raise CallError(self._failure(error, _CAUSES_IN_DESCRIBE)) from None
 
     def get_batch(self, request: bytes, timeout: float, offer: segments.Offer | None) -> Any:
+        """Start a GetBatch call, and return gRPC's iterator over its serialised chunks."""
         metadata = self._metadata(request)
         if offer:
             metadata += ((segments.KEY, offer.to_text()),)
@@ -121,7 +129,8 @@ class Channel:
     def _failure(self, error: Any, causes: dict[grpc.StatusCode, Cause]) -> CallFailure:
         if not isinstance(error, grpc.RpcError):
             return CallFailure(Cause.DISCONNECTED, str(error))
-        # The error is the call itself, so its traceback is a cycle, which would hold a batch's buffers.
+        # A gRPC error is also the call object, so its traceback forms a cycle that would keep the batch's
+        # buffers alive.
         call: Any = error.with_traceback(None)
         code = call.code()
         details = call.details() or ""
@@ -133,7 +142,7 @@ class Channel:
             return CallFailure(causes[_Code.UNAUTHENTICATED], message)
         if code == _Code.UNIMPLEMENTED:
             return CallFailure(
-                causes[_Code.NOT_FOUND], "it is a gRPC server, but no batchserver; check the port"
+                causes[_Code.NOT_FOUND], "it speaks gRPC, but is not a batchserver; check the port"
             )
         if code == _Code.DEADLINE_EXCEEDED:
             return CallFailure(Cause.DISCONNECTED, "it does not answer")

@@ -1,4 +1,4 @@
-"""The token and the certificates that a client presents, from arguments or the environment."""
+"""The certificates and the token with which a client authenticates."""
 
 import os
 from dataclasses import dataclass
@@ -11,13 +11,17 @@ import grpc
 
 @dataclass(frozen=True)
 class Tls:
-    """Paths of PEM files. Without `ca` the system's authorities are trusted; `cert` and `key` name us."""
+    """The paths of PEM files for TLS.
+
+    `ca` holds the authorities to trust; without it, the system's are trusted. `cert` and `key` identify this
+    client to servers that require a client certificate.
+    """
 
     ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None
     key: str | os.PathLike[str] | None = None
     server_name: str | None = None
-    """The name in the servers' certificate, if it is not the one that is dialled."""
+    """The name in the servers' certificates, if it differs from the host name in their address."""
 
     def __post_init__(self) -> None:
         if bool(self.cert) != bool(self.key):

@@ -1,4 +1,7 @@
-"""From what the user wrote to the addresses that can be dialled now."""
+"""Parses the user's `servers` argument into targets, each of which resolves to current addresses.
+
+`resolve` blocks, and returns a dict that maps each address to the name that its certificate must have.
+"""
 
 import contextlib
 import os
@@ -11,13 +14,16 @@ from pathlib import Path
 from batchclient.network.policy.messages import Target
 from batchproto.rpc import DEFAULT_PORT, REGISTRATION_SUFFIX, join_host_port
 
-# A server touches its file every 10 s. Files are compared with each other, as the nodes' clocks may differ.
+# A server touches its registration file every 10 s. A file is stale if it is this much older than the newest
+# one. The local time is not used, because the nodes' clocks may differ.
 _STALE_SECONDS = 120
 _HOST_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Host:
+    """A host name or an IP address. A name stands for all the addresses that DNS returns."""
+
     name: str
     port: int
 
@@ -25,14 +31,13 @@ class Host:
         return join_host_port(self.name, self.port)
 
     def resolve(self) -> dict[str, str]:
-        """Each address, with the name that its certificate must have."""
         found = socket.getaddrinfo(self.name, self.port, type=socket.SOCK_STREAM)
         return {join_host_port(str(entry[4][0]), self.port): self.name for entry in found}
 
 
 @dataclass(frozen=True)
 class Registry:
-    """A folder in which servers started with `--register` keep their addresses."""
+    """A folder in which each server that was started with `--register` keeps a file with its address."""
 
     folder: Path
 
@@ -61,7 +66,7 @@ class Registry:
 
 @dataclass(frozen=True)
 class OwnWorker:
-    """One of a dialler's own workers, whose name is its address."""
+    """A worker that this process has started. `ChannelOptions.own_workers` maps its name to a socket."""
 
     name: str
 
@@ -72,7 +77,7 @@ class OwnWorker:
 def parse_targets(servers: str | Iterable[str]) -> list[Target]:
     entries = [servers] if isinstance(servers, str) else list(servers)
     if not all(isinstance(entry, str) for entry in entries):
-        raise TypeError(f"a server's address is text such as 'cpu-pool:{DEFAULT_PORT}', not {servers!r}")
+        raise TypeError(f"a server address is a string such as 'cpu-pool:{DEFAULT_PORT}', not {servers!r}")
     words = [word.strip() for entry in entries for word in re.split("[,\n]", entry) if word.strip()]
     if not words:
         raise ValueError(f"name at least one server, such as 'cpu-pool:{DEFAULT_PORT}'")
@@ -86,5 +91,5 @@ def _parse_host(text: str) -> Host:
     match = _HOST_PORT.fullmatch(text)
     port = int(match[3] or DEFAULT_PORT) if match else 0
     if not match or not 0 < port < 65536:
-        raise ValueError(f"{text!r:.100} is no server's address; write HOST:PORT, [IPV6]:PORT or dir:FOLDER")
+        raise ValueError(f"{text!r:.100} is not an address; write HOST:PORT, [IPV6]:PORT or dir:FOLDER")
     return Host(match[1] or match[2], port)

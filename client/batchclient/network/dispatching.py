@@ -1,4 +1,4 @@
-"""Doing on the network what the policy says, and telling it what came of that."""
+"""Performs the policy's network actions, and reports their outcomes to it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,16 @@ from batchclient.network.threads import DaemonThreads
 from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 
-Event = Callable[[float], None]
-"""Tells the policy something. The driver calls it with the time."""
+PolicyEvent = Callable[[float], None]
+"""A function that reports something to the policy. The driver's thread calls it with the current time."""
 
 
 class Dispatcher:
-    """Its public methods run in the driver's thread. Each call blocks another, which posts an event."""
+    """Owns the channels and the calls in flight.
+
+    Its public methods run in the driver's thread and do not wait for the network. Each blocking call runs in
+    another thread, which reports its outcome by passing a `PolicyEvent` to `post`.
+    """
 
     def __init__(
         self,
@@ -27,11 +31,11 @@ class Dispatcher:
         assembler: Assembler,
         client: str,
         deadline: float,
-        post: Callable[[Event], None],
+        post: Callable[[PolicyEvent], None],
     ) -> None:
         self.threads = DaemonThreads()
         self.worker_cpu: dict[tuple[str, int], tuple[float, float]] = {}
-        """The first and the last CPU time that each worker has reported."""
+        """The first and the latest CPU time that each worker has reported, by server id and index."""
         self._policy = policy
         self._options = options
         self._assembler = assembler
@@ -40,7 +44,8 @@ class Dispatcher:
         self._post = post
         self._channels: dict[Connection, Channel] = {}
         self._fetches: dict[Attempt, Fetch] = {}
-        # A staged batch is larger than on the wire, as pixels are widened and constants copied.
+        # The ratio of a batch's memory to its size on the wire. Pixels become floats, and constants are
+        # copied.
         self._growth = 1.0
 
     def do(self, action: NetworkAction) -> None:
@@ -63,7 +68,7 @@ class Dispatcher:
                 self.threads.start(partial(self._resolve, target))
 
     def report_bytes(self, now: float) -> None:
-        """The counts are polled, as an event for every chunk would cost a switch of threads."""
+        """Poll the calls' byte counts. An event for every chunk would cost a thread switch each."""
         for attempt, fetch in self._fetches.items():
             if fetch.received_bytes > attempt.received_bytes:
                 self._policy.on_bytes(now, attempt, fetch.received_bytes)
@@ -105,7 +110,11 @@ class Dispatcher:
         self._policy.on_call_ended(now, attempt, outcome)
 
     def _check_memory(self, attempt: Attempt, fetch: Fetch) -> None:
-        """The window is sized for the batches seen so far. This holds the bound when larger ones come."""
+        """Enforce `prefetch_bytes` before a buffer is filled, in case batches have become larger.
+
+        This runs in the call's thread, and only reads the policy's state. Over the limit, it reports the new
+        size and aborts the call, unless the trainer needs this batch next.
+        """
         window = self._policy.window
         arriving = self._growth * sum(each.wire_bytes for each in list(self._fetches.values()))
         if window.held_bytes + arriving <= self._policy.pacing.max_bytes:

@@ -1,11 +1,14 @@
-"""The thread that runs the policy, and the trainer's side of it.
+"""`RemoteTransport`, which runs the network policy in a background thread and hands batches to the trainer.
 
-Only the thread that holds `_running` touches the policy. Others post events to it, and the trainer takes
-finished batches from `_ready`. Each thing that the trainer's thread does to shared state is one atomic step
-on a deque or a queue, and it holds no lock. So a KeyboardInterrupt at any line leaves nothing half done: at
-worst a batch is dropped, which the trainer then asks for again.
+Three kinds of thread meet here: the trainer's, the driver's, and one for each blocking call (`dispatching`).
+Only the driver's thread, which holds `_running`, changes the policy. The others append events to `_events`
+and wake it. The trainer takes finished batches from `_ready`, and the driver learns of that from its length.
 
-The thread ends when it has been idle for a while, and the next event starts another.
+The trainer's thread holds no lock, and each of its changes to shared state is one atomic operation on a deque
+or a queue. So a KeyboardInterrupt at any line leaves nothing half done. At worst a batch is dropped, and the
+trainer asks for it again.
+
+The driver's thread ends when it has been idle for a while, and the next event starts a new one.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ from typing import Any
 
 from batchclient.errors import LoaderError
 from batchclient.network.calls import ChannelOptions
-from batchclient.network.dispatching import Dispatcher, Event
+from batchclient.network.dispatching import Dispatcher, PolicyEvent
 from batchclient.network.policy.machine import MAX_TICK_SECONDS, MIN_TICK_SECONDS, Policy
 from batchclient.network.policy.messages import Action, BatchReady, Wake, Warn, Withdraw
 from batchclient.network.policy.reports import server_stats
@@ -32,23 +35,23 @@ from batchproto import batch_pb2 as pb
 
 logger = logging.getLogger("batchclient")
 
-# A call's deadline only clears up after a client that has vanished. The policy decides when to give up.
+# A call's deadline only lets the server clean up after a vanished client. The policy decides when to give up.
 _MIN_DEADLINE_SECONDS = 3600.0
 _MAX_DEADLINE_SECONDS = 1e7
-# Closing waits this long for our threads. A name lookup cannot be interrupted.
+# `close` waits at most this long for the threads, because a DNS lookup cannot be interrupted.
 _CLOSE_SECONDS = 2.0
 _Reply = queue.SimpleQueue[BaseException | None]
 
 
-class Clock:
-    """Time, less the spans in which this process was stopped, so that those are not blamed on servers."""
+class DriverClock:
+    """Measures time without the periods in which this process was suspended, so servers are not blamed."""
 
     def __init__(self) -> None:
         self._read_at = time.monotonic()
         self.seconds = 0.0
 
     def read(self, is_ticking: bool) -> float:
-        """While it is ticking, it is read several times a second. A longer gap is a stop."""
+        """Return the time. While `is_ticking`, reads are frequent, so a long gap means a suspension."""
         previous = self._read_at
         self._read_at = time.monotonic()
         elapsed = self._read_at - previous
@@ -57,14 +60,16 @@ class Clock:
 
 
 class RemoteTransport:
+    """Implements `batchclient.transport.Transport` over gRPC."""
+
     def __init__(
         self, policy: Policy, options: ChannelOptions, assembler: Assembler, client: str, timeout: float
     ) -> None:
         deadline = min(max(_MIN_DEADLINE_SECONDS, 2 * timeout), _MAX_DEADLINE_SECONDS)
         self._policy = policy
         self._dispatcher = Dispatcher(policy, options, assembler, client, deadline, self._post)
-        self._clock = Clock()
-        self._events: deque[Event] = deque()
+        self._clock = DriverClock()
+        self._events: deque[PolicyEvent] = deque()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._running = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -72,11 +77,11 @@ class RemoteTransport:
         self._reply: _Reply = queue.SimpleQueue()
         self._taken_at = math.inf
         self._final_error: LoaderError | None = None
+        """Set once the transport is closed or its thread has failed. Every later wait raises it."""
 
     # In the trainer's thread.
 
     def describe(self) -> pb.Description:
-        """The description in force."""
         while (description := self._policy.agreement.description) is None:
             self._wait(self._policy.on_description_wanted)
         return description
@@ -88,8 +93,8 @@ class RemoteTransport:
             self._wait(lambda now: self._policy.on_batch_wanted(now, address, following))
             ready = self._ready
         batch = ready.popleft()
-        # Right now the GPU may be idle, and the trainer needs the interpreter. If there is time, the driver
-        # sees the free place at its next tick.
+        # Waking the driver now would take the GIL just when the trainer needs it to start the GPU. If batches
+        # are in stock and steps are long, the driver notices the free slot at its next tick instead.
         has_time = bool(ready) and step_seconds > MIN_TICK_SECONDS and self._running.locked()
         if not has_time:
             self._wake_driver()
@@ -110,7 +115,7 @@ class RemoteTransport:
         self._final_error = LoaderError("the loader was closed")
         threads = {self._thread, *self._dispatcher.threads.running}
         if threading.current_thread() in threads:
-            # The garbage collector has called this in one of our own threads, which cannot wait for itself.
+            # The garbage collector has called `close` in one of our own threads, which cannot join itself.
             self._wake_driver()
             return
         self._wakeups.put(None)
@@ -125,7 +130,8 @@ class RemoteTransport:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _wait(self, want: Callable[[float], None]) -> None:
-        # A queue of its own, since the answer to a wait that was interrupted may still come.
+        """Post the event `want`, and block until the policy wakes the trainer."""
+        # Each wait has its own queue, because the reply to an interrupted wait may still arrive.
         reply: _Reply = queue.SimpleQueue()
         self._events.append(partial(self._start_waiting, want, reply))
         while self._final_error is None:
@@ -140,7 +146,7 @@ class RemoteTransport:
 
     # In any thread.
 
-    def _post(self, event: Event) -> None:
+    def _post(self, event: PolicyEvent) -> None:
         if self._final_error is None:
             self._events.append(event)
             self._wake_driver()
@@ -153,7 +159,7 @@ class RemoteTransport:
     # In the driver's thread.
 
     def _run(self) -> None:
-        # Whoever rang just before the lock was released has started no thread, so we look once more.
+        # A wake-up just before the lock is released starts no thread, so check again after each release.
         while not self._wakeups.empty() and self._running.acquire(blocking=False):
             try:
                 self._thread = threading.current_thread()
@@ -182,7 +188,8 @@ class RemoteTransport:
 
     def _step(self, now: float) -> None:
         policy = self._policy
-        # The trainer takes its batches before it asks for more, so the events are counted first.
+        # Count the events before looking at `_ready`. The trainer takes a batch before it asks for the next,
+        # so the policy then learns of both in that order.
         events = len(self._events)
         for _ in range(policy.window.announced - len(self._ready)):
             policy.on_batch_taken(now)
@@ -197,7 +204,7 @@ class RemoteTransport:
             case BatchReady():
                 self._ready.append(action)
             case Withdraw():
-                # A new deque, as the trainer may be looking at the old one.
+                # Replace the deque instead of clearing it, because the trainer may be reading the old one.
                 self._ready = deque()
             case Wake(error):
                 self._reply.put(error)

@@ -1,4 +1,4 @@
-"""One GetBatch call, from its request to a staged batch, in a thread of its own."""
+"""One GetBatch call, from sending the request to staging the batch."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,12 +16,14 @@ from batchproto.segments import Offer
 
 
 class Fetch:
+    """`run` blocks a thread of its own. The driver's thread may read the byte counts and call `cancel`."""
+
     def __init__(
         self, channel: Channel, request: pb.BatchRequest, assembler: Assembler, deadline: float
     ) -> None:
         self.received_bytes = 0
         self.wire_bytes = 0
-        """Of the buffers that it has begun to fill."""
+        """The total size of the buffers that the call has started to fill."""
         self._channel = channel
         self._request = request
         self._assembler = assembler
@@ -35,7 +37,10 @@ class Fetch:
             self._call.cancel()
 
     def run(self, check_memory: Callable[[], None], report: Callable[[Delivery | CallFailure], None]) -> None:
-        """`check_room` is called before each buffer is filled, and may raise `CallFailed`."""
+        """Make the call, and pass its outcome to `report`.
+
+        `check_memory` is called before each buffer is filled, and may raise `CallError` to abort the call.
+        """
         try:
             report(self._receive(check_memory))
         except CallError as failed:

@@ -1,11 +1,14 @@
-"""The trainer's side of `batchproto.segments`: which segment a request may name.
+"""The trainer's side of `batchproto.segments`: creates shared memory segments, and decides when to reuse
+them.
 
-Tensors use a segment in place, so nothing may write to it while they live. A segment is therefore offered
-again only if its request was answered, all of its tensors are gone, and the trainer has not forked meanwhile.
-Any other is dropped: a worker may be late with a cancelled batch, and a fork may hold tensors. The system
-frees a segment with the last process that has it, however that ends.
+Tensors use a segment's memory in place, so no worker may write to it while they exist. A segment is therefore
+reused only if its request was answered, all its tensors have been freed, and the trainer has not forked in
+the meantime. Any other segment is dropped, because a worker may still be writing a cancelled batch, or a
+forked child may hold the tensors. The operating system frees a segment when the last process that has it open
+ends or closes it.
 
-A segment comes back in a finaliser, in any thread at any moment, so nothing here takes a lock.
+A segment returns to the pool from a finaliser, which may run in any thread at any time, so nothing here takes
+a lock.
 """
 
 import contextlib
@@ -22,10 +25,11 @@ import numpy as np
 from batchproto import batch_pb2 as pb
 from batchproto.segments import Offer, bytes_needed, map_whole, places
 
-# Each takes two of the process's descriptors. Beyond so many, as when batches are kept, requests name none.
+# Each segment takes two file descriptors. Beyond this many, as when the trainer keeps its batches, batches
+# are streamed.
 _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
-# Enough for a loop over batches of any size: one in use, the one before it, and two on their way.
+# This many are allowed whatever their size: the current batch, the previous one, and two in flight.
 _MIN_SEGMENTS = 4
 _MFD_CLOEXEC = 1
 
@@ -42,7 +46,7 @@ os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
 def _memfd_create(name: str) -> int:
-    """conda-forge's Python is built for an old C library, and lacks this call where the system has it."""
+    """Call `memfd_create`, through ctypes if Python was built for an old C library, as conda-forge's is."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
@@ -53,6 +57,8 @@ def _memfd_create(name: str) -> int:
 
 
 class Segment:
+    """One anonymous file in memory. The worker that writes a batch into it sets its size."""
+
     def __init__(self, widens: bool) -> None:
         name = f"batchserver-{os.urandom(8).hex()}"
         self._fd = _memfd_create(name)
@@ -67,7 +73,7 @@ class Segment:
         return len(self._mapping) if self._mapping else 0
 
     def memory(self, size: int) -> np.ndarray:
-        """A new array each time, which lives as long as any view of it."""
+        """Return a new array over the first `size` bytes. Every view of the array keeps it alive."""
         if self._mapping is None or len(self._mapping) < size:
             self._mapping = map_whole(self._fd)
         return np.frombuffer(self._mapping, np.uint8, size)
@@ -75,21 +81,21 @@ class Segment:
 
 class SegmentPool:
     def __init__(self, is_for_device: bool, prefetch_bytes: int) -> None:
-        """Batches for a device are copied out of their segments, to memory that the device can read."""
+        """If `is_for_device`, batches are copied out of their segments into the assembler's memory."""
         self._is_for_device = is_for_device
         self._max_free_bytes = prefetch_bytes // 4
         self._max_bytes = 2 * prefetch_bytes
         self._sizes: dict[Offer, int] = {}
-        """Of all its segments that live, whoever has them."""
+        """The size of each of this pool's segments that still exists, whether free or in use."""
         self._free: deque[Segment] = deque(maxlen=_MAX_FREE_SEGMENTS)
 
     def close(self) -> None:
         self._free = deque(maxlen=0)
 
     def take(self) -> Segment | None:
-        """One for a request, or None if the batch must be streamed.
+        """Return a segment to offer with a request, or None if the batch must be streamed.
 
-        Unless it is passed to `collect`, it is never used again.
+        The segment is reused only if it is later passed to `collect`.
         """
         with contextlib.suppress(IndexError):
             segment = self._free.pop()
@@ -98,7 +104,8 @@ class SegmentPool:
         if len(_live_segments) >= _MAX_SEGMENTS or self._holds_too_much():
             return None
         try:
-            # A device widens pixels faster, and so is sent fewer bytes.
+            # A device converts pixels to floats faster than the worker would, and fewer bytes are copied to
+            # it.
             segment = Segment(widens=not self._is_for_device)
         except OSError:
             return None
@@ -113,7 +120,11 @@ class SegmentPool:
         allocate: Callable[[int], np.ndarray],
         expect: Callable[[int], None],
     ) -> list[np.ndarray]:
-        """All the batch's buffers. `expect` hears of the bytes that are used in place."""
+        """Return all buffers of a batch, both streamed and in the segment.
+
+        `expect` is called with the size of each buffer that is used in place, so that the caller can count
+        its memory.
+        """
         *buffers, receipt = streamed
         sizes = receipt.view(np.uint64).tolist()
         if any(sizes):
@@ -133,14 +144,14 @@ class SegmentPool:
         return buffers
 
     def _holds_too_much(self) -> bool:
-        """A trainer that keeps one tensor of each batch keeps each whole segment, unless it is streamed."""
+        """A trainer that keeps one tensor of each batch would keep every segment, so cap their total."""
         sizes = self._sizes.copy()
         return len(sizes) >= _MIN_SEGMENTS and sum(sizes.values()) >= self._max_bytes
 
     def _take_back(self, segment: Segment) -> None:
         free = self._free
         free_bytes = sum(each.nbytes for each in list(free))
-        # One is always kept, however large, or each batch would need fresh pages.
+        # Always keep one segment, however large. Otherwise every batch would need fresh pages.
         has_room = not free or segment.nbytes + free_bytes <= self._max_free_bytes
         if has_room and segment.forks_before_offer == _forks:
             free.append(segment)

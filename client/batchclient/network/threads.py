@@ -1,4 +1,8 @@
-"""Threads for blocking calls. They are used again, and end when there has been nothing to do for a while."""
+"""A pool of threads for blocking calls.
+
+`ThreadPoolExecutor` does not fit: its threads never end while idle, and the interpreter waits for them at
+exit, even if they are blocked in a call.
+"""
 
 import queue
 import threading
@@ -9,7 +13,10 @@ NAME = "batchclient"
 
 
 class DaemonThreads:
-    """No job waits for another: when all threads are busy, there is one more."""
+    """Runs each job at once, in an idle thread or a new one.
+
+    Threads end after `IDLE_SECONDS` without a job.
+    """
 
     def __init__(self) -> None:
         self.running: set[threading.Thread] = set()
@@ -24,7 +31,7 @@ class DaemonThreads:
             thread.start()
 
     def close(self) -> None:
-        """Each thread ends after its job."""
+        """Make each thread end after its current job."""
         for _ in list(self.running):
             self._jobs.put(None)
 
@@ -32,7 +39,7 @@ class DaemonThreads:
         try:
             while job := self._next_job():
                 job()
-                # The job may refer to a batch, which must not live as long as this thread idles.
+                # The job may refer to a batch, which must not stay alive while this thread is idle.
                 del job
                 self._idle.release()
         finally:
@@ -43,6 +50,6 @@ class DaemonThreads:
             try:
                 return self._jobs.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                # If this fails, `start` has just counted on us.
+                # If the semaphore is taken, `start` has just queued a job for this thread, so keep waiting.
                 if self._idle.acquire(blocking=False):
                     return None

@@ -1,1 +1,1 @@
-"""From received bytes to the tensors that the trainer gets."""
+"""Turns received bytes into the tensors that the trainer gets."""

@@ -1,8 +1,11 @@
-"""From a received header and its buffers to the batch that the trainer gets.
+"""Turns a received header and its buffers into the batch that the trainer gets.
 
-It happens in two halves. `stage` runs ahead of time in any thread, and does all the work that the CPU can.
-`hand_over` runs in the trainer's thread, and alone touches the device. Neither takes a lock, which a
-KeyboardInterrupt could leave held.
+The work has two phases. `stage` runs ahead of time in any thread, and does everything that needs only the
+CPU. `hand_over` runs in the trainer's thread, and is the only phase that uses the device. Neither takes a
+lock, because a KeyboardInterrupt could leave it held.
+
+The assembler also caches constants: arrays that many batches share. A request lists the cached ones, and the
+server then leaves their bytes out.
 """
 
 import contextlib
@@ -29,16 +32,18 @@ _MAX_CONSTANT_BYTES = 512 << 20
 
 @dataclass
 class Arrival:
+    """A received batch on its way through the two phases."""
+
     header: pb.Header
     buffers: Sequence[np.ndarray]
     constants: Mapping[bytes, np.ndarray]
-    """Those that the request listed."""
+    """The cached constants that the request listed, by digest."""
     batch: Any = None
-    """Once staged, unless it goes to a device."""
+    """The decoded batch, after staging. It is not used if the batch goes to a device."""
     memory_bytes: int = 0
-    """What it holds of the host's memory, once staged."""
+    """The host memory that the batch holds, after staging."""
     pooled: "list[weakref.ref[np.ndarray]]" = field(default_factory=list)
-    """Its buffers from the pool. Those that staging has used up are gone."""
+    """Weak references to the batch's buffers. Those that staging no longer needs have been freed."""
 
     @property
     def wire_bytes(self) -> int:
@@ -51,9 +56,9 @@ class Assembler:
         if float_dtype in _FLOAT_ENCODINGS:
             self.encodings.append(_FLOAT_ENCODINGS[float_dtype])
         self._constants: dict[bytes, np.ndarray] = {}
-        """By their digests, the longest unused first. It is replaced, never changed."""
+        """The cached constants by digest, least recently used first. The dict is replaced, never changed."""
         self._mapped: dict[int, MappedConstant] = {}
-        """For those that are lent as mappings, by the ids of their arrays."""
+        """The `MappedConstant` of each large constant, by the id of its cached array."""
 
         self._pool = BufferPool(_DEFAULT_POOL_BYTES)
         self._mover: Mover | None = None
@@ -64,7 +69,7 @@ class Assembler:
             self._mover = Mover(device)
 
     def limit_memory(self, max_bytes: int) -> None:
-        """Keep memory for reuse only while it and the batches not yet handed over fit in `max_bytes`."""
+        """Keep free buffers for reuse only while they and the prefetched batches fit in `max_bytes`."""
         self._pool.max_bytes = max_bytes
 
     def allocate(self, size: int) -> np.ndarray:
@@ -74,14 +79,14 @@ class Assembler:
         return self._constants
 
     def stage(self, arrival: Arrival) -> Arrival:
-        """Raises `Malformed` if the header and the buffers disagree."""
+        """Decode and check the batch. Raises `Malformed` if the header and the buffers disagree."""
         arrival.pooled = [weakref.ref(buffer) for buffer in arrival.buffers]
 
         def make_tensor(spec: pb.Array, buffer: np.ndarray | None) -> torch.Tensor | None:
             if spec.constant:
                 buffer = self._keep_constant(spec, arrival.constants.get(spec.constant, buffer))
             if self._mover:
-                elements(spec, buffer)  # only checked here, so that `hand_over` cannot fail on it
+                elements(spec, buffer)  # Validated now, so that `hand_over` cannot fail on it.
                 return None
             tensor = self._cpu_tensor(spec, buffer, arrival)
             arrival.memory_bytes += tensor.nbytes
@@ -95,6 +100,7 @@ class Assembler:
         return arrival
 
     def hand_over(self, arrival: Arrival) -> Any:
+        """Return the finished batch. Its memory no longer counts as prefetched."""
         for reference in arrival.pooled:
             if (buffer := reference()) is not None:
                 self._pool.hand_over(buffer)
@@ -103,14 +109,14 @@ class Assembler:
         return arrival.batch
 
     def close(self) -> None:
-        """Free the memory now: a transport refers to itself, so the garbage collector may come late."""
+        """Free the memory now. A transport has reference cycles, so garbage collection may come late."""
         if self._mover:
             self._mover.close()
         self._pool.release()
         self._constants = {}
 
     def _keep_constant(self, spec: pb.Array, buffer: np.ndarray | None) -> np.ndarray:
-        """If two threads do this at once, one's constant may be forgotten. It then crosses again."""
+        """Cache a constant. If two threads race, one constant may be lost, and is then sent again."""
         received = elements(spec, buffer).reshape(-1).view(np.uint8)
         constants = dict(self._constants)
         constant = constants.pop(spec.constant, None)
@@ -123,8 +129,8 @@ class Assembler:
         return constant
 
     def _own_copy(self, received: np.ndarray) -> np.ndarray:
-        """Out of the pool, where it would count as prefetched for ever."""
-        if not self._mover and MappedConstant.pays_for(received):
+        """Copy a constant out of the pool, where it would count as prefetched for ever."""
+        if not self._mover and MappedConstant.is_worthwhile(received):
             with contextlib.suppress(OSError):
                 mapped = MappedConstant(received)
                 constant = mapped.new_mapping()
@@ -144,7 +150,7 @@ class Assembler:
         return tensor
 
     def _trainers_copy(self, constant: np.ndarray, arrival: Arrival) -> np.ndarray:
-        """The trainer may change its tensor in place."""
+        """Return a private copy of a constant, because the trainer may change its tensor in place."""
         mapped = self._mapped.get(id(constant))
         buffer = mapped.lend() if mapped else None
         if buffer is None:
@@ -159,7 +165,7 @@ class Assembler:
 
 
 def _widened(pixels: Pixels, dtype: torch.dtype, buffer: np.ndarray) -> torch.Tensor:
-    """The floats that `pixels` stand for, written to `buffer`."""
+    """Convert 8-bit pixels to normalised floats of `dtype`, in `buffer`."""
     shape = pixels.data.shape
     if dtype == torch.float32:
         return torch.from_numpy(pixels.widen(buffer.view(np.float32).reshape(shape)))
@@ -175,7 +181,7 @@ def _widened(pixels: Pixels, dtype: torch.dtype, buffer: np.ndarray) -> torch.Te
             where[pixels.channel_axis] = slice(channel, channel + 1)
         levels = pixels.data[tuple(where)]
         target = bits[tuple(where)]
-        # `take` first widens its indices to 8 bytes each, which for a whole clip is far beyond the cache.
+        # `take` converts its indices to 8 bytes each. Small blocks keep them in the CPU's cache.
         for block in blocks_of(levels.shape):
             np.take(table, levels[block], out=target[block], mode="wrap")
     return torch.from_numpy(bits).view(dtype)

@@ -1,11 +1,10 @@
-"""The trainer's own copies of a large constant, without copying it for each batch.
+"""Gives each batch a private copy of a large constant, without copying its bytes.
 
-A constant can outweigh the rest of its batch, and the trainer may change its tensor in place. So each batch
-gets a private mapping of one file in memory: the kernel copies a page only when it is written to. Mapping the
-pages costs as much as copying them, though, so a mapping is lent again once its tensor has gone, if the
-kernel says that all its pages are still the file's.
+A constant can be larger than the rest of its batch, and the trainer may change its tensor in place. So each
+batch gets a copy-on-write mapping of one file in memory. Creating a mapping's pages costs as much as copying
+them, so a mapping is reused once its tensor has been freed, provided that the kernel reports no written page.
 
-Like the pool of buffers, it takes no lock: a mapping comes back in a finaliser, in any thread.
+A mapping is returned by a finaliser, which may run in any thread, so nothing here takes a lock.
 """
 
 import mmap
@@ -18,38 +17,41 @@ import torch
 
 _MAPPED_FROM_BYTES = 1 << 20
 _MAX_FREE_MAPPINGS = 64
-# Linux's page map has 64 bits for each page. This one is set unless the page is a private copy, or absent.
-_IS_OF_A_FILE = np.uint64(1 << 61)
+# /proc/self/pagemap has 64 bits for each page. This bit is clear if the page is a private copy, or absent.
+_FILE_PAGE_BIT = np.uint64(1 << 61)
 
 
 class MappedConstant:
     def __init__(self, constant: np.ndarray) -> None:
-        """`constant` is flat uint8. Raises OSError if the system refuses."""
+        """`constant` is a flat uint8 array. Raises OSError if the file cannot be created."""
         self._fd = os.memfd_create("batchclient-constant")
         weakref.finalize(self, os.close, self._fd).atexit = False
         with open(self._fd, "wb", closefd=False) as file:
             file.write(constant.data)
         self._size = len(constant)
         self._free: deque[np.ndarray] = deque(maxlen=_MAX_FREE_MAPPINGS)
-        self._is_left_alone = True
+        self._is_unmodified = True
 
     @staticmethod
-    def pays_for(constant: np.ndarray) -> bool:
+    def is_worthwhile(constant: np.ndarray) -> bool:
         return hasattr(os, "memfd_create") and len(constant) >= _MAPPED_FROM_BYTES
 
     def lend(self) -> np.ndarray | None:
-        """None once a mapping may have been written to. For such a trainer, plain copies are quicker."""
-        if not self._is_left_alone:
+        """Return a private mapping, or None once the trainer may have written to any mapping.
+
+        For a trainer that writes to its constants, plain copies are faster.
+        """
+        if not self._is_unmodified:
             return None
         try:
             mapping = self._unchanged_mapping()
         except OSError:
             mapping = None
         if mapping is None:
-            self._is_left_alone = False
+            self._is_unmodified = False
             self._free.clear()
             return None
-        # Through a memoryview, so that every view of the buffer keeps the buffer alive.
+        # Going through a memoryview makes every view of `buffer` keep `buffer` itself alive.
         buffer = np.frombuffer(mapping.data, np.uint8)
         weakref.finalize(buffer, self._free.append, mapping).atexit = False
         return buffer
@@ -63,7 +65,7 @@ class MappedConstant:
         return mapping if _is_unchanged(mapping) else None
 
     def new_mapping(self) -> np.ndarray:
-        # Not `mmap.mmap`, which would hold a descriptor for each batch that the trainer keeps.
+        # `mmap.mmap` would hold a file descriptor for each batch that the trainer keeps.
         path = f"/proc/self/fd/{self._fd}"
         try:
             return torch.from_file(path, False, self._size, dtype=torch.uint8, device="cpu").numpy()
@@ -76,4 +78,4 @@ def _is_unchanged(mapping: np.ndarray) -> bool:
     first_page = mapping.ctypes.data // mmap.PAGESIZE
     with open("/proc/self/pagemap", "rb", buffering=0) as page_map:
         os.preadv(page_map.fileno(), [entries.data], first_page * entries.itemsize)
-    return bool((entries & _IS_OF_A_FILE).all())
+    return bool((entries & _FILE_PAGE_BIT).all())

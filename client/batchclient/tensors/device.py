@@ -1,4 +1,4 @@
-"""Making a batch's tensors on the trainer's device. All of it runs in the trainer's thread."""
+"""Creates a batch's tensors on the trainer's device. Everything here runs in the trainer's thread."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,15 @@ Constants = Mapping[bytes, np.ndarray]
 
 
 class Mover:
+    """Copies batches to a device. Pixels are copied as bytes, and converted to floats there."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._constants: dict[tuple[bytes, str, tuple[int, ...]], torch.Tensor] = {}
-        """On the device, by digest, type and shape."""
+        """The constants that are already on the device, by digest, dtype and shape."""
 
     def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
-        """`held` are the constants that the request listed."""
+        """Decode a batch onto the device. `held` has the constants that the request listed."""
         self._constants = {key: tensor for key, tensor in self._constants.items() if key[0] in held}
 
         def make_tensor(spec: pb.Array, buffer: np.ndarray | None) -> torch.Tensor:
@@ -53,20 +55,21 @@ class Mover:
 
 
 class CudaMover(Mover):
-    """Copies on a side stream. The host runs ahead of the GPU, so they overlap the step before."""
+    """Copies on a side stream. The host runs ahead of the GPU, so the copies overlap the previous step."""
 
     def __init__(self, device: torch.device, pool: PinnedPool) -> None:
         super().__init__(device)
         self._pool = pool
         self._side_stream: Any = None
         self._copying: deque[tuple[Any, Sequence[np.ndarray]]] = deque()
-        """Each batch's buffers, with the event after which the GPU has read them."""
+        """The buffers of recent batches, each kept until the CUDA event that marks the end of its copy."""
 
     def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
-        # Not before the first batch: trainers often take `len(loader)` before they choose their GPU.
+        # The device is chosen only now, because trainers often call `len(loader)` before they select their
+        # GPU.
         if self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
-        # Switching streams and pinning memory also use the current device, and would open a context there.
+        # Switching streams and pinning memory use the current device, and would create a CUDA context on it.
         with torch.cuda.device(self._device):
             return self._move_on_side_stream(batch, buffers, held)
 
@@ -78,7 +81,7 @@ class CudaMover(Mover):
             with torch.cuda.stream(self._side_stream):
                 moved = super().move(batch, buffers, held)
         finally:
-            # Also if interrupted, since copies that are under way still read the buffers.
+            # This must also happen after an interrupt, because copies in progress still read the buffers.
             copied = self._side_stream.record_event()
             self._copying.append((copied, buffers))
 
@@ -103,10 +106,11 @@ def pinned_block(size: int) -> np.ndarray:
 
 
 def widen_tensor(data: torch.Tensor, pixels: Pixels) -> torch.Tensor:
-    """`Pixels.widen` for `data` on any device, to the same bits."""
+    """Compute `Pixels.widen` for `data` on any device, with bit-identical results."""
 
     def operand(values: tuple[float, ...]) -> torch.Tensor:
-        # Never a Python number: CUDA divides by one through its reciprocal, which rounds differently.
+        # The operand must be a tensor. CUDA divides by a Python number through its reciprocal, which rounds
+        # differently.
         return torch.from_numpy(pixels.per_channel(values)).to(data.device, non_blocking=data.is_cuda)
 
     return data.float().div_(operand((255.0,))).sub_(operand(pixels.mean)).div_(operand(pixels.std))

@@ -1,4 +1,4 @@
-"""From a step to the address of its batch. Loaders, commands and the status page all come here."""
+"""Computes the address of a step's batch, for loaders, commands and the status page alike."""
 
 from dataclasses import replace
 
@@ -15,14 +15,14 @@ def described_layout(
     pad: bool | None = None,
     global_batch_size: int | None = None,
 ) -> Layout:
-    """The steps of a loader with these options. Those left out have the dataset's defaults."""
+    """Return the layout of a loader with these options. An option that is None has the dataset's default."""
     if pad is None:
         pad = description.pad and not drop_last
     if drop_last is None:
         drop_last = description.drop_last
 
     batch_size = description.order.batch_size
-    # A batch of one bucket is only served whole. So is a pack, which is one position.
+    # A bucketed batch cannot be split. Neither can a pack, whose batch size is 1.
     can_split = world_size > 1 and batch_size > 1 and description.unit == 1
     tail: Tail = "split" if can_split else "keep"
     if pad:
@@ -34,7 +34,7 @@ def described_layout(
 
 
 def address_of(stream: Stream, layout: Layout, place: Place, rank: int, order: pb.OrderChoice) -> pb.Address:
-    """A rank's batch in the step that starts at `place`."""
+    """Return the address of a rank's batch in the step that starts at `place`."""
     offset, size = layout.run(place, rank)
     address = pb.Address(seed=stream.seed, epoch=place.epoch, offset=offset, size=size, order=order)
     if stream.mixture:
@@ -49,16 +49,16 @@ def address_of(stream: Stream, layout: Layout, place: Place, rank: int, order: p
 
 
 def steps_in_epoch(description: pb.Description, rank: int = 0) -> int:
-    """The steps that `step_address` has for this rank in each epoch."""
+    """Return how many steps of an epoch `step_address` can address for this rank."""
     return _viewing_layout(description).batches_left(Place(), rank)
 
 
 def step_address(
     description: pb.Description, step: int, *, seed: int = 0, epoch: int = 0, rank: int = 0
 ) -> pb.Address:
-    """What a new loader with default options asks for at this step of an epoch.
+    """Return the address that a new loader with default options requests at this step of an epoch.
 
-    The batch size and the number of ranks are those that the description was asked for.
+    The batch size and the number of ranks come from the description.
     """
     layout = _viewing_layout(description)
     place = layout.after(layout.start_of(Place(), epoch), step)
@@ -68,5 +68,5 @@ def step_address(
 
 def _viewing_layout(description: pb.Description) -> Layout:
     layout = described_layout(description, description.order.world_size)
-    # Fewer samples than one step would be no batch for a trainer, but are still worth a look.
+    # A dataset that is smaller than one step gives a trainer no batch, but it can still be previewed.
     return layout if layout.steps_per_epoch else replace(layout, tail="keep")

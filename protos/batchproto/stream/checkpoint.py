@@ -1,16 +1,21 @@
-"""What a saved cursor holds, and its form as a dict.
+"""The contents of a saved cursor, and its form as a dict. Users store this format, so it must stay readable.
 
-The dict always has the same keys, and lists in place of nested dicts: `torch.distributed.checkpoint` loads
-the keys that a fresh loader's state has, and fails on a checkpoint that lacks one.
+The dict always has the same keys, and uses lists in place of nested dicts. The reason is that
+`torch.distributed.checkpoint` loads exactly the keys of a fresh loader's state, and fails if a checkpoint
+lacks one.
 
-So any new state is a note: a row at the start of `history` that has the shape of a segment. Its kind stands
-where a segment has its order, and its text where a segment has its fingerprint.
+So state that was added later is stored in "notes". A note is a row at the start of `history` with the shape
+of a history segment. It has its kind in the place of the stream's order, and its text in the place of the
+stream's fingerprint. These kinds exist:
 
-    release          the release that saved the cursor, from 0.3.0 on
-    settings         the settings in force, as JSON (see settings.py)
-    earlier_settings how the settings of earlier steps differed, as JSON
-    next_snapshots   those that the run moves to when this epoch ends, as JSON
-    segments         a long history, compressed, in place of its rows
+    release            the release that saved the cursor, from 0.3.0 on
+    settings           the current settings, as JSON (see settings.py)
+    earlier_settings   how the settings of earlier steps differed, as JSON
+    next_snapshots     the snapshots that the run switches to after this epoch, as JSON
+    segments           a long history in compressed form, which replaces its rows
+
+Rows list a dataclass's fields in order, so the fields of `Place`, `Layout`, `Stream` and `MixedSource` must
+not be renamed, reordered or extended.
 """
 
 import base64
@@ -24,23 +29,23 @@ from typing import Any, get_args
 
 from batchproto import batch_pb2 as pb
 from batchproto.errors import UnusableCursor
-from batchproto.stream.history import History, Segment
+from batchproto.stream.history import History, HistorySegment
 from batchproto.stream.schedule import Layout, Place, Tail
 from batchproto.stream.settings import changes_since, completed, kept_settings
 from batchproto.stream.streams import MixedSource, Stream
 
 FORMAT = 1
 MAX_HISTORY_BYTES = 256 << 20
-"""Once decompressed."""
+"""The limit on the size of a history after decompression."""
 
 _NOTE_KINDS = ("release", "settings", "earlier_settings", "next_snapshots", "segments")
 _MAX_PLAIN_ENTRIES = 32
-"""A history with more segments and sources than this, some 3 kB, is compressed."""
+"""A history with more segments and sources than this, which is about 3 kB, is compressed."""
 
 Pairs = tuple[tuple[str, str], ...]
-"""A dict that can be hashed."""
+"""The items of a dict, in a hashable form."""
 EarlierSettings = tuple[tuple[int, tuple[tuple[str, str | None], ...]], ...]
-"""For each step at which settings changed, the values that they had before. None is a key that was absent."""
+"""Each step at which settings changed, with their previous values. None means that the key was absent."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,13 @@ class Checkpoint:
     history: History
     settings: Pairs = ()
     next_snapshots: Pairs = ()
-    """Each source's name and fingerprint from the next epoch on. Empty if they stay as they are."""
+    """Each source's name and fingerprint from the next epoch on. It is empty if they do not change."""
     earlier_settings: EarlierSettings = ()
     release: str = ""
-    """Empty up to release 0.2.0."""
+    """The release that saved the cursor. It is empty for releases up to 0.2.0."""
 
     def settings_at(self, step: int, description: pb.Description) -> dict[str, str]:
-        """The settings of a step. The description supplies those that an old release did not record."""
+        """Return the settings of a step. The description supplies any that an old release did not record."""
         settings: dict[str, str | None] = {}
         settings |= dict(self.settings) if self.release else completed(dict(self.settings), description)
         for changed_at, earlier_values in reversed(self.earlier_settings):
@@ -66,7 +71,7 @@ class Checkpoint:
         return {key: value for key, value in settings.items() if value is not None}
 
     def earlier_settings_after_resume(self, description: pb.Description) -> EarlierSettings:
-        """What the cursor keeps once it goes on under the described settings."""
+        """Return the new `earlier_settings` for a run that resumes under the described settings."""
         step = self.place.step
         first_known_step = self.history[0].start.step if self.history else step
         earlier = [change for change in self.earlier_settings if first_known_step < change[0] < step]
@@ -142,7 +147,7 @@ def _stream_row(stream: Stream) -> list[Any]:
     return [*plain, [_row(source) for source in mixture]]
 
 
-def _segment_row(segment: Segment) -> list[Any]:
+def _segment_row(segment: HistorySegment) -> list[Any]:
     return [_row(segment.start), _row(segment.layout), _stream_row(segment.stream)]
 
 
@@ -152,7 +157,7 @@ def _note_row(kind: str, text: str) -> list[Any]:
 
 
 def _compress(history: History) -> str:
-    """Neighbours mostly share their stream, which is large for a mixture, so each run of them has it once."""
+    """Compress a history. A mixture's stream is large, so consecutive segments store theirs only once."""
     runs = [
         [_stream_row(stream), [[_row(segment.start), _row(segment.layout)] for segment in segments]]
         for stream, segments in itertools.groupby(history, key=lambda segment: segment.stream)
@@ -160,7 +165,7 @@ def _compress(history: History) -> str:
     return base64.b64encode(zlib.compress(_json(runs).encode())).decode()
 
 
-def _decompress(text: str) -> list[Segment]:
+def _decompress(text: str) -> list[HistorySegment]:
     decompressor = zlib.decompressobj()
     runs = decompressor.decompress(base64.b64decode(text, validate=True), MAX_HISTORY_BYTES)
     if not decompressor.eof:
@@ -168,12 +173,14 @@ def _decompress(text: str) -> list[Segment]:
     segments = []
     for stream_row, rows in json.loads(runs):
         stream = _read_stream(stream_row)
-        segments += [Segment(_read(Place, start), _read_layout(layout), stream) for start, layout in rows]
+        segments += [
+            HistorySegment(_read(Place, start), _read_layout(layout), stream) for start, layout in rows
+        ]
     return segments
 
 
 def _read_history(rows: list[Any]) -> tuple[dict[str, str], History]:
-    """The notes by their kinds, and the segments."""
+    """Return the notes by kind, and the segments."""
     notes = {}
     segments = []
     for stream_row, run in itertools.groupby(rows, key=_stream_in):
@@ -181,7 +188,9 @@ def _read_history(rows: list[Any]) -> tuple[dict[str, str], History]:
         if stream.order in _NOTE_KINDS:
             notes[stream.order] = stream.fingerprint
             continue
-        segments += [Segment(_read(Place, start), _read_layout(layout), stream) for start, layout, _ in run]
+        segments += [
+            HistorySegment(_read(Place, start), _read_layout(layout), stream) for start, layout, _ in run
+        ]
     if "segments" in notes:
         # A stored cursor has rows as well if release 0.1.0 trained on from a compressed history.
         segments = _decompress(notes["segments"]) + segments
@@ -218,17 +227,18 @@ def _read_stream(row: list[Any]) -> Stream:
 def _read_layout(row: list[Any]) -> Layout:
     layout: Layout = _read(Layout, row)
     if not (all(row) and layout.tail in get_args(Tail) and layout.steps_per_epoch):
-        raise ValueError(f"{row} is no layout")
+        raise ValueError(f"{row} is not a valid layout")
     return layout
 
 
 def _read(kind: Any, row: list[Any]) -> Any:
-    """A dataclass from its row, with the types and ranges of its numbers and strings checked."""
+    """Create a dataclass from its row, and check the types and ranges of its numbers and strings."""
     record = kind(*row)
     for field, value in zip(dataclasses.fields(kind), row, strict=False):
         is_valid = field.type not in (int, str) or type(value) is field.type
         if is_valid and field.type is int:
-            # When weights change within an epoch, a new stream begins there, after the epoch's start.
+            # `origin` can be negative: if the weights change within an epoch, the stream starts after the
+            # epoch does.
             lowest = -(1 << 63) if field.name == "origin" else 0
             is_valid = lowest <= value < 1 << 64
         if not is_valid:

@@ -1,7 +1,7 @@
-"""The steps that a run has taken, so that the batch of any of them can be built again.
+"""Records the steps that a run has taken, so that the batch of any past step can be built again.
 
-A history is a tuple of segments in the order of their steps. Within a segment each step follows from the
-one before, across epochs too, so a run that never jumps and never changes its layout has one segment.
+A history is a tuple of segments, ordered by step. Within a segment, each step follows from the previous one,
+even across epochs. So a run that never jumps and never changes its layout or data has a single segment.
 """
 
 from dataclasses import dataclass, replace
@@ -16,24 +16,24 @@ MAX_SEGMENTS = 1000
 
 
 @dataclass(frozen=True)
-class Segment:
-    """From `start` until the next segment, steps followed one another in this layout."""
+class HistorySegment:
+    """A series of consecutive steps with one layout and stream, from `start` until the next segment."""
 
     start: Place
     layout: Layout
     stream: Stream
 
     def place_at(self, step: int) -> Place:
-        """Where this step starts."""
+        """Return the place at which this step starts."""
         place = self.layout.after(self.start, max(0, step - self.start.step))
         return replace(self.layout.next_step(place), step=step)
 
 
-History = tuple[Segment, ...]
+History = tuple[HistorySegment, ...]
 
 
-def with_step(history: History, step: Segment, limit: int) -> History:
-    """`history` once the step at `step.start` has been taken. It keeps its latest `limit` segments."""
+def with_step(history: History, step: HistorySegment, limit: int) -> History:
+    """Return `history` with the step at `step.start` added. Only the latest `limit` segments are kept."""
     if history:
         last = history[-1]
         is_same_run = (last.layout, last.stream) == (step.layout, step.stream)
@@ -53,7 +53,7 @@ class PastStep:
     rank: int
 
     def request(self, dataset: str) -> pb.DescribeRequest:
-        """Asks for the order and the snapshots of that time."""
+        """Return the request for the order and the snapshots that this step used."""
         return pb.DescribeRequest(
             dataset=dataset,
             shuffle=not self.stream.order.startswith("sequential/"),
@@ -63,11 +63,11 @@ class PastStep:
         )
 
     def address(self, description: pb.Description) -> pb.Address:
-        """Raises `UnusableCursor` if the described dataset would give another batch than the run had."""
+        """Return the batch's address. Raise `UnusableCursor` if the dataset would now give another batch."""
         then = self.stream
         snapshots = self._snapshots_read()
         has_records = snapshots.items() <= described_snapshots(description).items()
-        # A mixture's addresses say where they lie in its stream, so its epochs' length is of no concern.
+        # A mixture's address includes its position in the stream, so the length of an epoch does not matter.
         has_length = bool(then.mixture) or then.length == description.length
         has_order = order_of_sources(then.order) == order_of_sources(description.order_name)
         if not (has_records and has_length and has_order):
@@ -86,7 +86,7 @@ class PastStep:
 
 
 def past_step(history: History, step: int, rank: int) -> PastStep:
-    """A step after the cursor's own is the one that the run takes if nothing changes."""
+    """Look up a step. For a step beyond the history, assume that the run continues unchanged."""
     earlier = [segment for segment in history if segment.start.step <= step]
     if not earlier:
         known = f"from {history[0].start.step}" if history else "of no run: it was saved before the first"

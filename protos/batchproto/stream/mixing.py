@@ -1,4 +1,6 @@
-"""How the sources of a mixture take turns. Both versions are part of the cursor format.
+"""How the sources of a mixture take turns. A "turn" takes one sample, or one bucketed batch.
+
+Stored cursors depend on both versions below, so neither may change.
 
 Version 1 spreads each source's turns evenly. The list of weights is split in the middle, again and again. Of
 the first `n` turns that reach a split, the left half gets `n` times its share of the weight, rounded half up.
@@ -28,7 +30,7 @@ def _left_turns(weights: Sequence[int], turns: int) -> int:
 
 
 def counts(weights: Sequence[int], turns: int) -> list[int]:
-    """How many of the first `turns` turns each source has. Weights are positive."""
+    """Return how many of the first `turns` turns each source has in version 1. Weights must be positive."""
     if len(weights) == 1:
         return [turns]
     middle = len(weights) // 2
@@ -37,7 +39,7 @@ def counts(weights: Sequence[int], turns: int) -> list[int]:
 
 
 def whose_turn(weights: Sequence[int], turn: int) -> tuple[int, int]:
-    """The source that has this turn, and how many turns it had before."""
+    """Return the source that has this turn in version 1, and how many turns it had before."""
     source = 0
     while len(weights) > 1:
         middle = len(weights) // 2
@@ -54,7 +56,7 @@ def whose_turn(weights: Sequence[int], turn: int) -> tuple[int, int]:
 
 
 def shuffled_counts(weights: tuple[int, ...], seed: int, turns: int) -> list[int]:
-    """`counts` for version 2."""
+    """Return the same as `counts`, for version 2."""
     block, within = divmod(turns, BLOCK_TURNS)
     _, before = _place_of_block(weights, seed, block)
     in_block = Counter(source for source, _ in _turns_in_block(weights, seed, block)[:within])
@@ -62,7 +64,7 @@ def shuffled_counts(weights: tuple[int, ...], seed: int, turns: int) -> list[int
 
 
 def whose_shuffled_turn(weights: tuple[int, ...], seed: int, turn: int) -> tuple[int, int]:
-    """`whose_turn` for version 2."""
+    """Return the same as `whose_turn`, for version 2."""
     block, within = divmod(turn, BLOCK_TURNS)
     return _turns_in_block(weights, seed, block)[within]
 
@@ -82,7 +84,7 @@ def _turns_in_block(weights: tuple[int, ...], seed: int, block: int) -> list[tup
 
 
 def _place_of_block(weights: tuple[int, ...], seed: int, block: int) -> tuple[list[int], list[int]]:
-    """Each source's turns in the block, and before it."""
+    """Return each source's number of turns in the block, and its number of turns before the block."""
     window, within = divmod(block, WINDOW_BLOCKS)
     return _blocks_in_window(weights, seed, window)[within]
 

@@ -1,8 +1,9 @@
-"""Fitting a saved cursor to the dataset that the servers have now.
+"""Fits a saved cursor to the dataset that the servers have now.
 
-A cursor fits if its order and its records are the same. A mixture may also gain, lose or reweigh sources:
-its stream then begins anew at the cursor, and each source goes on from what has been taken of it. Until
-then a mixture keeps the version of its turns, whichever the config gives to new runs.
+A cursor fits if the order and the records are unchanged. A mixture may also gain or lose sources, or change
+their weights. Its stream then starts again at the cursor, and each source continues after the samples that it
+has already given. Until such a change, a mixture keeps its version of the turns (see mixing.py), even if the
+config gives new runs another.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ from batchproto.stream.streams import MixedSource, Stream, order_of_sources, sna
 
 
 def mismatches(old: Stream, now: Stream) -> list[str]:
-    """Why the rest of an epoch of `old` cannot be read from `now`. Empty if it can."""
+    """Return the reasons why an epoch of `old` cannot be continued in `now`. The list is empty if it can."""
     problems = []
     if order_of_sources(old.order) != order_of_sources(now.order):
         problems.append(f"the order was {old.order!r} and is now {now.order!r}")
@@ -29,7 +30,10 @@ def mismatches(old: Stream, now: Stream) -> list[str]:
 
 
 def resume(old: Stream, place: Place, now: Stream) -> tuple[Stream, Place]:
-    """The stream and place to go on from. If there are `mismatches`, the epoch counts as finished."""
+    """Return the stream and the place to continue from.
+
+    With any `mismatches`, the epoch counts as finished.
+    """
     now = replace(now, seed=old.seed)
     fits = not mismatches(old, now)
     sources = _sources_so_far(old, place, now)
@@ -42,7 +46,7 @@ def resume(old: Stream, place: Place, now: Stream) -> tuple[Stream, Place]:
         return now, place
 
     if fits and old.weights == now.weights:
-        # The same stream goes on, so what its sources had given at its start still holds.
+        # The same stream continues, so the counts from its start still apply.
         sources = {source.name: source for source in old.mixture}
         now = replace(now, order=old.order)
     else:
@@ -51,9 +55,9 @@ def resume(old: Stream, place: Place, now: Stream) -> tuple[Stream, Place]:
 
 
 def _sources_so_far(old: Stream, place: Place, now: Stream) -> dict[str, MixedSource]:
-    """Each source of `old` by its name, with all that has been taken from it up to `place`."""
+    """Return the sources of `old` by name, with `taken` counting all positions up to `place`."""
     if not old.mixture:
-        # A dataset's only source may have become part of a mixture, where its records identify it.
+        # A single source may have become part of a mixture. It had no name, so its fingerprint identifies it.
         taken = place.epoch * old.length + min(place.position, old.length)
         for source in now.mixture:
             if source.fingerprint == old.fingerprint:
@@ -70,8 +74,8 @@ def _sources_so_far(old: Stream, place: Place, now: Stream) -> dict[str, MixedSo
 
 
 def _continued(saved: dict[str, MixedSource], saved_order: str, now: Stream) -> tuple[MixedSource, ...]:
-    """The sources of `now`, each going on from where it stopped."""
-    # A source that has left the config rests, so that it can come back where it stopped.
+    """Return the sources of `now`, each set to continue where it stopped."""
+    # A source that was removed from the config is kept with weight 0, so that it can continue if it returns.
     sources = {name: replace(source, weight=0) for name, source in saved.items()}
     sources |= {source.name: source for source in now.mixture}
     has_same_order = order_of_sources(now.order) == order_of_sources(saved_order)
@@ -79,7 +83,8 @@ def _continued(saved: dict[str, MixedSource], saved_order: str, now: Stream) -> 
         source = sources[name]
         taken = before.taken
         if source.fingerprint != before.fingerprint or not has_same_order:
-            # Its pass cannot be continued in another permutation, so it starts its next.
+            # The source has a new permutation, in which its current pass cannot continue. So it starts its
+            # next pass.
             taken = ceil_divide(taken, before.length) * source.length
         sources[name] = replace(source, order_key=before.order_key, taken=taken - taken % now.unit)
     return tuple(sources[name] for name in sorted(sources))
@@ -106,7 +111,7 @@ def _mixture_mismatches(saved: dict[str, MixedSource], now: Stream) -> list[str]
 
 def _other_records(what: str, old: Stream | MixedSource, now: Stream | MixedSource) -> str:
     if snapshot_in(old.fingerprint) == snapshot_in(now.fingerprint):
-        return f"{what} has the same records, but the pipeline counts their tokens otherwise"
+        return f"{what} has the same records, but the pipeline counts their tokens differently"
     return (
         f"{what} has other records (length {old.length:,} and fingerprint {old.fingerprint} then, "
         f"{now.length:,} and {now.fingerprint} now)"

@@ -1,8 +1,8 @@
 """The arithmetic of steps: which positions each rank gets, and where an epoch ends.
 
 A step takes `stride` positions of the epoch's order, one batch for each rank. An epoch is finished when
-it has no step left, and its `position` is then its length, whatever the tail dropped or padded. A place
-stays in a finished epoch until a step is taken in the next.
+it has no step left. The place's `position` then equals the epoch's length, even if the tail was dropped or
+padded. A place stays in a finished epoch until a step is taken in the next one.
 
 The tail of an epoch is the positions that do not fill a step. A layout treats it in one of four ways:
 
@@ -28,21 +28,21 @@ def ceil_divide(dividend: int, divisor: int) -> int:
 
 @dataclass(frozen=True)
 class Place:
-    """What all ranks together have consumed."""
+    """How far a run has come. It counts what all ranks together have consumed, so it is equal on all."""
 
     step: int = 0
-    """Batches per rank since the run began."""
+    """The number of steps since the run began. Each step has one batch for each rank."""
     epoch: int = 0
     position: int = 0
-    """In the epoch's order: where the next step starts."""
+    """The position in the epoch's order at which the next step starts."""
     accumulated: int = 0
-    """Positions consumed since the optimiser's last step."""
+    """The number of positions consumed since the last optimiser step."""
     accumulating_to: int = 0
-    """The global batch size of the optimiser step that is under way. 0 if none is."""
+    """The global batch size of the optimiser step in progress, or 0 if none is in progress."""
     origin: int = 0
-    """A mixture is one stream that runs through all epochs. This is where the epoch starts in it."""
+    """A mixture is one stream that runs through all epochs. This is the epoch's start in that stream."""
     drawn: int = 0
-    """Where the next step starts in a mixture's stream."""
+    """The start of the next step in a mixture's stream."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,16 @@ class Layout:
     """How an epoch is cut into steps."""
 
     length: int
+    """The number of positions in an epoch."""
     world_size: int
     batch_size: int
     tail: Tail
     global_batch_size: int
-    """Positions per optimiser step: a multiple of `stride`."""
+    """The number of positions in an optimiser step. It is a multiple of `stride`."""
 
     @property
     def stride(self) -> int:
+        """The number of positions in a full step."""
         return self.world_size * self.batch_size
 
     @property
@@ -71,11 +73,11 @@ class Layout:
 
     @property
     def positions_per_epoch(self) -> int:
-        """What all ranks get in a whole epoch: without a dropped tail, and with padding."""
+        """The number of positions that all ranks get in an epoch, with padding and without a dropped tail."""
         return self._positions(Place(), self.steps_per_epoch)
 
     def steps_left(self, place: Place) -> int:
-        # Epochs hold whole optimiser steps, so count from the start of the one that is under way.
+        # An epoch holds whole optimiser steps, so count from the start of the one in progress.
         accumulated = self._accumulated(place)
         remaining = self.length - place.position + accumulated
         if self.tail == "drop":
@@ -86,7 +88,7 @@ class Layout:
         return max(0, positions // self.stride)
 
     def run(self, place: Place, rank: int) -> tuple[int, int]:
-        """The offset and size of a rank's batch at an unfinished place. A size of 0 is no batch."""
+        """Return the offset and size of a rank's batch at an unfinished place. Size 0 means no batch."""
         if self.tail == "split":
             start = self._split_offset(place.position, rank)
             return start, self._split_offset(place.position, rank + 1) - start
@@ -96,7 +98,7 @@ class Layout:
         return offset, self.batch_size
 
     def batches_left(self, place: Place, rank: int) -> int:
-        """As `steps_left`, or one fewer if a kept tail is too short to reach this rank."""
+        """Return `steps_left`, or one fewer if a kept tail is too short to reach this rank."""
         steps = self.steps_left(place)
         if not (steps and self.keeps_tail):
             return steps
@@ -105,11 +107,11 @@ class Layout:
         return steps if size else steps - 1
 
     def has_equal_steps(self, place: Place) -> bool:
-        """Whether every rank has a batch in every step that is left of the epoch."""
+        """Return whether every rank has a batch in every remaining step of the epoch."""
         return self.batches_left(place, self.world_size - 1) == self.steps_left(place)
 
     def after(self, place: Place, steps: int) -> Place:
-        """The place `steps` later. It enters a new epoch only to take a step there."""
+        """Return the place `steps` steps later. After an epoch's last step, it is still in that epoch."""
         if not steps:
             return place
         left = self.steps_left(place)
@@ -137,11 +139,14 @@ class Layout:
         )
 
     def next_step(self, place: Place) -> Place:
-        """`place`, or the start of the next epoch if its own is finished."""
+        """Return `place`, or the start of the next epoch if its epoch is finished."""
         return place if self.steps_left(place) else self.start_of(place, place.epoch + 1)
 
     def start_of(self, place: Place, epoch: int) -> Place:
-        """A mixture's stream stands where whole epochs would have brought it, but never before its start."""
+        """Return the place at the start of `epoch`, with the step count of `place`.
+
+        A mixture's stream moves by the whole epochs in between, but never to before its beginning.
+        """
         if epoch > place.epoch:
             rest_of_this_epoch = self._positions(place, self.steps_left(place))
             epochs_between = epoch - place.epoch - 1
@@ -151,7 +156,7 @@ class Layout:
         return Place(step=place.step, epoch=epoch, origin=drawn, drawn=drawn)
 
     def _positions(self, place: Place, steps: int) -> int:
-        """How many the next steps consume."""
+        """Return how many positions the next `steps` steps consume."""
         positions = steps * self.stride
         if self.tail == "split" and 0 < steps < self.steps_left(place):
             last_step = place.position + positions - self.stride
@@ -161,7 +166,7 @@ class Layout:
         return positions
 
     def _split_offset(self, position: int, rank: int) -> int:
-        """Where a rank's run starts in the step at `position`, under a split tail."""
+        """Return the offset of a rank's batch in the step at `position`, if the tail is split."""
         remaining = self.length - position
         if remaining <= self.stride:
             runs = self.world_size
@@ -173,6 +178,6 @@ class Layout:
         return position + rank * size + min(rank, longer_runs)
 
     def _accumulated(self, place: Place) -> int:
-        """An optimiser step that another layout began counts only if this one can complete it."""
+        """Return `place.accumulated`, or 0 if this layout cannot complete that optimiser step."""
         fits = place.accumulating_to == self.global_batch_size and not place.accumulated % self.stride
         return place.accumulated if fits else 0

@@ -1,12 +1,13 @@
-"""The settings that a cursor keeps, and how they differ from those of a server.
+"""The settings that a cursor keeps, and how they differ from a server's.
 
-A cursor keeps each setting that affects output and is not at its released default, as text under a dotted
-key. A value that is long or may be secret is kept as a digest. A key whose value is a digest of nested
-settings, such as a recipe's `batch`, decides whether anything has changed. The keys under it only say what.
+A cursor keeps each setting that affects output and differs from its released default, as text under a dotted
+key. A value that is long or may be secret is kept as a digest. A nested setting, such as a recipe's `batch`,
+has a digest under its own key as well as a key for each part. The digest decides whether it has changed, and
+the other keys only explain what has changed.
 
-Cursors of release 0.2.0 lack those nested keys, the pipeline's revision and the keys of the source. Cursors
-of release 0.1.0 have no settings. What an old cursor lacks is assumed to be as the config has it today, but
-under the old defaults.
+Stored cursors of release 0.2.0 lack those nested keys, the pipeline's revision and the keys of the source.
+Those of release 0.1.0 have no settings at all. A missing setting is assumed to have been what the config
+gives today under the old defaults.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +29,7 @@ def digest(text: str) -> str:
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping with dotted keys."""
+    """Return nested mappings as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
@@ -39,11 +40,12 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def kept_settings(description: pb.Description) -> dict[str, str]:
+    """Return the described settings that a cursor keeps, namely those not at their released default."""
     return {each.key: each.value for each in description.settings if each.value != each.released_default}
 
 
 def completed(saved: Settings, description: pb.Description) -> dict[str, str]:
-    """The settings of a cursor of release 0.2.0 or earlier, with the keys that it did not record."""
+    """Add the keys that a cursor of release 0.2.0 or earlier did not record to its settings."""
     now = kept_settings(description)
     assumed = {
         key: value
@@ -59,11 +61,13 @@ def completed(saved: Settings, description: pb.Description) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Change:
+    """One setting that differs between a cursor and the servers."""
+
     key: str
     then: str
     now: str
     override: str
-    """If a changed default is the cause, the config line that restores the old value."""
+    """The config line that restores the old value, if the cause is a changed default."""
 
     def __str__(self) -> str:
         if self.then.startswith(DIGEST_MARK) and self.now.startswith(DIGEST_MARK):
@@ -75,7 +79,7 @@ class Change:
 
 
 def changes_since(then: Settings, description: pb.Description) -> list[Change]:
-    """The most specific keys in which the described dataset differs from these settings."""
+    """Return the most specific keys in which the described dataset differs from these settings."""
     now = kept_settings(description)
     defaults = {each.key: each.released_default for each in description.settings}
     changes = {}
@@ -98,7 +102,7 @@ def changes_since(then: Settings, description: pb.Description) -> list[Change]:
 
 
 def override_lines(overrides: Iterable[str]) -> str:
-    """Config overrides for the end of a message, each on a line of its own."""
+    """Format config overrides for the end of a message, each on its own line."""
     return "".join(f"\n    {override}" for override in sorted(filter(None, overrides)))
 
 
@@ -107,5 +111,5 @@ def _prefixes(key: str) -> Iterator[str]:
 
 
 def _outer_key(key: str) -> str:
-    """The first part of a dotted key, or "" if the key has only one part."""
+    """Return the first part of a dotted key, or "" if the key has only one part."""
     return next(_prefixes(key), "")

@@ -1,23 +1,23 @@
-"""What a run reads: with a place and a layout, all that it takes to write a batch's address."""
+"""`Stream`, which says what a run reads. With a place and a layout, it determines a batch's address."""
 
 from dataclasses import dataclass, replace
 
 from batchproto import batch_pb2 as pb
 
 TOKENS_MARK = "+tokens-"
-"""In a packed source's fingerprint, it comes before the digest of a pipeline's own count of tokens."""
+"""In a packed source's fingerprint, this precedes a digest of how the pipeline counts tokens."""
 
 SHUFFLED_TURNS = " mixture/2"
-"""The end of the order's name if a mixture's turns are of version 2. Version 1 adds nothing to the name."""
+"""The suffix of the order's name for a mixture with turns of version 2. Version 1 has no suffix."""
 
 
 def order_of_sources(order: str) -> str:
-    """The name of the order within each source, which is all that must stay the same at a resume."""
+    """Return the name of the order within each source. Only this part must be unchanged at a resume."""
     return order.removesuffix(SHUFFLED_TURNS)
 
 
 def snapshot_in(fingerprint: str) -> str:
-    """The fingerprint by which the index knows the records."""
+    """Return the part of a fingerprint that names the index's snapshot."""
     return fingerprint.partition(TOKENS_MARK)[0]
 
 
@@ -27,26 +27,26 @@ class MixedSource:
 
     name: str
     order_key: str
-    """Keys its order: its first name, or empty if it began as a dataset's only source."""
+    """The key of the source's shuffle: its first name, or "" if it began as a dataset's only source."""
     fingerprint: str
     length: int
     weight: int
-    """0 rests it."""
+    """A source with weight 0 is paused."""
     taken: int
-    """Positions taken from it before these weights came into force."""
+    """The number of positions taken from the source before the current weights took effect."""
 
 
 @dataclass(frozen=True)
 class Stream:
     seed: int
     fingerprint: str
-    """Empty for a mixture."""
+    """The fingerprint of the records. It is empty for a mixture, whose sources have their own."""
     order: str
     """The order's name, version and parameters."""
     length: int
-    """Positions in an epoch."""
+    """The number of positions in an epoch."""
     unit: int
-    """Positions that share a bucket: 1 without buckets."""
+    """The number of consecutive positions that share a bucket. It is 1 without buckets."""
     mixture: tuple[MixedSource, ...]
 
     @property
@@ -54,25 +54,25 @@ class Stream:
         return self.order.endswith(SHUFFLED_TURNS)
 
     def in_order_of(self, other: "Stream") -> "Stream":
-        """This stream with the other's order within each source, but with its own version of the turns."""
+        """Return this stream with the order of `other`, but with its own version of a mixture's turns."""
         order = order_of_sources(other.order) + (SHUFFLED_TURNS if self.shuffles_turns else "")
         return replace(self, order=order, length=other.length, unit=other.unit)
 
     @property
     def weights(self) -> dict[str, int]:
-        """Of a mixture's sources that are not resting."""
+        """The weights of a mixture's sources by name, without the paused ones."""
         return {source.name: source.weight for source in self.mixture if source.weight}
 
     @property
     def snapshots(self) -> dict[str, str]:
-        """Each source's fingerprint by its name, as `DescribeRequest.snapshots` takes them."""
+        """Each source's fingerprint by name, in the form of `DescribeRequest.snapshots`."""
         if not self.mixture:
             return {"": self.fingerprint}
         return {source.name: source.fingerprint for source in self.mixture}
 
 
 def described_stream(description: pb.Description, seed: int) -> Stream:
-    """A server's dataset, from its beginning."""
+    """Return the stream of a described dataset, at its beginning."""
     mixture = tuple(
         MixedSource(source.name, source.name, source.fingerprint, source.length, source.weight, taken=0)
         for source in description.sources
@@ -83,5 +83,5 @@ def described_stream(description: pb.Description, seed: int) -> Stream:
 
 
 def described_snapshots(description: pb.Description) -> dict[str, str]:
-    """What to put in `DescribeRequest.snapshots` to be served these records again."""
+    """Return the `DescribeRequest.snapshots` that asks for the same records again."""
     return {source.name: source.fingerprint for source in description.sources}

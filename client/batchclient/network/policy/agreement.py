@@ -1,8 +1,12 @@
-"""Which servers belong to this run: those that would give the same batches.
+"""Decides which servers belong to this run, namely those that would give the same batches.
 
-At the start, the servers that answer must agree. That description is then in force for good, and every later
-handshake names its snapshots, so that a server whose data has grown since can still serve them. The one
-change that a run accepts is a longer `deny` list.
+At startup, the policy collects the descriptions of the servers that answer. It waits until all dialled
+servers have answered, or for `AGREEMENT_SECONDS` after the first. If the answers agree, that description is
+"in force" for the rest of the run. If not, there is a `Dispute`, and no batch is requested.
+
+Every later handshake asks for the snapshots of the description in force, so a server whose data has grown can
+still serve the run. A server that answers with anything else gets no work. The only exception is a longer
+`deny` list, which the run adopts so that a bad record can be excluded without stopping the job.
 """
 
 import json
@@ -13,23 +17,25 @@ from batchclient.network.policy.state import Server
 from batchproto import batch_pb2 as pb
 from batchproto.stream.settings import flattened
 
-# At the start, how long the other servers get to show that they agree with the first.
+# At startup, how long the other servers have to answer after the first one has.
 AGREEMENT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Dispute:
+    """A difference between the servers' answers at startup."""
+
     message: str
     is_about_data: bool
-    """Their settings agree. A rolling restart on new data looks like this, so it is worth a wait."""
+    """Whether only the data differs. A rolling restart on new data looks like this, so the client waits."""
 
 
 class Agreement:
     def __init__(self, request: pb.DescribeRequest, known: pb.Description | None) -> None:
         self.request = request
-        """For the next handshake."""
+        """The request for the next handshake. Once the servers agree, it names their snapshots."""
         self.description: pb.Description | None = None
-        """The one in force. None during the roll call."""
+        """The description in force. It is None until the servers agree."""
         self._answers: dict[Server, pb.Description] = {}
         self._deadline = 0.0
         if known is not None:
@@ -44,7 +50,11 @@ class Agreement:
         self._answers.pop(server, None)
 
     def try_to_settle(self, now: float, all_answered: bool) -> dict[Server, pb.Description]:
-        """End the roll call if it is time and the answers agree. Returns those answers."""
+        """Put a description in force if the wait is over and the answers agree.
+
+        The answer with the longest `deny` list wins. Returns all answers, or an empty dict if nothing was
+        settled.
+        """
         if not self._answers or self.dispute():
             return {}
         if not all_answered and now < self._deadline:
@@ -55,7 +65,7 @@ class Agreement:
         return answers
 
     def dispute(self) -> Dispute | None:
-        """What the roll call's answers differ in."""
+        """Return the first difference between the startup answers, ignoring shorter `deny` lists."""
         if not self._answers:
             return None
         first, ours = max(self._answers.items(), key=lambda entry: entry[1].denied)
@@ -69,7 +79,7 @@ class Agreement:
         return None
 
     def objection(self, answer: pb.Description) -> str:
-        """Why a server with this answer gets no work. Empty if it is one of ours."""
+        """Return why a server with this answer must get no work, or "" if it belongs to the run."""
         assert self.description is not None
         differences = _differences(self.description, answer)
         if not differences:
@@ -79,7 +89,7 @@ class Agreement:
         return f"it would give other batches than this run has had: {differences}"
 
     def adopt_longer_deny(self, answer: pb.Description) -> bool:
-        """Returns whether the answer is now the description in force."""
+        """Adopt the answer if its only difference is a longer `deny` list. Return whether it was adopted."""
         assert self.description is not None
         if not _only_denies_more(self.description, answer):
             return False
@@ -102,10 +112,10 @@ _DATA_FIX = (
 def _differences(ours: pb.Description, theirs: pb.Description) -> str:
     if ours.signature != theirs.signature:
         return _identity_differences(ours.identity_json, theirs.identity_json) or "their signatures differ"
-    return _other_files(ours, theirs)
+    return _file_differences(ours, theirs)
 
 
-def _other_files(ours: pb.Description, theirs: pb.Description) -> str:
+def _file_differences(ours: pb.Description, theirs: pb.Description) -> str:
     for one, other in zip(ours.sources, theirs.sources, strict=False):
         if one.spot_check and other.spot_check and one.spot_check != other.spot_check:
             of_source = f" of source {one.name!r}" if one.name else ""
@@ -114,27 +124,28 @@ def _other_files(ours: pb.Description, theirs: pb.Description) -> str:
 
 
 def _only_denies_more(old: pb.Description, new: pb.Description) -> bool:
-    if new.denied <= old.denied or _other_files(old, new):
+    if new.denied <= old.denied or _file_differences(old, new):
         return False
-    return _identity(old, without="deny") == _identity(new, without="deny")
+    return _identity_without_deny(old) == _identity_without_deny(new)
 
 
-def _identity(description: pb.Description, without: str) -> dict[str, Any]:
+def _identity_without_deny(description: pb.Description) -> dict[str, Any]:
     identity: dict[str, Any] = json.loads(description.identity_json)
-    identity.pop(without, None)
+    identity.pop("deny", None)
     return identity
 
 
 def _settings(description: pb.Description) -> dict[str, Any]:
-    """Its identity apart from the data."""
-    identity = _identity(description, without="fingerprint")
-    identity.pop("deny", None)
+    """Return the part of the identity that does not depend on the data or the `deny` list."""
+    identity = _identity_without_deny(description)
+    identity.pop("fingerprint", None)
     for source in identity.get("sources", {}).values():
         source.pop("fingerprint", None)
     return identity
 
 
 def _identity_differences(ours_json: str, theirs_json: str) -> str:
+    """List the dotted keys in which two identities differ, with both values."""
     ours = flattened(json.loads(ours_json))
     theirs = flattened(json.loads(theirs_json))
 

@@ -1,4 +1,14 @@
-"""Sending requests, and learning from how they end."""
+"""Starts and ends attempts, and updates the estimates from their outcomes.
+
+Only this module changes the lists and counts of attempts in flight. Every attempt starts in `_send` and ends
+in `_end`, whether it delivers, fails or is cancelled. What a failure means depends on its `Cause`:
+
+    FULL, OVER_MEMORY_LIMIT      Nobody is at fault. The attempt is not counted, and its token is returned.
+    UNAVAILABLE                  The server gets a strike, and the request is retried.
+    DISCONNECTED, BROKE_MIDWAY   The same, and the connection is replaced.
+    REFUSED                      As UNAVAILABLE, until every server that may serve has confirmed its refusal.
+    LOCAL                        The request fails at once.
+"""
 
 import math
 import random
@@ -22,6 +32,7 @@ class Attempts:
     def __init__(
         self, fleet: Fleet, pacing: Pacing, actions: list[Action], rng: random.Random, grace: float
     ) -> None:
+        """`grace` is how long a refused request waits for an unreachable server that has served before."""
         self.retries = 0
         self.hedges = 0
         self._fleet = fleet
@@ -33,7 +44,10 @@ class Attempts:
         self.in_flight = 0
 
     def send_if_needed(self, now: float, request: Request, position: int, signature: str) -> bool:
-        """Send an open request if it should go. Returns False if a first attempt found no connection."""
+        """Start an attempt for an open request if it needs one, or fail it if no server is left.
+
+        Returns False only if a request that has not been tried yet found no connection.
+        """
         purpose = Purpose.RESCUE if request.tries else None
         if request.attempts:
             purpose = reason_to_resend(now, request, position, self._pacing)
@@ -45,6 +59,7 @@ class Attempts:
             return True
         choice = choose_connection(now, request, position == 0, self._fleet, self._pacing, self._budget)
         if request.tries and (choice is None or choice[0].server in request.tries):
+            # No untried server is available for this request, so connect to one.
             untried = [server for server in candidates if server not in request.tries]
             self._fleet.request_dial_of_one(untried or candidates)
         if choice is None:
@@ -58,7 +73,7 @@ class Attempts:
         return True
 
     def check_connections(self, now: float) -> None:
-        """Probe the connections that owe a batch and send nothing, and give up those that stay silent."""
+        """Probe connections whose attempts have received nothing lately, and drop those that stay silent."""
         for connection in self._fleet.connections:
             if connection.probed_at is not None:
                 self._check_probed(now, connection)
@@ -70,16 +85,18 @@ class Attempts:
     def on_bytes(self, now: float, attempt: Attempt, total_bytes: int) -> None:
         connection = attempt.connection
         has_resumed = not attempt.received_bytes or connection.is_silent(now)
-        # Before its first bytes, the wait was for the batch to be built, which says nothing of the link.
+        # The wait before an attempt's first bytes includes building the batch, so it does not measure the
+        # network. Only the wait for a probe's answer does.
         gap = now - connection.heard_at if attempt.received_bytes else connection.silence(now)
         connection.record_activity(now, gap)
         attempt.received_bytes = total_bytes
         if has_resumed:
-            # The link should carry each batch once.
+            # The batch should cross the network only once, so cancel the attempts that have received nothing.
             for rival in [a for a in attempt.request.attempts if not a.received_bytes]:
                 self._cancel_loser(now, rival, attempt)
 
     def on_delivered(self, now: float, attempt: Attempt, delivery: Delivery) -> None:
+        """Store the batch in its request, update the estimates, and cancel the request's other attempts."""
         request = attempt.request
         connection = attempt.connection
         header = delivery.header
@@ -91,7 +108,7 @@ class Attempts:
         on_all_servers = max(attempt.on_all_servers, self.in_flight)
 
         self._end(now, attempt)
-        # A batch that came in one piece gave no sign of life while it crossed.
+        # If no bytes were reported before, the batch's whole time on the network was one gap.
         connection.record_activity(now, gap=0.0 if attempt.received_bytes else network)
         connection.record_load(now, header.worker)
         connection.record_not_full()
@@ -136,7 +153,7 @@ class Attempts:
         if request.attempts:
             self.hedges += 1
         if len(request.attempts) >= _MAX_PARALLEL_ATTEMPTS:
-            # The first stays: if the batch is slow everywhere, that one is nearest its end.
+            # Keep the oldest attempt: if the batch is slow everywhere, that one is closest to finishing.
             self._cancel(now, request.attempts[1])
         loan = self._budget.borrow() if purpose else None
         due_at = now + connection.expected_seconds(now, self._pacing.typical)
@@ -164,18 +181,21 @@ class Attempts:
 
     def _cancel_loser(self, now: float, loser: Attempt, winner: Attempt) -> None:
         self._cancel(now, loser)
-        # To lose despite a head start is to fail.
+        # An attempt that loses although it was sent earlier counts as a failure of its server.
         if loser.sent_at < winner.sent_at:
             loser.connection.server.strike(now, loser.sent_at, self._rng)
 
     def _free_capacity(self, now: float, request: Request, full: Connection) -> None:
-        """A worker may be full of this very request's attempts, hung in a read. As ever, the first stays."""
+        """Cancel this request's idle hedges at a full worker, but never the request's oldest attempt.
+
+        The worker may be full of these very attempts, all stuck in the same read.
+        """
         for attempt in request.attempts[1:]:
             if attempt.connection is full and not attempt.received_bytes:
                 self._cancel(now, attempt)
 
     def _uncount(self, attempt: Attempt) -> None:
-        """Nothing is wrong with the server, so the attempt does not count as one."""
+        """Undo an attempt's effect on `tries` and on the budget, because the server was not at fault."""
         tries = attempt.request.tries
         server = attempt.connection.server
         tries[server] -= 1
@@ -190,9 +210,9 @@ class Attempts:
         request.failing_since = min(request.failing_since, attempt.sent_at)
         server.last_failure = failure.message
         if request.tries[server] == 1:
-            # A batch that fails everywhere again and again says no more of this server than it did at first.
+            # Only a request's first try at a server gives a strike, since the batch itself may be at fault.
             server.strike(now, attempt.sent_at, self._rng)
-        # One failure alone may be an accident, and is tried again at once.
+        # A single failure may be an accident, so the request may then return to this server at once.
         if failures := request.tries[server] - 1 + 2 * max(0, server.strikes - 1):
             request.retry_at[server] = now + backoff(failures + 1, self._rng)
 
@@ -210,7 +230,8 @@ class Attempts:
         if failure.cause is Cause.BROKE_MIDWAY:
             request.broken.add(attempt.connection)
         if len(request.broken) >= MAX_BROKEN_ATTEMPTS:
-            # Here we do not ask every server, since a record that kills its decoder would kill them all.
+            # Stop without trying every server, because a record that crashes its decoder would crash them
+            # all.
             self._give_up(now, request, LoaderError(self._crash_message(now, request)))
 
     def _give_up(self, now: float, request: Request, error: BaseException) -> None:
@@ -219,31 +240,35 @@ class Attempts:
         request.failed_at = now
 
     def _candidates(self, now: float, request: Request) -> list[Server]:
-        """The servers that could still deliver this batch."""
+        """Return the servers that could still deliver this batch."""
         refusing = request.confirmed_refusers()
         return [
             s for s in self._fleet.servers.values() if s not in refusing and s.may_serve(now, self._grace)
         ]
 
     def _is_worth_a_hedge(self, now: float, request: Request, connection: Connection) -> bool:
-        """What is late is likely to take as long again, so another worker must promise better than that."""
+        """Return whether this connection should deliver in under half of the newest attempt's age.
+
+        A late attempt is assumed to need as long again, so a hedge must promise clearly better than that.
+        """
         if any(attempt.connection is connection for attempt in request.attempts):
             return False
         age = now - request.attempts[-1].sent_at
         return connection.expected_seconds(now, self._pacing.typical) < age / 2
 
     def _check_probed(self, now: float, connection: Connection) -> None:
+        """Repeat an unanswered probe, and disconnect if the connection has been silent for too long."""
         if connection.worker is None or (connection.is_retired and not connection.attempts):
             return
         self._fleet.probe(now, connection)
         if not connection.is_silent(now):
             return
-        # Most often the whole machine is gone, so its other workers are asked before they get the work.
+        # Usually the whole machine is gone, so probe its other workers before work is moved to them.
         for sibling in connection.server.connections:
             if sibling.heard_at < (connection.probed_at or math.inf) and not sibling.is_retired:
                 self._fleet.probe(now, sibling)
         if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.silence_limit:
-            # If it was only the link, the next connection must get longer.
+            # The network may only have been slow, so the next connection gets a longer silence limit.
             connection.server.longest_gap = connection.silence(now) / 3
             for attempt in list(connection.attempts):
                 self._cancel(now, attempt)

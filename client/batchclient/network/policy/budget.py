@@ -1,8 +1,11 @@
-"""The one budget for every request that may be wasted: retries, hedges, and trials of suspect servers.
+"""The token bucket that limits attempts which may be wasted: trials, hedges and rescues.
 
-Each borrows a token, and gives it back if it delivers its batch. Twenty delivered batches earn one token. So
-a fleet that is overloaded or half broken gets at most 5% of needless work, while requests that do help cost
-nothing. A request that the run cannot do without may go into debt, which time pays off.
+Each such attempt borrows a token, and returns it if it delivers the batch. Every twenty delivered batches
+earn one new token. So useful attempts cost nothing, and wasted trials and hedges add about 5% at most to the
+load of a fleet that is overloaded or half broken.
+
+The run cannot continue without its rescues, so they may borrow from an empty bucket. That debt is limited,
+and is paid off at a fixed rate, which limits the rate of rescues when every server fails.
 """
 
 from enum import Enum, auto
@@ -14,14 +17,18 @@ _DEBT_PAID_PER_SECOND = 20.0
 
 
 class Purpose(Enum):
-    """Each with the balance that it must leave, so that the less urgent cannot use up the tokens."""
+    """Why an attempt needs a token.
+
+    The value is the balance that must remain after borrowing, so that less urgent attempts cannot use up the
+    tokens of more urgent ones.
+    """
 
     TRIAL = 1.0
-    """Finds out whether a suspect server has recovered."""
+    """The attempt tests whether a suspect server has recovered."""
     HEDGE = 0.0
-    """Doubles a request that is late."""
+    """The attempt duplicates one that is late."""
     RESCUE = -_MAX_DEBT
-    """Nothing else under way is likely to bring the batch."""
+    """No attempt in flight is likely to deliver the batch. A retry after a failure is a rescue."""
 
 
 class Loan(Enum):
@@ -48,7 +55,7 @@ class Budget:
         return Loan.ON_CREDIT
 
     def give_back(self, loan: Loan | None) -> None:
-        """A debt that time has paid already must not turn into savings."""
+        """Return a token. One that was borrowed on credit only reduces the debt, and is never saved."""
         if loan is Loan.FROM_SAVINGS:
             self._saved = min(_MAX_SAVED, self._saved + 1)
         elif loan is Loan.ON_CREDIT:

@@ -1,4 +1,4 @@
-"""The batches that the trainer will want next, in its order."""
+"""What the trainer wants from the policy: the window of its next batches, and its current wait."""
 
 import itertools
 import math
@@ -13,18 +13,24 @@ _REPORT_SECONDS = 5.0
 
 
 class Window:
+    """The requests for the trainer's next batches, in order. Position 0 is the batch that it takes next.
+
+    Batches may arrive in any order, but are announced to the driver only from the front, without gaps.
+    """
+
     def __init__(self) -> None:
         self.requests: deque[Request] = deque()
         self.announced = 0
-        """How many, from the first on, the driver has been told are ready."""
+        """The number of requests at the front whose batches have been announced to the driver."""
         self.held_bytes = 0
-        """Of the batches that have arrived."""
+        """The memory of all batches that have arrived and have not been taken."""
         self.next_sequence = 0
-        """That of the batch which the trainer takes next."""
+        """The sequence number of the batch that the trainer takes next."""
         self._following: Iterator[pb.Address] = iter(())
         self._sequence = itertools.count()
 
     def start_at(self, address: pb.Address, following: Iterator[pb.Address]) -> None:
+        """Start an empty window at `address`. Later requests come from `following`."""
         self._following = itertools.chain([address], following)
         self.fill(1)
 
@@ -37,7 +43,8 @@ class Window:
         self.announced = max(0, self.announced - 1)
         self.held_bytes -= request.memory_bytes
         self.next_sequence = request.sequence + 1
-        # Requests and attempts refer to each other, and the batch must not wait for the garbage collector.
+        # Requests and attempts form reference cycles, and the batch must be freed without waiting for the
+        # garbage collector.
         request.batch = None
         return request
 
@@ -46,13 +53,14 @@ class Window:
             self.pop()
 
     def renew(self, position: int) -> None:
-        """Forget all that has happened to one request."""
+        """Replace a request with a new one for the same address, without its batch, error and history."""
         old = self.requests[position]
         self.held_bytes -= old.memory_bytes
         old.batch = None
         self.requests[position] = Request(old.address, old.sequence)
 
     def newly_ready(self) -> Iterator[BatchReady]:
+        """Yield the batches that can now be announced, and count them as announced."""
         while self.announced < len(self.requests):
             request = self.requests[self.announced]
             if request.batch is None:
@@ -62,12 +70,16 @@ class Window:
 
 
 class TrainerWait:
-    """Only time that the trainer spends blocked, while nothing advances, counts towards `timeout`."""
+    """Tracks whether the trainer is blocked, and how long it is since anything made progress.
+
+    Starting or ending a wait counts as progress, so the time that the trainer spends training never counts
+    towards its `timeout`.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.started_at: float | None = None
-        """None while the trainer does not wait."""
+        """When the current wait began. It is None while the trainer is not blocked."""
         self._ended_at = -math.inf
         self._reported_at = 0.0
         self._progress_at = 0.0
@@ -89,11 +101,11 @@ class TrainerWait:
         return now - self._progress_at > self.timeout
 
     def is_starved(self, now: float) -> bool:
-        """Whether the trainer waits, or has just done so."""
+        """Return whether the trainer is blocked now, or was within the last second."""
         return self.started_at is not None or now < self._ended_at + 1
 
     def is_time_to_report(self, now: float) -> bool:
-        """Reports come less and less often."""
+        """Return whether to log the wait now. The pauses between messages grow."""
         assert self.started_at is not None
         pause = _REPORT_SECONDS + (self._reported_at - self.started_at) / 4
         if now - self._reported_at < pause:

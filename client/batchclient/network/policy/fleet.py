@@ -1,8 +1,16 @@
-"""The servers that a client knows, and the connections that it keeps to their workers.
+"""The servers that the client knows, and the connections that it keeps to their workers.
 
-Connections follow the requests under way, not the size of the fleet. Only a connection whose handshake has
-shown the run's signature gets work. A connection that owes work and sends nothing is probed; if it still
-sends nothing it is silent, gets no more, and does not count, so that another is dialled in its place.
+The number of connections follows `pacing.concurrency`, not the size of the fleet, so a rank keeps only a few
+even if there are hundreds of servers. A connection goes through these states:
+
+    handshake   It was just dialled, and gets no work yet.
+    usable      Its handshake showed the description in force.
+    silent      A probe is unanswered. It gets no work and is not counted, so another is dialled in its
+                place. It is usable again as soon as anything arrives.
+    retired     It failed, reached a worker that was already connected, or is no longer needed. It is closed
+                when its attempts have ended.
+
+Events only mark what must change. `maintain` then resolves names, closes connections and dials new ones.
 """
 
 import math
@@ -27,21 +35,24 @@ from batchproto import batch_pb2 as pb
 
 HANDSHAKE_SECONDS = 5.0
 _RESOLVE_SECONDS = 2.0
-# How soon to ask again where the answer is expected to change: an empty name, a server that is starting.
+# How soon to ask again if the answer should change, as for a name with no address or a starting server.
 _POLL_SECONDS = 0.25
 _EXPLORE_SECONDS = 1.0
 _MIN_CONNECTIONS = 3
-# How many servers are dialled at once, asked at the roll call, and kept connected although suspect.
+# The limit on concurrent handshakes, and on connections to unhealthy servers. It is also roughly how many
+# servers are compared at startup.
 _SERVERS_AT_ONCE = 8
 
 
 @dataclass(eq=False)
 class Lookup:
+    """The state of resolving one target."""
+
     addresses: dict[str, str] = field(default_factory=dict)
-    """Each with the name that its certificate must have."""
+    """Maps each address to the name that its certificate must have."""
     failure: str = ""
     due_at: float = 0.0
-    """Infinite while it runs."""
+    """When to resolve the target next. It is infinite while a lookup is running."""
 
 
 class Fleet:
@@ -52,18 +63,19 @@ class Fleet:
         self.servers: dict[str, Server] = {}
         self.connections: list[Connection] = []
         self.startup_progress_at = -math.inf
-        """When a starting server last showed progress."""
+        """When a server that is starting last reported new progress."""
         self._agreement = agreement
         self._actions = actions
         self._rng = rng
-        # Servers to dial although there are enough connections. A dict, as its order is the same every run.
+        # Servers to dial even if there are enough connections. A dict is used as a set with a reproducible
+        # order.
         self._to_dial: dict[Server, None] = {}
         self._limit = _MIN_CONNECTIONS
         self._explored_at = 0.0
 
     @property
     def is_resolved(self) -> bool:
-        """Whether every name has been looked up once."""
+        """Whether every target has been looked up at least once."""
         return all(lookup.addresses or lookup.failure for lookup in self.lookups.values())
 
     def usable(self, now: float) -> Iterator[Connection]:
@@ -72,7 +84,7 @@ class Fleet:
     def on_resolved(self, now: float, target: Target, answer: dict[str, str] | CallFailure) -> None:
         lookup = self.lookups[target]
         if isinstance(answer, CallFailure):
-            # The last answer stands: a name server's outage must not take working servers away.
+            # Keep the previous addresses, so that an outage of DNS does not remove working servers.
             lookup.failure = answer.message
         else:
             lookup.failure = ""
@@ -86,7 +98,7 @@ class Fleet:
         if connection.is_retired and not connection.attempts:
             return
         if isinstance(answer, CallFailure):
-            # A probe that has run out of time may only have queued behind data.
+            # A probe that timed out may only have been queued behind a batch, so a busy connection is kept.
             has_timed_out = now - (connection.probed_at or now) >= HANDSHAKE_SECONDS
             if not (has_timed_out and connection.attempts):
                 self.disconnected(now, connection, answer)
@@ -99,6 +111,7 @@ class Fleet:
             self._check_description(now, connection, answer)
 
     def disconnected(self, now: float, connection: Connection, failure: CallFailure) -> None:
+        """Retire a connection that has failed, and arrange to dial its server again."""
         server = connection.server
         connection.is_retired = True
         server.starting = None
@@ -110,25 +123,26 @@ class Fleet:
             self._handshake_failed(now, server, failure)
 
     def request_dial(self, server: Server) -> None:
+        """Have `maintain` dial this server, even if there are enough connections."""
         if self.servers.get(server.address) is server:
             self._to_dial[server] = None
 
     def request_dial_of_one(self, servers: Sequence[Server]) -> None:
-        """Connect to one more of these, unless a handshake with one is under way."""
+        """Request a connection to one of these servers, unless one is already being dialled."""
         unconnected = [server for server in servers if not server.connections]
         if not any(server in self._to_dial and not server.failed_handshakes for server in servers):
             for server in sorted(unconnected, key=_dialling_order)[:1]:
                 self.request_dial(server)
 
     def forget_refusals(self) -> None:
-        """After the trainer has been told of them, its next try asks every server anew."""
+        """Reset the failed handshakes after reporting them, so that a retry asks every server again."""
         for server in self.servers.values():
             server.refused_handshakes = 0
             server.failed_handshakes = 0
             server.dial_at = 0.0
 
     def probe(self, now: float, connection: Connection) -> None:
-        """Ask whether the worker is there."""
+        """Send a Describe call, unless one is in flight. On a new connection, this is the handshake."""
         if not connection.is_probing:
             connection.is_probing = True
             if connection.probed_at is None:
@@ -136,6 +150,7 @@ class Fleet:
             self._actions.append(Describe(connection, self._agreement.request, HANDSHAKE_SECONDS))
 
     def maintain(self, now: float, pacing: Pacing, is_starved: bool) -> None:
+        """Resolve the targets that are due, close retired connections, and dial new ones."""
         for target, lookup in self.lookups.items():
             if now >= lookup.due_at:
                 lookup.due_at = math.inf
@@ -148,13 +163,15 @@ class Fleet:
             self.connections.remove(connection)
             connection.server.connections.remove(connection)
             self._actions.append(Disconnect(connection))
-        # While the trainer waits, one connection too many now and then may find a better worker.
+        # While the trainer is starved, occasionally dial one extra connection, which may find a better
+        # worker.
         explores = is_starved and now > self._explored_at + max(_EXPLORE_SECONDS, pacing.late_after)
         if explores:
             self._explored_at = now
         self._dial(now, spare=int(explores))
 
     def _update_servers(self) -> None:
+        """Add and remove servers to match the resolved addresses."""
         listed = {}
         for lookup in self.lookups.values():
             listed.update(lookup.addresses)
@@ -168,13 +185,15 @@ class Fleet:
         self._rng.shuffle(new)
         for server in new:
             self.servers[server.address] = server
-            # Each client tries a share of the new servers, so that all of them together reach every one.
+            # Each client dials a random share of the new servers, so that the clients together reach them
+            # all.
             if self._rng.random() * len(listed) < max(self._limit, _SERVERS_AT_ONCE):
                 self.request_dial(server)
 
     def _seek_agreement(self, now: float) -> None:
+        """At startup, try to put a description in force, and reject the servers that do not match it."""
         if self._agreement.dispute():
-            # One of them may be restarted, and then answer otherwise.
+            # Keep asking, because a server may be restarted and then agree.
             for connection in self.usable(now):
                 if now > connection.heard_at + _POLL_SECONDS:
                     self.probe(now, connection)
@@ -185,9 +204,10 @@ class Fleet:
                 self._reject(now, server, objection)
 
     def _on_starting(self, now: float, connection: Connection, progress: pb.Progress) -> None:
+        """Handle a server that is not ready yet: note its progress, and dial it again shortly."""
         server = connection.server
         connection.is_retired = True
-        # A server that crashes and starts again goes through the same steps, which are no advance.
+        # A server in a crash loop repeats the same reports, which must not count as progress.
         step = progress.SerializeToString()
         if step not in server.startup_steps:
             server.startup_steps.append(step)
@@ -201,7 +221,7 @@ class Fleet:
 
     def _check_description(self, now: float, connection: Connection, answer: pb.Description) -> None:
         if self._agreement.adopt_longer_deny(answer):
-            # The others have shown the old signature, so they must show the new one.
+            # The other connections were accepted under the old signature, so they need new handshakes.
             for other in self.connections:
                 if other is not connection:
                     other.is_retired = True
@@ -236,7 +256,7 @@ class Fleet:
     def _accept(self, now: float, connection: Connection, answer: pb.Description) -> None:
         server = connection.server
         is_new = connection.worker is None
-        # A handshake's time includes connecting, so only a probe's says how long answers take.
+        # A handshake's time includes connecting, so only a probe measures how long answers take.
         connection.record_activity(now, gap=0.0 if is_new else connection.silence(now))
         connection.probed_at = None
         connection.worker = answer.worker.index
@@ -247,7 +267,11 @@ class Fleet:
             self._retire_duplicate(now, connection)
 
     def _retire_duplicate(self, now: float, new: Connection) -> None:
-        """The kernel deals connections out to workers at random, so two may reach the same one."""
+        """If the new connection reached a worker that is already connected, retire one of the two.
+
+        The server's operating system assigns connections to workers at random, so the client can only try
+        again.
+        """
         server = new.server
         for old in self.connections:
             if old is new or old.is_retired:
@@ -255,39 +279,45 @@ class Fleet:
             if old.worker == new.worker and old.server.instance == server.instance:
                 surplus = old if old.is_silent(now) else new
                 surplus.is_retired = True
-                # The last worker of many takes many tries. One that is out of reach must not take all.
+                # Finding the last of many workers takes many tries, so the backoff grows slowly. It must
+                # still grow, because a worker may be unreachable.
                 server.duplicates += 1
                 server.dial_at = now + backoff(server.duplicates // max(1, server.workers), self._rng)
                 if old.server is not server:
-                    # Two addresses of one server never yield more workers.
+                    # The same server has two addresses, and dialling the second one again would find no new
+                    # workers.
                     server.dial_at = now + _RESOLVE_SECONDS
                 return
         server.duplicates = 0
 
     def _retire_surplus(self, now: float, typical: Speed) -> None:
+        """Retire the least useful trusted and suspect connection, where there are too many of each."""
         if len(self.connections) <= min(self._limit, _SERVERS_AT_ONCE):
             return
         usable = list(self.usable(now))
         trusted = [c for c in usable if not c.server.strikes]
         suspect = [c for c in usable if c.server.strikes]
 
-        def least_useful(connection: Connection) -> tuple[bool, float, int]:
-            # One that has had no work yet has had no chance to show its worth.
+        def retirement_rank(connection: Connection) -> tuple[bool, float, int]:
+            # The highest rank is retired. An unused connection ranks low, because it has not been measured
+            # yet.
             seconds = connection.usual_seconds(typical)
             return connection.used_at > -math.inf, seconds, len(connection.server.connections)
 
         if len(trusted) > self._limit:
-            max(trusted, key=least_useful).is_retired = True
+            max(trusted, key=retirement_rank).is_retired = True
         if len(suspect) > _SERVERS_AT_ONCE:
             worst = max(suspect, key=lambda c: (c.used_at > -math.inf, c.server.cooldown_ends))
             worst.is_retired = True
             worst.server.dial_at = max(worst.server.cooldown_ends, now + _EXPLORE_SECONDS)
 
     def _dial(self, now: float, spare: int) -> None:
+        """Open connections until there are `spare` more than the limit, and to all requested servers."""
         live = [c for c in self.connections if not c.is_retired and not c.is_silent(now)]
         handshakes = sum(connection.worker is None for connection in live)
         unhealthy = sum(connection.server.is_unhealthy for connection in live)
-        # Connections to ailing servers are counted apart, so that they never keep us from a healthy one.
+        # The keys are values of `is_unhealthy`. Unhealthy servers have their own quota, so that they cannot
+        # crowd out healthy ones.
         missing = {
             False: self._limit + spare - (len(live) - unhealthy),
             True: _SERVERS_AT_ONCE + spare - unhealthy,
@@ -313,7 +343,7 @@ class Fleet:
         self.probe(now, connection)
 
     def _can_add_connection(self, now: float, server: Server) -> bool:
-        """Whether one more connection could reach a worker that we lack."""
+        """Return whether another connection could reach a new worker. If none is left, stop dialling."""
         live = [c for c in server.connections if not c.is_retired]
         if any(connection.worker is None for connection in live):
             return False
@@ -325,5 +355,5 @@ class Fleet:
 
 
 def _dialling_order(server: Server) -> tuple[bool, int, float]:
-    """Sound servers first, and among them those with the fewest connections."""
+    """Sort healthy servers first, then by fewest connections, then by least recently dialled."""
     return server.is_unhealthy, len(server.connections), server.dialled_at

@@ -1,20 +1,11 @@
-"""The client's network policy, as a state machine.
+"""The entry point of the network policy. The package's docstring explains its terms and rules.
 
-A driver calls a method for each event, with the time. It then calls `advance`, does the actions that it
-returns, and calls `advance` again by `next_tick` at the latest. Given the same events and the same random
-generator, the actions are the same.
+A driver calls an `on_...` method for each event. It then calls `advance`, performs the returned actions, and
+calls `advance` again no later than `next_tick`. Every method takes the current time in seconds as `now`. The
+same events, times and random generator always give the same actions.
 
-A batch is a pure function of its address, so a request may go to any server, and to several. Five rules say
-which:
-
-1. A request goes where its batch is expected soonest, by what each server has lately delivered (`routing`).
-2. Every estimate fades, so a server that was slow, busy or failing is tried again (`health`).
-3. Arriving bytes are life. Only a connection that sends nothing at all is silent (`health`, `fleet`).
-4. Every request that may be wasted comes out of one budget (`budget`).
-5. An error is final only when no server is left that could contradict it (`attempts`).
-
-Whatever happens, batches become ready in the order of their addresses, each once, and all from servers that
-have shown the signature in force (`agreement`).
+Events only update the state. `advance` makes the decisions: it sends new requests on every call, but looks
+for late requests and silent connections only once per tick.
 """
 
 import math
@@ -61,19 +52,24 @@ class Policy:
         self.fleet = Fleet(targets, agreement, self._actions, rng)
         self.attempts = Attempts(self.fleet, pacing, self._actions, rng, grace=timeout)
         self.next_tick = math.inf
-        """Infinite when there is nothing to do until the next event."""
+        """When `advance` must next be called. It is infinite if only an event can create work."""
         self._wait = TrainerWait(timeout)
         self._wants_batch = False
         self._has_fleet_changed = False
 
-    # What the trainer does.
+    # Events from the trainer
 
     def on_description_wanted(self, now: float) -> None:
+        """The trainer is blocked until a description is in force. A `Wake` action ends the wait."""
         self._wants_batch = False
         self._start_waiting(now)
 
     def on_batch_wanted(self, now: float, address: pb.Address, following: Iterator[pb.Address]) -> None:
-        """The trainer waits for this batch. `following` predicts those that it will want afterwards."""
+        """The trainer is blocked until the batch at `address` is ready. A `Wake` action ends the wait.
+
+        `following` predicts the addresses after it. The driver calls this only if that batch is not the first
+        of the announced ones. So any announced batches were mispredicted, and are withdrawn.
+        """
         window = self.window
         if window.announced:
             self._withdraw()
@@ -83,46 +79,52 @@ class Policy:
             window.start_at(address, following)
         first = window.requests[0]
         if first.error and now > first.failed_at + MAX_BACKOFF_SECONDS:
-            # It failed while it was only prefetched, and the servers may have recovered since.
+            # The request failed during prefetching, and the servers may have recovered since then.
             window.renew(0)
         self._wants_batch = True
         self._start_waiting(now)
 
     def on_batch_taken(self, now: float) -> None:
+        """The trainer has taken the first announced batch."""
         self.window.pop()
         self.pacing.on_batch_taken(now)
         self._wait.record_progress(now)
 
-    # What the network does.
+    # Events from the network
 
     def on_resolved(self, now: float, target: Target, answer: dict[str, str] | CallFailure) -> None:
+        """A `Resolve` action has ended."""
         self.fleet.on_resolved(now, target, answer)
         self._has_fleet_changed = True
 
     def on_described(self, now: float, connection: Connection, answer: pb.Description | CallFailure) -> None:
+        """A `Describe` action has ended."""
         in_force = self.agreement.description
         self._has_fleet_changed |= connection.worker is None or isinstance(answer, CallFailure)
         self.fleet.on_described(now, connection, answer)
         if in_force is not None and self.agreement.description is not in_force:
-            # What was fetched ahead may hold a record that is denied now.
+            # The `deny` list has grown, and a prefetched batch may hold a record that is now denied.
             self._withdraw()
             self._drop_from(now, 0)
 
     def on_batch_size(self, now: float, memory_bytes: int) -> None:
-        """A batch that is arriving will be about this large. Those that do not fit beside it are dropped."""
+        """An arriving batch will take about this much memory. Requests that no longer fit start over."""
         self.pacing.on_batch_size(memory_bytes)
         self._drop_from(now, max(self.pacing.max_batches, self.window.announced + 1))
 
     def on_bytes(self, now: float, attempt: Attempt, total_bytes: int) -> None:
+        """An attempt has received `total_bytes` so far."""
         if attempt.is_over:
             return
         self.attempts.on_bytes(now, attempt, total_bytes)
-        # Bytes that have come before, in an attempt that failed, are no progress.
+        # Receiving the same bytes again after a failed attempt is not progress, or a batch that always breaks
+        # halfway would never time out.
         if total_bytes > attempt.request.max_received_bytes:
             attempt.request.max_received_bytes = total_bytes
             self._wait.record_progress(now)
 
     def on_call_ended(self, now: float, attempt: Attempt, outcome: Delivery | CallFailure) -> None:
+        """A `Send` action has ended."""
         if attempt.is_over:
             return
         if isinstance(outcome, CallFailure):
@@ -133,9 +135,10 @@ class Policy:
             self.window.held_bytes += outcome.memory_bytes
             self._wait.record_progress(now)
 
-    # What follows from it.
+    # Decisions
 
     def advance(self, now: float) -> list[Action]:
+        """Make the decisions that are due, and return all actions since the previous call."""
         self.window.fill(self.pacing.window)
         self._actions.extend(self.window.newly_ready())
         if not self._has_work(now):
@@ -158,11 +161,15 @@ class Policy:
     def _has_work(self, now: float) -> bool:
         if self._wait.started_at is not None:
             return True
-        # Prefetching stops when it has failed for as long as the trainer would wait, until that asks again.
+        # Prefetching pauses after `timeout` seconds without progress, until the trainer asks again.
         return not self._wait.is_stalled(now) and any(request.is_open for request in self.window.requests)
 
     def _send(self, now: float, is_tick: bool) -> None:
-        """Those that are under way are looked at only once a tick."""
+        """Send the requests that are due, earliest first.
+
+        Only first attempts are limited by `pacing.concurrency`, and the trainer's next batch is exempt. Once
+        a first attempt finds no connection, later ones are not tried, so that they cannot overtake it.
+        """
         if self.agreement.description is None:
             return
         signature = self.agreement.description.signature
@@ -185,6 +192,7 @@ class Policy:
         self._has_fleet_changed |= not self.fleet.connections
 
     def _drop_from(self, now: float, first_position: int) -> None:
+        """Cancel the requests from this position on, and discard their batches. They stay in the window."""
         for position in range(first_position, len(self.window.requests)):
             self.attempts.cancel(now, self.window.requests[position])
             self.window.renew(position)
@@ -194,9 +202,11 @@ class Policy:
         self._actions.append(Withdraw())
 
     def _check_wait(self, now: float, started_at: float, is_tick: bool) -> None:
+        """Wake the trainer if its wait is over. Otherwise, log the servers' state now and then."""
         if self._wants_batch:
             first = self.window.requests[0]
             if first.error:
+                # The error is reported once. If the trainer asks again, the request starts over.
                 self.window.renew(0)
             if not first.is_open:
                 self._wake(now, first.error)
@@ -213,11 +223,12 @@ class Policy:
                 )
 
     def _fatal_error(self, now: float) -> LoaderError | None:
-        """The error that ends the wait, if there is one that concerns no single batch."""
+        """Return an error that ends the wait and is not about a single batch, if there is one."""
         dispute = self.agreement.dispute()
         if dispute and not dispute.is_about_data:
             return LoaderError(dispute.message)
         if not any(self.fleet.usable(now)):
+            # While no server can serve, a starting server's progress postpones the timeout.
             self._wait.record_progress(self.fleet.startup_progress_at)
             if self._is_refused_everywhere(now):
                 error = LoaderError(refusals_report(self.fleet))

@@ -1,4 +1,4 @@
-"""What a driver tells the policy, and what the policy has a driver do."""
+"""The values that pass between the policy and its driver: the outcomes of calls, and the actions."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,26 +9,29 @@ from batchproto import batch_pb2 as pb
 
 
 class Target(Protocol):
-    def resolve(self) -> dict[str, str]: ...
+    """A name that stands for some servers. `network.discovery` has the implementations."""
+
+    def resolve(self) -> dict[str, str]:
+        """Map each address to the name that its certificate must have. Only the driver calls this."""
 
 
 class Cause(Enum):
-    """Why a call failed, as far as it matters for what to do next."""
+    """Why a call failed, in just enough detail to decide what to do next."""
 
     DISCONNECTED = auto()
-    """The connection is of no more use. A new one may reach another worker, so it needs a handshake."""
+    """The connection is unusable. A new one may reach another worker, so it needs its own handshake."""
     BROKE_MIDWAY = auto()
-    """The same, while a worker had the request. The batch may have killed that worker."""
+    """The connection broke after the worker had received the request, which may have crashed the worker."""
     FULL = auto()
-    """The worker has no room for the request now."""
+    """The worker has no capacity for the request at the moment. This is not held against the server."""
     UNAVAILABLE = auto()
-    """The server cannot do it now, and may later."""
+    """The server cannot serve the request now, but may be able to later."""
     REFUSED = auto()
-    """The server says that it never can."""
+    """The server says that it can never serve the request."""
     OVER_MEMORY_LIMIT = auto()
-    """We stopped receiving, as the batch would have passed `prefetch_bytes`."""
+    """The client stopped receiving, because the batch would have exceeded `prefetch_bytes`."""
     LOCAL = auto()
-    """The batch arrived, and this process failed to unpack it."""
+    """The fault is in this process, which could not decode the batch, for example."""
 
 
 @dataclass(frozen=True)
@@ -36,29 +39,31 @@ class CallFailure:
     cause: Cause
     message: str = ""
     hint: str = ""
-    """A likely reason, worth showing only if the server has never answered."""
+    """A likely explanation. It is shown only if the server has never answered."""
     error: BaseException | None = None
-    """With `LOCAL`: what to raise."""
+    """The exception to raise in the trainer, if the cause is `LOCAL`."""
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """The outcome of a GetBatch call that succeeded."""
+
     header: pb.Header
     memory_bytes: int
     batch: Any
-    """Passed on to the trainer unread."""
+    """The policy passes this on to the trainer without looking at it. It is never None."""
 
 
 @dataclass(frozen=True)
 class Resolve:
-    """Look up the addresses, and answer with `Policy.resolved`."""
+    """Look up the target's addresses, and report them to `Policy.on_resolved`."""
 
     target: Target
 
 
 @dataclass(frozen=True)
 class Describe:
-    """Call Describe, connecting first if need be, and answer with `Policy.described`."""
+    """Call Describe, connecting first if necessary, and report the outcome to `Policy.on_described`."""
 
     connection: Connection
     request: pb.DescribeRequest
@@ -67,12 +72,14 @@ class Describe:
 
 @dataclass(frozen=True)
 class Disconnect:
+    """Close the connection. It has no attempts in flight."""
+
     connection: Connection
 
 
 @dataclass(frozen=True)
 class Send:
-    """Call GetBatch. Answer with `Policy.received` as bytes come, and then with `Policy.ended`."""
+    """Call GetBatch. Report to `Policy.on_bytes` as bytes arrive, and finally to `Policy.on_call_ended`."""
 
     attempt: Attempt
     signature: str
@@ -80,14 +87,14 @@ class Send:
 
 @dataclass(frozen=True)
 class Cancel:
-    """End the call. No answer is needed."""
+    """Cancel the attempt's call. The policy ignores any later report about it."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class BatchReady:
-    """The next batch in the trainer's order. Answer with `Policy.taken` when the trainer has it."""
+    """Queue this batch for the trainer, and call `Policy.on_batch_taken` when the trainer has taken it."""
 
     address: pb.Address
     batch: Any
@@ -96,18 +103,20 @@ class BatchReady:
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Drop the ready batches that the trainer has not taken."""
+    """Discard the queued batches that the trainer has not taken."""
 
 
 @dataclass(frozen=True)
 class Wake:
-    """The trainer's wait is over: what it wanted is there, or it gets this error."""
+    """End the trainer's wait. Either what it wanted is ready, or it must raise `error`."""
 
     error: BaseException | None = None
 
 
 @dataclass(frozen=True)
 class Warn:
+    """Log this message."""
+
     message: str
 
 

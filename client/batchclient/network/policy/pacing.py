@@ -1,11 +1,15 @@
-"""How many batches to ask for at once, how far ahead, and when one is late.
+"""How many batches to request at once, how far ahead to request, and when a request counts as late.
 
-Both numbers come from Little's law: the trainer's rate, times the time of the slowest recent batches. They
-are then doubled, so that a number which holds the rate down grows until it does not.
+There are two limits, and both follow Little's law: the number of batches needed is the trainer's rate times
+the time that a slow batch takes. The result is doubled, so that a limit which is itself slowing the trainer
+down keeps growing until it no longer does.
 
-- `concurrency` bounds the requests under way. Its time leaves out queues, which more requests only lengthen.
-- `window` also counts batches that have arrived. Its time includes queues, since batches are taken in order
-  and the trainer must have enough to go on with while one is slow.
+- `concurrency` limits the attempts in flight. Its time per batch excludes queueing, because more requests
+  would only make the queues longer.
+- `window` limits the requests in flight plus the batches that have arrived. Its time includes queueing,
+  because the trainer takes batches in order and needs enough in stock to outlast a slow one.
+
+The user's `prefetch` replaces both estimates. `prefetch_bytes` caps both in either case.
 """
 
 import math
@@ -21,11 +25,12 @@ _SMOOTHING = 0.125
 
 
 class _Lookahead:
-    """A number of batches that lasts the trainer twice as long as the slowest recent ones took."""
+    """Estimates how many batches last the trainer twice as long as a slow batch takes."""
 
     def __init__(self, memory: int) -> None:
         self.batches: float = _FIRST_WINDOW
         self.tail = _FIRST_LATENCY
+        """The time of a slow batch: the second longest of the recent measurements."""
         self._recent: deque[float] = deque(maxlen=memory)
 
     def measured(self, seconds: float) -> None:
@@ -33,12 +38,12 @@ class _Lookahead:
         may_change = is_filling or seconds > self.tail or self._recent[0] >= self.tail
         self._recent.append(seconds)
         if may_change:
-            # The slowest alone may be an accident, such as a server that froze for a while.
+            # The longest is ignored, because it may be an accident such as a server that froze once.
             slowest_two = sorted(self._recent)[-2:]
             self.tail = slowest_two[0]
 
-    def follow(self, interval: float) -> None:
-        """It moves in small steps, so that a pause for a checkpoint or one bad moment does not throw it."""
+    def adjust(self, interval: float) -> None:
+        """Move towards the needed number in small steps, so that one pause or spike has little effect."""
         needed = min(math.ceil(2 * self.tail / interval) + 2, MAX_WINDOW)
         if needed > self.batches:
             self.batches = min(needed, self.batches * 1.125 + 1)
@@ -52,55 +57,57 @@ class Pacing:
         self.window = min(fixed_window or _FIRST_WINDOW, _FIRST_WINDOW)
         self.concurrency = self.window
         self.max_batches = MAX_WINDOW
-        """How many of the largest recent batches `max_bytes` holds."""
+        """How many batches fit in `max_bytes`, judged by the largest recent one. It is at least 1."""
         self.typical = Speed(compute=_FIRST_LATENCY)
-        """Of the whole fleet."""
+        """The moving average of the speed over all servers."""
         self.latency = _FIRST_LATENCY
-        """The usual time from a request to its batch, queues included."""
+        """The moving average of the time from sending an attempt to its batch, including queues."""
         self.interval = _FIRST_LATENCY
-        """The usual time from one batch that the trainer takes to the next."""
+        """The recent average time between two batches that the trainer takes."""
         self.is_measured = False
         self._fixed_window = fixed_window
-        self._work = _Lookahead(memory=_RECENT_BATCHES)
-        # A rare slow batch costs the trainer much, and room for it costs the fleet nothing.
-        self._wait = _Lookahead(memory=4 * _RECENT_BATCHES)
+        self._for_work = _Lookahead(memory=_RECENT_BATCHES)
+        # This one remembers more batches: a rare slow batch stalls the trainer, whereas a larger window adds
+        # no load to the servers.
+        self._for_latency = _Lookahead(memory=4 * _RECENT_BATCHES)
         self._sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._taken_at: deque[float] = deque(maxlen=MAX_WINDOW + 1)
 
     @property
     def late_after(self) -> float:
-        # If our own link is the limit, a batch may have to share it with all the others.
-        return self.latency + self._work.tail + self.concurrency * self.typical.link + 0.1
+        """The age in seconds at which an attempt counts as late."""
+        # If the client's own network is the bottleneck, a batch may share it with all others in flight.
+        return self.latency + self._for_work.tail + self.concurrency * self.typical.link + 0.1
 
     def on_delivered(self, measured: Speed, work_seconds: float, latency: float, memory_bytes: int) -> None:
         weight = _SMOOTHING if self.is_measured else 1.0
         self.is_measured = True
         self.typical.blend(measured, weight)
         self.latency += weight * (latency - self.latency)
-        self._work.measured(work_seconds)
-        self._wait.measured(latency)
+        self._for_work.measured(work_seconds)
+        self._for_latency.measured(latency)
         self.on_batch_size(memory_bytes)
 
     def on_batch_size(self, memory_bytes: int) -> None:
         self._sizes.append(memory_bytes)
-        self._fit()
+        self._apply_limits()
 
     def on_batch_taken(self, now: float) -> None:
         self._taken_at.append(now)
-        # Batches come in bursts behind a slow one, so the rate is measured over a whole window or more.
+        # After a slow batch the trainer takes a burst, so the rate is measured over at least a whole window.
         steps = min(len(self._taken_at) - 1, max(8, self.window))
         if not steps:
             return
         measured = (now - self._taken_at[-1 - steps]) / steps
-        # Batches that shared a link also come in a burst, but no faster than it carries them.
+        # Batches that shared the network also arrive in a burst, but the rate cannot exceed the network's.
         self.interval = max(measured, self.typical.link, 1e-6)
-        self._work.follow(self.interval)
-        self._wait.follow(self.interval)
-        self._fit()
+        self._for_work.adjust(self.interval)
+        self._for_latency.adjust(self.interval)
+        self._apply_limits()
 
-    def _fit(self) -> None:
-        concurrency = self._fixed_window or math.ceil(self._work.batches)
-        window = self._fixed_window or max(concurrency, math.ceil(self._wait.batches))
+    def _apply_limits(self) -> None:
+        concurrency = self._fixed_window or math.ceil(self._for_work.batches)
+        window = self._fixed_window or max(concurrency, math.ceil(self._for_latency.batches))
         self.max_batches = max(1, self.max_bytes // max(1, *self._sizes))
         self.window = min(window, self.max_batches)
         self.concurrency = min(concurrency, self.window)

@@ -1,4 +1,4 @@
-"""The state of a fleet, for people."""
+"""Descriptions of the servers' state, for error messages, the log and `loader.stats()`."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ _MAX_LISTED = 12
 
 def fleet_report(now: float, fleet: Fleet) -> str:
     lines = [f"{target}: {lookup.failure}" for target, lookup in fleet.lookups.items() if lookup.failure]
-    # Those with something to say come first, as the list is cut short in a large fleet.
+    # The list is cut short in a large fleet, so servers with failures or connections come first.
     servers = sorted(fleet.servers.values(), key=lambda s: (not s.last_failure, not s.connections, s.address))
     for server in servers[:_MAX_LISTED]:
-        lines.append(f"{server.label}: {_state(now, server)}")
+        lines.append(f"{server.label}: {_server_state(now, server)}")
         lines.extend(server.crashes)
     if len(servers) > _MAX_LISTED:
         lines.append(f"and {len(servers) - _MAX_LISTED} more servers")
@@ -26,7 +26,7 @@ def refusals_report(fleet: Fleet) -> str:
 
 
 def server_stats(now: float, fleet: Fleet) -> dict[str, Any]:
-    """Any thread may call this, so it copies what it iterates over."""
+    """Any thread may call this, so it iterates over copies of the policy's collections."""
     return {
         server.address: {
             "connections": sum(connection.is_usable(now) for connection in list(server.connections)),
@@ -37,7 +37,7 @@ def server_stats(now: float, fleet: Fleet) -> dict[str, Any]:
     }
 
 
-def _state(now: float, server: Server) -> str:
+def _server_state(now: float, server: Server) -> str:
     usable = [connection for connection in server.connections if connection.is_usable(now)]
     if received := sum(attempt.received_bytes for connection in usable for attempt in connection.attempts):
         return f"batches are on their way, {received / 1e6:,.0f} MB so far"

@@ -1,4 +1,7 @@
-"""Where a request goes, and when it goes a second time."""
+"""Decides whether a request needs another attempt, and which connection an attempt goes to.
+
+These functions only decide. `attempts` acts on their answers, and charges the budget.
+"""
 
 import math
 
@@ -7,33 +10,40 @@ from batchclient.network.policy.fleet import Fleet
 from batchclient.network.policy.pacing import Pacing
 from batchclient.network.policy.state import MAX_BACKOFF_SECONDS, Connection, Request
 
-# How many times too late the next batch must be before it counts as lost.
+# The trainer's next batch is rescued, not just hedged, after this many times the age at which it is late.
 _RESCUE_FACTOR = 3
-# A worker that has been full this many times in a row is not waited for.
+# A request no longer waits for a worker that has been full this many times in a row.
 _MAX_TIMES_FULL = 12
 _WORST = (math.inf, True)
 
 
 def reason_to_resend(now: float, request: Request, position: int, pacing: Pacing) -> Purpose | None:
-    """Why a request that is under way should go out once more. `position` is its place in the window."""
+    """Return why a request with attempts in flight needs one more, or None if it does not.
+
+    `position` is the request's index in the window. The answer is `RESCUE` if all its connections are silent,
+    or if the trainer's next batch is far overdue. It is `HEDGE` if the request is late and will be needed
+    soon.
+    """
     alive = [attempt for attempt in request.attempts if not attempt.connection.is_silent(now)]
     if not alive:
-        # On a very thin link every attempt looks silent at first, and each more would make that worse.
+        # On a very slow network every attempt looks silent at first, and more attempts would make that worse.
+        # So the pause grows with their number.
         pause = pacing.late_after * (len(request.attempts) - 1) ** 2
         return Purpose.RESCUE if now >= request.attempts[-1].sent_at + pause else None
     late_after = pacing.late_after
     if position * pacing.interval > late_after:
-        # The trainer will not need it for a while.
+        # The trainer will not need this batch for a while.
         return None
     newest = alive[-1]
     if any(attempt.received_bytes for attempt in alive):
         if not pacing.is_measured:
-            # Nothing says yet that any server is faster, and the thin link may be our own.
+            # There is no evidence yet that another server is faster, and the bottleneck may be our own
+            # network.
             return None
     elif position == 0:
-        # That other servers are slow is no excuse for one that was expected soon.
+        # Slow servers raise `late_after`. An attempt at a fast server is also held to its own estimate.
         late_after = min(late_after, 2 * (newest.due_at - newest.sent_at) + 1)
-    # Each hedge waits longer than the last, so that a batch which is slow everywhere gets its time.
+    # Each hedge waits longer than the previous one, so that a batch which is slow everywhere can finish.
     hedge_after = late_after * math.sqrt(sum(request.tries.values()))
     age = now - newest.sent_at
     if age < hedge_after:
@@ -46,7 +56,12 @@ def reason_to_resend(now: float, request: Request, position: int, pacing: Pacing
 def choose_connection(
     now: float, request: Request, is_next: bool, fleet: Fleet, pacing: Pacing, budget: Budget
 ) -> tuple[Connection, Purpose | None] | None:
-    """The connection for a request's next attempt. With it comes a purpose if its server is suspect."""
+    """Return the connection for a request's next attempt, or None if the request should wait.
+
+    `is_next` says that the trainer needs this batch next, so it may exceed a worker's assumed capacity. A
+    first attempt goes to the trusted worker that is expected to deliver soonest, unless a suspect server is
+    due for a trial. The second result is the budget's `Purpose` if a first attempt goes to a suspect server.
+    """
     usable = [c for c in fleet.connections if now >= c.full_until and c.is_usable(now)]
     available = [c for c in usable if len(c.attempts) + 1 <= c.capacity]
     if is_next and not available:
@@ -54,7 +69,8 @@ def choose_connection(
     if request.tries:
         offered = usable if is_next else available
         if request.attempts or not is_next:
-            # There is time to wait for a full worker, rather than go to a server that is likely to fail.
+            # The request is not urgent, so it waits for a good server that is full instead of going to one
+            # that is likely to fail.
             awaited = (c for c in fleet.usable(now) if c.times_full < _MAX_TIMES_FULL)
             least = min((_resend_rank(request, c) for c in awaited), default=_WORST)
             offered = [c for c in offered if _resend_rank(request, c) <= least]
@@ -64,7 +80,7 @@ def choose_connection(
         if not any(not c.server.strikes for c in fleet.usable(now)):
             return _last_resort(now, available, pacing)
         recovering = [c for c in available if _is_due_for_trial(now, c)]
-        # The batch that is needed next is too urgent for a trial, unless it is the only one there is.
+        # The trainer's next batch is too urgent for a trial, unless the window holds no other.
         if recovering and (pacing.window == 1 or not is_next) and budget.allows(now, Purpose.TRIAL):
             return min(recovering, key=lambda c: c.server.cooldown_ends), Purpose.TRIAL
     if not trusted:
@@ -76,7 +92,7 @@ def choose_connection(
 
     best = min(trusted, key=soonest)
     if best.attempts and not is_next and best.expected_seconds(now, pacing.typical) > pacing.late_after:
-        # That worker has enough to do, and the request would be late there. Room elsewhere will come first.
+        # The request would be late even at the best worker, so it waits until some worker has less to do.
         return None
     return best, None
 
@@ -84,10 +100,15 @@ def choose_connection(
 def _choose_for_resend(
     now: float, request: Request, usable: list[Connection], pacing: Pacing
 ) -> tuple[Connection, Purpose | None] | None:
-    """A second attempt goes to another server if there is one, and is no time for optimism."""
+    """Choose the connection for a hedge or a retry.
+
+    It prefers a connection that does not have the request, then the server that has had it least often, then
+    the server with the fewest strikes. Estimates are not decayed here, because a late request should not be
+    used to explore.
+    """
     busy = [attempt.connection for attempt in request.attempts]
 
-    def best(connection: Connection) -> tuple[bool, int, int, bool, float]:
+    def rank(connection: Connection) -> tuple[bool, int, int, bool, float]:
         server = connection.server
         is_full = len(connection.attempts) + 1 > connection.capacity
         seconds = connection.expected_seconds(now, pacing.typical)
@@ -96,10 +117,11 @@ def _choose_for_resend(
     usable = [c for c in usable if now >= request.retry_at.get(c.server, 0.0)]
     if not usable:
         return None
-    return min(usable, key=best), None
+    return min(usable, key=rank), None
 
 
 def _resend_rank(request: Request, connection: Connection) -> tuple[float, bool]:
+    """Rank a connection for a further attempt at this request. Lower is better."""
     return request.tries.get(connection.server, 0), connection.server.strikes > 0
 
 
@@ -109,7 +131,7 @@ def _is_due_for_trial(now: float, connection: Connection) -> bool:
 
 
 def _last_resort(now: float, usable: list[Connection], pacing: Pacing) -> tuple[Connection, Purpose] | None:
-    """When no trusted server can take a request, rests are cut short."""
+    """Choose a suspect server when no trusted one can take the request, cutting long cooldowns short."""
 
     def is_due(connection: Connection) -> bool:
         server = connection.server
