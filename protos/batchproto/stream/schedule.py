@@ -8,7 +8,7 @@ The tail of an epoch is the positions that do not fill a step. A layout treats i
 
     drop    The tail is left out.
     pad     The last step runs past the end of the epoch.
-    split   The last step is cut into one run for each rank, and the runs differ by at most one position. If
+    split   The last step is cut into one batch for each rank, and their sizes differ by at most one. If
             the tail has fewer positions than there are ranks, the last two steps are cut in this way.
     keep    Ranks take whole batches until the tail runs out, so later ranks may have one batch fewer. It is
             for batches that cannot be cut, and is how releases up to 0.2.0 cut every tail that they kept.

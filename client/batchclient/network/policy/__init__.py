@@ -10,18 +10,20 @@ it against real servers. The tests drive the same code against simulated servers
 
 Terms:
 
-    server      One address. Several worker processes share its port.
-    connection  One gRPC channel. It reaches one worker, which the server's operating system picks.
-    handshake   The first Describe call on a connection. It shows which worker and which data it reached.
-    probe       A later Describe call, which checks that the worker still answers.
-    request     One batch that the trainer will need.
-    attempt     One GetBatch call for a request. A request may have up to three in flight.
-    window      The requests for the trainer's next batches, in the trainer's order.
-    strike      A mark against a server that failed an attempt, or lost to an attempt that was sent later.
-                A server with a strike is "suspect" until it delivers a batch. The others are "trusted".
-    hedge       An extra attempt for a request that is late. The earlier attempt keeps running.
-    rescue      An extra attempt for a request whose earlier attempts have failed or are probably lost.
-    trial       A first attempt that is sent to a suspect server, to find out whether it has recovered.
+    server       One address. Several worker processes share its port.
+    fleet        All the servers that the user's `servers` argument currently resolves to.
+    description  A server's answer to Describe. Its signature identifies the data and the settings.
+    connection   One gRPC channel. It reaches one worker, which the server's operating system picks.
+    handshake    The first Describe call on a connection. It shows which worker and which data it reached.
+    probe        A later Describe call, which checks that the worker still answers.
+    request      One batch that the trainer will need.
+    attempt      One GetBatch call for a request. A request may have up to three in flight.
+    window       The requests for the trainer's next batches, in the trainer's order.
+    strike       A mark against a server that failed an attempt, or lost to an attempt that was sent later.
+                 A server with a strike is "suspect" until it delivers a batch. The others are "trusted".
+    hedge        An extra attempt for a request that is late. The earlier attempt keeps running.
+    rescue       An extra attempt for a request whose earlier attempts have failed or are probably lost.
+    trial        A first attempt that is sent to a suspect server, to find out whether it has recovered.
 
 The life of a request:
 
@@ -34,17 +36,19 @@ The life of a request:
 4. If the attempt fails, the request is sent again, to another server if there is one. If the attempt is only
    late, the request is hedged. When one attempt starts to receive bytes, those that have received none are
    cancelled. When one completes, all others are cancelled.
-5. The batch waits in the window until all earlier ones have arrived, and is then announced to the driver.
+5. The batch waits in the window until all earlier ones have arrived, and is then "announced": the driver
+   queues it for the trainer.
 
 Five rules guide the decisions:
 
 1. A request goes to the worker that is expected to deliver it soonest, judged by recent batches (`routing`).
 2. No judgement is permanent. An idle server's measured time decays towards zero until it gets work again, and
    a suspect server gets a trial after a cooldown (`state`).
-3. Slow is not dead. A connection that sends nothing for longer than usual is probed, and it counts as
-   "silent" only if neither the probe's answer nor any other byte arrives. It then gets no new work, and its
-   requests are rescued. Any received byte resets the timer (`attempts`, `state`).
-4. Hedges, rescues and trials share one budget, so that an overloaded fleet does not get more load (`budget`).
+3. A connection is never given up for being slow. If it sends nothing for longer than usual, it is probed, and
+   it counts as "silent" only if neither the probe's answer nor any other byte arrives. It then gets no new
+   work, and its requests are rescued. Any received byte resets the timer (`attempts`, `state`).
+4. Hedges, rescues and trials share one budget, which limits the extra load on a struggling fleet
+   (`budget`).
 5. One server's refusal is not an error. A request fails only when every server that may still serve has
    refused it, and has then refused it again (`attempts`).
 
