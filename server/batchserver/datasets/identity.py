@@ -15,6 +15,7 @@ from batchserver.core.secrets import HIDDEN, without_secrets
 from batchserver.datasets.packs.order import Packs
 from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
+from batchserver.pipelines.hooks import corrections_of
 
 
 def dataset_identity(
@@ -51,7 +52,7 @@ def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     identity = dict(config.pipeline.identity())
     for key in _hidden_keys(config.pipeline) & identity.keys():
         identity[key] = digest_of(identity[key])
-    if corrections := config.pipeline.corrections():
+    if corrections := corrections_of(config.pipeline):
         identity["corrections"] = corrections
     return {**identity, "type": config.pipeline_type, "revision": config.pipeline.revision}
 

@@ -19,6 +19,7 @@ from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, S
 from batchserver.datasets.records.labels import RenumberedRecords, check_label_ranges
 from batchserver.index import Index, Snapshot
 from batchserver.index.losses import check_losses
+from batchserver.pipelines.hooks import hooks_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def index_dataset(
             try:
                 snapshot = index.ensure(configured.source, config.pipeline, progress=report, force=force)
             except MissingField as error:
-                raise ConfigError(config.pipeline.explain_missing_field(str(error))) from None
+                raise ConfigError(hooks_of(config.pipeline).explain_missing_field(str(error))) from None
             check_losses(label, configured.source, snapshot, config.pipeline.evaluation, quiet=quiet)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         snapshots.append(snapshot)

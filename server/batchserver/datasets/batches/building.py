@@ -39,8 +39,8 @@ from batchserver.datasets.batches.loading import Content, Fetched, Loaded, Recor
 from batchserver.datasets.batches.observer import Observer
 from batchserver.datasets.batches.substitutes import Candidate, Substitutes
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.hooks import hooks_of
 
 
 class Sample(NamedTuple):
@@ -86,8 +86,8 @@ class Builder:
         self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
         packing = config.settings.packing
         self._mixes_shapes = packing is not None and packing.mix_shapes
-        has_images = type(self._pipeline).undecoded_files is not Pipeline.undecoded_files
-        self._decodes_ahead = has_images and not loader.needs.ranged
+        self._hooks = hooks_of(config.pipeline)
+        self._decodes_ahead = self._hooks.decodes_images and not loader.needs.ranged
         self._map = None
         if config.pipeline.map:
             self._map = import_object(config.pipeline.map)
@@ -147,7 +147,7 @@ class Builder:
         scope = BatchScope(address.seed, address.epoch, address.offset, len(samples), self._mixes_shapes)
         try:
             with collecting(doubts):
-                samples = [samples[index] for index in self._pipeline.arrange(scope)]
+                samples = [samples[index] for index in self._hooks.arrange(scope)]
                 batch = self._pipeline.collate([sample.value for sample in samples], scope)
                 _collate_added_keys(batch, samples, scope)
         except ReadError:
@@ -169,7 +169,7 @@ class Builder:
 
     def _with_contents(self, records: list[Loaded], observer: Observer) -> Iterator[Candidate]:
         if self._decodes_ahead:
-            return decoded_ahead(records, self._pipeline, self._prepared_apart, observer)
+            return decoded_ahead(records, self._hooks, self._prepared_apart, observer)
         return ((record, record.content) for record in records)
 
     def _prepared_apart(self, record: Loaded) -> Prepared | BadRecord:
@@ -192,7 +192,7 @@ class Builder:
         if isinstance(content, Prepared):
             doubts.update(content.doubts)
             return content
-        value = self._pipeline.settle_prepared(self._pipeline.prepare(content))
+        value = self._hooks.settle_prepared(self._pipeline.prepare(content))
         return self._loader.keep(record, Prepared(record.name, content.metadata, value), doubts)
 
     def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:
@@ -201,7 +201,7 @@ class Builder:
             return value, []
         keys_before = set(value) if isinstance(value, dict) else None
         metadata = {**visit.metadata, "source": pick.source.name}
-        mapped = self._pipeline.apply_map(partial(self._call_map, self._map, metadata, visit), value, visit)
+        mapped = self._hooks.apply_map(partial(self._call_map, self._map, metadata, visit), value, visit)
         if keys_before is None or not isinstance(mapped, dict):
             return mapped, []
         return mapped, [key for key in mapped if key not in keys_before]

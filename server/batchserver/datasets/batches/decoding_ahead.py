@@ -12,7 +12,7 @@ from batchserver.core.records import Record
 from batchserver.datasets.batches.loading import Content, Loaded
 from batchserver.datasets.batches.observer import Observer
 from batchserver.datasets.cache.prepared import Prepared
-from batchserver.pipelines.base import Pipeline, Undecoded
+from batchserver.pipelines.hooks import PipelineHooks, Undecoded
 
 # A run ends once its pixels take this much, so that they stay in the CPU's last cache.
 RUN_BYTES = 6 << 20
@@ -24,7 +24,7 @@ _MAX_FILE_BYTES = 2 << 20
 
 def decoded_ahead(
     records: Iterable[Loaded],
-    pipeline: Pipeline,
+    hooks: PipelineHooks,
     prepare: Callable[[Loaded], Content],
     observer: Observer,
 ) -> Iterator[tuple[Loaded, Content]]:
@@ -35,7 +35,7 @@ def decoded_ahead(
         if isinstance(content, Record):
             observer.before_record(record.full_name)
             content = prepare(record)
-            files = pipeline.undecoded_files(content.value) if isinstance(content, Prepared) else ()
+            files = hooks.undecoded_files(content.value) if isinstance(content, Prepared) else ()
             run.add_files(record.full_name, files)
         run.records.append((record, content))
         del content

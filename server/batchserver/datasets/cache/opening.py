@@ -16,7 +16,7 @@ def open_cache(
     """`fd` is memory that a cache without a `dir` shares with other workers."""
     if not config.settings.cache:
         return None
-    if not config.pipeline.is_cacheable():
+    if not config.pipeline.cacheable:
         what = "caches that stay empty, since their pipeline does all its work anew at each visit"
         note_doubt(what, "remove `cache`", config.name)
         return None

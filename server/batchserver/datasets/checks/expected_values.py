@@ -15,7 +15,7 @@ from batchserver.core.runtime.activity import note_activity
 from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
-from batchserver.pipelines.base import ExpectedValue
+from batchserver.pipelines.hooks import ExpectedValue, hooks_of
 
 MAX_RECORDS_READ = 10_000
 """Of each source."""
@@ -29,7 +29,7 @@ def require_expected_values(config: DatasetConfig, snapshots: Sequence[Snapshot]
     if not snapshots or config.pipeline_type not in PIPELINE_TYPES:
         return
     sources = [StoredRecords(*each) for each in zip(config.sources, snapshots, strict=True)]
-    for expected in config.pipeline.expected_values():
+    for expected in hooks_of(config.pipeline).expected_values():
         try:
             with ranged_reads():
                 problem = _problem_with(expected, sources)

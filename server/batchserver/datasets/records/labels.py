@@ -10,6 +10,7 @@ from batchserver.core.errors import BadRecord, BuildFailed, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Snapshot
+from batchserver.pipelines.hooks import hooks_of
 from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
 from batchserver.sources.base import IndexEntry, Source
 from batchserver.sources.labelled import LabelledSource, classes_line
@@ -37,7 +38,7 @@ def check_label_ranges(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> 
         return
     largest = max((label for snapshot in snapshots for label in snapshot.classes.values()), default=None)
     asked = config.pipeline.needs().asked()
-    for allowed in config.pipeline.label_ranges():
+    for allowed in hooks_of(config.pipeline).label_ranges():
         if allowed.field not in asked:
             continue
         for configured, snapshot in zip(config.sources, snapshots, strict=True):
