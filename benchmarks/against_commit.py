@@ -22,7 +22,7 @@ from benchmarks.compare.job import Job
 from benchmarks.measuring import stop_tree, tree_cpu_seconds
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "d655ff5"
+RELEASE = "e1a0d6f"
 BATCH_SIZE = 32
 # Batches in a turn, for each preset.
 TURNS = {"imagenet_pyramid.yaml": 25, "sdxl.yaml": 25, "pretokenized.yaml": 300}
@@ -64,10 +64,12 @@ def install(commit: str, folder: Path) -> Path:
 
 
 class Side:
-    def __init__(self, folder: Path, preset: str, env: dict[str, str], stack: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, preset: str, overrides: list[str], env: dict[str, str], stack: ExitStack
+    ) -> None:
         self._folder = folder
         self._options = {"cwd": folder, "env": env, "text": True, "stdout": subprocess.PIPE}
-        command = ["env/bin/batchserver", "--config", preset, "--port", "0", "--workers", "2"]
+        command = ["env/bin/batchserver", "--config", preset, "--port", "0", "--workers", "2", *overrides]
         self._server = subprocess.Popen([*command, f"server.index_dir={folder}/index"], **self._options)
         stack.callback(stop_tree, self._server)
         announced = (re.search(r"serving on (\S+)", line) for line in self._server.stdout)
@@ -126,15 +128,20 @@ def main() -> None:
     parser.add_argument("--commit", default=RELEASE, help="to compare HEAD with (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--only", nargs="+", choices=TURNS, default=list(TURNS), metavar="PRESET")
+    parser.add_argument("--overrides", nargs="+", default=[], metavar="KEY=VALUE", help="for HEAD alone")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="batchserver-commits-") as name:
         env = {**os.environ, **write_data(arguments.images, Path(name, "data")), "OMP_NUM_THREADS": "1"}
         env.pop("PYTHONPATH", None)
         commits = {"before": arguments.commit, "now": "HEAD"}
         folders = {side: install(commit, Path(name, side)) for side, commit in commits.items()}
+        overrides = {"before": [], "now": arguments.overrides}
         for preset in arguments.only:
             with ExitStack() as stack:
-                sides = {side: Side(folder, preset, env, stack) for side, folder in folders.items()}
+                sides = {
+                    side: Side(folder, preset, overrides[side], env, stack)
+                    for side, folder in folders.items()
+                }
                 if preset == "imagenet_pyramid.yaml":
                     print("the example trainer:", sides["now"].feed_the_example())
                 compare(preset, sides, arguments.rounds)
