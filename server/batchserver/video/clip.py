@@ -1,4 +1,8 @@
-"""Frames of a video, chosen by time, with one geometry for all. Nothing is read until the pixels are."""
+"""`Clip`, a lazy sequence of video frames that all get the same crops, resizes and flips.
+
+Methods return a new clip and decode nothing. Only `pictures` and `pixels` decode frames. A clip can be cut in
+time only once, because frames are selected from the timeline of the whole video.
+"""
 
 import contextlib
 import operator
@@ -28,17 +32,20 @@ Pictures = Generator[Picture, None, None]
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """An immutable run of RGB frames: at first a whole video, upright and with square pixels."""
+    """An immutable sequence of RGB frames.
+
+    A newly opened clip is a whole video, upright with square pixels.
+    """
 
     outline: Picture
-    """A picture of the frames' size, to draw steps on. It has no pixels."""
+    """A picture with the frames' size but no pixels, from which random steps can draw their parameters."""
     _timeline: Timeline
     _decode: Callable[[np.ndarray], Pictures]
-    """Gives the frames with these numbers."""
-    _chosen: np.ndarray | None = None
-    """The numbers of the frames, after a cut."""
+    """Yields the frames with the given numbers."""
+    _frame_numbers: np.ndarray | None = None
+    """The frames that a cut has selected, or None for the whole video."""
     _fps: float | None = None
-    _moves: tuple[Callable[[Picture], Picture], ...] = ()
+    _transforms: tuple[Callable[[Picture], Picture], ...] = ()
 
     @classmethod
     def open(
@@ -51,9 +58,10 @@ class Clip:
         background: Colour | None = WHITE,
         as_stored: bool = False,
     ) -> "Clip":
-        """`file` must stay open until the pixels are taken. `probe` is what the index holds of the video.
+        """Open a video. `file` must stay open until the pixels have been read.
 
-        Frames are as a player shows them, with transparent ones over `background`, unless `as_stored` is set.
+        `probe` is the index's description of the video; without it, the file is probed now. Frames look as
+        they do in a player, with transparent pixels blended over `background`, unless `as_stored` is set.
         """
         video = EncodedVideo(file, probe or probe_video(file), Display(background, as_stored))
         width = video.probe["width"]
@@ -70,12 +78,15 @@ class Clip:
 
     @classmethod
     def of(cls, pixels: np.ndarray, rate: float = 0.0) -> "Clip":
-        """Wrap uint8 `[frames, height, width, 3]`, without a copy. Without `rate`, a frame lasts a second."""
+        """Wrap uint8 `[frames, height, width, 3]` without copying.
+
+        The default `rate` is a frame per second.
+        """
         return cls._of_pictures([Picture.of(frame) for frame in pixels], rate)
 
     @classmethod
     def still(cls, picture: Picture) -> "Clip":
-        """A clip of one frame."""
+        """Return a clip with one frame."""
         return cls._of_pictures([picture], 0.0)
 
     @classmethod
@@ -97,11 +108,11 @@ class Clip:
 
     @property
     def frames(self) -> int:
-        return len(self._timeline.times if self._chosen is None else self._chosen)
+        return len(self._timeline.times if self._frame_numbers is None else self._frame_numbers)
 
     @property
     def times(self) -> np.ndarray:
-        """When each frame is first shown, in seconds from the video's first frame."""
+        """The presentation time of each frame, in seconds from the video's first frame."""
         return self._timeline.seconds(self._numbers())
 
     @property
@@ -110,7 +121,10 @@ class Clip:
 
     @property
     def rate(self) -> float:
-        """Frames a second: the `fps` of the cut, or else the mean over the clip. A still has 0."""
+        """Frames per second: the `fps` of the cut, or else the clip's mean rate.
+
+        It is 0 for a still image.
+        """
         if self._fps is not None:
             return float(self._fps)
         times = self.times
@@ -121,64 +135,67 @@ class Clip:
 
     @property
     def duration(self) -> float:
-        """In seconds."""
-        if self._chosen is None:
+        """The clip's length in seconds."""
+        if self._frame_numbers is None:
             return self._timeline.microseconds / MICROSECONDS
         return self.frames / self.rate if self.rate else 0.0
 
     def fills(self, fps: float | None = None) -> int:
-        """The most frames that a cut of the video can have."""
-        timeline = self._whole()
+        """Return the largest number of frames that a cut at `fps` can have."""
+        timeline = self._uncut_timeline()
         return frames_at({"frames": len(timeline.times), "microseconds": timeline.microseconds}, fps)
 
     def starts(self, count: int, fps: float | None = None) -> int:
-        """How many frames of the video such a cut can start at. They are the first ones."""
+        """Return how many frames a cut of `count` frames can start at. Those are the video's first frames."""
         if operator.index(count) < 1:
             raise ValueError(f"a clip needs at least one frame, not {count}")
-        return self._whole().starts(count, fps)
+        return self._uncut_timeline().starts(count, fps)
 
     def cut(
         self, count: int, fps: float | None = None, start: int | Literal["first", "middle"] = 0
     ) -> "Clip":
-        """`count` frames from frame `start`: consecutive ones, or those on show `fps` times a second."""
+        """Select `count` frames from frame `start`: consecutive frames, or frames sampled at `fps`.
+
+        Raises `BadRecord` if the video is too short.
+        """
         starts = self.starts(count, fps)
         if isinstance(start, str):
             if start not in ("first", "middle"):
                 raise ValueError(f"start must be a frame's number, 'first' or 'middle', not {start!r}")
             start = max(starts - 1, 0) // 2 if start == "middle" else 0
         if start < 0:
-            raise ValueError(f"start must not be negative, as {start} is")
+            raise ValueError(f"start must not be negative, but is {start}")
         if start >= starts:
             at_rate = f" at {fps:g} a second" if fps else ""
             raise BadRecord(f"the video is too short for {count} frames{at_rate} from frame {start}")
-        return replace(self, _chosen=self._timeline.chosen(start, count, fps), _fps=fps)
+        return replace(self, _frame_numbers=self._timeline.chosen(start, count, fps), _fps=fps)
 
     def randomly_cut(self, count: int, draws: Draws, fps: float | None = None) -> "Clip":
-        """Every possible start is as likely."""
+        """Like `cut`, with a start drawn uniformly from all possible starts."""
         return self.cut(count, fps, draws.below(max(self.starts(count, fps), 1)))
 
     def at_times_of(self, leader: "Clip") -> "Clip":
-        """The frames that are on show when those of `leader` begin, counted from each video's first frame."""
-        timeline = self._whole()
-        theirs = leader._timeline
-        ticks = theirs.times[leader._numbers()] - theirs.times[0]
-        moments = [tick * theirs.tick for tick in ticks.tolist()]
+        """Select the frames displayed at the times of `leader`'s frames, measured from each video's start."""
+        timeline = self._uncut_timeline()
+        leader_timeline = leader._timeline
+        ticks = leader_timeline.times[leader._numbers()] - leader_timeline.times[0]
+        moments = [tick * leader_timeline.tick for tick in ticks.tolist()]
         if moments[-1] and moments[-1] >= Fraction(timeline.microseconds, MICROSECONDS):
             raise BadRecord("the video ends before the clip that it follows does")
-        # If the leader's clock is the coarser, it may have rounded a time to just before our frame.
-        slack = min(theirs.tick, Fraction(1, 1000)) if theirs.tick > timeline.tick else 0
+        # If the leader has longer ticks, it may have rounded a time down to just before our frame starts.
+        slack = min(leader_timeline.tick, Fraction(1, 1000)) if leader_timeline.tick > timeline.tick else 0
         chosen = timeline.on_show([moment + slack for moment in moments])
-        return replace(self, _chosen=chosen, _fps=leader.rate or None)
+        return replace(self, _frame_numbers=chosen, _fps=leader.rate or None)
 
     def moved(self, step: steps.Step) -> "Clip":
-        """With a step of geometry applied to every frame."""
-        return self._then(step.apply)
+        """Apply a resize, crop or flip to every frame."""
+        return self._with_transform(step.apply)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Clip":
         return self.moved(steps.Resize(height, width, filter))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Clip":
-        return self._then(lambda picture: picture.resized_shorter(side, filter))
+        return self._with_transform(lambda picture: picture.resized_shorter(side, filter))
 
     def cropped(self, left: int, top: int, width: int, height: int) -> "Clip":
         return self.moved(steps.Crop(Box(left, top, width, height)))
@@ -193,15 +210,18 @@ class Clip:
         return self.moved(steps.HorizontalFlip(True))
 
     def pictures(self) -> Pictures:
-        """Each frame in turn, decoded when it is asked for. May raise `BadRecord`."""
+        """Decode and yield the frames one at a time. May raise `BadRecord`."""
         with contextlib.closing(self._decode(self._numbers())) as decoded:
             for picture in decoded:
-                for move in self._moves:
-                    picture = move(picture)
+                for transform in self._transforms:
+                    picture = transform(picture)
                 yield picture
 
     def pixels(self, channels_first: bool = False) -> np.ndarray:
-        """uint8 `[frames, height, width, 3]`, or `[3, frames, height, width]`. May raise `BadRecord`."""
+        """Return uint8 `[frames, height, width, 3]` or `[3, frames, height, width]`.
+
+        May raise `BadRecord`.
+        """
         size = (self.frames, self.height, self.width)
         shape = (3, *size) if channels_first else (*size, 3)
         if 3 * self.frames * self.height * self.width > MAX_CLIP_BYTES:
@@ -209,20 +229,20 @@ class Clip:
         out = empty_clip(shape)
         planes = out if channels_first else np.moveaxis(out, 3, 0)
         with contextlib.closing(self.pictures()) as pictures:
-            for place, picture in enumerate(pictures):
-                write_planes(picture, planes[:, place])
+            for index, picture in enumerate(pictures):
+                write_planes(picture, planes[:, index])
         return out
 
     def _numbers(self) -> np.ndarray:
-        return np.arange(self.frames) if self._chosen is None else self._chosen
+        return np.arange(self.frames) if self._frame_numbers is None else self._frame_numbers
 
-    def _whole(self) -> Timeline:
-        if self._chosen is not None:
+    def _uncut_timeline(self) -> Timeline:
+        if self._frame_numbers is not None:
             raise ValueError("this clip is cut already; choose frames from the one that was opened")
         return self._timeline
 
-    def _then(self, move: Callable[[Picture], Picture]) -> "Clip":
-        return replace(self, outline=move(self.outline), _moves=(*self._moves, move))
+    def _with_transform(self, transform: Callable[[Picture], Picture]) -> "Clip":
+        return replace(self, outline=transform(self.outline), _transforms=(*self._transforms, transform))
 
 
 def _no_pixels(box: Box) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""From planes of one size to RGB, in integers, so that every CPU gives the same bytes.
+"""Converts three planes of equal size to RGB, in integer arithmetic so that every CPU gives the same bytes.
 
-FFmpeg's own conversion differs by two levels between its SIMD and its plain code.
+We do not use FFmpeg's conversion, because its SIMD and its plain code differ by up to two levels.
 """
 
 import functools
@@ -11,18 +11,18 @@ from batchserver.core.errors import BadRecord
 from batchserver.simd.compiler import kernel, reads, writes
 from batchserver.simd.vectors import INT16, Memory, Value, vector_code
 
-_BLOCK = 32
-_BITS = 13
+_BLOCK = 32  # The kernels convert this many pixels at a time.
+_FRACTION_BITS = 13
 
-# Matrices by their numbers in ITU-T H.273. BT.2020's primaries have the same number as its matrix.
+# Colour matrices, by their numbers in ITU-T H.273. BT.2020's primaries have the same number as its matrix.
 BT709 = 1
 BT601 = 6
 BT2020 = 9
 _YCGCO = 8
 UNTAGGED = (0, 2, 3)
-"""Writers leave 0, which means RGB, and the reserved 3 on YUV frames by mistake for 2, "unspecified"."""
-# The shares of red and of blue in luma.
-_LUMA_SHARES = {
+"""2 means "unspecified". Some writers tag YUV frames with 0 (RGB) or the reserved 3 by mistake."""
+# The coefficients of red and blue in luma, Kr and Kb.
+_LUMA_COEFFICIENTS = {
     BT709: (0.2126, 0.0722),
     4: (0.30, 0.11),
     5: (0.299, 0.114),
@@ -33,23 +33,26 @@ _LUMA_SHARES = {
 
 
 def _weights(matrix: np.ndarray, zero: tuple[int, int, int]) -> np.ndarray:
-    """int32 `[3, 3]`. For each of R, G and B: two pairs of int16 weights, and what to add to the sum."""
-    scaled = np.rint(matrix * (1 << _BITS)).astype(np.int64)
+    """Convert a matrix to the kernels' fixed-point form. `zero` holds the samples that mean black.
+
+    The result is int32 `[3, 3]`. For each of R, G and B, it has two pairs of int16 weights, and an offset.
+    """
+    scaled = np.rint(matrix * (1 << _FRACTION_BITS)).astype(np.int64)
     pairs = np.pad(scaled, ((0, 0), (0, 1))).astype(np.int16).view(np.int32)
-    offsets = (1 << (_BITS - 1)) - scaled @ zero
+    offsets = (1 << (_FRACTION_BITS - 1)) - scaled @ zero
     return np.column_stack([pairs, offsets]).astype(np.int32)
 
 
 RGB = _weights(np.eye(3), (0, 0, 0))
-"""For planes that are red, green and blue already."""
+"""The weights for planes that are already red, green and blue."""
 
 
 def _yuv_to_rgb(matrix: int) -> np.ndarray:
     if matrix == _YCGCO:
         return np.array([[1.0, -1, 1], [1, 1, 0], [1, -1, -1]])
-    if matrix not in _LUMA_SHARES:
+    if matrix not in _LUMA_COEFFICIENTS:
         raise BadRecord("the video's colour matrix is not BT.601, BT.709 or BT.2020; encode it again")
-    red, blue = _LUMA_SHARES[matrix]
+    red, blue = _LUMA_COEFFICIENTS[matrix]
     green = 1 - red - blue
     return np.array(
         [
@@ -62,7 +65,7 @@ def _yuv_to_rgb(matrix: int) -> np.ndarray:
 
 @functools.cache
 def yuv_weights(matrix: int, is_full_range: bool) -> np.ndarray:
-    """The weights with which `convert` turns YUV of 8 bits into RGB."""
+    """Return the weights with which `convert` turns 8-bit YUV into RGB."""
     if is_full_range:
         return _weights(_yuv_to_rgb(matrix), (0, 128, 128))
     return _weights(_yuv_to_rgb(matrix) * [255 / 219, 255 / 224, 255 / 224], (16, 128, 128))
@@ -70,24 +73,26 @@ def yuv_weights(matrix: int, is_full_range: bool) -> np.ndarray:
 
 @functools.cache
 def signal_weights(matrix: int | None, is_full_range: bool, bits: int) -> np.ndarray:
-    """`[3, 4]`: the weights of three samples and an offset, for R, G and B from 0 to 1. RGB has no matrix."""
+    """Return floats `[3, 4]` that turn samples of any depth into R, G and B between 0 and 1.
+
+    Each row has the weights of the three samples, and an offset. `matrix` is None if the samples are RGB.
+    """
     unit = 1 << (bits - 8)
-    black, luma_span, chroma_span = (
-        (0, *[(1 << bits) - 1] * 2) if is_full_range else (16 * unit, 219 * unit, 224 * unit)
-    )
+    top = (1 << bits) - 1
+    black, luma_span, chroma_span = (0, top, top) if is_full_range else (16 * unit, 219 * unit, 224 * unit)
     if matrix is None:
         weights = np.eye(3) / luma_span
         zero = [black] * 3
     else:
         weights = _yuv_to_rgb(matrix) / [luma_span, chroma_span, chroma_span]
         zero = [black, 128 * unit, 128 * unit]
-    # A matrix product of floats would go through BLAS, whose rounding depends on the CPU.
+    # Avoid a matrix product, which would use BLAS, whose rounding depends on the CPU.
     first, second, third = (weights * zero).T
     return np.column_stack([weights, -(first + second + third)])
 
 
 def convert(planes: list[np.ndarray], weights: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out`, uint8 `[3, H, W]` with any strides, from three planes of `[H, W]` with dense rows."""
+    """Fill `out`, uint8 `[3, H, W]` with any strides, from three `[H, W]` planes with contiguous rows."""
     _, height, width = out.shape
     if any(plane.shape != (height, width) for plane in planes):
         raise ValueError(f"cannot write a frame of {list(planes[0].shape)} into {list(out.shape)}")
@@ -106,7 +111,7 @@ def convert(planes: list[np.ndarray], weights: np.ndarray, out: np.ndarray) -> N
 
 
 def _channels(planes: tuple[Memory, ...], weights: Memory, row: Value, left: Value) -> list[Value]:
-    """Red, green and blue of 32 pixels."""
+    """Emit code that computes the red, green and blue vectors of one block of pixels."""
     first, second, third = (plane.load((row, left), _BLOCK) for plane in planes)
     zero = first.like(0)
 
@@ -120,7 +125,7 @@ def _channels(planes: tuple[Memory, ...], weights: Memory, row: Value, left: Val
         levels = [
             (
                 two.multiply_pairs(pair.view(INT16)) + one.multiply_pairs(single.view(INT16)) + offset
-            ).signed_shift(_BITS)
+            ).signed_shift(_FRACTION_BITS)
             for two, one in quarters
         ]
         channels.append(levels[0].narrow(levels[1]).narrow(levels[2].narrow(levels[3])))
@@ -165,7 +170,7 @@ def _to_pixels(y: np.ndarray, u: np.ndarray, v: np.ndarray, weights: np.ndarray,
 
 @kernel((writes("uint8", 3), reads("uint8", 2, "A"), reads("uint8", 1)))
 def lay_over(rgb: np.ndarray, alpha: np.ndarray, background: np.ndarray) -> None:
-    """Blend `rgb`, `[3, H, W]`, in place with a colour. `alpha` is `[H, W]`."""
+    """Blend `rgb`, `[3, H, W]`, over a background colour in place. `alpha` is `[H, W]`."""
     height, width = alpha.shape
     for channel in range(3):
         behind = np.int32(background[channel])

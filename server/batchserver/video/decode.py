@@ -1,10 +1,17 @@
-"""Decoding chosen frames of a video, from the keyframe before them.
+"""Decodes selected frames of a video, starting from the keyframe before them.
 
-A seek is only a hint: packets are passed over until the keyframe that the timeline names, and a frame is
-known by its own time, never by where it came out. Nothing is concealed. If a packet from that keyframe to the
-last chosen frame fails or is flagged, or a chosen frame does not come, the visit is bad. No later packet is
-decoded, and nothing outlives the call, so the same frames of the same file always have the same fate.
-An interlaced frame also rests on the frames before and after it.
+`EncodedVideo` finds a keyframe to start from, and a `_DecoderRun` feeds packets to one decoder from there. If
+a start proves unusable (`_FalseStart`), earlier ones are tried, and finally the start of the file.
+
+Invariants:
+
+- A seek is only a hint. Packets are skipped until the keyframe that the timeline names, and a frame is
+  identified by its timestamp, not by its position in the output. Only if the timeline has no keyframes are
+  frames counted, from the start of the file.
+- Damage is never concealed. `BadRecord` is raised if any packet from the keyframe to the last selected frame
+  fails or is flagged as corrupt, or if a selected frame is not produced.
+- No later packet is decoded, and no state outlives the call. So the same frames of the same file always
+  succeed or always fail. An interlaced frame also depends on the frames just before and after it.
 """
 
 import contextlib
@@ -31,15 +38,15 @@ from batchserver.video.deinterlacing import deinterlaced, needs_deinterlacing, w
 from batchserver.video.display import Display, planes_of, planes_of_rgba
 from batchserver.video.planes import Planes
 
-# WebM attaches the alpha of VP8 and VP9 to each packet, as a packet of a second stream, after this ID.
+# WebM stores the alpha of VP8 and VP9 as a second encoded frame, attached to each packet after this ID.
 _ATTACHMENT = "matroska_block_additional"
 _ALPHA_ID = (1).to_bytes(8, "big")
-_IDR_SLICE = 5
-_INTRA = 1
+_IDR_SLICE = 5  # H.264's NAL unit type for a keyframe that resets the decoder
+_INTRA = 1  # FFmpeg's picture type for a frame that refers to no other
 
 
 def decode_all(file: BinaryIO, on_frame: Callable[[], object] | None = None) -> int:
-    """Decode every frame, and count them. Raises `BadRecord` at the first damage."""
+    """Decode every frame, and return their number. Raises `BadRecord` at the first damage."""
     video = EncodedVideo(file, probe_video(file), Display())
     count = len(video.timeline.times)
     for _ in video.decode(np.arange(count)):
@@ -49,10 +56,10 @@ def decode_all(file: BinaryIO, on_frame: Callable[[], object] | None = None) -> 
 
 
 class _FalseStart(Exception):
-    """A seek went too far, or decoding cannot start at what the file calls a keyframe."""
+    """A seek went too far, or decoding cannot start at a packet that the file marks as a keyframe."""
 
 
-class _Decoded(NamedTuple):
+class _DecodedFrame(NamedTuple):
     """The arguments of `planes_of`."""
 
     frame: Any
@@ -61,7 +68,7 @@ class _Decoded(NamedTuple):
 
 
 class EncodedVideo:
-    """A video file, with what `probe_video` said of it. The file is read only by `decode`."""
+    """A video file and its probe. The file is read only by `decode`."""
 
     def __init__(self, file: BinaryIO, probe: Mapping[str, Any], display: Display) -> None:
         self._file = file
@@ -70,35 +77,39 @@ class EncodedVideo:
         self.timeline = Timeline.unpacked(probe)
 
     def decode(self, frames: np.ndarray) -> Generator[Planes, None, None]:
-        """The upright planes of each of these frames, whose numbers never fall."""
+        """Yield the cropped, upright planes of each of `frames`.
+
+        Frame numbers may repeat, but not decrease.
+        """
         distinct, repeats = np.unique(frames, return_counts=True)
         video = VideoFile(self._file)
-        decode = self._of_webp if video.demuxer == "webp" else self._of_ffmpeg
+        is_webp = video.demuxer == "webp"
+        decoded = self._decode_webp(distinct) if is_webp else self._decode_with_ffmpeg(video, distinct)
         try:
-            with contextlib.closing(decode(video, distinct)) as decoded:
-                for place, planes in enumerate(decoded):
+            with contextlib.closing(decoded):
+                for index, planes in enumerate(decoded):
                     if crop := self.probe.get("crop"):
                         planes = planes.cropped(Box(*crop))
-                    yield from itertools.repeat(planes.turned(self.probe["orientation"]), repeats[place])
+                    yield from itertools.repeat(planes.turned(self.probe["orientation"]), repeats[index])
         except BadRecord:
             rule_out_lack_of_memory(*self.probe["stored"])
             raise
 
-    def _of_webp(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
+    def _decode_webp(self, frames: np.ndarray) -> Generator[Planes, None, None]:
         for pixels in webp.decode_frames(self._file, frames.tolist(), MAX_FRAME_PIXELS):
             self._check_size(pixels.shape[1], pixels.shape[0])
             yield planes_of_rgba(pixels, self._display)
 
-    def _of_ffmpeg(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
+    def _decode_with_ffmpeg(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
         with contextlib.closing(self._decoded(video, frames)) as decoded:
-            for place, (frame, display, alpha) in enumerate(decoded):
+            for index, (frame, display, alpha) in enumerate(decoded):
                 if needs_deinterlacing(frame) and not display.as_stored:
-                    remaining = frames[place:]
+                    remaining = frames[index:]
                     break
                 yield planes_of(frame, display, alpha)
             else:
                 return
-        # Only a decoded frame tells whether it is interlaced. Decoding restarts, to get its neighbours.
+        # We learn that a frame is interlaced only by decoding it. Start again, to get its neighbours too.
         needed = with_neighbours(remaining, len(self.timeline.times))
         with contextlib.closing(self._decoded(video, needed)) as decoded:
             progressive = deinterlaced(each.frame for each in decoded)
@@ -109,7 +120,8 @@ class EncodedVideo:
         if [width, height] != list(self.probe["stored"]):
             raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
 
-    def _decoded(self, video: VideoFile, frames: np.ndarray) -> Generator[_Decoded, None, None]:
+    def _decoded(self, video: VideoFile, frames: np.ndarray) -> Generator[_DecodedFrame, None, None]:
+        """Yield PyAV's frames for these increasing frame numbers, from the first attempt that can start."""
         for key, seek in self._attempts(frames[0]):
             with contextlib.suppress(_FalseStart), video.opened() as container:
                 stream = container.streams[self.probe["stream"]]
@@ -117,9 +129,10 @@ class EncodedVideo:
                 keyframe = _find_keyframe(key, seek, container, stream, packets)
                 display = self._display
                 if video.demuxer == "avi" and stream.codec_context.name == "rawvideo":
-                    # The fourth byte of its RGB is padding, often zero, although FFmpeg calls it alpha.
+                    # The fourth byte of raw RGB in AVI is padding, often zero, although FFmpeg treats it as
+                    # alpha.
                     display = display._replace(background=None)
-                run = _Run(stream, keyframe, packets, self.probe["reordering"], display.applies_alpha)
+                run = _DecoderRun(stream, keyframe, packets, self.probe["reordering"], display.applies_alpha)
                 if len(self.timeline.key_times):
                     found = run.by_time(self.timeline.times[frames].tolist())
                 else:
@@ -127,12 +140,15 @@ class EncodedVideo:
                 for frame in found:
                     video.raise_failure()
                     self._check_size(frame.width, frame.height)
-                    yield _Decoded(frame, display, run.alpha)
+                    yield _DecodedFrame(frame, display, run.alpha)
                 return
-        raise _missing()
+        raise _missing_frame()
 
     def _attempts(self, frame: int) -> Iterator[tuple[int | None, int | None]]:
-        """The time of a keyframe to decode from, and a time to seek to. None is the start of the file."""
+        """Yield pairs of a keyframe's time and a time to seek to, fastest first.
+
+        None means the file's start.
+        """
         times = self.timeline.key_times.tolist()
         key = self.timeline.keyframe_of(frame)
         if key >= 0 and times[key] > self.timeline.times[0]:
@@ -146,7 +162,7 @@ class EncodedVideo:
 def _find_keyframe(
     key: int | None, seek: int | None, container: Any, stream: Any, packets: Iterator[Any]
 ) -> Any:
-    """Take from `packets` up to the keyframe with the time `key`, or without one, up to the first."""
+    """Seek, and then skip packets until the keyframe with time `key` (or any keyframe if it is None)."""
     if seek is not None:
         try:
             container.seek(seek, stream=stream)
@@ -160,40 +176,42 @@ def _find_keyframe(
     raise _FalseStart
 
 
-class _Run:
-    """One decoder's way through the packets, from a keyframe."""
+class _DecoderRun:
+    """One pass of a decoder over the packets, starting at a keyframe."""
 
     def __init__(
         self, stream: Any, keyframe: Any, packets: Iterator[Any], reordering: int, wants_alpha: bool
     ) -> None:
         is_h264 = stream.codec_context.name == "h264"
-        # Past any other H.264 keyframe, the stream still tells the decoder to drop earlier frames, which a
-        # strict one takes for damage. A lenient one shows damage by flagging frames, or by losing them.
+        # After an H.264 keyframe that is not an IDR, the stream still tells the decoder to drop earlier
+        # frames, which a strict decoder treats as damage. A lenient decoder reveals damage by flagging frames
+        # or losing them.
         self._is_strict = not is_h264 or _is_idr(bytes(keyframe), stream.codec_context.extradata)
-        # Only H.264 marks the frames that nothing at all refers to. In HEVC, a higher layer still may.
+        # Unwanted frames can be skipped only if no other frame refers to them. Only H.264 marks those
+        # reliably: in HEVC, a higher temporal layer may still refer to a "non-reference" frame.
         self._may_skip = is_h264 and self._is_strict
         self._decoder = open_decoder(stream.codec_context, self._is_strict)
         if is_h264:
-            # Otherwise it finds this out by losing a frame.
+            # Otherwise the decoder loses a frame before it discovers the reordering depth.
             self._decoder.reorder_depth = max(self._decoder.reorder_depth, reordering)
         self._keyframe = keyframe
         self._start = keyframe.pts
         self._packets = itertools.chain([keyframe], packets)
-        self._due: set[int] = set()
-        """The times of frames that have gone into the decoder, and must come out."""
+        self._pending_times: set[int] = set()
+        """The times of the frames that the decoder has received and must still produce."""
         self._may_have_alpha = wants_alpha and self._decoder.name in ("vp8", "vp9")
         self._alpha_decoder: Any = None
         self.alpha: Any = None
-        """The frame that holds the latest packet's alpha. VP8 and VP9 give each frame without delay."""
+        """The latest packet's alpha frame. It matches the latest frame, as VP8 and VP9 have no delay."""
 
     def by_time(self, times: list[int]) -> Iterator[Any]:
-        """The frames with these times, which rise."""
+        """Yield the frames with these increasing timestamps."""
         wanted = set(times)
         latest = None
         last_frame = None
-        for place, frame in enumerate(self._frames(self._up_to(set(times)))):
-            # A stream that is refreshed strip by strip has keyframes in name only.
-            if place == 0 and not self._is_strict and not (frame.key_frame and frame.pict_type == _INTRA):
+        for index, frame in enumerate(self._frames(self._packets_up_to(set(times)))):
+            # With periodic intra refresh, packets are marked as keyframes but are not complete pictures.
+            if index == 0 and not self._is_strict and not (frame.key_frame and frame.pict_type == _INTRA):
                 raise _FalseStart
             if frame.pts is None:
                 continue
@@ -202,52 +220,54 @@ class _Run:
             if latest is not None and frame.pts <= latest:
                 raise BadRecord("the video's frames are not in the order of their times; encode it again")
             latest = frame.pts
-            self._due.discard(frame.pts)
+            self._pending_times.discard(frame.pts)
             if frame.pts in wanted:
                 if frame.pts != times[-len(wanted)]:
-                    raise _missing()
+                    raise _missing_frame()
                 wanted.remove(frame.pts)
                 if wanted:
                     yield frame
                 else:
-                    last_frame = frame  # It waits, since it may rest on a damaged frame that is shown later.
+                    # Hold the last frame back, because it may refer to a damaged frame that is output later.
+                    last_frame = frame
         if latest is None:
             raise _FalseStart
-        if wanted or self._due:
-            raise _missing()
+        if wanted or self._pending_times:
+            raise _missing_frame()
         yield last_frame
 
     def by_count(self, numbers: list[int]) -> Iterator[Any]:
-        """The frames with these numbers, which rise. The run must begin with the file."""
+        """Yield the frames with these increasing numbers. The run must begin at the start of the file."""
         wanted = set(numbers)
         for number, frame in enumerate(self._frames(self._packets)):
             if number in wanted:
                 yield frame
             if number == numbers[-1]:
                 return
-        raise _missing()
+        raise _missing_frame()
 
-    def _up_to(self, times: set[int]) -> Iterator[Any]:
-        """The packets up to the last with one of these times. The decoder is told which it may skip."""
+    def _packets_up_to(self, times: set[int]) -> Iterator[Any]:
+        """Yield packets until all `times` are covered, and tell the decoder which frames it may skip."""
         latest = self._start
         for packet in self._packets:
             time = packet.pts
             if time is None:
-                raise _missing()
+                raise _missing_frame()
             shows_a_frame = is_shown(packet, self._decoder.name)
             is_wanted = shows_a_frame and time in times
             if time < self._start and not is_wanted and not packet.is_discard:
-                continue  # It is shown before the keyframe, and needs the frames before that.
+                continue  # This frame is displayed before the keyframe, and refers to earlier frames.
             may_skip = self._may_skip and time < latest and not is_wanted
             if self._may_skip:
                 self._decoder.skip_frame = "NONREF" if may_skip else "DEFAULT"
             latest = max(latest, time)
             if packet.is_discard:
-                # The decoder would drop a frame that an edit list hides, with its flags of damage, and again
-                # when VP9 shows it later. It keeps a copy's frame, which has no time.
+                # The decoder would drop a frame that an edit list hides, together with any corruption flag,
+                # and would drop it again if VP9 displays it later. A copy of the packet has no such mark and
+                # no timestamp, so its frame is output and checked.
                 packet = require_av().Packet(bytes(packet))
             elif shows_a_frame and not may_skip:
-                self._due.add(time)
+                self._pending_times.add(time)
             yield packet
             if is_wanted:
                 times.remove(time)
@@ -255,12 +275,13 @@ class _Run:
                     return
 
     def _frames(self, packets: Iterator[Any]) -> Iterator[Any]:
-        for packet in itertools.chain(packets, [None]):
-            if packet is not None and packet.is_corrupt:
+        for packet in packets:
+            if packet.is_corrupt:
                 raise BadRecord("the video is damaged: a packet is incomplete")
-            if packet is not None and self._may_have_alpha:
+            if self._may_have_alpha:
                 self.alpha = self._alpha_of(packet)
-            yield from _whole_frames(self._decoder, packet)
+            yield from _intact_frames(self._decoder, packet)
+        yield from _intact_frames(self._decoder, None)  # Flush the frames that the decoder still holds.
 
     def _alpha_of(self, packet: Any) -> Any:
         attachment = bytes(packet.get_sidedata(_ATTACHMENT)) if packet.has_sidedata(_ATTACHMENT) else b""
@@ -270,14 +291,14 @@ class _Run:
         if self._alpha_decoder is None:
             self._alpha_decoder = open_decoder(av.CodecContext.create(self._decoder.name, "r"), strict=True)
         try:
-            return next(_whole_frames(self._alpha_decoder, av.Packet(attachment[len(_ALPHA_ID) :])), None)
+            return next(_intact_frames(self._alpha_decoder, av.Packet(attachment[len(_ALPHA_ID) :])), None)
         except av.InvalidDataError:
-            if packet is self._keyframe:  # The alpha's keyframes need not be those of the colour.
+            if packet is self._keyframe:  # The alpha stream may have different keyframes.
                 raise _FalseStart from None
             raise
 
 
-def _whole_frames(decoder: Any, packet: Any) -> Iterator[Any]:
+def _intact_frames(decoder: Any, packet: Any) -> Iterator[Any]:
     for frame in decoder.decode(packet):
         if frame.is_corrupt:
             raise BadRecord("the video is damaged: a frame could not be decoded whole")
@@ -285,10 +306,10 @@ def _whole_frames(decoder: Any, packet: Any) -> Iterator[Any]:
 
 
 def _is_idr(packet: bytes, extradata: bytes | None) -> bool:
-    """Whether an H.264 keyframe ends all references to the frames before it."""
+    """Return whether an H.264 keyframe is an IDR, after which no frame refers to an earlier one."""
     if not extradata or len(extradata) < 5 or extradata[0] != 1:
         return any(unit[0] & 0x1F == _IDR_SLICE for unit in packet.split(b"\0\0\1")[1:] if unit)
-    # In place of a start code, each unit has its length before it.
+    # In MP4's framing, each NAL unit is preceded by its length instead of a start code.
     width = (extradata[4] & 3) + 1
     position = 0
     while position + width < len(packet):
@@ -298,5 +319,5 @@ def _is_idr(packet: bytes, extradata: bytes | None) -> bool:
     return False
 
 
-def _missing() -> BadRecord:
+def _missing_frame() -> BadRecord:
     return BadRecord("the video is damaged: a frame that its container lists is missing")

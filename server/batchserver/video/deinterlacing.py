@@ -1,7 +1,7 @@
-"""Deinterlacing by FFmpeg's `yadif`, with one frame out for each frame in.
+"""Deinterlaces with FFmpeg's `yadif` filter, which outputs one frame for each input frame.
 
-The filter works in integers, and its SIMD and plain code agree. A frame's result depends only on that frame
-and its two neighbours, so it is the same in every clip.
+The filter uses integer arithmetic, and its SIMD and plain code agree. A frame's result depends only on that
+frame and its two neighbours, so it is the same in every clip that contains the frame.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from batchserver.core.errors import BadRecord
 from batchserver.formats.videos.demuxing import require_av
 from batchserver.video.display import repacked
 
-_MIN_SIDE = 12  # The filter refuses a plane of under three samples a side, and one may cover four pixels.
+# The filter needs 3 samples on each side of a plane, and one chroma sample may cover 4 pixels.
+_MIN_SIDE = 12
 
 
 def needs_deinterlacing(frame: Any) -> bool:
@@ -23,12 +24,12 @@ def needs_deinterlacing(frame: Any) -> bool:
 
 
 def with_neighbours(frames: np.ndarray, count: int) -> np.ndarray:
-    """The numbers of the frames that must be decoded to deinterlace these, in a video of `count` frames."""
+    """Return the frames that must be decoded to deinterlace `frames`, in a video of `count` frames."""
     return np.unique(np.add.outer(frames, (-1, 0, 1)).clip(0, count - 1))
 
 
 def deinterlaced(frames: Iterator[Any]) -> Iterator[Any]:
-    """A PyAV frame for each of these, which have one size. Progressive frames pass unchanged."""
+    """Deinterlace PyAV frames, which must all have one size. Progressive frames pass through unchanged."""
     frames = map(repacked, frames)
     first = next(frames)
     graph = require_av().filter.Graph()

@@ -1,7 +1,7 @@
 """Turns a decoded frame into the planes that a player would show.
 
 An opaque SDR frame keeps the decoder's YUV planes, which become RGB only after they are resized. A frame that
-needs tone mapping or a background becomes RGB here, at its full size.
+needs tone mapping or blending with a background is converted to RGB here, at its full size.
 """
 
 import re
@@ -17,13 +17,13 @@ from batchserver.video.planes import Plane, Planes
 WHITE = (255, 255, 255)
 
 _PLANAR = re.compile(r"(?P<kind>yuv|gbr|gray)[aj]?(?P<chroma>4\d\d)?p?(?:(?P<bits>9|1[0246])le)?")
-# The pixels across and down that a chroma sample covers.
-_COVERED = {"444": (1, 1), "422": (2, 1), "420": (2, 2), "440": (1, 2), "411": (4, 1), "410": (4, 4)}
-# Formats whose bytes FFmpeg only has to move.
+# How many pixels one chroma sample covers, horizontally and vertically.
+_SUBSAMPLING = {"444": (1, 1), "422": (2, 1), "420": (2, 2), "440": (1, 2), "411": (4, 1), "410": (4, 4)}
+# FFmpeg converts these formats to planar ones just by moving bytes, so the result is exact.
 _REPACKED = {"nv12": "yuv420p", "nv21": "yuv420p", "yuyv422": "yuv422p", "uyvy422": "yuv422p"}
 _PACKED_RGB = ("rgb24", "bgr24", "rgb0", "bgr0", "0rgb", "0bgr")
 _PACKED_RGBA = ("rgba", "bgra", "argb", "abgr", "pal8")
-# PNG's other formats: the type of a sample, and the samples of a pixel.
+# The other formats of APNG, with their sample type and number of channels.
 _INTERLEAVED = {
     "ya8": ("u1", 2),
     "gray16be": (">u2", 1),
@@ -36,12 +36,12 @@ _FULL_RANGE = 2
 
 
 class Display(NamedTuple):
-    """How frames are shown."""
+    """The settings that determine how frames look."""
 
     background: Colour | None = WHITE
-    """What transparent frames are laid over. With None, alpha is dropped."""
+    """The colour that transparent pixels are blended over. With None, alpha is ignored."""
     as_stored: bool = False
-    """Do not tone-map, deinterlace or apply alpha, and take untagged frames of any size for BT.601."""
+    """Whether to skip tone mapping, deinterlacing and blending, and treat all untagged frames as BT.601."""
 
     @property
     def applies_alpha(self) -> bool:
@@ -50,21 +50,21 @@ class Display(NamedTuple):
 
 class _Samples(NamedTuple):
     planes: list[np.ndarray]
-    """Y, U and V; R, G and B; or grey alone."""
+    """The planes Y, U and V, or R, G and B, or a single grey plane."""
     alpha: np.ndarray | None
     bits: int = 8
     is_yuv: bool = False
-    covered: tuple[int, int] = (1, 1)
+    subsampling: tuple[int, int] = (1, 1)
 
 
 def repacked(frame: Any) -> Any:
-    """The PyAV frame, with planar samples if it is YUV."""
+    """Convert a PyAV frame from packed or semi-planar YUV to planar YUV. Other frames are unchanged."""
     name = frame.format.name
     return frame.reformat(format=_REPACKED[name]) if name in _REPACKED else frame
 
 
 def planes_of(frame: Any, display: Display, alpha_frame: Any = None) -> Planes:
-    """The planes of a PyAV frame. WebM keeps its alpha as the luma of a second frame, `alpha_frame`."""
+    """Return the planes of a PyAV frame. WebM stores alpha as the luma of a second frame, `alpha_frame`."""
     frame = repacked(frame)
     samples = _samples_of(frame)
     if not display.as_stored and tone_mapping.needs_mapping(frame.color_trc, frame.color_primaries):
@@ -76,12 +76,12 @@ def planes_of(frame: Any, display: Display, alpha_frame: Any = None) -> Planes:
         samples = samples._replace(alpha=luma.planes[0], bits=luma.bits)
     if samples.alpha is None or not display.applies_alpha:
         return planes
-    return _flattened(planes, _bytes_of(samples.alpha, samples.bits, is_full_range=True), display)
+    return _flattened(planes, _to_uint8(samples.alpha, samples.bits, is_full_range=True), display)
 
 
 def planes_of_rgba(pixels: np.ndarray, display: Display) -> Planes:
-    """The planes of uint8 `[H, W, 4]`."""
-    *channels, alpha = _split(pixels)
+    """Return the planes of uint8 `[H, W, 4]` pixels."""
+    *channels, alpha = _split_channels(pixels)
     planes = Planes.of_rgb(channels)
     return _flattened(planes, alpha, display) if display.applies_alpha else planes
 
@@ -93,7 +93,7 @@ def _samples_of(frame: Any) -> _Samples:
         planes = [_rows_of(plane, "u1" if bits == 8 else "<u2", 1) for plane in frame.planes]
         alpha = planes.pop() if len(planes) == 4 else None
         if layout["kind"] == "yuv":
-            return _Samples(planes, alpha, bits, True, _COVERED[layout["chroma"]])
+            return _Samples(planes, alpha, bits, True, _SUBSAMPLING[layout["chroma"]])
         if layout["kind"] == "gbr":
             planes.insert(0, planes.pop())
         return _Samples(planes, alpha, bits)
@@ -104,30 +104,30 @@ def _samples_of(frame: Any) -> _Samples:
         pixels = frame.to_ndarray(format="rgba" if name in _PACKED_RGBA else "rgb24")
     else:
         raise BadRecord(f"the video's pixel format, {name}, is not supported; encode it as yuv420p")
-    planes = _split(pixels)
+    planes = _split_channels(pixels)
     alpha = planes.pop() if len(planes) in (2, 4) else None
     return _Samples(planes, alpha, 8 * pixels.itemsize)
 
 
 def _rows_of(plane: Any, dtype: str, channels: int) -> np.ndarray:
-    """A view of a PyAV plane, without the padding of its rows."""
+    """Return a view of a PyAV plane, without the padding at the end of each row."""
     rows = np.frombuffer(plane, dtype).reshape(plane.height, -1)
     return rows[:: 1 if plane.line_size > 0 else -1, : plane.width * channels]
 
 
-def _split(pixels: np.ndarray) -> list[np.ndarray]:
+def _split_channels(pixels: np.ndarray) -> list[np.ndarray]:
     return [pixels[:, :, channel].copy() for channel in range(pixels.shape[2])]
 
 
 def _is_full_range(frame: Any, samples: _Samples) -> bool:
-    """Untagged, YUV has the limited range, and grey and RGB have the full one."""
+    """Without a tag, YUV has limited range, and grey and RGB have full range."""
     if samples.is_yuv:
         return frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
     return frame.color_range != _LIMITED_RANGE
 
 
 def _matrix(frame: Any, as_stored: bool) -> int:
-    """The stated colour matrix of a YUV frame, or else the one that players assume."""
+    """Return the tagged colour matrix of a YUV frame, or else the one that players assume."""
     matrix = int(frame.colorspace)
     if matrix not in colour.UNTAGGED:
         return matrix
@@ -139,15 +139,15 @@ def _matrix(frame: Any, as_stored: bool) -> int:
 
 
 def _in_8_bits(frame: Any, samples: _Samples, display: Display) -> Planes:
-    """Views of the frame, if its samples have 8 bits."""
+    """Return an SDR frame's 8-bit planes. They are views of the frame if it already has 8 bits."""
     is_full_range = _is_full_range(frame, samples)
-    first, *others = (_bytes_of(plane, samples.bits, is_full_range) for plane in samples.planes)
+    first, *others = (_to_uint8(plane, samples.bits, is_full_range) for plane in samples.planes)
     if not others:
         neutral = Plane(np.full_like(first, 128))
         return Planes((Plane(first), neutral, neutral), colour.yuv_weights(colour.BT709, is_full_range))
     if not samples.is_yuv:
         return Planes.of_rgb([first, *others])
-    across, down = samples.covered
+    across, down = samples.subsampling
     chroma = [Plane(each, across, down) for each in others]
     if frame.interlaced_frame and down == 2:
         chroma = [Plane(each[_chroma_rows_of_fields(frame.height)], across) for each in others]
@@ -156,16 +156,16 @@ def _in_8_bits(frame: Any, samples: _Samples, display: Display) -> Planes:
 
 
 def _chroma_rows_of_fields(height: int) -> np.ndarray:
-    """For each row of pixels. Rows of chroma alternate between the two fields, as rows of luma do."""
+    """Return the chroma row for each pixel row of an interlaced frame, in which the two fields alternate."""
     rows = np.arange(height)
     return np.minimum(rows // 4 * 2 + rows % 2, (height - 1) // 2)
 
 
-def _bytes_of(samples: np.ndarray, bits: int, is_full_range: bool) -> np.ndarray:
+def _to_uint8(samples: np.ndarray, bits: int, is_full_range: bool) -> np.ndarray:
     if bits == 8:
         return samples
     if is_full_range:
-        samples = samples - (samples >> 8)  # White is all ones, at any depth.
+        samples = samples - (samples >> 8)  # Rescale, because full-range white is all ones at every depth.
     half = 1 << (bits - 9)
     return ((np.minimum(samples, 255 << (bits - 8)) + half) >> (bits - 8)).astype(np.uint8)
 
@@ -175,16 +175,17 @@ def _tone_mapped(frame: Any, samples: _Samples) -> Planes:
     to_rgb = colour.signal_weights(matrix, _is_full_range(frame, samples), samples.bits)
     planes = samples.planes * (3 // len(samples.planes))
     return Planes.of_rgb(
-        tone_mapping.mapped(planes, samples.covered, to_rgb, frame.color_trc, frame.color_primaries)
+        tone_mapping.mapped(planes, samples.subsampling, to_rgb, frame.color_trc, frame.color_primaries)
     )
 
 
 def _flattened(planes: Planes, alpha: np.ndarray, display: Display) -> Planes:
+    """Blend the planes over the background colour, unless every pixel is opaque."""
     if alpha.min() == 255:
         return planes
     whole = planes.whole
     if alpha.shape != (whole.height, whole.width):
-        raise BadRecord("the video is damaged: its alpha has another size than its frames")
+        raise BadRecord("the video is damaged: its alpha and its frames differ in size")
     rgb = np.empty((3, *alpha.shape), np.uint8)
     colour.convert([plane.expanded(whole) for plane in planes.planes], planes.weights, rgb)
     colour.lay_over(rgb, alpha, np.array(display.background, np.uint8))

@@ -1,7 +1,9 @@
-"""A frame of a video as a `Picture`.
+"""Presents a decoded video frame as a `Picture`.
 
-Crops, one resize and more crops are done on the planes, and only what is left becomes RGB. Any other
-operation is `Picture`'s own, on that RGB. As there, a pixel never depends on the box it was computed in.
+Converting a whole frame to RGB is costly, so `Frame` first applies any crops, one resize and any further
+crops to the planes, and converts only the pixels that remain. Other operations fall back on `Picture`'s
+implementation, which starts from that RGB. As with any `Picture`, a pixel's value does not depend on which
+box it is rendered in.
 """
 
 import operator
@@ -17,8 +19,8 @@ from batchserver.video.planes import Planes
 
 
 @dataclass(frozen=True, eq=False)
-class _View:
-    """The box `shown` of the pixels in `source`, once those are resized to `size`."""
+class _PlanesView:
+    """The result of cropping `planes` to `source`, resizing that to `size`, and cropping it to `shown`."""
 
     planes: Planes
     source: Box
@@ -31,7 +33,7 @@ class _View:
     def is_resized(self) -> bool:
         return self.size != (self.source.width, self.source.height)
 
-    def cropped(self, box: Box) -> "_View":
+    def cropped(self, box: Box) -> "_PlanesView":
         return replace(
             self, shown=box._replace(left=self.shown.left + box.left, top=self.shown.top + box.top)
         )
@@ -50,28 +52,30 @@ class _View:
 
 
 class Frame(Picture):
-    _view: _View
+    """A `Picture` whose pixels come from a video frame's planes."""
+
+    _view: _PlanesView
     _may_resize: bool
-    """Whether a resize can still start from the planes."""
+    """Whether the next resize can still be applied to the planes."""
 
     @classmethod
     def of_planes(cls, planes: Planes, width: int, height: int, exact: bool, max_pixels: int) -> "Frame":
-        """The size differs from that of the planes if their pixels are not square."""
-        view = _View(planes, planes.whole, (width, height), "bicubic", Box(0, 0, width, height), exact)
-        return cls._showing(view, True, exact, max_pixels)
+        """Show `planes` at `width` x `height`, which is not their own size if the pixels are not square."""
+        view = _PlanesView(planes, planes.whole, (width, height), "bicubic", Box(0, 0, width, height), exact)
+        return cls._of_view(view, True, exact, max_pixels)
 
     @classmethod
-    def _showing(cls, view: _View, may_resize: bool, exact: bool, max_pixels: int) -> "Frame":
+    def _of_view(cls, view: _PlanesView, may_resize: bool, exact: bool, max_pixels: int) -> "Frame":
         frame = cls(view.shown.width, view.shown.height, view.render, max_pixels, exact)
         object.__setattr__(frame, "_view", view)
         object.__setattr__(frame, "_may_resize", may_resize)
         return frame
 
     def with_settings(self, exact: bool, max_pixels: int) -> Picture:
-        return self._showing(self._view, self._may_resize, exact, max_pixels)
+        return self._of_view(self._view, self._may_resize, exact, max_pixels)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> Picture:
-        picture = super().resized(width, height, filter)  # It checks the arguments.
+        picture = super().resized(width, height, filter)  # This validates the arguments.
         if filter == "nearest" or not self._may_resize:
             return picture
         if (width, height) == (self.width, self.height):
@@ -79,8 +83,8 @@ class Frame(Picture):
         view = self._view
         source = view.source if view.is_resized else view.shown
         size = (picture.width, picture.height)
-        view = _View(view.planes, source, size, filter, Box(0, 0, *size), self._exact)
-        return self._showing(view, False, self._exact, self._max_pixels)
+        view = _PlanesView(view.planes, source, size, filter, Box(0, 0, *size), self._exact)
+        return self._of_view(view, False, self._exact, self._max_pixels)
 
     def cropped(self, left: int, top: int, width: int, height: int, fill: Colour = BLACK) -> Picture:
         picture = super().cropped(left, top, width, height, fill)
@@ -88,7 +92,7 @@ class Frame(Picture):
         if box.within(self.width, self.height) != box:
             return picture
         may_resize = self._may_resize and not self._view.is_resized
-        return self._showing(self._view.cropped(box), may_resize, self._exact, self._max_pixels)
+        return self._of_view(self._view.cropped(box), may_resize, self._exact, self._max_pixels)
 
 
 def write_planes(picture: Picture, out: np.ndarray) -> None:

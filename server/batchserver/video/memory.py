@@ -1,7 +1,7 @@
-"""Arrays for clips, in memory that earlier clips have left.
+"""Allocates the arrays of clips from a pool, which reuses the memory of earlier clips.
 
-malloc takes anything this large straight from the system. Fresh pages must be cleared, and in a virtual
-machine may have to be fetched from the host, which can cost as much as the decoding.
+malloc gets arrays this large directly from the operating system. New pages must be zeroed, and a virtual
+machine may have to fetch them from its host, which can cost as much as decoding the clip.
 """
 
 import math
@@ -17,9 +17,10 @@ _pool = BufferPool(0)
 
 
 def empty_clip(shape: tuple[int, ...]) -> np.ndarray:
-    """Like `np.empty(shape, np.uint8)`. Its memory is used again once no view of it is left."""
+    """Like `np.empty(shape, np.uint8)`. The memory returns to the pool when no view of it remains."""
     size = math.prod(shape)
-    # A batch is built while the one before is sent, or while its own samples are still held.
+    # Keep room for two arrays: a batch is built while the previous one is sent, or while its samples are
+    # held.
     _pool.max_bytes = min(max(_pool.max_bytes, 2 * size), MAX_POOL_BYTES)
     try:
         return _pool.allocate(size).reshape(shape)

@@ -1,7 +1,8 @@
-"""A decoded frame as three planes of bytes, which are cropped, turned and resized before they become RGB.
+"""Holds a decoded frame as three 8-bit planes, which are cropped, rotated and resized before becoming RGB.
 
-A chroma sample lies in the middle of the pixels that it covers. Where an axis is not resized, those pixels
-all take its value, as in FFmpeg's default conversion.
+A chroma plane may be subsampled, so that one sample covers several pixels. The sample is taken to lie at the
+centre of those pixels. Along an axis that is not resized, all of them get the sample's value, as in FFmpeg's
+default conversion.
 """
 
 import functools
@@ -15,8 +16,8 @@ from batchserver.imaging.picture import Box
 from batchserver.imaging.resample import resample_plane_height, resample_plane_width, transpose_plane
 from batchserver.video.colour import RGB
 
-# For each EXIF orientation: whether rows become columns, and then whether rows and columns are reversed.
-_TURNS = {
+# For each EXIF orientation: whether to transpose, then whether to reverse the order of rows, and of columns.
+_ORIENTATIONS = {
     2: (False, False, True),
     3: (False, True, True),
     4: (False, True, False),
@@ -31,29 +32,29 @@ _Pass = tuple[Callable[[np.ndarray, Taps], np.ndarray], Taps]
 
 class Plane(NamedTuple):
     samples: np.ndarray
-    """uint8, with dense rows."""
+    """uint8, with contiguous rows."""
     across: int = 1
     down: int = 1
-    """The pixels that a sample covers."""
+    """One sample covers `across` x `down` pixels."""
 
     def resized(
         self, source: Box, size: tuple[int, int], filter: Filter, box: Box, exact: bool
     ) -> np.ndarray:
-        """`box` of the pixels in `source`, once those are resized to `size`."""
+        """Crop to `source`, resize to `size`, and return the part `box`, with one sample for each pixel."""
         if source.left % self.across or source.top % self.down:
-            # The crop cuts through samples, so it needs one for each pixel.
+            # The crop starts in the middle of a sample, so expand the plane to full resolution first.
             return Plane(self.expanded(source)).resized(
                 source._replace(left=0, top=0), size, filter, box, exact
             )
 
-        needed, passes = _plan(self.across, self.down, source, size, filter, box, exact)
+        needed, passes = _resize_passes(self.across, self.down, source, size, filter, box, exact)
         samples = needed.cut(self.samples)
         for resample, weights in passes:
             samples = resample(samples, weights)
         return samples
 
     def expanded(self, box: Box) -> np.ndarray:
-        """One sample for each pixel of `box`."""
+        """Return the part `box` with one sample for each pixel."""
         whole = Box(0, 0, box.left + box.width, box.top + box.height)
         return self.resized(whole, (whole.width, whole.height), "box", box, exact=False)
 
@@ -65,13 +66,14 @@ class Plane(NamedTuple):
         return self._replace(samples=self.samples[rows, columns])
 
     def turned(self, orientation: int, width: int, height: int) -> "Plane":
+        """Apply an EXIF orientation other than 1. `width` and `height` are the frame's, in pixels."""
         if width % self.across or height % self.down:
-            # A turn would carry the last sample, which covers fewer pixels, to the wrong edge.
+            # The last sample covers fewer pixels than the others, and would end up at the wrong edge.
             return Plane(self.expanded(Box(0, 0, width, height))).turned(orientation, width, height)
-        transposes, reverses_rows, reverses_columns = _TURNS[orientation]
+        transposes, reverses_rows, reverses_columns = _ORIENTATIONS[orientation]
         plane = self
         if transposes:
-            # Reversing rows is free, and they are about to be the columns.
+            # Reversing the order of rows needs no copy, so do it before they become the columns.
             samples = self.samples[::-1] if reverses_columns else self.samples
             plane = Plane(transpose_plane(samples), self.down, self.across)
         elif reverses_columns:
@@ -81,18 +83,18 @@ class Plane(NamedTuple):
         return plane
 
 
-@functools.lru_cache(maxsize=32)  # Every frame of a clip has the same.
-def _plan(
+@functools.lru_cache(maxsize=32)  # All frames of a clip use the same passes.
+def _resize_passes(
     across: int, down: int, source: Box, size: tuple[int, int], filter: Filter, box: Box, exact: bool
 ) -> tuple[Box, list[_Pass]]:
-    """The samples that `Plane.resized` needs, and what it does to them."""
+    """Return the box of samples that `Plane.resized` reads, and the resampling passes to run on it."""
 
     def axis(pixels: int, covered: int, wanted: int, start: int, count: int) -> Taps:
         kind = filter
         if pixels == wanted:
             kind = "box"
         elif covered > 1 and pixels <= wanted * covered and filter != "box" and not exact:
-            kind = "bilinear"  # It is quicker, and chroma that is enlarged has no detail to keep.
+            kind = "bilinear"  # This is faster, and enlarged chroma has no detail to preserve.
         return taps(kind, pixels / covered, wanted, start, count, exact)
 
     width, height = size
@@ -106,7 +108,7 @@ def _plan(
         weights = axis(source.height, down, height, box.top, box.height)
         needed = needed._replace(top=weights.start, height=weights.length)
         passes.append((resample_plane_height, weights))
-    # The horizontal pass costs more, so it gets the fewer rows.
+    # The horizontal pass costs more, so run it on whichever has fewer rows: the input or the output.
     if height * down < source.height:
         passes.reverse()
     left = source.left // across + needed.left
@@ -117,7 +119,7 @@ def _plan(
 class Planes(NamedTuple):
     planes: tuple[Plane, ...]
     weights: np.ndarray
-    """What turns them into RGB."""
+    """The weights with which `colour.convert` turns the planes into RGB."""
 
     @classmethod
     def of_rgb(cls, channels: Iterable[np.ndarray]) -> "Planes":
@@ -132,7 +134,7 @@ class Planes(NamedTuple):
         return self._replace(planes=tuple(plane.cropped(box) for plane in self.planes))
 
     def turned(self, orientation: int) -> "Planes":
-        if orientation not in _TURNS:
+        if orientation not in _ORIENTATIONS:
             return self
         _, _, width, height = self.whole
         return self._replace(planes=tuple(plane.turned(orientation, width, height) for plane in self.planes))

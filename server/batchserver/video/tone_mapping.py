@@ -1,11 +1,12 @@
 """Converts HDR and wide-gamut frames to SDR with the primaries of BT.709 and sRGB.
 
-Each pixel becomes linear light, changes its primaries, is tone-mapped if it is HDR, and is encoded again.
-The tone curve is FFmpeg's `mobius`, with HDR's reference white at 203 nits and a fixed peak of 1,000 nits.
-So a pixel's value depends neither on other pixels nor on metadata that only some frames carry.
+Each pixel's *signal* (its non-linear R, G and B) is converted to linear *light*, converted to the new
+primaries, tone-mapped if it is HDR, and encoded as 8-bit *levels*. The tone curve is FFmpeg's `mobius`, with
+HDR's reference white at 203 nits and a fixed peak of 1,000 nits. So a pixel's value depends neither on other
+pixels nor on metadata that only some frames carry.
 
-Every CPU gives the same bytes. The kernel uses only integers and tables. The tables are made with `decimal`
-and with the four basic operations on floats, which IEEE 754 defines exactly; libm is never called.
+Every CPU gives the same bytes. The kernel uses only integers and lookup tables. The tables are computed with
+`decimal` and with the four basic float operations, which IEEE 754 defines exactly; libm is never called.
 """
 
 import decimal
@@ -27,7 +28,8 @@ _HLG = 18
 HDR_TRANSFERS = (_PQ, _HLG)
 _BT709 = 1
 _BT2020 = 9
-# From linear light in these primaries to BT.709's. DCI-P3's white is adapted by the Bradford transform.
+# Matrices from linear light in BT.2020, DCI-P3 (11) and Display P3 (12) to BT.709. DCI-P3's white point is
+# adapted with the Bradford transform.
 _GAMUTS = {
     _BT2020: (
         (1.660491, -0.587641, -0.072850),
@@ -45,17 +47,17 @@ _GAMUTS = {
 _WHITE_NITS = 203
 _PEAK_NITS = 1000
 _KNEE = 0.3
-"""The share of reference white below which the tone curve changes nothing."""
+"""The fraction of reference white below which the tone curve is the identity."""
 
-# Fixed-point formats: the bits after the point of a signal, of linear light and weights, and of a gain.
+# The number of fractional bits in a signal, in linear light and weights, and in a gain.
 _SIGNAL_BITS = 16
 _LIGHT_BITS = 24
 _GAIN_BITS = 16
-_MAX_SIGNAL = (9 << _SIGNAL_BITS) // 8  # The limited range has room above 1, and HLG cameras use it.
+_MAX_SIGNAL = (9 << _SIGNAL_BITS) // 8  # Limited range extends above 1, and HLG cameras use that.
 _WHITE = 1 << _LIGHT_BITS
 _TONE_SHIFT = 14
-_CURVE_STEP = 64  # A curve is evaluated at every so many signals, and interpolated between them.
-# Tables of light from 0 to white have fine bins for dark values, and coarse ones for the rest.
+_CURVE_STEP = 64  # A curve is evaluated at signals this far apart, and interpolated between them.
+# Tables that are indexed by light have fine bins for dark values, and coarse bins from there up to white.
 _DARK = 1 << 16
 _FINE_SHIFT = 4
 _COARSE_SHIFT = 10
@@ -68,22 +70,25 @@ _Curve = Callable[[Decimal], Decimal]
 
 
 def needs_mapping(transfer: int, primaries: int) -> bool:
-    """Whether frames with these tags look wrong on an sRGB display. Players show other tags as they are."""
+    """Return whether frames with these tags need conversion for an sRGB display.
+
+    Players convert no others.
+    """
     return transfer in (*HDR_TRANSFERS, _LINEAR) or primaries in _GAMUTS
 
 
 def mapped(
-    samples: list[np.ndarray], covered: tuple[int, int], to_rgb: np.ndarray, transfer: int, primaries: int
+    samples: list[np.ndarray], subsampling: tuple[int, int], to_rgb: np.ndarray, transfer: int, primaries: int
 ) -> np.ndarray:
-    """uint8 `[3, H, W]` from three planes of any depth.
+    """Convert three planes of any bit depth to SDR uint8 `[3, H, W]`.
 
-    A sample of the last two planes covers `covered` pixels across and down. `to_rgb` is `[3, 4]`: for each of
-    R, G and B, the weights of the three samples and an offset, which give a signal from 0 to 1.
+    `subsampling` is the number of pixels across and down that one sample of the last two planes covers.
+    `to_rgb` is the result of `colour.signal_weights`.
     """
     if transfer in HDR_TRANSFERS and primaries not in (*_GAMUTS, _BT709):
         primaries = _BT2020
     height, width = samples[0].shape
-    across, down = covered
+    across, down = subsampling
     if any(each.shape[0] * down < height or each.shape[1] * across < width for each in samples[1:]):
         raise ValueError("the chroma planes do not cover the frame")
     out = np.empty((3, height, width), np.uint8)
@@ -99,19 +104,19 @@ def mapped(
     return out
 
 
-class _Tables(NamedTuple):
+class _LookupTables(NamedTuple):
     light: np.ndarray
-    """By signal."""
+    """The linear light for each signal."""
     scene_gains: np.ndarray
-    """By the bin of a pixel's luminance: from HLG's scene light to display light. Otherwise empty."""
+    """For HLG, the gain from scene light to display light for each bin of luminance. Otherwise empty."""
     tone_gains: np.ndarray
-    """By a pixel's brightest channel. The last one holds for all brighter pixels."""
+    """The tone curve's gain, indexed by a pixel's brightest channel. Brighter pixels use the last entry."""
     levels: np.ndarray
-    """By the bin of a channel's light."""
+    """The 8-bit level for each bin of light."""
 
 
 @functools.cache
-def _tables(transfer: int) -> _Tables:
+def _tables(transfer: int) -> _LookupTables:
     display: _Curve = _srgb if transfer == _SRGB else _bt1886
     curves: dict[int, _Curve] = {_PQ: _pq, _HLG: _hlg, _LINEAR: Decimal}
     signals = range(0, _MAX_SIGNAL + 1, _CURVE_STEP)
@@ -125,12 +130,12 @@ def _tables(transfer: int) -> _Tables:
 
     scene_gains = np.empty(0)
     if transfer == _HLG:
-        # The system gamma is 1.2, so the gain is the fifth root of the luminance. Here it has 12 bits.
+        # HLG's system gamma is 1.2, so the gain is the fifth root of the luminance, computed here to 12 bits.
         roots = np.searchsorted(np.arange(1 << 12, dtype=np.int64) ** 5, bins << (5 * 12 - _LIGHT_BITS))
         scene_gains = (roots << (_GAIN_BITS - 12)) * _PEAK_NITS // _WHITE_NITS
     tone_gains = _fixed(_mobius_gains() if transfer in HDR_TRANSFERS else np.ones(1), _GAIN_BITS)
     wide = [each.astype(np.int32) for each in (light, scene_gains, tone_gains)]
-    return _Tables._make([*wide, levels.astype(np.uint8)])
+    return _LookupTables._make([*wide, levels.astype(np.uint8)])
 
 
 def _fixed(values: np.ndarray, bits: int) -> np.ndarray:
@@ -138,7 +143,7 @@ def _fixed(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _evaluated(curve: _Curve, numerators: range, denominator: int) -> np.ndarray:
-    """The light of each of these signals."""
+    """Return the fixed-point light that `curve` gives for each signal `numerator / denominator`."""
     with decimal.localcontext(decimal.Context(prec=16, rounding=decimal.ROUND_HALF_EVEN, traps=[])):
         return np.array([round(curve(Decimal(each) / denominator) * _WHITE) for each in numerators], np.int64)
 
@@ -154,21 +159,21 @@ def _srgb(signal: Decimal) -> Decimal:
 
 
 def _pq(signal: Decimal) -> Decimal:
-    """SMPTE ST 2084, in units of reference white."""
+    """Return the light for an SMPTE ST 2084 signal, in units of reference white."""
     root = signal ** (Decimal(32) / 2523)
     ratio = max(128 * root - 107, Decimal(0)) / (2413 - 2392 * root)
     return ratio ** (Decimal(8192) / 1305) * 10_000 / _WHITE_NITS
 
 
 def _hlg(signal: Decimal) -> Decimal:
-    """BT.2100's scene light, from 0 to 1."""
+    """Return the scene light, from 0 to 1, for a BT.2100 HLG signal."""
     if 2 * signal <= 1:
         return signal * signal / 3
     return (((signal - Decimal("0.55991073")) / Decimal("0.17883277")).exp() + Decimal("0.28466892")) / 12
 
 
 def _mobius_gains() -> np.ndarray:
-    """The curve's output over its input, up to the brightest channel of a PQ signal of 1."""
+    """Return the tone curve's output divided by its input, up to the brightest value that PQ can produce."""
     bins_to_white = _WHITE >> _TONE_SHIFT
     light = (np.arange(84 * bins_to_white) + 0.5) / bins_to_white
     peak = _PEAK_NITS / _WHITE_NITS
@@ -220,7 +225,7 @@ def _map(
     out: np.ndarray,
 ) -> None:
     height, width = first.shape
-    # Each stage takes a whole row, in a loop that keeps its weights in registers.
+    # Each stage processes a whole row in its own loop, so that its weights stay in registers.
     rgb = np.empty((3, width), np.int64)
     for row in range(height):
         chroma_row = row >> down_shift
