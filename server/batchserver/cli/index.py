@@ -77,12 +77,12 @@ def _scan_share(
 
 def _verify(dataset: DatasetConfig, index: Index, progress: Progress) -> bool:
     """Print the differences between each source and its index, and return whether there were any."""
-    differs = False
+    has_differences = False
     for configured in dataset.sources:
         label = dataset.label_of(configured)
         with naming(f"dataset {label}"):
             lines = index.verify(configured.source, dataset.pipeline, progress=partial(progress, label))
-        differs |= bool(lines)
+        has_differences |= bool(lines)
         for line in lines or ["the index matches the source"]:
             print(f"{label}: {printable(line)}")
-    return differs
+    return has_differences

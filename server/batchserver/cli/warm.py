@@ -119,9 +119,7 @@ class _Warming:
             tally.bad.append(failure_of(record, error))
             return
         if cache.failure:
-            raise BatchServerError(
-                f"datasets.{dataset.name}.cache cannot store any more records: {cache.failure}"
-            )
+            raise BatchServerError(f"datasets.{dataset.name}.cache takes no more records: {cache.failure}")
         tally.added += cache.stored - stored_before
 
 
@@ -135,9 +133,7 @@ def _warm(config: Config, dataset: Dataset, worker_count: int) -> None:
     total = _sweep(config, dataset, worker_count, records)
     usage = file.usage()
     if _without_room(total, records) and usage.lost_bytes > _LOST_SHARE * usage.bytes:
-        print(
-            f"{dataset.name}: rebuilding the cache, as replaced entries take {format_size(usage.lost_bytes)}"
-        )
+        print(f"{dataset.name}: replaced entries take {format_size(usage.lost_bytes)}; rebuilding the cache")
         file.clear()
         total = _sweep(config, dataset, worker_count, records)
     print(_summary(dataset, total, records))

@@ -118,7 +118,7 @@ def _build_first_batch(dataset: Dataset, batch_size: int, report: DatasetReport)
     for substitution in built.header.substitutions:
         if not substitution.denied:
             name = bytes_text(substitution.name)
-            report.doubts.add(Doubt("bad records in this batch", "`check --all` lists all", names=(name,)))
+            report.doubts.add(Doubt("bad records in this batch", "`check --all` lists them", names=(name,)))
 
 
 def _survey_all(
