@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from batchserver.core.errors import ConfigError
-from batchserver.sources.base import ROW_NUMBER, WHOLE, Source
+from batchserver.sources.base import Source
 from batchserver.sources.files.braces import expand_braces
+from batchserver.sources.keys import ROW_NUMBER, WHOLE
 from batchserver.storage import is_remote
 
 _FILE_KEYS = ("files", "shards", "path", "list_file")

@@ -29,7 +29,7 @@ _ENCODING_BY_MARK = {
 _HAS_NUL = "holds a NUL, so this is not text, or is UTF-16 without a byte order mark; save the file as UTF-8"
 
 
-def detect_encoding(data: bytes) -> tuple[str, int]:
+def _declared_encoding(data: bytes) -> tuple[str, int]:
     for mark, encoding in _ENCODING_BY_MARK.items():
         if data.startswith(mark):
             return encoding, len(mark)
@@ -42,7 +42,7 @@ def file_encoding(head: bytes, name: str) -> tuple[str, int]:
     This is for files that are read line by line. The encoding's name includes the byte order, so that any
     line can be decoded on its own.
     """
-    encoding, start = detect_encoding(head)
+    encoding, start = _declared_encoding(head)
     # A file that starts with a block of zeros is damaged instead, which its reader reports.
     if not start and 0 in head[:4] and any(head[:4]):
         raise ConfigError(f"{name}: line 1 {_HAS_NUL}")
@@ -54,7 +54,7 @@ def decode_text(data: bytes) -> str:
 
     Raises ValueError with the number of the first line that is not valid text.
     """
-    encoding, start = detect_encoding(data)
+    encoding, start = _declared_encoding(data)
     try:
         text = data[start:].decode(encoding)
     except UnicodeDecodeError as error:

@@ -239,7 +239,7 @@ def _allow_missing_fields(draft: Draft) -> None:
 
 def _fields_of(entry: dict[str, Any]) -> list[str]:
     """Return the fields that a recipe's entry may read, the preferred one first."""
-    fields = next((entry[key] for key in _FIELD_KEYS if key in entry), [])
+    fields: str | list[str] = next((entry[key] for key in _FIELD_KEYS if key in entry), [])
     return [fields] if isinstance(fields, str) else fields
 
 

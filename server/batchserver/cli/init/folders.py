@@ -34,7 +34,7 @@ from batchserver.sources.folders.pairs import (
     stems_of,
 )
 from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
-from batchserver.sources.folders.trees.base import TOP, Place, Tree, branch_of
+from batchserver.sources.folders.trees.base import TOP, FileRef, Tree, branch_of
 
 _MAX_CLASSES_WRITTEN = 1000
 # Matches a double extension that names a field, as in `a.mask.png`.
@@ -60,7 +60,7 @@ def _kind_of(field: str) -> Kind:
     return Kind.ARRAY if f".{field}".endswith(ARRAY_EXTENSIONS) else Kind.SMALL
 
 
-def recognise_folder(location: str, tree: Tree, files: dict[str, Place]) -> Draft | None:
+def recognise_folder(location: str, tree: Tree, files: dict[str, FileRef]) -> Draft | None:
     """Draft a source for `files`, or return None if there is no image, video or array among them."""
     if not any(map(holds_a_sample, files)):
         return None
@@ -133,7 +133,7 @@ def _fields(stored: Collection[str]) -> list[str]:
     return [usual.get(field, field) for field in stored]
 
 
-def _descend(draft: Draft, files: dict[str, Place]) -> dict[str, Place]:
+def _descend(draft: Draft, files: dict[str, FileRef]) -> dict[str, FileRef]:
     """Move the source's `root` down to the training data, and return the files under the new root.
 
     This enters the training split, kohya's image folder, and any folder that only wraps the data.
@@ -158,7 +158,7 @@ def _descend(draft: Draft, files: dict[str, Place]) -> dict[str, Place]:
     return files
 
 
-def _enter(draft: Draft, files: dict[str, Place], folder: str) -> dict[str, Place]:
+def _enter(draft: Draft, files: dict[str, FileRef], folder: str) -> dict[str, FileRef]:
     draft.source["root"] = posixpath.join(draft.source["root"], folder)
     return {name[len(folder) + 1 :]: place for name, place in files.items() if branch_of(name) == folder}
 
@@ -184,8 +184,8 @@ def _is_wrapper(folder: str, names: Collection[str]) -> bool:
 
 
 def _take_pairs(
-    draft: Draft, files: dict[str, Place], main: str, others: dict[str, Partners]
-) -> dict[str, Place]:
+    draft: Draft, files: dict[str, FileRef], main: str, others: dict[str, Partners]
+) -> dict[str, FileRef]:
     """Make `main` the root and add the other folders to `paired`. Return the files under the new root."""
     top = draft.source["root"]
     files = _enter(draft, files, main)
@@ -206,7 +206,7 @@ def _pair(draft: Draft, field: str, folder: str, partners: Partners) -> None:
     draft.kinds[field] = _kind_of(split_extension(partners.names[0])[1])
 
 
-def _without_paired(draft: Draft, files: dict[str, Place]) -> list[str]:
+def _without_paired(draft: Draft, files: dict[str, FileRef]) -> list[str]:
     """Add masks and similar files to the source's `paired` key, and return the names of the other files."""
     if "paired" in draft.source:
         return list(files)

@@ -22,12 +22,13 @@ from batchserver.formats.tables.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
 from batchserver.sources.columnar import layouts as columnar
 from batchserver.sources.columns import Kind, column_fields
+from batchserver.sources.families import scan_start
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
 from batchserver.sources.files.splits import split_of
 from batchserver.sources.folders.edm import EDM_LABELS
 from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees import open_tree
-from batchserver.sources.folders.trees.base import EVERY_BRANCH, Place, Tree
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, FileRef, Tree
 from batchserver.sources.folders.trees.zip import ZipTree
 from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.jsonl import JsonLines
@@ -67,7 +68,7 @@ def recognise(path: str) -> Draft:
     raise _nothing_recognised(location, sorted(files)[:3])
 
 
-def _all_files(tree: Tree) -> dict[str, Place]:
+def _all_files(tree: Tree) -> dict[str, FileRef]:
     """List the tree without the size limit for records, which shards and videos may exceed."""
     return tree.files(EVERY_BRANCH, ignore_report, too_large=lambda name, size: None)
 
@@ -135,7 +136,7 @@ def _possible_tables(files: Collection[str]) -> Iterator[str]:
 
 def _first_records(source: Source, needs: Needs) -> list[Found]:
     [part, *_] = source.parts({})
-    return list(islice(source.glance(part, needs, ignore_report), _RECORDS_LOOKED_AT))
+    return list(islice(scan_start(source, part, needs), _RECORDS_LOOKED_AT))
 
 
 # Shards and columnar files
@@ -168,7 +169,7 @@ def _shards(shards: str | list[str], draft: Draft) -> Draft:
     parts = source.parts({})
     # Images and videos are often in separate shards, so look at both the first shard and the last.
     ends = dict.fromkeys((parts[0], parts[-1]))
-    records = [record for part in ends for record in source.glance(part, Needs(), ignore_report)]
+    records = [record for part in ends for record in scan_start(source, part, Needs())]
     kinds = kinds_of_fields([[name for name in each.fields if name not in VIDEO_FIELDS] for each in records])
     draft.source = {"type": "webdataset", "shards": shards}
     draft.kinds = kinds

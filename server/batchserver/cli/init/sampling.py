@@ -9,11 +9,12 @@ from itertools import islice
 from typing import Any
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record, ignore_report
+from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object
 from batchserver.index.videos import with_videos
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Found, Part, Source
+from batchserver.sources.families import scan_start
 from batchserver.sources.renaming import Renaming
 
 _RECORDS_READ = 16
@@ -42,7 +43,7 @@ def first_records(keys: dict[str, Any], field: str) -> Iterator[Record]:
     needs = Needs(fields=(field,))
     renaming = Renaming(source.fields, needs)
     for part, found in _first_found(source, needs):
-        records = source.peek(part, found, renaming.stored_needs)
+        records = source.read([each.entry(part) for each in found], renaming.stored_needs)
         yield from (renaming.record(record) for record in records if isinstance(record, Record))
 
 
@@ -62,7 +63,7 @@ def count_lacking(keys: dict[str, Any], needs: Needs, field: str) -> tuple[int, 
     source = _source_of(keys)
     renaming = Renaming(source.fields, dataclasses.replace(needs, optional=(field,)))
     parts = source.parts({})
-    found = (each for part in parts for each in source.glance(part, renaming.stored_needs, ignore_report))
+    found = (each for part in parts for each in scan_start(source, part, renaming.stored_needs))
     lacking = total = 0
     for each in islice(found, None if keys["type"] == "folder" else _RECORDS_COUNTED):
         offered = renaming.offered(each.fields)
@@ -82,7 +83,7 @@ def _first_found(source: Source, needs: Needs) -> Iterator[tuple[Part, list[Foun
     renaming = Renaming(source.fields, needs)
     wanted = _RECORDS_READ
     for part in source.parts({}):
-        found = islice(source.glance(part, renaming.stored_needs, ignore_report), _RECORDS_SEARCHED)
+        found = islice(scan_start(source, part, renaming.stored_needs), _RECORDS_SEARCHED)
         suitable = (each for each in found if not needs.missing(renaming.offered(each.fields)))
         some = list(islice(suitable, wanted))
         yield part, some
