@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 from batchserver.cli.init.draft import Draft
 from batchserver.core.records import IMAGE_FIELDS, Needs, ignore_report
 from batchserver.sources.columns import Kind
+from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     ARRAY_EXTENSIONS,
@@ -34,7 +35,7 @@ from batchserver.sources.folders.pairs import (
     stems_of,
 )
 from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
-from batchserver.sources.folders.trees.base import TOP, FileRef, Tree, branch_of
+from batchserver.sources.folders.trees.base import TOP, Tree, branch_of
 
 _MAX_CLASSES_WRITTEN = 1000
 # Matches a double extension that names a field, as in `a.mask.png`.
