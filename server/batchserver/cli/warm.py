@@ -21,8 +21,9 @@ from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import Dataset
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.batches.loading import Loaded
+from batchserver.datasets.cache.entries import Prepared
 from batchserver.datasets.cache.folder import CacheFolder, format_size
-from batchserver.datasets.cache.prepared import Prepared, PreparedCache
+from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.telemetry.logs import ProgressBar, printable
 
 # The suggested cache size is extrapolated from the records that fitted, and the others may be larger.
@@ -114,7 +115,7 @@ class _Warming:
         cache = _cache_of(dataset)
         stored_before = cache.stored
         try:
-            dataset.builder.prepare(record)
+            dataset.builder.fill_cache(record)
         except (BadRecord, BuildFailed) as error:
             tally.bad.append(failure_of(record, error))
             return

@@ -28,7 +28,7 @@ _FAR = 1 << 32
 """The range from which another batch's epoch, and its turn in a mixture, are drawn."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Pick:
     """Record `number` of `source`, at `position` of the epoch."""
 

@@ -9,13 +9,16 @@ from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
+from batchserver.core.errors import BuildFailed
 from batchserver.datasets.addressing import Addressing, Pick, choose_order
-from batchserver.datasets.batches.building import Builder, Built
+from batchserver.datasets.batches.building import Builder, Built, Sample
 from batchserver.datasets.batches.loading import Fetched, RecordLoader
 from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
+from batchserver.datasets.batches.substitutes import Substitutes
 from batchserver.datasets.cache.prepared import PreparedCache
-from batchserver.datasets.described_settings import described_settings, old_defaults, source_key
+from batchserver.datasets.described_settings import described_settings, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
+from batchserver.datasets.older_releases.cursors import old_defaults
 from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
 from batchserver.datasets.records.indexed import IndexedSource, scan_doubts
 
@@ -56,7 +59,7 @@ class Dataset:
         self._identity = dataset_identity(config, sources, self.packs)
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
-        self.builder = Builder(config, self.loader)
+        self.builder = Builder(config, cache)
         self._addressing_of_bytes = lru_cache(_REMEMBERED_ORDERS)(self._new_addressing)
 
     def close(self) -> None:
@@ -152,8 +155,30 @@ class Dataset:
             return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, observer), doubts)
 
     def build(self, fetched: Fetched, observer: Observer = NO_OBSERVER) -> Built:
-        """Run the pipeline. Calls must not overlap, except while one is inside `observer.reading`."""
-        return self.builder.build(fetched, self._other_batches(fetched), observer)
+        """Run the pipeline on fetched records, replace the bad ones, and collate the batch.
+
+        Calls must not overlap, except while one of them is inside `observer.reading`.
+        """
+        address = fetched.address
+        doubts = Doubts(fetched.doubts)
+
+        def samples_of(picks: Sequence[Pick]) -> list[Sample]:
+            with observer.reading():
+                records = self.loader.load(picks, doubts, observer)
+            return self.builder.make_samples(records, address.seed, address.epoch, observer)
+
+        samples = self.builder.make_samples(fetched.records, address.seed, address.epoch, observer)
+        substitutions: list[pb.Substitution] = []
+        if bad := next((sample for sample in samples if sample.error is not None), None):
+            if self.config.settings.on_error != "substitute" or self.config.pipeline.evaluation:
+                raise BuildFailed(
+                    f"record {bad.name} is bad: {bad.error}; repair it, or add it to source.exclude"
+                )
+            substitutes = Substitutes(address, samples_of, self.builder.mixes_shapes)
+            samples, substitutions = substitutes.replace_bad(samples, self._other_batches(fetched))
+        built = self.builder.collate(samples, address, doubts, observer)
+        built.header.substitutions.extend(substitutions)
+        return built
 
     def _other_batches(self, fetched: Fetched) -> Iterator[list[Pick]]:
         """Records that were chosen by their numbers stand in no order, and so have no other batches."""

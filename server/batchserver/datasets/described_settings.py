@@ -22,7 +22,6 @@ from batchserver.datasets.identity import visible_identity
 from batchserver.datasets.records.indexed import IndexedSource
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
-from batchserver.sources.labelled import classes_line
 
 # Longer values become digests. Users' own text may be a token, so it has the lower limit.
 _MAX_VALUE_LENGTH = 200
@@ -31,7 +30,7 @@ _MAX_NESTED_SETTINGS = 200
 """A recipe that sets more keys than this is described only by its digest, which keeps cursors small."""
 
 
-class _Key(NamedTuple):
+class SettingKey(NamedTuple):
     """One key of a tree of settings. Values are JSON-safe."""
 
     path: str
@@ -55,13 +54,13 @@ def described_settings(
     }
     values |= {f"source.fields.{name}": _text(stored) for name, stored in identity.get("fields", {}).items()}
     defaults = {}
-    for place, snapshot in _snapshots(sources):
+    for place, snapshot in snapshots_by_key(sources):
         if snapshot.served_labels:
             values[f"{place}.classes"] = _text(snapshot.classes)
-            defaults[f"{place}.classes"] = _text(_own_classes(snapshot))
+            defaults[f"{place}.classes"] = _text(scanned_classes(snapshot))
 
     nested = {}
-    for key in _keys(config.pipeline):
+    for key in all_keys(config.pipeline):
         is_nested = key.path not in outer and isinstance(outer.get(key.path.partition(".")[0]), list)
         defaults[key.path] = _nested_text(key, key.released_default)
         if is_nested and key.value != key.released_default:
@@ -78,50 +77,22 @@ def described_settings(
     ]
 
 
-def old_defaults(config: DatasetConfig, sources: Sequence[IndexedSource]) -> dict[str, str]:
-    """For each key that relies on a default which has changed, the override that restores the old one."""
-    dataset = f"datasets.{config.name}"
-    overrides = {}
-    for key in _keys(config.pipeline):
-        if key.relies_on_new_default:
-            overrides[key.path] = _override(f"{dataset}.pipeline", key)
-    for configured in config.sources:
-        place = source_key(configured.name)
-        for key in _keys(configured.source):
-            if key.relies_on_new_default:
-                overrides[f"{place}.{key.path}"] = _override(f"{dataset}.{place}", key)
-    for place, snapshot in _snapshots(sources):
-        # A held-out dataset used to number its own classes. A long list has no line, since it needs a file.
-        line = classes_line(_own_classes(snapshot)) if snapshot.served_labels else ""
-        if line.startswith("classes: "):
-            overrides[f"{place}.classes"] = f"{dataset}.{place}.{line.replace(': ', '=', 1)}"
-    settings = config.settings
-    if config.pipeline.evaluation and settings.evaluation is None and "evaluation" not in settings.pipeline:
-        overrides["evaluation"] = f"{dataset}.evaluation=false"
-    return overrides
-
-
 def source_key(name: str) -> str:
     """A source's dotted key within its dataset. Only the sources of a mixture have names."""
     return f"source.sources.{name}.source" if name else "source"
 
 
-def _snapshots(sources: Sequence[IndexedSource]) -> list[tuple[str, Snapshot]]:
+def snapshots_by_key(sources: Sequence[IndexedSource]) -> list[tuple[str, Snapshot]]:
     return [(source_key(source.name), source.snapshot) for source in sources if source.snapshot is not None]
 
 
-def _own_classes(snapshot: Snapshot) -> dict[str, int]:
+def scanned_classes(snapshot: Snapshot) -> dict[str, int]:
     """The labels that the scan gave, before the dataset took those of its training set."""
     findings = snapshot.summary.findings
     return findings.classes if findings else {}
 
 
-def _override(place: str, key: _Key) -> str:
-    value = json.dumps(key.released_default, separators=(",", ":"))
-    return f"{place}.{key.path}={value}"
-
-
-def _keys(settings: Settings, prefix: str = "") -> Iterator[_Key]:
+def all_keys(settings: Settings, prefix: str = "") -> Iterator[SettingKey]:
     """Every key, also those of the settings that lie within these."""
     kind = type(settings)
     released = released_defaults(kind)
@@ -131,18 +102,18 @@ def _keys(settings: Settings, prefix: str = "") -> Iterator[_Key]:
         if name == "arguments" and isinstance(value, dict):
             # A function's arguments stand directly under the step's name.
             for argument, item in flattened(_json_safe(value)).items():
-                yield _Key(f"{prefix}{argument}", item, NOT_SET, is_users=True)
+                yield SettingKey(f"{prefix}{argument}", item, NOT_SET, is_users=True)
             continue
         if inner := _inner_settings(value):
             for inner_path, each in inner.items():
                 if inner_path and not isinstance(value, Mapping) and (step := getattr(each, "name", "")):
-                    yield _Key(f"{path}{inner_path}", step, NOT_SET, is_users=False)
+                    yield SettingKey(f"{path}{inner_path}", step, NOT_SET, is_users=False)
                     inner_path += f".{step}"
-                yield from _keys(each, f"{path}{inner_path}.")
+                yield from all_keys(each, f"{path}{inner_path}.")
             continue
         default = NOT_SET if field.is_required() else field.get_default(call_default_factory=True)
         default = released.get(name, default)
-        yield _Key(
+        yield SettingKey(
             path,
             _json_safe(value),
             _json_safe(default),
@@ -167,7 +138,7 @@ def _json_safe(value: Any) -> Any:
     return to_jsonable_python(value, fallback=lambda unknown: type(unknown).__name__, bytes_mode="hex")
 
 
-def _nested_text(key: _Key, value: Any) -> str:
+def _nested_text(key: SettingKey, value: Any) -> str:
     if value == NOT_SET:
         return NOT_SET
     named = {key.path.rpartition(".")[2]: value}

@@ -40,10 +40,22 @@ def dataset_identity(
             identity["order_version"] = 2
     else:
         identity["fingerprint"] = sources[0].fingerprint
-    if fields := renamed_fields(config):
+    if fields := _renamed_fields(config):
         identity["fields"] = fields
-    if corrections := source_corrections(sources):
+    if corrections := _source_corrections(sources):
         identity["corrections"] = corrections
+    return identity
+
+
+def cache_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> list[Any]:
+    """Return the records and settings that decide a cache's content. They are hashed into its file name."""
+    identity = [pipeline_identity(config), [source.fingerprint for source in sources]]
+    # The location is included because a list of files has the same fingerprint under any root.
+    identity += [[configured.name, configured.source.location()] for configured in config.sources]
+    if corrections := _source_corrections(sources):
+        identity.append(corrections)
+    if fields := _renamed_fields(config):
+        identity.append(fields)
     return identity
 
 
@@ -57,7 +69,7 @@ def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
     return {**identity, "type": config.pipeline_type, "revision": config.pipeline.revision}
 
 
-def renamed_fields(config: DatasetConfig) -> dict[str, str]:
+def _renamed_fields(config: DatasetConfig) -> dict[str, str]:
     """Each source's `fields`. The same records give other bytes under them, which no fingerprint shows."""
     return {
         qualified(configured.name, name): stored
@@ -66,7 +78,7 @@ def renamed_fields(config: DatasetConfig) -> dict[str, str]:
     }
 
 
-def source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
+def _source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
     """The ways in which these records are read otherwise than the first release read them."""
     snapshots = [source.snapshot for source in sources if source.snapshot is not None]
     return sorted({correction for snapshot in snapshots for correction in snapshot.corrections})

@@ -1,20 +1,28 @@
 """The two halves of opening a dataset: its index, built once, and the rest, in each worker."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig, ServerSettings, WeightedSource
-from batchserver.core.doubts import collecting
+from batchserver.core.digests import digest_of
+from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError, MissingField
+from batchserver.core.files import anonymous_file
 from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
-from batchserver.datasets.cache.opening import open_cache
+from batchserver.datasets.cache.file import CacheFile
+from batchserver.datasets.cache.folder import CacheFolder
+from batchserver.datasets.cache.prepared import FORMAT, PreparedCache
+from batchserver.datasets.cache.user_code import code_version
 from batchserver.datasets.checks.deny import check_deny
 from batchserver.datasets.checks.expected_values import require_expected_values
 from batchserver.datasets.checks.numbering import with_one_numbering
 from batchserver.datasets.dataset import Dataset
+from batchserver.datasets.identity import cache_identity
+from batchserver.datasets.older_releases.cache import open_with_format_1
 from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.datasets.records.labels import RenumberedRecords, check_label_ranges
 from batchserver.index import Index, Snapshot
@@ -96,7 +104,7 @@ def open_dataset(
     with naming(f"datasets.{config.name}"), collecting(doubts):
         config.pipeline.open()
         sources = _indexed_sources(config, snapshots)
-        cache = open_cache(config, sources, cache_fd)
+        cache = _open_cache(config, sources, cache_fd)
         return Dataset(config, sources, cache, doubts)
 
 
@@ -123,3 +131,25 @@ def _indexed_sources(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Se
     if len({source.buckets is None for source in sources}) > 1:
         raise ConfigError("some sources have buckets and others none; give every record a bucket")
     return sources
+
+
+def _open_cache(
+    config: DatasetConfig, sources: Sequence[IndexedSource], fd: int | None
+) -> PreparedCache | None:
+    settings = config.settings.cache
+    if not settings:
+        return None
+    if not config.pipeline.cacheable:
+        what = "caches that stay empty, since their pipeline does all its work anew at each visit"
+        note_doubt(what, "remove `cache`", config.name)
+        return None
+    records = sum(source.count for source in sources)
+    if not settings.dir:
+        file = CacheFile(anonymous_file() if fd is None else fd, settings.size, records)
+        return PreparedCache(file, folder=None, code=0)
+    identity = cache_identity(config, sources)
+    old_digest, digest = (digest_of([version, identity, records, settings.size]) for version in (1, FORMAT))
+    code = code_version(config.pipeline, config.pipeline_type)
+    folder = CacheFolder(settings.dir, config.name)
+    file = CacheFile(folder.open(digest, os.O_RDWR | os.O_CREAT), settings.size, records)
+    return open_with_format_1(file, folder, code, old_digest) or PreparedCache(file, folder, code.digest)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from batchserver.cli.options import open_catalog
 from batchserver.config.files import load_config
-from batchserver.datasets.batches import decoding_ahead
+from batchserver.datasets.batches import building
 from batchserver.imaging.decode import EncodedImage
 from batchserver.local import as_trained
 from support.images import encoded, jpeg_bytes, photo
@@ -47,10 +47,7 @@ def test_the_same_bytes_substitutes_and_doubts_as_a_record_at_a_time(tmp_path, m
         return as_trained(built)[0], built.header
 
     batch, header = served()
-    monkeypatch.setattr(
-        "batchserver.datasets.batches.building.decoded_ahead",
-        lambda records, *others: ((record, record.content) for record in records),
-    )
+    monkeypatch.setattr(building, "_MAX_IMAGE_BYTES", 0)
     expected_batch, expected_header = served()
     assert header == expected_header
     assert {each.name for each in header.substitutions} == {b"a/003.jpg", b"a/004.jpg"}
@@ -74,7 +71,7 @@ def test_runs_are_bounded_and_a_crash_would_name_its_record(tmp_path, monkeypatc
         waiting.append(sum(each._decoded_ahead is not None for each in decoded))
 
     monkeypatch.setattr(EncodedImage, "decode_ahead", watched)
-    monkeypatch.setattr(decoding_ahead, "RUN_BYTES", run_bytes)
+    monkeypatch.setattr(building, "RUN_BYTES", run_bytes)
     with closing(open_catalog(config, ["train"])) as catalog:
         dataset = catalog.find("train")
         dataset.build(dataset.fetch_records("", range(40)), observer)

@@ -91,12 +91,19 @@ class _Surveyor:
                 with ranged_reads(advanced=note_activity):
                     self._measure(record.full_name, record.content)
                     self._decode_videos(record.content)
-            sample = self._dataset.builder.sample(record, seed=0, epoch=0)
+            sample = self._good_sample(record)
         except (BadRecord, BuildFailed, SourceChanged) as error:
             self._survey.bad_records.append(failure_of(record, error))
             return None
         self._survey.doubts.update(sample.counted_doubts())
-        return sample._replace(doubts=Doubts())
+        sample.doubts = Doubts()  # They are counted now, and must not be counted again with the batch.
+        return sample
+
+    def _good_sample(self, record: Loaded) -> Sample:
+        (sample,) = self._dataset.builder.make_samples([record], seed=0, epoch=0)
+        if sample.error is not None:
+            raise sample.error
+        return sample
 
     def _decode_videos(self, record: Record) -> None:
         """Decode every frame. One clip covers only a part of its video, and later visits take other parts."""
@@ -172,14 +179,14 @@ class _Surveyor:
             return False
         try:
             repeated = islice(cycle(samples), self._batch_size)
-            self._build([self._dataset.builder.sample(each.record, seed=0, epoch=0) for each in repeated])
+            self._build([self._good_sample(each.record) for each in repeated])
         except (BadRecord, BuildFailed):
             return False
         return True
 
     def _build(self, samples: list[Sample]) -> tuple[Any, list[Doubt]]:
         note_activity()
-        built = self._dataset.builder.collate(samples, pb.Address(), pb.Header(), Doubts())
+        built = self._dataset.builder.collate(samples, pb.Address(), Doubts())
         batch, _ = as_outlined(built)
         return batch, [Doubt.from_message(doubt) for doubt in built.header.doubts]
 

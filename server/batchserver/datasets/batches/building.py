@@ -1,16 +1,27 @@
-"""From loaded records to a batch: the pipeline's steps, `map` and `collate`.
+"""The stages that compute: prepare, decode, sample, map and collate. The package's docstring has an overview.
 
-Only `BadRecord` leads to a substitute (see substitutes.py). A failure of storage passes through as
-`ReadError`, and any other failure of a pipeline becomes `BuildFailed`, which names the record.
+`Builder.make_samples` wraps each loaded record in a `Sample`, and divides the samples into *runs* of
+neighbours. Each stage works through a whole run before the next stage starts, and updates the samples in
+place. `Builder.collate` then joins the samples of all runs.
+
+Runs exist for speed. Decoding a JPEG overwrites the CPU's branch history, so the Python code that follows is
+three times as slow. If a run's files are decoded in a row, that cost is paid once. Runs are kept short,
+because their decoded pixels stay in memory until the sample stage.
+
+`_StageRunner` is the only code that calls a stage on a record, and it decides what an exception means:
+
+- `BadRecord` marks the sample as bad. The other records carry on.
+- `ReadError` passes through, so that the client retries the batch.
+- Anything else becomes `BuildFailed`, which names the record.
 """
 
 import dataclasses
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,41 +41,67 @@ from batchserver.core.errors import (
     ReadError,
     UnequalShapes,
 )
-from batchserver.core.ranged import ranged_reads
+from batchserver.core.ranged import raise_if_a_read_failed, ranged_reads
 from batchserver.core.records import Record
 from batchserver.core.settings import import_object
-from batchserver.datasets.addressing import Pick
-from batchserver.datasets.batches.decoding_ahead import decoded_ahead
-from batchserver.datasets.batches.loading import Content, Fetched, Loaded, RecordLoader
-from batchserver.datasets.batches.observer import Observer
-from batchserver.datasets.batches.substitutes import Candidate, Substitutes
-from batchserver.datasets.cache.prepared import Prepared
+from batchserver.datasets.batches.loading import Loaded
+from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
+from batchserver.datasets.cache.entries import Prepared
+from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.hooks import hooks_of
+from batchserver.pipelines.hooks import Undecoded, hooks_of
+
+RUN_BYTES = 6 << 20
+"""A run ends once its pixels take this much memory, so that they stay in the CPU's last-level cache."""
+RUN_RECORDS = 32
+"""A run also ends at this length, since `prepare` may have made large values beside a tiny JPEG."""
+# A larger image is left for the sample stage to decode. Its decoding dwarfs the time that a run would save.
+_MAX_IMAGE_BYTES = 2 << 20
 
 
-class Sample(NamedTuple):
-    value: Any
-    added_keys: list[Any]
-    """The keys that `map` added, which the pipeline's `collate` does not know."""
-    doubts: Doubts
-    record: Loaded
+class Sample:
+    """One record on its way through the stages."""
+
+    def __init__(self, record: Loaded, seed: int, epoch: int) -> None:
+        self.record = record
+        self.name = record.full_name
+        self.value: Any = None
+        """The result of the latest stage: first of `prepare`, then of `sample`, and then of `map`."""
+        self.error: BadRecord | None = None
+        """Why the record is bad, or None while it is good."""
+        self.doubts = Doubts()
+        self.is_cache_hit = False
+        self.files: Iterable[Undecoded] = ()
+        """The files that the decode stage has yet to decode."""
+        self.added_keys: Sequence[Any] = ()
+        """The keys that `map` added, which the pipeline's `collate` may not know."""
+        content, pick = record.content, record.pick
+        if isinstance(content, BadRecord):
+            self.error = content
+            return
+        self.visit = Visit(seed, epoch, pick.position, record.name, content.metadata, pick.slot)
+        if isinstance(content, Prepared):
+            self.is_cache_hit = True
+            self.value = content.value
+            self.doubts.update(content.doubts)
 
     def counted_doubts(self) -> list[Doubt]:
-        """A record counts once in each kind, however often its pipeline looked at it."""
+        """Return the data warnings, each counted once however often the pipeline noted it for this record."""
         return [dataclasses.replace(doubt, count=1) for doubt in self.doubts]
 
 
 @dataclass(frozen=True)
 class Built:
+    """A finished batch."""
+
     batch: Any
     header: pb.Header
-    """Names, positions, substitutions, doubts and cache hits."""
+    """Holds the records' names and positions, the substitutions, the data warnings and the cache hits."""
     arrays_as_tensors: bool
     collate_seconds: float
 
     def encode(self, request: pb.BatchRequest) -> list[np.ndarray]:
-        """Describe the batch in the header, and return its buffers."""
+        """Describe the batch's structure in the header, and return its buffers."""
         try:
             return encode(
                 self.batch,
@@ -77,159 +114,176 @@ class Built:
             raise BuildFailed(str(error)) from None
 
 
-class Builder:
-    """Calls must not overlap, except while one of them is inside `Observer.reading`."""
+class _StageRunner:
+    """Calls stages on records, and attributes each crash, data warning and exception to its record."""
 
-    def __init__(self, config: DatasetConfig, loader: RecordLoader) -> None:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._current: Sample | None = None
+
+    def apply(self, stage: Callable[[Sample], None], run: Iterable[Sample]) -> None:
+        for sample in run:
+            if sample.error is not None:
+                continue
+            if sample is not self._current:
+                self._current = sample
+                self._observer.before_record(sample.name)
+            try:
+                with collecting(sample.doubts, sample.name):
+                    stage(sample)
+            except BadRecord as error:
+                # The error is copied, because its traceback would keep the record's pixels in memory.
+                sample.error = BadRecord(str(error))
+                sample.value = None
+            except ReadError:
+                raise
+            except (Exception, SystemExit) as error:
+                raise _blame(f"record {sample.name}", error) from error
+
+
+class Builder:
+    """Runs a dataset's pipeline. Calls must not overlap, except while one is inside `Observer.reading`."""
+
+    def __init__(self, config: DatasetConfig, cache: PreparedCache | None) -> None:
         self._pipeline = config.pipeline
-        self._loader = loader
-        self._substitutes = config.settings.on_error == "substitute" and not config.pipeline.evaluation
-        packing = config.settings.packing
-        self._mixes_shapes = packing is not None and packing.mix_shapes
         self._hooks = hooks_of(config.pipeline)
-        self._decodes_ahead = self._hooks.decodes_images and not loader.needs.ranged
-        self._map = None
+        self._cache = cache
+        self._has_ranged_fields = bool(config.pipeline.needs().ranged)
+        packing = config.settings.packing
+        self.mixes_shapes = packing is not None and packing.mix_shapes
+        self._map_function: Any = None
         if config.pipeline.map:
-            self._map = import_object(config.pipeline.map)
-            if not callable(self._map):
+            self._map_function = import_object(config.pipeline.map)
+            if not callable(self._map_function):
                 raise ConfigError(f"map: {config.pipeline.map} is not a function")
 
-    def build(self, fetched: Fetched, other_batches: Iterable[Sequence[Pick]], observer: Observer) -> Built:
-        """One of `other_batches` takes this batch's place if it has no good record."""
-        address = fetched.address
-        doubts = Doubts(fetched.doubts)
+    def make_samples(
+        self, records: Sequence[Loaded], seed: int, epoch: int, observer: Observer = NO_OBSERVER
+    ) -> list[Sample]:
+        """Run every stage before collate. Each record gives one sample, with `error` set if it is bad."""
+        samples = [Sample(record, seed, epoch) for record in records]
+        runner = _StageRunner(observer)
+        if self._has_ranged_fields:
+            # Such a field, usually a video, is read from storage while the pipeline uses it. Each record
+            # gets its own `ranged_reads` block, which frees the fetched bytes and raises any failed read.
+            for sample in samples:
+                with ranged_reads(partial(observer.reading, sample.name)):
+                    self._run_stages([sample], runner)
+        else:
+            self._run_stages(samples, runner)
+        return samples
 
-        def load(picks: Sequence[Pick]) -> list[Loaded]:
-            with observer.reading():
-                return self._loader.load(picks, doubts, observer)
+    def fill_cache(self, record: Loaded) -> None:
+        """Run only the prepare stage, on a record that was not in the cache. It may raise `BadRecord`."""
+        sample = Sample(record, seed=0, epoch=0)
+        with ranged_reads():
+            _StageRunner(NO_OBSERVER).apply(self._prepare, [sample])
+        if sample.error is not None:
+            raise sample.error
 
-        sample = partial(self._watched_sample, address.seed, address.epoch, observer)
-        substitutes = Substitutes(address, sample, load, self._mixes_shapes)
-        candidates = self._with_contents(fetched.records, observer)
-        samples, substitutions = substitutes.good_samples(candidates, other_batches)
-        header = pb.Header(substitutions=substitutions)
+    def _run_stages(self, samples: list[Sample], runner: _StageRunner) -> None:
+        """Prepare the samples one by one, and send each run through the other stages once it is complete.
+
+        The length of a run is not known in advance, because only `prepare` reveals how large the images are.
+        """
+        run: list[Sample] = []
+        run_bytes = 0
+        for sample in samples:
+            run.append(sample)
+            image_bytes = 0
+            if not sample.is_cache_hit:
+                runner.apply(self._prepare, [sample])
+                image_bytes = self._choose_files(sample)
+            run_bytes += image_bytes
+            # A record waits for its neighbours only if it has files to decode, or is a cached image. Any
+            # other record ends its run, because it may hold large values, which must not pile up.
+            can_wait = image_bytes or (sample.is_cache_hit and self._hooks.decodes_images)
+            if can_wait and run_bytes < RUN_BYTES and len(run) < RUN_RECORDS and sample is not samples[-1]:
+                continue
+            if run_bytes:
+                # In reverse, so that the first record's pixels are still in the CPU's cache for its sample.
+                runner.apply(self._decode, [each for each in reversed(run) if each.files])
+            runner.apply(self._sample, run)
+            if self._map_function:
+                runner.apply(self._map, run)
+            run, run_bytes = [], 0
+
+    def _choose_files(self, sample: Sample) -> int:
+        """Choose a prepared sample's files for the decode stage, and return the size of their pixels."""
+        if self._has_ranged_fields or sample.error is not None:
+            return 0
+        sizes = {}
+        for file in self._hooks.undecoded_files(sample.value):
+            if 0 < (size := file.bytes_ahead()) <= _MAX_IMAGE_BYTES:
+                sizes[file] = size
+        sample.files = sizes
+        return sum(sizes.values()) if sizes else 0
+
+    def _prepare(self, sample: Sample) -> None:
+        record = sample.record
+        content = cast(Record, record.content)
+        sample.value = self._hooks.settle_prepared(self._pipeline.prepare(content))
+        if self._cache and record.origin is not None:
+            raise_if_a_read_failed()
+            # Caching renders the images, so a record that is cached has nothing left for the decode stage.
+            prepared = Prepared(record.name, content.metadata, sample.value)
+            sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.doubts)
+
+    def _decode(self, sample: Sample) -> None:
+        """A file that fails here stays undecoded, and the sample stage decodes it or finds it bad."""
+        for file in sample.files:
+            file.decode_ahead()
+        sample.files = ()
+
+    def _sample(self, sample: Sample) -> None:
+        sample.value = self._pipeline.sample(sample.value, sample.visit)
+
+    def _map(self, sample: Sample) -> None:
+        visit = sample.visit
+        metadata = {**visit.metadata, "source": sample.record.pick.source.name}
+
+        def call(value: Any) -> Any:
+            mapped = self._map_function(value, metadata, visit.draws("map").numpy())
+            if mapped is None:
+                raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
+            return mapped
+
+        keys_before = set(sample.value) if isinstance(sample.value, dict) else None
+        sample.value = self._hooks.apply_map(call, sample.value, visit)
+        if keys_before is not None and isinstance(sample.value, dict):
+            sample.added_keys = [key for key in sample.value if key not in keys_before]
+
+    def collate(
+        self, samples: list[Sample], address: pb.Address, doubts: Doubts, observer: Observer = NO_OBSERVER
+    ) -> Built:
+        """Join good samples into a batch. `doubts` has the data warnings that belong to no sample."""
         observer.before_collate()
-        with ranged_reads(observer.reading):
-            return self.collate(samples, fetched.address, header, doubts)
-
-    def sample(self, record: Loaded, seed: int, epoch: int) -> Sample:
-        """Raises `BadRecord` if the record needs a substitute."""
-        with ranged_reads():
-            return self._sample(record, record.content, seed, epoch)
-
-    def _sample(self, record: Loaded, content: Content, seed: int, epoch: int) -> Sample:
-        if isinstance(content, BadRecord):
-            raise content
-        pick = record.pick
-        doubts = Doubts()
-        try:
-            with collecting(doubts, record.full_name):
-                prepared = self._prepared(record, content, doubts)
-                visit = Visit(seed, epoch, pick.position, record.name, prepared.metadata, pick.slot)
-                value = self._pipeline.sample(prepared.value, visit)
-                value, added_keys = self._mapped(value, visit, pick)
-        except (BadRecord, ReadError):
-            raise
-        except (Exception, SystemExit) as error:
-            raise _blame(f"record {record.full_name}", error) from error
-        return Sample(value, added_keys, doubts, record)
-
-    def prepare(self, record: Loaded) -> None:
-        """Only the part of `sample` that fills the cache. It raises the same."""
-        with ranged_reads():
-            content = self._prepared_apart(record)
-            if isinstance(content, BadRecord):
-                raise content
-
-    def collate(self, samples: list[Sample], address: pb.Address, header: pb.Header, doubts: Doubts) -> Built:
-        """Make the batch, and complete its header. `doubts` holds those that belong to no sample."""
         started = time.perf_counter()
-        scope = BatchScope(address.seed, address.epoch, address.offset, len(samples), self._mixes_shapes)
-        try:
-            with collecting(doubts):
-                samples = [samples[index] for index in self._hooks.arrange(scope)]
-                batch = self._pipeline.collate([sample.value for sample in samples], scope)
-                _collate_added_keys(batch, samples, scope)
-        except ReadError:
-            raise
-        except (Exception, SystemExit) as error:
-            culprit = batch_name(address)
-            if isinstance(error, UnequalShapes):
-                names = [sample.record.full_name for i, sample in enumerate(samples) if i in error.samples]
-                culprit = f"records {' and '.join(names)}, in {culprit}"
-            raise _blame(culprit, error) from error
+        scope = BatchScope(address.seed, address.epoch, address.offset, len(samples), self.mixes_shapes)
+        with ranged_reads(observer.reading):
+            try:
+                with collecting(doubts):
+                    samples = [samples[index] for index in self._hooks.arrange(scope)]
+                    batch = self._pipeline.collate([sample.value for sample in samples], scope)
+                    _collate_added_keys(batch, samples, scope)
+            except ReadError:
+                raise
+            except (Exception, SystemExit) as error:
+                culprit = batch_name(address)
+                if isinstance(error, UnequalShapes):
+                    names = [sample.name for i, sample in enumerate(samples) if i in error.samples]
+                    culprit = f"records {' and '.join(names)}, in {culprit}"
+                raise _blame(culprit, error) from error
         for sample in samples:
             if sample.doubts:
                 doubts.update(sample.counted_doubts())
-        header.doubts.extend(doubt.to_message() for doubt in doubts)
-        header.names.extend(text_bytes(sample.record.full_name) for sample in samples)
-        header.positions.extend(sample.record.pick.position for sample in samples)
-        header.cache_hits = sum(isinstance(sample.record.content, Prepared) for sample in samples)
+        header = pb.Header(
+            doubts=[doubt.to_message() for doubt in doubts],
+            names=[text_bytes(sample.name) for sample in samples],
+            positions=[sample.record.pick.position for sample in samples],
+            cache_hits=sum([sample.is_cache_hit for sample in samples]),
+        )
         return Built(batch, header, self._pipeline.arrays_as_tensors, time.perf_counter() - started)
-
-    def _with_contents(self, records: list[Loaded], observer: Observer) -> Iterator[Candidate]:
-        if self._decodes_ahead:
-            return decoded_ahead(records, self._hooks, self._prepared_apart, observer)
-        return ((record, record.content) for record in records)
-
-    def _prepared_apart(self, record: Loaded) -> Prepared | BadRecord:
-        """What `prepare` gives, with its doubts, or why the record is bad."""
-        if isinstance(record.content, BadRecord):
-            return record.content
-        doubts = Doubts()
-        try:
-            with collecting(doubts, record.full_name):
-                prepared = self._prepared(record, record.content, doubts)
-        except BadRecord as error:
-            return error
-        except ReadError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise _blame(f"record {record.full_name}", error) from error
-        return dataclasses.replace(prepared, doubts=tuple(doubts)) if doubts else prepared
-
-    def _prepared(self, record: Loaded, content: Prepared | Record, doubts: Doubts) -> Prepared:
-        if isinstance(content, Prepared):
-            doubts.update(content.doubts)
-            return content
-        value = self._hooks.settle_prepared(self._pipeline.prepare(content))
-        return self._loader.keep(record, Prepared(record.name, content.metadata, value), doubts)
-
-    def _mapped(self, value: Any, visit: Visit, pick: Pick) -> tuple[Any, list[Any]]:
-        """The sample after `map`, and the keys that this added."""
-        if self._map is None:
-            return value, []
-        keys_before = set(value) if isinstance(value, dict) else None
-        metadata = {**visit.metadata, "source": pick.source.name}
-        mapped = self._hooks.apply_map(partial(self._call_map, self._map, metadata, visit), value, visit)
-        if keys_before is None or not isinstance(mapped, dict):
-            return mapped, []
-        return mapped, [key for key in mapped if key not in keys_before]
-
-    def _call_map(self, function: Any, metadata: dict[str, Any], visit: Visit, value: Any) -> Any:
-        mapped = function(value, metadata, visit.draws("map").numpy())
-        if mapped is None:
-            raise BatchServerError(f"map {self._pipeline.map} returned None; return the sample")
-        return mapped
-
-    def _watched_sample(
-        self, seed: int, epoch: int, observer: Observer, record: Loaded, content: Content
-    ) -> Sample:
-        """Raises `BadRecord` only if the dataset substitutes bad records."""
-        name = record.full_name
-        if not record.is_denied:
-            observer.before_record(name)
-        try:
-            if self._loader.needs.ranged:
-                with ranged_reads(partial(observer.reading, name)):
-                    return self._sample(record, content, seed, epoch)
-            return self._sample(record, content, seed, epoch)
-        except BadRecord as error:
-            if self._substitutes:
-                raise
-            raise BuildFailed(
-                f"record {name} is bad: {error}; repair it, or add it to source.exclude"
-            ) from None
 
 
 def batch_name(address: pb.Address) -> str:
@@ -237,7 +291,7 @@ def batch_name(address: pb.Address) -> str:
 
 
 def _collate_added_keys(batch: Any, samples: list[Sample], scope: BatchScope) -> None:
-    """What `map` added reaches the trainer even if the pipeline's `collate` leaves it out."""
+    """Add to the batch each key that `map` added and that the pipeline's `collate` left out."""
     if not isinstance(batch, dict):
         return
     for key in dict.fromkeys(key for sample in samples for key in sample.added_keys):
@@ -247,7 +301,7 @@ def _collate_added_keys(batch: Any, samples: list[Sample], scope: BatchScope) ->
 
 
 def _blame(culprit: str, error: BaseException) -> BuildFailed:
-    """The failure of a pipeline's code, with the traceback from that code on."""
+    """Describe a pipeline's failure. An unexpected error gets its traceback, without this module's frames."""
     if isinstance(error, BatchServerError):
         return BuildFailed(f"{culprit}: {error}")
     report = traceback.TracebackException.from_exception(error)

@@ -1,43 +1,54 @@
-"""Loads the records of a batch, from the cache or else from the source. Every step may wait for storage."""
+"""The load stage: takes each record of a batch from the cache, or else reads it from its source.
+
+A cache hit that is known to be up to date needs neither the index nor the source. The other records are
+handled source by source, so that their reads can be made together:
+
+1. The index gives each record's name and location. A record on the deny list goes no further.
+2. The cache checks each of its unverified hits against the record's files. Those that pass need no read.
+3. The cache notes the version of the remaining records' files, so that it can store them later.
+4. The source reads those records.
+"""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubts
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.doubts import collecting
 from batchserver.core.errors import BadRecord
-from batchserver.core.ranged import RangedBytes, raise_if_a_read_failed
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record
 from batchserver.core.runtime.activity import watching_reads
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.batches.observer import Observer
-from batchserver.datasets.cache.entries import Origin
-from batchserver.datasets.cache.prepared import Hit, Prepared, PreparedCache
+from batchserver.datasets.cache.entries import Origin, Prepared
+from batchserver.datasets.cache.prepared import Hit, PreparedCache
 from batchserver.datasets.checks.deny import denied_names
 from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.sources.base import IndexEntry
-
-Content = Prepared | Record | BadRecord
 
 
 class Denied(BadRecord):
     """The config's `deny` list names the record, so it is neither read nor decoded."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Loaded:
+    """One record after the load stage."""
+
     pick: Pick
     name: str
-    content: Content
+    content: Prepared | Record | BadRecord
+    """A cache hit, the record as it was read from its source, or the reason why the record is bad."""
     origin: Origin | None = None
-    """What the record was read from, if the cache may take it."""
+    """The version of the files that were read. It is None unless the cache may store this record."""
 
     @property
     def full_name(self) -> str:
+        """The name in headers and messages. In a mixture, it begins with the source's name."""
         return qualified(self.pick.source.name, self.name)
 
     @property
@@ -47,27 +58,28 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Fetched:
-    """The records of one batch, ready to be built."""
+    """The records of one batch after the load stage."""
 
     address: pb.Address
     records: list[Loaded]
-    doubts: Doubts = field(default_factory=Doubts)
-    """What the sources noted while they read."""
+    doubts: Doubts
+    """The data warnings that the sources noted while they read."""
 
 
 class RecordLoader:
-    """Thread-safe."""
+    """Loads the records of one dataset. It is thread-safe."""
 
     def __init__(self, config: DatasetConfig, cache: PreparedCache | None) -> None:
         self._cache = cache
         self._deny = denied_names(config.settings.deny)
         self.needs = config.pipeline.needs()
-        if config.pipeline.map:
+        if config.pipeline.map:  # `map` is given the record's metadata, which includes its JSON.
             self.needs = dataclasses.replace(self.needs, json=True)
 
     def load(self, picks: Sequence[Pick], doubts: Doubts, observer: Observer) -> list[Loaded]:
+        """Return the records in the order of `picks`, and add the sources' data warnings to `doubts`."""
         loaded: dict[Pick, Loaded] = {}
-        # By source, the picks that need the index, each with any hit that is yet to be verified.
+        # For each source, the picks that need the index, each with its unverified hit if it has one.
         pending: dict[IndexedSource, dict[Pick, Hit | None]] = defaultdict(dict)
         for pick in picks:
             hit = self._cache.get(pick) if self._cache else None
@@ -82,13 +94,6 @@ class RecordLoader:
                     loaded[record.pick] = record
         return [loaded[pick] for pick in picks]
 
-    def keep(self, record: Loaded, prepared: Prepared, doubts: Doubts) -> Prepared:
-        """Offer the cache what `prepare` gave for a record that was read. Returns the value to go on with."""
-        if self._cache is None or record.origin is None:
-            return prepared
-        raise_if_a_read_failed()
-        return self._cache.keep(record.pick, record.origin, prepared, doubts)
-
     def _load_from(
         self, source: IndexedSource, hits: Mapping[Pick, Hit | None], observer: Observer
     ) -> list[Loaded]:
@@ -96,7 +101,7 @@ class RecordLoader:
         loaded = []
         to_read: dict[Pick, IndexEntry] = {}
         for pick, entry in zip(hits, source.entries([pick.number for pick in hits]), strict=True):
-            # A record may be denied because its read hangs, or because its file was taken down.
+            # A denied record must not be touched: its read may hang, or its file may have been deleted.
             if denied := self._denied(pick, entry.name):
                 loaded.append(denied)
             else:
@@ -108,9 +113,10 @@ class RecordLoader:
                     loaded.append(Loaded(pick, to_read.pop(pick).name, prepared))
                 origins = self._cache.origins(source.files, to_read)
             records = source.read(list(to_read.values()), self.needs)
+        needs_conversion = self.needs.ranged or self.needs.reads_clips
         for (pick, entry), record in zip(to_read.items(), records, strict=True):
-            if isinstance(record, Record) and (self.needs.ranged or self.needs.reads_clips):
-                record = _as_asked(record, entry, self.needs)
+            if needs_conversion and isinstance(record, Record):
+                record = _with_ranged_fields(record, entry, self.needs)
             loaded.append(Loaded(pick, entry.name, record, origins.get(pick) if origins else None))
         return loaded
 
@@ -120,8 +126,12 @@ class RecordLoader:
         return None
 
 
-def _as_asked(record: Record, entry: IndexEntry, needs: Needs) -> Record:
-    """A source gives a small file whole. A pipeline that could tell might fail on large ones alone."""
+def _with_ranged_fields(record: Record, entry: IndexEntry, needs: Needs) -> Record:
+    """Make every field that the pipeline wants ranged a `RangedBytes`, and add what is known of the videos.
+
+    A source returns a small file as plain bytes. If pipelines could see that difference, one might work on
+    small files and fail only on large ones.
+    """
     contents = record.fields | record.ranged
     for name in record.fields.keys() & needs.ranged:
         contents[name] = RangedBytes.of(record.fields[name])

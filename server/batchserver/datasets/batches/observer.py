@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 
 class Observer:
-    """Is told what the calling thread is about to do. This base class ignores every event.
+    """Receives an event before each piece of work. This base class ignores every event.
 
     A worker uses the events to name the record on which it crashes or hangs, and to let other requests
     compute while this one waits for storage. Any method may raise, for example to cancel the request.
@@ -13,8 +13,8 @@ class Observer:
     def reading(self, record: str | None = None) -> AbstractContextManager[object]:
         """Return a context manager that is entered around each wait for storage.
 
-        That is all of `fetch` and, during `build`, each read of a substitute and each ranged read over a
-        network. `record` is given for a ranged read that is made for one record.
+        It surrounds all of `fetch`. During `build`, it surrounds each read of a substitute and each ranged
+        read over a network. `record` is given if a ranged read is made for one record.
         """
         return nullcontext()
 

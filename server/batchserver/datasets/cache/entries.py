@@ -37,8 +37,10 @@ _CHECKSUM_BYTES = 8
 _FIXED = struct.Struct("<8sIIQQQ")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Prepared:
+    """The content of a cache entry. `value` is the result of `Pipeline.prepare`."""
+
     name: str
     metadata: dict[str, Any]
     value: Any
@@ -59,7 +61,8 @@ class Origin(NamedTuple):
     """Of a startup listing that includes those files. While it is the same, they need not be examined."""
 
 
-class Rendered(NamedTuple):
+@dataclass(slots=True)
+class Rendered:
     """What `prepare` gave, with pixels in place of its pictures."""
 
     value: Any
@@ -88,7 +91,7 @@ class Rendered(NamedTuple):
 def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, doubts: Doubts) -> bytes:
     """Raises `Unsendable` if the value cannot be stored."""
     header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
-    content = (prepared.name, prepared.metadata, *rendered)
+    content = (prepared.name, prepared.metadata, rendered.value, rendered.pictures)
     buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
     header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
     shapes = {array.buffer: array.shape for array in _arrays(header.batch)}

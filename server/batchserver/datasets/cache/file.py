@@ -52,10 +52,6 @@ class Usage(NamedTuple):
     """Of blobs that no slot points to any more."""
 
 
-def slot_count(size: int, records: int) -> int:
-    return max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
-
-
 def windows(key: int, slots: int) -> Iterator[int]:
     """The number of the first slot of each window in which `key` may lie."""
     for _ in range(_WINDOWS):
@@ -69,9 +65,9 @@ class CacheFile:
     def __init__(self, fd: int, size: int, records: int) -> None:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self._fd = fd
-        self._size = size
-        self._slots = slot_count(size, records)
-        self._table_end = _HEAD.size + (self._slots + PROBES) * _SLOT.size
+        self.size = size
+        self.slots = max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
+        self._table_end = _HEAD.size + (self.slots + PROBES) * _SLOT.size
         self._data_start = _aligned(self._table_end)
         self.has_room = True
         """False once a new blob has not fitted. Blobs can still be replaced."""
@@ -129,10 +125,10 @@ class CacheFile:
         slot = self._slot_of(key)
         if slot and slot.length >= length:
             return slot.offset, slot.length
-        if slot is None or end + length > self._size:
+        if slot is None or end + length > self.size:
             # One outsize record does not close a cache that is still mostly empty.
-            is_nearly_full = end >= self._size * _NEARLY_FULL_SHARE
-            self.has_room = end + min(length, _OUTSIZE_BYTES) < self._size and not is_nearly_full
+            is_nearly_full = end >= self.size * _NEARLY_FULL_SHARE
+            self.has_room = end + min(length, _OUTSIZE_BYTES) < self.size and not is_nearly_full
             return None
         self._set_end(end + length)
         return end, length
@@ -144,7 +140,7 @@ class CacheFile:
 
     def _repair_end(self) -> int:
         end = max((offset + length for offset, length in self._places()), default=self._data_start)
-        if end <= self._size:  # The smallest sizes do not even hold the table.
+        if end <= self.size:  # The smallest sizes do not even hold the table.
             self._set_end(end)
         return end
 
@@ -167,7 +163,7 @@ class CacheFile:
     def _slot_of(self, key: int) -> Slot | None:
         """The slot that holds `key`, or else the free one that it would take. A damaged slot is free."""
         window_bytes = PROBES * _SLOT.size
-        for first in windows(key, self._slots):
+        for first in windows(key, self.slots):
             at = _HEAD.size + first * _SLOT.size
             window = os.pread(self._fd, window_bytes, at).ljust(window_bytes, b"\0")
             for held, offset, length, checksum, verified_ns in _SLOT.iter_unpack(window):

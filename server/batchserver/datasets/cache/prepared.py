@@ -1,108 +1,102 @@
-"""What `Pipeline.prepare` gave for each record, kept in memory or on disk.
+"""Caches the result of `Pipeline.prepare` for each record, in memory or on disk.
 
-A hit must give the bytes that a miss would. A cache in memory ends with its server, so its entries are always
-used. An entry on disk is used only if its `Origin` is still true, and is replaced otherwise:
+A hit must give the same bytes as a miss. A cache in memory ends with its server, so its entries are always
+valid. A cache on disk outlives its server, so each entry records its `Origin`: the versions of the user's
+code and of the record's files. An entry whose origin is out of date is a miss, and is replaced.
 
-- The digest of the user's code is compared at every hit.
-- The record's files are compared at the entry's first hit after a server's start. The startup listing settles
-  that where it can; otherwise storage is asked. The slot then notes the time of that start, which tells all
-  workers, and all servers that started earlier, that they need not ask again.
+- The user's code is compared at every hit.
+- The files are compared only at an entry's first hit after the server starts. Until then the hit is
+  *unverified*. The listing that was made at startup is used where possible, and otherwise storage is asked.
+  The entry's slot then stores the server's start time. That tells all its workers, and all servers that
+  started earlier, that they need not compare the files again.
 
-Files are examined before they are read, so an entry never claims a later version than it was made from.
+The load stage calls `get`, then `verify` for the unverified hits, and then `origins` for the misses. The
+prepare stage calls `keep`. Origins are taken before the files are read, so an entry never claims a later
+version than the one it was made from.
+
+An error in the cache never fails a batch. The cache logs a warning, and stores no more entries.
 """
 
 import errno
 import logging
-import os
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
 from batchproto.doubts import Doubts
 from batchproto.errors import Unsendable
-from batchserver.config.schema import CacheSettings
-from batchserver.core.digests import digest_of
-from batchserver.core.errors import BadRecord
-from batchserver.core.files import anonymous_file
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.entries import Origin, Rendered, pack, unpack
-from batchserver.datasets.cache.entries import Prepared as Prepared
+from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, pack, unpack
 from batchserver.datasets.cache.file import CacheFile, Slot
 from batchserver.datasets.cache.folder import CacheFolder
-from batchserver.datasets.cache.format_1 import Format1Cache
-from batchserver.datasets.cache.user_code import CodeVersion
 from batchserver.datasets.records.source_files import FileVersions, SourceFiles
-from batchserver.formats.arrays import require_finite
 from batchserver.sources.base import IndexEntry
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Hit(NamedTuple):
+@dataclass(slots=True)
+class Hit:
     prepared: Prepared
     is_verified: bool
-    """If not, it may be used only if `PreparedCache.verify` agrees."""
-    slot: Slot | None = None
-    """None for an entry of format 1."""
-    origin: Origin = Origin()
+    """If this is false, the hit may be used only after `PreparedCache.verify` has accepted it."""
+    origin: Origin
+    slot: Slot | None
+    """None if a subclass found the entry outside the cache's file."""
 
 
 class PreparedCache:
-    """Thread-safe, except that calls of `keep` must not overlap."""
+    """One dataset's cache. It is thread-safe, except that calls of `keep` must not overlap."""
 
-    def __init__(
-        self, name: str, settings: CacheSettings, recipe: Any, records: int, fd: int | None, code: CodeVersion
-    ) -> None:
-        """`recipe` is the records and settings that decide the content. `fd` is memory shared by workers."""
-        self.folder = CacheFolder(settings.dir, name) if settings.dir else None
+    def __init__(self, file: CacheFile, folder: CacheFolder | None, code: int) -> None:
+        """`folder` is None for a cache in memory. `code` is the digest of the user's code."""
+        self.file = file
+        self.folder = folder
         self.failure: str | None = None
-        """Why it takes no more entries, unless that is only because it is full."""
+        """The error after which the cache stopped storing entries. Being full is not an error."""
         self.stored = 0
         """The number of entries that this process has written."""
-        self._code = code.digest
-        self._format_1: Format1Cache | None = None
-        self._verified_in_format_1: dict[str, bytearray] = {}
-        """For each snapshot of each source, a flag for each record."""
-        if self.folder:
-            old, new = (digest_of([version, recipe, records, settings.size]) for version in (1, FORMAT))
-            fd = self.folder.open(new, os.O_RDWR | os.O_CREAT)
-            old_path = self.folder.path_of(old)
-            if os.access(old_path, os.R_OK) and code.modified_ns <= old_path.stat().st_mtime_ns:
-                self._format_1 = Format1Cache(self.folder.open(old, os.O_RDONLY), settings.size, records)
-        self.file = CacheFile(anonymous_file() if fd is None else fd, settings.size, records)
+        self._code = code
 
     def close(self) -> None:
         self.file.close()
-        if self._format_1:
-            self._format_1.close()
 
     def get(self, pick: Pick) -> Hit | None:
-        key = _key(pick)
+        key = entry_key(pick)
         try:
-            if slot := self.file.find(key):
-                if found := unpack(key, self.file.read(slot), self._code):
-                    files = pick.source.files if self.folder else None
-                    is_verified = files is None or files.opened_ns <= slot.verified_ns <= time.time_ns()
-                    return Hit(found[0], is_verified, slot, found[1])
-            elif self._format_1 and (prepared := self._format_1.get(key)):
-                return Hit(prepared, pick.source.files is None or self._flags_of(pick)[pick.number] == 1)
+            slot = self.file.find(key)
+            if slot is None:
+                return self._get_elsewhere(pick, key)
+            found = unpack(key, self.file.read(slot), self._code)
         except OSError as error:
-            self._give_up(error)
+            self._stop_storing(error)
+            return None
+        if found is None:
+            return None
+        prepared, origin = found
+        files = pick.source.files if self.folder else None
+        is_verified = files is None or files.opened_ns <= slot.verified_ns <= time.time_ns()
+        return Hit(prepared, is_verified, origin, slot)
+
+    def _get_elsewhere(self, pick: Pick, key: int) -> Hit | None:
+        """Look for an entry that the file lacks. A subclass looks in the cache of an older release."""
         return None
 
     def has_entry(self, pick: Pick) -> bool:
-        """Without verifying it, so it may be out of date or damaged."""
-        key = _key(pick)
-        return bool(self.file.find(key) or (self._format_1 and self._format_1.get(key)))
+        """Return whether the record has an entry. The entry may be out of date or damaged."""
+        key = entry_key(pick)
+        return bool(self.file.find(key) or self._get_elsewhere(pick, key))
 
     def verify(
         self, files: SourceFiles | None, entries: Mapping[Pick, IndexEntry], hits: Mapping[Pick, Hit | None]
     ) -> dict[Pick, Prepared]:
-        """The content of each unverified hit whose files are unchanged. All are records of one source."""
+        """Return the unverified hits whose files are unchanged. All the records must be of one source."""
         if files is None:
             return {}
         valid: dict[Pick, Hit] = {}
@@ -120,33 +114,17 @@ class PreparedCache:
         return {pick: hit.prepared for pick, hit in valid.items()}
 
     def _was_made_from(self, hit: Hit, version: FileVersions) -> bool:
-        if version.modified_ns is None:
-            return False
-        if hit.slot:
-            return version.digest == hit.origin.files
-        try:
-            require_finite(hit.prepared.value, "it")  # Earlier releases cached what is now a bad record.
-        except BadRecord:
-            return False
-        return self._format_1 is not None and version.modified_ns <= self._format_1.modified_ns
+        return version.modified_ns is not None and version.digest == hit.origin.files
 
     def _mark_verified(self, pick: Pick, hit: Hit, opened_ns: int) -> None:
-        if hit.slot is None:
-            self._flags_of(pick)[pick.number] = 1
-            return
+        assert hit.slot
         try:
             self.file.mark_verified(hit.slot, opened_ns)
         except OSError as error:
-            self._give_up(error)
-
-    def _flags_of(self, pick: Pick) -> bytearray:
-        name = pick.source.name + pick.source.fingerprint
-        if name not in self._verified_in_format_1:
-            self._verified_in_format_1[name] = bytearray(pick.source.count)
-        return self._verified_in_format_1[name]
+            self._stop_storing(error)
 
     def origins(self, files: SourceFiles | None, misses: Mapping[Pick, IndexEntry]) -> dict[Pick, Origin]:
-        """Of each record that is about to be read, if the cache may take it. All are of one source."""
+        """Return the origin of each miss that the cache may store. All the records must be of one source."""
         if self.failure:
             return {}
         if not self.file.has_room:
@@ -161,42 +139,39 @@ class PreparedCache:
 
     def _can_replace(self, pick: Pick) -> bool:
         try:
-            return self.file.find(_key(pick)) is not None
+            return self.file.find(entry_key(pick)) is not None
         except OSError as error:
-            self._give_up(error)
+            self._stop_storing(error)
             return False
 
-    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, doubts: Doubts) -> Prepared:
-        """Store it if there is room. Returns what to go on with, so that pictures are rendered only once.
+    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, doubts: Doubts) -> Any:
+        """Store the entry if there is room, and return the value that the next stage must use.
 
-        `doubts` is the record's tally, which rendering may still add to.
+        Storing renders the value's lazy pictures. The result holds those pixels, so that they are rendered
+        only once. `doubts` holds the record's data warnings, to which rendering may add.
         """
         if self.failure:
-            return prepared
-        key = _key(pick)
+            return prepared.value
+        key = entry_key(pick)
         rendered = Rendered.of(prepared.value)
         verified_ns = pick.source.files.opened_ns if pick.source.files else 0
         try:
             self.stored += self.file.put(key, pack(key, origin, prepared, rendered, doubts), verified_ns)
         except (Unsendable, OSError) as error:
-            self._give_up(error)
-        return Prepared(prepared.name, prepared.metadata, rendered.with_pictures())
+            self._stop_storing(error)
+        return rendered.with_pictures()
 
-    def _give_up(self, error: Exception) -> None:
+    def _stop_storing(self, error: Exception) -> None:
         if self.failure:
             return
         self.failure = str(error)
-        is_out_of_room = isinstance(error, OSError) and error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EFBIG,
-        )
-        if is_out_of_room and self.folder:
+        if isinstance(error, OSError) and error.errno in _OUT_OF_SPACE and self.folder:
             self.failure += f"; {self.folder.describe_unused() or 'free some space, or lower cache.size'}"
         logger.warning("the cache takes no more records: %s", self.failure)
 
 
-def _key(pick: Pick) -> int:
-    # Two sources of a mixture may have one fingerprint: a list of files has the same under any root.
+def entry_key(pick: Pick) -> int:
+    # The name is included because a list of files has the same fingerprint under any root, so two sources of
+    # a mixture may share one.
     text = f"{pick.source.name}{pick.source.fingerprint}/{pick.number}"
-    return xxhash.xxh3_64_intdigest(text.encode()) or 1  # 0 marks an empty slot
+    return xxhash.xxh3_64_intdigest(text.encode()) or 1  # The key 0 marks a free slot.

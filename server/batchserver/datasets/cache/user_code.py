@@ -34,14 +34,11 @@ class CodeVersion(NamedTuple):
     """When the newest of the files was written."""
 
 
-NO_CODE = CodeVersion(0, 0)
-
-
 def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
     names = {pipeline_type.rpartition(":")[0], *_module_names(pipeline)}
     modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users_module(name)]
     if not modules:
-        return NO_CODE
+        return CodeVersion(0, 0)
     sources = [_source_of(module) for module in modules]
     loaded = [list(_loaded_code(module, module.__name__)) for module in modules]
     digest = xxhash.xxh3_64_intdigest(ascii([[digest for digest, _ in sources], loaded]).encode())

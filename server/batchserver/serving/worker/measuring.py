@@ -22,7 +22,7 @@ from batchserver.core.ranged import MAX_KEPT_BYTES
 from batchserver.core.records import Record
 from batchserver.datasets import Dataset
 from batchserver.datasets.batches.loading import Fetched
-from batchserver.datasets.cache.prepared import Prepared
+from batchserver.datasets.cache.entries import Prepared
 from batchserver.serving.memory.limits import Estimate
 from batchserver.serving.worker.batch_job import BatchJob
 
