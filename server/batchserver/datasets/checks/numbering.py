@@ -25,6 +25,7 @@ from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.datasets.records.labels import Labels, extended, label_fields, moved_classes
 from batchserver.index import Snapshot
 from batchserver.sources.columnar.source import ColumnarSource
+from batchserver.sources.families import restamped
 from batchserver.sources.folders.class_names import labels_by_number, look_like_splits
 from batchserver.sources.folders.pairs import MAIN_FOLDERS
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, classes_line, some_of
@@ -317,7 +318,7 @@ def _columns(
     """The fields other than `cls` that the pipeline reads from `ClassLabel` columns, with their classes."""
     source = configured.source
     if isinstance(source, ColumnarSource):
-        schema = source.schema_of(source.restamped(snapshot.manifest.part(0)[0]))
+        schema = source.schema_of(restamped(source, snapshot.manifest.part(0)[0]))
         for field in sorted(set(config.pipeline.needs().asked()) - set(label_fields(source))):
             if names := schema.classes(source.fields.get(field, field)):
                 labels = {name: label for label, name in enumerate(names)}

@@ -10,9 +10,8 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.orders import Buckets
-from batchserver.datasets.records.rescanning import Rescanner
 from batchserver.datasets.records.source_files import SourceFiles
-from batchserver.index import Snapshot
+from batchserver.index import Rescanner, Snapshot
 from batchserver.pipelines.base import Pipeline
 from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.renaming import Renaming

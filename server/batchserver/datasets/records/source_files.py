@@ -20,8 +20,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from batchserver.datasets.records.rescanning import Rescanner
-from batchserver.index import Snapshot
+from batchserver.index import Rescanner, Snapshot
 from batchserver.sources.base import IndexEntry, Part, Source
 from batchserver.storage.base import FileInfo, Store
 from batchserver.storage.changes import (
