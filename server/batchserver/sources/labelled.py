@@ -1,13 +1,16 @@
 """Sources whose classes have names, and the `classes` key that gives each name its label.
 
-`datasets/records/labels.py` compares the classes of a config's sources with each other and with the pipeline.
+This module is the only one that reads `classes`. A *class* is a name, and a *label* is the number that the
+pipeline gets for it. The `datasets` package compares the classes of a config's sources with each other and
+with the pipeline.
 """
 
 import json
 import os
 import re
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, ClassVar
@@ -24,20 +27,20 @@ NOT_IN_CLASSES = "its class is not in `classes`"
 MAX_CLASSES_IN_A_LINE = 2000
 _PLACEHOLDER = re.compile("unused [0-9]+")
 _NAMES_SHOWN = 5
-# If so many records in a row have no label, the pipeline reads none, and the rest are not looked at.
+# If this many records at the start have no label, assume that the pipeline reads none, and skip the rest.
 _RECORDS_WITHOUT_LABELS = 10_000
 
 
 class LabelledSource(Source):
-    """`classes` shapes new snapshots, while a stored one keeps the labels that it holds."""
+    """A source with a `classes` key. The key affects new scans; a stored snapshot keeps its own labels."""
 
     counts_folders: ClassVar[bool] = False
-    """Whether a label is by default the place of its folder among the others, and not a stored number."""
+    """Whether, without `classes`, a label is the position of a folder rather than a number in the data."""
     scan_applies_classes: ClassVar[bool] = True
-    """If not, the index holds the files' own labels, and `classes` renumbers them as they are read."""
+    """If False, the index holds the files' own labels, and `classes` renumbers them as they are read."""
 
     classes: tuple[str, ...] | str | None = None
-    """The names of the classes in the order of their labels, or a file of them."""
+    """The names of the classes in the order of their labels, or the path of a file that lists them."""
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -50,7 +53,9 @@ class LabelledSource(Source):
             raise ValueError("must be a list of names, such as [cat, dog], or the path of a file of them")
         for name in classes:
             if type(name) not in (str, int):
-                raise ValueError(f"a name is text, but YAML reads one as {name!r:.60}; put quotes round it")
+                raise ValueError(
+                    f"YAML reads a class name as {name!r:.60}, which is not text; put quotes around it"
+                )
         return tuple(map(str, classes))
 
     @cached_property
@@ -64,23 +69,27 @@ class LabelledSource(Source):
             names = list(self.classes or ())
         for name, count in Counter(names).items():
             if count > 1:
-                raise ConfigError(f"`classes` has {name!r:.60} {count} times; give each class one place")
-        return {name: label for label, name in enumerate(names)}
+                raise ConfigError(f"`classes` has {name!r:.60} {count} times; list each class once")
+        return labels_in_order(names)
 
     def written_labels(self) -> dict[str, int]:
-        """The label of each class in `classes`. Empty without that key."""
+        """Return the label of each class in `classes`, or an empty mapping if the key is not set."""
         return self._fixed_labels
 
     def _with_classes(self, location: Any) -> Any:
-        """Without `classes`, the location is the one that existing indexes are stored under."""
+        """Add `classes` to a source's location, but only if set, so that existing indexes are still found."""
         return {"at": location, "classes": list(self._fixed_labels)} if self.classes else location
 
+    @abstractmethod
+    def class_labels(self, stored: Contents) -> dict[str, int]:
+        """Return the label of each class in a snapshot."""
+
     def label_of(self, entry: IndexEntry) -> Any:
-        """The label that the index holds for a record, or None."""
+        """Return the label that the index holds for a record, or None."""
         return None
 
     def _numbered_classes(self, stored: Contents) -> dict[str, int]:
-        """For labels that have no names: those that the records have, each named by its number."""
+        """Return the classes of data whose labels have no names. Each label's number serves as its name."""
         found = map(self.label_of, stored.some_entries())
         first = list(islice(found, _RECORDS_WITHOUT_LABELS))
         if all(label is None for label in first):
@@ -89,6 +98,7 @@ class LabelledSource(Source):
         return {str(label): label for label in sorted(labels)}
 
     def check_labels(self, labels: Mapping[str, int]) -> None:
+        """Raise `ConfigError` if `classes` contradicts the `class_labels` of the snapshot to be served."""
         if not self.classes or not self.scan_applies_classes:
             return
         for name, label in labels.items():
@@ -99,10 +109,11 @@ class LabelledSource(Source):
                 )
 
     def refuse_mistyped_classes(self, present: Collection[str], left_out: Sequence[str]) -> None:
-        """`present` are the classes that have data, and `left_out` is data whose class is not in `classes`.
+        """Raise `ConfigError` if `classes` seems to have a typo.
 
-        A list may choose some of the classes, or hold a label for one that has no data. Both together are the
-        sign of a typo.
+        `present` are the classes that have data, and `left_out` names the data whose class is not listed.
+        The list may omit classes, and it may reserve labels for classes without data. If it does both, a name
+        is probably misspelled.
         """
         labels = self._fixed_labels
         absent = [name for name in labels if name not in present and not _PLACEHOLDER.fullmatch(name)]
@@ -114,8 +125,15 @@ class LabelledSource(Source):
             )
 
 
+def labels_in_order(classes: Iterable[str]) -> dict[str, int]:
+    return {name: label for label, name in enumerate(classes)}
+
+
 def classes_line(labels: Mapping[str, int]) -> str:
-    """The config line that gives these labels. It is JSON, so that YAML takes `010` and `no` for text."""
+    """Return the config line that gives these labels. A label without a class gets a placeholder name.
+
+    The list is written as JSON, so that YAML reads names such as `010` and `no` as text.
+    """
     count = max(labels.values(), default=0) + 1
     by_label = {label: name for name, label in labels.items()}
     names = [by_label.get(label, f"unused {label}") for label in range(min(count, MAX_CLASSES_IN_A_LINE))]
@@ -125,6 +143,6 @@ def classes_line(labels: Mapping[str, int]) -> str:
 
 
 def some_of(names: Sequence[str]) -> str:
-    """For a message."""
+    """Format the first few names for an error message."""
     shown = ", ".join(f"{name!r:.60}" for name in names[:_NAMES_SHOWN])
     return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else shown

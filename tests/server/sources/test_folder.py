@@ -179,7 +179,7 @@ def test_shares_add_up_and_a_restart_scans_nothing(tmp_path, index_dir, monkeypa
     whole, _ = served(folder(root), LABELLED, tmp_path / "other")
     for share in range(2):
         Index(index_dir).build_share(folder(root), LABELLED, share, 2)
-    monkeypatch.delattr(Folder, "_labeller")
+    monkeypatch.setattr(Folder, "scan", None)
     for _ in range(2):
         assert served(folder(root), LABELLED, index_dir)[0].fingerprint == whole.fingerprint
 
@@ -255,7 +255,7 @@ def test_damage_never_gives_other_bytes(tmp_path, compression):
         try:
             [part] = source.parts({})
             found = list(source.scan(part, IMAGES.needs(), lambda reason, culprit: None))
-            for record in source.peek(part, found, IMAGES.needs()):
+            for record in source.read([each.entry(part) for each in found], IMAGES.needs()):
                 outcomes.add(type(record))
                 if isinstance(record, Record) and record.fields:
                     assert record.fields["image"] == files.get(f"{record.name}.png", record.fields["image"])

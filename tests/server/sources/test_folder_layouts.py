@@ -15,8 +15,8 @@ from batchserver.formats.images.pillow import RASTER_FORMATS
 from batchserver.index import Index
 from batchserver.index.losses import lost_records
 from batchserver.sources.folders.folder import Folder
+from batchserver.sources.folders.folder.locators import MAX_JSON_BYTES
 from batchserver.sources.folders.image_folder import ImageFolder
-from batchserver.sources.folders.locators import MAX_JSON_BYTES
 from support.indexing import Asking, labels, names, png, served, write_files, write_zip
 
 IMAGES = Asking(Needs(("image",)))

@@ -196,7 +196,7 @@ def test_wrong_files_are_refused(data):
     for files, message in [
         (data / "{1,2}.csv", r"2\.csv: no column gives the txt field"),
         (data / "t.parquet", "cannot be read as Parquet"),
-        (data / "t.xlsx", "is no table"),
+        (data / "t.xlsx", "is not a table"),
         (data / "none.csv", "does not exist"),
         ("hf://datasets/a/b/metadata.csv", "hf download"),
     ]:

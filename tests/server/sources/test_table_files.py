@@ -140,7 +140,7 @@ def test_an_interrupted_download_is_an_unreadable_file(tmp_path, index, source_t
     files = [str(data / "0.jsonl"), str(data / "1.jsonl")]
     source = Table(files=files) if source_type is Table else JsonLines(path=files)
     [(reason, counted)] = index.ensure(source, Asking(Needs(("json",)))).left_out.items()
-    assert reason in source.unreadable_file_reasons and counted == (1, ["1.jsonl"])
+    assert reason in source.traits.unreadable_file_reasons and counted == (1, ["1.jsonl"])
 
 
 class ByUprightSize(Asking):

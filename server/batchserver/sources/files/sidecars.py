@@ -1,4 +1,8 @@
-"""What a file in a folder is, by its name: a sample, a file that describes samples, or neither."""
+"""Classifies files by their names.
+
+A *picture* is an image or a video. A file *holds a sample* if it is a picture or an array. A *sidecar* is a
+text or data file that describes samples, such as a caption, a table or a README.
+"""
 
 import os
 import re
@@ -10,14 +14,17 @@ from batchserver.formats.images.headers import probe_image
 from batchserver.formats.junk import is_unfinished
 
 SIDECAR = "it is a text or data file"
-"""The reason with which a scan reports a file that is not a sample, so that nothing is lost with it."""
+"""The reason that a scan reports for a file that is not a sample. It does not count as a lost record."""
 
 ANY_IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),
     *(".gif", ".avif", ".jfif", ".jp2", ".pbm", ".jpe", ".jif", ".mpo", ".apng", ".pnm"),
     *(".j2k", ".j2c", ".jpx", ".jpf", ".qoi", ".tga", ".ico"),
 )
-"""Of every format that is decoded. If a stem has several, the first is its image, so add at the end."""
+"""The extensions of all image formats that can be decoded.
+
+If a record has several images, the one that comes first here is its `image`. So add new ones at the end.
+"""
 UNDECODED_IMAGE_EXTENSIONS = (
     *(".heic", ".heif", ".hif", ".jxl", ".psd", ".exr", ".hdr", ".dds", ".dcm", ".pcx"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
@@ -28,9 +35,9 @@ CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 PICTURE_EXTENSIONS = (*ANY_IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS)
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")
 _OTHER_EXTENSIONS = (".json", ".xml", ".yaml", ".yml", ".toml", ".md", ".xmp", ".npz")
-# A file with one of these extensions is a table only by its name, since many describe a single image.
+# Most JSON files describe a single image, so only those with one of these names count as tables.
 _NAMED_TABLE = re.compile(r"(meta(data|_\w+)|captions|labels|annotations|dataset)\.json", re.I)
-_ABOUT_THE_FOLDER = re.compile(r"(readme|licen[sc]e|notice|citation)(\.\w+)?", re.I)
+_README = re.compile(r"(readme|licen[sc]e|notice|citation)(\.\w+)?", re.I)
 
 
 def is_sidecar(name: str) -> bool:
@@ -43,9 +50,10 @@ def holds_a_sample(name: str) -> bool:
 
 
 def is_picture(name: str, open_file: Callable[[], BinaryIO]) -> bool:
-    """Whether a file is an image or a video, even one that is not decoded. Leaving it out loses a sample.
+    """Return whether a file is an image or a video, even in a format that cannot be decoded.
 
-    Downloads often have a name such as `a.jpg_large`, or no extension, so an unknown kind of file is opened.
+    A scan uses this to tell whether skipping the file loses a sample. Downloads often have no extension, or
+    one such as `.jpg_large`, so a file with an unknown extension is opened.
     """
     if name.lower().endswith((*PICTURE_EXTENSIONS, *UNDECODED_IMAGE_EXTENSIONS)):
         return True
@@ -56,7 +64,7 @@ def is_picture(name: str, open_file: Callable[[], BinaryIO]) -> bool:
 
 
 def is_readme(name: str) -> bool:
-    return _ABOUT_THE_FOLDER.fullmatch(os.path.basename(name)) is not None
+    return _README.fullmatch(os.path.basename(name)) is not None
 
 
 def is_caption(name: str) -> bool:
@@ -64,5 +72,5 @@ def is_caption(name: str) -> bool:
 
 
 def is_metadata_table(name: str) -> bool:
-    """Such as the `metadata.jsonl` from which Hugging Face's `imagefolder` takes captions and labels."""
+    """Return whether the file may describe many samples, as Hugging Face's `metadata.jsonl` does."""
     return name.lower().endswith(_TABLE_EXTENSIONS) or bool(_NAMED_TABLE.fullmatch(os.path.basename(name)))

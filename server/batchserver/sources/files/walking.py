@@ -1,21 +1,22 @@
-"""What the sources that walk a folder of loose files share."""
+"""Lists folders on a file system, and takes the times by which later changes are noticed.
+
+`walk` is the only recursive listing that the sources of folders use. It returns `os.DirEntry` objects without
+calling `stat` on any file, because a large dataset has millions of them.
+"""
 
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from batchserver.core.errors import ConfigError, ReadError, SourceChanged
 from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, ScanReporter
 from batchserver.core.runtime.activity import note_activity
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.storage import is_remote
-from batchserver.storage.base import Span, Store
 from batchserver.storage.local import absolute_path
 
-IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-"""Those of torchvision's ImageFolder."""
+LISTING_THREADS = 16
 LOOP = "it is a link back to a folder above it"
 HIDDEN = "it is hidden"
 _SECOND = 10**9
@@ -23,19 +24,15 @@ _SECOND = 10**9
 
 class ListedFolder(NamedTuple):
     name: str
+    """The folder's path under the root."""
     times: list[int]
+    """The folder's `settled_times`, which change when an entry is added, removed or renamed."""
     files: list[os.DirEntry[str]]
-
-
-def refuse_url(root: str) -> str:
-    if is_remote(root):
-        raise ValueError(
-            "must be a folder on a file system; in object storage use `folder`, `datalist` or `webdataset`"
-        )
-    return root
+    """The entries that are not folders, sorted by name."""
 
 
 def require_folder(root: str, key: str = "root") -> str:
+    """Return the absolute path of a folder that the config's `key` names. It must exist."""
     path = absolute_path(root)
     if not os.path.isdir(path):
         raise ConfigError(f"there is no folder {path}; correct `{key}`, or mount it")
@@ -43,7 +40,7 @@ def require_folder(root: str, key: str = "root") -> str:
 
 
 def list_folder(path: str) -> list[os.DirEntry[str]]:
-    """Sorted by name."""
+    """Return the folder's entries, sorted by name."""
     listed = []
     try:
         with os.scandir(path) as entries:
@@ -57,8 +54,12 @@ def list_folder(path: str) -> list[os.DirEntry[str]]:
     return sorted(listed, key=lambda entry: entry.name)
 
 
-def walk(root: str, name: str, report: ScanReporter) -> Iterator[ListedFolder]:
-    """The folder `name` of `root` and each one below it, in any order, less junk and hidden folders."""
+def walk(root: str, name: str, report: ScanReporter, *, best_effort: bool = False) -> Iterator[ListedFolder]:
+    """Yield the folder `name` of `root` and every folder below it, in no particular order.
+
+    Junk, hidden folders and links that form a loop are reported and skipped. Hidden files are kept. With
+    `best_effort`, links to folders are not followed, and a folder that cannot be listed is skipped.
+    """
     waiting = [(name, frozenset([os.path.realpath(root)]))]
     while waiting:
         folder, ancestors = waiting.pop()
@@ -67,7 +68,9 @@ def walk(root: str, name: str, report: ScanReporter) -> Iterator[ListedFolder]:
         if real_path in ancestors:
             report(LOOP, printable(folder))
             continue
-        # Before the listing, so that a file added in between changes them.
+        if best_effort and not os.access(path, os.R_OK):
+            continue
+        # Take the times first. A file that is added during the listing then shows up as a change next time.
         times = settled_times(path)
         files = []
         for entry in list_folder(path):
@@ -77,28 +80,29 @@ def walk(root: str, name: str, report: ScanReporter) -> Iterator[ListedFolder]:
                 files.append(entry)
             elif is_hidden(entry.name):
                 report(HIDDEN, printable(f"{folder}/{entry.name}"))
-            else:
+            elif not (best_effort and entry.is_symlink()):
                 waiting.append((f"{folder}/{entry.name}", ancestors | {real_path}))
         yield ListedFolder(folder, times, files)
 
 
 def is_hidden(path: str) -> bool:
-    """Spark and Hadoop hide the output of a job that has not finished in `_temporary`."""
+    """Return whether a name in the path starts with a dot, or is Spark's and Hadoop's `_temporary`."""
     return path.startswith(".") or "/." in path or "/_temporary/" in f"/{path}/"
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link to itself
+    except OSError:  # The entry is a link to itself.
         return False
 
 
 def settled_times(path: str) -> list[int]:
-    """A file's times, once any further edit is sure to change them. Empty if it is missing.
+    """Return a file's modification and change times, or an empty list if it is missing.
 
-    Times advance in ticks, of up to two seconds on some file systems, so this waits out the current one.
-    The change time is there for tools that restore the modification time.
+    File times advance in ticks, of up to two seconds on some file systems, so a second edit within the same
+    tick would go unnoticed. If the file has just changed, this function therefore waits for the tick to end.
+    The change time is included because some tools restore the modification time.
     """
     note_activity()
     try:
@@ -114,8 +118,13 @@ def settled_times(path: str) -> list[int]:
     return times
 
 
+def times_unchanged(root: str, times_by_name: Mapping[str, list[int]]) -> bool:
+    """Return whether these files or folders under `root` still have the given `settled_times`."""
+    return all(settled_times(os.path.join(root, name)) == times for name, times in times_by_name.items())
+
+
 def usable_size(entry: os.DirEntry[str], name: str, report: ScanReporter) -> int | None:
-    """The size of a file that can be a record. Any other is reported."""
+    """Like `regular_size`, but also report and reject a file that is too large to read whole."""
     size = regular_size(entry, name, report)
     if size is not None and size > MAX_RECORD_BYTES:
         report(TOO_LARGE, name)
@@ -124,7 +133,7 @@ def usable_size(entry: os.DirEntry[str], name: str, report: ScanReporter) -> int
 
 
 def regular_size(entry: os.DirEntry[str], name: str, report: ScanReporter) -> int | None:
-    """The size of a regular file. Anything else is reported."""
+    """Return the size of a regular file. Report any other entry as `name`, and return None."""
     try:
         status = entry.stat()
     except OSError as error:
@@ -138,16 +147,6 @@ def regular_size(entry: os.DirEntry[str], name: str, report: ScanReporter) -> in
     return status.st_size
 
 
-def read_files(store: Store, spans: Sequence[Span]) -> Sequence[bytes]:
-    try:
-        return store.read(spans)
-    except SourceChanged as error:
-        # A restart is enough for any change but that of a file's size, which the index holds.
-        if "when it was indexed" not in str(error):
-            raise
-        raise SourceChanged(f"{error}; a file overwritten in place is noticed only with --force") from None
-
-
 def printable(name: str) -> str:
-    """A file name whose bytes need not be UTF-8, as text that can be logged and sent."""
+    """Escape the bytes of a file name that are not UTF-8, so that the name can be logged and sent."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Refusing to take labels from the names of folders when a table beside them gives other labels."""
+"""Checks that the labels from class folders agree with a table, such as `metadata.csv`, that lies in them."""
 
 import json
 import os
@@ -23,10 +23,13 @@ _LABEL_COLUMNS = ("label", "labels", "class", "cls", "category")
 def refuse_other_labels(
     root: str, name: str, open_file: Callable[[], BinaryIO], labels: Mapping[str, int]
 ) -> None:
-    """`name` is a table's path under `root`, and `labels` has the label of each class folder."""
+    """Raise `ConfigError` if one of the table's first rows gives a file another label than its folder does.
+
+    `name` is the table's path under `root`, and `labels` has the label of each class folder.
+    """
     url = f"{root}/{name}"
     rows: list[Row] = []
-    # A file that is no table of samples says nothing about their labels.
+    # A file that cannot be read as a table of samples says nothing about their labels.
     with suppress(ConfigError), open_file() as file:
         if name.lower().endswith(".json") and file.seek(0, os.SEEK_END) > _MAX_DOCUMENT_BYTES:
             return
@@ -43,8 +46,9 @@ def refuse_other_labels(
         if not {_plain(folder), str(labels[folder])} & set(map(_plain, stated)):
             raise ConfigError(
                 f"{url} gives {path!r:.80} the label {stated[0]!r:.60}, but its folder gives it "
-                f"{labels[folder]}. For the table's labels, write source: "
-                f"{{type: table, files: {json.dumps(url)}}}. For the folders', add {classes_line(labels)}"
+                f"{labels[folder]}. To use the table's labels, write source: "
+                f"{{type: table, files: {json.dumps(url)}}}. "
+                f"To use the folders' labels, add {classes_line(labels)}"
             )
 
 

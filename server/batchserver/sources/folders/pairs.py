@@ -1,8 +1,12 @@
-"""Recognising files that belong to other files, such as masks, from their names alone.
+"""Recognises files that belong to other files, such as masks, from their names alone.
 
-`batchserver init` writes what is found here into `paired`. A source without that key would serve the masks as
-if they were photos, so its scan refuses them and prints the same line. Files count as pairs only if most of
-them pair up and their names say what they are, because class folders often number their files alike.
+Such *partners* come in two layouts: `a_mask.png` beside `a.png` (`pairs_by_ending`), and `masks/a.png` beside
+`images/a.png` (`pairs_of_folders`).
+
+Nothing here pairs files for serving; only the `paired` key does that. `batchserver init` uses this module to
+write that key. The scans use it to refuse data whose masks would be served as photos, with an error that
+prints the same key. Files count as partners only if most of them pair up and their names say what they are,
+because class folders often number their files alike.
 """
 
 import json
@@ -20,24 +24,24 @@ from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees.base import TOP, branch_of
 
 ANY_STEM = "/*"
-"""In a paired folder, what follows this is added to the stem, as in `masks/*_mask`."""
+"""Separates a paired folder from the ending that its files add to the stem, as in `masks/*_mask`."""
 MASK = re.compile(
     "(?<![a-z])(masks?|segs?|segmentation[a-z]*|annotations?|labels?|trimaps?)(?![a-z])", re.IGNORECASE
 )
-"""In the name of a folder, an ending or a column."""
+"""Finds a word for a mask in the name of a folder, an ending or a column."""
 CONDITION = re.compile(
     f"{MASK.pattern}|(?<![a-z])(depths?|edges?|canny|poses?|conditioning|controls?)(?![a-z])", re.IGNORECASE
 )
-"""Likewise, for any picture that only describes another."""
+"""Like `MASK`, but for any picture that describes another, such as a depth map."""
 MAIN_FOLDERS = re.compile(
     r"images?|imgs?|videos?|clips?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE
 )
+"""Matches the usual names of the folder that holds the records' own files."""
 _BEFORE_AN_ENDING = re.compile("[_.-](?=[^/*.]+$)")
-_OR_NO_PAIRS = "If each file is a sample of its own, write `paired: {}`"
 
 
 class Partners(NamedTuple):
-    """Files that each belong to a record."""
+    """Files that each belong to a different record, and have the same ending."""
 
     ending: str
     """What their names add to the record's stem."""
@@ -45,12 +49,12 @@ class Partners(NamedTuple):
 
 
 def branches_of(names: Iterable[str]) -> list[str]:
-    """The folders at the top that hold samples."""
+    """Return the sorted top-level folders that hold samples."""
     return sorted({branch_of(name) for name in names if holds_a_sample(name)} - {TOP})
 
 
 def by_branch(files: Iterable[str]) -> dict[str, list[str]]:
-    """The files of each folder at the top, by their paths within it."""
+    """Group the files by top-level folder, with paths relative to that folder."""
     grouped: dict[str, list[str]] = defaultdict(list)
     for name in files:
         if branch_of(name) != TOP:
@@ -68,6 +72,7 @@ def _is_main_folder(folder: str) -> bool:
 
 
 def _main_folder(folders: list[str]) -> str | None:
+    """Return the folder that holds the records, if the folders' names show which one does."""
     for folder in folders:
         if _is_main_folder(folder):
             return folder
@@ -77,7 +82,7 @@ def _main_folder(folders: list[str]) -> str | None:
 
 
 def _partners(names: Iterable[str], stems: Collection[str]) -> list[Partners]:
-    """The `names` that have one of the `stems`, grouped by what they add to it. The commonest come first."""
+    """Group the `names` that extend one of the `stems` by their ending. The largest group comes first."""
     by_ending: dict[str, list[str]] = defaultdict(list)
     for name in names:
         stem, _ = split_extension(name)
@@ -90,6 +95,7 @@ def _partners(names: Iterable[str], stems: Collection[str]) -> list[Partners]:
 
 
 def _paired_folders(stems: Collection[str], folders: Mapping[str, list[str]]) -> dict[str, Partners]:
+    """Return the partners in each folder that has one for most of the `stems`."""
     others = {}
     for folder, names in sorted(folders.items()):
         # Often only some of the images have a mask, as in PASCAL VOC.
@@ -101,7 +107,7 @@ def _paired_folders(stems: Collection[str], folders: Mapping[str, list[str]]) ->
 
 
 def pairs_of_folders(files: Collection[str]) -> tuple[str, dict[str, Partners]] | None:
-    """If folders at the top hold the same stems: the main folder, and the others."""
+    """If top-level folders hold the same stems, return the main folder and the partners in each other."""
     main = _main_folder(branches_of(files))
     if main is None:
         return None
@@ -111,7 +117,7 @@ def pairs_of_folders(files: Collection[str]) -> tuple[str, dict[str, Partners]] 
 
 
 def pairs_by_ending(files: Collection[str]) -> list[Partners]:
-    """Files such as `a_mask.png` beside `a.png`, if most of the others have one."""
+    """Return partners such as `a_mask.png` beside `a.png`, if most of the other files have one."""
     named = [name for name in files if CONDITION.search(name) and holds_a_sample(name)]
     if not named:
         return []
@@ -129,7 +135,7 @@ def paired_location(folder: str, ending: str) -> str:
 
 
 def may_be_pairs(folders: list[str], has_own_pictures: bool) -> bool:
-    """Whether the names of the folders at the top make it worth listing all their files."""
+    """Return whether the top-level folders' names suggest pairs, so that listing them all is worthwhile."""
     if has_own_pictures and any(map(CONDITION.search, folders)):
         return True
     return len(folders) > 1 and _main_folder(folders) is not None
@@ -140,7 +146,8 @@ def refuse_unpaired(
 ) -> None:
     """Raise `ConfigError` if some of the `pictures`, which are paths under `root`, belong to the others.
 
-    `are_classes` says that the folders at the top give labels, and `paired` is what the source pairs already.
+    If `are_classes`, the top-level folders give labels, so they count as pairs only if their names leave no
+    other reading. `paired` is the source's current key, which the suggested config extends.
     """
     for main, others in _pairings(pictures, are_classes):
         # As in ADE20K, each folder may hold the splits, and a source reads only one of them.
@@ -156,14 +163,15 @@ def refuse_unpaired(
         folder, partners = others[0]
         raise ConfigError(
             f"files such as {posixpath.join(folder, partners.names[0])!r:.200} belong to the images of the "
-            f"same name, but would be served as images of their own. Write source: {{{keys}}}. {_OR_NO_PAIRS}"
+            f"same name, but would be served as images of their own. Write source: {{{keys}}}. "
+            "If each file is a sample of its own, write `paired: {}`"
         )
 
 
 def _pairings(
     pictures: Collection[str], are_classes: bool
 ) -> Iterator[tuple[str, list[tuple[str, Partners]]]]:
-    """The folder of the records, and each folder of partners. The root is the empty string."""
+    """Yield each folder of records with its folders of partners, at any depth. The root is `""`."""
     if endings := pairs_by_ending(pictures):
         yield "", [("", partners) for partners in endings]
     names = sorted(pictures)
@@ -184,6 +192,7 @@ def _pairings(
 
 
 def _parents_of_named_folders(names: Iterable[str]) -> list[str]:
+    """Return the folders that directly contain one with a name such as `images` or `masks`."""
     parents = set()
     for folder in {posixpath.dirname(name) for name in names}:
         steps = folder.split("/")

@@ -28,7 +28,7 @@ _CLASSES = {
 
 
 def sample_folder() -> Path:
-    """The folder, which is made on first use and appears whole or not at all."""
+    """Return the folder of sample images. It is created atomically on first use."""
     folder = cache_home() / "sample-images-1"
     if folder.is_dir():
         return folder
@@ -45,7 +45,7 @@ def sample_folder() -> Path:
         finally:
             shutil.rmtree(scratch)
     except OSError as error:
-        if not folder.is_dir():  # otherwise another process was first
+        if not folder.is_dir():  # Another process may have created it in the meantime.
             raise ConfigError(
                 f"cannot write sample images to {folder}: {error.strerror}; "
                 "set IMAGENET_ROOT, or point XDG_CACHE_HOME at a writable folder"

@@ -1,4 +1,14 @@
-"""How loose files make records: those that share a stem are one, and their extensions are its fields."""
+"""Groups loose files into records, for the `folder` source.
+
+A file's *stem* is its path without the extension. The files that share a stem are one record, and each file's
+extension, in lower case, is the name of a *stored field*. A stem may contain dots, so `v1.2.png` is the field
+`png` of the record `v1.2`. There are two exceptions, in which a stored field has a dot:
+
+- `a.mask.png` is the field `mask.png` of `a`, if the pipeline asks for that field.
+- `a.png.txt` is the field `png.txt` of `a`, if `a.png` exists.
+
+A pipeline may ask for a stored field, or for an alias such as `image`. `offered_fields` resolves both.
+"""
 
 import posixpath
 import re
@@ -16,11 +26,11 @@ from batchserver.sources.files.sidecars import (
 )
 from batchserver.sources.files.walking import printable
 
-_IMAGES = tuple(extension[1:] for extension in ANY_IMAGE_EXTENSIONS)
-_VIDEOS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
-_PICTURES = frozenset((*_IMAGES, *_VIDEOS))
-# Without an image of the same stem, these describe the folder, or are kohya's cached latents and embeddings.
-_NO_RECORD = re.compile(
+IMAGE_FORMATS = tuple(extension[1:] for extension in ANY_IMAGE_EXTENSIONS)
+_VIDEO_FORMATS = tuple(extension[1:] for extension in VIDEO_EXTENSIONS)
+_PICTURE_FORMATS = frozenset((*IMAGE_FORMATS, *_VIDEO_FORMATS))
+# Unless an image shares their stem, these files describe the folder, or are kohya's cached tensors.
+_NOT_A_RECORD = re.compile(
     r"(^|/)(notes?|info|classes|labels|synsets?|prompts?|captions|sources?|urls?|config|requirements"
     r"|changelog|sample_prompts|train|val|test|trainval)\.(txt|json)$"
     r"|_([0-9]+x[0-9]+_[a-z0-9_]+|te_outputs|[a-z0-9]+_te)\.(npz|safetensors)$",
@@ -28,7 +38,7 @@ _NO_RECORD = re.compile(
 )
 
 Stems = dict[str, dict[str, str]]
-"""For each stem, the name of the file behind each stored field."""
+"""Maps each stem to its stored fields, and each of those to the name of its file."""
 
 
 def group_by_stem(
@@ -37,8 +47,10 @@ def group_by_stem(
     report: ScanReporter,
     is_picture: Callable[[str], bool] = lambda name: False,
 ) -> Stems:
-    """Sorted by folder, and then by stem. `is_picture` judges the files whose extension is not known."""
-    # A stem may hold dots, so `a.mask.png` is a field of `a` only for a pipeline that asks for `mask.png`.
+    """Group the files, sorted by folder and then by stem. A README or table on its own is left out.
+
+    A file without an extension is left out too. `is_picture` tells whether that loses a sample.
+    """
     dotted = sorted((field for field in needs.asked() if "." in field), key=len, reverse=True)
     stems: Stems = defaultdict(dict)
     for name in sorted(files):
@@ -50,38 +62,33 @@ def group_by_stem(
     records = {}
     for stem in sorted(stems, key=lambda stem: stem.rpartition("/")[::2]):
         fields = stems[stem]
-        if _PICTURES.isdisjoint(fields):
-            fields = {field: name for field, name in fields.items() if not _is_about_others(name, report)}
+        if _PICTURE_FORMATS.isdisjoint(fields):
+            for field, name in list(fields.items()):
+                if is_readme(name) or is_metadata_table(name):
+                    report(SIDECAR, printable(fields.pop(field)))
         if fields:
             records[stem] = fields
     return records
 
 
 def _split(name: str, files: Collection[str], dotted: Iterable[str]) -> tuple[str, str]:
+    """Return the stem and the stored field of a file. `dotted` are the asked-for fields that have a dot."""
     for field in dotted:
         if name.lower().endswith(f".{field}"):
             return name[: -len(field) - 1], field
     stem, extension = split_extension(name)
     inner_stem, inner_extension = split_extension(stem)
-    if inner_extension in _PICTURES and extension not in _PICTURES and stem in files:
+    if inner_extension in _PICTURE_FORMATS and extension not in _PICTURE_FORMATS and stem in files:
         return inner_stem, f"{inner_extension}.{extension}"  # as in `a.png.txt`
     return stem, extension
 
 
 def split_extension(name: str) -> tuple[str, str]:
-    """The extension is in lower case, without its dot."""
+    """Return the stem and the extension, which is in lower case and has no dot."""
     stem, dot, extension = name.rpartition(".")
     if not dot or "/" in extension:
         return name, ""
     return stem, extension.lower()
-
-
-def _is_about_others(name: str, report: ScanReporter) -> bool:
-    """Whether a file that has no image is a note or a table, rather than a part of a record."""
-    if not is_readme(name) and not is_metadata_table(name):
-        return False
-    report(SIDECAR, printable(name))
-    return True
 
 
 def without_strays(
@@ -91,16 +98,20 @@ def without_strays(
     report: ScanReporter,
     is_picture: Callable[[str], bool],
 ) -> Stems:
-    """The stems that are records, complete or not. The rest, such as `train.py`, are reported as harmless.
+    """Remove the stems that are not records, such as that of `train.py`, and report their files as harmless.
 
-    `given` are the fields that come from elsewhere than a record's own files.
+    A stem with an image or video is always a record. Any other is kept if it has what the pipeline needs, or
+    if it looks like an incomplete record, which the index then counts as lost. `given` are the fields that do
+    not come from a record's own files.
     """
-    unsure = [stem for stem, fields in stems.items() if _PICTURES.isdisjoint(fields)]
-    if not unsure:
+    without_picture = [stem for stem, fields in stems.items() if _PICTURE_FORMATS.isdisjoint(fields)]
+    if not without_picture:
         return stems
     asked = set(needs.asked())
     required = {name for need in needs.fields for name in alternatives(need)}
-    wants_pictures = any(name.rpartition(".")[2] in (*_PICTURES, "image", "video") for name in required)
+    wants_pictures = any(
+        name.rpartition(".")[2] in (*_PICTURE_FORMATS, "image", "video") for name in required
+    )
     folders_of_samples = {
         posixpath.dirname(stem) for stem, fields in stems.items() if any(map(holds_a_sample, fields.values()))
     }
@@ -111,14 +122,14 @@ def without_strays(
         has_array = any(map(holds_a_sample, names))
         if not needs.missing({*offered, *given}) and (has_array or not asked.isdisjoint(offered)):
             return True
-        if all(map(_NO_RECORD.search, names)):
+        if all(map(_NOT_A_RECORD.search, names)):
             return False
         # A caption whose image is gone is an incomplete record.
         if not required.isdisjoint(offered) and posixpath.dirname(stem) in folders_of_samples:
             return True
         return (has_array and not wants_pictures) or any(map(is_picture, names))
 
-    strays = {stem for stem in unsure if not is_record(stem)}
+    strays = {stem for stem in without_picture if not is_record(stem)}
     for stem in sorted(strays):
         for name in stems[stem].values():
             report(SIDECAR, printable(name))
@@ -126,8 +137,8 @@ def without_strays(
 
 
 def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
-    """The stored images of a stem that the pipeline passes over when it takes another for `image`."""
-    images = [field for field in fields if field in _IMAGES]
+    """Return the stored image fields that go unread, because the pipeline gets another one as `image`."""
+    images = [field for field in fields if field in IMAGE_FORMATS]
     if len(images) < 2:
         return []
     offered = offered_fields(fields)
@@ -137,9 +148,16 @@ def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
 
 
 def offered_fields(stored: Collection[str]) -> dict[str, str]:
-    """The stored field behind each name that a pipeline may ask for."""
+    """Map each name that a pipeline may ask for to its stored field.
+
+    Besides the stored fields themselves, these aliases are offered unless their name is taken:
+
+    - `image` and `video`, for the record's preferred file of that kind;
+    - `txt` for `png.txt`, if `png` is that preferred file, and likewise for other extensions;
+    - `txt` for `caption`.
+    """
     offered = {field: field for field in stored}
-    for name, extensions in (("video", _VIDEOS), ("image", _IMAGES)):
+    for name, extensions in (("video", _VIDEO_FORMATS), ("image", IMAGE_FORMATS)):
         if pictures := [field for field in stored if field in extensions]:
             picture = offered.setdefault(name, min(pictures, key=extensions.index))
             for field in stored:
@@ -151,7 +169,7 @@ def offered_fields(stored: Collection[str]) -> dict[str, str]:
 
 
 def too_large(needs: Needs, name: str, size: int) -> str | None:
-    """`Needs.too_large`, for a file that is known by its name."""
+    """Call `Needs.too_large` with the fields that a file of this name could provide."""
     fields = [field for field in needs.ranged if name.lower().endswith(f".{field}")]
     if name.lower().endswith(VIDEO_EXTENSIONS):
         fields.append("video")
@@ -159,10 +177,10 @@ def too_large(needs: Needs, name: str, size: int) -> str | None:
 
 
 def files_for_pairing(files: Iterable[str]) -> dict[str, list[str]]:
-    """By stem, the files of a paired folder that could be its field. Images and videos come before others."""
+    """Group the files of a paired folder by stem. If a stem has images or videos, only those are kept."""
     pictures: dict[str, list[str]] = defaultdict(list)
     others: dict[str, list[str]] = defaultdict(list)
     for name in files:
         stem, extension = split_extension(name)
-        (pictures if extension in _PICTURES else others)[stem].append(name)
+        (pictures if extension in _PICTURE_FORMATS else others)[stem].append(name)
     return {**others, **pictures}

@@ -1,4 +1,9 @@
-"""Images, videos or latents under a root, named with their labels by a list file."""
+"""The `datalist` source: images, videos or latents under a root, named by a list of `path label` lines.
+
+The list is the only part. A record's name is its path as listed, and its locator is `[id, label, class
+name]`, where the id is the number of its row. The locator has no file size, so a scan does not have to touch
+the files, and size limits are enforced when a file is read.
+"""
 
 import hashlib
 import posixpath
@@ -11,7 +16,15 @@ from pydantic import Field
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, Needs, Record, ScanReporter, ignore_report
+from batchserver.core.records import (
+    MAX_RANGED_BYTES,
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    Needs,
+    Record,
+    ScanReporter,
+    ignore_report,
+)
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.text import text_lines
 from batchserver.formats.images.headers import probe_image
@@ -24,8 +37,9 @@ from batchserver.formats.tables.lists import (
     listed_files,
     may_be_two_columns,
 )
-from batchserver.sources.base import MISSING_FILE, Contents, Found, IndexEntry, Part
-from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.base import MISSING_FILE, Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
+from batchserver.sources.families import ListedSource
+from batchserver.sources.files.reader import FieldRequest, FileReader, FileRef, read_fields
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.files.walking import require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
@@ -36,13 +50,35 @@ from batchserver.storage.changes import missing_file
 from batchserver.storage.named_files import full_name, read_named_file
 
 
-class DataList(LabelledSource):
-    """The list is the one part. A record's name is its path as listed; its locator, `[id, label, name]`."""
+class _UnsizedReader(FileReader):
+    """Reads files whose `FileRef` has None for the size, and turns an oversized file into a bad record."""
 
+    def read(self, files: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
+        names = [name for name, _ in files]
+        # In object storage, asking for the size first would double the requests, so it is checked afterwards.
+        if self.store.local_path("") is not None:
+            names = [
+                name for name in names if not (info := self.store.stat(name)) or info.size <= MAX_RECORD_BYTES
+            ]
+        contents = zip(names, self.store.read([Span(name) for name in names]), strict=True)
+        usable = {name: data for name, data in contents if len(data) <= MAX_RECORD_BYTES}
+        return [usable[name] if name in usable else BadRecord(TOO_LARGE) for name, _ in files]
+
+    def read_ranged(self, files: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
+        return list(map_in_threads(self._read_one_ranged, (name for name, _ in files)))
+
+    def _read_one_ranged(self, name: str) -> RangedBytes | bytes | BadRecord:
+        info = self.store.stat(name)
+        if info is None:
+            raise missing_file(self.store.url(name))
+        if info.size > MAX_RANGED_BYTES:
+            return BadRecord(f"it is over {MAX_RANGED_BYTES >> 30} GiB")
+        return super().read_ranged([(name, info.size)])[0]
+
+
+class DataList(ListedSource, LabelledSource):
     stored_name: ClassVar[str] = "DataList"
-    scan_rules: ClassVar[int] = 3
-    harmless_reasons: ClassVar[frozenset[str]] = frozenset({HEADER_OR_COMMENT, NOT_IN_CLASSES})
-    lists_unchecked_files: ClassVar[bool] = True
+    traits = SourceTraits(scan_rules=3, harmless_reasons={HEADER_OR_COMMENT, NOT_IN_CLASSES})
 
     root: str = Field(min_length=1)
     list_file: str = Field(min_length=1)
@@ -58,6 +94,7 @@ class DataList(LabelledSource):
         return self._with_classes([full_name(path) if path else None for path in paths])
 
     def _read(self, key: str) -> bytes:
+        """Return the content of the file that this config key names, or nothing if the key is not set."""
         location = getattr(self, key)
         return read_named_file(location, key, self.storage_options) if location else b""
 
@@ -65,7 +102,7 @@ class DataList(LabelledSource):
         if not is_remote(self.root):
             require_folder(self.root)
         digests = [hashlib.sha256(self._read(key)).hexdigest() for key in ("list_file", "names_file")]
-        # Neither the list's name nor its size is here, so the fingerprint follows only what it says.
+        # The part has neither the list's name nor its size, so that only its rows affect the fingerprint.
         return [Part("list_file", 0, " ".join(digests))]
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
@@ -75,7 +112,7 @@ class DataList(LabelledSource):
         return map_in_threads(self._with_size, listed) if needs.image_size else listed
 
     def _without_missing_videos(self, listed: Iterable[Found], report: ScanReporter) -> Iterator[Found]:
-        """The index will open each. Lists of videos from the web nearly always name some that are gone."""
+        """Skip missing videos, which lists from the web nearly always have, before the index opens them."""
 
         def looked_for(found: Found) -> tuple[Found, bool]:
             return found, "video" in found.fields and self._store.stat(_file_name(found.name)) is None
@@ -90,7 +127,7 @@ class DataList(LabelledSource):
         return listed_files(text_lines(self._read("list_file"), self.list_file), self.list_file, report)
 
     def _listed(self, needs: Needs, report: ScanReporter) -> Iterator[Found]:
-        """A row that is left out still takes its id, so that ids are the rows' numbers."""
+        """Yield a record for each row. A row that is left out still uses up an id, so ids are row numbers."""
         names = self._class_names()
         for number, (path, label) in enumerate(self._rows(report)):
             if number == 0:
@@ -146,14 +183,14 @@ class DataList(LabelledSource):
             found.metadata.update(probe_image(file) or {})
         return found
 
-    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
-        return ((self._store, _file_name(entry.name)) for entry in entries)
+    def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
+        return [(self._store, _file_name(entry.name), None)]
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         paths = (path for path, _ in self._rows(ignore_report))
         unseen = {entry.name for entry in entries}
         for entry in entries:
-            # The list is read no further than need be.
+            # Read the list only as far as this entry, since a list may have millions of rows.
             while entry.name in unseen and (path := next(paths, None)) is not None:
                 unseen.discard(path)
             yield entry.name not in unseen
@@ -173,51 +210,21 @@ class DataList(LabelledSource):
         return labels
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
+        reader = _UnsizedReader(self._store)
         records: list[Record | BadRecord] = []
-        # For each file to read: its record's index, that record's fields, and the field that the file fills.
-        files: list[tuple[int, dict[str, bytes], str]] = []
-        ranged: list[tuple[int, str]] = []
-        for entry in entries:
+        requests: list[FieldRequest] = []
+        for position, entry in enumerate(entries):
             _, label, name = entry.locator
             present = _field_names(entry.name, label, name, needs)
             file_field = present[0]
             wanted = needs.wanted(present)
             texts = {"cls": label, "txt": name}
             fields = {field: str(texts[field]).encode() for field in wanted if field != file_field}
-            if file_field in wanted and file_field in needs.ranged:
-                ranged.append((len(records), file_field))
-            elif file_field in wanted:
-                if self._is_too_large(entry.name):
-                    records.append(BadRecord(TOO_LARGE))
-                    continue
-                files.append((len(records), fields, file_field))
+            if file_field in wanted:
+                requests.append((position, file_field, reader, (_file_name(entry.name), None)))
             records.append(Record(entry.name, fields, _metadata(entry.name, entry.locator)))
-        spans = [Span(_file_name(entries[number].name)) for number, _, _ in files]
-        for (number, fields, file_field), data in zip(files, self._store.read(spans), strict=True):
-            fields[file_field] = data
-            if len(data) > MAX_RECORD_BYTES:
-                records[number] = BadRecord(TOO_LARGE)
-        contents = map_in_threads(self._ranged, (entries[number] for number, _ in ranged)) if ranged else ()
-        for (number, file_field), content in zip(ranged, contents, strict=True):
-            record = records[number]
-            if reason := needs.too_large(content.size, file_field):
-                records[number] = BadRecord(reason)
-            elif isinstance(record, Record):
-                record.put(file_field, content)
+        read_fields(records, requests, needs.ranged)
         return records
-
-    def _ranged(self, entry: IndexEntry) -> RangedBytes:
-        """The index holds no sizes."""
-        name = _file_name(entry.name)
-        info = self._store.stat(name)
-        if info is None:
-            raise missing_file(self._store.url(name))
-        return read_ranged(self._store, [Span(name, file_size=info.size)])[0]
-
-    def _is_too_large(self, path: str) -> bool:
-        """In object storage, asking first would double the requests, so a file is measured when read."""
-        info = None if is_remote(self.root) else self._store.stat(_file_name(path))
-        return info is not None and info.size > MAX_RECORD_BYTES
 
 
 def _with_slashes(path: str) -> str:
@@ -230,9 +237,9 @@ def _file_name(path: str) -> str:
 
 
 def _field_names(path: str, label: int | None, name: str | None, needs: Needs) -> tuple[str, ...]:
-    """The file's field comes first."""
+    """Return the record's fields, starting with the one that its file fills."""
     file_field = "latent" if is_latent(path) else "image"
-    # For other pipelines it stays the `image` that stored indexes took it for.
+    # A video is offered as `image` unless the pipeline asks for `video`, as stored indexes expect.
     if path.lower().endswith(VIDEO_EXTENSIONS) and "video" in needs.asked():
         file_field = "video"
     if label is None:

@@ -1,10 +1,15 @@
-"""Files with a JSON value on each line, read by byte offsets."""
+"""The `jsonl` source: files with a JSON object or array on each line, which is served as the field `json`.
+
+Each file is a part, and each line is a record, named `file:line`. A locator is `[offset, length, CRC]`,
+followed by the encoding if that is not UTF-8. A read checks the line's CRC but not the file's size, so lines
+may be appended to a file that is being served.
+"""
 
 import io
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, BinaryIO, ClassVar
 
@@ -21,7 +26,7 @@ from batchserver.formats.tables.rows import (
     UNREADABLE_FILE_REASONS,
     holds_no_data,
 )
-from batchserver.sources.base import Found, IndexEntry, Part, Source
+from batchserver.sources.base import EntryFile, Found, IndexEntry, Part, Source, SourceTraits
 from batchserver.storage import StorageOptions, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
@@ -32,13 +37,13 @@ _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"PK\x03\x
 
 
 class JsonLines(Source):
-    """A part is a file. A locator is `[offset, length, CRC]`, and then the encoding if that is not UTF-8."""
-
     stored_name: ClassVar[str] = "JsonLines"
-    scan_rules: ClassVar[int] = 2
-    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_FILE_REASONS
-    scans_in_processes: ClassVar[bool] = True
-    names_are_row_numbers: ClassVar[bool] = True
+    traits = SourceTraits(
+        scan_rules=2,
+        unreadable_file_reasons=UNREADABLE_FILE_REASONS,
+        scans_in_processes=True,
+        names_are_row_numbers=True,
+    )
 
     path: tuple[str, ...] = Field(min_length=1)
     storage_options: StorageOptions = Field(default_factory=dict)
@@ -123,9 +128,9 @@ class JsonLines(Source):
 
     @cached_property
     def _files_by_part(self) -> dict[str, str]:
-        """Today's name of each file, by every name that its part may have had.
+        """Map every name that a part may have in an older snapshot to the current name of its file.
 
-        Names are relative to the folder that holds all files, so they grow when a file is added outside it.
+        Names are relative to `_folder`, so they get longer when a file outside it is added to `path`.
         """
         names = [path[len(self._folder) + 1 :] for path in self.location()]
         files: dict[str, str] = {}
@@ -138,14 +143,13 @@ class JsonLines(Source):
     def _file_of(self, entry: IndexEntry) -> str:
         return self._files_by_part.get(entry.part.name, entry.part.name)
 
-    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
-        return ((self._store, self._file_of(entry)) for entry in entries)
+    def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
+        return [(self._store, self._file_of(entry), None)]
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         return (entry.part.name in self._files_by_part for entry in entries)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        # The file's size is not checked: lines may have been appended, and the CRC vouches for each old one.
         spans = [Span(self._file_of(entry), entry.locator[0], entry.locator[1]) for entry in entries]
         wanted = needs.wanted(_FIELDS)
         records: list[Record | BadRecord] = []
@@ -164,7 +168,7 @@ class JsonLines(Source):
 
 
 def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, bytes | None]]:
-    """The offset and stored bytes of each line; None for one that is too long."""
+    """Yield the offset and the stored bytes of each line. A line that is too long has None for its bytes."""
     file.seek(offset)
     # Latin-1 maps bytes to characters one to one, and UTF-8 never hides a line end inside a character.
     codec = "latin-1" if encoding == "utf-8" else encoding
@@ -179,7 +183,7 @@ def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, by
             if len(piece) < MAX_LINE_CHARS or piece.endswith(("\n", "\r")):
                 yield start, line if whole else None
                 start = offset
-    except UnicodeDecodeError:  # a wide file, cut off inside a character
+    except UnicodeDecodeError:  # A UTF-16 or UTF-32 file is cut off inside a character.
         yield start, b"\xff"
     else:
         if start != offset:
@@ -187,7 +191,7 @@ def _lines(file: BinaryIO, offset: int, encoding: str) -> Iterator[tuple[int, by
 
 
 def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
-    """Whether it opens a document that goes on below, or is a whole file's array of records."""
+    """Return whether the file is one JSON document: it spans several lines, or is one array of records."""
     if first_line in (b"[", b"{"):
         return True
     if not re.match(rb"\[\s*\{", first_line):
@@ -198,5 +202,5 @@ def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
 def _as_utf8(line: bytes, encoding: str = "utf-8") -> bytes:
     if encoding != "utf-8":
         line = line.decode(encoding).encode()
-    # Files joined with `cat` keep the byte order mark of each, and lines cut from an array their commas.
+    # Files joined with `cat` keep each file's byte order mark, and lines copied from an array keep a comma.
     return line.removeprefix(b"\xef\xbb\xbf").strip().removesuffix(b",")

@@ -1,6 +1,6 @@
-"""What the columns of a table are: which name files, which hold numbers, and the fields that they give.
+"""Infers what a table's columns are: which name files, which hold numbers, and which fields they give.
 
-Names decide where they can. Otherwise the first rows do, so that a long table is read only once.
+A column's name decides where it can. Otherwise the first rows decide, so that a long table is read only once.
 """
 
 import re
@@ -20,12 +20,13 @@ from batchserver.sources.files.sidecars import (
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-SWITCHES = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 BY_EXTENSION = ""
-"""In place of a column: the main column, in the rows whose file is of the field's kind."""
+"""Replaces the column in `TableLayout.fields` for `image` and `video`, if both come from `main_column`."""
 
-# The columns of a row's own image or video. Of several, the first names the record.
+# The usual names of the column that has a row's own image or video.
 _MAIN_COLUMNS = ("file_name", "file_names", "filepath", "file_path", "path", "filename")
+# If a table has several of these columns, the first one names the record.
 _NAMING_ORDER = ("file_name", "video_path", "image_path", "video", "image", *_MAIN_COLUMNS)
 _NAMED_COLUMN = re.compile(r"(?P<field>.+?)_(file_name|path)s?", re.IGNORECASE)
 _CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
@@ -35,7 +36,7 @@ _LONGEST_SMALL_LIST = 64
 
 
 def folded(name: str) -> str:
-    """`File Name` is `file_name`."""
+    """Normalise a column's name for comparison, so that `File Name` becomes `file_name`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -44,7 +45,7 @@ def is_usual_path_column(name: str) -> bool:
 
 
 def spellings(columns: Sequence[str], configured: Iterable[str]) -> dict[str, str]:
-    """For the columns that the config or custom spells otherwise, that spelling."""
+    """Return the new name of each column that the config, or common usage, spells differently."""
     configured = dict.fromkeys(configured)
     taken = set(columns)
     known = {folded(name): name for name in (*_USUAL_COLUMNS, *configured)}
@@ -62,7 +63,11 @@ class NoPathColumn(ConfigError):
 
 
 class TableLayout:
-    """`rows` are some of the table's first. `text_columns` hold captions, whatever those look like."""
+    """The roles of a table's columns, inferred from `rows`, a sample from its start.
+
+    `path_columns` is the config's key, which replaces the inference of those columns. `text_columns` hold
+    captions, even if these look like paths or numbers. `is_delimited` means CSV or TSV, whose cells are text.
+    """
 
     def __init__(
         self,
@@ -84,18 +89,19 @@ class TableLayout:
                     self._values[name].append(cell)
         self._captions = {*_CAPTION_COLUMNS, *text_columns}
         self.path_columns = self._checked(path_columns) or self._found_path_columns()
-        """The one that names the record comes first."""
+        """The columns that name files. The one that names the record comes first."""
         path_names = set(self.path_columns)
         others = [name for name in columns if name not in path_names]
         self.arrays = {name for name in others if any(map(_is_long_list, self._values[name]))}
+        """The columns of long lists, such as embeddings."""
         self.comma_decimals = {name for name in others if is_delimited and self._has_decimal_commas(name)}
         self.typed = sorted(name for name in others if is_delimited and self._is_typed(name))
-        """The columns of a delimited file that are numbers or switches in `json`."""
+        """The columns of a delimited file that are numbers or booleans in the `json` field."""
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
         self.file_fields: dict[str, tuple[str, int | None]] = {}
-        """For each field that is a file: its column, and its place if that holds lists."""
+        """Maps each field that is a file to its column, and to its position if the cells are lists."""
         self.main_column = next((name for name in self.path_columns if name in _MAIN_COLUMNS), None)
-        """Each row's file there is its `image` or its `video`, by its extension."""
+        """The column whose file is a row's `image` or its `video`, depending on the extension."""
         for column in self.path_columns:
             self._add_file_fields(column)
 
@@ -111,7 +117,7 @@ class TableLayout:
     def _found_path_columns(self) -> list[str]:
         found = sorted(name for name in self.columns if self._holds_paths(name))
         if found:
-            order = {name: place for place, name in reversed(list(enumerate(_NAMING_ORDER)))}
+            order = {name: position for position, name in reversed(list(enumerate(_NAMING_ORDER)))}
             return sorted(found, key=lambda name: order.get(name, len(order)))
         for name in self.columns:
             if self._mostly(name, lambda text: text.startswith(("http://", "https://"))):
@@ -133,7 +139,7 @@ class TableLayout:
         return self._mostly(column, holds_a_sample)
 
     def _texts(self, column: str) -> list[Any]:
-        """JSON and Parquet may have a blank text where a row has no file."""
+        """Return a column's values, with lists flattened. Blank text in JSON or Parquet is skipped."""
         items = (
             item for value in self._values[column] for item in (value if isinstance(value, list) else [value])
         )
@@ -144,7 +150,7 @@ class TableLayout:
         return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
 
     def _has_decimal_commas(self, column: str) -> bool:
-        """As a spreadsheet writes numbers in much of the world. 1,234 alone could be thousands."""
+        """Return whether the column has numbers such as 1,5. A value such as 1,234 alone could mean 1234."""
         values = self._values[column]
         if column in self._captions or not all(_COMMA_NUMBER.fullmatch(text) for text in values):
             return False
@@ -164,12 +170,12 @@ class TableLayout:
             return False
         if column in self.comma_decimals:
             return True
-        # Codes such as 007 and 120 share a column, and are all text.
+        # If one value has a leading zero, such as 007, the column holds codes, so 120 is text too.
         if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
             return False
         is_unseen = not self._values[column]
         return is_unseen or self._mostly(
-            column, lambda text: NUMBER.fullmatch(text) or text.lower() in SWITCHES
+            column, lambda text: NUMBER.fullmatch(text) or text.lower() in _BOOLEANS
         )
 
     def _kind(self, column: str) -> Kind:
@@ -181,6 +187,10 @@ class TableLayout:
         return Kind.IMAGE if is_image or column == self.path_columns[0] else Kind.BYTES
 
     def _add_file_fields(self, column: str) -> None:
+        """Offer a column's files as fields.
+
+        `mask_path` is also offered as `mask`, and a column of lists gives `name.0`, `name.1` and so on.
+        """
         kind = self._kind(column)
         short_name = match["field"] if (match := _NAMED_COLUMN.fullmatch(column)) else None
         if column == "file_names":
@@ -188,19 +198,19 @@ class TableLayout:
         elif column in _MAIN_COLUMNS:
             short_name = None
         lengths = [len(value) for value in self._values[column] if value and isinstance(value, list)]
-        for place in range(max(lengths)) if lengths else [None]:
-            ending = "" if place is None else f".{place}"
+        for position in range(max(lengths)) if lengths else [None]:
+            ending = "" if position is None else f".{position}"
             self.kinds[column + ending] = kind
-            self.file_fields[column + ending] = (column, place)
+            self.file_fields[column + ending] = (column, position)
             if short_name and short_name not in self._values:
-                # It counts as bytes, so that one column under two names is not ambiguous.
+                # The alias counts as bytes, so that the column does not look like two candidate images.
                 self.kinds.setdefault(short_name + ending, Kind.BYTES)
-                self.file_fields.setdefault(short_name + ending, (column, place))
+                self.file_fields.setdefault(short_name + ending, (column, position))
         if lengths and column == self.main_column:
             self.main_column = None
 
     def fields(self, needs: Needs, renamed: Mapping[str, str] | None = None) -> dict[str, str]:
-        """For each field, its name in `kinds`. One that is needed must be there, and not ambiguous."""
+        """Map each field to its key in `kinds`. A needed field must exist and must be unambiguous."""
         kinds = dict(self.kinds)
         by_extension = []
         if self.main_column and kinds[self.main_column] is not Kind.BYTES:
@@ -215,6 +225,7 @@ class TableLayout:
 
 
 def urls_refused(column: str) -> str:
+    """Return the text of an error, which indexes also store as the reason for leaving out a row."""
     return (
         f"the column {column!r:.60} holds URLs, which are not fetched; "
         "download the files first, as img2dataset does, and list their paths"
@@ -228,11 +239,8 @@ def _is_long_list(value: Any) -> bool:
 
 
 def typed_value(text: str) -> Any:
-    """A cell of a typed column."""
+    """Convert a cell of a column in `TableLayout.typed` to a number or a boolean, if it is one."""
     text = text.strip()
     if number := NUMBER.fullmatch(text):
         return float(text) if number[2] or number[3] else int(text)
-    return SWITCHES.get(text.lower(), text)
-
-
-Layout = TableLayout
+    return _BOOLEANS.get(text.lower(), text)

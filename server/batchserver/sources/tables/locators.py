@@ -1,20 +1,24 @@
-"""What the index keeps of a table's row, and the fields that come from it.
+"""Turns a table's row into a record's name and locator, and a locator back into fields.
 
-A locator enters fingerprints, so it is frozen. It has:
+A record is named by the row's first path. A locator enters the fingerprint, so its form is frozen:
 
-- `row`: the cells, with `typed` for the columns of a delimited file that hold numbers, and `arrays` apart;
-- `files`: the path and size of each file that the pipeline reads, by field;
-- `names`: the column behind a field that has another name, and `label` if that is not the cell's own text.
+- `row` has the cells by column.
+- `files` has the path and size of each file that the pipeline reads, by field.
+- `names` has the column behind each field whose name differs from that of its column.
+- `typed` lists the columns of a CSV or TSV file that are numbers or booleans in the `json` field.
+- `arrays`, if the table has columns of long lists, has the cells of those that the pipeline reads. Such
+  columns are left out of `row`.
+- `label`, if present, is the row's integer label.
 """
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
-from batchserver.core.records import Needs
+from batchserver.core.records import Needs, ScanReporter
 from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tables.rows import Row
@@ -22,37 +26,39 @@ from batchserver.sources.base import Found
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.tables.layout import BY_EXTENSION, URL, TableLayout, typed_value, urls_refused
+from batchserver.sources.tables.sizes import FileSizes
 
 MAX_PATH_CHARS = 4096
-# Pandas writes the labels of a column with a gap as 3.0, while 3.000 may be in thousands.
+# Pandas writes 3 as 3.0 if the column has empty cells. 3.000 is not accepted, since it may mean 3000.
 WHOLE_NUMBER = re.compile(r"\s*([-+]?[0-9]{1,18})(\.0{1,2})?\s*")
 _MAX_NAME_BYTES = 255
+# A character takes at most four bytes, so text up to these lengths need not be encoded to check its size.
 _SURELY_SHORT_CHARS = _MAX_NAME_BYTES // 4
 _SURELY_SHORT_TEXT = MAX_CAPTION_BYTES // 4
 
 Paths = tuple[str, dict[str, str]]
-"""The path that names a row (empty if it has none), and by field each path that the pipeline reads."""
+"""The path that names a row, which is empty if it has none, and the path of each field that is read."""
 
 
 class _FileField(NamedTuple):
     name: str
     column: str
-    place: int
-    """In the cell, if that is a list."""
+    position: int
+    """The path's index in the cell, if the cell is a list."""
     by_extension: bool
+    """Whether a row has this field only if its file is of the right kind, image or video."""
 
 
-class Locating:
-    """Turns rows of one layout into records, in two steps, between which their files are looked for.
-
-    The paths of thousands of rows wait for that. They are plain text, which the garbage collector passes
-    over; whole records would have it run all the time.
-    """
+class RowConverter:
+    """Turns rows that have the same layout into records."""
 
     def __init__(
         self, layout: TableLayout, fields: Mapping[str, str], needs: Needs, root: str, folder: str, table: str
     ) -> None:
-        """Paths start from the URL `root`. Names begin with `folder`, or without a path with `table`."""
+        """`fields` comes from `TableLayout.fields`, and `root` is the URL that paths are relative to.
+
+        A record's name begins with `folder`, or with `table`, the table's name, if its row has no path.
+        """
         self._layout = layout
         self._needs = needs
         self._root = f"{root.rstrip('/')}/"
@@ -66,8 +72,8 @@ class Locating:
             if column == BY_EXTENSION:
                 files.append(_FileField(field, str(layout.main_column), 0, by_extension=True))
             elif column in layout.file_fields:
-                path_column, place = layout.file_fields[column]
-                files.append(_FileField(field, path_column, place or 0, by_extension=False))
+                path_column, position = layout.file_fields[column]
+                files.append(_FileField(field, path_column, position or 0, by_extension=False))
             elif field != column:
                 self._names[field] = column
         self._files = [file for file in files if file.name in asked]
@@ -76,8 +82,23 @@ class Locating:
         self._needs_a_file = needs.missing(others) is not None
         self._asked_arrays = layout.arrays & asked
 
+    def records(
+        self, chunk: Sequence[tuple[int, Row]], file_sizes: FileSizes, report: ScanReporter
+    ) -> Iterator[Found]:
+        """Yield a record for each valid row. A missing file has the size None in the record's locator."""
+        # The files of the whole chunk are looked up at once. Until then only their paths are kept, because
+        # thousands of waiting records would make the garbage collector run all the time.
+        paths = {}
+        for number, row in chunk:
+            try:
+                paths[number] = self.paths(row)
+            except BadRecord as bad:
+                report(str(bad), f"{self._table}:{number}")
+        sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
+        return (self._record(row, paths[number], sizes) for number, row in chunk if number in paths)
+
     def paths(self, row: Row) -> Paths:
-        """Tidies the row. Raises `BadRecord` with the reason to leave it out."""
+        """Tidy the row in place and return its paths. Raises `BadRecord` with a reason to leave it out."""
         for column, cell in row.items():
             is_long = type(cell) is str and len(cell) > _SURELY_SHORT_TEXT and column != JSON_FIELD
             if is_long and len(cell_bytes(cell)) > MAX_CAPTION_BYTES:
@@ -96,9 +117,9 @@ class Locating:
             raise BadRecord(JUNK)
 
         by_field = {}
-        for field, column, place, by_extension in self._files:
-            is_first = column == first_column and place == 0
-            path = first_path if is_first else self._path(row, column, place)
+        for field, column, position, by_extension in self._files:
+            is_first = column == first_column and position == 0
+            path = first_path if is_first else self._path(row, column, position)
             if not path:
                 continue
             if not by_extension or path.lower().endswith(VIDEO_EXTENSIONS) == (field == "video"):
@@ -107,11 +128,12 @@ class Locating:
 
     def name(self, row: Row, first_path: str) -> str:
         if not first_path:
-            # Unlike its number, a row's content keeps it in one `portion` when other rows are deleted.
+            # Name the row by its content and not its number, so that deleting other rows does not move it
+            # to another `portion`.
             return f"{self._table}#{digest_of(row_json(dict(sorted(row.items()))).decode())[:16]}"
         return posixpath.join(self._folder, first_path) if self._folder else first_path
 
-    def found(self, row: Row, paths: Paths, sizes: Mapping[str, int | None]) -> Found:
+    def _record(self, row: Row, paths: Paths, sizes: Mapping[str, int | None]) -> Found:
         layout = self._layout
         first_path, by_field = paths
         name = self.name(row, first_path)
@@ -129,11 +151,11 @@ class Locating:
     def _sized_path(self, by_field: Mapping[str, str]) -> str | None:
         return next((by_field[field] for field in self._sized_fields if field in by_field), None)
 
-    def _path(self, row: Row, column: str, place: int) -> str | None:
-        """In one spelling, and relative to the root unless it is absolute."""
+    def _path(self, row: Row, column: str, position: int) -> str | None:
+        """Return a cell's path in normal form. It is relative to the root, unless it is absolute."""
         value = row.get(column)
         items = value if isinstance(value, list) else [value]
-        value = items[place] if place < len(items) else None
+        value = items[position] if position < len(items) else None
         if value is None or not (path := str(value).strip()):
             return None
         if "://" in path and URL.match(path):
@@ -164,7 +186,7 @@ def fields_of(locator: Mapping[str, Any]) -> list[str]:
 
 
 def cell_field(locator: Mapping[str, Any], field: str) -> bytes:
-    """A field that is no file."""
+    """Return a field that the locator holds itself: a cell, or else the whole row as `json`."""
     column = locator["names"].get(field, field)
     for cells in (locator["row"], locator.get("arrays", {})):
         if column in cells:
@@ -177,6 +199,6 @@ def metadata_of(name: str, locator: Mapping[str, Any], needs: Needs) -> dict[str
 
 
 def _typed_row(locator: Mapping[str, Any]) -> Row:
-    """Sorted, so that it does not depend on the order of the columns."""
+    """Return the row for the `json` field. It is sorted, so that the order of the columns has no effect."""
     row = dict(sorted(locator["row"].items()))
     return row | {column: typed_value(row[column]) for column in locator["typed"] if column in row}

@@ -1,17 +1,24 @@
-"""The sizes of the files that a table names, which also show that they are there."""
+"""Measures the files that a table or list names: whether they exist, their bytes, and their pixels."""
 
 import contextlib
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
 
+from batchserver.core.records import Needs
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.runtime.threads import map_in_threads
+from batchserver.formats.images.headers import probe_image
+from batchserver.sources.base import Found
 from batchserver.storage.base import CannotList, Store
 
-# In object storage, a folder with more of one call's files than this is listed: a request gives a thousand.
+# In object storage, one listing request returns a thousand sizes. So a folder is listed if more than this
+# many of its files are wanted at once.
 _FEW = 16
 _MANY_MISSING = 1000
+_STATED_SIZES_CHECKED = 64
 # On a file system, a thread takes many files at a time, since handing one over costs more than a `stat`.
 _FILES_A_TASK = 256
 
@@ -30,11 +37,11 @@ def sizes_now(store: Store, names: Collection[str]) -> dict[str, int | None]:
             with contextlib.suppress(CannotList):
                 listed = {info.name: info.size for info in store.list(folder, keep=wanted.__contains__)}
                 sizes |= {name: listed.get(name) for name in wanted}
-    return sizes | FileSizes(store).asked([name for name in names if name not in sizes])
+    return sizes | FileSizes(store).stat_each([name for name in names if name not in sizes])
 
 
 class FileSizes:
-    """For one scan."""
+    """Looks up the sizes of files. It caches the listings of folders, so use each instance for one scan."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -42,7 +49,7 @@ class FileSizes:
         self._listings: dict[str, dict[str, int] | None] = {}
 
     def of(self, names: Collection[str]) -> dict[str, int | None]:
-        """None for a file that is missing."""
+        """Return the size of each file, or None if it is missing."""
         sizes: dict[str, int | None] = {}
         if not self._is_local and self._store.can_list:
             counts = Counter(map(posixpath.dirname, names))
@@ -53,10 +60,10 @@ class FileSizes:
             for name in names:
                 if (listing := self._listings.get(posixpath.dirname(name))) and name in listing:
                     sizes[name] = listing[name]
-        return sizes | self.asked([name for name in names if name not in sizes])
+        return sizes | self.stat_each([name for name in names if name not in sizes])
 
-    def asked(self, names: Sequence[str]) -> dict[str, int | None]:
-        """Without listing any folder."""
+    def stat_each(self, names: Sequence[str]) -> dict[str, int | None]:
+        """Like `of`, but with one `stat` for each file, and no listing."""
         sizes: dict[str, int | None] = {}
         step = _FILES_A_TASK if self._is_local else 1
         for some in map_in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
@@ -71,3 +78,31 @@ class FileSizes:
     def _stat(self, names: Sequence[str]) -> dict[str, int | None]:
         note_activity()
         return {name: info.size if (info := self._store.stat(name)) else None for name in names}
+
+
+def measure_images(root: Store, needs: Needs, rows: list[Found]) -> None:
+    """Add the image's size to each row's metadata, opening only the images whose rows do not state it.
+
+    Many tools write `width` and `height` without applying the EXIF orientation. If a sample of the rows shows
+    that this table does, then every image is opened.
+    """
+    probe = partial(_probe, root, needs)
+    stated = [each for each in rows if "width" in each.metadata]
+    sample = stated[:: max(1, len(stated) // _STATED_SIZES_CHECKED)]
+    states_stored_sizes = any(
+        size.get("turned") and size["width"] == each.metadata["width"] != size["height"]
+        for each, size in zip(sample, list(map_in_threads(probe, sample)), strict=True)
+    )
+    if not states_stored_sizes:
+        rows = [each for each in rows if "width" not in each.metadata]
+    for each, size in zip(rows, map_in_threads(probe, rows), strict=True):
+        each.metadata.update(size)
+
+
+def _probe(root: Store, needs: Needs, found: Found) -> dict[str, Any]:
+    files = found.locator["files"]
+    paths = [files[field][0] for field in needs.sized_fields() if field in files]
+    if not paths:
+        return {}
+    with root.open(paths[0]) as file:
+        return probe_image(file) or {}

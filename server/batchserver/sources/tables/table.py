@@ -1,15 +1,16 @@
-"""A table whose rows name files: CSV, TSV, JSON lines, JSON or Parquet.
+"""The `table` source: CSV, TSV, JSON lines, JSON or Parquet files whose rows name other files.
 
-A part is one table. The index holds each row itself, so the table is never parsed while serving, and a
-snapshot keeps its captions and labels however the table is edited later. A scan holds a few thousand rows at
-a time, however long the table is.
+Each table is a part, and each row is a record. The index stores the row itself, so the table is never parsed
+while serving, and a snapshot keeps its captions and labels if the table is edited later.
+
+A scan takes a few thousand rows at a time, however long the table is. For each such chunk, `TableLayout` says
+which columns name files, `FileSizes` looks those files up, and `RowConverter` makes the records.
 """
 
 import contextlib
 import posixpath
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -17,11 +18,8 @@ import xxhash
 from pydantic import Field, field_validator
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.core.runtime.activity import note_activity
-from batchserver.core.runtime.threads import map_in_threads
-from batchserver.formats.images.headers import probe_image
 from batchserver.formats.tables.rows import (
     ABOVE_THE_HEADER,
     DELIMITED_SUFFIXES,
@@ -30,15 +28,16 @@ from batchserver.formats.tables.rows import (
     Row,
     TableFile,
 )
-from batchserver.sources.base import MISSING_FILE, Contents, Found, IndexEntry, Part
+from batchserver.sources.base import MISSING_FILE, Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
+from batchserver.sources.families import ListedSource
 from batchserver.sources.files.file_sets import check_file_set
 from batchserver.sources.files.patterns import Pattern, of_type
-from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.files.reader import FieldRequest, FileReader, read_fields
 from batchserver.sources.files.shard_files import FilePatterns
 from batchserver.sources.files.splits import SplitFiles
-from batchserver.sources.files.walking import read_files, require_folder
+from batchserver.sources.files.walking import require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
 from batchserver.sources.tables.layout import (
     NoPathColumn,
@@ -47,18 +46,17 @@ from batchserver.sources.tables.layout import (
     is_usual_path_column,
     spellings,
 )
-from batchserver.sources.tables.locators import WHOLE_NUMBER, Locating, cell_field, fields_of, metadata_of
-from batchserver.sources.tables.sizes import FileSizes, sizes_now
+from batchserver.sources.tables.locators import WHOLE_NUMBER, RowConverter, cell_field, fields_of, metadata_of
+from batchserver.sources.tables.sizes import FileSizes, measure_images, sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
 from batchserver.storage.named_files import full_name, refuse_hub_name
 
 _HASHED_AT_ONCE = 1 << 20
-_STATED_SIZES_CHECKED = 64
 
 
 class _Tables(SplitFiles):
-    """A folder stands for Hugging Face's metadata files in it."""
+    """The tables that `files` names. A folder means Hugging Face's `metadata.*` files at any depth in it."""
 
     def _patterns(self, strict: bool) -> list[Pattern]:
         patterns = []
@@ -70,7 +68,10 @@ class _Tables(SplitFiles):
         return patterns
 
     def with_digest(self, part: Part) -> Part:
-        """An edit may keep a file's size, and a copy or an image build its time. An ETag needs no help."""
+        """Add a digest of a local table's content to its stamp. In object storage, the ETag is enough.
+
+        An edit may keep the file's size, and copying it or building a container image may keep its time.
+        """
         store, path = self.locate(part)
         if store.local_path(path) is None:
             return part
@@ -82,19 +83,19 @@ class _Tables(SplitFiles):
         return Part(part.name, part.size, f"{part.stamp} {digest.hexdigest()}")
 
 
-class Table(LabelledSource):
+class Table(ListedSource, LabelledSource):
     stored_name: ClassVar[str] = "Table"
-    scan_rules: ClassVar[int] = 2
-    harmless_reasons: ClassVar[frozenset[str]] = frozenset({ABOVE_THE_HEADER, NOT_IN_CLASSES})
-    unreadable_file_reasons: ClassVar[frozenset[str]] = UNREADABLE_FILE_REASONS
-    scans_in_processes: ClassVar[bool] = True
-    # A scan sees the files, but a later start does not, and what they hold is in no fingerprint.
-    lists_unchecked_files: ClassVar[bool] = True
+    traits = SourceTraits(
+        scan_rules=2,
+        harmless_reasons={ABOVE_THE_HEADER, NOT_IN_CLASSES},
+        unreadable_file_reasons=UNREADABLE_FILE_REASONS,
+        scans_in_processes=True,
+    )
 
     files: FilePatterns
     """Files, globs, brace patterns or folders."""
     root: str | None = None
-    """Where paths start from; by default each table's own folder."""
+    """The folder that the paths in the tables are relative to. The default is each table's own folder."""
     path_columns: tuple[str, ...] = ()
     """The columns that name files, if their names and values do not show it."""
     split: str | None = None
@@ -119,7 +120,7 @@ class Table(LabelledSource):
         return {}
 
     def __getstate__(self) -> dict[Any, Any]:
-        """A source travels to the processes that scan it, and open stores cannot."""
+        """Drop the open stores, which cannot be pickled for the processes that scan."""
         state = super().__getstate__()
         return {**state, "__dict__": {**state["__dict__"], "_stores": {}}}
 
@@ -137,14 +138,14 @@ class Table(LabelledSource):
         return self._with_classes([tables.locations(), root, self.path_columns, tables.chosen_splits])
 
     def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
-        """The split of each table, chosen or not."""
+        """Return every table with the name of its split, including the splits that are not selected."""
         listed = self._tables.parts(known)
         tables = [part for part in listed if part.name.lower().endswith(TABLE_SUFFIXES)]
         for part in listed:
             is_other_metadata = tables and posixpath.basename(part.name).startswith("metadata.")
             if not part.name.lower().endswith(TABLE_SUFFIXES) and not is_other_metadata:
                 raise ConfigError(
-                    f"files: {self._tables.url(part)} is no table; "
+                    f"files: {self._tables.url(part)} is not a table; "
                     f"save it as one of {', '.join(TABLE_SUFFIXES)}"
                 )
         return {part: self._tables.split_of(part) for part in tables}
@@ -165,7 +166,10 @@ class Table(LabelledSource):
     def chunks(
         self, part: Part, needs: Needs, report: ScanReporter
     ) -> Iterator[tuple[TableLayout, list[tuple[int, Row]]]]:
-        """A table's numbered rows, some at a time, with what its columns are."""
+        """Yield a table's rows and their numbers in chunks, each with the layout of the columns.
+
+        Columns are renamed to the spelling that the config uses, so that `File Name` becomes `file_name`.
+        """
         store, path = self._tables.locate(part)
         url = store.url(path)
         conditions = (parse_condition(text).path for text in self.where)
@@ -198,7 +202,10 @@ class Table(LabelledSource):
             )
 
         def first_layout(columns: list[str], rows: list[Row]) -> tuple[TableLayout, list[Row]]:
-            """With the rows that it is judged from. A table may begin with thousands that have no file."""
+            """Return the layout, and the rows that it was inferred from.
+
+            If files are optional, the first chunk may name none, so later chunks are tried too.
+            """
             try:
                 return layout_of(columns, rows), rows
             except NoPathColumn:
@@ -221,53 +228,34 @@ class Table(LabelledSource):
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         root = self._root_of(part)
         file_sizes = FileSizes(root)
-        for layout, chunk in self.chunks(part, needs, report):
-            found: Iterable[Found] = self._found(part, layout, chunk, file_sizes, needs, report)
-            if needs.image_size:
-                found = list(found)
-                _measure_images(root, needs, found)
-            yield from found
-
-    def _found(
-        self,
-        part: Part,
-        layout: TableLayout,
-        chunk: list[tuple[int, Row]],
-        file_sizes: FileSizes,
-        needs: Needs,
-        report: ScanReporter,
-    ) -> Iterator[Found]:
-        """The rows whose files are all there."""
-        # Without `classes`, a column that `fields` makes the label is served as it is.
+        # Without `classes`, a column that `fields` maps to `cls` is served as it is, even if it is text.
         takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
-        locating = self._locating(part, layout, layout.fields(needs, self.fields), needs)
-        paths = {}
-        for number, row in chunk:
-            try:
-                paths[number] = locating.paths(row)
-            except BadRecord as bad:
-                report(str(bad), f"{part.name}:{number}")
-        sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
-        for number, row in chunk:
-            if number not in paths:
-                continue
-            found = locating.found(row, paths[number], sizes)
-            if takes_labels and not self._take_label(found, part, report):
-                continue
-            if _has_its_files(found, needs, report):
-                yield found
+        for layout, chunk in self.chunks(part, needs, report):
+            converter = self._converter(part, layout, layout.fields(needs, self.fields), needs)
+            records: Iterable[Found] = (
+                found
+                for found in converter.records(chunk, file_sizes, report)
+                if (not takes_labels or self._take_label(found, part, report))
+                and _has_its_files(found, needs, report)
+            )
+            if needs.image_size:
+                records = list(records)
+                measure_images(root, needs, records)
+            yield from records
 
-    def _locating(self, part: Part, layout: TableLayout, fields: Mapping[str, str], needs: Needs) -> Locating:
+    def _converter(
+        self, part: Part, layout: TableLayout, fields: Mapping[str, str], needs: Needs
+    ) -> RowConverter:
         # Tables in several folders may list the same paths, so a name begins with its table's folder.
         folder = "" if self.root else posixpath.dirname(part.name)
-        return Locating(layout, fields, needs, self._root_of(part).url(""), folder, part.name)
+        return RowConverter(layout, fields, needs, self._root_of(part).url(""), folder, part.name)
 
     @cached_property
     def _label_field(self) -> str:
         return self.fields.get("cls", "cls")
 
     def _take_label(self, found: Found, part: Part, report: ScanReporter) -> bool:
-        """Put the row's label into its locator. False if `classes` leaves the row out."""
+        """Put the row's label into its locator. Return False if `classes` leaves the row out."""
         locator = found.locator
         value = locator["row"].get(locator["names"].get(self._label_field, self._label_field))
         if value is None or isinstance(value, list | dict | bool):
@@ -298,21 +286,21 @@ class Table(LabelledSource):
 
     # Reading
 
-    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
-        for entry in entries:
-            for _, (path, _) in sorted(entry.locator["files"].items()):
-                yield self._root_of(entry.part), path
+    def sized_files(self, entry: IndexEntry) -> Any:  # OLD INTERFACE
+        return super().sized_files(entry)
 
-    def sized_files(self, entry: IndexEntry) -> Iterator[tuple[Store, str, int]]:
-        return ((self._root_of(entry.part), path, size) for path, size in entry.locator["files"].values())
+    def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
+        root = self._root_of(entry.part)
+        return [(root, path, size) for _, (path, size) in sorted(entry.locator["files"].items())]
 
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
         return sizes_now(self._root_of(part), names)
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
-        """Two tables over one root may even share their name, as train/rows.csv and val/rows.csv do.
+        """Select the entries of tables that `files` names, if those tables still list at least one of them.
 
-        So some record must still be listed, although the others may have been taken out since.
+        The part's name is not enough, because `train/rows.csv` and `val/rows.csv` are both named `rows.csv`.
+        Requiring every entry would be too strict, because rows may have been deleted since the snapshot.
         """
         own_parts = list(filter(self._tables.is_named, dict.fromkeys(entry.part for entry in entries)))
         names = {entry.name for entry in entries}
@@ -321,43 +309,35 @@ class Table(LabelledSource):
             yield is_listed and entry.part in own_parts
 
     def _listed_names(self, part: Part, needs: Needs) -> Iterator[str]:
-        """Of the rows that the table has today, as far as it can be read."""
+        """Yield the names of the records that the table lists now, as far as it can be read."""
         store, path = self._tables.locate(part)
         if store.stat(path) is None:
             return
         with contextlib.suppress(ConfigError):
             for layout, chunk in self.chunks(part, needs, ignore_report):
-                locating = self._locating(part, layout, {}, Needs())
+                converter = self._converter(part, layout, {}, Needs())
                 for _, row in chunk:
                     with contextlib.suppress(BadRecord):
-                        first_path, _ = locating.paths(row)
-                        yield locating.name(row, first_path)
+                        first_path, _ = converter.paths(row)
+                        yield converter.name(row, first_path)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         roots = {part: self._root_of(part) for part in {entry.part for entry in entries}}
+        readers = {root: FileReader(root) for root in roots.values()}
         records: list[Record | BadRecord] = []
-        # By root and by whether it is ranged, the (record, field, span) of each file to read.
-        reads: dict[tuple[Store, bool], list[tuple[Record, str, Span]]] = defaultdict(list)
-        for entry in entries:
+        requests: list[FieldRequest] = []
+        for position, entry in enumerate(entries):
             locator = entry.locator
-            fields: dict[str, bytes] = {}
-            record = Record(entry.name, fields, metadata_of(entry.name, locator, needs))
+            fields = {}
             for field in needs.wanted(fields_of(locator)):
                 if field in locator["files"]:
-                    path, size = locator["files"][field]
-                    span = Span(path, file_size=size)
-                    reads[roots[entry.part], field in needs.ranged].append((record, field, span))
+                    requests.append((position, field, readers[roots[entry.part]], locator["files"][field]))
                 elif field == self._label_field and "label" in locator:
                     fields[field] = cell_bytes(locator["label"])
                 else:
                     fields[field] = cell_field(locator, field)
-            records.append(record)
-        for (root, is_ranged), of_root in reads.items():
-            spans = [span for _, _, span in of_root]
-            read = read_ranged if is_ranged else read_files
-            contents: Sequence[bytes | RangedBytes] = read(root, spans)
-            for (record, field, _), content in zip(of_root, contents, strict=True):
-                record.put(field, content)
+            records.append(Record(entry.name, fields, metadata_of(entry.name, locator, needs)))
+        read_fields(records, requests, needs.ranged)
         return records
 
 
@@ -368,31 +348,3 @@ def _has_its_files(found: Found, needs: Needs, report: ScanReporter) -> bool:
             report(reason, path)
             return False
     return True
-
-
-def _measure_images(root: Store, needs: Needs, rows: list[Found]) -> None:
-    """Give each row its image's size. The `width` and `height` columns spare opening the image.
-
-    Many tools write the size as it is stored, which is not the upright size of a portrait photograph. If a
-    sample of the rows shows that, all of them are measured.
-    """
-    probe = partial(_probe, root, needs)
-    stated = [each for each in rows if "width" in each.metadata]
-    sample = stated[:: max(1, len(stated) // _STATED_SIZES_CHECKED)]
-    states_stored_sizes = any(
-        size.get("turned") and size["width"] == each.metadata["width"] != size["height"]
-        for each, size in zip(sample, list(map_in_threads(probe, sample)), strict=True)
-    )
-    if not states_stored_sizes:
-        rows = [each for each in rows if "width" not in each.metadata]
-    for each, size in zip(rows, map_in_threads(probe, rows), strict=True):
-        each.metadata.update(size)
-
-
-def _probe(root: Store, needs: Needs, found: Found) -> dict[str, Any]:
-    files = found.locator["files"]
-    paths = [files[field][0] for field in needs.sized_fields() if field in files]
-    if not paths:
-        return {}
-    with root.open(paths[0]) as file:
-        return probe_image(file) or {}

@@ -1,4 +1,4 @@
-"""Files under a root: in a folder on disk, in object storage or in a zip."""
+"""One interface, `Tree`, for the files under a folder on disk, in object storage or in a zip."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _ZIP_SUFFIX = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 
 
 def open_tree(location: str, key: str, options: Mapping[str, str]) -> Tree:
-    """`location` may lead into a zip, as `data.zip/train` does. `key` is the config's, for messages."""
+    """Open a folder, a zip, or a folder in a zip such as `data.zip/train`. Errors name the config's `key`."""
     location = full_name(location)
     for suffix in _ZIP_SUFFIX.finditer(location):
         archive = location[: suffix.end()]

@@ -1,82 +1,78 @@
-"""What every tree of files offers, wherever it lies.
+"""The interface to a tree of files, wherever it is stored.
 
-A tree is divided into *branches*: each folder at its top, and `TOP` for the files that lie in none. A
-*survey* of a branch is a JSON value that changes when its files do.
+A tree is divided into *branches*. Each folder directly under the root is a branch, with everything below it,
+and the files directly in the root are the branch `TOP`.
+
+A *survey* is a summary of a branch that is cheap to take and changes when the branch does. The `folder`
+source stores it in a part's stamp. How much a survey notices depends on the tree:
+
+- On disk, it has the times of the branch's folders, which show files being added, removed or renamed. For a
+  tree of up to `MAX_FILES_CHECKED_AT_STARTUP` files, it also has a digest of every file's times, which shows
+  edits in file.
+- In object storage, it has a digest of every object's name, size and ETag.
+- A zip has one survey for all its branches, with a digest of the zip's own size and stamp.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
-from batchserver.core.errors import BadRecord
-from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import MAX_RECORD_BYTES, TOO_LARGE, ScanReporter
 from batchserver.formats.junk import JUNK, is_junk
-from batchserver.sources.files.ranges import read_ranged
+from batchserver.sources.files.reader import FileReader, FileRef
 from batchserver.sources.files.sidecars import holds_a_sample
-from batchserver.sources.files.walking import HIDDEN, is_hidden, printable, read_files
-from batchserver.storage.base import Span, Store
+from batchserver.sources.files.walking import HIDDEN, is_hidden, printable
 
 TOP = "."
 EVERY_BRANCH = "**"
+"""Stands for the whole tree where a branch is expected."""
 
-FileRef = Sequence[Any]
-"""JSON-safe: a file's true name and its size, and whatever else its tree needs to read it."""
 TooLarge = Callable[[str, int], str | None]
-"""Given the name and size of a file that cannot be read whole, the reason to leave it out, if any."""
+"""Takes the name and size of a file over `MAX_RECORD_BYTES`, and returns any reason to leave it out."""
 
 
 class BranchSurvey(NamedTuple):
     has_samples: bool
+    """Whether the branch holds an image, video or array, and so can be a class."""
     file_count: int
     folder_times: dict[str, list[int]]
     digest: str = ""
 
 
-class Tree(ABC):
-    """Thread-safe."""
-
-    store: Store
+class Tree(FileReader, ABC):
+    """Lists and surveys files, in addition to reading them. It is thread-safe."""
 
     @abstractmethod
     def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
-        """Of each branch; a zip has `EVERY_BRANCH` alone. `known` spares unchanged folders a listing."""
+        """Survey each branch. `known` has earlier surveys, which can save listing an unchanged branch."""
 
     @abstractmethod
-    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]: ...
+    def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
+        """Yield each file of the branch with its path under the root, in any order."""
 
     def files(
         self, branch: str, report: ScanReporter, too_large: TooLarge = lambda name, size: TOO_LARGE
     ) -> dict[str, FileRef]:
-        """By their names from the root, without what can be no data."""
+        """Return a branch's files by path. Junk, hidden and oversized files are reported and left out."""
         files = {}
-        for name, place in self._listed(branch, report):
+        for name, file in self._listed(branch, report):
             if is_junk(name):
                 report(JUNK, printable(name))
             elif is_hidden(name):
                 report(HIDDEN, printable(name))
-            elif place[1] > MAX_RECORD_BYTES and (reason := too_large(name, place[1])):
+            elif file[1] > MAX_RECORD_BYTES and (reason := too_large(name, file[1])):
                 report(reason, printable(name))
             else:
-                files[name] = place
+                files[name] = file
         return files
 
-    def has(self, place: FileRef) -> bool:
-        """Whether a file that can be read lies under this tree's root."""
+    def contains(self, file: FileRef) -> bool:
+        """Return whether a readable file lies under this tree's root. Only a zip can read others."""
         return True
 
-    def file_of(self, place: FileRef) -> str:
-        """The file of `store` that holds it."""
-        return str(place[0])
-
-    def open(self, place: FileRef) -> BinaryIO:
-        return self.store.open(place[0])
-
-    def read(self, places: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
-        return read_files(self.store, [Span(place[0], file_size=place[1]) for place in places])
-
-    def read_ranged(self, places: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
-        return read_ranged(self.store, [Span(place[0], file_size=place[1]) for place in places])
+    def name_in_store(self, file: FileRef) -> str:
+        """Return the name in `store` of the file itself, or of the zip that holds it."""
+        return str(file[0])
 
 
 def branch_of(name: str) -> str:
@@ -86,6 +82,3 @@ def branch_of(name: str) -> str:
 
 def has_samples(names: Iterable[str]) -> bool:
     return any(holds_a_sample(name) and not is_hidden(name) and not is_junk(name) for name in names)
-
-
-Place = FileRef

@@ -7,23 +7,19 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import ScanReporter
 from batchserver.formats.junk import is_junk
+from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.walking import is_hidden
 from batchserver.sources.folders.trees.base import (
     EVERY_BRANCH,
     TOP,
     BranchSurvey,
-    FileRef,
     Tree,
     branch_of,
     has_samples,
 )
-from batchserver.storage.base import Store
 
 
 class BucketTree(Tree):
-    def __init__(self, store: Store) -> None:
-        self.store = store
-
     def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         branches: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict, {TOP: {}})
         for info in self.store.list(recursive=True):
@@ -39,6 +35,6 @@ class BucketTree(Tree):
     def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         folder = "" if branch in (TOP, EVERY_BRANCH) else branch
         for info in self.store.list(folder, recursive=branch != TOP):
-            # Consoles mark a folder with an empty object of its name.
+            # Skip the empty objects with which web consoles represent folders.
             if info.size or "." in info.name.rpartition("/")[2]:
                 yield info.name, (info.name, info.size)

@@ -7,7 +7,9 @@ from batchserver.core.digests import digest_of
 from batchserver.core.records import ScanReporter, ignore_report
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.formats.junk import is_junk
+from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.walking import (
+    LISTING_THREADS,
     is_folder,
     is_hidden,
     list_folder,
@@ -15,28 +17,24 @@ from batchserver.sources.files.walking import (
     regular_size,
     require_folder,
     settled_times,
+    times_unchanged,
     walk,
 )
-from batchserver.sources.folders.trees.base import (
-    EVERY_BRANCH,
-    TOP,
-    BranchSurvey,
-    FileRef,
-    Tree,
-    has_samples,
-)
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, BranchSurvey, Tree, has_samples
 from batchserver.storage import open_store
 
 MAX_FILES_CHECKED_AT_STARTUP = 100_000
-"""A file that is edited in place leaves its folder's times alone, so a small tree has each file checked."""
-_LISTING_THREADS = 16
+"""Startup calls `stat` on every file of a dataset that has at most this many.
+
+That is the only way to notice a file that was edited in place, but it is too slow for a larger dataset.
+"""
 
 
 class DiskTree(Tree):
     def __init__(self, path: str, key: str) -> None:
+        super().__init__(open_store(path))
         self._path = path
         self._key = key
-        self.store = open_store(path)
 
     def _branches(self) -> list[str]:
         entries = list_folder(require_folder(self._path, self._key))
@@ -46,7 +44,7 @@ class DiskTree(Tree):
     def _entries(
         self, branch: str, report: ScanReporter
     ) -> tuple[dict[str, list[int]], dict[str, os.DirEntry[str]]]:
-        """The times of a branch's folders, and its files by name."""
+        """Return the times of a branch's folders, and its files by path. A missing branch is empty."""
         if branch == TOP:
             times = settled_times(self._path)
             return {TOP: times}, {each.name: each for each in list_folder(self._path) if not is_folder(each)}
@@ -60,7 +58,7 @@ class DiskTree(Tree):
         branches = self._branches()
 
         def for_each_branch(update: Callable[[str], BranchSurvey]) -> dict[str, BranchSurvey]:
-            return dict(zip(branches, map_in_threads(update, branches, _LISTING_THREADS), strict=True))
+            return dict(zip(branches, map_in_threads(update, branches, LISTING_THREADS), strict=True))
 
         surveys = for_each_branch(lambda branch: self._survey_folders(branch, known.get(branch)))
         if sum(survey.file_count for survey in surveys.values()) > MAX_FILES_CHECKED_AT_STARTUP:
@@ -68,10 +66,8 @@ class DiskTree(Tree):
         return for_each_branch(lambda branch: self._with_digest(branch, surveys[branch]))
 
     def _survey_folders(self, branch: str, known: BranchSurvey | None) -> BranchSurvey:
-        if known:
-            stamped = known.folder_times.items()
-            if all(settled_times(self.store.url(folder)) == times for folder, times in stamped):
-                return known._replace(digest="")
+        if known and times_unchanged(self._path, known.folder_times):
+            return known._replace(digest="")
         folder_times, files = self._entries(branch, ignore_report)
         return BranchSurvey(has_samples(files), len(files), folder_times)
 

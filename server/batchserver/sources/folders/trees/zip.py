@@ -1,4 +1,4 @@
-"""A tree in a zip, which is read in place."""
+"""A tree in a zip, which is read in file."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +11,8 @@ from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import ScanReporter
 from batchserver.formats.archives import zip as zips
 from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
-from batchserver.sources.folders.trees.base import (
-    EVERY_BRANCH,
-    BranchSurvey,
-    FileRef,
-    Tree,
-)
+from batchserver.sources.files.reader import FileRef
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, BranchSurvey, Tree
 from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
 from batchserver.sources.webdataset.reading import (
     MAX_GUNZIPPED_BYTES_A_BATCH,
@@ -32,10 +28,15 @@ _HEADER_READ_BYTES = 32 << 10
 
 
 class ZipTree(Tree):
-    """A place is a `zips.ZipMember`. The zip's own size is not checked, since members may be added to it."""
+    """A `FileRef` of this tree is a `ZipMember`.
+
+    A read checks the member's header and CRC, but not the size of the zip, so members may be appended to a
+    zip that is being served.
+    """
 
     def __init__(self, archive: str, folder: str, key: str, options: Mapping[str, str]) -> None:
-        self.store, self._name = open_folder_of(archive, options)
+        store, self._name = open_folder_of(archive, options)
+        super().__init__(store)
         self._url = self.store.url(self._name)
         self._prefix = f"{folder}/" if folder else ""
         self._key = key
@@ -65,14 +66,15 @@ class ZipTree(Tree):
             else:
                 yield name, member
 
-    def has(self, place: FileRef) -> bool:
-        return str(place[0]).startswith(self._prefix)
+    def contains(self, file: FileRef) -> bool:
+        return str(file[0]).startswith(self._prefix)
 
-    def file_of(self, place: FileRef) -> str:
+    def name_in_store(self, file: FileRef) -> str:
         return self._name
 
-    def open(self, place: FileRef) -> BinaryIO:
-        member = zips.ZipMember(*place)
+    def open(self, file: FileRef) -> BinaryIO:
+        """Open a member to read its header. A damaged member appears empty."""
+        member = zips.ZipMember(*file)
         if member.is_deflated or member.size <= _HEADER_READ_BYTES:
             [data] = self.read([member])
             return io.BytesIO(data if isinstance(data, bytes) else b"")
@@ -84,8 +86,8 @@ class ZipTree(Tree):
         size = min(member.size, max(0, member.end - start))
         return io.BufferedReader(_Slice(self.store, self._name, start, size), _HEADER_READ_BYTES)
 
-    def read(self, places: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
-        members = [zips.ZipMember(*place) for place in places]
+    def read(self, files: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
+        members = [zips.ZipMember(*file) for file in files]
         self._limit_inflation(members)
         runs = self._runs(members)
         spans = [Span(self._name, run[0].start, run[-1].end - run[0].start) for run in runs]
@@ -96,9 +98,9 @@ class ZipTree(Tree):
                 contents[member] = self._content(member, stored)
         return [contents[member] for member in members]
 
-    def read_ranged(self, places: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
-        """A member that is read by range cannot be held to its CRC."""
-        members = [zips.ZipMember(*place) for place in places]
+    def read_ranged(self, files: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
+        """Only large uncompressed members are left in storage. Their CRC cannot be checked."""
+        members = [zips.ZipMember(*file) for file in files]
         large = [
             each
             for each in members
@@ -121,7 +123,7 @@ class ZipTree(Tree):
         return changed_file(self._url, f"has changed: {member.name} is not as it was indexed")
 
     def _limit_inflation(self, members: Sequence[zips.ZipMember]) -> None:
-        """As for a tar's .gz fields, only what is far beyond an ordinary ratio counts."""
+        """Guard against zip bombs. Only the bytes beyond an ordinary compression ratio count."""
         excess = sum(max(0, member.size - ORDINARY_RATIO * member.packed_size) for member in members)
         if excess > MAX_GUNZIPPED_BYTES_A_BATCH:
             raise BuildFailed(
@@ -130,7 +132,7 @@ class ZipTree(Tree):
             )
 
     def _runs(self, members: Sequence[zips.ZipMember]) -> list[list[zips.ZipMember]]:
-        """Members that lie close enough together to be fetched in one read."""
+        """Group the members into runs that lie close enough together to be fetched in one read."""
         joining = ON_DISK if self.store.local_path("") else OVER_NETWORK
         runs: list[list[zips.ZipMember]] = []
         for member in sorted(set(members), key=lambda member: member.start):
@@ -149,10 +151,12 @@ class ZipTree(Tree):
         except zips.NotTheMember:
             raise self._changed(member) from None
         except BadRecord as bad:
-            return BadRecord(str(bad))  # Its traceback would keep the bytes.
+            return BadRecord(str(bad))  # The original's traceback would keep the bytes in memory.
 
 
 class _Slice(SeekableReader):
+    """A range of a stored file, as a file of its own."""
+
     def __init__(self, store: Store, name: str, start: int, size: int) -> None:
         super().__init__(size)
         self._store = store
