@@ -303,10 +303,6 @@ def _scalar(dtype: Any, raw: bytes) -> Any:
     return np.frombuffer(raw, dtype)[0]
 
 
-def _latin1(text: str, _encoding: str) -> bytes:
-    return text.encode("latin-1")
-
-
 def _sequence(items: Any) -> Any:
     """Require a list or tuple.
 
@@ -324,7 +320,7 @@ _ALLOWED: dict[str, Any] = {
     "builtins.complex": complex,
     "builtins.bytes": lambda: b"",
     "builtins.bytearray": lambda raw=b"": bytearray(memoryview(raw)),
-    "_codecs.encode": _latin1,
+    "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
     "collections.OrderedDict": lambda pairs=(): collections.OrderedDict(map(_sequence, _sequence(pairs))),
     "numpy.dtype": _dtype,
     "numpy.ndarray": None,  # Valid pickles only pass it to `_reconstruct`.

@@ -70,9 +70,8 @@ class ObstoreFailure:
     @property
     def unlistable_key(self) -> str | None:
         """The object key that made a listing fail because obstore rejects it as a path, such as `a//b`."""
-        return self._find(r'"([^\n]*?)" contained empty path segment') or self._find(
-            r'Error parsing Path "([^\n]*?)": '
-        )
+        with_empty_segment = self._find(r'"([^\n]*?)" contained empty path segment')
+        return with_empty_segment or self._find(r'Error parsing Path "([^\n]*?)": ')
 
     def explain(self, options: Iterable[tuple[str, str]]) -> str:
         """Describe the cause in a few words, without any of the values in `options`."""

@@ -22,16 +22,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from batchserver.core.errors import BadRecord
-from batchserver.formats.videos import webp
+from batchserver.formats.videos import probing, webp
 from batchserver.formats.videos.demuxing import VideoFile, require_av
-from batchserver.formats.videos.probing import (
-    MAX_FRAME_PIXELS,
-    is_shown,
-    open_decoder,
-    packets_of,
-    probe_video,
-    rule_out_lack_of_memory,
-)
+from batchserver.formats.videos.probing import is_shown, open_decoder, packets_of, probe_video
 from batchserver.formats.videos.timeline import Timeline
 from batchserver.imaging.picture import Box
 from batchserver.video.deinterlacing import deinterlaced, needs_deinterlacing, with_neighbours
@@ -92,11 +85,11 @@ class EncodedVideo:
                         planes = planes.cropped(Box(*crop))
                     yield from itertools.repeat(planes.turned(self.probe["orientation"]), repeats[index])
         except BadRecord:
-            rule_out_lack_of_memory(*self.probe["stored"])
+            probing.rule_out_lack_of_memory(*self.probe["stored"])
             raise
 
     def _decode_webp(self, frames: np.ndarray) -> Generator[Planes, None, None]:
-        for pixels in webp.decode_frames(self._file, frames.tolist(), MAX_FRAME_PIXELS):
+        for pixels in webp.decode_frames(self._file, frames.tolist(), probing.MAX_FRAME_PIXELS):
             self._check_size(pixels.shape[1], pixels.shape[0])
             yield planes_of_rgba(pixels, self._display)
 

@@ -174,9 +174,8 @@ def _tone_mapped(frame: Any, samples: _Samples) -> Planes:
     matrix = _matrix(frame, as_stored=False) if samples.is_yuv else None
     to_rgb = colour.signal_weights(matrix, _is_full_range(frame, samples), samples.bits)
     planes = samples.planes * (3 // len(samples.planes))
-    return Planes.of_rgb(
-        tone_mapping.mapped(planes, samples.subsampling, to_rgb, frame.color_trc, frame.color_primaries)
-    )
+    rgb = tone_mapping.mapped(planes, samples.subsampling, to_rgb, frame.color_trc, frame.color_primaries)
+    return Planes.of_rgb(rgb)
 
 
 def _flattened(planes: Planes, alpha: np.ndarray, display: Display) -> Planes:

@@ -34,9 +34,8 @@ class _PlanesView:
         return self.size != (self.source.width, self.source.height)
 
     def cropped(self, box: Box) -> "_PlanesView":
-        return replace(
-            self, shown=box._replace(left=self.shown.left + box.left, top=self.shown.top + box.top)
-        )
+        shown = box._replace(left=self.shown.left + box.left, top=self.shown.top + box.top)
+        return replace(self, shown=shown)
 
     def write(self, out: np.ndarray) -> None:
         planes = self.planes.planes

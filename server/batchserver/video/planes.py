@@ -43,9 +43,8 @@ class Plane(NamedTuple):
         """Crop to `source`, resize to `size`, and return the part `box`, with one sample for each pixel."""
         if source.left % self.across or source.top % self.down:
             # The crop starts in the middle of a sample, so expand the plane to full resolution first.
-            return Plane(self.expanded(source)).resized(
-                source._replace(left=0, top=0), size, filter, box, exact
-            )
+            expanded = Plane(self.expanded(source))
+            return expanded.resized(source._replace(left=0, top=0), size, filter, box, exact)
 
         needed, passes = _resize_passes(self.across, self.down, source, size, filter, box, exact)
         samples = needed.cut(self.samples)

@@ -101,9 +101,8 @@ def _header_from_pillow(image: Image.Image) -> ImageHeader:
     profile = image.info.get("icc_profile")
     if not profile or not isinstance(profile, bytes):
         profile = None
-    return ImageHeader(
-        width, height, image.mode, orientation, _has_alpha(image), profile, decoder_orientation
-    )
+    has_alpha = _has_alpha(image)
+    return ImageHeader(width, height, image.mode, orientation, has_alpha, profile, decoder_orientation)
 
 
 def _has_alpha(image: Image.Image) -> bool:

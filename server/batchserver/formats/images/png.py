@@ -32,14 +32,11 @@ class _PngChunk(NamedTuple):
     kind: bytes
     start: int
     length: int
-
-    @property
-    def content_start(self) -> int:
-        return self.start + _CHUNK_HEADER.size
+    """The length of the content, without the header and the checksum."""
 
     @property
     def end(self) -> int:
-        return self.content_start + self.length + _CHECKSUM_BYTES
+        return self.start + _CHUNK_HEADER.size + self.length + _CHECKSUM_BYTES
 
 
 class PngChunks:
@@ -69,9 +66,9 @@ class PngChunks:
         """Return the ICC profile and any metadata that may hold an orientation, as in `Image.info`."""
         parser = PngImagePlugin.PngStream(self._file)
         for chunk in self._metadata.values():
-            self._file.seek(chunk.content_start)
+            content_start = self._file.seek(chunk.start + _CHUNK_HEADER.size)
             try:
-                parser.call(chunk.kind, chunk.content_start, chunk.length)
+                parser.call(chunk.kind, content_start, chunk.length)
             except Exception as error:
                 raise_unless_damage(error)
         return parser.im_info
@@ -124,16 +121,14 @@ class PngChunks:
         if len(header) < _CHUNK_HEADER.size:
             return None
         length, kind = _CHUNK_HEADER.unpack(header)
-        if not PngImagePlugin.is_cid(kind):
-            return None
-        return _PngChunk(kind, start, length)
+        return _PngChunk(kind, start, length) if PngImagePlugin.is_cid(kind) else None
 
     def _note_metadata(self, chunk: _PngChunk) -> None:
         """Remember a chunk if it has metadata that matters. As in Pillow, the last chunk of a kind wins."""
         if chunk.kind in (b"iCCP", b"eXIf"):
             self._metadata[chunk.kind] = chunk
         elif chunk.kind in _TEXT_KINDS:
-            self._file.seek(chunk.content_start)
+            self._file.seek(chunk.start + _CHUNK_HEADER.size)
             keyword = self._file.read(min(chunk.length, 32)).partition(b"\0")[0]
             if keyword in _ORIENTATION_KEYWORDS:
                 self._metadata[keyword] = chunk

@@ -122,40 +122,33 @@ class ColumnChunk:
     def places(self, item: int = 0) -> list[ValueLocation | None]:
         """Return the location of each row's value, or None for a null.
 
-        In a list, locate the element `item`.
+        In a column of lists, the value is the list's element number `item`.
         """
-        opened = [
-            _LazyPage(self._file, start, page, self._heads[start], self._level_sections)
-            for start, page in self._pages()
-        ]
-        data_pages = [page for page in opened if not page.header.is_dictionary]
+        all_pages = self._pages()
+        data_pages = [page for page in all_pages if not page.header.is_dictionary]
         if not data_pages:
             raise Unsupported
         is_present = [self._presence(page) for page in data_pages]
-        value_counts = {page: int(mask.sum()) for page, mask in zip(data_pages, is_present, strict=True)}
-        plain_counts = {
-            page: value_counts.get(page, page.header.entry_count)
-            for page in opened
-            if not page.header.has_indices
-        }
-        plain = self._plain_places(plain_counts)
+        for page, mask in zip(data_pages, is_present, strict=True):
+            page.value_count = int(mask.sum())
+        self._locate_plain_values([page for page in all_pages if not page.header.has_indices])
 
         values: list[ValueLocation] = []
         for page in data_pages:
             if not page.header.has_indices:
-                values += plain[page]
-            elif opened[0].header.is_dictionary:
-                values += self._dictionary_values(page, value_counts[page], plain[opened[0]])
+                values += page.locations
+            elif all_pages[0].header.is_dictionary:
+                values += page.look_up(all_pages[0].locations)
             else:
                 raise ParquetDamage("a page points into a dictionary that is not there")
         remaining = iter(values)
         entries = [next(remaining) if present else None for present in np.concatenate(is_present).tolist()]
         return self._list_items(data_pages, entries, item) if self._leaf.max_repetition else entries
 
-    def _pages(self) -> list[tuple[int, PageHeader]]:
-        """Return the offset and header of each page."""
+    def _pages(self) -> list["_LazyPage"]:
+        """Read the header of each page."""
         self._fetch_indexed_heads()
-        found: list[tuple[int, PageHeader]] = []
+        found: list[_LazyPage] = []
         start = self._start
         entries_left = self._entry_count
         while entries_left > 0:
@@ -164,7 +157,7 @@ class ColumnChunk:
                 raise Unsupported  # Some old writers understated a chunk's length. pyarrow corrects for them.
             if page.is_dictionary and (found or page.entry_count > _MAX_ENTRIES):
                 raise ParquetDamage("a dictionary page is out of place, or too long")
-            found.append((start, page))
+            found.append(_LazyPage(self._file, start, page, self._heads[start]))
             start += page.length
             if not page.is_dictionary:
                 entries_left -= page.entry_count
@@ -210,19 +203,6 @@ class ColumnChunk:
         highest = self._leaf.max_definition
         return np.equal(page.levels(page.sections().definition, highest), highest)
 
-    def _dictionary_values(
-        self, page: "_LazyPage", count: int, dictionary: Sequence[ValueLocation]
-    ) -> list[ValueLocation]:
-        """Return the locations of the `count` dictionary values that the page's indices point to."""
-        if count == 0:
-            return []
-        reader = ThriftReader(page.body(slice(page.sections().values_start, page.header.full_length)))
-        width = reader.byte()
-        indices = pages.read_rle_integers(reader.rest(), width, count)
-        if indices.max() >= len(dictionary):
-            raise ParquetDamage("a page points past the end of its dictionary")
-        return [dictionary[index] for index in indices.tolist()]
-
     def _list_items(
         self, data_pages: Sequence["_LazyPage"], entries: Sequence[ValueLocation | None], item: int
     ) -> list[ValueLocation | None]:
@@ -234,46 +214,39 @@ class ColumnChunk:
         starts = np.flatnonzero(np.concatenate(levels) == 0).tolist()
         if len(starts) != self._row_count or starts[:1] != [0]:
             raise ParquetDamage("a column has another length than its row group")
-        ends = [*starts[1:], len(entries)]
-        return [
-            entries[start + item] if start + item < end else None
-            for start, end in zip(starts, ends, strict=True)
-        ]
+        rows = pairwise([*starts, len(entries)])
+        return [entries[start + item] if start + item < end else None for start, end in rows]
 
-    def _plain_places(self, counts: dict["_LazyPage", int]) -> dict["_LazyPage", Sequence[ValueLocation]]:
-        """Return the locations of the values in each of these plain pages, given each page's value count."""
-        places: dict[_LazyPage, Sequence[ValueLocation]] = {}
+    def _locate_plain_values(self, plain_pages: Sequence["_LazyPage"]) -> None:
+        """Set the `locations` of each page."""
         bounds: dict[_LazyPage, list[int]] = {}
-        for page, count in counts.items():
-            header = page.header
+        for page in plain_pages:
+            header, count = page.header, page.value_count
             if count * LENGTH.size > header.full_length:
                 raise ParquetDamage("a page does not hold as many values as it should")
             if header.codec is not Codec.NONE:
                 whole = (page.start, header.length, int(header.codec), self._level_sections, count)
-                places[page] = [InPage(*whole, number) for number in range(count)]
+                page.locations = [InPage(*whole, number) for number in range(count)]
                 continue
             values_start = page.sections().values_start
             if self._is_cheaper_whole(header, count):
                 bounds[page] = pages.value_bounds(page.whole_body(), values_start, count)
             else:
                 bounds[page] = [values_start]
-        self._walk_length_prefixes(bounds, counts)
+        self._walk_length_prefixes(bounds)
         for page, found in bounds.items():
             pages.check_filled(found[-1], page.header.full_length)
-            places[page] = [InRange(page.body_start + start, end - start) for start, end in pairwise(found)]
-        return places
+            page.locations = [InRange(page.body_start + start, end - start) for start, end in pairwise(found)]
 
     def _is_cheaper_whole(self, page: PageHeader, count: int) -> bool:
         if self._file.is_remote:
             return count > _MAX_ROUND_TRIPS or page.full_length < count * _SMALL_VALUE_OVER_NETWORK
         return page.full_length < count * _SMALL_VALUE_ON_DISK
 
-    def _walk_length_prefixes(
-        self, bounds: dict["_LazyPage", list[int]], counts: dict["_LazyPage", int]
-    ) -> None:
+    def _walk_length_prefixes(self, bounds: dict["_LazyPage", list[int]]) -> None:
         """Extend each page's `bounds` to all its values. Each round reads one length from every page."""
         unfinished = list(bounds)
-        while unfinished := [page for page in unfinished if len(bounds[page]) <= counts[page]]:
+        while unfinished := [page for page in unfinished if len(bounds[page]) <= page.value_count]:
             ranges = [(page.body_start + bounds[page][-1], LENGTH.size) for page in unfinished]
             if any(start + length > self._file.size for start, length in ranges):
                 raise ParquetDamage("a value runs past the end of its page")
@@ -284,20 +257,32 @@ class ColumnChunk:
 class _LazyPage:
     """A page whose body is read only as far as it is needed."""
 
-    def __init__(
-        self, file: RangedFile, start: int, header: PageHeader, head: bytes, level_sections: int
-    ) -> None:
+    def __init__(self, file: RangedFile, start: int, header: PageHeader, head: bytes) -> None:
         self.start = start
         self.header = header
         self.body_start = start + header.header_length
+        self.value_count = header.entry_count
+        """The number of values. For a data page, `ColumnChunk.places` lowers it to leave out the nulls."""
+        self.locations: Sequence[ValueLocation] = ()
+        """For a plain page, the location of each value, once `ColumnChunk.places` has found them."""
         self._file = file
+        self._head = head
         self._body_prefix: Bytes = b""
         """The start of the decompressed body, as far as it has been read."""
-        self._head = head
-        self._level_sections = level_sections
+
+    def look_up(self, dictionary: Sequence[ValueLocation]) -> list[ValueLocation]:
+        """Return the locations of the dictionary's values that this page's indices point to."""
+        if self.value_count == 0:
+            return []
+        reader = ThriftReader(self.body(slice(self.sections().values_start, self.header.full_length)))
+        width = reader.byte()
+        indices = pages.read_rle_integers(reader.rest(), width, self.value_count)
+        if indices.max() >= len(dictionary):
+            raise ParquetDamage("a page points past the end of its dictionary")
+        return [dictionary[index] for index in indices.tolist()]
 
     def sections(self) -> pages.PageSections:
-        return pages.sections(self.header, self._level_sections, self.body)
+        return pages.sections(self.header, self.body)
 
     def levels(self, section: slice, highest: int) -> np.ndarray:
         levels = pages.read_rle_integers(self.body(section), highest.bit_length(), self.header.entry_count)
@@ -314,13 +299,11 @@ class _LazyPage:
         end = min(section.stop, header.full_length)
         if len(self._body_prefix) >= end:
             return self._body_prefix[section]
-        is_uncompressed = header.codec is Codec.NONE or end <= sum(header.level_lengths or ())
-        if is_uncompressed:
-            self._body_prefix = self._stored(end)
+        if header.codec is Codec.NONE or end <= sum(header.level_lengths or ()):
+            self._body_prefix = self._stored(end)  # This part is not compressed.
         else:
-            whole = self.whole_body()
             # Keep only the start. Otherwise the whole chunk would end up in memory.
-            self._body_prefix = bytes(whole[: max(end, _KEPT_BYTES)])
+            self._body_prefix = bytes(self.whole_body()[: max(end, _KEPT_BYTES)])
         return self._body_prefix[section]
 
     def _stored(self, length: int) -> bytes:

@@ -71,6 +71,8 @@ class PageHeader(NamedTuple):
     is_dictionary: bool
     has_indices: bool
     """Whether the values are indices into the dictionary page, rather than plain values."""
+    level_sections: int
+    """The column's sections of levels: 0 if it is required, 1 if it is nullable, and 2 if it holds lists."""
     level_lengths: tuple[int, int] | None
     """The lengths of the repetition and definition levels, or None if they are stored in the body."""
 
@@ -80,10 +82,7 @@ class PageHeader(NamedTuple):
 
 
 def read_page_header(data: Bytes, codec: Codec, level_sections: int) -> PageHeader:
-    """Parse the page header at the start of `data`.
-
-    `level_sections` is 0 for a required column, 1 for a nullable column, and 2 for a column of lists.
-    """
+    """Parse the page header at the start of `data`. `codec` and `level_sections` are the column's."""
     reader = ThriftReader(data)
     header = reader.struct()
     kind = header.size(1)
@@ -129,6 +128,7 @@ def read_page_header(data: Bytes, codec: Codec, level_sections: int) -> PageHead
         entry_count=details.size(1),
         is_dictionary=kind == _DICTIONARY_PAGE,
         has_indices=has_indices,
+        level_sections=level_sections,
         level_lengths=level_lengths,
     )
 
@@ -185,15 +185,15 @@ class PageSections(NamedTuple):
     values_start: int
 
 
-def sections(page: PageHeader, level_sections: int, body_slice: Callable[[slice], Bytes]) -> PageSections:
+def sections(page: PageHeader, body_slice: Callable[[slice], Bytes]) -> PageSections:
     """Locate the page's sections. `body_slice` returns a slice of the decompressed body."""
     if page.level_lengths is not None:
         middle = page.level_lengths[0]
         end = sum(page.level_lengths)
         return PageSections(slice(0, middle), slice(middle, end), end)
-    found = [slice(0, 0)] * (2 - level_sections)
+    found = [slice(0, 0)] * (2 - page.level_sections)
     end = 0
-    for _ in range(level_sections):
+    for _ in range(page.level_sections):
         start = end + LENGTH.size
         end = value_end(body_slice(slice(end, start)), end, page.full_length)
         found.append(slice(start, end))
@@ -243,7 +243,7 @@ class PlainPage:
         if page is None or page.has_indices or page.length != len(data):
             raise ParquetDamage("a page is not as it was indexed")
         self._body = full_body(page, memoryview(data)[page.header_length :])
-        start = sections(page, level_sections, self._body.__getitem__).values_start
+        start = sections(page, self._body.__getitem__).values_start
         self._bounds = value_bounds(self._body, start, count)
 
     def value(self, number: int) -> bytes:

@@ -75,8 +75,8 @@ def listed_files(lines: Sequence[str], file: str, report: ScanReporter) -> Itera
                 report(HEADER_OR_COMMENT, f"{file}:{number}")
                 continue
             path, label = _split_label(line)
-            if error := _row_error(line, path, label, first_line or line, first_path):
-                raise ConfigError(f"{file}:{number}: {line!r:.80} {error}")
+            if problem := _problem(line, path, label, first_line or line, first_path):
+                raise ConfigError(f"{file}:{number}: {line!r:.80} {problem}")
         first_line = first_line or line
         first_path = first_path or path
         if is_latent(path) != is_latent(first_path):
@@ -112,9 +112,7 @@ def _unquoted(cell: str, quotes: str) -> str:
     return cell
 
 
-def _row_error(
-    line: str, path: str, label: int | None, first_line: str, first_path: str | None
-) -> str | None:
+def _problem(line: str, path: str, label: int | None, first_line: str, first_path: str | None) -> str | None:
     """Return what is wrong with a row and how to fix it, or None if the row is valid."""
     extra_column = f"has more than two columns; keep only `path label`, {OR_USE_TABLE}"
     if label is None and not is_latent(path):

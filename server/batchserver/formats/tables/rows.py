@@ -139,10 +139,8 @@ class TableFile:
                     self._report(TOO_MANY_CELLS, f"{self._name}:{line}")
                 elif text := "".join(cells).strip():
                     self._bytes_parsed += len(text)
-                    yield (
-                        line,
-                        {name: cell for name, cell in zip(header, cells, strict=False) if name and cell},
-                    )
+                    row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+                    yield line, row
                 line = above + reader.line_num + 1
         except csv.Error as error:
             raise ConfigError(
@@ -159,16 +157,13 @@ class TableFile:
         candidates = []
         for number, line in enumerate(lines):
             for separator in _SEPARATORS:
-                dialect: dict[str, Any] = {
-                    "delimiter": separator,
-                    "skipinitialspace": f"{separator} " in line,
-                }
+                is_padded = f"{separator} " in line
+                dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": is_padded}
                 try:
-                    cells = [
-                        _column_name(cell) for cell in next(csv.reader([line], **dialect), []) if cell.strip()
-                    ]
+                    cells = next(csv.reader([line], **dialect), [])
                 except csv.Error:
                     continue
+                cells = [_column_name(cell) for cell in cells if cell.strip()]
                 # A caption such as "garden path" can look like a column's name, but its line also names a
                 # file.
                 may_be_header = bool(cells) and not NAMES_A_FILE.search(line)

@@ -13,6 +13,7 @@ import bisect
 import contextlib
 import importlib
 import io
+import math
 import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -65,8 +66,8 @@ class VideoFile:
         self._file = file
         self._position = 0
         self._failure: Exception | None = None
-        self._blank_starts: list[int] = []
-        self._blank_ends: list[int] = []
+        self._blanks: list[tuple[int, int]] = []
+        """The start and end of each range that reads as zeros, in order."""
         self.size = file.seek(0, io.SEEK_END)
         self._head = self.read_at(0, _HEAD_BYTES)
         self.demuxer = self._animation_format() or _demuxer(self._head)
@@ -120,9 +121,8 @@ class VideoFile:
             is_whole = self.size % _transport_packet_size(self._head) == 0
         elif self.demuxer in ("gif", "apng"):
             tail = self.read_at(max(self.size - _HEAD_BYTES, 0), _HEAD_BYTES)
-            is_whole = (
-                _GIF_ENDING in tail[-_GIF_TAIL_BYTES:] if self.demuxer == "gif" else _PNG_ENDING in tail
-            )
+            is_gif = self.demuxer == "gif"
+            is_whole = _GIF_ENDING in tail[-_GIF_TAIL_BYTES:] if is_gif else _PNG_ENDING in tail
         if not is_whole:
             raise BadRecord(TRUNCATED)
 
@@ -133,19 +133,17 @@ class VideoFile:
         from the sample table and the edit list, which PyAV exposes in no other way.
         """
         if self.demuxer == "mov":
-            media = [(start, end) for kind, start, end in self.boxes(0, self.size) if kind == b"mdat"]
-            self._blank_starts = [start for start, _ in media]
-            self._blank_ends = [end for _, end in media]
+            self._blanks = [(start, end) for kind, start, end in self.boxes(0, self.size) if kind == b"mdat"]
 
     def read(self, size: int) -> bytes:
         if self._failure or self._position >= self.size:
             return b""
-        next_blank = bisect.bisect_right(self._blank_starts, self._position)
-        if next_blank and self._position < self._blank_ends[next_blank - 1]:
-            data = bytes(min(size, self._blank_ends[next_blank - 1] - self._position))
+        next_blank = bisect.bisect_right(self._blanks, (self._position, math.inf))
+        if next_blank and self._position < (blank_end := self._blanks[next_blank - 1][1]):
+            data = bytes(min(size, blank_end - self._position))
         else:
-            if next_blank < len(self._blank_starts):
-                size = min(size, self._blank_starts[next_blank] - self._position)
+            if next_blank < len(self._blanks):
+                size = min(size, self._blanks[next_blank][0] - self._position)
             try:
                 data = self.read_at(self._position, size)
             except Exception as error:

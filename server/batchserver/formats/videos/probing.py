@@ -149,7 +149,9 @@ def is_shown(packet: Any, codec: str) -> bool:
 
 
 def _probe(video: VideoFile, container: Any) -> dict[str, Any]:
-    stream = _best_stream(container)
+    stream = container.streams.best("video")
+    if stream is None or stream.disposition & require_av().stream.Disposition.attached_pic:
+        raise BadRecord("the file has no video stream; audio is not served")
     decoder = open_decoder(stream.codec_context, strict=False)
     _check_size(decoder.width, decoder.height)
     try:
@@ -199,13 +201,6 @@ def _probe_webp(video: VideoFile) -> dict[str, Any]:
         raise BadRecord(_TOO_LONG)
     timeline = Timeline(Fraction(1, 1000), np.append(0, ends[:-1]), int(ends[-1]) * 1000)
     return shape | timeline.packed()
-
-
-def _best_stream(container: Any) -> Any:
-    stream = container.streams.best("video")
-    if stream is None or stream.disposition & require_av().stream.Disposition.attached_pic:
-        raise BadRecord("the file has no video stream; audio is not served")
-    return stream
 
 
 def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:

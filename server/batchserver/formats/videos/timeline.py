@@ -64,9 +64,8 @@ class Timeline:
             return max(0, len(self.times) - count + 1)
         if count == 1:
             return len(self.times)
-        latest_start = (
-            Fraction(self.microseconds, MICROSECONDS) - _TIME_TOLERANCE - (count - 1) / exact_rate(fps)
-        )
+        seconds = Fraction(self.microseconds, MICROSECONDS)
+        latest_start = seconds - _TIME_TOLERANCE - (count - 1) / exact_rate(fps)
         return int(np.searchsorted(self.times, int(self.times[0]) + math.ceil(latest_start / self.tick)))
 
     def chosen(self, start: int, count: int, fps: float | None) -> np.ndarray:
