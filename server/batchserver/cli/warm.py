@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _reason_to_skip(dataset: DatasetConfig) -> str | None:
     key = f"datasets.{dataset.name}.cache"
     cache = dataset.settings.cache
-    if not dataset.pipeline.is_cacheable():
+    if not dataset.pipeline.cacheable:
         return f"its pipeline, {dataset.pipeline_type}, caches nothing: it does all its work at each visit"
     if cache is None:
         return f"it has no cache; set {key}.size and {key}.dir"

@@ -1,7 +1,15 @@
-"""A source, an order and a pipeline composed: batches by address, with caching and substitution.
+"""Combines a source, an order and a pipeline into a dataset that builds any batch from its address.
 
-An address becomes picks (`addressing`, `orders`), picks become records (`loading`, `cache`), and records
-become a batch (`building`). A `Dataset` joins those steps, and a `Catalog` holds a process's datasets.
+`opening.py` indexes and opens a dataset, `dataset.py` joins the parts below, and `catalog.py` holds all the
+datasets of a process.
+
+    checks/                             refuses, at startup, a config that does not fit its data
+    addressing.py, orders.py, packs/    turn an address into record numbers
+    records/                            reads a snapshot's records by number
+    batches/                            turns records into a batch; its docstring gives the whole route
+    cache/                              keeps the result of `Pipeline.prepare`
+    identity.py, described_settings.py  tell clients which data and settings decide the batches
+    older_releases/                     uses the caches and cursors that older releases stored
 """
 
 from batchserver.datasets.catalog import Catalog, NotServed, OtherSignature

@@ -1,11 +1,12 @@
-"""From an address to the records that it stands for. Part of the cursor format.
+"""Turns a batch's address into the numbers of its records. Cursors depend on the results.
 
-Each position of an address falls in one pass over one source, and that pass's order gives its record. A pass
-is usually an epoch. With `samples_per_epoch`, epochs are cut from the endless sequence of passes. In a
-mixture, the address's blend says how far each source has come, and the epoch plays no part.
+A *pass* goes once through one source, in an order from `orders.py`. Each position of an address falls in one
+pass, and that pass's order gives the record. A pass is usually an epoch. With `samples_per_epoch`, epochs are
+cut from the endless sequence of passes. In a mixture, the address's blend says how far each source has come,
+and the epoch plays no part.
 
-With buckets, positions come in units that share a bucket: a batch, or the batches of all ranks in one step.
-With packing, a position is a whole pack, and so has several records, each in a slot.
+With buckets, positions are grouped in *units* that share a bucket. A unit is one batch, or the batches of all
+ranks in one step. With packing, a position is a whole pack, and each of its records has a *slot*.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,19 +25,19 @@ from batchserver.datasets.packs.order import PackOrder, Packs, order_name
 from batchserver.datasets.records.indexed import IndexedSource
 
 _NOTABLE_SHARE_OF_REPEATS = 0.05
-_FAR = 1 << 32
-"""The range from which another batch's epoch, and its turn in a mixture, are drawn."""
+_DRAW_RANGE = 1 << 32
+"""The range from which a replacement batch's epoch, and its turn in a mixture, are drawn."""
 
 
 @dataclass(slots=True, eq=False)
 class Pick:
-    """Record `number` of `source`, at `position` of the epoch."""
+    """The choice of record `number` of `source` for one `position` of an epoch. Picks compare by identity."""
 
     source: IndexedSource
     number: int
     position: int
     slot: int | None = None
-    """Its place in the pack, if the position is one."""
+    """The record's index within its pack, if the dataset has `packing`."""
 
 
 class _PassPosition(NamedTuple):
@@ -49,7 +50,7 @@ class _PassPosition(NamedTuple):
 def choose_order(
     config: DatasetConfig, sources: Sequence[IndexedSource], request: pb.DescribeRequest
 ) -> pb.OrderChoice:
-    """The order that a client gets. Buckets cap its batch size at what the records can fill."""
+    """Choose a client's order. With buckets, the batch size is lowered if there are too few records."""
     _check_sizes(request.batch_size, request.world_size)
     shuffle = request.shuffle if request.HasField("shuffle") else config.defaults()["shuffle"]
     batch_size = request.batch_size
@@ -77,7 +78,7 @@ def _require_one_pack(batch_size: int) -> None:
 
 
 class Addressing:
-    """A dataset's epochs under one choice of order."""
+    """Maps addresses to records, for one dataset and one choice of shuffling, batch size and world size."""
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class Addressing:
         packs: Mapping[str, Packs],
         choice: pb.OrderChoice,
     ) -> None:
-        """`packs` has those of each source, if the dataset has `packing`."""
+        """`packs` holds each source's packs, if the dataset has `packing`."""
         settings = config.settings
         self._sources = {source.name: source for source in sources}
         self._is_mixture = config.is_mixture
@@ -102,7 +103,7 @@ class Addressing:
         if settings.packing:
             name.append(order_name(settings.packing))
         self.unit = 1
-        """How many positions share a bucket."""
+        """The number of consecutive positions that share a bucket."""
         if self._bucketed_batch_size is not None:
             _check_sizes(choice.batch_size, choice.world_size)
             self.unit = choice.batch_size
@@ -112,7 +113,7 @@ class Addressing:
                 name.append(f"same_bucket_on_ranks={choice.world_size}")
         self.run = run
         self.name = " ".join(name) + (SHUFFLED_TURNS if config.shuffles_turns else "")
-        """Cursors hold it, and are valid only where it is the same, apart from the version of the turns."""
+        """The order's name. A cursor resumes only under the same name, apart from its `SHUFFLED_TURNS`."""
 
         self.orders = {source.name: self._order(source, choice.shuffle, run) for source in sources}
         if settings.samples_per_epoch:
@@ -136,7 +137,7 @@ class Addressing:
         return orders.ShuffledBuckets(source.buckets, self.unit, run)
 
     def advice(self) -> Iterator[str]:
-        """For each source whose buckets are so small that many places of a pass go to repeats."""
+        """Yield a message for each source whose buckets are so small that a pass repeats many records."""
         for name, order in self.orders.items():
             source = self._sources[name]
             is_drawn_from = source.weight or not self._is_mixture
@@ -174,9 +175,10 @@ class Addressing:
         return picks
 
     def other_batches(self, address: pb.Address) -> Iterator[list[Pick]]:
-        """Batches from anywhere in the dataset, each moved to this address's positions, without end.
+        """Yield an endless sequence of random batches, each moved to this address's positions.
 
-        They are drawn by the step, so ranks that must share a bucket draw the same one.
+        They can replace a batch whose records are all bad. The draws depend on the step and not on the rank,
+        so ranks that must share a bucket still do.
         """
         step, within = divmod(address.offset, self.unit)
         draws = Draws(address.seed, "other batch", address.epoch, step)
@@ -184,10 +186,10 @@ class Addressing:
             other = pb.Address()
             other.CopyFrom(address)
             other.seed = draws.bits()
-            other.epoch = draws.below(_FAR)
+            other.epoch = draws.below(_DRAW_RANGE)
             other.offset = draws.below(self.length // self.unit) * self.unit + within
             if self._is_mixture:
-                other.blend.offset = draws.below(_FAR) * self.unit + within
+                other.blend.offset = draws.below(_DRAW_RANGE) * self.unit + within
             shift = address.offset - other.offset
             yield [replace(pick, position=pick.position + shift) for pick in self.picks(other)]
 
@@ -198,7 +200,7 @@ class Addressing:
                 earlier_passes, within = divmod(address.epoch * self.length + position, pass_length)
                 yield _PassPosition("", "", earlier_passes, within)
             else:
-                # Padding runs past the epoch's end, and so round to its beginning.
+                # Padding runs past the end of the epoch, and wraps around to its beginning.
                 yield _PassPosition("", "", address.epoch, position % pass_length)
 
     def _in_mixture(self, address: pb.Address) -> Iterator[_PassPosition]:

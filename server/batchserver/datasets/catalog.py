@@ -1,8 +1,10 @@
-"""The datasets that one process serves, each on whichever snapshots its clients name.
+"""Holds the datasets that one process serves, each on the snapshots that its clients ask for.
 
-A dataset's *current* snapshots are those that the server found at its start. A job that began before the
-data grew names others, and is served from them if the index holds them for this dataset with today's
-filters and exclusions. Each set of snapshots has its own signature, by which later requests find it again.
+A dataset's *current* snapshots are the ones that the server found when it started. A job that began before
+the data grew asks for older snapshots. It gets them if the index still holds them for this dataset, with the
+current filters and exclusions.
+
+Each set of snapshots has its own signature. Describe returns it, and later requests use it to find the set.
 """
 
 import threading
@@ -21,9 +23,9 @@ from batchserver.datasets.records.labels import numbered_like, relabelling
 from batchserver.index import Index, Snapshot
 
 MAX_OPEN_ON_OTHER_SNAPSHOTS = 16
-"""Beyond so many, the dataset that was used least recently is dropped, and opened again when it is needed."""
+"""Above this limit the least recently used dataset is dropped. It is opened again when it is needed."""
 MAX_SIGNATURES = 1024
-"""Beyond so many, the oldest is forgotten, and its client must call Describe again."""
+"""Above this limit the oldest signature is forgotten, and its client must call Describe again."""
 _REFUSAL_SECONDS = 5
 
 
@@ -35,15 +37,15 @@ class OtherSignature(BatchServerError):
     """No dataset of this process has that signature. The client should call Describe again."""
 
 
-class _Slot:
-    """One dataset on one set of other snapshots.
+class _LazyDataset:
+    """Opens a dataset on one set of snapshots that are not the current ones, when it is first needed.
 
-    All ranks of a job ask for it at once, and go on asking a server that refuses. So one thread looks in the
-    index while the others wait, and a refusal stands for a few seconds.
+    All ranks of a job ask for it at once, and keep asking if the server refuses. Therefore one thread looks
+    in the index while the others wait, and a refusal is remembered for a few seconds.
     """
 
-    def __init__(self, open_it: Callable[[], Dataset]) -> None:
-        self._open_it = open_it
+    def __init__(self, opener: Callable[[], Dataset]) -> None:
+        self._open = opener
         self._dataset: Dataset | None = None
         self._refusal = ""
         self._refused_until = 0.0
@@ -55,7 +57,7 @@ class _Slot:
                 if time.monotonic() < self._refused_until:
                     raise NotServed(self._refusal)
                 try:
-                    self._dataset = self._open_it()
+                    self._dataset = self._open()
                 except NotServed as error:
                     self._refusal = str(error)
                     self._refused_until = time.monotonic() + _REFUSAL_SECONDS
@@ -64,7 +66,7 @@ class _Slot:
 
 
 class Catalog:
-    """Thread-safe."""
+    """Finds a dataset by its name, and by its snapshots or its signature. It is thread-safe."""
 
     def __init__(
         self,
@@ -80,8 +82,8 @@ class Catalog:
             name: open_dataset(config.dataset(name), its_snapshots, (cache_fds or {}).get(name))
             for name, its_snapshots in snapshots.items()
         }
-        """On their current snapshots."""
-        self._slot = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._new_slot)
+        """Each dataset on its current snapshots, by name."""
+        self._lazy_dataset = lru_cache(MAX_OPEN_ON_OTHER_SNAPSHOTS)(self._new_lazy_dataset)
         self._fingerprints_by_signature: dict[tuple[str, str], tuple[str, ...]] = {}
         self._lock = threading.Lock()
 
@@ -94,7 +96,7 @@ class Catalog:
         return self.on_snapshots(request.dataset, request.snapshots).describe(request)
 
     def find(self, name: str, signature: str = "") -> Dataset:
-        """The dataset that `describe` gave this signature. An empty one stands for the current snapshots."""
+        """Return the dataset that has this signature. An empty signature means the current snapshots."""
         if name not in self.datasets:
             raise NotServed(f"there is no dataset {name[:100]!r}; {suggest(name[:100], self.datasets)}")
         current = self.datasets[name]
@@ -106,17 +108,15 @@ class Catalog:
         return self._on_other_snapshots(name, fingerprints)
 
     def on_snapshots(self, name: str, wanted: Mapping[str, str]) -> Dataset:
-        """The dataset on the snapshots whose fingerprints are `wanted`, by the name of their source.
+        """Return the dataset on particular snapshots. `wanted` maps sources' names to fingerprints.
 
-        A source that is not named keeps its current snapshot. A name that is no source's is ignored: that
-        source has left the mixture, which the client learns from the description.
+        A source that is not named keeps its current snapshot. An unknown name is ignored: that source has
+        left the mixture, which the client learns from the description.
         """
         dataset = self._on_records(name, {source: snapshot_in(wanted[source]) for source in wanted})
         for source, fingerprint in dataset.fingerprints.items():
             if wanted.get(source, fingerprint) != fingerprint:
-                raise NotServed(
-                    f"dataset {name} has those records, but counts their tokens otherwise than before"
-                )
+                raise NotServed(f"dataset {name} has those records, but counts their tokens differently now")
         return dataset
 
     def _on_records(self, name: str, wanted: Mapping[str, str]) -> Dataset:
@@ -134,11 +134,11 @@ class Catalog:
 
     def _on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
         with self._lock:
-            slot = self._slot(name, fingerprints)
-        return slot.dataset()
+            lazy = self._lazy_dataset(name, fingerprints)
+        return lazy.dataset()
 
-    def _new_slot(self, name: str, fingerprints: tuple[str, ...]) -> _Slot:
-        return _Slot(partial(self._open_on_other_snapshots, name, fingerprints))
+    def _new_lazy_dataset(self, name: str, fingerprints: tuple[str, ...]) -> _LazyDataset:
+        return _LazyDataset(partial(self._open_on_other_snapshots, name, fingerprints))
 
     def _open_on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
         config = self.datasets[name].config

@@ -1,9 +1,8 @@
-"""One dataset of the config on one snapshot of each source, open and ready to serve."""
+"""One dataset of the config, opened on one snapshot of each of its sources."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
 
 from batchproto import batch_pb2 as pb
 from batchproto.doubts import Doubt, Doubts
@@ -26,7 +25,10 @@ _REMEMBERED_ORDERS = 64
 
 
 class Dataset:
-    """A batch is made in two steps: `fetch`, which waits for storage, and `build`, which computes."""
+    """Makes a batch in two steps: `fetch` waits for storage, and `build` computes.
+
+    The docstring of the `batches` package describes the stages of both.
+    """
 
     def __init__(
         self,
@@ -40,17 +42,17 @@ class Dataset:
         self.sources = sources
         self.cache = cache
         self.config_doubts = list(config_doubts)
-        """Those that arose as the pipeline and the cache were opened. They hold for any snapshot."""
+        """The data warnings from opening the pipeline and the cache. They apply to every snapshot."""
         self.doubts = Doubts(self.config_doubts)
-        """All that are known before a batch is built. Each batch's header has its own."""
+        """The data warnings that are known at startup. Later ones are in each batch's header."""
         for source in sources:
             self.doubts.update(scan_doubts(source))
         self.relabelling = ""
-        """Set by the catalog, if a class has another label in the server's current snapshots."""
+        """The catalog sets this message if a class has a different label in the current snapshots."""
         self.packs: dict[str, Packs] = {}
-        """By the source's name. Empty without `packing`."""
+        """Each source's packs, by the source's name. It is empty unless the config has `packing`."""
         self.fingerprints = {source.name: source.fingerprint for source in sources}
-        """As clients know the sources."""
+        """Each source's fingerprint as it is described to clients, by the source's name."""
         if packing := config.settings.packing:
             for source in sources:
                 packs = plan_source(source, config.pipeline, packing)
@@ -69,15 +71,12 @@ class Dataset:
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         order = choose_order(self.config, self.sources, request)
         addressing = self._addressing(order)
-        defaults = self.config.defaults()
         description = pb.Description(
-            signature=self.signature,
-            identity_json=self._identity_json,
-            settings_json=self._settings_json,
             order=order,
             order_name=addressing.name,
             length=addressing.length,
             unit=addressing.unit,
+            run=addressing.run,
             sources=[
                 pb.SourceDescription(
                     name=source.name,
@@ -90,69 +89,57 @@ class Dataset:
                 )
                 for source in self.sources
             ],
-            evaluation=self.config.pipeline.evaluation,
-            drop_last=defaults["drop_last"],
             notices=self._notices(request.batch_size, order),
-            denied=len(self.config.settings.deny),
             relabelling=self.relabelling,
-            packed=bool(self.packs),
-            run=addressing.run,
-            settings=self._described_settings,
-            old_defaults=self._old_defaults,
         )
-        if defaults["pad"] or self.config.settings.pad is not None:
-            description.pad = defaults["pad"]
+        description.MergeFrom(self._fixed_description)
         return description
 
     def advice_on(self, order: pb.OrderChoice) -> list[str]:
-        """How many records a pass misses and repeats, if the buckets are small. `check` reports it."""
+        """Say how many records a pass misses and repeats, if the buckets are small. `check` prints this."""
         return list(self._addressing(order).advice())
 
     def batch_size_for(self, samples: int) -> int:
-        """What a command that wants to look at about so many samples asks for. A pack comes whole."""
+        """Return the batch size to request for about this many samples. With packing it is always 1."""
         return 1 if self.packs else samples
 
     def check(self, address: pb.Address) -> None:
-        """Raise `InvalidRequest` if the address stands for no batch."""
+        """Raise `InvalidRequest` if the address is not valid for this dataset."""
         self._addressing(address.order).check(address)
 
     def fetch(
         self, address: pb.Address, at_most: int | None = None, *, observer: Observer = NO_OBSERVER
     ) -> Fetched:
-        """Read the records of a batch, or its first few. It is thread-safe."""
+        """Load the records of a batch, or only the first `at_most` of them. It is thread-safe."""
+        # Every epoch of an evaluation dataset is the same.
         if self.config.pipeline.evaluation and address.epoch:
             address = pb.Address.FromString(address.SerializeToString())
             address.epoch = 0
-        doubts = Doubts()
-        with observer.reading():
-            picks = self._addressing(address.order).picks(address)
-            return Fetched(address, self.loader.load(picks[:at_most], doubts, observer), doubts)
+        return self._load(address, self._addressing(address.order).picks(address)[:at_most], observer)
 
     def source_named(self, name: str) -> IndexedSource:
         return next(source for source in self.sources if source.name == name)
 
     def buckets(self) -> list[tuple[str, tuple[int, ...], range]]:
-        """Each source's name with each of its buckets, or with (), and the numbers of the records in it."""
-        found: list[tuple[str, tuple[int, ...], range]] = []
-        for source in self.sources:
-            if source.snapshot is None or source.buckets is None:
-                found.append((source.name, (), range(source.count)))
-                continue
-            for bucket, (start, end) in zip(
-                source.snapshot.buckets, pairwise(source.buckets.starts), strict=True
-            ):
-                found.append((source.name, bucket, range(start, end)))
-        return found
+        """Return each bucket with its source's name and its records' numbers. `()` means no buckets."""
+        return [
+            (source.name, bucket, numbers)
+            for source in self.sources
+            for bucket, numbers in source.numbers_by_bucket().items()
+        ]
 
     def fetch_records(
         self, source_name: str, numbers: Sequence[int], *, observer: Observer = NO_OBSERVER
     ) -> Fetched:
-        """Like `fetch`, for chosen records. They stand at the first positions of epoch 0, with seed 0."""
+        """Load the records with these numbers, as if they were the first of epoch 0 under seed 0."""
         source = self.source_named(source_name)
         picks = [Pick(source, number, position) for position, number in enumerate(numbers)]
+        return self._load(pb.Address(size=len(picks)), picks, observer)
+
+    def _load(self, address: pb.Address, picks: Sequence[Pick], observer: Observer) -> Fetched:
         doubts = Doubts()
         with observer.reading():
-            return Fetched(pb.Address(size=len(picks)), self.loader.load(picks, doubts, observer), doubts)
+            return Fetched(address, self.loader.load(picks, doubts, observer), doubts)
 
     def build(self, fetched: Fetched, observer: Observer = NO_OBSERVER) -> Built:
         """Run the pipeline on fetched records, replace the bad ones, and collate the batch.
@@ -181,7 +168,7 @@ class Dataset:
         return built
 
     def _other_batches(self, fetched: Fetched) -> Iterator[list[Pick]]:
-        """Records that were chosen by their numbers stand in no order, and so have no other batches."""
+        """Yield the batches that may replace this one. A batch from `fetch_records` has none."""
         address = fetched.address
         if address.HasField("order"):
             for picks in self._addressing(address.order).other_batches(address):
@@ -198,25 +185,28 @@ class Dataset:
             )
         return list(dict.fromkeys(filter(None, notices)))
 
-    # These are made once: clients probe with Describe, and most often when the server is busy.
     @cached_property
-    def _identity_json(self) -> str:
-        return json.dumps(visible_identity(self._identity, self.config), sort_keys=True)
-
-    @cached_property
-    def _settings_json(self) -> str:
-        return json.dumps(visible_settings(self.config))
-
-    @cached_property
-    def _described_settings(self) -> list[pb.Setting]:
-        return described_settings(self.config, self.sources, self._identity)
-
-    @cached_property
-    def _old_defaults(self) -> dict[str, str]:
-        return old_defaults(self.config, self.sources)
+    def _fixed_description(self) -> pb.Description:
+        """The fields that no request changes. They are cached because clients probe busy servers often."""
+        config = self.config
+        defaults = config.defaults()
+        description = pb.Description(
+            signature=self.signature,
+            identity_json=json.dumps(visible_identity(self._identity, config), sort_keys=True),
+            settings_json=json.dumps(visible_settings(config)),
+            settings=described_settings(config, self.sources, self._identity),
+            old_defaults=old_defaults(config, self.sources),
+            evaluation=config.pipeline.evaluation,
+            drop_last=defaults["drop_last"],
+            denied=len(config.settings.deny),
+            packed=bool(self.packs),
+        )
+        if defaults["pad"] or config.settings.pad is not None:
+            description.pad = defaults["pad"]
+        return description
 
     def _addressing(self, choice: pb.OrderChoice) -> Addressing:
-        # A message cannot be a cache's key, but its bytes can.
+        # A protobuf message is not hashable, so its bytes are the key.
         return self._addressing_of_bytes(choice.SerializeToString())
 
     def _new_addressing(self, choice: bytes) -> Addressing:

@@ -1,8 +1,10 @@
-"""The settings that a dataset describes to its clients, which keep them in cursors.
+"""Lists a dataset's settings for its clients, which store them in cursors.
 
-The pipeline's identity says which settings affect output. Where it holds nested settings as one list, as for
-a recipe's `batch`, they are also described one by one, so that a message can name the key that has changed.
-`batchproto/stream/settings.py` compares them.
+When a job resumes, `batchproto/stream/settings.py` compares the stored settings with the current ones. The
+pipeline's identity says which settings affect the output. Some nested settings, such as a recipe's `batch`,
+are a single list in the identity. Those are also listed key by key, so that an error can name what changed.
+
+Each value is sent as text. A value that is long, or that may be a secret, is replaced by its digest.
 """
 
 import json
@@ -23,7 +25,7 @@ from batchserver.datasets.records.indexed import IndexedSource
 from batchserver.index import Snapshot
 from batchserver.pipelines import PIPELINE_TYPES
 
-# Longer values become digests. Users' own text may be a token, so it has the lower limit.
+# Longer values become digests. Text in a user's own keys may be an access token, so its limit is lower.
 _MAX_VALUE_LENGTH = 200
 _MAX_USERS_TEXT_LENGTH = 32
 _MAX_NESTED_SETTINGS = 200
@@ -36,9 +38,11 @@ class SettingKey(NamedTuple):
     path: str
     value: Any
     released_default: Any
+    """The default in the release that introduced the key. A cursor that omits the key had this value."""
     is_users: bool
-    """A user's class or function declares it, so its text may be a secret."""
+    """Whether a user's class or function declares the key, in which case its text may be a secret."""
     relies_on_new_default: bool = False
+    """Whether the config omits the key, and its default has changed since `released_default`."""
 
 
 def described_settings(
@@ -54,10 +58,10 @@ def described_settings(
     }
     values |= {f"source.fields.{name}": _text(stored) for name, stored in identity.get("fields", {}).items()}
     defaults = {}
-    for place, snapshot in snapshots_by_key(sources):
+    for source, snapshot in snapshots_by_key(sources):
         if snapshot.served_labels:
-            values[f"{place}.classes"] = _text(snapshot.classes)
-            defaults[f"{place}.classes"] = _text(scanned_classes(snapshot))
+            values[f"{source}.classes"] = _text(snapshot.classes)
+            defaults[f"{source}.classes"] = _text(scanned_classes(snapshot))
 
     nested = {}
     for key in all_keys(config.pipeline):
@@ -78,7 +82,7 @@ def described_settings(
 
 
 def source_key(name: str) -> str:
-    """A source's dotted key within its dataset. Only the sources of a mixture have names."""
+    """Return a source's dotted key within its dataset. Only the sources of a mixture have names."""
     return f"source.sources.{name}.source" if name else "source"
 
 
@@ -87,20 +91,20 @@ def snapshots_by_key(sources: Sequence[IndexedSource]) -> list[tuple[str, Snapsh
 
 
 def scanned_classes(snapshot: Snapshot) -> dict[str, int]:
-    """The labels that the scan gave, before the dataset took those of its training set."""
+    """Return the labels that the scan assigned, before any renumbering."""
     findings = snapshot.summary.findings
     return findings.classes if findings else {}
 
 
 def all_keys(settings: Settings, prefix: str = "") -> Iterator[SettingKey]:
-    """Every key, also those of the settings that lie within these."""
+    """Yield every key, including the keys of nested settings."""
     kind = type(settings)
     released = released_defaults(kind)
     for name, field in kind.model_fields.items():
         path = f"{prefix}{field.alias or name}"
         value = getattr(settings, name)
         if name == "arguments" and isinstance(value, dict):
-            # A function's arguments stand directly under the step's name.
+            # In a config, a function's arguments are written directly under the step's name.
             for argument, item in flattened(_json_safe(value)).items():
                 yield SettingKey(f"{prefix}{argument}", item, NOT_SET, is_users=True)
             continue
@@ -125,7 +129,7 @@ def all_keys(settings: Settings, prefix: str = "") -> Iterator[SettingKey]:
 
 
 def _inner_settings(value: Any) -> dict[str, Settings]:
-    """The settings that a value is or holds, by what each adds to the dotted key."""
+    """Return the `Settings` that a value is or contains, each under its suffix for the dotted key."""
     if isinstance(value, Settings):
         return {"": value}
     if not isinstance(value, Mapping | list | tuple):

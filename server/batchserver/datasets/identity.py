@@ -1,7 +1,8 @@
-"""What decides a dataset's batches, and what clients are told of it.
+"""Collects the data and settings that decide a dataset's batches. The result is the dataset's *identity*.
 
-A signature is the digest of an identity, so identities are frozen: an unchanged config keeps its signature
-from release to release. Secrets are taken out of what is shown only after the signature has been made.
+The signature is a digest of the identity, and an unchanged config must keep its signature in every release.
+The structure of an identity is therefore frozen. Clients are shown a copy with the secrets removed, but the
+signature is computed before they are removed.
 """
 
 import inspect
@@ -21,7 +22,7 @@ from batchserver.pipelines.hooks import corrections_of
 def dataset_identity(
     config: DatasetConfig, sources: Sequence[IndexedSource], packs: Mapping[str, Packs]
 ) -> dict[str, Any]:
-    """All that decides the batches. Defaults are left out, so that a new key is no difference."""
+    """Keys at their defaults are left out, so that adding a key in a later release changes no signature."""
     identity = config.settings.model_dump(
         mode="json", exclude_defaults=True, include={"order", "packing", "samples_per_epoch", "on_error"}
     )
@@ -30,7 +31,7 @@ def dataset_identity(
     if config.settings.deny:
         identity["deny"] = digest_of(sorted(config.settings.deny))
     if packs:
-        # Users' code says how many tokens a bucket has, and may differ where their settings do not.
+        # The user's code counts a bucket's tokens, so two servers with equal settings may still disagree.
         identity["bucket_tokens"] = digest_of([packs[source.name].bucket_tokens for source in sources])
     if config.is_mixture:
         identity["sources"] = {
@@ -60,7 +61,7 @@ def cache_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> l
 
 
 def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
-    """The pipeline must be open."""
+    """Return the pipeline's part of the identity. The pipeline must be open."""
     identity = dict(config.pipeline.identity())
     for key in _hidden_keys(config.pipeline) & identity.keys():
         identity[key] = digest_of(identity[key])
@@ -70,7 +71,7 @@ def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
 
 
 def _renamed_fields(config: DatasetConfig) -> dict[str, str]:
-    """Each source's `fields`. The same records give other bytes under them, which no fingerprint shows."""
+    """Return each source's `fields` key. It changes the bytes that are served, but not the fingerprint."""
     return {
         qualified(configured.name, name): stored
         for configured in config.sources
@@ -79,13 +80,13 @@ def _renamed_fields(config: DatasetConfig) -> dict[str, str]:
 
 
 def _source_corrections(sources: Sequence[IndexedSource]) -> list[str]:
-    """The ways in which these records are read otherwise than the first release read them."""
+    """Name the ways in which these records are read differently from how the first release read them."""
     snapshots = [source.snapshot for source in sources if source.snapshot is not None]
     return sorted({correction for snapshot in snapshots for correction in snapshot.corrections})
 
 
 def visible_identity(identity: dict[str, Any], config: DatasetConfig) -> dict[str, Any]:
-    """Digests stand for the secrets, so that a client can still say in which key two servers differ."""
+    """Replace each secret with its digest, so that a client can still tell in which key servers differ."""
     pipeline = config.pipeline
     # The hidden keys are digests already.
     keys = _with_text_concealed(identity["pipeline"], _users_mappings(pipeline) - _hidden_keys(pipeline))
@@ -93,7 +94,7 @@ def visible_identity(identity: dict[str, Any], config: DatasetConfig) -> dict[st
 
 
 def visible_settings(config: DatasetConfig) -> dict[str, Any]:
-    """Every key of the pipeline, for a trainer's `expect`."""
+    """Return every key of the pipeline, without secrets. The loader's `expect` is compared with these."""
     pipeline = config.pipeline
     free_form = _users_mappings(pipeline) | _hidden_keys(pipeline)
     keys = _with_text_concealed(pipeline.model_dump(mode="json"), free_form)
@@ -101,12 +102,12 @@ def visible_settings(config: DatasetConfig) -> dict[str, Any]:
 
 
 def _hidden_keys(pipeline: Pipeline) -> set[str]:
-    """Keys such as `kwargs`, which may hold anything. A pipeline marks them with `repr=False`."""
+    """Return the keys marked with `repr=False`, such as `kwargs`. They may hold secrets."""
     return {name for name, field in type(pipeline).model_fields.items() if not field.repr}
 
 
 def _users_mappings(pipeline: Pipeline) -> set[str]:
-    """The keys that a user's class declares and that hold a mapping, which may also hold anything."""
+    """Return the keys that a user's class declares and that hold a mapping. They may hold secrets too."""
     users_classes = [
         kind for kind in type(pipeline).__mro__ if not kind.__module__.startswith("batchserver.")
     ]
@@ -115,7 +116,7 @@ def _users_mappings(pipeline: Pipeline) -> set[str]:
 
 
 def _with_text_concealed(value: Any, free_form: Collection[str] = ()) -> Any:
-    """Conceals the text under the `free_form` keys, and in the `arguments` of a user's step at any depth."""
+    """Conceal the text under the `free_form` keys, and in the `arguments` of a user's step at any depth."""
     if isinstance(value, dict):
         return {
             key: concealed(item) if key in free_form or key == "arguments" else _with_text_concealed(item)

@@ -1,4 +1,8 @@
-"""The two halves of opening a dataset: its index, built once, and the rest, in each worker."""
+"""Opens a dataset in two steps.
+
+`index_dataset` runs once for a server. It builds the snapshots and runs the startup checks. `open_dataset`
+then runs in each worker, and opens the pipeline and the cache on those snapshots.
+"""
 
 import logging
 import os
@@ -18,13 +22,13 @@ from batchserver.datasets.cache.folder import CacheFolder
 from batchserver.datasets.cache.prepared import FORMAT, PreparedCache
 from batchserver.datasets.cache.user_code import code_version
 from batchserver.datasets.checks.deny import check_deny
-from batchserver.datasets.checks.expected_values import require_expected_values
+from batchserver.datasets.checks.expectations import check_expected_values, check_label_ranges
 from batchserver.datasets.checks.numbering import with_one_numbering
 from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.identity import cache_identity
 from batchserver.datasets.older_releases.cache import open_with_format_1
 from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, StoredRecords
-from batchserver.datasets.records.labels import RenumberedRecords, check_label_ranges
+from batchserver.datasets.records.labels import RenumberedRecords
 from batchserver.index import Index, Snapshot
 from batchserver.index.losses import check_losses
 from batchserver.pipelines.hooks import hooks_of
@@ -32,7 +36,7 @@ from batchserver.pipelines.hooks import hooks_of
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], None]
-"""`progress(label, parts done, parts in all)`."""
+"""Is called with a source's label, the number of its parts that are scanned, and the total number."""
 
 
 def open_index(server: ServerSettings) -> Index:
@@ -42,7 +46,7 @@ def open_index(server: ServerSettings) -> Index:
 
 @contextmanager
 def naming(where: str) -> Iterator[None]:
-    """A `ConfigError` inside the block begins with `where`, unless it names its own key."""
+    """Prefix `where` to a `ConfigError` raised in the block, unless it already begins with a config key."""
     try:
         yield
     except ConfigError as error:
@@ -60,9 +64,9 @@ def index_dataset(
     quiet: bool = False,
     indexed: Mapping[str, Sequence[Snapshot]] = {},
 ) -> list[Snapshot]:
-    """The snapshot of each source, built if need be. Unless `quiet`, lost records are logged.
+    """Return each source's snapshot, and build it if necessary. Lost records are logged unless `quiet`.
 
-    `indexed` has the datasets that the caller has just indexed, so that they are not listed a second time.
+    `indexed` holds the datasets that the caller has just indexed, so that their files are not listed again.
     """
     if config.sources and config.pipeline.length() is not None:
         raise ConfigError(f"datasets.{config.name}: this pipeline reads no source; remove the `source` key")
@@ -92,7 +96,7 @@ def index_dataset(
         snapshots = with_one_numbering(config, snapshots, snapshot_of)
         check_label_ranges(config, snapshots)
     check_deny(config, snapshots, index)
-    require_expected_values(config, snapshots)
+    check_expected_values(config, snapshots)
     return snapshots
 
 
@@ -109,7 +113,7 @@ def open_dataset(
 
 
 def reopen_dataset(dataset: Dataset, snapshots: Sequence[Snapshot]) -> Dataset:
-    """`dataset` on other snapshots. The two share their pipeline and their cache, so close only the first."""
+    """Open a dataset on other snapshots. It shares the original's pipeline and cache, so do not close it."""
     sources = _indexed_sources(dataset.config, snapshots)
     return Dataset(dataset.config, sources, dataset.cache, dataset.config_doubts)
 

@@ -1,7 +1,7 @@
-"""Which record stands at each position of an epoch.
+"""Decides which record is at each position of a pass through a source.
 
-Every order is computed point by point, in memory that does not grow with the number of records. Orders are
-part of the cursor format: a change to any result needs a new `VERSION`, beside the old one.
+Each position is computed on its own, so memory does not grow with the number of records. Cursors depend on
+these orders. To change any result, add a new `VERSION` and keep the old one.
 """
 
 from bisect import bisect_right
@@ -18,6 +18,7 @@ _ROUNDS = 8
 _MIN_BITS = 6
 
 Key = tuple[int | str, ...]
+"""Identifies one pass, and seeds its shuffle."""
 
 
 def round_up(count: int, unit: int) -> int:
@@ -37,7 +38,7 @@ class Permutation:
         self._run = run
         self._runs = count // run
         self._round_keys = [draws.bits() for _ in range(_ROUNDS)]
-        # Moves the runs' edges, and the short run at the end, from epoch to epoch.
+        # The rotation moves the boundaries of the runs, and the short last run, from pass to pass.
         self._rotation = draws.below(count)
         bits = max(_MIN_BITS, (self._runs - 1).bit_length())
         self._low_bits = bits // 2
@@ -69,7 +70,7 @@ class Order(Protocol):
     length: int
 
     def record(self, key: Key, position: int) -> int | None:
-        """The record at `position` of the pass named by `key`. None is an empty place in a short batch."""
+        """Return the number of the record at `position`, or None for a gap at the end of a short batch."""
 
 
 class Sequential:
@@ -89,23 +90,23 @@ class Shuffled:
         return permutation(self.length, self._run, key)[position]
 
 
-class Buckets:
-    """Record numbers are bucket-major: each bucket is one range."""
+class BucketRanges:
+    """Records are numbered bucket by bucket, so each bucket is one range of numbers."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = list(sizes)
         self.starts = [0, *accumulate(sizes)]
 
     def around(self, record: int) -> range:
-        """The records in the same bucket as this one."""
+        """Return the numbers of the records in the same bucket as this one."""
         bucket = bisect_right(self.starts, record) - 1
         return range(self.starts[bucket], self.starts[bucket + 1])
 
 
 class SequentialBuckets:
-    """Every record once, bucket after bucket. A bucket's last batch may be short."""
+    """Gives every record once, bucket after bucket. A bucket's last batch may be short."""
 
-    def __init__(self, buckets: Buckets, unit: int) -> None:
+    def __init__(self, buckets: BucketRanges, unit: int) -> None:
         self._buckets = buckets
         self._first_positions = [0, *accumulate(round_up(size, unit) for size in buckets.sizes)]
         self.length = self._first_positions[-1]
@@ -119,13 +120,13 @@ class SequentialBuckets:
 
 
 class ShuffledBuckets:
-    """Full batches of one bucket each, in which every record has the same expected count.
+    """Gives full batches of one bucket each, in such a way that every record is equally likely.
 
-    A bucket gives as many whole batches as its share allows. Each batch left over picks a bucket by the
-    remainder of its share, and draws from it with replacement.
+    A bucket's share of the batches is proportional to its size, and is rounded down. Each batch that is left
+    over picks a bucket in proportion to what was rounded off, and draws records from it with replacement.
     """
 
-    def __init__(self, buckets: Buckets, unit: int, run: int) -> None:
+    def __init__(self, buckets: BucketRanges, unit: int, run: int) -> None:
         count = buckets.starts[-1]
         self._buckets = buckets
         self._unit = unit
@@ -137,7 +138,7 @@ class ShuffledBuckets:
 
     @cached_property
     def expected_misses(self) -> float:
-        """How many records a pass leaves out, on average."""
+        """The average number of records that a pass leaves out."""
         count = self._buckets.starts[-1]
         left_over = self._batches - self._first_batches[-1]
         misses = 0.0
@@ -156,7 +157,7 @@ class ShuffledBuckets:
             bucket = bisect_right(self._first_batches, batch) - 1
             shuffled = permutation(self._buckets.sizes[bucket], self._run, (*key, "bucket", bucket))
             index = shuffled[(batch - self._first_batches[bucket]) * self._unit + within]
-        else:  # one of the batches left over
+        else:  # This is one of the batches that are left over.
             bucket = bisect_right(self._remainders, Draws(*key, "extra", batch).below(self._remainders[-1]))
             index = Draws(*key, "extra", batch, within).below(self._buckets.sizes[bucket])
         return self._buckets.starts[bucket] + index

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from batchserver.core.draws import Draws, Visit, mix
-from batchserver.datasets.orders import Buckets, Permutation, SequentialBuckets, ShuffledBuckets
+from batchserver.datasets.orders import BucketRanges, Permutation, SequentialBuckets, ShuffledBuckets
 
 bucket_sizes = st.lists(st.integers(1, 25), min_size=1, max_size=5)
 
@@ -32,7 +32,7 @@ def test_draws_and_orders_are_frozen():
         950859444438,
         887156854325,
     ]
-    order = ShuffledBuckets(Buckets([5, 3, 4]), 2, 1)
+    order = ShuffledBuckets(BucketRanges([5, 3, 4]), 2, 1)
     assert [order.record((42, "order", "", 0), i) for i in range(12)] == [
         3,
         0,
@@ -81,7 +81,7 @@ def test_distinct_classes_per_batch_are_as_documented(run, low, high):
 def test_shuffled_buckets_give_full_batches_of_one_bucket(sizes, batch, run, seed):
     batch = min(batch, sum(sizes))
     bucket_of = np.repeat(range(len(sizes)), sizes)
-    order = ShuffledBuckets(Buckets(sizes), batch, run)
+    order = ShuffledBuckets(BucketRanges(sizes), batch, run)
     batches = np.array([order.record((seed,), i) for i in range(order.length)]).reshape(-1, batch)
     assert len(batches) == sum(sizes) // batch
     assert all(len(set(bucket_of[records])) == 1 for records in batches)
@@ -91,14 +91,14 @@ def test_shuffled_buckets_give_full_batches_of_one_bucket(sizes, batch, run, see
 
 
 def test_every_record_of_every_bucket_has_the_same_expected_count():
-    order = ShuffledBuckets(Buckets([1, 2, 7, 11]), 4, 1)
+    order = ShuffledBuckets(BucketRanges([1, 2, 7, 11]), 4, 1)
     seen = Counter(order.record((seed,), i) for seed in range(1500) for i in range(order.length))
     assert [seen[record] / 1500 for record in range(21)] == pytest.approx([20 / 21] * 21, abs=0.15)
 
 
 @given(bucket_sizes, st.integers(1, 6))
 def test_sequential_buckets_give_each_record_once(sizes, batch):
-    order = SequentialBuckets(Buckets(sizes), batch)
+    order = SequentialBuckets(BucketRanges(sizes), batch)
     records = [order.record((), i) for i in range(order.length)]
     assert [record for record in records if record is not None] == list(range(sum(sizes)))
     assert None not in records[::batch]
@@ -108,7 +108,7 @@ def test_sequential_buckets_give_each_record_once(sizes, batch):
     ("sizes", "unit"), [([6, 3, 3, 2, 1, 1, 1], 4), ([9, 14], 4), ([10], 4), ([1, 2], 1)]
 )
 def test_the_expected_misses_are_those_of_many_passes(sizes, unit):
-    order = ShuffledBuckets(Buckets(sizes), unit, 1)
+    order = ShuffledBuckets(BucketRanges(sizes), unit, 1)
     passes = [[order.record((0, epoch), place) for place in range(order.length)] for epoch in range(300)]
     misses = np.mean([sum(sizes) - len(np.unique(each)) for each in passes])
     assert order.expected_misses == pytest.approx(misses, abs=0.25)

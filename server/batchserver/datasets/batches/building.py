@@ -18,7 +18,7 @@ because their decoded pixels stay in memory until the sample stage.
 import dataclasses
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -182,31 +182,35 @@ class Builder:
             raise sample.error
 
     def _run_stages(self, samples: list[Sample], runner: _StageRunner) -> None:
-        """Prepare the samples one by one, and send each run through the other stages once it is complete.
+        for run in self._prepared_runs(samples, runner):
+            # In reverse, so that the first record's pixels are still in the CPU's cache when it is sampled.
+            if to_decode := [sample for sample in reversed(run) if sample.files]:
+                runner.apply(self._decode, to_decode)
+            runner.apply(self._sample, run)
+            if self._map_function is not None:
+                runner.apply(self._map, run)
 
-        The length of a run is not known in advance, because only `prepare` reveals how large the images are.
+    def _prepared_runs(self, samples: list[Sample], runner: _StageRunner) -> Iterator[list[Sample]]:
+        """Run the prepare stage, and yield each run as soon as it is complete.
+
+        The runs are formed here because only `prepare` reveals how large a record's images are.
         """
         run: list[Sample] = []
         run_bytes = 0
         for sample in samples:
             run.append(sample)
-            image_bytes = 0
-            if not sample.is_cache_hit:
+            # A run goes on only after a cached image or a record with files to decode. Any other record may
+            # produce values of unknown size, and these must not pile up in memory.
+            if sample.is_cache_hit:
+                can_wait = self._hooks.decodes_images
+            else:
                 runner.apply(self._prepare, [sample])
-                image_bytes = self._choose_files(sample)
-            run_bytes += image_bytes
-            # A record waits for its neighbours only if it has files to decode, or is a cached image. Any
-            # other record ends its run, because it may hold large values, which must not pile up.
-            can_wait = image_bytes or (sample.is_cache_hit and self._hooks.decodes_images)
-            if can_wait and run_bytes < RUN_BYTES and len(run) < RUN_RECORDS and sample is not samples[-1]:
-                continue
-            if run_bytes:
-                # In reverse, so that the first record's pixels are still in the CPU's cache for its sample.
-                runner.apply(self._decode, [each for each in reversed(run) if each.files])
-            runner.apply(self._sample, run)
-            if self._map_function:
-                runner.apply(self._map, run)
-            run, run_bytes = [], 0
+                run_bytes += self._choose_files(sample)
+                can_wait = bool(sample.files)
+            if not can_wait or run_bytes >= RUN_BYTES or len(run) >= RUN_RECORDS:
+                yield run
+                run, run_bytes = [], 0
+        yield run
 
     def _choose_files(self, sample: Sample) -> int:
         """Choose a prepared sample's files for the decode stage, and return the size of their pixels."""

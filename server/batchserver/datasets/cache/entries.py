@@ -1,4 +1,4 @@
-"""The bytes of one cache entry: what `Pipeline.prepare` gave for a record, and what it was made from.
+"""Defines the bytes of one cache entry: the result of `Pipeline.prepare` for a record, and its origin.
 
 The value is encoded as a batch is on the wire, as a protobuf header and a list of buffers:
 
@@ -10,7 +10,7 @@ The first checksum covers the rest of the head, and is seeded by the entry's key
 bands, each of a whole number of an image's rows. So a reader that has verified the head can verify and use
 some rows without touching the others. All checksums are XXH3-64.
 
-The header also holds the doubts that arose while the record was prepared, so a hit reports what a miss does.
+The header also holds the data warnings from `prepare`, so that a hit reports the same warnings as a miss.
 """
 
 import math
@@ -31,7 +31,7 @@ from batchserver.datasets.cache.file import ALIGNMENT
 from batchserver.pipelines.base import Deferred
 
 BAND_ROWS = 32
-"""A band has a multiple of this many rows: the least that gives it `_SMALLEST_BAND_BYTES`."""
+"""A band's height is the smallest multiple of this that makes it at least `_SMALLEST_BAND_BYTES` long."""
 _SMALLEST_BAND_BYTES = 16 << 10
 _CHECKSUM_BYTES = 8
 _FIXED = struct.Struct("<8sIIQQQ")
@@ -45,25 +45,25 @@ class Prepared:
     metadata: dict[str, Any]
     value: Any
     doubts: tuple[Doubt, ...] = ()
-    """What `prepare` noted. Set only where it ran apart from `sample`, as for a cache hit."""
+    """For a cache hit, the data warnings that `prepare` noted when the entry was made."""
     cached_bytes: int = 0
-    """For a cache hit, the memory that it holds."""
+    """For a cache hit, the number of bytes that it takes in memory."""
 
 
 class Origin(NamedTuple):
     """Digests of what an entry was made from. Each is 0 where there is nothing to record."""
 
     code: int = 0
-    """Of the user's code."""
+    """A digest of the user's code."""
     files: int = 0
-    """Of the sizes, and the times or ETags, of the record's files."""
+    """A digest of the sizes, and the times or ETags, of the record's files."""
     listing: int = 0
-    """Of a startup listing that includes those files. While it is the same, they need not be examined."""
+    """A digest of a startup listing that covers those files. If it matches, they need not be examined."""
 
 
 @dataclass(slots=True)
 class Rendered:
-    """What `prepare` gave, with pixels in place of its pictures."""
+    """The result of `prepare`, with each lazy `Picture` or `Deferred` replaced by its pixels."""
 
     value: Any
     pictures: list[Any]
@@ -81,6 +81,7 @@ class Rendered:
         return cls({**value, **rendered, **deferred}, list(rendered))
 
     def with_pictures(self) -> Any:
+        """Return the value as `Pipeline.sample` expects it, with those pixels wrapped in pictures again."""
         if not self.pictures:
             return self.value
         from batchserver.imaging import Picture
@@ -89,7 +90,7 @@ class Rendered:
 
 
 def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, doubts: Doubts) -> bytes:
-    """Raises `Unsendable` if the value cannot be stored."""
+    """Return the entry's bytes. Raises `Unsendable` if the value cannot be stored."""
     header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
     content = (prepared.name, prepared.metadata, rendered.value, rendered.pictures)
     buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
@@ -107,7 +108,7 @@ def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, doubt
 
 
 def unpack(key: int, blob: np.ndarray, code: int) -> tuple[Prepared, Origin] | None:
-    """None if the blob is damaged, or was made by other code than that with the digest `code`."""
+    """Decode an entry. Returns None if it is damaged, or if the digest of its code is not `code`."""
     view = blob.data
     if len(view) < _FIXED.size:
         return None
@@ -125,7 +126,7 @@ def unpack(key: int, blob: np.ndarray, code: int) -> tuple[Prepared, Origin] | N
 
 
 def buffers_in(blob: np.ndarray, header: pb.Header, end: int, alignment: int) -> list[np.ndarray]:
-    """The buffers that follow the offset `end`."""
+    """Return views of the buffers, the first of which follows the offset `end`."""
     buffers = []
     for size in header.buffer_sizes:
         start = end + -end % alignment

@@ -6,9 +6,10 @@ A slot is five u64: key, offset, length, a checksum of those three, and the time
 found to be up to date. Blobs begin at multiples of 64 bytes, so arrays in them can be used from a mapping.
 
 A key takes the first free slot of its windows, which are short runs of slots. The table fills once and never
-evicts: every epoch visits each record once, in a new order, so no policy could hit more often. A blob is
-overwritten in place if its replacement fits. A reader may therefore see a torn blob, and must verify it; see
-`entries.py`. Damage to the table itself is repaired by `put`.
+evicts. Every epoch visits each record once in a new order, so no eviction policy would give more hits.
+
+A blob is overwritten in place if its replacement fits. A reader may therefore see a partly written blob, and
+must verify it, as `entries.py` does. Damage to the table itself is repaired by `put`.
 """
 
 import fcntl
@@ -25,7 +26,7 @@ ALIGNMENT = 64
 PROBES = 16
 _U64 = struct.Struct("<Q")
 _HEAD = struct.Struct("<QQ")
-_PLACE = struct.Struct("<QQQ")
+_CHECKED_FIELDS = struct.Struct("<QQQ")
 _SLOT = struct.Struct("<QQQQQ")
 # In a table that is half full, about one window in a hundred is full.
 _WINDOWS = 8
@@ -38,10 +39,10 @@ _OUTSIZE_BYTES = 4 << 20
 
 class Slot(NamedTuple):
     at: int
-    """Its own place in the file."""
+    """The offset of the slot itself. `offset` and `length` are those of its blob."""
     offset: int = 0
     length: int = 0
-    """0 if the slot is free."""
+    """The length is 0 if the slot is free."""
     verified_ns: int = 0
 
 
@@ -49,11 +50,11 @@ class Usage(NamedTuple):
     entries: int
     bytes: int
     lost_bytes: int
-    """Of blobs that no slot points to any more."""
+    """The size of the blobs that were replaced, and that no slot points to any more."""
 
 
 def windows(key: int, slots: int) -> Iterator[int]:
-    """The number of the first slot of each window in which `key` may lie."""
+    """Yield the number of the first slot of each window that may hold `key`."""
     for _ in range(_WINDOWS):
         yield key % slots
         key = xxhash.xxh3_64_intdigest(_U64.pack(key))
@@ -70,7 +71,7 @@ class CacheFile:
         self._table_end = _HEAD.size + (self.slots + PROBES) * _SLOT.size
         self._data_start = _aligned(self._table_end)
         self.has_room = True
-        """False once a new blob has not fitted. Blobs can still be replaced."""
+        """Becomes false once the file is too full for new blobs. Existing blobs can still be replaced."""
 
     def close(self) -> None:
         self._file.close()
@@ -80,7 +81,7 @@ class CacheFile:
         return slot if slot and slot.length else None
 
     def read(self, slot: Slot) -> np.ndarray:
-        """The blob with its padding, or as much of it as the file has."""
+        """Return the blob with its padding, or only its start if the file was truncated."""
         blob = np.empty(slot.length, np.uint8)
         count = os.preadv(self._fd, [blob.data], slot.offset)
         return blob if count == slot.length else blob[:count]
@@ -89,17 +90,20 @@ class CacheFile:
         os.pwrite(self._fd, _U64.pack(time_ns), slot.at + _SLOT.size - _U64.size)
 
     def put(self, key: int, data: bytes, verified_ns: int = 0) -> bool:
-        """Reserve room, write the blob with no lock held, and only then point a slot at it. False if full."""
+        """Store a blob, and return whether there was room for it.
+
+        The blob is written with no lock held, and its slot points to it only once it is complete.
+        """
         with self._locked():
-            place = self._reserve(key, _aligned(len(data)))
-        if place is None:
+            room = self._reserve(key, _aligned(len(data)))
+        if room is None:
             return False
         written = 0
-        while written < len(data):  # The call after a short write raises the reason.
-            written += os.pwrite(self._fd, memoryview(data)[written:], place[0] + written)
+        while written < len(data):  # After a short write, the next call raises the error.
+            written += os.pwrite(self._fd, memoryview(data)[written:], room[0] + written)
         with self._locked():
             if slot := self._slot_of(key):
-                os.pwrite(self._fd, _SLOT.pack(key, *place, _checksum(key, *place), verified_ns), slot.at)
+                os.pwrite(self._fd, _SLOT.pack(key, *room, _checksum(key, *room), verified_ns), slot.at)
         return slot is not None
 
     def clear(self) -> None:
@@ -108,25 +112,25 @@ class CacheFile:
         self.has_room = True
 
     def usage(self) -> Usage:
-        lengths = [length for _, length in self._places()]
+        lengths = [length for _, length in self._blobs()]
         end = self._stored_end() or self._data_start + sum(lengths)
         return Usage(len(lengths), end, max(0, end - self._data_start - sum(lengths)))
 
     def size_for(self, records: int) -> int:
-        """The size that would hold so many entries like those that it has, of which there must be some."""
+        """Estimate the size that this many entries need, from the existing ones. There must be some."""
         entries, used, lost = self.usage()
         blobs = (used - lost - self._data_start) * records // entries
         slots = _SLOTS_PER_RECORD * records
         return max(blobs + slots * _SLOT.size, slots * _BYTES_PER_SLOT)
 
     def _reserve(self, key: int, length: int) -> tuple[int, int] | None:
-        """The offset and length of the room for a blob. None if there is none."""
+        """Return the offset and length at which to write a blob, or None if there is no room."""
         end = self._stored_end() or self._repair_end()
         slot = self._slot_of(key)
         if slot and slot.length >= length:
             return slot.offset, slot.length
         if slot is None or end + length > self.size:
-            # One outsize record does not close a cache that is still mostly empty.
+            # One very large record must not stop a cache that is mostly empty from taking others.
             is_nearly_full = end >= self.size * _NEARLY_FULL_SHARE
             self.has_room = end + min(length, _OUTSIZE_BYTES) < self.size and not is_nearly_full
             return None
@@ -134,13 +138,13 @@ class CacheFile:
         return end, length
 
     def _stored_end(self) -> int | None:
-        """The end of the data. None if the file is new, or was damaged or truncated."""
+        """Return the end of the data, or None if the file is new, damaged or truncated."""
         end, checksum = _HEAD.unpack(os.pread(self._fd, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
         return end if checksum == _checksum(0, end, 0) and end <= os.fstat(self._fd).st_size else None
 
     def _repair_end(self) -> int:
-        end = max((offset + length for offset, length in self._places()), default=self._data_start)
-        if end <= self.size:  # The smallest sizes do not even hold the table.
+        end = max((offset + length for offset, length in self._blobs()), default=self._data_start)
+        if end <= self.size:  # A very small cache may not even have room for its slots.
             self._set_end(end)
         return end
 
@@ -149,8 +153,8 @@ class CacheFile:
         os.ftruncate(self._fd, end)
         os.pwrite(self._fd, _HEAD.pack(end, _checksum(0, end, 0)), 0)
 
-    def _places(self) -> Iterator[tuple[int, int]]:
-        """The offset and length of each blob."""
+    def _blobs(self) -> Iterator[tuple[int, int]]:
+        """Yield the offset and length of each blob."""
         step = _SLOTS_PER_READ * _SLOT.size
         for start in range(_HEAD.size, self._table_end, step):
             table = os.pread(self._fd, min(step, self._table_end - start), start)
@@ -161,7 +165,7 @@ class CacheFile:
                     yield offset, length
 
     def _slot_of(self, key: int) -> Slot | None:
-        """The slot that holds `key`, or else the free one that it would take. A damaged slot is free."""
+        """Return the slot of `key`, or else the free one that it would take. A damaged slot is free."""
         window_bytes = PROBES * _SLOT.size
         for first in windows(key, self.slots):
             at = _HEAD.size + first * _SLOT.size
@@ -188,4 +192,4 @@ def _aligned(length: int) -> int:
 
 
 def _checksum(key: int, offset: int, length: int) -> int:
-    return xxhash.xxh3_64_intdigest(_PLACE.pack(key, offset, length))
+    return xxhash.xxh3_64_intdigest(_CHECKED_FIELDS.pack(key, offset, length))

@@ -1,4 +1,4 @@
-"""The files in a `cache.dir`.
+"""Manages the cache files in a `cache.dir`.
 
 Each is named `DATASET.DIGEST.cache`, where the digest is of the records and the settings. A process holds a
 shared lock on every cache that it has open. Only `batchserver warm --prune` deletes one, since a cache that
@@ -44,7 +44,7 @@ class CacheFolder:
         return fd
 
     def describe_unused(self) -> str | None:
-        """Names the unused caches and how to delete them. None if there are none."""
+        """Return a message that names the unused caches and how to delete them, if there are any."""
         files = [f"{path} ({format_size(size)})" for path, size in self._unused()]
         if not files:
             return None
@@ -54,7 +54,7 @@ class CacheFolder:
         )
 
     def prune(self) -> Iterator[tuple[Path, int]]:
-        """Delete the unused caches, and give the path and size of each."""
+        """Delete the unused caches, and yield the path and size of each."""
         for path, size in self._unused():
             try:
                 path.unlink()
@@ -63,7 +63,7 @@ class CacheFolder:
             yield path, size
 
     def _unused(self) -> Iterator[tuple[Path, int]]:
-        """The caches that no process has open. Each stays locked until the next is asked for."""
+        """Yield the caches that no process has open. Each stays locked until the next is requested."""
         for path in sorted(set(self._folder.glob(f"{self._dataset}.{_DIGEST_PATTERN}.cache")) - self._opened):
             with contextlib.suppress(OSError), path.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,6 +71,6 @@ class CacheFolder:
 
 
 def format_size(count: float) -> str:
-    """Rounded up, and as a config takes it."""
+    """Format a number of bytes as a config would spell it, rounded up."""
     unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6)
     return f"{math.ceil(10 * count / scale) / 10:g}{unit}"

@@ -1,8 +1,8 @@
-"""The version of the user's code that runs before the cache: pipeline classes and a recipe's steps.
+"""Computes a version of the user's code whose results are cached: pipeline classes and a recipe's steps.
 
-It covers the source file of each module that the config names, and of those that define the named functions,
-classes and base classes. Other modules that they import are not covered. `map` and random functions run after
-the cache, so a change to them keeps it.
+The version covers the source file of each module that the config names, and of the modules that define the
+named functions, classes and base classes. Other modules that they import are not covered. The results of
+`map` and of random functions are not cached, so changing those does not invalidate the cache.
 
 A long-lived process, such as a notebook, may still run a module whose file has since been edited. So the
 digest also covers the functions that are loaded, and a module's file is read only once for each import.
@@ -24,12 +24,12 @@ from batchserver.core.settings import import_object
 from batchserver.pipelines.base import Pipeline
 
 _sources: dict[str, tuple[object, bytes, int]] = {}
-"""By a module's name: the spec of its latest import, and the digest and time that its file had."""
+"""For each module's name, the spec of its latest import, and its file's digest and time at that import."""
 
 
 class CodeVersion(NamedTuple):
     digest: int
-    """0 if no code of the user's runs."""
+    """The digest is 0 if none of the user's code runs."""
     modified_ns: int
     """When the newest of the files was written."""
 
@@ -46,7 +46,7 @@ def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
 
 
 def _module_names(value: Any) -> Iterator[str]:
-    """Of the settings in `value`, at any depth, and of the functions that steps call."""
+    """Yield the modules that define the settings in `value`, at any depth, and the functions of its steps."""
     # Imported late, so that a server without a cache loads no image code.
     from batchserver.pipelines.recipe.step import BaseStep, BatchStep, FunctionStep
 
@@ -75,7 +75,7 @@ def _source_of(module: ModuleType) -> tuple[bytes, int]:
 
 
 def _loaded_code(owner: Any, module_name: str) -> Iterator[Any]:
-    """The instructions of the functions of a module, and of the methods of its classes."""
+    """Yield the instructions of a module's functions, and of the methods of its classes."""
     for value in list(vars(owner).values()):
         if isinstance(value, FunctionType) and value.__module__ == module_name:
             yield instructions(value.__code__)

@@ -1,4 +1,4 @@
-"""The `deny` key: which records its entries name, and the startup check that each entry names one."""
+"""Interprets the `deny` key, and checks at startup that each of its entries names a record."""
 
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
@@ -10,13 +10,13 @@ from batchserver.index import Index, Snapshot
 from batchserver.sources.files.sidecars import holds_a_sample, is_caption
 
 MAX_SEARCHED_RECORDS = 20_000_000
-"""The entries of a larger source are not checked, since that reads its whole index."""
+"""For a larger source the deny list is not checked, because that would read the whole index."""
 _RECORDS_COMPARED = 16
 _SHOWN = 3
 
 
 def denied_names(deny: Collection[str]) -> frozenset[str]:
-    """The record names that the entries stand for. In a mixture, they may begin with the source's name."""
+    """Return every record name that the entries may mean. In a mixture, one may include its source."""
     return frozenset(name for entry in deny for name in _names_of(entry))
 
 
@@ -66,7 +66,10 @@ def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Inde
 def _with_earlier_snapshots(
     config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index
 ) -> Iterator[tuple[str, Snapshot]]:
-    """A file that was taken down is only in the earlier snapshots, which running jobs still use."""
+    """Yield the current snapshots and then the earlier ones, each with its source's name.
+
+    A denied file may since have been deleted. It is then only in earlier snapshots, which running jobs use.
+    """
     sources = list(zip(config.sources, snapshots, strict=True))
     for configured, snapshot in sources:
         yield configured.name, snapshot
@@ -77,7 +80,7 @@ def _with_earlier_snapshots(
 
 
 def _share_records(earlier: Snapshot, current: Snapshot) -> bool:
-    """The index also holds snapshots of other sources, whose names must not satisfy an entry."""
+    """Return whether two snapshots seem to be of one source. The index holds those of other sources too."""
     if len(current) > MAX_SEARCHED_RECORDS:
         return False
     numbers = range(0, len(earlier), 1 + len(earlier) // _RECORDS_COMPARED)
@@ -86,7 +89,7 @@ def _share_records(earlier: Snapshot, current: Snapshot) -> bool:
 
 
 def _record_names(snapshot: Snapshot, wanted: Collection[str]) -> Iterator[str]:
-    """All of them. Most names begin with their part's name, so the parts that `wanted` names come first."""
+    """Yield every record's name, starting with the parts whose names appear in `wanted`."""
     text = "\n".join(wanted)
     parts = snapshot.manifest.filled_parts()
     parts.sort(key=lambda number: snapshot.manifest.part(number)[0].name not in text)

@@ -1,4 +1,4 @@
-"""One numbering of classes for a whole config.
+"""Makes sure that a class has the same label throughout a config.
 
 Each source numbers its classes on its own, so a split that lacks a class would shift the labels after it.
 This module compares the sources whose pipelines read labels, each time that a dataset is indexed:
@@ -9,8 +9,11 @@ This module compares the sources whose pipelines read labels, each time that a d
 - Datasets that have no class in common are independent.
 - Any other disagreement is refused, and so are folders that are unlikely to be the intended classes.
 
-A source's own `classes` key is obeyed, and each refusal prints it. A table of named labels cannot do without
-that key, so a held-out table's list is compared with the training dataset's all the same.
+If a source has a `classes` key, that key decides, and each error prints the `classes` line that resolves it.
+Tables are the exception. A table of named labels always needs that key, so writing it shows no intent, and a
+held-out table's list is still compared with the training dataset's.
+
+A *held-out* dataset is one with `evaluation` set. A *peer* is any dataset of the same config.
 """
 
 import json
@@ -32,7 +35,7 @@ from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource, classes
 from batchserver.sources.tables.table import Table
 
 SnapshotOf = Callable[[DatasetConfig, WeightedSource], Snapshot | None]
-"""Gives the snapshot of another dataset's source, or None if it is not worth a scan."""
+"""Returns the snapshot of a peer's source, or None if there is none yet and it is not worth a scan."""
 
 _RECORDS_SAMPLED = 64
 
@@ -42,11 +45,13 @@ class _Classes:
     """The classes of one source, or of all sources of a mixture."""
 
     owner: str
+    """The name of the dataset or source, for messages."""
     source: LabelledSource
     labels: Labels
 
     @property
     def are_written(self) -> bool:
+        """Whether the user wrote the classes in the config."""
         return bool(self.source.classes)
 
     @property
@@ -68,16 +73,16 @@ class _Classes:
 def with_one_numbering(
     config: DatasetConfig, snapshots: Sequence[Snapshot], snapshot_of: SnapshotOf
 ) -> list[Snapshot]:
-    """The dataset's snapshots, renumbered where need be. Raises `ConfigError` if only the user can decide."""
+    """Return the snapshots, renumbered where necessary. Raises `ConfigError` if the user must decide."""
     numbered = list(snapshots)
     own: list[_Classes] = []
-    for place, configured, source in _labelled_sources(config):
-        snapshot = numbered[place] = _under_own_classes(source, snapshots[place])
+    for number, configured, source in _labelled_sources(config):
+        snapshot = numbered[number] = _with_written_classes(source, snapshots[number])
         if not snapshot.classes:
             continue
         classes = _Classes(config.label_of(configured), source, snapshot.classes)
         if config.pipeline.evaluation and (training := _training_classes(config, classes, snapshot_of)):
-            numbered[place] = snapshot.renumbered(dict(training.labels))
+            numbered[number] = snapshot.renumbered(dict(training.labels))
         else:
             _check_class_folders(classes, snapshot)
             own.append(classes)
@@ -89,18 +94,19 @@ def with_one_numbering(
 
 
 def _labelled_sources(config: DatasetConfig) -> Iterator[tuple[int, WeightedSource, LabelledSource]]:
-    """The sources whose labels the pipeline reads, with their places in the dataset."""
+    """Yield the sources whose labels the pipeline reads, each with its index in `config.sources`."""
     asked = set(config.pipeline.needs().asked())
-    for place, configured in enumerate(config.sources):
+    for number, configured in enumerate(config.sources):
         source = configured.source
         if isinstance(source, LabelledSource) and not asked.isdisjoint(label_fields(source)):
-            yield place, configured, source
+            yield number, configured, source
 
 
 # One source
 
 
-def _under_own_classes(source: LabelledSource, snapshot: Snapshot) -> Snapshot:
+def _with_written_classes(source: LabelledSource, snapshot: Snapshot) -> Snapshot:
+    """Apply the source's `classes` key if its scan has not done so, and check the key for mistakes."""
     written = source.written_labels()
     if written and not source.scan_applies_classes:
         if not snapshot.classes:
@@ -111,7 +117,7 @@ def _under_own_classes(source: LabelledSource, snapshot: Snapshot) -> Snapshot:
                 f"Write {classes_line(extended(written, snapshot.classes))}"
             )
         return snapshot.renumbered(written)
-    # Sources of folders know their classes from their listing, and look for a typo there.
+    # Folder sources look for mistyped classes themselves, when they list their folders.
     if written and not source.counts_folders and NOT_IN_CLASSES in snapshot.left_out:
         labels = [source.label_of(entry) for entry in snapshot.some_entries()]
         if len(labels) == len(snapshot) and not source.where and "portion" not in source.model_fields_set:
@@ -122,7 +128,7 @@ def _under_own_classes(source: LabelledSource, snapshot: Snapshot) -> Snapshot:
 
 
 def _check_class_folders(classes: _Classes, snapshot: Snapshot | None) -> None:
-    """Refuse folders whose places in text order are unlikely to be the labels that the user expects."""
+    """Class folders are numbered in text order. Refuse them if the user is unlikely to expect that."""
     labels = classes.labels
     if classes.are_written or not classes.source.counts_folders:
         return
@@ -166,6 +172,7 @@ def _check_mixture(sources: Sequence[_Classes]) -> None:
 
 
 def _disagreement(first: _Classes, second: _Classes) -> str | None:
+    """Describe a class that has two labels, or a label that has two classes, if there is one."""
     if first.has_names_of(second):
         return None
     if moved := moved_classes(first.labels, second.labels):
@@ -186,11 +193,11 @@ def _with_two_labels(name: str, first: _Classes, second: _Classes) -> str:
 
 
 def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
-    """The classes of another dataset, if they can be compared with `own`. It may raise any storage error."""
+    """Return a peer's classes, if they can be compared with `own`. It may raise any storage error."""
     found = []
     for _, configured, source in _labelled_sources(peer):
         classes = _Classes(peer.label_of(configured), source, source.written_labels())
-        # Bare numbers follow only a list of the same kind whose `classes` renumbers them.
+        # Bare numbers can be compared only with a source of the same type whose `classes` renumbers them.
         if own.are_unnamed and not (classes.are_written and type(source) is type(own.source)):
             continue
         if own.has_names_of(classes):
@@ -210,7 +217,7 @@ def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> 
 
 
 def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
-    """The classes whose numbering a held-out source takes, or None if it keeps its own."""
+    """Return the classes whose numbering a held-out source takes, or None if it keeps its own."""
     if own.are_written:
         if isinstance(own.source, Table):
             _check_held_out_table(config, own)
@@ -246,7 +253,7 @@ def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: Snapsho
         _check_class_folders(training, None)
         if including:
             return training
-        # Labels that the data stores stay right if training happens to have no record of some class.
+        # Labels that are stored in the data stay correct even if training has no record of some class.
         are_stored = not own.source.counts_folders or (own.are_numbers and training.are_numbers)
         if not are_stored or _disagreement(own, training):
             extra = [name for name in own.labels if name not in training.labels]
@@ -259,7 +266,7 @@ def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: Snapsho
 
 
 def _is_one_folder_of_images(own: _Classes) -> bool:
-    """As in Tiny ImageNet's `val/images`, whose labels are in a file beside it."""
+    """Whether the only class is a folder such as Tiny ImageNet's `val/images`, whose labels are in a file."""
     first, *others = own.labels
     return own.source.counts_folders and not others and bool(MAIN_FOLDERS.fullmatch(first))
 
@@ -269,7 +276,10 @@ def _training_peers(config: DatasetConfig) -> list[DatasetConfig]:
 
 
 def _check_held_out_table(config: DatasetConfig, own: _Classes) -> None:
-    """A list that ends with a placeholder states that its numbering is its own."""
+    """Refuse a held-out table whose `classes` disagrees with every related training dataset's.
+
+    The user can keep a different numbering on purpose, by ending the list with the class "unused N".
+    """
     marked = {**own.labels, f"unused {len(own.labels)}": len(own.labels)}
     if f"unused {len(own.labels) - 1}" in own.labels:
         return
@@ -315,7 +325,7 @@ def _check_other_label_columns(
 def _columns(
     config: DatasetConfig, configured: WeightedSource, snapshot: Snapshot
 ) -> Iterator[tuple[str, _Classes]]:
-    """The fields other than `cls` that the pipeline reads from `ClassLabel` columns, with their classes."""
+    """Yield each field except `cls` that the pipeline reads from a `ClassLabel` column, with its classes."""
     source = configured.source
     if isinstance(source, ColumnarSource):
         schema = source.schema_of(restamped(source, snapshot.manifest.part(0)[0]))
@@ -328,7 +338,10 @@ def _columns(
 def _check_earlier_training_datasets(
     config: DatasetConfig, sources: Sequence[_Classes], snapshot_of: SnapshotOf
 ) -> None:
-    """A later dataset may be held out without saying so, or may train another model."""
+    """Refuse a training dataset whose labels disagree with those of an earlier one in the config.
+
+    It may be a validation set that is not marked as one, or it may be for another model. Only the user knows.
+    """
     for peer in config.peers.values():
         if peer.name == config.name:
             return

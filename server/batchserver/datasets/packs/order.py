@@ -1,16 +1,16 @@
-"""Which records stand in the pack at each position. Part of the cursor format.
+"""Decides which records are in the pack at each position. Cursors depend on the results.
 
-Records that can take one another's slots form a group: a bucket, or with `mix_shapes` all buckets of equally
-many tokens. A plan numbers each group's slots from 0, pattern after pattern. In each pass one keyed
-permutation orders the packs, and one for each group fills its slots. So a pass has every record once, and
-any pack is found without looking at those before it.
+Records that can fill each other's slots form a *group*. A group is one bucket or, with `mix_shapes`, all the
+buckets whose samples have the same number of tokens. Each group's slots are numbered from 0, pattern after
+pattern. In each pass, one keyed permutation orders the packs, and another for each group assigns records to
+its slots. A pass therefore has every record once, and any pack can be found without computing earlier ones.
 """
 
 import operator
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 from batchproto.stream.streams import TOKENS_MARK
@@ -23,12 +23,12 @@ from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
 
 
-class Group:
+class RecordGroup:
     def __init__(self, tokens: int, buckets: Sequence[range]) -> None:
         self.tokens = tokens
-        """Of each of its records."""
+        """The number of tokens in each of the group's records."""
         self.buckets = buckets
-        """The numbers of its records."""
+        """The numbers of the records in each of the group's buckets."""
         self._starts = [0, *accumulate(map(len, buckets))]
         self.count = self._starts[-1]
 
@@ -37,22 +37,22 @@ class Group:
         return self.buckets[bucket][index - self._starts[bucket]]
 
 
-class Slots(NamedTuple):
-    """One group's part in a pattern."""
+class GroupSlots(NamedTuple):
+    """The slots that one group has in one pattern."""
 
     group: int
     samples: int
-    """In each of the pattern's packs."""
+    """The number of slots in each of the pattern's packs."""
     first: int
-    """The group's slots in earlier patterns."""
+    """The number of the first slot, which is how many slots the group has in earlier patterns."""
 
 
 class _Arrangement:
     """A plan with its slots numbered."""
 
-    def __init__(self, plans: Iterable[tuple[planner.Plan, Mapping[int, int]]]) -> None:
-        """Each plan comes with the group that each of its sizes stands for."""
-        self.patterns: list[list[Slots]] = []
+    def __init__(self, plans: Iterable[tuple[planner.PackPlan, Mapping[int, int]]]) -> None:
+        """Each plan comes with a mapping from its sizes to the numbers of their groups."""
+        self.patterns: list[list[GroupSlots]] = []
         self.first_packs = [0]
         numbered: Counter[int] = Counter()
         for plan, group_of in plans:
@@ -61,11 +61,11 @@ class _Arrangement:
                 self.first_packs.append(self.first_packs[-1] + pattern.repeats)
                 for size, samples in pattern.slots:
                     group = group_of[size]
-                    self.patterns[-1].append(Slots(group, samples, numbered[group]))
+                    self.patterns[-1].append(GroupSlots(group, samples, numbered[group]))
                     numbered[group] += samples * pattern.repeats
 
     def slots(self, pack: int) -> Iterator[tuple[int, range]]:
-        """Each group in the pack, with the numbers of its slots there."""
+        """Yield each group in the pack, with the numbers of its slots there."""
         pattern = bisect_right(self.first_packs, pack) - 1
         repeat = pack - self.first_packs[pattern]
         for group, samples, first in self.patterns[pattern]:
@@ -73,21 +73,21 @@ class _Arrangement:
 
 
 class Packs:
-    """The packs of one source, in no order yet."""
+    """The planned packs of one source. `PackOrder` orders them and assigns records to their slots."""
 
     def __init__(self, buckets: Sequence[tuple[int, range]], packing: Packing) -> None:
-        """`buckets` has the tokens of each bucket's records, and their numbers."""
+        """For each bucket, `buckets` holds the tokens of one sample and the numbers of the records."""
         if packing.mix_shapes:
             by_tokens = defaultdict(list)
             for tokens, numbers in buckets:
                 by_tokens[tokens].append(numbers)
-            self.groups = [Group(tokens, by_tokens[tokens]) for tokens in sorted(by_tokens)]
+            self.groups = [RecordGroup(tokens, by_tokens[tokens]) for tokens in sorted(by_tokens)]
             histogram = {group.tokens: group.count for group in self.groups}
             group_of = {group.tokens: number for number, group in enumerate(self.groups)}
             plans = planner.plan_mixed(histogram, packing.tokens)
             self.arrangements = [_Arrangement([(plan, group_of)]) for plan in plans]
         else:
-            self.groups = [Group(tokens, [numbers]) for tokens, numbers in buckets]
+            self.groups = [RecordGroup(tokens, [numbers]) for tokens, numbers in buckets]
             of_buckets = [
                 (planner.plan_one_size(group.tokens, group.count, packing.tokens), {group.tokens: number})
                 for number, group in enumerate(self.groups)
@@ -96,20 +96,20 @@ class Packs:
         self.bucket_tokens = [tokens for tokens, _ in buckets]
         self.length = self.arrangements[0].first_packs[-1]
         self.tokens = sum(group.tokens * group.count for group in self.groups)
-        """Of all records together."""
+        """The total number of tokens in all records."""
         sizes = [sum(slots.samples for slots in pattern) for pattern in self._patterns()]
         self.fewest_samples = min(sizes)
         self.most_samples = max(sizes)
 
     def heaviest(self, weights: Mapping[int, float]) -> float:
-        """The most that any pack weighs, given the weight of a sample by its tokens."""
+        """Return the weight of the heaviest pack. `weights` maps a sample's tokens to its weight."""
         return max(
             sum(slots.samples * weights[self.groups[slots.group].tokens] for slots in pattern)
             for pattern in self._patterns()
         )
 
-    def _patterns(self) -> Iterator[list[Slots]]:
-        """Every pack of every pass is made to one of these."""
+    def _patterns(self) -> Iterator[list[GroupSlots]]:
+        """Yield every pattern that a pack of any pass can have."""
         for arrangement in self.arrangements:
             yield from arrangement.patterns
 
@@ -122,7 +122,7 @@ class PackOrder:
         self.length = packs.length
 
     def records(self, key: Key, earlier_passes: int, position: int) -> list[int]:
-        """Slot by slot, the pack at `position` of the pass named by `key`."""
+        """Return the numbers of the records in the pack at `position`, slot by slot."""
         groups = self._packs.groups
         arrangements = self._packs.arrangements
         if not self._shuffle:
@@ -141,16 +141,16 @@ class PackOrder:
 
 
 def order_name(packing: Packing) -> str:
-    """Its part in the name that cursors hold. Keys at their defaults are left out, as later ones must be."""
+    """Return packing's part of the order's name. It omits defaults, so new keys change no name."""
     keys = packing.model_dump(exclude_defaults=True)
     return " ".join([f"packs/{planner.VERSION}", *(f"{key}={int(keys[key])}" for key in sorted(keys))])
 
 
 def described_fingerprint(source: IndexedSource, packs: Packs, packing: Packing) -> str:
-    """The snapshot's fingerprint, and after it a digest of tokens that do not follow from `packing` alone.
+    """Return the snapshot's fingerprint, plus a digest of the tokens if the pipeline has its own count.
 
-    A pipeline's own count decides the order, but cannot be part of the order's name, which must outlast new
-    buckets and sources. Here a cursor still holds it, and does not fit once it has changed.
+    Those counts decide the order, so a cursor must stop matching when they change. They cannot be part of
+    the order's name, because that name must stay the same when buckets or sources are added.
     """
     assert source.snapshot is not None
     if packs.bucket_tokens == [_usual_tokens(bucket, packing) for bucket in source.snapshot.buckets]:
@@ -159,7 +159,7 @@ def described_fingerprint(source: IndexedSource, packs: Packs, packing: Packing)
 
 
 def _usual_tokens(bucket: tuple[int, ...], packing: Packing) -> int | None:
-    """If the bucket were (height, width) or (frames, height, width)."""
+    """Count the tokens as if the bucket were (height, width) or (frames, height, width)."""
     if len(bucket) not in (2, 3):
         return None
     *frames, height, width = bucket
@@ -170,21 +170,21 @@ def _usual_tokens(bucket: tuple[int, ...], packing: Packing) -> int | None:
 
 
 def plan_source(source: IndexedSource, pipeline: Pipeline, packing: Packing) -> Packs:
-    """Raises `ConfigError`, with the bucket, if its samples cannot be packed."""
+    """Plan a source's packs. If a bucket's samples cannot be packed, the `ConfigError` names it."""
     if source.snapshot is None or source.buckets is None:
         raise ConfigError(
             "packing: a sample's tokens come from its bucket, and the pipeline gives none; "
             "add buckets, or remove `packing`"
         )
     buckets = []
-    for bucket, (start, end) in zip(source.snapshot.buckets, pairwise(source.buckets.starts), strict=True):
+    for bucket, numbers in source.numbers_by_bucket().items():
         try:
-            buckets.append((_checked_tokens(bucket, pipeline, packing), range(start, end)))
+            buckets.append((_checked_tokens(bucket, pipeline, packing), numbers))
         except ConfigError as error:
-            (entry,) = source.entries([start])
+            (entry,) = source.entries([numbers.start])
             records = f"with {qualified(source.name, entry.name)}"
-            if end - start > 1:
-                records += f" and {end - start - 1:,} more"
+            if len(numbers) > 1:
+                records += f" and {len(numbers) - 1:,} more"
             raise ConfigError(f"packing: bucket {'x'.join(map(str, bucket))} ({records}): {error}") from None
     return Packs(buckets, packing)
 
@@ -195,9 +195,11 @@ def _checked_tokens(bucket: tuple[int, ...], pipeline: Pipeline, packing: Packin
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"bucket_tokens gave no whole number: {error!r:.300}; correct it") from error
+        raise ConfigError(
+            f"bucket_tokens did not return a whole number: {error!r:.300}; correct it"
+        ) from error
     if tokens < 1:
-        raise ConfigError(f"bucket_tokens gave {tokens}; make it give 1 or more")
+        raise ConfigError(f"bucket_tokens returned {tokens}; it must return 1 or more")
     if tokens > packing.tokens:
         raise ConfigError(
             f"a sample has {tokens:,} tokens, and a pack may have {packing.tokens:,}; "

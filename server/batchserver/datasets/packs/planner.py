@@ -1,12 +1,15 @@
-"""From a histogram of sizes, in tokens, to patterns of packs. Part of the cursor format.
+"""Plans how many samples of each size go in each pack. A sample's *size* is its number of tokens.
 
-A plan has exactly one slot for each record, and none of its patterns passes the budget or `MAX_SAMPLES`. It
-depends on the histogram and the budget alone, through integer arithmetic and keyed draws. A change to any
-result, and so to any constant here, needs a new `VERSION` beside the old one.
+The input is a histogram of sizes and a budget of tokens. The output is a *plan*: a list of *patterns*, each
+of which describes one kind of pack and how often it occurs. A plan has exactly one slot for each record, and
+no pattern exceeds the budget or `MAX_SAMPLES`.
 
-The work does not grow with the number of records. A large histogram is divided by some number, what results
-is packed item by item, and each of those packs is repeated that number of times. The records left over are
-a far smaller histogram, which gets the same treatment, until the divisor is 1.
+A plan depends only on the histogram and the budget, through integer arithmetic and keyed draws. Cursors
+depend on it. To change any result, and so any constant here, add a new `VERSION` and keep the old one.
+
+The work does not grow with the number of records. A large histogram is divided by some number, the result is
+packed item by item, and each of those packs is repeated that number of times. The records that are left over
+form a much smaller histogram, which is treated in the same way until the divisor is 1.
 """
 
 from bisect import bisect_right, insort
@@ -20,48 +23,48 @@ from batchserver.core.draws import Draws
 
 VERSION = 1
 MAX_SAMPLES = 8192
-"""In one pack."""
+"""The most samples that one pack may hold."""
 
 _ITEMS_PER_ROUND = 4 * MAX_SAMPLES
 _TRIES_PER_ROUND = 1 << 16
 _MAX_PLANS = 8
-# A pack with no more room than the budget over this is not improved.
+# A pack counts as full once its free room is at most the budget divided by this.
 _FULL_ENOUGH = 512
-# Random packs are kept unless sorted ones save more than one pack in so many.
+# Sorted packs replace random ones only if they save more than one pack in this many.
 _WORTH_SORTING = 200
-# An evened pack may pass the mean by one part in so many.
+# When packs are evened out, each may exceed the mean by the mean divided by one of these.
 _EVENING_MARGINS = (512, 128, 32)
 
 
-class Pattern(NamedTuple):
+class PackPattern(NamedTuple):
     slots: tuple[tuple[int, int], ...]
     """Each size, largest first, with the number of its samples in one pack."""
     repeats: int
 
 
-Plan = list[Pattern]
+PackPlan = list[PackPattern]
 _Pack = tuple[int, ...]
 """The size of each sample, largest first."""
 
 
-def count_packs(plan: Plan) -> int:
+def count_packs(plan: PackPlan) -> int:
     return sum(pattern.repeats for pattern in plan)
 
 
-def plan_one_size(size: int, records: int, budget: int) -> Plan:
-    """As many as fit in each pack, and the rest in a short one."""
+def plan_one_size(size: int, records: int, budget: int) -> PackPlan:
+    """Put as many samples as fit in each pack, and the rest in one short pack."""
     samples = min(budget // size, MAX_SAMPLES)
     full_packs, rest = divmod(records, samples)
     plan = []
     if full_packs:
-        plan.append(Pattern(((size, samples),), full_packs))
+        plan.append(PackPattern(((size, samples),), full_packs))
     if rest:
-        plan.append(Pattern(((size, rest),), 1))
+        plan.append(PackPattern(((size, rest),), 1))
     return plan
 
 
-def plan_mixed(histogram: Mapping[int, int], budget: int) -> list[Plan]:
-    """Plans with equally many packs, for passes to take in turn. Sizes are from 1 to `budget`."""
+def plan_mixed(histogram: Mapping[int, int], budget: int) -> list[PackPlan]:
+    """Return plans with the same number of packs, which passes use in turn. Sizes are from 1 to `budget`."""
     plans = _random_plans(histogram, budget)
     packs = count_packs(plans[0])
     if fuller := _fuller_sorted_plan(histogram, budget, packs):
@@ -73,11 +76,11 @@ def _count_tokens(histogram: Mapping[int, int]) -> int:
     return sum(size * count for size, count in histogram.items())
 
 
-def _random_plans(histogram: Mapping[int, int], budget: int) -> list[Plan]:
-    """Of a few attempts, those with the fewest packs.
+def _random_plans(histogram: Mapping[int, int], budget: int) -> list[PackPlan]:
+    """Make a few random plans, and return those that have the fewest packs.
 
-    A record that alone has its size would meet the same sizes in every pass over one plan. So a small
-    dataset, where that is common, is planned several times.
+    With only one plan, a record that has a unique size would be packed with the same sizes in every pass.
+    That is common in a small dataset, which is therefore planned several times.
     """
     attempts = max(1, min(_MAX_PLANS, _ITEMS_PER_ROUND // sum(histogram.values())))
     plans = [
@@ -88,13 +91,16 @@ def _random_plans(histogram: Mapping[int, int], budget: int) -> list[Plan]:
     return [plan for plan in plans if count_packs(plan) == fewest]
 
 
-def _fuller_sorted_plan(histogram: Mapping[int, int], budget: int, packs: int) -> Plan | None:
-    """One with clearly fewer than `packs`. Random packs leave gaps if samples are large and of few sizes."""
+def _fuller_sorted_plan(histogram: Mapping[int, int], budget: int, packs: int) -> PackPlan | None:
+    """Return a plan that needs clearly fewer than `packs` packs, if packing in sorted order finds one.
+
+    Random packs leave gaps when the samples are large and have few distinct sizes.
+    """
     lower_bound = max(
         ceil_divide(_count_tokens(histogram), budget), ceil_divide(sum(histogram.values()), MAX_SAMPLES)
     )
     best = None
-    # The tightest pack can spend small samples that later ones need, so the plain greedy choice is tried too.
+    # The tightest pack may use up small samples that later packs need, so plain greedy packing is tried too.
     for tries in (1, 1 + _TRIES_PER_ROUND // len(histogram)):
         must_beat = packs - packs // _WORTH_SORTING
         if must_beat <= lower_bound:
@@ -106,8 +112,8 @@ def _fuller_sorted_plan(histogram: Mapping[int, int], budget: int, packs: int) -
     return best
 
 
-def _evened_plans(histogram: Mapping[int, int], budget: int, packs: int) -> list[Plan]:
-    """As many packs under a lower budget, if that works, so that a small dataset ends in no thin one."""
+def _evened_plans(histogram: Mapping[int, int], budget: int, packs: int) -> list[PackPlan]:
+    """Try to fill as many packs under a lower budget, so that a small dataset has no nearly empty pack."""
     if sum(histogram.values()) > _ITEMS_PER_ROUND:
         return []
     mean = max(ceil_divide(_count_tokens(histogram), packs), *histogram)
@@ -122,14 +128,14 @@ def _evened_plans(histogram: Mapping[int, int], budget: int, packs: int) -> list
 
 
 class _Pool:
-    """The items that are in no pack yet."""
+    """The sizes of the samples that are not in a pack yet."""
 
     def __init__(self, counts: Mapping[int, int]) -> None:
         self.counts = Counter(counts)
         self.sizes = sorted(size for size, count in counts.items() if count)
 
     def largest_up_to(self, limit: int) -> int:
-        """0 if there is none."""
+        """Return the largest size that does not exceed `limit`, or 0 if there is none."""
         place = bisect_right(self.sizes, limit)
         return self.sizes[place - 1] if place else 0
 
@@ -144,7 +150,7 @@ class _Pool:
         self.counts[size] += 1
 
     def at_random(self, draws: Draws) -> Iterator[int]:
-        """Sizes that the pool still has, in proportion to their counts, until it is empty."""
+        """Yield random sizes that the pool still has, in proportion to their counts, until it is empty."""
         while self.sizes:
             items = [size for size in self.sizes for _ in range(self.counts[size])]
             for size in draws.shuffled(items):
@@ -152,7 +158,7 @@ class _Pool:
                     yield size
 
 
-def _plan(histogram: Mapping[int, int], pack_all: Callable[[_Pool], Iterable[_Pack]]) -> Plan:
+def _plan(histogram: Mapping[int, int], pack_all: Callable[[_Pool], Iterable[_Pack]]) -> PackPlan:
     left = Counter(histogram)
     plan = []
     while records := left.total():
@@ -163,14 +169,18 @@ def _plan(histogram: Mapping[int, int], pack_all: Callable[[_Pool], Iterable[_Pa
             # one, since an index has at most 10,000 buckets, and a round then has over MAX_SAMPLES items.
             packs.pop()
         for pack, copies in Counter(packs).items():
-            pattern = Pattern(tuple(Counter(pack).items()), copies * divisor)
+            pattern = PackPattern(tuple(Counter(pack).items()), copies * divisor)
             plan.append(pattern)
             left.subtract({size: samples * pattern.repeats for size, samples in pattern.slots})
     return plan
 
 
 class _OpenPack:
-    """It starts with the pool's largest item, or the last packs would have nothing to put between those."""
+    """A pack that is being filled.
+
+    It starts with the pool's largest item. Otherwise the large items would be left for the last packs, with
+    no small ones to fill the gaps.
+    """
 
     def __init__(self, pool: _Pool, budget: int) -> None:
         self._pool = pool
@@ -193,7 +203,7 @@ class _OpenPack:
         return size
 
     def top_up(self, largest: int) -> None:
-        """Add the largest item that fits, again and again."""
+        """Keep adding the largest item that fits and is no larger than `largest`."""
         while (size := self._pool.largest_up_to(min(largest, self.room))) and self.has_room_for(size):
             self.add(size)
 
@@ -225,7 +235,7 @@ def _random_packs(pool: _Pool, budget: int, draws: Draws) -> Iterator[_Pack]:
 
 
 def _sorted_packs(pool: _Pool, budget: int, tries: int) -> Iterator[_Pack]:
-    """Each pack as often as the pool allows. With one try, this is first-fit decreasing."""
+    """Yield tight packs, each as often as the pool allows. With one try, this is first-fit decreasing."""
     while pool.sizes:
         pack = _tightest_pack(pool, budget, tries)
         copies = min(pool.counts[size] // samples for size, samples in Counter(pack).items())
@@ -235,7 +245,7 @@ def _sorted_packs(pool: _Pool, budget: int, tries: int) -> Iterator[_Pack]:
 
 
 def _tightest_pack(pool: _Pool, budget: int, tries: int) -> _Pack:
-    """The best of the first few in a depth-first search, large items first. The pool is left as it was."""
+    """Return the fullest of the first `tries` packs in a depth-first search. The pool is left unchanged."""
     pack = _OpenPack(pool, budget)
     pack.top_up(budget)
     best = tuple(pack.sizes)

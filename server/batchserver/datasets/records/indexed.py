@@ -1,15 +1,16 @@
-"""A source together with one snapshot of it: a fixed number of records, read by number."""
+"""Joins a source with one of its snapshots, which gives it a fixed list of numbered records."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from itertools import pairwise, starmap
 
 from batchproto.doubts import Doubt
 from batchserver.config.schema import WeightedSource
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record
-from batchserver.datasets.orders import Buckets
+from batchserver.datasets.orders import BucketRanges
 from batchserver.datasets.records.source_files import SourceFiles
 from batchserver.index import Rescanner, Snapshot
 from batchserver.pipelines.base import Pipeline
@@ -17,33 +18,40 @@ from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.renaming import Renaming
 
 
-class IndexedSource(Protocol):
-    """Its methods are thread-safe."""
+class IndexedSource(ABC):
+    """Records that are numbered from 0 to `count - 1`. All methods are thread-safe."""
 
-    name: str
-    """Empty outside a mixture."""
-    weight: int
     fingerprint: str
     count: int
-    buckets: Buckets | None
-    snapshot: Snapshot | None
-    """None for the items of a pipeline that needs no source."""
-    files: SourceFiles | None
-    """None for those items too."""
+    name = ""
+    """The source's name in a mixture. Any other source has an empty name."""
+    weight = 0
+    buckets: BucketRanges | None = None
+    snapshot: Snapshot | None = None
+    """None for the items of a pipeline that needs no source. The same is true of `files`."""
+    files: SourceFiles | None = None
 
+    @abstractmethod
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
-        """What the index knows of these records, such as their names. It reads no record."""
+        """Look up these records' names and locations in the index. No record is read."""
 
+    @abstractmethod
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]: ...
+
+    def numbers_by_bucket(self) -> dict[tuple[int, ...], range]:
+        """Return the numbers of the records in each bucket. Without buckets, the only key is `()`."""
+        if self.snapshot is None or self.buckets is None:
+            return {(): range(self.count)}
+        return dict(zip(self.snapshot.buckets, starmap(range, pairwise(self.buckets.starts)), strict=True))
 
 
 def qualified(source: str, record: str) -> str:
-    """A record's name within its dataset. In a mixture, that begins with its source's name."""
+    """Return a record's name within its dataset. In a mixture, it begins with the source's name."""
     return f"{source}:{record}" if source else record
 
 
 def scan_doubts(source: IndexedSource) -> list[Doubt]:
-    """What the index found doubtful in it."""
+    """Return the data warnings from the source's scan."""
     if source.snapshot is None:
         return []
     return [
@@ -52,31 +60,35 @@ def scan_doubts(source: IndexedSource) -> list[Doubt]:
     ]
 
 
-class StoredRecords:
+class StoredRecords(IndexedSource):
+    """The records of a configured source."""
+
+    snapshot: Snapshot
+    files: SourceFiles
+
     def __init__(
         self, configured: WeightedSource, snapshot: Snapshot, pipeline: Pipeline | None = None
     ) -> None:
+        """With `pipeline`, a part whose table is damaged, or whose file was copied, can be scanned again."""
         self.name = configured.name
         self.weight = configured.weight
         self.fingerprint = snapshot.fingerprint
         self.count = len(snapshot)
-        self.buckets = Buckets(snapshot.bucket_sizes) if snapshot.buckets else None
-        self.snapshot: Snapshot | None = snapshot
-        self._snapshot = snapshot
+        self.buckets = BucketRanges(snapshot.bucket_sizes) if snapshot.buckets else None
+        self.snapshot = snapshot
         self._source = configured.source
         rescanner = None
         if pipeline is not None:
             rescanner = Rescanner(snapshot, self._source, pipeline)
             snapshot.repair = rescanner.repair
-        self._files = SourceFiles(self._source, snapshot, rescanner)
-        self.files: SourceFiles | None = self._files
+        self.files = SourceFiles(self._source, snapshot, rescanner)
 
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
-        return self._snapshot.entries(numbers)
+        return self.snapshot.entries(numbers)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        entries = self._files.restamped(entries)
-        with self._files.reading():
+        entries = self.files.restamped(entries)
+        with self.files.reading():
             return self._read(entries, needs)
 
     def _read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
@@ -87,19 +99,14 @@ class StoredRecords:
         return [renaming.record(record) if isinstance(record, Record) else record for record in records]
 
 
-class NumberedItems:
+class NumberedItems(IndexedSource):
     """The items of a pipeline that needs no source. An item's locator is its number."""
 
     _PART = Part("items", 0, "")
 
     def __init__(self, pipeline: Pipeline, count: int) -> None:
-        self.name = ""
-        self.weight = 0
         self.fingerprint = digest_of(["items", count, pipeline.selection_identity()])
         self.count = count
-        self.buckets: Buckets | None = None
-        self.snapshot: Snapshot | None = None
-        self.files: SourceFiles | None = None
 
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         return [IndexEntry(self._PART, 0, str(number), number) for number in numbers]

@@ -1,17 +1,15 @@
-"""A snapshot's labels while it is served: their range, their renumbering, and how they change over time.
+"""Renumbers a snapshot's labels while it is served, and compares two numberings of classes.
 
-`numbering.py` decides which label each class has.
+`checks/numbering.py` decides which label each class gets.
 """
 
 from collections.abc import Mapping, Sequence
 
-from batchserver.config.schema import DatasetConfig
-from batchserver.core.errors import BadRecord, BuildFailed, ConfigError
+from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.core.records import Needs, Record
 from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Snapshot
-from batchserver.pipelines.hooks import hooks_of
-from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
+from batchserver.pipelines.labels import LABEL_FIELDS
 from batchserver.sources.base import IndexEntry, Source
 from batchserver.sources.labelled import LabelledSource, classes_line
 
@@ -22,47 +20,22 @@ _CHANGES_SHOWN = 5
 
 
 def label_fields(source: Source) -> tuple[str, ...]:
-    """The pipeline's names for the label of a record's class. Parquet and Arrow also offer their column."""
+    """Return the fields from which a pipeline can read a record's label.
+
+    Parquet and Arrow sources offer the label under its column's name as well as under `cls`.
+    """
     if not isinstance(source, LabelledSource):
         return ()
     if source.scan_applies_classes:
-        # A folder's label cannot be renamed, so this is another field, such as a file beside the image.
+        # If `fields` redirects `cls`, that field is no longer the folder's label. It may be a sidecar file.
         return () if source.counts_folders and source.fields.get("cls", "cls") != "cls" else ("cls",)
     return ("cls", source.fields["cls"]) if "cls" in source.fields else LABEL_FIELDS
 
 
-def check_label_ranges(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> None:
-    """Raise `ConfigError` if the index holds a label that the pipeline cannot serve."""
-    # A `map` may be there to bring the labels into range, so its results are checked in each batch.
-    if config.pipeline.map:
-        return
-    largest = max((label for snapshot in snapshots for label in snapshot.classes.values()), default=None)
-    asked = config.pipeline.needs().asked()
-    for allowed in hooks_of(config.pipeline).label_ranges():
-        if allowed.field not in asked:
-            continue
-        for configured, snapshot in zip(config.sources, snapshots, strict=True):
-            source = configured.source
-            if isinstance(source, LabelledSource) and allowed.field in label_fields(source):
-                _check_range(allowed, source, snapshot, largest)
-
-
-def _check_range(
-    allowed: LabelRange, source: LabelledSource, snapshot: Snapshot, largest: int | None
-) -> None:
-    outside = {label for label in snapshot.classes.values() if allowed.problem(label)}
-    # A class may have no records, so the entries decide. Ordinary data never gets here.
-    for entry in snapshot.some_entries() if outside else ():
-        stored = source.label_of(entry)
-        if type(stored) is int and (label := snapshot.served_labels.get(stored, stored)) in outside:
-            raise ConfigError(f"{entry.name} has the label {label}, but {allowed.problem(label, largest)}")
-
-
 class RenumberedRecords(StoredRecords):
-    """The records of a snapshot that has `served_labels`."""
+    """Replaces each stored label as it is read, for a snapshot that has `served_labels`."""
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        assert self.snapshot is not None
         records = super().read(entries, needs)
         for field in set(label_fields(self._source)):
             for record in records:
@@ -79,18 +52,18 @@ class RenumberedRecords(StoredRecords):
 
 
 def numbered_like(older: Snapshot, current: Snapshot) -> Snapshot:
-    """An older snapshot of a source, with the numbering that the current one has taken from elsewhere."""
+    """Give an older snapshot the numbering that the current one has taken from a training dataset."""
     numbering = current.summary.numbering
     return older.renumbered(numbering) if numbering and older.classes.keys() <= numbering.keys() else older
 
 
 def moved_classes(first: Labels, second: Labels) -> list[str]:
-    """The classes that both have, with different labels."""
+    """Return the classes that are in both numberings but have different labels."""
     return [name for name, label in first.items() if second.get(name, label) != label]
 
 
 def extended(labels: Labels, others: Labels) -> dict[str, int]:
-    """`labels`, followed by the classes that only `others` has."""
+    """Return `labels`, with the next free labels given to the classes that only `others` has."""
     added = [name for name in others if name not in labels]
     return {
         **labels,
@@ -99,7 +72,7 @@ def extended(labels: Labels, others: Labels) -> dict[str, int]:
 
 
 def relabelling(source: str, then: Labels, now: Labels) -> str:
-    """What would change for a job that moved from the first snapshot to the second. Empty if nothing."""
+    """Describe the labels that would change if a job moved to the current snapshot, if there are any."""
     moved = moved_classes(then, now)
     if not moved:
         return ""
