@@ -15,7 +15,11 @@ _FILE_KEYS = ("files", "shards", "path", "list_file")
 
 def check_portion_key(source: Source, where: str) -> None:
     """Refuse a `portion` that hashes row numbers: deleting a row would move later rows between portions."""
-    if source.names_are_row_numbers and source.portion != WHOLE and not (source.portion_by or source.pin):
+    if (
+        source.traits.names_are_row_numbers
+        and source.portion != WHOLE
+        and not (source.portion_by or source.pin)
+    ):
         raise ConfigError(
             f"{where}.portion: records are named by their row numbers, so rewriting the files would move "
             "training rows into validation. Set `portion_by: COLUMN`, naming a column that identifies a "

@@ -1,4 +1,4 @@
-"""How the columns of a row become the fields of a record, for every source whose records are rows."""
+"""Turns the columns of a row into the fields of a record, for every source whose records are rows."""
 
 import base64
 import enum
@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     IMAGE = "image"
     VIDEO = "video"
     BYTES = "bytes"
-    """Files that are neither, or not known to be."""
+    """Files that are not known to be images or videos."""
     ARRAY = "array"
     """Lists of numbers, which may be large."""
     SMALL = "small"
@@ -32,7 +32,7 @@ class Kind(enum.Enum):
 
 
 def _conventions(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
-    """The columns that could stand for each of the fields that pipelines usually ask for."""
+    """Return the columns that could provide each of the fields that pipelines usually ask for."""
     return {
         "image": [name for name, kind in kinds.items() if kind is Kind.IMAGE],
         "video": [name for name, kind in kinds.items() if kind is Kind.VIDEO],
@@ -44,10 +44,10 @@ def _conventions(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
 def column_fields(
     kinds: Mapping[str, Kind], needs: Needs, file: str, renamed: Mapping[str, str] | None = None
 ) -> dict[str, str]:
-    """The column behind each field. Rows also have a `json` field, unless a column has that name.
+    """Map each field to its column. Rows also have a `json` field, unless a column has that name.
 
     Raises `ConfigError` if `needs` asks for a field that no column gives, or that several could.
-    `renamed` is the source's `fields` key, which the error blames if the name came from there.
+    `renamed` is the source's `fields` key, which the error mentions if the name came from there.
     """
     fields = {name: name for name in kinds}
     ambiguous = {}
@@ -88,7 +88,7 @@ def listed_columns(columns: list[str]) -> str:
 
 
 def cell_bytes(value: Any) -> bytes:
-    """A cell that is not null, as a tar holds it: a number as text, an array as `.npy`, a list as JSON."""
+    """Encode a cell as a tar would store it: a number as text, an array as `.npy`, and a list as JSON."""
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):
@@ -105,7 +105,7 @@ def cell_bytes(value: Any) -> bytes:
 
 
 def _json_value(value: Any) -> Any:
-    """For what JSON lacks: bytes in Base64, and dates, times and decimals as text."""
+    """Convert a type that JSON lacks: bytes to Base64, and dates, times and decimals to text."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, bytes):
@@ -117,12 +117,12 @@ _encode_json = json.JSONEncoder(separators=(",", ":"), default=_json_value, chec
 
 
 def row_json(row: Any) -> bytes:
-    """The `json` field, of a row's small columns."""
+    """Encode a row's small columns as its `json` field."""
     return _encode_json(row).encode()
 
 
 def stated_size(row: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What `probe_image` would give, if the row's `width` and `height` columns say it."""
+    """Return the row's `width` and `height` columns in the form of `probe_image`, if it has them."""
     width = row.get("width")
     height = row.get("height")
     if type(width) is int and type(height) is int and width > 0 and height > 0:

@@ -1,4 +1,4 @@
-"""Conditions on a record's JSON, such as `aesthetic >= 5.5` or `camera.make not in [Canon, Nikon]`."""
+"""Parses and tests the conditions of the `where` key, such as `camera.make not in [Canon, Nikon]`."""
 
 import json
 import operator
@@ -17,7 +17,7 @@ _SHAPE = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-# In double quotes with JSON's escapes, in single quotes without, or a bare word.
+# A value is in double quotes with JSON's escapes, in single quotes without escapes, or a bare word.
 _VALUE = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]()"'=!<>&|]+))\s*""")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -33,16 +33,16 @@ _FAILS = "it fails "
 
 @dataclass(frozen=True)
 class Condition:
-    """`path`, `comparison` and `values` enter the keys of stored indexes."""
+    """A parsed condition. `path`, `comparison` and `values` are part of the keys of stored indexes."""
 
     text: str
-    """As messages show it."""
+    """The condition as it appears in messages."""
     path: str
     comparison: str
     values: tuple[Any, ...]
 
     def objection(self, document: Any) -> str | None:
-        """Why the document fails, or None. A missing or mistyped value fails even `!=`."""
+        """Return why the document fails, or None. A missing or wrongly typed value fails even `!=`."""
         found = look_up(document, self.path, _ABSENT)
         if found is _ABSENT:
             return f"its json has no {self.path}"
@@ -59,12 +59,12 @@ class Condition:
         return None if passes else f"{_FAILS}`{self.text}`"
 
     def _can_test(self, found: Any) -> bool:
-        """Anything can be compared with null."""
+        """Whether `found` has the type of one of the values. Anything can be compared with null."""
         return self.values == (None,) or any(_kind(value) == _kind(found) for value in self.values)
 
 
 def is_failed_condition(reason: str) -> bool:
-    """Whether an objection is a plain "no", rather than a value that could not be tested."""
+    """Whether `reason` says that a value failed a condition, as opposed to being missing or untestable."""
     return reason.startswith(_FAILS)
 
 
@@ -77,8 +77,8 @@ def _kind(value: Any) -> str:
 
 
 def look_up(document: Any, path: str, absent: Any = None) -> Any:
-    """The value at a dotted path."""
-    if isinstance(document, dict) and path in document:  # flattened tables have dots in their keys
+    """Return the value at a dotted path, or `absent` if there is none."""
+    if isinstance(document, dict) and path in document:  # Flattened tables have dots in their keys.
         return document[path]
     step, dot, rest = path.partition(".")
     if isinstance(document, dict) and step in document:
@@ -91,7 +91,7 @@ def look_up(document: Any, path: str, absent: Any = None) -> Any:
 
 
 def parse_condition(text: str) -> Condition:
-    """Raises ValueError, with the fix."""
+    """Raises ValueError with a message that says how to correct the condition."""
     if len(text) > MAX_CONDITION_CHARS:
         raise ValueError(f"a condition may have {MAX_CONDITION_CHARS:,} characters; use exclude_file")
     shape = _SHAPE.fullmatch(text)
@@ -119,7 +119,7 @@ def parse_condition(text: str) -> Condition:
 
 
 def _parse_values(text: str) -> list[Any] | None:
-    """Values with commas between them. None if there is anything else."""
+    """Parse values that are separated by commas. Return None if the text has any other form."""
     values: list[Any] = []
     position = 0
     while match := _VALUE.match(text, position):

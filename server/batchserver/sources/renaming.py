@@ -1,8 +1,8 @@
-"""The `fields` key: the pipeline's names for what a source stores.
+"""Applies the `fields` key, which maps a pipeline's field names to the names that a source stores.
 
-A source never sees the pipeline's names. It is asked for the stored ones, and what it gives is renamed here.
-A name in `fields` stands for its stored field alone: a record that lacks that one lacks the field, even if it
-stores another under the pipeline's name.
+A source never sees the pipeline's names. `Renaming.stored_needs` asks it for the stored names, and
+`Renaming.record` renames the fields that it returns. A name in `fields` refers only to its stored field: a
+record without that field lacks the name, even if it also stores a field under the pipeline's name.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,9 +14,9 @@ class Renaming:
     def __init__(self, fields: Mapping[str, str], needs: Needs) -> None:
         self._fields = fields
         self._needs = needs
-        self._hidden = _rivals_of_image(fields, needs)
+        self._hidden = _hidden_image_fields(fields, needs)
         self.json_field = fields.get("json") if needs.json else None
-        """The stored field to parse in place of `json`. Sources parse only the one of that name."""
+        """The stored field to parse in place of `json`. Sources parse only a field called `json`."""
         self.stored_needs = self._stored_needs() if fields else needs
 
     def _stored_needs(self) -> Needs:
@@ -37,7 +37,7 @@ class Renaming:
         return tuple(self._fields.get(name, name) for name in names if name not in self._hidden)
 
     def offered(self, stored: Collection[str]) -> dict[str, str]:
-        """For a record with these stored fields, the one behind each of the pipeline's names."""
+        """Map each of the pipeline's names to its stored field, for a record that has `stored`."""
         offered = {name: name for name in stored if name not in self._fields and name not in self._hidden}
         return offered | {name: field for name, field in self._fields.items() if field in stored}
 
@@ -52,17 +52,17 @@ class Renaming:
 
     @staticmethod
     def with_json(metadata: Mapping[str, object], data: bytes | None) -> dict[str, object]:
-        """`metadata`, with `data` in place of whatever JSON the source found."""
+        """Return `metadata` with the parsed `data` in place of the JSON that the source found."""
         others = {key: value for key, value in metadata.items() if key != "json"}
         return others | json_metadata(data or b"")
 
 
-def _rivals_of_image(fields: Mapping[str, str], needs: Needs) -> set[str]:
-    """Pipelines take any of `IMAGE_FIELDS` for their image. Once `fields` names it, no other stands in."""
+def _hidden_image_fields(fields: Mapping[str, str], needs: Needs) -> set[str]:
+    """Return the `IMAGE_FIELDS` that must not replace the image because `fields` names another field."""
     if "image" not in fields:
         return set()
-    rivals = set(IMAGE_FIELDS) - set(fields)
+    hidden = set(IMAGE_FIELDS) - set(fields)
     for need in (*needs.fields, *needs.optional):
         if "image" not in alternatives(need):
-            rivals -= set(alternatives(need))
-    return rivals
+            hidden -= set(alternatives(need))
+    return hidden

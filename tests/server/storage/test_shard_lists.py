@@ -113,7 +113,7 @@ def test_wdinfo_files_are_joined_under_local_root_path(source_of, lists):
         ([], "is empty"),
         ("@/lists/none.pkl", r"none\.pkl does not exist"),
         ("@/lists/n*.pkl", r"n\*\.pkl matches no file"),
-        ("@/lists/other.pkl", r"other\.pkl is no wdinfo file"),
+        ("@/lists/other.pkl", r"other\.pkl is not a wdinfo file"),
         ("@/lists/code.pkl", r"code\.pkl: its pickle holds '\w+\.getcwd'"),
         ("@/lists/0.pkl", r"lists/train/t-008\.tar does not exist.*local_root_path"),
     ],

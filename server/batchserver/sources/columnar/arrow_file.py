@@ -1,7 +1,8 @@
-"""An Arrow file, in the streaming format that `datasets` writes or in the file format.
+"""Reads an Arrow file, in the streaming format that `datasets` writes or in the file format.
 
-pyarrow makes its arrays as views of the bytes that it has read. So the address of a cell, within the read
-that it came from, gives its place in the file. A cell that lies in no read was decompressed or copied.
+pyarrow's arrays are views of the bytes that it has read. A value's memory address, relative to the read that
+it came from, therefore gives its offset in the file. A value that is inside no read was decompressed or
+copied, and cannot be located.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,16 +13,16 @@ import pyarrow as pa
 
 from batchserver.formats.tables.arrow import BATCH_BYTES, longest_shared_value
 from batchserver.sources.columnar import locators
-from batchserver.sources.columnar.files import ColumnarFile, Run, StoredFile, Stretch
+from batchserver.sources.columnar.files import ColumnarFile, GroupRange, RowBatch, StoredFile
 from batchserver.sources.columnar.locators import Cell
-from batchserver.sources.columnar.schema import Column, Schema
+from batchserver.sources.columnar.schema import Column, FileSchema
 
 _FILE_FORMAT = b"ARROW1"
 _END_OF_STREAM = bytes(4)
 
 
-class _RememberingFile:
-    """What pyarrow needs of a file."""
+class _RecordingFile:
+    """A file object for pyarrow that keeps the result of each read."""
 
     closed = False
 
@@ -30,7 +31,7 @@ class _RememberingFile:
         self.seek = file.seek
         self.tell = file.tell
         self.reads: list[tuple[int, pa.Buffer]] = []
-        """Each with its start in the file. While it is kept, nothing else can have its address."""
+        """Each read's file offset and bytes. Keeping the bytes stops their address from being reused."""
 
     def read(self, size: int = -1) -> bytes:
         start = self._file.tell()
@@ -42,34 +43,36 @@ class _RememberingFile:
 class ArrowFile(ColumnarFile):
     def __init__(self, file: StoredFile) -> None:
         super().__init__(file)
-        self._source = _RememberingFile(file)
+        self._source = _RecordingFile(file)
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        with self.naming_damage():
+        with self.reporting_damage():
             self._is_stream = file.read(len(_FILE_FORMAT)) != _FILE_FORMAT
             file.seek(0)
             open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
             self._reader = open_reader(pa.PythonFile(self._source, "r"), options=options)
-            self.schema = Schema(self._reader.schema, file.url)
+            self.schema = FileSchema(self._reader.schema, file.url)
 
-    def runs(
+    def row_batches(
         self, read: Sequence[Column], located: Sequence[Column] = (), groups: range | None = None
-    ) -> Iterator[Run]:
-        """A stream can be read once, from its start."""
+    ) -> Iterator[RowBatch]:
+        """A file in the streaming format can be iterated only once."""
         names = {column.name for column in (*read, *located)}
         for group in count():
             self._source.reads.clear()
-            with self.naming_damage(group):
+            with self.reporting_damage(group):
                 batch = self._batch(group)
                 if batch is None:
                     return
-                # pyarrow trusts a file's offsets, and would read outside its memory.
+                # pyarrow trusts a file's offsets, and would read out of bounds if they were damaged.
                 batch.validate(full=True)
                 arrays = {name: batch.column(name) for name in names}
-                # Each row gets its own copy of a shared value.
+                # Rows may share one large value, which each of them will copy, so limit their number.
                 step = 1 + BATCH_BYTES // (1 + sum(map(longest_shared_value, arrays.values())))
             for start in range(0, batch.num_rows, step):
                 rows = min(step, batch.num_rows - start)
-                yield Run(group, rows, {name: array.slice(start, rows) for name, array in arrays.items()}, {})
+                yield RowBatch(
+                    group, rows, {name: array.slice(start, rows) for name, array in arrays.items()}, {}
+                )
 
     def _batch(self, number: int) -> pa.RecordBatch | None:
         if not self._is_stream:
@@ -77,24 +80,23 @@ class ArrowFile(ColumnarFile):
         try:
             return self._reader.read_next_batch()
         except StopIteration:
-            # pyarrow takes a file that was cut between two batches for a whole one.
+            # pyarrow does not notice a file that was truncated between two batches.
             _, last_read = self._source.reads[-1]
             if bytes(last_read) != _END_OF_STREAM or self.file.tell() != self.file.size:
                 raise ValueError("the file does not end with the mark that its writer leaves") from None
             return None
 
-    def stretches(self, is_small: bool) -> list[Stretch]:
-        return [Stretch(0, None)]
+    def group_ranges(self, is_small: bool) -> list[GroupRange]:
+        return [GroupRange(0, None)]
 
-    def place_of(self, cell: object) -> Cell:
+    def locate_cell(self, cell: object) -> Cell:
         if isinstance(cell, pa.Buffer):
             start = self._start_of(cell.address, cell.size)
             return None if start is None else [locators.BYTES, start, cell.size]
         if isinstance(cell, np.ndarray):
             start = self._start_of(cell.ctypes.data, cell.nbytes)
-            return (
-                None if start is None else [locators.ARRAY, start, cell.nbytes, cell.dtype.str, [*cell.shape]]
-            )
+            if start is not None:
+                return [locators.ARRAY, start, cell.nbytes, cell.dtype.str, [*cell.shape]]
         return None
 
     def _start_of(self, address: int, length: int) -> int | None:

@@ -1,4 +1,4 @@
-"""What the two formats have in common: a file that gives runs of rows."""
+"""`ColumnarFile`, the common interface of Parquet and Arrow files, which yields batches of rows."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -12,27 +12,27 @@ from batchserver.core.files import SeekableReader
 from batchserver.core.runtime.activity import note_activity
 from batchserver.formats.parquet.thrift import ParquetDamage
 from batchserver.sources.base import Part
-from batchserver.sources.columnar.locators import Cell, place_name
-from batchserver.sources.columnar.schema import Column, Schema
+from batchserver.sources.columnar.locators import Cell, describe_group
+from batchserver.sources.columnar.schema import Column, FileSchema
 from batchserver.storage.base import Span, Store
 
 # One connection to object storage is slow, so a long read is made of several requests.
 _PIECE_OVER_NETWORK = 4 << 20
 
 
-class Damaged(Exception):
-    """The message names the file, and the row group if there is one."""
+class UnreadableColumns(Exception):
+    """A file is damaged. The message names the file, and the row group if it is known."""
 
 
 class StoredFile(SeekableReader):
-    """Reads exactly what it is asked for, and only from the file that was listed."""
+    """A seekable file without read-ahead. Each read checks that the file has the part's size and stamp."""
 
     def __init__(self, store: Store, path: str, part: Part) -> None:
         super().__init__(part.size)
         self.url = store.url(path)
         self.is_remote = store.local_path(path) is None
         self.failure: BatchServerError | None = None
-        """Of storage. pyarrow may turn it into an error of its own, which would pass for damage."""
+        """The last storage error. pyarrow may replace it by its own error, which would look like damage."""
         self._store = store
         self._path = path
         self._stamp = part.stamp
@@ -50,55 +50,55 @@ class StoredFile(SeekableReader):
         return b"".join(self.read_ranges([(at, min(piece, end - at)) for at in range(start, end, piece)]))
 
     def read(self, size: int = -1) -> bytes:
-        """The base class would first allocate `size` bytes, which a damaged file chooses."""
+        """Unlike the base class, do not allocate `size` bytes first: a damaged file may state any size."""
         return self._take(self.size if size < 0 else size)
 
 
-class Run(NamedTuple):
-    """Neighbouring rows of one row group."""
+class RowBatch(NamedTuple):
+    """Consecutive rows of one row group."""
 
     group: int
     row_count: int
     arrays: dict[str, pa.Array]
     """The columns that were read, by name."""
-    places: dict[Column, Sequence[Cell]]
-    """The columns that were located without being read."""
+    located: dict[Column, Sequence[Cell]]
+    """The cells of the columns that were located without being read."""
 
 
-class Stretch(NamedTuple):
-    """Neighbouring row groups, of which a column is unpacked at once."""
+class GroupRange(NamedTuple):
+    """Consecutive row groups. One column of them is unpacked into one file of the spool."""
 
     first_row: int
     groups: range | None
-    """None for the whole file."""
+    """None means the whole file."""
 
 
 class ColumnarFile(ABC):
-    """Opening it and its methods raise `Damaged`, or the errors of storage."""
+    """An open file. The constructor and the methods raise `UnreadableColumns` or a storage error."""
 
-    schema: Schema
+    schema: FileSchema
 
     def __init__(self, file: StoredFile) -> None:
         self.file = file
 
     @abstractmethod
-    def runs(
+    def row_batches(
         self, read: Sequence[Column], located: Sequence[Column] = (), groups: range | None = None
-    ) -> Iterator[Run]:
-        """Each of the columns in `located` is among a run's `places`, or else among its `arrays`."""
+    ) -> Iterator[RowBatch]:
+        """Yield the rows in order. A column in `located` that cannot be located is read instead."""
 
     @abstractmethod
-    def stretches(self, is_small: bool) -> list[Stretch]:
-        """They depend on the file alone, since processes share what they have unpacked."""
+    def group_ranges(self, is_small: bool) -> list[GroupRange]:
+        """Divide the file for unpacking. The result must not vary, because processes share the spool."""
 
-    def place_of(self, cell: object) -> Cell:
-        """Where a cell of the latest run lies in the file, if its bytes lie there as they are."""
+    def locate_cell(self, cell: object) -> Cell:
+        """Return the position of a value of the latest batch, if the file stores its bytes unchanged."""
         return None
 
     @contextlib.contextmanager
-    def naming_damage(self, group: int | None = None) -> Iterator[None]:
-        """A failed allocation is not damage: it raises `ReadError`, so that no record is substituted."""
-        where = self.file.url if group is None else place_name(self.file.url, group)
+    def reporting_damage(self, group: int | None = None) -> Iterator[None]:
+        """Translate pyarrow's errors. A lack of memory is a `ReadError`, so no record is substituted."""
+        where = self.file.url if group is None else describe_group(self.file.url, group)
         try:
             try:
                 yield
@@ -107,7 +107,7 @@ class ColumnarFile(ABC):
                     raise self.file.failure from None
                 raise_if_out_of_memory(error)
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise Damaged(f"{where} cannot be read: {reason:.200}") from None
+                raise UnreadableColumns(f"{where} cannot be read: {reason:.200}") from None
         except MemoryError as error:
             raise ReadError(
                 f"there is not enough memory to read {where}; "

@@ -1,14 +1,14 @@
-"""What the index keeps of a row: `[row group, {field: cell}]`. It enters fingerprints, so it is frozen.
+"""The locator of a row, which is `[row group, {field: cell}]`. It is part of fingerprints, so it is frozen.
 
-The fields are those that the scan was asked for. A cell is one of:
+It has the fields that the scan was asked for. A cell is one of:
 
     null                                        the row lacks the field
-    text                                        the field itself, if it is short
+    text                                        the value itself, if it is short
     [BYTES, start, length]                      a range of the file
-    [PREFIXED, start, length]                   a range that begins with the length of its rest
-    [ARRAY, start, length, dtype, shape]        a range that holds numbers
-    [PAGE, start, length, codec, sections of levels, values in the page, this one's number]
-    [UNPACKED]                                  pyarrow must read the column, into the spool
+    [PREFIXED, start, length]                   a range that starts with the length of the value that follows
+    [ARRAY, start, length, dtype, shape]        a range that holds the numbers of an array
+    [PAGE, start, length, codec, level sections, number of values, index of this value]    a Parquet page
+    [UNPACKED]                                  pyarrow must unpack the column into the spool
 """
 
 from typing import Any
@@ -32,6 +32,6 @@ def row_of(name: str) -> int:
     return int(name.rpartition(":")[2])
 
 
-def place_name(url: str, group: int) -> str:
-    """For messages. Arrow calls its row groups record batches."""
+def describe_group(url: str, group: int) -> str:
+    """Name a row group in an error message. Arrow's record batches count as row groups."""
     return f"{url}, row group {group}"

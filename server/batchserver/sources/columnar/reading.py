@@ -1,117 +1,151 @@
-"""From cells to their bytes, in few reads that waste little. It loads pyarrow only to decompress."""
+"""Reads records from the cells in their locators. It imports pyarrow only to decompress or unpack."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchserver.core.errors import BadRecord
+from batchserver.core.ranged import RangedBytes
+from batchserver.core.records import Needs, Record, alternatives, json_metadata
 from batchserver.formats.parquet.pages import LENGTH, Codec, PlainPage
 from batchserver.formats.parquet.thrift import ParquetDamage
-from batchserver.sources.base import Part
+from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.columnar import locators
-from batchserver.sources.columns import cell_bytes
-from batchserver.sources.webdataset.reading import OVER_NETWORK
-from batchserver.storage.base import Span, Store
+from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columns import JSON_FIELD, cell_bytes
+from batchserver.sources.files.file_set import FileSet
+from batchserver.sources.files.joined_reads import JoinedRead, JoinPolicy, fetch, plan_reads
+from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
+from batchserver.storage.base import Span
 from batchserver.storage.changes import changed_file
 
-# Bytes that nobody wants, such as a page's header, may add this share to a read.
-_GAP_SHARE = 1 / 16
-# On a disk, a read costs less than copying more than this out of a longer one.
-_LARGEST_JOINED_ON_DISK = 32 << 10
-# A batch may want hundreds of large pages, so they are fetched and dropped a few at a time.
-_BYTES_A_ROUND = 64 << 20
+_JOIN_POLICY = JoinPolicy(waste_share=1 / 16, max_disk_read=32 << 10)
+# A batch may need hundreds of large pages, so they are fetched and released a few at a time.
+_BYTES_PER_ROUND = 64 << 20
+
+CellContent = bytes | RangedBytes | BadRecord | None
+UnpackCells = Callable[[Part, str, Sequence[int]], Mapping[int, CellContent]]
+"""The type of `Unpacker.cells`."""
 
 
 @dataclass(slots=True)
-class Wanted:
-    """A cell that lies in a range of its file."""
+class CellRequest:
+    """A cell to read from a range of its file."""
 
     group: int
     cell: list[Any]
-    content: bytes | BadRecord | None = None
-
-
-@dataclass(slots=True)
-class _Read:
-    part: Part
-    path: str
     start: int
     end: int
-    cells: list[Wanted]
+    """Where the read ends. It is before the end of the cell if the rest is to stay in storage."""
+    content: CellContent = None
+
+    @classmethod
+    def of(cls, group: int, cell: list[Any], is_ranged: bool = False) -> "CellRequest":
+        """A large cell stays in storage if `is_ranged`, unless it is in a compressed page."""
+        form, start, length = cell[:3]
+        if is_ranged and length > WHOLE_UP_TO_BYTES and form in (locators.BYTES, locators.PREFIXED):
+            length = HEAD_BYTES
+        return cls(group, cell, start, start + length)
 
 
-def read_cells(files: Sequence[tuple[Store, str, Part, list[Wanted]]]) -> None:
-    """Fill in the content of each wanted cell of these files."""
-    by_store: dict[Store, list[_Read]] = defaultdict(list)
-    for store, path, part, cells in files:
-        largest = _LARGEST_JOINED_ON_DISK if store.local_path("") else OVER_NETWORK.largest_read
-        by_store[store] += _plan(part, path, cells, largest)
-    for store, reads in by_store.items():
-        for some in _rounds(reads):
-            spans = [
-                Span(one.path, one.start, one.end - one.start, one.part.size, one.part.stamp) for one in some
-            ]
-            for read, data in zip(some, store.read(spans), strict=True):
-                _deliver(read, data, store)
+def read_records(
+    files: FileSet, entries: Sequence[IndexEntry], needs: Needs, unpack: UnpackCells
+) -> list[Record | BadRecord]:
+    """Take each field from the locator itself, from a range of the file, or from the spool."""
+    wanted = [alternatives(need) for need in (*needs.fields, *needs.optional)]
+    if needs.json:
+        wanted.append((JSON_FIELD,))
+    contents: list[dict[str, CellContent]] = [{} for _ in entries]
+    requests: dict[Part, list[CellRequest]] = defaultdict(list)
+    destinations: list[tuple[int, str, CellRequest]] = []
+    to_unpack: dict[tuple[Part, str], list[int]] = defaultdict(list)
+    for number, entry in enumerate(entries):
+        group, cells = entry.locator
+        for field in _fields_to_read(cells, wanted):
+            cell = cells.get(field, [locators.UNPACKED])
+            if isinstance(cell, str):
+                contents[number][field] = cell.encode()
+            elif cell[0] == locators.UNPACKED:
+                to_unpack[entry.part, field].append(number)
+            else:
+                request = CellRequest.of(group, cell, field in needs.ranged)
+                requests[entry.part].append(request)
+                destinations.append((number, field, request))
+
+    read_cells(files, requests)
+    for number, field, request in destinations:
+        contents[number][field] = request.content
+    for (part, field), numbers in to_unpack.items():
+        rows = [locators.row_of(entries[number].name) for number in numbers]
+        unpacked = unpack(part, field, rows)
+        for number, row in zip(numbers, rows, strict=True):
+            contents[number][field] = unpacked[row]
+    return [_record(entry.name, content, needs) for entry, content in zip(entries, contents, strict=True)]
 
 
-def _plan(part: Part, path: str, cells: list[Wanted], largest: int) -> list[_Read]:
-    reads: list[_Read] = []
-    for wanted in sorted(cells, key=lambda wanted: wanted.cell[1]):
-        start, length = wanted.cell[1:3]
-        end = start + length
-        if reads:
-            last = reads[-1]
-            is_close = start - last.end <= _GAP_SHARE * length and end - last.start <= largest
-            if end <= last.end or is_close:
-                last.end = max(last.end, end)
-                last.cells.append(wanted)
-                continue
-        reads.append(_Read(part, path, start, end, [wanted]))
-    return reads
+def _fields_to_read(cells: Mapping[str, Cell], wanted: Iterable[tuple[str, ...]]) -> Iterator[str]:
+    """For each need, yield the first alternative that the row has, or all if the scan recorded none."""
+    for choices in wanted:
+        scanned = [name for name in choices if name in cells]
+        if not scanned:
+            yield from choices
+        for name in scanned:
+            if cells[name] is not None:
+                yield name
+                break
 
 
-def _rounds(reads: list[_Read]) -> Iterator[list[_Read]]:
-    some: list[_Read] = []
-    size = 0
-    for read in reads:
-        some.append(read)
-        size += read.end - read.start
-        if size >= _BYTES_A_ROUND:
-            yield some
-            some = []
-            size = 0
-    if some:
-        yield some
+def _record(name: str, contents: Mapping[str, CellContent], needs: Needs) -> Record | BadRecord:
+    fields = {}
+    for field, content in contents.items():
+        if isinstance(content, BadRecord):
+            return content
+        if content is not None:
+            fields[field] = content
+    metadata = {"key": name}
+    if needs.json and isinstance(document := fields.get(JSON_FIELD), bytes):
+        metadata.update(json_metadata(document))
+    return Record.of(name, {field: fields[field] for field in needs.wanted(fields)}, metadata)
 
 
-def _deliver(read: _Read, data: bytes, store: Store) -> None:
+def read_cells(files: FileSet, requests: Mapping[Part, list[CellRequest]]) -> None:
+    """Fill in the `content` of each request."""
+    reads = []
+    for part, of_part in requests.items():
+        reads += plan_reads(*files.locate(part), part, of_part, _JOIN_POLICY)
+    fetch(reads, _deliver, _BYTES_PER_ROUND)
+
+
+def _deliver(read: JoinedRead[CellRequest], data: bytes) -> None:
     page = None
     page_start = None
-    for wanted in read.cells:
-        form, start, length, *details = wanted.cell
+    for request in read.ranges:
+        form, start, length, *details = request.cell
         begin = start - read.start
-        end = begin + length
-        if form == locators.BYTES:
-            wanted.content = data[begin:end]
-        elif form == locators.PREFIXED:
-            if LENGTH.unpack_from(data, begin)[0] != length - LENGTH.size:
-                where = locators.place_name(store.url(read.path), wanted.group)
-                raise changed_file(where, "has changed: a value is not as it was indexed")
-            wanted.content = data[begin + LENGTH.size : end]
-        elif form == locators.ARRAY:
+        end = request.end - read.start
+        if form == locators.ARRAY:
             dtype, shape = details
-            wanted.content = cell_bytes(np.frombuffer(data[begin:end], dtype).reshape(shape))
-        else:
+            request.content = cell_bytes(np.frombuffer(data[begin:end], dtype).reshape(shape))
+        elif form == locators.PAGE:
             codec, level_sections, value_count, number = details
             try:
                 if page is None or page_start != start:
                     page = PlainPage(memoryview(data)[begin:end], Codec(codec), level_sections, value_count)
                     page_start = start
-                wanted.content = page.value(number)
+                request.content = page.value(number)
             except ParquetDamage as damage:
-                where = locators.place_name(store.url(read.path), wanted.group)
-                wanted.content = BadRecord(f"{where} cannot be read: {damage}")
+                where = locators.describe_group(read.store.url(read.path), request.group)
+                request.content = BadRecord(f"{where} cannot be read: {damage}")
+        else:
+            prefix = LENGTH.size if form == locators.PREFIXED else 0
+            if prefix and LENGTH.unpack_from(data, begin)[0] != length - prefix:
+                where = locators.describe_group(read.store.url(read.path), request.group)
+                raise changed_file(where, "has changed: a value is not as it was indexed")
+            request.content = head = data[begin + prefix : end]
+            if end - begin < length:
+                assert read.part is not None
+                span = Span(read.path, start + prefix, length - prefix, read.part.size, read.part.stamp)
+                request.content = left_in_storage(read.store, span, head)

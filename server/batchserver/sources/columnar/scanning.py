@@ -1,4 +1,4 @@
-"""One pass over a file: each row's locator, and what filters want to know."""
+"""Scans one columnar file for each row's locator and the metadata that filters need."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchserver.core.errors import BadRecord
 from batchserver.core.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
@@ -20,20 +19,22 @@ from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.images.headers import probe_image
 from batchserver.sources.base import Found
 from batchserver.sources.columnar import locators, values
-from batchserver.sources.columnar.files import ColumnarFile, Damaged, Run
+from batchserver.sources.columnar.files import ColumnarFile, RowBatch, UnreadableColumns
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.schema import Column
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, Kind
 
-ReadCells = Callable[[int, Sequence[Cell]], Sequence[bytes | BadRecord | None]]
-"""The content of cells of one row group."""
+ReadCells = Callable[[int, Sequence[Cell]], Sequence[object]]
+"""Reads cells of one row group, and returns their bytes or a `BadRecord` for each."""
 
 _IMAGES_AT_ONCE = 128
 _OVER_THE_TEXT_LIMIT: Cell = [locators.UNPACKED]
-"""Recognised by identity. A row with this cell is left out."""
+"""A marker that is compared by identity. A row with this cell is left out."""
 
 
 class FileScan:
+    """One pass over the part called `name`. `renamed` is the source's `fields` key."""
+
     def __init__(
         self,
         name: str,
@@ -54,10 +55,10 @@ class FileScan:
             for need in needs.optional
             if self._fields.keys().isdisjoint(alternatives(need))
         }
-        """Noted in each locator, so that a read need not ask the file whether it has these fields."""
+        """Optional fields that the file lacks. Locators list them, so that a read need not look for them."""
         self._json_column = file.schema.columns.get(JSON_FIELD)
         self._document_columns = (JSON_FIELD, renamed.get(JSON_FIELD))
-        """These hold JSON documents, to which the limit for text does not apply."""
+        """These columns hold JSON documents, to which the limit for text does not apply."""
         self._makes_json = self._json_column is None and (needs.json or JSON_FIELD in self._fields)
         sized = needs.sized_fields() if needs.image_size else ()
         self._image_fields = [name for name in dict.fromkeys(sized) if name in self._fields]
@@ -72,13 +73,13 @@ class FileScan:
         located = [column for column in asked if column not in read]
 
         row = 0
-        for run in self._file.runs(read, located):
-            with self._file.naming_damage(run.group):
-                cells, metadata = self._cells_and_metadata(run)
+        for batch in self._file.row_batches(read, located):
+            with self._file.reporting_damage(batch.group):
+                cells, metadata = self._cells_and_metadata(batch)
             for row_cells, row_metadata in zip(cells, metadata, strict=True):
                 name = locators.row_name(self._name, row)
                 row += 1
-                if found := self._found(name, run.group, row_cells, row_metadata):
+                if found := self._found(name, batch.group, row_cells, row_metadata):
                     yield found
 
     def _found(self, name: str, group: int, cells: dict[str, Cell], metadata: dict[str, Any]) -> Found | None:
@@ -93,25 +94,25 @@ class FileScan:
         metadata["key"] = name
         return Found(name, present, [group, cells | self._absent], metadata)
 
-    def _cells_and_metadata(self, run: Run) -> tuple[list[dict[str, Cell]], list[dict[str, Any]]]:
-        count = run.row_count
+    def _cells_and_metadata(self, batch: RowBatch) -> tuple[list[dict[str, Cell]], list[dict[str, Any]]]:
+        count = batch.row_count
         small_rows = []
         if self._makes_json:
-            small_rows = values.small_rows(self._file.schema.small_columns, run.arrays, count)
+            small_rows = values.small_rows(self._file.schema.small_columns, batch.arrays, count)
 
         contents: dict[str, list[Any]] = {}
         by_field: dict[str, Sequence[Cell]] = {}
         for field, column in self._fields.items():
-            if column in run.places:
-                by_field[field] = run.places[column]
+            if column in batch.located:
+                by_field[field] = batch.located[column]
                 continue
-            contents[field] = self._contents(column, run) if column else small_rows
+            contents[field] = self._contents(column, batch) if column else small_rows
             by_field[field] = [self._cell(column, content) for content in contents[field]]
         cells = [{field: found[row] for field, found in by_field.items()} for row in range(count)]
 
         metadata: list[dict[str, Any]] = [{} for _ in range(count)]
         if self._needs.json:
-            for row_metadata, document in zip(metadata, self._documents(run, small_rows), strict=True):
+            for row_metadata, document in zip(metadata, self._documents(batch, small_rows), strict=True):
                 if document is not None:
                     row_metadata.update(json_metadata(values.field_bytes(document)))
         for field in self._image_fields:
@@ -122,32 +123,31 @@ class FileScan:
                 for row in range(count)
                 if cells[row][field] is not None and all(cells[row][other] is None for other in earlier)
             ]
-            for row, image in zip(
-                rows, self._images(run, rows, by_field[field], contents.get(field)), strict=True
-            ):
+            images = self._images(batch, rows, by_field[field], contents.get(field))
+            for row, image in zip(rows, images, strict=True):
                 metadata[row].update(probe_image(io.BytesIO(image)) or {})
         return cells, metadata
 
-    def _contents(self, column: Column, run: Run) -> list[Any]:
-        array = run.arrays[column.name]
+    def _contents(self, column: Column, batch: RowBatch) -> list[Any]:
+        array = batch.arrays[column.name]
         is_text = array.type in (pa.string(), pa.large_string())
         if is_text and array.nbytes > MAX_CAPTION_BYTES:
-            # Only short texts are stored, so a long one is cut to where it is still over the limit.
+            # Only the length of an overlong text matters, so cut it to just over the limit.
             array = pc.utf8_slice_codeunits(array, 0, MAX_CAPTION_BYTES + 1)
         return values.cells(column, array)
 
-    def _documents(self, run: Run, small_rows: list[Any]) -> list[Any]:
-        """Filters are given these as `map` will be: after their way through JSON."""
+    def _documents(self, batch: RowBatch, small_rows: list[Any]) -> list[Any]:
+        """Return each row's `json` field. The caller encodes and parses it, as `map` will see it."""
         if self._json_column is None:
             return small_rows
-        return values.cells(self._json_column, run.arrays[JSON_FIELD])
+        return values.cells(self._json_column, batch.arrays[JSON_FIELD])
 
     def _cell(self, column: Column | None, content: Any) -> Cell:
         if content is None:
             return None
         if column is not None and column.kind is not Kind.SMALL:
-            return self._file.place_of(content) or [locators.UNPACKED]
-        if isinstance(content, bytes):  # of a fixed size, such as a hash
+            return self._file.locate_cell(content) or [locators.UNPACKED]
+        if isinstance(content, bytes):  # A binary value of fixed size, such as a hash.
             return [locators.UNPACKED]
         data = values.field_bytes(content)
         if len(data) <= locators.MAX_INLINE_BYTES:
@@ -156,14 +156,14 @@ class FileScan:
         return _OVER_THE_TEXT_LIMIT if is_text and len(data) > MAX_CAPTION_BYTES else [locators.UNPACKED]
 
     def _images(
-        self, run: Run, rows: list[int], cells: Sequence[Cell], contents: list[Any] | None
+        self, batch: RowBatch, rows: list[int], cells: Sequence[Cell], contents: list[Any] | None
     ) -> Iterator[bytes]:
         if contents is not None:
             yield from (values.field_bytes(contents[row]) for row in rows)
             return
         for start in range(0, len(rows), _IMAGES_AT_ONCE):
             wanted = [cells[row] for row in rows[start : start + _IMAGES_AT_ONCE]]
-            for image in self._read_cells(run.group, wanted):
+            for image in self._read_cells(batch.group, wanted):
                 if not isinstance(image, bytes):
-                    raise Damaged(str(image))
+                    raise UnreadableColumns(str(image))
                 yield image

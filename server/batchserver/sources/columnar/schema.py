@@ -1,4 +1,4 @@
-"""What a file's columns hold, from their Arrow types and Hugging Face's features."""
+"""Classifies a file's columns by their Arrow types and their Hugging Face features."""
 
 import enum
 import json
@@ -20,7 +20,7 @@ _KINDS_OF_FEATURES = {"Image": Kind.IMAGE, "Video": Kind.VIDEO}
 _MEDIA_FIELDS = (*IMAGE_FIELDS, "video")
 
 
-class Form(enum.Enum):
+class CellForm(enum.Enum):
     """How a cell becomes a field's bytes."""
 
     FILE = enum.auto()
@@ -32,18 +32,18 @@ class Form(enum.Enum):
 class Column(NamedTuple):
     name: str
     type: pa.DataType
-    """Without extension types, whose meaning depends on what the process has imported."""
-    form: Form
+    """The storage type. Extension types are removed, as their meaning depends on what has been imported."""
+    form: CellForm
     kind: Kind
     is_label: bool = False
-    """-1 stands for no label."""
+    """Whether the column holds class labels, in which case -1 means no label."""
     classes: tuple[str, ...] = ()
     item: int | None = None
-    """In a column of lists of files, the place in the list."""
+    """For a column of lists of files, the index in the list."""
     tensor: TensorLayout | None = None
 
 
-class Schema:
+class FileSchema:
     def __init__(self, schema: pa.Schema, url: str) -> None:
         self._url = url
         for name, count in Counter(schema.names).items():
@@ -55,15 +55,16 @@ class Schema:
         self.small_columns = [column for column in self.columns.values() if column.kind is Kind.SMALL]
 
     def kinds(self) -> dict[str, Kind]:
-        """By the name that asks for the column. Of a list of files, that is `name.0`, `name.1` and so on."""
+        """Return each column's kind by field name. A list of files appears as `name.0`, its first item."""
         return {
             name if column.item is None else f"{name}.0": column.kind for name, column in self.columns.items()
         }
 
     def fields(self, needs: Needs, renamed: Mapping[str, str]) -> dict[str, Column | None]:
-        """The column of each field that `needs` names and the file has. None is the row's small columns.
+        """Return the column for each field that `needs` names and the file has.
 
-        `renamed` is the source's `fields` key. Raises `ConfigError` if the columns cannot meet the needs.
+        None marks the `json` field that is made from the small columns. `renamed` is the source's `fields`
+        key. Raises `ConfigError` if the columns cannot meet the needs.
         """
         asked = needs.asked()
         media = {renamed.get(name, name) for name in _MEDIA_FIELDS}.intersection(asked)
@@ -74,7 +75,7 @@ class Schema:
             if item and whole and whole.item is not None:
                 columns.setdefault(name, whole._replace(item=int(item["item"])))
         kinds = self.kinds() | {name: column.kind for name, column in columns.items()}
-        if media and not any(column.form is Form.FILE for column in self.columns.values()):
+        if media and not any(column.form is CellForm.FILE for column in self.columns.values()):
             self._refuse_text([name for name in columns if name in media or _NAME_OF_LINKS.search(name)])
         offered = column_fields(kinds, needs, self._url, renamed)
         self._refuse_text([offered[name] for name in media if name in offered and name in self.columns])
@@ -87,7 +88,7 @@ class Schema:
         return fields
 
     def _refuse_text(self, names: list[str]) -> None:
-        """For columns that were meant to give images or videos."""
+        """Refuse columns that should hold images or videos, but hold paths or URLs."""
         for name in names:
             if _is_text(self.columns[name].type):
                 raise ConfigError(
@@ -96,7 +97,7 @@ class Schema:
                 )
 
     def classes(self, field: str) -> tuple[str, ...]:
-        """The names of the labels that a field holds, in their order."""
+        """Return the class names of a label field, in the order of their labels."""
         column = self.column_of(field)
         return column.classes if column else ()
 
@@ -106,8 +107,8 @@ class Schema:
         except ConfigError:
             return None
 
-    def difference(self, other: "Schema") -> str | None:
-        """Why the two files cannot be of one dataset."""
+    def difference(self, other: "FileSchema") -> str | None:
+        """Describe why the two files cannot belong to one dataset, or return None if they can."""
         if odd := sorted(self.columns.keys() ^ other.columns.keys()):
             return f"only one of them has the column {odd[0]!r:.60}"
         for name, column in self.columns.items():
@@ -116,14 +117,14 @@ class Schema:
                 return f"their column {name!r:.60} has different class names"
             if bool(column.tensor) != bool(theirs.tensor) and pa.null() not in (column.type, theirs.type):
                 return f"only one of them states a shape for the column {name!r:.60}"
-            # A writer that met only nulls could not know the type.
+            # A column with only nulls has the null type, which is compatible with any other.
             if column.kind != theirs.kind and pa.null() not in (column.type, theirs.type):
                 return f"their column {name!r:.60} has the types {column.type!s:.80} and {theirs.type!s:.80}"
         return None
 
 
 def _features(schema: pa.Schema, url: str) -> dict[str, Any]:
-    """Empty for a file that `datasets` did not write, or wrote before it stored them."""
+    """Return the Hugging Face features by column. Files from other or older writers have none."""
     text = (schema.metadata or {}).get(b"huggingface")
     if text is None:
         return {}
@@ -138,19 +139,19 @@ def _column(field: pa.Field, feature: Any, has_features: bool) -> Column:
     data_type = stored_type(field.type)
     feature = feature if isinstance(feature, dict) else {}
     if _is_file(data_type):
-        return Column(name, data_type, Form.FILE, _kind_of_files(name, data_type, feature))
+        return Column(name, data_type, CellForm.FILE, _kind_of_files(name, data_type, feature))
     if is_list(data_type) and _is_file(stored_type(data_type.value_type)):
-        # Never the row's `image` unasked, or the other images would be dropped in silence.
-        return Column(name, data_type, Form.FILE, Kind.BYTES, item=0)
+        # It is not `IMAGE`: using the first item by default would silently drop the other images.
+        return Column(name, data_type, CellForm.FILE, Kind.BYTES, item=0)
     tensor = TensorLayout.of(field.type)
     if _is_array(data_type):
-        return Column(name, data_type, Form.ARRAY, Kind.ARRAY, tensor=tensor)
+        return Column(name, data_type, CellForm.ARRAY, Kind.ARRAY, tensor=tensor)
     if any(map(_is_binary, leaf_types(data_type))):
-        return Column(name, data_type, Form.VALUE, Kind.BYTES)
+        return Column(name, data_type, CellForm.VALUE, Kind.BYTES)
     is_label = feature.get("_type") == "ClassLabel" or (not has_features and name.lower() == "label")
     names = feature.get("names") if is_label else None
     classes = tuple(map(str, names)) if isinstance(names, list) else ()
-    return Column(name, data_type, Form.VALUE, Kind.SMALL, is_label, classes, tensor=tensor)
+    return Column(name, data_type, CellForm.VALUE, Kind.SMALL, is_label, classes, tensor=tensor)
 
 
 def _kind_of_files(name: str, data_type: pa.DataType, feature: dict[str, Any]) -> Kind:
@@ -164,7 +165,7 @@ def _kind_of_files(name: str, data_type: pa.DataType, feature: dict[str, Any]) -
 
 
 def _with_likely_images(columns: list[Column]) -> list[Column]:
-    """In a file with no other images or videos, a bare binary column is taken for images."""
+    """In a file with no other images or videos, a bare binary column is assumed to hold images."""
     if any(column.kind in (Kind.IMAGE, Kind.VIDEO) for column in columns):
         return columns
     return [column._replace(kind=Kind.IMAGE) if _is_binary(column.type) else column for column in columns]
@@ -179,7 +180,7 @@ def stored_type(data_type: pa.DataType) -> pa.DataType:
 
 
 def leaf_types(data_type: pa.DataType) -> Iterator[pa.DataType]:
-    """In the order in which Parquet stores them."""
+    """Yield the leaves of a nested type in the order in which Parquet stores them."""
     data_type = stored_type(data_type)
     if data_type.num_fields == 0:
         yield data_type
@@ -204,7 +205,7 @@ def _is_file(data_type: pa.DataType) -> bool:
         return _is_binary(data_type)
     if data_type.get_field_index("bytes") < 0:
         return False
-    # A writer that met only paths may have given `bytes` no type.
+    # If every row has only a path, the writer may have given `bytes` the null type.
     content = stored_type(data_type.field("bytes").type)
     return _is_binary(content) or pa.types.is_null(content)
 

@@ -1,34 +1,37 @@
 """The `parquet` and `arrow` sources.
 
-The index holds a row's short fields, and the byte range or the page of each embedded file (`locators`). So a
-row costs one read of what is wanted, in any order. What cannot be had that way is unpacked into the spool.
-The modules that import pyarrow are themselves imported late, so that most workers never load it.
+A part is a file, and a record is a row. Each field of a row is stored in one of three ways (`locators.py`):
+
+- A short value is in the index itself.
+- An embedded file is located by its byte range or its Parquet page, so rows can be read in any order at the
+  cost of one read each (`reading.py`).
+- Any other column is unpacked by pyarrow into the spool (`unpacking.py`).
+
+`scanning.py` makes the locators from the row batches of a `ColumnarFile` (`files.py`), which has one subclass
+for each format. The modules that import pyarrow are imported late, so that most workers never load it.
 """
 
 import contextlib
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.ranged import RangedBytes
-from batchserver.core.records import Needs, Record, ScanReporter, alternatives, json_metadata
+from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
 from batchserver.sources.base import Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
-from batchserver.sources.columnar import locators
+from batchserver.sources.columnar.arrow_folders import ArrowFiles
 from batchserver.sources.columnar.locators import Cell
-from batchserver.sources.columnar.ranges import head_cell, ranged_cell
-from batchserver.sources.columnar.reading import Wanted, read_cells
-from batchserver.sources.columnar.saved import ArrowFiles
-from batchserver.sources.columns import JSON_FIELD
+from batchserver.sources.columnar.reading import CellContent, CellRequest, read_cells, read_records
+from batchserver.sources.columns import Kind
 from batchserver.sources.families import ShardedSource, restamped
-from batchserver.sources.files.file_sets import check_file_set
-from batchserver.sources.files.shard_files import FilePatterns
+from batchserver.sources.files.completeness import missing_files
+from batchserver.sources.files.file_set import FilePatterns
+from batchserver.sources.files.globs import NoMatch
 from batchserver.sources.files.splits import SplitFiles
 from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.sources.labelled import LabelledSource
@@ -37,10 +40,8 @@ from batchserver.storage.base import Store
 
 if TYPE_CHECKING:
     from batchserver.sources.columnar.files import ColumnarFile, StoredFile
-    from batchserver.sources.columnar.schema import Schema
+    from batchserver.sources.columnar.schema import FileSchema
     from batchserver.sources.columnar.unpacking import Unpacker
-
-Content = bytes | BadRecord | None
 
 
 class ColumnarSource(ShardedSource, LabelledSource):
@@ -55,11 +56,12 @@ class ColumnarSource(ShardedSource, LabelledSource):
     """One of Hugging Face's splits, or several joined by `+`."""
     storage_options: StorageOptions = Field(default_factory=dict)
     spool_dir: str | None = None
-    """Where columns are unpacked that cannot be read in place."""
+    """The folder into which columns are unpacked if they cannot be read in place."""
     spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
 
     @abstractmethod
-    def _opened(self, file: "StoredFile") -> "ColumnarFile": ...
+    def _parse(self, file: "StoredFile") -> "ColumnarFile":
+        """Open the file in this source's format."""
 
     @cached_property
     def _files(self) -> SplitFiles:
@@ -74,34 +76,32 @@ class ColumnarSource(ShardedSource, LabelledSource):
     def _open(self, part: Part) -> "ColumnarFile":
         from batchserver.sources.columnar.files import StoredFile
 
-        return self._opened(StoredFile(*self._files.locate(part), part))
+        return self._parse(StoredFile(*self._files.locate(part), part))
 
     # Listing
 
     def location(self) -> Any:
         return {"files": self._files.locations(), "split": self._files.chosen_splits}
 
-    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
-        """The split of each file, chosen or not."""
-        return {part: self._files.split_of(part) for part in self._files.parts(known)}
+    def parts_by_split(self) -> dict[Part, str | None]:
+        """Return the split of every file, including the files of splits that are not chosen."""
+        return {part: self._files.split_of(part) for part in self._files.parts()}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        parts = self._files.chosen(self.parts_by_split(known))
+        parts = self._files.chosen(self.parts_by_split())
         unchanged = [part for part in parts if known.get(part.name) == part]
-        if len(unchanged) < len(parts):
-            # The unchanged files agree with each other, so one speaks for them all.
-            self._require_same_columns(
-                unchanged[:1] + [part for part in parts if known.get(part.name) != part]
-            )
+        if changed := [part for part in parts if known.get(part.name) != part]:
+            # The unchanged files were compared earlier, so one of them is enough.
+            self._require_same_columns(unchanged[:1] + changed)
         return parts
 
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        return check_file_set(self._files, parts, "files", len(self._files.chosen_splits) or 1)
+        return missing_files(self._files, parts)
 
     def is_spot_checked(self) -> bool:
         return True
 
-    def schema_of(self, part: Part) -> "Schema":
+    def schema_of(self, part: Part) -> "FileSchema":
         with _refusing_damage():
             return self._open(part).schema
 
@@ -120,7 +120,7 @@ class ColumnarSource(ShardedSource, LabelledSource):
         return (self._files.is_named(entry.part) and self._has_file(entry.part) for entry in entries)
 
     def _has_file(self, part: Part) -> bool:
-        """A read may not tell, since the index holds short fields itself."""
+        """Check the file directly: reading a record may succeed without it, from values in the index."""
         store, path = self._files.locate(part)
         info = store.stat(path)
         return info is not None and info.size == part.size
@@ -138,15 +138,15 @@ class ColumnarSource(ShardedSource, LabelledSource):
 
         with _refusing_damage():
             file = self._open(part)
-            read = partial(self._read_located, part)
+            read = partial(self._read_cells, part)
             yield from FileScan(part.name, file, needs, self.fields, report, read).rows()
 
-    def _read_located(self, part: Part, group: int, cells: Sequence[Cell]) -> list[Content]:
-        wanted = [Wanted(group, cell) for cell in cells if isinstance(cell, list)]
-        read_cells([(*self._files.locate(part), part, wanted)])
-        return [one.content for one in wanted]
+    def _read_cells(self, part: Part, group: int, cells: Sequence[Cell]) -> list[CellContent]:
+        requests = [CellRequest.of(group, cell) for cell in cells if isinstance(cell, list)]
+        read_cells(self._files, {part: requests})
+        return [request.content for request in requests]
 
-    def _schema_of_snapshot(self, stored: Contents) -> "Schema":
+    def _schema_of_snapshot(self, stored: Contents) -> "FileSchema":
         return self.schema_of(restamped(self, stored.parts()[0]))
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
@@ -166,76 +166,20 @@ class ColumnarSource(ShardedSource, LabelledSource):
     # Reading
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        asked = [alternatives(need) for need in (*needs.fields, *needs.optional)]
-        wanted = [*asked, (JSON_FIELD,)] if needs.json else asked
-        contents: list[dict[str, Content | RangedBytes]] = [{} for _ in entries]
-        located: dict[Part, list[Wanted]] = defaultdict(list)
-        destinations: list[tuple[dict[str, Content | RangedBytes], str, Wanted]] = []
-        heads: list[tuple[int, str, Wanted]] = []
-        unpacked: dict[tuple[Part, str], list[int]] = defaultdict(list)
-        for number, entry in enumerate(entries):
-            group, cells = entry.locator
-            for field in _fields_to_read(cells, wanted):
-                cell = cells.get(field, [locators.UNPACKED])
-                if isinstance(cell, str):
-                    contents[number][field] = cell.encode()
-                elif cell[0] == locators.UNPACKED:
-                    unpacked[entry.part, field].append(number)
-                elif field in needs.ranged and (head := head_cell(cell)):
-                    located[entry.part].append(one := Wanted(group, head))
-                    heads.append((number, field, one))
-                else:
-                    located[entry.part].append(one := Wanted(group, cell))
-                    destinations.append((contents[number], field, one))
+        return read_records(self._files, entries, needs, self._unpack)
 
-        read_cells([(*self._files.locate(part), part, cells) for part, cells in located.items()])
-        for content, field, one in destinations:
-            content[field] = one.content
-        for number, field, one in heads:
-            part = entries[number].part
-            _, cells = entries[number].locator
-            assert isinstance(one.content, bytes)
-            contents[number][field] = ranged_cell(*self._files.locate(part), part, cells[field], one.content)
-        for (part, field), numbers in unpacked.items():
-            rows = [locators.row_of(entries[number].name) for number in numbers]
-            found = self._unpacker.cells(part, field, rows)
-            for number, row in zip(numbers, rows, strict=True):
-                contents[number][field] = found[row]
-        return [_record(entry.name, content, needs) for entry, content in zip(entries, contents, strict=True)]
-
-
-def _fields_to_read(cells: Mapping[str, Cell], wanted: Iterable[tuple[str, ...]]) -> Iterator[str]:
-    """The first that the row has of each set of choices. All, of a set that the scan was not asked for."""
-    for choices in wanted:
-        scanned = [name for name in choices if name in cells]
-        if not scanned:
-            yield from choices
-        for name in scanned:
-            if cells[name] is not None:
-                yield name
-                break
-
-
-def _record(name: str, contents: Mapping[str, Content | RangedBytes], needs: Needs) -> Record | BadRecord:
-    fields = {}
-    for field, content in contents.items():
-        if isinstance(content, BadRecord):
-            return content
-        if content is not None:
-            fields[field] = content
-    metadata = {"key": name}
-    if needs.json and isinstance(document := fields.get(JSON_FIELD), bytes):
-        metadata.update(json_metadata(document))
-    return Record.of(name, {field: fields[field] for field in needs.wanted(fields)}, metadata)
+    def _unpack(self, part: Part, field: str, rows: Sequence[int]) -> Mapping[int, CellContent]:
+        return self._unpacker.cells(part, field, rows)
 
 
 @contextlib.contextmanager
 def _refusing_damage() -> Iterator[None]:
-    from batchserver.sources.columnar.files import Damaged
+    """Turn a damaged file into a `ConfigError`, for listing and scanning."""
+    from batchserver.sources.columnar.files import UnreadableColumns
 
     try:
         yield
-    except Damaged as damage:
+    except UnreadableColumns as damage:
         raise ConfigError(f"{damage}; fetch or write the file again, or take it out of `files`") from None
 
 
@@ -243,7 +187,7 @@ class Parquet(ColumnarSource):
     stored_name: ClassVar[str] = "Parquet"
     suffix: ClassVar[str] = ".parquet"
 
-    def _opened(self, file: "StoredFile") -> "ColumnarFile":
+    def _parse(self, file: "StoredFile") -> "ColumnarFile":
         from batchserver.sources.columnar.parquet_file import ParquetFile
 
         return ParquetFile(file)
@@ -253,7 +197,7 @@ class Arrow(ColumnarSource):
     stored_name: ClassVar[str] = "Arrow"
     suffix: ClassVar[str] = ".arrow"
 
-    def _opened(self, file: "StoredFile") -> "ColumnarFile":
+    def _parse(self, file: "StoredFile") -> "ColumnarFile":
         from batchserver.sources.columnar.arrow_file import ArrowFile
 
         return ArrowFile(file)
@@ -261,3 +205,39 @@ class Arrow(ColumnarSource):
     @cached_property
     def _files(self) -> SplitFiles:
         return ArrowFiles(self.files, self.storage_options, self.split)
+
+
+class ColumnarDataset(NamedTuple):
+    """What `recognise` finds at a location."""
+
+    source: dict[str, Any]
+    """The source's keys for a config. If there are several splits, they choose `train`, or else the first."""
+    splits: list[str]
+    columns: dict[str, Kind]
+    """The chosen split's columns, by the field names that select them."""
+    classes: tuple[str, ...]
+    """The names of the labels in `cls`."""
+
+
+def recognise(location: str, storage_options: Mapping[str, str] | None = None) -> ColumnarDataset | None:
+    """Describe the Parquet or Arrow files at a location for `batchserver init`, or return None.
+
+    Raises `ConfigError` if there are such files but they cannot be read. A Parquet file that has no column of
+    the kinds `IMAGE`, `VIDEO`, `BYTES` or `ARRAY` may be a table of paths.
+    """
+    for type_name, source_class in (("parquet", Parquet), ("arrow", Arrow)):
+        source = source_class.parse({"files": location, "storage_options": storage_options}, "source")
+        try:
+            listed = source.parts_by_split()
+        except NoMatch:
+            continue
+        if not listed or not all(part.name.lower().endswith(source.suffix) for part in listed):
+            continue
+        keys = {"type": type_name, "files": location}
+        splits = sorted({split for split in listed.values() if split is not None})
+        if len(splits) > 1:
+            keys["split"] = "train" if "train" in splits else splits[0]
+        first = next(part for part, split in listed.items() if keys.get("split") in (None, split))
+        schema = source.schema_of(first)
+        return ColumnarDataset(keys, splits, schema.kinds(), schema.classes("cls"))
+    return None

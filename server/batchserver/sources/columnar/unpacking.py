@@ -1,6 +1,6 @@
-"""The long way, for cells that the index can neither hold nor point to: pyarrow reads them into the spool.
+"""The slow path, for cells that the index can neither hold nor locate: pyarrow unpacks them into the spool.
 
-A spooled file has one field of one stretch of row groups:
+A spooled file holds one field of one `GroupRange`, in this layout:
 
     the cells' bytes | for each row, its cell's start and length (-1 for null) | the number of rows
 """
@@ -16,97 +16,100 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
 from batchserver.sources.base import Part
 from batchserver.sources.columnar import values
-from batchserver.sources.columnar.files import ColumnarFile, Damaged, Stretch
+from batchserver.sources.columnar.files import ColumnarFile, GroupRange, UnreadableColumns
 from batchserver.sources.columnar.schema import Column
 from batchserver.sources.columns import JSON_FIELD, Kind
 from batchserver.sources.files.spool import Spool, SpooledFile
 from batchserver.storage.changes import changed_file
 
-# It is part of the spool's keys. Raise it when the bytes of a cell change.
+# This version is part of the spool's keys. Increase it when the bytes of a cell change.
 _FORMAT = 1
 _SLOT = struct.Struct("<qq")
 _COUNT = struct.Struct("<q")
 _NULL = -1
-_CACHED_OUTLINES = 8192
+_CACHED_FIELD_INFOS = 8192
 
 
-class _Outline(NamedTuple):
-    """What is remembered of a field of a file, so that its footer is not read for every batch."""
+class _FieldInfo(NamedTuple):
+    """Cached facts about one field of a file, so that the footer is not read for every batch."""
 
     url: str
     column: Column | None
-    """None for the row's small columns."""
-    stretches: list[Stretch]
+    """None for the `json` field that is made from the row's small columns."""
+    group_ranges: list[GroupRange]
 
 
 class Unpacker:
-    """Thread-safe."""
+    """Reads cells through the spool. It is thread-safe."""
 
     def __init__(self, spool: Spool, open_file: Callable[[Part], ColumnarFile]) -> None:
         self._spool = spool
         self._open_file = open_file
-        self._outline = lru_cache(_CACHED_OUTLINES)(self._read_outline)
+        self._field_info = lru_cache(_CACHED_FIELD_INFOS)(self._read_field_info)
 
     def cells(self, part: Part, field: str, rows: Sequence[int]) -> dict[int, bytes | BadRecord | None]:
-        """By row. None where it lacks the field."""
+        """Return each row's bytes by row number, with None for a row that lacks the field."""
         try:
-            outline = self._outline(part, field)
-        except Damaged as damage:
+            info = self._field_info(part, field)
+        except UnreadableColumns as damage:
             return dict.fromkeys(rows, BadRecord(str(damage)))
-        if outline is None:
+        if info is None:
             return dict.fromkeys(rows)
-        by_stretch: dict[Stretch, list[int]] = defaultdict(list)
+        by_range: dict[GroupRange, list[int]] = defaultdict(list)
         for row in rows:
-            number = bisect_right(outline.stretches, row, key=lambda stretch: stretch.first_row) - 1
-            by_stretch[outline.stretches[number]].append(row)
+            number = bisect_right(info.group_ranges, row, key=lambda each: each.first_row) - 1
+            by_range[info.group_ranges[number]].append(row)
         found: dict[int, bytes | BadRecord | None] = {}
-        for stretch, its_rows in by_stretch.items():
+        for group_range, its_rows in by_range.items():
             try:
-                found.update(self._from_spool(part, outline, stretch, its_rows))
-            except Damaged as damage:
+                found.update(self._from_spool(part, info, group_range, its_rows))
+            except UnreadableColumns as damage:
                 found.update(dict.fromkeys(its_rows, BadRecord(str(damage))))
         return found
 
-    def _read_outline(self, part: Part, field: str) -> _Outline | None:
+    def _read_field_info(self, part: Part, field: str) -> _FieldInfo | None:
         file = self._open_file(part)
         column = file.schema.column_of(field)
         if column is None and field != JSON_FIELD:
             return None
-        return _Outline(file.file.url, column, file.stretches(column is None or column.kind is Kind.SMALL))
+        return _FieldInfo(
+            file.file.url, column, file.group_ranges(column is None or column.kind is Kind.SMALL)
+        )
 
     def _from_spool(
-        self, part: Part, outline: _Outline, stretch: Stretch, rows: list[int]
+        self, part: Part, info: _FieldInfo, group_range: GroupRange, rows: list[int]
     ) -> dict[int, bytes | None]:
-        column = outline.column and (outline.column.name, outline.column.item)
-        key = digest_of([_FORMAT, outline.url, part.size, part.stamp, column, stretch.first_row])
-        content = partial(self._pieces, part, outline.column, stretch)
+        column = info.column and (info.column.name, info.column.item)
+        key = digest_of([_FORMAT, info.url, part.size, part.stamp, column, group_range.first_row])
+        content = partial(self._pieces, part, info.column, group_range)
 
         def read_cells(file: SpooledFile) -> dict[int, bytes | None]:
             count_start = file.length - _COUNT.size
             [count] = _COUNT.unpack(file.read(count_start, file.length))
             found: dict[int, bytes | None] = {}
             for row in rows:
-                slots_to_the_end = count - (row - stretch.first_row)
+                slots_to_the_end = count - (row - group_range.first_row)
                 if slots_to_the_end <= 0:
-                    raise changed_file(outline.url, f"has no row {row}")
+                    raise changed_file(info.url, f"has no row {row}")
                 slot_start = count_start - slots_to_the_end * _SLOT.size
                 start, length = _SLOT.unpack(file.read(slot_start, slot_start + _SLOT.size))
                 found[row] = None if length == _NULL else file.read(start, start + length)
             return found
 
-        return self._spool.read(key, outline.url, content, read_cells)
+        return self._spool.read(key, info.url, content, read_cells)
 
-    def _pieces(self, part: Part, column: Column | None, stretch: Stretch) -> Iterator[bytes]:
+    def _pieces(self, part: Part, column: Column | None, group_range: GroupRange) -> Iterator[bytes]:
+        """Yield the content of the spooled file."""
         file = self._open_file(part)
         columns = [column] if column else file.schema.small_columns
         slots = bytearray()
         written = 0
-        for run in file.runs(columns, groups=stretch.groups):
-            with file.naming_damage(run.group):
+        for batch in file.row_batches(columns, groups=group_range.groups):
+            with file.reporting_damage(batch.group):
                 if column:
-                    cells = values.cells(column, run.arrays[column.name])
+                    cells = values.cells(column, batch.arrays[column.name])
                 else:
-                    cells = values.small_rows(columns, run.arrays, run.row_count)
+                    cells = values.small_rows(columns, batch.arrays, batch.row_count)
             pieces = []
             for cell in cells:
                 if cell is None:

@@ -1,7 +1,8 @@
-"""The cells of Arrow arrays, as Python values.
+"""Converts the cells of Arrow arrays to Python values.
 
-Files and arrays are views of the Arrow array's memory, so that their addresses can tell where they lie.
-Nothing here lets pyarrow import pandas, or gives another value when pandas is installed.
+Embedded files and numeric arrays are returned as views of the Arrow memory, because `arrow_file.py` locates
+them by their addresses. This module avoids every pyarrow call that imports pandas, or whose result depends on
+whether pandas is installed.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchserver.sources.columnar.schema import Column, Form, is_list
+from batchserver.sources.columnar.schema import CellForm, Column, is_list
 from batchserver.sources.columns import cell_bytes
 
 _NO_LABEL = -1
@@ -19,13 +20,13 @@ _OFFSET_TYPES = {pa.binary(): "<i4", pa.large_binary(): "<i8"}
 
 
 def cells(column: Column, array: pa.Array) -> list[Any]:
-    """None for null. A file is a `pa.Buffer`, and a rectangular array of numbers a NumPy array."""
+    """Return each row's value: None for null, a `pa.Buffer` for a file, or a NumPy array for numbers."""
     array = _stored(array)
     if column.item is not None:
         return [_file_in_list(cell, column.item) for cell in array]
-    if column.form is Form.FILE:
+    if column.form is CellForm.FILE:
         return _files(array)
-    if column.form is Form.ARRAY:
+    if column.form is CellForm.ARRAY:
         values = [_numbers(cell.values) if cell.is_valid else None for cell in array]
     else:
         values = _python_values(array)
@@ -37,7 +38,7 @@ def cells(column: Column, array: pa.Array) -> list[Any]:
 
 
 def small_rows(columns: Iterable[Column], arrays: Mapping[str, pa.Array], count: int) -> list[dict[str, Any]]:
-    """Each row's value for its `json` field."""
+    """Return a dict of the small columns for each row. It becomes the row's `json` field."""
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for column in columns:
         for row, value in zip(rows, _python_values(_stored(arrays[column.name])), strict=True):
@@ -76,7 +77,7 @@ def _files(array: pa.Array) -> list[pa.Buffer | None]:
         return [None] * len(array)
     if array.type not in _OFFSET_TYPES:
         return [None if data is None else pa.py_buffer(data) for data in array.to_pylist()]
-    # A scalar would be a copy.
+    # Slice the buffers directly, because indexing the array would copy each value.
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, _OFFSET_TYPES[array.type], array.offset + len(array) + 1)
     return [
@@ -94,7 +95,7 @@ def _file_in_list(cell: pa.Scalar, item: int) -> pa.Buffer | None:
 
 
 def _numbers(cell: pa.Array) -> np.ndarray | list[Any]:
-    """Nested lists if it is ragged or holds nulls."""
+    """Return a cell as a NumPy array, or as nested lists if it is ragged or has nulls."""
     values = _stored(cell)
     shape = [len(values)]
     while is_list(values.type) and not values.null_count:
@@ -108,9 +109,8 @@ def _numbers(cell: pa.Array) -> np.ndarray | list[Any]:
     dtype = _dtype(values.type)
     if len(values) == 0:
         return np.empty(shape, dtype)
-    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize).reshape(
-        shape
-    )
+    flat = np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
+    return flat.reshape(shape)
 
 
 def _dtype(data_type: pa.DataType) -> np.dtype:

@@ -1,1 +1,1 @@
-"""What the sources share that read files: finding them by pattern or split, reading them, and the spool."""
+"""Code that several sources share for finding, naming and reading files."""

@@ -1,9 +1,13 @@
-"""Wildcards, with the same meaning on a file system and in object storage."""
+"""Matches wildcards, with the same meaning on a file system and in object storage.
 
-import fnmatch
+The rules are those of Python's `glob`: `**` matches any number of folders, and no wildcard matches a leading
+dot.
+"""
+
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import lru_cache
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.runtime.activity import note_activity
@@ -13,7 +17,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 class NoMatch(ConfigError):
-    """A wildcard matches no file."""
+    """A pattern matches no file."""
 
 
 def has_wildcard(path: str) -> bool:
@@ -21,61 +25,39 @@ def has_wildcard(path: str) -> bool:
 
 
 def is_glob(store: Store, path: str) -> bool:
-    """A local file that is really called `a[1].tar` is none."""
-    if not has_wildcard(path):
-        return False
-    return store.local_path(path) is None or store.stat(path) is None
+    """Whether `path` is a pattern. It is not if a local file has that exact name, such as `a[1].tar`."""
+    return has_wildcard(path) and (store.local_path(path) is None or store.stat(path) is None)
 
 
-def matching(store: Store, pattern: str) -> list[FileInfo]:
-    """The files that match, by name. There must be one."""
-    found = sorted(_find(store, pattern), key=lambda info: info.name)
-    if not found:
-        raise NoMatch(f"shards: {store.url(pattern)} matches no file; correct the pattern")
-    return found
+@lru_cache(256)
+def glob_matcher(pattern: str) -> Callable[[str], bool]:
+    """Return a function that tells whether a path matches `pattern`."""
+    from wcmatch import glob as wcglob  # The import is slow, and workers do not need it.
+
+    # wcmatch would take a backslash for an escape, and `[^` for a negation.
+    escaped = pattern.replace("\\", "\\\\").replace("[^", "[\\^")
+    return wcglob.compile(escaped, flags=wcglob.GLOBSTAR | wcglob.FORCEUNIX).match
 
 
-def is_shard_of_folder(path: str) -> bool:
-    """Whether the file is one of those that its folder stands for."""
-    name = path.rpartition("/")[2]
-    return name.lower().endswith(".tar") and not name.startswith(".")
-
-
-def stands_for(spelling: str, path: str) -> bool:
-    """Whether a file's name, a folder or a wildcard takes in the file at `path`."""
-    if spelling == path:
-        return True
-    if spelling == path.rpartition("/")[0]:
-        return is_shard_of_folder(path)
-    return _WILDCARD.search(spelling) is not None and _matches(path.split("/"), spelling.split("/"))
-
-
-def _find(store: Store, pattern: str) -> list[FileInfo]:
-    parts = pattern.split("/")
-    first_wild = next(number for number, part in enumerate(parts) if _WILDCARD.search(part))
-    recursive = first_wild < len(parts) - 1 or parts[-1] == "**"
+def matching_files(store: Store, pattern: str, key: str) -> list[FileInfo]:
+    """Return the files that match, sorted by name. Raise `NoMatch`, naming the config `key`, if none does."""
+    steps = pattern.split("/")
+    first_wild = next(number for number, step in enumerate(steps) if has_wildcard(step))
+    recursive = first_wild < len(steps) - 1 or steps[-1] == "**"
     if recursive and (root := store.local_path("")):
-        return _find_on_disk(store, root, pattern)
-    folder = "/".join(parts[:first_wild])
-    return list(store.list(folder, recursive, lambda path: _matches(path.split("/"), parts)))
+        found = _find_on_disk(store, root, pattern)
+    else:
+        found = set(store.list("/".join(steps[:first_wild]), recursive, glob_matcher(pattern)))
+    if not found:
+        raise NoMatch(f"{key}: {store.url(pattern)} matches no file; correct the pattern")
+    return sorted(found, key=lambda info: info.name)
 
 
-def _find_on_disk(store: Store, root: str, pattern: str) -> list[FileInfo]:
-    """Unlike a recursive listing, `glob` enters only the folders that can match."""
+def _find_on_disk(store: Store, root: str, pattern: str) -> set[FileInfo]:
+    """Use `glob`, which unlike a recursive listing enters only the folders that can match."""
     found = set()
     for path in glob.iglob(pattern, root_dir=root, recursive=True):
         note_activity()
         if info := store.stat(path):
             found.add(info)
-    return list(found)
-
-
-def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As `glob` does it: `**` is any number of folders, and no wildcard matches a leading dot."""
-    if not path or not pattern:
-        return not path and not pattern
-    if path[0].startswith(".") and not pattern[0].startswith("."):
-        return pattern[0] == "**" and _matches(path, pattern[1:])
-    if pattern[0] == "**":
-        return _matches(path, pattern[1:] or ["*"]) or _matches(path[1:], pattern)
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+    return found

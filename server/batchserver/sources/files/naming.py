@@ -1,12 +1,13 @@
-"""The names that shards have in an index, and the way back from a name to the file.
+"""Gives each file of a `FileSet` its name as a part, and finds the file again from that name.
 
-A name holds no mount point: it is relative to the outermost folder that a pattern starts in. With several
-such *roots* it begins with a *label*: the last parts of its root's path, as few as tell the roots apart.
-Names enter fingerprints, so this is frozen.
+A name must not contain a mount point, so it is relative to a *root*: the outermost folder in which a pattern
+starts. If there are several roots, the name begins with a *label*, which is the shortest ending of the root's
+path that tells the roots apart. For example, /mnt/a/0.tar and /mnt/b/0.tar are named a/0.tar and b/0.tar.
+Names are part of fingerprints, so these rules are frozen.
 
-Roots change when a folder is added under `*/wdinfo.pkl` or to the config, and the labels change with them.
-An older snapshot then holds names that today's roots would not give. Each is still some label and a path, so
-the file is looked for under every label that a folder could have had, and known by its size and stamp.
+The roots and their labels change when a folder is added to the config, or under a pattern like
+`*/wdinfo.pkl`. An older snapshot then has names that the current roots would not give. `locate` searches for
+such a file under every label that a folder could have had, and recognizes it by its size and stamp.
 """
 
 import posixpath
@@ -18,22 +19,20 @@ from typing import NamedTuple
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.sources.base import Part
-from batchserver.sources.files.braces import expand_braces
-from batchserver.sources.files.globs import has_wildcard, stands_for
-from batchserver.sources.files.patterns import Pattern
+from batchserver.sources.files.patterns import FolderPattern
 from batchserver.storage.base import FileInfo, Store
 
 
-class ShardFile(NamedTuple):
+class FileInFolder(NamedTuple):
     folder: str
     path: str
-    """Within the folder."""
+    """Relative to the folder."""
 
 
-class ShardNames:
-    """Thread-safe."""
+class PartNames:
+    """The names of the files under some patterns. It is thread-safe."""
 
-    def __init__(self, patterns: Sequence[Pattern], store_at: Callable[[str], Store]) -> None:
+    def __init__(self, patterns: Sequence[FolderPattern], store_at: Callable[[str], Store]) -> None:
         self.patterns = patterns
         self._store_at = store_at
         self._root_of = _outermost(pattern.folder for pattern in patterns)
@@ -44,61 +43,35 @@ class ShardNames:
         self._root_with_label = dict(zip(labels, roots, strict=True))
         self._has_wdinfo = any(pattern.wdinfo for pattern in patterns)
         self._endings: dict[int, Counter[str]] = {}
-        self._found: dict[Part, ShardFile] = {}
+        self._found: dict[Part, FileInFolder] = {}
 
-    def name(self, file: ShardFile) -> str:
-        """`file.folder` is that of a pattern."""
+    def name(self, file: FileInFolder) -> str:
+        """Return the name of a file whose `folder` is the folder of one of the patterns."""
         root = self._root_of[file.folder]
         within = file.folder[len(root) :].strip("/")
         return self._label_of[root] + posixpath.join(within, file.path)
 
-    def locate(self, part: Part) -> ShardFile:
-        """Storage is asked only if the name may have meant another file."""
+    def locate(self, part: Part) -> FileInFolder:
+        """Return a part's file. This accesses storage only if the name may once have meant another file."""
         label, path = _split_label(part.name, self._label_depth)
         root = self._root_with_label.get(label)
-        today = None if root is None else ShardFile(root, path)
-        if today is not None and (not self._has_wdinfo or self._is_unmistakable(part.name)):
-            return today
+        current = None if root is None else FileInFolder(root, path)
+        if current is not None and (not self._has_wdinfo or self._is_unambiguous(part.name)):
+            return current
         if part not in self._found:
-            self._found[part] = self._search(part, today)
+            self._found[part] = self._search(part, current)
         return self._found[part]
 
-    def is_named(self, file: ShardFile) -> bool:
-        """Whether a pattern stands for the file. Nothing is listed, so other shards may be missing."""
-        location = posixpath.join(*file)
-        for folder, rest, _ in self.patterns:
-            prefix = posixpath.join(folder, "")
-            if location.startswith(prefix):
-                path = location.removeprefix(prefix)
-                if any(stands_for(spelling, path) for spelling in expand_braces(rest)):
-                    return True
-        return False
-
-    def file_of(self, name: str) -> ShardFile:
-        """The file that has this name under today's patterns. It need not exist."""
+    def file_of(self, name: str) -> FileInFolder:
+        """Return the file that has this name under the current patterns, whether or not it exists."""
         label, path = _split_label(name, self._label_depth)
-        return ShardFile(self._root_with_label.get(label, ""), path)
+        return FileInFolder(self._root_with_label.get(label, ""), path)
 
-    def wildcard_of(self, name: str) -> str | None:
-        """The wildcard or folder that matches the file of this name. None if there is none."""
-        location = posixpath.join(*self.file_of(name))
-        for prefix, spelling in self._wildcards:
-            if location.startswith(prefix) and stands_for(spelling, location.removeprefix(prefix)):
-                return prefix + spelling
-        return None
+    def url(self, file: FileInFolder) -> str:
+        return self._store_at(file.folder).url(file.path)
 
-    @cached_property
-    def _wildcards(self) -> list[tuple[str, str]]:
-        """The spellings that are not a file's name, each with its pattern's folder."""
-        return [
-            (posixpath.join(folder, ""), spelling)
-            for folder, rest, _ in self.patterns
-            for spelling in expand_braces(rest)
-            if has_wildcard(spelling) or not posixpath.splitext(spelling)[1]
-        ]
-
-    def _is_unmistakable(self, name: str) -> bool:
-        """Whether a wdinfo file lists the file of this name, and no other path that ends like it."""
+    def _is_unambiguous(self, name: str) -> bool:
+        """Whether a wdinfo file lists the file of this name, and no other path with the same ending."""
         depth = name.count("/") + 1
         if depth not in self._endings:
             paths = (f"{pattern.folder}/{pattern.rest}" for pattern in self.patterns)
@@ -107,18 +80,18 @@ class ShardNames:
 
     @cached_property
     def _listed_names(self) -> set[str]:
-        return {self.name(ShardFile(pattern.folder, pattern.rest)) for pattern in self.patterns}
+        return {self.name(FileInFolder(pattern.folder, pattern.rest)) for pattern in self.patterns}
 
-    def _search(self, part: Part, today: ShardFile | None) -> ShardFile:
-        if today is not None and self._stat(today) == FileInfo(today.path, part.size, part.stamp):
-            return today
-        candidates = {self._url(file): file for file in self._earlier_meanings(part.name)}
+    def _search(self, part: Part, current: FileInFolder | None) -> FileInFolder:
+        if current is not None and self._stat(current) == FileInfo(current.path, part.size, part.stamp):
+            return current
+        candidates = {self.url(file): file for file in self._earlier_meanings(part.name)}
         infos = dict(zip(candidates, map_in_threads(self._stat, candidates.values()), strict=True))
         same_size = {url: info for url, info in infos.items() if info and info.size == part.size}
-        # A copy of the data has other stamps, so they only decide between files of one size.
+        # A copy of the data has other stamps, so stamps only break ties between files of the same size.
         best = [url for url, info in same_size.items() if info.stamp == part.stamp] or list(same_size)
-        if today is not None and (not best or self._url(today) in best):
-            return today  # if it is not the indexed file, the read says how it differs
+        if current is not None and (not best or self.url(current) in best):
+            return current  # If this is the wrong file, the read will report how it differs.
         if len(best) == 1:
             return candidates[best[0]]
         if best:
@@ -131,25 +104,23 @@ class ShardNames:
             "restore it, or index the source again"
         )
 
-    def _earlier_meanings(self, name: str) -> Iterator[ShardFile]:
+    def _earlier_meanings(self, name: str) -> Iterator[FileInFolder]:
+        """Yield each file that could have had this name, under a label of any length."""
         for depth in range(name.count("/") + 1):
             label, path = _split_label(name, depth)
             for folder in self._root_of:
                 if _label(folder, depth) == label:
-                    yield ShardFile(folder, path)
+                    yield FileInFolder(folder, path)
 
-    def _stat(self, file: ShardFile) -> FileInfo | None:
+    def _stat(self, file: FileInFolder) -> FileInfo | None:
         return self._store_at(file.folder).stat(file.path)
-
-    def _url(self, file: ShardFile) -> str:
-        return self._store_at(file.folder).url(file.path)
 
 
 def _outermost(folders: Iterable[str]) -> dict[str, str]:
-    """For each folder, the outermost of `folders` that holds it, which may be itself."""
+    """Map each folder to the outermost of `folders` that contains it, which may be the folder itself."""
     root_of = {}
     root = None
-    # In this order, a folder is followed by all that lie in it.
+    # In this order, a folder is directly followed by its sub-folders.
     for folder in sorted(set(folders), key=lambda folder: folder.split("/")):
         if root is None or not folder.startswith(posixpath.join(root, "")):
             root = folder
@@ -158,7 +129,7 @@ def _outermost(folders: Iterable[str]) -> dict[str, str]:
 
 
 def _distinct_labels(roots: Sequence[str]) -> list[str]:
-    deepest = max((len(_path_parts(root)) for root in roots), default=0)
+    deepest = max((len(_components(root)) for root in roots), default=0)
     for depth in range(deepest + 1):
         labels = [_label(root, depth) for root in roots]
         if len(set(labels)) == len(roots):
@@ -168,13 +139,13 @@ def _distinct_labels(roots: Sequence[str]) -> list[str]:
 
 
 def _label(folder: str, depth: int) -> str:
-    """The last `depth` parts of the folder's path. A short path is padded, so all labels have as many."""
-    parts = ["_"] * depth + _path_parts(folder)
-    return "".join(f"{part}/" for part in parts[len(parts) - depth :])
+    """Return the last `depth` components of a path. A short path is padded, to keep labels equally deep."""
+    steps = ["_"] * depth + _components(folder)
+    return "".join(f"{step}/" for step in steps[len(steps) - depth :])
 
 
-def _path_parts(folder: str) -> list[str]:
-    return [part for part in folder.replace(":", "").split("/") if part]
+def _components(folder: str) -> list[str]:
+    return [step for step in folder.replace(":", "").split("/") if step]
 
 
 def _split_label(name: str, depth: int) -> tuple[str, str]:

@@ -1,7 +1,7 @@
-"""How a source leaves a large field in storage.
+"""Leaves large fields, such as videos, in storage for the pipeline to read by range.
 
-The field's head is read with the rest of the batch. That shows that the file is the one indexed, and often
-holds all of a container's header.
+The *head* of such a field is read with the rest of the batch. That read verifies that the file is the one
+that was indexed, and often covers the whole header of a video container.
 """
 
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ from batchserver.storage.base import Span, Store
 
 HEAD_BYTES = 32 << 10
 WHOLE_UP_TO_BYTES = 2 << 20
-"""A smaller field is read whole, since further requests would cost more than the bytes that they spare."""
+"""A field up to this size is read whole, because more requests would cost more than they save."""
 
 
 def read_span_range(store: Store, span: Span, start: int, end: int) -> bytes:
-    """`start` and `end` count from the span's start."""
+    """Read a range of a span. `start` and `end` are relative to the start of the span."""
     return store.read([Span(span.name, span.start + start, end - start, span.file_size, span.stamp)])[0]
 
 
 def left_in_storage(store: Store, span: Span, head: bytes) -> RangedBytes:
-    """The bytes of `span`, which begin with `head`."""
+    """Return the content of `span` as a `RangedBytes`, given its first bytes in `head`."""
     is_remote = store.local_path("") is None
     return RangedBytes(_length(span), head, partial(read_span_range, store, span), is_remote=is_remote)
 
 
 def read_ranged(store: Store, spans: Sequence[Span]) -> list[RangedBytes]:
-    """Like `Store.read`, for spans that state their length or their file's size."""
+    """Like `Store.read`, but read only the heads of large spans. Each needs a `length` or a `file_size`."""
     heads = store.read([_head_of(span) for span in spans])
     return [left_in_storage(store, span, head) for span, head in zip(spans, heads, strict=True)]
 

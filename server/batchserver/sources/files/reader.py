@@ -69,12 +69,12 @@ def read_fields(
         contents = read([file for _, _, _, file in group])
         for (position, field, _, _), content in zip(group, contents, strict=True):
             record = records[position]
-            if isinstance(record, BadRecord):
-                continue
-            if isinstance(content, BadRecord):
-                records[position] = content
-            elif isinstance(content, RangedBytes):
-                record.fields.pop(field, None)
-                record.ranged[field] = content
-            else:
+            if type(content) is bytes and type(record) is Record:  # The usual case needs no function call.
                 record.fields[field] = content
+            elif isinstance(record, BadRecord):
+                continue
+            elif isinstance(content, BadRecord):
+                records[position] = content
+            else:
+                record.fields.pop(field, None)
+                record.put(field, content)

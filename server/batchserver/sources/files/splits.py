@@ -1,21 +1,24 @@
-"""The files of a table or a columnar dataset: which of them are data, and the split of each.
+"""The files that the `files` and `split` keys of a table or a columnar source select.
 
-Splits follow the rules of Hugging Face's `datasets` for a repository without a README.
+A file's split follows from its name, by the rules of Hugging Face's `datasets` for a repository without a
+README.
 """
 
 import fnmatch
 import posixpath
 import re
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import suggest
 from batchserver.formats.tables.rows import TEXT_TABLE_SUFFIXES
 from batchserver.sources.base import Part
+from batchserver.sources.files.file_set import FileSet
 from batchserver.sources.files.globs import NoMatch
-from batchserver.sources.files.shard_files import FilesOfType
+from batchserver.sources.files.patterns import FolderPattern, of_type
+from batchserver.storage.named_files import refuse_hub_name
 
-# data/train-00000-of-00005.parquet, and in the library's cache name-train-00000-of-00005.arrow.
+# Matches data/train-00000-of-00005.parquet, and name-train-00000-of-00005.arrow in the library's cache.
 _NUMBERED = re.compile(r"(?:.*-)?(?P<split>[\w.]+)-[0-9]{5}-of-[0-9]{5}(?:-[0-9a-f]+)?\.\w+")
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])"
@@ -30,7 +33,7 @@ _DATA = "data"
 
 
 def split_of(name: str, url: str) -> str | None:
-    """`name` is the file's within its source. Folders above the source are not searched for a split."""
+    """Return the split of the part called `name`, if any. Only its parent folder is taken from `url`."""
     *folders, file = name.split("/")
     parent = posixpath.basename(posixpath.dirname(url))
     numbered = _NUMBERED.fullmatch(file)
@@ -45,7 +48,7 @@ def split_of(name: str, url: str) -> str | None:
     )
     if is_pushed and not any(map(_is_split, folders)):
         return stem
-    # A folder outranks the file, as in train/test_tubes.parquet.
+    # The folder's name takes precedence over the file's, as in train/test_tubes.parquet.
     for piece in (*filter(_is_split, reversed(folders)), *reversed(folders), posixpath.splitext(file)[0]):
         # In sd-train-data-test, the first word is a part of the dataset's name.
         if word := _LAST_SPLIT_WORD.search(piece.lower()) or SPLIT_WORD.search(piece.lower()):
@@ -59,33 +62,46 @@ def _is_split(folder: str) -> bool:
 
 def _is_private(name: str, in_text_table: bool) -> bool:
     """Whether the libraries that write such data skip a file or folder of this name, such as _delta_log."""
-    # Spark and pyarrow skip any leading underscore but a partition's. People name tables _annotations.csv.
+    # Spark and pyarrow skip any leading underscore but a partition's, but _annotations.csv is data.
     return name.startswith("__" if in_text_table else "_") and "=" not in name
 
 
-class SplitFiles(FilesOfType):
-    """What a source's `files` and `split` keys name together. `split` may be `train+validation`."""
+class SplitFiles(FileSet):
+    """A folder means its files with `suffix`, at any depth. `split` may join splits, as in `train+test`."""
+
+    key = "files"
 
     def __init__(
-        self, spellings: Sequence[str], options: Mapping[str, str], suffix: str, split: str | None
+        self, written: Sequence[str], options: Mapping[str, str], suffix: str, split: str | None
     ) -> None:
-        super().__init__(spellings, options, suffix)
+        super().__init__(written, options, suffix)
         self.chosen_splits = sorted({name.strip() for name in (split or "").split("+")} - {""})
 
-    def parts(self, known: Container[str]) -> list[Part]:
-        """Private files and folders are skipped, unless a pattern spells out their underscore."""
+    def locations(self) -> list[str]:
+        for location in self._written:
+            try:
+                refuse_hub_name(location)
+            except ValueError as error:
+                raise ConfigError(f"files: {error}") from None
+        return super().locations()
+
+    def _patterns(self, strict: bool) -> list[FolderPattern]:
+        return [of_type(location, self.suffix) for location in self.locations()]
+
+    def parts(self, known: object = None) -> list[Part]:  # OLD INTERFACE: `known`
+        """List the files of all splits. Private files are skipped, unless a pattern has their underscore."""
         names = {name for location in self.locations() for name in re.split("[/{},]", location)}
-        spelled = [name for name in names if name.startswith("_")]
+        explicit = [name for name in names if name.startswith("_")]
 
         def is_data(part: Part) -> bool:
             is_text = part.name.lower().endswith(TEXT_TABLE_SUFFIXES)
             private = (name for name in part.name.split("/") if _is_private(name, is_text))
             return all(
-                name in spelled or any(fnmatch.fnmatchcase(name, pattern) for pattern in spelled)
+                name in explicit or any(fnmatch.fnmatchcase(name, pattern) for pattern in explicit)
                 for name in private
             )
 
-        parts = list(filter(is_data, super().parts(known)))
+        parts = list(filter(is_data, super().parts()))
         if not parts:
             raise NoMatch(
                 "files: it matches only unfinished files, such as those in _temporary, or files whose names "
@@ -93,17 +109,13 @@ class SplitFiles(FilesOfType):
             )
         return parts
 
-    def url(self, part: Part) -> str:
-        store, path = self.locate(part)
-        return store.url(path)
-
     def split_of(self, part: Part) -> str | None:
         return split_of(part.name, self.url(part))
 
     def chosen(self, splits: Mapping[Part, str | None]) -> list[Part]:
-        """Of the files with these splits. Raises `ConfigError` if `split` does not fit them."""
+        """Given each file's split, return the selected files. Raise `ConfigError` if `split` does not fit."""
         present = sorted({split for split in splits.values() if split is not None})
-        wanted = _meant_splits(self.chosen_splits, present)
+        wanted = _resolve_splits(self.chosen_splits, present)
         return [part for part, split in splits.items() if not wanted or split in wanted]
 
     def is_named(self, part: Part) -> bool:
@@ -115,15 +127,15 @@ class SplitFiles(FilesOfType):
         )
 
 
-def _meant_splits(chosen: Collection[str], present: Sequence[str]) -> set[str]:
-    """As in `datasets`, `validation` also stands for `val` and the like, if no file has that very name."""
+def _resolve_splits(chosen: Collection[str], present: Sequence[str]) -> set[str]:
+    """Return the present splits that were chosen. As in `datasets`, `validation` falls back to `val`."""
     if not chosen and len(present) > 1:
         example = "train" if "train" in present else present[0]
         raise ConfigError(
             f"split: the files hold the splits {', '.join(present):.300}; "
             f"choose one, as in `split: {example}`"
         )
-    meant: set[str] = set()
+    resolved: set[str] = set()
     for split in chosen:
         if not present:
             raise ConfigError(
@@ -132,5 +144,5 @@ def _meant_splits(chosen: Collection[str], present: Sequence[str]) -> set[str]:
         found = {split} if split in present else set(present).intersection(_SYNONYMS.get(split, ()))
         if not found:
             raise ConfigError(f"split: the files hold no split {split!r:.60}; {suggest(split, present)}")
-        meant |= found
-    return meant
+        resolved |= found
+    return resolved

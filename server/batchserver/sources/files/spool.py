@@ -1,11 +1,13 @@
-"""A bounded folder of unpacked shards, shared by the threads and processes of a machine.
+"""The spool: a size-limited folder of unpacked files, shared by the threads and processes of a machine.
 
-`KEY.partial` is being written, and its writer holds a lock on it; one that nobody has locked was left by a
-killed process. A rename makes it `KEY.spooled`. A writer claims room, under the folder's lock, by growing its
-file before it writes. Readers keep the file open, so removing it does not disturb them.
+Compressed shards and some columns cannot be read at random, so they are unpacked here once.
 
-Every read is verified; see `core/checked_files.py`. A file that fails is removed and unpacked again. So is
-one from release 0.2.0, which has no checksums.
+- A writer creates `KEY.partial` and holds a lock on it. An unlocked partial file was left by a killed
+  process. When the file is complete, the writer renames it to `KEY.spooled`.
+- A writer reserves space by growing its file before it writes, while it holds the folder's lock. It removes
+  the least recently used files to make room. Readers keep their file open, so a removal does not affect them.
+- Every read is verified by checksums (`core/checked_files.py`). A file that fails is unpacked again, as is
+  a file from release 0.2.0, which has no checksums.
 """
 
 import contextlib
@@ -28,15 +30,15 @@ log = logging.getLogger(__name__)
 DEFAULT_SPOOL_SIZE = 20 << 30
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(partial|spooled)")
-_LARGEST_CLAIM = 64 << 20
+_MAX_RESERVED_AHEAD = 64 << 20
 _POLL_SECONDS = 0.01
 
 T = TypeVar("T")
-Content = Callable[[], Iterator[bytes]]
+Unpack = Callable[[], Iterator[bytes]]
 
 
-class _Crowded(Exception):
-    """Other writers hold the room; `writer` is the file of one."""
+class _SpaceReserved(Exception):
+    """Other writers have reserved the space. `writer` is the largest of their files."""
 
     def __init__(self, writer: Path) -> None:
         self.writer = writer
@@ -66,17 +68,17 @@ class Spool:
 
     @classmethod
     def at(cls, spool_dir: str | None, size: int) -> "Spool":
-        """The spool that a source's keys name."""
+        """Return the spool for a source's `spool_dir` and `spool_size` keys."""
         return cls(Path(os.path.expanduser(spool_dir or cache_home() / "spool")), size)
 
-    def read(self, key: str, url: str, content: Content, reader: Callable[[SpooledFile], T]) -> T:
-        """What `reader` takes from the file kept under `key` (32 hex digits), which is unpacked from `url`.
+    def read(self, key: str, url: str, unpack: Unpack, reader: Callable[[SpooledFile], T]) -> T:
+        """Call `reader` on the file stored under `key` (32 hex digits). `url` names the original in errors.
 
-        The file is written from `content()` if it is missing or damaged, so `reader` may be called twice.
+        The file is written from `unpack()` if it is missing or damaged, so `reader` may be called twice.
         """
         try:
             for _ in range(2):
-                with self._open(key, url, content) as file:
+                with self._open(key, url, unpack) as file:
                     try:
                         return reader(SpooledFile(key, file.fileno()))
                     except DamagedFile:
@@ -92,7 +94,7 @@ class Spool:
     def _discard(self, key: str, file: BinaryIO) -> None:
         path = self._folder / f"{key}.spooled"
         with self._locked():
-            if _still_named(file, path):  # Another reader may have replaced it already.
+            if _is_still_at(file, path):  # Another reader may have replaced it already.
                 path.unlink()
 
     def _find(self, key: str) -> BinaryIO | None:
@@ -101,10 +103,10 @@ class Spool:
         except FileNotFoundError:
             return None
         with contextlib.suppress(OSError):
-            os.utime(found.fileno())  # the least recently used file is removed first
+            os.utime(found.fileno())  # Eviction goes by this time.
         return found
 
-    def _open(self, key: str, url: str, content: Content) -> BinaryIO:
+    def _open(self, key: str, url: str, unpack: Unpack) -> BinaryIO:
         spooled = self._folder / f"{key}.spooled"
         partial = self._folder / f"{key}.partial"
         while True:
@@ -114,34 +116,34 @@ class Spool:
             try:
                 with open(partial, "ab", opener=open_private) as lock:
                     _wait_for_writer(lock, fcntl.LOCK_EX)
-                    # The writer whom we waited for has renamed or removed the file that we have locked.
-                    if not _still_named(lock, partial):
+                    # While we waited for the lock, the previous writer renamed or removed this file.
+                    if not _is_still_at(lock, partial):
                         continue
                     try:
                         if not spooled.exists():
-                            return self._fill(partial, spooled, url, with_checksums(key, content()))
+                            return self._fill(partial, spooled, url, with_checksums(key, unpack()))
                     finally:
-                        if _still_named(lock, partial):
+                        if _is_still_at(lock, partial):
                             partial.unlink()
-            except _Crowded as crowded:
-                with contextlib.suppress(FileNotFoundError), crowded.writer.open("rb") as other:
+            except _SpaceReserved as reserved:
+                with contextlib.suppress(FileNotFoundError), reserved.writer.open("rb") as other:
                     _wait_for_writer(other, fcntl.LOCK_SH)
 
     def _fill(self, partial: Path, spooled: Path, url: str, pieces: Iterator[bytes]) -> BinaryIO:
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(partial.open("w+b"))
             written = 0
-            claimed = 0
+            reserved = 0
             for piece in pieces:
                 note_activity()
                 written += len(piece)
                 if written > self._size:
                     raise too_large(url, self._size)
-                if written > claimed:
-                    # A claim looks at the whole folder, so each one takes some room in advance.
-                    ahead = min(written // 8, _LARGEST_CLAIM)
-                    claimed = min(self._size, written + ahead)
-                    self._claim(partial, claimed)
+                if written > reserved:
+                    # Each reservation lists the whole folder, so reserve some space in advance.
+                    ahead = min(written // 8, _MAX_RESERVED_AHEAD)
+                    reserved = min(self._size, written + ahead)
+                    self._reserve(partial, reserved)
                 file.write(piece)
             file.truncate()
             os.fsync(file.fileno())
@@ -156,8 +158,8 @@ class Spool:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _claim(self, own: Path, size: int) -> None:
-        """Grow our file to `size`, and remove the least recently used shards to make that room."""
+    def _reserve(self, own: Path, size: int) -> None:
+        """Grow the file `own` to `size`, and remove the least recently used files to make room."""
         with self._locked():
             kept: list[tuple[float, int, Path]] = []
             writers: dict[Path, int] = {}
@@ -172,9 +174,9 @@ class Spool:
                         writers[path] = status.st_size
             room = self._size - size - sum(writers.values())
             if room < 0:
-                # Giving way while the folder is locked means that the last writer left always finishes.
+                # Give up while the folder is still locked, so that two writers never both give up.
                 own.unlink()
-                raise _Crowded(max(writers, key=writers.__getitem__))
+                raise _SpaceReserved(max(writers, key=writers.__getitem__))
             excess = sum(kept_size for _, kept_size, _ in kept) - room
             for _, kept_size, path in sorted(kept):
                 if excess <= 0:
@@ -195,7 +197,7 @@ class Spool:
 
 
 def _wait_for_writer(partial: BinaryIO, lock: int) -> None:
-    """Take the file's lock. While its writer advances, this worker must not be taken for a hung one."""
+    """Take the file's lock. Report activity while its writer progresses, so as not to appear hung."""
     last_write = None
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -208,7 +210,7 @@ def _wait_for_writer(partial: BinaryIO, lock: int) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _still_named(file: BinaryIO, path: Path) -> bool:
+def _is_still_at(file: BinaryIO, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
@@ -221,6 +223,6 @@ def _remove_if_abandoned(partial: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        if _still_named(file, partial):
+        if _is_still_at(file, partial):
             partial.unlink()
         return True

@@ -1,4 +1,4 @@
-"""How the members of a tar file make the fields of a sample."""
+"""The rules that turn the members of a tar file into the fields of a sample."""
 
 import gzip
 import io
@@ -21,12 +21,12 @@ _META = re.compile(r"__[^/]*__($|/)")
 
 
 def is_meta(member_name: str) -> bool:
-    """Whether it is like `__meta__/x`, which the `webdataset` library passes over."""
+    """Whether the name is like `__meta__/x`, which the `webdataset` library skips."""
     return member_name.startswith("__") and _META.match(member_name) is not None
 
 
 def key_and_field(member_name: str) -> tuple[str, str] | None:
-    """None for a file name with no dot or a leading one."""
+    """Split at the first dot of the file name. Return None if there is no dot or it comes first."""
     base = member_name.rfind("/") + 1
     dot = member_name.find(".", base)
     if dot <= base:
@@ -35,10 +35,10 @@ def key_and_field(member_name: str) -> tuple[str, str] | None:
 
 
 def offered_fields(stored: Iterable[str]) -> dict[str, str]:
-    """The stored field behind each name that a pipeline may ask for.
+    """Map each name that a pipeline may ask for to the stored field that provides it.
 
-    `txt.gz` also stands for `txt`, and `mp4` and other video formats for `video`. In a sample with none of
-    `IMAGE_FIELDS`, any other image format, such as `tiff` or `gif`, stands for `image`.
+    `txt.gz` also provides `txt`, and `mp4` and other video formats provide `video`. In a sample with none of
+    `IMAGE_FIELDS`, any other image format, such as `tiff` or `gif`, provides `image`.
     """
     offered = {field: field for field in stored}
     for field in [field for field in offered if field.endswith(".gz")]:
@@ -53,7 +53,7 @@ def offered_fields(stored: Iterable[str]) -> dict[str, str]:
 
 
 def stored_fields(*names: str) -> set[str]:
-    """The stored fields that may stand for these names in `offered_fields`."""
+    """Return the stored fields that `offered_fields` may map these names to."""
     fields = set(names)
     if "video" in names:
         fields.update(VIDEO_FIELDS)
@@ -67,7 +67,7 @@ def is_gzipped(field: str) -> bool:
 
 
 def field_content(field: str, data: bytes) -> bytes:
-    """What a stored field stands for: a `.gz` one is gunzipped."""
+    """Return the content of a stored field, which is gunzipped if the name ends in `.gz`."""
     if not is_gzipped(field):
         return data
     pieces = []

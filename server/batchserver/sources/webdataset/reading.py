@@ -1,13 +1,16 @@
-"""From index entries to a few byte ranges of each shard, and from those bytes to records.
+"""Reads the records of a batch from byte ranges of their shards.
 
-Members that lie close together are fetched in one read, as long as few of its bytes are *foreign*: bytes of
-records that nobody asked for. Each member's header is checked against the index before its data is used.
+1. A `RecordRequest` works out from an index entry which tar members to read.
+2. `files/joined_reads.py` joins nearby members into single reads. The members of a wanted record never count
+   as waste, so consecutive records make one read even if some of their fields are not needed.
+3. `deliver` checks each member's tar header against the index, and stores the data in its request.
+4. `finish_records` gunzips `.gz` fields and builds the records.
+
 A compressed shard is read from its unpacked copy in the spool.
 """
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import xxhash
@@ -16,8 +19,9 @@ from batchserver.core.errors import BadRecord, BuildFailed
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, json_metadata
 from batchserver.formats.archives.compression import unpacked
-from batchserver.formats.archives.tar import BLOCK, TarDamage, TarMember, padded, read_member
+from batchserver.formats.archives.tar import BLOCK, TarDamage, padded, read_member
 from batchserver.sources.base import IndexEntry, Part
+from batchserver.sources.files.joined_reads import JoinedRead, JoinPolicy
 from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES
 from batchserver.sources.files.spool import Spool
 from batchserver.sources.webdataset.fields import field_content, is_gzipped, key_and_field, offered_fields
@@ -25,18 +29,16 @@ from batchserver.storage.base import Store
 from batchserver.storage.changes import changed_file, missing_file, resized_file, rewritten_file
 
 MAX_GUNZIPPED_BYTES_A_BATCH = 1 << 30
-"""Counts only what is beyond `ORDINARY_RATIO` times the stored size, so ordinary data never meets it."""
+"""Only bytes beyond `ORDINARY_RATIO` times the stored size count, so normal data never reaches it."""
 ORDINARY_RATIO = 8
-# Foreign bytes may add this share to a read.
-_FOREIGN_SHARE = 0.2
-# A gap of this size between a record's members is junk that an archiver put there, or too small to matter.
+JOIN_POLICY = JoinPolicy(waste_share=0.2, waste_between=lambda last, new: new.own_start - last.own_end)
+
+# A gap up to this size between a record's members is an archiver's junk file, or too small to matter.
 _GAP_WITHIN_RECORD = 16 << 10
 _UNPACKED_PIECE = 1 << 20
 
 
-class Joining(NamedTuple):
-    """When one read is cheaper than two."""
-
+class Joining(NamedTuple):  # OLD INTERFACE
     largest_gap: int
     largest_read: int
 
@@ -45,8 +47,8 @@ ON_DISK = Joining(largest_gap=16 << 10, largest_read=256 << 10)
 OVER_NETWORK = Joining(largest_gap=1 << 20, largest_read=32 << 20)
 
 
-class StoredField(NamedTuple):
-    """A member, from its first header to the end of its data."""
+class IndexedMember(NamedTuple):
+    """A member's position according to the index, from its first header to the end of its data."""
 
     start: int
     end: int
@@ -54,19 +56,19 @@ class StoredField(NamedTuple):
     size: int
 
 
-LeaveInStorage = Callable[[IndexEntry, StoredField, bytes], RangedBytes]
-"""Gives an entry's member, of which only the head has been read."""
+LeaveInStorage = Callable[[IndexEntry, IndexedMember, bytes], RangedBytes]
+"""Makes a `RangedBytes` from an entry, one of its members, and the head of that member."""
 
 
-class WantedRecord:
-    """The members to read for one entry, and their data once it has come."""
+class RecordRequest:
+    """The members to read for one entry, and their data by stored field once it has been read."""
 
     def __init__(self, entry: IndexEntry, needs: Needs) -> None:
         self.name = entry.name
         self._entry = entry
         self.key = entry.name[len(entry.part.name) + 1 :]
         stored = [
-            StoredField(block * BLOCK, (block + header_blocks) * BLOCK + size, field, size)
+            IndexedMember(block * BLOCK, (block + header_blocks) * BLOCK + size, field, size)
             for field, block, header_blocks, size in entry.locator[1:]
         ]
         offered = offered_fields([one.field for one in stored])
@@ -76,20 +78,21 @@ class WantedRecord:
         wanted = (self._json, *self._fields.values())
         self._ranged = [one for one in stored if self._is_ranged(one, needs)] if needs.ranged else []
         self.members = [
-            WantedMember(
-                one,
+            MemberRequest(
+                one.start,
                 one.end - one.size + HEAD_BYTES if one in self._ranged else one.end,
-                stretch[0].start,
-                padded(stretch[-1].end),
+                one,
+                group[0].start,
+                padded(group[-1].end),
                 self.key,
                 self.data,
             )
-            for stretch in _stretches(stored)
-            for one in stretch
+            for group in _adjacent_groups(stored)
+            for one in group
             if one.field in wanted
         ]
 
-    def _is_ranged(self, stored: StoredField, needs: Needs) -> bool:
+    def _is_ranged(self, stored: IndexedMember, needs: Needs) -> bool:
         if stored.size <= WHOLE_UP_TO_BYTES or is_gzipped(stored.field) or stored.field == self._json:
             return False
         names = [name for name, field in self._fields.items() if field == stored.field]
@@ -107,32 +110,35 @@ class WantedRecord:
         return Record.of(self.name, fields, metadata)
 
 
-class WantedMember(NamedTuple):
-    stored: StoredField
+class MemberRequest(NamedTuple):
+    """The bytes to read for one member."""
+
+    start: int
     end: int
-    """Of what is read now, which is only the head of a member that is read by range."""
+    """Where the read ends. It is before the end of the member if the rest is to stay in storage."""
+    stored: IndexedMember
     own_start: int
     own_end: int
-    """The bytes around the member that belong to its record, wanted or not."""
+    """The range around the member that holds members of the same record, whether they are wanted or not."""
     key: str
     destination: dict[str, bytes]
-    """Its record's `data`. The record itself would make a cycle, and keep the bytes until a collection."""
+    """The `data` of the `RecordRequest`. A reference to the request would be a cycle that keeps the bytes."""
 
 
-def _stretches(stored: Sequence[StoredField]) -> list[list[StoredField]]:
-    """A record's members, split where other records lie between them. A sorted shard gives one stretch."""
-    stretches = [[stored[0]]]
+def _adjacent_groups(stored: Sequence[IndexedMember]) -> list[list[IndexedMember]]:
+    """Split a record's members where other records lie between them. A sorted shard gives one group."""
+    groups = [[stored[0]]]
     for one in stored[1:]:
-        if one.start - stretches[-1][-1].end > _GAP_WITHIN_RECORD:
-            stretches.append([])
-        stretches[-1].append(one)
-    return stretches
+        if one.start - groups[-1][-1].end > _GAP_WITHIN_RECORD:
+            groups.append([])
+        groups[-1].append(one)
+    return groups
 
 
 def finish_records(
-    wanted: Iterable[WantedRecord], leave_in_storage: LeaveInStorage
+    wanted: Iterable[RecordRequest], leave_in_storage: LeaveInStorage
 ) -> list[Record | BadRecord]:
-    """The records of one batch, once their data has come."""
+    """Build the records of one batch after their data has been delivered."""
     records: list[Record | BadRecord] = []
     excess = 0
     for one in wanted:
@@ -143,10 +149,10 @@ def finish_records(
                 if content[field] is not data:
                     excess += max(0, len(content[field]) - ORDINARY_RATIO * len(data))
         except BadRecord as bad:
-            # Its traceback would keep all that was gunzipped.
+            # Copy the error, because its traceback would keep the gunzipped bytes in memory.
             records.append(BadRecord(str(bad)))
             continue
-        # No bad record, because what is bad must not depend on the rest of the batch.
+        # This fails the batch, because whether a record is bad must not depend on its batch.
         if excess > MAX_GUNZIPPED_BYTES_A_BATCH:
             raise BuildFailed(
                 f"the .gz fields of one batch, up to {one.name}, gunzip to over the limit of "
@@ -157,67 +163,33 @@ def finish_records(
     return records
 
 
-@dataclass
-class RangeRead:
-    start: int
-    end: int
-    members: list[WantedMember]
-    foreign: int = 0
-
-    def try_to_add(self, member: WantedMember, joining: Joining) -> bool:
-        """Extend the read to a member that lies further on, if that is cheaper than a read of its own."""
-        foreign = self.foreign + max(0, member.own_start - self.members[-1].own_end)
-        length = member.end - self.start
-        if (
-            member.stored.start - self.end > joining.largest_gap
-            or length > joining.largest_read
-            or foreign > _FOREIGN_SHARE * (length - foreign)
-        ):
-            return False
-        self.end = member.end
-        self.foreign = foreign
-        self.members.append(member)
-        return True
-
-    def deliver(self, data: bytes, url: str) -> None:
-        """Hand each member's data to its record, once its header shows that it is the one indexed."""
-        file = io.BytesIO(data)
-        for stored, end, _, _, key, destination in self.members:
-            try:
-                found = read_member(file, stored.start - self.start)
-            except TarDamage:
-                found = None
-            length = stored.size - (stored.end - end)
-            content = file.read(length)
-            if not self._is_indexed(found, key, stored) or len(content) != length:
-                raise changed_file(url, f"has changed: {key}.{stored.field} is not as it was indexed")
-            destination[stored.field] = content
-
-    def _is_indexed(self, found: TarMember | None, key: str, stored: StoredField) -> bool:
-        return (
+def deliver(read: JoinedRead[MemberRequest], data: bytes) -> None:
+    """Store each member's data in its record's request. Raise `SourceChanged` if its header has changed."""
+    file = io.BytesIO(data)
+    for start, end, stored, _, _, key, destination in read.ranges:
+        try:
+            found = read_member(file, start - read.start)
+        except TarDamage:
+            found = None
+        length = stored.size - (stored.end - end)
+        content = file.read(length)
+        if not (
             found is not None
             and found.is_file
             and key_and_field(found.name) == (key, stored.field)
             and found.size == stored.size
-            and self.start + found.data_start + found.size == stored.end
-        )
-
-
-def plan_reads(records: Iterable[WantedRecord], joining: Joining) -> list[RangeRead]:
-    """For records of one shard."""
-    members = [member for record in records for member in record.members]
-    members.sort(key=lambda member: member.stored.start)
-    reads: list[RangeRead] = []
-    for member in members:
-        if not reads or not reads[-1].try_to_add(member, joining):
-            reads.append(RangeRead(member.stored.start, member.end, [member]))
-    return reads
+            and read.start + found.data_start + found.size == stored.end
+            and len(content) == length
+        ):
+            what = f"has changed: {key}.{stored.field} is not as it was indexed"
+            raise changed_file(read.store.url(read.path), what)
+        destination[stored.field] = content
 
 
 def read_unpacked(
     spool: Spool, store: Store, path: str, part: Part, ranges: Sequence[tuple[int, int]]
 ) -> list[bytes]:
-    """Each range, as a start and an end in the unpacked shard. A shard in the spool needs no request."""
+    """Read `(start, end)` ranges of the unpacked shard. It is fetched only if it is not in the spool."""
     url = store.url(path)
 
     def pieces() -> Iterator[bytes]:

@@ -1,13 +1,13 @@
-"""One pass over a shard: its samples, where their fields lie, and what filters want to know.
+"""Scans one shard for its samples, the positions of their fields, and the metadata that filters need.
 
-A locator is 1 if the shard is compressed, else 0; then `[field, first block, header blocks, size]` a member.
-Locators and their order enter the fingerprint, so both are frozen.
+A locator starts with 1 if the shard is compressed and 0 if not, followed by `[field, first block, header
+blocks, size]` for each member. Locators and their order are part of the fingerprint, so both are frozen.
 
-A *run* is a stretch of adjacent members with one key. In a sorted shard each run is a sample, as in the
-`webdataset` library. Plain `tar cf` writes files in the order of their directory, which scatters a sample
-over several runs, so runs of one key are joined. They are never joined if a field comes twice among them,
-because nothing would then tell which caption belongs to which image. Since the last member may belong to the
-first sample, no sample is given out before the whole shard has been read.
+A *run* is a sequence of adjacent members with the same key. In a sorted shard each run is a sample, as in the
+`webdataset` library. Plain `tar cf` writes files in directory order, which scatters a sample over several
+runs, so the scan joins runs with the same key. It does not join them if a field appears twice among them,
+because it could not tell which caption belongs to which image. The last member may belong to the first
+sample, so no sample is yielded before the whole shard has been read.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ from batchserver.sources.webdataset.fields import (
     stored_fields,
 )
 
-# The reasons that a scan reports. Indexes store them.
+# The reasons that a scan reports. Indexes store them, so their text is frozen.
 KEY_AGAIN = "key appears again in its shard (both samples are kept)"
 FIELD_AGAIN = "field is repeated in its sample (the first is kept)"
 NO_KEY = "member's name has no dot or starts with one (skipped)"
@@ -67,12 +67,12 @@ _PIECE = 1 << 24
 @dataclass(slots=True)
 class _Run:
     key: str
-    places: dict[str, list[Any]]
+    positions: dict[str, list[Any]]
     """The locator's entry for each field."""
     contents: dict[str, Any]
-    """For the fields that filters look into: an image's size, or the bytes of JSON."""
+    """The image's size or the JSON bytes, for each field that filters inspect."""
     is_cut: bool = False
-    """The shard ends inside one of its members."""
+    """Whether the shard is truncated inside one of the run's members."""
 
 
 class _RunLog:
@@ -86,8 +86,8 @@ class _RunLog:
         return len(self._bounds) - 1
 
     def append(self, run: _Run) -> None:
-        """Only before the first run is read back."""
-        written = self._file.write(pickle.dumps((run.key, run.places, run.contents, run.is_cut)))
+        """Add a run. All runs must be added before the first one is read back."""
+        written = self._file.write(pickle.dumps((run.key, run.positions, run.contents, run.is_cut)))
         self._bounds.append(self._bounds[-1] + written)
 
     def __getitem__(self, number: int) -> _Run:
@@ -100,6 +100,8 @@ class _RunLog:
 
 
 class ShardScan:
+    """One pass over the tar stream of the part called `shard`."""
+
     def __init__(self, shard: str, file: TarStream, needs: Needs, report: ScanReporter) -> None:
         self._shard = shard
         self._file = file
@@ -114,18 +116,18 @@ class ShardScan:
         # A pipeline's `map` reads the json field without asking the index for it.
         self._readable = stored_fields(*needs.asked(), *self._image_fields, "json")
 
-    def samples(self, most_runs: int | None = None) -> Iterator[Found]:
+    def samples(self, max_runs: int | None = None) -> Iterator[Found]:
         with contextlib.closing(_RunLog()) as runs:
             first_run: dict[str, int] = {}
             later_runs: dict[str, list[int]] = {}
-            for number, run in enumerate(islice(self._runs(), most_runs)):
+            for number, run in enumerate(islice(self._runs(), max_runs)):
                 runs.append(run)
                 if first_run.setdefault(run.key, number) != number:
                     later_runs.setdefault(run.key, []).append(number)
             if isinstance(self._file, Unpacked) and self._file.damaged:
                 self._note_damage(_BAD_COMPRESSION, self._shard)
 
-            # Samples that have been worked out, by the number of the run whose place they take.
+            # Finished samples, by the number of the run at whose position they are yielded.
             ready: dict[int, _Run] = {}
             for number in range(len(runs)):
                 run = runs[number]
@@ -137,15 +139,15 @@ class ShardScan:
                 if sample is None or sample.is_cut:
                     continue
                 if self._is_stray_file(sample):
-                    self._note(SIDECAR, f"{sample.key}.{next(iter(sample.places))}")
+                    self._note(SIDECAR, f"{sample.key}.{next(iter(sample.positions))}")
                 else:
                     yield self._found(sample)
 
     def _is_stray_file(self, sample: _Run) -> bool:
-        """Whether it is a lone README, script or data file, as opposed to a sample that lacks a field."""
-        if len(sample.places) > 1 or not self._needs.missing(offered_fields(sample.places)):
+        """Whether this is a lone README, script or data file, as opposed to a sample that lacks a field."""
+        if len(sample.positions) > 1 or not self._needs.missing(offered_fields(sample.positions)):
             return False
-        [field] = sample.places
+        [field] = sample.positions
         name = f"{sample.key}.{field}"
         is_unread = field not in self._needs.asked() and (is_sidecar(name) or field in _SCRIPTS)
         return is_unread or is_readme(name)
@@ -186,7 +188,7 @@ class ShardScan:
             yield run
 
     def _key_and_field(self, member: TarMember) -> tuple[str, str] | None:
-        """None for a member that is no part of a sample."""
+        """Return None for a member that is not part of a sample, and report it if that matters."""
         if member.is_folder or is_meta(member.name):
             return None
         named = key_and_field(member.name)
@@ -195,14 +197,14 @@ class ShardScan:
             reason = JUNK
         elif named is None:
             reason = NO_KEY
-        elif not (reason := self._objection(member, named[1])):
+        elif not (reason := self._reason_to_skip(member, named[1])):
             return named
         elif named[1] not in self._readable:
-            return None  # No sample is lost with a field that nothing reads.
+            return None  # Nothing reads this field, so no sample is lost.
         self._note(reason, member.name)
         return None
 
-    def _objection(self, member: TarMember, field: str) -> str | None:
+    def _reason_to_skip(self, member: TarMember, field: str) -> str | None:
         if not member.is_file:
             return _NO_FILE
         if member.size > MAX_RECORD_BYTES:
@@ -213,12 +215,12 @@ class ShardScan:
         return self._needs.too_large(member.size, field) if field in self._readable else None
 
     def _add(self, run: _Run, field: str, member: TarMember) -> None:
-        if field in run.places:
+        if field in run.positions:
             if field in self._readable:
                 self._note(FIELD_AGAIN, member.name)
             return
         header_blocks = (member.data_start - member.start) // BLOCK
-        run.places[field] = [field, member.start // BLOCK, header_blocks, member.size]
+        run.positions[field] = [field, member.start // BLOCK, header_blocks, member.size]
         if field not in self._inspected:
             return
         if field.startswith("json"):
@@ -235,8 +237,8 @@ class ShardScan:
             raise ConfigError(f"{self._shard}/{member.name}: {error}") from error
 
     def _content(self, field: str, member: TarMember) -> bytes:
-        """Of the member at the file's position. Empty if it cannot be gunzipped."""
-        # In pieces, because a damaged header may claim any size.
+        """Read the member at the stream's position. The result is empty if it cannot be gunzipped."""
+        # Read in pieces, because a damaged header may claim any size.
         pieces = []
         left = member.size
         while left and (piece := self._file.read(min(left, _PIECE))):
@@ -248,26 +250,26 @@ class ShardScan:
             return b""
 
     def _regroup(self, runs: dict[int, _Run]) -> dict[int, _Run]:
-        """The samples that the runs of one key make. Both are by the run's number, in order."""
+        """Turn the runs of one key into samples. Both mappings are keyed by run number, in order."""
         first, *later = runs.values()
-        fields = [field for run in runs.values() for field in run.places]
+        fields = [field for run in runs.values() for field in run.positions]
         if len(set(fields)) < len(fields):
             for run in later:
-                self._note(KEY_AGAIN, f"{run.key}.{next(iter(run.places))}")
+                self._note(KEY_AGAIN, f"{run.key}.{next(iter(run.positions))}")
             return runs
-        # If one run holds all that can be read, it is the sample as it stands. Indexes made before runs were
-        # joined have it that way, and it served rightly, so it keeps its fingerprint.
-        useful = {number: run for number, run in runs.items() if not self._readable.isdisjoint(run.places)}
+        # If one run has every field that may be read, it alone is the sample. Release 0.2.0, which did not
+        # join runs, indexed such shards correctly, so their fingerprints must not change.
+        useful = {number: run for number, run in runs.items() if not self._readable.isdisjoint(run.positions)}
         if self._needs.fields and len(useful) == 1:
             return useful
         for run in later:
-            first.places |= run.places
+            first.positions |= run.positions
             first.contents |= run.contents
             first.is_cut |= run.is_cut
         return {min(runs): first}
 
     def _found(self, sample: _Run) -> Found:
-        offered = offered_fields(sample.places)
+        offered = offered_fields(sample.positions)
         metadata: dict[str, Any] = {"key": sample.key}
         for name in self._image_fields:
             if name in offered:
@@ -277,14 +279,14 @@ class ShardScan:
             metadata.update(json_metadata(sample.contents[offered["json"]]))
             if "json" not in metadata:
                 self._note(NOT_JSON, f"{sample.key}.{offered['json']}")
-        locator = [int(self._is_compressed), *sample.places.values()]
+        locator = [int(self._is_compressed), *sample.positions.values()]
         return Found(f"{self._shard}/{sample.key}", tuple(offered), locator, metadata)
 
     def _note(self, reason: str, member_name: str) -> None:
         self._report(reason, f"{self._shard}/{member_name}")
 
-    def _note_damage(self, reason: str, culprit: str) -> None:
-        """Only the first damage is reported, so that the number of reports is the number of shards."""
+    def _note_damage(self, reason: str, name: str) -> None:
+        """Report only a shard's first damage, so that the number of reports is the number of shards."""
         if not self._is_damaged:
             self._is_damaged = True
-            self._report(reason, culprit)
+            self._report(reason, name)

@@ -1,4 +1,8 @@
-"""Tar shards in the WebDataset layout, read where they lie."""
+"""The `webdataset` source: tar shards, read in place by byte ranges.
+
+A part is a shard. `shards.py` lists the shards, `scanning.py` finds the samples in one, `reading.py` reads
+them back, and `fields.py` has the rules that turn member names into fields.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,25 +14,24 @@ from pydantic import ByteSize, Field
 from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
-from batchserver.core.runtime.threads import map_in_threads
 from batchserver.core.settings import Size
 from batchserver.formats.archives.compression import unpacked
 from batchserver.sources.base import Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.families import ShardedSource
-from batchserver.sources.files import patterns as shard_patterns
-from batchserver.sources.files.file_sets import check_file_set
+from batchserver.sources.files.completeness import missing_files
+from batchserver.sources.files.file_set import FilePatterns
+from batchserver.sources.files.joined_reads import JoinedRead, fetch, plan_reads
+from batchserver.sources.files.patterns import absolute
 from batchserver.sources.files.ranges import left_in_storage
-from batchserver.sources.files.shard_files import FilePatterns, ShardFiles
 from batchserver.sources.files.sidecars import SIDECAR
 from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
 from batchserver.sources.webdataset.reading import (
-    ON_DISK,
-    OVER_NETWORK,
-    RangeRead,
-    StoredField,
-    WantedRecord,
+    JOIN_POLICY,
+    IndexedMember,
+    MemberRequest,
+    RecordRequest,
+    deliver,
     finish_records,
-    plan_reads,
     read_unpacked,
     require_listed_file,
 )
@@ -39,11 +42,12 @@ from batchserver.sources.webdataset.scanning import (
     UNREADABLE_SHARD,
     ShardScan,
 )
+from batchserver.sources.webdataset.shards import TarShards
 from batchserver.storage import StorageOptions
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 
-_RUNS_AT_A_GLANCE = 100
+_RUNS_AT_START = 100
 
 
 class WebDataset(ShardedSource):
@@ -58,51 +62,48 @@ class WebDataset(ShardedSource):
     shards: FilePatterns
     """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""
     local_root_path: str | None = None
-    """What the paths in a wdinfo file are relative to; by default its own folder."""
+    """The folder that the paths in a wdinfo file are relative to. The default is that file's own folder."""
     storage_options: StorageOptions = Field(default_factory=dict)
     spool_dir: str | None = None
-    """Where compressed shards are unpacked."""
+    """The folder into which compressed shards are unpacked."""
     spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
 
     @cached_property
-    def _files(self) -> ShardFiles:
-        return ShardFiles(self.shards, self.storage_options, self.local_root_path)
+    def _files(self) -> TarShards:
+        return TarShards(self.shards, self.storage_options, self.local_root_path)
 
     @cached_property
     def _spool(self) -> Spool:
         return Spool.at(self.spool_dir, self.spool_size)
 
     def location(self) -> Any:
-        root = self.local_root_path and shard_patterns.absolute(self.local_root_path)
+        root = self.local_root_path and absolute(self.local_root_path)
         return {"shards": self._files.locations(), "local_root_path": root}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        return self._files.parts(known)
+        return self._files.parts()
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
-        return self._scan(part, needs, report, most_runs=None)
-
-    def glance(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
-        """A scan gives nothing before the shard's end. In an unsorted shard, these may lack fields."""
-        return self._scan(part, needs, report, most_runs=_RUNS_AT_A_GLANCE)
+        return self._scan(part, needs, report, max_runs=None)
 
     def scan_start(self, part: Part, needs: Needs) -> Iterator[Found]:
-        return self.glance(part, needs, ignore_report)
+        """In an unsorted shard, these records may lack fields that are stored further on."""
+        return self._scan(part, needs, ignore_report, max_runs=_RUNS_AT_START)
 
-    def _scan(self, part: Part, needs: Needs, report: ScanReporter, most_runs: int | None) -> Iterator[Found]:
+    def _scan(self, part: Part, needs: Needs, report: ScanReporter, max_runs: int | None) -> Iterator[Found]:
         store, path = self._files.locate(part)
         require_listed_file(store, path, part)
         try:
             with _open_for_scan(store, path, part, needs) as file:
                 content = unpacked(file)
-                yield from ShardScan(part.name, content or file, needs, report).samples(most_runs)
+                yield from ShardScan(part.name, content or file, needs, report).samples(max_runs)
         except OSError as error:
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
         if content is not None and content.tell() > self.spool_size:
             raise too_large(store.url(path), self.spool_size)
 
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        return check_file_set(self._files, parts, "shards")
+        return missing_files(self._files, parts)
 
     def part_file(self, part: Part) -> tuple[Store, str]:
         return self._files.locate(part)
@@ -111,61 +112,45 @@ class WebDataset(ShardedSource):
         return (self._files.is_named(entry.part) for entry in entries)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        wanted = [WantedRecord(entry, needs) for entry in entries]
-        by_shard: dict[tuple[Part, int], list[WantedRecord]] = defaultdict(list)
-        for entry, record in zip(entries, wanted, strict=True):
-            compressed = entry.locator[0]
-            by_shard[entry.part, compressed].append(record)
+        requests = [RecordRequest(entry, needs) for entry in entries]
+        by_shard: dict[tuple[Part, bool], list[MemberRequest]] = defaultdict(list)
+        for entry, request in zip(entries, requests, strict=True):
+            is_compressed = entry.locator[0]
+            by_shard[entry.part, is_compressed] += request.members
 
-        by_store: dict[Store, list[tuple[Span, RangeRead]]] = defaultdict(list)
-        for (part, compressed), records in by_shard.items():
+        in_place: list[JoinedRead[MemberRequest]] = []
+        for (part, is_compressed), members in by_shard.items():
             store, path = self._files.locate(part)
-            if compressed:
-                self._read_spooled(store, path, part, plan_reads(records, ON_DISK))
+            reads = plan_reads(store, path, part, members, JOIN_POLICY, spooled=is_compressed)
+            if not is_compressed:
+                in_place += reads
                 continue
-            joining = ON_DISK if store.local_path("") else OVER_NETWORK
-            for read in plan_reads(records, joining):
-                span = Span(path, read.start, read.end - read.start, part.size, part.stamp)
-                by_store[store].append((span, read))
-        # A store overlaps its own requests, but those of several stores must be overlapped here.
-        remote_stores = sum(store.local_path("") is None for store in by_store)
-        if remote_stores > 1:
-            list(map_in_threads(lambda store: _read_ranges(store, by_store[store]), by_store))
-        else:
-            for store, reads in by_store.items():
-                _read_ranges(store, reads)
-        return finish_records(wanted, self._left_in_storage)
+            ranges = [(read.start, read.end) for read in reads]
+            for read, data in zip(reads, read_unpacked(self._spool, store, path, part, ranges), strict=True):
+                deliver(read, data)
+        fetch(in_place, deliver)
+        return finish_records(requests, self._left_in_storage)
 
-    def _left_in_storage(self, entry: IndexEntry, member: StoredField, head: bytes) -> RangedBytes:
+    def _left_in_storage(self, entry: IndexEntry, member: IndexedMember, head: bytes) -> RangedBytes:
         part = entry.part
         store, path = self._files.locate(part)
         data_start = member.end - member.size
-        compressed = entry.locator[0]
-        if not compressed:
+        is_compressed = entry.locator[0]
+        if not is_compressed:
             return left_in_storage(store, Span(path, data_start, member.size, part.size, part.stamp), head)
 
-        def fetch(start: int, end: int) -> bytes:
+        def read_range(start: int, end: int) -> bytes:
             [data] = read_unpacked(self._spool, store, path, part, [(data_start + start, data_start + end)])
             if len(data) < end - start:
                 raise changed_file(store.url(path), f"has changed: {entry.name} is not as it was indexed")
             return data
 
-        # It may have left the spool by then, and unpacking it again is a long wait.
-        return RangedBytes(member.size, head, fetch, is_remote=True)
-
-    def _read_spooled(self, store: Store, path: str, part: Part, reads: Sequence[RangeRead]) -> None:
-        contents = read_unpacked(self._spool, store, path, part, [(read.start, read.end) for read in reads])
-        for read, data in zip(reads, contents, strict=True):
-            read.deliver(data, store.url(path))
+        # It counts as remote, because the shard may have to be unpacked again by the time it is read.
+        return RangedBytes(member.size, head, read_range, is_remote=True)
 
 
 def _open_for_scan(store: Store, path: str, part: Part, needs: Needs) -> BinaryIO:
-    """A store reads far ahead, which suits small members, but would fetch most of every video."""
+    """Avoid a remote store's read-ahead if there are ranged fields: it would fetch most of every video."""
     if needs.ranged and store.local_path("") is None:
         return left_in_storage(store, Span(path, file_size=part.size), b"").open()
     return store.open(path)
-
-
-def _read_ranges(store: Store, reads: Sequence[tuple[Span, RangeRead]]) -> None:
-    for (span, read), data in zip(reads, store.read([span for span, _ in reads]), strict=True):
-        read.deliver(data, store.url(span.name))

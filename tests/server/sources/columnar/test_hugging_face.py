@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchserver.core.errors import ConfigError
-from batchserver.sources.columnar.layouts import recognise
-from batchserver.sources.columnar.source import Arrow, Parquet
+from batchserver.sources.columnar.source import Arrow, Parquet, recognise
 from batchserver.sources.columns import Kind
 from support.columnar import png, write_parquet
 from support.indexing import doubts, names, read_all

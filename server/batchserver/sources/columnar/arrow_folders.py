@@ -1,9 +1,9 @@
-"""Which Arrow files in a folder of the `datasets` library belong to the dataset, and to which split."""
+"""Finds which Arrow files in a folder of the `datasets` library are data, and their splits."""
 
 import json
 import posixpath
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchserver.core.errors import ConfigError
@@ -18,9 +18,11 @@ _DERIVED = re.compile(r"cache-[0-9a-f]{16}(?:_[0-9]{5}_of_[0-9]{5})?\.arrow")
 _NUMBERS = re.compile(r"-[0-9]{5}-of-[0-9]{5}(?=\.arrow$)")
 
 
-class _Folder(NamedTuple):
+class _FolderManifest(NamedTuple):
+    """What the library's JSON files say about one folder."""
+
     saved_files: frozenset[str] | None = None
-    """The files that `save_to_disk` last wrote. It leaves those of earlier saves behind."""
+    """The files that `save_to_disk` last wrote. Files from earlier saves may still be in the folder."""
     cached_splits: frozenset[str] = frozenset()
     """The splits that `load_dataset` wrote, if the folder is in the library's cache."""
 
@@ -38,16 +40,16 @@ class _Folder(NamedTuple):
 
 
 class ArrowFiles(SplitFiles):
-    """A folder or a wildcard takes in only the files that the library would load."""
+    """A folder or a wildcard matches only the files that the library would load."""
 
-    def __init__(self, spellings: Sequence[str], options: Mapping[str, str], split: str | None) -> None:
-        super().__init__(spellings, options, ".arrow", split)
-        self._folders: dict[str, _Folder] = {}
+    def __init__(self, written: Sequence[str], options: Mapping[str, str], split: str | None) -> None:
+        super().__init__(written, options, ".arrow", split)
+        self._folders: dict[str, _FolderManifest] = {}
 
-    def parts(self, known: Container[str]) -> list[Part]:
+    def parts(self, known: object = None) -> list[Part]:
         self._folders = {}
         named = set(self.locations())
-        listed = super().parts(known)
+        listed = super().parts()
         parts = [
             part
             for part in listed
@@ -64,16 +66,16 @@ class ArrowFiles(SplitFiles):
         cached = self._folder_of(part).cached_split(posixpath.basename(part.name))
         return cached or super().split_of(part)
 
-    def _folder_of(self, part: Part) -> _Folder:
+    def _folder_of(self, part: Part) -> _FolderManifest:
         store, path = self.locate(part)
         folder = posixpath.dirname(path)
         url = store.url(folder)
         if url not in self._folders:
-            saved = _listed(store, posixpath.join(folder, "state.json"), _saved_files)
+            saved = _read_names(store, posixpath.join(folder, "state.json"), _saved_files)
             # `save_to_disk` copies dataset_info.json, whose splits then describe the original dataset.
             info = posixpath.join(folder, "dataset_info.json")
-            splits = _listed(store, info, _splits) if saved is None else None
-            self._folders[url] = _Folder(saved, splits or frozenset())
+            splits = _read_names(store, info, _splits) if saved is None else None
+            self._folders[url] = _FolderManifest(saved, splits or frozenset())
         return self._folders[url]
 
 
@@ -85,8 +87,8 @@ def _splits(info: Any) -> frozenset[str]:
     return frozenset(info.get("splits") or ())
 
 
-def _listed(store: Store, path: str, names_in: Callable[[Any], frozenset[str]]) -> frozenset[str] | None:
-    """The names in one of the library's JSON files. None if there is no such file."""
+def _read_names(store: Store, path: str, names_in: Callable[[Any], frozenset[str]]) -> frozenset[str] | None:
+    """Read the names from one of the library's JSON files. Return None if the file does not exist."""
     if store.stat(path) is None:
         return None
     try:
