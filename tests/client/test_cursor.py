@@ -1,5 +1,6 @@
 """The table of cursor events in docs/guarantees.md, against a model that follows it word by word."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -213,3 +214,14 @@ def test_skipping_past_an_epochs_end_repeats_nothing(when, steps, shuffle):
 
     whole, first = run(0), 2 if when == "in the pass" else 0
     assert run(steps) == whole[:first] + whole[first + steps :]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_its_own_cursor_and_connection(duplicate):
+    loader = LocalLoader(config_of(numbers(12)), batch_size=3)
+    batches = iter(loader)
+    next(batches)
+    with duplicate(loader) as other:
+        rest = visits(other)
+    assert len(rest) == 9
+    assert visits(batches) == rest

@@ -65,5 +65,5 @@ def test_mistakes_end_in_one_line(server, monkeypatch, capsys):
         return stop.value.code
 
     assert exit_code("--server", "127.0.0.1:port") == 2
-    assert "error: '127.0.0.1:port' is not an address" in capsys.readouterr().err
+    assert "error: invalid server address '127.0.0.1:port'" in capsys.readouterr().err
     assert "lower the batch size" in exit_code("--server", server, "--batch-size", "44")

@@ -91,5 +91,5 @@ def _parse_host(text: str) -> Host:
     match = _HOST_PORT.fullmatch(text)
     port = int(match[3] or DEFAULT_PORT) if match else 0
     if not match or not 0 < port < 65536:
-        raise ValueError(f"{text!r:.100} is not an address; write HOST:PORT, [IPV6]:PORT or dir:FOLDER")
+        raise ValueError(f"invalid server address {text!r:.100}; write HOST:PORT, [IPV6]:PORT or dir:FOLDER")
     return Host(match[1] or match[2], port)
