@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from batchserver.imaging import steps
+from batchserver.imaging import operations
 from batchserver.imaging.picture import Box, nearest_indices
 
 _FILTERS = {
@@ -25,13 +25,13 @@ _FILTERS = {
 
 def moved(numbers: np.ndarray, step: Any) -> np.ndarray:
     """Apply a `Resize`, `Crop`, `Pad`, flip or warp to the array. The result may be a view of `numbers`."""
-    if isinstance(step, steps.HorizontalFlip):
-        return numbers[:, ::-1] if step.flips else numbers
-    if isinstance(step, steps.VerticalFlip):
+    if isinstance(step, operations.HorizontalFlip):
+        return numbers[:, ::-1]
+    if isinstance(step, operations.VerticalFlip):
         return numbers[::-1]
-    if isinstance(step, steps.Crop):
+    if isinstance(step, operations.Crop):
         return _cropped(numbers, step.box, (0, 0, 0))
-    if isinstance(step, steps.Pad):
+    if isinstance(step, operations.Pad):
         left, top, right, bottom = step.sides
         if step.mode == "constant":
             box = Box(-left, -top, left + numbers.shape[1] + right, top + len(numbers) + bottom)

@@ -60,8 +60,12 @@ class Picture:
     _exact: bool = True
     _reducible: EncodedImage | None = None
     """The file, if this picture is all of it and may be decoded at reduced size."""
-    _file: EncodedImage | None = None
+    file: EncodedImage | None = None
     """The file that rendering decodes at full size, if there is one."""
+
+    @property
+    def _file(self) -> EncodedImage | None:
+        return self.file
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Picture":
@@ -87,11 +91,11 @@ class Picture:
 
     def settled(self) -> "Picture":
         """A lazy `Picture.of(self.pixels())`: later steps are exact, and start from those pixels."""
-        return Picture(self.width, self.height, self._render, _file=self._file)
+        return Picture(self.width, self.height, self._render, file=self.file)
 
     def with_settings(self, exact: bool, max_pixels: int) -> "Picture":
         """The same pixels, for later steps of this fidelity and limit. They never decode at reduced size."""
-        return Picture(self.width, self.height, self._render, max_pixels, exact, _file=self._file)
+        return Picture(self.width, self.height, self._render, max_pixels, exact, file=self.file)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Picture":
         if filter not in _FILTERS:
@@ -237,7 +241,7 @@ class Picture:
         return self._then(self.width, self.height, render)
 
     def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
-        return Picture(width, height, render, self._max_pixels, self._exact, _file=self._file)
+        return Picture(width, height, render, self._max_pixels, self._exact, file=self.file)
 
     def _reduction(self, width: int, height: int, filter: Filter) -> int:
         """By how much a JPEG may be reduced while it is decoded, before a resize to this size."""

@@ -17,7 +17,6 @@ from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.core.released_defaults import released_defaults
 from batchserver.core.text import unix_newlines
 from batchserver.imaging import Picture, stack_images
-from batchserver.imaging.steps import Resize
 from batchserver.pipelines.base import StandIns, selects_by
 from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
 from batchserver.pipelines.collate import default_collate
@@ -110,8 +109,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
             "filename": record.metadata.get("filename", record.name),
         }
         stored = self.picture(record)
-        width, height = self._fitted(stored.width, stored.height)
-        picture = Resize(height, width, "lanczos").apply(stored)
+        picture = stored.resized(*self._fitted(stored.width, stored.height), "lanczos")
         if self.vae is None:
             return {**prepared, "image": picture}
         return {**prepared, "moments": self._moments(self.vae, record.first(*IMAGE_FIELDS), picture)}

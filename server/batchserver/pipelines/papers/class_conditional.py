@@ -13,7 +13,7 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.core.text import text_lines
 from batchserver.formats.tables.lists import class_names
-from batchserver.imaging import stack_images, steps
+from batchserver.imaging import stack_images
 from batchserver.pipelines.base import StandIns
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.fields import array_entry, read_integer, read_pickled_dict
@@ -60,13 +60,6 @@ class ClassConditional(ImagePipeline):
         names = "\n".join(f"{label} {name}" for label, name in sorted(self._names.items()))
         return hashlib.sha256(names.encode()).hexdigest()[:32]
 
-    @cached_property
-    def _geometry(self) -> steps.Chain:
-        crop = steps.AdmCrop(self.image_size)
-        if self.flip and not self.evaluation:
-            return steps.Chain(crop, steps.RandomHorizontalFlip())
-        return steps.Chain(crop)
-
     def open(self) -> None:
         if not self.test_mode:
             super().open()
@@ -108,7 +101,7 @@ class ClassConditional(ImagePipeline):
             if entries.get("y") is not None:
                 label = _stored_label(entries["y"])
         else:
-            prepared["image"] = self._geometry.prepare(self.picture(record))
+            prepared["image"] = self.picture(record).adm_cropped(self.image_size)
         if label is None:
             raise BadRecord("it has no label, in the list or as `y`")
         if listed not in (None, label):
@@ -136,7 +129,8 @@ class ClassConditional(ImagePipeline):
         if not self.test_mode and self.map is None:
             self._label_range.check(sample["label"])
         if "image" in sample:
-            sample["image"] = self._geometry.sample(sample["image"], visit).pixels()
+            flips = self.flip and not self.evaluation and visit.draws("flip").chance(0.5)
+            sample["image"] = (sample["image"].flipped() if flips else sample["image"]).pixels()
         return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveInt, PrivateAttr, model_validator
 
+from batchserver.core.draws import Visit
 from batchserver.core.settings import Settings
-from batchserver.imaging import steps
+from batchserver.imaging import Picture
 
+_FIXED_STEPS = ("resize_smallest_side", "center_crop_h_w")
 _HEIGHT_WIDTH = re.compile(r"\s*([0-9]+)\s*[,x\s]\s*([0-9]+)\s*")
 
 
@@ -46,22 +49,40 @@ class Augmentations(Settings):
         """The names of the steps that are switched on."""
         return self._order
 
-    @cached_property
-    def chain(self) -> steps.Chain:
-        return steps.Chain(*map(self._step, self.order))
-
     def identity(self) -> dict[str, Any] | None:
         return self.model_dump(mode="json", exclude_defaults=True) if self.order else None
 
-    def _step(self, name: str) -> steps.Step | steps.RandomStep:
-        value = getattr(self, name)
+    @cached_property
+    def _cacheable_steps(self) -> tuple[str, ...]:
+        return tuple(takewhile(lambda name: name in _FIXED_STEPS, self.order))
+
+    @cached_property
+    def _remaining_steps(self) -> tuple[str, ...]:
+        return self.order[len(self._cacheable_steps) :]
+
+    def prepare(self, picture: Picture) -> Picture:
+        """Apply the steps before the first random one. The result can be cached."""
+        for name in self._cacheable_steps:
+            picture = self._apply_fixed(name, picture)
+        return picture
+
+    def sample(self, picture: Picture, visit: Visit) -> Picture:
+        """Apply the remaining steps to the result of `prepare`."""
+        for name in self._remaining_steps:
+            if name in _FIXED_STEPS:
+                picture = self._apply_fixed(name, picture)
+            elif name == "random_crop_h_w":
+                height, width = getattr(self, name)
+                picture = picture.randomly_cropped(width, height, visit.draws("crop"))
+            elif visit.draws("flip").chance(0.5):
+                picture = picture.flipped()
+        return picture
+
+    def _apply_fixed(self, name: str, picture: Picture) -> Picture:
         if name == "resize_smallest_side":
-            return steps.ResizeShorterSide(value, "bicubic")
-        if name == "center_crop_h_w":
-            return steps.CenterCrop(*value)
-        if name == "random_crop_h_w":
-            return steps.RandomCrop(*value)
-        return steps.RandomHorizontalFlip()
+            return picture.resized_shorter(getattr(self, name), "bicubic")
+        height, width = getattr(self, name)
+        return picture.centre_cropped(width, height)
 
     def _refuse_impossible_crop(self) -> None:
         if self.random_crop_h_w is None:

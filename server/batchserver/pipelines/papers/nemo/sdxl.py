@@ -9,8 +9,7 @@ from batchserver.core.draws import Visit
 from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.formats.arrays import require_finite
-from batchserver.imaging import Picture
-from batchserver.imaging.steps import RandomCrop, Resize
+from batchserver.imaging.operations import Resize
 from batchserver.pipelines.aspect_buckets import AspectBuckets
 from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import read_caption
@@ -81,32 +80,28 @@ class Sdxl(TextImage):
             width, height = self.aspect_buckets.nearest(stored.width, stored.height)
             picture = Resize.to_cover(stored, height, width, "bicubic").apply(stored)
         else:
-            picture = self.augmentations.chain.prepare(stored)
+            picture = self.augmentations.prepare(stored)
         return {**prepared, "image": picture, "width": stored.width, "height": stored.height}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        picture = self.augmentations.chain.sample(prepared["image"], visit)
+        picture = self.augmentations.sample(prepared["image"], visit)
         sample = self._captions.entries(prepared["caption"], visit)
         if self.precached_text:
             sample["precached"] = dict(prepared["precached"])
         if self._conditions_on_size:
-            crop = self._target_crop(prepared, picture).draw(picture, visit)
+            if self.aspect_buckets:
+                width, height = self.aspect_buckets.nearest(prepared["width"], prepared["height"])
+            else:
+                width = height = min(picture.width, picture.height)
+            box = picture.random_box(width, height, visit.draws("target_crop"))
             if self.true_original_size or self.aspect_buckets:
                 sample["original_size_as_tuple"] = (prepared["height"], prepared["width"])
             else:
                 sample["original_size_as_tuple"] = (picture.height, picture.width)
-            sample["target_size_as_tuple"] = (crop.box.height, crop.box.width)
-            sample["crop_coords_top_left"] = (crop.box.top, crop.box.left)
-            picture = crop.apply(picture)
+            sample["target_size_as_tuple"] = (box.height, box.width)
+            sample["crop_coords_top_left"] = (box.top, box.left)
+            picture = picture.cropped(*box)
         return {**sample, "image": picture.pixels()}
-
-    def _target_crop(self, prepared: dict[str, Any], picture: Picture) -> RandomCrop:
-        """To the record's bucket, or else to the largest square."""
-        if self.aspect_buckets:
-            width, height = self.aspect_buckets.nearest(prepared["width"], prepared["height"])
-        else:
-            width = height = min(picture.width, picture.height)
-        return RandomCrop(height, width, purpose="target_crop")
 
     def _conditioning(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         entries = {}

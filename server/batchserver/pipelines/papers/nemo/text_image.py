@@ -47,11 +47,11 @@ class TextImage(CaptionPipeline, ImagePipeline):
 
     def prepare(self, record: Record) -> dict[str, Any]:
         caption = read_caption(record)
-        return {"image": self.augmentations.chain.prepare(self.picture(record)), "caption": caption}
+        return {"image": self.augmentations.prepare(self.picture(record)), "caption": caption}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         return {
-            "image": self.augmentations.chain.sample(prepared["image"], visit).pixels(),
+            "image": self.augmentations.sample(prepared["image"], visit).pixels(),
             **self._captions.entries(prepared["caption"], visit),
         }
 

@@ -10,7 +10,6 @@ from pydantic import Field, PositiveInt, model_validator
 from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
-from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.layout import require_image
 from batchserver.pipelines.fields import read_label
@@ -59,18 +58,6 @@ class PyramidFlow(ImagePipeline):
         return self.resolution if self.center_crop else round(self.resolution * self.expand_ratio)
 
     @cached_property
-    def _geometry(self) -> steps.Chain:
-        chain: list[steps.Step | steps.RandomStep] = []
-        if self.center_crop:
-            chain.append(steps.AdmCrop(self.resolution))
-        else:
-            chain.append(steps.ResizeShorterSide(self._resized_side, "lanczos"))
-            chain.append(steps.RandomCrop(self.resolution, self.resolution))
-        if self.flip and not self.evaluation:
-            chain.append(steps.RandomHorizontalFlip())
-        return steps.Chain(*chain)
-
-    @cached_property
     def _schedule(self) -> Schedule:
         return Schedule(self.num_train_timesteps, self.num_stages)
 
@@ -92,11 +79,21 @@ class PyramidFlow(ImagePipeline):
         return 4 * ((rounds * sum(tokens) + sum(left_over)) * floats_per_token + 3 * size + 1)
 
     def prepare(self, record: Record) -> dict[str, Any]:
-        return {"image": self._geometry.prepare(self.picture(record)), "label": read_label(record)}
+        picture = self.picture(record)
+        if self.center_crop:
+            picture = picture.adm_cropped(self.resolution)
+        else:
+            picture = picture.resized_shorter(self._resized_side, "lanczos")
+        return {"image": picture, "label": read_label(record)}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        picture = prepared["image"]
+        if not self.center_crop:
+            picture = picture.randomly_cropped(self.resolution, self.resolution, visit.draws("crop"))
+        if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
+            picture = picture.flipped()
         return {
-            "image": self._geometry.sample(prepared["image"], visit).pixels(),
+            "image": picture.pixels(),
             "label": prepared["label"],
             "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
             # The noise itself must wait for the batch, which decides its size.

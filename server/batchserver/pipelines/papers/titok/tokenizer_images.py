@@ -1,6 +1,5 @@
 """Images for training an image tokenizer (TiTok, 1d-tokenizer), each with a budget of tokens."""
 
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +9,7 @@ from batchproto.values import Pixels
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
-from batchserver.imaging import Picture, stack_images, steps
+from batchserver.imaging import Picture, stack_images
 from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.fields import read_label, read_text
@@ -53,18 +52,6 @@ class TokenizerImages(CaptionPipeline, ImagePipeline):
     def _crops_at_random(self) -> bool:
         return self.random_crop and not self.evaluation
 
-    @cached_property
-    def _geometry(self) -> steps.Chain:
-        side = self.crop_size if self.evaluation else self.resize_shorter_edge
-        chain: list[steps.Step | steps.RandomStep] = [steps.ResizeShorterSide(side, "bicubic")]
-        if self._crops_at_random:
-            chain.append(steps.RandomCrop(self.crop_size, self.crop_size))
-        else:
-            chain.append(steps.CenterCrop(self.crop_size, self.crop_size))
-        if self.flip and not self.evaluation:
-            chain.append(steps.RandomHorizontalFlip())
-        return steps.Chain(*chain)
-
     def needs(self) -> Needs:
         label_fields = {"class": ("cls",), "text": ("txt",), "none": ()}[self.labels]
         return Needs(
@@ -97,10 +84,18 @@ class TokenizerImages(CaptionPipeline, ImagePipeline):
             pixels = picture.pixels()
             prepared["laplacian_var"] = laplacian_variance(pixels)
             picture = Picture.of(pixels)
-        return {**prepared, "image": self._geometry.prepare(picture)}
+        side = self.crop_size if self.evaluation else self.resize_shorter_edge
+        picture = picture.resized_shorter(side, "bicubic")
+        if not self._crops_at_random:
+            picture = picture.centre_cropped(self.crop_size, self.crop_size)
+        return {**prepared, "image": picture}
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        picture = self._geometry.sample(prepared["image"], visit)
+        picture = prepared["image"]
+        if self._crops_at_random:
+            picture = picture.randomly_cropped(self.crop_size, self.crop_size, visit.draws("crop"))
+        if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
+            picture = picture.flipped()
         sample = {**prepared, "image": picture.pixels(), "token_length": self._token_length(prepared, visit)}
         if self.labels == "text":
             sample |= self._captions.entries(prepared["caption"], visit)
