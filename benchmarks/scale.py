@@ -17,7 +17,7 @@ import psutil
 from batchclient import RemoteLoader
 from batchserver.config.schema import parse_config
 from batchserver.index import Index, Snapshot
-from batchserver.index.scanning import Scan
+from batchserver.index.stored.documents import Scan
 from benchmarks.measuring import process_tree, serving
 
 SMALL, LARGE = 100_000, 10_000_000
@@ -64,10 +64,10 @@ def made_up_shards(folder: Path) -> dict[str, dict[str, Any]]:
             (shards / f"{number:06}.tar").touch()
 
     def pretend(scanner: object, parts: list[object], *_: object) -> list[Scan]:
-        return [Scan(f"{number:032x}", [(None, SAMPLES_PER_FILE)], {}, []) for number in range(len(parts))]
+        return [Scan(f"{number:032x}", [(None, SAMPLES_PER_FILE)], {}, {}) for number in range(len(parts))]
 
     source = {"type": "webdataset", "shards": str(shards)}
-    with mock.patch("batchserver.index.index.scan_parts", pretend):
+    with mock.patch("batchserver.index.building.scan_parts", pretend):
         pin = build_index(config_of(folder, source)).fingerprint
     return {
         "auto": config_of(folder, source),

@@ -1,179 +1,170 @@
-"""Scanning many parts at once.
+"""Builds a snapshot from the current data, and reuses as much of earlier builds as it can.
 
-Threads take parts from one queue. Each scans them itself or, where a scan is bound by Python, hands them to a
-child process of its own. The first error ends the build; the parts that are finished by then stay stored.
-It is an error, too, if no scan advances any more. A hung process is then killed; a hung thread cannot be, but
-does not keep the program from ending.
+A build writes its files in this order: each part's table and scan, the manifest, the documents under
+`selections/`, and those under `latest/`. A process that finds one of them can rely on the earlier ones.
 """
 
-import queue
-import random
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from functools import partial
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
 
-from batchserver.core.errors import BatchServerError, ReadError
-from batchserver.core.runtime.activity import activity
-from batchserver.core.runtime.child_tasks import ChildLost, TaskProcess
-from batchserver.core.runtime.resources import usable_cores
-from batchserver.index.scanning import CULPRITS_KEPT, Scan, Scanner, Stopped
+from batchserver.core.errors import ConfigError
+from batchserver.index.losses import no_records_error
+from batchserver.index.presence import spot_check
+from batchserver.index.scanning.exclusions import EXCLUDED
+from batchserver.index.scanning.pool import ScanProgress, scan_parts
+from batchserver.index.scanning.scanner import Scanner, sum_left_out
+from batchserver.index.snapshot import Snapshot, SnapshotSummary
+from batchserver.index.stored.documents import Build, Findings, Scan
+from batchserver.index.stored.files import UnusableFile
+from batchserver.index.stored.manifest import (
+    Manifest,
+    encode_manifest,
+    fingerprint_of,
+    has_manifest,
+    manifest_name,
+)
+from batchserver.index.stored.tables import table_name
 from batchserver.sources.base import Part
+from batchserver.sources.families import ListedSource, restamped
+from batchserver.sources.labelled import LabelledSource
 
-Progress = Callable[[int, int], None]
-"""`progress(parts done, parts in all)`. Advances within a part show in `core.runtime.activity`."""
-
-_ScanProcess = TaskProcess[Part, Scan | None]
-
-THREADS = 16
-MAX_PROCESSES = 32
-# Less than this is scanned in the time that a process takes to start.
-BYTES_PER_PROCESS = 16 << 20
-# File times advance in ticks. Once the tick that stamped a part has passed, any edit gives another stamp.
-_FILE_CLOCK_TICK_SECONDS = 0.02
-# A thread may be waiting on storage that has gone silent, so the build's end waits no longer for it.
-_JOIN_SECONDS = 2
-_WATCH_SECONDS = 0.25
+logger = logging.getLogger(__name__)
 
 
-def scan_parts(
-    scanner: Scanner,
-    parts: Sequence[Part],
-    progress: Progress | None,
-    known: Mapping[str, Scan] | None = None,
-) -> list[Scan]:
-    """The scan of each part. `known` has scans by their part's key. `progress` is called in this thread."""
-    scans = _reusable(scanner, parts, known) if known else {}
-    unscanned = {number: part for number, part in enumerate(parts) if number not in scans}
-    time.sleep(_FILE_CLOCK_TICK_SECONDS)
-    with closing(_ScanPool(scanner, unscanned)) as pool:
-        while True:
-            if progress:
-                progress(len(scans), len(parts))
-            if len(scans) == len(parts):
-                return [scans[number] for number in range(len(parts))]
-            number, scan = pool.next_scan()
-            scans[number] = scan
+class SnapshotBuilder:
+    """Builds the snapshots of the scanner's source and selection."""
 
-
-def _reusable(scanner: Scanner, parts: Sequence[Part], known: Mapping[str, Scan]) -> dict[int, Scan]:
-    scans = {}
-    for number, part in enumerate(parts):
-        scan = known.get(scanner.part_key(part))
-        if scan and scanner.is_current(part, scan):
-            scans[number] = scan
-    return scans
-
-
-def _process_count(scanner: Scanner, parts: Sequence[Part]) -> int:
-    """0 if threads will do."""
-    if not scanner.source.scans_in_processes:
-        return 0
-    worthwhile = sum(part.size for part in parts) // BYTES_PER_PROCESS
-    count = min(usable_cores(), MAX_PROCESSES, len(parts), worthwhile)
-    return count if count > 1 else 0
-
-
-class _ScanPool:
-    """Scans parts, which are given by their numbers, in the background."""
-
-    def __init__(self, scanner: Scanner, parts: Mapping[int, Part]) -> None:
+    def __init__(self, scanner: Scanner, progress: ScanProgress | None = None) -> None:
         self._scanner = scanner
-        # Replicas that start together take the parts in different orders, and so reuse each other's work.
-        self._waiting = deque(random.Random().sample(list(parts.items()), len(parts)))
-        self._outcomes: queue.SimpleQueue[tuple[int, Scan] | BaseException] = queue.SimpleQueue()
-        self._stop = threading.Event()
-        self._being_scanned: dict[int, str] = {}
-        processes = _process_count(scanner, list(parts.values()))
-        self._uses_processes = processes > 0
-        self._threads = [
-            threading.Thread(target=self._work, name="index-scan", daemon=True)
-            for _ in range(processes or min(THREADS, len(parts)))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._files = scanner.files
+        self._source = scanner.source
+        self._builds = scanner.builds
+        self._progress = progress
 
-    def next_scan(self) -> tuple[int, Scan]:
-        """Waits for one more part, and gives its number and scan."""
-        outcome = self._next_outcome()
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
+    def update(self) -> Snapshot:
+        """Return the snapshot of the current data. Only the parts that have no current scan are scanned."""
+        build = self._builds.latest_if_intact()
+        if build is None or build.rules != self._scanner.selection.rules:
+            return self._build(self._scanner, self._source.parts({}), {})
 
-    def close(self) -> None:
-        self._stop.set()
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
+        parts = self._source.parts({part.name: part for part in build.parts})
+        rescan = self._builds.rescan_token()
+        if parts != build.parts or rescan != build.rescan or self._has_lost_file_changed(build):
+            return self._build(self._scanner, parts, self._builds.scans(rescan))
+        try:
+            manifest = Manifest(self._files, build.fingerprint)
+        except UnusableFile as problem:
+            logger.warning("snapshot %s %s; building it again", build.fingerprint, problem)
+            # The folder may have lost tables too, and known scans would be trusted without checking that.
+            return self._build(self._scanner, parts, {})
+        return Snapshot(self._files, manifest, SnapshotSummary.of_build(build)).with_listing(parts)
 
-    def _next_outcome(self) -> tuple[int, Scan] | BaseException:
-        # Waits are counted, not timed: a process that was stopped or suspended has not hung.
-        still_seconds = 0.0
-        while still_seconds < self._scanner.stuck_seconds:
-            before = activity()
-            with suppress(queue.Empty):
-                return self._outcomes.get(timeout=_WATCH_SECONDS)
-            still_seconds += _WATCH_SECONDS
-            if activity() != before:
-                still_seconds = 0.0
-        names = ", ".join(sorted(self._being_scanned.copy().values())[:CULPRITS_KEPT]) or "the source"
-        return ReadError(
-            f"the scan of {names} has not advanced for {self._scanner.stuck_seconds:g} s; check the mount "
-            "and look for pipes among the files, or raise server.stuck_seconds if it is only slow"
+    def rebuild(self) -> Snapshot:
+        """Return the snapshot of the current data, after scanning every part again."""
+        return self._build(self._scanner.variant(reuses=False), self._source.parts({}), {})
+
+    def scan_share(self, share: int, shares: int, *, force: bool) -> None:
+        """Scan and store every `shares`-th part, starting with part number `share`."""
+        self._require_writable()
+        parts = self._source.parts({})[share::shares]
+        scan_parts(self._scanner.variant(reuses=not force), parts, self._progress)
+        if force:
+            self._builds.renew_rescan_token()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Write an open snapshot again. The parts whose tables are gone must still give the same records."""
+        self._require_writable()
+        manifest = snapshot.manifest
+        stored = map(manifest.part, manifest.filled_parts())
+        lost = {part: table for part, table in stored if not self._files.exists(table_name(table))}
+        scans = scan_parts(self._scanner, [restamped(self._source, part) for part in lost], self._progress)
+        for (part, table), scan in zip(lost.items(), scans, strict=True):
+            if scan.table != table:
+                raise ConfigError(
+                    f"snapshot {snapshot.fingerprint} was deleted from {self._files.url}, and {part.name} no "
+                    "longer gives the same records; copy the folder from another server, or restart this one"
+                )
+        self._files.store.write(manifest_name(snapshot.fingerprint), [manifest.encoded()])
+        if findings := snapshot.summary.findings:
+            self._scanner.selection_documents(snapshot.fingerprint).write(snapshot.left_out, findings)
+
+    def _has_lost_file_changed(self, build: Build) -> bool:
+        """Whether a listed file that the build found missing or damaged has appeared or changed since."""
+        if not isinstance(self._source, ListedSource) or not build.left_out:
+            return False
+        current = self._scanner.current_scans(build.parts, self._builds.scans(build.rescan))
+        return len(current) < len(build.parts)
+
+    def _build(self, scanner: Scanner, parts: list[Part], known: Mapping[str, Scan]) -> Snapshot:
+        if why := self._files.why_read_only():
+            return self._match_stored_snapshot(scanner, parts, known, why)
+        # Read before scanning, so that a forced scan that runs meanwhile makes this build outdated.
+        rescan = self._builds.rescan_token()
+        scans = scan_parts(scanner, parts, self._progress, known)
+        left_out = sum_left_out(scans)
+        if not any(scan.counts for scan in scans):
+            raise no_records_error(parts, left_out)
+        fingerprint = fingerprint_of(self._source.version, parts, scans)
+        self._write_manifest(fingerprint, encode_manifest(fingerprint, parts, scans, left_out))
+
+        snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, left_out))
+        findings = self._check_scans(snapshot, scans)
+        scanner.selection_documents(fingerprint).write(left_out, findings)
+        if self._source.pin not in (None, fingerprint):
+            raise ConfigError(
+                f"the source now gives snapshot {fingerprint}, not the pinned {self._source.pin}; "
+                "pin the new one, or see what differs with `batchserver index --verify`"
+            )
+        self._builds.write(Build(parts, fingerprint, left_out, rescan, findings.rules, findings), scans)
+        return snapshot.with_summary(findings=findings).with_listing(parts)
+
+    def _match_stored_snapshot(
+        self, scanner: Scanner, parts: Sequence[Part], known: Mapping[str, Scan], why_read_only: str
+    ) -> Snapshot:
+        """Scan without writing. Data that was only copied or touched gives a snapshot that is stored."""
+        # Every build writes the file `format` first. Without it, there is no snapshot that could match.
+        if self._files.exists("format"):
+            scans = scan_parts(
+                scanner.variant(reuses=scanner.reuses, stores=False), parts, self._progress, known
+            )
+            fingerprint = fingerprint_of(self._source.version, parts, scans)
+            if has_manifest(self._files, fingerprint):
+                logger.warning("index_dir is read-only; set `snapshot: %s` to skip this scan", fingerprint)
+                snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, sum_left_out(scans)))
+                return snapshot.with_summary(findings=self._check_scans(snapshot, scans))
+        raise ConfigError(
+            "the source has no up-to-date index, and index_dir is read-only; choose another index_dir, "
+            f"run `batchserver index` where it can be written, or pin a stored snapshot ({why_read_only})"
         )
 
-    def _work(self) -> None:
-        try:
-            if self._uses_processes:
-                with closing(_ScanProcess(self._stop)) as process:
-                    self._take_parts(process if _send_scanner(process, self._scanner) else None)
-            else:
-                self._take_parts(None)
-        except Stopped:
-            pass
-        except BaseException as error:
-            self._outcomes.put(error)
-
-    def _take_parts(self, process: _ScanProcess | None) -> None:
-        while not self._stop.is_set():
-            try:
-                number, part = self._waiting.popleft()
-            except IndexError:
+    def _write_manifest(self, fingerprint: str, encoded: bytes) -> None:
+        """Skip an identical file, because replacing it over NFS would break the hosts that have it open."""
+        with contextlib.suppress(UnusableFile):
+            if encoded.endswith(Manifest(self._files, fingerprint).checksum):
                 return
-            self._being_scanned[number] = part.name
-            scan = _scan_in(process, part) if process else None
-            self._outcomes.put((number, scan or self._scanner.scan(part, self._stop)))
-            del self._being_scanned[number]
+        self._files.store.write(manifest_name(fingerprint), [encoded])
+
+    def _check_scans(self, snapshot: Snapshot, scans: Sequence[Scan]) -> Findings:
+        """Refuse entries of `exclude` and `fields` that matched in no part, and return the findings."""
+        selection = self._scanner.selection
+        matches = [scan.exclusion_matches for scan in scans]
+        doubts = selection.exclusions.check(matches, EXCLUDED in snapshot.left_out)
+        if unmet := set.intersection(*(set(scan.unmet_fields) for scan in scans)):
+            raise ConfigError(f"fields: no record has the field {min(unmet)!r}; correct it, or remove it")
+        findings = findings_of(self._scanner, snapshot, selection.rules)
+        digest = spot_check(self._source, snapshot) if self._source.is_spot_checked() else ""
+        return dataclasses.replace(findings, doubts=doubts, spot_check=digest)
+
+    def _require_writable(self) -> None:
+        if why := self._files.why_read_only():
+            raise ConfigError(f"index_dir cannot be written: {why}")
 
 
-def _send_scanner(process: _ScanProcess, scanner: Scanner) -> bool:
-    """Return False if the child cannot load the scanner, as when its pipeline is in the main module."""
-    try:
-        process.set_up(partial(_set_up_child, scanner))
-    except Exception:
-        return False
-    return True
-
-
-def _scan_in(process: _ScanProcess, part: Part) -> Scan | None:
-    """Return None if the caller should scan the part itself."""
-    try:
-        return process.run(part)
-    except ChildLost as lost:
-        raise ReadError(
-            f"the process that scanned {part.name} {lost}; check that file and the machine's memory"
-        ) from None
-
-
-def _set_up_child(scanner: Scanner) -> Callable[[Part], Scan | None]:
-    def scan(part: Part) -> Scan | None:
-        try:
-            return scanner.scan(part, stop=threading.Event())  # The parent stops a child by killing it.
-        except BatchServerError:
-            raise
-        except Exception:
-            return None  # This is a bug. The parent repeats the scan, to raise it with its traceback.
-
-    return scan
+def findings_of(scanner: Scanner, snapshot: Snapshot, rules: int) -> Findings:
+    """Return the findings that follow from the stored records alone, without a scan."""
+    source = scanner.source
+    classes = source.class_labels(snapshot) if isinstance(source, LabelledSource) else {}
+    corrections = source.corrections(snapshot, scanner.selection.stored_needs)
+    return Findings(rules, classes=classes, corrections=corrections)

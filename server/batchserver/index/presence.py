@@ -1,38 +1,55 @@
-"""Whether the files that a snapshot names are there, and are its own, where no scan has shown it."""
+"""Checks a stored snapshot against the source's files when no scan has just done so.
 
+A scan is what a stored snapshot is meant to save, so most of these checks look at a few evenly spaced
+records. They catch an empty mount, a wrong path, or the snapshot of another split.
+"""
+
+import contextlib
 import hashlib
-from collections.abc import Iterator
-from itertools import islice
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import compress, islice
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BatchServerError, ConfigError, ReadError, SourceChanged
 from batchserver.core.records import Needs
-from batchserver.core.runtime.threads import map_in_threads
-from batchserver.index.comparing import MAX_LINES_PER_PART
+from batchserver.index.scanning.scanner import Scanner
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import IndexEntry, Source
+from batchserver.sources.families import ListedSource, ShardedSource, TreeSource, restamped
+from batchserver.sources.folders.trees.disk import MAX_FILES_CHECKED_AT_STARTUP
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import missing_file
 
-# Servers compare their spot checks, so these two numbers and `_spread` are frozen.
-_PROBES = 8
+# Spot checks are stored and compared, so these two numbers, `_spread` and `main_files` are frozen.
+_FILE_PROBES = 8
 _SPOT_CHECKED_BYTES = 64 << 10
 
 _OWNERSHIP_PROBES = 5
-_CHECKED_AT_ONCE = 1024
 
 
 def _spread(snapshot: Snapshot, count: int) -> Iterator[IndexEntry]:
-    """Up to `count` entries, evenly spaced from the first to the last, each read only when it is taken."""
+    """Yield up to `count` entries, evenly spaced from the first to the last. They are read one at a time."""
     last = len(snapshot) - 1
     for number in sorted({last * probe // (count - 1) for probe in range(count)}):
         yield snapshot.entries([number])[0]
 
 
+def main_files(source: Source, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
+    """Yield each record's first file, or all of its files if a list or table names them."""
+    if type(source).entry_files is Source.entry_files:
+        return  # The source names no files, so no table needs to be read for the entries.
+    count = None if isinstance(source, ListedSource) else 1
+    for entry in entries:
+        for store, name, _ in islice(source.entry_files(entry), count):
+            yield store, name
+
+
 def require_some_file(source: Source, snapshot: Snapshot) -> None:
-    """A wrong path or an empty mount stops a server before it is ready. One lost file does not."""
+    """Raise `ConfigError` if none of a few files exists. One lost file does not stop a server."""
     missing = []
-    for store, name in source.files_of(_spread(snapshot, _PROBES)):
+    for store, name in main_files(source, _spread(snapshot, _FILE_PROBES)):
         if store.stat(name):
             return
         missing.append(store.url(name))
@@ -43,66 +60,99 @@ def require_some_file(source: Source, snapshot: Snapshot) -> None:
         )
 
 
-def is_of_source(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
-    """Whether most of a few records are this source's, as those of the validation set are not of `train`.
+def has_resized_file(source: Source, snapshot: Snapshot) -> bool:
+    """Whether a file no longer has its indexed size. Only a small source on a file system is examined.
 
-    The location that a snapshot was made at cannot tell: it changes with a mount point or one more shard.
+    Overwriting a file changes neither the time of its folder nor the list that names it.
+    """
+    if not isinstance(source, ListedSource | TreeSource) or len(snapshot) > MAX_FILES_CHECKED_AT_STARTUP:
+        return False
+    for entry in snapshot.some_entries():
+        for store, name, size in source.entry_files(entry):
+            path = store.local_path(name)
+            if path is None or size is None:
+                return False
+            with contextlib.suppress(OSError):  # A missing file fails only the requests that need it.
+                if os.stat(path).st_size != size:
+                    return True
+    return False
+
+
+def can_read_most(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
+    """Whether the source selects and can read most of a few records, as it can if they are its own.
+
+    The location at which a snapshot was built cannot show that, since a new mount point or shard changes it.
     """
     entries = list(_spread(snapshot, _OWNERSHIP_PROBES))
-    majority = len(entries) // 2 + 1
-    held = filter(None, source.holds(entries, needs))
-    return len(list(islice(held, majority))) == majority
+    selected = compress(entries, source.selects(entries, needs))
+    return _is_majority((_can_read(source, entry, needs) for entry in selected), snapshot)
 
 
-def selects_most(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
-    """Whether the source's other keys name most of a few records. Unlike `is_of_source`, it reads none."""
+def pin_is_of_source(scanner: Scanner, snapshot: Snapshot) -> bool:
+    """Whether a pinned snapshot is the source's own. Unlike `can_read_most`, this tolerates lost files."""
+    source = scanner.source
+    if _selects_most(source, scanner.selection.stored_needs, snapshot) and _has_same_files(scanner, snapshot):
+        return True
+    if isinstance(source, ShardedSource):
+        source.part_file(snapshot.manifest.part(0)[0])  # This raises a clearer error for an ambiguous name.
+    return False
+
+
+def _is_majority(verdicts: Iterable[bool], snapshot: Snapshot) -> bool:
+    """Whether most of the probed records passed. It stops as soon as they have, since each costs a read."""
     majority = min(len(snapshot), _OWNERSHIP_PROBES) // 2 + 1
-    # One at a time, since each may need its part's table from storage.
+    return sum(islice(filter(None, verdicts), majority)) == majority
+
+
+def _can_read(source: Source, entry: IndexEntry, needs: Needs) -> bool:
+    try:
+        source.read([replace(entry, part=restamped(source, entry.part))], needs)
+    except (ReadError, MemoryError):
+        raise
+    except Exception:  # A locator of another type of source can fail in any way.
+        return False
+    return True
+
+
+def _selects_most(source: Source, needs: Needs, snapshot: Snapshot) -> bool:
     verdicts = (any(source.selects([entry], needs)) for entry in _spread(snapshot, _OWNERSHIP_PROBES))
     try:
-        return len(list(islice(filter(None, verdicts), majority))) == majority
+        return _is_majority(verdicts, snapshot)
     except BatchServerError:
-        return True  # A pinned snapshot is served even without the list that it was made from.
+        return True  # A pinned snapshot is served even without the list that it was built from.
+
+
+def _has_same_files(scanner: Scanner, snapshot: Snapshot) -> bool:
+    """Splits may share their file names, so compare contents unless the snapshot was built right here."""
+    source = scanner.source
+    build = scanner.builds.latest_if_intact()
+    if build and build.fingerprint == snapshot.fingerprint:
+        return True
+    findings = scanner.selection_documents(snapshot.fingerprint).findings()
+    if findings is None or not findings.spot_check:
+        return True
+    if not isinstance(source, ListedSource) and not source.is_spot_checked():
+        return True
+    return spot_check(source, snapshot) in ("", findings.spot_check)
 
 
 def spot_check(source: Source, snapshot: Snapshot) -> str:
-    """A digest of a few listed files, which tells apart servers with one list and different files.
+    """Return a digest of the sizes and first bytes of a few files.
 
-    It is empty if one cannot be read: a lost file fails its own requests, and must not split a fleet.
+    It is empty if one of them cannot be read, and an empty digest agrees with any other. A lost file should
+    fail only the requests that need it, and not make a server seem to have different data.
     """
-    if not source.lists_unchecked_files and not source.is_spot_checked():
-        return ""
     try:
-        files = source.files_of(_spread(snapshot, _PROBES))
+        files = main_files(source, _spread(snapshot, _FILE_PROBES))
         return digest_of([_size_and_head(store, name) for store, name in files])
     except (ReadError, SourceChanged):
         return ""
 
 
 def _size_and_head(store: Store, name: str) -> tuple[int, str]:
-    """The size alone would not do, since latents of one shape all have the same."""
+    """The size alone is not enough, since all latents of one shape have the same size."""
     info = store.stat(name)
     if info is None:
         raise missing_file(store.url(name))
     [head] = store.read([Span(name, 0, min(info.size, _SPOT_CHECKED_BYTES))])
     return info.size, hashlib.sha256(head).hexdigest()
-
-
-def missing_files(source: Source, snapshot: Snapshot) -> Iterator[str]:
-    """A line for each record whose file is not there."""
-    missing = _missing(source, snapshot)
-    yield from (f"{url}: is missing" for url in islice(missing, MAX_LINES_PER_PART))
-    if more := sum(1 for _ in missing):
-        yield f"{more} more files are missing"
-
-
-def _missing(source: Source, snapshot: Snapshot) -> Iterator[str]:
-    numbers = range(len(snapshot))
-    for start in numbers[::_CHECKED_AT_ONCE]:
-        files = source.files_of(snapshot.entries(numbers[start : start + _CHECKED_AT_ONCE]))
-        yield from filter(None, map_in_threads(_url_if_missing, files))
-
-
-def _url_if_missing(file: tuple[Store, str]) -> str | None:
-    store, name = file
-    return None if store.stat(name) else store.url(name)

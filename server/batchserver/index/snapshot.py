@@ -1,4 +1,8 @@
-"""A stored index, open for reading."""
+"""`Snapshot`, which turns record numbers into index entries.
+
+Records are numbered bucket by bucket, and in the source's order within a bucket. Only the manifest is held in
+memory. Its counts lead from a number to a part, and one block of that part's table is then read.
+"""
 
 import contextlib
 import json
@@ -8,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 from batchproto.doubts import Doubt
@@ -16,58 +20,63 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.runtime.threads import map_in_threads
-from batchserver.index.files import IndexFiles, Unusable
-from batchserver.index.findings import OLDER_RULES, Findings
-from batchserver.index.manifest import Manifest, manifest_name
-from batchserver.index.tables import BLOCK_RECORDS, BlockId, Bucket, Table, table_name
+from batchserver.index.stored.documents import Build, Findings
+from batchserver.index.stored.files import IndexFiles, UnusableFile
+from batchserver.index.stored.manifest import Manifest, has_manifest, open_manifest
+from batchserver.index.stored.older_releases import OLDER_RULES
+from batchserver.index.stored.tables import BLOCK_RECORDS, BlockId, Bucket, PartTable, block_ids, table_name
 from batchserver.sources.base import IndexEntry, LeftOut, Part
 
 _CACHED_PARTS = 2048
-# The bounds of `some_entries`. ImageNet fits into the first two.
+_BLOCKS_AT_ONCE = 32
+# The limits on what `some_entries` reads. With a local index, it reads all of ImageNet.
 _SOME_RECORDS = 2_000_000
 _SOME_LOCAL_TABLES = 2048
 _SOME_REMOTE_TABLES = 32
 
 
 @dataclass(frozen=True)
-class Summary:
-    """All that a process needs, besides the index folder, to open a snapshot as another process has it."""
+class SnapshotSummary:
+    """The state of an open snapshot besides its manifest. The supervisor sends it to its workers as text."""
 
     fingerprint: str
     left_out: LeftOut
     findings: Findings | None = None
     spot_check: str = ""
     listed_manifest: str = ""
-    """The manifest's checksum, if its parts have the stamps that this start's listing gave."""
+    """The manifest's checksum if the listing at startup gave the same stamps, and otherwise empty."""
     opened_ns: int = field(default_factory=time.time_ns)
-    """When the server opened the snapshot. Files that are written later have changed under it."""
+    """When the server opened the snapshot. A file with a later time has changed while being served."""
     numbering: dict[str, int] = field(default_factory=dict)
-    """The label to serve for each class, if that comes from elsewhere, such as the training dataset."""
+    """The label to serve for each class, if the labels come from elsewhere, such as the training dataset."""
+
+    @classmethod
+    def of_build(cls, build: Build) -> "SnapshotSummary":
+        return cls(build.fingerprint, build.left_out, build.findings)
 
     def to_text(self) -> str:
         findings = self.findings and self.findings.to_json()
-        others = [self.spot_check, self.listed_manifest, self.opened_ns, self.numbering]
-        return json.dumps([self.fingerprint, self.left_out, findings, *others])
+        return json.dumps(vars(self) | {"findings": findings})
 
     @classmethod
-    def from_text(cls, text: str) -> "Summary":
-        fingerprint, left_out, findings, *others = json.loads(text)
-        findings = findings and Findings.from_json(findings)
-        return cls(fingerprint, left_out, findings, *others)
+    def from_text(cls, text: str) -> "SnapshotSummary":
+        value = json.loads(text)
+        return cls(**value | {"findings": value["findings"] and Findings.from_json(value["findings"])})
 
 
 class Snapshot:
-    """Records are numbered bucket by bucket, and in the source's order within a bucket. Thread-safe."""
+    """A snapshot that is open for reading. Its methods are thread-safe."""
 
-    def __init__(self, files: IndexFiles, manifest: Manifest, summary: Summary) -> None:
+    def __init__(self, files: IndexFiles, manifest: Manifest, summary: SnapshotSummary) -> None:
         findings = summary.findings or Findings()
+        self.files = files
         self.manifest = manifest
         self.summary = summary
         self.fingerprint = summary.fingerprint
         self.buckets: list[tuple[int, ...]] = [bucket for bucket in manifest.buckets if bucket is not None]
-        """Sorted; empty if the records have no buckets."""
+        """The buckets in sorted order, or an empty list if the records have no buckets."""
         self.bucket_sizes: list[int] = manifest.records_before[:, -1].tolist()
-        """One entry, the length, if the records have no buckets."""
+        """The number of records in each bucket. Without buckets, its one item is the total."""
         self.left_out: LeftOut = {
             reason: (count, names) for reason, (count, names) in summary.left_out.items()
         }
@@ -75,7 +84,7 @@ class Snapshot:
         self.classes: dict[str, int] = findings.classes
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
-        """How its records' bytes differ from the first release's. If any do, they enter the signature."""
+        """The bug fixes that change these records' bytes. They are part of the dataset's signature."""
         self.has_older_rules = findings.rules == OLDER_RULES
         self.served_labels: dict[int, int] = {}
         """The label to serve for each stored one. Empty if labels are served as they are stored."""
@@ -85,67 +94,70 @@ class Snapshot:
             self.corrections = [*self.corrections, f"renumbered classes {moves}"]
         self.classes = summary.numbering or self.classes
         self.spot_check = summary.spot_check
-        """A digest of a few files that the fingerprint takes on trust. Empty says nothing."""
+        """A digest of a few files that the fingerprint does not cover, or empty. Servers compare it."""
         self.repair: Callable[[int], bool] = lambda part_number: False
-        """Writes a part's damaged table again, and says whether it could. Set by whoever knows the source."""
+        """Called with the number of a part whose table is damaged. Set it to `Rescanner.repair`."""
 
-        self._files = files
         self._bucket_starts = [0, *accumulate(self.bucket_sizes)]
         self._part = lru_cache(_CACHED_PARTS)(manifest.part)
-        self._table = lru_cache(_CACHED_PARTS)(partial(Table, files))
+        self._table = lru_cache(_CACHED_PARTS)(partial(PartTable, files))
+
+    @classmethod
+    def open(cls, files: IndexFiles, summary: SnapshotSummary, *, fresh: bool = True) -> "Snapshot":
+        """Raise `ConfigError` if the manifest is missing or damaged. `Manifest` explains `fresh`."""
+        return cls(files, open_manifest(files, summary.fingerprint, fresh=fresh), summary)
 
     def __len__(self) -> int:
         return self._bucket_starts[-1]
 
     @property
     def reference(self) -> str:
-        """For `Index.reopen`."""
+        """The text with which `Index.reopen` opens this snapshot in another process."""
         return self.summary.to_text()
 
     @property
-    def files(self) -> IndexFiles:
-        return self._files
-
-    @property
     def is_listed(self) -> bool:
-        """Whether its parts' stamps are known to be those that the files had when the server started."""
+        """Whether the parts' stamps are known to be the ones that the files had when the server started."""
         return self.summary.listed_manifest == self.manifest.checksum.hex()
 
     def with_listing(self, parts: list[Part]) -> "Snapshot":
-        """`parts` were just listed. The manifest may have other stamps, from a server with its own copy."""
+        """Set `is_listed` if the manifest has the parts that were just listed.
+
+        Its stamps may differ, because a server with its own copy of the data may have written it.
+        """
         listed = self.manifest.checksum.hex() if self.parts() == parts else ""
-        return self.with_summary(replace(self.summary, listed_manifest=listed))
+        return self.with_summary(listed_manifest=listed)
 
     def renumbered(self, numbering: dict[str, int]) -> "Snapshot":
-        """The same records and fingerprint, with these labels. `numbering` must have each of its classes."""
-        return self.with_summary(replace(self.summary, numbering=numbering))
+        """Return the same snapshot with other labels. `numbering` must include each of its classes."""
+        return self.with_summary(numbering=numbering)
 
-    def with_summary(self, summary: Summary) -> "Snapshot":
-        snapshot = Snapshot(self._files, self.manifest, summary)
+    def with_summary(self, **changes: Any) -> "Snapshot":
+        snapshot = Snapshot(self.files, self.manifest, replace(self.summary, **changes))
         snapshot.repair = self.repair
         return snapshot
 
     def is_stored(self) -> bool:
-        """Whether the index folder still has it, by a look at its manifest and its first table."""
+        """Whether `index_dir` still has the snapshot, judged by its manifest and its first table."""
         _, part_number, _ = self._locate(0)
         _, table = self._part(part_number)
-        return all(map(self._files.store.stat, (manifest_name(self.fingerprint), table_name(table))))
+        return has_manifest(self.files, self.fingerprint) and self.files.exists(table_name(table))
 
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
-        # By part and block, the (index in `numbers`, row in the block) of each record: a block is read once.
+        """Return the entries of the records with these numbers, reading each block only once."""
+        # By part and block, each wanted record's position in `numbers` and its row in the block.
         wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for slot, number in enumerate(numbers):
             bucket, part_number, within = self._locate(int(number))
             block_number, row = divmod(within, BLOCK_RECORDS)
             wanted[part_number][bucket, block_number].append((slot, row))
-        if self._files.is_remote:
+        if self.files.is_remote:
             self._fetch({self._part(part_number)[1] for part_number in wanted})
         entries = {}
         for part_number, by_block in wanted.items():
             part, digest = self._part(part_number)
-            for rows, block in zip(
-                by_block.values(), self._blocks(part_number, digest, by_block), strict=True
-            ):
+            blocks = self._blocks(part_number, digest, by_block)
+            for rows, block in zip(by_block.values(), blocks, strict=True):
                 for slot, row in rows:
                     entries[slot] = IndexEntry(part, part_number, *block[row])
         return [entries[slot] for slot in range(len(entries))]
@@ -157,31 +169,24 @@ class Snapshot:
         return self.manifest.filled_parts()[-1] + 1
 
     def some_entries(self) -> Iterator[IndexEntry]:
-        """The entries of evenly spread parts: of all, unless the snapshot is very large."""
+        """Yield all entries, or the entries of evenly spaced parts if the snapshot is very large."""
         filled = self.manifest.filled_parts()
-        tables = _SOME_REMOTE_TABLES if self._files.is_remote else _SOME_LOCAL_TABLES
+        tables = _SOME_REMOTE_TABLES if self.files.is_remote else _SOME_LOCAL_TABLES
         step = 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)
         return self.entries_of(filled[::step])
 
     def entries_of(self, part_numbers: Sequence[int]) -> Iterator[IndexEntry]:
-        """All entries of these parts, which must have records."""
+        """Yield all entries of these parts, each of which must have records."""
         for number in part_numbers:
             part, digest = self._part(number)
-            given = 0
-            for is_first_try in (True, False):
-                try:
-                    table = Table(self._files, digest, fresh=True)
-                    for _, *row in islice(table.records(self.manifest.counts(number)), given, None):
-                        note_activity()
-                        given += 1
-                        yield IndexEntry(part, number, *row)
-                    break
-                except Unusable as problem:
-                    if not (is_first_try and self.repair(number)):
-                        raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
+            ids = block_ids(self.manifest.counts(number))
+            for start in range(0, len(ids), _BLOCKS_AT_ONCE):
+                note_activity()
+                for block in self._blocks(number, digest, ids[start : start + _BLOCKS_AT_ONCE]):
+                    yield from (IndexEntry(part, number, *row) for row in block)
 
     def _locate(self, number: int) -> tuple[Bucket, int, int]:
-        """A record's bucket, its part, and its number among that part's records of that bucket."""
+        """Return a record's bucket, its part, and its number among that part's records in that bucket."""
         if not 0 <= number < len(self):
             raise IndexError(f"there is no record {number} among {len(self)}")
         row = bisect_right(self._bucket_starts, number) - 1
@@ -191,23 +196,24 @@ class Snapshot:
         return self.manifest.buckets[row], part_number, number - int(before[part_number])
 
     def _fetch(self, digests: set[str]) -> None:
-        """Copy these tables from object storage at once, rather than one by one as they are read."""
-        absent = [name for name in map(table_name, digests) if not self._files.is_at_hand(name)]
+        """Download these tables concurrently, rather than one by one as they are read."""
+        absent = [name for name in map(table_name, digests) if not self.files.has_local_file(name)]
         if len(absent) > 1:
             # A missing table is reported when it is read.
-            with contextlib.suppress(Unusable):
-                list(map_in_threads(self._files.path, absent))
+            with contextlib.suppress(UnusableFile):
+                list(map_in_threads(self.files.path, absent))
 
     def _blocks(self, part_number: int, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
+        """Read blocks of a part's table. If that fails, try to repair the table and read them again."""
         try:
             return list(self._table(digest).blocks(ids))
-        except (Unusable, OSError):
-            # The file may have been replaced since it was first read, or only its local copy be damaged.
+        except (UnusableFile, OSError):
+            # The file may have been replaced since it was first read, or its local copy may be damaged.
             self._table.cache_clear()
         self.repair(part_number)
         try:
-            return list(Table(self._files, digest, fresh=True).blocks(ids))
-        except Unusable as problem:
-            raise SourceChanged(self._files.complaint(table_name(digest), problem)) from None
+            return list(PartTable(self.files, digest, fresh=True).blocks(ids))
+        except UnusableFile as problem:
+            raise SourceChanged(self.files.describe_problem(table_name(digest), problem)) from None
         except OSError as error:
-            raise self._files.read_error(table_name(digest), error) from error
+            raise self.files.read_error(table_name(digest), error) from error

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from batchserver.core.errors import ConfigError, ReadError
 from batchserver.core.records import Needs
-from batchserver.index import Index, building
+from batchserver.index import Index
+from batchserver.index.scanning import pool
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
 from support.indexing import LINES, Asking, ByLine, WatchedLines, doubts, names, take_scans, write_lines
@@ -249,7 +250,7 @@ def test_a_killed_build_keeps_the_parts_that_it_finished(index, data, tmp_path):
 
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_scan_that_hangs_is_named_and_ended(data, tmp_path, monkeypatch, processes):
-    monkeypatch.setattr(building, "_process_count", lambda scanner, parts: processes)
+    monkeypatch.setattr(pool, "_process_count", lambda scanner, parts: processes)
     children = set(psutil.Process().children())
     (data / "b.hold").touch()
 
@@ -274,7 +275,7 @@ def test_a_long_scan_that_advances_is_left_alone(data, tmp_path, monkeypatch):
             (data / "b.hold").unlink()
         return step
 
-    monkeypatch.setattr(building, "activity", advancing)
+    monkeypatch.setattr(pool, "activity", advancing)
     (data / "b.hold").touch()
     assert len(Index(str(tmp_path / "index"), stuck_seconds=0.5).ensure(source(data, "b"), LINES)) == 3
 
@@ -282,7 +283,7 @@ def test_a_long_scan_that_advances_is_left_alone(data, tmp_path, monkeypatch):
 def test_large_builds_use_processes_and_leave_none_behind(index, data, tmp_path, monkeypatch):
     expected = Index(str(tmp_path / "other")).ensure(source(data), LINES).fingerprint
     assert {pid for _, pid in take_scans(data)} == {os.getpid()}
-    monkeypatch.setattr(building, "_process_count", lambda scanner, parts: 2)
+    monkeypatch.setattr(pool, "_process_count", lambda scanner, parts: 2)
     children = set(psutil.Process().children())
 
     assert index.ensure(source(data), LINES).fingerprint == expected

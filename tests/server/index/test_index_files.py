@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +11,9 @@ import pytest
 
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.index import Index
+from batchserver.index.stored.files import IndexFiles
 from batchserver.sources.tables.jsonl import JsonLines
-from support.indexing import LINES, all_entries, names, write_lines
+from support.indexing import LINES, WatchedLines, all_entries, names, take_scans, write_lines
 
 PINNED_LINES = [{"bucket": [2, 1]}, {"bucket": [1, 2]}, {"keep": False}, {"bucket": [2, 1], "é": 0}]
 PINNED_FINGERPRINT = "3383d0ec612914cd33ae6432185f0917"
@@ -120,3 +122,19 @@ def test_no_file_stays_open_and_threads_may_share_a_snapshot(tmp_path):
         results = list(pool.map(names, [snapshot] * 16))
     assert results == [[f"{n}:1" for n in range(100)]] * 16
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+def test_a_scan_that_release_0_2_0_stored_with_data_warnings_is_reused(tmp_path):
+    source = WatchedLines(path=write_lines(tmp_path / "data/lines", [{}, {}]))
+    index_dir = tmp_path / "old-index"
+    first = Index(str(index_dir)).ensure(source, LINES)
+    take_scans(tmp_path / "data")
+
+    files = IndexFiles(str(index_dir), None)
+    [name] = [str(path.relative_to(index_dir)) for path in index_dir.glob("scans/*/*")]
+    table, counts, left_out, _, _, rules, *_ = files.read_document(name)
+    files.write_document(name, [table, counts, left_out, [], [["odd lines", "fix them", 1, ["a"]]], rules])
+    shutil.rmtree(index_dir / "latest")
+
+    again = Index(str(index_dir)).ensure(source, LINES)
+    assert (again.fingerprint, again.doubts, take_scans(tmp_path / "data")) == (first.fingerprint, [], [])

@@ -1,7 +1,6 @@
-from batchserver.index import Index
-from batchserver.index import index as index_module
-from batchserver.index.files import IndexFiles
-from batchserver.index.scanning import Scan
+from batchserver.index import Index, building
+from batchserver.index.stored.documents import Scan
+from batchserver.index.stored.files import IndexFiles
 from batchserver.sources.base import Part
 from batchserver.sources.webdataset.source import WebDataset
 from batchserver.storage.local import LocalStore
@@ -19,7 +18,7 @@ def test_startup_with_200_000_shards_reads_one_shards_table_at_most(tmp_path, mo
     index = Index(str(tmp_path))
     with monkeypatch.context() as patch:
         scans = [Scan(f"{number:032x}", [(None, 10_000)], {}, {}) for number in range(SHARDS)]
-        patch.setattr(index_module, "scan_parts", lambda *arguments: scans)
+        patch.setattr(building, "scan_parts", lambda *arguments: scans)
         pin = index.ensure(ManyShards(shards="shards"), LINES).fingerprint
     touched = []
     for owner, method in ((LocalStore, "url"), (IndexFiles, "open")):  # every access to a file passes one

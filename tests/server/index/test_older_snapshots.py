@@ -8,7 +8,8 @@ import pytest
 from batchserver.core.errors import ConfigError, SourceChanged
 from batchserver.core.records import Needs
 from batchserver.core.runtime.activity import activity
-from batchserver.index import Index, building
+from batchserver.index import Index
+from batchserver.index.scanning import pool
 from batchserver.sources.folders.caption_folder import CaptionFolder
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.tables.datalist import DataList
@@ -154,7 +155,7 @@ def test_a_deleted_snapshot_is_restored_for_those_who_have_it_open(index, root, 
 
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_scan_shows_activity_within_a_part(index, root, monkeypatch, processes):
-    monkeypatch.setattr(building, "_process_count", lambda scanner, parts: processes)
+    monkeypatch.setattr(pool, "_process_count", lambda scanner, parts: processes)
     write_files(root, {"a": "{}", "a.hold": ""})
     build = threading.Thread(target=index.ensure, args=(EndlessLines(path=str(root / "a")), LINES))
     build.start()

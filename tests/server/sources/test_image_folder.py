@@ -87,7 +87,7 @@ def test_a_name_that_is_not_utf8_is_read_and_can_be_sent(tmp_path):
 
 
 def test_a_restart_on_a_large_folder_lists_only_the_root_and_looks_at_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchserver.index.index.MAX_FILES_CHECKED_AT_STARTUP", 2)
+    monkeypatch.setattr("batchserver.index.presence.MAX_FILES_CHECKED_AT_STARTUP", 2)
     source, index = (
         put(tmp_path / "data", "a/1.jpg", "a/s/t/1.jpg", "b/1.jpg"),
         Index(str(tmp_path / "index")),

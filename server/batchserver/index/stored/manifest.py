@@ -1,10 +1,11 @@
-"""The manifest of a snapshot, laid out to be mapped and shared by all workers.
+"""The manifest: a snapshot's parts and their counts, laid out so that all workers can map and share it.
 
     prefix | u64 header length | header | counts | row offsets | rows | checksum
 
-The header is JSON, padded to 8 bytes. `counts` is int64 `[buckets, parts + 1]`: each bucket's records before
-each part. `row offsets` is int64 `[parts + 1]`, and a row is the JSON `[name, size, stamp, table]`. The
-checksum is the XXH3-64 of all before it. Integers are little-endian.
+The header is JSON, padded to 8 bytes. `counts` is an int64 array of shape `[buckets, parts + 1]` with the
+number of each bucket's records that lie before each part. There is a row for each part, which is the JSON
+`[name, size, stamp, table]`, and `row offsets` is an int64 array of length `parts + 1`. The checksum is the
+XXH3-64 of all preceding bytes. Integers are little-endian.
 """
 
 import mmap
@@ -18,15 +19,15 @@ import xxhash
 from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import load_json
-from batchserver.index.files import PREFIX, IndexFiles, Unusable, check_prefix
-from batchserver.index.scanning import Scan
-from batchserver.index.tables import Bucket, Counts, bucket_from_json, bucket_order
+from batchserver.index.stored.documents import Scan
+from batchserver.index.stored.files import PREFIX, IndexFiles, UnusableFile, check_prefix
+from batchserver.index.stored.tables import Bucket, Counts, bucket_from_json, bucket_order
 from batchserver.sources.base import LeftOut, Part
 
 MAX_BUCKETS = 10_000
 _HEAD = struct.Struct(f"<{len(PREFIX)}sQ")
 _CHECKSUM_BYTES = 8
-# A small manifest is copied: over NFS, a mapping dies when a racing replica replaces the file.
+# A smaller manifest is read into memory. Over NFS, a mapping breaks if another server replaces the file.
 _MAPPED_FROM_BYTES = 4 << 20
 
 
@@ -34,8 +35,15 @@ def manifest_name(fingerprint: str) -> str:
     return f"snapshots/{fingerprint}"
 
 
+def has_manifest(files: IndexFiles, fingerprint: str) -> bool:
+    return files.exists(manifest_name(fingerprint))
+
+
 def fingerprint_of(version: str | None, parts: Sequence[Part], scans: Sequence[Scan]) -> str:
-    """Cursors hold it, so it is frozen. A part's number is in it because it can be a class label."""
+    """Return a snapshot's fingerprint. Cursors hold it, so it is frozen.
+
+    It includes each part's number, because that can be a class label.
+    """
     rows = [
         (number, part.name, part.size, scan.table)
         for number, (part, scan) in enumerate(zip(parts, scans, strict=True))
@@ -96,14 +104,17 @@ def _read_checked(files: IndexFiles, name: str, fresh: bool) -> bytes | mmap.mma
         raise files.read_error(name, error) from error
     check_prefix(data[: len(PREFIX)])
     if xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
-        raise Unusable("is damaged")
+        raise UnusableFile("is damaged")
     return data
 
 
 class Manifest:
-    """A stored manifest. Opening one raises `Unusable` if it is missing or damaged."""
+    """Reads a stored manifest. The constructor raises `UnusableFile` if it is missing or damaged.
 
-    def __init__(self, files: IndexFiles, fingerprint: str, *, fresh: bool = False) -> None:
+    Unless `fresh` is false, a remote manifest is downloaded again, which shows that it is still stored.
+    """
+
+    def __init__(self, files: IndexFiles, fingerprint: str, *, fresh: bool = True) -> None:
         self._data = _read_checked(files, manifest_name(fingerprint), fresh)
         self.checksum = self._data[-_CHECKSUM_BYTES:]
 
@@ -111,7 +122,7 @@ class Manifest:
         header_end = _HEAD.size + header_length
         header = load_json(self._data[_HEAD.size : header_end])
         if header["fingerprint"] != fingerprint:
-            raise Unusable(f"holds another snapshot, {header['fingerprint']}")
+            raise UnusableFile(f"holds another snapshot, {header['fingerprint']}")
         self.left_out: LeftOut = header["left_out"]
         self.part_count: int = header["parts"]
         self.buckets = [bucket_from_json(bucket) for bucket in header["buckets"]]
@@ -120,12 +131,12 @@ class Manifest:
         shape = (len(self.buckets) + 1, self.part_count + 1)
         integers = np.frombuffer(self._data, "<i8", shape[0] * shape[1], header_end).reshape(shape)
         self.records_before = integers[:-1]
-        """`[bucket, part]`: how many of the bucket's records lie in earlier parts."""
+        """At `[bucket, part]`, the number of the bucket's records that lie in earlier parts."""
         self._row_offsets = integers[-1]
         self._rows_start = header_end + integers.nbytes
 
     def part(self, number: int) -> tuple[Part, str]:
-        """A part, and the digest of its table."""
+        """Return a part and the digest of its table."""
         start, end = self._row_offsets[number : number + 2].tolist()
         name, size, stamp, table = load_json(self._data[self._rows_start + start : self._rows_start + end])
         return Part(name, size, stamp), table
@@ -135,8 +146,18 @@ class Manifest:
         return [(bucket, size) for bucket, size in zip(self.buckets, sizes.tolist(), strict=True) if size]
 
     def filled_parts(self) -> list[int]:
-        """The numbers of the parts that have records, and so a table."""
+        """Return the numbers of the parts that have records. Only these have a table."""
         return np.flatnonzero(np.diff(self.records_before.sum(axis=0))).tolist()
 
     def encoded(self) -> bytes:
         return self._data[:]
+
+
+def open_manifest(files: IndexFiles, fingerprint: str, *, fresh: bool) -> Manifest:
+    """Open a manifest that must exist. Raise `ConfigError` if it is missing or damaged."""
+    try:
+        return Manifest(files, fingerprint, fresh=fresh)
+    except UnusableFile as problem:
+        if files.is_remote and not fresh:  # Perhaps only the local copy is damaged.
+            return open_manifest(files, fingerprint, fresh=True)
+        raise ConfigError(files.describe_problem(manifest_name(fingerprint), problem)) from None

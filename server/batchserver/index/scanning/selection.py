@@ -1,4 +1,9 @@
-"""Which records enter the index, and in which bucket."""
+"""The selection: which of a source's records the index keeps, and in which bucket.
+
+A source yields every record under its stored field names. This module applies what all sources share: the
+`fields`, `where` and `portion` keys, and the pipeline's needs, `accept` and `bucket`. The reasons for which
+records are left out are stored, and `losses.py` classifies them by their text, so they are frozen.
+"""
 
 import dataclasses
 import json
@@ -7,29 +12,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
+import xxhash
+
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter
-from batchserver.index.exclusions import Exclusions
-from batchserver.index.portion import OUTSIDE_PORTION, group_key, is_in_portion
-from batchserver.index.tables import Bucket
-from batchserver.sources.base import NO_IMAGE_SIZE, WHOLE, Found, Part, Source
+from batchserver.index.scanning.exclusions import Exclusions
+from batchserver.index.stored.tables import Bucket
+from batchserver.sources.base import NO_IMAGE_SIZE, Found, Part, Source
 from batchserver.sources.columns import cell_bytes
-from batchserver.sources.conditions import parse_condition
+from batchserver.sources.conditions import look_up, parse_condition
+from batchserver.sources.keys import WHOLE
 from batchserver.sources.renaming import Renaming
 
+OUTSIDE_PORTION = "it is outside `portion`"
 REFUSED = "the pipeline's filter refuses it"
 FILTER_SCAN_RULES = 1
-"""Raise it when `where`, `exclude` or `portion` gives other records or reasons than before."""
+"""Increase this when `where`, `exclude` or `portion` gives other records or reasons than before."""
 VIDEO_SCAN_RULES = 1
-"""Raise it when probing a video, or choosing a clip's length, gives other records than before."""
+"""Increase this when probing a video, or choosing a clip's length, gives other records than before."""
 
-_PEEKED_AT_ONCE = 256
-_CONTENTS_AT_ONCE = 16
+_RECORDS_AT_ONCE = 256
+_LARGE_RECORDS_AT_ONCE = 16
 
 
 class Selector(Protocol):
-    """What the index asks of a pipeline. Calls never overlap."""
+    """The methods of a pipeline that the index uses. Calls of `accept` and `bucket` never overlap."""
 
     def needs(self) -> Needs: ...
     def accept(self, metadata: dict[str, Any]) -> bool: ...
@@ -46,12 +54,14 @@ class Selection:
         self._source = source
         self._renaming = Renaming(source.fields, self.needs)
         self.stored_needs = Renaming(source.fields, _without_videos(self.needs)).stored_needs
-        """`needs`, by the names that the source knows."""
+        """What to ask of the source: `needs`, with the stored names of the fields."""
+        self._group_field = source.portion_field if source.portion != WHOLE else None
+        """The stored name of `portion_by`."""
         self._conditions = [parse_condition(text) for text in source.where]
         self._selector = selector
         self.exclusions = Exclusions(source, index_options)
-        self.rules = source.scan_rules
-        """The version of the rules by which a scan finds records. Each of its terms only ever rises."""
+        self.rules = source.traits.scan_rules
+        """The version of the scan rules. It is a sum of versions, each of which only ever increases."""
         if needs.reads_clips:
             self.rules += VIDEO_SCAN_RULES
         if source.where or source.portion != WHOLE or self.exclusions.entries:
@@ -61,7 +71,7 @@ class Selection:
         self.key = digest_of(
             {
                 "kind": needs.kind,
-                # `animations` is newer than stored keys, and follows from the selector's settings.
+                # `animations` follows from the selector's settings. Including it would change existing keys.
                 "needs": {
                     name: need for name, need in vars(self.needs).items() if need and name != "animations"
                 },
@@ -72,10 +82,10 @@ class Selection:
                 **source.model_dump(include=shaping_keys, exclude_defaults=True),
             }
         )
-        """Users' indexes are stored under it, so it is frozen."""
+        """A digest of the selection. Users' indexes are stored under it, so it is frozen."""
 
     def check_field_names(self) -> None:
-        """Refuse a name in `fields` that the pipeline does not read. The pair is usually reversed."""
+        """Refuse a name in `fields` that the pipeline does not read. Usually the user reversed a pair."""
         source = self._source
         read = dict.fromkeys((*self.needs.asked(), "json", source.portion_by))
         for name, stored in source.fields.items():
@@ -86,15 +96,16 @@ class Selection:
                 raise ConfigError(f"fields: the pipeline does not read {name!r}; {fix}")
 
     def renamed_fields(self) -> set[str]:
-        """The stored fields that `fields` gives to the pipeline."""
+        """Return the stored fields that the pipeline reads through the `fields` key."""
         return {stored for name, stored in self._source.fields.items() if name in self.needs.asked()}
 
     def candidates(
         self, part: Part, report: ScanReporter, unmet_fields: set[str]
     ) -> Iterator[tuple[Found, str | None]]:
-        """The records that a scan finds, by the pipeline's names, each with the reason if `portion` drops it.
+        """Yield every record of the part, with the pipeline's field names and the metadata that filters need.
 
-        Their stored fields are removed from `unmet_fields`.
+        Each comes with the reason why `portion` leaves it out, or None. The stored fields that occur are
+        removed from `unmet_fields`.
         """
         source = self._source
         found = source.scan(part, self.stored_needs, report)
@@ -102,44 +113,41 @@ class Selection:
             found = self._with_contents(part, found)
         if self.needs.reads_clips:
             # Imported late, so that a server of tokens loads no code for images.
-            from batchserver.index.videos import with_videos
+            from batchserver.index.scanning.videos import with_videos
 
             found = with_videos(source, self.needs, part, found)
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)
             return
         # Parsed JSON takes ten times the memory of its file.
-        at_once = _CONTENTS_AT_ONCE if self.needs.json or self._group_field else _PEEKED_AT_ONCE
+        at_once = _LARGE_RECORDS_AT_ONCE if self.needs.json or self._group_field else _RECORDS_AT_ONCE
         while some := list(islice(found, at_once)):
-            for each, record in zip(some, self._peek(part, some), strict=True):
+            for each, record in zip(some, self._read_filter_fields(part, some), strict=True):
                 if unmet_fields:
                     unmet_fields.difference_update(each.fields)
-                yield self._renamed(each, record), self._portion_objection(record)
+                yield self._renamed(each, record), self._portion_reason(record)
 
     def _with_contents(self, part: Part, found: Iterator[Found]) -> Iterator[Found]:
-        """Adds the bytes of `needs.contents`, which may be large, so few records are read at once."""
+        """Add the bytes of the fields in `needs.contents` to each record's metadata."""
         renaming = Renaming(self._source.fields, Needs(optional=self.needs.contents))
-        while some := list(islice(found, _CONTENTS_AT_ONCE)):
-            for each, record in zip(some, self._source.peek(part, some, renaming.stored_needs), strict=True):
+        while some := list(islice(found, _LARGE_RECORDS_AT_ONCE)):
+            records = self._source.read([each.entry(part) for each in some], renaming.stored_needs)
+            for each, record in zip(some, records, strict=True):
                 contents = record if isinstance(record, BadRecord) else renaming.record(record).fields
                 yield dataclasses.replace(each, metadata={**each.metadata, "contents": contents})
 
-    def _peek(self, part: Part, found: Sequence[Found]) -> list[Record]:
-        """The records, with only what `portion_by` and a renamed `json` need of them."""
+    def _read_filter_fields(self, part: Part, found: Sequence[Found]) -> list[Record]:
+        """Read only the fields that `portion_by` and a renamed `json` need. A bad record gets no fields."""
         names = tuple(filter(None, (self._group_field, self._renaming.json_field)))
         records: Sequence[Record | BadRecord | None] = [None] * len(found)
         if names:
             is_in_json = self._group_field and any(self._group_field not in each.fields for each in found)
-            records = self._source.peek(part, found, Needs(optional=names, json=bool(is_in_json)))
+            needs = Needs(optional=names, json=bool(is_in_json))
+            records = self._source.read([each.entry(part) for each in found], needs)
         return [
             record if isinstance(record, Record) else Record(each.name)
             for each, record in zip(found, records, strict=True)
         ]
-
-    @property
-    def _group_field(self) -> str | None:
-        """The stored name of `portion_by`."""
-        return self._source.portion_field if self._source.portion != WHOLE else None
 
     def _renamed(self, found: Found, record: Record) -> Found:
         if not self._source.fields:
@@ -152,30 +160,31 @@ class Selection:
             return Renaming.with_json(metadata, record.fields.get(json_field))
         return metadata
 
-    def _portion_objection(self, record: Record) -> str | None:
+    def _portion_reason(self, record: Record) -> str | None:
+        """Return the reason why `portion` leaves the record out, or None if it keeps the record."""
         key: bytes | None = cell_bytes(record.name)
         if field := self._group_field:
             metadata = self._with_renamed_json(record.metadata, record)
-            key = group_key(Record(record.name, record.fields, metadata), field)
+            key = _group_key(Record(record.name, record.fields, metadata), field)
         if key is None:
             return f"it has no {field} for `portion_by`"
-        return None if is_in_portion(key, self._source.portion) else OUTSIDE_PORTION
+        return None if _is_in_portion(key, self._source.portion) else OUTSIDE_PORTION
 
     def is_outside_portion(self, name: str) -> bool:
         """Whether the name alone shows that a record is outside `portion`."""
         portion = self._source.portion
-        return portion != WHOLE and not self._group_field and not is_in_portion(cell_bytes(name), portion)
+        return portion != WHOLE and not self._group_field and not _is_in_portion(cell_bytes(name), portion)
 
-    def judge(self, found: Found, portion_objection: str | None) -> Bucket | str:
-        """The record's bucket, or as text the reason to leave it out.
+    def bucket_or_reason(self, found: Found, portion_reason: str | None) -> Bucket | str:
+        """Return the record's bucket, or a string with the reason to leave it out.
 
-        `where` and `portion` come first, so that a record which the config does not want is never a loss.
+        `where` and `portion` come first, so that a record that the config leaves out never counts as lost.
         """
         if "json" in found.metadata:
             for condition in self._conditions:
                 if objection := condition.objection(found.metadata["json"]):
                     return objection
-        if portion_objection == OUTSIDE_PORTION:
+        if portion_reason == OUTSIDE_PORTION:
             return OUTSIDE_PORTION
         needs = self.needs
         metadata = found.metadata
@@ -189,8 +198,8 @@ class Selection:
             return "its json cannot be read" if "json" in found.fields else "it has no json field"
         if isinstance(metadata.get("contents"), BadRecord):
             return str(metadata["contents"])
-        if portion_objection:
-            return portion_objection
+        if portion_reason:
+            return portion_reason
         try:
             if not self._selector.accept(metadata):
                 return REFUSED
@@ -208,8 +217,30 @@ class Selection:
 
 
 def _without_videos(needs: Needs) -> Needs:
-    """A source measures only what is sure to be an image."""
+    """Ask the source for the sizes of image fields only. `with_videos` probes the video fields."""
     if not needs.videos:
         return needs
     sized = tuple(name for name in needs.sized_fields() if name not in needs.videos)
     return dataclasses.replace(needs, image_size=needs.image_size and bool(sized), sized=sized, videos=())
+
+
+def _is_in_portion(key: bytes, portion: tuple[float, float]) -> bool:
+    """Whether the hash of a record's key lies in `portion`.
+
+    This depends on the key alone, so portions that do not overlap stay disjoint as data is added. Users'
+    splits depend on the hash and on the bytes of the key, so both are frozen.
+    """
+    start, end = portion
+    # Scaling by a power of two is exact, and so is Python's comparison of an integer with a float.
+    return start * 2**64 <= xxhash.xxh3_64_intdigest(key) < end * 2**64
+
+
+def _group_key(record: Record, portion_by: str) -> bytes | None:
+    """Return the field of that name, or else that value of the record's JSON. None means missing or empty."""
+    value = record.fields.get(portion_by)
+    if value is None:
+        value = look_up(record.metadata.get("json"), portion_by.removeprefix("json."))
+    if value is None:
+        return None
+    # The line end that an editor adds to a file must not move a record out of its group.
+    return cell_bytes(value).strip() or None
