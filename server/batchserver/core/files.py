@@ -11,9 +11,9 @@ import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from batchserver.core.errors import ConfigError
 
@@ -167,3 +167,19 @@ def _unusable_folder(error: OSError) -> ConfigError:
         f"cannot write a temporary file in {folder}: {error.strerror or error}; "
         "free some space there, or set the environment variable TMPDIR to a larger folder"
     )
+
+
+def open_ranges(
+    size: int, read: Callable[[int, int], bytes], buffer_size: int = io.DEFAULT_BUFFER_SIZE
+) -> BinaryIO:
+    """Return a buffered, seekable file of `size` bytes, which gets its data from `read(start, end)`."""
+    return io.BufferedReader(_FunctionReader(size, read), buffer_size)
+
+
+class _FunctionReader(SeekableReader):
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        super().__init__(size)
+        self._read = read
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self._read(start, end)

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from batchserver.core.files import SeekableReader
+from batchserver.core.files import open_ranges
 
 MAX_KEPT_BYTES = 16 << 20
 """How much of one field is kept in memory while its record is processed."""
@@ -99,7 +99,7 @@ class RangedBytes:
     def open(self) -> BinaryIO:
         if len(self.head) == self.size:
             return io.BytesIO(self.head)
-        return io.BufferedReader(_File(self))
+        return open_ranges(self.size, self.read_range)
 
     def forget(self) -> None:
         self._kept.clear()
@@ -147,12 +147,3 @@ class RangedBytes:
         except Exception as error:
             block.failure = error
             raise
-
-
-class _File(SeekableReader):
-    def __init__(self, content: RangedBytes) -> None:
-        super().__init__(content.size)
-        self._content = content
-
-    def read_range(self, start: int, end: int) -> bytes:
-        return self._content.read_range(start, end)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any, BinaryIO
 from obstore import exceptions
 
 from batchserver.core.errors import ConfigError, SourceChanged
-from batchserver.core.files import ScratchFile, SeekableReader
+from batchserver.core.files import ScratchFile, open_ranges
 from batchserver.core.runtime.activity import note_activity
 from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.changes import latest_write_allowed, missing_file, require_size, require_unchanged
@@ -137,8 +136,13 @@ class RemoteStore(Store):
 
     def open(self, name: str) -> BinaryIO:
         size = self._size(name)
-        buffer_size = max(1, min(size, _READ_AHEAD_BYTES))
-        return io.BufferedReader(_RemoteFile(self, name, size), buffer_size)
+
+        def read_range(start: int, end: int) -> bytes:
+            # Each piece is a separate request, so a failure repeats only that piece.
+            starts = range(start, end, _PIECE_BYTES)
+            return b"".join(self.read([Span(name, at, min(_PIECE_BYTES, end - at), size) for at in starts]))
+
+        return open_ranges(size, read_range, buffer_size=max(1, min(size, _READ_AHEAD_BYTES)))
 
     def write(self, name: str, pieces: Iterable[bytes]) -> None:
         with ScratchFile() as copy:  # A retry needs the bytes again.
@@ -183,19 +187,3 @@ def _describe(name: str, meta: Mapping[str, Any]) -> FileInfo:
     modified_ns = int(meta["last_modified"].timestamp()) * 10**9
     # Azure puts quotes around an ETag in a header, but not in a listing.
     return FileInfo(name, meta["size"], stamp.strip('"'), modified_ns, modified_ns)
-
-
-class _RemoteFile(SeekableReader):
-    """A remote file that is read with separate range requests, so that a failure repeats only one piece."""
-
-    def __init__(self, store: Store, name: str, size: int) -> None:
-        super().__init__(size)
-        self._store = store
-        self._name = name
-
-    def read_range(self, start: int, end: int) -> bytes:
-        spans = [
-            Span(self._name, at, min(_PIECE_BYTES, end - at), self.size)
-            for at in range(start, end, _PIECE_BYTES)
-        ]
-        return b"".join(self._store.read(spans))

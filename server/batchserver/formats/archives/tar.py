@@ -12,12 +12,11 @@ the marker, they are read too.
 Every header's checksum is verified. Anything that stops the pass before a clean end raises `TarDamage`.
 """
 
-import io
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple, Protocol
 
-from batchserver.core.files import SeekableReader
+from batchserver.core.files import open_ranges
 
 BLOCK = 512
 MAX_EXTENDED_HEADER = 1 << 20
@@ -226,15 +225,9 @@ def _after_end_marker(file: TarStream, marker: int) -> TarMember | None:
 
 def member_file(file: TarStream, member: TarMember) -> BinaryIO:
     """Open a member of an uncompressed tar as a seekable file, which reads only the parts that are used."""
-    return io.BufferedReader(_MemberData(file, member), 4096)
 
+    def read_range(start: int, end: int) -> bytes:
+        file.seek(member.data_start + start)
+        return file.read(end - start)
 
-class _MemberData(SeekableReader):
-    def __init__(self, file: TarStream, member: TarMember) -> None:
-        super().__init__(member.size)
-        self._file = file
-        self._data_start = member.data_start
-
-    def read_range(self, start: int, end: int) -> bytes:
-        self._file.seek(self._data_start + start)
-        return self._file.read(end - start)
+    return open_ranges(member.size, read_range, buffer_size=4096)
