@@ -11,7 +11,7 @@ from typing import Any
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object
-from batchserver.index.videos import with_videos
+from batchserver.index.scanning.videos import with_videos
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.families import scan_start
