@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from braceexpand import braceexpand
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import support.shards
@@ -79,9 +79,10 @@ PATTERNS = st.recursive(
 @given(PATTERNS.filter(lambda text: "{" in text))
 def test_the_limit_on_braces_is_exact(text):
     names = list(braceexpand(text, escape=False))
+    assume(len(names) > 1)  # For bracex, a limit of 0 means no limit.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(braces, "MAX_SHARDS", len(names))
+        patch.setattr(braces, "MAX_FILES", len(names))
         assert braces.expand_braces(text) == names
-        patch.setattr(braces, "MAX_SHARDS", len(names) - 1)
+        patch.setattr(braces, "MAX_FILES", len(names) - 1)
         with pytest.raises(ConfigError, match="stands for more than"):
             braces.expand_braces(text)
