@@ -17,7 +17,7 @@ from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
 from batchserver.formats.videos.probing import probe_video
 from batchserver.formats.videos.timeline import MICROSECONDS, Timeline, exact_rate, frames_at
-from batchserver.imaging import steps
+from batchserver.imaging import operations
 from batchserver.imaging.decode import MAX_PIXELS, check_size
 from batchserver.imaging.picture import Box, Colour, Interpolation, Picture
 from batchserver.video.decode import EncodedVideo
@@ -187,18 +187,18 @@ class Clip:
         chosen = timeline.on_show([moment + slack for moment in moments])
         return replace(self, _frame_numbers=chosen, _fps=leader.rate or None)
 
-    def moved(self, step: steps.Step) -> "Clip":
+    def moved(self, operation: operations.Operation) -> "Clip":
         """Apply a resize, crop or flip to every frame."""
-        return self._with_transform(step.apply)
+        return self._with_transform(operation.apply)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Clip":
-        return self.moved(steps.Resize(height, width, filter))
+        return self.moved(operations.Resize(height, width, filter))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Clip":
         return self._with_transform(lambda picture: picture.resized_shorter(side, filter))
 
     def cropped(self, left: int, top: int, width: int, height: int) -> "Clip":
-        return self.moved(steps.Crop(Box(left, top, width, height)))
+        return self.moved(operations.Crop(Box(left, top, width, height)))
 
     def centre_cropped(self, width: int, height: int) -> "Clip":
         return self.cropped(*self.outline.centre_box(width, height))
@@ -207,7 +207,7 @@ class Clip:
         return self.cropped(*self.outline.random_box(width, height, draws))
 
     def flipped(self) -> "Clip":
-        return self.moved(steps.HorizontalFlip(True))
+        return self.moved(operations.HorizontalFlip())
 
     def pictures(self) -> Pictures:
         """Decode and yield the frames one at a time. May raise `BadRecord`."""
