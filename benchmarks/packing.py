@@ -19,15 +19,15 @@ from PIL import Image
 from batchserver import Packing
 from batchserver.datasets.orders import permutation
 from batchserver.datasets.packs.order import PackOrder, Packs
-from batchserver.pipelines.recipe.buckets import Buckets
+from batchserver.pipelines.recipe.buckets import SizeBuckets
 from batchserver.pipelines.recipe.canvas import Size
 
 RECORDS = 100_000
 RANKS = 64
 TURNS = 5
 PACKING = Packing(tokens=32768, patch_size=16, frames_per_token=4, mix_shapes=True)
-NATIVE = Buckets(max_pixels=1024**2, step=16, upscale=False)
-WAN = Buckets(sizes=((480, 832), (832, 480), (640, 640)))
+NATIVE = SizeBuckets(max_pixels=1024**2, step=16, upscale=False)
+WAN = SizeBuckets(sizes=((480, 832), (832, 480), (640, 640)))
 CLIP_LENGTHS = (17, 33, 49)
 
 Histogram = Counter[tuple[int, int, int]]

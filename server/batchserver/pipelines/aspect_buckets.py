@@ -1,4 +1,4 @@
-"""Sizes of nearly equal area, one for each range of aspect ratios."""
+"""Aspect-ratio buckets: image sizes of nearly equal area, one for each range of aspect ratios."""
 
 from bisect import bisect_left
 from functools import cached_property
@@ -13,9 +13,9 @@ class AspectBuckets(Settings):
     resolution: int = Field(default=1024, gt=0, le=16384)
     """The side of the square bucket. No bucket has a larger area."""
     step: PositiveInt = 64
-    """Every side is a multiple of it."""
+    """Every side is a multiple of this."""
     max_ratio: float = Field(default=4, ge=1)
-    """Of the longer side to the shorter. More extreme images are cropped to the last bucket."""
+    """The largest ratio of the longer side to the shorter. More extreme images get the nearest bucket."""
 
     @model_validator(mode="after")
     def _check(self) -> "AspectBuckets":
@@ -35,8 +35,17 @@ class AspectBuckets(Settings):
 
     @cached_property
     def _squared_boundaries(self) -> list[float]:
-        # Halfway on a log scale is the geometric mean. Division rounds alike on every CPU; `log` may not.
-        return [(w1 * w2) / (h1 * h2) for (w1, h1), (w2, h2) in pairwise(self.sizes)]
+        return squared_boundaries(self.sizes)
 
     def nearest(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height of the bucket whose aspect ratio is closest to the image's."""
         return self.sizes[bisect_left(self._squared_boundaries, width**2 / height**2)]
+
+
+def squared_boundaries(sizes: list[tuple[int, int]]) -> list[float]:
+    """Return the square of the aspect ratio that lies halfway between each two neighbouring sizes.
+
+    Sizes are `(width, height)`. Halfway on a log scale is the geometric mean, so comparing squares needs only
+    division. Division rounds in the same way on every CPU, while `log` may not.
+    """
+    return [(w1 * w2) / (h1 * h2) for (w1, h1), (w2, h2) in pairwise(sizes)]

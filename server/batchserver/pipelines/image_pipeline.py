@@ -1,4 +1,4 @@
-"""The base class of pipelines that read images, with the one set of defaults that they all share."""
+"""`ImagePipeline`, the base class of pipelines that read images. It has the config keys for decoding."""
 
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -18,7 +18,7 @@ _NAMED_COLOURS = {"white": (255, 255, 255), "black": (0, 0, 0)}
 
 
 def _as_rgb(colour: Any) -> Any:
-    """One form for each colour, so that `white` and `[255, 255, 255]` have one signature."""
+    """Convert a colour to a tuple, so that `white` and `[255, 255, 255]` give the same signature."""
     if colour is None:
         return None
     if isinstance(colour, str) and colour in _NAMED_COLOURS:
@@ -47,9 +47,9 @@ class ImagePipeline(PipelineHooks, Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = True
-    """Turn each image as its EXIF orientation asks."""
+    """Rotate and flip each image according to its EXIF orientation."""
     background: Background = _NAMED_COLOURS["white"]
-    """`white`, `black` or `[R, G, B]`, to lay transparent images over. With None, alpha is dropped."""
+    """The colour behind transparent images: `white`, `black` or `[R, G, B]`. None drops the alpha channel."""
     color_profile: Literal["ignore", "srgb"] = "srgb"
     """`srgb` converts each image from its embedded ICC profile."""
     value_range: ValueRange | None = None
@@ -59,7 +59,7 @@ class ImagePipeline(PipelineHooks, Pipeline):
 
     @model_validator(mode="after")
     def _check_decoding_keys(self) -> "ImagePipeline":
-        """A subclass may give these keys other defaults, but not other meanings."""
+        """Refuse a subclass that declares these keys again with values that the decoder cannot use."""
         rename = "the decoder reads this key, so give the subclass's own key another name"
         try:
             _as_rgb(self.background)
@@ -82,9 +82,9 @@ class ImagePipeline(PipelineHooks, Pipeline):
             require_colour_management()
 
     def picture(self, record: Record) -> Picture:
-        """The record's image. Only its header is read here."""
+        """Return the record's image as a lazy `Picture`. Only the file's header is read here."""
         image = EncodedImage(record.first(*IMAGE_FIELDS), self._decoding)
-        self._doubt_a_stale_size(image, record.metadata)
+        warn_if_size_changed(image, record.metadata, self.exif_transpose)
         return Picture.encoded(image, exact=self.fidelity == "exact")
 
     def settle_prepared(self, prepared: Any) -> Any:
@@ -100,16 +100,21 @@ class ImagePipeline(PipelineHooks, Pipeline):
         return [value._file for value in prepared.values() if isinstance(value, Picture) and value._file]
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
-        """The width and height that `picture` will have, from the index alone."""
-        if self.exif_transpose and metadata.get("turned"):
-            return metadata["height"], metadata["width"]
-        return metadata["width"], metadata["height"]
+        """Return the width and height that `picture` will have, from the metadata in the index."""
+        return _indexed_size(metadata, self.exif_transpose)
 
-    def _doubt_a_stale_size(self, image: EncodedImage, metadata: dict[str, Any]) -> None:
-        """Warn if the file was replaced by one of another size after it was indexed."""
-        is_indexed = "turned" in metadata
-        if is_indexed and self.stored_size(metadata) != (image.width, image.height):
-            note_doubt(
-                "images that the index filtered or bucketed by another size than they have",
-                "run `batchserver index --force`",
-            )
+
+def _indexed_size(metadata: dict[str, Any], exif_transpose: bool) -> tuple[int, int]:
+    if exif_transpose and metadata.get("turned"):
+        return metadata["height"], metadata["width"]
+    return metadata["width"], metadata["height"]
+
+
+def warn_if_size_changed(image: EncodedImage, metadata: dict[str, Any], exif_transpose: bool) -> None:
+    """Report a data warning if the file was replaced by one of another size after it was indexed."""
+    index_has_size = "turned" in metadata
+    if index_has_size and _indexed_size(metadata, exif_transpose) != (image.width, image.height):
+        note_doubt(
+            "images that the index filtered or bucketed by another size than they have",
+            "run `batchserver index --force`",
+        )

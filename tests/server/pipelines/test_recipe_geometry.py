@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from batchserver.core.draws import Draws
 from batchserver.pipelines.recipe.canvas import Size
-from batchserver.pipelines.recipe.geometry import RandomResizedCrop
+from batchserver.pipelines.recipe.steps.geometry import RandomResizedCrop
 from support.distributions import assert_same_distribution, assert_same_shares
 from support.images import encoded, photo
 from support.pipeline_checks import batch_of, find_crop, pipeline, record

@@ -1,43 +1,51 @@
-"""The `recipe` pipeline, and what its config can name. Each class is imported only when a config names it."""
+"""The `recipe` pipeline, and the tables of the entries and steps that its config can name.
+
+- `pipeline.py` has `Recipe`, which runs a config's entries. Start reading there.
+- `entry.py` defines an entry, which produces one key of the batch. `entries/` has the built-in ones.
+- `step.py` defines a step. `steps/` has the steps on one image, which work on a `Canvas`, and `mixing.py` has
+  the steps on a whole batch.
+
+Each class in the tables is imported only when a config names it.
+"""
 
 _HERE = "batchserver.pipelines.recipe"
 
 ENTRY_TYPES = {
-    "image": f"{_HERE}.images:ImageEntry",
-    "video": f"{_HERE}.videos:VideoEntry",
-    "text": f"{_HERE}.text:TextEntry",
-    "integer": f"{_HERE}.values:IntegerEntry",
-    "number": f"{_HERE}.values:NumberEntry",
-    "array": f"{_HERE}.arrays:ArrayEntry",
-    "original_size": f"{_HERE}.reports:OriginalSize",
-    "crop_offset": f"{_HERE}.reports:CropOffset",
-    "target_size": f"{_HERE}.reports:TargetSize",
-    "start_time": f"{_HERE}.videos:StartTime",
-    "frame_rate": f"{_HERE}.videos:FrameRate",
+    "image": f"{_HERE}.entries.images:ImageEntry",
+    "video": f"{_HERE}.entries.videos:VideoEntry",
+    "text": f"{_HERE}.entries.text:TextEntry",
+    "integer": f"{_HERE}.entries.values:IntegerEntry",
+    "number": f"{_HERE}.entries.values:NumberEntry",
+    "array": f"{_HERE}.entries.arrays:ArrayEntry",
+    "original_size": f"{_HERE}.entries.derived:OriginalSize",
+    "crop_offset": f"{_HERE}.entries.derived:CropOffset",
+    "target_size": f"{_HERE}.entries.derived:TargetSize",
+    "start_time": f"{_HERE}.entries.videos:StartTime",
+    "frame_rate": f"{_HERE}.entries.videos:FrameRate",
 }
-"""By the key that names the entry's field."""
+"""An entry's class is chosen by the key that names its field, such as `text` in `{text: txt}`."""
 
 STEP_TYPES = {
-    "resize": f"{_HERE}.geometry:Resize",
-    "center_crop": f"{_HERE}.geometry:CenterCrop",
-    "random_crop": f"{_HERE}.geometry:RandomCrop",
-    "random_resized_crop": f"{_HERE}.geometry:RandomResizedCrop",
-    "random_horizontal_flip": f"{_HERE}.geometry:RandomHorizontalFlip",
-    "random_vertical_flip": f"{_HERE}.geometry:RandomVerticalFlip",
-    "pad": f"{_HERE}.geometry:Pad",
-    "adm_crop": f"{_HERE}.geometry:AdmCrop",
-    "fill_bucket": f"{_HERE}.geometry:FillBucket",
-    "color_jitter": f"{_HERE}.colour:ColorJitter",
-    "random_grayscale": f"{_HERE}.colour:RandomGrayscale",
-    "gaussian_blur": f"{_HERE}.colour:GaussianBlur",
-    "random_solarize": f"{_HERE}.colour:RandomSolarize",
-    "rand_augment": f"{_HERE}.augment:RandAugment",
-    "trivial_augment_wide": f"{_HERE}.augment:TrivialAugmentWide",
-    "random_erasing": f"{_HERE}.erasing:RandomErasing",
-    "normalize": f"{_HERE}.tensors:Normalize",
-    "patchify": f"{_HERE}.tensors:Patchify",
+    "resize": f"{_HERE}.steps.geometry:Resize",
+    "center_crop": f"{_HERE}.steps.geometry:CenterCrop",
+    "random_crop": f"{_HERE}.steps.geometry:RandomCrop",
+    "random_resized_crop": f"{_HERE}.steps.geometry:RandomResizedCrop",
+    "random_horizontal_flip": f"{_HERE}.steps.geometry:RandomHorizontalFlip",
+    "random_vertical_flip": f"{_HERE}.steps.geometry:RandomVerticalFlip",
+    "pad": f"{_HERE}.steps.geometry:Pad",
+    "adm_crop": f"{_HERE}.steps.geometry:AdmCrop",
+    "fill_bucket": f"{_HERE}.steps.geometry:FillBucket",
+    "color_jitter": f"{_HERE}.steps.colour:ColorJitter",
+    "random_grayscale": f"{_HERE}.steps.colour:RandomGrayscale",
+    "gaussian_blur": f"{_HERE}.steps.colour:GaussianBlur",
+    "random_solarize": f"{_HERE}.steps.colour:RandomSolarize",
+    "rand_augment": f"{_HERE}.steps.augment:RandAugment",
+    "trivial_augment_wide": f"{_HERE}.steps.augment:TrivialAugmentWide",
+    "random_erasing": f"{_HERE}.steps.erasing:RandomErasing",
+    "normalize": f"{_HERE}.steps.tensors:Normalize",
+    "patchify": f"{_HERE}.steps.tensors:Patchify",
     "mix_up": f"{_HERE}.mixing:MixUp",
     "cut_mix": f"{_HERE}.mixing:CutMix",
     "random_choice": f"{_HERE}.mixing:RandomChoice",
 }
-"""Steps on an image and steps on the batch. A name is part of the key of the step's draws."""
+"""A step's name is part of the key of its random draws, so it can never be changed."""

@@ -1,38 +1,42 @@
-"""The size of each image's bucket. The index stores it, so for given settings it never changes."""
+"""A recipe's `buckets`: the rule that gives each image its output size.
+
+The index stores each record's bucket, so the result for given settings must never change.
+"""
 
 import math
 from bisect import bisect_left
 from functools import cached_property
-from itertools import pairwise
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field, model_validator
 
 from batchserver.core.errors import BadRecord
 from batchserver.core.settings import Settings
-from batchserver.imaging.decode import MAX_SIDE
-from batchserver.pipelines.aspect_buckets import AspectBuckets
+from batchserver.pipelines.aspect_buckets import AspectBuckets, squared_boundaries
+from batchserver.pipelines.recipe.arguments import Side
 from batchserver.pipelines.recipe.canvas import Size
 
 MAX_SIZES = 1000
-Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
+# For each way to define buckets, the other keys that it uses.
 _FORMS = {"resolution": ("step", "max_ratio"), "sizes": (), "max_pixels": ("step",)}
 
 
-class Buckets(Settings):
+class SizeBuckets(Settings):
+    """Exactly one of `resolution`, `sizes` and `max_pixels` is set."""
+
     resolution: int | None = Field(default=None, gt=0, le=16384)
-    """Sizes of nearly equal area: the side of the square one."""
+    """Use sizes of nearly equal area. This is the side of the square one."""
     sizes: tuple[tuple[Side, Side], ...] | None = Field(default=None, min_length=1, max_length=MAX_SIZES)
-    """A table of `[height, width]`."""
+    """Use these sizes, each of which is `[height, width]`."""
     max_pixels: int | None = Field(default=None, gt=0, le=16384**2)
-    """Each image at its own shape, scaled to this area."""
+    """Keep each image's aspect ratio, and scale it to this area."""
     step: Side = 64
     max_ratio: float = Field(default=4, ge=1)
     upscale: bool = True
 
     @model_validator(mode="after")
-    def _check(self) -> "Buckets":
+    def _check(self) -> "SizeBuckets":
         forms = [form for form in _FORMS if getattr(self, form) is not None]
         if len(forms) != 1:
             raise ValueError("give exactly one of resolution, sizes and max_pixels")
@@ -48,7 +52,7 @@ class Buckets(Settings):
 
     @cached_property
     def table(self) -> list[Size]:
-        """From the tallest to the widest, and the largest first among those of one shape."""
+        """The sizes from the tallest to the widest. Among sizes of one aspect ratio, the largest is first."""
         sizes = {Size(*size) for size in self.sizes or ()}
         if self.resolution:
             equal_area = AspectBuckets(resolution=self.resolution, step=self.step, max_ratio=self.max_ratio)
@@ -56,14 +60,14 @@ class Buckets(Settings):
         return sorted(sizes, key=lambda size: (size.width / size.height, -size.height))
 
     def examples(self) -> list[Size]:
-        """Sizes on which to try a recipe's steps at startup. A table gives all of its own."""
+        """Return the sizes on which a recipe's steps are checked at startup."""
         if self.max_pixels:
             side = math.isqrt(self.max_pixels) // self.step * self.step
             return [Size(side, side), Size(side, side + self.step)]
         return self.table
 
     def of(self, image: Size) -> Size:
-        """Raises `BadRecord` if no bucket will do."""
+        """Return the bucket for an image of this size, or raise `BadRecord` if none fits."""
         if self.max_pixels:
             return self._own_shape(image, self.max_pixels)
         shapes, boundaries = self._shapes
@@ -80,14 +84,12 @@ class Buckets(Settings):
 
     @cached_property
     def _shapes(self) -> tuple[list[list[Size]], list[float]]:
-        """The table's sizes by shape, and the squares of the ratios that lie halfway between those."""
+        """The sizes grouped by aspect ratio, and the boundaries between the groups."""
         by_ratio: dict[float, list[Size]] = {}
         for size in self.table:
             by_ratio.setdefault(size.width / size.height, []).append(size)
         shapes = list(by_ratio.values())
-        # Halfway on a log scale is the geometric mean. Division rounds alike on every CPU; `log` may not.
-        pairs = pairwise(sizes[0] for sizes in shapes)
-        return shapes, [(a.width * b.width) / (a.height * b.height) for a, b in pairs]
+        return shapes, squared_boundaries([(sizes[0].width, sizes[0].height) for sizes in shapes])
 
     def _own_shape(self, image: Size, area: int) -> Size:
         if not self.upscale:

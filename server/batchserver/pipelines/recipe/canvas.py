@@ -1,7 +1,11 @@
-"""An image on its way through an entry's steps.
+"""`Canvas`, the mutable image that an entry's steps work on.
 
-Geometry is only noted, and is computed when a step or the batch asks for pixels. Each move is also logged,
-so that another entry can repeat it or report where the result lies in the file.
+A step changes the canvas in one of two ways:
+
+- It changes the geometry by calling `move` with an operation such as a resize, a crop or a flip. No pixel is
+  computed until a later step or the batch needs it. The canvas lists these operations in `moves`, so that a
+  mask can repeat them and `crop_offset` can report them.
+- It changes the colours by editing `pixels()` or by calling `paint`. This never changes the size.
 """
 
 import dataclasses
@@ -19,58 +23,56 @@ class Size(NamedTuple):
     width: int
 
 
-class Move(NamedTuple):
-    """A geometric step that was taken, with the sizes on either side of it."""
-
-    step: steps.Step
-    before: Size
-    after: Size
-    requested: steps.Step
-    """The step for followers. It keeps the filter that a canvas of labels replaces in `step`."""
-
-
 class Canvas:
-    def __init__(self, picture: Picture, exact: bool, max_pixels: int, bucket: Size | None) -> None:
-        self.exact = exact
-        """Whether the config asks for `fidelity: exact`."""
+    def __init__(
+        self, picture: Picture, exact: bool, max_pixels: int, bucket: Size | None, holds_labels: bool = False
+    ) -> None:
         self.bucket = bucket
         """The size of the record's bucket, if the recipe has `buckets`."""
         self.size = Size(picture.height, picture.width)
-        self.moves: list[Move] = []
-        self.holds_labels = False
-        """If set, every move takes the nearest pixel, since any other filter would invent labels."""
+        self.initial_size = self.size
+        self.moves: list[steps.Step] = []
+        """The geometric operations so far, as the steps requested them. Also see `applied_moves`."""
+        self._exact = exact
         self._max_pixels = max_pixels
+        self._holds_labels = holds_labels
         self._content: Picture | np.ndarray = picture
 
     def picture(self) -> Picture:
-        """The image as it is now, without computing it."""
+        """Return the current image without computing its pixels."""
         if isinstance(self._content, np.ndarray):
-            self._content = Picture.of(self._content).with_settings(self.exact, self._max_pixels)
+            self._content = Picture.of(self._content).with_settings(self._exact, self._max_pixels)
         return self._content
 
     def pixels(self) -> np.ndarray:
-        """uint8 `[H, W, 3]`, C-contiguous. It is the image itself: a change in place takes effect."""
+        """Return the image as C-contiguous uint8 `[H, W, 3]`. Changing the array changes the canvas."""
         if isinstance(self._content, Picture):
             self._content = self._content.pixels()
         return self._content
 
     def paint(self, pixels: np.ndarray) -> None:
-        """Replace the pixels by others of the same size. The array is the canvas's from now on."""
+        """Replace the image with an array of the same size. The canvas takes ownership of the array."""
         require_image(pixels)
         if pixels.shape[:2] != self.size:
             raise BatchServerError(
                 f"a step turned an image of {list(self.size)} into one of {list(pixels.shape[:2])}; "
-                "keep the size, and leave resizing and cropping to the steps for that"
+                "keep the size, and use the built-in steps to resize and crop"
             )
         self._content = np.require(pixels, requirements=("C", "W"))
 
-    def move(self, step: steps.Step) -> None:
-        """Take a geometric step. An entry that follows this one takes it too."""
-        taken: Any = step
-        if self.holds_labels and hasattr(step, "filter"):
-            taken = dataclasses.replace(taken, filter="nearest")
-        picture = taken.apply(self.picture())
-        after = Size(picture.height, picture.width)
-        self.moves.append(Move(taken, self.size, after, step))
-        self.size = after
+    def move(self, operation: steps.Step) -> None:
+        """Apply a geometric operation. Entries that follow this one will repeat it."""
+        applied = _for_labels(operation) if self._holds_labels else operation
+        picture = applied.apply(self.picture())
+        self.moves.append(operation)
+        self.size = Size(picture.height, picture.width)
         self._content = picture
+
+    def applied_moves(self) -> list[steps.Step]:
+        """Return `moves` with the filters that were really used, which differ on a canvas of labels."""
+        return [_for_labels(move) for move in self.moves] if self._holds_labels else self.moves
+
+
+def _for_labels(operation: Any) -> steps.Step:
+    """Switch to nearest-neighbour interpolation, because any other filter would blend labels into new ones."""
+    return dataclasses.replace(operation, filter="nearest") if hasattr(operation, "filter") else operation

@@ -1,98 +1,176 @@
-"""What an entry of the batch is, and what it is given to work with.
+"""`Entry`, the base class of the items under a recipe's `batch`, and the state that entries share.
 
-An entry goes through a pipeline's three phases on its own. All that it keeps between `prepare` and `sample`
-may have been through the cache, and all of its draws are keyed by its name.
+An entry produces one key of the batch, or two if it adds a mask. It has the three phases of a pipeline:
+
+1. `prepare` reads the record and does the work that needs no random draw. The cache may store the result,
+   so the result must be made of values that a batch can hold.
+2. `sample` turns the prepared value into the value of one sample. Its draws are keyed by the entry's name,
+   so adding another entry does not change them.
+3. `collate` stacks the values of a batch's samples.
+
+An entry never sees the `Recipe`. It gets the recipe's settings from a `RecipeContext`, and shares work with
+the other entries through a `PrepareState` for each record and a `SampleState` for each sample.
 """
 
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field
 
 from batchserver.core.draws import Draws, Visit
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import Settings
 from batchserver.imaging import Picture
-from batchserver.pipelines.base import Deferred, ExpectedValue
+from batchserver.imaging.decode import Decoding
+from batchserver.pipelines.base import Deferred
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.recipe.canvas import Move, Size
-
-if TYPE_CHECKING:
-    from batchserver.pipelines.recipe.pipeline import Recipe
-
-
-def one_stands_for_a_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value,)
+from batchserver.pipelines.hooks import ExpectedValue
+from batchserver.pipelines.recipe.buckets import SizeBuckets
+from batchserver.pipelines.recipe.canvas import Canvas, Size
 
 
-FieldNames = Annotated[tuple[str, ...], BeforeValidator(one_stands_for_a_list), Field(min_length=1)]
-"""A field, or a list of which the first that a record has is used."""
+@dataclass(frozen=True)
+class RecipeContext:
+    """The parts of a recipe's config that its entries depend on."""
+
+    entries: Mapping[str, "Entry"] = field(compare=False, repr=False)
+    """All entries by name, in the order of the config. They refer back to the context."""
+    buckets: SizeBuckets | None
+    evaluation: bool
+    has_map: bool
+    exact: bool
+    """Whether the config has `fidelity: exact`."""
+    decoding: Decoding
+
+    def at_fidelity(self, picture: Picture) -> Picture:
+        """Make later resizes of `picture` use the configured fidelity, and start from the full-size image."""
+        return picture.with_settings(self.exact, self.decoding.max_pixels)
 
 
 @dataclass
-class Preparing:
-    """One record, while its entries are prepared."""
+class PrepareState:
+    """What the entries share while one record is prepared."""
 
-    recipe: "Recipe"
     record: Record
     bucket: Size | None = None
-    """From the recipe's `buckets`."""
+    """The size of the record's bucket, if the recipe has `buckets`."""
     pictures: dict[str, Picture] = field(default_factory=dict)
-    """They stay lazy unless there is a cache. `Sampling.pictures` has them under the same keys."""
+    """Prepared images, which come back under the same keys in `SampleState.pictures`.
+
+    An entry puts its image here and returns the key, because the cache renders only the images that it finds
+    at the top level of a prepared record. Without a cache, they stay lazy.
+    """
     clips: dict[str, Deferred] = field(default_factory=dict)
-    """The same, for `Sampling.clips`."""
-    geometry: dict[str, tuple[Size, list[Move]]] = field(default_factory=dict)
-    """By image entry: the file's size, and the moves so far."""
+    """Prepared clips, which come back in `SampleState.clips` in the same way."""
+    canvases: dict[str, Canvas] = field(default_factory=dict)
+    """The canvas of each image or video entry that has been prepared, for the entries that follow it."""
     shared: dict[Any, Any] = field(default_factory=dict)
-    """For what several entries parse out of one field. It is not kept."""
+    """Opened files and parsed fields, so that several entries can read a field for the cost of one."""
 
 
 @dataclass
-class Sampling:
-    """One visit, while its entries are sampled."""
+class SampleState:
+    """What the entries share while one sample is made."""
 
-    recipe: "Recipe"
     visit: Visit
     bucket: Size | None
     pictures: Mapping[str, Picture]
     clips: Mapping[str, Deferred | np.ndarray]
+    """A clip that comes from the cache is an array."""
     prepared: Mapping[str, Any]
-    """By entry, what its `prepare` gave."""
-    moves: dict[str, dict[int, list[Move]]] = field(default_factory=dict)
-    """By image or video entry and by view, the moves since `prepare`."""
+    """The result of each entry's `prepare`, by the entry's name."""
+    canvases: dict[str, dict[int, Canvas]] = field(default_factory=dict)
+    """The finished canvas of each image or video entry, by the entry's name and then by view."""
 
 
 class Entry(Settings):
-    """Annotated attributes are its config keys. The one that `kind` names holds its `FieldNames`."""
+    """One item of a recipe's `batch`. Annotated attributes are its config keys."""
 
     kind: ClassVar[str]
-    """Its key in `ENTRY_TYPES`."""
+    """The entry's key in `ENTRY_TYPES`. The config key of that name holds the fields to read."""
 
     default: Any = None
-    """For records that have none of the fields. Without it they are left out. Subclasses give it a type."""
+    """The value for records that have none of the fields. Without it, those records are left out."""
     _name: str = ""
+    _context: RecipeContext
 
+    def attach(self, name: str, context: RecipeContext) -> None:
+        """Set `name` and `context`. The recipe calls this after the entry's validators, and before `check`."""
+        self._name = name
+        self._context = context
+
+    # These two are cached because pydantic's private attributes are too slow to read for every sample.
     @cached_property
     def name(self) -> str:
-        """Its key in `batch`. It is not yet known to validators."""
+        """The entry's key in `batch`."""
         return self._name
 
     @cached_property
+    def context(self) -> RecipeContext:
+        return self._context
+
+    @cached_property
     def fields(self) -> tuple[str, ...]:
-        """The fields that it can take, the preferred one first."""
+        """The fields that the entry can read, in order of preference."""
         return getattr(self, self.kind)
 
     @property
     def leader(self) -> str | None:
-        """The entry that must be prepared and sampled before this one."""
+        """The name of the entry that must be prepared and sampled before this one, if there is one."""
         return None
 
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
+        """The keys of the dict that `collate` returns."""
+        return (self.name,)
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether the cache can store the result of `prepare`."""
+        return True
+
+    def check(self) -> None:
+        """Raise ValueError, with the fix, if the entry conflicts with the rest of the recipe."""
+
+    def open(self) -> None:
+        """Load models and files. This is called once in each process."""
+
+    def identity(self) -> dict[str, Any]:
+        """Return the settings that decide the output, as JSON-safe values. Defaults are left out."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def needs(self) -> Needs:
+        if self.default is None:
+            return Needs(fields=(self.fields,))
+        return Needs(optional=self.fields)
+
+    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...]:
+        """Return the numbers that this entry adds to the record's bucket."""
+        return ()
+
+    def selection_identity(self) -> Any:
+        """Return the settings that `bucket` depends on, as JSON-safe values, or None if there are none."""
+        return None
+
+    def expected_values(self) -> list[ExpectedValue]:
+        """Require a record that does not take the `default`. If all do, a name is probably mistyped."""
+        if self.default is None:
+            return []
+        needs = Needs(optional=self.fields, ranged=self.needs().ranged)
+        what = f"the {' or '.join(self.fields)} field"
+        if key := getattr(self, "key", None):
+            what = f"the key {key!r} in {what}"
+        return [ExpectedValue(needs, lambda record: not self.takes_default(record), what, self._suggest_fix)]
+
+    def _suggest_fix(self, example: Record) -> str:
+        """Say what to change in the config if all records take the default. `example` is one of them."""
+        return f"correct the name in batch.{self.name}, or remove that entry"
+
     def field_of(self, record: Record) -> str | None:
-        """The field to read, or None if `default` stands in."""
+        """Return the field to read from this record, or None if the record takes the `default`."""
         for name in self.fields:
             if record.has(name):
                 return name
@@ -103,65 +181,17 @@ class Entry(Settings):
     def takes_default(self, record: Record) -> bool:
         return self.field_of(record) is None
 
-    def expected_values(self, recipe: "Recipe") -> list[ExpectedValue]:
-        """A `default` is for some of the records. If all of them take it, a name is probably mistyped."""
-        if self.default is None:
-            return []
-        needs = Needs(optional=self.fields, ranged=self.needs().ranged)
-        what = f"the {' or '.join(self.fields)} field"
-        if key := getattr(self, "key", None):
-            what = f"the key {key!r} in {what}"
-        return [ExpectedValue(needs, lambda record: not self.takes_default(record), what, self._name_fix)]
-
-    def _name_fix(self, example: Record) -> str:
-        """What to change if all records take the default, as `example` does."""
-        return f"correct the name in batch.{self.name}, or remove that entry"
-
     def draws(self, visit: Visit, purpose: str) -> Draws:
-        """This entry's own draws. `purpose` is part of the cursor format."""
+        """Return this entry's draws for `purpose`. Changing that string would change users' samples."""
         return visit.draws(f"recipe/{self.name}/{purpose}")
 
-    def check(self, recipe: "Recipe") -> None:
-        """Raise ValueError, with the fix, if the entry does not suit the rest of the recipe."""
-
-    def open(self) -> None:
-        """Load models and files, once in each process."""
-
-    def is_cacheable(self, evaluation: bool) -> bool:
-        return True
-
-    def needs(self) -> Needs:
-        if self.default is None:
-            return Needs(fields=(self.fields,))
-        return Needs(optional=self.fields)
-
-    def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...]:
-        """What this entry adds to the record's bucket, from what `needs` asked the index for."""
-        return ()
-
-    def selection_identity(self) -> Any:
-        """What `bucket` depends on besides `needs`, JSON-safe. None if nothing."""
-        return None
-
     @abstractmethod
-    def prepare(self, preparing: Preparing) -> Any:
-        """The work that needs no draw, as values that a batch can hold. May raise `BadRecord`."""
+    def prepare(self, state: PrepareState) -> Any:
+        """Do the work that needs no random draw. Raise `BadRecord` if the record cannot be used."""
 
-    def sample(self, prepared: Any, sampling: Sampling) -> Any:
-        """One sample's value. It must leave `prepared` as it is."""
+    def sample(self, prepared: Any, state: SampleState) -> Any:
+        """Return the entry's value for one sample, without changing `prepared`."""
         return prepared
-
-    def keys(self) -> tuple[str, ...]:
-        """The keys of what `collate` gives."""
-        return (self.name,)
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         return {self.name: default_collate(values, self.name)}
-
-    def sheet_pictures(self, stacked: Any, recipe: "Recipe") -> dict[str, list[np.ndarray]]:
-        """By label, a uint8 `[H, W, 3]` picture of each sample, from this entry's value in a batch."""
-        return {}
-
-    def identity(self) -> dict[str, Any]:
-        """The settings that decide the output, JSON-safe. Keys at their defaults are left out."""
-        return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,11 +1,11 @@
-"""MixUp and CutMix, as in torchvision's v2: each sample is mixed with the one before it in the batch.
+"""The batch steps MixUp and CutMix. As in torchvision's v2, each sample is mixed with the previous one.
 
-One draw holds for the whole batch and for all of its image entries. The labels become float32
-`[B, num_classes]`, also in a batch that `p` passes over, so that a training loop sees one form.
+One draw applies to the whole batch and to all of its image entries. The labels become float32 class
+probabilities `[B, num_classes]`. That also happens when `p` skips the step, so all batches have one format.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -19,18 +19,16 @@ from batchserver.core.settings import suggest
 from batchserver.imaging.picture import Box
 from batchserver.pipelines.labels import LabelRange
 from batchserver.pipelines.recipe.canvas import Size
+from batchserver.pipelines.recipe.entries.image_settings import ImageSettings, image_entries
+from batchserver.pipelines.recipe.entries.values import IntegerEntry
 from batchserver.pipelines.recipe.entry import Entry
-from batchserver.pipelines.recipe.images import PictureEntry
-from batchserver.pipelines.recipe.step import BatchStep, parse_steps
-from batchserver.pipelines.recipe.values import IntegerEntry
+from batchserver.pipelines.recipe.step import BatchStep, Entries, parse_steps
 
 MAX_CLASSES = 1_000_000
 
-Entries = Mapping[str, Entry]
-
 
 def symmetric_beta(alpha: float, draws: Draws) -> float:
-    """From Beta(alpha, alpha), by Devroye's formula in "Random variate generation in one line of code"."""
+    """Draw from Beta(alpha, alpha), as in Devroye's "Random variate generation in one line of code"."""
     power = draws.uniform() ** (1 / alpha)
     leg = math.sqrt(1 - power) * math.cos(2 * math.pi * draws.uniform())
     return 0.5 + 0.5 * leg / math.hypot(leg, math.sqrt(power))
@@ -39,21 +37,21 @@ def symmetric_beta(alpha: float, draws: Draws) -> float:
 class _Mixing(BatchStep):
     alpha: float = Field(default=1.0, gt=0)
     num_classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
-    """Needed unless the labels have a share for each class already."""
+    """Required unless the labels are already one-hot or class probabilities."""
     labels_getter: str = "default"
-    """The entry with the labels. By default it is `labels`, or else the only `integer` entry."""
+    """The name of the entry with the labels. The default is `labels`, or else the only `integer` entry."""
 
     def check(self, entries: Entries) -> None:
-        if not _images(entries):
+        if not image_entries(entries):
             raise ValueError("the batch has no image to mix")
         labels = self._labels(entries)
         if labels.kind not in ("integer", "array"):
-            raise ValueError(f"{labels.name} is no `integer` or `array` entry; name one in labels_getter")
+            raise ValueError(f"{labels.name} is not an `integer` or `array` entry; name one in labels_getter")
         one_hot = getattr(labels, "one_hot", None)
         if one_hot and self.num_classes not in (None, one_hot):
             raise ValueError(f"{labels.name} has the {one_hot} classes of its one_hot; remove num_classes")
         if labels.kind == "integer" and not (one_hot or self.num_classes):
-            raise ValueError("give num_classes, since mixed labels have a share for each class")
+            raise ValueError("give num_classes, since mixed labels have a probability for each class")
 
     @cached_property
     def _range(self) -> LabelRange:
@@ -72,13 +70,15 @@ class _Mixing(BatchStep):
 
     def skip(self, batch: dict[str, Any], entries: Entries) -> None:
         name = self._labels(entries).name
-        batch[name] = self._as_shares(batch[name], name)
+        batch[name] = self._as_probabilities(batch[name], name)
 
     def _labels(self, entries: Entries) -> Entry:
         if self.labels_getter != "default":
             if self.labels_getter not in entries:
                 hint = suggest(self.labels_getter, entries)
-                raise ValueError(f"labels_getter: {self.labels_getter!r} is no entry of the batch; {hint}")
+                raise ValueError(
+                    f"labels_getter: {self.labels_getter!r} is not an entry of the batch; {hint}"
+                )
             return entries[self.labels_getter]
         if "labels" in entries:
             return entries["labels"]
@@ -89,29 +89,29 @@ class _Mixing(BatchStep):
 
     def _mix_labels(self, batch: dict[str, Any], entries: Entries, own_share: float) -> None:
         name = self._labels(entries).name
-        batch[name] = _blend(self._as_shares(batch[name], name), own_share)
+        batch[name] = _blend(self._as_probabilities(batch[name], name), own_share)
 
-    def _as_shares(self, labels: Any, name: str) -> np.ndarray:
-        """A new float32 `[B, classes]`."""
+    def _as_probabilities(self, labels: Any, name: str) -> np.ndarray:
+        """Return the labels as a new float32 array `[B, classes]`."""
         labels = np.asarray(labels)
         if labels.ndim == 2 and self.num_classes in (None, labels.shape[1]):
             return labels.astype(np.float32)
         if labels.ndim != 1 or labels.dtype.kind not in "iu" or self.num_classes is None:
             raise BatchServerError(
                 f"{self.name}: {name} is {labels.dtype} {list(labels.shape)} and num_classes is "
-                f"{self.num_classes}; it must be integers [B], or shares [B, num_classes]"
+                f"{self.num_classes}; it must be integers [B], or probabilities [B, num_classes]"
             )
         self._range.check_all(labels)
-        shares = np.zeros((len(labels), self.num_classes), np.float32)
-        shares[np.arange(len(labels)), labels] = 1
-        return shares
+        probabilities = np.zeros((len(labels), self.num_classes), np.float32)
+        probabilities[np.arange(len(labels)), labels] = 1
+        return probabilities
 
 
 class MixUp(_Mixing):
     def check(self, entries: Entries) -> None:
         super().check(entries)
-        for entry in _images(entries):
-            if entry.holds_labels:
+        for entry in image_entries(entries):
+            if entry.declares_labels:
                 raise ValueError(
                     f"it would blend the labels of {entry.name}; use cut_mix, or remove that entry"
                 )
@@ -123,7 +123,7 @@ class MixUp(_Mixing):
     def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
         own_share = symmetric_beta(self.alpha, draws)
         self._mix_labels(batch, entries, own_share)
-        for entry in _images(entries):
+        for entry in image_entries(entries):
             images = batch[entry.name]
             if isinstance(images, Pixels):
                 images = images.widen()
@@ -131,11 +131,11 @@ class MixUp(_Mixing):
 
 
 class CutMix(_Mixing):
-    """It only moves pixels, so they still cross the network as 8 bits."""
+    """CutMix only copies pixels, so unlike with MixUp the images are still sent as 8 bits."""
 
     def check(self, entries: Entries) -> None:
         super().check(entries)
-        for entry in _images(entries):
+        for entry in image_entries(entries):
             if entry.patchify:
                 raise ValueError(f"it cuts a box out of whole images; remove patchify from {entry.name}")
 
@@ -148,12 +148,12 @@ class CutMix(_Mixing):
         return Box(x - across, y - down, 2 * across, 2 * down).within(image.width, image.height)
 
     def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
-        stacks = [_channels_first(batch[entry.name], entry) for entry in _images(entries)]
+        stacks = [_channels_first(batch[entry.name], entry) for entry in image_entries(entries)]
         size = Size(*stacks[0].shape[-2:])
         box = self.box(size, draws)
         self._mix_labels(batch, entries, own_share=1 - box.width * box.height / (size.width * size.height))
         for images in stacks:
-            # An entry of another size than the first has the box at the same place in its picture.
+            # The box was drawn for the first entry, so scale it to the size of this one.
             height, width = images.shape[-2:]
             top, bottom = (y * height // size.height for y in (box.top, box.top + box.height))
             left, right = (x * width // size.width for x in (box.left, box.left + box.width))
@@ -162,7 +162,7 @@ class CutMix(_Mixing):
 
 
 class RandomChoice(BatchStep):
-    """One of its steps for each batch, all equally likely."""
+    """Run one of `transforms` on each batch, chosen with equal probability."""
 
     transforms: tuple[SerializeAsAny[BatchStep], ...] = Field(min_length=1)
 
@@ -181,14 +181,17 @@ class RandomChoice(BatchStep):
             except ValueError as error:
                 raise ValueError(f"{step.name}: {error}") from None
 
+    def label_ranges(self, entries: Entries) -> list[LabelRange]:
+        return [allowed for step in self.transforms for allowed in step.label_ranges(entries)]
+
     def check_sample(self, sample: Mapping[str, Any], entries: Entries) -> None:
         for step in self.transforms:
             step.check_sample(sample, entries)
 
     def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
         chosen = draws.below(len(self.transforms))
-        for place, step in enumerate(self.transforms):
-            if place == chosen and draws.chance(step.p):
+        for index, step in enumerate(self.transforms):
+            if index == chosen and draws.chance(step.p):
                 step.apply(batch, entries, draws)
             else:
                 step.skip(batch, entries)
@@ -198,33 +201,20 @@ class RandomChoice(BatchStep):
             step.skip(batch, entries)
 
 
-def label_ranges(steps: Iterable[BatchStep], entries: Entries) -> Iterator[LabelRange]:
-    """The labels that these steps can mix."""
-    for step in steps:
-        if isinstance(step, RandomChoice):
-            yield from label_ranges(step.transforms, entries)
-        elif isinstance(step, _Mixing):
-            yield from step.label_ranges(entries)
-
-
-def _images(entries: Entries) -> list[PictureEntry]:
-    return [entry for entry in entries.values() if isinstance(entry, PictureEntry)]
-
-
-def _channels_first(images: Pixels | np.ndarray, entry: PictureEntry) -> np.ndarray:
-    """A view of the batch's own array, whose last axes are height and width."""
+def _channels_first(images: Pixels | np.ndarray, entry: ImageSettings) -> np.ndarray:
+    """Return a view of the batch's array in which the last two axes are height and width."""
     data = images.data if isinstance(images, Pixels) else images
     return np.moveaxis(data, -1, -3) if entry.channels_last else data
 
 
 def _blend(values: np.ndarray, own_share: float) -> np.ndarray:
-    """Mix each row with the one before it, in place. Row by row, so that they stay in the CPU's cache."""
+    """Mix each row with the previous one, in place. Working row by row keeps the data in the CPU's cache."""
     other_share = np.float32(1 - own_share)
-    borrowed = values[-1] * other_share
-    lent = np.empty_like(borrowed)
+    from_previous = values[-1] * other_share
+    for_next = np.empty_like(from_previous)
     for row in values:
-        np.multiply(row, other_share, out=lent)
+        np.multiply(row, other_share, out=for_next)
         row *= np.float32(own_share)
-        row += borrowed
-        borrowed, lent = lent, borrowed
+        row += from_previous
+        from_previous, for_next = for_next, from_previous
     return values

@@ -1,4 +1,13 @@
-"""A pipeline whose batch the config spells out, entry by entry."""
+"""`Recipe`, a pipeline whose config lists the entries of the batch.
+
+A recipe runs each phase of a pipeline (`prepare`, `sample` and `collate`) by calling the same method of each
+entry. Entries run in an order in which each one comes after its leader, the entry that it depends on. The
+recipe itself does only what concerns several entries: it chooses the record's bucket, and runs `batch_steps`.
+
+A bucket is a tuple of integers. It starts with the main video's number of frames, if there is a video, and
+the height and width. Those are left out if all records have the same shape. Then come the numbers that other
+entries add, such as an array's shape.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -9,27 +18,29 @@ import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
-from batchserver.core.errors import BadRecord, BatchServerError
+from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
-from batchserver.pipelines.base import Deferred, ExpectedValue, StandIns, selects_by
+from batchserver.pipelines.base import Deferred, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
+from batchserver.pipelines.hooks import ExpectedValue
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.labels import LabelRange
-from batchserver.pipelines.recipe import ENTRY_TYPES, mixing, packs
-from batchserver.pipelines.recipe.buckets import Buckets
-from batchserver.pipelines.recipe.canvas import Canvas, Size
-from batchserver.pipelines.recipe.entry import Entry, Preparing, Sampling
-from batchserver.pipelines.recipe.images import PictureEntry
-from batchserver.pipelines.recipe.reports import Report
-from batchserver.pipelines.recipe.step import BatchStep, keyed, parse_steps
-from batchserver.pipelines.recipe.text import TextEntry
-from batchserver.pipelines.recipe.values import IntegerEntry
+from batchserver.pipelines.recipe import ENTRY_TYPES, packs
+from batchserver.pipelines.recipe.buckets import SizeBuckets
+from batchserver.pipelines.recipe.canvas import Size
+from batchserver.pipelines.recipe.entries.derived import DerivedEntry
+from batchserver.pipelines.recipe.entries.pictures import PictureEntry
+from batchserver.pipelines.recipe.entries.text import TextEntry
+from batchserver.pipelines.recipe.entries.values import IntegerEntry
+from batchserver.pipelines.recipe.entry import Entry, PrepareState, RecipeContext, SampleState
+from batchserver.pipelines.recipe.previews import preview_pictures
+from batchserver.pipelines.recipe.step import BatchStep, parse_steps, with_draw_keys
 
 if TYPE_CHECKING:
-    from batchserver.pipelines.recipe.videos import VideoEntry
+    from batchserver.pipelines.recipe.entries.videos import VideoEntry
 
 MAX_ENTRIES = 256
 
@@ -60,10 +71,10 @@ class Recipe(ImagePipeline):
         min_length=1, max_length=MAX_ENTRIES
     )
     batch_steps: tuple[SerializeAsAny[BatchStep], ...] = ()
-    """Steps on the stacked batch. Evaluation skips them."""
-    buckets: Buckets | None = None
+    """Steps on the collated batch. They are skipped in evaluation."""
+    buckets: SizeBuckets | None = None
     as_tuple: bool = False
-    """Give the entries' values in their order, for loops that unpack `images, labels`."""
+    """Serve a tuple of the entries' values instead of a dict, for loops that unpack `images, labels`."""
 
     @field_validator("batch_steps", mode="before")
     @classmethod
@@ -73,16 +84,18 @@ class Recipe(ImagePipeline):
     @model_validator(mode="after")
     def _check(self) -> "Recipe":
         for name, entry in self.batch.items():
-            entry._name = name
-        makers: dict[str, str] = {}
+            entry.attach(name, self._context)
+        producers: dict[str, str] = {}
         for entry in self._in_order:
             try:
-                entry.check(self)
+                entry.check()
             except ValueError as error:
                 raise ValueError(f"batch.{entry.name}: {error}") from None
-            for key in entry.keys():  # noqa: SIM118
-                if makers.setdefault(key, entry.name) != entry.name:
-                    raise ValueError(f"batch: {makers[key]} and {entry.name} both give {key!r}; rename one")
+            for key in entry.batch_keys:
+                if producers.setdefault(key, entry.name) != entry.name:
+                    raise ValueError(
+                        f"batch: {producers[key]} and {entry.name} both give {key!r}; rename one"
+                    )
         for step in self.batch_steps:
             try:
                 step.check(self.batch)
@@ -95,16 +108,21 @@ class Recipe(ImagePipeline):
         return self
 
     @cached_property
+    def _context(self) -> RecipeContext:
+        exact = self.fidelity == "exact"
+        return RecipeContext(self.batch, self.buckets, self.evaluation, bool(self.map), exact, self._decoding)
+
+    @property
+    def _picture_entries(self) -> list[PictureEntry]:
+        return [entry for entry in self.batch.values() if isinstance(entry, PictureEntry)]
+
+    @cached_property
     def _bucket_entry(self) -> PictureEntry | None:
-        """The entry whose file's size chooses among `buckets`."""
+        """The entry whose file's size decides the record's bucket."""
         for entry in self._in_order:
             if isinstance(entry, PictureEntry) and entry.fills_bucket and entry.default is None:
                 return entry
         return None
-
-    @cached_property
-    def images(self) -> dict[str, PictureEntry]:
-        return {name: entry for name, entry in self.batch.items() if isinstance(entry, PictureEntry)}
 
     @cached_property
     def _texts_after_map(self) -> list[TextEntry]:
@@ -112,35 +130,17 @@ class Recipe(ImagePipeline):
         return [entry for entry in entries if entry.has_work_after_map] if self.map else []
 
     @cached_property
-    def main_video(self) -> "VideoEntry | None":
-        """The entry whose length comes first in a bucket."""
+    def _main_video(self) -> "VideoEntry | None":
+        """The video entry whose number of frames is the first item of a bucket."""
         entries = filter(None, (self._bucket_entry, *self._in_order))
         leaders = (entry for entry in entries if entry.kind == "video" and not entry.leader)
         return cast("VideoEntry | None", next(leaders, None))
 
     @cached_property
-    def reported(self) -> frozenset[str]:
-        """The image entries whose sizes or offsets another entry reports."""
-        return frozenset(entry.leader for entry in self.batch.values() if isinstance(entry, Report))
-
-    @cached_property
     def _in_order(self) -> list[Entry]:
-        """Each entry comes after its leader. A report may be of an image that follows."""
+        """The entries, each after its leader. Derived entries are last, since they may describe a follower."""
         entries = self.batch.values()
-        return sorted(entries, key=lambda entry: (isinstance(entry, Report), entry.leader is not None))
-
-    def image_entry(self, name: str, key: str) -> PictureEntry:
-        """The entry that another names under `key`. Raises ValueError if it is no image."""
-        if name not in self.images:
-            raise ValueError(f"{key}: {name!r} is no image entry of the batch; {suggest(name, self.images)}")
-        return self.images[name]
-
-    def at_fidelity(self, picture: Picture) -> Picture:
-        """The same pixels, for later steps of the config's fidelity. They never decode at reduced size."""
-        return picture.with_settings(self.fidelity == "exact", self.max_image_pixels)
-
-    def canvas(self, picture: Picture, bucket: Size | None) -> Canvas:
-        return Canvas(picture, self.fidelity == "exact", self.max_image_pixels, bucket)
+        return sorted(entries, key=lambda entry: (isinstance(entry, DerivedEntry), entry.leader is not None))
 
     def open(self) -> None:
         super().open()
@@ -149,32 +149,34 @@ class Recipe(ImagePipeline):
 
     @property
     def cacheable(self) -> bool:  # type: ignore[override]
-        return all(entry.is_cacheable(self.evaluation) for entry in self.batch.values())
+        return all(entry.is_cacheable for entry in self.batch.values())
 
     def needs(self) -> Needs:
         own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()
         return _merged([own, *(entry.needs() for entry in self.batch.values())])
 
     def expected_values(self) -> list[ExpectedValue]:
-        return [expected for entry in self.batch.values() for expected in entry.expected_values(self)]
+        return [expected for entry in self.batch.values() for expected in entry.expected_values()]
 
     def label_ranges(self) -> list[LabelRange]:
         ranges = [entry.own_range for entry in self.batch.values() if isinstance(entry, IntegerEntry)]
-        mixed = () if self.evaluation else mixing.label_ranges(self.batch_steps, self.batch)
-        return [*filter(None, ranges), *mixed]
+        for step in () if self.evaluation else self.batch_steps:
+            ranges += step.label_ranges(self.batch)
+        return [allowed for allowed in ranges if allowed]
 
     def explain_missing_field(self, problem: str) -> str:
-        askers = [
+        readers = [
             f"batch.{name} reads {' or '.join(getattr(entry, entry.kind))}"
             for name, entry in self.batch.items()
             if entry.needs().fields
         ]
         return (
-            f"{problem}. In the recipe, {', '.join(askers)}; correct the field's name, "
+            f"{problem}. In the recipe, {', '.join(readers)}; correct the field's name, "
             "map it with the source's `fields`, or give the entry a `default`"
         )
 
     def _bucket_settings(self) -> dict[str, Any]:
+        """Return the settings that `bucket` reads. They are hashed into the key of the stored index."""
         settings: dict[str, Any] = {}
         if self.buckets:
             settings = {"recipe_buckets": self.buckets.identity(), "exif_transpose": self.exif_transpose}
@@ -189,27 +191,41 @@ class Recipe(ImagePipeline):
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...] | None:
         bucket = self._shape(metadata)
         for entry in self.batch.values():
-            own = () if entry is self.main_video else entry.bucket(metadata)
+            own = () if entry is self._main_video else entry.bucket(metadata)
             if bucket and own:
-                bucket += (0,)  # Or the shapes (2, 3) and (4,) would share a bucket with (2,) and (3, 4).
+                # Without a separator, the shapes (2, 3) and (4,) would share a bucket with (2,) and (3, 4).
+                bucket += (0,)
             bucket += own
         return bucket or None
 
     def corrections(self) -> list[str]:
-        corrections = sorted({each for entry in self.images.values() for each in entry.corrections()})
+        corrections = sorted({name for entry in self._picture_entries for name in entry.role.corrections})
         if self._texts_after_map:
             corrections.append("captions are dropped and followed after map")
         return corrections
 
     def check_packing(self, packing: Packing) -> None:
-        packs.check_packing(self, packing)
+        packing.required_patch_size()
+        video = self._main_video
+        if not self.buckets and not (video and len(video.frames) > 1):
+            raise ConfigError(
+                "a sample's tokens come from the size in pixels of its bucket; give the recipe `buckets`, or "
+                "a list of `frames`, or remove `packing`"
+            )
+        if packing.mix_shapes:
+            if self.batch_steps:
+                raise ConfigError("batch_steps need samples of one shape; remove them, or mix_shapes")
+            packs.check_sequences(self.batch, video, packing)
 
     def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
-        return packs.bucket_tokens(self, bucket, packing)
+        frames, height, width, *_ = bucket if self._main_video else (1, *bucket)
+        sequences = (entry for entry, _ in packs.sequence_entries(self.batch) if packing.mix_shapes)
+        counted = next(sequences, self._main_video or self._bucket_entry)
+        return packs.sample_tokens(counted, Size(height, width), frames, packing)
 
     def _shape(self, metadata: dict[str, Any]) -> tuple[int, ...]:
-        """Height and width, after the frames if there is a video. Nothing if all records have one shape."""
-        length = (self.main_video.length(metadata),) if self.main_video else ()
+        """Return the start of the bucket: `(height, width)`, `(frames, height, width)` or nothing."""
+        length = (self._main_video.length(metadata),) if self._main_video else ()
         if self.buckets:
             width, height = self.stored_size(metadata)
             return (*length, *self.buckets.of(Size(height, width)))
@@ -219,29 +235,32 @@ class Recipe(ImagePipeline):
 
     @cached_property
     def _size_of_all_clips(self) -> Size | None:
-        """If only their lengths differ."""
-        video = self.main_video
+        """The size of every clip, if the clips differ only in length. Otherwise None."""
+        video = self._main_video
         if video is None or self.buckets or len(video.frames) == 1:
             return None
-        return video.planned_size(self, None)
+        return video.planned_size(None)
 
     def prepare(self, record: Record) -> dict[str, Any]:
-        preparing = Preparing(self, record)
+        state = PrepareState(record)
         if self.buckets and self._bucket_entry:
-            preparing.bucket = self._bucket_of(self.buckets, self._bucket_entry.file_size(preparing), record)
-        entries = {entry.name: entry.prepare(preparing) for entry in self._in_order}
-        # The cache renders the pictures and clips that it finds at the top level.
+            state.bucket = self._bucket_of(self.buckets, self._bucket_entry.file_size(state), record)
+        entries = {entry.name: entry.prepare(state) for entry in self._in_order}
+        # Pictures and clips go at the top level, because the cache renders only those that it finds there.
         return {
             "entries": entries,
-            "bucket": tuple(preparing.bucket or ()),
-            **preparing.pictures,
-            **preparing.clips,
+            "bucket": tuple(state.bucket or ()),
+            **state.pictures,
+            **state.clips,
         }
 
-    def _bucket_of(self, buckets: Buckets, size: Size, record: Record) -> Size:
-        """A record that the index put into another bucket could not be stacked with the rest of its batch."""
+    def _bucket_of(self, buckets: SizeBuckets, size: Size, record: Record) -> Size:
+        """Return the bucket for the file's real size.
+
+        If the index has the record in another bucket, it cannot be stacked with its batch, so it is bad.
+        """
         bucket = buckets.of(size)
-        if "turned" in record.metadata:
+        if "turned" in record.metadata:  # The index has recorded the image's size.
             width, height = self.stored_size(record.metadata)
             if (height, width) != size and buckets.of(Size(height, width)) != bucket:
                 raise BadRecord(
@@ -251,15 +270,14 @@ class Recipe(ImagePipeline):
         return bucket
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
-        pictures = {
-            key: self.at_fidelity(value) for key, value in prepared.items() if isinstance(value, Picture)
-        }
+        at_fidelity = self._context.at_fidelity
+        pictures = {key: at_fidelity(value) for key, value in prepared.items() if isinstance(value, Picture)}
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
         clips = {key: value for key, value in prepared.items() if isinstance(value, Deferred | np.ndarray)}
-        sampling = Sampling(self, visit, bucket, pictures, clips, entries)
-        sample = {entry.name: entry.sample(entries[entry.name], sampling) for entry in self._in_order}
-        # A `map` comes next, and may be there to bring the labels into range.
+        state = SampleState(visit, bucket, pictures, clips, entries)
+        sample = {entry.name: entry.sample(entries[entry.name], state) for entry in self._in_order}
+        # A `map` may bring the labels into range, so with one they are checked only in the batch.
         if not self.evaluation and self.map is None:
             for step in self.batch_steps:
                 step.check_sample(sample, self.batch)
@@ -272,20 +290,13 @@ class Recipe(ImagePipeline):
         mapped = function(sample)
         if not isinstance(mapped, Mapping):
             raise BatchServerError(f"map {self.map} must return the sample as a dict")
-        finished = dict(mapped)
-        for entry in self._texts_after_map:
-            leader = cast(TextEntry, self.batch[entry.follows or entry.name])
-            caption = mapped.get(entry.name, before[entry.name])
-            # An entry that follows keeps a caption that `map` wrote for it, and shares its leader's draws.
-            if isinstance(caption, str) and caption == before[entry.name]:
-                caption = mapped.get(leader.name, caption)
-            finished[entry.name] = caption if self.evaluation else leader.augmented(caption, visit)
-        return finished
+        texts = {entry.name: entry.after_map(before, mapped, visit) for entry in self._texts_after_map}
+        return {**mapped, **texts}
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
         batch: dict[str, Any] = {}
         if scope.mix_shapes:
-            batch = packs.collate_mixed(self, samples)
+            batch = packs.collate_mixed(self.batch, samples)
         else:
             for name, entry in self.batch.items():
                 batch.update(entry.collate([sample[name] for sample in samples]))
@@ -295,33 +306,31 @@ class Recipe(ImagePipeline):
                     [sample.get(key) for sample in samples], key, stack=not scope.mix_shapes
                 )
         if not self.evaluation:
-            self._take_batch_steps(batch, scope)
+            self._run_batch_steps(batch, scope)
         return tuple(batch.values()) if self.as_tuple else batch
-
-    def _with_names(self, batch: Any) -> Any:
-        return self.with_names(batch)
 
     def with_names(self, batch: Any) -> Any:
         if not self.as_tuple or not isinstance(batch, tuple):
             return batch
-        keys = [key for entry in self.batch.values() for key in entry.keys()]  # noqa: SIM118
-        # A mixed pack's description comes next, and only its max_seqlen is a plain number.
+        keys = [key for entry in self.batch.values() for key in entry.batch_keys]
+        # A pack's `SEQUENCE_KEYS` may come next. They can be recognized by max_seqlen, a plain int.
         if any(isinstance(value, int) for value in batch[len(keys) :]):
             keys += packs.SEQUENCE_KEYS
-        # Only `map` knows what it has called the rest.
-        keys += [f"batch[{place}]" for place in range(len(keys), len(batch))]
+        # Any other items were added by `map`, and their names are not known.
+        keys += [f"batch[{index}]" for index in range(len(keys), len(batch))]
         return dict(zip(keys, batch, strict=False))
 
     def sheet_pictures(self, batch: Any, count: int) -> dict[str, list[np.ndarray]] | None:
-        batch = self._with_names(batch)
-        pictures = {}
-        for entry in self.batch.values():
-            for label, of_samples in packs.sheet_pictures(entry, batch, self).items():
-                pictures[label] = of_samples[:count]
+        batch = self.with_names(batch)
+        pictures = {
+            label: of_samples[:count]
+            for entry in self._picture_entries
+            for label, of_samples in preview_pictures(entry, batch).items()
+        }
         return pictures or None
 
-    def _take_batch_steps(self, batch: dict[str, Any], scope: BatchScope) -> None:
-        for key, step in keyed(self.batch_steps):
+    def _run_batch_steps(self, batch: dict[str, Any], scope: BatchScope) -> None:
+        for key, step in with_draw_keys(self.batch_steps):
             draws = scope.draws(f"recipe/{key}")
             if step.p == 1 or draws.chance(step.p):
                 step.apply(batch, self.batch, draws)
@@ -330,7 +339,7 @@ class Recipe(ImagePipeline):
 
 
 def _merged(needs: Iterable[Needs]) -> Needs:
-    """All that any of them asks for. Each attribute is a switch or a tuple."""
+    """Return the union of the needs. Each attribute of `Needs` is a bool or a tuple."""
     merged = dataclasses.asdict(Needs())
     for each in needs:
         for key, value in vars(each).items():

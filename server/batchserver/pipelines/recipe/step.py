@@ -1,114 +1,126 @@
-"""What a step is, and how a config's list of steps is read.
+"""The base classes of a recipe's steps, and the parser for a config's list of steps.
 
-An image's steps come in this order: those on 8-bit pixels, `normalize`, those on floats, and `patchify`.
-The draws of a step are keyed by its entry's name, its own name, how many steps of that name come before it,
-and the view. They are part of the cursor format, and so is the order in which a step takes them.
+An image's steps must come in this order: steps on 8-bit pixels, `normalize`, steps on floats, `patchify`.
+
+A step's random draws are keyed by the name of its entry, its own name, the number of earlier steps with that
+name, and the view. A resumed job must get the same samples, so these keys must never change, and neither may
+the order in which a step takes its draws.
 """
 
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import Settings, import_object, suggest
+from batchserver.pipelines.labels import LabelRange
 from batchserver.pipelines.recipe import STEP_TYPES
+from batchserver.pipelines.recipe.arguments import Probability
 from batchserver.pipelines.recipe.canvas import Canvas, Size
-
-if TYPE_CHECKING:
-    from batchserver.pipelines.recipe.entry import Entry
+from batchserver.pipelines.recipe.entry import Entry
 
 MAX_STEPS = 100
-_IMPLIED = ("to_tensor", "to_image", "to_dtype", "pil_to_tensor")
+_UNNEEDED_STEPS = ("to_tensor", "to_image", "to_dtype", "pil_to_tensor")
 _EXAMPLE = "such as `- random_horizontal_flip` or `- resize: {size: 256}`"
 
 PlannedSize = Size | None
-"""An image's size as far as it is known at startup. None means that it depends on the file."""
+"""An image's size as known at startup, or None if it depends on the file or on a draw."""
 
 
-def _as_rgb(colour: Any) -> Any:
-    if isinstance(colour, list | tuple):
-        return tuple(colour) * 3 if len(colour) == 1 else colour
-    return (colour,) * 3
-
-
-Level = Annotated[int, Field(ge=0, le=255)]
-Fill = Annotated[tuple[Level, Level, Level], BeforeValidator(_as_rgb)]
-"""One level for all channels, or `[R, G, B]`."""
-Probability = Annotated[float, Field(ge=0, le=1)]
+Entries = Mapping[str, Entry]
 
 
 class BaseStep(Settings):
-    """Annotated attributes are the step's arguments. A bare value, as in `resize: 256`, is the first."""
+    """Annotated attributes are the step's arguments. A bare value, as in `resize: 256`, sets the first one."""
 
     revision: ClassVar[int] = 1
-    """Raise it when the output changes, as for a pipeline."""
+    """Increase this when a change to the code changes the output. See `Pipeline.revision`."""
 
     p: Probability = 1
-    """The chance that the step is taken. The recipe draws it."""
+    """The probability that the step runs. The recipe makes this draw, so `apply` must not."""
     _name: str = ""
 
     @property
     def name(self) -> str:
-        """As the config has it."""
+        """The name by which the config refers to the step."""
         return self._name
 
     def identity(self) -> list[Any]:
-        """What decides the step's output, JSON-safe."""
+        """Return the settings that decide the step's output, as JSON-safe values."""
         return [self.name, self.revision, self.model_dump(mode="json", exclude_defaults=True)]
 
 
 class Step(BaseStep):
-    """A step on one image. It defines `apply`, `apply_to_floats` or both."""
+    """A step on one image. A subclass overrides `apply`, `apply_to_floats` or both."""
 
     @property
     def is_random(self) -> bool:
-        """Whether `apply` uses its draws. If so it is never cached, and is skipped in evaluation."""
+        """Whether the step uses its draws. A random step is never cached, and is skipped in evaluation."""
         return True
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        """Change the 8-bit image, before `normalize`."""
+        """Change the 8-bit image. This is called if the step comes before `normalize`."""
         raise NotImplementedError
 
     def apply_to_floats(self, values: np.ndarray, draws: Draws) -> np.ndarray:
-        """Give the float32 `[C, H, W]` that replaces `values`, after `normalize`. It may work in place."""
+        """Return a changed float32 `[C, H, W]`, possibly in place. This is called after `normalize`."""
         raise NotImplementedError
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
-        """For the checks at startup. Raises ValueError, with the fix, if the step cannot follow that size."""
+        """Return the size of the result, for the startup check that all images can be stacked.
+
+        Raise ValueError, with the fix, if the step cannot take an image of `size`.
+        """
         return size
 
     def stages(self, evaluation: bool) -> Sequence["Step"]:
-        """What runs in this step's place. With several, the cache can keep those before the random one."""
+        """Return the steps that actually run for this one, which are called its stages.
+
+        Override this to run something else in evaluation, such as a centre crop instead of a random crop, or
+        to split off a deterministic first stage whose result the cache can store.
+        """
         if evaluation and self.is_random:
             return ()
         return (self,)
 
 
-class BatchStep(BaseStep):
-    """A step on the stacked batch, under `batch_steps`."""
+class DeterministicStep(Step):
+    """A step that takes no draws."""
 
-    def check(self, entries: Mapping[str, "Entry"]) -> None:
+    @property
+    def is_random(self) -> bool:
+        return False
+
+
+class BatchStep(BaseStep):
+    """A step on the collated batch. A config lists these under `batch_steps`."""
+
+    def check(self, entries: Entries) -> None:
         """Raise ValueError, with the fix, if the step cannot work on these entries."""
 
-    def check_sample(self, sample: Mapping[str, Any], entries: Mapping[str, "Entry"]) -> None:
-        """Raise `BadRecord` if this one sample would make the step fail for its whole batch."""
+    def label_ranges(self, entries: Entries) -> list[LabelRange]:
+        """Return the ranges that labels must lie in for this step. They are checked at startup."""
+        return []
 
-    def apply(self, batch: dict[str, Any], entries: Mapping[str, "Entry"], draws: Draws) -> None:
-        """Replace or add keys of `batch`. An image is `Pixels`, or else an array."""
+    def check_sample(self, sample: Mapping[str, Any], entries: Entries) -> None:
+        """Raise an error if this sample would make the step fail, so that the error can name its record."""
+
+    def apply(self, batch: dict[str, Any], entries: Entries, draws: Draws) -> None:
+        """Replace or add keys of `batch`. An image entry's value is either `Pixels` or an array."""
         raise NotImplementedError
 
-    def skip(self, batch: dict[str, Any], entries: Mapping[str, "Entry"]) -> None:
-        """Called in place of `apply` if `p` says no, so that every batch can have one form."""
+    def skip(self, batch: dict[str, Any], entries: Entries) -> None:
+        """Called instead of `apply` when the draw of `p` fails, so that all batches can have one format."""
 
 
 class FunctionStep(Step):
-    """A user's `function(pixels, **arguments)`. If it has a parameter `rng`, it is random and gets one."""
+    """Calls a user's `function(pixels, **arguments)`. A function with a parameter `rng` is random."""
 
     function: str
     arguments: dict[str, Any]
@@ -130,7 +142,7 @@ class FunctionStep(Step):
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        # A copy, since the function may give an array that it keeps.
+        # Copy the result, because the function may return an array that it uses again.
         canvas.paint(np.array(self._function(canvas.pixels(), **self.arguments, **self._rng(draws))))
 
     def _rng(self, draws: Draws) -> dict[str, np.random.Generator]:
@@ -140,8 +152,8 @@ class FunctionStep(Step):
 AnyStep = TypeVar("AnyStep", bound=BaseStep)
 
 
-def keyed(steps: Iterable[AnyStep]) -> list[tuple[str, AnyStep]]:
-    """Each step with its part of the key of its draws."""
+def with_draw_keys(steps: Iterable[AnyStep]) -> list[tuple[str, AnyStep]]:
+    """Pair each step with its part of the key of its draws, such as `random_crop/0`."""
     seen: Counter[str] = Counter()
     result = []
     for step in steps:
@@ -151,7 +163,7 @@ def keyed(steps: Iterable[AnyStep]) -> list[tuple[str, AnyStep]]:
 
 
 def parse_steps(written: Any, base: type[AnyStep]) -> tuple[AnyStep, ...]:
-    """A config's list of steps, each of which must be a `base`. Raises ValueError, for a validator."""
+    """Parse a config's list of steps, which must all be instances of `base`, or raise ValueError."""
     if not isinstance(written, list | tuple):
         raise ValueError(f"must be a list, with a line for each step, {_EXAMPLE}")
     if len(written) > MAX_STEPS:
@@ -174,7 +186,7 @@ def _parse_step(item: Any) -> BaseStep:
     if isinstance(item, str):
         item = {item: None}
     if not isinstance(item, Mapping) or not item:
-        raise ConfigError(f"{item!r:.60} is no step; write a name and its arguments, {_EXAMPLE}")
+        raise ConfigError(f"{item!r:.60} is not a valid step; write a name and its arguments, {_EXAMPLE}")
     name, *others = map(str, item)
     if others:
         raise ConfigError(f"{name} and {others[0]} share a `-`; indent arguments, and give each step its own")
@@ -182,7 +194,7 @@ def _parse_step(item: Any) -> BaseStep:
     if arguments is None:
         arguments = {}
 
-    if name in _IMPLIED:
+    if name in _UNNEEDED_STEPS:
         raise ConfigError(f"{name} is not needed, since an image arrives as floats in [0, 1]; remove it")
     if name not in STEP_TYPES and ":" not in name:
         raise ConfigError(f"unknown step {name!r}; {suggest(name, STEP_TYPES)}")

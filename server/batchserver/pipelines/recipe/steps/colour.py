@@ -1,4 +1,4 @@
-"""Steps that change 8-bit colours. Their arguments and distributions are those of torchvision's v2."""
+"""Steps that change 8-bit colours. Their arguments and distributions match torchvision's v2 transforms."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,18 +9,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from batchserver.core.draws import Draws
 from batchserver.imaging import colour
 from batchserver.imaging.blur import gaussian_blur
+from batchserver.pipelines.recipe.arguments import Bounds, Probability, as_tuple
 from batchserver.pipelines.recipe.canvas import Canvas
-from batchserver.pipelines.recipe.geometry import Bounds
-from batchserver.pipelines.recipe.step import Probability, Step
+from batchserver.pipelines.recipe.step import Step
 
-MAX_FACTOR = 255  # at which a difference of one level already spans them all
+MAX_FACTOR = 255  # This factor already stretches a difference of one level over the whole range.
 MAX_KERNEL_SIZE = 1001
 
 Adjustment = Callable[[np.ndarray, float], np.ndarray]
 
 
 def _one_for_both(value: Any) -> Any:
-    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    values = as_tuple(value)
     return values * 2 if len(values) == 1 else values
 
 
@@ -34,7 +34,7 @@ KernelSide = Annotated[int, Field(ge=1, le=MAX_KERNEL_SIZE), AfterValidator(_mus
 
 
 class ColorJitter(Step):
-    """Each argument is `[least, most]`, or the most by which the factor differs from no change."""
+    """Each argument is the range `[least, most]` of a factor, or its largest deviation from no change."""
 
     brightness: tuple[float, float] | None = None
     contrast: tuple[float, float] | None = None
@@ -59,7 +59,7 @@ class ColorJitter(Step):
             lowest, neutral, highest = -0.5, 0, 0.5
         else:
             lowest, neutral, highest = 0, 1, MAX_FACTOR
-        # Even a hue that does not move would be rounded, so an adjustment that does nothing is left out.
+        # Drop an adjustment that changes nothing, because even a hue shift of 0 would round the pixels.
         if bounds is None or bounds == (neutral, neutral):
             return None
         if not lowest <= bounds[0] <= bounds[1] <= highest:
@@ -67,7 +67,7 @@ class ColorJitter(Step):
         return bounds
 
     def draw(self, draws: Draws) -> list[tuple[Adjustment, float]]:
-        """The adjustments in their order, each with its factor."""
+        """Draw the order of the adjustments, and a factor for each."""
         choices = [
             (colour.adjust_brightness, self.brightness),
             (colour.adjust_contrast, self.contrast),
@@ -92,14 +92,14 @@ class RandomGrayscale(Step):
 
 class RandomSolarize(Step):
     threshold: float = Field(ge=0, le=256)
-    """The level from which pixels are inverted."""
+    """Levels at or above this are inverted."""
     p: Probability = 0.5
 
     @field_validator("threshold")
     @classmethod
     def _must_be_a_level(cls, threshold: float) -> float:
         if 0 < threshold < 1:
-            raise ValueError(f"is a level from 0 to 255, not a share; write {round(threshold * 255)}")
+            raise ValueError(f"is a level from 0 to 255, not a fraction; write {round(threshold * 255)}")
         return threshold
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
@@ -108,7 +108,7 @@ class RandomSolarize(Step):
 
 class GaussianBlur(Step):
     kernel_size: Annotated[tuple[KernelSide, KernelSide], BeforeValidator(_one_for_both)]
-    """One number, or as torchvision has it here, `[width, height]`."""
+    """One number, or `[width, height]`. The width comes first here, as it does in torchvision."""
     sigma: Annotated[Bounds, BeforeValidator(_one_for_both)] = (0.1, 2.0)
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:

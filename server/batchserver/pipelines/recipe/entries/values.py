@@ -1,4 +1,4 @@
-"""Entries of one number, and what they share with text and arrays: `key`, which looks inside a field."""
+"""The `integer` and `number` entries, and `ValueEntry`, which also gives text and arrays their `key`."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,15 +13,18 @@ from batchserver.core.records import Record
 from batchserver.formats.arrays import parse_json
 from batchserver.pipelines.fields import read_decimal, read_integer
 from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
-from batchserver.pipelines.recipe.entry import Entry, FieldNames, Preparing, Sampling
+from batchserver.pipelines.recipe.arguments import FieldNames
+from batchserver.pipelines.recipe.entry import Entry, PrepareState, SampleState
 
 MAX_CLASSES = 1 << 20
 _NAMES_SHOWN = 20
 
 
 class ValueEntry(Entry):
+    """An entry that reads either a whole field, or one named value inside it."""
+
     key: str | None = Field(default=None, min_length=1)
-    """The name of the value in a field that holds several, with dots between the levels."""
+    """The name of the value in a field that holds several. Dots separate the levels of nesting."""
 
     def takes_default(self, record: Record) -> bool:
         field = self.field_of(record)
@@ -30,27 +33,27 @@ class ValueEntry(Entry):
         return self.key is not None and self.under_key(self.parsed(record, field), field) is None
 
     def parsed(self, record: Record, field: str) -> Any:
-        """All that the field holds."""
+        """Parse the whole field."""
         return parse_json(record.fields[field], f"its {field} field")
 
     def under_key(self, whole: Any, field: str) -> Any:
-        """The value that `key` names in a parsed field, or None if `default` stands in."""
+        """Return the value that `key` names in a parsed field, or None if the record takes the `default`."""
         assert self.key
         value = _look_up(whole, self.key)
         if value is None and self.default is None:
             raise BadRecord(f"its {field} field has no {self.key!r}; it holds {names_in(whole)}")
         return value
 
-    def json_value(self, preparing: Preparing, field: str) -> Any:
-        """As `under_key`, for a field of JSON."""
+    def json_value(self, state: PrepareState, field: str) -> Any:
+        """Return `under_key` of a JSON field, which is parsed only once for all entries."""
         parsed = ("json", field)
-        if parsed not in preparing.shared:
-            preparing.shared[parsed] = self.parsed(preparing.record, field)
-        return self.under_key(preparing.shared[parsed], field)
+        if parsed not in state.shared:
+            state.shared[parsed] = self.parsed(state.record, field)
+        return self.under_key(state.shared[parsed], field)
 
 
 def _look_up(whole: Any, key: str) -> Any:
-    """Names may have dots of their own, as they do in safetensors, so the whole key is tried first."""
+    """Find a dotted key. A name may itself contain dots, as in safetensors, so try the whole key first."""
     if not isinstance(whole, Mapping):
         return None
     if key in whole:
@@ -62,22 +65,22 @@ def _look_up(whole: Any, key: str) -> Any:
 
 
 def names_in(whole: Any) -> str:
-    """For a message."""
+    """List the names in a parsed field, for an error message."""
     if not isinstance(whole, Mapping) or not whole:
         return "no named values"
     return ", ".join(f"{name!r:.40}" for name in islice(whole, _NAMES_SHOWN))
 
 
 class _ScalarEntry(ValueEntry):
-    def _written(self, preparing: Preparing) -> tuple[Record, str] | None:
-        """A record and its field that hold the number as text, or None if `default` stands in."""
-        record = preparing.record
+    def _number_field(self, state: PrepareState) -> tuple[Record, str] | None:
+        """Return a record and the field in which it holds the number as text, or None for the `default`."""
+        record = state.record
         field = self.field_of(record)
         if field is None:
             return None
         if self.key is None:
             return record, field
-        value = self.json_value(preparing, field)
+        value = self.json_value(state, field)
         if value is None:
             return None
         if isinstance(value, bool):
@@ -86,14 +89,14 @@ class _ScalarEntry(ValueEntry):
 
 
 class IntegerEntry(_ScalarEntry):
-    """int64 `[B]`."""
+    """The batch holds int64 `[B]`."""
 
     kind: ClassVar[str] = "integer"
 
     integer: FieldNames
     default: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     one_hot: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
-    """The number of classes, for float32 `[B, classes]` with a 1 at the label."""
+    """The number of classes. If it is set, the batch holds one-hot float32 `[B, classes]`."""
 
     @model_validator(mode="after")
     def _check(self) -> "IntegerEntry":
@@ -102,30 +105,33 @@ class IntegerEntry(_ScalarEntry):
         return self
 
     def label_range(self, count: int | None = None, key: str = "") -> LabelRange:
-        """The entry's labels, if the config's `key` says that there are `count` classes."""
+        """Return the range for this entry's labels, given that the config key `key` sets `count` classes."""
         is_in_index = self.key is None and self.fields[0] in LABEL_FIELDS
         return LabelRange(count, key, field=self.fields[0] if is_in_index else None)
 
     @cached_property
     def own_range(self) -> LabelRange | None:
-        """None if it takes any number: it is no label, or a negative `default` marks unlabelled records."""
+        """The range that the entry's own keys require.
+
+        It is None if the entry is not a label, or if a negative `default` marks unlabelled records.
+        """
         if self.one_hot:
             return self.label_range(self.one_hot, f"batch.{self.name}.one_hot")
         is_label = (self.key or self.fields[0]) in LABEL_FIELDS
         return self.label_range() if is_label and (self.default or 0) >= 0 else None
 
-    def prepare(self, preparing: Preparing) -> int | None:
-        written = self._written(preparing)
-        return self.default if written is None else read_integer(*written)
+    def prepare(self, state: PrepareState) -> int | None:
+        found = self._number_field(state)
+        return self.default if found is None else read_integer(*found)
 
-    def sample(self, prepared: int, sampling: Sampling) -> int:
-        # A `map` comes next, and may be there to bring the labels into range.
-        if self.own_range and sampling.recipe.map is None:
+    def sample(self, prepared: int, state: SampleState) -> int:
+        # A `map` may bring the labels into range, so with one they are checked only in `collate`.
+        if self.own_range and not self.context.has_map:
             self.own_range.check(prepared)
         return prepared
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
-        # A `map` may have put anything here, which must not be cut to a whole number.
+        # Do not force int64, because a `map` may have replaced the integers with floats or arrays.
         stacked = super().collate(values)
         if self.own_range:
             self.own_range.check_all(stacked[self.name])
@@ -137,16 +143,16 @@ class IntegerEntry(_ScalarEntry):
 
 
 class NumberEntry(_ScalarEntry):
-    """float32 `[B]`."""
+    """The batch holds float32 `[B]`."""
 
     kind: ClassVar[str] = "number"
 
     number: FieldNames
     default: float | None = Field(default=None, ge=-3e38, le=3e38)
 
-    def prepare(self, preparing: Preparing) -> float | None:
-        written = self._written(preparing)
-        return self.default if written is None else read_decimal(*written)
+    def prepare(self, state: PrepareState) -> float | None:
+        found = self._number_field(state)
+        return self.default if found is None else read_decimal(*found)
 
-    def sample(self, prepared: float, sampling: Sampling) -> np.float32:
+    def sample(self, prepared: float, state: SampleState) -> np.float32:
         return np.float32(prepared)

@@ -1,11 +1,13 @@
-"""Array entries. In this order: a stored array is read, a latent is drawn from it, the result is shifted and
-scaled, given its type, and padded. Only the draw differs between visits.
+"""The `array` entry, which serves stored arrays such as latents, embeddings and tokens.
+
+The entry reads the array, draws a latent from it if it holds `moments`, shifts and scales the result, converts
+it to its dtype, and pads it. Only the latent's draw differs between visits.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
@@ -13,23 +15,20 @@ from pydantic import BeforeValidator, Field, model_validator
 from batchserver.core.errors import BadRecord, UnequalShapes
 from batchserver.core.records import Needs, Record
 from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays, require_finite
-from batchserver.pipelines.recipe.entry import FieldNames, Preparing, Sampling, one_stands_for_a_list
-from batchserver.pipelines.recipe.values import ValueEntry, names_in
+from batchserver.pipelines.recipe.arguments import FieldNames, PerChannel
+from batchserver.pipelines.recipe.entries.values import ValueEntry, names_in
+from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 from batchserver.simd.noise import standard_normal
 
-if TYPE_CHECKING:
-    from batchserver.pipelines.recipe.pipeline import Recipe
-
 MAX_LENGTH = 1 << 24
-# Where diffusers' DiagonalGaussianDistribution clamps it.
+# The range to which diffusers' DiagonalGaussianDistribution clamps the log variance.
 _LOG_VARIANCE_BOUNDS = (-30, 20)
 
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
-PerChannel = Annotated[tuple[float, ...], BeforeValidator(one_stands_for_a_list), Field(min_length=1)]
 Dtype = Literal["float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64"]
 
 
-def _is_no_switch(length: Any) -> Any:
+def _refuse_bool(length: Any) -> Any:
     if isinstance(length, bool):
         raise ValueError("must be a length, or longest")
     return length
@@ -42,9 +41,9 @@ class ArrayEntry(ValueEntry):
     squeeze: bool = False
     """Remove a first axis of length 1, which an array has if it was saved as a batch of one."""
     shape: tuple[Length, ...] | None = Field(default=None, max_length=16)
-    """Of the stored array, after `squeeze`. A record with another is bad."""
+    """The required shape of the stored array, after `squeeze`. A record with another shape is bad."""
     default: float | None = None
-    """The value that fills `shape`."""
+    """A record without the array gets an array of `shape` that is filled with this value."""
     moments: Literal["log_variance", "deviation"] | None = None
     """What the second half of the channels holds. The first half is the mean."""
     shift: PerChannel = (0.0,)
@@ -52,8 +51,8 @@ class ArrayEntry(ValueEntry):
     """The result is `(value - shift) * scale`."""
     dtype: Dtype | None = None
     """By default floats become float32, and others stay as they are stored."""
-    pad_to: Annotated[Length | Literal["longest"] | None, BeforeValidator(_is_no_switch)] = None
-    """The length of the first axis."""
+    pad_to: Annotated[Length | Literal["longest"] | None, BeforeValidator(_refuse_bool)] = None
+    """The length to which the first axis is padded."""
     pad_value: int | float = 0
     mask: str | None = Field(default=None, min_length=1)
     """The batch's key for bool `[B, length]`, which is false at the padding."""
@@ -74,7 +73,7 @@ class ArrayEntry(ValueEntry):
             raise ValueError("no latent can be drawn from a default; remove it, or `moments`")
         if self.shape and math.prod(self.shape) * np.dtype(self.dtype or "uint8").itemsize > MAX_ARRAY_BYTES:
             raise ValueError(f"shape: an array may take {MAX_ARRAY_BYTES >> 30} GiB")
-        if self._computes and self.dtype and not self.dtype.startswith("float"):
+        if self._gives_floats and self.dtype and not self.dtype.startswith("float"):
             raise ValueError(f"moments, shift and scale give floats; remove `dtype: {self.dtype}`")
         for key in ("default", "pad_value"):
             value = getattr(self, key)
@@ -87,10 +86,10 @@ class ArrayEntry(ValueEntry):
         return self.shift != (0,) or self.scale != (1,)
 
     @property
-    def _computes(self) -> bool:
+    def _gives_floats(self) -> bool:
         return self._is_rescaled or self.moments is not None
 
-    def check(self, recipe: "Recipe") -> None:
+    def check(self) -> None:
         if self.mask == self.name:
             raise ValueError(f"mask is the entry's own name; choose another, such as {self.name}_mask")
 
@@ -108,25 +107,25 @@ class ArrayEntry(ValueEntry):
         if not self.bucket_by_shape:
             return ()
         shape = self._stored(Record("", metadata["contents"]), {}).shape
-        # A single number has no shape, but must still have a bucket.
+        # A scalar has the empty shape, which would mean that the record has no bucket.
         return shape or (0,)
 
-    def prepare(self, preparing: Preparing) -> Any:
-        """The array, or with `moments` its mean and deviation."""
-        array = self._stored(preparing.record, preparing.shared)
+    def prepare(self, state: PrepareState) -> Any:
+        """Return the array, or with `moments` its mean and standard deviation."""
+        array = self._stored(state.record, state.shared)
         if not self.allow_nan:
             require_finite(array, self.name)
         if self.moments:
             return self._mean_and_deviation(self._as_type(array, "float32"))
         return self._finished(array)
 
-    def sample(self, prepared: Any, sampling: Sampling) -> np.ndarray:
+    def sample(self, prepared: Any, state: SampleState) -> np.ndarray:
         if not self.moments:
             return prepared
         mean, deviation = prepared
-        if sampling.recipe.evaluation:
+        if self.context.evaluation:
             return self._finished(mean)
-        noise = standard_normal(self.draws(sampling.visit, "latent"), mean.shape)
+        noise = standard_normal(self.draws(state.visit, "latent"), mean.shape)
         return self._finished(mean + deviation * noise)
 
     def parsed(self, record: Record, field: str) -> Any:
@@ -171,12 +170,12 @@ class ArrayEntry(ValueEntry):
             if (spread < 0).any():
                 raise BadRecord(f"{self.name} has negative deviations; try `moments: log_variance`")
             return mean, spread
-        # In float32 the last bit of `exp` depends on the CPU.
+        # Use float64, because the last bit of a float32 `exp` depends on the CPU.
         log_variance = spread.astype(np.float64).clip(*_LOG_VARIANCE_BOUNDS)
         return mean, np.exp(log_variance / 2).astype(np.float32)
 
     def _finished(self, array: np.ndarray) -> np.ndarray:
-        """All but the padding, which may depend on the batch."""
+        """Shift, scale and convert the array. Padding may depend on the batch, so `collate` adds it."""
         if self._is_rescaled:
             array = self._as_type(array, "float64" if self.dtype == "float64" else "float32")
             array = np.asarray(
@@ -213,7 +212,8 @@ class ArrayEntry(ValueEntry):
                 raise BadRecord(f"{self.name} has the length {len(array)}, but `pad_to` is {self.pad_to}")
             check_size(self.pad_to * math.prod(array.shape[1:]) * array.itemsize, f"padded, {self.name}")
 
-    def keys(self) -> tuple[str, ...]:
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
         return (self.name, self.mask) if self.mask else (self.name,)
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
@@ -234,7 +234,7 @@ class ArrayEntry(ValueEntry):
     def _require_alike(self, arrays: list[np.ndarray]) -> None:
         first = arrays[0]
         axes = slice(1 if self.pad_to else 0, None)
-        for place, array in enumerate(arrays):
+        for index, array in enumerate(arrays):
             if array.shape[axes] != first.shape[axes]:
                 fix = "only the first axis is padded" if self.pad_to else "set bucket_by_shape or pad_to"
                 problem = f"shapes differ within a batch ({list(first.shape)} and {list(array.shape)}); {fix}"
@@ -242,11 +242,11 @@ class ArrayEntry(ValueEntry):
                 problem = f"types differ within a batch ({first.dtype} and {array.dtype}); set `dtype`"
             else:
                 continue
-            raise UnequalShapes(f"cannot stack {self.name}: its {problem}", samples=(0, place))
+            raise UnequalShapes(f"cannot stack {self.name}: its {problem}", samples=(0, index))
 
 
 def _converted(array: np.ndarray, dtype: str) -> np.ndarray | None:
-    """None if a value would change by more than a float's rounding."""
+    """Convert the array, or return None if a value would change by more than floating-point rounding."""
     if array.dtype == dtype:
         return array
     if array.dtype.hasobject:  # An integer of more than 64 bits.

@@ -1,12 +1,19 @@
-"""Text entries.
+"""The `text` entry.
 
-At each visit a caption is chosen, and then passed to the recipe's `map`, if there is one. After that its tags
-are dropped and shuffled, it may be dropped whole, and the entries that follow take the result. Each random
-choice has its own draws. Tokenising waits for the batch, so `map` sees text.
+`prepare` lists the record's captions. Each visit then does the following, with separate draws for each:
+
+1. Choose one caption.
+2. Pass it to the recipe's `map`, if there is one.
+3. Drop the whole caption, or drop and shuffle its tags.
+4. Give the result to the entries that follow this one.
+
+Without a `map`, `sample` does all of this. With one, `after_map` does the last two. Tokenization happens in
+`collate`, so `map` sees text.
 """
 
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Literal, cast
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,14 +21,12 @@ from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES, unix_newlines
-from batchserver.pipelines.base import ExpectedValue
 from batchserver.pipelines.captions import Probability, listed_captions, read_caption, without_blanks
+from batchserver.pipelines.hooks import ExpectedValue
 from batchserver.pipelines.models.tokenizers import Tokenizer
-from batchserver.pipelines.recipe.entry import FieldNames, Preparing, Sampling
-from batchserver.pipelines.recipe.values import ValueEntry, names_in
-
-if TYPE_CHECKING:
-    from batchserver.pipelines.recipe.pipeline import Recipe
+from batchserver.pipelines.recipe.arguments import FieldNames
+from batchserver.pipelines.recipe.entries.values import ValueEntry, names_in
+from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
 _KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "mask", "pad_value"}
 
@@ -33,9 +38,10 @@ class TextEntry(ValueEntry):
     """None gives every record the `default`."""
     default: str | None = None
     choose: Literal["list", "lines", "first_line", "whole"] | None = None
-    """`list`, like None, takes one item of a list. `lines` and `first_line` also split other text into lines.
+    """How to get one caption from the stored text.
 
-    `whole` serves the stored text even if it is a list.
+    `list`, which None also means, takes one item if the text is a list. `lines` and `first_line` do that too,
+    and split any other text into lines. `whole` serves the stored text even if it is a list.
     """
     shuffle_tags: bool = False
     tag_dropout: Probability = 0
@@ -43,17 +49,18 @@ class TextEntry(ValueEntry):
     """This many tags at the start are neither dropped nor moved."""
     dropout: Probability = 0
     follows: str | None = None
-    """The entry whose finished text this one takes, for another tokenizer."""
+    """The entry whose final text this one copies, usually to pass it to a second tokenizer."""
     tokenizer: Tokenizer | None = None
-    """With it, the batch holds int64 `input_ids` in place of the strings."""
+    """If it is set, the batch holds int64 `input_ids` instead of strings."""
     mask: str | None = Field(default=None, min_length=1)
     """The batch's key for the tokenizer's `attention_mask`."""
     pad_value: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    """In place of the tokenizer's own padding token."""
+    """Replaces the tokenizer's own padding token."""
 
     @field_validator("tokenizer", mode="before")
     @classmethod
-    def _unset_variable(cls, tokenizer: Any) -> Any:
+    def _allow_empty(cls, tokenizer: Any) -> Any:
+        """An empty string, as an unset `${VARIABLE}` may give, means no tokenizer."""
         return None if tokenizer == "" else tokenizer
 
     @model_validator(mode="after")
@@ -85,13 +92,15 @@ class TextEntry(ValueEntry):
     def has_work_after_map(self) -> bool:
         return bool(self.follows or self.dropout or self._changes_tags)
 
-    def check(self, recipe: "Recipe") -> None:
+    def check(self) -> None:
         if self.mask == self.name:
             raise ValueError("mask is the entry's own name; choose another, such as attention_mask")
         if self.follows:
-            leader = recipe.batch.get(self.follows)
+            leader = self.context.entries.get(self.follows)
             if not isinstance(leader, TextEntry) or leader.follows or leader.text != self.text:
-                raise ValueError("follows must name a text entry of the same field that follows none")
+                raise ValueError(
+                    "follows must name a text entry that reads the same field and has no `follows`"
+                )
 
     def open(self) -> None:
         if self.tokenizer:
@@ -109,47 +118,46 @@ class TextEntry(ValueEntry):
             identity["tokenizer"] = self.tokenizer.identity()
         return identity
 
-    def expected_values(self, recipe: "Recipe") -> list[ExpectedValue]:
+    def expected_values(self) -> list[ExpectedValue]:
         if self.follows or not self.fields:
             return []
-        if recipe.map or self.dropout == 1:
-            # The stored captions may all be missing then, but a name other than `txt` may still be mistyped.
-            return [] if self.fields == ("txt",) and not self.key else super().expected_values(recipe)
+        if self.context.has_map or self.dropout == 1:
+            # The records need no captions then, but a name other than `txt` may still be mistyped.
+            return [] if self.fields == ("txt",) and not self.key else super().expected_values()
         fix = (
             f"correct batch.{self.name}, or name the field that holds the captions in the source's `fields`; "
             "to train without captions, remove the entry or give it `dropout: 1`"
         )
         what = f"a caption in the {' or '.join(self.fields)} field"
-        has_caption = partial(self._has_caption, recipe)
-        caption = ExpectedValue(Needs(optional=self.fields), has_caption, what, lambda _: fix)
-        return [*super().expected_values(recipe), caption]
+        caption = ExpectedValue(Needs(optional=self.fields), self._has_caption, what, lambda _: fix)
+        return [*super().expected_values(), caption]
 
-    def _has_caption(self, recipe: "Recipe", record: Record) -> bool:
-        return any(self.prepare(Preparing(recipe, record)))
+    def _has_caption(self, record: Record) -> bool:
+        return any(self.prepare(PrepareState(record)))
 
-    def _name_fix(self, example: Record) -> str:
-        fix = super()._name_fix(example)
+    def _suggest_fix(self, example: Record) -> str:
+        fix = super()._suggest_fix(example)
         if self.key and (field := self.field_of(example)):
             return f"{fix}. For example, {example.name} has {names_in(self.parsed(example, field))}"
         return f"{fix}. To give every record the default, write `text: null`"
 
-    def prepare(self, preparing: Preparing) -> list[str]:
-        """The captions to choose among."""
+    def prepare(self, state: PrepareState) -> list[str]:
+        """Return the captions that `sample` chooses among."""
         if self.follows:
             return []
-        stored = self._stored(preparing)
+        stored = self._stored(state)
         if stored is None:
             assert self.default is not None
             return [self.default]
         return without_blanks(stored if isinstance(stored, list) else self._choices(stored))
 
-    def _stored(self, preparing: Preparing) -> str | list[str] | None:
-        field = self.field_of(preparing.record)
+    def _stored(self, state: PrepareState) -> str | list[str] | None:
+        field = self.field_of(state.record)
         if field is None:
             return None
         if self.key is None:
-            return read_caption(preparing.record, field)
-        value = self.json_value(preparing, field)
+            return read_caption(state.record, field)
+        value = self.json_value(state, field)
         if value is None:
             return None
         items = [item for item in value if item is not None] if isinstance(value, list) else [value]
@@ -171,24 +179,32 @@ class TextEntry(ValueEntry):
             return lines if self.choose == "lines" else lines[:1]
         return [stored]
 
-    def sample(self, prepared: list[str], sampling: Sampling) -> str:
-        recipe = sampling.recipe
+    def sample(self, prepared: list[str], state: SampleState) -> str:
         if self.follows:
-            # Draws depend on their key alone, so the leader gives the same text again.
-            return recipe.batch[self.follows].sample(sampling.prepared[self.follows], sampling)
+            # Draws depend only on their key, so sampling the leader again gives the same text.
+            return self.context.entries[self.follows].sample(state.prepared[self.follows], state)
         caption = prepared[0]
         # A cache that release 0.2.0 filled may hold a list as one caption.
         if caption.startswith("[") and len(prepared) == 1 and caption != self.default:
             prepared = without_blanks(self._choices(caption))
             caption = prepared[0]
-        if recipe.evaluation:
+        if self.context.evaluation:
             return caption
         if len(prepared) > 1:
-            caption = prepared[self.draws(sampling.visit, "choose").below(len(prepared))]
-        return caption if recipe.map else self.augmented(caption, sampling.visit)
+            caption = prepared[self.draws(state.visit, "choose").below(len(prepared))]
+        return caption if self.context.has_map else self._augmented(caption, state.visit)
 
-    def augmented(self, caption: Any, visit: Visit) -> Any:
-        """The caption after dropout and the changes to its tags. `map` may have replaced it."""
+    def after_map(self, before: Mapping[str, Any], mapped: Mapping[str, Any], visit: Visit) -> Any:
+        """Return the entry's final text, given the sample before and after the user's `map`."""
+        leader = cast(TextEntry, self.context.entries[self.follows or self.name])
+        caption = mapped.get(self.name, before[self.name])
+        # A follower takes its leader's text, unless `map` wrote another for it. It shares the leader's draws.
+        if isinstance(caption, str) and caption == before[self.name]:
+            caption = mapped.get(leader.name, caption)
+        return caption if self.context.evaluation else leader._augmented(caption, visit)
+
+    def _augmented(self, caption: Any, visit: Visit) -> Any:
+        """Apply dropout and the changes to tags. After `map`, `caption` may be any object."""
         if not self.dropout and not self._changes_tags:
             return caption
         self._require_text(caption)
@@ -211,7 +227,8 @@ class TextEntry(ValueEntry):
             others = self.draws(visit, "shuffle_tags").shuffled(others)
         return ", ".join(kept + others)
 
-    def keys(self) -> tuple[str, ...]:
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
         return (self.name, self.mask) if self.mask else (self.name,)
 
     def collate(self, values: list[Any]) -> dict[str, Any]:

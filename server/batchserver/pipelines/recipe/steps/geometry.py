@@ -1,6 +1,6 @@
-"""Steps that move pixels. Their arguments, sizes and distributions are those of torchvision's v2.
+"""Steps that resize, crop, pad and flip. Their arguments and distributions match torchvision's v2 transforms.
 
-None computes a pixel: each draws its parameters, and tells the canvas of the resulting moves.
+These steps compute no pixels. Each one works out its operations and passes them to `Canvas.move`.
 """
 
 import math
@@ -8,22 +8,29 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
 from batchserver.imaging import steps
 from batchserver.imaging.decode import MAX_SIDE
-from batchserver.imaging.picture import BLACK, Box, Interpolation, PaddingMode
-from batchserver.pipelines.recipe.buckets import Side
+from batchserver.imaging.picture import BLACK, Box, PaddingMode
+from batchserver.pipelines.recipe.arguments import (
+    Bounds,
+    Fill,
+    InterpolationName,
+    Probability,
+    Side,
+    as_tuple,
+)
 from batchserver.pipelines.recipe.canvas import Canvas, Size
-from batchserver.pipelines.recipe.step import Fill, PlannedSize, Probability, Step
+from batchserver.pipelines.recipe.step import DeterministicStep, PlannedSize, Step
 
 _CROP_ATTEMPTS = 10
 
 
 def _one_or_two(value: Any) -> Any:
-    sides = tuple(value) if isinstance(value, list | tuple) else (value,)
+    sides = as_tuple(value)
     if len(sides) not in (1, 2) or any(isinstance(side, bool) for side in sides):
         raise ValueError(f"must be one number or [height, width], not {value!r:.60}")
     return sides
@@ -35,23 +42,10 @@ def _both_sides(value: Any) -> Any:
 
 
 def _four_sides(value: Any) -> Any:
-    sides = tuple(value) if isinstance(value, list | tuple) else (value,)
+    sides = as_tuple(value)
     if len(sides) not in (1, 2, 4) or any(isinstance(side, bool) for side in sides):
         raise ValueError("must be one number, [left and right, top and bottom] or [left, top, right, bottom]")
     return sides * (4 // len(sides))
-
-
-def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError(f"must be [least, most]; write [{bounds[1]}, {bounds[0]}]")
-    return bounds
-
-
-def _pillow_name(name: Any) -> Any:
-    """On a Pillow image, torchvision's two kinds of nearest neighbour are one."""
-    if not isinstance(name, str):
-        return name
-    return name.lower().replace("_", "-").removesuffix("-exact")
 
 
 def _must_be_on(antialias: bool) -> bool:
@@ -63,23 +57,19 @@ def _must_be_on(antialias: bool) -> bool:
 Border = Annotated[int, Field(ge=0, le=MAX_SIDE)]
 Borders = Annotated[tuple[Border, Border, Border, Border], BeforeValidator(_four_sides)]
 Sides = Annotated[tuple[Side, Side], BeforeValidator(_both_sides)]
-Bounds = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ascending)]
-InterpolationName = Annotated[Interpolation, BeforeValidator(_pillow_name)]
 Antialias = Annotated[bool, AfterValidator(_must_be_on)]
 
 
-class _FixedStep(Step):
-    @property
-    def is_random(self) -> bool:
-        return False
+class GeometricStep(Step):
+    """A step that only moves pixels, without reading them. It can run on labels, and before decoding."""
 
 
-class Resize(_FixedStep):
+class Resize(DeterministicStep, GeometricStep):
     size: Annotated[tuple[Side, ...], BeforeValidator(_one_or_two)] | None = None
-    """The shorter side, or `[height, width]`."""
+    """The length of the shorter side, or `[height, width]`."""
     interpolation: InterpolationName = "bilinear"
     max_size: Side | None = None
-    """The most that the longer side may be. Without `size`, it is the longer side."""
+    """The maximum length of the longer side. Without `size`, the longer side gets exactly this length."""
     antialias: Antialias = True
 
     @model_validator(mode="after")
@@ -113,7 +103,7 @@ class Resize(_FixedStep):
         return Size(long, short) if size.width <= size.height else Size(short, long)
 
 
-class CenterCrop(_FixedStep):
+class CenterCrop(DeterministicStep, GeometricStep):
     size: Sides
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
@@ -123,7 +113,7 @@ class CenterCrop(_FixedStep):
         return Size(*self.size)
 
 
-class Pad(_FixedStep):
+class Pad(DeterministicStep, GeometricStep):
     padding: Borders
     fill: Fill = BLACK
     padding_mode: PaddingMode = "constant"
@@ -135,7 +125,7 @@ class Pad(_FixedStep):
         return _padded(size, self.padding) if isinstance(size, Size) else size
 
 
-class RandomCrop(Step):
+class RandomCrop(GeometricStep):
     size: Sides
     padding: Borders = (0, 0, 0, 0)
     pad_if_needed: bool = False
@@ -150,7 +140,7 @@ class RandomCrop(Step):
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and any(self._shortfall(size)) and not self.pad_if_needed:
             raise ValueError(
-                f"cannot cut {list(self.size)} from the {list(size)} that the steps before it leave; "
+                f"cannot cut {list(self.size)} from the {list(size)} that the earlier steps produce; "
                 "crop less, resize to more, or set pad_if_needed"
             )
         return Size(*self.size)
@@ -169,20 +159,22 @@ class RandomCrop(Step):
                 f"its size is {list(canvas.size)}, too small for a random_crop of {list(self.size)}; "
                 "resize it first, or set pad_if_needed"
             )
-        # As in torchvision, the whole shortfall is added on both sides, and the crop chooses among them.
+        # As in torchvision, each side is padded by the whole shortfall, so the crop's position is random.
         left, top, right, bottom = self.padding
         sides = (left + across, top + down, right + across, bottom + down)
         if any(sides):
             canvas.move(steps.Pad(sides, self.padding_mode, self.fill))
 
 
-class _CentredCrop(_FixedStep, RandomCrop):
+class _CentredCrop(DeterministicStep, RandomCrop):
+    """Replaces `RandomCrop` in evaluation."""
+
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         self._pad(canvas)
         _crop_centre(canvas, Size(*self.size))
 
 
-class RandomResizedCrop(Step):
+class RandomResizedCrop(GeometricStep):
     size: Sides
     scale: Bounds = (0.08, 1.0)
     ratio: Bounds = (3 / 4, 4 / 3)
@@ -192,7 +184,7 @@ class RandomResizedCrop(Step):
     @model_validator(mode="after")
     def _check(self) -> "RandomResizedCrop":
         if self.scale[0] > 1:
-            raise ValueError("scale is a share of the image's area; give bounds such as [0.08, 1]")
+            raise ValueError("scale is a fraction of the image's area; give bounds such as [0.08, 1]")
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
@@ -228,27 +220,27 @@ class RandomResizedCrop(Step):
             return (self,)
         height, width = self.size
         if height == width:
-            # This is how torchvision's users evaluate, and it rounds the longer side down.
+            # This is torchvision's usual evaluation transform. Unlike `_Cover`, it rounds down.
             return (Resize(size=(height,), interpolation=self.interpolation), CenterCrop(size=self.size))
         return (_Cover(size=self.size, interpolation=self.interpolation), CenterCrop(size=self.size))
 
 
-class RandomHorizontalFlip(Step):
+class RandomHorizontalFlip(GeometricStep):
     p: Probability = 0.5
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(steps.HorizontalFlip(flips=True))
 
 
-class RandomVerticalFlip(Step):
+class RandomVerticalFlip(GeometricStep):
     p: Probability = 0.5
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(steps.VerticalFlip())
 
 
-class AdmCrop(_FixedStep):
-    """The resize and centre square of OpenAI's guided-diffusion loader, which DiT and SiT use."""
+class AdmCrop(DeterministicStep, GeometricStep):
+    """The resize and square centre crop of OpenAI's guided-diffusion loader, which DiT and SiT use."""
 
     size: Side
 
@@ -262,8 +254,8 @@ class AdmCrop(_FixedStep):
         return Size(self.size, self.size)
 
 
-class FillBucket(Step):
-    """Resize to cover the record's bucket, and crop to it."""
+class FillBucket(GeometricStep):
+    """Resize the image to cover the size of the record's bucket, and crop it to that size."""
 
     crop: Literal["center", "random"] = "center"
     interpolation: InterpolationName = "bicubic"
@@ -273,9 +265,11 @@ class FillBucket(Step):
         return (_Cover(interpolation=self.interpolation), _CropToBucket(is_centred=is_centred))
 
 
-class _Cover(_FixedStep):
+class _Cover(DeterministicStep, GeometricStep):
+    """Scale the image to the smallest size from which a crop of `size` can be taken."""
+
     size: Sides | None = None
-    """By default, the bucket's."""
+    """None means the size of the record's bucket."""
     interpolation: InterpolationName
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
@@ -284,7 +278,7 @@ class _Cover(_FixedStep):
         canvas.move(steps.Resize.to_cover(canvas.picture(), *size, self.interpolation))
 
 
-class _CropToBucket(Step):
+class _CropToBucket(GeometricStep):
     is_centred: bool
 
     @cached_property
@@ -298,12 +292,6 @@ class _CropToBucket(Step):
             _crop_centre(canvas, bucket)
         else:
             canvas.move(steps.Crop(canvas.picture().random_box(bucket.width, bucket.height, draws)))
-
-
-FIXED_MOVES = (_FixedStep, _CropToBucket)
-"""The stages that never look at a pixel, and may take no draw."""
-MOVES = (_FixedStep, RandomCrop, RandomResizedCrop, RandomHorizontalFlip, RandomVerticalFlip, FillBucket)
-"""The steps that only move pixels."""
 
 
 def _crop_centre(canvas: Canvas, size: Size) -> None:

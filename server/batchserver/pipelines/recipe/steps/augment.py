@@ -1,7 +1,7 @@
 """RandAugment and TrivialAugment, with the operations, magnitudes and distributions of torchvision's v2.
 
-Both choose among the same fourteen operations, whose order here is part of the cursor format. An operation's
-magnitude is one of `num_magnitude_bins` even steps from no change to the policy's strongest.
+Both policies choose among the same fourteen operations by drawing an index, so the order of `_OPERATIONS` must
+never change. A magnitude is one of `num_magnitude_bins` evenly spaced values, from no change to the strongest.
 """
 
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from pydantic import AfterValidator, Field, model_validator
 from batchserver.core.draws import Draws
 from batchserver.imaging import Picture, colour, steps, warp
 from batchserver.imaging.picture import BLACK
+from batchserver.pipelines.recipe.arguments import Fill, InterpolationName
 from batchserver.pipelines.recipe.canvas import Canvas, Size
-from batchserver.pipelines.recipe.geometry import InterpolationName
-from batchserver.pipelines.recipe.step import Fill, Step
+from batchserver.pipelines.recipe.step import Step
 
 MAX_OPS = 100
 MAX_BINS = 10_000
@@ -29,8 +29,8 @@ _ENHANCEMENTS = {
 }
 _SIGNED = (*_WARPS, *_ENHANCEMENTS)
 _OPERATIONS = ("Identity", *_SIGNED, "Posterize", "Solarize", "AutoContrast", "Equalize")
-# A warp has no box or Lanczos filter, but an entry that follows may ask for one. It gets the most similar.
-_WARPS_BY: dict[str, warp.Interpolation] = {
+# A warp has no box or Lanczos filter, but a follower may ask for one, and then gets the closest filter.
+_WARP_FILTERS: dict[str, warp.Interpolation] = {
     "nearest": "nearest",
     "box": "bilinear",
     "bilinear": "bilinear",
@@ -40,13 +40,13 @@ _WARPS_BY: dict[str, warp.Interpolation] = {
 
 
 def _must_suit_a_warp(interpolation: str) -> str:
-    if _WARPS_BY[interpolation] != interpolation:
+    if _WARP_FILTERS[interpolation] != interpolation:
         raise ValueError("must be nearest, bilinear or bicubic, as in torchvision")
     return interpolation
 
 
-class Operation(NamedTuple):
-    """Named and measured as in torchvision."""
+class PolicyOperation(NamedTuple):
+    """An operation that a policy drew. Its name and the unit of its magnitude are torchvision's."""
 
     name: str
     magnitude: float = 0.0
@@ -54,20 +54,22 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True)
 class Warp(steps.Step):
+    """An affine transformation that keeps the image's size."""
+
     matrix: warp.Matrix
     filter: str
     fill: tuple[int, int, int]
 
     @property
     def interpolation(self) -> warp.Interpolation:
-        return _WARPS_BY[self.filter]
+        return _WARP_FILTERS[self.filter]
 
     def apply(self, picture: Picture) -> Picture:
         return picture.redrawn(lambda pixels: warp.warp(pixels, self.matrix, self.interpolation, self.fill))
 
 
 class _Limits(NamedTuple):
-    """How strong a policy's operations are in the last bin."""
+    """The largest magnitudes of a policy's operations."""
 
     shear: float
     shift_x: float
@@ -94,7 +96,7 @@ class RandAugment(Step):
             raise ValueError(f"magnitude must be less than num_magnitude_bins ({self.num_magnitude_bins})")
         return self
 
-    def draw(self, size: Size, draws: Draws) -> list[Operation]:
+    def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
         limits = _Limits(
             shear=0.3,
             shift_x=150 / 331 * size.width,
@@ -115,7 +117,7 @@ class TrivialAugmentWide(Step):
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = BLACK
 
-    def draw(self, size: Size, draws: Draws) -> list[Operation]:
+    def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
         limits = _Limits(shear=0.99, shift_x=32, shift_y=32, degrees=135, enhancement=0.99, bits_dropped=6)
         return [_draw(limits, draws.below(self.num_magnitude_bins), self.num_magnitude_bins, draws)]
 
@@ -124,8 +126,8 @@ class TrivialAugmentWide(Step):
             _perform(operation, canvas, self.interpolation, self.fill)
 
 
-def _draw(limits: _Limits, index: int, bins: int, draws: Draws) -> Operation:
-    """Any of the operations, at the magnitude of bin `index`."""
+def _draw(limits: _Limits, index: int, bins: int, draws: Draws) -> PolicyOperation:
+    """Draw one of the operations, with the magnitude of bin `index`."""
     name = _OPERATIONS[draws.below(len(_OPERATIONS))]
     if name in _SIGNED:
         strongest = {
@@ -136,19 +138,20 @@ def _draw(limits: _Limits, index: int, bins: int, draws: Draws) -> Operation:
             "Rotate": limits.degrees,
         }.get(name, limits.enhancement)
         magnitude = _linspace(0, strongest, bins, index)
-        return Operation(name, -magnitude if draws.chance(0.5) else magnitude)
+        return PolicyOperation(name, -magnitude if draws.chance(0.5) else magnitude)
     if name == "Posterize":
         dropped = np.float32(index) / np.float32((bins - 1) / limits.bits_dropped)
-        return Operation(name, round(np.float32(8) - dropped))
+        return PolicyOperation(name, round(np.float32(8) - dropped))
     if name == "Solarize":
-        return Operation(name, _linspace(1, 0, bins, index))
-    return Operation(name)
+        return PolicyOperation(name, _linspace(1, 0, bins, index))
+    return PolicyOperation(name)
 
 
 def _linspace(first: float, last: float, count: int, index: int) -> float:
-    """`torch.linspace(first, last, count)[index]`, whose last bit can decide a shift by a whole pixel.
+    """Return exactly `torch.linspace(first, last, count)[index]`.
 
-    torch counts from the nearer end, in float32 with a fused multiply and add.
+    The last bit can change a translation by a whole pixel, so this copies torch's method, which counts from
+    the nearer end in float32 with a fused multiply-add.
     """
     start = np.float32(first)
     end = np.float32(last)
@@ -158,7 +161,9 @@ def _linspace(first: float, last: float, count: int, index: int) -> float:
     return float(np.float32(float(end) - step * (count - 1 - index)))
 
 
-def _perform(operation: Operation, canvas: Canvas, interpolation: str, fill: tuple[int, int, int]) -> None:
+def _perform(
+    operation: PolicyOperation, canvas: Canvas, interpolation: str, fill: tuple[int, int, int]
+) -> None:
     name, magnitude = operation
     if name in _WARPS:
         canvas.move(Warp(_matrix(operation, canvas.size), interpolation, fill))
@@ -174,7 +179,7 @@ def _perform(operation: Operation, canvas: Canvas, interpolation: str, fill: tup
         canvas.paint(colour.equalize(canvas.pixels()))
 
 
-def _matrix(operation: Operation, size: Size) -> warp.Matrix:
+def _matrix(operation: PolicyOperation, size: Size) -> warp.Matrix:
     name, magnitude = operation
     if name == "ShearX":
         return warp.shear_x(magnitude)

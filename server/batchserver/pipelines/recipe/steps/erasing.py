@@ -1,57 +1,48 @@
-"""torchvision's `RandomErasing`, before or after `normalize`."""
+"""torchvision's `RandomErasing`, which can come before or after `normalize`."""
 
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BatchServerError
 from batchserver.imaging.picture import Box
+from batchserver.pipelines.recipe.arguments import Bounds, Probability, as_tuple, require_ascending
 from batchserver.pipelines.recipe.canvas import Canvas, Size
-from batchserver.pipelines.recipe.geometry import Bounds
-from batchserver.pipelines.recipe.step import Probability, Step
+from batchserver.pipelines.recipe.step import Step
 from batchserver.simd.noise import standard_normal
 
 _ATTEMPTS = 10
 
-Share = Annotated[float, Field(ge=0, le=1)]
-
 
 class _FloatErasing(Step):
-    """All of the step but its form on 8 bits, which not every `value` has."""
+    """Erasing that only works after `normalize`. `RandomErasing` adds the form on 8-bit pixels."""
 
     p: Probability = 0.5
-    scale: tuple[Share, Share] = (0.02, 0.33)
-    """The share of the image's area."""
+    scale: Annotated[tuple[Probability, Probability], AfterValidator(require_ascending)] = (0.02, 0.33)
+    """The range of the erased fraction of the image's area."""
     ratio: Bounds = (0.3, 3.3)
-    """Height over width."""
+    """The range of the box's height divided by its width."""
     value: tuple[float, ...] | Literal["random"] = (0.0,)
     """One number, one for each channel, or `random` for standard normal noise."""
     inplace: bool = Field(default=False, exclude=True)
-    """It makes no difference."""
-
-    @field_validator("scale")
-    @classmethod
-    def _must_ascend(cls, scale: tuple[float, float]) -> tuple[float, float]:
-        if scale[0] > scale[1]:
-            raise ValueError(f"must be [least, most]; write [{scale[1]}, {scale[0]}]")
-        return scale
+    """Accepted because torchvision has it, and ignored."""
 
     @field_validator("value", mode="before")
     @classmethod
     def _as_channels(cls, value: Any) -> Any:
         if value == "random":
             return value
-        numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
+        numbers = as_tuple(value)
         if len(numbers) not in (1, 3) or any(type(number) not in (int, float) for number in numbers):
             raise ValueError(f"must be a number, [R, G, B] or random, not {value!r:.60}")
         return numbers
 
     def box(self, image: Size, draws: Draws) -> Box | None:
-        """None if no attempt fits, and then nothing is erased."""
+        """Draw the box to erase. Return None if no attempt fits in the image."""
         flattest, tallest = self.ratio
         for _ in range(_ATTEMPTS):
             area = image.height * image.width * draws.between(*self.scale)
@@ -80,7 +71,8 @@ class _FloatErasing(Step):
 
 class RandomErasing(_FloatErasing):
     def stages(self, evaluation: bool) -> Sequence[Step]:
-        # torchvision would cast noise or a fraction to 8 bits without a word. This way the recipe refuses.
+        # Noise and fractions do not fit in 8 bits, and torchvision would silently truncate them. The stage
+        # returned here has no `apply`, so the recipe refuses it before `normalize`.
         if not all(number in range(256) for number in self.value):
             return _FloatErasing(**dict(self)).stages(evaluation)
         return super().stages(evaluation)
@@ -88,6 +80,6 @@ class RandomErasing(_FloatErasing):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         box = self.box(canvas.size, draws)
         if box:
-            # A whole row at a time, since NumPy is slow when the last axis has three entries.
+            # Assign whole rows, because NumPy is slow to broadcast over a last axis of length 3.
             row = np.full((box.width, 3), self.value, np.uint8)
             box.cut(canvas.pixels())[:] = row

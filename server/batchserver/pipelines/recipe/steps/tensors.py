@@ -1,24 +1,23 @@
-"""The two steps that only say how pixels become a tensor, so that they can still travel as 8 bits."""
+"""`normalize` and `patchify`, the two steps that describe how pixels become a tensor.
 
-from typing import Annotated, Any
+They have no `apply`. The entry applies them when it collates, so that the pixels can be sent as 8 bits.
+"""
+
+from typing import Annotated
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from batchserver.pipelines.recipe.buckets import Side
+from batchserver.pipelines.recipe.arguments import PerChannel, Side, as_tuple
 from batchserver.pipelines.recipe.canvas import Size
-from batchserver.pipelines.recipe.step import PlannedSize, Step
+from batchserver.pipelines.recipe.step import DeterministicStep, PlannedSize
 
 MAX_PATCH_FRAMES = 256
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value,)
-
-
-class Normalize(Step):
-    mean: Annotated[tuple[float, ...], BeforeValidator(_as_list), Field(min_length=1)]
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list), Field(min_length=1)]
+class Normalize(DeterministicStep):
+    mean: PerChannel
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_tuple), Field(min_length=1)]
 
     @model_validator(mode="after")
     def _check(self) -> "Normalize":
@@ -26,24 +25,16 @@ class Normalize(Step):
             raise ValueError("it works on values in [0, 1]; divide mean and std by 255")
         return self
 
-    @property
-    def is_random(self) -> bool:
-        return False
 
+class Patchify(DeterministicStep):
+    """Reshape an image to `[patches, size * size * C]`, with patches in row-major order and channels last.
 
-class Patchify(Step):
-    """To `[patches, size * size * C]`: patches row by row, and in each its pixels with their channels.
-
-    A clip's patches are `frames` deep, and come time by time. The first frame fills its patches alone, by
-    repetition, since a causal VAE also gives it a latent frame of its own.
+    A clip's patches span `frames` frames each, and are ordered by time first. The first frame is repeated to
+    fill its patches alone, because a causal VAE also gives it a latent frame of its own.
     """
 
     size: Side
     frames: int = Field(default=1, ge=1, le=MAX_PATCH_FRAMES)
-
-    @property
-    def is_random(self) -> bool:
-        return False
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and (size.height % self.size or size.width % self.size):
@@ -58,7 +49,7 @@ class Patchify(Step):
             )
 
     def patches(self, pixels: np.ndarray) -> np.ndarray:
-        """From images `[N, H, W, C]`, or clips `[N, T, H, W, C]`."""
+        """Return the patches of images `[N, H, W, C]` or of clips `[N, T, H, W, C]`."""
         clips = pixels[:, None] if pixels.ndim == 4 else pixels
         count, length, height, width, channels = clips.shape
         self.size_after(Size(height, width))
@@ -71,13 +62,10 @@ class Patchify(Step):
         return grid.transpose(0, 2, 4, 1, 3, 5).reshape(count, -1, self.frames * self.size**2 * channels)
 
     def clips(self, patches: np.ndarray, size: Size) -> np.ndarray:
-        """Undo `patches`, under any leading axes. An image comes back as a clip of one frame."""
+        """Undo `patches`, keeping any leading axes. An image comes back as a clip of one frame."""
         rows = size.height // self.size
         columns = size.width // self.size
         channels = patches.shape[-1] // (self.frames * self.size**2)
         grid = patches.reshape(-1, rows, columns, self.frames, self.size, self.size * channels)
         clips = grid.transpose(0, 3, 1, 4, 2, 5).reshape(*patches.shape[:-2], -1, *size, channels)
         return clips[..., self.frames - 1 :, :, :, :]
-
-    def images(self, patches: np.ndarray, size: Size) -> np.ndarray:
-        return self.clips(patches, size)[..., 0, :, :, :]

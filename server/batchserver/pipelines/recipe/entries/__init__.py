@@ -1,0 +1,1 @@
+"""The kinds of entry that a recipe's `batch` can hold. `ENTRY_TYPES` in the parent package lists them."""

@@ -1,0 +1,1 @@
+"""The built-in steps on one image. `STEP_TYPES` in the parent package lists them."""
