@@ -34,7 +34,7 @@ Histogram = Counter[tuple[int, int, int]]
 """Records by their bucket: frames, height and width."""
 
 
-def histogram_of(shapes: Sequence[Size], buckets: Buckets, video_share: float) -> Histogram:
+def histogram_of(shapes: Sequence[Size], buckets: SizeBuckets, video_share: float) -> Histogram:
     """Images take `buckets`. Clips take Wan's sizes, and each of its lengths equally often."""
     rng = random.Random(0)
     histogram: Histogram = Counter()

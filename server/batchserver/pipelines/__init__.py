@@ -1,4 +1,4 @@
-"""Pipelines, by the `type` that a config gives them. Each is imported only when a config names it."""
+"""The built-in pipelines, by their `type` in a config. Each is imported only when a config names it."""
 
 PIPELINE_TYPES = {
     "recipe": "batchserver.pipelines.recipe.pipeline:Recipe",

@@ -1,4 +1,4 @@
-"""Reading captions, and the caption keys of every built-in pipeline whose samples have a `caption`."""
+"""Reading captions from records, and `CaptionPipeline`, which has the config keys for captions."""
 
 import ast
 import json
@@ -14,8 +14,8 @@ from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.text import decode_caption
-from batchserver.pipelines.base import ExpectedValue, Pipeline, StandIns
-from batchserver.pipelines.hooks import PipelineHooks
+from batchserver.pipelines.base import Pipeline, StandIns
+from batchserver.pipelines.hooks import ExpectedValue, PipelineHooks
 from batchserver.pipelines.models.tokenizers import Tokenizer
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -34,9 +34,10 @@ def read_caption(record: Record, field: str = "txt") -> str:
 
 
 def listed_captions(text: str) -> list[str] | None:
-    """The items of a list of captions, or None if the text is not one, as "[sketch] a cat" is not.
+    """Parse text that holds a list of captions. Return None for other text, such as "[sketch] a cat".
 
-    A list column arrives as JSON. In a CSV file, pandas writes a list, tuple or array as it is printed.
+    A table's list column arrives as JSON. In a CSV file, pandas writes a list, tuple or array as Python
+    prints it, so those forms are recognized too.
     """
     if "[" not in text and "(" not in text:
         return None
@@ -67,26 +68,28 @@ def _printed_items(text: str) -> list[str] | None:
 
 
 def without_blanks(captions: Sequence[str]) -> list[str]:
-    """The captions to choose among, trimmed. If all are blank, the only choice is the empty string."""
+    """Trim the captions and drop the blank ones. If all are blank, return just the empty string."""
     return [trimmed for caption in captions if (trimmed := caption.strip())] or [""]
 
 
 @dataclass(frozen=True)
 class Captions:
+    """Chooses, drops and tokenizes the captions of a `CaptionPipeline`."""
+
     dropout: float
-    """The chance, at each visit, that the caption is the empty string."""
+    """The probability, at each visit, that the caption is replaced by the empty string."""
     tokenizers: Mapping[str, Tokenizer]
-    """Each adds its output to the batch, under its name here."""
+    """Each tokenizer's output is added to the batch under the tokenizer's name."""
     chooses_from_lists: bool
     evaluation: bool
 
     def require_unused(self, reason: str) -> None:
-        """For the settings under which a pipeline has no captions."""
+        """Raise ValueError if a caption key is set. `reason` says why the pipeline has no captions."""
         if self.dropout or self.tokenizers:
             raise ValueError(f"caption_dropout and tokenizers need captions, but {reason}; remove them")
 
     def choose(self, stored: str, visit: Visit) -> str:
-        """One item if the stored text is a list, and otherwise the text. Evaluation takes the first item."""
+        """Return a random item if the text is a list (in evaluation, the first), or else the text."""
         items = listed_captions(stored) if self.chooses_from_lists else None
         if items is None:
             return stored
@@ -94,12 +97,12 @@ class Captions:
         return choices[0 if self.evaluation else visit.draws("caption_choice").below(len(choices))]
 
     def entries(self, caption: str, visit: Visit) -> dict[str, Any]:
-        """A sample's entries. Dropout is drawn here, and `add_to` applies it after any `map`."""
+        """Return a sample's caption items. Dropout is drawn here, but `add_to` applies it, after `map`."""
         dropped = self.dropout > 0 and visit.draws("caption_dropout").chance(self.dropout)
         return {"caption": self.choose(caption, visit), "drop_caption": dropped}
 
     def add_to(self, batch: dict[str, Any], key: str, samples: list[dict[str, Any]]) -> None:
-        """Add the captions under `key`, and their tokens. Call it last, so that a clash of names is seen."""
+        """Add the captions under `key`, and their tokens. Call this last, so it can detect name clashes."""
         captions = ["" if sample.get("drop_caption") else sample["caption"] for sample in samples]
         for caption in captions:
             if not isinstance(caption, str):
@@ -112,7 +115,7 @@ class Captions:
 
 
 class CaptionPipeline(PipelineHooks, Pipeline):
-    """List it before `ImagePipeline` among a class's bases."""
+    """A pipeline whose samples have a `caption`. List it before `ImagePipeline` in a class's bases."""
 
     choose: Literal["list", "whole"] = "list"
     """`list` takes one item of a caption that is a list. `whole` serves the list's text."""
@@ -158,5 +161,5 @@ def _has_caption(fields: Sequence[str], record: Record) -> bool:
         items = listed_captions(text)
         if any(without_blanks([text] if items is None else items)):
             return True
-    # The index admits a record without these fields only if it needs no caption, as a line of tokens does.
+    # A record without these fields is in the index only if it needs no caption, like a line of tokens.
     return not texts

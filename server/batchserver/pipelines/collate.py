@@ -10,9 +10,10 @@ from batchserver.core.errors import UnequalShapes
 
 
 def default_collate(samples: Sequence[Any], key: str = "sample", *, stack: bool = True) -> Any:
-    """Arrays, tensors and numbers are stacked; dicts and sequences go entry by entry; the rest is listed.
+    """Stack arrays, tensors and numbers, collate dicts and sequences item by item, and list the rest.
 
-    Without `stack`, arrays and tensors are listed too, even where their shapes happen to agree.
+    `key` names the samples in errors. If `stack` is false, arrays and tensors are listed too, even if their
+    shapes happen to agree.
     """
     first = samples[0]
     if not stack and getattr(first, "ndim", 0) > 0:
@@ -46,10 +47,10 @@ def _require_equal_shapes(samples: Sequence[Any], key: str) -> None:
 
 
 def _require_equal(values: list[Any], key: str, what: str) -> None:
-    for place, value in enumerate(values):
+    for index, value in enumerate(values):
         if value != values[0]:
             raise UnequalShapes(
                 f"cannot stack {key}: its {what} differ within a batch ({values[0]} and {value}); "
                 "crop, pad or bucket the samples",
-                samples=(0, place),
+                samples=(0, index),
             )

@@ -1,4 +1,4 @@
-"""The values that a record's fields hold. Whatever cannot be read is a bad record."""
+"""Parsing a record's fields as text, numbers and arrays. Each function raises `BadRecord` if it cannot."""
 
 import re
 import sys
@@ -56,7 +56,7 @@ def read_pickled_dict(record: Record, field: str, trust: bool) -> dict[Any, Any]
 
 
 def array_entry(entries: Mapping[Any, Any], name: str) -> Any:
-    """An entry of a pickled dict that must be an array of numbers or a tensor."""
+    """Return the item `name` of a pickled dict, which must be a finite array of numbers or a tensor."""
     if name not in entries:
         raise BadRecord(f"its pickled dict has no {name!r}, only {list(entries)!r:.200}")
     value = entries[name]

@@ -1,19 +1,41 @@
 """What the built-in pipelines can tell the server beyond the public `Pipeline` interface.
 
-A built-in pipeline lists `PipelineHooks` among its bases and overrides the hooks that it needs. The server
-calls them as `hooks_of(pipeline).NAME(...)`, which gives the defaults for any other pipeline. The hooks are
-not public, so they may change in any release.
+A built-in pipeline derives from `PipelineHooks`, usually through `ImagePipeline` or `CaptionPipeline`, and
+overrides the hooks that it needs. The server calls them as `hooks_of(pipeline).NAME(...)`, which gives the
+defaults for any other pipeline. The hooks are not public, so they may change in any release.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import ConfigError
 from batchserver.core.packing import Packing
-from batchserver.core.records import VIDEO_FIELDS
-from batchserver.pipelines.base import ExpectedValue, Pipeline, Undecoded
+from batchserver.core.records import VIDEO_FIELDS, Needs, Record
+from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.labels import ANY_LABEL, LabelRange
+
+
+@dataclass(frozen=True)
+class ExpectedValue:
+    """A value that some records may lack, but that at least one record of the dataset must have."""
+
+    needs: Needs
+    """The fields that `is_in` reads."""
+    is_in: Callable[[Record], bool]
+    what: str
+    """The end of the error message "no record has ..."."""
+    fix: Callable[[Record], str]
+    """Says what to change in the config, given a record that lacks the value."""
+
+
+class Undecoded(Protocol):
+    """A file that `sample` is going to decode, and that the server may decode earlier."""
+
+    def bytes_ahead(self) -> int: ...
+
+    def decode_ahead(self) -> None: ...
 
 
 class PipelineHooks:
@@ -36,8 +58,6 @@ class PipelineHooks:
 
     def check_packing(self, packing: Packing) -> None:
         """Raise `ConfigError` if the pipeline's settings conflict with `packing`."""
-        if isinstance(self, Pipeline):
-            Pipeline.check_packing(self, packing)
 
     def corrections(self) -> list[str] | None:
         """Return the pipeline's own result for `corrections_of`, or None to use the general rule."""

@@ -1,7 +1,8 @@
-"""The class labels that a pipeline can serve.
+"""Checking that class labels lie in the range that a pipeline can serve.
 
-A label outside them is never a bad record: substituting it would keep a whole class out of training. The
-server refuses it at startup if the index holds the labels, and otherwise fails the request that meets it.
+A label outside the range never makes its record bad, because substituting such records would keep a whole
+class out of training. If the index holds the labels, the server refuses to start. Otherwise the request that
+contains the label fails.
 """
 
 from dataclasses import dataclass
@@ -16,19 +17,19 @@ LABEL_FIELDS = ("cls", "label")
 
 @dataclass(frozen=True)
 class LabelRange:
-    """No label may be negative: datasets write -1 for none, and indexing with it takes the last class."""
+    """The valid labels. They are never negative, because -1 means "no label" but indexes the last class."""
 
     count: int | None = None
     """The number of classes, if the config states it."""
     key: str = ""
-    """The config key that states it."""
+    """The config key that states `count`."""
     reserved: int | None = None
     """The value of `negative_label`, which stands for no class."""
     field: str | None = "cls"
     """The field of the source that holds the label, or None if it lies inside another field."""
 
     def problem(self, label: int, largest: int | None = None) -> str | None:
-        """What is wrong with a label, and the fix. `largest` is the dataset's largest label, if known."""
+        """Describe what is wrong with a label, if anything. `largest` is the dataset's largest, if known."""
         enough = "the number of classes" if largest is None else largest + 1
         if label < 0:
             return (
@@ -47,7 +48,7 @@ class LabelRange:
         return label
 
     def check_all(self, labels: Any) -> None:
-        """Check a batch's labels. If a `map` has made them something other than integers, they pass."""
+        """Check a batch's labels. Skip the check if `map` has replaced them with non-integers."""
         if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":
             for label in set(labels.ravel().tolist()):
                 self.check(label)

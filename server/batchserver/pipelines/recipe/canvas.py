@@ -74,5 +74,5 @@ class Canvas:
 
 
 def _for_labels(operation: Any) -> steps.Step:
-    """Switch to nearest-neighbour interpolation, because any other filter would blend labels into new ones."""
+    """Switch to nearest-neighbour interpolation, because any other filter would blend the labels."""
     return dataclasses.replace(operation, filter="nearest") if hasattr(operation, "filter") else operation

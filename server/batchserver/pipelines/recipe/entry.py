@@ -98,7 +98,7 @@ class Entry(Settings):
     _context: RecipeContext
 
     def attach(self, name: str, context: RecipeContext) -> None:
-        """Set `name` and `context`. The recipe calls this after the entry's validators, and before `check`."""
+        """Set `name` and `context`. The recipe calls this after the entry's validators and before `check`."""
         self._name = name
         self._context = context
 

@@ -138,7 +138,7 @@ class Recipe(ImagePipeline):
 
     @cached_property
     def _in_order(self) -> list[Entry]:
-        """The entries, each after its leader. Derived entries are last, since they may describe a follower."""
+        """The entries, each after its leader. Derived entries are last, as they may describe a follower."""
         entries = self.batch.values()
         return sorted(entries, key=lambda entry: (isinstance(entry, DerivedEntry), entry.leader is not None))
 

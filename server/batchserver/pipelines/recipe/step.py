@@ -37,7 +37,7 @@ Entries = Mapping[str, Entry]
 
 
 class BaseStep(Settings):
-    """Annotated attributes are the step's arguments. A bare value, as in `resize: 256`, sets the first one."""
+    """Annotated attributes are the step's arguments. A bare value, as in `resize: 256`, sets the first."""
 
     revision: ClassVar[int] = 1
     """Increase this when a change to the code changes the output. See `Pipeline.revision`."""

@@ -243,7 +243,7 @@ def test_evaluation_skips_the_step(steps):
         ([{"gaussian_blur": 22}], "gaussian_blur.kernel_size.*must be odd, such as 23"),
         ([{"gaussian_blur": {"kernel_size": 3, "sigma": 0}}], "gaussian_blur.sigma"),
         (["gaussian_blur"], "kernel_size: is required"),
-        ([{"random_solarize": 0.5}], "threshold: is a level from 0 to 255, not a share; write 128"),
+        ([{"random_solarize": 0.5}], "threshold: is a level from 0 to 255, not a fraction; write 128"),
         ([{"rand_augment": {"magnitude": 31}}], r"less than num_magnitude_bins \(31\)"),
         ([{"rand_augment": {"interpolation": "lanczos"}}], "must be nearest, bilinear or bicubic"),
         ([NORMALIZE, "rand_augment"], "rand_augment works on 8-bit pixels; move it before normalize"),

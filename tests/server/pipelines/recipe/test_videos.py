@@ -388,7 +388,7 @@ def test_images_and_videos_in_a_mixture(long, tmp_path):
         ({"x": clips(), "sound": {"audio": "video"}}, "audio is not served"),
         ({"x": clips(), "y": clips(follows="x")}, "times of x, which it follows; remove `frames`"),
         ({"x": {"image": "image", "steps": WHOLE}, "y": {"video": "video", "follows": "x"}}, "has no times"),
-        ({"x": {"image": "image", "steps": WHOLE}, "at": {"start_time": "x"}}, "no video entry"),
+        ({"x": {"image": "image", "steps": WHOLE}, "at": {"start_time": "x"}}, "not a video entry"),
         ({"x": clips(steps=[*WHOLE, {"patchify": {"size": 8, "frames": 4}}])}, "lengths such as 5 and 17"),
         (
             {"x": {"image": "image", "steps": [*WHOLE, {"patchify": {"size": 8, "frames": 4}}]}},

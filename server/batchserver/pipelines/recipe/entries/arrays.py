@@ -1,7 +1,7 @@
 """The `array` entry, which serves stored arrays such as latents, embeddings and tokens.
 
-The entry reads the array, draws a latent from it if it holds `moments`, shifts and scales the result, converts
-it to its dtype, and pads it. Only the latent's draw differs between visits.
+The entry reads the array, draws a latent from it if it holds `moments`, shifts and scales the result,
+converts it to its dtype, and pads it. Only the latent's draw differs between visits.
 """
 
 import dataclasses

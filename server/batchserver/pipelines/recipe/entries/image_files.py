@@ -106,9 +106,9 @@ class ImageOpener:
             name = self._entry.name
             raise BadRecord(
                 f"{partner_name} is turned by its orientation tag ({partner.orientation}), {name} has none, "
-                f"and their sizes do not show which way it lies; in batch.{name}, write `orientation: stored` "
-                "if it matches the pixels as they are stored, or `orientation: upright` if it matches what a "
-                "viewer shows"
+                f"and their sizes do not show which way it lies; in batch.{name}, write "
+                "`orientation: stored` if it matches the pixels as they are stored, or "
+                "`orientation: upright` if it matches what a viewer shows"
             )
         return self._entry.orientation == "stored"
 

@@ -42,7 +42,7 @@ class ImageSettings(Entry):
 
     steps: tuple[SerializeAsAny[Step], ...] = ()
     follows: str | None = None
-    """The name of the leader: an entry whose resizes, crops and flips this one repeats before its own steps."""
+    """Names the leader: an entry whose resizes, crops and flips this one repeats before its own steps."""
     interpolation: InterpolationName | None = None
     """Replaces the interpolation of the leader's steps."""
     fill: FillOrLabel | None = None

@@ -137,7 +137,7 @@ class PictureEntry(ImageSettings):
                     yield stage, draws
 
     def _scale_to(self, leader_size: Size, canvas: Canvas) -> None:
-        """Resize a follower's image to the size of its leader's file, so that the same moves apply to both."""
+        """Resize a follower's image to the size of its leader's file, so the same moves apply to both."""
         if canvas.size == leader_size:
             return
         if not have_same_ratio(canvas.size, leader_size):

@@ -58,13 +58,13 @@ def stack_8_bit_images(entry: ImageSettings, images: list[np.ndarray], channels_
 
 
 def normalized(entry: ImageSettings, image: np.ndarray) -> np.ndarray:
-    """Convert uint8 `[H, W, 3]` to normalized float32 `[C, H, W]`, exactly as the client converts `Pixels`."""
+    """Convert uint8 `[H, W, 3]` to normalized float32 `[C, H, W]`, as the client converts `Pixels`."""
     data = stack_8_bit_images(entry, [image], channels_last=False)
     return _as_pixels(entry, data, channel_axis=1).widen()[0]
 
 
 def _is_normalized(entry: ImageSettings, image: Any) -> bool:
-    """Return whether a sample is float32 with the channels first. `map` may have replaced it with anything."""
+    """Return whether a sample is float32 with the channels first. `map` may have returned anything."""
     if entry.dtype != "float32" or getattr(image, "dtype", None) != np.float32:
         return False
     return bool(entry.training_schedule.on_floats) or (image.ndim == 3 and len(image) == entry.channels)

@@ -135,8 +135,8 @@ class VideoEntry(PictureEntry):
     def length(self, metadata: dict[str, Any], short_as_still: bool = False) -> int:
         """Return the number of frames in a record's clip, or raise `BadRecord` if its video is too short.
 
-        If `frames` has 1 and other lengths, then 1 is only for still images. With `short_as_still`, it is also
-        for videos that are too short for the other lengths.
+        If `frames` has 1 and other lengths, then 1 is only for still images. With `short_as_still`, it is
+        also for videos that are too short for the other lengths.
         """
         videos = metadata.get("videos", {})
         probe = next((videos[name] for name in self.fields if name in videos), None)
@@ -253,7 +253,7 @@ class VideoEntry(PictureEntry):
         return video.randomly_cut(prepared["length"], self.draws(state.visit, f"start/{view}"), self.fps)
 
     def _empty_planes(self, length: int, size: Size) -> np.ndarray:
-        """Allocate `[3, T, H, W]` with the memory layout of the batch, so that `collate` need not transpose."""
+        """Allocate `[3, T, H, W]` in the batch's memory layout, to spare `collate` a transpose."""
         if self.channels_last or self.patchify or self.channels == 1:
             return np.moveaxis(empty_clip((length, *size, 3)), -1, 0)
         return empty_clip((3, length, *size))
@@ -283,7 +283,7 @@ class VideoEntry(PictureEntry):
             )
         return state.shared[key]
 
-    @cached_property
+    @property
     def _timed_by(self) -> "VideoEntry":
         """The entry whose `frames`, `fps` and `start` apply to this one: its leader, or else itself."""
         return cast(VideoEntry, self.followed or self)

@@ -1,7 +1,8 @@
 """RandAugment and TrivialAugment, with the operations, magnitudes and distributions of torchvision's v2.
 
-Both policies choose among the same fourteen operations by drawing an index, so the order of `_OPERATIONS` must
-never change. A magnitude is one of `num_magnitude_bins` evenly spaced values, from no change to the strongest.
+Both policies choose among the same fourteen operations by drawing an index, so the order of `_OPERATIONS`
+must never change. A magnitude is one of `num_magnitude_bins` evenly spaced values, from no change to the
+policy's strongest.
 """
 
 from dataclasses import dataclass
