@@ -97,7 +97,7 @@ class ImagePipeline(PipelineHooks, Pipeline):
     def undecoded_files(self, prepared: Any) -> list[EncodedImage]:
         if not isinstance(prepared, dict):
             return []
-        return [value._file for value in prepared.values() if isinstance(value, Picture) and value._file]
+        return [value.file for value in prepared.values() if isinstance(value, Picture) and value.file]
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
         """Return the width and height that `picture` will have, from the metadata in the index."""

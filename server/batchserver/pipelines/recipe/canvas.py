@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchserver.core.errors import BatchServerError
-from batchserver.imaging import Picture, steps
+from batchserver.imaging import Picture, operations
 from batchserver.imaging.layout import require_image
 
 
@@ -31,7 +31,7 @@ class Canvas:
         """The size of the record's bucket, if the recipe has `buckets`."""
         self.size = Size(picture.height, picture.width)
         self.initial_size = self.size
-        self.moves: list[steps.Step] = []
+        self.moves: list[operations.Operation] = []
         """The geometric operations so far, as the steps requested them. Also see `applied_moves`."""
         self._exact = exact
         self._max_pixels = max_pixels
@@ -60,7 +60,7 @@ class Canvas:
             )
         self._content = np.require(pixels, requirements=("C", "W"))
 
-    def move(self, operation: steps.Step) -> None:
+    def move(self, operation: operations.Operation) -> None:
         """Apply a geometric operation. Entries that follow this one will repeat it."""
         applied = _for_labels(operation) if self._holds_labels else operation
         picture = applied.apply(self.picture())
@@ -68,11 +68,11 @@ class Canvas:
         self.size = Size(picture.height, picture.width)
         self._content = picture
 
-    def applied_moves(self) -> list[steps.Step]:
+    def applied_moves(self) -> list[operations.Operation]:
         """Return `moves` with the filters that were really used, which differ on a canvas of labels."""
         return [_for_labels(move) for move in self.moves] if self._holds_labels else self.moves
 
 
-def _for_labels(operation: Any) -> steps.Step:
+def _for_labels(operation: Any) -> operations.Operation:
     """Switch to nearest-neighbour interpolation, because any other filter would blend the labels."""
     return dataclasses.replace(operation, filter="nearest") if hasattr(operation, "filter") else operation

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 import numpy as np
 
 from batchserver.core.records import Needs
-from batchserver.imaging import steps
+from batchserver.imaging import operations
 from batchserver.pipelines.recipe.canvas import Canvas
 from batchserver.pipelines.recipe.entries.image_settings import ImageSettings, find_image_entry
 from batchserver.pipelines.recipe.entry import Entry, PrepareState, SampleState
@@ -29,24 +29,24 @@ class _Margins(NamedTuple):
         left, top, right, bottom = self
         height, width = canvas.initial_size
         for move in canvas.moves:
-            if isinstance(move, steps.Crop):
+            if isinstance(move, operations.Crop):
                 left += move.box.left
                 top += move.box.top
                 right += width - move.box.width - move.box.left
                 bottom += height - move.box.height - move.box.top
                 height, width = move.box.height, move.box.width
-            elif isinstance(move, steps.Pad):
+            elif isinstance(move, operations.Pad):
                 left -= move.sides[0]
                 top -= move.sides[1]
                 right -= move.sides[2]
                 bottom -= move.sides[3]
                 width += move.sides[0] + move.sides[2]
                 height += move.sides[1] + move.sides[3]
-            elif isinstance(move, steps.HorizontalFlip):
+            elif isinstance(move, operations.HorizontalFlip):
                 left, right = right, left
-            elif isinstance(move, steps.VerticalFlip):
+            elif isinstance(move, operations.VerticalFlip):
                 top, bottom = bottom, top
-            elif isinstance(move, steps.Resize):
+            elif isinstance(move, operations.Resize):
                 left *= move.width / width
                 right *= move.width / width
                 top *= move.height / height

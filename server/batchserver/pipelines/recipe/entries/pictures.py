@@ -27,7 +27,7 @@ import numpy as np
 
 from batchserver.core.draws import Draws, Visit
 from batchserver.core.errors import BadRecord
-from batchserver.imaging import Picture, steps
+from batchserver.imaging import Picture, operations
 from batchserver.imaging.decode import SharedImage
 from batchserver.imaging.picture import BLACK
 from batchserver.pipelines.image_pipeline import warn_if_size_changed
@@ -145,7 +145,7 @@ class PictureEntry(ImageSettings):
                 f"{self.name} has the size {list(canvas.size)} and {self.follows} has {list(leader_size)}, "
                 "so their aspect ratios disagree and they cannot be aligned"
             )
-        canvas.move(steps.Resize(*leader_size, self.interpolation or "bicubic"))
+        canvas.move(operations.Resize(*leader_size, self.interpolation or "bicubic"))
 
     def _repeat_moves(self, leader: Canvas, canvas: Canvas) -> None:
         """Repeat the leader's moves, with this entry's own interpolation and fill."""

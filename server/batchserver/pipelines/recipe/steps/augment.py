@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
-from batchserver.imaging import Picture, colour, steps, warp
+from batchserver.imaging import Picture, colour, operations, warp
 from batchserver.imaging.picture import BLACK
 from batchserver.pipelines.recipe.arguments import Fill, InterpolationName
 from batchserver.pipelines.recipe.canvas import Canvas, Size
@@ -54,7 +54,7 @@ class PolicyOperation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Warp(steps.Step):
+class Warp(operations.Operation):
     """An affine transformation that keeps the image's size."""
 
     matrix: warp.Matrix

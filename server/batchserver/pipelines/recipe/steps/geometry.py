@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
-from batchserver.imaging import steps
+from batchserver.imaging import operations
 from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.picture import BLACK, Box, PaddingMode
 from batchserver.pipelines.recipe.arguments import (
@@ -81,7 +81,7 @@ class Resize(DeterministicStep, GeometricStep):
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(steps.Resize(*self._resized(canvas.size), self.interpolation))
+        canvas.move(operations.Resize(*self._resized(canvas.size), self.interpolation))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size):
@@ -119,7 +119,7 @@ class Pad(DeterministicStep, GeometricStep):
     padding_mode: PaddingMode = "constant"
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(steps.Pad(self.padding, self.padding_mode, self.fill))
+        canvas.move(operations.Pad(self.padding, self.padding_mode, self.fill))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         return _padded(size, self.padding) if isinstance(size, Size) else size
@@ -135,7 +135,7 @@ class RandomCrop(GeometricStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         self._pad(canvas)
         height, width = self.size
-        canvas.move(steps.Crop(canvas.picture().random_box(width, height, draws)))
+        canvas.move(operations.Crop(canvas.picture().random_box(width, height, draws)))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and any(self._shortfall(size)) and not self.pad_if_needed:
@@ -163,7 +163,7 @@ class RandomCrop(GeometricStep):
         left, top, right, bottom = self.padding
         sides = (left + across, top + down, right + across, bottom + down)
         if any(sides):
-            canvas.move(steps.Pad(sides, self.padding_mode, self.fill))
+            canvas.move(operations.Pad(sides, self.padding_mode, self.fill))
 
 
 class _CentredCrop(DeterministicStep, RandomCrop):
@@ -188,8 +188,8 @@ class RandomResizedCrop(GeometricStep):
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(steps.Crop(self.box(canvas.size, draws)))
-        canvas.move(steps.Resize(*self.size, self.interpolation))
+        canvas.move(operations.Crop(self.box(canvas.size, draws)))
+        canvas.move(operations.Resize(*self.size, self.interpolation))
 
     def box(self, image: Size, draws: Draws) -> Box:
         least, most = self.scale
@@ -229,14 +229,14 @@ class RandomHorizontalFlip(GeometricStep):
     p: Probability = 0.5
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(steps.HorizontalFlip(flips=True))
+        canvas.move(operations.HorizontalFlip())
 
 
 class RandomVerticalFlip(GeometricStep):
     p: Probability = 0.5
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(steps.VerticalFlip())
+        canvas.move(operations.VerticalFlip())
 
 
 class AdmCrop(DeterministicStep, GeometricStep):
@@ -247,8 +247,8 @@ class AdmCrop(DeterministicStep, GeometricStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         resizes, box = canvas.picture().adm_plan(self.size)
         for width, height, filter in resizes:
-            canvas.move(steps.Resize(height, width, filter))
-        canvas.move(steps.Crop(box))
+            canvas.move(operations.Resize(height, width, filter))
+        canvas.move(operations.Crop(box))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         return Size(self.size, self.size)
@@ -275,7 +275,7 @@ class _Cover(DeterministicStep, GeometricStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         size = self.size or canvas.bucket
         assert size
-        canvas.move(steps.Resize.to_cover(canvas.picture(), *size, self.interpolation))
+        canvas.move(operations.Resize.to_cover(canvas.picture(), *size, self.interpolation))
 
 
 class _CropToBucket(GeometricStep):
@@ -291,11 +291,11 @@ class _CropToBucket(GeometricStep):
         if self.is_centred:
             _crop_centre(canvas, bucket)
         else:
-            canvas.move(steps.Crop(canvas.picture().random_box(bucket.width, bucket.height, draws)))
+            canvas.move(operations.Crop(canvas.picture().random_box(bucket.width, bucket.height, draws)))
 
 
 def _crop_centre(canvas: Canvas, size: Size) -> None:
-    canvas.move(steps.Crop(canvas.picture().centre_box(size.width, size.height)))
+    canvas.move(operations.Crop(canvas.picture().centre_box(size.width, size.height)))
 
 
 def _padded(size: Size, padding: tuple[int, int, int, int]) -> Size:
