@@ -111,7 +111,7 @@ class Index:
 
         The snapshot may be of any age, but it must still be in the folder, it must have been built with the
         current selection, and the source must still select and be able to read most of five of its records.
-        A new `exclude` entry therefore also stops the older snapshots that have the record.
+        Since `exclude` is part of the selection, no older snapshot can bring back an excluded record.
         """
         if not FINGERPRINT.fullmatch(fingerprint):  # It comes from a client, and becomes part of a path.
             return None

@@ -73,11 +73,8 @@ class Exclusions:
         _add_match(matches, without_folders, name, _WITHOUT_FOLDERS)
         if exact or without_folders:
             return True
-        for loose_name in {
-            *map(_loose_name, names),
-            _loose_name(posixpath.basename(name)),
-            f"/{_loose_name(name)}",
-        }:
+        base_name = posixpath.basename(name)
+        for loose_name in {*map(_loose_name, (*names, base_name)), f"/{_loose_name(name)}"}:
             _add_match(matches, self._by_loose_name.get(loose_name, ()), name, _NEAR)
         return False
 
