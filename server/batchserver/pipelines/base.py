@@ -77,10 +77,6 @@ class Pipeline(Settings):
     def open(self) -> None:
         """Load models and files. This is called once in each process, before the first `prepare`."""
 
-    def is_cacheable(self) -> bool:
-        """`cacheable`, for these settings. Not for overriding."""
-        return self.cacheable
-
     def needs(self) -> Needs:
         """Return the fields and the metadata that the pipeline reads from each record."""
         return Needs()
