@@ -301,7 +301,8 @@ class ImageFolder(FolderSource):
         requests: list[FieldRequest] = []
         for position, entry in enumerate(entries):
             files = _files_of(entry)
-            values = {"cls": b"%d" % entry.part_number}
+            # The empty values are placeholders for the content of files.
+            values = {"image": b"", "cls": b"%d" % entry.part_number, "txt": b""}
             wanted = wanted_with_caption
             if not isinstance(entry.locator, dict):
                 values["txt"] = printable(entry.part.name).encode()
@@ -309,7 +310,7 @@ class ImageFolder(FolderSource):
                 wanted = needs.wanted(("image", "cls"))
             fields = {}
             for field in wanted:
-                fields[field] = values.get(field, b"")
+                fields[field] = values[field]
                 if field in files:
                     requests.append((position, field, self._reader, files[field]))
             records.append(Record(entry.name, fields, {"key": entry.name}))

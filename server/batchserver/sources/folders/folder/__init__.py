@@ -53,7 +53,6 @@ from batchserver.sources.folders.edm import EDM_LABELS
 from batchserver.sources.folders.folder.labels import FolderLabels
 from batchserver.sources.folders.folder.locators import BranchStamp, read_records
 from batchserver.sources.folders.folder.roots import NOT_FOR_KOHYA, ROOT, Roots
-from batchserver.sources.folders.folder.roots import REPEATED_FOLDER as REPEATED_FOLDER
 from batchserver.sources.folders.folder.scanning import NO_REPEATS, FolderScan
 from batchserver.sources.folders.pairs import ANY_STEM, branches_of
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP
