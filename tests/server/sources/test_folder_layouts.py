@@ -191,3 +191,19 @@ def test_json_sidecars_are_not_all_held_at_once(index, root):
         tracemalloc.stop()
     assert (len(snapshot), lost(source, snapshot)) == (399, ["0"])
     assert peak < 200 * len(document)
+
+
+@pytest.mark.parametrize(
+    ("needs", "lost_names"),
+    [
+        (Needs(("image",)), []),
+        (Needs(("image", "txt")), []),
+        (Needs(("image",), optional=("video",)), ["clip"]),
+        (Needs(("npy",)), ["clip"]),
+    ],
+)
+def test_a_video_among_photos_is_no_loss_if_the_pipeline_reads_only_images(root, index, needs, lost_names):
+    source = source_of(Folder, root, {"a.png": png(1), "a.txt": "a", "a.npy": b"1", "clip.mp4": b"video"})
+    snapshot = index.ensure(source, Asking(needs))
+    assert len(snapshot) == 1
+    assert lost(source, snapshot) == lost_names

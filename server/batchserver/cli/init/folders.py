@@ -21,8 +21,8 @@ from batchserver.sources.files.sidecars import (
     is_caption,
 )
 from batchserver.sources.folders.class_names import look_like_splits, numbers_of, split_word
-from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.folder.roots import REPEATED_FOLDER
+from batchserver.sources.folders.label_files import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.pairs import (
     MAIN_FOLDERS,
     MASK,

@@ -26,7 +26,7 @@ from batchserver.sources.families import scan_start
 from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
 from batchserver.sources.files.splits import split_of
-from batchserver.sources.folders.edm import EDM_LABELS
+from batchserver.sources.folders.label_files import EDM_LABELS
 from batchserver.sources.folders.stems import split_extension
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, Tree

@@ -15,6 +15,8 @@ from batchserver.formats.junk import is_unfinished
 
 SIDECAR = "it is a text or data file"
 """The reason that a scan reports for a file that is not a sample. It does not count as a lost record."""
+UNREAD_VIDEO = "it is a video, and the pipeline reads only images"
+"""Another such reason, for the videos that phones and cameras store among photos."""
 
 ANY_IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),

@@ -36,22 +36,14 @@ from batchserver.sources.base import (
     Source,
     SourceTraits,
 )
+from batchserver.sources.files import walking
 from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     CAPTION_EXTENSIONS,
     SIDECAR,
     is_metadata_table,
 )
-from batchserver.sources.files.walking import (
-    is_folder,
-    is_hidden,
-    list_folder,
-    printable,
-    require_folder,
-    settled_times,
-    usable_size,
-    walk,
-)
+from batchserver.sources.files.walking import printable
 from batchserver.sources.folders.base import check_local_root, check_no_pairs
 from batchserver.sources.folders.captions import ALL_NAMES, CaptionFinder, caption_text
 from batchserver.sources.folders.pairs import refuse_unpaired
@@ -109,9 +101,9 @@ class CaptionFolder(Source):
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         # These folders are small and are often edited in place, so the stamp covers the times of every file.
-        stamp = hashlib.sha256(repr(settled_times(require_folder(self._path))).encode())
-        for entry in list_folder(self._path):
-            stamp.update(ascii((entry.name, settled_times(entry.path))).encode())
+        stamp = hashlib.sha256(repr(walking.settled_times(walking.require_folder(self._path))).encode())
+        for entry in walking.list_folder(self._path):
+            stamp.update(ascii((entry.name, walking.settled_times(entry.path))).encode())
         return [Part(".", 0, stamp.hexdigest())]
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
@@ -165,15 +157,15 @@ class CaptionFolder(Source):
     def _file_sizes(self, report: ScanReporter) -> dict[str, int]:
         """Return the sizes of the files that may be images or captions, sorted by name. Report the rest."""
         sizes = {}
-        for entry in list_folder(self._path):
+        for entry in walking.list_folder(self._path):
             shown = printable(entry.name)
             if is_junk(entry.name):
                 report(JUNK, shown)
-            elif is_folder(entry):
+            elif walking.is_folder(entry):
                 report(_SUB_FOLDER, shown)
                 for image in _images_under(self._path, entry.name):
                     report(_IN_SUB_FOLDER, printable(image))
-            elif (size := usable_size(entry, shown, report)) is not None:
+            elif (size := walking.usable_size(entry, shown, report)) is not None:
                 sizes[entry.name] = size
         return sizes
 
@@ -241,8 +233,10 @@ def _fields_of(locator: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _images_under(root: str, name: str) -> Iterator[str]:
     """Yield the paths from `root` of the images in a sub-folder, except hidden ones."""
-    for folder in walk(root, name, ignore_report, best_effort=True):
+    for folder in walking.walk(root, name, ignore_report, best_effort=True):
         paths = (f"{folder.name}/{entry.name}" for entry in folder.files)
         yield from (
-            path for path in paths if path.lower().endswith(ANY_IMAGE_EXTENSIONS) and not is_hidden(path)
+            path
+            for path in paths
+            if path.lower().endswith(ANY_IMAGE_EXTENSIONS) and not walking.is_hidden(path)
         )

@@ -35,6 +35,7 @@ from batchserver.sources.base import (
     Part,
     SourceTraits,
 )
+from batchserver.sources.files import walking
 from batchserver.sources.files.reader import FieldRequest, FileReader, FileRef, read_fields
 from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
@@ -43,22 +44,7 @@ from batchserver.sources.files.sidecars import (
     is_metadata_table,
     is_picture,
 )
-from batchserver.sources.files.walking import (
-    HIDDEN,
-    LISTING_THREADS,
-    LOOP,
-    ListedFolder,
-    is_folder,
-    is_hidden,
-    list_folder,
-    printable,
-    regular_size,
-    require_folder,
-    settled_times,
-    times_unchanged,
-    usable_size,
-    walk,
-)
+from batchserver.sources.files.walking import HIDDEN, LISTING_THREADS, LOOP, ListedFolder, printable
 from batchserver.sources.folders.base import (
     FolderSource,
     check_local_root,
@@ -66,7 +52,7 @@ from batchserver.sources.folders.base import (
     refuse_index_under,
 )
 from batchserver.sources.folders.captions import USUAL_NAMES, CaptionFinder, clean_caption
-from batchserver.sources.folders.metadata import refuse_other_labels
+from batchserver.sources.folders.label_files import refuse_other_labels
 from batchserver.sources.folders.pairs import may_be_pairs, refuse_shared_stems, refuse_unpaired
 from batchserver.sources.folders.sample_images import sample_folder
 from batchserver.sources.folders.stems import split_extension
@@ -133,18 +119,18 @@ class ImageFolder(FolderSource):
     def _top_folders(self, report: ScanReporter) -> list[str]:
         """Return the folders that can be classes. A hidden folder can be one only if `classes` names it."""
         folders = []
-        for entry in filter(is_folder, list_folder(self._path)):
+        for entry in filter(walking.is_folder, walking.list_folder(self._path)):
             name = printable(entry.name)
             if is_junk(name):
                 report(JUNK, name)
-            elif is_hidden(name) and name not in self._fixed_labels:
+            elif walking.is_hidden(name) and name not in self._fixed_labels:
                 report(HIDDEN, name)
             else:
                 folders.append(entry.name)
         return folders
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        root_times = settled_times(require_folder(self._path))
+        root_times = walking.settled_times(walking.require_folder(self._path))
         folders = self._top_folders(ignore_report)
         if not folders:
             raise ConfigError(
@@ -178,14 +164,14 @@ class ImageFolder(FolderSource):
         """
         if known and known.stamp != _NO_FOLDER:
             settings, stamped = json.loads(known.stamp)
-            if settings == self._scan_settings and times_unchanged(self._path, stamped):
+            if settings == self._scan_settings and walking.times_unchanged(self._path, stamped):
                 return known
         stamped, captions = {}, []
-        for folder in walk(self._path, name, ignore_report):
+        for folder in walking.walk(self._path, name, ignore_report):
             stamped[folder.name] = folder.times
             captions += [f"{folder.name}/{entry.name}" for entry in folder.files if is_caption(entry.name)]
         if len(captions) <= max_captions:
-            stamped |= {path: settled_times(os.path.join(self._path, path)) for path in captions}
+            stamped |= {path: walking.settled_times(os.path.join(self._path, path)) for path in captions}
         return Part(name, 0, json.dumps([self._scan_settings, stamped], sort_keys=True))
 
     def _is_image(self, name: str) -> bool:
@@ -196,7 +182,7 @@ class ImageFolder(FolderSource):
             yield from (f"{folder.name}/{entry.name}" for entry in folder.files if self._is_image(entry.name))
 
     def _images_under(self, folder: str) -> Iterator[str]:
-        return self._images_in(walk(self._path, folder, ignore_report))
+        return self._images_in(walking.walk(self._path, folder, ignore_report))
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         if part.stamp == _NO_FOLDER:
@@ -204,7 +190,7 @@ class ImageFolder(FolderSource):
         if part.name == _ROOT_PART:
             self._scan_root(needs, report)
             return
-        folders = sorted(walk(self._path, part.name, report), key=lambda folder: folder.name)
+        folders = sorted(walking.walk(self._path, part.name, report), key=lambda folder: folder.name)
         images = list(self._images_in(folders))
         if not images:
             report(_EMPTY_CLASS, printable(part.name))
@@ -228,14 +214,16 @@ class ImageFolder(FolderSource):
         for entry in images:
             name = f"{folder.name}/{entry.name}"
             shown = printable(name)
-            if (size := usable_size(entry, shown, report)) is None:
+            if (size := walking.usable_size(entry, shown, report)) is None:
                 continue
             locator: Any = size if shown == name else [size, name]
             fields: Sequence[str] = _FIELDS
             if captions:
                 locator = {"image": [name, size]}
                 for caption in captions.find(entry.name, split_extension(entry.name)[0]):
-                    if (caption_size := regular_size(others[caption], shown, ignore_report)) is not None:
+                    if (
+                        caption_size := walking.regular_size(others[caption], shown, ignore_report)
+                    ) is not None:
                         locator["txt"] = [f"{folder.name}/{caption}", caption_size]
                         break
                 fields = ["cls", *locator]
@@ -271,7 +259,7 @@ class ImageFolder(FolderSource):
             images = [name for folder in classes for name in self._images_under(folder)]
             refuse_unpaired(self._path, images, are_classes=reads_labels)
         labels = labels_in_order(map(printable, classes))
-        for name in (entry.name for entry in list_folder(self._path) if not is_folder(entry)):
+        for name in (entry.name for entry in walking.list_folder(self._path) if not walking.is_folder(entry)):
             report(JUNK if is_junk(name) else self._skip_reason(name, _IN_NO_CLASS), printable(name))
             if reads_labels and not self.classes and is_metadata_table(name) and not is_junk(name):
                 refuse_other_labels(self._path, name, partial(self._reader.store.open, name), labels)

@@ -147,6 +147,18 @@ def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
     return [field for field in images if field not in read] if "image" in wanted else []
 
 
+def is_unread_video(fields: Collection[str], needs: Needs, paired: Collection[str]) -> bool:
+    """Return whether a record has a video in place of the image that the pipeline needs.
+
+    Such a record is not a lost sample unless the pipeline reads videos too, or takes its image from `paired`.
+    """
+    if "video" not in fields or "image" in fields or needs.missing(fields) is None:
+        return False
+    kinds = {name.rpartition(".")[2] for name in needs.asked()}
+    images = {name for need in needs.fields for name in alternatives(need)} & {"image", *IMAGE_FORMATS}
+    return bool(images) and images.isdisjoint(paired) and kinds.isdisjoint(("video", *_VIDEO_FORMATS))
+
+
 def offered_fields(stored: Collection[str]) -> dict[str, str]:
     """Map each name that a pipeline may ask for to its stored field.
 

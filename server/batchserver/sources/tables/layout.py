@@ -9,7 +9,7 @@ from typing import Any
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
-from batchserver.formats.tables.rows import Row
+from batchserver.formats.tables.rows import DELIMITED_SUFFIXES, Row
 from batchserver.sources.columns import Kind, column_fields, listed_columns
 from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
@@ -65,29 +65,23 @@ class NoPathColumn(ConfigError):
 class TableLayout:
     """The roles of a table's columns, inferred from `rows`, a sample from its start.
 
-    `path_columns` is the config's key, which replaces the inference of those columns. `text_columns` hold
-    captions, even if these look like paths or numbers. `is_delimited` means CSV or TSV, whose cells are text.
+    `path_columns` is the config's key, which replaces the inference of those columns. `txt` is the column
+    that the config maps to that field, if any. It holds captions, even if these look like paths or numbers.
     """
 
     def __init__(
-        self,
-        columns: Sequence[str],
-        rows: Sequence[Row],
-        url: str,
-        *,
-        path_columns: Sequence[str],
-        text_columns: Iterable[str | None],
-        is_delimited: bool,
+        self, columns: list[str], rows: list[Row], url: str, path_columns: Sequence[str], txt: str | None
     ) -> None:
         self.columns = list(columns)
         self._url = url
-        self._is_delimited = is_delimited
+        # All cells of a CSV or TSV file are text, so their types must be inferred.
+        self._is_delimited = is_delimited = url.lower().endswith(DELIMITED_SUFFIXES)
         self._values: dict[str, list[Any]] = {name: [] for name in columns}
         for row in rows:
             for name, cell in row.items():
                 if name in self._values:
                     self._values[name].append(cell)
-        self._captions = {*_CAPTION_COLUMNS, *text_columns}
+        self._captions = {*_CAPTION_COLUMNS, txt}
         self.path_columns = self._checked(path_columns) or self._found_path_columns()
         """The columns that name files. The one that names the record comes first."""
         path_names = set(self.path_columns)

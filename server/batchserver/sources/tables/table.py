@@ -10,7 +10,7 @@ which columns name files, `FileSizes` looks those files up, and `RowConverter` m
 import contextlib
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -22,7 +22,6 @@ from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.core.runtime.activity import note_activity
 from batchserver.formats.tables.rows import (
     ABOVE_THE_HEADER,
-    DELIMITED_SUFFIXES,
     TABLE_SUFFIXES,
     UNREADABLE_FILE_REASONS,
     Row,
@@ -185,21 +184,11 @@ class Table(ListedSource, LabelledSource):
             with store.open(path) as file:
                 table = TableFile(file, part.name, url, report, is_path_column)
                 for chunk in table.chunks():
-                    if respelled := spellings(list(table.columns), configured):
-                        chunk = [
-                            (at, {respelled.get(key, key): row[key] for key in row}) for at, row in chunk
-                        ]
-                    yield [respelled.get(column, column) for column in table.columns], chunk
+                    if names := spellings(list(table.columns), configured):
+                        chunk = [(at, {names.get(key, key): row[key] for key in row}) for at, row in chunk]
+                    yield [names.get(column, column) for column in table.columns], chunk
 
-        def layout_of(columns: list[str], rows: list[Row]) -> TableLayout:
-            return TableLayout(
-                columns,
-                rows,
-                url,
-                path_columns=self.path_columns,
-                text_columns=[self.fields.get("txt")],
-                is_delimited=url.lower().endswith(DELIMITED_SUFFIXES),
-            )
+        layout_of = partial(TableLayout, url=url, path_columns=self.path_columns, txt=self.fields.get("txt"))
 
         def first_layout(columns: list[str], rows: list[Row]) -> tuple[TableLayout, list[Row]]:
             """Return the layout, and the rows that it was inferred from.

@@ -46,14 +46,14 @@ from batchserver.core.digests import canonical_json, digest_of
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.sources.base import Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
-from batchserver.sources.files.sidecars import SIDECAR, holds_a_sample, is_sidecar
+from batchserver.sources.files.sidecars import SIDECAR, UNREAD_VIDEO, holds_a_sample, is_sidecar
 from batchserver.sources.files.walking import HIDDEN, LOOP, printable
 from batchserver.sources.folders.base import FolderSource, refuse_index_under
-from batchserver.sources.folders.edm import EDM_LABELS
 from batchserver.sources.folders.folder.labels import FolderLabels
 from batchserver.sources.folders.folder.locators import BranchStamp, read_records
 from batchserver.sources.folders.folder.roots import NOT_FOR_KOHYA, ROOT, Roots
 from batchserver.sources.folders.folder.scanning import NO_REPEATS, FolderScan
+from batchserver.sources.folders.label_files import EDM_LABELS
 from batchserver.sources.folders.pairs import ANY_STEM, branches_of
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP
 from batchserver.sources.folders.trees.zip import ZipTree
@@ -65,7 +65,8 @@ from batchserver.storage.named_files import refuse_hub_name
 class Folder(FolderSource):
     stored_name: ClassVar[str] = "Folder"
     traits = SourceTraits(
-        scan_rules=2, harmless_reasons={SIDECAR, HIDDEN, LOOP, NOT_IN_CLASSES, NO_REPEATS, NOT_FOR_KOHYA}
+        scan_rules=2,
+        harmless_reasons={SIDECAR, UNREAD_VIDEO, HIDDEN, LOOP, NOT_IN_CLASSES, NO_REPEATS, NOT_FOR_KOHYA},
     )
 
     root: str = Field(min_length=1)

@@ -21,10 +21,9 @@ from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.sidecars import is_metadata_table
 from batchserver.sources.files.walking import printable
 from batchserver.sources.folders.base import FolderSource
-from batchserver.sources.folders.edm import EDM_LABELS, edm_labels_of
 from batchserver.sources.folders.folder.locators import BranchStamp
 from batchserver.sources.folders.folder.roots import REPEATED_FOLDER, Roots
-from batchserver.sources.folders.metadata import refuse_other_labels
+from batchserver.sources.folders.label_files import EDM_LABELS, edm_labels_of, refuse_other_labels
 from batchserver.sources.folders.pairs import branches_of
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, branch_of
 from batchserver.sources.labelled import labels_in_order

@@ -12,7 +12,12 @@ from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 from batchserver.formats.images.headers import probe_image
 from batchserver.sources.base import Found, Part
 from batchserver.sources.files.reader import FileRef
-from batchserver.sources.files.sidecars import CAPTION_EXTENSIONS, PICTURE_EXTENSIONS, is_picture
+from batchserver.sources.files.sidecars import (
+    CAPTION_EXTENSIONS,
+    PICTURE_EXTENSIONS,
+    UNREAD_VIDEO,
+    is_picture,
+)
 from batchserver.sources.files.walking import printable
 from batchserver.sources.folders.base import FolderSource
 from batchserver.sources.folders.folder.labels import FolderLabels, Labeller
@@ -23,6 +28,7 @@ from batchserver.sources.folders.stems import (
     IMAGE_FORMATS,
     Stems,
     group_by_stem,
+    is_unread_video,
     offered_fields,
     unread_images,
     without_strays,
@@ -125,7 +131,11 @@ class FolderScan:
                     folder = name.split("/")[-2]
                     has_count = self.uses_repeats and REPEATED_FOLDER.match(f"{folder}/")
                     locator["caption"] = folder.partition("_")[2] if has_count else folder
-                yield Found(name, fields_of(locator), locator, {"key": name})
+                fields = fields_of(locator)
+                if is_unread_video(fields, needs, paired):
+                    self.report(UNREAD_VIDEO, name)
+                else:
+                    yield Found(name, fields, locator, {"key": name})
 
     def _read_metadata(self, found: Found) -> tuple[Found, bytes | BadRecord | None]:
         """Add the image's size to the record, and read its JSON file, as far as the filters need them."""

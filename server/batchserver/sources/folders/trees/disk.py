@@ -7,19 +7,9 @@ from batchserver.core.digests import digest_of
 from batchserver.core.records import ScanReporter, ignore_report
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.formats.junk import is_junk
+from batchserver.sources.files import walking
 from batchserver.sources.files.reader import FileRef
-from batchserver.sources.files.walking import (
-    LISTING_THREADS,
-    is_folder,
-    is_hidden,
-    list_folder,
-    printable,
-    regular_size,
-    require_folder,
-    settled_times,
-    times_unchanged,
-    walk,
-)
+from batchserver.sources.files.walking import LISTING_THREADS, printable
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, BranchSurvey, Tree, has_samples
 from batchserver.storage import open_store
 
@@ -37,20 +27,22 @@ class DiskTree(Tree):
         self._key = key
 
     def _branches(self) -> list[str]:
-        entries = list_folder(require_folder(self._path, self._key))
-        folders = [entry.name for entry in entries if is_folder(entry)]
-        return [TOP, *(name for name in folders if not is_junk(name) and not is_hidden(name))]
+        entries = walking.list_folder(walking.require_folder(self._path, self._key))
+        folders = [entry.name for entry in entries if walking.is_folder(entry)]
+        return [TOP, *(name for name in folders if not is_junk(name) and not walking.is_hidden(name))]
 
     def _entries(
         self, branch: str, report: ScanReporter
     ) -> tuple[dict[str, list[int]], dict[str, os.DirEntry[str]]]:
         """Return the times of a branch's folders, and its files by path. A missing branch is empty."""
         if branch == TOP:
-            times = settled_times(self._path)
-            return {TOP: times}, {each.name: each for each in list_folder(self._path) if not is_folder(each)}
+            times = walking.settled_times(self._path)
+            return {TOP: times}, {
+                each.name: each for each in walking.list_folder(self._path) if not walking.is_folder(each)
+            }
         if not os.path.isdir(self.store.url(branch)):
             return {}, {}
-        folders = list(walk(self._path, branch, report))
+        folders = list(walking.walk(self._path, branch, report))
         files = {f"{folder.name}/{entry.name}": entry for folder in folders for entry in folder.files}
         return {folder.name: folder.times for folder in folders}, files
 
@@ -66,19 +58,19 @@ class DiskTree(Tree):
         return for_each_branch(lambda branch: self._with_digest(branch, surveys[branch]))
 
     def _survey_folders(self, branch: str, known: BranchSurvey | None) -> BranchSurvey:
-        if known and times_unchanged(self._path, known.folder_times):
+        if known and walking.times_unchanged(self._path, known.folder_times):
             return known._replace(digest="")
         folder_times, files = self._entries(branch, ignore_report)
         return BranchSurvey(has_samples(files), len(files), folder_times)
 
     def _with_digest(self, branch: str, survey: BranchSurvey) -> BranchSurvey:
         _, files = self._entries(branch, ignore_report)
-        times = {name: settled_times(entry.path) for name, entry in files.items()}
+        times = {name: walking.settled_times(entry.path) for name, entry in files.items()}
         return survey._replace(digest=digest_of(times))
 
     def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         for each in self._branches() if branch == EVERY_BRANCH else [branch]:
             _, files = self._entries(each, report)
             for name, entry in files.items():
-                if (size := regular_size(entry, printable(name), report)) is not None:
+                if (size := walking.regular_size(entry, printable(name), report)) is not None:
                     yield name, (name, size)

@@ -1,4 +1,9 @@
-"""Checks that the labels from class folders agree with a table, such as `metadata.csv`, that lies in them."""
+"""Files in a folder that state the labels of its samples.
+
+EDM's `dataset_tool.py` writes `dataset.json`, from which the `folder` source takes its labels. Any other
+table, such as `metadata.csv`, is only compared with the class folders, to refuse data whose labels
+are ambiguous.
+"""
 
 import json
 import os
@@ -6,18 +11,42 @@ import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from batchserver.core.errors import ConfigError
-from batchserver.core.records import ignore_report
+from batchserver.core.records import ignore_report, json_metadata
 from batchserver.formats.tables.rows import Row, TableFile
+from batchserver.sources.files.reader import FileReader, FileRef
 from batchserver.sources.files.sidecars import holds_a_sample
 from batchserver.sources.labelled import classes_line
 
+EDM_LABELS = "dataset.json"
 _ROWS_READ = 1000
 # A `.json` file is parsed whole. A larger one holds annotations such as COCO's, not labels.
 _MAX_DOCUMENT_BYTES = 32 << 20
 _LABEL_COLUMNS = ("label", "labels", "class", "cls", "category")
+
+
+def edm_labels_of(reader: FileReader, file: FileRef | None) -> Mapping[str, Any] | None:
+    """Return the label of each file, or None if `dataset.json` is absent or is not in EDM's format.
+
+    The result is empty for an unlabelled dataset, for which EDM writes `"labels": null`.
+    """
+    if file is None:
+        return None
+    [data] = reader.read([file])
+    document = json_metadata(data).get("json") if isinstance(data, bytes) else None
+    if document is None:
+        # If the file were ignored, EDM's numbered folders would be mistaken for classes.
+        raise ConfigError(f"{EDM_LABELS} in `root` is not valid JSON; correct it, or remove it")
+    if not isinstance(document, dict) or "labels" not in document:
+        return None
+    try:
+        return {name.replace("\\", "/"): label for name, label in document["labels"] or ()}
+    except (TypeError, ValueError, AttributeError):
+        raise ConfigError(
+            f'`labels` in {EDM_LABELS} must be pairs of a name and a label, as in [["00000/a.png", 3]]'
+        ) from None
 
 
 def refuse_other_labels(
