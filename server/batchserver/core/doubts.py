@@ -1,8 +1,8 @@
 """How sources, decoders and pipelines report data warnings.
 
 They call `note_doubt` wherever they notice something. The code that runs them collects the warnings with
-`collecting`: the index does so around a scan, and a dataset around each record. A data warning never changes
-what is served.
+`collecting`: a dataset does so while it opens and around each record. A data warning never changes what is
+served.
 """
 
 from contextvars import ContextVar
