@@ -17,12 +17,12 @@ Invariants:
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
-from batchserver.core.errors import BadRecord, ReadError
+from batchserver.core.errors import BadRecord
 from batchserver.core.records import Needs, Record, ScanReporter
-from batchserver.sources.keys import FINGERPRINT, ROW_NUMBER, WHOLE, SourceKeys  # noqa: F401
+from batchserver.sources.keys import SourceKeys
 from batchserver.storage.base import Store
 
 # Reasons for leaving a record out that several sources report. Indexes store them, so their text is frozen.
@@ -90,13 +90,8 @@ class Found:
 class Contents(Protocol):
     """The view that a source gets of one of its stored snapshots."""
 
-    left_out: LeftOut
-
     def parts(self) -> list[Part]:
         """Return all parts, in order."""
-
-    def parts_in_use(self) -> int:
-        """Return the number of parts up to the last one that has a record."""
 
     def some_entries(self) -> Iterator[IndexEntry]:
         """Yield the entries of as many whole parts as can be read in a few seconds, and of at least one."""
@@ -151,8 +146,7 @@ class Source(SourceKeys):
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """Yield every record of `part` in a fixed order, including records that lack a needed field.
 
-        Call `report(reason, name)` for anything that is skipped. Data warnings that the scan passes to
-        `note_doubt` are stored with the snapshot.
+        Call `report(reason, name)` for anything that is skipped.
         """
 
     @abstractmethod
@@ -201,75 +195,3 @@ class Source(SourceKeys):
     def notice(self) -> str | None:
         """If the source serves generated data, return the warning for the server and every client to show."""
         return None
-
-    # OLD INTERFACE: deleted as soon as its callers have moved.
-
-    scan_rules: ClassVar[Any] = property(lambda self: self.traits.scan_rules)
-    harmless_reasons: ClassVar[Any] = property(lambda self: self.traits.harmless_reasons)
-    unreadable_file_reasons: ClassVar[Any] = property(lambda self: self.traits.unreadable_file_reasons)
-    scans_in_processes: ClassVar[Any] = property(lambda self: self.traits.scans_in_processes)
-    names_are_row_numbers: ClassVar[Any] = property(lambda self: self.traits.names_are_row_numbers)
-    lists_unchecked_files: ClassVar[bool] = False
-    stores_fields_in_index: ClassVar[bool] = False
-
-    def glance(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
-        return self.scan(part, needs, report)
-
-    def peek(self, part: Part, found: Sequence[Found], needs: Needs) -> list[Record | BadRecord]:
-        return self.read([each.entry(part) for each in found], needs)
-
-    def files_of(self, entries: Iterable[IndexEntry]) -> Iterator[tuple[Store, str]]:
-        count = None if self.lists_unchecked_files else 1
-        return (file[:2] for entry in entries for file in list(self.entry_files(entry))[:count])
-
-    def sized_files(self, entry: IndexEntry) -> Iterable[tuple[Store, str, int]]:
-        return ((store, name, size) for store, name, size in self.entry_files(entry) if size is not None)
-
-    def record_files(self, entry: IndexEntry) -> Iterable[tuple[Store, str]]:
-        return [file[:2] for file in self.entry_files(entry)] or self.files_of([entry])
-
-    def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
-        """The current sizes of files that a table or list names, with None for a missing one.
-
-        A part's stamp does not cover these files. So the index remembers those that were missing or damaged,
-        and scans the part again when one of them has arrived or changed its size.
-        """
-        return {}
-
-    def part_file(self, part: Part) -> tuple[Store, str] | None:
-        """The file that holds all of the part's records, if `read` requires it to have the part's stamp."""
-        return None
-
-    def restamped(self, part: Part) -> Part:
-        """A stored snapshot's part with the stamp that its file has now. A copy of a file has another."""
-        file = self.part_file(part)
-        info = file and file[0].stat(file[1])
-        return replace(part, stamp=info.stamp) if info else part
-
-    def stamp_covers_files(self, part: Part) -> bool:
-        """Whether the part's stamp changes whenever one of its records' files does."""
-        return False
-
-    def holds(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
-        """Whether each entry, which may be from another source's snapshot, is a record of this one."""
-        for entry, is_selected in zip(entries, self.selects(entries, needs), strict=True):
-            yield is_selected and self._can_read(entry, needs)
-
-    def _can_read(self, entry: IndexEntry, needs: Needs) -> bool:
-        try:
-            self.read([replace(entry, part=self.restamped(entry.part))], needs)
-        except (ReadError, MemoryError):
-            raise
-        except Exception:  # A locator of another type of source can fail in any way.
-            return False
-        return True
-
-    def class_labels(self, stored: Contents) -> dict[str, int]:
-        """The label of each class in a snapshot, if classes have names."""
-        return {}
-
-    def check_labels(self, labels: Mapping[str, int]) -> None:
-        """Raise `ConfigError` if the settings contradict the `class_labels` of the snapshot to be served."""
-
-    def check_index_dir(self, path: str) -> None:
-        """Raise `ConfigError` if an index in this local folder would be taken for data."""

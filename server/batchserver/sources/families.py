@@ -36,8 +36,6 @@ class ListedSource(Source):
     The index therefore checks at every start that some of them exist, and servers compare a digest of a few.
     """
 
-    lists_unchecked_files: ClassVar[bool] = True  # OLD INTERFACE
-
     @abstractmethod
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
         """Return the current sizes of files that the part lists, with None for a missing file.
