@@ -20,7 +20,7 @@ from batchserver.core.records import IMAGE_FIELDS, VIDEO_FIELDS, Needs, ignore_r
 from batchserver.formats.tables.lists import is_latent
 from batchserver.formats.tables.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
-from batchserver.sources.columnar import layouts as columnar
+from batchserver.sources.columnar import source as columnar
 from batchserver.sources.columns import Kind, column_fields
 from batchserver.sources.families import scan_start
 from batchserver.sources.files.reader import FileRef
@@ -236,7 +236,7 @@ def _kinds_of_paths(paths: Iterable[Any]) -> set[Kind]:
 def _table(files: str, neighbours: list[str] | None) -> Draft:
     draft = Draft("a table of paths", {"type": "table", "files": files})
     source = Table.parse({"files": files}, "source")
-    listed = source.parts_by_split({})
+    listed = source.parts_by_split()
     splits = sorted({split for split in listed.values() if split})
     if len(splits) > 1:
         draft.source["split"] = draft.choose_split(splits)

@@ -271,12 +271,12 @@ class ImageFolder(FolderSource):
         *classes, _root = stored.parts()
         return labels_in_order(printable(part.name) for part in classes)
 
-    def sized_files(self, entry: IndexEntry) -> Any:  # OLD INTERFACE
-        return super().sized_files(entry)
-
     def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
-        files = _files_of(entry)
-        return [(self._reader.store, *files[field]) for field in ("image", "txt") if field in files]
+        return [(self._reader.store, name, size) for _, (name, size) in sorted(_files_of(entry).items())]
+
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
+        """Refuse another source's locators, which `read` would turn into records with empty fields."""
+        return (not isinstance(entry.locator, dict) or "image" in entry.locator for entry in entries)
 
     def check_index_dir(self, path: str) -> None:
         refuse_index_under(self._path, path)

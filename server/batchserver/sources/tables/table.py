@@ -31,10 +31,10 @@ from batchserver.sources.base import MISSING_FILE, Contents, EntryFile, Found, I
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
 from batchserver.sources.families import ListedSource
-from batchserver.sources.files.file_sets import check_file_set
-from batchserver.sources.files.patterns import Pattern, of_type
+from batchserver.sources.files.completeness import missing_files
+from batchserver.sources.files.file_set import FilePatterns
+from batchserver.sources.files.patterns import FolderPattern, of_type
 from batchserver.sources.files.reader import FieldRequest, FileReader, read_fields
-from batchserver.sources.files.shard_files import FilePatterns
 from batchserver.sources.files.splits import SplitFiles
 from batchserver.sources.files.walking import require_folder
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
@@ -57,13 +57,13 @@ _HASHED_AT_ONCE = 1 << 20
 class _Tables(SplitFiles):
     """The tables that `files` names. A folder means Hugging Face's `metadata.*` files at any depth in it."""
 
-    def _patterns(self, strict: bool) -> list[Pattern]:
+    def _patterns(self, strict: bool) -> list[FolderPattern]:
         patterns = []
         for location in self.locations():
             suffix = posixpath.splitext(location)[1].lower()
             pattern = of_type(location, suffix if suffix in TABLE_SUFFIXES else ".csv")
             is_folder = pattern.folder == location
-            patterns.append(Pattern(location, "**/metadata.*") if is_folder else pattern)
+            patterns.append(FolderPattern(location, "**/metadata.*") if is_folder else pattern)
         return patterns
 
     def with_digest(self, part: Part) -> Part:
@@ -136,9 +136,9 @@ class Table(ListedSource, LabelledSource):
         tables = self._tables
         return self._with_classes([tables.locations(), root, self.path_columns, tables.chosen_splits])
 
-    def parts_by_split(self, known: Mapping[str, Part]) -> dict[Part, str | None]:
+    def parts_by_split(self) -> dict[Part, str | None]:
         """Return every table with the name of its split, including the splits that are not selected."""
-        listed = self._tables.parts(known)
+        listed = self._tables.parts()
         tables = [part for part in listed if part.name.lower().endswith(TABLE_SUFFIXES)]
         for part in listed:
             is_other_metadata = tables and posixpath.basename(part.name).startswith("metadata.")
@@ -152,10 +152,10 @@ class Table(ListedSource, LabelledSource):
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
         if self.root and not is_remote(self.root):
             require_folder(self.root)
-        return list(map(self._tables.with_digest, self._tables.chosen(self.parts_by_split(known))))
+        return list(map(self._tables.with_digest, self._tables.chosen(self.parts_by_split())))
 
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        return check_file_set(self._tables, parts, "files", len(self._tables.chosen_splits) or 1)
+        return missing_files(self._tables, parts)
 
     def is_spot_checked(self) -> bool:
         return True
@@ -274,9 +274,6 @@ class Table(ListedSource, LabelledSource):
         return dict(self._fixed_labels) or self._numbered_classes(stored)
 
     # Reading
-
-    def sized_files(self, entry: IndexEntry) -> Any:  # OLD INTERFACE
-        return super().sized_files(entry)
 
     def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
         root = self._root_of(entry.part)

@@ -6,25 +6,22 @@ from typing import BinaryIO
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, BuildFailed, ConfigError, SourceChanged
-from batchserver.core.files import SeekableReader
+from batchserver.core.files import open_ranges
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import ScanReporter
 from batchserver.formats.archives import zip as zips
+from batchserver.sources.files.joined_reads import JoinedRead, JoinPolicy, fetch, plan_reads
 from batchserver.sources.files.ranges import HEAD_BYTES, WHOLE_UP_TO_BYTES, left_in_storage
 from batchserver.sources.files.reader import FileRef
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, BranchSurvey, Tree
 from batchserver.sources.webdataset.fields import MAX_GUNZIPPED_BYTES
-from batchserver.sources.webdataset.reading import (
-    MAX_GUNZIPPED_BYTES_A_BATCH,
-    ON_DISK,
-    ORDINARY_RATIO,
-    OVER_NETWORK,
-)
-from batchserver.storage.base import Span, Store
+from batchserver.sources.webdataset.reading import MAX_GUNZIPPED_BYTES_A_BATCH, ORDINARY_RATIO
+from batchserver.storage.base import Span
 from batchserver.storage.changes import changed_file
 from batchserver.storage.named_files import open_folder_of, require_file
 
 _HEADER_READ_BYTES = 32 << 10
+_JOIN_POLICY = JoinPolicy(waste_share=0.1)
 
 
 class ZipTree(Tree):
@@ -84,18 +81,23 @@ class ZipTree(Tree):
         except zips.NotTheMember:
             return io.BytesIO()
         size = min(member.size, max(0, member.end - start))
-        return io.BufferedReader(_Slice(self.store, self._name, start, size), _HEADER_READ_BYTES)
+
+        def read_range(first: int, end: int) -> bytes:
+            return self.store.read([Span(self._name, start + first, end - first)])[0]
+
+        return open_ranges(size, read_range, _HEADER_READ_BYTES)
 
     def read(self, files: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
         members = [zips.ZipMember(*file) for file in files]
         self._limit_inflation(members)
-        runs = self._runs(members)
-        spans = [Span(self._name, run[0].start, run[-1].end - run[0].start) for run in runs]
         contents = {}
-        for run, span, data in zip(runs, spans, self.store.read(spans), strict=True):
-            for member in run:
-                stored = memoryview(data)[member.start - span.start : member.end - span.start]
+
+        def deliver(read: JoinedRead[zips.ZipMember], data: bytes) -> None:
+            for member in read.ranges:
+                stored = memoryview(data)[member.start - read.start : member.end - read.start]
                 contents[member] = self._content(member, stored)
+
+        fetch(plan_reads(self.store, self._name, None, set(members), _JOIN_POLICY), deliver)
         return [contents[member] for member in members]
 
     def read_ranged(self, files: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
@@ -131,20 +133,6 @@ class ZipTree(Tree):
                 f"limit of {MAX_GUNZIPPED_BYTES_A_BATCH >> 30} GiB; use smaller batches, or a stored zip"
             )
 
-    def _runs(self, members: Sequence[zips.ZipMember]) -> list[list[zips.ZipMember]]:
-        """Group the members into runs that lie close enough together to be fetched in one read."""
-        joining = ON_DISK if self.store.local_path("") else OVER_NETWORK
-        runs: list[list[zips.ZipMember]] = []
-        for member in sorted(set(members), key=lambda member: member.start):
-            if runs:
-                run = runs[-1]
-                is_near = member.start - run[-1].end <= min(joining.largest_gap, member.packed_size // 10)
-                if is_near and member.end - run[0].start <= joining.largest_read:
-                    run.append(member)
-                    continue
-            runs.append([member])
-        return runs
-
     def _content(self, member: zips.ZipMember, stored: memoryview) -> bytes | BadRecord:
         try:
             return zips.content(member, stored)
@@ -152,16 +140,3 @@ class ZipTree(Tree):
             raise self._changed(member) from None
         except BadRecord as bad:
             return BadRecord(str(bad))  # The original's traceback would keep the bytes in memory.
-
-
-class _Slice(SeekableReader):
-    """A range of a stored file, as a file of its own."""
-
-    def __init__(self, store: Store, name: str, start: int, size: int) -> None:
-        super().__init__(size)
-        self._store = store
-        self._name = name
-        self._start = start
-
-    def read_range(self, start: int, end: int) -> bytes:
-        return self._store.read([Span(self._name, self._start + start, end - start)])[0]
