@@ -24,9 +24,9 @@ from batchserver.index.scanning.selection import OUTSIDE_PORTION, REFUSED
 from batchserver.index.snapshot import Snapshot
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_EXTENSION, NO_IMAGE_SIZE, LeftOut, Part, Source
 from batchserver.sources.conditions import is_failed_condition
-from batchserver.sources.files.sidecars import SIDECAR, VIDEO_EXTENSIONS
-from batchserver.sources.folders.folder import NOT_FOR_KOHYA
-from batchserver.sources.folders.trees.base import HIDDEN
+from batchserver.sources.files.sidecars import SIDECAR, UNREAD_VIDEO, VIDEO_EXTENSIONS
+from batchserver.sources.files.walking import HIDDEN
+from batchserver.sources.folders.folder.roots import NOT_FOR_KOHYA
 from batchserver.sources.labelled import NOT_IN_CLASSES
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ _FIX_BY_REASON = {
     NO_IMAGE_SIZE: "check that the field which the pipeline reads holds images",
     MISSING_FILE: "set the source's `root` to the folder that the paths start from",
     NOT_FOR_KOHYA: "set `root` to the folder that holds kohya's numbered folders, which is usually `img`",
+    UNREAD_VIDEO: _READ_VIDEOS,
     **dict.fromkeys(_NOT_DATA, "point the source at the data itself"),
 }
 

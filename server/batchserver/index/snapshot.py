@@ -165,9 +165,6 @@ class Snapshot:
     def parts(self) -> list[Part]:
         return [self.manifest.part(number)[0] for number in range(self.manifest.part_count)]
 
-    def parts_in_use(self) -> int:
-        return self.manifest.filled_parts()[-1] + 1
-
     def some_entries(self) -> Iterator[IndexEntry]:
         """Yield all entries, or the entries of evenly spaced parts if the snapshot is very large."""
         filled = self.manifest.filled_parts()
