@@ -32,7 +32,7 @@ def decoded(data, probe):
 
 
 def image_digest(data):
-    profiles._verdicts.clear()  # Or LittleCMS would run only before the limit is set.
+    profiles._analyses.clear()  # Or LittleCMS would run only before the limit is set.
     return hashlib.md5(EncodedImage(data, Decoding(to_srgb=True)).decode()[0].tobytes()).digest()
 
 

@@ -1,7 +1,7 @@
-"""torchvision's Gaussian blur: float32 sums over an image that is mirrored at its edges, rounded once.
+"""torchvision's Gaussian blur. It mirrors the image at its edges, sums in float32 and rounds once.
 
-torchvision takes the whole square of weights at each pixel. Here the columns are blurred and then the rows,
-which gives the same sums but for their last bits. So a rare pixel differs, by one level.
+torchvision applies a two-dimensional kernel. This module blurs vertically and then horizontally, which gives
+the same sums except for their last bits. So an occasional pixel differs by one level.
 """
 
 import math
@@ -16,7 +16,7 @@ _REACH = 4.5
 
 
 def gaussian_blur(pixels: np.ndarray, kernel_width: int, kernel_height: int, sigma: float) -> np.ndarray:
-    """A new uint8 `[height, width, 3]`. The kernel's sides are odd."""
+    """Return a blurred copy of the image. `kernel_width` and `kernel_height` must be odd."""
     height, width, _ = pixels.shape
     across = _weights(kernel_width, sigma)
     down = _weights(kernel_height, sigma)
@@ -29,7 +29,7 @@ def gaussian_blur(pixels: np.ndarray, kernel_width: int, kernel_height: int, sig
 
 
 def _weights(size: int, sigma: float) -> np.ndarray:
-    """By distance from the centre."""
+    """Return one half of the normalised kernel, indexed by the distance from its centre."""
     radius = min(size // 2, int(_REACH * sigma + 0.5))
     bell = [math.exp(-0.5 * (distance / sigma) ** 2) for distance in range(radius + 1)]
     total = 2 * math.fsum(bell) - bell[0]
@@ -38,7 +38,7 @@ def _weights(size: int, sigma: float) -> np.ndarray:
 
 @subroutine
 def _mirrored(index: int, length: int) -> int:
-    """The edge itself is not repeated. An image that is smaller than the kernel is mirrored again."""
+    """Reflect an index into the image, as often as needed and without repeating the edge pixel."""
     if 0 <= index < length:
         return index
     last = length - 1

@@ -1,10 +1,11 @@
-"""torchvision's colour operations, with the results that it gets from Pillow.
+"""torchvision's colour operations, matching its results on Pillow images exactly.
 
-Each function takes uint8 `[height, width, 3]`, leaves it as it is, and returns a new array. Pillow truncates
-where one might round, and keeps hue in 8 bits; so do we, because a chain of operations magnifies a level.
+Each function takes uint8 `[height, width, 3]` and returns a new array. Pillow often truncates instead of
+rounding, and keeps hue in 8 bits. This module does the same, because a chain of operations magnifies a
+difference of one level.
 
-The kernels are plain loops over a run of bytes, which LLVM vectorises. Every number in them is a float32,
-since a Python constant would widen the arithmetic to 64 bits and halve its speed.
+The kernels are plain loops over bytes, which LLVM vectorises. Every number in them is a float32, since a
+Python constant would widen the arithmetic to 64 bits and halve its speed.
 """
 
 from collections.abc import Callable
@@ -49,19 +50,19 @@ def adjust_saturation(pixels: np.ndarray, factor: float) -> np.ndarray:
 
 
 def to_grey(pixels: np.ndarray) -> np.ndarray:
-    """Still with three channels."""
+    """Convert to grey, keeping three channels."""
     return adjust_saturation(pixels, 0.0)
 
 
 def adjust_hue(pixels: np.ndarray, factor: float) -> np.ndarray:
-    """`factor` is a share of the colour circle, from -0.5 to 0.5."""
+    """Shift the hue by `factor`, a fraction of the colour circle from -0.5 to 0.5."""
     out = np.empty(pixels.shape, uint8)
-    _turn_hue(pixels.ravel(), int(factor * 255), out.ravel())
+    _shift_hue(pixels.ravel(), int(factor * 255), out.ravel())
     return out
 
 
 def adjust_sharpness(pixels: np.ndarray, factor: float) -> np.ndarray:
-    """The outermost pixels stay as they are."""
+    """Sharpen if `factor` is above 1, or blur if it is below. The pixels at the border are unchanged."""
     rows = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
     out = rows.copy()
     _blend_with_smoothed(rows, factor, out)
@@ -73,7 +74,7 @@ def posterize(pixels: np.ndarray, bits: int) -> np.ndarray:
 
 
 def solarize(pixels: np.ndarray, threshold: float) -> np.ndarray:
-    """Levels from `threshold` up are inverted."""
+    """Invert the levels that are at or above `threshold`."""
     highest_kept = int(np.ceil(threshold)) - 1
     if highest_kept < 0:
         return ~pixels
@@ -82,12 +83,12 @@ def solarize(pixels: np.ndarray, threshold: float) -> np.ndarray:
 
 
 def autocontrast(pixels: np.ndarray) -> np.ndarray:
-    """Each channel is stretched to reach from black to white."""
+    """Stretch each channel so that it spans 0 to 255."""
     return _remap(pixels, _stretching_table)
 
 
 def equalize(pixels: np.ndarray) -> np.ndarray:
-    """Each channel's histogram is flattened."""
+    """Flatten each channel's histogram."""
     return _remap(pixels, _equalizing_table)
 
 
@@ -126,7 +127,7 @@ def _grey(red: float32, green: float32, blue: float32) -> float32:
 
 @subroutine
 def _blend(base: float32, level: float32, factor: float32) -> uint8:
-    """`base` at a factor of 0, `level` at 1, and further from `base` above that."""
+    """Interpolate from `base` (a factor of 0) to `level` (1), and extrapolate for larger factors."""
     blended = base + factor * (level - base)
     return uint8(int32(min(max(blended, _BLACK), _WHITE)))
 
@@ -178,7 +179,7 @@ def _blend_with_smoothed(rows: np.ndarray, factor: float32, out: np.ndarray) -> 
 
 @subroutine
 def _hue(red: float32, green: float32, blue: float32, value: float32, chroma: float32) -> int32:
-    """From 0 to 255. Many colours lie exactly between two hues, so each rounding here is Pillow's."""
+    """Return the hue, from 0 to 255. Many colours lie exactly between two hues, so round as Pillow does."""
     if red == value:
         primary, ahead, behind = float32(0), green, blue
     elif green == value:
@@ -195,7 +196,7 @@ def _hue(red: float32, green: float32, blue: float32, value: float32, chroma: fl
 
 @subroutine
 def _channel(angle: float32, value: float32, depth: float32) -> uint8:
-    """A channel's level, where the hue is `angle` past that at which the channel begins to fade."""
+    """Compute one RGB channel from HSV. `angle` is measured from the hue at which it begins to fade."""
     if angle >= _CIRCLE:
         angle -= _CIRCLE
     faded = min(max(min(angle, float32(4) * _SECTOR - angle), _BLACK), _SECTOR)
@@ -203,8 +204,8 @@ def _channel(angle: float32, value: float32, depth: float32) -> uint8:
 
 
 @kernel((_BYTES, types.int32, _OUT))
-def _turn_hue(source: np.ndarray, shift: int32, out: np.ndarray) -> None:
-    """To 8-bit hue, saturation and value, and back."""
+def _shift_hue(source: np.ndarray, shift: int32, out: np.ndarray) -> None:
+    """Convert each pixel to 8-bit HSV, add `shift` to its hue, and convert it back."""
     for pixel in range(len(source) // 3):
         red = float32(source[3 * pixel])
         green = float32(source[3 * pixel + 1])

@@ -1,7 +1,14 @@
-"""From a file's bytes to pixels: libjpeg-turbo for ordinary JPEGs, Pillow for everything else.
+"""Decodes image files: ordinary JPEGs with libjpeg-turbo, and everything else with Pillow.
 
-A picture is converted to sRGB, laid over the background and turned, in that order. Data that is no colour,
-such as a mask or a depth map, is only turned. `decode` gives 8-bit RGB, and `numbers` keeps the precision.
+An `EncodedImage` reads only the header at first, so that crops can be planned before any pixel is decoded.
+`decode` then gives 8-bit RGB, and `numbers` gives labels or floats at the file's full precision. A `Decoding`
+holds the settings for both.
+
+A photograph is converted to sRGB, composited over the background and oriented, in that order. Data that is
+not colour, such as a mask or a depth map, is only oriented.
+
+Only a file's bytes and the settings may make it a `BadRecord`. A lack of memory raises `MemoryError`, even
+where a codec reports it as damage.
 """
 
 import copy
@@ -22,7 +29,7 @@ from batchserver.imaging.profiles import conversion_to_srgb
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
 
-_TURNS = {
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -32,7 +39,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _OPAQUE = 255
-_DECODER_BYTES_PER_PIXEL = 12  # a progressive JPEG's coefficients and its pixels, with some to spare
+_DECODER_BYTES_PER_PIXEL = 12  # enough for a progressive JPEG's coefficients and pixels
 
 Content = Literal["colors", "values", "indices"]
 """What the pixels mean: a picture, measurements such as depth, or labels."""
@@ -47,13 +54,13 @@ class Decoding(NamedTuple):
     background: tuple[int, int, int] | None = None
     to_srgb: bool = False
     value_range: deep.ValueRange | None = None
-    """The values for black and white in files of more than 8 bits."""
+    """The stored values that stand for black and white in files of more than 8 bits."""
     content: Content = "colors"
     """Only `colors` are converted and composited. `indices` also ignores the palette and the depth."""
     must_be_grey: bool = False
-    """A file whose channels differ is a bad record, because one channel cannot hold its labels."""
+    """If set, a file whose channels differ is a bad record, because one channel cannot hold its labels."""
     orientation: int = UPRIGHT
-    """The turn to make if the file asks for none."""
+    """The EXIF orientation to apply if the file has none of its own."""
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -66,7 +73,7 @@ def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> No
 
 
 class EncodedImage:
-    """An image file of which only the header has been read. `width` and `height` are after any turn."""
+    """An image file whose header has been read. `width` and `height` are those of the oriented image."""
 
     def __init__(self, data: bytes, decoding: Decoding) -> None:
         if not data:
@@ -74,7 +81,7 @@ class EncodedImage:
         self._data = data
         self.max_pixels = decoding.max_pixels
 
-        self._unloaded: Image.Image | None = None  # kept for the first decode, so as to open the file once
+        self._unloaded: Image.Image | None = None  # The first decode reuses it, to open the file only once.
         self._decoded_ahead: np.ndarray | None = None
         header = ordinary_jpeg_header(data)
         self._is_ordinary_jpeg = header is not None
@@ -90,13 +97,13 @@ class EncodedImage:
     def _set_decoding(self, decoding: Decoding) -> None:
         header = self._header
         self.decoding = decoding
-        turn = header.orientation if decoding.exif_transpose else UPRIGHT
-        if turn == UPRIGHT:
-            turn = decoding.orientation
-        self._turn = _TURNS.get(turn)
-        self.orientation = header.decoder_orientation if turn == UPRIGHT else turn
-        """The EXIF number of the turn from the stored pixels to the decoded ones."""
-        is_swapped = turn in QUARTER_TURNS
+        orientation = header.orientation if decoding.exif_transpose else UPRIGHT
+        if orientation == UPRIGHT:
+            orientation = decoding.orientation
+        self._transpose = _TRANSPOSE_BY_ORIENTATION.get(orientation)
+        self.orientation = header.decoder_orientation if orientation == UPRIGHT else orientation
+        """The EXIF orientation that takes the stored pixels to the decoded ones."""
+        is_swapped = orientation in QUARTER_TURNS
         self.width = header.height if is_swapped else header.width
         self.height = header.width if is_swapped else header.height
         self._to_srgb = None
@@ -104,7 +111,7 @@ class EncodedImage:
             self._to_srgb = conversion_to_srgb(header.profile, header.mode)
 
     def with_decoding(self: AnyImage, decoding: Decoding) -> AnyImage:
-        """The same file, to be decoded in another way. Its header is not read again."""
+        """Return the same file with other settings, without reading its header again."""
         other = copy.copy(self)
         self._unloaded = None
         other._set_decoding(decoding)
@@ -124,15 +131,15 @@ class EncodedImage:
 
     @property
     def has_deep_numbers(self) -> bool:
-        """Whether `numbers` can give values that are finer than 8 bits. Profiles are converted in 8 bits."""
+        """Whether `numbers` can give more than 8 bits. It cannot if a colour profile must be converted."""
         return self.is_deep_grey or (self._has_low_bytes and self._to_srgb is None)
 
     def bytes_ahead(self) -> int:
-        """The memory that `decode_ahead` would take. Zero if it has nothing to do."""
+        """Return the memory that `decode_ahead` would take, or zero if it does not apply to this file."""
         return 3 * self.width * self.height if self._is_ordinary_jpeg else 0
 
     def decode_ahead(self) -> None:
-        """Run libjpeg-turbo now for the next `decode` at full size. Any failure is left for that to meet."""
+        """Decode the JPEG now, for the next full-size `decode`. Errors are left for `decode` to raise."""
         if self._decoded_ahead is None:
             try:
                 self._decoded_ahead = simplejpeg.decode_jpeg(self._data)
@@ -140,11 +147,11 @@ class EncodedImage:
                 return
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
-        """The pixels, and the factor by which they are smaller: 1, 2, 4 or 8, and `reduction` at most."""
+        """Return the pixels, and the factor by which they were reduced: 1, 2, 4 or 8, up to `reduction`."""
         if self._to_srgb and not self._to_srgb.allows_reduction:
             reduction = 1
-        # A reduced image may end in a partial pixel, which a turn would carry to the wrong edge.
-        while self._turn is not None and (self.width % reduction or self.height % reduction):
+        # A reduced image may end in a partial pixel, which a rotation or flip would move to the wrong edge.
+        while self._transpose is not None and (self.width % reduction or self.height % reduction):
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
@@ -152,30 +159,32 @@ class EncodedImage:
             reduction = 1
         if self.decoding.must_be_grey:
             _require_grey(pixels)
-        if self._turn is not None:
-            pixels = np.asarray(Image.fromarray(pixels).transpose(self._turn))
+        if self._transpose is not None:
+            pixels = np.asarray(Image.fromarray(pixels).transpose(self._transpose))
         if pixels.shape != (_reduced(self.height, reduction), _reduced(self.width, reduction), 3):
-            raise self._misstated_size()
+            raise self._wrong_size_error()
         return pixels, reduction
 
     def numbers(self) -> np.ndarray:
-        """`[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
+        """Decode to `[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
 
-        Except for `indices`, the file must be one that `has_deep_numbers`.
+        Unless the content is `indices`, `has_deep_numbers` must be true.
         """
         is_labels = self.decoding.content == "indices"
         numbers = self._with_pillow(self._labels if is_labels else self._fractions)
         if self.decoding.must_be_grey:
             _require_grey(numbers)
             numbers = numbers[..., :1]
-        if self._turn is not None:
-            planes = [Image.fromarray(plane).transpose(self._turn) for plane in np.moveaxis(numbers, -1, 0)]
+        if self._transpose is not None:
+            planes = [
+                Image.fromarray(plane).transpose(self._transpose) for plane in np.moveaxis(numbers, -1, 0)
+            ]
             numbers = np.stack([np.asarray(plane) for plane in planes], -1)
         if numbers.shape[:2] != (self.height, self.width):
-            raise self._misstated_size()
+            raise self._wrong_size_error()
         return numbers
 
-    def _misstated_size(self) -> BadRecord:
+    def _wrong_size_error(self) -> BadRecord:
         return BadRecord(f"the image is not the {self.width} x {self.height} that its header says")
 
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
@@ -190,8 +199,8 @@ class EncodedImage:
                     min_factor=2,
                 )
         except ValueError:
-            # Even a warning ends up here. Pillow tells harmless flaws from missing data.
-            self._rule_out_lack_of_memory()
+            # simplejpeg also raises for warnings. Fall back to Pillow, which accepts harmless flaws.
+            self._raise_if_out_of_memory()
             return None
         return self._to_srgb(pixels) if self._to_srgb else pixels
 
@@ -206,7 +215,7 @@ class EncodedImage:
                 pixels = read(image)
                 is_stack = _is_stack_of_pages(image)
         except BadRecord:
-            self._rule_out_lack_of_memory()
+            self._raise_if_out_of_memory()
             raise
         if is_stack:
             note_doubt(
@@ -240,7 +249,7 @@ class EncodedImage:
         if alpha is None or alpha.getextrema()[0] == _OPAQUE:
             return pixels
         background = (
-            decoding.background if decoding.content == "colors" else _paper_of_a_drawing(pixels, alpha)
+            decoding.background if decoding.content == "colors" else _background_for_drawing(pixels, alpha)
         )
         if background is None:
             return pixels
@@ -250,7 +259,7 @@ class EncodedImage:
         return np.asarray(Image.alpha_composite(backdrop, foreground).convert("RGB"))
 
     def _labels(self, image: Image.Image) -> np.ndarray:
-        """The stored numbers, as `[H, W, 1]` or `[H, W, 3]` of a type that Pillow can turn."""
+        """Return the stored numbers as `[H, W, 1]` or `[H, W, 3]`, in a type that Pillow can transpose."""
         if self._is_deep_colour:
             if not self._has_low_bytes:
                 raise BadRecord("the 16-bit channels of the mask cannot be read; save it with one channel")
@@ -279,20 +288,21 @@ class EncodedImage:
         return values.astype(np.float32)
 
     def _deep_colours(self, image: Image.Image) -> np.ndarray:
-        """int32 `[H, W, 3 or 4]`. `image` holds the high bytes, and a second decode gives the low ones."""
+        """Return int32 `[H, W, 3 or 4]`. `image` holds the high bytes; a second decode gives the low ones."""
         _, again = open_for_decoding(self._data, self.max_pixels)
         channels = deep.select_low_bytes(again)
         return np.asarray(image).astype(np.int32) << 8 | np.asarray(again)[..., channels]
 
-    def _rule_out_lack_of_memory(self) -> None:
-        """Codecs report a failed allocation as damage. If that is what happened, this raises MemoryError."""
+    def _raise_if_out_of_memory(self) -> None:
+        """Codecs report a failed allocation as damage, so try a similar allocation to tell the two apart."""
         np.empty((self.height, self.width, _DECODER_BYTES_PER_PIXEL), np.uint8)
 
 
 class SharedImage(EncodedImage):
-    """For several pictures of one field. It is decoded once at each size, and the pixels are read-only.
+    """A field's image that several recipe entries may use. It is decoded once at each size.
 
-    A record may have several images, so errors name the field.
+    The pixels are read-only because they are shared. A record may have several images, so errors name the
+    field.
     """
 
     def __init__(self, field: str, data: bytes, decoding: Decoding) -> None:
@@ -336,7 +346,7 @@ def _reduced(side: int, reduction: int) -> int:
 
 
 def _as_8_bit_labels(labels: np.ndarray) -> np.ndarray:
-    """RGB with the file's own numbers. Most masks have one for each pixel, which all three channels get."""
+    """Convert labels to uint8 RGB without scaling them. A single channel is repeated three times."""
     if labels.dtype != np.uint8:
         outside = labels[(labels < 0) | (labels > 255)]
         if len(outside):
@@ -357,10 +367,11 @@ def _require_grey(pixels: np.ndarray) -> None:
         )
 
 
-def _paper_of_a_drawing(pixels: np.ndarray, alpha: Image.Image) -> tuple[int, int, int] | None:
-    """The opposite colour, if all pixels are black or all are white and the shape is only in the alpha.
+def _background_for_drawing(pixels: np.ndarray, alpha: Image.Image) -> tuple[int, int, int] | None:
+    """Return a contrasting background if the image is all black or all white, with its shape in the alpha.
 
-    Data is otherwise never composited, but a scribble that is stored in this way would be blank.
+    Images that hold data are otherwise never composited, but dropping the alpha channel of such a drawing
+    would leave it blank.
     """
     ink = int(pixels.max())
     least, most = alpha.getextrema()
@@ -379,7 +390,10 @@ def _alpha(image: Image.Image, is_deep_grey: bool) -> Image.Image:
 
 
 def _is_stack_of_pages(image: Image.Image) -> bool:
-    """A second page of another size is a thumbnail, or a level of a pyramid. This moves `image` to it."""
+    """Return whether a TIFF has a second page of the same size. This moves `image` to that page.
+
+    A page of another size is only a thumbnail, or a level of a pyramid.
+    """
     if image.format != "TIFF" or not getattr(image, "is_animated", False):
         return False
     size = image.size

@@ -1,8 +1,8 @@
-"""The values of images with more than 8 bits a channel.
+"""Scales the values of "deep" images, which have more than 8 bits per channel.
 
-Unsigned integers span their type, or the bits that a TIFF declares. Floats span 0 to 1. Signed and 32-bit
-integers have no usual range. A `value_range` replaces all of these, and the range is never guessed from the
-pixels, since that would scale each file differently.
+Unsigned integers span their type, or the number of bits that a TIFF declares. Floats span 0 to 1. Signed and
+32-bit integers have no conventional range. A `value_range` overrides all of these. The range is never guessed
+from the pixels, since that would scale each file differently.
 """
 
 import re
@@ -17,7 +17,7 @@ from batchserver.core.errors import BadRecord
 
 ValueRange = tuple[float, float]
 
-_DARK_BELOW = 1 / 4  # the share of its range that 14 bits reach in a file of 16
+_DARK_BELOW = 1 / 4  # 14-bit data reaches this share of the 16-bit range.
 _WHITE_IS_ZERO = 0
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 
@@ -47,7 +47,7 @@ def select_low_bytes(image: Image.Image) -> list[int]:
 
 
 def fractions(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:
-    """float64 from 0 for black to 1 for white, from the `values` that are stored in `image`."""
+    """Scale the `values` that were read from `image` to float64, from 0 for black to 1 for white."""
     values = values.astype(np.float64)
     if value_range is None:
         value_range = (0, 1 if _lacks_a_range(image) else 2 ** _bits(image) - 1)
@@ -59,7 +59,7 @@ def fractions(values: np.ndarray, image: Image.Image, value_range: ValueRange | 
 
 
 def levels(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:
-    """The same as uint8. Pillow's `convert` would clip deep grey to white."""
+    """Like `fractions`, but return uint8. Pillow's `convert` would clip all values above 255 to white."""
     if value_range is not None or _lacks_a_range(image):
         return np.rint(fractions(values, image, value_range) * 255).astype(np.uint8)
     high_bits = (values >> (_bits(image) - 8)).astype(np.uint8)
@@ -68,7 +68,7 @@ def levels(values: np.ndarray, image: Image.Image, value_range: ValueRange | Non
 
 
 def warn_if_dark(brightest: float) -> None:
-    """Cameras and scanners often store 10 or 12 bits in 16, and do not say so."""
+    """Report a data warning, since cameras and scanners often store 10 or 12 bits in 16 without saying so."""
     if 0 < brightest < _DARK_BELOW:
         note_doubt(
             "16-bit images that are dark in 8 bits, because they use under a quarter of their range",
@@ -91,7 +91,7 @@ def _require_fractions(values: np.ndarray, is_float: bool) -> None:
 
 
 def _lacks_a_range(image: Image.Image) -> bool:
-    """Pillow also uses the mode `I` for 16-bit PNG and PPM files, which are unsigned."""
+    """Whether the values are floats, or signed or 32-bit. Outside TIFF, mode `I` means unsigned 16 bits."""
     return image.mode == "F" or (image.mode == "I" and isinstance(image, TiffImagePlugin.TiffImageFile))
 
 
@@ -100,7 +100,7 @@ def _raw_mode(tile: Any) -> str:
 
 
 def _bits(image: Image.Image) -> int:
-    """Pillow widens other formats' deep values to 16 bits, but leaves a TIFF's as they are."""
+    """Return the bits per channel. Pillow scales deep values to 16 bits in every format but TIFF."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return int(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0])
     return 16
@@ -116,7 +116,7 @@ def is_deep_colour(image: Image.Image) -> bool:
 
 
 def _is_negative(image: Image.Image) -> bool:
-    """A TIFF of unsigned integers may say that zero is white. Pillow inverts it only up to 8 bits."""
+    """Whether a TIFF declares that zero is white. Pillow inverts only files of up to 8 bits."""
     if isinstance(image, TiffImagePlugin.TiffImageFile) and not _lacks_a_range(image):
         return bool(image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO)
     return False

@@ -1,8 +1,9 @@
-"""The integer weights with which Pillow resamples one axis.
+"""Computes the integer weights with which Pillow resamples one axis of an image.
 
-Each output pixel is a weighted sum of a window of input pixels around its centre. The weights are the
-filter's values at those pixels, scaled to add up to one and rounded to `WEIGHT_BITS` bits. Every step here
-does Pillow's arithmetic in Pillow's order, since a last bit that differs can move a pixel by a level.
+Each output pixel is a weighted sum of a window of input pixels around its centre. One position in that window
+is called a *tap*. The weights are the filter's values at the taps, scaled to add up to one and rounded to
+`WEIGHT_BITS` bits. This module does Pillow's arithmetic in Pillow's order, because a difference in the last
+bit can change a pixel by one level.
 
 Inner loops run over the outputs, which do not depend on each other, so that they are vectorised.
 """
@@ -19,7 +20,7 @@ Filter = Literal["bicubic", "bilinear", "box", "lanczos"]
 
 WEIGHT_BITS = 22
 LOW_BITS = 8
-"""The bits of a weight that `fast` rounds away, so that the rest fit an int16."""
+"""The number of low bits that `fidelity: fast` rounds off each weight, so that the rest fit in an int16."""
 
 # The distance in pixels beyond which a filter is zero. Kernels also tell the filters apart by it.
 _BOX = 0.5
@@ -27,28 +28,28 @@ _BILINEAR = 1.0
 _BICUBIC = 2.0
 _LANCZOS = 3.0
 _REACH = {"box": _BOX, "bilinear": _BILINEAR, "bicubic": _BICUBIC, "lanczos": _LANCZOS}
-# sin(x) / x in powers of x squared, the highest first.
+# The Taylor coefficients of sin(x) / x in powers of x squared, the highest power first.
 _SINC_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(15)))
 
 
 class Taps(NamedTuple):
-    """How a run of output pixels follows from the `length` input pixels that begin at `start`."""
+    """The weights that compute consecutive output pixels from the `length` input pixels at `start`."""
 
     start: int
     length: int
     width: int
-    """Of each window. It is even, so it may be one more than `length`."""
+    """The number of taps in each window. It is always even, so it may exceed `length` by one."""
     first: np.ndarray
-    """int64 `[outputs]`: the first input that each one reads, counted from `start`."""
+    """int64 `[outputs]`: the first input pixel of each output's window, counted from `start`."""
     weights: np.ndarray
     """int32 `[parts, width / 2, outputs]`: the weights' high bits and, if exact, their low bits.
 
-    SIMD multiplies 16 bits, in pairs, so each entry holds two taps.
+    The SIMD instruction multiplies pairs of 16-bit numbers, so each entry holds the weights of two taps.
     """
 
 
 def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact: bool) -> Taps:
-    """For outputs `start .. start + count - 1` of a resize from `extent` pixels to `size`.
+    """Compute the taps of `count` outputs, beginning at `start`, of a resize from `extent` pixels to `size`.
 
     `extent` is fractional when the last pixel of a JPEG decoded at reduced size is only partly image.
     """
@@ -87,7 +88,7 @@ def _apply_filter(reach: float, values: np.ndarray) -> None:
 def _weigh(
     inputs: int, scale: float, reach: float, start: int, outputs: int, parts: int
 ) -> tuple[int, int, int, np.ndarray, np.ndarray]:
-    """The fields of `Taps`."""
+    """Return the fields of `Taps`, in their order."""
     support = reach * max(scale, 1.0)
     centres = np.empty(outputs)
     lows = np.empty(outputs)
@@ -100,7 +101,7 @@ def _weigh(
         widest = max(widest, int(ends[i] - lows[i]))
     width = widest + widest % 2
 
-    # All windows have one width. Those at the far edge move back, and begin with zeros.
+    # All windows are equally wide. One that would pass the far edge starts earlier, with zero weights.
     last_start = max(inputs - width, 0)
     lowest = min(int(lows[0]), last_start)
     first = np.empty(outputs, np.int64)
@@ -122,7 +123,7 @@ def _weigh(
 
 @subroutine
 def _rounded(values: np.ndarray, parts: int) -> np.ndarray:
-    """`Taps.weights`, from the filter's `values`. Whole numbers stay floats until the end."""
+    """Normalise, round and pack the filter's `values` into `Taps.weights`."""
     width, outputs = values.shape
     totals = np.zeros(outputs)
     for tap in range(width):
@@ -131,7 +132,7 @@ def _rounded(values: np.ndarray, parts: int) -> np.ndarray:
 
     weights = np.zeros((parts, width // 2, outputs), np.int32)
     rests = np.zeros(outputs)
-    # Without low bits, what rounding takes from one weight goes to the next, so flat areas keep their level.
+    # Without low bits, each weight's rounding error is carried to the next, so flat areas keep their level.
     carried = 1.0 if parts == 1 else 0.0
     unit = float(1 << LOW_BITS)
     for tap in range(width):

@@ -1,4 +1,7 @@
-"""Moving pixels without changing them. NumPy is slow at this when the last axis has three entries."""
+"""Mirrors, transposes and stacks images without changing their values.
+
+These have kernels because NumPy is slow at them when the last axis has only three entries.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,7 @@ _RUN = 16  # pixels moved at a time; the last run of a row overlaps the one befo
 
 
 def require_image(image: Any) -> None:
-    """Refuse what kernels cannot read. Users' code may have put anything in an image's place."""
+    """Raise unless `image` is an array that kernels can read. A user's code may have returned anything."""
     if not isinstance(image, np.ndarray):
         found = f"a {type(image).__name__}"
     elif image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
@@ -26,7 +29,7 @@ def require_image(image: Any) -> None:
 
 
 def as_rows(pixels: np.ndarray, min_height: int, min_width: int) -> np.ndarray:
-    """Dense rows of bytes for a kernel: a view if possible, padded below and right if too small."""
+    """Reshape an image to contiguous rows of bytes, padding it below and on the right if it is too small."""
     height, width, _ = pixels.shape
     if height < min_height or width < min_width:
         padded = np.zeros((max(height, min_height), max(width, min_width), 3), np.uint8)
@@ -38,7 +41,7 @@ def as_rows(pixels: np.ndarray, min_height: int, min_width: int) -> np.ndarray:
 
 
 def mirror(pixels: np.ndarray) -> np.ndarray:
-    """Left and right exchanged."""
+    """Flip an image horizontally."""
     if pixels.shape[1] < _RUN:
         return pixels[:, ::-1]
     out = np.empty(pixels.shape, np.uint8)
@@ -56,7 +59,7 @@ def split_channels(pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
 
 
 def stack_images(images: Sequence[np.ndarray], channels_first: bool) -> np.ndarray:
-    """uint8 `[B, 3, H, W]` or `[B, H, W, 3]`, from uint8 `[H, W, 3]` images of one size."""
+    """Stack uint8 `[H, W, 3]` images of one size into `[B, 3, H, W]` or `[B, H, W, 3]`."""
     for place, image in enumerate(images):
         require_image(image)
         if image.shape != images[0].shape:
@@ -75,7 +78,7 @@ def stack_images(images: Sequence[np.ndarray], channels_first: bool) -> np.ndarr
 
 
 def _gather(source: Memory, row: Value, column: Value, order: list[int]) -> list[Value]:
-    """The 48 bytes of a run of pixels, taken in `order`, as three vectors."""
+    """Load the 48 bytes of a run of pixels, and return them rearranged by `order` as three vectors."""
     first, second, last = (source.load((row, column * 3 + 16 * i), 16) for i in range(3))
     vectors = []
     for start in (0, 16, 32):

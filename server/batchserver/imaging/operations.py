@@ -55,8 +55,6 @@ class Pad(Operation):
 
 @dataclass(frozen=True)
 class HorizontalFlip(Operation):
-    flips: bool = True
-
     def apply(self, picture: Picture) -> Picture:
         return picture.flipped()
 

@@ -1,7 +1,11 @@
-"""Chains of image operations that compute only the pixels that are left at the end.
+"""`Picture`, a lazy image that computes only the pixels that its final crop keeps.
 
-Each operation wraps the picture before it, and asks it for the smallest box that it needs. A pixel's value
-never depends on the box that it was computed in, so caching a picture halfway changes nothing.
+A picture is a size together with a function that renders any box of it. Each method returns a new picture,
+whose function asks the previous picture for the smallest box that it needs. So a resize that is followed by
+a crop resamples only the cropped region.
+
+A pixel's value never depends on the box in which it was computed. That is why the cache can store a picture
+halfway through its operations without changing the result.
 """
 
 import operator
@@ -18,9 +22,10 @@ from batchserver.imaging.filters import Filter, taps
 from batchserver.imaging.layout import mirror, require_image
 from batchserver.imaging.resample import resample_height, resample_width
 
-# A JPEG is decoded at reduced size only if that leaves the filter this factor to shrink it by, and the result
-# has sides this long. Below either figure, real photographs pass half a level of mean error.
-_LEFT_TO_FILTER = 4
+# With `fidelity: fast`, a JPEG may be decoded at 1/2, 1/4 or 1/8 of its size. That is done only if the filter
+# must still shrink it by this factor, and the resized image has sides at least this long. Below either limit,
+# the mean error on real photographs exceeds half a level.
+_MIN_SHRINK_AFTER_REDUCTION = 4
 _MIN_SIDE_AFTER_REDUCTION = 96
 _FILTERS = (*get_args(Filter), "nearest")
 
@@ -40,7 +45,7 @@ class Box(NamedTuple):
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
     def within(self, width: int, height: int) -> "Box":
-        """The part that lies in an image of that size. If none does, a side is zero or less."""
+        """Clip the box to an image of that size. If they do not overlap, a side is zero or negative."""
         left = max(self.left, 0)
         top = max(self.top, 0)
         right = min(self.left + self.width, width)
@@ -55,17 +60,13 @@ class Picture:
     width: int
     height: int
     _render: Callable[[Box], np.ndarray]
-    """Gives a box of the image: a new array, or a read-only view."""
+    """Computes a box of the image. It returns either a new array or a read-only view."""
     _max_pixels: int = MAX_PIXELS
     _exact: bool = True
     _reducible: EncodedImage | None = None
-    """The file, if this picture is all of it and may be decoded at reduced size."""
+    """The file, if no operation has been applied to it yet and it may be decoded at reduced size."""
     file: EncodedImage | None = None
-    """The file that rendering decodes at full size, if there is one."""
-
-    @property
-    def _file(self) -> EncodedImage | None:
-        return self.file
+    """The file that `pixels` will decode at full size, if any. The server may decode it ahead of time."""
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Picture":
@@ -85,16 +86,16 @@ class Picture:
         return cls(image.width, image.height, render, image.max_pixels, exact, reducible, image)
 
     def pixels(self) -> np.ndarray:
-        """uint8 `[height, width, 3]`, C-contiguous and the caller's to change. May raise `BadRecord`."""
+        """Compute the image as a writable, C-contiguous uint8 `[height, width, 3]`. May raise `BadRecord`."""
         pixels = self._render(Box(0, 0, self.width, self.height))
         return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
     def settled(self) -> "Picture":
-        """A lazy `Picture.of(self.pixels())`: later steps are exact, and start from those pixels."""
+        """Return the lazy equivalent of `Picture.of(self.pixels())`, which is what the cache would return."""
         return Picture(self.width, self.height, self._render, file=self.file)
 
     def with_settings(self, exact: bool, max_pixels: int) -> "Picture":
-        """The same pixels, for later steps of this fidelity and limit. They never decode at reduced size."""
+        """Set the fidelity and the size limit of later operations, and rule out decoding at reduced size."""
         return Picture(self.width, self.height, self._render, max_pixels, exact, file=self.file)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Picture":
@@ -117,16 +118,16 @@ class Picture:
 
         if self._reducible and reduction > 1:
             return Picture(width, height, render, self._max_pixels, self._exact)
-        return self._then(width, height, render)
+        return self._derived(width, height, render)
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Picture":
-        """The shorter side becomes `side`; the longer is rounded down, as torchvision does."""
+        """Resize so that the shorter side is `side`. The longer side is rounded down, as in torchvision."""
         if self.width <= self.height:
             return self.resized(side, int(side * self.height / self.width), filter)
         return self.resized(int(side * self.width / self.height), side, filter)
 
     def adm_cropped(self, side: int) -> "Picture":
-        """The centre square, by the steps of OpenAI's guided-diffusion (ADM) loader."""
+        """Resize and crop to the centre square, as OpenAI's guided-diffusion (ADM) loader does."""
         resizes, box = self.adm_plan(side)
         picture = self
         for width, height, filter in resizes:
@@ -134,7 +135,7 @@ class Picture:
         return picture.cropped(*box)
 
     def adm_plan(self, side: int) -> tuple[list[tuple[int, int, Filter]], Box]:
-        """The width, height and filter of each resize of `adm_cropped`, and the crop that ends it."""
+        """Return the width, height and filter of each resize in `adm_cropped`, and the final crop."""
         resizes: list[tuple[int, int, Filter]] = []
         width = self.width
         height = self.height
@@ -149,7 +150,7 @@ class Picture:
         return resizes, Box((width - side) // 2, (height - side) // 2, side, side)
 
     def cropped(self, left: int, top: int, width: int, height: int, fill: Colour = BLACK) -> "Picture":
-        """What lies outside the image has the colour `fill`, which is black by default."""
+        """Crop to a box. Any part of the box that lies outside the image gets the colour `fill`."""
         left, top, width, height = map(operator.index, (left, top, width, height))
         check_size(width, height, self._max_pixels, "would be cropped to")
 
@@ -165,13 +166,13 @@ class Picture:
                 place = inside._replace(left=inside.left - wanted.left, top=inside.top - wanted.top)
                 place.cut(padded)[:] = self._render(inside)
             else:
-                self._render(Box(0, 0, 1, 1))  # a bad file is bad here too
+                self._render(Box(0, 0, 1, 1))  # Decode anyway, so that a damaged file is still a bad record.
             return padded
 
-        return self._then(width, height, render)
+        return self._derived(width, height, render)
 
     def centre_cropped(self, width: int, height: int) -> "Picture":
-        """As torchvision does it: black padding if need be, the odd pixel going right or below."""
+        """Crop as torchvision does. A smaller image is padded with black, any odd pixel right or below."""
         return self.cropped(*self.centre_box(width, height))
 
     def centre_box(self, width: int, height: int) -> Box:
@@ -199,16 +200,16 @@ class Picture:
             left = self.width - box.left - box.width
             return mirror(self._render(Box(left, box.top, box.width, box.height)))
 
-        return self._then(self.width, self.height, render)
+        return self._derived(self.width, self.height, render)
 
     def flipped_vertically(self) -> "Picture":
         def render(box: Box) -> np.ndarray:
             return self._render(box._replace(top=self.height - box.top - box.height))[::-1].copy()
 
-        return self._then(self.width, self.height, render)
+        return self._derived(self.width, self.height, render)
 
     def padded(self, sides: tuple[int, int, int, int], mode: PaddingMode, fill: Colour) -> "Picture":
-        """With borders of these widths on the left, top, right and bottom, filled as `numpy.pad` does."""
+        """Add borders of these widths on the left, top, right and bottom. The modes are `numpy.pad`'s."""
         left, top, right, bottom = sides
         width = left + self.width + right
         height = top + self.height + bottom
@@ -220,7 +221,7 @@ class Picture:
         return self._gathered(columns, rows)
 
     def _gathered(self, columns: np.ndarray, rows: np.ndarray) -> "Picture":
-        """The picture that is made of these columns and rows of this one."""
+        """Return the picture that consists of the given columns and rows of this one."""
 
         def render(box: Box) -> np.ndarray:
             across = columns[box.left : box.left + box.width]
@@ -230,29 +231,32 @@ class Picture:
             source = self._render(Box(left, top, int(across.max()) + 1 - left, int(down.max()) + 1 - top))
             return source[down - top].take(across - left, axis=1)
 
-        return self._then(len(columns), len(rows), render)
+        return self._derived(len(columns), len(rows), render)
 
     def redrawn(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picture":
-        """For an operation that needs all pixels. `function` gives a new array of the same size."""
+        """Lazily apply `function`, which needs the whole image and returns a new array of the same size."""
 
         def render(box: Box) -> np.ndarray:
             return box.cut(function(self._render(Box(0, 0, self.width, self.height))))
 
-        return self._then(self.width, self.height, render)
+        return self._derived(self.width, self.height, render)
 
-    def _then(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
+    def _derived(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
         return Picture(width, height, render, self._max_pixels, self._exact, file=self.file)
 
     def _reduction(self, width: int, height: int, filter: Filter) -> int:
-        """By how much a JPEG may be reduced while it is decoded, before a resize to this size."""
+        """Return the factor by which a JPEG may be reduced during decoding, before a resize to this size."""
         if filter == "box" or min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
             return 1
-        spare = min(self.width / width, self.height / height) / _LEFT_TO_FILTER
+        spare = min(self.width / width, self.height / height) / _MIN_SHRINK_AFTER_REDUCTION
         return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
 
 
 def nearest_indices(extent: int, size: int) -> np.ndarray:
-    """The input that each output copies. Pillow adds up its steps, and the rounding of that sum shows."""
+    """Return the input pixel that each output pixel copies in a nearest-neighbour resize.
+
+    The positions are accumulated instead of multiplied, because that is how Pillow rounds them.
+    """
     steps = np.full(size, extent / size)
     steps[0] /= 2
     return np.minimum(np.cumsum(steps).astype(np.intp), extent - 1)
@@ -266,7 +270,7 @@ def _resize(
     box: Box,
     exact: bool,
 ) -> np.ndarray:
-    """`box` of the image that `source` gives, once it is resized from `extent` to `size`."""
+    """Render `box` of the image that results from resizing `source` from `extent` to `size`."""
     old_width, old_height = extent
     width, height = size
     left, top, columns, rows = box
@@ -281,7 +285,7 @@ def _resize(
         top = down.start
         rows = down.length
         passes.append((resample_height, down))
-    # Pixels are rounded between the passes, so their order shows. This is Pillow 13's rule for it.
+    # Pixels are rounded between the passes, so the order affects the result. This is Pillow 13's rule.
     if old_height - height > max(0, 2 * (old_width - width)):
         passes.reverse()
     pixels = source(Box(left, top, columns, rows))

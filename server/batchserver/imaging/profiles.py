@@ -1,7 +1,9 @@
-"""Conversion from embedded ICC colour profiles to sRGB, with the pixels of `ImageCms.profileToProfile`.
+"""Converts images from their embedded ICC profiles to sRGB, matching `ImageCms.profileToProfile`.
 
-A profile is applied only if it moves a colour. Its name cannot tell that, since sRGB has dozens of names. A
-profile that is damaged, or is for other channels than the image has, is ignored, as image viewers ignore it.
+A profile is applied only if it changes some colour. sRGB profiles have dozens of names, so each distinct
+profile is tried once on a grid of test colours. Common RGB profiles are then converted by the fast kernel in
+`shaper`, and all others by LittleCMS. A profile that is damaged, or that does not match the image's channels,
+is ignored, as image viewers ignore it.
 """
 
 import functools
@@ -16,7 +18,7 @@ from PIL import Image, ImageCms, features
 from batchserver.core.errors import ConfigError
 from batchserver.imaging.shaper import MatrixShaper
 
-_SAME_WITHIN_LEVELS = 3  # sRGB profiles approximate its curve, each in its own way
+_SAME_WITHIN_LEVELS = 3  # Profiles approximate the sRGB curve in slightly different ways.
 _TEST_LEVELS = (0, 8, 24, 64, 128, 192, 255)
 _KERNEL_WITHIN_LEVELS = 3  # an optimised transform, like the kernel, rounds linear light to 14 bits
 _MAX_PROFILES = 2_000
@@ -30,7 +32,7 @@ class Conversion(NamedTuple):
     kernel: MatrixShaper | None
 
     def __call__(self, image: Image.Image | np.ndarray) -> np.ndarray:
-        """From an image, or from uint8 `[H, W, 3]`, to uint8 `[H, W, 3]`. It may overwrite the array."""
+        """Convert a Pillow image or an RGB array, and return an array. The input may be overwritten."""
         if self.kernel:
             return self.kernel(image if isinstance(image, np.ndarray) else np.asarray(image.convert("RGB")))
         if isinstance(image, np.ndarray):
@@ -43,26 +45,26 @@ class Conversion(NamedTuple):
         return self.kernel is not None and self.kernel.is_near_srgb
 
 
-class _Verdict(NamedTuple):
-    moves_colours: bool
+class _ProfileAnalysis(NamedTuple):
+    changes_colours: bool
     kernel: MatrixShaper | None = None
 
 
-# By the profile's digest, since a profile may be megabytes long.
-_verdicts: dict[bytes, _Verdict] = {}
+# The keys are digests, since a profile may be megabytes long.
+_analyses: dict[bytes, _ProfileAnalysis] = {}
 
 
 def conversion_to_srgb(profile: bytes, mode: str) -> Conversion | None:
-    """The conversion for an image of Pillow's `mode`, or None if its pixels stay as they are."""
+    """Return the conversion for an image of Pillow's `mode`, or None if its pixels need none."""
     if _mode_of(profile) not in _fitting_modes(mode):
         return None
     digest = xxhash.xxh3_128_digest(profile)
-    verdict = _verdicts.get(digest)
-    if verdict is None:
-        if len(_verdicts) >= _MAX_PROFILES:
-            _verdicts.clear()
-        verdict = _verdicts[digest] = _examine(profile)
-    return Conversion(profile, verdict.kernel) if verdict.moves_colours else None
+    analysis = _analyses.get(digest)
+    if analysis is None:
+        if len(_analyses) >= _MAX_PROFILES:
+            _analyses.clear()
+        analysis = _analyses[digest] = _analyse(profile)
+    return Conversion(profile, analysis.kernel) if analysis.changes_colours else None
 
 
 def require_colour_management() -> None:
@@ -79,39 +81,39 @@ def _mode_of(profile: bytes) -> str | None:
 
 def _fitting_modes(mode: str) -> tuple[str, ...]:
     if mode in _GREY_MODES:
-        return ("L", "RGB")  # an editor that drops the colours often keeps their profile
+        return ("L", "RGB")  # Editors often keep the RGB profile when they convert to grey.
     if mode in ("CMYK", "LAB"):
         return (mode,)
     return ("RGB",)
 
 
-def _examine(profile: bytes) -> _Verdict:
-    """A damaged profile moves no colours."""
+def _analyse(profile: bytes) -> _ProfileAnalysis:
+    """Find out whether the profile changes any colour, and whether the fast kernel can apply it."""
     require_colour_management()
     try:
-        # Optimising a transform takes milliseconds, which a few hundred pixels do not repay.
+        # Optimising a transform takes milliseconds, which is not worthwhile for a few hundred pixels.
         transform = _transform(profile, ImageCms.Flags.NOOPTIMIZE)
     except (OSError, ImageCms.PyCMSError):
-        # LittleCMS reports a failed allocation in the same words. In that case this raises MemoryError.
+        # The profile is damaged, or an allocation failed. In the second case this raises MemoryError.
         np.empty(_TRANSFORM_BYTES, np.uint8)
-        return _Verdict(False)
+        return _ProfileAnalysis(False)
     mode = _mode_of(profile)
     if mode == "CMYK":
-        return _Verdict(True)
+        return _ProfileAnalysis(True)
     colours = np.array([list(itertools.product(_TEST_LEVELS, repeat=3))], np.uint8)
     before = Image.fromarray(colours).convert(mode)
     after = np.asarray(transform.apply(before), int)
     if np.abs(after - np.asarray(before.convert("RGB"))).max() <= _SAME_WITHIN_LEVELS:
-        return _Verdict(False)
+        return _ProfileAnalysis(False)
     if mode != "RGB":
-        return _Verdict(True)
+        return _ProfileAnalysis(True)
     try:
         kernel = MatrixShaper(profile, ImageCms.createProfile("sRGB"))
     except ValueError:
-        return _Verdict(True)
+        return _ProfileAnalysis(True)
     # This catches a malformed profile that LittleCMS reads in another way.
     agrees = np.abs(after - kernel(colours)).max() <= _KERNEL_WITHIN_LEVELS
-    return _Verdict(True, kernel if agrees else None)
+    return _ProfileAnalysis(True, kernel if agrees else None)
 
 
 @functools.lru_cache(16)

@@ -1,10 +1,11 @@
-"""The two passes of a resize, with Pillow's arithmetic, 32 bytes at a time.
+"""The horizontal and vertical passes of a resize, with Pillow's arithmetic, in blocks of 32 bytes.
 
 The vertical pass adds up whole rows, which suits SIMD. The horizontal pass transposes a strip of 32 rows,
-small enough to stay in the CPU's cache, does the same to it, and transposes the result back.
+which is small enough to stay in the CPU's cache, runs the vertical pass on it, and transposes the result.
+The weights come from `filters`.
 
-Kernels check no bounds and have no code for a ragged end. Instead, the last block of a row or strip overlaps
-the one before it, and the two functions that call them pad whatever is smaller than one block.
+The kernels check no bounds and cannot process a partial block. Instead, the last block of a row or strip
+overlaps the one before it, and the Python functions pad any input that is smaller than one block.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine, w
 from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
-_BLOCK_PIXELS = 11  # the fewest that fill a block
+_BLOCK_PIXELS = 11  # the smallest number of RGB pixels that fills a block
 
 
 def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
@@ -36,28 +37,28 @@ def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
 
 
 def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    """For one channel: uint8 `[H, W]` with dense rows."""
-    source = _at_least(plane, taps.width, _BLOCK)
+    """Like `resample_height`, but for a single channel: uint8 `[H, W]` with contiguous rows."""
+    source = _padded_to(plane, taps.width, _BLOCK)
     out = np.empty((len(taps.first), source.shape[1]), np.uint8)
     _vertical(source, taps.first, taps.weights, out)
     return out[:, : plane.shape[1]]
 
 
 def resample_plane_width(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    source = _at_least(plane, _BLOCK, max(taps.width, _BLOCK))
+    source = _padded_to(plane, _BLOCK, max(taps.width, _BLOCK))
     out = np.empty((len(source), max(len(taps.first), _BLOCK)), np.uint8)
     _horizontal(source, taps.first, taps.weights, 1, out)
     return out[: len(plane), : len(taps.first)]
 
 
 def transpose_plane(plane: np.ndarray) -> np.ndarray:
-    source = _at_least(plane, _BLOCK, _BLOCK)
+    source = _padded_to(plane, _BLOCK, _BLOCK)
     out = np.empty(source.shape[::-1], np.uint8)
     _transposed(source, out)
     return out[: plane.shape[1], : len(plane)]
 
 
-def _at_least(plane: np.ndarray, height: int, width: int) -> np.ndarray:
+def _padded_to(plane: np.ndarray, height: int, width: int) -> np.ndarray:
     if len(plane) >= height and plane.shape[1] >= width:
         return plane
     padded = np.zeros((max(len(plane), height), max(plane.shape[1], width)), np.uint8)
@@ -66,14 +67,14 @@ def _at_least(plane: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def _block_blender(parts: int) -> Any:
-    """The code for 32 bytes of one output row, from weights in one part (fast) or in two (exact)."""
+    """Generate the code for 32 bytes of an output row. The weights have one part (fast) or two (exact)."""
 
     @vector_code
     def blend(
         source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
     ) -> None:
         zero = source.load((top, left), _BLOCK).like(0)
-        # Each part has 32 sums, in four vectors. Those of the high bits start at a half, so that they round.
+        # Each part has 32 sums, in four vectors. The high bits' sums start at a half, for rounding.
         half = 1 << (WEIGHT_BITS - LOW_BITS - 1)
         starts = (half, 0)[:parts]
         totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
@@ -123,7 +124,7 @@ def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out:
 
 @vector_code
 def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> None:
-    """32 rows of 16 bytes, as two squares side by side in the registers."""
+    """Transpose 32 rows of 16 bytes. The registers hold them as two 16 x 16 squares side by side."""
     rows = [source.load((top + i, left), 16).joined(source.load((top + i + 16, left), 16)) for i in range(16)]
     # Each round moves one bit of a byte's row number into its column number, so four exchange the two.
     for _ in range(4):
@@ -158,7 +159,7 @@ def _vertical(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: n
 def _horizontal(
     source: np.ndarray, first: np.ndarray, weights: np.ndarray, channels: int, out: np.ndarray
 ) -> None:
-    # A transposed strip has a row for each column of bytes. Those of one pixel are blended as one row.
+    # A transposed strip has a row for each column of bytes. A pixel's channels are blended as one long row.
     before = scratch_rows(source.shape[1], _BLOCK)
     after = scratch_rows(out.shape[1], _BLOCK)
     columns_before = before.reshape(-1, channels * _BLOCK)

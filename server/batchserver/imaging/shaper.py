@@ -26,7 +26,7 @@ _PARAMETER_COUNTS = (1, 3, 4, 5, 7)  # by the function type of a parametric curv
 
 
 class MatrixShaper:
-    """Raises ValueError if the profile is not of this kind."""
+    """The conversion for one profile. The constructor raises ValueError if the kernel cannot apply it."""
 
     def __init__(self, profile: bytes, srgb: Any) -> None:
         """`srgb` is the `ImageCms` profile to convert to."""
@@ -48,7 +48,7 @@ class MatrixShaper:
             raise ValueError("the profile has the primaries of sRGB, so LittleCMS joins the curves")
         matrix = _fixed_point(exact_matrix)
 
-        # By input channel, level and output channel. A pixel's result is the sum of three rows.
+        # The axes are input channel, level and output channel. A pixel's result is the sum of three rows.
         terms = curves[:, :, None] * matrix.T[:, None, :]
         # The kernel checks no bounds, so every sum must lie within the table of levels.
         least = terms.min(axis=1).clip(max=0).sum(axis=0).min()
@@ -59,7 +59,7 @@ class MatrixShaper:
         self._terms = terms.astype(np.int32, order="C")
         levels = _srgb_levels()[_MARGIN + curves.clip(0, _ONE)]
         self.is_near_srgb = bool(distance < _NEAR_SRGB and np.abs(levels - np.arange(256)).max() <= 1)
-        """It has the tone curve of sRGB, and similar primaries."""
+        """Whether the profile has the tone curve of sRGB, and similar primaries."""
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """Convert uint8 `[H, W, 3]`. A dense, writable array is converted in place."""
@@ -75,7 +75,7 @@ def _tags(profile: bytes) -> dict[bytes, memoryview]:
 
 
 def _tone_curve(tag: memoryview) -> np.ndarray:
-    """The linear light of each of the 256 levels, by ICC.1's `curveType` or `parametricCurveType`."""
+    """Evaluate an ICC `curveType` or `parametricCurveType` tag: the linear light of each of 256 levels."""
     x = (np.arange(256) / 255).astype(np.float32).astype(np.float64)
     if tag[:4] == b"curv":
         (count,) = struct.unpack_from(">I", tag, 8)
@@ -104,7 +104,7 @@ def _fixed_point(values: Any) -> np.ndarray:
 
 @functools.cache
 def _srgb_levels() -> np.ndarray:
-    """The 8-bit sRGB level of each fixed-point amount of linear light, from `_MARGIN` below black."""
+    """Return the table from fixed-point linear light to 8-bit sRGB. It starts `_MARGIN` below black."""
     light = np.arange(_ONE + 1) / _ONE
     is_bright = light >= ((0.04045 + 0.055) / 1.055) ** 2.4
     encoded = np.where(is_bright, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light).astype(np.float32)

@@ -1,8 +1,9 @@
-"""Shears, shifts and rotations that keep an image's size, with the pixels of Pillow's `Image.transform`.
+"""Shears, shifts and rotations that keep an image's size, matching Pillow's `Image.transform` exactly.
 
-A `Matrix` says where each pixel of the result comes from. Pillow follows it in fixed point for the nearest
-neighbour, and otherwise in float64, truncating the result. Every step here does that arithmetic in that
-order, and the matrices are rounded as torchvision's are, since a last bit can choose another pixel.
+A `Matrix` maps each pixel of the result to a point in the source. Pillow evaluates it in fixed point for
+nearest-neighbour sampling, and otherwise in float64, truncating the result. This module does the same
+arithmetic in the same order, and rounds the matrices as torchvision does, because a difference in the last
+bit can select another pixel.
 """
 
 import math
@@ -19,7 +20,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic"]
 
 _FRACTION_BITS = 16
 _MARGIN = 2  # the pixels that interpolation reads beyond an edge
-_LANES = 4  # a pixel is moved with the byte that follows it, since no instruction moves three
+_LANES = 4  # No instruction moves three bytes, so a pixel is moved together with the next byte.
 
 
 class Matrix(NamedTuple):
@@ -34,7 +35,7 @@ class Matrix(NamedTuple):
 
 
 def shear_x(slope: float) -> Matrix:
-    """About the top left corner."""
+    """Return a horizontal shear that keeps the top left corner in place."""
     return Matrix(xy=math.tan(_angle_of(slope)))
 
 
@@ -44,7 +45,7 @@ def shear_y(slope: float) -> Matrix:
 
 
 def _angle_of(slope: float) -> float:
-    """torchvision passes the angle in degrees, which rounds it."""
+    """Convert to degrees and back, as torchvision does, because that changes the last bits."""
     return math.radians(math.degrees(math.atan(slope)))
 
 
@@ -53,7 +54,7 @@ def translation(right: float, down: float) -> Matrix:
 
 
 def rotation(degrees: float, width: int, height: int) -> Matrix:
-    """Anticlockwise, about the centre."""
+    """Return an anticlockwise rotation about the centre of an image of this size."""
     angle = -math.radians(degrees % 360)
     cosine = round(math.cos(angle), 15)
     sine = round(math.sin(angle), 15)
@@ -65,7 +66,7 @@ def rotation(degrees: float, width: int, height: int) -> Matrix:
 def warp(
     pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, fill: tuple[int, int, int]
 ) -> np.ndarray:
-    """A new uint8 `[height, width, 3]`, which is `fill` where it would show what lies outside `pixels`."""
+    """Return the transformed image. Pixels that map to points outside the source get the colour `fill`."""
     height, width, _ = pixels.shape
     source = _with_margins(pixels).reshape(height + 2 * _MARGIN, -1)
     colour = np.array([*fill, 0], np.uint8)
@@ -82,7 +83,7 @@ def _is_whole_shift(matrix: Matrix) -> bool:
 
 
 def _in_fixed_point(matrix: Matrix) -> tuple[int, ...]:
-    """For whole `x` and `y`, which stand for the pixels' centres."""
+    """Convert the matrix to fixed point, shifted so that integer coordinates mean the pixels' centres."""
     centred = matrix._replace(
         x0=matrix.x0 + matrix.xx * 0.5 + matrix.xy * 0.5,
         y0=matrix.y0 + matrix.yx * 0.5 + matrix.yy * 0.5,
@@ -91,7 +92,7 @@ def _in_fixed_point(matrix: Matrix) -> tuple[int, ...]:
 
 
 def _with_margins(pixels: np.ndarray) -> np.ndarray:
-    """The edges repeated, as by `np.pad`, which is slow. One more column holds the last fourth byte."""
+    """Pad by repeating the edges, faster than `np.pad`. An extra column keeps four-byte loads in bounds."""
     height, width, _ = pixels.shape
     padded = np.empty((height + 2 * _MARGIN, width + 2 * _MARGIN + 1, 3), np.uint8)
     rows = padded[_MARGIN:-_MARGIN]
@@ -130,7 +131,7 @@ def _cubic(levels: list[Value], fraction: Value) -> Value:
 
 
 def _interpolator(curve: Callable[[list[Value], Value], Value], offsets: range) -> Any:
-    """The code for one pixel: `curve` along each of the nearest rows, and then down through the results."""
+    """Generate the code for one pixel. It applies `curve` along each nearby row, then across the results."""
 
     @vector_code
     def put(source: Memory, x: Value, y: Value, right: Value, down: Value, out: Memory, place: Value) -> None:
@@ -161,7 +162,7 @@ def _copy_nearest(
         for place in range(row * width, (row + 1) * width):
             left = x >> _FRACTION_BITS
             top = y >> _FRACTION_BITS
-            # Without its sign a negative number is huge, so one comparison tests both edges.
+            # A negative number is huge when read as unsigned, so one comparison tests both edges.
             if np.uint64(left) < np.uint64(width) and np.uint64(top) < np.uint64(height):
                 _put_pixel(source, left, top, out, place)
             else:
