@@ -1,7 +1,8 @@
-"""Serves a map-style torch `Dataset` as it is.
+"""`torch_dataset`: serves a user's map-style torch `Dataset` unchanged.
 
-The user's code draws from the global generators, so each call into it runs with those seeded by its place in
-the stream: the factory by nothing, an item by its visit, and `collate_fn` by its batch.
+Such code draws from the global random generators. To make it repeatable, every call into it runs with those
+generators seeded: with a constant for the factory, from the visit for an item, and from the batch's place in
+the stream for `collate_fn`.
 """
 
 import builtins
@@ -38,7 +39,8 @@ class TorchDataset(Pipeline):
     batched: bool = False
     """Read each batch with one call of `__getitems__`, as a `DataLoader` does.
 
-    It is never assumed: an item may then depend on the rest of its batch, by padding or by its draws.
+    It is off by default, because padding or random draws can then make an item depend on the rest of its
+    batch.
     """
 
     @model_validator(mode="after")
@@ -49,14 +51,14 @@ class TorchDataset(Pipeline):
 
     @cached_property
     def _dataset(self) -> Any:
-        # One seed everywhere, so that a `random_split` divides the data alike in every worker.
+        # The seed is constant, so that a `random_split` divides the data in the same way in every worker.
         with repeatable(Draws("factory")):
             factory = _import_callable(self.factory, "factory")
             try:
                 dataset = factory(**self.kwargs)
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
-                # An error in this very file comes from the call, not from the factory's body.
+                # If the traceback ends in this file, the arguments were refused before the factory ran.
                 in_call = place.filename == __file__
                 where = "; check kwargs" if in_call else f" at {place.filename}:{place.lineno}"
                 raise ConfigError(f"factory {self.factory} raised {_described(error)}{where}") from error
@@ -98,8 +100,8 @@ class TorchDataset(Pipeline):
         return len(self._dataset)
 
     def identity(self) -> dict[str, Any]:
-        """Without any absolute path: servers may mount the same data in different places."""
-        return map_leaves(_unless_path, super().identity())
+        """Leave out absolute paths, because servers may mount the same data in different places."""
+        return map_leaves(_without_absolute_path, super().identity())
 
     def selection_identity(self) -> dict[str, Any]:
         return {"version": self.version} if self.version else {}
@@ -118,13 +120,13 @@ class TorchDataset(Pipeline):
             except (BadRecord, ReadError):
                 raise
             except Exception as error:
-                raise self._verdict(error, index) from error
-        return self._safe_to_change(item)
+                raise self._translate_error(error, index) from error
+        return self._copy_if_needed(item)
 
-    def _verdict(self, error: Exception, index: int) -> Exception:
-        """A bad record if the config says so, or else a failure that names the key which would."""
+    def _translate_error(self, error: Exception, index: int) -> Exception:
+        """Return a `BadRecord` if `bad_record_errors` lists the error, or else an error for the request."""
         failure = f"sample {index} of {self.factory} raised {_described(error)}"
-        if _depends_on_luck(error):
+        if _is_system_error(error):
             return RuntimeError(failure)
         if isinstance(error, self._bad_record_errors):
             return BadRecord(_described(error))
@@ -148,15 +150,19 @@ class TorchDataset(Pipeline):
             except Exception as error:
                 failure = f"samples {indices!s:.200} of {self.factory} raised {_described(error)}"
                 raise RuntimeError(failure) from error
-        return self._safe_to_change(items)
+        return self._copy_if_needed(items)
 
-    def _safe_to_change(self, item: Any) -> Any:
-        """The dataset may hold on to its item. A change would show at later visits, on this worker only."""
+    def _copy_if_needed(self, item: Any) -> Any:
+        """Copy an item that `map` or `collate_fn` could modify.
+
+        The dataset may keep the item in memory. A modification would then appear at later visits, and only
+        on this worker.
+        """
         return _copied(item) if self.map or self.collate_fn else item
 
 
 def _copied(value: Any) -> Any:
-    """A copy with containers of the same classes. `deepcopy` would copy all of a tensor for one row of it."""
+    """Copy tensors, arrays and containers. `deepcopy` would copy a whole tensor for a view of one row."""
     import torch
 
     if isinstance(value, torch.Tensor):
@@ -170,19 +176,22 @@ def _copied(value: Any) -> Any:
     return value
 
 
-def _depends_on_luck(error: Exception) -> bool:
-    """Whether the machine failed, not the item. Pillow's `OSError` for a damaged file has no `errno`."""
+def _is_system_error(error: Exception) -> bool:
+    """Return whether the error comes from the machine, in which case it must never mark a record as bad.
+
+    Pillow raises `OSError` for a damaged file too, but without an `errno`.
+    """
     if isinstance(error, OSError) and error.errno is not None:
         return True
     return isinstance(error, MemoryError | ConnectionError | TimeoutError | FileNotFoundError)
 
 
 def _described(error: Exception) -> str:
-    """Not `repr`, which leaves out the file name of an `OSError`."""
+    """Format an exception. `repr` would leave out the file name of an `OSError`."""
     return f"{type(error).__name__}: {error}"
 
 
-def _unless_path(value: Any) -> Any:
+def _without_absolute_path(value: Any) -> Any:
     return "/" if isinstance(value, str) and value.startswith(("/", "~/")) else value
 
 

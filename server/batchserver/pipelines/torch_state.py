@@ -1,4 +1,4 @@
-"""Borrowing process-wide state and giving it back: an in-process loader shares it with the trainer."""
+"""Runs torch code repeatably, and then restores the global state, which may be shared with a trainer."""
 
 import random
 import threading
@@ -16,11 +16,11 @@ _LOCK = threading.RLock()
 def repeatable(draws: Draws) -> Iterator[None]:
     """Seed Python's, NumPy's and torch's CPU generators from `draws`, and keep torch to one thread.
 
-    Sums that are split over threads round differently, so their number must not depend on the machine.
+    The rounding of a sum depends on how many threads compute it, so that number must not vary by machine.
     """
     import torch
 
-    # torch.manual_seed would also seed every GPU, slowly and for good.
+    # `torch.manual_seed` would also seed every GPU, which is slow and would not be undone.
     generator = torch.default_generator
     with _LOCK:
         python_state = random.getstate()

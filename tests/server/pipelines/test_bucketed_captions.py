@@ -214,3 +214,12 @@ def test_models_that_cannot_be_used_are_named(bucketed, models, tmp_path):
     ):
         with pytest.raises(ConfigError, match=message):
             bucketed(vae=str(folder)).open()
+
+
+def test_require_captions_matters_only_if_no_template_uses_the_caption(bucketed):
+    unused, required = bucketed(b"[name]"), bucketed(b"[name]", require_captions=True)
+    assert "txt" not in unused.needs().asked()
+    assert required.needs() == bucketed().needs()
+    assert unused.identity() == {**required.identity(), "require_captions": False}
+    assert "require_captions" not in required.identity()
+    assert bucketed(require_captions=True).identity() == bucketed().identity()

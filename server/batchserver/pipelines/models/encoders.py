@@ -1,6 +1,7 @@
-"""A diffusers VAE and a transformers text encoder, on the CPU in float32.
+"""Runs a diffusers VAE or a transformers text encoder on the CPU, in float32.
 
-Inputs go in one at a time: kernels are chosen by shape, so a batch would round differently from its parts.
+Inputs are encoded one at a time. torch chooses its kernels by shape, so an input's result would otherwise
+depend on the batch that it happened to be in.
 """
 
 import json
@@ -33,7 +34,7 @@ class _Encoder(ModelFolder):
     def _load(self, kind: Any, **options: Any) -> Any:
         with self.loading(), repeatable(Draws("load")):
             model, report = kind.from_pretrained(self.folder, output_loading_info=True, **options)
-        # The libraries fill in what is missing with random weights. No pooler is ever run.
+        # The libraries initialise missing weights at random. Only the pooler may be missing, as it is unused.
         missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
         if missing:
             raise ConfigError(
@@ -56,7 +57,7 @@ class Vae(_Encoder):
 
     @cached_property
     def _shift_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
-        """Flux and SD3 have one `shift_factor`. Others have a mean and a deviation for each channel."""
+        """The latents' offset and scale. Flux and SD3 have a `shift_factor`; others set them by channel."""
         config = self._model.config
         shift = config.get("shift_factor") or 0
         mean = config.get("latents_mean")
@@ -80,12 +81,12 @@ class Vae(_Encoder):
         _ = self._shift_and_spread
 
     def corrections(self) -> list[str]:
-        """The first release only multiplied by the scaling factor."""
+        """See `corrections_of`. The first release applied only the scaling factor."""
         shift, spread = self._shift_and_spread
         return ["normalised latents"] if shift.any() or (spread != 1).any() else []
 
     def moments(self, image: np.ndarray) -> np.ndarray:
-        """The latent's mean, then its log variance, along the first axis. Neither is shifted or scaled."""
+        """Encode an image to the latent's mean and log variance, joined along the first axis and unscaled."""
         import torch
 
         scaled = Pixels(image.transpose(2, 0, 1)[None], (0.5,), (0.5,)).widen()
@@ -93,7 +94,7 @@ class Vae(_Encoder):
             return self._model.encode(torch.from_numpy(scaled)).latent_dist.parameters[0].numpy()
 
     def normalised(self, latent: np.ndarray) -> np.ndarray:
-        """What a diffusion model is trained on, by the steps of diffusers' pipelines."""
+        """Shift and scale a latent for training, as diffusers' pipelines do."""
         shift, spread = self._shift_and_spread
         return (latent - shift) * np.float32(self._model.config.scaling_factor) / spread
 
@@ -103,7 +104,7 @@ class TextEncoder(_Encoder):
     content_files = weight_patterns("model")
 
     tokenizer: Tokenizer | None = None
-    """By default in the same folder, or for the subfolder `text_encoder_2` in `tokenizer_2`, and so on."""
+    """By default it is read from the same folder, or from `tokenizer_2` for `text_encoder_2` and so on."""
     attention_mask: bool | None = None
     """Whether padding is masked. By default, as the checkpoint's pipeline in diffusers does it."""
 
@@ -151,7 +152,7 @@ class TextEncoder(_Encoder):
 
     @property
     def _pads(self) -> bool:
-        """A text is encoded alone, so it is always the longest."""
+        """Whether any padding is added. Each text is encoded alone, so `padding: longest` adds none."""
         return self._tokenizer.padding == "max_length"
 
     def open(self) -> None:
@@ -162,14 +163,14 @@ class TextEncoder(_Encoder):
         return {"content": self.digest, "tokenizer": self._tokenizer.identity()}
 
     def corrections(self) -> list[str]:
-        """The first release masked the padding for every model but CLIP."""
+        """See `corrections_of`. The first release masked the padding for every model but CLIP."""
         masked_at_first = not self._is_clip
         if not self._pads or self._masks_padding == masked_at_first:
             return []
         return ["masked padding" if self._masks_padding else "unmasked padding"]
 
     def embedding(self, text: str) -> np.ndarray:
-        """The last hidden state, `[tokens, dim]`."""
+        """Encode a text, and return the last hidden state as `[tokens, dim]`."""
         import torch
 
         tokens = self._tokenizer.encode([text])

@@ -1,4 +1,7 @@
-"""Models' outputs on disk, shared by workers and restarts. Losing an entry only costs making it again."""
+"""A disk cache of models' outputs, shared by workers and kept across restarts.
+
+An entry that is missing, damaged or cannot be written is simply computed again.
+"""
 
 import io
 import logging
@@ -16,14 +19,14 @@ _CHECKSUM_BYTES = 16
 
 
 class EncodingCache:
-    """An entry is a `.npy` file behind a checksum of its name and content."""
+    """Each entry is one file: a checksum of the entry's name and content, followed by `.npy` data."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._warned = False
 
     def get(self, key: bytes, encode: Callable[[], np.ndarray]) -> np.ndarray:
-        """The stored array for `key`, or else the result of `encode`, which is then stored."""
+        """Return the array stored under `key`. If there is none, call `encode` and store its result."""
         name = xxhash.xxh3_128_hexdigest(key)
         path = self._folder / name[:2] / name
         with suppress(OSError):

@@ -1,4 +1,8 @@
-"""Where a Hugging Face model's files are, and a digest of them that is the same wherever they lie."""
+"""Finds a Hugging Face model's files, locally or on the Hub.
+
+A model is identified by a digest of its files and not by its path, so servers that keep the same model in
+different places have the same signature.
+"""
 
 import importlib
 import json
@@ -30,7 +34,7 @@ def import_models_extra(module: str) -> Any:
 
 
 def weight_patterns(stem: str) -> tuple[tuple[str, ...], ...]:
-    """One file or its shards, without variants such as `model.fp16.safetensors`."""
+    """Return patterns that match whole or sharded weights, but no variant like `model.fp16.safetensors`."""
     return (
         (f"{stem}.safetensors", f"{stem}-*-of-?????.safetensors"),
         (f"*{stem}.bin", f"*{stem}-*-of-?????.bin"),
@@ -38,12 +42,14 @@ def weight_patterns(stem: str) -> tuple[tuple[str, ...], ...]:
 
 
 class ModelFolder(Settings):
-    """A config may give the path alone in place of the mapping."""
+    """The config keys that locate a model. A config may give just the path instead of a mapping."""
 
     role: ClassVar[str]
+    """The kind of model, for error messages."""
     settings_files: ClassVar[tuple[str, ...]]
+    """Patterns for the configuration files. They are part of the digest if they exist."""
     content_files: ClassVar[tuple[tuple[str, ...], ...]]
-    """Groups of patterns in order of preference. One group must match."""
+    """Groups of patterns for the weights or vocabulary, in order of preference. One group must match."""
 
     path: str = Field(min_length=1)
     """A folder written by `save_pretrained`, or a name on the Hugging Face Hub."""
@@ -72,7 +78,7 @@ class ModelFolder(Settings):
 
     @cached_property
     def pipeline_class(self) -> str | None:
-        """Such as `FluxPipeline`, if the folder is part of a diffusers checkpoint."""
+        """The class, such as `FluxPipeline`, of the diffusers checkpoint that contains the folder, if any."""
         index = Path(self.folder).absolute().parent / _MODEL_INDEX
         if not index.is_file():
             return None
@@ -96,7 +102,7 @@ class ModelFolder(Settings):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Report a failure in one line. The libraries raise many types for a damaged or foreign folder."""
+        """Turn any exception into a one-line `ConfigError`. The libraries raise many different types."""
         try:
             yield
         except ConfigError:

@@ -20,12 +20,12 @@ class Tokenizer(ModelFolder):
     content_files = (("tokenizer.json", "vocab.*", "merges.txt", "*.model"),)
 
     max_length: int | None = Field(default=None, gt=0, le=MAX_TOKENS)
-    """Longer captions are cut. By default, the tokenizer's own limit."""
+    """Longer captions are truncated to this many tokens. The default is the tokenizer's own limit."""
     padding: Literal["max_length", "longest"] = "max_length"
 
     @cached_property
     def _loaded(self) -> Any:
-        # Workers are the parallelism; the library would start a thread per core in each.
+        # There is already a worker for each core, and the library would start as many threads in each.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         folder = self.folder
         transformers = import_models_extra("transformers")
@@ -41,6 +41,6 @@ class Tokenizer(ModelFolder):
         self.encode([""])
 
     def encode(self, captions: list[str]) -> AttrDict:
-        """int64 `[captions, tokens]` under `input_ids`, `attention_mask` and any other model input."""
+        """Return `input_ids`, `attention_mask` and any other model inputs as int64 `[captions, tokens]`."""
         encoded = self._loaded(captions, padding=self.padding, truncation=True, max_length=self.max_length)
         return AttrDict({name: np.array(rows, np.int64) for name, rows in encoded.items()})

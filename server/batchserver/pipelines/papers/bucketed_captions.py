@@ -1,5 +1,12 @@
-"""Uncropped images in size buckets with templated prompts, for hypernetworks and textual inversion."""
+"""`bucketed_captions`: uncropped images with templated prompts, for hypernetworks and textual inversion.
 
+Each image is scaled to fit `width` by `height`, and each side is rounded up to a multiple of 64. Images of
+the same resulting size form a bucket. With a `vae`, the batch holds latents instead of pixels. With
+`include_cond` and a `text_encoder`, it also holds the prompts' embeddings. Both kinds of encoding are slow on
+a CPU, so they are kept on disk in an `EncodingCache`.
+"""
+
+import hashlib
 import json
 import os
 from functools import cached_property
@@ -11,11 +18,12 @@ from pydantic import Field, PositiveInt, field_validator
 
 from batchproto.values import AttrDict, Pixels
 from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
 from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.core.released_defaults import released_defaults
-from batchserver.core.text import unix_newlines
+from batchserver.core.text import text_lines, unix_newlines
 from batchserver.imaging import Picture, stack_images
 from batchserver.pipelines.base import StandIns, selects_by
 from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
@@ -23,8 +31,8 @@ from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.models.encoders import TextEncoder, Vae
 from batchserver.pipelines.models.encoding_cache import EncodingCache
-from batchserver.pipelines.papers.prompts import Prompts
 from batchserver.simd.noise import standard_normal
+from batchserver.storage.named_files import read_named_file
 
 SIDE_MULTIPLE = 64
 _JPEG_START = b"\xff\xd8"
@@ -39,6 +47,8 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
     shuffle_tags: bool = False
     tag_drop_out: Probability = 0
     trim_captions: bool = True
+    require_captions: bool = False
+    """Leave out the records that have no caption even if no template contains `[filewords]`."""
     include_cond: bool = False
     latent_sampling_method: Literal["once", "deterministic", "random"] = "once"
     latent_sampling_std: float = -1
@@ -48,7 +58,9 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
 
     can_mix_shapes: ClassVar[bool] = False
     compared_by: ClassVar[StandIns] = {
-        "template_file": lambda self: self._prompts.templates_digest(),
+        "template_file": lambda self: hashlib.sha256("\n".join(self._templates).encode()).hexdigest()[:32],
+        # Release 0.2.0 always read the captions, so only a config that does not gets a new signature.
+        "require_captions": lambda self: None if self._reads_captions else False,
         "vae": lambda self: self.vae and self.vae.identity(),
         "text_encoder": lambda self: self._prompt_encoder and self._prompt_encoder.identity(),
         "encoding_cache_dir": lambda self: None,
@@ -57,12 +69,25 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
     @field_validator("vae", "text_encoder", mode="before")
     @classmethod
     def _empty_is_none(cls, value: Any) -> Any:
-        """As an unset `${VARIABLE:-}` gives it."""
+        """Treat an empty string as no model, because that is what an unset `${VARIABLE:-}` expands to."""
         return value or None
 
     @cached_property
-    def _prompts(self) -> Prompts:
-        return Prompts(self.template_file, self.placeholder_token, self.shuffle_tags, self.tag_drop_out)
+    def _templates(self) -> list[str]:
+        data = read_named_file(self.template_file, "template_file", None)
+        templates = [line.strip() for line in text_lines(data, self.template_file) if line.strip()]
+        if not templates:
+            raise ConfigError(f"{self.template_file} is empty; add a line such as `a photo of [name]`")
+        return templates
+
+    @cached_property
+    def _reads_captions(self) -> bool:
+        return self.require_captions or any("[filewords]" in template for template in self._templates)
+
+    @property
+    def _has_fixed_prompts(self) -> bool:
+        """Whether a record has the same prompt at every visit."""
+        return not (self.shuffle_tags or self.tag_drop_out)
 
     @cached_property
     def _encodings(self) -> EncodingCache:
@@ -71,8 +96,8 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
 
     @property
     def _prompt_encoder(self) -> TextEncoder | None:
-        """The text encoder, if it is used."""
-        return self.text_encoder if self.include_cond and self._prompts.are_fixed else None
+        """The text encoder, if it is used. Prompts that change at each visit are left to the trainer."""
+        return self.text_encoder if self.include_cond and self._has_fixed_prompts else None
 
     @property
     def _encoders(self) -> list[Vae | TextEncoder]:
@@ -80,7 +105,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
 
     def open(self) -> None:
         super().open()
-        self._prompts.open()
+        _ = self._templates
         for encoder in self._encoders:
             encoder.open()
 
@@ -88,57 +113,70 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         return [correction for encoder in self._encoders for correction in encoder.corrections()]
 
     def needs(self) -> Needs:
-        fields = (IMAGE_FIELDS, "txt") if self._prompts.use_captions else (IMAGE_FIELDS,)
+        fields = (IMAGE_FIELDS, "txt") if self._reads_captions else (IMAGE_FIELDS,)
         return Needs(fields=fields, image_size=True)
 
     @selects_by(lambda self: {"fit": [self.width, self.height], "exif_transpose": self.exif_transpose})
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, int]:
-        return self._fitted(*self.stored_size(metadata))
+        return self._bucket_size(*self.stored_size(metadata))
 
     def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
         width, height = bucket
         return packing.tokens_of(height, width)
 
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
+    def _bucket_size(self, width: int, height: int) -> tuple[int, int]:
         scale = min(self.width / width, self.height / height)
         return _round_up(int(width * scale)), _round_up(int(height * scale))
 
     def prepare(self, record: Record) -> dict[str, Any]:
         prepared = {
-            "caption": unix_newlines(read_caption(record)) if self._prompts.use_captions else "",
+            "caption": unix_newlines(read_caption(record)) if self._reads_captions else "",
             "filename": record.metadata.get("filename", record.name),
         }
         stored = self.picture(record)
-        picture = stored.resized(*self._fitted(stored.width, stored.height), "lanczos")
+        picture = stored.resized(*self._bucket_size(stored.width, stored.height), "lanczos")
         if self.vae is None:
             return {**prepared, "image": picture}
         return {**prepared, "moments": self._moments(self.vae, record.first(*IMAGE_FIELDS), picture)}
 
     def _moments(self, vae: Vae, file: bytes, picture: Picture) -> np.ndarray:
-        """The key holds all that decides the pixels, so that a stored result spares decoding too."""
-        recipe: list[Any] = [vae.digest, self.revision, self.fidelity, self.exif_transpose]
-        recipe += [picture.width, picture.height]
-        # What follows is added only where it applies, so that older entries which are right stay in use.
+        """Encode the picture, or load the stored result.
+
+        The key consists of the file and of every setting that affects its pixels, so a stored result is
+        found without decoding the image. Keys are stored on disk, and must not change.
+        """
+        settings: list[Any] = [vae.digest, self.revision, self.fidelity, self.exif_transpose]
+        settings += [picture.width, picture.height]
+        # Newer settings join the key only where they apply, so that older entries stay valid elsewhere.
         for name in ("background", "color_profile"):
             if getattr(self, name) != released_defaults(ImagePipeline)[name]:
-                recipe.append(self.model_dump(mode="json", include={name}))
+                settings.append(self.model_dump(mode="json", include={name}))
         # The first release misread some TIFFs, and missed an orientation that is stored after the pixels.
         if file.startswith(_TIFF_STARTS) or (self.exif_transpose and not file.startswith(_JPEG_START)):
-            recipe.append("second decoder")
-        key = json.dumps(recipe).encode() + file
+            settings.append("second decoder")
+        key = json.dumps(settings).encode() + file
         return self._encodings.get(key, lambda: vae.moments(picture.pixels()))
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         caption = self._captions.choose(prepared["caption"], visit)
         if self.trim_captions:
             caption = caption.strip()
-        sample = self._captions.entries(self._prompts.draw(caption, visit), visit)
+        sample = self._captions.entries(self._draw_prompt(caption, visit), visit)
         sample["filename"] = prepared["filename"]
         if self.vae is None:
             sample["image"] = prepared["image"].pixels()
         else:
             sample["latent"] = self.vae.normalised(self._latent(prepared["moments"], visit))
         return sample
+
+    def _draw_prompt(self, caption: str, visit: Visit) -> str:
+        """Fill in a random template. The caption is treated as a list of tags, separated by commas."""
+        draws = visit.record_draws("prompt") if self._has_fixed_prompts else visit.draws("prompt")
+        template = self._templates[draws.below(len(self._templates))]
+        tags = [tag for tag in caption.split(",") if not draws.chance(self.tag_drop_out)]
+        if self.shuffle_tags:
+            tags = draws.shuffled(tags)
+        return template.replace("[name]", self.placeholder_token).replace("[filewords]", ",".join(tags))
 
     def _latent(self, moments: np.ndarray, visit: Visit) -> np.ndarray:
         mean, log_variance = np.split(moments, 2)
@@ -164,7 +202,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
             batch.pixel_values = Pixels(images, (0.5,), (0.5,))
         else:
             batch.latent_sample = default_collate([sample["latent"] for sample in samples], "latent")
-        # The key is claimed first, so that a tokenizer of that name is refused.
+        # Set `cond` before `add_to`, so that `add_to` refuses a tokenizer with that name.
         batch.cond = None
         self._captions.add_to(batch, "cond_text", samples)
         batch.cond = [self._embedding(prompt) for prompt in batch.cond_text]

@@ -1,4 +1,8 @@
-"""Labelled images or latents as GMFlow and pi-Flow take them, and the fixed noise of their FID runs."""
+"""`class_conditional`: labelled images or latents, as GMFlow and pi-Flow take them.
+
+With `test_mode`, the pipeline reads no data. It generates the fixed labels and noise of those papers' FID
+evaluations instead.
+"""
 
 import hashlib
 from functools import cached_property
@@ -31,7 +35,7 @@ class ClassConditional(ImagePipeline):
     flip: bool = True
     negative_label: int | None = Field(default=1000, ge=-_LABEL_LIMIT, lt=_LABEL_LIMIT)
     names_file: str | None = None
-    """Names the labels that no list gives: those of `test_mode`, and the `y` of latents."""
+    """A file of class names. `test_mode` and latents with their own label `y` get no names from a source."""
     trust_pickles: bool = False
 
     test_mode: bool = False
@@ -73,7 +77,7 @@ class ClassConditional(ImagePipeline):
     def needs(self) -> Needs:
         if self.test_mode:
             return Needs()
-        # A latent can do without `cls`: it holds its own label.
+        # A record with a latent needs no `cls`, because the pickled latent can hold its own label.
         return Needs(fields=(("latent", *IMAGE_FIELDS), ("cls", "latent")))
 
     @cached_property
@@ -115,7 +119,7 @@ class ClassConditional(ImagePipeline):
         return prepared
 
     def _test_item(self, index: int) -> dict[str, Any]:
-        """torch's own draws, with the seeds behind published FID figures."""
+        """Draw with torch's generator and the original seeds, so that published FID figures reproduce."""
         import torch
 
         generator = torch.Generator().manual_seed(index // self.test_label_repeat)
@@ -161,7 +165,7 @@ def _float32(latent: Any) -> np.ndarray:
 
 
 def _stored_label(y: Any) -> int:
-    """From a number, or an array or tensor that holds one."""
+    """Convert a latent's `y` to a label. It may be a number, or an array or tensor with one element."""
     if hasattr(y, "item") and np.prod(y.shape) == 1:
         y = y.item()
     if isinstance(y, float) and y.is_integer():

@@ -46,7 +46,7 @@ class Augmentations(Settings):
 
     @property
     def order(self) -> tuple[str, ...]:
-        """The names of the steps that are switched on."""
+        """The names of the enabled steps, in the order in which they run."""
         return self._order
 
     def identity(self) -> dict[str, Any] | None:
@@ -95,7 +95,7 @@ class Augmentations(Settings):
             )
 
     def _may_fit(self, height: int, width: int) -> bool:
-        """Whether some image still holds the random crop after the steps before it."""
+        """Return whether any image can be large enough for the random crop after the steps before it."""
         shorter_side = None
         size = None  # Only a centre crop makes both sides the same for every image.
         for name in self.order[: self.order.index("random_crop_h_w")]:

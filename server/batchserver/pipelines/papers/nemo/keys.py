@@ -1,10 +1,15 @@
-"""Config keys that NeMo's pipelines share: the names of a batch's entries, and `filterings`."""
+"""Config keys that NeMo's pipelines share.
 
-from typing import Annotated, Any, Literal
+`first_stage_key` and `cond_stage_key` name the batch's images and text. `filterings` selects records by size.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
 from batchserver.core.settings import Settings
+from batchserver.pipelines.base import Pipeline, StandIns, selects_by
+from batchserver.pipelines.hooks import PipelineHooks
 
 StageKey = Annotated[str, Field(min_length=1)]
 
@@ -18,32 +23,36 @@ class Resolution(Settings):
     value: NonNegativeInt
     method: Literal["larger", "smaller"] = "larger"
     estimated_portion: float | None = None
-    """Ignored: the index counts exactly."""
+    """Ignored, because the index counts the records exactly."""
 
 
 class Filterings(Settings):
-    """Keeps records by the size of the stored image."""
+    """Selects records by the size of the stored image."""
 
     resolution: Resolution | None = None
     estimated_portion: float | None = None
-    """Ignored. NeMo's configs have it at either level."""
+    """Ignored. NeMo's configs put this key either here or under `resolution`."""
+
+
+class FilteredPipeline(PipelineHooks, Pipeline):
+    """The base class of the pipelines that have NeMo's `filterings` key."""
+
+    filterings: Filterings | None = None
+
+    compared_by: ClassVar[StandIns] = {"filterings": lambda self: self._filter_identity()}
 
     @property
-    def needs_image_size(self) -> bool:
-        return self.resolution is not None
+    def _size_filter(self) -> Resolution | None:
+        return self.filterings.resolution if self.filterings else None
 
+    def _filter_identity(self) -> dict[str, Any] | None:
+        size = self._size_filter
+        return {"resolution": {"value": size.value, "method": size.method}} if size else None
+
+    @selects_by(lambda self: {"filterings": self._filter_identity()} if self._size_filter else {})
     def accept(self, metadata: dict[str, Any]) -> bool:
-        if self.resolution is None:
+        size = self._size_filter
+        if size is None:
             return True
         sides = (metadata["width"], metadata["height"])
-        if self.resolution.method == "larger":
-            return min(sides) >= self.resolution.value
-        return max(sides) <= self.resolution.value
-
-    def identity(self) -> dict[str, Any] | None:
-        if self.resolution is None:
-            return None
-        return {"resolution": {"value": self.resolution.value, "method": self.resolution.method}}
-
-    def selection_identity(self) -> dict[str, Any]:
-        return {"filterings": self.identity()} if self.resolution else {}
+        return min(sides) >= size.value if size.method == "larger" else max(sides) <= size.value

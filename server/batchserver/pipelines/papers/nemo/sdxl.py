@@ -1,4 +1,9 @@
-"""Images, captions and size conditioning as NeMo's SDXL takes them, in squares or in aspect buckets."""
+"""`sdxl`: images, captions and size conditioning, as NeMo's SDXL takes them.
+
+After the augmentations, each image is cropped at random to its aspect bucket, or else to its largest square.
+The batch reports the original size, the cropped size and the crop's offset, on which SDXL is conditioned. As
+in NeMo, a config with `center_crop_h_w` gets neither that crop nor those sizes, unless its text is precached.
+"""
 
 from typing import Any, ClassVar
 
@@ -49,7 +54,7 @@ class Sdxl(TextImage):
     def needs(self) -> Needs:
         return Needs(
             fields=(_PNG_FIRST, "pickle") if self.precached_text else (IMAGE_FIELDS, "txt"),
-            image_size=self._filter.needs_image_size or self.aspect_buckets is not None,
+            image_size=self._size_filter is not None or self.aspect_buckets is not None,
         )
 
     def _bucket_settings(self) -> dict[str, Any]:

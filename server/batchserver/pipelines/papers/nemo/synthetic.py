@@ -1,4 +1,4 @@
-"""Standard normal batches in the shapes of NeMo's text-to-image data, for timing a trainer without files."""
+"""`synthetic`: random batches in the shapes of NeMo's text-to-image data, to time a trainer without files."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class Synthetic(CaptionPipeline):
 
     synthetic_data_length: PositiveInt = 100_000
     center_crop_h_w: HeightWidth | None = None
-    """The image size. By default that of `augmentations`, where NeMo has it, or else 512 x 512."""
+    """The image size. It defaults to the key of this name under `augmentations`, and then to 512 x 512."""
     augmentations: Augmentations = Field(default_factory=Augmentations)
     seq_len: PositiveInt | None = None
     context_dim: PositiveInt = 768
@@ -29,37 +29,37 @@ class Synthetic(CaptionPipeline):
     @model_validator(mode="after")
     def _check(self) -> "Synthetic":
         require_distinct_stage_keys(self.first_stage_key, self.cond_stage_key)
-        if self.first_stage_key.endswith(("encoded", "moments")) != self._precached:
+        if self.first_stage_key.endswith(("encoded", "moments")) != self._is_precached:
             raise ValueError(
                 "image and text are both precached or neither: end first_stage_key in 'encoded' or "
                 "'moments' exactly when cond_stage_key ends in 'encoded'"
             )
-        if self._precached:
+        if self._is_precached:
             self._captions.require_unused("the text is precached")
         if 0 in self._image_shape:
             raise ValueError("latents are an eighth of center_crop_h_w, so raise it to 8, 8 or more")
         return self
 
     @property
-    def _precached(self) -> bool:
+    def _is_precached(self) -> bool:
         return self.cond_stage_key.endswith("encoded")
 
     @property
-    def _clip(self) -> bool:
+    def _is_clip_encoded(self) -> bool:
         return self.cond_stage_key.endswith("clip_encoded")
 
     @property
     def _image_shape(self) -> tuple[int, ...]:
         height, width = self.center_crop_h_w or self.augmentations.center_crop_h_w or (512, 512)
-        if not self._precached:
+        if not self._is_precached:
             return height, width, 3
-        if self.first_stage_key.endswith("moments") and not self._clip:
+        if self.first_stage_key.endswith("moments") and not self._is_clip_encoded:
             return 1, 8, height // 8, width // 8
         return 8, height // 8, width // 8
 
     @property
     def _text_shape(self) -> tuple[int, int]:
-        usual_length = 77 if self._clip else 80
+        usual_length = 77 if self._is_clip_encoded else 80
         return self.seq_len or usual_length, self.context_dim
 
     def open(self) -> None:
@@ -74,14 +74,14 @@ class Synthetic(CaptionPipeline):
 
     def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         image = standard_normal(visit.draws("image"), self._image_shape)
-        if not self._precached:
+        if not self._is_precached:
             caption = f"synthetic caption {prepared['index']}"
             return {"image": image, **self._captions.entries(caption, visit)}
         return {"image": image, "text_embedding": standard_normal(visit.draws("text"), self._text_shape)}
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
         batch = {self.first_stage_key: default_collate([sample["image"] for sample in samples], "image")}
-        if self._precached:
+        if self._is_precached:
             batch[self.cond_stage_key] = default_collate([s["text_embedding"] for s in samples], "text")
         else:
             self._captions.add_to(batch, self.cond_stage_key, samples)

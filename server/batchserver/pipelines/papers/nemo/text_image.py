@@ -1,6 +1,5 @@
-"""Images and captions as NeMo's Stable Diffusion takes them."""
+"""`text_image`: images and captions, as NeMo's Stable Diffusion takes them."""
 
-from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import Field, model_validator
@@ -9,24 +8,22 @@ from batchproto.values import Pixels
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import stack_images
-from batchserver.pipelines.base import StandIns, selects_by
+from batchserver.pipelines.base import StandIns
 from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.papers.nemo.augmentations import Augmentations
-from batchserver.pipelines.papers.nemo.keys import Filterings, StageKey, require_distinct_stage_keys
+from batchserver.pipelines.papers.nemo.keys import FilteredPipeline, StageKey, require_distinct_stage_keys
 
 
-class TextImage(CaptionPipeline, ImagePipeline):
+class TextImage(FilteredPipeline, CaptionPipeline, ImagePipeline):
     augmentations: Augmentations = Field(default_factory=Augmentations)
-    filterings: Filterings | None = None
     first_stage_key: StageKey = "images"
     cond_stage_key: StageKey = "captions"
 
     compared_by: ClassVar[StandIns] = {
         "augmentations": lambda self: self.augmentations.identity(),
-        # Two dicts are equal whatever the order of their keys.
+        # The order changes the output, but comparing dicts ignores it, so it is listed separately.
         "augmentation_order": lambda self: list(self.augmentations.order) or None,
-        "filterings": lambda self: self._filter.identity(),
     }
 
     @model_validator(mode="after")
@@ -34,16 +31,8 @@ class TextImage(CaptionPipeline, ImagePipeline):
         require_distinct_stage_keys(self.first_stage_key, self.cond_stage_key)
         return self
 
-    @cached_property
-    def _filter(self) -> Filterings:
-        return self.filterings or Filterings()
-
     def needs(self) -> Needs:
-        return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=self._filter.needs_image_size)
-
-    @selects_by(lambda self: self._filter.selection_identity())
-    def accept(self, metadata: dict[str, Any]) -> bool:
-        return self._filter.accept(metadata)
+        return Needs(fields=(IMAGE_FIELDS, "txt"), image_size=self._size_filter is not None)
 
     def prepare(self, record: Record) -> dict[str, Any]:
         caption = read_caption(record)
@@ -63,5 +52,5 @@ class TextImage(CaptionPipeline, ImagePipeline):
         return batch
 
     def _conditioning(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        """The batch's entries besides images and captions."""
+        """Return the batch's entries other than images and captions. `Sdxl` overrides this."""
         return {}

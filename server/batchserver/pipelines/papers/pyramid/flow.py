@@ -1,12 +1,23 @@
-"""PixelFlow's batches: each image at one stage of a resolution pyramid, noised and cut into patches."""
+"""`pyramid_flow`: PixelFlow's training batches.
+
+PixelFlow generates an image in stages, each at twice the resolution of the one before. A batch assigns each
+image to one stage, shrinks it to that stage's size, adds noise for a random timestep, and cuts it into
+patches. The patches of all images are concatenated into one sequence of tokens, the finest stage first.
+
+`sample` only crops the image and draws its timestep and the seed of its noise. The rest happens in `collate`,
+because an image's stage depends on its place in the batch. `schedule` defines the stages, and `packing`
+computes the tokens.
+"""
 
 import math
+from collections import OrderedDict
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
+from batchproto.values import Constant
 from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
@@ -14,11 +25,11 @@ from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.layout import require_image
 from batchserver.pipelines.fields import read_label
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.papers.pyramid.packing import pack
-from batchserver.pipelines.papers.pyramid.rotary import RotaryTables
+from batchserver.pipelines.papers.pyramid.packing import pack, unpack_pictures
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
-from batchserver.pipelines.papers.pyramid.viewing import unpack_pictures
 from batchserver.simd.noise import standard_normal
+
+_ROTARY_CACHE_BYTES = 32 << 20
 
 
 class PyramidFlow(ImagePipeline):
@@ -27,13 +38,13 @@ class PyramidFlow(ImagePipeline):
     expand_ratio: float = Field(default=1.125, ge=1, le=MAX_SIDE)
     flip: bool = True
     num_stages: int = Field(default=4, ge=1, le=15)
-    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 tells no more apart
+    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 is exact up to 2**24
     patch_size: PositiveInt = 4
     attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
     rotate_stages: bool | Literal["auto"] = "auto"
     """Start each batch at another stage, so that all stages are trained equally at any batch size.
 
-    `auto` does so only if the batch size is not a multiple of `num_stages`. Others are balanced anyway.
+    `auto` does so only if the batch size is not a multiple of `num_stages`. Other sizes are balanced anyway.
     """
 
     @model_validator(mode="after")
@@ -62,15 +73,16 @@ class PyramidFlow(ImagePipeline):
         return Schedule(self.num_train_timesteps, self.num_stages)
 
     @cached_property
-    def _rotary_tables(self) -> RotaryTables:
-        # A loader meets each rotation of the stages, or else its full batch and its last.
-        return RotaryTables(self.attention_head_dim, self.num_stages if self.rotate_stages else 2)
+    def _rotary_tables(self) -> "_RotaryTables":
+        # A loader needs a table for each rotation of the stages. Without rotation it needs two: one for full
+        # batches, and one for the shorter last batch.
+        return _RotaryTables(self.attention_head_dim, self.num_stages if self.rotate_stages else 2)
 
     def needs(self) -> Needs:
         return Needs(fields=(IMAGE_FIELDS, "cls"))
 
     def batch_bytes(self, size: int) -> int | None:
-        # The stages are dealt evenly. Those left over are the coarsest, or under rotation perhaps the finest.
+        # Stages are assigned in turn. Extra samples get the coarsest ones, or with rotation maybe the finest.
         tokens = [self._grid(stage) ** 2 for stage in range(self.num_stages)]
         rounds, extra = divmod(size, self.num_stages)
         left_over = sorted(tokens, reverse=bool(self.rotate_stages))[:extra]
@@ -96,23 +108,23 @@ class PyramidFlow(ImagePipeline):
             "image": picture.pixels(),
             "label": prepared["label"],
             "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
-            # The noise itself must wait for the batch, which decides its size.
+            # The noise is generated in `collate`, because its size depends on the sample's stage.
             "noise_seed": visit.draws("noise").bits(),
         }
 
     def arrange(self, scope: BatchScope) -> list[int]:
-        """Deal the stages to the samples at random, and put the finest first."""
-        stages = scope.draws("stages").shuffled(self._slot_stages(scope))
+        """Assign the stages to the samples at random, and put the finest first."""
+        stages = scope.draws("stages").shuffled(self._batch_stages(scope))
         return sorted(range(scope.size), key=lambda sample: -stages[sample])
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
-        stages = sorted(self._slot_stages(scope), reverse=True)
+        stages = sorted(self._batch_stages(scope), reverse=True)
         grids = tuple(map(self._grid, stages))
         lengths = [grid * grid for grid in grids]
         for sample in samples:
             self._check_sample(sample)
         indices = [sample["timestep_index"] for sample in samples]
-        # One at a time, so that each is still in the CPU's cache when it is used.
+        # This is a generator, so that each noise array is still in the CPU's cache when `pack` reads it.
         noises = (
             standard_normal(Draws(sample["noise_seed"]), length * 3 * self.patch_size**2)
             for sample, length in zip(samples, lengths, strict=True)
@@ -136,15 +148,16 @@ class PyramidFlow(ImagePipeline):
         return unpack_pictures(batch, count, self._schedule, self.resolution, self.patch_size)
 
     def _grid(self, stage: int) -> int:
-        """The patches along one side of a sample at this stage."""
+        """Return the number of patches along one side of a sample at this stage."""
         return (self.resolution >> (self.num_stages - 1 - stage)) // self.patch_size
 
-    def _slot_stages(self, scope: BatchScope) -> list[int]:
-        """The stages that the batch holds, one for each sample."""
+    def _batch_stages(self, scope: BatchScope) -> list[int]:
+        """Return the stages that the batch holds, one for each sample, before they are shuffled."""
         first = 0
         if self.rotate_stages is True or (self.rotate_stages == "auto" and scope.size % self.num_stages):
-            # Counting on from batch to batch balances the stages over each `cycle` positions. Each cycle
-            # starts at a drawn stage, or a rank whose stride is a whole cycle would keep its stages for ever.
+            # Each batch continues where the previous one stopped, which balances the stages over `cycle`
+            # positions. Each cycle starts at a random stage. Otherwise a rank whose batches lie a whole
+            # cycle apart would always get the same stages.
             cycle = math.lcm(scope.size, self.num_stages)
             whole_cycle = BatchScope(scope.seed, scope.epoch, scope.offset - scope.offset % cycle, cycle)
             first = scope.offset + whole_cycle.draws("first_stage").below(self.num_stages)
@@ -160,3 +173,36 @@ class PyramidFlow(ImagePipeline):
                 f"`map` must keep the image at {self.resolution} x {self.resolution}, "
                 f"not make it {list(sample['image'].shape)}"
             )
+
+
+def _rotary_table(grid: int, head_dim: int) -> np.ndarray:
+    """Return the cosines and sines of a rotary position embedding, as float32 `[grid * grid, head_dim, 2]`.
+
+    The first half of the channels encodes the patch's column, and the second half its row.
+    """
+    frequencies = np.repeat(10000.0 ** (-4 * np.arange(head_dim // 4) / head_dim), 2)
+    angles = np.outer(np.arange(grid), frequencies)
+    axis = np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+    by_column, by_row = np.broadcast_arrays(axis[None, :], axis[:, None])
+    return np.concatenate([by_column, by_row], axis=2).reshape(grid * grid, head_dim, 2)
+
+
+class _RotaryTables:
+    """A cache of the position tables of recent batches, so that each is built, hashed and sent only once."""
+
+    def __init__(self, head_dim: int, keep_at_least: int) -> None:
+        self._head_dim = head_dim
+        self._keep_at_least = keep_at_least
+        self._tables: OrderedDict[tuple[int, ...], Constant] = OrderedDict()
+
+    def of(self, grids: tuple[int, ...]) -> Constant:
+        if grids not in self._tables:
+            single = {grid: _rotary_table(grid, self._head_dim) for grid in set(grids)}
+            self._tables[grids] = Constant(np.concatenate([single[grid] for grid in grids]))
+            while len(self._tables) > self._keep_at_least and self._bytes() > _ROTARY_CACHE_BYTES:
+                self._tables.popitem(last=False)
+        self._tables.move_to_end(grids)
+        return self._tables[grids]
+
+    def _bytes(self) -> int:
+        return sum(table.data.nbytes for table in self._tables.values())

@@ -1,10 +1,12 @@
-"""From 8-bit images to noised patches, written straight into the batch.
+"""Turns 8-bit images into the noised patches of a pyramid batch, and back again for contact sheets.
 
-The model's input and its target are both linear in the fine image, the coarse image and the noise. So the
-means, the scaling to [-1, 1] and the schedule fold into four factors for each, and one pass applies them.
+At each stage, the *fine* image is the original shrunk to the stage's size, and the *coarse* image is that
+halved once more and enlarged again. The model's input and its target are both linear in the fine image, the
+coarse image and the noise. So the averaging, the scaling to [-1, 1] and the schedule reduce to four factors
+for each of the two, and one pass applies them while writing straight into the batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,10 @@ def pack(
     schedule: Schedule,
     patch_size: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and the targets, float32 `[tokens, 3 * patch_size**2]`, with the samples in the given order.
+    """Return the inputs and the targets as float32 `[tokens, 3 * patch_size**2]`, in the order of `images`.
 
-    Images are uint8 `[side, side, 3]`, with a side that the coarsest stage's halvings and patches divide.
-    Each noise is float32, laid out as its sample's tokens are.
+    Each image is uint8 `[side, side, 3]`, and must still divide into whole patches at the coarsest stage.
+    Each noise array is float32, and has the same layout as its sample's tokens.
     """
     finest = len(schedule.stages) - 1
     sides = [len(image) >> (finest - stage) for image, stage in zip(images, stages, strict=True)]
@@ -53,17 +55,17 @@ def pack(
 
 
 def _factors(schedule: Schedule, stage: int, index: int, halvings: int) -> np.ndarray:
-    """For the input and for the target: the factors of fine sums, coarse sums and noise, and a constant.
+    """Return a row for the input and one for the target: the factors of fine, coarse, noise and 1.
 
     A stage's path runs from `a * coarse + (1 - a) * noise` to `b * fine + (1 - b) * noise`. The input is
-    the point at `t` on it, and the target is its end less its start.
+    the point at `t` on it, and the target is its end minus its start.
     """
     a = schedule.stages[stage].start
     b = schedule.stages[stage].end
     t = schedule.time(index)
     of_input = (t * b, (1 - t) * a, t * (1 - b) + (1 - t) * (1 - a))
     of_target = (b, -a, a - b)
-    # From a sum of 8-bit values to their mean in [0, 2]. The constant then moves that to [-1, 1].
+    # This turns a sum of 8-bit values into their mean in [0, 2]. The constant shifts that to [-1, 1].
     scale = 2 / 255 / 4**halvings
     factors = [
         (fine * scale, coarse * scale / 4, noise, -fine - coarse)
@@ -73,6 +75,7 @@ def _factors(schedule: Schedule, stage: int, index: int, halvings: int) -> np.nd
 
 
 def _summed_in_fours(planes: np.ndarray) -> np.ndarray:
+    """Halve both sides by adding up each 2 x 2 square. `_factors` turns the sums into means."""
     sums = np.empty((3, planes.shape[1] // 2, planes.shape[2] // 2), np.float32)
     _sum_fours(planes, sums)
     return sums
@@ -83,7 +86,7 @@ _PLANES = (reads("uint8", 3), reads("float32", 3))
 
 
 def _adder(lanes: int) -> Any:
-    """Code that sums `lanes` squares of four pixels, which lie side by side."""
+    """Generate the code that sums `lanes` adjacent 2 x 2 squares."""
 
     @vector_code
     def add(planes: Memory, sums: Memory, channel: Value, y: Value, x: Value) -> None:
@@ -114,9 +117,10 @@ def _square(planes: Memory, channel: Value, y: Value, x: Value, side: int) -> Va
 
 
 def _tile_blender(side: int, whole_lines: bool = False) -> Any:
-    """Code for a square of pixels of one channel, which becomes `side` runs of a token's entries.
+    """Generate the code that blends one channel of a `side` x `side` tile, in each patch of a row of patches.
 
-    With `whole_lines`, the square is a patch of 4, whose runs together are one cache line of the batch.
+    Each line of the tile becomes a run of `side` entries in a token. With `whole_lines`, the tile is a whole
+    4 x 4 patch. Its runs then fill exactly one cache line, which is written with a streaming store.
     """
 
     @vector_code
@@ -203,3 +207,46 @@ def _blend(
                         _blend_2(*same, row, channel, top, left)
                     else:
                         _blend_1(*same, row, channel, top, left)
+
+
+def unpack_pictures(
+    batch: Mapping[str, Any], count: int, schedule: Schedule, resolution: int, patch_size: int
+) -> dict[str, list[np.ndarray]]:
+    """Recover the clean image at its stage, and the noisy input, of each of the first `count` samples."""
+    images = []
+    inputs = []
+    offsets = np.asarray(batch["cumsum_q_len"])
+    for sample, grid in enumerate(batch["batch_latent_size"][:count].tolist()):
+        tokens = slice(offsets[sample], offsets[sample + 1])
+        noisy = _unpatched(batch["pixel_values"][tokens], grid, patch_size)
+        velocity = _unpatched(batch["target_values"][tokens], grid, patch_size)
+        halvings = (resolution // (grid * patch_size)).bit_length() - 1
+        stage = len(schedule.stages) - 1 - halvings
+        time = schedule.time(schedule.index_of(stage, float(batch["timesteps"][sample])))
+        bounds = schedule.stages[stage]
+        images.append(_eight_bits(_denoised(noisy, velocity, bounds.start, bounds.end, time)))
+        inputs.append(_eight_bits(noisy))
+    return {"image at its stage": images, "pixel_values": inputs}
+
+
+def _unpatched(tokens: np.ndarray, grid: int, patch_size: int) -> np.ndarray:
+    patches = np.asarray(tokens).reshape(grid, grid, 3, patch_size, patch_size)
+    return patches.transpose(0, 3, 1, 4, 2).reshape(grid * patch_size, -1, 3)
+
+
+def _denoised(noisy: np.ndarray, velocity: np.ndarray, a: float, b: float, t: float) -> np.ndarray:
+    """Solve the equations of `_factors` for the fine image, given the input and the target (`velocity`)."""
+    start = noisy - t * velocity
+    end = noisy + (1 - t) * velocity
+    # In this mix the noise cancels, which leaves `of_fine * fine - of_coarse * coarse`.
+    mixed = (1 - a) * end - (1 - b) * start
+    of_fine = (1 - a) * b
+    of_coarse = (1 - b) * a
+    # `coarse` is the 2 x 2 average of `fine`, so the 2 x 2 average of `mixed` is a multiple of `coarse`.
+    half = len(mixed) // 2
+    coarse = mixed.reshape(half, 2, half, 2, 3).mean((1, 3)) / (of_fine - of_coarse)
+    return np.asarray((mixed + of_coarse * coarse.repeat(2, 0).repeat(2, 1)) / of_fine)
+
+
+def _eight_bits(signed: np.ndarray) -> np.ndarray:
+    return np.rint((signed / 2 + 0.5).clip(0, 1) * 255).astype(np.uint8)

@@ -1,4 +1,9 @@
-"""PixelFlow's schedule: the part of the path from noise to image that each stage covers."""
+"""PixelFlow's schedule, which gives each stage a part of the path from pure noise to the clean image.
+
+Within its stage, a sample has a timestep *index* below `num_train_timesteps`. `time` converts the index to a
+position in the stage. `label` converts it to the timestep that the model receives, on a scale that all
+stages share.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,23 +14,23 @@ import numpy as np
 @dataclass(frozen=True)
 class Stage:
     start: float
-    """The share of image, as against noise, where the stage begins."""
+    """The image's weight in the mix of image and noise when the stage begins."""
     end: float
     first_label: int
     label_step: float
 
 
 class Schedule:
-    """Stage 0 is the coarsest. Times pass through float32 because PixelFlow's do, and labels show it."""
+    """Stage 0 is the coarsest. Times are rounded to float32 as in PixelFlow, which affects the labels."""
 
     def __init__(self, timesteps: int, stages: int) -> None:
         self._timesteps = timesteps
         times = [self.time(int(timesteps * (stage / stages))) for stage in range(stages)]
-        # A stage starts from the upsampled end of the one before, with noise added, so further back.
+        # A stage starts from the upsampled end of the previous one with noise added, so it starts noisier.
         starts = [time * (1 / (2 * (1 - time) + time)) for time in times]
         ends = [*times[1:], 1.0]
         # The stages share the labels in proportion to how much of the path each covers.
-        # Not `sum`, whose rounding changed in Python 3.12.
+        # Avoid the built-in `sum`, whose rounding changed in Python 3.12.
         covered = np.cumsum([0.0] + [end - start for start, end in zip(starts, ends, strict=True)])
         self.stages = []
         for stage, (low, high) in enumerate(pairwise(covered / covered[-1])):
@@ -35,15 +40,15 @@ class Schedule:
             self.stages.append(Stage(starts[stage], ends[stage], first, (last - first) / steps))
 
     def time(self, index: int) -> float:
-        """How far timestep `index` is through its stage, from 0 to below 1."""
+        """Return how far timestep `index` is through its stage, in [0, 1)."""
         return float(np.float32(index) / np.float32(self._timesteps))
 
     def label(self, stage: int, index: int) -> float:
-        """The timestep that the model is told."""
+        """Return the timestep that the model receives."""
         return self.stages[stage].first_label + self.stages[stage].label_step * index
 
     def index_of(self, stage: int, label: float) -> int:
-        """The inverse of `label`."""
+        """Invert `label`."""
         bounds = self.stages[stage]
         if not bounds.label_step:
             return 0

@@ -1,4 +1,9 @@
-"""Images that a tokenizer has already encoded: JSON lines with classes, or shards with captions."""
+"""`pretokenized`: images that a tokenizer has already encoded.
+
+There are two layouts. A JSON line holds a `class_id` and `tokens`, and the batch is the tuple of labels and
+tokens. A shard's sample holds `token.npy`, a caption and optionally a model's recaption, and the batch is a
+dict.
+"""
 
 import math
 from collections.abc import Collection
@@ -23,6 +28,7 @@ RECAPTION_OPENINGS = tuple(
 
 
 def tidy_recaption(text: str) -> str:
+    """Remove a stock opening such as "The image shows" from a caption that a model wrote."""
     text = text.strip()
     for opening in RECAPTION_OPENINGS:
         if text.startswith(opening):
@@ -32,11 +38,11 @@ def tidy_recaption(text: str) -> str:
 
 
 class _LineOrSampleNeeds(Needs):
-    """A JSON line is a record with `json` alone. In a shard, `json` does not stand in for another field."""
+    """Accepts a record whose only field is `json`, or one that has both `token.npy` and `txt`."""
 
     @property
     def kind(self) -> str:
-        return "_LineOrSampleNeeds"
+        return "_LineOrSampleNeeds"  # It is part of stored index keys, so it must outlive any renaming.
 
     def missing(self, present: Collection[str]) -> str | None:
         if set(present) == {"json"}:
@@ -121,7 +127,11 @@ def _aesthetic_scores(samples: list[dict[str, Any]]) -> np.ndarray:
 
 
 def _are_whole(numbers: list[Any]) -> bool:
-    """Tables with a gap in a column are saved with 12.0 for 12. Past 2**53, such a float may be rounded."""
+    """Return whether all are whole numbers.
+
+    pandas writes 12 as 12.0 if the column has a missing value. Such floats are accepted below 2**53, where
+    they are exact.
+    """
     if set(map(type, numbers)) == {int}:
         return True
     return all(type(n) is int or (type(n) is float and n.is_integer() and abs(n) < 2**53) for n in numbers)

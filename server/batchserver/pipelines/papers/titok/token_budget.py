@@ -1,4 +1,4 @@
-"""How many tokens an image may use, from the detail that it holds."""
+"""Chooses how many tokens an image may use. Its amount of detail is the variance of its Laplacian."""
 
 import math
 
@@ -8,7 +8,7 @@ from batchserver.simd.compiler import kernel, reads, writes
 
 
 def laplacian_variance(pixels: np.ndarray) -> float:
-    """The population variance of the four-neighbour Laplacian of an RGB image's grey."""
+    """Convert an RGB image to grey, and return the population variance of its four-neighbour Laplacian."""
     grey = np.empty(pixels.shape[:2], np.uint8)
     _to_grey(np.ascontiguousarray(pixels).reshape(grey.size * 3), grey.reshape(-1))
     # Sums of integers are exact, so every CPU gives the same variance and the same budget.
@@ -24,6 +24,7 @@ def _to_grey(rgb: np.ndarray, grey: np.ndarray) -> None:
 
 @kernel((reads("uint8", 2),))
 def _response_sums(padded: np.ndarray) -> tuple[int, int]:
+    """Return the sum of the Laplacian's values and the sum of their squares."""
     total = squares = 0
     for y in range(len(padded) - 2):
         above = padded[y]

@@ -1,4 +1,8 @@
-"""Images for training an image tokenizer (TiTok, 1d-tokenizer), each with a budget of tokens."""
+"""`tokenizer_images`: images for training an image tokenizer, such as TiTok.
+
+Each image also gets a budget of tokens, which the batch holds as an attention mask. The budget is either
+drawn uniformly or computed from the image's amount of detail.
+"""
 
 from typing import Any, Literal
 
