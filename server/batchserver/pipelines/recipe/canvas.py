@@ -68,6 +68,10 @@ class Canvas:
         self.size = Size(picture.height, picture.width)
         self._content = picture
 
+    def release_image(self) -> None:
+        """Free the image. Only the sizes and the moves can be used afterwards."""
+        del self._content
+
     def applied_moves(self) -> list[operations.Operation]:
         """Return `moves` with the filters that were really used, which differ on a canvas of labels."""
         return [_for_labels(move) for move in self.moves] if self._holds_labels else self.moves

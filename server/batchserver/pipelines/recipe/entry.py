@@ -120,7 +120,7 @@ class Entry(Settings):
     @property
     def leader(self) -> str | None:
         """The name of the entry that must be prepared and sampled before this one, if there is one."""
-        return None
+        return getattr(self, "follows", None)
 
     @property
     def batch_keys(self) -> tuple[str, ...]:

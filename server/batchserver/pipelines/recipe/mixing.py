@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pydantic import Field, SerializeAsAny, field_validator
+from pydantic import Field
 
 from batchproto.values import Pixels
 from batchserver.core.draws import Draws
@@ -22,7 +22,7 @@ from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entries.image_settings import ImageSettings, image_entries
 from batchserver.pipelines.recipe.entries.values import IntegerEntry
 from batchserver.pipelines.recipe.entry import Entry
-from batchserver.pipelines.recipe.step import BatchStep, Entries, parse_steps
+from batchserver.pipelines.recipe.step import BatchStep, BatchSteps, Entries
 
 MAX_CLASSES = 1_000_000
 
@@ -164,12 +164,7 @@ class CutMix(_Mixing):
 class RandomChoice(BatchStep):
     """Run one of `transforms` on each batch, chosen with equal probability."""
 
-    transforms: tuple[SerializeAsAny[BatchStep], ...] = Field(min_length=1)
-
-    @field_validator("transforms", mode="before")
-    @classmethod
-    def _parse_steps(cls, written: Any) -> Any:
-        return parse_steps(written, BatchStep)
+    transforms: BatchSteps = Field(min_length=1)
 
     def identity(self) -> list[Any]:
         return [self.name, self.revision, self.p, [step.identity() for step in self.transforms]]

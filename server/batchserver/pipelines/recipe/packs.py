@@ -1,4 +1,4 @@
-"""A recipe with `packing`: the number of tokens in a sample, and the format of a pack that mixes shapes.
+"""A recipe with `packing`: the checks on its entries, and the format of a pack that mixes shapes.
 
 With `mix_shapes`, an entry whose shape depends on the bucket is a list with one item for each sample, even if
 the shapes happen to agree. If such an entry has `patchify`, the samples' patches are instead concatenated
@@ -14,7 +14,6 @@ import numpy as np
 from batchproto.values import Pixels
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.packing import Packing
-from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entries.image_settings import ImageSettings, image_entries
 from batchserver.pipelines.recipe.entry import Entry
 from batchserver.pipelines.recipe.step import Entries
@@ -49,17 +48,6 @@ def check_sequences(entries: Entries, main_video: ImageSettings | None, packing:
         for key in (key for other in entries.values() for key in other.batch_keys):
             if key in SEQUENCE_KEYS:
                 raise ConfigError(f"batch: a patchified pack has a {key!r} of its own; rename yours")
-
-
-def sample_tokens(entry: ImageSettings | None, bucket: Size, frames: int, packing: Packing) -> int:
-    """Count the tokens of the entry's output. Steps after `fill_bucket` may change the bucket's size."""
-    size = bucket
-    if entry:
-        try:
-            size = entry.planned_size(bucket) or bucket
-        except ValueError as error:
-            raise ConfigError(f"batch.{entry.name}: {error}") from None
-    return packing.tokens_of(size.height, size.width, frames)
 
 
 def collate_mixed(entries: Entries, samples: list[dict[str, Any]]) -> dict[str, Any]:

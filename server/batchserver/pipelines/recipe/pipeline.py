@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 import numpy as np
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
@@ -37,7 +37,7 @@ from batchserver.pipelines.recipe.entries.text import TextEntry
 from batchserver.pipelines.recipe.entries.values import IntegerEntry
 from batchserver.pipelines.recipe.entry import Entry, PrepareState, RecipeContext, SampleState
 from batchserver.pipelines.recipe.previews import preview_pictures
-from batchserver.pipelines.recipe.step import BatchStep, parse_steps, with_draw_keys
+from batchserver.pipelines.recipe.step import BatchSteps, with_draw_keys
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.entries.videos import VideoEntry
@@ -70,32 +70,25 @@ class Recipe(ImagePipeline):
     batch: dict[str, Annotated[SerializeAsAny[Entry], BeforeValidator(_parse_entry)]] = Field(
         min_length=1, max_length=MAX_ENTRIES
     )
-    batch_steps: tuple[SerializeAsAny[BatchStep], ...] = ()
+    batch_steps: BatchSteps = ()
     """Steps on the collated batch. They are skipped in evaluation."""
     buckets: SizeBuckets | None = None
     as_tuple: bool = False
     """Serve a tuple of the entries' values instead of a dict, for loops that unpack `images, labels`."""
 
-    @field_validator("batch_steps", mode="before")
-    @classmethod
-    def _parse_batch_steps(cls, written: Any) -> Any:
-        return parse_steps(written, BatchStep)
-
     @model_validator(mode="after")
     def _check(self) -> "Recipe":
         for name, entry in self.batch.items():
             entry.attach(name, self._context)
-        producers: dict[str, str] = {}
+        owners: dict[str, str] = {}
         for entry in self._in_order:
             try:
                 entry.check()
             except ValueError as error:
                 raise ValueError(f"batch.{entry.name}: {error}") from None
             for key in entry.batch_keys:
-                if producers.setdefault(key, entry.name) != entry.name:
-                    raise ValueError(
-                        f"batch: {producers[key]} and {entry.name} both give {key!r}; rename one"
-                    )
+                if owners.setdefault(key, entry.name) != entry.name:
+                    raise ValueError(f"batch: {owners[key]} and {entry.name} both give {key!r}; rename one")
         for step in self.batch_steps:
             try:
                 step.check(self.batch)
@@ -220,8 +213,13 @@ class Recipe(ImagePipeline):
     def bucket_tokens(self, bucket: tuple[int, ...], packing: Packing) -> int:
         frames, height, width, *_ = bucket if self._main_video else (1, *bucket)
         sequences = (entry for entry, _ in packs.sequence_entries(self.batch) if packing.mix_shapes)
-        counted = next(sequences, self._main_video or self._bucket_entry)
-        return packs.sample_tokens(counted, Size(height, width), frames, packing)
+        if entry := next(sequences, self._main_video or self._bucket_entry):
+            # Count the size that the model receives, which steps after `fill_bucket` may have changed.
+            try:
+                height, width = entry.planned_size(Size(height, width)) or (height, width)
+            except ValueError as error:
+                raise ConfigError(f"batch.{entry.name}: {error}") from None
+        return packing.tokens_of(height, width, frames)
 
     def _shape(self, metadata: dict[str, Any]) -> tuple[int, ...]:
         """Return the start of the bucket: `(height, width)`, `(frames, height, width)` or nothing."""
@@ -247,12 +245,7 @@ class Recipe(ImagePipeline):
             state.bucket = self._bucket_of(self.buckets, self._bucket_entry.file_size(state), record)
         entries = {entry.name: entry.prepare(state) for entry in self._in_order}
         # Pictures and clips go at the top level, because the cache renders only those that it finds there.
-        return {
-            "entries": entries,
-            "bucket": tuple(state.bucket or ()),
-            **state.pictures,
-            **state.clips,
-        }
+        return {"entries": entries, "bucket": tuple(state.bucket or ()), **state.pictures, **state.clips}
 
     def _bucket_of(self, buckets: SizeBuckets, size: Size, record: Record) -> Size:
         """Return the bucket for the file's real size.

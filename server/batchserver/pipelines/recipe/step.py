@@ -10,11 +10,11 @@ the order in which a step takes its draws.
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from functools import cached_property, partial
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import ConfigError
@@ -213,3 +213,9 @@ def _parse_step(item: Any) -> BaseStep:
         step = FunctionStep.parse({"function": name, "arguments": own, "p": arguments.get("p", 1)}, name)
     step._name = name
     return step
+
+
+ImageSteps = Annotated[tuple[SerializeAsAny[Step], ...], BeforeValidator(partial(parse_steps, base=Step))]
+BatchSteps = Annotated[
+    tuple[SerializeAsAny[BatchStep], ...], BeforeValidator(partial(parse_steps, base=BatchStep))
+]

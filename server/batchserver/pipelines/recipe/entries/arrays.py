@@ -16,7 +16,7 @@ from batchserver.core.errors import BadRecord, UnequalShapes
 from batchserver.core.records import Needs, Record
 from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays, require_finite
 from batchserver.pipelines.recipe.arguments import FieldNames, PerChannel
-from batchserver.pipelines.recipe.entries.values import ValueEntry, names_in
+from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 from batchserver.simd.noise import standard_normal
 
@@ -34,7 +34,7 @@ def _refuse_bool(length: Any) -> Any:
     return length
 
 
-class ArrayEntry(ValueEntry):
+class ArrayEntry(SequenceEntry):
     kind: ClassVar[str] = "array"
 
     array: FieldNames
@@ -54,8 +54,6 @@ class ArrayEntry(ValueEntry):
     pad_to: Annotated[Length | Literal["longest"] | None, BeforeValidator(_refuse_bool)] = None
     """The length to which the first axis is padded."""
     pad_value: int | float = 0
-    mask: str | None = Field(default=None, min_length=1)
-    """The batch's key for bool `[B, length]`, which is false at the padding."""
     bucket_by_shape: bool = False
     allow_nan: bool = False
     """Serve stored NaN and infinity, as in a depth map with gaps. Otherwise they make the record bad."""
@@ -73,7 +71,7 @@ class ArrayEntry(ValueEntry):
             raise ValueError("no latent can be drawn from a default; remove it, or `moments`")
         if self.shape and math.prod(self.shape) * np.dtype(self.dtype or "uint8").itemsize > MAX_ARRAY_BYTES:
             raise ValueError(f"shape: an array may take {MAX_ARRAY_BYTES >> 30} GiB")
-        if self._gives_floats and self.dtype and not self.dtype.startswith("float"):
+        if (self._is_rescaled or self.moments) and self.dtype and not self.dtype.startswith("float"):
             raise ValueError(f"moments, shift and scale give floats; remove `dtype: {self.dtype}`")
         for key in ("default", "pad_value"):
             value = getattr(self, key)
@@ -84,14 +82,6 @@ class ArrayEntry(ValueEntry):
     @property
     def _is_rescaled(self) -> bool:
         return self.shift != (0,) or self.scale != (1,)
-
-    @property
-    def _gives_floats(self) -> bool:
-        return self._is_rescaled or self.moments is not None
-
-    def check(self) -> None:
-        if self.mask == self.name:
-            raise ValueError(f"mask is the entry's own name; choose another, such as {self.name}_mask")
 
     def needs(self) -> Needs:
         needs = super().needs()
@@ -106,13 +96,13 @@ class ArrayEntry(ValueEntry):
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...]:
         if not self.bucket_by_shape:
             return ()
-        shape = self._stored(Record("", metadata["contents"]), {}).shape
+        shape = self._stored(PrepareState(Record("", metadata["contents"]))).shape
         # A scalar has the empty shape, which would mean that the record has no bucket.
         return shape or (0,)
 
     def prepare(self, state: PrepareState) -> Any:
         """Return the array, or with `moments` its mean and standard deviation."""
-        array = self._stored(state.record, state.shared)
+        array = self._stored(state)
         if not self.allow_nan:
             require_finite(array, self.name)
         if self.moments:
@@ -131,9 +121,9 @@ class ArrayEntry(ValueEntry):
     def parsed(self, record: Record, field: str) -> Any:
         return parse_arrays(record.fields[field], f"its {field} field")
 
-    def _stored(self, record: Record, shared: dict[Any, Any]) -> np.ndarray:
-        field = self.field_of(record)
-        value = None if field is None else self._value_in(field, record, shared)
+    def _stored(self, state: PrepareState) -> np.ndarray:
+        field = self.field_of(state.record)
+        value = None if field is None else self._value_in(field, state)
         if value is None:
             assert self.shape is not None
             return np.full(self.shape, self.default, self.dtype)
@@ -144,13 +134,10 @@ class ArrayEntry(ValueEntry):
             raise BadRecord(f"{self.name} has the shape {list(array.shape)}, not {list(self.shape)}")
         return array
 
-    def _value_in(self, field: str, record: Record, shared: dict[Any, Any]) -> Any:
-        parsed = ("arrays", field)
-        if parsed not in shared:
-            shared[parsed] = self.parsed(record, field)
-        value = shared[parsed]
+    def _value_in(self, field: str, state: PrepareState) -> Any:
+        value = self.read_value(state, field)
         if self.key:
-            return self.under_key(value, field)
+            return value
         if isinstance(value, Mapping):
             if len(value) != 1:
                 raise BadRecord(f"its {field} field holds {names_in(value)}; choose an array with `key`")
@@ -211,10 +198,6 @@ class ArrayEntry(ValueEntry):
             if len(array) > self.pad_to:
                 raise BadRecord(f"{self.name} has the length {len(array)}, but `pad_to` is {self.pad_to}")
             check_size(self.pad_to * math.prod(array.shape[1:]) * array.itemsize, f"padded, {self.name}")
-
-    @property
-    def batch_keys(self) -> tuple[str, ...]:
-        return (self.name, self.mask) if self.mask else (self.name,)
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         arrays = [np.asarray(value) for value in values]

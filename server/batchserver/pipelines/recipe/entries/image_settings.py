@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import Field, SerializeAsAny, WrapValidator, field_validator, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from batchserver.core.records import IMAGE_FIELDS
 from batchserver.core.settings import suggest
@@ -15,7 +15,7 @@ from batchserver.imaging.decode import Content
 from batchserver.pipelines.image_pipeline import ValueRange
 from batchserver.pipelines.recipe.arguments import Fill, InterpolationName
 from batchserver.pipelines.recipe.entry import Entry
-from batchserver.pipelines.recipe.step import PlannedSize, Step, parse_steps
+from batchserver.pipelines.recipe.step import ImageSteps, PlannedSize, Step
 from batchserver.pipelines.recipe.steps.geometry import FillBucket, GeometricStep
 from batchserver.pipelines.recipe.steps.schedule import StepSchedule, require_some_image_fits, size_after
 from batchserver.pipelines.recipe.steps.tensors import Normalize, Patchify
@@ -40,7 +40,7 @@ class ImageSettings(Entry):
     cacheable_steps: ClassVar[type[Step]] = Step
     """Only steps of this class may run in `prepare`."""
 
-    steps: tuple[SerializeAsAny[Step], ...] = ()
+    steps: ImageSteps = ()
     follows: str | None = None
     """Names the leader: an entry whose resizes, crops and flips this one repeats before its own steps."""
     interpolation: InterpolationName | None = None
@@ -59,11 +59,6 @@ class ImageSettings(Entry):
     views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)
     """Run the steps this many times with different draws, and stack the results on a new axis."""
     channels_last: bool = False
-
-    @field_validator("steps", mode="before")
-    @classmethod
-    def _parse_steps(cls, written: Any) -> Any:
-        return parse_steps(written, Step)
 
     @model_validator(mode="before")
     @classmethod
@@ -126,10 +121,6 @@ class ImageSettings(Entry):
         """The name `image` stands for all of the usual image fields, such as `jpg` and `png`."""
         groups = (IMAGE_FIELDS if name == "image" else (name,) for name in getattr(self, self.kind))
         return tuple(dict.fromkeys(name for group in groups for name in group))
-
-    @property
-    def leader(self) -> str | None:
-        return self.follows
 
     @cached_property
     def followed(self) -> "ImageSettings | None":

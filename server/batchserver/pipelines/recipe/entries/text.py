@@ -25,13 +25,13 @@ from batchserver.pipelines.captions import Probability, listed_captions, read_ca
 from batchserver.pipelines.hooks import ExpectedValue
 from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.recipe.arguments import FieldNames
-from batchserver.pipelines.recipe.entries.values import ValueEntry, names_in
+from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
 _KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "mask", "pad_value"}
 
 
-class TextEntry(ValueEntry):
+class TextEntry(SequenceEntry):
     kind: ClassVar[str] = "text"
 
     text: FieldNames | None
@@ -52,8 +52,6 @@ class TextEntry(ValueEntry):
     """The entry whose final text this one copies, usually to pass it to a second tokenizer."""
     tokenizer: Tokenizer | None = None
     """If it is set, the batch holds int64 `input_ids` instead of strings."""
-    mask: str | None = Field(default=None, min_length=1)
-    """The batch's key for the tokenizer's `attention_mask`."""
     pad_value: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     """Replaces the tokenizer's own padding token."""
 
@@ -81,10 +79,6 @@ class TextEntry(ValueEntry):
         return self.text or ()
 
     @property
-    def leader(self) -> str | None:
-        return self.follows
-
-    @property
     def _changes_tags(self) -> bool:
         return self.shuffle_tags or self.tag_dropout > 0
 
@@ -93,8 +87,7 @@ class TextEntry(ValueEntry):
         return bool(self.follows or self.dropout or self._changes_tags)
 
     def check(self) -> None:
-        if self.mask == self.name:
-            raise ValueError("mask is the entry's own name; choose another, such as attention_mask")
+        super().check()
         if self.follows:
             leader = self.context.entries.get(self.follows)
             if not isinstance(leader, TextEntry) or leader.follows or leader.text != self.text:
@@ -157,7 +150,7 @@ class TextEntry(ValueEntry):
             return None
         if self.key is None:
             return read_caption(state.record, field)
-        value = self.json_value(state, field)
+        value = self.read_value(state, field)
         if value is None:
             return None
         items = [item for item in value if item is not None] if isinstance(value, list) else [value]
@@ -226,10 +219,6 @@ class TextEntry(ValueEntry):
         if self.shuffle_tags:
             others = self.draws(visit, "shuffle_tags").shuffled(others)
         return ", ".join(kept + others)
-
-    @property
-    def batch_keys(self) -> tuple[str, ...]:
-        return (self.name, self.mask) if self.mask else (self.name,)
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         if self.tokenizer is None:

@@ -1,4 +1,4 @@
-"""The `integer` and `number` entries, and `ValueEntry`, which also gives text and arrays their `key`."""
+"""The `integer` and `number` entries, and the base classes that they share with `text` and `array`."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -44,12 +44,28 @@ class ValueEntry(Entry):
             raise BadRecord(f"its {field} field has no {self.key!r}; it holds {names_in(whole)}")
         return value
 
-    def json_value(self, state: PrepareState, field: str) -> Any:
-        """Return `under_key` of a JSON field, which is parsed only once for all entries."""
-        parsed = ("json", field)
-        if parsed not in state.shared:
-            state.shared[parsed] = self.parsed(state.record, field)
-        return self.under_key(state.shared[parsed], field)
+    def read_value(self, state: PrepareState, field: str) -> Any:
+        """Return the parsed field, or with `key` the value in it. A field is parsed once for all entries."""
+        shared_key = (type(self).parsed, field)
+        if shared_key not in state.shared:
+            state.shared[shared_key] = self.parsed(state.record, field)
+        whole = state.shared[shared_key]
+        return self.under_key(whole, field) if self.key else whole
+
+
+class SequenceEntry(ValueEntry):
+    """An entry whose values may be padded, and which can add a mask of the padding to the batch."""
+
+    mask: str | None = Field(default=None, min_length=1)
+    """The batch's key for the mask, which is `[B, length]` and is 0 or false at the padding."""
+
+    @property
+    def batch_keys(self) -> tuple[str, ...]:
+        return (self.name, self.mask) if self.mask else (self.name,)
+
+    def check(self) -> None:
+        if self.mask == self.name:
+            raise ValueError(f"mask is the entry's own name; choose another, such as {self.name}_mask")
 
 
 def _look_up(whole: Any, key: str) -> Any:
@@ -80,7 +96,7 @@ class _ScalarEntry(ValueEntry):
             return None
         if self.key is None:
             return record, field
-        value = self.json_value(state, field)
+        value = self.read_value(state, field)
         if value is None:
             return None
         if isinstance(value, bool):

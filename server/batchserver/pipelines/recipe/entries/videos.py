@@ -218,6 +218,8 @@ class VideoEntry(PictureEntry):
             planes = self._empty_planes(prepared["length"], first.size)
             for index, canvas in enumerate(chain([first], canvases)):
                 write_planes(canvas.picture(), planes[:, index])
+        # The state keeps the last frame's canvas, which would keep that frame in memory at its full size.
+        state.canvases[self.name][view].release_image()
         is_coloured = self.role.is_mask and self.channels == 1 and np.ptp(planes, axis=0).max() > _MAX_TINT
         if is_coloured and not self.as_stored:
             raise BadRecord(
