@@ -25,6 +25,8 @@ from batchserver.storage.changes import changed_file
 _JOIN_POLICY = JoinPolicy(waste_share=1 / 16, max_disk_read=32 << 10)
 # A batch may need hundreds of large pages, so they are fetched and released a few at a time.
 _BYTES_PER_ROUND = 64 << 20
+_RANGEABLE = (locators.BYTES, locators.PREFIXED)
+"""The cells that can stay in storage. A value in a compressed page cannot."""
 
 CellContent = bytes | RangedBytes | BadRecord | None
 UnpackCells = Callable[[Part, str, Sequence[int]], Mapping[int, CellContent]]
@@ -41,14 +43,6 @@ class CellRequest:
     end: int
     """Where the read ends. It is before the end of the cell if the rest is to stay in storage."""
     content: CellContent = None
-
-    @classmethod
-    def of(cls, group: int, cell: list[Any], is_ranged: bool = False) -> "CellRequest":
-        """A large cell stays in storage if `is_ranged`, unless it is in a compressed page."""
-        form, start, length = cell[:3]
-        if is_ranged and length > WHOLE_UP_TO_BYTES and form in (locators.BYTES, locators.PREFIXED):
-            length = HEAD_BYTES
-        return cls(group, cell, start, start + length)
 
 
 def read_records(
@@ -71,7 +65,10 @@ def read_records(
             elif cell[0] == locators.UNPACKED:
                 to_unpack[entry.part, field].append(number)
             else:
-                request = CellRequest.of(group, cell, field in needs.ranged)
+                form, start, length = cell[:3]
+                if field in needs.ranged and length > WHOLE_UP_TO_BYTES and form in _RANGEABLE:
+                    length = HEAD_BYTES
+                request = CellRequest(group, cell, start, start + length)
                 requests[entry.part].append(request)
                 destinations.append((number, field, request))
 

@@ -142,7 +142,9 @@ class ColumnarSource(ShardedSource, LabelledSource):
             yield from FileScan(part.name, file, needs, self.fields, report, read).rows()
 
     def _read_cells(self, part: Part, group: int, cells: Sequence[Cell]) -> list[CellContent]:
-        requests = [CellRequest.of(group, cell) for cell in cells if isinstance(cell, list)]
+        requests = [
+            CellRequest(group, cell, cell[1], cell[1] + cell[2]) for cell in cells if isinstance(cell, list)
+        ]
         read_cells(self._files, {part: requests})
         return [request.content for request in requests]
 

@@ -68,13 +68,15 @@ def plan_reads(
     for each in sorted(ranges, key=attrgetter("start")):
         if reads:
             last = reads[-1]
+            if each.end <= last.end:  # For example, two values are in one Parquet page.
+                last.ranges.append(each)
+                continue
             gap = each.start - last.end
             length = each.end - last.start
             waste = policy.waste_between(last.ranges[-1], each) if policy.waste_between else gap
-            waste = last.waste + max(0, waste)
-            is_cheap = gap <= max_gap and waste <= policy.waste_share * (length - waste)
-            if each.end <= last.end or (is_cheap and length <= max_length):
-                last.end = max(last.end, each.end)
+            waste = last.waste + waste if waste > 0 else last.waste
+            if gap <= max_gap and length <= max_length and waste <= policy.waste_share * (length - waste):
+                last.end = each.end
                 last.waste = waste
                 last.ranges.append(each)
                 continue
@@ -107,12 +109,12 @@ def fetch(
 
 def _rounds(reads: list[JoinedRead[R]], max_bytes: float) -> Iterator[tuple[list[JoinedRead[R]], list[Span]]]:
     first = 0
-    spans = []
+    spans: list[Span] = []
     size = 0
     for count, read in enumerate(reads, 1):
         expected = (read.part.size, read.part.stamp) if read.part else (None, None)
         spans.append(Span(read.path, read.start, read.end - read.start, *expected))
         size += read.end - read.start
-        if size >= max_bytes or count == len(reads):
+        if size >= max_bytes or read is reads[-1]:
             yield reads[first:count], spans
             first, spans, size = count, [], 0
