@@ -5,25 +5,60 @@ directly, as `jsonl` does. `labelled.py` has a further base class, for sources w
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
+from pydantic import ByteSize, Field
+
 from batchserver.core.records import Needs, ignore_report
-from batchserver.sources.base import Found, Part, Source
+from batchserver.core.settings import Size
+from batchserver.sources.base import Found, IndexEntry, Part, Source
+from batchserver.sources.files.completeness import missing_files
+from batchserver.sources.files.file_set import FileSet
+from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool
+from batchserver.storage import StorageOptions
 from batchserver.storage.base import Store
 
 
 class ShardedSource(Source):
-    """Each part is one file that holds many records, and `read` requires it to have the part's stamp."""
+    """Each part is one file that holds many records, and `read` requires it to have the part's stamp.
+
+    A subclass provides `_files`, `location`, `scan` and `read`. The cache follows `part_file`, so
+    `entry_files` is not required.
+    """
 
     stores_fields_in_index: ClassVar[bool] = False
     """Whether `read` combines values from the index with bytes from the file. A file that has a new stamp is
     then scanned again before it is read, since a rewritten file could pair the values with other bytes."""
 
+    storage_options: StorageOptions = Field(default_factory=dict)
+    spool_dir: str | None = None
+    """The folder into which data is unpacked if it cannot be read in place."""
+    spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
+
+    @cached_property
     @abstractmethod
+    def _files(self) -> FileSet:
+        """The files that the config names."""
+
+    @cached_property
+    def _spool(self) -> Spool:
+        return Spool.at(self.spool_dir, self.spool_size)
+
+    def parts(self, known: Mapping[str, Part]) -> list[Part]:
+        return self._files.parts()
+
     def part_file(self, part: Part) -> tuple[Store, str]:
         """Return the store and the name of the part's file."""
+        return self._files.locate(part)
+
+    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
+        return (self._files.is_named(entry.part) for entry in entries)
+
+    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
+        return missing_files(self._files, parts)
 
     def scan_start(self, part: Part, needs: Needs) -> Iterator[Found]:
         """Yield the first records of a part. Override it if `scan` yields nothing before the file's end."""

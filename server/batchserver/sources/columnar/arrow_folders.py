@@ -46,7 +46,7 @@ class ArrowFiles(SplitFiles):
         super().__init__(written, options, ".arrow", split)
         self._folders: dict[str, _FolderManifest] = {}
 
-    def parts(self, known: object = None) -> list[Part]:
+    def parts(self) -> list[Part]:
         self._folders = {}
         named = set(self.locations())
         listed = super().parts()

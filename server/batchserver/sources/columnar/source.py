@@ -17,26 +17,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from pydantic import ByteSize, Field
-
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter
 from batchserver.core.runtime.threads import map_in_threads
-from batchserver.core.settings import Size
 from batchserver.sources.base import Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.columnar.arrow_folders import ArrowFiles
 from batchserver.sources.columnar.locators import Cell
 from batchserver.sources.columnar.reading import CellContent, CellRequest, read_cells, read_records
 from batchserver.sources.columns import Kind
 from batchserver.sources.families import ShardedSource, restamped
-from batchserver.sources.files.completeness import missing_files
 from batchserver.sources.files.file_set import FilePatterns
 from batchserver.sources.files.globs import NoMatch
 from batchserver.sources.files.splits import SplitFiles
-from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool
 from batchserver.sources.labelled import LabelledSource
-from batchserver.storage import StorageOptions
-from batchserver.storage.base import Store
 
 if TYPE_CHECKING:
     from batchserver.sources.columnar.files import ColumnarFile, StoredFile
@@ -54,10 +47,6 @@ class ColumnarSource(ShardedSource, LabelledSource):
     """Folders, files, globs or brace patterns."""
     split: str | None = None
     """One of Hugging Face's splits, or several joined by `+`."""
-    storage_options: StorageOptions = Field(default_factory=dict)
-    spool_dir: str | None = None
-    """The folder into which columns are unpacked if they cannot be read in place."""
-    spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
 
     @abstractmethod
     def _parse(self, file: "StoredFile") -> "ColumnarFile":
@@ -71,7 +60,7 @@ class ColumnarSource(ShardedSource, LabelledSource):
     def _unpacker(self) -> "Unpacker":
         from batchserver.sources.columnar.unpacking import Unpacker
 
-        return Unpacker(Spool.at(self.spool_dir, self.spool_size), self._open)
+        return Unpacker(self._spool, self._open)
 
     def _open(self, part: Part) -> "ColumnarFile":
         from batchserver.sources.columnar.files import StoredFile
@@ -94,9 +83,6 @@ class ColumnarSource(ShardedSource, LabelledSource):
             # The unchanged files were compared earlier, so one of them is enough.
             self._require_same_columns(unchanged[:1] + changed)
         return parts
-
-    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        return missing_files(self._files, parts)
 
     def is_spot_checked(self) -> bool:
         return True
@@ -124,9 +110,6 @@ class ColumnarSource(ShardedSource, LabelledSource):
         store, path = self._files.locate(part)
         info = store.stat(path)
         return info is not None and info.size == part.size
-
-    def part_file(self, part: Part) -> tuple[Store, str]:
-        return self._files.locate(part)
 
     def entry_files(self, entry: IndexEntry) -> list[EntryFile]:
         return [(*self._files.locate(entry.part), None)]

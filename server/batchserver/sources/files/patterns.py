@@ -68,6 +68,3 @@ def of_type(location: str, suffix: str) -> FolderPattern:
     if location.lower().endswith(suffix) and not os.path.isdir(location):
         return FolderPattern(*posixpath.split(location))
     return FolderPattern(location, f"**/*{suffix}")
-
-
-Pattern = FolderPattern  # OLD INTERFACE

@@ -88,7 +88,7 @@ class SplitFiles(FileSet):
     def _patterns(self, strict: bool) -> list[FolderPattern]:
         return [of_type(location, self.suffix) for location in self.locations()]
 
-    def parts(self, known: object = None) -> list[Part]:  # OLD INTERFACE: `known`
+    def parts(self) -> list[Part]:
         """List the files of all splits. Private files are skipped, unless a pattern has their underscore."""
         names = {name for location in self.locations() for name in re.split("[/{},]", location)}
         explicit = [name for name in names if name.startswith("_")]

@@ -38,15 +38,6 @@ _GAP_WITHIN_RECORD = 16 << 10
 _UNPACKED_PIECE = 1 << 20
 
 
-class Joining(NamedTuple):  # OLD INTERFACE
-    largest_gap: int
-    largest_read: int
-
-
-ON_DISK = Joining(largest_gap=16 << 10, largest_read=256 << 10)
-OVER_NETWORK = Joining(largest_gap=1 << 20, largest_read=32 << 20)
-
-
 class IndexedMember(NamedTuple):
     """A member's position according to the index, from its first header to the end of its data."""
 

@@ -5,26 +5,22 @@ them back, and `fields.py` has the rules that turn member names into fields.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, BinaryIO, ClassVar
-
-from pydantic import ByteSize, Field
 
 from batchserver.core.errors import BadRecord, ReadError
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
-from batchserver.core.settings import Size
 from batchserver.formats.archives.compression import unpacked
 from batchserver.sources.base import Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.families import ShardedSource
-from batchserver.sources.files.completeness import missing_files
 from batchserver.sources.files.file_set import FilePatterns
 from batchserver.sources.files.joined_reads import JoinedRead, fetch, plan_reads
 from batchserver.sources.files.patterns import absolute
 from batchserver.sources.files.ranges import left_in_storage
 from batchserver.sources.files.sidecars import SIDECAR
-from batchserver.sources.files.spool import DEFAULT_SPOOL_SIZE, Spool, too_large
+from batchserver.sources.files.spool import too_large
 from batchserver.sources.webdataset.reading import (
     JOIN_POLICY,
     IndexedMember,
@@ -43,7 +39,6 @@ from batchserver.sources.webdataset.scanning import (
     ShardScan,
 )
 from batchserver.sources.webdataset.shards import TarShards
-from batchserver.storage import StorageOptions
 from batchserver.storage.base import Span, Store
 from batchserver.storage.changes import changed_file
 
@@ -63,25 +58,14 @@ class WebDataset(ShardedSource):
     """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""
     local_root_path: str | None = None
     """The folder that the paths in a wdinfo file are relative to. The default is that file's own folder."""
-    storage_options: StorageOptions = Field(default_factory=dict)
-    spool_dir: str | None = None
-    """The folder into which compressed shards are unpacked."""
-    spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
 
     @cached_property
     def _files(self) -> TarShards:
         return TarShards(self.shards, self.storage_options, self.local_root_path)
 
-    @cached_property
-    def _spool(self) -> Spool:
-        return Spool.at(self.spool_dir, self.spool_size)
-
     def location(self) -> Any:
         root = self.local_root_path and absolute(self.local_root_path)
         return {"shards": self._files.locations(), "local_root_path": root}
-
-    def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        return self._files.parts()
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         return self._scan(part, needs, report, max_runs=None)
@@ -101,15 +85,6 @@ class WebDataset(ShardedSource):
             raise ReadError(f"cannot read {store.url(path)}: {error}; check its mount") from error
         if content is not None and content.tell() > self.spool_size:
             raise too_large(store.url(path), self.spool_size)
-
-    def missing_parts(self, parts: Sequence[Part]) -> list[str]:
-        return missing_files(self._files, parts)
-
-    def part_file(self, part: Part) -> tuple[Store, str]:
-        return self._files.locate(part)
-
-    def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
-        return (self._files.is_named(entry.part) for entry in entries)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         requests = [RecordRequest(entry, needs) for entry in entries]

@@ -84,7 +84,7 @@ def test_a_shared_value_makes_arrow_runs_small(tmp_path):
     source = Arrow(files=write_arrow(tmp_path / "a.arrow", pa.table({"text": repeated(70, MIB)})))
     [part] = source.parts({})
     file = source._open(part)
-    rows = [run.row_count for run in file.runs(file.schema.small_columns)]
+    rows = [batch.row_count for batch in file.row_batches(file.schema.small_columns)]
     assert sum(rows) == 72 and max(rows) * MIB <= BATCH_BYTES
 
 
