@@ -41,13 +41,17 @@ def _gather_tensor(accelerator: Accelerator, loader: Loader, tensor: torch.Tenso
     counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
     # A collective needs tensors of equal size, and some backends reject empty ones.
     size = max(*counts, 1)
-    filled = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
-    shares = accelerator.gather(filled).split(size)
+    padded = torch.cat([rows, rows.new_zeros(size - len(rows), *rows.shape[1:])])
+    shares = accelerator.gather(padded).split(size)
     return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
 
 
 def _real_rows(loader: Loader, rows: Any) -> Any:
-    """Drop the rows of padding samples. A value that lacks a row for each sample is returned unchanged."""
+    """Drop the rows of padding samples.
+
+    A dict is returned unchanged. Outside packs, so is a value whose length is neither the batch's nor
+    `batch_size`, because its rows cannot be matched to samples.
+    """
     assert loader.last_batch
     is_real = loader.last_batch.is_real
     if tracker_of(loader).ready_cursor().plan.description.packed and not isinstance(rows, dict):

@@ -4,12 +4,12 @@ At startup, `Index.ensure` follows the source's `snapshot` key:
 
 - `auto` serves the data as it is now. It lists the parts, and reuses the last build at this location if no
   part has changed. Otherwise it builds a snapshot, scanning only the new and changed parts. It scans every
-  part if the scan rules or the code of the user's `accept` or `bucket` have changed, or if a file turns out
-  to have been overwritten without a change to its part's stamp.
+  part if the scan rules or the code of the user's `accept` or `bucket` have changed, or if a file's size has
+  changed although its part's stamp has not. Sizes are compared only in small sources on a file system.
 - `stored` serves the last build at this location without listing the parts, even if the data or the scan
   rules have changed since. If there has been no build, it builds a snapshot as `auto` does.
 - A fingerprint, or *pin*, serves exactly that snapshot, wherever the data is mounted. The snapshot must
-  exist, must have been built with the same selection, and must hold this source's records. It is not built.
+  exist, must have been built with the same selection, and must hold this source's records.
 
 A client that resumes a job may name an older snapshot than the server's own. `Index.find` opens that one
 under the conditions that its docstring lists, and never scans.
@@ -79,6 +79,7 @@ class Index:
         code = digest_of_methods(type(selector), ("accept", "bucket")) if follows_changes else None
         stored_code = scanner.builds.code_digest() if code else None
 
+        # With no stored digest, the code counts as unchanged.
         if force or stored_code not in (None, code):
             snapshot = builder.rebuild()
         elif source.pin:
@@ -86,6 +87,7 @@ class Index:
         elif source.snapshot == "stored" and (build := scanner.builds.latest()):
             snapshot = Snapshot.open(self._files, SnapshotSummary.of_build(build))
         else:
+            # Comparing the sizes reads the tables, so a damaged one must already be repairable.
             snapshot = _repairable(builder.update(), source, selector)
             if presence.has_resized_file(source, snapshot):
                 snapshot = builder.rebuild()
@@ -93,7 +95,8 @@ class Index:
             scanner.builds.write_code_digest(code)
         snapshot = _repairable(snapshot, source, selector)
 
-        # Under `auto`, the listing has just shown that the files exist, unless the parts only name them.
+        # Under `auto`, listing the parts has just shown that the files exist. That does not hold for a
+        # `ListedSource`, whose parts are lists or tables that name other files.
         if source.snapshot != "auto" or isinstance(source, ListedSource):
             presence.require_some_file(source, snapshot)
         if source.pin and not presence.pin_is_of_source(scanner, snapshot):
@@ -110,8 +113,9 @@ class Index:
         """Return the stored snapshot that a client names, or None if this source may not serve it.
 
         The snapshot may be of any age, but it must still be in the folder, it must have been built with the
-        current selection, and the source must still select and be able to read most of five of its records.
-        Since `exclude` is part of the selection, no older snapshot can bring back an excluded record.
+        current selection, and it must belong to this source. To test that, five of its records are sampled,
+        and the source must still select and be able to read a majority of them. Since `exclude` is part of
+        the selection, no older snapshot can bring back an excluded record.
         """
         if not FINGERPRINT.fullmatch(fingerprint):  # It comes from a client, and becomes part of a path.
             return None
@@ -143,7 +147,7 @@ class Index:
         return Snapshot.open(self._files, SnapshotSummary.from_text(reference), fresh=False)
 
     def load(self, fingerprint: str) -> Snapshot:
-        """Open a snapshot that is known to exist, without its findings and without any check."""
+        """Open a snapshot that is known to exist, without its findings or a check against any source."""
         manifest = open_manifest(self._files, fingerprint, fresh=False)
         return Snapshot(self._files, manifest, SnapshotSummary(fingerprint, manifest.left_out))
 
@@ -205,8 +209,10 @@ def _with_findings(snapshot: Snapshot, scanner: Scanner) -> Snapshot:
     source = scanner.source
     findings = snapshot.summary.findings or scanner.selection_documents(snapshot.fingerprint).findings()
     if findings is None or findings.rules < scanner.selection.rules:
-        # An older release built it. Its warnings are obsolete, and the rest follows from the stored records.
+        # An older release built the snapshot, so its data warnings are obsolete and are dropped. The class
+        # labels and corrections are derived again from the stored records.
         findings = findings_of(scanner, snapshot, OLDER_RULES)
-    # A list's fingerprint does not cover the files that it names, so two servers could have different ones.
+    # The fingerprint of a `ListedSource` does not cover the contents of the files that it names, so two
+    # servers with the same fingerprint could have different files.
     spot_check = presence.spot_check(source, snapshot) if isinstance(source, ListedSource) else ""
     return snapshot.with_summary(findings=findings, spot_check=spot_check)

@@ -46,7 +46,8 @@ Five rules guide the decisions:
    a suspect server gets a trial after a cooldown (`state`).
 3. A connection is never given up for being slow. If it sends nothing for longer than usual, it is probed, and
    it counts as "silent" only if neither the probe's answer nor any other byte arrives. It then gets no new
-   work, and its requests are rescued. Any received byte resets the timer (`attempts`, `state`).
+   work, and its requests are rescued. Any received byte resets the timer. A connection that stays silent for
+   another 20 seconds is closed (`attempts`, `state`).
 4. Hedges, rescues and trials share one budget, which limits the extra load on a struggling fleet
    (`budget`).
 5. One server's refusal is not an error. A request fails only when every server that may still serve has

@@ -3,7 +3,7 @@
 Only this module changes the lists and counts of attempts in flight. Every attempt starts in `_send` and ends
 in `_end`, whether it delivers, fails or is cancelled. What a failure means depends on its `Cause`:
 
-    FULL, OVER_MEMORY_LIMIT      Nobody is at fault. The attempt is not counted, and its token is returned.
+    FULL, OVER_MEMORY_LIMIT      Nobody is at fault. It does not count in `tries`, and costs no token.
     UNAVAILABLE                  The server gets a strike, and the request is retried.
     DISCONNECTED, BROKE_MIDWAY   The same, and the connection is replaced.
     REFUSED                      As UNAVAILABLE, until every server that may serve has confirmed its refusal.
@@ -25,7 +25,8 @@ from batchclient.network.policy.state import Attempt, Connection, Refusals, Requ
 
 MAX_BROKEN_ATTEMPTS = 8
 _MAX_PARALLEL_ATTEMPTS = 3
-_GIVE_UP_SECONDS = 20.0
+# How long a connection may stay silent before it is closed.
+_MAX_SILENT_SECONDS = 20.0
 
 
 class Attempts:
@@ -84,13 +85,13 @@ class Attempts:
 
     def on_bytes(self, now: float, attempt: Attempt, total_bytes: int) -> None:
         connection = attempt.connection
-        has_resumed = not attempt.received_bytes or connection.is_silent(now)
+        has_started_or_resumed = not attempt.received_bytes or connection.is_silent(now)
         # The wait before an attempt's first bytes includes building the batch, so it does not measure the
         # network. Only the wait for a probe's answer does.
         gap = now - connection.heard_at if attempt.received_bytes else connection.silence(now)
         connection.record_activity(now, gap)
         attempt.received_bytes = total_bytes
-        if has_resumed:
+        if has_started_or_resumed:
             # The batch should cross the network only once, so cancel the attempts that have received nothing.
             for rival in [a for a in attempt.request.attempts if not a.received_bytes]:
                 self._cancel_loser(now, rival, attempt)
@@ -267,7 +268,7 @@ class Attempts:
         for sibling in connection.server.connections:
             if sibling.heard_at < (connection.probed_at or math.inf) and not sibling.is_retired:
                 self._fleet.probe(now, sibling)
-        if connection.silence(now) > _GIVE_UP_SECONDS + connection.server.silence_limit:
+        if connection.silence(now) > _MAX_SILENT_SECONDS + connection.server.silence_limit:
             # The network may only have been slow, so the next connection gets a longer silence limit.
             connection.server.longest_gap = connection.silence(now) / 3
             for attempt in list(connection.attempts):

@@ -25,13 +25,13 @@ _SMOOTHING = 0.125
 
 
 class _Lookahead:
-    """Estimates how many batches last the trainer twice as long as a slow batch takes."""
+    """Estimates how many batches the trainer consumes in twice the time that a slow batch takes."""
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, history: int) -> None:
         self.batches: float = _FIRST_WINDOW
         self.tail = _FIRST_LATENCY
         """The time of a slow batch: the second longest of the recent measurements."""
-        self._recent: deque[float] = deque(maxlen=memory)
+        self._recent: deque[float] = deque(maxlen=history)
 
     def measured(self, seconds: float) -> None:
         is_filling = len(self._recent) != self._recent.maxlen
@@ -66,10 +66,10 @@ class Pacing:
         """The recent average time between two batches that the trainer takes."""
         self.is_measured = False
         self._fixed_window = fixed_window
-        self._for_work = _Lookahead(memory=_RECENT_BATCHES)
+        self._for_work = _Lookahead(history=_RECENT_BATCHES)
         # This one remembers more batches: a rare slow batch stalls the trainer, whereas a larger window adds
         # no load to the servers.
-        self._for_latency = _Lookahead(memory=4 * _RECENT_BATCHES)
+        self._for_latency = _Lookahead(history=4 * _RECENT_BATCHES)
         self._sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._taken_at: deque[float] = deque(maxlen=MAX_WINDOW + 1)
 

@@ -69,11 +69,11 @@ def choose_connection(
     if request.tries:
         offered = usable if is_next else available
         if request.attempts or not is_next:
-            # The request is not urgent, so it waits for a good server that is full instead of going to one
-            # that is likely to fail.
-            awaited = (c for c in fleet.usable(now) if c.times_full < _MAX_TIMES_FULL)
-            least = min((_resend_rank(request, c) for c in awaited), default=_WORST)
-            offered = [c for c in offered if _resend_rank(request, c) <= least]
+            # The request still has an attempt in flight, or is not needed next. So it can wait for a good
+            # server that is full, instead of going to one that is likely to fail.
+            worth_waiting_for = (c for c in fleet.usable(now) if c.times_full < _MAX_TIMES_FULL)
+            best_rank = min((_resend_rank(request, c) for c in worth_waiting_for), default=_WORST)
+            offered = [c for c in offered if _resend_rank(request, c) <= best_rank]
         return _choose_for_resend(now, request, offered, pacing)
     trusted = [c for c in available if not c.server.strikes]
     if len(trusted) < len(available):
@@ -98,7 +98,7 @@ def choose_connection(
 
 
 def _choose_for_resend(
-    now: float, request: Request, usable: list[Connection], pacing: Pacing
+    now: float, request: Request, offered: list[Connection], pacing: Pacing
 ) -> tuple[Connection, Purpose | None] | None:
     """Choose the connection for a hedge or a retry.
 
@@ -114,10 +114,10 @@ def _choose_for_resend(
         seconds = connection.expected_seconds(now, pacing.typical)
         return connection in busy, request.tries.get(server, 0), server.strikes, is_full, seconds
 
-    usable = [c for c in usable if now >= request.retry_at.get(c.server, 0.0)]
-    if not usable:
+    due = [c for c in offered if now >= request.retry_at.get(c.server, 0.0)]
+    if not due:
         return None
-    return min(usable, key=rank), None
+    return min(due, key=rank), None
 
 
 def _resend_rank(request: Request, connection: Connection) -> tuple[float, bool]:

@@ -15,7 +15,8 @@ Every record takes the same route, whether it is served, is a substitute, or is 
 builds another. `warm` stops after the prepare stage.
 
 Any stage before collate may find that a record is bad, and the later stages then skip it. Before collate,
-`substitutes.py` replaces each bad record with another, which it sends along this route from the start.
+`substitutes.py` replaces each bad record with another, which it sends along this route from the start. With
+`on_error: raise`, or in an evaluation dataset, `Dataset.build` fails the batch instead.
 
 The caller follows the progress through an `Observer` (`observer.py`).
 

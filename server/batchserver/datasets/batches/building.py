@@ -96,7 +96,7 @@ class Built:
 
     batch: Any
     header: pb.Header
-    """Holds the records' names and positions, the substitutions, the data warnings and the cache hits."""
+    """The records' names and positions, data warnings and cache hits. `Dataset.build` adds substitutions."""
     arrays_as_tensors: bool
     collate_seconds: float
 
@@ -199,15 +199,15 @@ class Builder:
         run_bytes = 0
         for sample in samples:
             run.append(sample)
-            # A run goes on only after a cached image or a record with files to decode. Any other record may
-            # produce values of unknown size, and these must not pile up in memory.
+            # The run stays open only after a cache hit of an image pipeline, or a record with files to
+            # decode. Any other record may produce values of unknown size, which must not pile up in memory.
             if sample.is_cache_hit:
-                can_wait = self._hooks.decodes_images
+                keeps_run_open = self._hooks.decodes_images
             else:
                 runner.apply(self._prepare, [sample])
                 run_bytes += self._choose_files(sample)
-                can_wait = bool(sample.files)
-            if not can_wait or run_bytes >= RUN_BYTES or len(run) >= RUN_RECORDS:
+                keeps_run_open = bool(sample.files)
+            if not keeps_run_open or run_bytes >= RUN_BYTES or len(run) >= RUN_RECORDS:
                 yield run
                 run, run_bytes = [], 0
         yield run
@@ -228,13 +228,14 @@ class Builder:
         content = cast(Record, record.content)
         sample.value = self._hooks.settle_prepared(self._pipeline.prepare(content))
         if self._cache and record.origin is not None:
+            # The pipeline may have caught a failed read, and what it then returned must not be cached.
             raise_if_a_read_failed()
             # Caching renders the images, so a record that is cached has nothing left for the decode stage.
             prepared = Prepared(record.name, content.metadata, sample.value)
             sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.doubts)
 
     def _decode(self, sample: Sample) -> None:
-        """A file that fails here stays undecoded, and the sample stage decodes it or finds it bad."""
+        """Decode the chosen files. One that fails is left for the sample stage to decode or to find bad."""
         for file in sample.files:
             file.decode_ahead()
         sample.files = ()

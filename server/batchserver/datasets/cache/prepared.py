@@ -100,13 +100,14 @@ class PreparedCache:
         if files is None:
             return {}
         valid: dict[Pick, Hit] = {}
-        unlisted: dict[Pick, Hit] = {}
+        # The hits that the startup listing cannot confirm, so that storage must be asked about their files.
+        to_examine: dict[Pick, Hit] = {}
         for pick, entry in entries.items():
             if hit := hits[pick]:
                 listing = hit.origin.listing
-                (valid if listing and listing == files.listing_digest(entry.part) else unlisted)[pick] = hit
-        versions = files.versions([entries[pick] for pick in unlisted])
-        for (pick, hit), version in zip(unlisted.items(), versions, strict=True):
+                (valid if listing and listing == files.listing_digest(entry.part) else to_examine)[pick] = hit
+        versions = files.versions([entries[pick] for pick in to_examine])
+        for (pick, hit), version in zip(to_examine.items(), versions, strict=True):
             if self._was_made_from(hit, version):
                 valid[pick] = hit
         for pick, hit in valid.items():
@@ -114,6 +115,7 @@ class PreparedCache:
         return {pick: hit.prepared for pick, hit in valid.items()}
 
     def _was_made_from(self, hit: Hit, version: FileVersions) -> bool:
+        # `modified_ns` is None if one of the record's files is missing.
         return version.modified_ns is not None and version.digest == hit.origin.files
 
     def _mark_verified(self, pick: Pick, hit: Hit, opened_ns: int) -> None:
@@ -128,6 +130,7 @@ class PreparedCache:
         if self.failure:
             return {}
         if not self.file.has_room:
+            # A full cache takes no new records, but may still replace the entries that are out of date.
             misses = {pick: entry for pick, entry in misses.items() if self._can_replace(pick)}
         if files is None or not self.folder:
             return dict.fromkeys(misses, Origin(self._code))
