@@ -14,7 +14,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
 
 IMAGES_PER_CLASS = 32
-# Each class has its own colour, and its own number of corners.
+# The colour of each class's polygon, and its number of corners.
 _CLASSES = {
     "blue_square": ((40, 80, 230), 4),
     "cyan_hexagon": ((40, 210, 220), 6),
@@ -55,14 +55,14 @@ def sample_folder() -> Path:
 
 def _draw(class_name: str, number: int) -> bytes:
     colour, corners = _CLASSES[class_name]
-    # 64 numbers from 0 to 1: two for the size, two for the centre, the radius, the angle, and the background.
-    chance = np.frombuffer(hashlib.shake_128(f"{class_name}/{number}".encode()).digest(64), np.uint8) / 255
-    width, height = (300 + int(200 * share) for share in chance[:2])
-    patches = 0.3 * np.array(colour) + 50 * chance[16:].reshape(4, 4, 3)
+    # 64 numbers from 0 to 1. Six give the size, centre, radius and angle; the last 48 the background.
+    uniform = np.frombuffer(hashlib.shake_128(f"{class_name}/{number}".encode()).digest(64), np.uint8) / 255
+    width, height = (300 + int(200 * share) for share in uniform[:2])
+    patches = 0.3 * np.array(colour) + 50 * uniform[16:].reshape(4, 4, 3)
     image = Image.fromarray(patches.astype(np.uint8)).resize((width, height), Image.Resampling.BILINEAR)
-    centre = (width * (0.4 + 0.2 * chance[2]), height * (0.4 + 0.2 * chance[3]))
-    radius = min(width, height) * (0.25 + 0.12 * chance[4])
-    ImageDraw.Draw(image).regular_polygon((centre, radius), corners, rotation=360 * chance[5], fill=colour)
+    centre = (width * (0.4 + 0.2 * uniform[2]), height * (0.4 + 0.2 * uniform[3]))
+    radius = min(width, height) * (0.25 + 0.12 * uniform[4])
+    ImageDraw.Draw(image).regular_polygon((centre, radius), corners, rotation=360 * uniform[5], fill=colour)
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=90)
     return encoded.getvalue()
