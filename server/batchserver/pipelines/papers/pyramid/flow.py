@@ -44,11 +44,12 @@ class PyramidFlow(ImagePipeline):
     rotate_stages: bool | Literal["auto"] = "auto"
     """Start each batch at another stage, so that all stages are trained equally at any batch size.
 
-    `auto` does so only if the batch size is not a multiple of `num_stages`. Other sizes are balanced anyway.
+    `auto` does so only if the batch size is not a multiple of `num_stages`. A multiple is balanced anyway.
     """
 
     @model_validator(mode="after")
     def _check(self) -> "PyramidFlow":
+        # The coarsest stage must divide into whole patches, and is halved once more for its coarse image.
         unit = math.lcm(self.patch_size << (self.num_stages - 1), 1 << self.num_stages)
         if self.resolution % unit:
             raise ValueError(
