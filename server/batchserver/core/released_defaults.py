@@ -17,7 +17,7 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
     "ImagePipeline": {"exif_transpose": False, "background": None, "color_profile": "ignore"},
     "PyramidFlow": {"rotate_stages": False},
     "Sdxl": {"true_original_size": False},
-    "BucketedCaptions": {"trim_captions": False},
+    "BucketedCaptions": {"trim_captions": False, "require_captions": True},
     "ArrayEntry": {"allow_nan": True},
     "VideoEntry": {"as_stored": True},
     "CaptionFolder": {"captions_from": "names"},
