@@ -18,7 +18,7 @@ from contextvars import ContextVar
 from batchserver.core.errors import SourceChanged
 from batchserver.storage.base import Span
 
-_FIX = "restore it, or index the source again (`batchserver index`) and restart the server"
+_FIX = "restore it, or index the source again (`batchserver index --force`) and restart the server"
 
 _since_ns: ContextVar[int | None] = ContextVar("unchanged since", default=None)
 

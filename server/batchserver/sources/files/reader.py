@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO
 
-from batchserver.core.errors import BadRecord, SourceChanged
+from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Record
 from batchserver.sources.files.ranges import read_ranged
@@ -33,15 +33,7 @@ class FileReader:
 
     def read(self, files: Sequence[FileRef]) -> Sequence[bytes | BadRecord]:
         """Return the whole content of each file."""
-        try:
-            return self.store.read([Span(file[0], file_size=file[1]) for file in files])
-        except SourceChanged as error:
-            # A restart fixes every change except a new size, because the index holds the size.
-            if "when it was indexed" not in str(error):
-                raise
-            raise SourceChanged(
-                f"{error}; a file overwritten in place is noticed only with --force"
-            ) from None
+        return self.store.read([Span(file[0], file_size=file[1]) for file in files])
 
     def read_ranged(self, files: Sequence[FileRef]) -> Sequence[RangedBytes | bytes | BadRecord]:
         """Like `read`, but leave large files in storage, for the pipeline to read by range."""
