@@ -214,7 +214,7 @@ def test_a_move_that_would_relabel_is_refused_until_classes_are_named(data, tmp_
     assert labels(loader) == {("cat", 0), ("dog", 1), ("ant", 2)}
 
 
-def test_notices_and_doubts_are_shown_once(data, caplog, monkeypatch):
+def test_notices_and_warnings_are_shown_once(data, caplog, monkeypatch):
     class WarningTransport(LocalTransport):
         def __init__(self, *arguments):
             super().__init__(*arguments)

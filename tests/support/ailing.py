@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from batchserver import BadRecord, Needs, Pipeline
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.runtime.activity import note_activity
 
 
@@ -84,16 +84,16 @@ class Parent(Pipeline):
         return record.metadata["index"]
 
 
-class Doubting(Pipeline):
+class WarningAboutData(Pipeline):
     def open(self):
-        note_doubt("odd <b>models</b>", "set `odd: false`", "model.bin")
+        warn_about_data("odd <b>models</b>", "set `odd: false`", "model.bin")
 
     def length(self):
         return 8
 
     def prepare(self, record):
         if record.metadata["index"] % 2:
-            note_doubt("odd items", "set `even: true`")
+            warn_about_data("odd items", "set `even: true`")
         return record.metadata["index"]
 
 

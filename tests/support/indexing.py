@@ -124,9 +124,9 @@ def names(snapshot):
     return [entry.name for entry in all_entries(snapshot)]
 
 
-def doubts(snapshot):
+def warnings(snapshot):
     """As they are logged, one a line."""
-    return "\n".join(map(str, snapshot.doubts))
+    return "\n".join(map(str, snapshot.warnings))
 
 
 def read_all(source, index_dir, *fields, **needs):

@@ -1,9 +1,9 @@
-"""Pipelines with secrets, doubts and mistakes."""
+"""Pipelines with secrets, warnings and mistakes."""
 
 import numpy as np
 
 from batchserver import Needs, Pipeline
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 
 
 class Labelled(Pipeline):
@@ -16,22 +16,22 @@ class Labelled(Pipeline):
         return {"label": int(record.fields["cls"]), "size": len(record.fields["image"])}
 
 
-class Doubting(Pipeline):
+class WarningAboutData(Pipeline):
     def length(self):
         return 6
 
     def open(self):
         print("a pipeline may print")
-        note_doubt("odd settings", "change them", "a key")
+        warn_about_data("odd settings", "change them", "a key")
 
     def prepare(self, record):
         if record.metadata["index"] % 2:
             for _ in range(2):
-                note_doubt("odd items", "drop them")
+                warn_about_data("odd items", "drop them")
         return {"index": record.metadata["index"]}
 
     def collate(self, samples, scope):
-        note_doubt("batches", "do nothing")
+        warn_about_data("batches", "do nothing")
         return super().collate(samples, scope)
 
 

@@ -6,7 +6,7 @@ from batchclient.batch_info import substitution_of
 from batchclient.errors import LoaderError
 from batchclient.monitoring.bad_share import BadShareLimit
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.stream.schedule import Layout, Place
 
 logger = logging.getLogger("batchclient")
@@ -22,7 +22,7 @@ class DataLog:
         self._bad_share = BadShareLimit(max_bad_share)
         self._description = pb.Description()
         self._notices: set[str] = set()
-        self._doubts = Doubts()
+        self._warnings = DataWarnings()
         self._bad_names: set[str] = set()
         self._denied: int | None = None
 
@@ -69,9 +69,9 @@ class DataLog:
 
     def on_batch(self, header: pb.Header, step: int, bad_so_far: int, samples_so_far: int) -> None:
         """Log a batch's warnings and bad records, and raise at `max_bad_share`. The totals include it."""
-        for doubt in map(Doubt.from_message, header.doubts):
-            if self._doubts.add(doubt):
-                logger.warning("batchserver warns, first in the batch of step %d: %s", step, doubt)
+        for warning in map(DataWarning.from_message, header.doubts):
+            if self._warnings.add(warning):
+                logger.warning("batchserver warns, first in the batch of step %d: %s", step, warning)
 
         bad = [substitution_of(message) for message in header.substitutions if not message.denied]
         for record in bad:

@@ -56,8 +56,8 @@ def _build(dataset: DatasetConfig, index: Index, progress: Progress, force: bool
     snapshots = index_dataset(dataset, index, progress, force=force)
     for configured, snapshot in zip(dataset.sources, snapshots, strict=True):
         label = dataset.label_of(configured)
-        for doubt in snapshot.doubts:
-            logger.warning("%s: %s", label, doubt)
+        for warning in snapshot.warnings:
+            logger.warning("%s: %s", label, warning)
         print(f"{label}: {len(snapshot):,} records, snapshot {snapshot.fingerprint}")
 
 

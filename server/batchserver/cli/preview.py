@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.addresses import step_address, steps_in_epoch
 from batchserver.cli.options import add_config, at_least, config_of, open_catalog, output_path
@@ -63,8 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
 def save_sheet(dataset: Dataset, address: pb.Address, where: str, path: Path) -> None:
     """Build the batch at `address` and draw it. `where` describes its epoch, step and rank for the title."""
     built = dataset.build(dataset.fetch(address))
-    for doubt in (*dataset.doubts, *map(Doubt.from_message, built.header.doubts)):
-        logger.warning("%s: %s", dataset.name, doubt)
+    for warning in (*dataset.warnings, *map(DataWarning.from_message, built.header.doubts)):
+        logger.warning("%s: %s", dataset.name, warning)
     buffers = built.encode(pb.BatchRequest(encodings=SHEET_ENCODINGS))
     cells = cells_of(built.header, buffers, dataset.config.pipeline)
     size = len(built.header.names)

@@ -10,7 +10,7 @@ import math
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver.cli.options import add_config, at_least, chosen_datasets, config_of, open_catalog
 from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, all_tasks, failure_of, load
 from batchserver.cli.sweep.workers import Workers
@@ -96,7 +96,7 @@ class _Warming:
             # A full cache can only verify or replace the entries that it has, so skip the other records.
             held = [each for each in task.records if cache.has_entry(_pick(dataset, each))]
             task = task._replace(records=held)
-        for record in load(dataset, task, Doubts()):
+        for record in load(dataset, task, DataWarnings()):
             note_activity()
             if isinstance(record, RecordFailure):
                 tally.bad.append(record)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BuildFailed
@@ -19,7 +19,7 @@ from batchserver.datasets.described_settings import described_settings, source_k
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.older_releases.cursors import old_defaults
 from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
-from batchserver.datasets.records.indexed import IndexedSource, scan_doubts
+from batchserver.datasets.records.indexed import IndexedSource, scan_warnings
 
 _REMEMBERED_ORDERS = 64
 
@@ -35,18 +35,18 @@ class Dataset:
         config: DatasetConfig,
         sources: Sequence[IndexedSource],
         cache: PreparedCache | None,
-        config_doubts: Iterable[Doubt] = (),
+        config_warnings: Iterable[DataWarning] = (),
     ) -> None:
         self.name = config.name
         self.config = config
         self.sources = sources
         self.cache = cache
-        self.config_doubts = list(config_doubts)
+        self.config_warnings = list(config_warnings)
         """The data warnings from opening the pipeline and the cache. They apply to every snapshot."""
-        self.doubts = Doubts(self.config_doubts)
+        self.warnings = DataWarnings(self.config_warnings)
         """The data warnings that are known at startup. Later ones are in each batch's header."""
         for source in sources:
-            self.doubts.update(scan_doubts(source))
+            self.warnings.update(scan_warnings(source))
         self.relabelling = ""
         """The catalog sets this message if a class has a different label in the current snapshots."""
         self.packs: dict[str, Packs] = {}
@@ -137,9 +137,9 @@ class Dataset:
         return self._load(pb.Address(size=len(picks)), picks, observer)
 
     def _load(self, address: pb.Address, picks: Sequence[Pick], observer: Observer) -> Fetched:
-        doubts = Doubts()
+        warnings = DataWarnings()
         with observer.reading():
-            return Fetched(address, self.loader.load(picks, doubts, observer), doubts)
+            return Fetched(address, self.loader.load(picks, warnings, observer), warnings)
 
     def build(self, fetched: Fetched, observer: Observer = NO_OBSERVER) -> Built:
         """Run the pipeline on fetched records, replace the bad ones, and collate the batch.
@@ -147,11 +147,11 @@ class Dataset:
         Calls must not overlap, except while one of them is inside `observer.reading`.
         """
         address = fetched.address
-        doubts = Doubts(fetched.doubts)
+        warnings = DataWarnings(fetched.warnings)
 
         def samples_of(picks: Sequence[Pick]) -> list[Sample]:
             with observer.reading():
-                records = self.loader.load(picks, doubts, observer)
+                records = self.loader.load(picks, warnings, observer)
             return self.builder.make_samples(records, address.seed, address.epoch, observer)
 
         samples = self.builder.make_samples(fetched.records, address.seed, address.epoch, observer)
@@ -163,7 +163,7 @@ class Dataset:
                 )
             substitutes = Substitutes(address, samples_of, self.builder.mixes_shapes)
             samples, substitutions = substitutes.replace_bad(samples, self._other_batches(fetched))
-        built = self.builder.collate(samples, address, doubts, observer)
+        built = self.builder.collate(samples, address, warnings, observer)
         built.header.substitutions.extend(substitutions)
         return built
 
@@ -177,7 +177,7 @@ class Dataset:
     def _notices(self, asked_batch_size: int, order: pb.OrderChoice) -> list[str]:
         batch_size = order.batch_size
         notices = [configured.source.notice() for configured in self.config.sources]
-        notices += map(str, self.doubts)
+        notices += map(str, self.warnings)
         if batch_size < asked_batch_size:
             notices.append(
                 f"the dataset has {self.sources[0].count:,} records, so the batch size is "

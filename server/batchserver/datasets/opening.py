@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver.config.schema import DatasetConfig, ServerSettings, WeightedSource
+from batchserver.core.data_warnings import collecting, warn_about_data
 from batchserver.core.digests import digest_of
-from batchserver.core.doubts import collecting, note_doubt
 from batchserver.core.errors import ConfigError, MissingField
 from batchserver.core.files import anonymous_file
 from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
@@ -104,18 +104,18 @@ def open_dataset(
     config: DatasetConfig, snapshots: Sequence[Snapshot], cache_fd: int | None = None
 ) -> Dataset:
     """Open the pipeline and the cache. `cache_fd` is memory that the cache shares with other workers."""
-    doubts = Doubts()
-    with naming(f"datasets.{config.name}"), collecting(doubts):
+    warnings = DataWarnings()
+    with naming(f"datasets.{config.name}"), collecting(warnings):
         config.pipeline.open()
         sources = _indexed_sources(config, snapshots)
         cache = _open_cache(config, sources, cache_fd)
-        return Dataset(config, sources, cache, doubts)
+        return Dataset(config, sources, cache, warnings)
 
 
 def reopen_dataset(dataset: Dataset, snapshots: Sequence[Snapshot]) -> Dataset:
     """Open a dataset on other snapshots. It shares the original's pipeline and cache, so do not close it."""
     sources = _indexed_sources(dataset.config, snapshots)
-    return Dataset(dataset.config, sources, dataset.cache, dataset.config_doubts)
+    return Dataset(dataset.config, sources, dataset.cache, dataset.config_warnings)
 
 
 def _indexed_sources(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Sequence[IndexedSource]:
@@ -145,7 +145,7 @@ def _open_cache(
         return None
     if not config.pipeline.cacheable:
         what = "caches that stay empty, since their pipeline does all its work anew at each visit"
-        note_doubt(what, "remove `cache`", config.name)
+        warn_about_data(what, "remove `cache`", config.name)
         return None
     records = sum(source.count for source in sources)
     if not settings.dir:

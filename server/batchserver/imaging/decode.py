@@ -19,7 +19,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.errors import BadRecord
 from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
@@ -218,7 +218,7 @@ class EncodedImage:
             self._raise_if_out_of_memory()
             raise
         if is_stack:
-            note_doubt(
+            warn_about_data(
                 "TIFF files with several pages of one size, of which only the first is served",
                 "save each page as a file, or list the files in source.exclude",
             )

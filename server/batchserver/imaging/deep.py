@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.errors import BadRecord
 
 ValueRange = tuple[float, float]
@@ -70,7 +70,7 @@ def levels(values: np.ndarray, image: Image.Image, value_range: ValueRange | Non
 def warn_if_dark(brightest: float) -> None:
     """Report a data warning, since cameras and scanners often store 10 or 12 bits in 16 without saying so."""
     if 0 < brightest < _DARK_BELOW:
-        note_doubt(
+        warn_about_data(
             "16-bit images that are dark in 8 bits, because they use under a quarter of their range",
             "set the pipeline's `value_range`: [0, 4095] for 12 bits, or [0, 65535] if they are dark",
         )

@@ -150,12 +150,12 @@ class SnapshotBuilder:
         """Refuse entries of `exclude` and `fields` that matched in no part, and return the findings."""
         selection = self._scanner.selection
         matches = [scan.exclusion_matches for scan in scans]
-        doubts = selection.exclusions.check(matches, EXCLUDED in snapshot.left_out)
+        warnings = selection.exclusions.check(matches, EXCLUDED in snapshot.left_out)
         if unmet := set.intersection(*(set(scan.unmet_fields) for scan in scans)):
             raise ConfigError(f"fields: no record has the field {min(unmet)!r}; correct it, or remove it")
         findings = findings_of(self._scanner, snapshot, selection.rules)
         digest = spot_check(self._source, snapshot) if self._source.is_spot_checked() else ""
-        return dataclasses.replace(findings, doubts=doubts, spot_check=digest)
+        return dataclasses.replace(findings, warnings=warnings, spot_check=digest)
 
     def _require_writable(self) -> None:
         if why := self._files.why_read_only():

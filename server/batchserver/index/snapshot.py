@@ -15,7 +15,7 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.activity import note_activity
@@ -80,7 +80,7 @@ class Snapshot:
         self.left_out: LeftOut = {
             reason: (count, names) for reason, (count, names) in summary.left_out.items()
         }
-        self.doubts: list[Doubt] = findings.doubts
+        self.warnings: list[DataWarning] = findings.warnings
         self.classes: dict[str, int] = findings.classes
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections

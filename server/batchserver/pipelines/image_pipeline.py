@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.records import IMAGE_FIELDS, Record
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import MAX_PIXELS, Decoding, EncodedImage
@@ -114,7 +114,7 @@ def warn_if_size_changed(image: EncodedImage, metadata: dict[str, Any], exif_tra
     """Report a data warning if the file was replaced by one of another size after it was indexed."""
     index_has_size = "turned" in metadata
     if index_has_size and _indexed_size(metadata, exif_transpose) != (image.width, image.height):
-        note_doubt(
+        warn_about_data(
             "images that the index filtered or bucketed by another size than they have",
             "run `batchserver index --force`",
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.telemetry.counters import Gauges, WorkerReport
 from batchserver.telemetry.state import StartupProgress
 
@@ -97,7 +97,7 @@ ToWorker = Start | Listen | Open | Drain | Broadcast
 @dataclass(frozen=True)
 class WorkerReady:
     signatures: dict[str, str]
-    doubts: dict[str, list[Doubt]]
+    warnings: dict[str, list[DataWarning]]
     """For each dataset, the data warnings that are known before any batch is built."""
 
 

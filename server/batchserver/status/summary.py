@@ -54,7 +54,8 @@ def summary(state: ServerState) -> dict[str, Any]:
         "clients": _client_rows(clients, totals.client_rates()),
         "bad_records": totals.latest_bad_records(),
         "doubts": [
-            {"dataset": dataset, **asdict(doubt), "text": str(doubt)} for dataset, doubt in totals.doubts()
+            {"dataset": dataset, **asdict(warning), "text": str(warning)}
+            for dataset, warning in totals.warnings()
         ],
     }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.rpc import bytes_text
 
 STAGES = ("queue", "read", "sample", "collate", "send")
@@ -42,7 +42,7 @@ class WorkerReport:
     clients: dict[str, ClientNote] = field(default_factory=dict)
     bad_records: dict[tuple[str, str], str] = field(default_factory=dict)
     """The reason why each record is bad, by its dataset and name."""
-    doubts: dict[str, Doubts] = field(default_factory=lambda: defaultdict(Doubts))
+    warnings: dict[str, DataWarnings] = field(default_factory=lambda: defaultdict(DataWarnings))
     """The data warnings of each dataset."""
 
 
@@ -89,8 +89,8 @@ class Counters:
             for bad in header.substitutions:
                 if not bad.denied and len(self._report.bad_records) < _MAX_BAD_PER_REPORT:
                     self._report.bad_records[dataset, bytes_text(bad.name)] = bad.reason
-            for doubt in header.doubts:
-                self._report.doubts[dataset].add(Doubt.from_message(doubt))
+            for warning in header.doubts:
+                self._report.warnings[dataset].add(DataWarning.from_message(warning))
 
     def take_report(self) -> WorkerReport:
         """Return everything that was counted since the last call."""

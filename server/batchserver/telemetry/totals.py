@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchserver.telemetry.counters import MAX_CLIENTS, ClientNote, Series, WorkerReport
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Totals:
         self._recent: deque[_Received] = deque()
         self._logged_bad: set[tuple[str, str]] = set()
         self._latest_bad: deque[tuple[str, str, str]] = deque(maxlen=_LATEST_BAD_RECORDS)
-        self._doubts: dict[str, Doubts] = defaultdict(Doubts)
+        self._warnings: dict[str, DataWarnings] = defaultdict(DataWarnings)
 
     def count(self, series: Series) -> None:
         with self._lock:
@@ -64,15 +64,15 @@ class Totals:
                 self._add_client(name, note, now)
         for (dataset, name), reason in report.bad_records.items():
             self._add_bad_record(dataset, name, reason)
-        for dataset, doubts in report.doubts.items():
-            self.add_doubts(dataset, doubts)
+        for dataset, warnings in report.warnings.items():
+            self.add_warnings(dataset, warnings)
 
-    def add_doubts(self, dataset: str, doubts: Iterable[Doubt]) -> None:
-        for doubt in doubts:
+    def add_warnings(self, dataset: str, warnings: Iterable[DataWarning]) -> None:
+        for warning in warnings:
             with self._lock:
-                is_first = self._doubts[dataset].add(doubt)
+                is_first = self._warnings[dataset].add(warning)
             if is_first:
-                logger.warning("%s: %s", dataset, doubt)
+                logger.warning("%s: %s", dataset, warning)
 
     def counts(self) -> dict[Series, float]:
         """Return a copy of the counters, which gives 0 for a series that has not been counted."""
@@ -89,10 +89,12 @@ class Totals:
         with self._lock:
             return list(self._latest_bad)
 
-    def doubts(self) -> list[tuple[str, Doubt]]:
+    def warnings(self) -> list[tuple[str, DataWarning]]:
         """Return each data warning with the name of its dataset."""
         with self._lock:
-            return [(dataset, doubt) for dataset, doubts in self._doubts.items() for doubt in doubts]
+            return [
+                (dataset, warning) for dataset, warnings in self._warnings.items() for warning in warnings
+            ]
 
     def rates(self) -> dict[Series, float]:
         """Return each counter's increase per second over the last `WINDOW_SECONDS`."""

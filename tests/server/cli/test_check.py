@@ -79,13 +79,13 @@ def test_the_report_on_every_record(check, tmp_path):
         assert line in text
 
 
-def test_strict_fails_on_a_doubt_and_only_then(check):
-    doubting = config_of({"pipeline": {"type": "support.odd_pipelines:Doubting"}})
-    assert check(doubting)[0] == 0
-    status, _, text = check(doubting, "--strict")
-    assert status == 1 and "doubt: odd items: 3" in text
+def test_strict_fails_on_a_warning_and_only_then(check):
+    warning = config_of({"pipeline": {"type": "support.odd_pipelines:WarningAboutData"}})
+    assert check(warning)[0] == 0
+    status, _, text = check(warning, "--strict")
+    assert status == 1 and "warning: odd items: 3" in text
     status, document, text = check(config_of(numbers(5)), "--strict")
-    assert status == 0 and document["passed"] and "doubt" not in text
+    assert status == 0 and document["passed"] and "warning" not in text
     assert check(config_of(numbers(5, bad=[1])), "--strict")[0] == 1
 
 
@@ -109,7 +109,7 @@ def test_a_record_that_kills_or_hangs_its_worker_is_named_and_the_rest_are_check
     assert reasons["65"].startswith("its worker exited") and reasons["66"].startswith("its worker hung")
 
 
-def test_copies_between_two_training_datasets_are_no_doubt():
+def test_copies_between_two_training_datasets_are_no_warning():
     config = load_config({"datasets": {name: numbers(1) for name in ("test", "small", "large")}})
     finder = DuplicateFinder()
     odd_name = os.fsdecode(b"\xff")

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import xxhash
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, pack, unpack
 
 KEY = 77
@@ -14,7 +14,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (100, 200, 3), np.uint8)
 
 def packed():
     value = {"image": IMAGE}
-    return pack(KEY, Origin(1, 2, 3), Prepared("a", {}, value), Rendered.of(value), Doubts())
+    return pack(KEY, Origin(1, 2, 3), Prepared("a", {}, value), Rendered.of(value), DataWarnings())
 
 
 def test_the_head_has_a_checksum_for_each_band_of_rows():

@@ -27,7 +27,7 @@ def dataset_of(root, files, pipeline):
 
 
 @pytest.mark.parametrize("pipeline", [RECIPE, {"type": "class_conditional", "image_size": 16}])
-def test_the_same_bytes_substitutes_and_doubts_as_a_record_at_a_time(tmp_path, monkeypatch, pipeline):
+def test_the_same_bytes_substitutes_and_warnings_as_a_record_at_a_time(tmp_path, monkeypatch, pipeline):
     files = [jpeg_bytes(40 + seed, 40, seed) for seed in range(12)]
     turned = Image.Exif()
     turned[0x0112] = 6

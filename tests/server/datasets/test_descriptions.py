@@ -1,4 +1,4 @@
-"""Doubts reach descriptions and headers. Secrets do not."""
+"""DataWarnings reach descriptions and headers. Secrets do not."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import pytest
 
 from batchclient import LoaderError
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver import LocalLoader
 from batchserver.config.files import load_config
 from batchserver.core.errors import ConfigError
@@ -26,14 +26,14 @@ def first_header(dataset):
 
 
 @pytest.mark.parametrize(("cache", "hits"), [(None, 0), ({"size": "1MB"}, 6)])
-def test_doubts_are_the_same_with_the_cache_cold_warm_or_off(cache, hits):
-    dataset = dataset_of({"type": "support.odd_pipelines:Doubting"}, cache=cache)
+def test_warnings_are_the_same_with_the_cache_cold_warm_or_off(cache, hits):
+    dataset = dataset_of({"type": "support.odd_pipelines:WarningAboutData"}, cache=cache)
     assert dataset.describe(REQUEST).notices == ["odd settings: 1, such as 'a key'; change them"]
     for _ in range(2):
         header = first_header(dataset)
-        assert set(map(Doubt.from_message, header.doubts)) == {
-            Doubt("odd items", "drop them", 3, ("1", "3", "5")),
-            Doubt("batches", "do nothing"),
+        assert set(map(DataWarning.from_message, header.doubts)) == {
+            DataWarning("odd items", "drop them", 3, ("1", "3", "5")),
+            DataWarning("batches", "do nothing"),
         }
     assert header.cache_hits == hits
 

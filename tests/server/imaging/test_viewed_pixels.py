@@ -10,9 +10,9 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from batchclient import LoaderError
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver import BadRecord, ImagePipeline, LocalLoader
-from batchserver.core.doubts import collecting
+from batchserver.core.data_warnings import collecting
 from batchserver.core.errors import ConfigError
 from batchserver.imaging.shaper import MatrixShaper
 from support.image_files import (
@@ -39,11 +39,11 @@ AS_STORED = {"exif_transpose": False, "background": None, "color_profile": "igno
 
 
 def decoded(data, metadata=None, **keys):
-    """The pixels, and the doubts as text."""
-    doubts = Doubts()
-    with collecting(doubts, "a"):
+    """The pixels, and the warnings as text."""
+    warnings = DataWarnings()
+    with collecting(warnings, "a"):
         pixels = ImagePipeline(**keys).picture(record({"image": data}, **metadata or {})).pixels()
-    return pixels, "\n".join(map(str, doubts))
+    return pixels, "\n".join(map(str, warnings))
 
 
 def opened(data):
@@ -84,10 +84,10 @@ CLEAN = {
 
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("keys", [{}, AS_STORED])
-def test_clean_data_raises_no_doubt_and_no_key_changes_it(name, keys):
-    pixels, doubts = decoded(CLEAN[name], **keys)
+def test_clean_data_raises_no_warning_and_no_key_changes_it(name, keys):
+    pixels, warnings = decoded(CLEAN[name], **keys)
     assert np.array_equal(pixels, opened(CLEAN[name]).convert("RGB"))
-    assert not doubts
+    assert not warnings
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
@@ -95,9 +95,9 @@ def test_clean_data_raises_no_doubt_and_no_key_changes_it(name, keys):
 def test_a_turn(format, orientation):
     data = encoded(PHOTO, format, exif=exif(orientation))
     for keys, expected in (({}, ImageOps.exif_transpose(opened(data))), (AS_STORED, opened(data))):
-        pixels, doubts = decoded(data, **keys)
+        pixels, warnings = decoded(data, **keys)
         assert np.array_equal(pixels, expected)
-        assert not doubts
+        assert not warnings
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,13 @@ TRANSPARENT = {
 @pytest.mark.parametrize("name", TRANSPARENT)
 def test_transparency(name):
     data = TRANSPARENT[name]
-    pixels, doubts = decoded(data, background=None)
+    pixels, warnings = decoded(data, background=None)
     assert np.array_equal(pixels, opened(data).convert("RGB"))
-    assert not doubts
+    assert not warnings
     for background, colour in (("white", "white"), ("black", "black"), ([10, 200, 30], (10, 200, 30))):
-        pixels, doubts = decoded(data, background=background)
+        pixels, warnings = decoded(data, background=background)
         assert np.array_equal(pixels, over(colour, opened(data)))
-        assert not doubts
+        assert not warnings
 
 
 def test_a_transparent_level_of_16_bit_grey():
@@ -156,13 +156,13 @@ def test_a_transparent_level_of_16_bit_grey():
 )
 def test_colour_profiles(format, mode, profile):
     data = encoded(PHOTO.convert(mode), format, icc_profile=profile)
-    stored, doubts = decoded(data, color_profile="ignore")
+    stored, warnings = decoded(data, color_profile="ignore")
     assert np.array_equal(stored, opened(data).convert("RGB"))
-    assert not doubts
-    converted, doubts = decoded(data)
+    assert not warnings
+    converted, warnings = decoded(data)
     assert np.array_equal(converted, in_srgb(opened(data).convert(mode.replace("P", "RGB")), profile))
     assert not np.array_equal(converted, stored)
-    assert not doubts
+    assert not warnings
 
 
 def with_curve(curve):
@@ -215,9 +215,9 @@ def test_a_profile_that_the_kernel_cannot_repeat_is_converted_by_little_cms(curv
 @pytest.mark.parametrize("profile", [b"rubbish", SRGB[:200], GREY_INKS], ids=["rubbish", "cut", "for CMYK"])
 def test_a_profile_that_cannot_be_used_does_not_spoil_the_pixels(profile):
     data = encoded(PHOTO, "PNG", icc_profile=profile)
-    pixels, doubts = decoded(data)
+    pixels, warnings = decoded(data)
     assert np.array_equal(pixels, PHOTO)
-    assert not doubts
+    assert not warnings
 
 
 def test_all_three_keys_together_and_the_background_is_not_converted():
@@ -233,9 +233,9 @@ def test_all_three_keys_together_and_the_background_is_not_converted():
     ids=len,
 )
 def test_a_tiff_is_read_by_the_depth_and_the_white_that_it_declares(data):
-    pixels, doubts = decoded(data)
+    pixels, warnings = decoded(data)
     assert np.array_equal(pixels[:, :, 0], LEVELS)
-    assert not doubts
+    assert not warnings
 
 
 @pytest.mark.parametrize(
@@ -249,9 +249,9 @@ def test_a_tiff_is_read_by_the_depth_and_the_white_that_it_declares(data):
 )
 def test_a_dark_16_bit_file_warns_until_its_range_is_stated(data, white):
     assert "value_range" in decoded(data)[1]
-    pixels, doubts = decoded(data, value_range=[0, white])
+    pixels, warnings = decoded(data, value_range=[0, white])
     assert np.array_equal(pixels[..., 1], LEVELS)
-    assert not doubts
+    assert not warnings
 
 
 @pytest.mark.parametrize(
@@ -369,8 +369,8 @@ def test_real_photographs_are_converted_without_a_warning(shared):
         data = path.read_bytes()
         image = opened(data)
         if profile := image.info.get("icc_profile"):
-            pixels, doubts = decoded(data, exif_transpose=False)
-            assert not doubts
+            pixels, warnings = decoded(data, exif_transpose=False)
+            assert not warnings
             if not np.array_equal(pixels, image.convert("RGB")):
                 assert np.array_equal(pixels, in_srgb(image.convert("RGB"), profile))
                 converted += 1

@@ -111,7 +111,7 @@ def cases(tmp_path_factory):
 
 def test_data_that_was_read_rightly_keeps_its_fingerprint(cases):
     snapshot = cases["clean"].ensure(captions_from="names")
-    assert (snapshot.fingerprint, snapshot.doubts) == (cases["clean"].fingerprint, [])
+    assert (snapshot.fingerprint, snapshot.warnings) == (cases["clean"].fingerprint, [])
     assert not snapshot.has_older_rules
 
 
@@ -121,7 +121,7 @@ def test_misread_data_is_scanned_again_unless_the_config_names_the_old_snapshot(
     assert case.ensure(snapshot="stored").fingerprint == case.fingerprint
     assert case.ensure().fingerprint != case.fingerprint
     pinned = case.ensure(snapshot=case.fingerprint)
-    assert (pinned.fingerprint, pinned.doubts) == (case.fingerprint, [])
+    assert (pinned.fingerprint, pinned.warnings) == (case.fingerprint, [])
 
 
 def test_a_cursors_snapshot_keeps_its_labels_after_a_new_scan(cases):

@@ -16,7 +16,7 @@ from batchserver.index import Index
 from batchserver.index.scanning import pool
 from batchserver.sources.tables.jsonl import JsonLines
 from batchserver.storage.local import LocalStore
-from support.indexing import LINES, Asking, ByLine, WatchedLines, doubts, names, take_scans, write_lines
+from support.indexing import LINES, Asking, ByLine, WatchedLines, names, take_scans, warnings, write_lines
 from support.servers import environment, wait_until
 
 
@@ -122,7 +122,7 @@ def test_filters_count_what_they_leave_out(index, data):
         == index.load(snapshot.fingerprint).left_out
         == snapshot.left_out
     )
-    assert not index.ensure(filtered, LINES).doubts
+    assert not index.ensure(filtered, LINES).warnings
     (data / "out.txt").write_text("a:2")
     assert names(index.ensure(filtered, LINES))[:2] == ["a:3", "b:2"]
 
@@ -131,7 +131,7 @@ def test_exclusions_as_find_and_spreadsheets_write_them(index, data):
     (data / "out.txt").write_text("./a:1\n.\\a:2\n")
     filtered = source(data, exclude_file=str(data / "out.txt"))
     snapshot = index.ensure(filtered, LINES)
-    assert (names(snapshot)[0], snapshot.doubts) == ("a:3", [])
+    assert (names(snapshot)[0], snapshot.warnings) == ("a:3", [])
     (data / "out.txt").write_text("key,reason\na:1,takedown\n")
     for _ in ("scanned", "from the stored scans"):
         with pytest.raises(ConfigError, match=r"'a:1,takedown' \(did you mean 'a:1'"):
@@ -140,9 +140,9 @@ def test_exclusions_as_find_and_spreadsheets_write_them(index, data):
 
 def test_a_long_list_that_excludes_nothing_gets_a_warning(index, data):
     (data / "out.txt").write_text("".join(f"{number:09}\n" for number in range(100_001)))
-    assert not index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES).doubts
+    assert not index.ensure(source(data, exclude_file=str(data / "out.txt"), exclude="a:1"), LINES).warnings
     snapshot = index.ensure(source(data, exclude_file=str(data / "out.txt")), LINES)
-    assert "exclusion files that match no record" in doubts(snapshot)
+    assert "exclusion files that match no record" in warnings(snapshot)
 
 
 def test_no_records_left_is_an_error_with_the_reasons(index, data):

@@ -137,4 +137,4 @@ def test_a_scan_that_release_0_2_0_stored_with_data_warnings_is_reused(tmp_path)
     shutil.rmtree(index_dir / "latest")
 
     again = Index(str(index_dir)).ensure(source, LINES)
-    assert (again.fingerprint, again.doubts, take_scans(tmp_path / "data")) == (first.fingerprint, [], [])
+    assert (again.fingerprint, again.warnings, take_scans(tmp_path / "data")) == (first.fingerprint, [], [])

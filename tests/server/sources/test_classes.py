@@ -31,7 +31,7 @@ def test_classes_give_a_split_that_lacks_one_the_labels_of_the_other(index, tmp_
     source = folder(tmp_path / "val", classes=["cat", "dog", "fox"])
     fixed = index.ensure(source, LABELLED)
     assert labels(source, fixed) == {"cat/1.jpg": 0, "fox/1.jpg": 2}
-    assert (fixed.classes, fixed.doubts, fixed.left_out) == ({"cat": 0, "dog": 1, "fox": 2}, [], {})
+    assert (fixed.classes, fixed.warnings, fixed.left_out) == ({"cat": 0, "dog": 1, "fox": 2}, [], {})
     assert fixed.fingerprint != plain.fingerprint
 
     folder(tmp_path / "val", "dog")
@@ -62,7 +62,7 @@ def test_a_new_class_is_left_out_until_it_is_listed(index, tmp_path):
     (tmp_path / "classes.txt").write_text("cat\ndog\nant\n")
     source = folder(tmp_path / "data", snapshot="stored", **keys)
     snapshot = index.ensure(source, LABELLED)
-    assert (labels(source, snapshot), snapshot.doubts) == (
+    assert (labels(source, snapshot), snapshot.warnings) == (
         {"cat/1.jpg": 0, "dog/1.jpg": 1, "ant/1.jpg": 2},
         [],
     )
@@ -78,7 +78,7 @@ def test_a_pinned_snapshot_must_agree_with_classes(index, tmp_path):
 def test_classes_settle_numbered_folders(index, tmp_path):
     source = folder(tmp_path / "data", *map(str, range(11)), classes=list(range(11)))
     snapshot = index.ensure(source, LABELLED)
-    assert (labels(source, snapshot), snapshot.doubts) == ({f"{n}/1.jpg": n for n in range(11)}, [])
+    assert (labels(source, snapshot), snapshot.warnings) == ({f"{n}/1.jpg": n for n in range(11)}, [])
 
 
 def datalist(root, rows, names=None, **keys):

@@ -14,7 +14,7 @@ from batchserver.datasets import index_dataset, open_dataset
 from batchserver.index import Index
 from batchserver.sources.folders.image_folder import ImageFolder
 from batchserver.sources.tables.jsonl import JsonLines
-from support.indexing import Asking, BySize, doubts, names, png, served, write_files, write_lines
+from support.indexing import Asking, BySize, names, png, served, warnings, write_files, write_lines
 from support.shards import tar_source, write_shard
 
 ANYTHING = Asking(Needs())
@@ -52,7 +52,7 @@ def test_fields_that_do_nothing_are_refused(tmp_path):
     for fields, error in [({"prompt": "txt"}, '{"txt": "prompt"}'), ({"txt": "promt"}, "the field 'promt'")]:
         with pytest.raises(ConfigError, match=error):
             served(tar_source(shard, fields=fields), selector, tmp_path / "index")
-    assert not doubts(served(tar_source(shard, fields={"txt": "prompt"}), selector, tmp_path / "index")[0])
+    assert not warnings(served(tar_source(shard, fields={"txt": "prompt"}), selector, tmp_path / "index")[0])
 
 
 def test_servers_with_other_fields_have_other_signatures(tmp_path):
@@ -82,7 +82,7 @@ def test_portions_go_by_the_hash_of_the_name_and_hold_as_data_grows(tmp_path):
     validation = index.ensure(source([0.8, 1]), ANYTHING)
     assert set(names(train)) == {name for name in files if share(name) < 0.8}
     assert set(names(validation)) == set(files) - set(names(train)) > set(names(earlier))
-    assert not doubts(validation)
+    assert not warnings(validation)
 
     assert index.find(source([0.8, 1]), ANYTHING, earlier.fingerprint)
     assert index.find(source([0.7, 1]), ANYTHING, earlier.fingerprint) is None

@@ -12,7 +12,7 @@ from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.formats.junk import JUNK
 from batchserver.index import Index
 from batchserver.sources.folders.folder import Folder
-from support.indexing import Asking, BySize, all_entries, doubts, names, png, served, write_files, write_zip
+from support.indexing import Asking, BySize, all_entries, names, png, served, warnings, write_files, write_zip
 
 IMAGES = Asking(Needs((IMAGE_FIELDS,)))
 CAPTIONED = Asking(Needs((IMAGE_FIELDS, "txt")))
@@ -67,7 +67,7 @@ def test_files_that_share_a_stem_are_one_record(write, index_dir):
         "x/y/v1.2": {"image": png(2), "txt": b"dots"},
         "x/été": {"image": png(3), "txt": b""},
     }
-    assert JUNK in snapshot.left_out and not doubts(snapshot)
+    assert JUNK in snapshot.left_out and not warnings(snapshot)
 
 
 def test_a_caption_is_never_made_up(write, index_dir):
@@ -147,7 +147,7 @@ def test_paired_files_may_add_to_the_stem(write, index_dir):
     source = folder(root / "i", paired={"mask": f"{root}/i/*_mask", "edge": f"{root}/e/*-edge"})
     snapshot, [record] = served(source, Asking(Needs(("image", "mask", "edge"))), index_dir)
     assert record.fields == {"image": png(1), "mask": png(2), "edge": png(3)}
-    assert not snapshot.left_out and not snapshot.doubts
+    assert not snapshot.left_out and not snapshot.warnings
 
     source = folder(root / "i", paired={"mask": f"{root}/i/*_mask", "edge": f"{root}/e"})
     _, [record] = served(source, Asking(Needs(("image", "mask", "edge"))), index_dir)

@@ -111,7 +111,7 @@ def test_stray_files_are_no_loss_but_unread_images_are(index, root, kind):
     source = source_of(kind, root, files)
     for selector in (IMAGES, CAPTIONED, LABELLED):
         snapshot = index.ensure(source, selector)
-        assert (len(snapshot), lost(source, snapshot), snapshot.doubts) == (1, [], [])
+        assert (len(snapshot), lost(source, snapshot), snapshot.warnings) == (1, [], [])
     assert list(labels(source, snapshot).values()) == [0]
 
     write_files(root, {"a/3.heic": "", "a/4.jpg_large": png(1), "a/5": png(1)})

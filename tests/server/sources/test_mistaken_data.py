@@ -12,7 +12,7 @@ from batchserver.sources.tables.datalist import DataList
 from batchserver.sources.tables.table import Table
 from batchserver.sources.webdataset.source import WebDataset
 from support.columnar import write_parquet
-from support.indexing import Asking, doubts, served, write_files
+from support.indexing import Asking, served, warnings, write_files
 from support.shards import write_shard
 
 TEXT = Asking(Needs(("txt",)))
@@ -45,7 +45,7 @@ def test_the_pin_of_another_split(index, data, kind):
         write_shard(data / f"{split}-0.tar", [("a", {"txt": b"a"})])
     selector = Asking(Needs())
     pin = index.ensure(SPLITS[kind](data, "train"), selector).fingerprint
-    assert doubts(index.ensure(SPLITS[kind](data, "train", snapshot=pin), selector)) == ""
+    assert warnings(index.ensure(SPLITS[kind](data, "train", snapshot=pin), selector)) == ""
     with pytest.raises(ConfigError, match="another split"):
         index.ensure(SPLITS[kind](data, "val", snapshot=pin), selector)
 

@@ -14,7 +14,17 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.index import Index
 from batchserver.sources.tables.table import Table
-from support.indexing import Asking, BySize, all_entries, doubts, names, png, served, write_files, write_lines
+from support.indexing import (
+    Asking,
+    BySize,
+    all_entries,
+    names,
+    png,
+    served,
+    warnings,
+    write_files,
+    write_lines,
+)
 
 CAPTIONED = Asking(Needs((IMAGE_FIELDS, "txt")))
 LABELLED = Asking(Needs((IMAGE_FIELDS, "cls")))
@@ -70,7 +80,7 @@ def test_every_export_reads_as_the_clean_file(data, name):
     assert [(record.metadata["json"]["text"], record.metadata["json"]["score"]) for record in records] == [
         (row["text"], row["score"]) for row in ROWS
     ]
-    assert not doubts(snapshot)
+    assert not warnings(snapshot)
 
 
 def test_the_quotes_of_a_script_made_tsv_are_text(data):

@@ -57,7 +57,7 @@ def server(tmp_path_factory):
         "train": {"source": {"type": "caption_folder", "root": root}, "pipeline": squares},
         "numbers": numbers(12, bad=[3], open_gate=folder / "gate"),
         "failing": numbers(4, raises=[1]),
-        "doubtful": pipeline("Doubting"),
+        "suspect": pipeline("WarningAboutData"),
     }
     server = Server({"server": {"status_port": 0, "token": TOKEN}, "datasets": datasets}, folder)
     try:
@@ -107,7 +107,7 @@ def test_ranks_and_rates_appear_without_a_reload(page, server, monkeypatch):
         [f"rank {r}/2 at {MARKUP}" for r in (0, 1)]
     )
     expect(page.locator("#troubles")).to_contain_text("it is noise")
-    expect(page.locator("#doubts")).to_contain_text("doubtful: odd <b>models</b>: 1, such as 'model.bin'")
+    expect(page.locator("#doubts")).to_contain_text("suspect: odd <b>models</b>: 1, such as 'model.bin'")
     assert_no_markup_or_secret(page)
 
 

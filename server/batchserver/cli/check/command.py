@@ -11,7 +11,7 @@ from contextlib import closing, nullcontext, redirect_stdout
 from tqdm import tqdm
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 from batchproto.stream.addresses import step_address
 from batchserver.cli.check.duplicates import DuplicateFinder
@@ -56,11 +56,11 @@ def run(arguments: argparse.Namespace) -> int:
             reports = {name: _check(config, catalog.find(name), finder, arguments) for name in names}
             duplicates = finder.copies()
         for copies in duplicates:
-            print(printable(f"doubt: {copies.doubt()}"))
+            print(printable(f"warning: {copies.warning()}"))
 
     has_failures = any(report.has_failures for report in reports.values())
-    has_doubts = bool(duplicates) or any(report.doubts for report in reports.values())
-    passed = not has_failures and not (arguments.strict and has_doubts)
+    has_warnings = bool(duplicates) or any(report.warnings for report in reports.values())
+    passed = not has_failures and not (arguments.strict and has_warnings)
     if arguments.json:
         document = {
             "passed": passed,
@@ -114,11 +114,13 @@ def _build_first_batch(dataset: Dataset, batch_size: int, report: DatasetReport)
     report.batch_outline = list(outline(batch))
     if report.is_surveyed:
         return  # The survey has already counted the warnings about this batch's records.
-    report.doubts.update(map(Doubt.from_message, built.header.doubts))
+    report.warnings.update(map(DataWarning.from_message, built.header.doubts))
     for substitution in built.header.substitutions:
         if not substitution.denied:
             name = bytes_text(substitution.name)
-            report.doubts.add(Doubt("bad records in this batch", "`check --all` lists them", names=(name,)))
+            report.warnings.add(
+                DataWarning("bad records in this batch", "`check --all` lists them", names=(name,))
+            )
 
 
 def _survey_all(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from batchproto.doubts import MAX_NAMES, Doubt
+from batchproto.data_warnings import MAX_NAMES, DataWarning
 from batchproto.rpc import bytes_text, text_bytes
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import BatchServerError
@@ -31,9 +31,9 @@ class Copies:
     pairs: list[tuple[str, str]] = field(default_factory=list)
     """The first `MAX_LISTED` copies, each with its original."""
 
-    def doubt(self) -> Doubt:
+    def warning(self) -> DataWarning:
         where = "an earlier one" if self.dataset == self.originals_in else f"one in {self.originals_in}"
-        return Doubt(
+        return DataWarning(
             f"records of {self.dataset} with the same bytes as {where}",
             "add them to `source.exclude`; `check --all --json` lists them",
             self.count,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from batchproto.doubts import MAX_NAMES, Doubt, Doubts
+from batchproto.data_warnings import MAX_NAMES, DataWarning, DataWarnings
 from batchserver.cli.check.duplicates import MAX_LISTED
 from batchserver.cli.check.survey import Survey
 from batchserver.cli.sweep.tasks import RecordFailure
@@ -39,7 +39,7 @@ class DatasetReport:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self.records = sum(source.count for source in dataset.sources)
-        self.doubts = Doubts(dataset.doubts)
+        self.warnings = DataWarnings(dataset.warnings)
         self.notices: list[str] = []
         self.batch_outline: list[str] = []
         self.batch_size = 0
@@ -60,9 +60,9 @@ class DatasetReport:
                 for reason, (count, names) in lost_records(source, indexed.snapshot).items():
                     what = f"records that are lost because {reason}"
                     fix = "restore them, or set `max_lost_share`"
-                    self.doubts.add(Doubt(what, fix, count, tuple(names[:MAX_NAMES])))
+                    self.warnings.add(DataWarning(what, fix, count, tuple(names[:MAX_NAMES])))
             if notice := source.notice():
-                self.doubts.add(Doubt("sources with a warning", notice))
+                self.warnings.add(DataWarning("sources with a warning", notice))
 
     @property
     def has_failures(self) -> bool:
@@ -72,7 +72,7 @@ class DatasetReport:
         self.bad_records.add(survey.bad_records)
         self.bad_batches.add(survey.bad_batches)
         self.lost_workers += survey.lost_worker
-        self.doubts.update(survey.doubts)
+        self.warnings.update(survey.warnings)
         for name, counts in survey.counts.items():
             if len(self._counts[name]) < MAX_DISTINCT_VALUES:
                 self._counts[name].update(counts)
@@ -86,7 +86,7 @@ class DatasetReport:
             "buckets": self._buckets(),
             "batch": {"size": self.batch_size, "bytes": self.batch_bytes, "outline": self.batch_outline},
             "notices": self.notices,
-            "doubts": [dataclasses.asdict(doubt) for doubt in self.doubts],
+            "doubts": [dataclasses.asdict(warning) for warning in self.warnings],
         }
         if self._dataset.packs:
             report["packs"] = self._packs()
@@ -118,7 +118,7 @@ class DatasetReport:
             megabytes = self.batch_bytes / 1e6
             yield f"a batch of {self.batch_size} is {megabytes:,.2f} MB on the wire, with constants"
         yield from (f"note: {notice}" for notice in self.notices)
-        yield from (f"doubt: {doubt}" for doubt in self.doubts)
+        yield from (f"warning: {warning}" for warning in self.warnings)
 
     def _bucket_and_pack_lines(self) -> Iterator[str]:
         if buckets := self._buckets():

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
 from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, failure_of, load
@@ -35,7 +35,7 @@ class Survey:
 
     bad_records: list[RecordFailure] = field(default_factory=list)
     bad_batches: list[RecordFailure] = field(default_factory=list)
-    doubts: Doubts = field(default_factory=Doubts)
+    warnings: DataWarnings = field(default_factory=DataWarnings)
     counts: defaultdict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     """For each property, such as `width`, how many records have each value."""
     lost_worker: bool = False
@@ -69,7 +69,7 @@ class _Surveyor:
 
     def survey(self, task: Task) -> Survey:
         samples = []
-        for record in load(self._dataset, task, self._survey.doubts):
+        for record in load(self._dataset, task, self._survey.warnings):
             if isinstance(record, RecordFailure):
                 self._survey.bad_records.append(record)
             elif sample := self._sample(record):
@@ -95,8 +95,10 @@ class _Surveyor:
         except (BadRecord, BuildFailed, SourceChanged) as error:
             self._survey.bad_records.append(failure_of(record, error))
             return None
-        self._survey.doubts.update(sample.counted_doubts())
-        sample.doubts = Doubts()  # They are counted now, and must not be counted again with the batch.
+        self._survey.warnings.update(sample.counted_warnings())
+        sample.warnings = (
+            DataWarnings()
+        )  # They are counted now, and must not be counted again with the batch.
         return sample
 
     def _good_sample(self, record: Loaded) -> Sample:
@@ -154,7 +156,7 @@ class _Surveyor:
 
     def _try_batch(self, samples: list[Sample]) -> None:
         try:
-            batch, doubts = self._build(samples)
+            batch, warnings = self._build(samples)
         except BuildFailed as error:
             if not self._works_when_full(samples):
                 names = [sample.record.full_name for sample in samples]
@@ -162,7 +164,7 @@ class _Surveyor:
                 reason = str(error).partition("\n")[0].replace(batch_name(pb.Address()), "a batch")
                 self._survey.bad_batches.append(RecordFailure(names, reason))
             return
-        self._survey.doubts.update(doubts)
+        self._survey.warnings.update(warnings)
         shapes = {str(list(leaf.shape)[1:]) for _, leaf in leaves(batch) if hasattr(leaf, "shape")}
         pick = samples[0].record.pick
         example = RecordId(pick.source.name, pick.number)
@@ -184,11 +186,11 @@ class _Surveyor:
             return False
         return True
 
-    def _build(self, samples: list[Sample]) -> tuple[Any, list[Doubt]]:
+    def _build(self, samples: list[Sample]) -> tuple[Any, list[DataWarning]]:
         note_activity()
-        built = self._dataset.builder.collate(samples, pb.Address(), Doubts())
+        built = self._dataset.builder.collate(samples, pb.Address(), DataWarnings())
         batch, _ = as_outlined(built)
-        return batch, [Doubt.from_message(doubt) for doubt in built.header.doubts]
+        return batch, [DataWarning.from_message(warning) for warning in built.header.doubts]
 
 
 def _digest_of_file(record: Record, field_name: str) -> bytes:

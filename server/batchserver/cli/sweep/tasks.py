@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.activity import note_activity
 from batchserver.datasets import Dataset
@@ -54,7 +54,7 @@ def name_of(dataset: Dataset, record: RecordId) -> str:
     return qualified(record.source, entry.name)
 
 
-def load(dataset: Dataset, task: Task, doubts: Doubts) -> Iterator[Loaded | RecordFailure]:
+def load(dataset: Dataset, task: Task, warnings: DataWarnings) -> Iterator[Loaded | RecordFailure]:
     """Yield the task's records. A record whose file has changed is replaced by a failure."""
 
     def of_source(source: str, numbers: list[int]) -> Sequence[Loaded | RecordFailure]:
@@ -64,7 +64,7 @@ def load(dataset: Dataset, task: Task, doubts: Doubts) -> Iterator[Loaded | Reco
             if len(numbers) > 1:
                 return [record for number in numbers for record in of_source(source, [number])]
             return [RecordFailure([name_of(dataset, RecordId(source, numbers[0]))], str(error))]
-        doubts.update(fetched.doubts)
+        warnings.update(fetched.warnings)
         return fetched.records
 
     for source, records in groupby(task.records, lambda record: record.source):

@@ -26,12 +26,12 @@ from typing import Any, cast
 import numpy as np
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubt, Doubts
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchserver.config.schema import DatasetConfig
-from batchserver.core.doubts import collecting
+from batchserver.core.data_warnings import collecting
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import (
     BadRecord,
@@ -69,7 +69,7 @@ class Sample:
         """The result of the latest stage: first of `prepare`, then of `sample`, and then of `map`."""
         self.error: BadRecord | None = None
         """Why the record is bad, or None while it is good."""
-        self.doubts = Doubts()
+        self.warnings = DataWarnings()
         self.is_cache_hit = False
         self.files: Iterable[Undecoded] = ()
         """The files that the decode stage has yet to decode."""
@@ -83,11 +83,11 @@ class Sample:
         if isinstance(content, Prepared):
             self.is_cache_hit = True
             self.value = content.value
-            self.doubts.update(content.doubts)
+            self.warnings.update(content.warnings)
 
-    def counted_doubts(self) -> list[Doubt]:
+    def counted_warnings(self) -> list[DataWarning]:
         """Return the data warnings, each counted once however often the pipeline noted it for this record."""
-        return [dataclasses.replace(doubt, count=1) for doubt in self.doubts]
+        return [dataclasses.replace(warning, count=1) for warning in self.warnings]
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class _StageRunner:
                 self._current = sample
                 self._observer.before_record(sample.name)
             try:
-                with collecting(sample.doubts, sample.name):
+                with collecting(sample.warnings, sample.name):
                     stage(sample)
             except BadRecord as error:
                 # The error is copied, because its traceback would keep the record's pixels in memory.
@@ -232,7 +232,7 @@ class Builder:
             raise_if_a_read_failed()
             # Caching renders the images, so a record that is cached has nothing left for the decode stage.
             prepared = Prepared(record.name, content.metadata, sample.value)
-            sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.doubts)
+            sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.warnings)
 
     def _decode(self, sample: Sample) -> None:
         """Decode the chosen files. One that fails is left for the sample stage to decode or to find bad."""
@@ -259,15 +259,19 @@ class Builder:
             sample.added_keys = [key for key in sample.value if key not in keys_before]
 
     def collate(
-        self, samples: list[Sample], address: pb.Address, doubts: Doubts, observer: Observer = NO_OBSERVER
+        self,
+        samples: list[Sample],
+        address: pb.Address,
+        warnings: DataWarnings,
+        observer: Observer = NO_OBSERVER,
     ) -> Built:
-        """Join good samples into a batch. `doubts` has the data warnings that belong to no sample."""
+        """Join good samples into a batch. `warnings` has the data warnings that belong to no sample."""
         observer.before_collate()
         started = time.perf_counter()
         scope = BatchScope(address.seed, address.epoch, address.offset, len(samples), self.mixes_shapes)
         with ranged_reads(observer.reading):
             try:
-                with collecting(doubts):
+                with collecting(warnings):
                     samples = [samples[index] for index in self._hooks.arrange(scope)]
                     batch = self._pipeline.collate([sample.value for sample in samples], scope)
                     _collate_added_keys(batch, samples, scope)
@@ -280,10 +284,10 @@ class Builder:
                     culprit = f"records {' and '.join(names)}, in {culprit}"
                 raise _blame(culprit, error) from error
         for sample in samples:
-            if sample.doubts:
-                doubts.update(sample.counted_doubts())
+            if sample.warnings:
+                warnings.update(sample.counted_warnings())
         header = pb.Header(
-            doubts=[doubt.to_message() for doubt in doubts],
+            warnings=[warning.to_message() for warning in warnings],
             names=[text_bytes(sample.name) for sample in samples],
             positions=[sample.record.pick.position for sample in samples],
             cache_hits=sum([sample.is_cache_hit for sample in samples]),

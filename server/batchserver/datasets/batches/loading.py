@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchserver.config.schema import DatasetConfig
-from batchserver.core.doubts import collecting
+from batchserver.core.data_warnings import collecting
 from batchserver.core.errors import BadRecord
 from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record
@@ -62,7 +62,7 @@ class Fetched:
 
     address: pb.Address
     records: list[Loaded]
-    doubts: Doubts
+    warnings: DataWarnings
     """The data warnings that the sources noted while they read."""
 
 
@@ -76,8 +76,8 @@ class RecordLoader:
         if config.pipeline.map:  # `map` is given the record's metadata, which includes its JSON.
             self.needs = dataclasses.replace(self.needs, json=True)
 
-    def load(self, picks: Sequence[Pick], doubts: Doubts, observer: Observer) -> list[Loaded]:
-        """Return the records in the order of `picks`, and add the sources' data warnings to `doubts`."""
+    def load(self, picks: Sequence[Pick], warnings: DataWarnings, observer: Observer) -> list[Loaded]:
+        """Return the records in the order of `picks`, and add the sources' data warnings to `warnings`."""
         loaded: dict[Pick, Loaded] = {}
         # For each source, the picks that need the index, each with its unverified hit if it has one.
         pending: dict[IndexedSource, dict[Pick, Hit | None]] = defaultdict(dict)
@@ -88,7 +88,7 @@ class RecordLoader:
                 loaded[pick] = self._denied(pick, name) or Loaded(pick, name, hit.prepared)
             else:
                 pending[pick.source][pick] = hit
-        with collecting(doubts):
+        with collecting(warnings):
             for source, hits in pending.items():
                 for record in self._load_from(source, hits, observer):
                     loaded[record.pick] = record

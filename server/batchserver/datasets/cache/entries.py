@@ -23,8 +23,8 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from batchproto import batch_pb2 as pb
+from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
-from batchproto.doubts import Doubt, Doubts
 from batchproto.encoding import encode
 from batchproto.values import Constant
 from batchserver.datasets.cache.file import ALIGNMENT
@@ -44,7 +44,7 @@ class Prepared:
     name: str
     metadata: dict[str, Any]
     value: Any
-    doubts: tuple[Doubt, ...] = ()
+    warnings: tuple[DataWarning, ...] = ()
     """For a cache hit, the data warnings that `prepare` noted when the entry was made."""
     cached_bytes: int = 0
     """For a cache hit, the number of bytes that it takes in memory."""
@@ -89,9 +89,9 @@ class Rendered:
         return {**self.value, **{key: Picture.of(self.value[key]) for key in self.pictures}}
 
 
-def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, doubts: Doubts) -> bytes:
+def pack(key: int, origin: Origin, prepared: Prepared, rendered: Rendered, warnings: DataWarnings) -> bytes:
     """Return the entry's bytes. Raises `Unsendable` if the value cannot be stored."""
-    header = pb.Header(doubts=[doubt.to_message() for doubt in doubts])
+    header = pb.Header(doubts=[warning.to_message() for warning in warnings])
     content = (prepared.name, prepared.metadata, rendered.value, rendered.pictures)
     buffers = encode(content, header.batch, encodings=[pb.ENCODING_PIXELS], path="what `prepare` gave")
     header.buffer_sizes[:] = [buffer.nbytes for buffer in buffers]
@@ -137,8 +137,8 @@ def buffers_in(blob: np.ndarray, header: pb.Header, end: int, alignment: int) ->
 
 def decoded(header: pb.Header, buffers: Sequence[np.ndarray], cached_bytes: int) -> Prepared:
     name, metadata, value, pictures = decode(header.batch, buffers, _as_prepared)
-    doubts = tuple(map(Doubt.from_message, header.doubts))
-    return Prepared(name, metadata, Rendered(value, pictures).with_pictures(), doubts, cached_bytes)
+    warnings = tuple(map(DataWarning.from_message, header.doubts))
+    return Prepared(name, metadata, Rendered(value, pictures).with_pictures(), warnings, cached_bytes)
 
 
 def _as_prepared(spec: pb.Array, buffer: np.ndarray | None) -> Any:

@@ -26,7 +26,7 @@ from typing import Any
 
 import xxhash
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchproto.errors import Unsendable
 from batchserver.datasets.addressing import Pick
 from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, pack, unpack
@@ -147,11 +147,11 @@ class PreparedCache:
             self._stop_storing(error)
             return False
 
-    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, doubts: Doubts) -> Any:
+    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, warnings: DataWarnings) -> Any:
         """Store the entry if there is room, and return the value that the next stage must use.
 
         Storing renders the value's lazy pictures. The result holds those pixels, so that they are rendered
-        only once. `doubts` holds the record's data warnings, to which rendering may add.
+        only once. `warnings` holds the record's data warnings, to which rendering may add.
         """
         if self.failure:
             return prepared.value
@@ -159,7 +159,7 @@ class PreparedCache:
         rendered = Rendered.of(prepared.value)
         verified_ns = pick.source.files.opened_ns if pick.source.files else 0
         try:
-            self.stored += self.file.put(key, pack(key, origin, prepared, rendered, doubts), verified_ns)
+            self.stored += self.file.put(key, pack(key, origin, prepared, rendered, warnings), verified_ns)
         except (Unsendable, OSError) as error:
             self._stop_storing(error)
         return rendered.with_pictures()

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise, starmap
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.config.schema import WeightedSource
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
@@ -50,13 +50,13 @@ def qualified(source: str, record: str) -> str:
     return f"{source}:{record}" if source else record
 
 
-def scan_doubts(source: IndexedSource) -> list[Doubt]:
+def scan_warnings(source: IndexedSource) -> list[DataWarning]:
     """Return the data warnings from the source's scan."""
     if source.snapshot is None:
         return []
     return [
-        dataclasses.replace(doubt, names=tuple(qualified(source.name, name) for name in doubt.names))
-        for doubt in source.snapshot.doubts
+        dataclasses.replace(warning, names=tuple(qualified(source.name, name) for name in warning.names))
+        for warning in source.snapshot.warnings
     ]
 
 

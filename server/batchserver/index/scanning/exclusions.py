@@ -14,7 +14,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.core.errors import ConfigError
 from batchserver.core.text import text_lines
 from batchserver.formats.junk import is_junk
@@ -85,7 +85,7 @@ class Exclusions:
         _add_match(matches, exact, path, _EXACT)
         return bool(exact)
 
-    def check(self, matches_by_part: Iterable[ExclusionMatches], excluded_any: bool) -> list[Doubt]:
+    def check(self, matches_by_part: Iterable[ExclusionMatches], excluded_any: bool) -> list[DataWarning]:
         """Raise `ConfigError` in the cases that the module's docstring lists, and return any data warning."""
         matched: ExclusionMatches = defaultdict(dict)
         near: dict[str, str] = {}
@@ -118,7 +118,7 @@ class Exclusions:
             )
         if self._file and self.entries and not self._is_checked and not excluded_any:
             fix = "write each record's name as it is inside the source, or remove `exclude_file`"
-            return [Doubt("exclusion files that match no record", fix, names=(self._file,))]
+            return [DataWarning("exclusion files that match no record", fix, names=(self._file,))]
         return []
 
     def _config_key(self, entry: str) -> str:

@@ -6,10 +6,10 @@ supply each new item for the documents that lack it. The names of the documents 
 
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.core.digests import digest_of
 from batchserver.index.stored.files import IndexFiles
 from batchserver.index.stored.older_releases import padded_scan, upgraded_build, upgraded_scan
@@ -49,7 +49,7 @@ class Findings:
 
     rules: int = FIRST_SCAN_RULES
     """The version of the scan rules under which the snapshot was scanned."""
-    doubts: list[Doubt] = field(default_factory=list)
+    warnings: list[DataWarning] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)
     corrections: list[str] = field(default_factory=list)
     """See `Source.corrections`."""
@@ -57,13 +57,23 @@ class Findings:
     """A digest of a few files at the time of the build, or empty. See `presence.spot_check`."""
 
     def to_json(self) -> dict[str, Any]:
-        # Documents are written with sorted keys, so the classes are stored as pairs to keep their order.
-        return asdict(self) | {"doubts": list(map(astuple, self.doubts)), "classes": [*self.classes.items()]}
+        return {
+            "rules": self.rules,
+            "doubts": list(map(astuple, self.warnings)),  # The stored name of the warnings.
+            # Documents are written with sorted keys, so the classes are stored as pairs to keep their order.
+            "classes": list(self.classes.items()),
+            "corrections": self.corrections,
+            "spot_check": self.spot_check,
+        }
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Findings":
-        doubts = [Doubt(what, fix, count, tuple(names)) for what, fix, count, names in value["doubts"]]
-        return cls(value["rules"], doubts, dict(value["classes"]), value["corrections"], value["spot_check"])
+        warnings = [
+            DataWarning(what, fix, count, tuple(names)) for what, fix, count, names in value["doubts"]
+        ]
+        return cls(
+            value["rules"], warnings, dict(value["classes"]), value["corrections"], value["spot_check"]
+        )
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from batchproto.doubts import Doubt
+from batchproto.data_warnings import DataWarning
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.runtime.resources import usable_memory
 from batchserver.datasets import Dataset
 from batchserver.serving.messages import MemoryBound
 
-OVERSIZED = Doubt(
+OVERSIZED = DataWarning(
     "batches that need more than a worker's share of memory, and so are built one at a time",
     "lower the batch size or --workers, or raise server.memory",
 )

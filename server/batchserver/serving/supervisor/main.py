@@ -200,8 +200,8 @@ class Supervisor:
     def _announce(self, ready: messages.WorkerReady) -> None:
         show_notices(self._config)
         # Every worker finds the same data warnings when it starts, so one worker's list is enough.
-        for dataset, doubts in ready.doubts.items():
-            self._pool.totals.add_doubts(dataset, doubts)
+        for dataset, warnings in ready.warnings.items():
+            self._pool.totals.add_warnings(dataset, warnings)
         workers = "1 worker" if self._count == 1 else f"{self._count} workers"
         announce(f"serving on {self._address} ({workers}; datasets: {', '.join(ready.signatures)})")
 

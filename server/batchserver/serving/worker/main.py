@@ -108,8 +108,8 @@ class _WorkerServer:
         self._set_not_ready("starting", False)
         self._listen()
         signatures = {name: dataset.signature for name, dataset in catalog.datasets.items()}
-        doubts = {name: list(dataset.doubts) for name, dataset in catalog.datasets.items()}
-        self._send(messages.WorkerReady(signatures, doubts))
+        warnings = {name: list(dataset.warnings) for name, dataset in catalog.datasets.items()}
+        self._send(messages.WorkerReady(signatures, warnings))
 
     def _receive_messages(self) -> None:
         try:

@@ -102,8 +102,8 @@ function showTrouble({ crashes, bad_records: bad }) {
   fill("troubles", lines, (line) => element("li", line, "warning"));
 }
 
-function showDoubts({ doubts }) {
-  byId("doubtful").hidden = !doubts.length;
+function showDataWarnings({ doubts }) {
+  byId("data-warnings").hidden = !doubts.length;
   fill("doubts", doubts.map(({ dataset, text }) => `${dataset}: ${text}`), (line) => element("li", line, "warning"));
 }
 
@@ -171,7 +171,7 @@ for (;;) {
     uptime = status.uptime;
     document.title = `${status.host} · batchserver`;
     show("identity", `${status.host} · ${status.address} · up ${duration(uptime)}`);
-    for (const part of [showProgress, showFigures, showBottleneck, showClients, showTrouble, showDoubts]) part(status);
+    for (const part of [showProgress, showFigures, showBottleneck, showClients, showTrouble, showDataWarnings]) part(status);
     showChart(status.history);
     status.datasets.forEach(showDataset);
   }

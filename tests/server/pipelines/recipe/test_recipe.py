@@ -6,9 +6,9 @@ import simplejpeg
 import yaml
 from PIL import Image, ImageOps
 
-from batchproto.doubts import Doubts
+from batchproto.data_warnings import DataWarnings
 from batchproto.values import Pixels
-from batchserver.core.doubts import collecting
+from batchserver.core.data_warnings import collecting
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from support.images import encoded, jpeg_bytes, photo
@@ -30,11 +30,11 @@ def collated(made, records):
     return made.collate(samples, BatchScope(0, 0, 0, len(samples)))
 
 
-def doubts_of(made, records):
-    doubts = Doubts()
-    with collecting(doubts, "a"):
+def warnings_of(made, records):
+    warnings = DataWarnings()
+    with collecting(warnings, "a"):
         batch_of(made, records)
-    return [doubt.what for doubt in doubts]
+    return [warning.what for warning in warnings]
 
 
 def test_forms_of_an_image():
@@ -89,7 +89,7 @@ def test_an_image_is_upright_and_on_white():
     expected[:8, :8] = 255
     assert np.array_equal(batch["x"][0], np.rot90(expected, -1))
     assert batch["size"].tolist() == [[48, 32]]
-    assert doubts_of(made, records) == []
+    assert warnings_of(made, records) == []
 
 
 def test_the_first_field_present_is_used_or_else_the_default():
@@ -110,7 +110,7 @@ def test_a_mask_keeps_its_labels_and_its_own_fill():
     made = recipe(f"{image}, mask: {{{keys}, palette: indices}}")
     scaled = Image.fromarray(labels).resize((48, 32), Image.NEAREST).resize((30, 20), Image.NEAREST)
     assert np.array_equal(batch_of(made, records)["mask"][0, 0], ImageOps.expand(scaled, 2, 255))
-    assert doubts_of(made, records) == []
+    assert warnings_of(made, records) == []
 
 
 LABELS = np.random.default_rng(0).choice(np.uint8([0, 1, 20, 255]), (32, 48))
@@ -142,7 +142,7 @@ def test_a_mask_gives_its_stored_numbers(stored, file_format, options):
     records = with_mask(stored, file_format, **options)
     made = recipe(MASK % "palette: indices", "color_profile: srgb")
     assert np.array_equal(batch_of(made, records)["mask"][0, 0], np.atleast_3d(stored)[..., 0])
-    assert doubts_of(made, records) == []
+    assert warnings_of(made, records) == []
     assert np.array_equal(batch_of(recipe(MASK % ""), records)["mask"][0, 0], np.atleast_3d(stored)[..., 0])
 
 
@@ -290,7 +290,7 @@ def test_users_steps():
 
 def test_a_crop_pads_only_if_it_is_asked_to():
     for step in ("center_crop: 40", "random_crop: {size: 40, pad_if_needed: true}"):
-        assert not doubts_of(recipe(f"x: {{image: image, steps: [{step}]}}"), [PHOTO])
+        assert not warnings_of(recipe(f"x: {{image: image, steps: [{step}]}}"), [PHOTO])
     with pytest.raises(BadRecord, match="resize it first, or set pad_if_needed"):
         batch_of(recipe("x: {image: image, steps: [random_crop: 40]}"), [PHOTO])
 

@@ -12,7 +12,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.sources.columnar.source import Arrow, Parquet, recognise
 from batchserver.sources.columns import Kind
 from support.columnar import png, write_parquet
-from support.indexing import doubts, names, read_all
+from support.indexing import names, read_all, warnings
 
 CLASSES = ["dog", "cat", "007"]
 CAPTIONS = ["NA", "two\nlines", "ünï 猫", "1e3", ""]
@@ -61,7 +61,7 @@ def write_repository(splits, folder, layout):
 def assert_same_rows(source, loaded, index_dir):
     snapshot, records = read_all(source, index_dir, "image", "txt", "cls", "crops.1", "latent", "json")
     assert list(snapshot.classes) == loaded.features["label"].names
-    assert doubts(snapshot) == ""
+    assert warnings(snapshot) == ""
     assert len(records) == len(loaded)
     for record, row in zip(records, loaded, strict=True):
         fields = record.fields

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchserver.core.doubts import note_doubt
+from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
@@ -118,7 +118,7 @@ class Pretokenized(CaptionPipeline):
 def _aesthetic_scores(samples: list[dict[str, Any]]) -> np.ndarray:
     for sample in samples:
         if "aes_score" not in sample:
-            note_doubt(
+            warn_about_data(
                 "records that lack the aes_score which others have, and get NaN",
                 "give them one with `map`, or leave them out with `source.exclude`",
                 sample["key"],

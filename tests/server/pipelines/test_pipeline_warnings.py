@@ -1,12 +1,12 @@
-"""What each pipeline says of doubtful records, and that it says nothing of clean ones."""
+"""What each pipeline says of suspect records, and that it says nothing of clean ones."""
 
 import pickle
 
 import numpy as np
 import pytest
 
-from batchproto.doubts import Doubts
-from batchserver.core.doubts import collecting
+from batchproto.data_warnings import DataWarnings
+from batchserver.core.data_warnings import collecting
 from batchserver.core.errors import BatchServerError
 from support.images import jpeg_bytes
 from support.pipeline_checks import batch_of, pipeline, record
@@ -38,16 +38,16 @@ def make(tmp_path):
     return make
 
 
-def doubts_of(made, *fields):
-    doubts = Doubts()
-    with collecting(doubts, "the record"):
+def warnings_of(made, *fields):
+    warnings = DataWarnings()
+    with collecting(warnings, "the record"):
         batch_of(made, [record(each, key=str(number)) for number, each in enumerate(fields)])
-    return list(map(str, doubts))
+    return list(map(str, warnings))
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_clean_records_raise_no_doubt(make, config):
-    assert doubts_of(make(config), CLEAN) == []
+def test_clean_records_raise_no_warning(make, config):
+    assert warnings_of(make(config), CLEAN) == []
 
 
 @pytest.mark.parametrize(
@@ -60,26 +60,26 @@ def test_clean_records_raise_no_doubt(make, config):
 )
 def test_a_label_that_cannot_be_right_is_not_served(make, config, fields, phrase):
     with pytest.raises(BatchServerError, match=phrase):
-        doubts_of(make(config), CLEAN | fields)
+        warnings_of(make(config), CLEAN | fields)
 
 
 def test_a_json_line_without_a_label(make):
     with pytest.raises(BatchServerError, match="negative label"):
-        doubts_of(make("tokens"), {"json": b'{"class_id": -1, "tokens": [1]}'})
+        warnings_of(make("tokens"), {"json": b'{"class_id": -1, "tokens": [1]}'})
 
 
 def test_a_missing_score_among_others(make):
-    (doubt,) = doubts_of(make("tokens"), {**CLEAN, "aes_score": b"5.5"}, CLEAN)
-    assert "get NaN: 1, such as '1'" in doubt
+    (warning,) = warnings_of(make("tokens"), {**CLEAN, "aes_score": b"5.5"}, CLEAN)
+    assert "get NaN: 1, such as '1'" in warning
 
 
 @pytest.mark.parametrize("config", ["text_image", "sdxl", "prompts", "titok_text", "tokens"])
 def test_an_empty_caption_is_ordinary(make, config):
-    assert doubts_of(make(config), CLEAN | {"txt": b" "}) == []
+    assert warnings_of(make(config), CLEAN | {"txt": b" "}) == []
 
 
 def test_a_captions_line_end_stays_out_of_the_prompt(make):
     made = make("prompts")
     fields = {**CLEAN, "txt": b"a cat\r\n"}
     assert batch_of(made, [record(fields)])["cond_text"] == ["a cat, by *"]
-    assert doubts_of(made, fields) == []
+    assert warnings_of(made, fields) == []

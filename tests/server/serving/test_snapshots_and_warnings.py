@@ -28,17 +28,17 @@ def test_a_restarted_server_serves_the_snapshot_that_a_client_names(tmp_path):
         assert refusal.value.code() == Code.NOT_FOUND
 
 
-def test_doubts_reach_the_client_the_page_and_once_the_log(tmp_path):
-    config = {"server": {"status_port": 0}, **config_of(pipeline("Doubting"))}
+def test_warnings_reach_the_client_the_page_and_once_the_log(tmp_path):
+    config = {"server": {"status_port": 0}, **config_of(pipeline("WarningAboutData"))}
     with running_server(config, tmp_path, workers=2) as server:
         for offset in (0, 4, 0):
             with channel_to(server.address) as channel:
-                (doubt,) = BatchCall(channel, offset=offset).header().doubts
-            assert (doubt.what, doubt.count, doubt.names[0]) == ("odd items", 2, b"%d" % (offset + 1))
+                (warning,) = BatchCall(channel, offset=offset).header().doubts
+            assert (warning.what, warning.count, warning.names[0]) == ("odd items", 2, b"%d" % (offset + 1))
 
         def counts():
-            doubts = json.loads(get(status_port(server), "/status.json").text)["doubts"]
-            return {(doubt["dataset"], doubt["what"]): doubt["count"] for doubt in doubts}
+            warnings = json.loads(get(status_port(server), "/status.json").text)["doubts"]
+            return {(warning["dataset"], warning["what"]): warning["count"] for warning in warnings}
 
         wait_until(lambda: counts() == {("train", "odd <b>models</b>"): 1, ("train", "odd items"): 6})
         assert server.log.count("set `even: true`") == server.log.count("set `odd: false`") == 1

@@ -15,7 +15,7 @@ MAX_KINDS = 100
 
 
 @dataclass(frozen=True)
-class Doubt:
+class DataWarning:
     """One kind of data warning, with the number of records or files that it concerns."""
 
     what: str
@@ -34,33 +34,33 @@ class Doubt:
         return pb.Doubt(what=self.what, fix=self.fix, count=self.count, names=map(text_bytes, self.names))
 
     @classmethod
-    def from_message(cls, message: pb.Doubt) -> "Doubt":
+    def from_message(cls, message: pb.Doubt) -> "DataWarning":
         return cls(message.what, message.fix, message.count, tuple(map(bytes_text, message.names)))
 
 
-class Doubts:
+class DataWarnings:
     """A tally of data warnings. It merges those with the same `what` and `fix`, and keeps their order."""
 
-    def __init__(self, doubts: Iterable[Doubt] = ()) -> None:
-        self._by_kind: dict[tuple[str, str], Doubt] = {}
-        self.update(doubts)
+    def __init__(self, warnings: Iterable[DataWarning] = ()) -> None:
+        self._by_kind: dict[tuple[str, str], DataWarning] = {}
+        self.update(warnings)
 
-    def add(self, doubt: Doubt) -> bool:
+    def add(self, warning: DataWarning) -> bool:
         """Count a warning. Return whether it is the first of its kind, so that the caller can log it once."""
-        kind = (doubt.what, doubt.fix)
+        kind = (warning.what, warning.fix)
         known = self._by_kind.get(kind)
         if known is None and len(self._by_kind) >= MAX_KINDS:
             return False
-        before = known or Doubt(*kind, count=0)
-        names = tuple(dict.fromkeys(before.names + doubt.names))[:MAX_NAMES]
-        self._by_kind[kind] = Doubt(*kind, before.count + doubt.count, names)
+        before = known or DataWarning(*kind, count=0)
+        names = tuple(dict.fromkeys(before.names + warning.names))[:MAX_NAMES]
+        self._by_kind[kind] = DataWarning(*kind, before.count + warning.count, names)
         return known is None
 
-    def update(self, doubts: Iterable[Doubt]) -> None:
-        for doubt in doubts:
-            self.add(doubt)
+    def update(self, warnings: Iterable[DataWarning]) -> None:
+        for warning in warnings:
+            self.add(warning)
 
-    def __iter__(self) -> Iterator[Doubt]:
+    def __iter__(self) -> Iterator[DataWarning]:
         return iter(self._by_kind.values())
 
     def __len__(self) -> int:

@@ -45,7 +45,7 @@ def test_junk_changes_nothing_in_an_image_folder(index, root):
     write_files(root, images(*JUNK))
     snapshot = index.ensure(source, LABELLED)
     assert labels(source, snapshot) == {"cat/1.jpg": 0, "dog/1.jpg": 1}
-    assert (snapshot.fingerprint, snapshot.doubts) == (clean.fingerprint, [])
+    assert (snapshot.fingerprint, snapshot.warnings) == (clean.fingerprint, [])
     assert [count for count, _ in snapshot.left_out.values()] == [4]
 
 
@@ -56,14 +56,14 @@ def test_junk_in_a_list_is_left_out_but_takes_its_id(index, root):
     source = DataList(root=str(root), list_file=str(root / "list"), exclude="dog/._1.jpg")
     snapshot = index.ensure(source, LABELLED)
     [record] = source.read(all_entries(snapshot), LABELLED.needs())
-    assert (record.name, record.metadata["id"], snapshot.doubts) == ("dog/1.jpg", 2, [])
+    assert (record.name, record.metadata["id"], snapshot.warnings) == ("dog/1.jpg", 2, [])
 
 
-def test_junk_and_notes_in_a_caption_folder_raise_no_doubt(index, root):
+def test_junk_and_notes_in_a_caption_folder_raise_no_warning(index, root):
     files = {"a.txt": "cat", "._a.txt": "\0", "README.txt": "", "a.json": "{}", "a.npz": "PK"}
     write_files(root, files | images("a.jpg", "._a.jpg", ".ipynb_checkpoints/a.jpg"))
     snapshot = index.ensure(CaptionFolder(root=str(root)), CAPTIONED)
-    assert (names(snapshot), snapshot.doubts, snapshot.corrections) == (["a.jpg"], [], [])
+    assert (names(snapshot), snapshot.warnings, snapshot.corrections) == (["a.jpg"], [], [])
 
 
 def test_a_caption_loses_the_line_ends_that_close_it(index, root):
