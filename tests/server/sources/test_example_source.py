@@ -28,7 +28,7 @@ def quotes(tmp_path, monkeypatch):
 
 def served():
     with LocalLoader("config.yaml", batch_size=1) as loader:
-        return {loader.last_batch.names[0]: batch["captions"][0] for batch in loader}
+        return {loader.last_batch.names[0]: batch["captions"][0] for batch in loader}  # noqa: B035
 
 
 def test_it_serves_each_line_and_notices_new_ones(quotes):
