@@ -72,8 +72,8 @@ class ImageOpener:
             return "indices"
         if entry.palette:
             return entry.palette
-        copies_levels = role.is_data and entry.interpolation == "nearest" and entry.dtype == "uint8"
-        if (role.is_mask and file.has_palette) or ((role.is_mask or copies_levels) and file.is_deep_grey):
+        keeps_values = role.is_data and entry.interpolation == "nearest" and entry.dtype == "uint8"
+        if (role.is_mask and file.has_palette) or ((role.is_mask or keeps_values) and file.is_deep_grey):
             return "indices"
         return "values" if role.is_data or (role.is_companion and file.is_grey) else "colors"
 

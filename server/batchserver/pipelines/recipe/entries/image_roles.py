@@ -34,7 +34,10 @@ class ImageRole(NamedTuple):
     neighbours: tuple[str, ...] = ()
     """The entries of other fields that may or may not be related, because neither entry has `follows`."""
     corrections: tuple[str, ...] = ()
-    """The ways in which an earlier release's output was wrong for this entry. See `corrections_of`."""
+    """How an earlier release's output was wrong for this entry. See `corrections_of` in `pipelines/hooks.py`.
+
+    These texts are hashed into the signature, so they must not change.
+    """
 
 
 def infer_role(entry: ImageSettings) -> ImageRole:
@@ -91,7 +94,7 @@ def check_role(entry: ImageSettings, role: ImageRole) -> None:
 
 def _check_steps_keep_labels(entry: ImageSettings) -> None:
     for step in entry.colour_steps():
-        # Erasing writes a valid label, and a user's own step may be there to renumber the labels.
+        # Erasing writes a valid label, and a user's own step (`module:name`) may renumber the labels.
         if step.name != "random_erasing" and ":" not in step.name:
             raise ValueError(
                 f"{step.name} would change the labels; give it to the photograph's entry, and let this "

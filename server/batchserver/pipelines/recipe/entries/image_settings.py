@@ -54,6 +54,7 @@ class ImageSettings(Entry):
     orientation: Orientation | None = None
     """Whether a file without an orientation tag matches its partner's stored pixels or its upright image."""
     default: FillOrLabel | None = None
+    """A record without the field gets a plain image of this colour or label."""
     dtype: Literal["float32", "uint8", "int32", "int64"] = "float32"
     channels: Literal[1, 3] = 3
     views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)

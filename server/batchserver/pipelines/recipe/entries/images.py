@@ -4,8 +4,9 @@ An image takes one of two routes, and the result of `prepare` shows which:
 
 - `{"picture": key}`: the usual route. The image is an 8-bit `Picture`, stored under `key` in the state.
 - `{"numbers": array}`: the route for values that do not fit in 8 bits, which are int32 or int64 labels, and
-  high-bit-depth files in a float entry. Steps only work on 8-bit pictures, so they run on a blank picture of
-  the same size. That makes the draws and lists the moves, which are then repeated on the array.
+  high-bit-depth files in a float entry. A `Canvas` holds only 8-bit pictures, so the steps run on a blank
+  picture of the same size. The canvas records their *moves* (resizes, crops, pads and flips), which are then
+  applied to the array.
 """
 
 import json
@@ -26,6 +27,7 @@ from batchserver.pipelines.recipe.entries.stacking import collate_pictures, norm
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+"""The weights of red, green and blue in a conversion to grey."""
 
 
 class ImageEntry(PictureEntry):

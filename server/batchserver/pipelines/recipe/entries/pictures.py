@@ -8,9 +8,11 @@ The work of these entries is divided among these modules:
 - This module runs the steps, and `images.py` and `videos.py` call it from their `prepare` and `sample`.
 - `stacking.py` collates the samples.
 
-`prepare` runs the steps that come before the first random one, and the cache may store the result. `sample`
-runs the rest, once for each view. A follower (an entry with `follows`) repeats its leader's geometric
-operations in each of the two phases. Its own steps come after all of those, so they always run in `sample`.
+`prepare` runs the steps that come before the first one that is random or has a `p` below 1, and the cache may
+store the result. `sample` runs the rest, once for each *view*: `views: 2` gives two results from one image,
+each with its own *draws* (random numbers). A follower (an entry with `follows`) repeats its leader's *moves*
+(resizes, crops, pads and flips) in each of the two phases. Its own steps come after all of those, so they
+always run in `sample`.
 
 An entry's bytes depend only on its field, its steps, its draws and its leader's geometry. In particular they
 do not depend on the cache: `prepare` may decode a JPEG at reduced size if the first step is a resize, but
@@ -129,7 +131,7 @@ class PictureEntry(ImageSettings):
     def _drawn_stages(
         self, scheduled: Sequence[ScheduledStep], visit: Visit, view: int
     ) -> Iterator[tuple[Step, Draws]]:
-        """Draw each step's `p`, and yield the stages that are to run, each with its draws."""
+        """Draw each step's `p`, and yield the stages (see `Step.stages`) that run, each with its draws."""
         for step in scheduled:
             draws = self.draws(visit, f"{step.draw_key}/{view}")
             if step.p == 1 or draws.chance(step.p):

@@ -14,8 +14,9 @@ root are one more branch, `TOP`. Each branch is a part, which the index scans an
 root or a paired folder is in a zip, the whole source is the single part `EVERY_BRANCH`, because a zip's
 directory is read as a whole.
 
-**Classes.** If the pipeline reads `cls`, a record's label comes from its `.cls` file, or else from EDM's
-`dataset.json`, or else from its branch. See `labels.py`.
+**Classes.** If the pipeline reads `cls`, a record's label comes from its `.cls` file. Without one, it comes
+from the root's `dataset.json`, as NVIDIA's EDM writes it, or if there is no such file, from the record's
+branch. See `labels.py`.
 
 **Locators.** The scan (`scanning.py`) stores for each record the name and size of all its files, and its
 label. `read` uses only that locator and never lists a folder, so an older snapshot keeps its records and
@@ -24,8 +25,9 @@ labels when files or classes are added. See `locators.py`.
 **Change detection** happens at two times:
 
 1. At startup, `parts` computes each part's stamp, and the index scans a part again if its stamp differs from
-   the stored one. The stamp holds a *survey* of the branch in the root and in each paired folder (see
-   `../trees/base.py`), and the branch's label, since adding a class shifts the labels of other branches.
+   the stored one. The stamp holds a *survey* (a cheap summary, see `../trees/base.py`) of the branch in the
+   root and in each paired folder. It also holds the branch's label, since adding a class shifts the labels of
+   other branches.
 2. While serving, a read raises `SourceChanged` if a file is missing, has another size than in its locator, or
    was written after the server started (see `storage/changes.py`). A zip member is checked against its CRC
    instead.
@@ -104,14 +106,14 @@ class Folder(FolderSource):
         return FolderLabels(self, self._roots)
 
     def location(self) -> Any:
-        names = ["captions from names"] if self.captions_from == "names" else []
-        return self._with_classes([self._roots.locations_with_endings(), self.repeats, *names])
+        caption_rule = ["captions from names"] if self.captions_from == "names" else []
+        return self._with_classes([self._roots.locations_with_endings(), self.repeats, *caption_rule])
 
     def check_index_dir(self, path: str) -> None:
         refuse_index_under(self._roots.location, path)
 
     def is_spot_checked(self) -> bool:
-        """Zips need no spot check, because each member's locator already holds its checksum."""
+        """A zip needs no digest of sample files, because each member's locator holds its checksum."""
         return not any(isinstance(tree, ZipTree) for tree in self._roots.trees.values())
 
     # Indexing

@@ -4,9 +4,9 @@ Each part has a `BranchStamp`, and each record has a locator such as:
 
     {"files": {"png": ["cats/a.png", 5120], "mask": ["cats/a.png", 310]}, "label": [0, "cats"]}
 
-- `files` has a `FileRef` for each stored field, whether or not the pipeline reads it. A stored field is an
-  extension or a key of `paired`, and its file is named relative to the tree that holds that field. Aliases
-  such as `image` are not stored, but derived by `offered_fields`.
+- `files` has a `FileRef`, which starts with the file's name and size, for each stored field, whether or not
+  the pipeline reads it. A stored field is an extension or a key of `paired`, and its file is named relative
+  to the tree that holds that field. Aliases such as `image` are not stored, but derived by `offered_fields`.
 - `label` is the label and the name of its class. It is present if the pipeline reads `cls`, and the label
   comes from a folder or from EDM's `dataset.json`.
 - `caption` is present if the record takes the name of its folder as its caption.
@@ -33,7 +33,7 @@ JSON_TOO_LARGE = f"its JSON file is over {MAX_JSON_BYTES >> 20} MiB"
 
 
 class BranchStamp(NamedTuple):
-    """Everything that the scan of one branch depends on. As JSON, it is the stamp of the branch's part."""
+    """The stamp of a branch's part, stored as JSON. The branch is scanned again when any of it changes."""
 
     surveys: dict[str, BranchSurvey | None]
     """The branch's survey in each of `Roots.trees`. It is None if a paired folder lacks the branch."""

@@ -85,7 +85,8 @@ class FolderScan:
         if may_serve_masks:
             images = [each[field] for each in stems.values() for field in each if field in IMAGE_FORMATS]
             refuse_shared_stems(self.roots.location, images)
-        # If most stems have a second image, those are copies or masks. If few have, each is a lost sample.
+        # If most stems have a second image, those are probably copies or masks, and are not reported. If few
+        # have, each is probably a different picture with the same name, so it is reported as lost.
         if unread and 2 * len(unread) <= len(_one_picture_per_stem(stems)):
             for name in unread:
                 self.report(_SHARED_STEM, printable(name))

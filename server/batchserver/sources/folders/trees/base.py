@@ -8,7 +8,7 @@ source stores it in a part's stamp. How much a survey notices depends on the tre
 
 - On disk, it has the times of the branch's folders, which show files being added, removed or renamed. For a
   tree of up to `MAX_FILES_CHECKED_AT_STARTUP` files, it also has a digest of every file's times, which shows
-  edits in file.
+  files being edited in place.
 - In object storage, it has a digest of every object's name, size and ETag.
 - A zip has one survey for all its branches, with a digest of the zip's own size and stamp.
 """
