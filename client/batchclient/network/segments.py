@@ -12,8 +12,6 @@ a lock.
 """
 
 import contextlib
-import ctypes
-import errno
 import mmap
 import os
 import weakref
@@ -23,6 +21,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchproto import batch_pb2 as pb
+from batchproto.memfd import memfd_create
 from batchproto.segments import Offer, bytes_needed, map_whole, places
 
 # Each segment takes two file descriptors. Beyond this many, as when the trainer keeps its batches, batches
@@ -31,7 +30,6 @@ _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
 # This many are allowed whatever their size: the current batch, the previous one, and two in flight.
 _MIN_SEGMENTS = 4
-_MFD_CLOEXEC = 1
 
 _forks = 0
 _live_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
@@ -45,23 +43,12 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
-def _memfd_create(name: str) -> int:
-    """Call `memfd_create`, through ctypes if Python was built for an old C library, as conda-forge's is."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    fd = create(name.encode(), _MFD_CLOEXEC) if create else -1
-    if fd < 0:
-        raise OSError(ctypes.get_errno() or errno.ENOSYS, "cannot create shared memory")
-    return fd
-
-
 class Segment:
     """One anonymous file in memory. The worker that writes a batch into it sets its size."""
 
     def __init__(self, widens: bool) -> None:
         name = f"batchserver-{os.urandom(8).hex()}"
-        self._fd = _memfd_create(name)
+        self._fd = memfd_create(name)
         weakref.finalize(self, os.close, self._fd).atexit = False
         self.offer = Offer(f"{os.path.realpath('/proc/self')}/fd/{self._fd}", name, widens)
         self.forks_before_offer = _forks

@@ -9,11 +9,14 @@ A mapping is returned by a finaliser, which may run in any thread, so nothing he
 
 import mmap
 import os
+import sys
 import weakref
 from collections import deque
 
 import numpy as np
 import torch
+
+from batchproto.memfd import memfd_create
 
 _MAPPED_FROM_BYTES = 1 << 20
 _MAX_FREE_MAPPINGS = 64
@@ -24,7 +27,7 @@ _FILE_PAGE_BIT = np.uint64(1 << 61)
 class MappedConstant:
     def __init__(self, constant: np.ndarray) -> None:
         """`constant` is a flat uint8 array. Raises OSError if the file cannot be created."""
-        self._fd = os.memfd_create("batchclient-constant")
+        self._fd = memfd_create("batchclient-constant")
         weakref.finalize(self, os.close, self._fd).atexit = False
         with open(self._fd, "wb", closefd=False) as file:
             file.write(constant.data)
@@ -34,7 +37,7 @@ class MappedConstant:
 
     @staticmethod
     def is_worthwhile(constant: np.ndarray) -> bool:
-        return hasattr(os, "memfd_create") and len(constant) >= _MAPPED_FROM_BYTES
+        return sys.platform == "linux" and len(constant) >= _MAPPED_FROM_BYTES
 
     def lend(self) -> np.ndarray | None:
         """Return a private mapping, or None once the trainer may have written to any mapping.

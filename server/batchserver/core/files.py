@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from batchproto.memfd import memfd_create
 from batchserver.core.errors import ConfigError
 
 
@@ -81,8 +82,8 @@ def write_atomically(
 
 def anonymous_file() -> int:
     """Return the descriptor of a nameless file that child processes can share. The last close frees it."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("batchserver")
+    with contextlib.suppress(OSError):
+        return memfd_create("batchserver")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -25,7 +25,7 @@ def moved(numbers: np.ndarray, operation: Any) -> np.ndarray:
         return numbers[::-1]
     if isinstance(operation, operations.Crop):
         return _cropped(numbers, operation.box, (0, 0, 0))
-    if isinstance(operation, operations.Pad):
+    if isinstance(operation, operations.Padding):
         left, top, right, bottom = operation.sides
         if operation.mode == "constant":
             box = Box(-left, -top, left + numbers.shape[1] + right, top + len(numbers) + bottom)

@@ -17,15 +17,15 @@ class Operation(ABC):
 
 
 @dataclass(frozen=True)
-class Resize(Operation):
-    """Resize to exactly this size, even if that changes the aspect ratio."""
+class Resample(Operation):
+    """Resample to exactly this size, even if that changes the aspect ratio."""
 
     height: int
     width: int
     filter: Interpolation
 
     @classmethod
-    def to_cover(cls, picture: Picture, height: int, width: int, filter: Interpolation) -> "Resize":
+    def to_cover(cls, picture: Picture, height: int, width: int, filter: Interpolation) -> "Resample":
         """Scale `picture` to the smallest size from which a crop of `height` by `width` can be taken."""
         scale = max(width / picture.width, height / picture.height)
         return cls(round(picture.height * scale), round(picture.width * scale), filter)
@@ -43,7 +43,7 @@ class Crop(Operation):
 
 
 @dataclass(frozen=True)
-class Pad(Operation):
+class Padding(Operation):
     sides: tuple[int, int, int, int]
     """The widths of the left, top, right and bottom borders."""
     mode: PaddingMode = "constant"

@@ -192,7 +192,7 @@ class Clip:
         return self._with_transform(operation.apply)
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Clip":
-        return self.moved(operations.Resize(height, width, filter))
+        return self.moved(operations.Resample(height, width, filter))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Clip":
         return self._with_transform(lambda picture: picture.resized_shorter(side, filter))

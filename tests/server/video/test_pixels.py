@@ -169,7 +169,7 @@ def test_a_pixel_depends_on_neither_the_box_nor_the_layout(small):
             crop = clip.cropped(left, top, width, height)
             assert np.array_equal(crop.pixels(), part)
             assert np.array_equal(crop.flipped().pixels(True), part[:, :, ::-1].transpose(3, 0, 1, 2))
-        padded = clip.moved(operations.Pad((1, 2, 3, 4))).pixels()
+        padded = clip.moved(operations.Padding((1, 2, 3, 4))).pixels()
         assert np.array_equal(padded, np.pad(whole, ((0, 0), (2, 4), (1, 3), (0, 0))))
 
 

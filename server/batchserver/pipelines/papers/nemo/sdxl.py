@@ -14,7 +14,7 @@ from batchserver.core.draws import Visit
 from batchserver.core.packing import Packing
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.formats.arrays import require_finite
-from batchserver.imaging.operations import Resize
+from batchserver.imaging.operations import Resample
 from batchserver.pipelines.aspect_buckets import AspectBuckets
 from batchserver.pipelines.base import selects_by
 from batchserver.pipelines.captions import read_caption
@@ -83,7 +83,7 @@ class Sdxl(TextImage):
         stored = self.picture(record)
         if self.aspect_buckets:
             width, height = self.aspect_buckets.nearest(stored.width, stored.height)
-            picture = Resize.to_cover(stored, height, width, "bicubic").apply(stored)
+            picture = Resample.to_cover(stored, height, width, "bicubic").apply(stored)
         else:
             picture = self.augmentations.prepare(stored)
         return {**prepared, "image": picture, "width": stored.width, "height": stored.height}

@@ -35,7 +35,7 @@ class _Margins(NamedTuple):
                 right += width - move.box.width - move.box.left
                 bottom += height - move.box.height - move.box.top
                 height, width = move.box.height, move.box.width
-            elif isinstance(move, operations.Pad):
+            elif isinstance(move, operations.Padding):
                 left -= move.sides[0]
                 top -= move.sides[1]
                 right -= move.sides[2]
@@ -46,7 +46,7 @@ class _Margins(NamedTuple):
                 left, right = right, left
             elif isinstance(move, operations.VerticalFlip):
                 top, bottom = bottom, top
-            elif isinstance(move, operations.Resize):
+            elif isinstance(move, operations.Resample):
                 left *= move.width / width
                 right *= move.width / width
                 top *= move.height / height

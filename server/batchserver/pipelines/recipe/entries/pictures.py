@@ -147,7 +147,7 @@ class PictureEntry(ImageSettings):
                 f"{self.name} has the size {list(canvas.size)} and {self.follows} has {list(leader_size)}, "
                 "so their aspect ratios disagree and they cannot be aligned"
             )
-        canvas.move(operations.Resize(*leader_size, self.interpolation or "bicubic"))
+        canvas.move(operations.Resample(*leader_size, self.interpolation or "bicubic"))
 
     def _repeat_moves(self, leader: Canvas, canvas: Canvas) -> None:
         """Repeat the leader's moves, with this entry's own interpolation and fill."""

@@ -81,7 +81,7 @@ class Resize(DeterministicStep, GeometricStep):
         return self
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(operations.Resize(*self._resized(canvas.size), self.interpolation))
+        canvas.move(operations.Resample(*self._resized(canvas.size), self.interpolation))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size):
@@ -119,7 +119,7 @@ class Pad(DeterministicStep, GeometricStep):
     padding_mode: PaddingMode = "constant"
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
-        canvas.move(operations.Pad(self.padding, self.padding_mode, self.fill))
+        canvas.move(operations.Padding(self.padding, self.padding_mode, self.fill))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         return _padded(size, self.padding) if isinstance(size, Size) else size
@@ -163,7 +163,7 @@ class RandomCrop(GeometricStep):
         left, top, right, bottom = self.padding
         sides = (left + across, top + down, right + across, bottom + down)
         if any(sides):
-            canvas.move(operations.Pad(sides, self.padding_mode, self.fill))
+            canvas.move(operations.Padding(sides, self.padding_mode, self.fill))
 
 
 class _CentredCrop(DeterministicStep, RandomCrop):
@@ -189,7 +189,7 @@ class RandomResizedCrop(GeometricStep):
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(operations.Crop(self.box(canvas.size, draws)))
-        canvas.move(operations.Resize(*self.size, self.interpolation))
+        canvas.move(operations.Resample(*self.size, self.interpolation))
 
     def box(self, image: Size, draws: Draws) -> Box:
         least, most = self.scale
@@ -247,7 +247,7 @@ class AdmCrop(DeterministicStep, GeometricStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         resizes, box = canvas.picture().adm_plan(self.size)
         for width, height, filter in resizes:
-            canvas.move(operations.Resize(height, width, filter))
+            canvas.move(operations.Resample(height, width, filter))
         canvas.move(operations.Crop(box))
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
@@ -275,7 +275,7 @@ class _Cover(DeterministicStep, GeometricStep):
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         size = self.size or canvas.bucket
         assert size
-        canvas.move(operations.Resize.to_cover(canvas.picture(), *size, self.interpolation))
+        canvas.move(operations.Resample.to_cover(canvas.picture(), *size, self.interpolation))
 
 
 class _CropToBucket(GeometricStep):
