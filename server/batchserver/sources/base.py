@@ -186,7 +186,7 @@ class Source(SourceKeys):
         return []
 
     def corrections(self, stored: Contents, needs: Needs) -> list[str]:
-        """Name each bug fix through which `read` gives other bytes for this snapshot than release 0.2.0 did.
+        """Name each bug fix through which `read` gives other bytes for this snapshot than release 0.1.0 did.
 
         These strings are part of the dataset's signature, so their text is frozen.
         """
