@@ -287,7 +287,7 @@ class Builder:
             if sample.warnings:
                 warnings.update(sample.counted_warnings())
         header = pb.Header(
-            warnings=[warning.to_message() for warning in warnings],
+            doubts=[warning.to_message() for warning in warnings],
             names=[text_bytes(sample.name) for sample in samples],
             positions=[sample.record.pick.position for sample in samples],
             cache_hits=sum([sample.is_cache_hit for sample in samples]),
