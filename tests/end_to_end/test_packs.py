@@ -201,7 +201,7 @@ def test_an_epoch_is_finished_on_its_own_packs_after_the_data_has_grown(tmp_path
         ({"packing": {"tokens": 8}}, r"bucket 9 \(with .* and 9 more\): a sample has 9 tokens"),
         ({"order": {"same_bucket_per_step": True}}, "remove order.same_bucket_per_step"),
         (numbers(bucketed=True), "`bucket_tokens`"),
-        ({"pipeline": {"type": "support.toys:Packed", "extra_tokens": -1}}, "bucket 1 .*gave 0"),
+        ({"pipeline": {"type": "support.toys:Packed", "extra_tokens": -1}}, "bucket 1 .*returned 0"),
         (
             {"source": None, "pipeline": {"type": "support.toys:Packed", "count": 5}},
             "the pipeline gives none",
