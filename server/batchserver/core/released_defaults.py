@@ -28,13 +28,12 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
 
 
 @functools.cache
-def released_defaults(settings_class: Any) -> dict[str, Any]:
-    """The rows that apply to this class. A subclass that declares a key again has its own default."""
+def released_defaults(settings_class: type) -> dict[str, Any]:
+    """Return the released defaults of a class's keys, except keys that a subclass has declared again."""
     defaults: dict[str, Any] = {}
     for ancestor in reversed(settings_class.__mro__):
         for key in inspect.get_annotations(ancestor):
             defaults.pop(key, None)
         if ancestor.__module__.startswith("batchserver."):
-            rows = _BY_CLASS.get(ancestor.__name__, {})
-            defaults |= {key: rows[key] for key in rows if key in ancestor.model_fields}
+            defaults |= _BY_CLASS.get(ancestor.__name__, {})
     return defaults
