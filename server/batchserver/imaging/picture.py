@@ -233,13 +233,20 @@ class Picture:
 
         return self._derived(len(columns), len(rows), render)
 
-    def redrawn(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picture":
-        """Lazily apply `function`, which needs the whole image and returns a new array of the same size."""
+    def redrawn(
+        self, function: Callable[[np.ndarray], np.ndarray], size: tuple[int, int] | None = None
+    ) -> "Picture":
+        """Lazily apply `function`, which needs the whole image and returns a new array.
+
+        `size` is the width and height of that array, if they differ from this picture's.
+        """
+        width, height = size or (self.width, self.height)
+        check_size(width, height, self._max_pixels, "would be transformed to")
 
         def render(box: Box) -> np.ndarray:
             return box.cut(function(self._render(Box(0, 0, self.width, self.height))))
 
-        return self._derived(self.width, self.height, render)
+        return self._derived(width, height, render)
 
     def _derived(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
         return Picture(width, height, render, self._max_pixels, self._exact, file=self.file)

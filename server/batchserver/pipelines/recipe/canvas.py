@@ -58,7 +58,12 @@ class Canvas:
                 f"a step turned an image of {list(self.size)} into one of {list(pixels.shape[:2])}; "
                 "keep the size, and use the built-in steps to resize and crop"
             )
+        self.replace(pixels)
+
+    def replace(self, pixels: np.ndarray) -> None:
+        """Like `paint`, for an array of any size. `moves` no longer describes the geometry afterwards."""
         self._content = np.require(pixels, requirements=("C", "W"))
+        self.size = Size(*pixels.shape[:2])
 
     def move(self, operation: operations.Operation) -> None:
         """Apply a geometric operation. Entries that follow this one will repeat it."""
