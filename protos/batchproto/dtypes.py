@@ -8,6 +8,8 @@ NUMERIC = frozenset(
     {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""A stand-in dtype that holds the bits of bfloat16 values. Such an array arrives as a bfloat16 tensor."""
 _STRINGS = re.compile(r"(<U|\|S)[1-9]\d{0,7}")
 _BLOCK = 1 << 15
 
@@ -44,3 +46,12 @@ def narrow(values: np.ndarray, name: str) -> np.ndarray:
             rounded[np.isnan(block)] = 0x7FC0
         np.copyto(target[start : start + _BLOCK], rounded, casting="unsafe")
     return out
+
+
+def widen(values: np.ndarray) -> np.ndarray:
+    """Undo `narrow`: convert floats, or the uint16 bits of `bfloat16`, to float32."""
+    if values.dtype != np.uint16:
+        return values.astype(np.float32, copy=False)
+    bits = values.astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)

@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
+from batchproto.dtypes import BFLOAT16, widen
 from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 from batchserver.core.text import decode_text
 from batchserver.formats.archives.zip import SUPPORTED_COMPRESSION, ZIP_SIGNATURE
-from batchserver.formats.pickles import BFLOAT16, load_pickled_arrays
+from batchserver.formats.pickles import load_pickled_arrays
 
 MAX_ARRAY_BYTES = 1 << 30
 MAX_JSON_BYTES = 64 << 20
@@ -71,9 +72,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
     array = np.asarray(value)
     check_size(array.size * array.itemsize, what)
     if array.dtype == BFLOAT16:
-        bits = array["bfloat16"].astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        return widen(array["bfloat16"])
     if array.dtype.kind not in "biuf":
         raise BadRecord(f"{what} holds {array.dtype}, not numbers")
     return array

@@ -32,13 +32,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from batchproto.dtypes import BFLOAT16
 from batchserver.core.errors import BadRecord, raise_if_out_of_memory
 from batchserver.formats.archives.zip import SUPPORTED_COMPRESSION, ZIP_SIGNATURE
 
 MAX_UNPACKED_BYTES = 2**31
 MAX_DEPTH = 100
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])
-"""A stand-in dtype that holds the bits of bfloat16 values, because NumPy has no such type."""
 # The limit on a value's expanded size is the base, plus this multiple of the file's size.
 _BASE_LIMIT_BYTES = 16 << 20
 _MAX_EXPANSION = 16
