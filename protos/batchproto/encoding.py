@@ -8,7 +8,7 @@ import numpy as np
 
 from batchproto import batch_pb2 as pb
 from batchproto import tree
-from batchproto.dtypes import NUMERIC, narrow, storage_dtype
+from batchproto.dtypes import BFLOAT16, NUMERIC, narrow, storage_dtype
 from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchproto.values import Constant, Pixels
@@ -60,6 +60,8 @@ class _BatchEncoder:
                 out.big_integer = f"{value:x}"
         elif isinstance(value, float):
             out.real = value
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "V" and value.dtype == BFLOAT16:
+            self._array(value.view(np.uint16), "bfloat16", out.array, pb.Array.FORM_TENSOR)
         elif isinstance(value, np.ndarray):
             as_tensor = self._arrays_as_tensors and value.dtype.name in NUMERIC
             self._numpy(value, out.array, path, pb.Array.FORM_TENSOR if as_tensor else pb.Array.FORM_NUMPY)

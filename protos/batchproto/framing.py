@@ -100,7 +100,14 @@ class _ChunkReader:
 def read_chunks(
     request: bytes, chunks: Iterable[bytes], allocate: Callable[[int], np.ndarray]
 ) -> tuple[pb.Header, list[np.ndarray]]:
-    """Read what `write_chunks` wrote. Buffers are allocated only after the header has been verified."""
+    """Read what `write_chunks` wrote, into buffers that `allocate` returns for each size."""
+    return read_chunks_into(request, chunks, lambda header: map(allocate, header.buffer_sizes))
+
+
+def read_chunks_into(
+    request: bytes, chunks: Iterable[bytes], buffers_for: Callable[[pb.Header], Iterable[np.ndarray]]
+) -> tuple[pb.Header, list[np.ndarray]]:
+    """Read what `write_chunks` wrote. `buffers_for` is called once the header has been verified."""
     reader = _ChunkReader(chunks)
     length, expected = _PREAMBLE.unpack(reader.read(_PREAMBLE.size))
     if length > MAX_HEADER_BYTES:
@@ -112,7 +119,7 @@ def read_chunks(
         header = pb.Header.FromString(head)
     except DecodeError:
         raise Malformed("the header cannot be parsed") from None
-    buffers = [reader.fill(allocate(size)) for size in header.buffer_sizes]
+    buffers = [reader.fill(buffer) for buffer in buffers_for(header)]
     computed = _CHECKSUM.pack(reader.running.intdigest())
     if reader.read(_CHECKSUM.size) != computed or len(reader.rest):
         raise Malformed("the batch fails its checksum")
