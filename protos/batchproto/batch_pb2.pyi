@@ -103,7 +103,7 @@ class Chunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ["batch_size", "dataset", "shuffle", "snapshots", "world_size"]
+    __slots__ = ["batch_size", "dataset", "shuffle", "snapshots", "wants_classes", "world_size"]
     class SnapshotsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -115,16 +115,18 @@ class DescribeRequest(_message.Message):
     DATASET_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CLASSES_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     dataset: str
     shuffle: bool
     snapshots: _containers.ScalarMap[str, str]
+    wants_classes: bool
     world_size: int
-    def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., snapshots: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, dataset: _Optional[str] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., snapshots: _Optional[_Mapping[str, str]] = ..., wants_classes: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ["crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "old_defaults", "order", "order_name", "packed", "pad", "relabelling", "run", "settings", "settings_json", "signature", "sources", "starting", "unit", "worker"]
+    __slots__ = ["classes", "crashes", "denied", "drop_last", "evaluation", "identity_json", "length", "notices", "old_defaults", "order", "order_name", "packed", "pad", "relabelling", "run", "settings", "settings_json", "signature", "sources", "starting", "unit", "worker"]
     class OldDefaultsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +134,7 @@ class Description(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
     CRASHES_FIELD_NUMBER: _ClassVar[int]
     DENIED_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +156,7 @@ class Description(_message.Message):
     STARTING_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    classes: _containers.RepeatedScalarFieldContainer[str]
     crashes: _containers.RepeatedScalarFieldContainer[str]
     denied: int
     drop_last: bool
@@ -174,7 +178,7 @@ class Description(_message.Message):
     starting: Progress
     unit: int
     worker: Worker
-    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ..., packed: bool = ..., run: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., old_defaults: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., starting: _Optional[_Union[Progress, _Mapping]] = ..., signature: _Optional[str] = ..., identity_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., order: _Optional[_Union[OrderChoice, _Mapping]] = ..., order_name: _Optional[str] = ..., length: _Optional[int] = ..., unit: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceDescription, _Mapping]]] = ..., evaluation: bool = ..., drop_last: bool = ..., pad: bool = ..., notices: _Optional[_Iterable[str]] = ..., crashes: _Optional[_Iterable[str]] = ..., denied: _Optional[int] = ..., relabelling: _Optional[str] = ..., packed: bool = ..., run: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., old_defaults: _Optional[_Mapping[str, str]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Doubt(_message.Message):
     __slots__ = ["count", "fix", "names", "what"]
@@ -225,14 +229,16 @@ class Items(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., keys: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., type_name: _Optional[str] = ...) -> None: ...
 
 class OrderChoice(_message.Message):
-    __slots__ = ["batch_size", "shuffle", "world_size"]
+    __slots__ = ["batch_size", "replicas", "shuffle", "world_size"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
+    replicas: int
     shuffle: bool
     world_size: int
-    def __init__(self, shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+    def __init__(self, shuffle: bool = ..., batch_size: _Optional[int] = ..., world_size: _Optional[int] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ["activity", "done", "task", "total"]

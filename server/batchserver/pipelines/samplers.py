@@ -1,0 +1,309 @@
+"""Runs a user's torch sampler or batch sampler so that its result depends only on a key and an epoch.
+
+The user's object is never iterated. Each run takes a deep copy, which shares only the dataset with the
+original, seeds the copy's own generators and the global ones, and calls `set_epoch`. All of this also applies
+to the samplers that a sampler wraps. A sampler with `rank` and `num_replicas` is run once for each rank, and
+the results are interleaved. Cursors depend on these results.
+"""
+
+import copy
+import inspect
+import itertools
+import operator
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from batchserver.core.draws import Draws
+from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.pipelines.torch_state import repeatable
+
+_SCALARS = {int, float, bool, str, bytes, type(None)}
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DATASET_ATTRIBUTES = ("dataset", "data_source")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a `DataLoader` chooses its indices."""
+
+    sampler: Any
+    """The sampler or batch sampler to run, or None if a built-in order replaces it."""
+    is_batch_sampler: bool
+    shuffle: bool
+    """False if the order is known to be the same in every epoch."""
+    dataset: Any = None
+
+
+def sampling_of(given: Any) -> Sampling:
+    """Inspect a `DataLoader`, a sampler or a batch sampler."""
+    if isinstance(given, data.DataLoader):
+        if given.batch_size is None and given.batch_sampler is not None:
+            return Sampling(given.batch_sampler, True, True, given.dataset)
+        sampler, dataset = given.sampler, given.dataset
+    else:
+        sampler = given
+        dataset = next((getattr(given, name) for name in _DATASET_ATTRIBUTES if hasattr(given, name)), None)
+    kind = type(sampler)
+    if kind is data.DistributedSampler and len(sampler.dataset) == len(dataset):
+        return Sampling(None, False, bool(sampler.shuffle), dataset)
+    if kind is data.SequentialSampler and len(sampler) == len(dataset):
+        return Sampling(None, False, False, dataset)
+    if kind is data.RandomSampler and not sampler.replacement:
+        if len(sampler) == len(sampler.data_source) == len(dataset):
+            return Sampling(None, False, True, dataset)
+    if sampler is not given:
+        return Sampling(sampler, False, True, dataset)
+    # A sampler's `data_source` need not be the whole dataset, so it says nothing about the indices.
+    return Sampling(sampler, _yields_batches(sampler), True)
+
+
+def _yields_batches(sampler: Any) -> bool:
+    if type(sampler) in (data.WeightedRandomSampler, data.SubsetRandomSampler, data.RandomSampler):
+        return False
+    if isinstance(sampler, Iterator | data.Dataset) or not isinstance(sampler, Iterable):
+        raise ConfigError(
+            f"{type(sampler).__qualname__} is not a sampler that can be run once for each epoch; "
+            "return a DataLoader, a Sampler or a list of indices"
+        )
+    draws = Draws("first item")
+    with repeatable(draws):
+        first = next(iter(_prepared(_copied(sampler, None), draws, 0)), 0)
+    return isinstance(first, Iterable) and getattr(first, "ndim", 1) > 0
+
+
+class Indices(NamedTuple):
+    """What a sampler yields in one epoch."""
+
+    indices: np.ndarray
+    sizes: np.ndarray | None = None
+    """For a batch sampler, the number of indices in each batch."""
+
+    @property
+    def length(self) -> int:
+        return len(self.indices if self.sizes is None else self.sizes)
+
+
+class SamplerRunner:
+    """Runs one sampler. It raises `ConfigError` if the sampler fails or yields anything but indices."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampler = sampling.sampler
+        self._dataset = sampling.dataset
+        self.is_batch_sampler = sampling.is_batch_sampler
+        self.name = type(self._sampler).__qualname__
+        self.is_torchs = type(self._sampler) in (data.WeightedRandomSampler, data.SubsetRandomSampler)
+        """Whether the sampler is known to be repeatable, and to have the same length in every epoch."""
+        if isinstance(self._sampler, Iterator):
+            raise ConfigError(f"the sampler is a {self.name}, which can be read only once; pass a Sampler")
+        parts = [] if self.is_torchs else _parts(self._sampler, self._dataset)
+        ranked = next(filter(_is_ranked, parts), None)
+        self.replicas: int = 0 if ranked is None else int(ranked.num_replicas)
+        """The sampler's own `num_replicas`, or 0 if it has none."""
+
+    @property
+    def parameters(self) -> np.ndarray:
+        """The values that decide the order, but that one epoch may not reveal."""
+        if type(self._sampler) is data.WeightedRandomSampler:
+            return np.ascontiguousarray(self._sampler.weights.numpy())
+        return np.empty(0)
+
+    @property
+    def stated_length(self) -> int | None:
+        try:
+            return len(self._sampler)
+        except (TypeError, NotImplementedError, OverflowError):
+            return None
+
+    @cached_property
+    def can_change_replicas(self) -> bool:
+        """Whether calling `__init__` again, with the attributes as arguments, gives the same sampler.
+
+        Samplers compute their lengths from `num_replicas` in `__init__`, so setting it is not enough.
+        """
+        with repeatable(Draws("replicas")):
+            for part in filter(_is_ranked, _parts(_copied(self._sampler, self._dataset), self._dataset)):
+                before = dict(vars(part))
+                try:
+                    if not _initialise(part, part.rank, part.num_replicas):
+                        return False
+                except Exception:  # The arguments were guessed, so any error only means a wrong guess.
+                    return False
+                if not all(name == "epoch" or _is_same(before[name], vars(part)[name]) for name in before):
+                    return False
+        return True
+
+    def run(self, key: tuple[int | str, ...], epoch: int, replicas: int, limit: int) -> Indices:
+        """Return the indices of one epoch. Each rank's run is stopped after `limit` items."""
+        try:
+            runs = [
+                self._run_rank(Draws(*key), epoch, rank, replicas, limit) for rank in range(replicas or 1)
+            ]
+            if _are_duplicates(runs):
+                # Most samplers slice one shuffle, and need equal seeds. This one draws for each rank.
+                runs = [
+                    self._run_rank(Draws(*key, rank), epoch, rank, replicas, limit)
+                    for rank in range(replicas)
+                ]
+        except (BatchServerError, MemoryError):
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"the sampler {self.name} failed in epoch {epoch}: {type(error).__name__}: {error}"
+            ) from error
+        if _are_duplicates(runs):
+            raise ConfigError(
+                f"the sampler {self.name} gives every rank the same indices when its `rank` is changed; "
+                "keep each argument of its __init__ in an attribute of the same name"
+            )
+        return _interleaved(runs)
+
+    def _run_rank(self, draws: Draws, epoch: int, rank: int, replicas: int, limit: int) -> Indices:
+        with repeatable(draws):
+            if self.is_torchs:
+                return Indices(self._draw_as_torch_does(draws))
+            sampler = _copied(self._sampler, self._dataset)
+            for part in filter(_is_ranked, _parts(sampler, self._dataset) if replicas else ()):
+                if self.can_change_replicas:
+                    _initialise(part, rank, replicas)
+                else:
+                    part.rank = rank
+            items = itertools.islice(_prepared(sampler, draws, epoch, self._dataset), limit)
+            if not self.is_batch_sampler:
+                return Indices(self._as_array(items))
+            batches = [list(batch) for batch in items]  # A sampler may reuse the list that it yields.
+            sizes = np.array([len(batch) for batch in batches if batch], np.int64)
+            return Indices(self._as_array(itertools.chain.from_iterable(batches)), sizes)
+
+    def _draw_as_torch_does(self, draws: Draws) -> np.ndarray:
+        """Make the calls of the sampler's `__iter__`, without its Python integer for each index."""
+        sampler = self._sampler
+        generator = torch.Generator().manual_seed(draws.bits())
+        if type(sampler) is data.WeightedRandomSampler:
+            count, replacement = sampler.num_samples, sampler.replacement
+            return torch.multinomial(sampler.weights, count, replacement, generator=generator).numpy()
+        return self._subset[torch.randperm(len(self._subset), generator=generator).numpy()]
+
+    @cached_property
+    def _subset(self) -> np.ndarray:
+        indices = self._sampler.indices
+        return self._as_array(indices.tolist() if hasattr(indices, "tolist") else indices)
+
+    def _as_array(self, indices: Iterable[Any]) -> np.ndarray:
+        try:
+            return np.fromiter(map(operator.index, indices), np.int64)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # The sampler's own code raised it.
+                raise
+            raise ConfigError(
+                f"the sampler {self.name} must yield integer indices ({error}); "
+                "pass a sampler of lists as `batch_sampler`, and move any other choice into the dataset"
+            ) from None
+
+
+def _is_ranked(part: Any) -> bool:
+    attributes = getattr(part, "__dict__", {})
+    return all(isinstance(attributes.get(name), int | np.integer) for name in ("rank", "num_replicas"))
+
+
+def _walk(root: Any, dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Yield everything that `root` refers to, each as a "dataset", a "flat" list or a "part"."""
+    seen = set()
+    waiting = [("", root)]
+    while waiting:
+        name, value = waiting.pop()
+        if type(value) in _SCALARS or id(value) in seen or inspect.ismodule(value) or inspect.isclass(value):
+            continue
+        seen.add(id(value))
+        is_named_so = name in _DATASET_ATTRIBUTES and not isinstance(value, list | dict | np.ndarray)
+        if value is dataset or isinstance(value, data.Dataset) or is_named_so:
+            yield "dataset", value
+        elif type(value) is list and set(map(type, value)) <= _SCALARS:
+            yield "flat", value
+        elif isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            waiting += [("", item) for item in items if type(item) not in _SCALARS]
+        elif not inspect.isroutine(value):
+            yield "part", value
+            waiting += getattr(value, "__dict__", {}).items()
+
+
+def _parts(sampler: Any, dataset: Any) -> list[Any]:
+    return [value for kind, value in _walk(sampler, dataset) if kind == "part"]
+
+
+def _copied(sampler: Any, dataset: Any) -> Any:
+    copies: dict[int, Any] = {}
+    for kind, value in _walk(sampler, dataset):
+        if kind == "dataset":
+            copies[id(value)] = value
+        elif kind == "flat":
+            copies[id(value)] = value.copy()  # `deepcopy` takes fifty times as long.
+        elif isinstance(value, torch.Generator):
+            copies[id(value)] = torch.Generator(value.device)
+    return copy.deepcopy(sampler, copies)
+
+
+def _prepared(sampler: Any, draws: Draws, epoch: int, dataset: Any = None) -> Any:
+    """Seed a copy's generators, and tell it the epoch."""
+    parts = _parts(sampler, dataset)
+    for part in parts:
+        if isinstance(part, torch.Generator):
+            part.manual_seed(draws.bits())
+        elif isinstance(part, np.random.Generator):
+            part.bit_generator.state = type(part.bit_generator)(draws.bits()).state
+        elif isinstance(part, np.random.RandomState | random.Random):
+            part.seed(draws.bits() >> 32)
+    # The outer sampler comes last, because it may pass another number on to the ones that it wraps.
+    for part in reversed(parts):
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+    return sampler
+
+
+def _initialise(part: Any, rank: int, replicas: int) -> bool:
+    """Call `__init__` for another rank. Return False if it takes no `rank` and `num_replicas`."""
+    names = inspect.signature(type(part).__init__).parameters
+    if not {"rank", "num_replicas"} <= names.keys():
+        return False
+    arguments = {name: vars(part)[name] for name in names if name in vars(part)}
+    type(part).__init__(part, **arguments | {"rank": rank, "num_replicas": replicas})
+    return True
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    if before is after or isinstance(before, _GENERATORS):
+        return True
+    if isinstance(before, np.ndarray | torch.Tensor):
+        return np.array_equal(before, after)
+    try:
+        return bool(before == after)
+    except (ValueError, RuntimeError):  # It is a container of arrays.
+        return False
+
+
+def _are_duplicates(runs: Sequence[Indices]) -> bool:
+    """Whether all ranks have the same indices. Padding or repeats can cause that in a very short run."""
+    first = runs[0].indices
+    if len(runs) < 2 or not all(np.array_equal(first, run.indices) for run in runs[1:]):
+        return False
+    return len(first) > 0 and len(np.unique(first)) > 1
+
+
+def _interleaved(runs: Sequence[Indices]) -> Indices:
+    """Take one item from each rank in turn. A rank that has run out is skipped."""
+    if len(runs) == 1:
+        return runs[0]
+    indices = np.concatenate([run.indices for run in runs])
+    turns = np.concatenate([np.arange(run.length) for run in runs])
+    order = np.argsort(turns, kind="stable")
+    if runs[0].sizes is None:
+        return Indices(indices[order])
+    sizes = np.concatenate([run.sizes for run in runs if run.sizes is not None])
+    return Indices(indices[np.argsort(turns.repeat(sizes), kind="stable")], sizes[order])
