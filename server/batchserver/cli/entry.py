@@ -23,6 +23,7 @@ COMMANDS = {
     "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
     "warm": "fill the cache on disk ahead of time",
+    "prepare": "write the prepared copy that all servers read instead of the source",
     "preview": "draw a batch as a contact sheet",
     "replay": "rebuild the batch of a past step from a checkpoint's cursor",
     "bench": "measure a server's throughput and CPU time per sample",

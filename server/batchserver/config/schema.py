@@ -21,6 +21,7 @@ from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.hooks import check_packing
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Source
+from batchserver.storage import StorageOptions
 
 T = TypeVar("T", Source, Pipeline)
 MAX_MIXTURE_SOURCES = 256
@@ -98,6 +99,9 @@ class DatasetSettings(Settings):
     on_error: Literal["substitute", "raise"] = "substitute"
     deny: frozenset[str] = frozenset()
     cache: CacheSettings | None = None
+    prepared: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
+    """The folder or URL of a prepared copy, which is served instead of the source."""
+    prepared_storage_options: StorageOptions = {}
 
     @field_validator("order", mode="before")
     @classmethod
