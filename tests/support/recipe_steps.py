@@ -1,5 +1,7 @@
 """Users' own steps, for recipes to name."""
 
+import random
+
 import numpy as np
 
 from batchserver import Step
@@ -32,3 +34,28 @@ class Offset(Step):
 
     def apply_to_floats(self, values, draws):
         return values + np.float32(self.by)
+
+
+class Mirror:
+    def __call__(self, image):
+        return image.transpose(0)
+
+
+class Speckle:
+    """Draws from Python's and NumPy's global generators."""
+
+    def __init__(self, most):
+        self.most = most
+
+    def __call__(self, image):
+        image.putpixel((random.randrange(self.most), int(np.random.randint(self.most))), (255, 0, 255))
+        return image
+
+
+class SpeckleWithItsOwnGenerator:
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __call__(self, image):
+        image.putpixel((0, 0), tuple(self.generator.randbytes(3)))
+        return image

@@ -82,6 +82,11 @@ def solarize(pixels: np.ndarray, threshold: float) -> np.ndarray:
     return pixels ^ (is_inverted.view(uint8) * uint8(255))
 
 
+def solarize_add(pixels: np.ndarray, amount: int) -> np.ndarray:
+    """Brighten the levels below 128 by `amount`, which is at most 128."""
+    return pixels + (pixels < 128).view(uint8) * uint8(amount)
+
+
 def autocontrast(pixels: np.ndarray) -> np.ndarray:
     """Stretch each channel so that it spans 0 to 255."""
     return _remap(pixels, _stretching_table)

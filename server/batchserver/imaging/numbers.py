@@ -64,7 +64,8 @@ def _warped(numbers: np.ndarray, warp: Any) -> np.ndarray:
 
     def transform(plane: Image.Image, channel: int) -> Image.Image:
         fill = filler[channel].item()
-        return plane.transform(plane.size, Image.Transform.AFFINE, warp.matrix, resample, fillcolor=fill)
+        size = warp.size or plane.size
+        return plane.transform(size, Image.Transform.AFFINE, warp.matrix, resample, fillcolor=fill)
 
     return _by_channel(numbers, transform)
 

@@ -35,12 +35,16 @@ STEP_TYPES = {
     "pad": f"{_HERE}.steps.geometry:Pad",
     "adm_crop": f"{_HERE}.steps.geometry:AdmCrop",
     "fill_bucket": f"{_HERE}.steps.geometry:FillBucket",
+    "random_rotation": f"{_HERE}.steps.affine:RandomRotation",
+    "random_affine": f"{_HERE}.steps.affine:RandomAffine",
     "color_jitter": f"{_HERE}.steps.colour:ColorJitter",
     "random_grayscale": f"{_HERE}.steps.colour:RandomGrayscale",
     "gaussian_blur": f"{_HERE}.steps.colour:GaussianBlur",
     "random_solarize": f"{_HERE}.steps.colour:RandomSolarize",
     "rand_augment": f"{_HERE}.steps.augment:RandAugment",
     "trivial_augment_wide": f"{_HERE}.steps.augment:TrivialAugmentWide",
+    "auto_augment": f"{_HERE}.steps.augment:AutoAugment",
+    "timm_augment": f"{_HERE}.steps.timm_augment:TimmAugment",
     "random_erasing": f"{_HERE}.steps.erasing:RandomErasing",
     "normalize": f"{_HERE}.steps.tensors:Normalize",
     "patchify": f"{_HERE}.steps.tensors:Patchify",
@@ -49,3 +53,7 @@ STEP_TYPES = {
     "random_choice": f"{_HERE}.mixing:RandomChoice",
 }
 """A step's name is part of the key of its random draws, so it can never be changed."""
+
+# The steps that run a callable class which a config names by its import path, before and after `normalize`.
+IMAGE_TRANSFORM = f"{_HERE}.steps.transforms:ImageTransform"
+TENSOR_TRANSFORM = f"{_HERE}.steps.transforms:TensorTransform"

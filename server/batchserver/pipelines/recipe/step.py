@@ -20,7 +20,7 @@ from batchserver.core.draws import Draws
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import Settings, import_object, suggest
 from batchserver.pipelines.labels import LabelRange
-from batchserver.pipelines.recipe import STEP_TYPES
+from batchserver.pipelines.recipe import IMAGE_TRANSFORM, STEP_TYPES, TENSOR_TRANSFORM
 from batchserver.pipelines.recipe.arguments import Probability
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.entry import Entry
@@ -98,6 +98,10 @@ class DeterministicStep(Step):
         return False
 
 
+class WarpingStep(Step):
+    """A step that may shear, shift or rotate the image."""
+
+
 class BatchStep(BaseStep):
     """A step on the collated batch. A config lists these under `batch_steps`."""
 
@@ -168,10 +172,10 @@ def parse_steps(written: Any, base: type[AnyStep]) -> tuple[AnyStep, ...]:
         raise ValueError(f"must be a list, with a line for each step, {_EXAMPLE}")
     if len(written) > MAX_STEPS:
         raise ValueError(f"has {len(written)} steps; the limit is {MAX_STEPS}")
-    steps = []
+    steps: list[AnyStep] = []
     for item in written:
         try:
-            step = _parse_step(item)
+            step = _parse_step(item, on_floats=any(step.name == "normalize" for step in steps))
         except ConfigError as error:
             raise ValueError(str(error)) from None
         if not isinstance(step, base):
@@ -182,7 +186,25 @@ def parse_steps(written: Any, base: type[AnyStep]) -> tuple[AnyStep, ...]:
     return tuple(steps)
 
 
-def _parse_step(item: Any) -> BaseStep:
+def _step_type(name: str) -> Any:
+    if name in _UNNEEDED_STEPS:
+        raise ConfigError(f"{name} is not needed, since an image arrives as floats in [0, 1]; remove it")
+    if name not in STEP_TYPES and ":" not in name:
+        raise ConfigError(f"unknown step {name!r}; {suggest(name, STEP_TYPES)}")
+    return import_object(STEP_TYPES.get(name, name))
+
+
+def named_arguments(name: str, written: Any) -> Mapping[str, Any]:
+    """Return a step's arguments as a mapping. A bare value, as in `resize: 256`, is the first argument."""
+    if written is None or isinstance(written, Mapping):
+        return written or {}
+    kind = _step_type(name)
+    if not (isinstance(kind, type) and issubclass(kind, BaseStep)):
+        raise ConfigError(f"{name}: give its arguments by name, as in {{key: value}}")
+    return {next((key for key in kind.model_fields if key != "p"), "p"): written}
+
+
+def _parse_step(item: Any, on_floats: bool) -> BaseStep:
     if isinstance(item, str):
         item = {item: None}
     if not isinstance(item, Mapping) or not item:
@@ -190,24 +212,14 @@ def _parse_step(item: Any) -> BaseStep:
     name, *others = map(str, item)
     if others:
         raise ConfigError(f"{name} and {others[0]} share a `-`; indent arguments, and give each step its own")
-    (arguments,) = item.values()
-    if arguments is None:
-        arguments = {}
-
-    if name in _UNNEEDED_STEPS:
-        raise ConfigError(f"{name} is not needed, since an image arrives as floats in [0, 1]; remove it")
-    if name not in STEP_TYPES and ":" not in name:
-        raise ConfigError(f"unknown step {name!r}; {suggest(name, STEP_TYPES)}")
-    kind = import_object(STEP_TYPES.get(name, name))
+    kind = _step_type(name)
+    arguments = named_arguments(name, *item.values())
     if isinstance(kind, type) and issubclass(kind, BaseStep):
-        if not isinstance(arguments, Mapping):
-            first = next((key for key in kind.model_fields if key != "p"), "p")
-            arguments = {first: arguments}
         step = kind.parse(arguments, name)
-    elif isinstance(kind, type) or not callable(kind):
-        raise ConfigError(f"{name} must be a function, or a subclass of batchserver.Step")
-    elif not isinstance(arguments, Mapping):
-        raise ConfigError(f"{name}: give its arguments by name, as in {{key: value}}")
+    elif not callable(kind) or (isinstance(kind, type) and "__call__" not in dir(kind)):
+        raise ConfigError(f"{name} must be a function, a callable class, or a subclass of batchserver.Step")
+    elif isinstance(kind, type):
+        step = import_object(TENSOR_TRANSFORM if on_floats else IMAGE_TRANSFORM).of(name, kind, arguments)
     else:
         own = {key: value for key, value in arguments.items() if key != "p"}
         step = FunctionStep.parse({"function": name, "arguments": own, "p": arguments.get("p", 1)}, name)

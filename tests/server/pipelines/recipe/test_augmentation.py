@@ -1,5 +1,8 @@
-"""The colour, augmentation and erasing steps: their pixels and their draws, against torchvision's v2."""
+"""The colour, augmentation and erasing steps: their pixels and their draws, against torchvision and timm."""
 
+import itertools
+import random
+import re
 import subprocess
 import sys
 
@@ -7,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision.transforms import InterpolationMode, v2
+from timm.data.auto_augment import NAME_TO_OP, auto_augment_transform, rand_augment_transform
+from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
 from batchserver.core.draws import Draws, Visit
 from batchserver.core.errors import BatchServerError, ConfigError
@@ -101,6 +105,127 @@ def test_a_policy_draws_as_torchvisions_does(name):
         our_sizes, their_sizes = ([m for n, m in drawn if n == operation] for drawn in (ours, theirs))
         assert_same_distribution(our_sizes, their_sizes)
         assert max(np.abs(our_sizes)) == max(np.abs(their_sizes))
+
+
+@pytest.mark.parametrize("policy", list(AutoAugmentPolicy))
+def test_auto_augment_draws_and_paints_as_torchvisions_does(policy):
+    size = Size(40, 53)
+    theirs = torchvisions_operations(v2.AutoAugment(policy), size, 4000)
+    ours = step("auto_augment", policy=policy.name, interpolation="bilinear", fill=7)
+    drawn = [ours.draw(size, Draws(seed)) for seed in range(4000)]
+    assert_same_shares([tuple(each) for operations in drawn for each in operations], theirs)
+    assert sum(map(len, drawn)) == pytest.approx(len(theirs), rel=0.05)
+    for seed, operations in enumerate(drawn[:100]):
+        expected = by_torchvision(operations, PHOTO, "bilinear", fill=7)
+        assert np.array_equal(applied(ours, PHOTO, Draws(seed)), expected), operations
+
+
+def timms_operations(config, calls):
+    """Run timm's transform, and return the name, argument and filter of each operation that it applied."""
+    transform = (rand_augment_transform if config.startswith("rand") else auto_augment_transform)(config)
+    drawn = []
+    for operation in getattr(transform, "ops", None) or itertools.chain(*transform.policy):
+        name = re.sub("Increasing|Original|Rel", "", operation.name)
+        operation.aug_fn = lambda image, argument=0, name=name, **_: drawn.append((name, argument))
+    random.seed(0)
+    np.random.seed(0)
+    for _ in range(calls):
+        transform(None)
+    return drawn
+
+
+TIMM_CONFIGS = [
+    "rand-m9-mstd0.5-inc1",
+    "rand-m6-n3-mstd101-p0.8",
+    "rand-m14-mstd2-mmax16-inc1",
+    "rand",
+    "original-mstd0.5",
+    "originalr",
+    "v0",
+    "v0r-mstd1",
+]
+
+
+@pytest.mark.parametrize("config", TIMM_CONFIGS)
+def test_timm_augment_draws_as_timm_does(config):
+    theirs = timms_operations(config, 4000)
+    policy = step("timm_augment", config=config)
+    ours = [operation for seed in range(4000) for operation in policy.draw(Draws(seed))]
+    assert len(ours) == pytest.approx(len(theirs), rel=0.06)
+    assert_same_shares(*([each[0] for each in drawn] for drawn in (ours, theirs)))
+    assert_same_shares([each.interpolation for each in ours], ["bilinear", "bicubic"] * 2000)
+    for name in {name for name, _ in theirs}:
+        arguments = ([round(each[1], 9) for each in drawn if each[0] == name] for drawn in (ours, theirs))
+        assert_same_distribution(*arguments)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "random"])
+@pytest.mark.parametrize("config", TIMM_CONFIGS[:3])
+def test_timm_augment_gives_timms_pixels(config, interpolation):
+    ours = step("timm_augment", config=config, interpolation=interpolation, fill=[124, 116, 104])
+    seen = set()
+    for seed in range(150):
+        image = Image.fromarray(PHOTO)
+        for name, argument, filter in ours.draw(Draws(seed)):
+            function = NAME_TO_OP[f"{name}Rel" if name.startswith("Translate") else name]
+            arguments = [] if name in ("AutoContrast", "Equalize", "Invert") else [argument]
+            image = function(
+                image, *arguments, resample=Image.Resampling[filter.upper()], fillcolor=ours.fill
+            )
+            seen.add(name)
+        assert np.array_equal(applied(ours, PHOTO, Draws(seed)), image), ours.draw(Draws(seed))
+    assert len(seen) == 15
+
+
+AFFINES = [
+    {"degrees": 30, "translate": [0.1, 0.3], "scale": [0.5, 1.7], "shear": [-10, 20, -5, 15]},
+    {"degrees": 0, "translate": [0.2, 0.2], "scale": [0.8, 1.2]},
+    {"degrees": [10, 200], "shear": 25, "center": [3, 20.5]},
+]
+
+
+@pytest.mark.parametrize("arguments", AFFINES)
+def test_random_affine_draws_and_paints_as_torchvisions_does(arguments):
+    size = Size(*PHOTO.shape[:2])
+    image = Image.fromarray(PHOTO)
+    reference = v2.RandomAffine(**arguments)
+    theirs = [np.hstack(list(reference.make_params([image]).values())) for _ in range(1500)]
+    affine = step("random_affine", **arguments)
+    ours = [np.hstack(affine.draw(size, Draws(seed))) for seed in range(1500)]
+    for our_column, their_column in zip(np.transpose(ours), np.transpose(theirs), strict=True):
+        assert_same_distribution(our_column, their_column)
+    for seed in range(90):
+        keys = {"interpolation": ["nearest", "bilinear", "bicubic"][seed % 3], "fill": [9, 99, 199]}
+        affine = step("random_affine", **arguments, **keys)
+        drawn = affine.draw(size, Draws(seed))._asdict()
+        expected = v2.functional.affine(image, **drawn, **keys, center=arguments.get("center"))
+        assert np.array_equal(applied(affine, PHOTO, Draws(seed)), expected), drawn
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"expand": True}, {"center": [5, 9]}, {"expand": True, "center": [5, 9]}]
+)
+def test_random_rotation_gives_torchvisions_pixels(keys):
+    angles = [0, 90, 180, -90, *np.random.default_rng(0).uniform(-400, 400, 12).tolist()]
+    for angle, interpolation in itertools.product(angles, ["nearest", "bilinear", "bicubic"]):
+        arguments = {"degrees": [angle, angle], "interpolation": interpolation, "fill": 50, **keys}
+        for pixels in (PHOTO, PHOTO[:, :40]):
+            expected = v2.functional.rotate(Image.fromarray(pixels), angle, interpolation, fill=50, **keys)
+            assert np.array_equal(applied(step("random_rotation", **arguments), pixels, Draws()), expected)
+
+
+def test_a_mask_follows_a_rotation_that_expands():
+    steps = [{"random_rotation": {"degrees": 40, "expand": True}}, {"center_crop": 40}]
+    labels = np.arange(40 * 53, dtype=np.uint16).reshape(40, 53)
+    batch = {
+        "x": {"image": "image", "steps": steps},
+        "y": {"image": "mask", "follows": "x", "palette": "indices", "channels": 1, "fill": -100},
+    }
+    pair = record({"image": encoded(PHOTO, "PNG"), "mask": encoded(labels, "PNG")})
+    for position, found in enumerate(batch_of(pipeline("recipe", batch=batch), [pair] * 4)["y"]):
+        angle = Visit(0, 0, position).draws("recipe/x/random_rotation/0/0").between(-40, 40)
+        turned = Image.fromarray(labels.astype(np.int32)).rotate(angle, expand=True, fillcolor=-100)
+        assert np.array_equal(found[0], v2.functional.center_crop(torch.tensor(np.asarray(turned)), 40))
 
 
 @pytest.mark.parametrize(
@@ -223,6 +348,10 @@ def test_erasing_one_channel_needs_one_value():
         [{"random_solarize": {"threshold": 1, "p": 1}}, NORMALIZE],
         ["rand_augment", NORMALIZE],
         ["trivial_augment_wide", NORMALIZE],
+        ["auto_augment", NORMALIZE],
+        [{"timm_augment": "rand-m9-p1"}, NORMALIZE],
+        [{"random_rotation": 30}, NORMALIZE],
+        [{"random_affine": 30}, NORMALIZE],
         [{"random_erasing": {"p": 1}}, NORMALIZE],
         [NORMALIZE, {"random_erasing": {"p": 1, "value": "random"}}],
     ],
@@ -246,6 +375,15 @@ def test_evaluation_skips_the_step(steps):
         ([{"random_solarize": 0.5}], "threshold: is a level from 0 to 255, not a fraction; write 128"),
         ([{"rand_augment": {"magnitude": 31}}], r"less than num_magnitude_bins \(31\)"),
         ([{"rand_augment": {"interpolation": "lanczos"}}], "must be nearest, bilinear or bicubic"),
+        ([{"auto_augment": "mnist"}], "auto_augment.policy"),
+        ([{"timm_augment": "augmix-m5"}], "must start with rand, original"),
+        ([{"timm_augment": "rand-m9-inc"}], "'inc' is not supported; write m, n, p"),
+        ([{"timm_augment": "v0-m9"}], "'m9' is not supported; write mstd"),
+        ([{"timm_augment": "rand-n101"}], "n is limited to 100"),
+        ([{"random_rotation": -5}], "degrees: must be a number of degrees from 0 up"),
+        ([{"random_rotation": {"degrees": 5, "expand": True}}], "images of different sizes"),
+        ([{"random_affine": {"degrees": 5, "shear": 90}}], "shear"),
+        ([{"random_affine": {"degrees": 5, "translate": [2, 0]}}], "translate"),
         ([NORMALIZE, "rand_augment"], "rand_augment works on 8-bit pixels; move it before normalize"),
         ([{"random_erasing": {"value": "random"}}], "random_erasing works on floats; move it after"),
         ([{"random_erasing": {"value": 0.5}}], "random_erasing works on floats; move it after"),

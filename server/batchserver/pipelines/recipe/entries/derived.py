@@ -12,6 +12,7 @@ import numpy as np
 from batchserver.core.records import Needs
 from batchserver.imaging import operations
 from batchserver.pipelines.recipe.canvas import Canvas
+from batchserver.pipelines.recipe.entries.image_roles import require_visible_geometry
 from batchserver.pipelines.recipe.entries.image_settings import ImageSettings, find_image_entry
 from batchserver.pipelines.recipe.entry import Entry, PrepareState, SampleState
 
@@ -52,6 +53,12 @@ class _Margins(NamedTuple):
                 top *= move.height / height
                 bottom *= move.height / height
                 height, width = move.height, move.width
+            elif size := getattr(move, "size", None):  # A rotation with `expand` adds even margins.
+                left -= (size[0] - width) / 2
+                right -= (size[0] - width) / 2
+                top -= (size[1] - height) / 2
+                bottom -= (size[1] - height) / 2
+                width, height = size
         return _Margins(left, top, right, bottom)
 
 
@@ -110,6 +117,9 @@ class CropOffset(_GeometryEntry):
     crop_offset: str
     letterbox: bool = False
     """Report the margins that the whole image would have if it were fitted into the result, as kohya does."""
+
+    def check(self) -> None:
+        require_visible_geometry(find_image_entry(self.context.entries, self.leader, self.kind), self.kind)
 
     def _pair(self, geometry: dict[str, Any], canvas: Canvas) -> tuple[int, int]:
         if self.letterbox:

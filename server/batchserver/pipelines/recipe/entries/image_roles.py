@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from batchserver.imaging.picture import BLACK
 from batchserver.pipelines.recipe.entries.image_settings import LABEL_DTYPES, ImageSettings, image_entries
-from batchserver.pipelines.recipe.step import Step
+from batchserver.pipelines.recipe.step import Step, WarpingStep
 from batchserver.pipelines.recipe.steps.geometry import GeometricStep
-
-_WARPING_STEPS = ("rand_augment", "trivial_augment_wide")
+from batchserver.pipelines.recipe.steps.transforms import TransformStep
 
 
 class ImageRole(NamedTuple):
@@ -78,6 +77,8 @@ def check_role(entry: ImageSettings, role: ImageRole) -> None:
     """Raise ValueError if the entry's steps would change its labels, or misalign it with another entry."""
     if role.is_mask:
         _check_steps_keep_labels(entry)
+    if entry.followed:
+        require_visible_geometry(entry.followed, "follows")
     if entry.context.evaluation:
         return
     # Of two neighbours, the later one gets the error, which tells it to follow the earlier one.
@@ -90,6 +91,19 @@ def check_role(entry: ImageSettings, role: ImageRole) -> None:
                 f"`follows: {other.name}` in place of this entry's geometric steps; if they are unrelated, "
                 "write `follows: null`"
             )
+
+
+def require_visible_geometry(leader: ImageSettings, key: str) -> None:
+    """Raise ValueError if a step of `leader` may move pixels in a way that the canvas cannot record."""
+    for step in filter(_hides_geometry, leader.steps):
+        raise ValueError(
+            f"{key}: {step.name} may move the pixels of {leader.name}, and batchserver cannot see how. Use "
+            "a built-in step, or a function if it changes only colours; or transform both images in `map`"
+        )
+
+
+def _hides_geometry(step: Step) -> bool:
+    return isinstance(step, TransformStep) and not step.changes_only_colours
 
 
 def _check_steps_keep_labels(entry: ImageSettings) -> None:
@@ -117,7 +131,7 @@ def _may_move_apart(first: ImageSettings, second: ImageSettings) -> bool:
 
 
 def _moves_at_random(step: Step) -> bool:
-    if not step.p or not (isinstance(step, GeometricStep) or step.name in _WARPING_STEPS):
+    if not step.p or not (isinstance(step, GeometricStep | WarpingStep) or _hides_geometry(step)):
         return False
     return step.p < 1 or any(stage.is_random for stage in step.stages(evaluation=False))
 
@@ -127,6 +141,6 @@ def _filters(steps: Sequence[Step]) -> set[str]:
     filters = {
         getattr(step, "interpolation", "bicubic" if step.name == "adm_crop" else "")
         for step in steps
-        if isinstance(step, GeometricStep)
+        if isinstance(step, GeometricStep) and not isinstance(step, WarpingStep)
     }
     return filters - {""}

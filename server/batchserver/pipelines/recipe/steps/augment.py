@@ -1,49 +1,42 @@
-"""RandAugment and TrivialAugment, with the operations, magnitudes and distributions of torchvision's v2.
+"""RandAugment, TrivialAugment and AutoAugment, with the operations and distributions of torchvision's v2.
 
-Both policies choose among the same fourteen operations by drawing an index, so the order of `_OPERATIONS`
-must never change. A magnitude is one of `num_magnitude_bins` evenly spaced values, from no change to the
-policy's strongest.
+The first two choose among the same fourteen operations by drawing an index, so the order of `_OPERATIONS`
+must never change. A magnitude is one of several evenly spaced values, from no change to the strongest.
 """
 
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
-from batchserver.imaging import Picture, colour, operations, warp
+from batchserver.imaging import colour, warp
 from batchserver.imaging.picture import BLACK
-from batchserver.pipelines.recipe.arguments import Fill, InterpolationName
+from batchserver.pipelines.recipe.arguments import Fill
 from batchserver.pipelines.recipe.canvas import Canvas, Size
-from batchserver.pipelines.recipe.step import Step
+from batchserver.pipelines.recipe.step import WarpingStep
+from batchserver.pipelines.recipe.steps.affine import WarpInterpolation
+from batchserver.pipelines.recipe.steps.learned_policies import POLICIES
 
 MAX_OPS = 100
 MAX_BINS = 10_000
+_AUTO_AUGMENT_BINS = 10
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_ENHANCEMENTS = {
+ENHANCEMENTS = {
     "Brightness": colour.adjust_brightness,
     "Color": colour.adjust_saturation,
     "Contrast": colour.adjust_contrast,
     "Sharpness": colour.adjust_sharpness,
 }
-_SIGNED = (*_WARPS, *_ENHANCEMENTS)
-_OPERATIONS = ("Identity", *_SIGNED, "Posterize", "Solarize", "AutoContrast", "Equalize")
-# A warp has no box or Lanczos filter, but a follower may ask for one, and then gets the closest filter.
-_WARP_FILTERS: dict[str, warp.Interpolation] = {
-    "nearest": "nearest",
-    "box": "bilinear",
-    "bilinear": "bilinear",
-    "bicubic": "bicubic",
-    "lanczos": "bicubic",
+WITHOUT_MAGNITUDE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "AutoContrast": colour.autocontrast,
+    "Equalize": colour.equalize,
+    "Invert": np.invert,
 }
-
-
-def _must_suit_a_warp(interpolation: str) -> str:
-    if _WARP_FILTERS[interpolation] != interpolation:
-        raise ValueError("must be nearest, bilinear or bicubic, as in torchvision")
-    return interpolation
+_SIGNED = (*_WARPS, *ENHANCEMENTS)
+_OPERATIONS = ("Identity", *_SIGNED, "Posterize", "Solarize", "AutoContrast", "Equalize")
 
 
 class PolicyOperation(NamedTuple):
@@ -51,22 +44,6 @@ class PolicyOperation(NamedTuple):
 
     name: str
     magnitude: float = 0.0
-
-
-@dataclass(frozen=True)
-class Warp(operations.Operation):
-    """An affine transformation that keeps the image's size."""
-
-    matrix: warp.Matrix
-    filter: str
-    fill: tuple[int, int, int]
-
-    @property
-    def interpolation(self) -> warp.Interpolation:
-        return _WARP_FILTERS[self.filter]
-
-    def apply(self, picture: Picture) -> Picture:
-        return picture.redrawn(lambda pixels: warp.warp(pixels, self.matrix, self.interpolation, self.fill))
 
 
 class _Limits(NamedTuple):
@@ -79,12 +56,18 @@ class _Limits(NamedTuple):
     enhancement: float
     bits_dropped: int
 
+    @classmethod
+    def standard(cls, size: Size) -> "_Limits":
+        """The limits of RandAugment and AutoAugment."""
+        shift_x = 150 / 331 * size.width
+        shift_y = 150 / 331 * size.height
+        return cls(shear=0.3, shift_x=shift_x, shift_y=shift_y, degrees=30, enhancement=0.9, bits_dropped=4)
 
-WarpInterpolation = Annotated[InterpolationName, AfterValidator(_must_suit_a_warp)]
+
 Bins = Annotated[int, Field(ge=2, le=MAX_BINS)]
 
 
-class RandAugment(Step):
+class RandAugment(WarpingStep):
     num_ops: int = Field(default=2, ge=0, le=MAX_OPS)
     magnitude: int = Field(default=9, ge=0)
     num_magnitude_bins: Bins = 31
@@ -98,14 +81,7 @@ class RandAugment(Step):
         return self
 
     def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
-        limits = _Limits(
-            shear=0.3,
-            shift_x=150 / 331 * size.width,
-            shift_y=150 / 331 * size.height,
-            degrees=30,
-            enhancement=0.9,
-            bits_dropped=4,
-        )
+        limits = _Limits.standard(size)
         return [_draw(limits, self.magnitude, self.num_magnitude_bins, draws) for _ in range(self.num_ops)]
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
@@ -113,7 +89,7 @@ class RandAugment(Step):
             _perform(operation, canvas, self.interpolation, self.fill)
 
 
-class TrivialAugmentWide(Step):
+class TrivialAugmentWide(WarpingStep):
     num_magnitude_bins: Bins = 31
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = BLACK
@@ -127,9 +103,34 @@ class TrivialAugmentWide(Step):
             _perform(operation, canvas, self.interpolation, self.fill)
 
 
+class AutoAugment(WarpingStep):
+    policy: Annotated[
+        Literal["imagenet", "cifar10", "svhn"], BeforeValidator(lambda name: str(name).lower())
+    ] = "imagenet"
+    interpolation: WarpInterpolation = "nearest"
+    fill: Fill = BLACK
+
+    def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
+        limits = _Limits.standard(size)
+        choices = POLICIES[self.policy]
+        return [
+            _with_magnitude(name, limits, level, _AUTO_AUGMENT_BINS, draws)
+            for name, probability, level in choices[draws.below(len(choices))]
+            if draws.chance(probability)
+        ]
+
+    def apply(self, canvas: Canvas, draws: Draws) -> None:
+        for operation in self.draw(canvas.size, draws):
+            _perform(operation, canvas, self.interpolation, self.fill)
+
+
 def _draw(limits: _Limits, index: int, bins: int, draws: Draws) -> PolicyOperation:
     """Draw one of the operations, with the magnitude of bin `index`."""
-    name = _OPERATIONS[draws.below(len(_OPERATIONS))]
+    return _with_magnitude(_OPERATIONS[draws.below(len(_OPERATIONS))], limits, index, bins, draws)
+
+
+def _with_magnitude(name: str, limits: _Limits, index: int, bins: int, draws: Draws) -> PolicyOperation:
+    """Give an operation the magnitude of bin `index`, with a random sign if it can have either."""
     if name in _SIGNED:
         strongest = {
             "ShearX": limits.shear,
@@ -167,17 +168,15 @@ def _perform(
 ) -> None:
     name, magnitude = operation
     if name in _WARPS:
-        canvas.move(Warp(_matrix(operation, canvas.size), interpolation, fill))
-    elif name in _ENHANCEMENTS:
-        canvas.paint(_ENHANCEMENTS[name](canvas.pixels(), 1 + magnitude))
+        canvas.move(warp.Warp(_matrix(operation, canvas.size), interpolation, fill))
+    elif name in ENHANCEMENTS:
+        canvas.paint(ENHANCEMENTS[name](canvas.pixels(), 1 + magnitude))
     elif name == "Posterize":
         canvas.paint(colour.posterize(canvas.pixels(), int(magnitude)))
     elif name == "Solarize":
         canvas.paint(colour.solarize(canvas.pixels(), 255 * magnitude))
-    elif name == "AutoContrast":
-        canvas.paint(colour.autocontrast(canvas.pixels()))
-    elif name == "Equalize":
-        canvas.paint(colour.equalize(canvas.pixels()))
+    elif name in WITHOUT_MAGNITUDE:
+        canvas.paint(WITHOUT_MAGNITUDE[name](canvas.pixels()))
 
 
 def _matrix(operation: PolicyOperation, size: Size) -> warp.Matrix:
@@ -190,4 +189,4 @@ def _matrix(operation: PolicyOperation, size: Size) -> warp.Matrix:
         return warp.translation(int(magnitude), 0)
     if name == "TranslateY":
         return warp.translation(0, int(magnitude))
-    return warp.rotation(magnitude, size.width, size.height)
+    return warp.rotation(magnitude, size.width / 2, size.height / 2)
