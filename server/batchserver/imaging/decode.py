@@ -1,8 +1,8 @@
 """Decodes image files: ordinary JPEGs with libjpeg-turbo, and everything else with Pillow.
 
 An `EncodedImage` reads only the header at first, so that crops can be planned before any pixel is decoded.
-`decode` then gives 8-bit RGB, and `numbers` gives labels or floats at the file's full precision. A `Decoding`
-holds the settings for both.
+`decode` then gives 8-bit RGB, `decode_box` gives a part of the same pixels, and `numbers` gives labels or
+floats at the file's full precision. A `Decoding` holds the settings for all three.
 
 A photograph is converted to sRGB, composited over the background and oriented, in that order. Data that is
 not colour, such as a mask or a depth map, is only oriented.
@@ -23,7 +23,7 @@ from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.errors import BadRecord
 from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
-from batchserver.imaging import deep
+from batchserver.imaging import deep, jpeg
 from batchserver.imaging.profiles import conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
@@ -38,6 +38,9 @@ _TRANSPOSE_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# The orientations that reverse the order of the stored rows, and of the stored columns.
+_REVERSES_STORED_ROWS = (3, 4, 6, 7)
+_REVERSES_STORED_COLUMNS = (2, 3, 7, 8)
 _OPAQUE = 255
 _DECODER_BYTES_PER_PIXEL = 12  # enough for a progressive JPEG's coefficients and pixels
 
@@ -155,15 +158,41 @@ class EncodedImage:
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
-            pixels = self._with_pillow(self._as_rgb)
+            pixels = self._tolerating_flaws()
             reduction = 1
         if self.decoding.must_be_grey:
             _require_grey(pixels)
-        if self._transpose is not None:
-            pixels = np.asarray(Image.fromarray(pixels).transpose(self._transpose))
+        pixels = self._oriented(pixels)
         if pixels.shape != (_reduced(self.height, reduction), _reduced(self.width, reduction), 3):
             raise self._wrong_size_error()
         return pixels, reduction
+
+    def decode_box(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+        """Return a view of this box of the full-size pixels. Whether it raises does not depend on the box."""
+        pixels = self._decode_part(left, top, width, height)
+        return self.decode()[0][top : top + height, left : left + width] if pixels is None else pixels
+
+    def _decode_part(self, left: int, top: int, width: int, height: int) -> np.ndarray | None:
+        """Return None if the whole file must be decoded, or if that takes no longer."""
+        decoding = self.decoding
+        if not self._is_ordinary_jpeg or decoding.must_be_grey or width * height == self.width * self.height:
+            return None
+        if self._transpose is not None:
+            if self.orientation in QUARTER_TURNS:
+                left, top, width, height = top, left, height, width
+            if self.orientation in _REVERSES_STORED_COLUMNS:
+                left = self._header.width - left - width
+            if self.orientation in _REVERSES_STORED_ROWS:
+                top = self._header.height - top - height
+        pixels = jpeg.decode_box(self._data, left, top, width, height)
+        if pixels is None:
+            return None
+        return self._oriented(self._to_srgb(np.ascontiguousarray(pixels)) if self._to_srgb else pixels)
+
+    def _oriented(self, pixels: np.ndarray) -> np.ndarray:
+        if self._transpose is None:
+            return pixels
+        return np.asarray(Image.fromarray(pixels).transpose(self._transpose))
 
     def numbers(self) -> np.ndarray:
         """Decode to `[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
@@ -203,6 +232,17 @@ class EncodedImage:
             self._raise_if_out_of_memory()
             return None
         return self._to_srgb(pixels) if self._to_srgb else pixels
+
+    def _tolerating_flaws(self) -> np.ndarray:
+        try:
+            return self._with_pillow(self._as_rgb)
+        except BadRecord:
+            # Pillow rejects some damaged metadata. If a crop of such a file is good, so is the whole.
+            size = (self._header.width, self._header.height)
+            pixels = jpeg.decode_despite_damage(self._data, *size) if self._is_ordinary_jpeg else None
+            if pixels is None:
+                raise
+            return self._to_srgb(pixels) if self._to_srgb else pixels
 
     def _with_pillow(self, read: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
         image = self._unloaded
@@ -315,6 +355,7 @@ class SharedImage(EncodedImage):
     def _set_decoding(self, decoding: Decoding) -> None:
         super()._set_decoding(decoding)
         self._decoded: dict[int, tuple[np.ndarray, int]] = {}
+        self._may_decode_part = True
 
     def bytes_ahead(self) -> int:
         return 0 if 1 in self._decoded else super().bytes_ahead()
@@ -330,6 +371,13 @@ class SharedImage(EncodedImage):
             pixels.flags.writeable = False
             self._decoded[reduction] = (pixels, factor)
         return self._decoded[reduction]
+
+    def _decode_part(self, left: int, top: int, width: int, height: int) -> np.ndarray | None:
+        """Only the first box is decoded on its own. If there are more, they share one whole decode."""
+        if not self._may_decode_part or 1 in self._decoded:
+            return None
+        self._may_decode_part = False
+        return super()._decode_part(left, top, width, height)
 
     def numbers(self) -> np.ndarray:
         try:

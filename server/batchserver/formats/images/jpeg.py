@@ -14,14 +14,21 @@ from typing import Literal
 
 START_OF_IMAGE = b"\xff\xd8"
 
-_PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_HUFFMAN_TABLES = 0xC4
-_START_OF_SCAN = 0xDA
-_QUANTISATION_TABLES = 0xDB
-_RESTART_INTERVAL = 0xDD
-_APP0 = 0xE0
+# The second bytes of markers.
+SEQUENTIAL_FRAMES = (0xC0, 0xC1)  # baseline and extended
+_PLAIN_FRAMES = (*SEQUENTIAL_FRAMES, 0xC2)  # and progressive
+HUFFMAN_TABLES = 0xC4
+RESTART_0 = 0xD0  # There are 8 restart markers, which a scan uses in turn.
+END_OF_IMAGE = 0xD9
+START_OF_SCAN = 0xDA
+QUANTISATION_TABLES = 0xDB
+RESTART_INTERVAL = 0xDD
+APP0 = 0xE0
 _APP1 = 0xE1
 _APP2 = 0xE2
+APP14 = 0xEE
+APP15 = 0xEF
+COMMENT = 0xFE
 
 # A frame segment starts with the bit depth, height and width. The number of channels follows, and then 3
 # bytes for each channel, of which the second is its subsampling.
@@ -47,16 +54,16 @@ def skim_plain_jpeg(data: bytes) -> tuple[int, int, str, bytes | None] | None:
     end = len(START_OF_IMAGE)
     try:
         # A segment is 0xFF, a marker, and a length that counts its own two bytes.
-        while (marker := data[end + 1]) != _START_OF_SCAN:
+        while (marker := data[end + 1]) != START_OF_SCAN:
             if data[end] != 0xFF or marker == 0xFF:
                 return None
             start = end + 4
             end += 2 + (data[end + 2] << 8) + data[end + 3]
-            if marker in (_HUFFMAN_TABLES, _QUANTISATION_TABLES, _RESTART_INTERVAL):
+            if marker in (HUFFMAN_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL):
                 continue
             if marker in _PLAIN_FRAMES and frame is None:
                 frame = data[start:end]
-            elif marker < _APP0 or (marker == _APP1 and _may_have_orientation(data, start, end)):
+            elif marker < APP0 or (marker == _APP1 and _may_have_orientation(data, start, end)):
                 return None
             elif marker == _APP2 and data.startswith(_PROFILE_MARK, start):
                 start += len(_PROFILE_MARK)
