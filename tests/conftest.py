@@ -1,5 +1,7 @@
 import logging
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+USERS_ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
 
@@ -31,6 +34,24 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip("needs the real images and reference outputs in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Download a public model by its name and return its folder, or skip. All other tests stay offline."""
+    script = (
+        "import sys, huggingface_hub as hub;"
+        "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:], token=False))"
+    )
+
+    def download(name, patterns=("*.json", "*.model", "*.safetensors")):
+        command = [sys.executable, "-c", script, name, *patterns]
+        result = subprocess.run(command, env=USERS_ENVIRONMENT, capture_output=True, text=True)
+        if result.returncode:
+            pytest.skip(f"{name} could not be downloaded: {result.stderr.strip()[-200:]}")
+        return Path(result.stdout.splitlines()[-1])
+
+    return download
 
 
 @pytest.fixture

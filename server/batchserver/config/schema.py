@@ -101,7 +101,7 @@ class DatasetSettings(Settings):
     cache: CacheSettings | None = None
     prepared: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
     """The folder or URL of a prepared copy, which is served instead of the source."""
-    prepared_storage_options: StorageOptions = {}
+    prepared_storage_options: StorageOptions = Field(default_factory=dict)
 
     @field_validator("order", mode="before")
     @classmethod

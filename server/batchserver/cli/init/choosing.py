@@ -13,10 +13,9 @@ from typing import Any
 
 from batchserver.cli.init.captions import holds_boxes, json_captions
 from batchserver.cli.init.draft import Draft
+from batchserver.cli.init.presets import preset_dataset, variables_in
 from batchserver.cli.init.sampling import count_lacking, first_records, first_values, first_videos
 from batchserver.cli.init.videos import video_recipe
-from batchserver.config.files import PRESETS
-from batchserver.config.yaml_text import parse_yaml
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.images.headers import read_header
@@ -28,17 +27,18 @@ _RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
 _IMAGE = re.compile("image|img|jpe?g|png|webp", re.IGNORECASE)
 _CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IGNORECASE)
 _LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
-_DEFAULTED = re.compile(r"\$\{(\w+):-(.*)\}")
 # The keys with which a recipe's entry names the field that it reads.
 _FIELD_KEYS = ("video", "image", "text", "integer", "array")
-_DECODING_KEYS = ("exif_transpose", "background", "color_profile")
-"""A preset sets these only to reproduce a published result. A user's own photos need the defaults."""
+_TOKENIZER_KEYS = ("tokenizer", "pad_value", "mask")
 _MODES_OF_MASKS = {"1", "L", "LA", "P", "PA", "I", "I;16", "I;16L", "I;16B"}
 
 
-def choose_pipeline(draft: Draft) -> None:
-    """Set the draft's pipeline, and add the keys that it needs to the draft's source."""
-    _Chooser(draft).choose()
+def choose_pipeline(draft: Draft, preset: str | None = None) -> None:
+    """Set the draft's pipeline, and add the keys that it needs to the draft's source.
+
+    `preset` is the user's own choice. Without it, the preset is chosen by the data's fields.
+    """
+    _Chooser(draft).choose(preset)
     _allow_missing_fields(draft)
 
 
@@ -48,7 +48,7 @@ class _Chooser:
         self._roles = _assign_roles(draft)
         self._note = draft.notes.append
 
-    def choose(self) -> None:
+    def choose(self, preset: str | None) -> None:
         draft = self._draft
         if self._roles.get("txt") == "txt" and holds_boxes(draft):
             del self._roles["txt"]
@@ -56,7 +56,7 @@ class _Chooser:
         captions = json_captions(draft, self._roles.get("txt"))
         if captions:
             self._roles["txt"] = captions["text"]
-        draft.pipeline = self._pipeline()
+        draft.pipeline = self._fitted_preset(preset, is_requested=True) if preset else self._pipeline()
 
         used: list[str] = []
         for entry in draft.pipeline.get("batch", {}).values():
@@ -83,8 +83,10 @@ class _Chooser:
             return self._fitted_preset(self._draft.preset)
         if "conditioning_image" in roles:
             return self._fitted_preset("editing" if "edit" in roles["image"].lower() else "controlnet")
+        if "image" in roles and "txt" in roles:
+            return self._fitted_preset("stable_diffusion")
         if "image" in roles:
-            return self._fitted_preset("stable_diffusion" if "txt" in roles else "dit")
+            return self._fitted_preset("imagenet" if "cls" in roles else "dit")
         if "array" in roles:
             return self._array_recipe()
         raise ConfigError(
@@ -128,7 +130,7 @@ class _Chooser:
 
     def _mask_recipe(self) -> dict[str, Any]:
         """Serve masks as labels. As ordinary images, they would become colours and blend along edges."""
-        pipeline = _preset_pipeline("controlnet", {})
+        pipeline = preset_dataset("controlnet", {})["pipeline"]
         field = self._roles["conditioning_image"]
         masks = {"image": field, "follows": "pixel_values", "palette": "indices", "channels": 1}
         pipeline["batch"] = {"pixel_values": pipeline["batch"]["pixel_values"], "masks": masks}
@@ -144,26 +146,50 @@ class _Chooser:
             batch["labels"] = {"integer": "cls"}
         return {"type": "recipe", "batch": batch}
 
-    def _fitted_preset(self, preset: str) -> dict[str, Any]:
-        """Return the preset's pipeline, without tokenizers and without entries that the data cannot fill."""
+    def _fitted_preset(self, preset: str, is_requested: bool = False) -> dict[str, Any]:
+        """Return the preset's pipeline, without the entries and tokenizers that cannot be filled in."""
+        draft = self._draft
         self._note(f"The pipeline comes from the preset {preset}.yaml; change it to suit your model.")
-        pipeline = _preset_pipeline(preset, self._draft.variables)
+        if "classes" in draft.source:
+            draft.variables.setdefault("NUM_CLASSES", len(draft.source["classes"]))
+        dataset = preset_dataset(preset, draft.variables)
+        pipeline = dataset.pop("pipeline")
+        if is_requested:
+            draft.dataset = dataset
         if pipeline["type"] != "recipe":
+            if is_requested and "image" in self._roles:
+                self._rename_for_paper_pipeline()
             return pipeline
-        batch = {}
+        batch: dict[str, Any] = {}
         for name, entry in pipeline["batch"].items():
             if not self._fit_entry(name, entry):
+                if not batch:
+                    raise ConfigError(
+                        f"the preset {preset} needs the field {_fields_of(entry)[0]} for its `{name}`, but "
+                        f"found {draft.description}, with {listed_columns(list(draft.kinds))}; "
+                        "choose another --preset, or leave it out"
+                    )
                 continue
-            if entry.pop("tokenizer", None):
+            if "text_encoder" not in entry and variables_in(entry.get("tokenizer")):
+                if "captions" in batch:
+                    continue
                 name = "captions"
+                entry = {key: value for key, value in entry.items() if key not in _TOKENIZER_KEYS}
                 self._note("Captions come as text. For tokens, add `tokenizer: {path: ...}` to them.")
             batch[name] = entry
         if any("text" in entry for entry in batch.values()) and "labels" not in batch:
             self._add_optional_labels(batch)
         pipeline["batch"] = batch
+        if "labels" not in batch:
+            pipeline.pop("batch_steps", None)
         if len(batch) == 1:
             pipeline.pop("as_tuple", None)
         return pipeline
+
+    def _rename_for_paper_pipeline(self) -> None:
+        """A paper's pipeline has no entries, and reads the roles by their own names."""
+        if fields := self._renames(role for role in ("image", "txt", "cls") if role in self._roles):
+            self._draft.source["fields"] = fields
 
     def _fit_entry(self, name: str, entry: dict[str, Any]) -> bool:
         """Make a preset's entry read a role that the data has. Return False if there is none."""
@@ -181,7 +207,8 @@ class _Chooser:
                 f"The entry `labels: {{text: {stored}}}` would give it as text."
             )
             return False
-        entry[key] = role
+        if key != "video":  # A video entry may take both videos and images.
+            entry[key] = role
         if not CONDITION.search(stored):
             entry.pop("palette", None)  # The second image of the pair is a photograph too.
         return True
@@ -272,21 +299,3 @@ def _assign_roles(draft: Draft) -> dict[str, str]:
     if others := [name for name in videos if name != roles["video"]]:
         roles["control_video"] = others[0]
     return roles
-
-
-def _preset_pipeline(preset: str, variables: dict[str, int]) -> dict[str, Any]:
-    pipeline = parse_yaml((PRESETS / f"{preset}.yaml").read_text(), preset)["datasets"]["train"]["pipeline"]
-    pipeline = _with_defaults(pipeline, variables)
-    return {key: value for key, value in pipeline.items() if key not in _DECODING_KEYS}
-
-
-def _with_defaults(value: Any, variables: dict[str, int]) -> Any:
-    """Replace each `${NAME:-default}` by `variables[NAME]` or its default. Keys left empty are dropped."""
-    if isinstance(value, dict):
-        filled = {key: _with_defaults(item, variables) for key, item in value.items()}
-        return {key: item for key, item in filled.items() if item is not None}
-    if isinstance(value, list):
-        return [_with_defaults(item, variables) for item in value]
-    if isinstance(value, str) and (variable := _DEFAULTED.fullmatch(value)):
-        return variables.get(variable[1]) or parse_yaml(variable[2], "preset")
-    return value

@@ -6,7 +6,11 @@ import shlex
 import sys
 
 from batchserver.cli.init.choosing import choose_pipeline
+from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.layouts import recognise
+from batchserver.cli.init.preprocessing import take_preprocessing
+from batchserver.cli.init.presets import MODEL_VARIABLES, preset_named, preset_names, variables_in
+from batchserver.cli.init.sampling import require_fields
 from batchserver.cli.init.writing import config_text
 from batchserver.cli.options import output_path
 from batchserver.core.errors import ConfigError
@@ -17,6 +21,17 @@ from batchserver.telemetry.logs import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a folder, a file, or a URL in object storage")
     parser.add_argument("--output", type=output_path, metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "--preset",
+        metavar="NAME",
+        help=f"the pipeline to write, instead of one that suits the data: {', '.join(preset_names())}",
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a Hugging Face or timm model, by its name on the Hub or its folder. Its own config gives the "
+        "size, filter, crop, mean and deviation",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,10 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
         path = refuse_hub_name(arguments.path)
     except ValueError as error:
         raise ConfigError(str(error)) from None
+    preset = arguments.preset and preset_named(arguments.preset)
     draft = recognise(path)
-    choose_pipeline(draft)
+    _choose_pipeline(draft, preset, arguments.model)
     explanation = [f"Found {draft.description}.", *draft.notes]
-    text = config_text(explanation, draft.source, draft.pipeline).encode()
+    text = config_text(explanation, draft.source, draft.pipeline, **draft.dataset).encode()
     if output:
         try:
             output.write_bytes(text)
@@ -41,6 +57,20 @@ def run(arguments: argparse.Namespace) -> None:
         sys.stdout.buffer.write(text)
     for line in [*explanation, *_next_steps(str(output or "config.yaml"), draft.batch_size)]:
         print(printable(line), file=sys.stderr)
+
+
+def _choose_pipeline(draft: Draft, preset: str | None, model: str | None) -> None:
+    if model:
+        draft.variables |= dict.fromkeys(MODEL_VARIABLES, model)
+    choose_pipeline(draft, preset)
+    if model:
+        take_preprocessing(draft, model, keeps_augmentation=bool(preset))
+    if "packing" in draft.dataset:
+        draft.batch_size = 1
+    if variables := variables_in(draft.pipeline):
+        draft.notes.append(f"Set {' and '.join(variables)} in the environment, or replace it in the config.")
+    elif preset:
+        require_fields(draft, preset)
 
 
 def _next_steps(config: str, batch_size: int) -> list[str]:

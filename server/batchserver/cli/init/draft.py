@@ -20,12 +20,14 @@ class Draft:
     """The stored field that the source serves as `image`, `video`, `txt` or `cls` without a `fields` key."""
     preset: str | None = None
     """The preset to use, if the layout has one of its own."""
-    variables: dict[str, int] = field(default_factory=dict)
+    variables: dict[str, Any] = field(default_factory=dict)
     """Values for the preset's environment variables."""
     notes: list[str] = field(default_factory=list)
     """Sentences that tell the user what was assumed."""
     pipeline: dict[str, Any] = field(default_factory=dict)
     """The keys of the config's `pipeline` section."""
+    dataset: dict[str, Any] = field(default_factory=dict)
+    """The dataset's other keys, such as `packing`."""
     batch_size: int = 32
     """The batch size to show in the example code for the trainer."""
 

@@ -87,8 +87,7 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, FileRef]) -> Dr
             draft.default_fields["cls"] = "cls"
             numbers = [label for label in edm_labels.values() if isinstance(label, int)]
             draft.variables["NUM_CLASSES"] = max(numbers, default=0) + 1
-        if "npy" in draft.kinds:
-            draft.preset = "edm_latents"
+        draft.preset = "edm_latents" if "npy" in draft.kinds else "dit"
     elif "txt" in draft.default_fields and _are_kohyas(classes):
         draft.description = "captioned samples in kohya's folders"
         draft.source |= {"repeats": "kohya", "captions_from": "names"}

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from batchserver.cli.init.draft import Draft
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object
 from batchserver.index.scanning.videos import with_videos
+from batchserver.pipelines import PIPELINE_TYPES
 from batchserver.sources import SOURCE_TYPES
 from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.families import scan_start
@@ -71,6 +73,17 @@ def count_lacking(keys: dict[str, Any], needs: Needs, field: str) -> tuple[int, 
             total += 1
             lacking += field not in offered
     return lacking, total
+
+
+def require_fields(draft: Draft, preset: str) -> None:
+    """Raise `ConfigError` unless some record has the fields that the pipeline of a requested preset reads."""
+    settings = dict(draft.pipeline)
+    needs = import_object(PIPELINE_TYPES[settings.pop("type")]).parse(settings, "pipeline").needs()
+    if not any(found for _, found in _first_found(_source_of(draft.source), needs)):
+        raise ConfigError(
+            f"found {draft.description}, but no record has all that the preset {preset} reads: "
+            f"{', '.join(needs.missing(()))}; choose another --preset, or leave it out"
+        )
 
 
 def _source_of(keys: dict[str, Any]) -> Source:

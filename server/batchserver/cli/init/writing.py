@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from batchserver.cli.init.presets import Variable
 from batchserver.config.yaml_text import parse_yaml
 from batchserver.telemetry.logs import printable
 
@@ -19,13 +20,15 @@ _WIDTH = 110
 _PLAIN = re.compile(r"[A-Za-z_/][\w/.-]*", re.ASCII)
 
 
-def config_text(comments: Sequence[str], source: dict[str, Any], pipeline: dict[str, Any]) -> str:
+def config_text(
+    comments: Sequence[str], source: dict[str, Any], pipeline: dict[str, Any], **other_keys: Any
+) -> str:
     lines = [f"# {line}" for comment in comments for line in _comment_lines(comment)]
     lines += ["datasets:", "  train:", "    source:", *_block(source, 6)]
     lines.append("      # portion: [0, 0.98]  # leaves the rest for a validation dataset with [0.98, 1]")
     if source["type"] in ("parquet", "arrow", "jsonl"):
         lines.append("      # portion_by: id  # with portion: a column that identifies each row")
-    lines += ["    pipeline:", *_block(pipeline, 6)]
+    lines += ["    pipeline:", *_block(pipeline, 6), *_block(other_keys, 4)]
     return "\n".join([*lines, ""])
 
 
@@ -59,6 +62,8 @@ def _flow(value: Any) -> str:
         return "{" + ", ".join(f"{_quoted(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
+    if isinstance(value, Variable):
+        return f'"${{{value.name}}}"'
     if isinstance(value, str):
         return _quoted(value.replace("${", "$${"))  # Otherwise it would name an environment variable.
     return str(value).lower()
