@@ -72,6 +72,12 @@ def without_blanks(captions: Sequence[str]) -> list[str]:
     return [trimmed for caption in captions if (trimmed := caption.strip())] or [""]
 
 
+def caption_choices(stored: str, from_lists: bool) -> list[str]:
+    """Return the items of a text that is a list, if `from_lists` is set, or else the text itself."""
+    items = listed_captions(stored) if from_lists else None
+    return [stored] if items is None else without_blanks(items)
+
+
 @dataclass(frozen=True)
 class Captions:
     """Chooses, drops and tokenizes the captions of a `CaptionPipeline`."""
@@ -90,11 +96,10 @@ class Captions:
 
     def choose(self, stored: str, visit: Visit) -> str:
         """Return a random item if the text is a list (in evaluation, the first), or else the text."""
-        items = listed_captions(stored) if self.chooses_from_lists else None
-        if items is None:
-            return stored
-        choices = without_blanks(items)
-        return choices[0 if self.evaluation else visit.draws("caption_choice").below(len(choices))]
+        choices = caption_choices(stored, self.chooses_from_lists)
+        if self.evaluation or len(choices) == 1:
+            return choices[0]
+        return choices[visit.draws("caption_choice").below(len(choices))]
 
     def entries(self, caption: str, visit: Visit) -> dict[str, Any]:
         """Return a sample's caption items. Dropout is drawn here, but `add_to` applies it, after `map`."""
@@ -157,9 +162,7 @@ class CaptionPipeline(PipelineHooks, Pipeline):
 
 def _has_caption(fields: Sequence[str], record: Record) -> bool:
     texts = [read_caption(record, field) for field in fields if record.has(field)]
-    for text in texts:
-        items = listed_captions(text)
-        if any(without_blanks([text] if items is None else items)):
-            return True
+    if any(caption.strip() for text in texts for caption in caption_choices(text, from_lists=True)):
+        return True
     # A record without these fields is in the index only if it needs no caption, like a line of tokens.
     return not texts

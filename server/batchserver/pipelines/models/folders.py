@@ -54,6 +54,8 @@ class ModelFolder(Settings):
     path: str = Field(min_length=1)
     """A folder written by `save_pretrained`, or a name on the Hugging Face Hub."""
     subfolder: str = ""
+    _restored: dict[str, Any] | None = None
+    """The traits from a prepared copy. If they are set, the model's files are never read."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,8 +99,27 @@ class ModelFolder(Settings):
         return digest.hexdigest()
 
     def identity(self) -> dict[str, Any]:
+        return self._restored["identity"] if self._restored else self._identity()
+
+    def _identity(self) -> dict[str, Any]:
         keys = self.model_dump(mode="json", exclude_defaults=True, exclude={"path", "subfolder"})
         return {**keys, "content": self.digest}
+
+    def traits(self) -> dict[str, Any]:
+        """Return what `restore` needs to replace the model's files, as JSON-safe values and arrays."""
+        return {"keys": self.model_dump(mode="json", exclude_defaults=True), "identity": self.identity()}
+
+    def matches(self, traits: dict[str, Any]) -> bool:
+        """Return whether `traits` describe this model. Its files are read only if its keys have changed."""
+        if traits["keys"] == self.model_dump(mode="json", exclude_defaults=True):
+            return True
+        try:
+            return self._identity() == traits["identity"]
+        except ConfigError:
+            return False
+
+    def restore(self, traits: dict[str, Any]) -> None:
+        self._restored = traits
 
     @contextmanager
     def loading(self) -> Iterator[None]:

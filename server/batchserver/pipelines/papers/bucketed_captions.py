@@ -3,13 +3,14 @@
 Each image is scaled to fit `width` by `height`, and each side is rounded up to a multiple of 64. Images of
 the same resulting size form a bucket. With a `vae`, the batch holds latents instead of pixels. With
 `include_cond` and a `text_encoder`, it also holds the prompts' embeddings. Both kinds of encoding are slow on
-a CPU, so they are kept on disk in an `EncodingCache`.
+a CPU, so they are kept on disk in an `EncodingCache`. A prepared copy holds them itself: the moments, and the
+embedding of every prompt that the record may be given.
 """
 
 import hashlib
 import json
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -26,12 +27,12 @@ from batchserver.core.released_defaults import released_defaults
 from batchserver.core.text import text_lines, unix_newlines
 from batchserver.imaging import Picture, stack_images
 from batchserver.pipelines.base import StandIns, selects_by
-from batchserver.pipelines.captions import CaptionPipeline, Probability, read_caption
+from batchserver.pipelines.captions import CaptionPipeline, Probability, caption_choices, read_caption
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.models.encoders import TextEncoder, Vae
 from batchserver.pipelines.models.encoding_cache import EncodingCache
-from batchserver.simd.noise import standard_normal
+from batchserver.pipelines.models.running import computed
 from batchserver.storage.named_files import read_named_file
 
 SIDE_MULTIPLE = 64
@@ -103,9 +104,23 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
     def _encoders(self) -> list[Vae | TextEncoder]:
         return [encoder for encoder in (self.vae, self._prompt_encoder) if encoder]
 
+    @property
+    def unused_models(self) -> list[str]:
+        """See `Models`."""
+        return [] if self._prompt_encoder else ["text_encoder"]
+
+    @property
+    def why_not_storable(self) -> str | None:
+        """See `Models.require_storable`."""
+        if self.map and self._prompt_encoder:
+            return "`map` may change the prompts before the text_encoder; remove one of the two"
+        return None
+
     def open(self) -> None:
         super().open()
-        _ = self._templates
+        templates = [template for template in self._templates if "[filewords]" not in template]
+        if (encoder := self._prompt_encoder) and encoder.is_stored:
+            encoder.add_common(["", *self._prompts(templates, "")])
         for encoder in self._encoders:
             encoder.open()
 
@@ -133,10 +148,16 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
             "caption": unix_newlines(read_caption(record)) if self._reads_captions else "",
             "filename": record.metadata.get("filename", record.name),
         }
+        if (encoder := self._prompt_encoder) and encoder.is_stored:
+            for prompt in self._prompts(self._templates, prepared["caption"]):
+                if not encoder.is_common(prompt):
+                    prepared[f"cond {prompt}"] = encoder.later(partial(encoder.input_of, prompt))
         stored = self.picture(record)
         picture = stored.resized(*self._bucket_size(stored.width, stored.height), "lanczos")
         if self.vae is None:
             return {**prepared, "image": picture}
+        if self.vae.is_stored:
+            return {**prepared, "moments": self.vae.later(lambda: Vae.input_of(picture.pixels()))}
         return {**prepared, "moments": self._moments(self.vae, record.first(*IMAGE_FIELDS), picture)}
 
     def _moments(self, vae: Vae, file: bytes, picture: Picture) -> np.ndarray:
@@ -151,6 +172,8 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         for name in ("background", "color_profile"):
             if getattr(self, name) != released_defaults(ImagePipeline)[name]:
                 settings.append(self.model_dump(mode="json", include={name}))
+        if vae.dtype != "float32":
+            settings.append(vae.dtype)
         # The first release misread some TIFFs, and missed an orientation that is stored after the pixels.
         if file.startswith(_TIFF_STARTS) or (self.exif_transpose and not file.startswith(_JPEG_START)):
             settings.append("second decoder")
@@ -166,7 +189,9 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         if self.vae is None:
             sample["image"] = prepared["image"].pixels()
         else:
-            sample["latent"] = self.vae.normalised(self._latent(prepared["moments"], visit))
+            sample["latent"] = self._latent(self.vae, computed(prepared["moments"]), visit)
+        if (embedding := prepared.get(f"cond {sample['caption']}")) is not None:
+            sample["stored_cond"] = computed(embedding)
         return sample
 
     def _draw_prompt(self, caption: str, visit: Visit) -> str:
@@ -176,24 +201,33 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         tags = [tag for tag in caption.split(",") if not draws.chance(self.tag_drop_out)]
         if self.shuffle_tags:
             tags = draws.shuffled(tags)
-        return template.replace("[name]", self.placeholder_token).replace("[filewords]", ",".join(tags))
+        return self._filled(template, ",".join(tags))
 
-    def _latent(self, moments: np.ndarray, visit: Visit) -> np.ndarray:
-        mean, log_variance = np.split(moments, 2)
-        if self.latent_sampling_method == "deterministic":
-            return mean
-        std = np.exp(log_variance.clip(-30, 20) / 2)
-        if self.latent_sampling_method == "once":
-            return mean + std * standard_normal(visit.record_draws("latent"), mean.shape)
-        std = np.maximum(std, np.float32(self.latent_sampling_std))
-        return mean + std * standard_normal(visit.draws("latent"), mean.shape)
+    def _filled(self, template: str, caption: str) -> str:
+        return template.replace("[name]", self.placeholder_token).replace("[filewords]", caption)
 
-    def _embedding(self, prompt: str) -> np.ndarray | None:
+    def _prompts(self, templates: list[str], stored: str) -> list[str]:
+        """Return every prompt that `sample` may make from these templates and a stored caption."""
+        choices = partial(caption_choices, from_lists=self.choose == "list")
+        captions = [caption.strip() if self.trim_captions else caption for caption in choices(stored)]
+        filled = (self._filled(template, caption) for template in templates for caption in captions)
+        return [prompt for text in filled for prompt in choices(text)]
+
+    def _latent(self, vae: Vae, moments: np.ndarray, visit: Visit) -> np.ndarray:
+        if self.latent_sampling_method == "random":
+            return vae.latent(moments, visit.draws("latent"), self.latent_sampling_std)
+        is_drawn = self.latent_sampling_method == "once"
+        return vae.latent(moments, visit.record_draws("latent") if is_drawn else None)
+
+    def _embedding(self, prompt: str, sample: dict[str, Any]) -> np.ndarray | None:
         encoder = self._prompt_encoder
         if encoder is None:
             return None
+        if encoder.is_stored:
+            is_common = encoder.is_common(prompt)
+            return encoder.as_served(encoder.embedding(prompt).copy() if is_common else sample["stored_cond"])
         key = json.dumps([encoder.identity(), self.revision, prompt, *encoder.corrections()]).encode()
-        return self._encodings.get(key, lambda: encoder.embedding(prompt))
+        return encoder.as_served(self._encodings.get(key, lambda: encoder.embedding(prompt)))
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> AttrDict:
         batch = AttrDict(filename=[sample["filename"] for sample in samples])
@@ -201,11 +235,12 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
             images = stack_images([sample["image"] for sample in samples], channels_first=True)
             batch.pixel_values = Pixels(images, (0.5,), (0.5,))
         else:
-            batch.latent_sample = default_collate([sample["latent"] for sample in samples], "latent")
+            latents = default_collate([sample["latent"] for sample in samples], "latent")
+            batch.latent_sample = self.vae.rounded(latents)
         # Set `cond` before `add_to`, so that `add_to` refuses a tokenizer with that name.
         batch.cond = None
         self._captions.add_to(batch, "cond_text", samples)
-        batch.cond = [self._embedding(prompt) for prompt in batch.cond_text]
+        batch.cond = list(map(self._embedding, batch.cond_text, samples))
         return batch
 
 
