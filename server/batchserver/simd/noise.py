@@ -11,17 +11,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchserver.core.draws import Draws
-from batchserver.simd.compiler import aligned, kernel, writes
-from batchserver.simd.vectors import FLOAT32, INT32, Memory, Value, vector_code
+from batchserver.simd.compiler import kernel, reads, subroutine, writes
+from batchserver.simd.vectors import FLOAT32, INT32, Memory, Value, Variable, vector_code
 
 _GENERATORS = 16
-_BLOCK = 2 * _GENERATORS  # Each 64-bit draw yields two values.
+BLOCK = 2 * _GENERATORS
+"""Values are generated this many at a time, since each 64-bit draw yields two."""
 _BLOCKS_IN_CACHE = 64
 _WARM_UP = 18  # This many draws are discarded, so that similar seeds diverge.
-# SFC64's state words a, b, c and counter, for each generator. The keyed draws fill a and b, and c makes the
-# generators differ from each other.
-_FIRST_STATE = np.ones((4, _GENERATORS), np.uint64)
-_FIRST_STATE[2] = range(_GENERATORS)
+_LANES = 8  # The state of this many generators fits in the CPU's registers.
+# The generator in each lane. With this order, no shuffle in `_draw` crosses the halves of an AVX register.
+_LANE_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
 
 # Taylor series, in powers of the argument's square.
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
@@ -36,25 +36,14 @@ def standard_normal(draws: Draws, shape: int | Sequence[int]) -> np.ndarray:
     With equal draws, the values for a smaller shape are a prefix of those for a larger one.
     """
     count = math.prod(shape) if isinstance(shape, Sequence) else shape
-    state = _FIRST_STATE.copy()
-    state[0] = draws.bits()
-    state[1] = draws.bits()
-    blocks = -(-count // _BLOCK)
-    out = aligned((blocks, 2, _GENERATORS), np.float32)
-    _fill(state, out)
-    return out.reshape(-1)[:count].reshape(shape)
+    out = np.empty(count + -count % BLOCK, np.float32)
+    _generate(np.array(noise_seed(draws), np.uint64), out)
+    return out[:count].reshape(shape)
 
 
-def _next_bits(state: Memory) -> Value:
-    """Advance the SFC64 generators by one step, and return 64 bits from each."""
-    a, b, c, counter = (state.load((word, 0), _GENERATORS) for word in range(4))
-    bits = a + b + counter
-    rotated = (c << 24) | (c >> 40)
-    state.store((0, 0), b ^ (b >> 11))
-    state.store((1, 0), c + (c << 3))
-    state.store((2, 0), rotated + bits)
-    state.store((3, 0), counter + 1)
-    return bits
+def noise_seed(draws: Draws) -> tuple[int, int]:
+    """Return the `seed` with which a kernel generates the same values as `standard_normal`."""
+    return draws.bits(), draws.bits()
 
 
 def _log(x: Value) -> Value:
@@ -67,52 +56,81 @@ def _log(x: Value) -> Value:
 
 
 @vector_code
-def _skip(state: Memory) -> None:
-    _next_bits(state)
+def _draw(state: Memory, first: Value, out: Memory, start: Value, count: Value) -> None:
+    """Advance `_LANES` SFC64 generators, from the `first`, for `count` blocks.
+
+    Each 64 bits are split into a 39-bit uniform value for the radius, and 25 bits for the direction.
+    """
+    words = a, b, c, counter = [Variable(state.load((word, first), _LANES)) for word in range(4)]
+    with count.times() as step:
+        bits = a.value + b.value + counter.value
+        a.value = b.value ^ (b.value >> 11)
+        b.value = c.value + (c.value << 3)
+        c.value = ((c.value << 24) | (c.value >> 40)) + bits
+        counter.value += 1
+        low, high = (
+            bits.view(INT32).shuffle([2 * _LANE_ORDER.index(lane) + half for lane in range(_LANES)])
+            for half in range(2)
+        )
+        uniform = (high >> 1).to_float() * 2.0**-31 + ((low & 255).to_float() + 0.5) * 2.0**-39
+        direction = (low & -256) | (high & 1)
+        at = (start + step) * BLOCK + first
+        out.store((at,), uniform)
+        out.store((at + _GENERATORS,), direction.view(FLOAT32))
+    for word, variable in enumerate(words):
+        state.store((word, first), variable.value)
 
 
 @vector_code
-def _draw(state: Memory, out: Memory, block: Value) -> None:
-    """Split each 64 bits into a 39-bit uniform value for the radius, and 25 bits for the direction."""
-    halves = _next_bits(state).view(INT32)
-    low = halves.shuffle(range(0, _BLOCK, 2))
-    high = halves.shuffle(range(1, _BLOCK, 2))
-    uniform = (high >> 1).to_float() * 2.0**-31 + ((low & 255).to_float() + 0.5) * 2.0**-39
-    direction = (low & -256) | (high & 1)
-    out.store((block, 0, 0), uniform)
-    out.store((block, 1, 0), direction.view(FLOAT32))
+def _to_radius(out: Memory, at: Value) -> None:
+    uniform = out.load((at,), _GENERATORS)
+    out.store((at,), (_log(uniform) * -2.0).sqrt())
 
 
 @vector_code
-def _to_radius(out: Memory, block: Value) -> None:
-    uniform = out.load((block, 0, 0), _GENERATORS)
-    out.store((block, 0, 0), (_log(uniform) * -2.0).sqrt())
-
-
-@vector_code
-def _to_normal(out: Memory, block: Value) -> None:
+def _to_normal(out: Memory, at: Value) -> None:
     """Combine radius and direction. 24 bits select an angle on the right half circle, and one mirrors it."""
-    radius = out.load((block, 0, 0), _GENERATORS)
-    direction = out.load((block, 1, 0), _GENERATORS).view(INT32)
+    radius = out.load((at,), _GENERATORS)
+    direction = out.load((at + _GENERATORS,), _GENERATORS).view(INT32)
     angle = (direction.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
     square = angle * angle
     sign_bit = direction << 31
     cosine = (square.polynomial(_COSINE).view(INT32) ^ sign_bit).view(FLOAT32)
-    out.store((block, 0, 0), radius * cosine)
-    out.store((block, 1, 0), radius * angle * square.polynomial(_SINE))
+    out.store((at,), radius * cosine)
+    out.store((at + _GENERATORS,), radius * angle * square.polynomial(_SINE))
 
 
-@kernel((writes("uint64", 2), writes("float32", 3)))
-def _fill(state: np.ndarray, out: np.ndarray) -> None:
-    for _ in range(_WARM_UP):
-        _skip(state)
+@subroutine
+def seeded_generators(seed: np.ndarray) -> np.ndarray:
+    """Return SFC64's state words a, b, c and counter, for each generator."""
+    state = np.ones((4, _GENERATORS), np.uint64)
+    for lane in range(_GENERATORS):
+        state[0, lane] = seed[0]
+        state[1, lane] = seed[1]
+        # Only c makes the generators differ from each other.
+        state[2, lane] = lane - lane % _LANES + _LANE_ORDER[lane % _LANES]
+    discarded = np.empty(_WARM_UP * BLOCK, np.float32)
+    for first in range(0, _GENERATORS, _LANES):
+        _draw(state, first, discarded, 0, _WARM_UP)
+    return state
+
+
+@subroutine
+def fill_noise(state: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out`, whose length is a multiple of `BLOCK`, with the generators' next values."""
+    blocks = len(out) // BLOCK
     # A CPU can overlap several iterations of a short loop, but not of a long one. So the work is split into
-    # three short loops, each over as many blocks as fit in the L1 cache.
-    for start in range(0, len(out), _BLOCKS_IN_CACHE):
-        end = min(start + _BLOCKS_IN_CACHE, len(out))
+    # short loops, each over as many blocks as fit in the L1 cache.
+    for start in range(0, blocks, _BLOCKS_IN_CACHE):
+        end = min(start + _BLOCKS_IN_CACHE, blocks)
+        for first in range(0, _GENERATORS, _LANES):
+            _draw(state, first, out, start, end - start)
         for block in range(start, end):
-            _draw(state, out, block)
+            _to_radius(out, block * BLOCK)
         for block in range(start, end):
-            _to_radius(out, block)
-        for block in range(start, end):
-            _to_normal(out, block)
+            _to_normal(out, block * BLOCK)
+
+
+@kernel((reads("uint64", 1), writes("float32", 1)))
+def _generate(seed: np.ndarray, out: np.ndarray) -> None:
+    fill_noise(seeded_generators(seed), out)

@@ -11,7 +11,6 @@ from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.imaging import Picture
 from batchserver.pipelines.image_pipeline import ImagePipeline
-from batchserver.pipelines.papers.pyramid import flow as pyramid_flow
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
 from batchserver.simd.noise import standard_normal
 from support import plain_pyramid
@@ -69,7 +68,7 @@ def test_the_reference_schedules(shared):
             assert [schedule.label(stage, i) for i in (0, 1, expected["T"] - 1)] == pytest.approx(labels)
 
 
-def test_the_reference_batch(shared, monkeypatch):
+def test_the_plain_steps_give_the_reference_batch(shared):
     reference = np.load(shared / "reference/pyramid_batch.npz")
     images, labels, stages, indices = (
         reference[f"in_{name}"] for name in ("images", "labels", "stage", "timestep_index")
@@ -79,17 +78,6 @@ def test_the_reference_batch(shared, monkeypatch):
     expected.update({key: expected[key].tolist() for key in ("input_ids", "seqlen_list_q")})
     expected.update(cumsum_kv_len=None, batch_kv_len=None)
     assert_agree(plain_pyramid.batch(images, labels.tolist(), stages, indices, noises), expected)
-
-    # The reference's own draws take the place of ours.
-    order = np.argsort(-stages, kind="stable")
-    drawn = (plain_pyramid.tokens(noises[n], 4).numpy().ravel() for n in order)
-    monkeypatch.setattr(pyramid_flow, "standard_normal", lambda *_: next(drawn))
-    monkeypatch.setattr(pyramid_flow.PyramidFlow, "arrange", lambda *_: order)
-    samples = [
-        {"image": image, "label": label, "timestep_index": index, "noise_seed": 0}
-        for image, label, index in zip(images, labels, indices, strict=True)
-    ]
-    assert_agree(collated(pyramid(), samples), expected)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +94,8 @@ def test_the_reference_batch(shared, monkeypatch):
         (72, 3, 999, 6, 8, 3),
         (96, 2, 1000, 8, 8, 3),
         (16, 4, 50, 2, 8, 4),
+        (10, 1, 50, 5, 8, 2),
+        (64, 6, 50, 1, 8, 6),
     ],
 )
 def test_packing_agrees_with_the_plain_steps(resolution, stages, timesteps, patch, head_dim, size):

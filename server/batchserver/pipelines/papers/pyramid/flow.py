@@ -22,12 +22,12 @@ from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging.decode import MAX_SIDE
-from batchserver.imaging.layout import require_image
+from batchserver.imaging.layout import require_image, stack_images
 from batchserver.pipelines.fields import read_label
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.papers.pyramid.packing import pack, unpack_pictures
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
-from batchserver.simd.noise import standard_normal
+from batchserver.simd.noise import noise_seed
 
 _ROTARY_CACHE_BYTES = 32 << 20
 
@@ -125,13 +125,9 @@ class PyramidFlow(ImagePipeline):
         for sample in samples:
             self._check_sample(sample)
         indices = [sample["timestep_index"] for sample in samples]
-        # This is a generator, so that each noise array is still in the CPU's cache when `pack` reads it.
-        noises = (
-            standard_normal(Draws(sample["noise_seed"]), length * 3 * self.patch_size**2)
-            for sample, length in zip(samples, lengths, strict=True)
-        )
-        images = [sample["image"] for sample in samples]
-        inputs, targets = pack(images, stages, indices, noises, self._schedule, self.patch_size)
+        seeds = [noise_seed(Draws(sample["noise_seed"])) for sample in samples]
+        images = stack_images([sample["image"] for sample in samples], channels_first=True)
+        inputs, targets = pack(images, stages, indices, seeds, self._schedule, self.patch_size)
         return {
             "pixel_values": inputs,
             "input_ids": [int(sample["label"]) for sample in samples],

@@ -4,65 +4,59 @@ At each stage, the *fine* image is the original shrunk to the stage's size, and 
 halved once more and enlarged again. The model's input and its target are both linear in the fine image, the
 coarse image and the noise. So the averaging, the scaling to [-1, 1] and the schedule reduce to four factors
 for each of the two, and one pass applies them while writing straight into the batch.
+
+One kernel makes the whole batch. It works through each image in *bands*, which are a few rows of patches, so
+that a band's sums and noise are still in the CPU's L1 cache when they are blended.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from batchserver.imaging.layout import split_channels
+from batchserver.core.outgoing import outgoing_array
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
-from batchserver.simd.compiler import aligned, kernel, reads, writes
-from batchserver.simd.vectors import Memory, Value, concatenate, vector_code
+from batchserver.simd.compiler import kernel, reads, subroutine, writes
+from batchserver.simd.noise import BLOCK, fill_noise, seeded_generators
+from batchserver.simd.vectors import INT8, INT16, INT32, Memory, Value, concatenate, vector_code
 
 
 def pack(
-    images: Sequence[np.ndarray],
+    images: np.ndarray,
     stages: Sequence[int],
     timestep_indices: Sequence[int],
-    noises: Iterable[np.ndarray],
+    noise_seeds: Sequence[tuple[int, int]],
     schedule: Schedule,
     patch_size: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the inputs and the targets as float32 `[tokens, 3 * patch_size**2]`, in the order of `images`.
 
-    Each image is uint8 `[side, side, 3]`, and must still divide into whole patches at the coarsest stage.
-    Each noise array is float32, and has the same layout as its sample's tokens.
+    `images` is uint8 `[B, 3, side, side]`, and must still divide into whole patches at the coarsest stage.
+    Each sample's noise has the same layout as its tokens.
     """
-    finest = len(schedule.stages) - 1
-    sides = [len(image) >> (finest - stage) for image, stage in zip(images, stages, strict=True)]
-    token_counts = [(side // patch_size) ** 2 for side in sides]
-    token_size = 3 * patch_size**2
-    inputs = aligned((sum(token_counts), token_size), np.float32)
-    targets = aligned(inputs.shape, np.float32)
-    start = 0
-    for image, stage, index, noise, count in zip(
-        images, stages, timestep_indices, noises, token_counts, strict=True
-    ):
-        halvings = finest - stage
-        fine = split_channels(image, np.empty((3, *image.shape[:2]), np.uint8))
-        for _ in range(halvings):
-            fine = _summed_in_fours(fine)
-        coarse = _summed_in_fours(fine)
-        factors = _factors(schedule, stage, index, halvings)
-        rows = slice(start, start + count)
-        noise = noise.reshape(count, token_size)
-        _blend(fine, coarse, noise, factors, patch_size, inputs[rows], targets[rows])
-        start += count
+    halvings = len(schedule.stages) - 1 - np.array(stages, np.int64)
+    grids = (images.shape[2] >> halvings) // patch_size
+    shape = (int(grids @ grids), 3 * patch_size**2)
+    inputs = outgoing_array(shape, np.float32)
+    targets = outgoing_array(shape, np.float32)
+    factors = _factors(schedule, stages, timestep_indices, halvings)
+    _pack(images, halvings, factors, np.array(noise_seeds, np.uint64), patch_size, inputs, targets)
     return inputs, targets
 
 
-def _factors(schedule: Schedule, stage: int, index: int, halvings: int) -> np.ndarray:
-    """Return a row for the input and one for the target: the factors of fine, coarse, noise and 1.
+def _factors(
+    schedule: Schedule, stages: Sequence[int], indices: Sequence[int], halvings: np.ndarray
+) -> np.ndarray:
+    """Return the factors of fine, coarse, noise and 1, for each sample's input and target: `[B, 2, 4]`.
 
     A stage's path runs from `a * coarse + (1 - a) * noise` to `b * fine + (1 - b) * noise`. The input is
     the point at `t` on it, and the target is its end minus its start.
     """
-    a = schedule.stages[stage].start
-    b = schedule.stages[stage].end
-    t = schedule.time(index)
+    a = np.array([schedule.stages[stage].start for stage in stages])
+    b = np.array([schedule.stages[stage].end for stage in stages])
+    t = schedule.times(indices)
     of_input = (t * b, (1 - t) * a, t * (1 - b) + (1 - t) * (1 - a))
     of_target = (b, -a, a - b)
     # This turns a sum of 8-bit values into their mean in [0, 2]. The constant shifts that to [-1, 1].
@@ -71,45 +65,50 @@ def _factors(schedule: Schedule, stage: int, index: int, halvings: int) -> np.nd
         (fine * scale, coarse * scale / 4, noise, -fine - coarse)
         for fine, coarse, noise in (of_input, of_target)
     ]
-    return np.array(factors, np.float32)
+    return np.array(factors).transpose(2, 0, 1).astype(np.float32, order="C")
 
 
-def _summed_in_fours(planes: np.ndarray) -> np.ndarray:
-    """Halve both sides by adding up each 2 x 2 square. `_factors` turns the sums into means."""
-    sums = np.empty((3, planes.shape[1] // 2, planes.shape[2] // 2), np.float32)
-    _sum_fours(planes, sums)
-    return sums
-
-
-# An image's planes are its bytes at the finest stage, and sums of them at the others.
-_PLANES = (reads("uint8", 3), reads("float32", 3))
-
-
-def _adder(lanes: int) -> Any:
-    """Generate the code that sums `lanes` adjacent 2 x 2 squares."""
+def _square_adder(side: int, lanes: int) -> Any:
+    """Generate the code that sums `lanes` adjacent squares. Squares of bytes may have a side of 4, too."""
 
     @vector_code
     def add(planes: Memory, sums: Memory, channel: Value, y: Value, x: Value) -> None:
-        upper, lower = (planes.load((channel, y * 2 + i, x * 2), 2 * lanes).to_float() for i in range(2))
-        left, right = ((upper + lower).shuffle(range(side, 2 * lanes, 2)) for side in range(2))
-        sums.store((channel, y, x), left + right)
+        first, *others = (planes.load((channel, y * side + i, x * side), side * lanes) for i in range(side))
+        if first.element == INT8:
+            # Two neighbouring bytes are added as the halves of one int16, and two of those likewise.
+            first, *others = ((row.view(INT16) & 255) + (row.view(INT16) >> 8) for row in (first, *others))
+            total = sum(others, first)
+            if side == 4:
+                total = (total.view(INT32) & 0xFFFF) + (total.view(INT32) >> 16)
+        else:
+            left, right = (sum(others, first).shuffle(range(start, 2 * lanes, 2)) for start in range(2))
+            total = left + right
+        sums.store((channel, y, x), total.to_float())
 
     return add
 
 
-_add_eights = _adder(8)
-_add_single = _adder(1)
+def _shrinker(side: int, lanes: int) -> Any:
+    """Generate a subroutine that sums squares into `sums[:, :height, :width]`, which may be `planes` itself.
+
+    `_factors` turns the sums into means.
+    """
+    add_many = _square_adder(side, lanes)
+    add_one = _square_adder(side, 1)
+
+    def shrink(planes: np.ndarray, sums: np.ndarray, height: int, width: int) -> None:
+        for channel in range(3):
+            for y in range(height):
+                for x in range(width // lanes):
+                    add_many(planes, sums, channel, y, lanes * x)
+                for x in range(width - width % lanes, width):
+                    add_one(planes, sums, channel, y, x)
+
+    return subroutine(shrink)
 
 
-@kernel(*[(planes, writes("float32", 3)) for planes in _PLANES])
-def _sum_fours(planes: np.ndarray, sums: np.ndarray) -> None:
-    _, height, width = sums.shape
-    for channel in range(3):
-        for y in range(height):
-            for x in range(width // 8):
-                _add_eights(planes, sums, channel, y, 8 * x)
-            for x in range(width - width % 8, width):
-                _add_single(planes, sums, channel, y, x)
+_halve = _shrinker(2, 16)
+_quarter = _shrinker(4, 8)
 
 
 def _square(planes: Memory, channel: Value, y: Value, x: Value, side: int) -> Value:
@@ -166,27 +165,20 @@ _blend_1 = _tile_blender(1)
 _blend_2 = _tile_blender(2)
 _blend_4 = _tile_blender(4)
 _blend_patch_4 = _tile_blender(4, whole_lines=True)
-_BLEND_TYPES_AFTER_FINE = (
-    reads("float32", 3),  # coarse
-    reads("float32", 2),  # noise
-    reads("float32", 2),  # factors
-    types.int64,  # patch_size
-    writes("float32", 2),  # inputs
-    writes("float32", 2),  # targets
-)
 
 
-@kernel(*[(planes, *_BLEND_TYPES_AFTER_FINE) for planes in _PLANES])
+@subroutine
 def _blend(
     fine: np.ndarray,
     coarse: np.ndarray,
     noise: np.ndarray,
     factors: np.ndarray,
     patch_size: int,
+    grid: int,
     inputs: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    grid = fine.shape[1] // patch_size
+    """Fill the inputs and targets of one band."""
     # The largest square that tiles a patch.
     if patch_size % 4 == 0:
         side = 4
@@ -195,7 +187,7 @@ def _blend(
     else:
         side = 1
     same = (fine, coarse, noise, factors, inputs, targets, patch_size, grid)
-    for row in range(grid):
+    for row in range(len(inputs) // grid):
         for channel in range(3):
             for top in range(0, patch_size, side):
                 for left in range(0, patch_size, side):
@@ -207,6 +199,62 @@ def _blend(
                         _blend_2(*same, row, channel, top, left)
                     else:
                         _blend_1(*same, row, channel, top, left)
+
+
+@kernel(
+    (
+        reads("uint8", 4),  # images
+        reads("int64", 1),  # halvings
+        reads("float32", 3),  # factors
+        reads("uint64", 2),  # seeds
+        types.int64,  # patch_size
+        writes("float32", 2),  # inputs
+        writes("float32", 2),  # targets
+    )
+)
+def _pack(
+    images: np.ndarray,
+    halvings: np.ndarray,
+    factors: np.ndarray,
+    seeds: np.ndarray,
+    patch_size: int,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    token_size = inputs.shape[1]
+    start = 0
+    for sample in range(len(images)):
+        shift = halvings[sample]
+        side = images.shape[2] >> shift
+        grid = side // patch_size
+        # A band's noise must be whole blocks, and it must have an even number of lines, to be halved.
+        band_rows = max(BLOCK // math.gcd(BLOCK, grid * token_size), 1 + patch_size % 2)
+        band_lines = band_rows * patch_size
+        noise = np.empty((band_rows * grid, token_size), np.float32)
+        coarse = np.empty((3, band_lines // 2, side // 2), np.float32)
+        # The fine image is halved in place, after a first step from the bytes.
+        left_to_halve = max(shift - 2, 0)
+        fine = np.empty((3, band_lines << left_to_halve, side << left_to_halve), np.float32)
+        generators = seeded_generators(seeds[sample])
+        for top in range(0, side, band_lines):
+            lines = min(band_lines, side - top)
+            end = start + lines // patch_size * grid
+            fill_noise(generators, noise.reshape(-1))
+            band = images[sample, :, top << shift :]
+            rest = (coarse, noise, factors[sample], patch_size, grid, inputs[start:end], targets[start:end])
+            start = end
+            if shift == 0:
+                _halve(band, coarse, lines // 2, side // 2)
+                _blend(band, *rest)
+                continue
+            if shift == 1:
+                _halve(band, fine, lines, side)
+            else:
+                _quarter(band, fine, lines << left_to_halve, side << left_to_halve)
+            for left in range(left_to_halve - 1, -1, -1):
+                _halve(fine, fine, lines << left, side << left)
+            _halve(fine, coarse, lines // 2, side // 2)
+            _blend(fine, *rest)
 
 
 def unpack_pictures(

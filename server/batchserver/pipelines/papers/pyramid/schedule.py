@@ -5,6 +5,7 @@ position in the stage. `label` converts it to the timestep that the model receiv
 stages share.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -41,7 +42,10 @@ class Schedule:
 
     def time(self, index: int) -> float:
         """Return how far timestep `index` is through its stage, in [0, 1)."""
-        return float(np.float32(index) / np.float32(self._timesteps))
+        return float(self.times([index])[0])
+
+    def times(self, indices: Sequence[int]) -> np.ndarray:
+        return (np.array(indices, np.float32) / np.float32(self._timesteps)).astype(np.float64)
 
     def label(self, stage: int, index: int) -> float:
         """Return the timestep that the model receives."""
