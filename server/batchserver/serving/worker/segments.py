@@ -13,6 +13,7 @@ import numpy as np
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import pixels_of
 from batchproto.segments import Offer, bytes_needed, map_whole, places
+from batchserver.core.outgoing import address_of
 
 # Smaller buffers are streamed. That is cheap, and a trainer that keeps its labels then keeps no segment
 # alive.
@@ -26,9 +27,12 @@ class SegmentWriter:
     def __init__(self) -> None:
         self._mappings: dict[Offer, mmap.mmap] = {}
 
-    def write(self, offer: Offer, header: pb.Header, buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Write the large buffers into the segment.
+    def write(
+        self, offer: Offer, header: pb.Header, buffers: Sequence[np.ndarray], lent: Sequence[np.ndarray] = ()
+    ) -> list[np.ndarray]:
+        """Write the large buffers into the segment, unless they are in their places already.
 
+        `lent` has the parts of the segment that the buffers may lie in.
         Returns the buffers to stream: the others, and a last one that lists the size of each in the segment.
         """
         to_widen = {}
@@ -38,20 +42,29 @@ class SegmentWriter:
         for number, buffer in enumerate(buffers):
             size = buffer.nbytes * _FLOAT32_BYTES if number in to_widen else buffer.nbytes
             sizes.append(size if size >= _SHARED_FROM_BYTES else 0)
-        self.forget_dropped()
-        memory = self._memory(offer, bytes_needed(sizes)) if any(sizes) else None
+        memory = None
+        if any(sizes):
+            self.forget_dropped()
+            memory = self.memory(offer, bytes_needed(sizes), may_enlarge=True)
         streamed = list(buffers)
         if memory is None:
             return [*streamed, np.zeros(len(sizes), np.uint64).view(np.uint8)]
-        for number, place in enumerate(places(memory, sizes)):
-            if not len(place):
-                continue
+        to_write = {}
+        for number, (buffer, place) in enumerate(zip(buffers, places(memory, sizes), strict=True)):
+            if len(place) != len(buffer) or address_of(place) != address_of(buffer):
+                # A buffer that lies elsewhere in the segment is copied out before anything can overwrite it.
+                is_misplaced = any(np.may_share_memory(buffer, each) for each in lent)
+                streamed[number] = buffer.copy() if is_misplaced else buffer
+                if len(place):
+                    to_write[number] = (streamed[number], place)
+            if len(place):
+                streamed[number] = np.empty(0, np.uint8)
+        for number, (buffer, place) in to_write.items():
             if spec := to_widen.get(number):
-                pixels_of(spec, buffers[number]).widen(place.view(np.float32).reshape(tuple(spec.shape)))
+                pixels_of(spec, buffer).widen(place.view(np.float32).reshape(tuple(spec.shape)))
                 spec.ClearField("pixels")
             else:
-                np.copyto(place, buffers[number])
-            streamed[number] = np.empty(0, np.uint8)
+                np.copyto(place, buffer)
         return [*streamed, np.array(sizes, np.uint64).view(np.uint8)]
 
     def forget_dropped(self) -> None:
@@ -60,19 +73,45 @@ class SegmentWriter:
             if not _leads_to(offer.path, offer.name):
                 self._mappings.pop(offer, None)
 
-    def _memory(self, offer: Offer, size: int) -> np.ndarray | None:
-        """Map the segment, or return None if that fails, as when the trainer has already dropped it."""
+    def memory(self, offer: Offer, size: int, may_enlarge: bool) -> np.ndarray | None:
+        """Map the segment. Returns None if it stays too small, or if the trainer has already dropped it."""
         mapping = self._mappings.get(offer)
         if mapping is None or len(mapping) < size:
             try:
-                mapping = _map(offer, size)
+                mapping = _map(offer, size, may_enlarge)
             except OSError:
                 return None
             self._mappings[offer] = mapping
         return np.frombuffer(mapping, np.uint8)
 
 
-def _map(offer: Offer, size: int) -> mmap.mmap:
+class OfferedSegment:
+    """The segment that one request offers. The batch's large arrays can be built in it."""
+
+    def __init__(self, writer: SegmentWriter, offer: Offer) -> None:
+        self._writer = writer
+        self._offer = offer
+        self._lent: list[np.ndarray] = []
+
+    def allocate(self, size: int, is_pixels: bool) -> np.ndarray | None:
+        """Return the place of the next large buffer. This is an `Allocator` for `outgoing_array`.
+
+        It never enlarges the segment, so the first batch in each segment is copied there.
+        """
+        if size < _SHARED_FROM_BYTES or (is_pixels and self._offer.widens):
+            return None
+        sizes = [*map(len, self._lent), size]
+        memory = self._writer.memory(self._offer, bytes_needed(sizes), may_enlarge=False)
+        if memory is None:
+            return None
+        self._lent.append(places(memory, sizes)[-1])
+        return self._lent[-1]
+
+    def write(self, header: pb.Header, buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._writer.write(self._offer, header, buffers, self._lent)
+
+
+def _map(offer: Offer, size: int, may_enlarge: bool) -> mmap.mmap:
     # The trainer may have reused the descriptor. O_PATH pins its file without opening it, so it can be
     # checked.
     handle = os.open(offer.path, os.O_PATH)
@@ -80,6 +119,8 @@ def _map(offer: Offer, size: int) -> mmap.mmap:
         path = f"/proc/self/fd/{handle}"
         if not _leads_to(path, offer.name):
             raise FileNotFoundError(offer.name)
+        if not may_enlarge and os.fstat(handle).st_size < size:
+            raise OSError("the segment is too small")
         with open(path, "r+b", buffering=0) as file:
             # Unlike truncation, this never shrinks the file, and a lack of memory raises here, not SIGBUS
             # later.

@@ -27,6 +27,7 @@ from batchproto import batch_pb2 as pb
 from batchproto import rpc, segments
 from batchproto.framing import write_chunks
 from batchserver.core.errors import BatchServerError, InvalidRequest, ReadError, SourceChanged
+from batchserver.core.outgoing import outgoing_from
 from batchserver.datasets import Catalog, Dataset
 from batchserver.serving.memory.admission import Admission, Cancelled, Ticket, WorkerFull
 from batchserver.serving.memory.limits import OVERSIZED, Estimate, MemoryRules
@@ -36,12 +37,13 @@ from batchserver.serving.security import Security
 from batchserver.serving.worker.batch_job import BatchJob, Stagger
 from batchserver.serving.worker.measuring import bytes_read, decoder_bytes, measure
 from batchserver.serving.worker.refusals import Code, Refusal, status_of
-from batchserver.serving.worker.segments import SegmentWriter
+from batchserver.serving.worker.segments import OfferedSegment, SegmentWriter
 from batchserver.serving.worker.watch import RecordWatch
 from batchserver.telemetry.counters import Counters, Series
 from batchserver.telemetry.state import StartupProgress
 
 M = TypeVar("M", pb.DescribeRequest, pb.BatchRequest)
+Metadata = dict[str, str]
 
 _MAX_CLIENT_NAME = 100
 # Describe must answer quickly. If measuring a batch takes longer, it answers that the server is starting.
@@ -94,8 +96,9 @@ class Service:
 
     def _describe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._errors_as_status(context):
-            request = self._parse(pb.DescribeRequest, raw, context)
-            _refuse_other_release(context)
+            metadata = _metadata(context)
+            request = self._parse(pb.DescribeRequest, raw, metadata)
+            _refuse_other_release(metadata)
             description = self._description(request)
             description.worker.CopyFrom(self._worker_now(None))
             answer = description.SerializeToString()
@@ -122,7 +125,8 @@ class Service:
     def _get_batch(self, raw: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._errors_as_status(context):
             arrived_at = time.perf_counter()
-            request = self._parse(pb.BatchRequest, raw, context)
+            metadata = _metadata(context)
+            request = self._parse(pb.BatchRequest, raw, metadata)
             if self.catalog is None:
                 raise Refusal(Code.UNAVAILABLE, f"the server is not ready: {self.progress.task}")
             dataset = self.catalog.find(request.dataset, request.signature)
@@ -136,11 +140,15 @@ class Service:
             try:
                 with self._admitted(job, request.address.size):
                     context.send_initial_metadata(((rpc.STARTED_KEY, "1"),))
-                    header, buffers, collate_seconds = self._build(job, request)
+                    segment = self._offered_segment(metadata)
+                    with outgoing_from(segment.allocate if segment else None):
+                        header, buffers, collate_seconds = self._build(job, request)
                     built_at = time.perf_counter()
                     self._add_timings(header, job, built_at - arrived_at)
                     try:
-                        yield from self._chunks(raw, header, buffers, context)
+                        if segment:
+                            buffers = segment.write(header, buffers)
+                        yield from write_chunks(raw, header, buffers)
                     finally:
                         # An interrupted send counts too: a client may hang up right after the last chunk.
                         if is_for_sheet:
@@ -157,12 +165,10 @@ class Service:
                 # The supervisor writes a lost index again, so asking again may help.
                 raise ReadError(str(error)) from error
 
-    def _chunks(
-        self, raw: bytes, header: pb.Header, buffers: list[np.ndarray], context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
-        if self._segments and (offer := dict(context.invocation_metadata()).get(segments.KEY)):
-            buffers = self._segments.write(segments.Offer.from_text(str(offer)), header, buffers)
-        return write_chunks(raw, header, buffers)
+    def _offered_segment(self, metadata: Metadata) -> OfferedSegment | None:
+        if self._segments and (offer := metadata.get(segments.KEY)):
+            return OfferedSegment(self._segments, segments.Offer.from_text(offer))
+        return None
 
     @contextmanager
     def _admitted(self, job: BatchJob, size: int) -> Iterator[None]:
@@ -218,8 +224,7 @@ class Service:
         worker.MergeFrom(self._identity)
         return worker
 
-    def _parse(self, kind: type[M], raw: bytes, context: grpc.ServicerContext) -> M:
-        metadata = {key: str(value) for key, value in context.invocation_metadata()}
+    def _parse(self, kind: type[M], raw: bytes, metadata: Metadata) -> M:
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         if not self._security.accepts(token if scheme.lower() == "bearer" else ""):
             problem = "the token is wrong" if token else "the server needs a token"
@@ -253,12 +258,15 @@ class Service:
         context.abort(code, details)
 
 
-def _refuse_other_release(context: grpc.ServicerContext) -> None:
+def _metadata(context: grpc.ServicerContext) -> Metadata:
+    return {key: str(value) for key, value in context.invocation_metadata()}
+
+
+def _refuse_other_release(metadata: Metadata) -> None:
     """Refuse a loader of another release. Third-party clients written from batch.proto are not checked.
 
     A loader is recognized by its version or, in releases that send none, by its checksum.
     """
-    metadata = {key: str(value) for key, value in context.invocation_metadata()}
     is_loader = rpc.VERSION_KEY in metadata or rpc.CHECKSUM_KEY in metadata
     if is_loader and (conflict := rpc.version_conflict(metadata.get(rpc.VERSION_KEY), rpc.VERSION)):
         raise InvalidRequest(conflict)
