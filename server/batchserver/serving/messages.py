@@ -52,6 +52,8 @@ class Start:
     oversize_fd: int
     cache_fds: dict[str, int]
     """The file of each dataset whose cache is in memory."""
+    other_fds: tuple[int, ...] = ()
+    """Inherited descriptors that the config names, such as that of a `LocalLoader`'s pickled objects."""
 
 
 @dataclass(frozen=True)
