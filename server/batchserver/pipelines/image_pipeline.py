@@ -1,9 +1,10 @@
 """`ImagePipeline`, the base class of pipelines that read images. It has the config keys for decoding."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 
 from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.records import IMAGE_FIELDS, Record
@@ -39,6 +40,11 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 ValueRange = Annotated[tuple[float, float], AfterValidator(_ascending)]
+_AS_WRITTEN = PlainSerializer(lambda value: value)
+
+
+def _allow_pillow(value: Any, as_range: Callable[[Any], Any]) -> Any:
+    return value if value == "pillow" else as_range(value)
 
 
 class ImagePipeline(PipelineHooks, Pipeline):
@@ -52,8 +58,11 @@ class ImagePipeline(PipelineHooks, Pipeline):
     """The colour behind transparent images: `white`, `black` or `[R, G, B]`. None drops the alpha channel."""
     color_profile: Literal["ignore", "srgb"] = "srgb"
     """`srgb` converts each image from its embedded ICC profile."""
-    value_range: ValueRange | None = None
-    """The values for black and white in images of more than 8 bits. Floats outside [0, 1] need it."""
+    value_range: Annotated[ValueRange | None, WrapValidator(_allow_pillow), _AS_WRITTEN] = None
+    """The values for black and white in images of more than 8 bits. Floats outside [0, 1] need it.
+
+    `pillow` reduces such images to 8 bits as `Image.convert("RGB")` does.
+    """
     max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""
 
@@ -73,7 +82,10 @@ class ImagePipeline(PipelineHooks, Pipeline):
     def _decoding(self) -> Decoding:
         background = _as_rgb(self.background)
         to_srgb = self.color_profile == "srgb"
-        return Decoding(self.exif_transpose, self.max_image_pixels, background, to_srgb, self.value_range)
+        decoding = Decoding(self.exif_transpose, self.max_image_pixels, background, to_srgb)
+        if isinstance(self.value_range, str):
+            return decoding._replace(reads_depth=False)
+        return decoding._replace(value_range=self.value_range)
 
     def open(self) -> None:
         """Load the compiled kernels, so that the first batch does not wait for them."""
