@@ -77,6 +77,7 @@ class WorkerPool:
         crash_file: Path | None = None,
         environment: Mapping[str, str] = os.environ,
         folder: str | None = None,
+        other_fds: tuple[int, ...] = (),
     ) -> None:
         self.has_served = False
         """Whether all workers have ever been ready at once. Until then, a failed start ends the server."""
@@ -100,9 +101,8 @@ class WorkerPool:
             self._shared_files = stack.pop_all()
 
         def spawn(index: int) -> WorkerProcess:
-            start = messages.Start(
-                config.document, endpoint_of(index), index, memory, self._crashes.fd, oversize_fd, cache_fds
-            )
+            fds = (self._crashes.fd, oversize_fd, cache_fds, other_fds)
+            start = messages.Start(config.document, endpoint_of(index), index, memory, *fds)
             return WorkerProcess(start, post, environment, folder)
 
         self._spawn = spawn

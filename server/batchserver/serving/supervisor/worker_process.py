@@ -70,7 +70,7 @@ class WorkerProcess:
             run_worker,
             environment=worker_environment(start.memory.share, environment),
             folder=folder,
-            shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values()],
+            shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values(), *start.other_fds],
         )
         self.send(start)
         self._thread = threading.Thread(target=self._run_until_exit, name=f"worker-{self.index}", daemon=True)
