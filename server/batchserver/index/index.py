@@ -19,6 +19,7 @@ reach the same fingerprint. A read-only folder serves all of the above that need
 needed there, the parts are scanned without writing, and the start fails unless that gives a stored snapshot.
 """
 
+import json
 import math
 from collections.abc import Mapping
 
@@ -58,6 +59,7 @@ class Index:
         stuck_seconds: float = math.inf,
     ) -> None:
         self._files = IndexFiles(index_dir, storage_options)
+        self.options = self._files.options
         self._stuck_seconds = stuck_seconds
 
     def ensure(
@@ -144,7 +146,8 @@ class Index:
 
     def reopen(self, reference: str) -> Snapshot:
         """Open a snapshot from the `Snapshot.reference` of another process. This reads only the manifest."""
-        return Snapshot.open(self._files, SnapshotSummary.from_text(reference), fresh=False)
+        summary = SnapshotSummary.from_json(json.loads(reference))
+        return Snapshot.open(IndexFiles(*summary.files) if summary.files else self._files, summary, fresh=False)
 
     def load(self, fingerprint: str) -> Snapshot:
         """Open a snapshot that is known to exist, without its findings or a check against any source."""

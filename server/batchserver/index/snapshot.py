@@ -22,7 +22,7 @@ from batchserver.core.runtime.activity import note_activity
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.index.stored.documents import Build, Findings
 from batchserver.index.stored.files import IndexFiles, UnusableFile
-from batchserver.index.stored.manifest import Manifest, has_manifest, open_manifest
+from batchserver.index.stored.manifest import Manifest, has_manifest, manifest_name, open_manifest
 from batchserver.index.stored.older_releases import OLDER_RULES
 from batchserver.index.stored.tables import BLOCK_RECORDS, BlockId, Bucket, PartTable, block_ids, table_name
 from batchserver.sources.base import IndexEntry, LeftOut, Part
@@ -49,18 +49,20 @@ class SnapshotSummary:
     """When the server opened the snapshot. A file with a later time has changed while being served."""
     numbering: dict[str, int] = field(default_factory=dict)
     """The label to serve for each class, if the labels come from elsewhere, such as the training dataset."""
+    copy: dict[str, Any] = field(default_factory=dict, repr=False)
+    """If the snapshot is that of a prepared copy, the copy's documents."""
+    files: Sequence[Any] = field(default=(), repr=False)
+    """The arguments of its `IndexFiles`, if those are not the server's. They may hold credentials."""
 
     @classmethod
     def of_build(cls, build: Build) -> "SnapshotSummary":
         return cls(build.fingerprint, build.left_out, build.findings)
 
-    def to_text(self) -> str:
-        findings = self.findings and self.findings.to_json()
-        return json.dumps(vars(self) | {"findings": findings})
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"findings": self.findings and self.findings.to_json()}
 
     @classmethod
-    def from_text(cls, text: str) -> "SnapshotSummary":
-        value = json.loads(text)
+    def from_json(cls, value: dict[str, Any]) -> "SnapshotSummary":
         return cls(**value | {"findings": value["findings"] and Findings.from_json(value["findings"])})
 
 
@@ -113,7 +115,7 @@ class Snapshot:
     @property
     def reference(self) -> str:
         """The text with which `Index.reopen` opens this snapshot in another process."""
-        return self.summary.to_text()
+        return json.dumps(self.summary.to_json())
 
     @property
     def is_listed(self) -> bool:
@@ -142,6 +144,11 @@ class Snapshot:
         _, part_number, _ = self._locate(0)
         _, table = self._part(part_number)
         return has_manifest(self.files, self.fingerprint) and self.files.exists(table_name(table))
+
+    def file_names(self) -> list[str]:
+        """Name the snapshot's tables and its manifest."""
+        tables = {self.manifest.part(number)[1] for number in self.manifest.filled_parts()}
+        return [*map(table_name, sorted(tables)), manifest_name(self.fingerprint)]
 
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         """Return the entries of the records with these numbers, reading each block only once."""

@@ -1,7 +1,9 @@
 """Opens the single files that a config names by path or URL, such as lists of classes or prompts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from batchserver.core.errors import ConfigError
 from batchserver.storage import is_remote, open_store
@@ -9,6 +11,8 @@ from batchserver.storage.base import FileInfo, Span, Store
 from batchserver.storage.local import absolute_path
 
 MAX_LIST_BYTES = 4 << 30
+
+_remembered: ContextVar[dict[str, bytes] | None] = ContextVar("named files", default=None)
 
 
 def full_name(location: str) -> str:
@@ -43,6 +47,22 @@ def require_file(store: Store, name: str, key: str) -> FileInfo:
 def read_named_file(location: str, key: str, options: Mapping[str, str] | None) -> bytes:
     """Return the content of the file at `location`. `key` is the config key that errors name."""
     store, name = open_folder_of(location, options)
+    remembered = _remembered.get()
+    if remembered and key in remembered and store.stat(name) is None:
+        return remembered[key]
     if require_file(store, name, key).size > MAX_LIST_BYTES:
         raise ConfigError(f"{store.url(name)} is over {MAX_LIST_BYTES >> 30} GiB, the limit of `{key}`")
-    return store.read([Span(name)])[0]
+    content = store.read([Span(name)])[0]
+    if remembered is not None:
+        remembered[key] = content
+    return content
+
+
+@contextmanager
+def remembering_files(contents: dict[str, bytes]) -> Iterator[None]:
+    """In this block, `read_named_file` keeps each file in `contents`, and takes a missing one from there."""
+    token = _remembered.set(contents)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)

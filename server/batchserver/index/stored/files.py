@@ -19,6 +19,7 @@ from batchserver.storage.base import Span
 FORMAT_VERSION = 1
 PREFIX = b"BSINDEX" + bytes([FORMAT_VERSION])
 COPY_BYTES = 1 << 20
+_REBUILD = "rebuild it with `batchserver index --force`"
 
 
 class UnusableFile(Exception):
@@ -37,15 +38,17 @@ def check_prefix(head: bytes) -> None:
 class IndexFiles:
     """One `index_dir`. Tables and manifests in object storage are read from local copies, made on demand."""
 
-    def __init__(self, index_dir: str, options: Mapping[str, str] | None) -> None:
-        self._index_dir = index_dir
+    def __init__(self, index_dir: str, options: Mapping[str, str] | None, fix: str = _REBUILD) -> None:
+        """`fix` ends the message about an unusable file."""
         self.options = dict(options or {})
+        self.arguments = index_dir, self.options, fix
+        self._fix = fix
         self.store = open_store(index_dir, options)
         self.is_remote = self.store.local_path(".") is None
         self._copies = cache_home() / "index-copies" / digest_of(index_dir)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndexFiles, (self._index_dir, self.options)
+        return IndexFiles, self.arguments
 
     @property
     def url(self) -> str:
@@ -118,4 +121,4 @@ class IndexFiles:
         return ReadError(f"cannot read the index file {self.store.url(name)}: {error.strerror or error}")
 
     def describe_problem(self, name: str, problem: UnusableFile) -> str:
-        return f"the index file {self.store.url(name)} {problem}; rebuild it with `batchserver index --force`"
+        return f"the index file {self.store.url(name)} {problem}; {self._fix}"
