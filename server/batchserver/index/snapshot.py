@@ -9,10 +9,11 @@ import json
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
+from operator import methodcaller
 from typing import Any
 
 from batchproto.data_warnings import DataWarning
@@ -24,7 +25,7 @@ from batchserver.index.stored.documents import Build, Findings
 from batchserver.index.stored.files import IndexFiles, UnusableFile
 from batchserver.index.stored.manifest import Manifest, has_manifest, manifest_name, open_manifest
 from batchserver.index.stored.older_releases import OLDER_RULES
-from batchserver.index.stored.tables import BLOCK_RECORDS, BlockId, Bucket, PartTable, block_ids, table_name
+from batchserver.index.stored.tables import BLOCK_RECORDS, BlockId, PartTable, block_ids, table_name
 from batchserver.sources.base import IndexEntry, LeftOut, Part
 
 _CACHED_PARTS = 2048
@@ -101,6 +102,8 @@ class Snapshot:
         """Called with the number of a part whose table is damaged. Set it to `Rescanner.repair`."""
 
         self._bucket_starts = [0, *accumulate(self.bucket_sizes)]
+        # Single items are read much faster from a memoryview than from an array.
+        self._records_before = [row.view("B").data.cast("q") for row in manifest.records_before]
         self._part = lru_cache(_CACHED_PARTS)(manifest.part)
         self._table = lru_cache(_CACHED_PARTS)(partial(PartTable, files))
 
@@ -141,7 +144,7 @@ class Snapshot:
 
     def is_stored(self) -> bool:
         """Whether `index_dir` still has the snapshot, judged by its manifest and its first table."""
-        _, part_number, _ = self._locate(0)
+        part_number, _, _ = self._locate(0)
         _, table = self._part(part_number)
         return has_manifest(self.files, self.fingerprint) and self.files.exists(table_name(table))
 
@@ -152,22 +155,20 @@ class Snapshot:
 
     def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
         """Return the entries of the records with these numbers, reading each block only once."""
-        # By part and block, each wanted record's position in `numbers` and its row in the block.
-        wanted: dict[int, dict[BlockId, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
-        for slot, number in enumerate(numbers):
-            bucket, part_number, within = self._locate(int(number))
-            block_number, row = divmod(within, BLOCK_RECORDS)
-            wanted[part_number][bucket, block_number].append((slot, row))
+        places = list(map(self._locate, map(int, numbers)))
+        wanted: dict[int, dict[BlockId, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for part_number, block, row in places:
+            wanted[part_number][block].append(row)
         if self.files.is_remote:
             self._fetch({self._part(part_number)[1] for part_number in wanted})
         entries = {}
         for part_number, by_block in wanted.items():
             part, digest = self._part(part_number)
-            blocks = self._blocks(part_number, digest, by_block)
-            for rows, block in zip(by_block.values(), blocks, strict=True):
-                for slot, row in rows:
-                    entries[slot] = IndexEntry(part, part_number, *block[row])
-        return [entries[slot] for slot in range(len(entries))]
+            found = iter(self._read(part_number, digest, methodcaller("rows", by_block)))
+            for block, rows in by_block.items():
+                for row in rows:
+                    entries[part_number, block, row] = IndexEntry(part, part_number, *next(found))
+        return [entries[place] for place in places]
 
     def parts(self) -> list[Part]:
         return [self.manifest.part(number)[0] for number in range(self.manifest.part_count)]
@@ -186,18 +187,20 @@ class Snapshot:
             ids = block_ids(self.manifest.counts(number))
             for start in range(0, len(ids), _BLOCKS_AT_ONCE):
                 note_activity()
-                for block in self._blocks(number, digest, ids[start : start + _BLOCKS_AT_ONCE]):
+                read = methodcaller("blocks", ids[start : start + _BLOCKS_AT_ONCE])
+                for block in self._read(number, digest, read):
                     yield from (IndexEntry(part, number, *row) for row in block)
 
-    def _locate(self, number: int) -> tuple[Bucket, int, int]:
-        """Return a record's bucket, its part, and its number among that part's records in that bucket."""
-        if not 0 <= number < len(self):
+    def _locate(self, number: int) -> tuple[int, BlockId, int]:
+        """Return a record's part, its block in that part's table, and its row in that block."""
+        if not 0 <= number < self._bucket_starts[-1]:
             raise IndexError(f"there is no record {number} among {len(self)}")
-        row = bisect_right(self._bucket_starts, number) - 1
-        number -= self._bucket_starts[row]
-        before = self.manifest.records_before[row]
-        part_number = int(before.searchsorted(number, "right")) - 1
-        return self.manifest.buckets[row], part_number, number - int(before[part_number])
+        bucket = bisect_right(self._bucket_starts, number) - 1
+        number -= self._bucket_starts[bucket]
+        before = self._records_before[bucket]
+        part_number = bisect_right(before, number) - 1
+        block_number, row = divmod(number - before[part_number], BLOCK_RECORDS)
+        return part_number, (self.manifest.buckets[bucket], block_number), row
 
     def _fetch(self, digests: set[str]) -> None:
         """Download these tables concurrently, rather than one by one as they are read."""
@@ -207,16 +210,16 @@ class Snapshot:
             with contextlib.suppress(UnusableFile):
                 list(map_in_threads(self.files.path, absent))
 
-    def _blocks(self, part_number: int, digest: str, ids: Collection[BlockId]) -> list[list[Any]]:
-        """Read blocks of a part's table. If that fails, try to repair the table and read them again."""
+    def _read(self, part_number: int, digest: str, read: Callable[[PartTable], Iterator[Any]]) -> list[Any]:
+        """Read from a part's table. If that fails, try to repair the table and read again."""
         try:
-            return list(self._table(digest).blocks(ids))
+            return list(read(self._table(digest)))
         except (UnusableFile, OSError):
             # The file may have been replaced since it was first read, or its local copy may be damaged.
             self._table.cache_clear()
         self.repair(part_number)
         try:
-            return list(PartTable(self.files, digest, fresh=True).blocks(ids))
+            return list(read(PartTable(self.files, digest, fresh=True)))
         except UnusableFile as problem:
             raise SourceChanged(self.files.describe_problem(table_name(digest), problem)) from None
         except OSError as error:

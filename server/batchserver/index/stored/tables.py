@@ -14,7 +14,7 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from batchserver.core.digests import canonical_json, digest_of
@@ -31,6 +31,13 @@ BlockId = tuple[Bucket, int]
 BLOCK_RECORDS = 32
 _HEAD = struct.Struct(f"<{len(PREFIX)}sI")
 _SLOT = struct.Struct("<QII")
+_BETWEEN_ROWS = b'],["'
+_ROWS_PARSED_SINGLY = 4
+_MAX_KEPT_BLOCKS = 4096
+_MAX_KEPT_BLOCK_BYTES = 4096
+
+_kept_blocks: dict[tuple["PartTable", BlockId], bytes] = {}
+"""The JSON of blocks that this process has read, from all tables. It is emptied whenever it is full."""
 
 
 def table_name(digest: str) -> str:
@@ -130,6 +137,7 @@ class PartTable:
     def __init__(self, files: IndexFiles, digest: str, *, fresh: bool = False) -> None:
         self._digest = digest
         self._directories: dict[Bucket, int] = {}
+        self._counts: dict[Bucket, int] = {}
         descriptor = files.open(table_name(digest), fresh=fresh)
         try:
             self._size = os.fstat(descriptor).st_size
@@ -139,6 +147,7 @@ class PartTable:
             header = self._read(descriptor, _HEAD.size, header_length)
             for bucket, count in counts_from_json(load_json(header)):
                 self._directories[bucket] = position
+                self._counts[bucket] = count
                 position += len(_block_numbers(count)) * _SLOT.size
         except (ValueError, TypeError):
             raise UnusableFile("is damaged") from None
@@ -155,8 +164,31 @@ class PartTable:
             raise UnusableFile("is damaged")
         return data
 
+    def rows(self, wanted: Mapping[BlockId, Sequence[int]]) -> Iterator[list[Any]]:
+        """Yield the rows with these numbers in these blocks, in that order."""
+        texts = {block: _kept_blocks.get((self, block), b"") for block in wanted}
+        if unread := [block for block, text in texts.items() if not text]:
+            if len(_kept_blocks) >= _MAX_KEPT_BLOCKS:
+                _kept_blocks.clear()
+            for block, text in zip(unread, self._texts(unread), strict=True):
+                texts[block] = text
+                if len(text) <= _MAX_KEPT_BLOCK_BYTES:
+                    _kept_blocks[self, block] = text
+        for ((bucket, block_number), numbers), text in zip(wanted.items(), texts.values(), strict=True):
+            # A shuffled batch takes one row of each block, so the others are not parsed. The separator can
+            # also occur inside a row, and then there are too many pieces.
+            pieces = text[3:-2].split(_BETWEEN_ROWS) if len(numbers) <= _ROWS_PARSED_SINGLY else ()
+            if len(pieces) == min(self._counts[bucket] - block_number * BLOCK_RECORDS, BLOCK_RECORDS):
+                for number in numbers:
+                    yield load_json(b'["' + pieces[number] + b"]")
+            else:
+                yield from map(load_json(text).__getitem__, numbers)
+
     def blocks(self, ids: Iterable[BlockId]) -> Iterator[list[Any]]:
-        """Yield the rows of each of these blocks."""
+        """Yield all rows of each of these blocks."""
+        return map(load_json, self._texts(ids))
+
+    def _texts(self, ids: Iterable[BlockId]) -> Iterator[bytes]:
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             for bucket, number in ids:
@@ -167,7 +199,7 @@ class PartTable:
                 block = self._read(descriptor, self._blocks_start + offset, length)
                 if _block_checksum(self._digest, bucket, number, zlib.crc32(block)) != checksum:
                     raise UnusableFile("is damaged")
-                yield load_json(zlib.decompress(block))
+                yield zlib.decompress(block)
         finally:
             os.close(descriptor)
 
