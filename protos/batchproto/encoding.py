@@ -1,7 +1,8 @@
 """Encodes a batch as a protobuf tree and a list of buffers. Contiguous arrays are not copied."""
 
+import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchproto.values import Constant, Pixels
 
+_INT64 = range(-(1 << 63), 1 << 63)
 _NARROW_FLOATS = {pb.ENCODING_BFLOAT16: "bfloat16", pb.ENCODING_FLOAT16: "float16"}
 
 
@@ -54,7 +56,7 @@ class _BatchEncoder:
         elif isinstance(value, bool):
             out.boolean = value
         elif isinstance(value, int):
-            if -(1 << 63) <= value < 1 << 63:
+            if int(value) in _INT64:
                 out.integer = int(value)
             else:
                 out.big_integer = f"{value:x}"
@@ -63,7 +65,7 @@ class _BatchEncoder:
         elif isinstance(value, np.ndarray) and value.dtype.kind == "V" and value.dtype == BFLOAT16:
             self._array(value.view(np.uint16), "bfloat16", out.array, pb.Array.FORM_TENSOR)
         elif isinstance(value, np.ndarray):
-            as_tensor = self._arrays_as_tensors and value.dtype.name in NUMERIC
+            as_tensor = self._arrays_as_tensors and _name_of(value.dtype) in NUMERIC
             self._numpy(value, out.array, path, pb.Array.FORM_TENSOR if as_tensor else pb.Array.FORM_NUMPY)
         elif torch is not None and isinstance(value, torch.Tensor):
             self._tensor(torch, value, out.array, path)
@@ -85,6 +87,8 @@ class _BatchEncoder:
         if kind in ("named_tuple", "dataclass"):
             items.type_name = f"{cls.__module__}:{cls.__qualname__}"
         has_keys = kind not in ("list", "tuple")
+        if not has_keys and depth <= tree.MAX_DEPTH and _add_plain_items(value, items):
+            return
         for key, item in tree.children(value) or ():
             if has_keys:
                 self.value(key, items.keys.add(), f"a key of {path}", depth)
@@ -93,7 +97,7 @@ class _BatchEncoder:
     def _numpy(self, array: np.ndarray, out: pb.Array, path: str, form: "pb.Array.Form") -> None:
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder("="))
-        name = array.dtype.str if array.dtype.kind in "US" else array.dtype.name
+        name = _name_of(array.dtype)
         if storage_dtype(name) is None:
             raise _unsendable(path, f"an array of {array.dtype}")
         self._array(array, name, out, form)
@@ -134,6 +138,26 @@ class _BatchEncoder:
         flat = np.ascontiguousarray(array).reshape(-1)
         self.buffers.append((flat if flat.size > 1 else flat.copy()).view(np.uint8))
         return len(self.buffers) - 1
+
+
+def _add_plain_items(values: Sequence[Any], items: pb.Items) -> bool:
+    """Add labels or captions, several times as fast as other values. Returns False if they are neither."""
+    types = set(map(type, values))
+    add = items.values.add
+    if types == {str}:
+        for text in values:
+            add().text = text_bytes(text)
+    elif types == {int} and min(values) in _INT64 and max(values) in _INT64:
+        for number in values:
+            add().integer = number
+    else:
+        return False
+    return True
+
+
+@functools.lru_cache(256)  # NumPy takes several microseconds to name a dtype.
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.str if dtype.kind in "US" else dtype.name
 
 
 def _unsendable(path: str, what: str) -> Unsendable:
