@@ -7,6 +7,7 @@ import sys
 
 from batchserver.cli.init.choosing import choose_pipeline
 from batchserver.cli.init.draft import Draft
+from batchserver.cli.init.hub import HubDownload
 from batchserver.cli.init.layouts import recognise
 from batchserver.cli.init.preprocessing import take_preprocessing
 from batchserver.cli.init.presets import MODEL_VARIABLES, preset_named, preset_names, variables_in
@@ -14,12 +15,15 @@ from batchserver.cli.init.sampling import require_fields
 from batchserver.cli.init.writing import config_text
 from batchserver.cli.options import output_path
 from batchserver.core.errors import ConfigError
+from batchserver.storage.hub import is_hub_name
 from batchserver.storage.named_files import refuse_hub_name
 from batchserver.telemetry.logs import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a folder, a file, or a URL in object storage")
+    parser.add_argument(
+        "path", metavar="PATH", help="a folder, a file, a URL in object storage, or hf://datasets/ORG/NAME"
+    )
     parser.add_argument("--output", type=output_path, metavar="FILE", help="default: standard output")
     parser.add_argument(
         "--preset",
@@ -43,8 +47,11 @@ def run(arguments: argparse.Namespace) -> None:
     except ValueError as error:
         raise ConfigError(str(error)) from None
     preset = arguments.preset and preset_named(arguments.preset)
-    draft = recognise(path)
+    download = HubDownload(path) if is_hub_name(path) else None
+    draft = recognise(download.location if download else path)
     _choose_pipeline(draft, preset, arguments.model)
+    if download:
+        download.name_in(draft)
     explanation = [f"Found {draft.description}.", *draft.notes]
     text = config_text(explanation, draft.source, draft.pipeline, **draft.dataset).encode()
     if output:

@@ -33,6 +33,10 @@ from batchserver.storage.base import FileInfo, Store
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # The lookahead skips `::` in an IPv6 address.
 
 
+def split_locations(joined: str) -> list[str]:
+    return [piece.strip() for piece in _SEPARATOR.split(joined)]
+
+
 def _one_or_many(patterns: Any) -> Any:
     listed = patterns if isinstance(patterns, list | tuple) else [patterns]
     return [os.fspath(pattern) if isinstance(pattern, os.PathLike) else pattern for pattern in listed]
@@ -65,7 +69,7 @@ class FileSet(ABC):
     def locations(self) -> list[str]:
         """Return each pattern as an absolute path or URL, without accessing storage."""
         found = []
-        for text in (piece.strip() for joined in self._written for piece in _SEPARATOR.split(joined)):
+        for text in (piece for joined in self._written for piece in split_locations(joined)):
             if text.startswith("pipe:"):
                 raise ConfigError(
                     f"{self.key}: `pipe:` commands cannot be read by range; give the file's path or URL"
