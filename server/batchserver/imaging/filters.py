@@ -48,12 +48,37 @@ class Taps(NamedTuple):
     """
 
 
-def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact: bool) -> Taps:
-    """Compute the taps of `count` outputs, beginning at `start`, of a resize from `extent` pixels to `size`.
+class Axis(NamedTuple):
+    """One axis of a resize: its `outputs` pixels from `start` need the `length` inputs from `lowest`."""
+
+    scale: float
+    reach: float
+    start: int
+    outputs: int
+    lowest: int
+    length: int
+
+
+def plan_axis(filter: Filter, extent: float, size: int, start: int, count: int) -> Axis:
+    """Plan `count` outputs, beginning at `start`, of a resize from `extent` pixels to `size`.
 
     `extent` is fractional when the last pixel of a JPEG decoded at reduced size is only partly image.
     """
-    return Taps(*_weigh(math.ceil(extent), extent / size, _REACH[filter], start, count, 2 if exact else 1))
+    if extent == size:  # Pillow skips such an axis. A box filter copies it.
+        return Axis(1.0, _BOX, start, count, start, count)
+    scale = extent / size
+    reach = _REACH[filter]
+    support = reach * scale if scale > 1 else reach
+    lowest = max(int((start + 0.5) * scale - support + 0.5), 0)
+    end = min(int((start + count - 0.5) * scale + support + 0.5), math.ceil(extent))
+    return Axis(scale, reach, start, count, lowest, end - lowest)
+
+
+def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact: bool) -> Taps:
+    """Compute the taps of the outputs that `plan_axis` describes."""
+    axis = plan_axis(filter, extent, size, start, count)
+    first, weights = _weigh(*axis, exact)
+    return Taps(axis.lowest, axis.length, 2 * weights.shape[1], first, weights)
 
 
 @subroutine
@@ -84,11 +109,23 @@ def _apply_filter(reach: float, values: np.ndarray) -> None:
             values[i] = value if abs(values[i]) < 3 else 0.0
 
 
-@kernel((types.int64, types.float64, types.float64, types.int64, types.int64, types.int64))
+AXIS_TYPES = (types.float64, types.float64, types.int64, types.int64, types.int64, types.int64)
+"""The types of the fields of `Axis`. Kernels take them one by one, which is faster than a tuple."""
+
+
+@kernel((*AXIS_TYPES, types.boolean))
 def _weigh(
-    inputs: int, scale: float, reach: float, start: int, outputs: int, parts: int
-) -> tuple[int, int, int, np.ndarray, np.ndarray]:
-    """Return the fields of `Taps`, in their order."""
+    scale: float, reach: float, start: int, outputs: int, lowest: int, length: int, exact: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    return weigh(scale, reach, start, outputs, lowest, length, exact)
+
+
+@subroutine
+def weigh(
+    scale: float, reach: float, start: int, outputs: int, lowest: int, length: int, exact: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `Taps.first` and `Taps.weights` for the fields of an `Axis`."""
+    end = lowest + length
     support = reach * max(scale, 1.0)
     centres = np.empty(outputs)
     lows = np.empty(outputs)
@@ -96,18 +133,16 @@ def _weigh(
     widest = 0
     for i in range(outputs):
         centres[i] = (start + i + 0.5) * scale
-        lows[i] = max(np.trunc(centres[i] - support + 0.5), 0.0)
-        ends[i] = min(np.trunc(centres[i] + support + 0.5), inputs)
+        lows[i] = max(np.trunc(centres[i] - support + 0.5), lowest)
+        ends[i] = min(np.trunc(centres[i] + support + 0.5), end)
         widest = max(widest, int(ends[i] - lows[i]))
     width = widest + widest % 2
 
     # All windows are equally wide. One that would pass the far edge starts earlier, with zero weights.
-    last_start = max(inputs - width, 0)
-    lowest = min(int(lows[0]), last_start)
+    last_start = max(end - width, lowest)
     first = np.empty(outputs, np.int64)
     for i in range(outputs):
         first[i] = min(int(lows[i]), last_start) - lowest
-    length = min(first[-1] + width, inputs - lowest)
 
     shrink = 1.0 / max(scale, 1.0)
     values = np.empty((width, outputs))
@@ -118,7 +153,7 @@ def _weigh(
             is_inside = (lows[i] <= position) & (position < ends[i])
             values[tap, i] = distance if is_inside else reach + 1
         _apply_filter(reach, values[tap])
-    return lowest, length, width, first, _rounded(values, parts)
+    return first, _rounded(values, 2 if exact else 1)
 
 
 @subroutine

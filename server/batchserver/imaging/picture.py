@@ -1,8 +1,12 @@
 """`Picture`, a lazy image that computes only the pixels that its final crop keeps.
 
-A picture is a size together with a function that renders any box of it. Each method returns a new picture,
-whose function asks the previous picture for the smallest box that it needs. So a resize that is followed by
-a crop resamples only the cropped region.
+A picture is a window, possibly mirrored, on a *source*: a function that returns any box of an image. A crop
+only moves the window, and a flip only toggles it. Any other operation makes a new source, which asks the
+previous picture for the smallest box that it needs. So a resize that is followed by a crop resamples only the
+cropped region, and a file or a cache entry is asked only for the pixels under that.
+
+The usual chain of a crop, a resize, another crop and a flip is thus one call of one kernel, which `write`
+points at the batch's own array.
 
 A pixel's value never depends on the box in which it was computed. That is why the cache can store a picture
 halfway through its operations without changing the result.
@@ -10,17 +14,17 @@ halfway through its operations without changing the result.
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
+from batchserver.imaging import jpeg
 from batchserver.imaging.decode import MAX_PIXELS, EncodedImage, check_size
-from batchserver.imaging.filters import Filter, taps
-from batchserver.imaging.layout import mirror, require_image
-from batchserver.imaging.resample import resample_height, resample_width
+from batchserver.imaging.filters import Filter, plan_axis
+from batchserver.imaging.layout import as_planes, copy_image, require_image
+from batchserver.imaging.resample import resize
 
 # With `fidelity: fast`, a JPEG may be decoded at 1/2, 1/4 or 1/8 of its size. That is done only if the filter
 # must still shrink it by this factor, and the resized image has sides at least this long. Below either limit,
@@ -53,72 +57,124 @@ class Box(NamedTuple):
         return Box(left, top, right - left, bottom - top)
 
 
-@dataclass(frozen=True, eq=False)
+Source = Callable[[Box], np.ndarray]
+"""Returns a box of an image as uint8 `[H, W, 3]`. The result is either new memory or a read-only view."""
+
+
 class Picture:
     """An immutable RGB image. Nothing is decoded or resampled until `pixels`."""
 
-    width: int
-    height: int
-    _render: Callable[[Box], np.ndarray]
-    """Computes a box of the image. It returns either a new array or a read-only view."""
-    _max_pixels: int = MAX_PIXELS
-    _exact: bool = True
-    _reducible: EncodedImage | None = None
-    """The file, if no operation has been applied to it yet and it may be decoded at reduced size."""
-    file: EncodedImage | None = None
-    """The file that `pixels` will decode at full size, if any. The server may decode it ahead of time."""
+    __slots__ = (
+        "_exact",
+        "_is_mirrored",
+        "_left",
+        "_max_pixels",
+        "_reducible",
+        "_source",
+        "_top",
+        "height",
+        "source_pixels",
+        "width",
+    )
+
+    def __init__(
+        self, width: int, height: int, source: Source, max_pixels: int = MAX_PIXELS, exact: bool = True
+    ) -> None:
+        self.width = width
+        self.height = height
+        self.source_pixels = width * height
+        """The size of the image with which the chain began. The picture may keep that image in memory."""
+        self._source = source
+        self._left = self._top = 0
+        self._is_mirrored = False
+        self._max_pixels = max_pixels
+        self._exact = exact
+        self._reducible: EncodedImage | None = None
+        """The file, if no operation has been applied to it yet and it may be decoded at reduced size."""
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> "Picture":
         """Wrap uint8 `[height, width, 3]`, without a copy."""
         require_image(pixels)
-        view = pixels.view()
-        view.flags.writeable = False
-        return cls(view.shape[1], view.shape[0], lambda box: box.cut(view))
+        return cls(pixels.shape[1], pixels.shape[0], _Array(pixels))
 
     @classmethod
     def encoded(cls, image: EncodedImage, exact: bool) -> "Picture":
-        # The whole file is decoded whatever the box, so that whether it is bad does not depend on a crop.
-        def render(box: Box) -> np.ndarray:
-            return box.cut(image.decode()[0])
+        picture = cls(image.width, image.height, lambda box: image.decode_box(*box), image.max_pixels, exact)
+        picture._reducible = None if exact else image
+        return picture
 
-        reducible = None if exact else image
-        return cls(image.width, image.height, render, image.max_pixels, exact, reducible, image)
+    @classmethod
+    def of_jpeg(cls, width: int, height: int, data: bytes) -> "Picture":
+        """Return the picture whose `jpeg_bytes` are `data`."""
+        return cls(width, height, _Compressed(width, height, lambda: data))
 
     def pixels(self) -> np.ndarray:
         """Compute the image as a writable, C-contiguous uint8 `[height, width, 3]`. May raise `BadRecord`."""
         pixels = self._render(Box(0, 0, self.width, self.height))
         return pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
 
+    def write(self, out: np.ndarray, channels_first: bool) -> None:
+        """Compute the image into `out`: uint8 `[3, H, W]` or `[H, W, 3]`, with contiguous rows."""
+        box = Box(self._left, self._top, self.width, self.height)
+        self._write(box, as_planes(out, self.width, self.height, channels_first))
+
+    def _write(self, box: Box, planes: np.ndarray) -> None:
+        """`box` is in the source's coordinates."""
+        if type(self._source) is _Resized:
+            self._source.write(box, self._is_mirrored, planes)
+        else:
+            copy_image(self._source(box), self._is_mirrored, planes)
+
+    def _render(self, box: Box) -> np.ndarray:
+        """Act as a `Source`."""
+        left, top, width, height = box
+        if not self._is_mirrored:
+            return self._source(Box(self._left + left, self._top + top, width, height))
+        planes = np.empty((1, height, 3 * width), np.uint8)
+        self._write(Box(self._left + self.width - left - width, self._top + top, width, height), planes)
+        return planes.reshape(height, width, 3)
+
+    def computed(self) -> "Picture":
+        """Return an equal picture whose pixels are in memory, to be used several times."""
+        if type(self._source) is _Array:
+            return self
+        pixels = self._render(Box(0, 0, self.width, self.height))
+        return self._derived(self.width, self.height, _Array(pixels))
+
     def settled(self) -> "Picture":
         """Return the lazy equivalent of `Picture.of(self.pixels())`, which is what the cache would return."""
-        return Picture(self.width, self.height, self._render, file=self.file)
+        return Picture.with_settings(self, True, MAX_PIXELS)  # A video frame must not stay a frame.
 
     def with_settings(self, exact: bool, max_pixels: int) -> "Picture":
         """Set the fidelity and the size limit of later operations, and rule out decoding at reduced size."""
-        return Picture(self.width, self.height, self._render, max_pixels, exact, file=self.file)
+        picture = self._window(0, 0, self.width, self.height)
+        picture._exact = exact
+        picture._max_pixels = max_pixels
+        return picture
+
+    def compressed(self, quality: int) -> "Picture":
+        """Encode as a JPEG and decode again. If no operation follows, the cache stores the JPEG."""
+        source = _Compressed(self.width, self.height, lambda: jpeg.encode(self.pixels(), quality))
+        return self._derived(self.width, self.height, source)
+
+    def jpeg_bytes(self) -> bytes | None:
+        """Return the JPEG if the last operation was `compressed`, or else None."""
+        source = self._source
+        if isinstance(source, _Compressed) and source.size == (self.width, self.height):
+            return None if self._is_mirrored else source.data
+        return None
 
     def resized(self, width: int, height: int, filter: Interpolation) -> "Picture":
         if filter not in _FILTERS:
             raise ValueError(f"unknown filter {filter!r}; choose from: {', '.join(_FILTERS)}")
-        width, height = map(operator.index, (width, height))  # small NumPy integers would overflow
+        width, height = operator.index(width), operator.index(height)  # small NumPy integers would overflow
         check_size(width, height, self._max_pixels, "would be resized to")
+        if width == self.width and height == self.height:
+            return self._window(0, 0, width, height)
         if filter == "nearest":
             return self._gathered(nearest_indices(self.width, width), nearest_indices(self.height, height))
-        reduction = self._reduction(width, height, filter)
-
-        def render(box: Box) -> np.ndarray:
-            source = self._render
-            factor = 1
-            if self._reducible and reduction > 1:
-                pixels, factor = self._reducible.decode(reduction)
-                source = Picture.of(pixels)._render
-            extent = (self.width / factor, self.height / factor)
-            return _resize(source, extent, (width, height), filter, box, self._exact)
-
-        if self._reducible and reduction > 1:
-            return Picture(width, height, render, self._max_pixels, self._exact)
-        return self._derived(width, height, render)
+        return self._derived(width, height, _Resized(self, width, height, filter))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Picture":
         """Resize so that the shorter side is `side`. The longer side is rounded down, as in torchvision."""
@@ -153,6 +209,8 @@ class Picture:
         """Crop to a box. Any part of the box that lies outside the image gets the colour `fill`."""
         left, top, width, height = map(operator.index, (left, top, width, height))
         check_size(width, height, self._max_pixels, "would be cropped to")
+        if 0 <= left <= self.width - width and 0 <= top <= self.height - height:
+            return self._window(left, top, width, height)
 
         def render(box: Box) -> np.ndarray:
             wanted = Box(left + box.left, top + box.top, box.width, box.height)
@@ -196,15 +254,13 @@ class Picture:
         return Box(left, top, width, height)
 
     def flipped(self) -> "Picture":
-        def render(box: Box) -> np.ndarray:
-            left = self.width - box.left - box.width
-            return mirror(self._render(Box(left, box.top, box.width, box.height)))
-
-        return self._derived(self.width, self.height, render)
+        picture = self._window(0, 0, self.width, self.height)
+        picture._is_mirrored = not self._is_mirrored
+        return picture
 
     def flipped_vertically(self) -> "Picture":
         def render(box: Box) -> np.ndarray:
-            return self._render(box._replace(top=self.height - box.top - box.height))[::-1].copy()
+            return self._render(box._replace(top=self.height - box.top - box.height))[::-1]
 
         return self._derived(self.width, self.height, render)
 
@@ -248,15 +304,88 @@ class Picture:
 
         return self._derived(width, height, render)
 
-    def _derived(self, width: int, height: int, render: Callable[[Box], np.ndarray]) -> "Picture":
-        return Picture(width, height, render, self._max_pixels, self._exact, file=self.file)
+    def _derived(self, width: int, height: int, source: Source) -> "Picture":
+        picture = Picture(width, height, source, self._max_pixels, self._exact)
+        picture.source_pixels = self.source_pixels
+        return picture
 
-    def _reduction(self, width: int, height: int, filter: Filter) -> int:
-        """Return the factor by which a JPEG may be reduced during decoding, before a resize to this size."""
-        if filter == "box" or min(width, height) < _MIN_SIDE_AFTER_REDUCTION:
+    def _window(self, left: int, top: int, width: int, height: int) -> "Picture":
+        """Return a box that lies inside the picture."""
+        picture = Picture(width, height, self._source, self._max_pixels, self._exact)
+        picture.source_pixels = self.source_pixels
+        picture._left = self._left + (self.width - left - width if self._is_mirrored else left)
+        picture._top = self._top + top
+        picture._is_mirrored = self._is_mirrored
+        return picture
+
+
+class _Array:
+    """The source of `Picture.of`."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels.view(np.ndarray)
+        self._pixels.flags.writeable = False
+
+    def __call__(self, box: Box) -> np.ndarray:
+        return box.cut(self._pixels)
+
+
+class _Compressed:
+    """The source of `Picture.compressed`."""
+
+    def __init__(self, width: int, height: int, encode: Callable[[], bytes]) -> None:
+        self.size = (width, height)
+        self._encode = encode
+        self._data: bytes | None = None
+
+    @property
+    def data(self) -> bytes:
+        if self._data is None:
+            self._data = self._encode()
+        return self._data
+
+    def __call__(self, box: Box) -> np.ndarray:
+        return jpeg.decode_encoded(self.data, *box)
+
+
+class _Resized:
+    """The source of `Picture.resized`."""
+
+    __slots__ = ("_filter", "_height", "_original", "_width")
+
+    def __init__(self, original: Picture, width: int, height: int, filter: Filter) -> None:
+        self._original = original
+        self._width = width
+        self._height = height
+        self._filter = filter
+
+    def __call__(self, box: Box) -> np.ndarray:
+        planes = np.empty((1, box.height, 3 * box.width), np.uint8)
+        self.write(box, False, planes)
+        return planes.reshape(box.height, box.width, 3)
+
+    def write(self, box: Box, mirrored: bool, planes: np.ndarray) -> None:
+        original = self._original
+        source: Source = original._render
+        factor = 1
+        if original._reducible and (reduction := self._reduction()) > 1:
+            reduced, factor = original._reducible.decode(reduction)
+            source = _Array(reduced)
+        old_width = original.width / factor
+        old_height = original.height / factor
+        across = plan_axis(self._filter, old_width, self._width, box.left, box.width)
+        down = plan_axis(self._filter, old_height, self._height, box.top, box.height)
+        # Pixels are rounded between the passes, so the order affects the result. This is Pillow 13's rule.
+        height_first = old_height - self._height > max(0, 2 * (old_width - self._width))
+        pixels = source(Box(across.lowest, down.lowest, across.length, down.length))
+        resize(pixels, across, down, height_first, original._exact, mirrored, planes)
+
+    def _reduction(self) -> int:
+        """Return the factor by which a JPEG may be reduced during decoding, before this resize."""
+        if self._filter == "box" or min(self._width, self._height) < _MIN_SIDE_AFTER_REDUCTION:
             return 1
-        spare = min(self.width / width, self.height / height) / _MIN_SHRINK_AFTER_REDUCTION
-        return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        shrink = min(self._original.width / self._width, self._original.height / self._height)
+        return next((factor for factor in (8, 4, 2) if factor <= shrink / _MIN_SHRINK_AFTER_REDUCTION), 1)
 
 
 def nearest_indices(extent: int, size: int) -> np.ndarray:
@@ -267,35 +396,3 @@ def nearest_indices(extent: int, size: int) -> np.ndarray:
     steps = np.full(size, extent / size)
     steps[0] /= 2
     return np.minimum(np.cumsum(steps).astype(np.intp), extent - 1)
-
-
-def _resize(
-    source: Callable[[Box], np.ndarray],
-    extent: tuple[float, float],
-    size: tuple[int, int],
-    filter: Filter,
-    box: Box,
-    exact: bool,
-) -> np.ndarray:
-    """Render `box` of the image that results from resizing `source` from `extent` to `size`."""
-    old_width, old_height = extent
-    width, height = size
-    left, top, columns, rows = box
-    passes = []
-    if old_width != width:
-        across = taps(filter, old_width, width, left, columns, exact)
-        left = across.start
-        columns = across.length
-        passes.append((resample_width, across))
-    if old_height != height:
-        down = taps(filter, old_height, height, top, rows, exact)
-        top = down.start
-        rows = down.length
-        passes.append((resample_height, down))
-    # Pixels are rounded between the passes, so the order affects the result. This is Pillow 13's rule.
-    if old_height - height > max(0, 2 * (old_width - width)):
-        passes.reverse()
-    pixels = source(Box(left, top, columns, rows))
-    for resample, weights in passes:
-        pixels = resample(pixels, weights)
-    return pixels

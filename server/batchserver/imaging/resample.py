@@ -2,10 +2,11 @@
 
 The vertical pass adds up whole rows, which suits SIMD. The horizontal pass transposes a strip of 32 rows,
 which is small enough to stay in the CPU's cache, runs the vertical pass on it, and transposes the result.
-The weights come from `filters`.
+While a strip is transposed, its columns can be reordered at no cost. So the horizontal pass also mirrors the
+image and separates its channels. The weights come from `filters`.
 
 The kernels check no bounds and cannot process a partial block. Instead, the last block of a row or strip
-overlaps the one before it, and the Python functions pad any input that is smaller than one block.
+overlaps the one before it, and the Python functions pad any image that is smaller than one block.
 """
 
 from typing import Any
@@ -13,31 +14,45 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from batchserver.imaging.filters import LOW_BITS, WEIGHT_BITS, Taps
+from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, Taps, weigh
 from batchserver.imaging.layout import as_rows
-from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine, writes
+from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine_of, writes
 from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
-_BLOCK_PIXELS = 11  # the smallest number of RGB pixels that fills a block
 
 
-def resample_height(pixels: np.ndarray, taps: Taps) -> np.ndarray:
-    source = as_rows(pixels, taps.width, _BLOCK_PIXELS)
-    out = np.empty((len(taps.first), source.shape[1]), np.uint8)
-    _vertical(source, taps.first, taps.weights, out)
-    return out.reshape(len(out), -1, 3)[:, : pixels.shape[1]]
-
-
-def resample_width(pixels: np.ndarray, taps: Taps) -> np.ndarray:
-    source = as_rows(pixels, _BLOCK, max(taps.width, _BLOCK_PIXELS))
-    out = np.empty((len(source), 3 * max(len(taps.first), _BLOCK_PIXELS)), np.uint8)
-    _horizontal(source, taps.first, taps.weights, 3, out)
-    return out.reshape(len(out), -1, 3)[: len(pixels), : len(taps.first)]
+def resize(
+    pixels: np.ndarray,
+    across: Axis,
+    down: Axis,
+    height_first: bool,
+    exact: bool,
+    mirrored: bool,
+    out: np.ndarray,
+) -> None:
+    """Resize the inputs of both axes, uint8 `[H, W, 3]`, into `out`, which is a result of `as_planes`."""
+    height, width, _ = pixels.shape
+    planes, rows, row_bytes = out.shape
+    if (height, width, rows, planes * row_bytes) != (
+        down.length,
+        across.length,
+        down.outputs,
+        3 * across.outputs,
+    ):
+        raise ValueError(f"cannot resize {list(pixels.shape)} into {list(out.shape)} by {across} and {down}")
+    if min(height, width, rows, across.outputs) >= _BLOCK:
+        _resize(as_rows(pixels), *across, *down, height_first, exact, mirrored, out)
+        return
+    # A window has an even number of taps, so it may pass the last input by one.
+    source = _padded_to(as_rows(pixels), max(height + 1, _BLOCK), 3 * max(width + 1, _BLOCK))
+    padded = np.empty((planes, max(rows, _BLOCK), 3 // planes * max(across.outputs, _BLOCK)), np.uint8)
+    _resize(source, *across, *down, height_first, exact, mirrored, padded)
+    out[:] = padded[:, :rows, :row_bytes]
 
 
 def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    """Like `resample_height`, but for a single channel: uint8 `[H, W]` with contiguous rows."""
+    """Run the vertical pass on a single channel: uint8 `[H, W]` with contiguous rows."""
     source = _padded_to(plane, taps.width, _BLOCK)
     out = np.empty((len(taps.first), source.shape[1]), np.uint8)
     _vertical(source, taps.first, taps.weights, out)
@@ -47,7 +62,7 @@ def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
 def resample_plane_width(plane: np.ndarray, taps: Taps) -> np.ndarray:
     source = _padded_to(plane, _BLOCK, max(taps.width, _BLOCK))
     out = np.empty((len(source), max(len(taps.first), _BLOCK)), np.uint8)
-    _horizontal(source, taps.first, taps.weights, 1, out)
+    _horizontal(source, taps.first, taps.weights, out[None])
     return out[: len(plane), : len(taps.first)]
 
 
@@ -66,60 +81,84 @@ def _padded_to(plane: np.ndarray, height: int, width: int) -> np.ndarray:
     return padded
 
 
-def _block_blender(parts: int) -> Any:
-    """Generate the code for 32 bytes of an output row. The weights have one part (fast) or two (exact)."""
+def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
+    """Generate the code for one output row. The weights have one part (fast) or two (exact).
+
+    With `fixed_pairs`, the code handles only that many pairs of taps, and keeps their weights in registers.
+    """
 
     @vector_code
     def blend(
-        source: Memory, top: Value, left: Value, weights: Memory, pairs: Value, out: Memory, row: Value
+        source: Memory, top: Value, weights: Memory, pairs: Value, out: Memory, row: Value, width: Value
     ) -> None:
-        zero = source.load((top, left), _BLOCK).like(0)
-        # Each part has 32 sums, in four vectors. The high bits' sums start at a half, for rounding.
-        half = 1 << (WEIGHT_BITS - LOW_BITS - 1)
-        starts = (half, 0)[:parts]
-        totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
+        def weights_of(pair: Value | int) -> list[Value]:
+            return [weights.load((part, pair, row), 1).shuffle([0] * 8).view(INT16) for part in range(parts)]
 
-        # One instruction multiplies two neighbouring int16s by two weights and adds the products. So take
-        # the rows in pairs, and put each byte next to the one below it, widened with zeros.
-        with pairs.times() as pair:
+        def add_pair(pair: Value | int, repeated: list[Value]) -> None:
+            # One instruction multiplies two neighbouring int16s by two weights and adds the products. So take
+            # the rows in pairs, and put each byte next to the one below it, widened with zeros.
             upper = source.load((top + pair * 2, left), _BLOCK)
             lower = source.load((top + pair * 2 + 1, left), _BLOCK)
             quarters = [
                 wide.view(INT16) for both in upper.interleave(lower) for wide in both.interleave(zero)
             ]
-            for part in range(parts):
-                two_weights = weights.load((part, pair, row), 1)
-                repeated = two_weights.shuffle([0] * 8).view(INT16)
-                for total, quarter in zip(totals[part], quarters, strict=True):
-                    total.value += quarter.multiply_pairs(repeated)
+            for sums, two_weights in zip(totals, repeated, strict=True):
+                for total, quarter in zip(sums, quarters, strict=True):
+                    total.value += quarter.multiply_pairs(two_weights)
 
-        if parts == 2:
-            for high, low in zip(*totals, strict=True):
-                high.value += low.value >> LOW_BITS
-        levels = [total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0]]
-        first_half = levels[0].narrow(levels[1])
-        second_half = levels[2].narrow(levels[3])
-        out.store((row, left), first_half.narrow(second_half))
+        in_registers = [weights_of(pair) for pair in range(fixed_pairs)]
+        zero = source.load((top, 0), _BLOCK).like(0)
+        with width.blocks(_BLOCK) as left:
+            # Each part has 32 sums, in four vectors. The high bits' sums start at a half, for rounding.
+            starts = (1 << (WEIGHT_BITS - LOW_BITS - 1), 0)[:parts]
+            totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
+            for number, repeated in enumerate(in_registers):
+                add_pair(number, repeated)
+            if not fixed_pairs:
+                with pairs.times() as pair:
+                    add_pair(pair, weights_of(pair))
+
+            if parts == 2:
+                for high, low in zip(*totals, strict=True):
+                    high.value += low.value >> LOW_BITS
+            levels = [total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0]]
+            first_half = levels[0].narrow(levels[1])
+            second_half = levels[2].narrow(levels[3])
+            out.store((row, left), first_half.narrow(second_half))
 
     return blend
 
 
-_blend_fast = _block_blender(parts=1)
-_blend_exact = _block_blender(parts=2)
+_blend_one_pair = _row_blender(parts=1, fixed_pairs=1)
+_blend_two_pairs = _row_blender(parts=1, fixed_pairs=2)
+_blend_fast = _row_blender(parts=1)
+_blend_exact = _row_blender(parts=2)
 
 
-@subroutine
+# The types of `source`, `first` and `weights`.
+_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int32", 3))
+_ROWS = writes("uint8", 2, "A")
+_PLANES = writes("uint8", 3, "A")
+
+
+@subroutine_of(*_INPUT, _ROWS)
 def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     width = source.shape[1]
-    pairs = weights.shape[1]
+    parts, most_pairs, _ = weights.shape
     for row in range(len(first)):
         top = first[row]
-        for start in range(0, width, _BLOCK):
-            left = min(start, width - _BLOCK)
-            if len(weights) == 2:
-                _blend_exact(source, top, left, weights, pairs, out, row)
-            else:
-                _blend_fast(source, top, left, weights, pairs, out, row)
+        if parts == 2:
+            _blend_exact(source, top, weights, most_pairs, out, row, width)
+            continue
+        pairs = most_pairs
+        if pairs > 1 and weights[0, pairs - 1, row] == 0:  # Many windows are narrower than the widest.
+            pairs -= 1
+        if pairs == 1:
+            _blend_one_pair(source, top, weights, pairs, out, row, width)
+        elif pairs == 2:
+            _blend_two_pairs(source, top, weights, pairs, out, row, width)
+        else:
+            _blend_fast(source, top, weights, pairs, out, row, width)
 
 
 @vector_code
@@ -133,7 +172,7 @@ def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> No
         out.store((left + i, top), row)
 
 
-@subroutine
+@subroutine_of(_INPUT[0], _ROWS)
 def _transpose(source: np.ndarray, out: np.ndarray) -> None:
     height, width = source.shape
     for top in range(0, height, _BLOCK):
@@ -146,26 +185,64 @@ def _transposed(source: np.ndarray, out: np.ndarray) -> None:
     _transpose(source, out)
 
 
-# The types of `source`, `first` and `weights`.
-_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int32", 3))
-
-
 @kernel((*_INPUT, writes("uint8", 2)))
 def _vertical(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     _blend_rows(source, first, weights, out)
 
 
-@kernel((*_INPUT, types.int64, writes("uint8", 2)))
-def _horizontal(
-    source: np.ndarray, first: np.ndarray, weights: np.ndarray, channels: int, out: np.ndarray
+@kernel((*_INPUT, _PLANES))
+def _horizontal(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    _blend_columns(source, first, weights, 1, False, out)
+
+
+@subroutine_of(*_INPUT, types.int64, types.boolean, _PLANES)
+def _blend_columns(
+    source: np.ndarray, first: np.ndarray, weights: np.ndarray, channels: int, mirrored: bool, out: np.ndarray
 ) -> None:
+    planes, _, row_bytes = out.shape
     # A transposed strip has a row for each column of bytes. A pixel's channels are blended as one long row.
     before = scratch_rows(source.shape[1], _BLOCK)
-    after = scratch_rows(out.shape[1], _BLOCK)
+    after = scratch_rows(planes * row_bytes, _BLOCK)
     columns_before = before.reshape(-1, channels * _BLOCK)
-    columns_after = after.reshape(-1, channels * _BLOCK)
+    columns_after = after.reshape(-1, channels * _BLOCK)[: len(first)][:: -1 if mirrored else 1]
+    by_plane = after.reshape(row_bytes, planes, _BLOCK)
     for start in range(0, len(source), _BLOCK):
         top = min(start, len(source) - _BLOCK)
         _transpose(source[top : top + _BLOCK], before)
         _blend_rows(columns_before, first, weights, columns_after)
-        _transpose(after, out[top : top + _BLOCK])
+        for plane in range(planes):
+            _transpose(by_plane[:, plane], out[plane, top : top + _BLOCK])
+
+
+@kernel((_INPUT[0], *AXIS_TYPES, *AXIS_TYPES, *[types.boolean] * 3, _PLANES))
+def _resize(
+    source: np.ndarray,
+    x_scale: float,
+    x_reach: float,
+    left: int,
+    width: int,
+    x_lowest: int,
+    x_length: int,
+    y_scale: float,
+    y_reach: float,
+    top: int,
+    height: int,
+    y_lowest: int,
+    y_length: int,
+    height_first: bool,
+    exact: bool,
+    mirrored: bool,
+    out: np.ndarray,
+) -> None:
+    x_first, x_weights = weigh(x_scale, x_reach, left, width, x_lowest, x_length, exact)
+    y_first, y_weights = weigh(y_scale, y_reach, top, height, y_lowest, y_length, exact)
+    planes, rows, row_bytes = out.shape
+    if height_first:
+        resized_down = scratch_rows(rows, source.shape[1])
+        _blend_rows(source, y_first, y_weights, resized_down)
+        _blend_columns(resized_down, x_first, x_weights, 3, mirrored, out)
+    else:
+        resized_across = scratch_rows(planes * len(source), row_bytes).reshape(planes, -1, row_bytes)
+        _blend_columns(source, x_first, x_weights, 3, mirrored, resized_across)
+        for plane in range(planes):
+            _blend_rows(resized_across[plane], y_first, y_weights, out[plane])

@@ -162,6 +162,26 @@ def subroutine(function: Callable[..., Any]) -> Any:
     return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
+def subroutine_of(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Declare a subroutine with fixed argument types, to which its callers' arguments are converted.
+
+    A plain subroutine is compiled again for each layout of its arrays, which is slow if it is large.
+    """
+
+    def declare(function: Callable[..., Any]) -> Any:
+        dispatcher = subroutine(function)
+        template_for = dispatcher.get_call_template
+
+        def call_template(arguments: Any, keywords: Any) -> tuple[Any, ...]:
+            template, python_signature, _, _ = template_for(signature, {})
+            return template, python_signature, arguments, keywords
+
+        dispatcher.get_call_template = call_template
+        return dispatcher
+
+    return declare
+
+
 @subroutine
 def scratch_rows(rows: int, row_bytes: int) -> np.ndarray:
     """Like `aligned`, but callable from kernels. Returns uint8 `[rows, row_bytes]`."""

@@ -164,6 +164,17 @@ class Value:
         with cgutils.for_range(self.builder, self.code) as loop:
             yield self.derive(loop.index)
 
+    @contextlib.contextmanager
+    def blocks(self, size: int) -> Iterator["Value"]:
+        """Emit a loop over a length of at least `size`, and yield each block's start.
+
+        The last block overlaps the one before it, if the length is not a multiple of `size`.
+        """
+        last = (self - size).code
+        start, step = self.like(0).code, self.like(size).code
+        with cgutils.for_range_slice(self.builder, start, self.code, step) as (index, _):
+            yield self.derive(self.builder.select(self.builder.icmp_signed("<", index, last), index, last))
+
     def _convert(self, instruction: str, element: Any) -> "Value":
         return self.derive(getattr(self.builder, instruction)(self.code, ir.VectorType(element, self.lanes)))
 
