@@ -6,31 +6,37 @@ served.
 """
 
 from contextvars import ContextVar
+from typing import Protocol
 
-from batchproto.data_warnings import DataWarning, DataWarnings
+from batchproto.data_warnings import DataWarning
 
-_collector: ContextVar[tuple[DataWarnings, str] | None] = ContextVar("data warnings", default=None)
+_collector: ContextVar["collecting | None"] = ContextVar("data warnings", default=None)
+
+
+class Tally(Protocol):
+    def add(self, warning: DataWarning, /) -> object: ...
 
 
 def warn_about_data(what: str, fix: str, name: str | None = None) -> None:
     """Count one occurrence of a data warning. `name` defaults to the record that is being processed."""
     if collector := _collector.get():
-        warnings, record = collector
-        culprit = name or record
-        warnings.add(DataWarning(what, fix, names=(culprit,) if culprit else ()))
+        culprit = name or collector.record
+        collector.warnings.add(DataWarning(what, fix, names=(culprit,) if culprit else ()))
 
 
 class collecting:
-    """A context manager that adds the current thread's data warnings to `warnings`."""
+    """A context manager that adds the current thread's data warnings to `warnings`.
 
-    # This is entered for every sample, and a class is faster than `contextmanager`.
-    __slots__ = ("_collector", "_token")
+    Both attributes may be changed inside the block, so one block can serve all the records of a batch.
+    """
 
-    def __init__(self, warnings: DataWarnings, record: str = "") -> None:
-        self._collector = (warnings, record)
+    def __init__(self, warnings: Tally, record: str = "") -> None:
+        self.warnings = warnings
+        self.record = record
 
-    def __enter__(self) -> None:
-        self._token = _collector.set(self._collector)
+    def __enter__(self) -> "collecting":
+        self._token = _collector.set(self)
+        return self
 
     def __exit__(self, *exception: object) -> None:
         _collector.reset(self._token)

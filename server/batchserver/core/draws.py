@@ -3,6 +3,9 @@
 No generator carries state from one sample to the next, so any worker can build any batch and get the same
 result. Saved cursors rely on the keys and on the discrete draws. The generator is therefore implemented here,
 where no library upgrade can change it, and tests pin its values.
+
+A stream's nth value depends only on its key and on n. So `BatchDraws` computes the first values of all the
+samples of a batch as one array, by the same functions, and each sample's `Draws` then only hands them out.
 """
 
 import hashlib
@@ -17,28 +20,48 @@ T = TypeVar("T")
 MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _TWO_WORDS = struct.Struct("<QQ")
+_WORDS_AHEAD = 8  # enough for nine in ten random resized crops
+_FEWEST_FOR_ARRAYS = 8  # With fewer samples, NumPy's calls cost more than they save.
+Words = TypeVar("Words", int, np.ndarray)
 
 
-def mix(value: int) -> int:
+def mix(value: Words) -> Words:
     """SplitMix64's finaliser: a bijection on 64 bits in which each input bit affects each output bit."""
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9 & MASK
     value = (value ^ (value >> 27)) * 0x94D049BB133111EB & MASK
     return value ^ (value >> 31)
 
 
+def _key_text(*key: int | str) -> str:
+    # Each part is prefixed with its length, so that ("ab", "c") and ("a", "bc") are different keys.
+    return "".join([f"{len(str(part))}:{part}" for part in key])
+
+
+def _digest(text: str) -> bytes:
+    """Return a stream's initial state and its whitening."""
+    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
+
+
+def _word(state: Words, whitening: Words) -> Words:
+    return mix(mix(state) ^ whitening)
+
+
 class Draws:
     """A stream of random values that depends only on its key."""
 
+    __slots__ = ("_ahead", "_state", "_whitening")
+
     def __init__(self, *key: int | str) -> None:
-        # Each part is prefixed with its length, so that ("ab", "c") and ("a", "bc") are different keys.
-        text = "".join([f"{len(str(part))}:{part}" for part in key])
-        digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
-        self._state, self._whitening = _TWO_WORDS.unpack(digest)
+        self._state, self._whitening = _TWO_WORDS.unpack(_digest(_key_text(*key)))
+        self._ahead: list[int] = []
+        """Values that are already computed, the next one last. `_state` is that after all of them."""
 
     def bits(self) -> int:
         """Return 64 random bits."""
+        if self._ahead:
+            return self._ahead.pop()
         self._state = (self._state + _GOLDEN) & MASK
-        return mix(mix(self._state) ^ self._whitening)
+        return _word(self._state, self._whitening)
 
     def below(self, bound: int) -> int:
         """Return a uniform integer from 0 to `bound - 1`."""
@@ -70,7 +93,46 @@ class Draws:
         return np.random.Generator(np.random.SFC64([self.bits(), self.bits()]))
 
 
-@dataclass(frozen=True)
+class BatchDraws:
+    """Computes `Visit.draws` for all the visits of a batch at once, for each purpose that two of them use."""
+
+    def __init__(self, seed: int, epoch: int) -> None:
+        self._seed = seed
+        self._epoch = epoch
+        self._key_ends: list[str] = []
+        self._tables: dict[str, list[list[int]] | None] = {}
+        """For each purpose and visit: the values in reverse order, then the state and the whitening."""
+
+    def visit(self, position: int, name: str, metadata: dict[str, Any], slot: int | None) -> "Visit":
+        """Add a visit. It is fastest to add them all before any of them draws."""
+        visit = Visit(self._seed, self._epoch, position, name, metadata, slot)
+        visit._batch = (self, len(self._key_ends))
+        self._key_ends.append(_key_text(position) if slot is None else _key_text(position, slot))
+        return visit
+
+    def draws(self, purpose: str, index: int) -> Draws | None:
+        """Return the draws of the visit at `index`, or None if it must compute them itself."""
+        table = self._tables.get(purpose)
+        if table is None:
+            if purpose not in self._tables or len(self._key_ends) < _FEWEST_FOR_ARRAYS:
+                self._tables[purpose] = None
+                return None
+            table = self._tables[purpose] = self._table(purpose)
+        if index >= len(table):
+            return None
+        draws = Draws.__new__(Draws)
+        *draws._ahead, draws._state, draws._whitening = table[index]
+        return draws
+
+    def _table(self, purpose: str) -> list[list[int]]:
+        start = _key_text(self._seed, purpose, "visit", self._epoch)
+        keys = np.frombuffer(b"".join([_digest(start + end) for end in self._key_ends]), "<u8").reshape(-1, 2)
+        states = keys[:, :1] + np.arange(_WORDS_AHEAD, 0, -1, np.uint64) * np.uint64(_GOLDEN)
+        whitenings = keys[:, 1:]
+        return np.concatenate([_word(states, whitenings), states[:, :1], whitenings], axis=1).tolist()
+
+
+@dataclass(slots=True)
 class Visit:
     """One occurrence of a record in an epoch. If the position holds a pack, `slot` is the index within it."""
 
@@ -80,9 +142,12 @@ class Visit:
     name: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
     slot: int | None = None
+    _batch: tuple[BatchDraws, int] | None = field(default=None, init=False, repr=False, compare=False)
 
     def draws(self, purpose: str) -> Draws:
         """Return draws that differ at each visit, and do not depend on the batch size or number of ranks."""
+        if self._batch and (draws := self._batch[0].draws(purpose, self._batch[1])):
+            return draws
         if self.slot is None:
             return Draws(self.seed, purpose, "visit", self.epoch, self.position)
         return Draws(self.seed, purpose, "visit", self.epoch, self.position, self.slot)

@@ -7,7 +7,7 @@ defaults for any other pipeline. The hooks are not public, so they may change in
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import ConfigError
@@ -15,6 +15,9 @@ from batchserver.core.packing import Packing
 from batchserver.core.records import VIDEO_FIELDS, Needs, Record
 from batchserver.pipelines.base import Pipeline
 from batchserver.pipelines.labels import ANY_LABEL, LabelRange
+
+if TYPE_CHECKING:
+    from batchserver.imaging.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,7 @@ class ExpectedValue:
     """Says what to change in the config, given a record that lacks the value."""
 
 
-class Undecoded(Protocol):
-    """A file that `sample` is going to decode, and that the server may decode earlier."""
-
-    def bytes_ahead(self) -> int: ...
-
-    def decode_ahead(self) -> None: ...
-
-
 class PipelineHooks:
-    decodes_images: ClassVar[bool] = False
-    """Whether `undecoded_files` can return any file."""
-
     def expected_values(self) -> list[ExpectedValue]:
         """Return the values that at least one record must have. They are checked at startup."""
         return []
@@ -49,8 +41,8 @@ class PipelineHooks:
     def label_ranges(self) -> list[LabelRange]:
         """Return the ranges that the labels in the index must lie in. They are checked at startup."""
         # A user's class may give the label -1 a meaning, even if it derives from a built-in pipeline.
-        is_built_in = isinstance(self, Pipeline) and type(self).__module__.startswith("batchserver.")
-        return [ANY_LABEL] if is_built_in else []
+        is_own_class = isinstance(self, Pipeline) and type(self).__module__.startswith("batchserver.")
+        return [ANY_LABEL] if is_own_class else []
 
     def explain_missing_field(self, problem: str) -> str:
         """Add to the index's error about a missing field which config keys ask for fields."""
@@ -67,9 +59,39 @@ class PipelineHooks:
         """Make the result of `prepare` behave as if it had come from the cache."""
         return prepared
 
-    def undecoded_files(self, prepared: Any) -> Sequence[Undecoded]:
-        """Return the files that `sample` will decode, given the result of `settle_prepared`."""
-        return ()
+    def plan(self, prepared: Any, visit: Visit) -> dict[Any, Any]:
+        """Do what `sample` does, but leave lazy `Picture`s, or lists of them, as values of a new dict.
+
+        The server calls this instead of `sample`, and renders the pictures straight into the batch. A
+        pipeline that overrides it inherits a `sample` that renders them at once, for users' subclasses.
+        """
+        raise NotImplementedError
+
+    def sample(self, prepared: Any, visit: Visit) -> Any:
+        if not _has_plan(self):
+            return prepared
+        from batchserver.imaging.stacks import Stacks  # Imported late, as only image pipelines need it.
+
+        sample = self.plan(prepared, visit)
+        Stacks(1, lambda key: None).render(sample, 0)
+        return sample
+
+    def layout_of(self, key: Any) -> "Layout | None":
+        """Say how `collate` stacks the pictures that `plan` leaves under `key`. None means it does not.
+
+        `stack_images` then returns the array into which they were rendered, without a copy.
+        """
+        from batchserver.imaging.layout import Layout
+
+        return Layout(channels_first=True)
+
+    def samples_at_once(self, records: list[Record]) -> list[Any] | None:
+        """Return the finished sample of each record, or None to have each prepared and sampled as usual.
+
+        It must neither raise nor note data warnings, since those need a record to blame. It is called only
+        if there is no cache and no `map`, and no user's subclass overrides `prepare` or `sample`.
+        """
+        return None
 
     def apply_map(self, function: Callable[[Any], Any], sample: Any, visit: Visit) -> Any:
         """Call the user's `map` function on a sample, and then do any work that must follow it."""
@@ -89,6 +111,22 @@ _DEFAULT_HOOKS = PipelineHooks()
 
 def hooks_of(pipeline: Pipeline) -> PipelineHooks:
     return pipeline if isinstance(pipeline, PipelineHooks) else _DEFAULT_HOOKS
+
+
+def is_built_in(pipeline: object, *methods: str) -> bool:
+    """Return whether no user's subclass overrides any of these methods."""
+    modules = (getattr(getattr(type(pipeline), name, None), "__module__", "") for name in methods)
+    return all(module.startswith("batchserver.") for module in modules)
+
+
+def renders_late(pipeline: Pipeline) -> bool:
+    """Return whether the server calls `plan` and renders the pictures, instead of calling `sample`."""
+    return type(pipeline).sample is PipelineHooks.sample and _has_plan(pipeline)
+
+
+def _has_plan(pipeline: Any) -> bool:
+    # A user's pipeline may have a method or a config key of that name for its own purposes.
+    return is_built_in(pipeline, "plan") and type(pipeline).plan is not PipelineHooks.plan
 
 
 def check_packing(pipeline: Pipeline, packing: Packing) -> None:

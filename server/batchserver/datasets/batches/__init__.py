@@ -5,8 +5,8 @@ Every record takes the same route, whether it is served, is a substitute, or is 
     stage    does                                                        runs for
     load     takes the record from the cache, or else from its source    every record
     prepare  calls `Pipeline.prepare`, and caches the result if it can   records that were not in the cache
-    decode   decodes small JPEGs in a row, which is only for speed       records that still hold such files
     sample   calls `Pipeline.sample`, which makes the random draws       every good record
+    render   computes the lazy pictures, straight into the batch         the built-in image pipelines
     map      calls the user's `map` function, if the config has one      every good record
     collate  calls `Pipeline.collate`, and writes the batch's header     the whole batch
 
@@ -18,8 +18,12 @@ Any stage before collate may find that a record is bad, and the later stages the
 `substitutes.py` replaces each bad record with another, which it sends along this route from the start. With
 `on_error: raise`, or in an evaluation dataset, `Dataset.build` fails the batch instead.
 
+A built-in image pipeline only *plans* its pictures in the sample stage (`PipelineHooks.plan`). The render
+stage then knows which box of each image is needed, and reads from the cache, or decodes, only that. If those
+rows of a cache entry turn out to be damaged, the record is loaded again and takes the route from the start.
+
 The caller follows the progress through an `Observer` (`observer.py`).
 
 A batch depends only on its address and on the records' bytes. It does not depend on what the cache holds, on
-how the records were grouped for decoding, or on failures of storage.
+how the records were grouped for rendering, or on failures of storage.
 """

@@ -1,16 +1,17 @@
-"""The stages that compute: prepare, decode, sample, map and collate. The package's docstring has an overview.
+"""The stages that compute: prepare, sample, render, map and collate. The package's docstring has an overview.
 
-`Builder.make_samples` wraps each loaded record in a `Sample`, and divides the samples into *runs* of
-neighbours. Each stage works through a whole run before the next stage starts, and updates the samples in
-place. `Builder.collate` then joins the samples of all runs.
+`Builder.make_samples` wraps each loaded record in a `Sample`, and the stages update the samples in place.
+`Builder.collate` then joins them.
 
-Runs exist for speed. Decoding a JPEG overwrites the CPU's branch history, so the Python code that follows is
-three times as slow. If a run's files are decoded in a row, that cost is paid once. Runs are kept short,
-because their decoded pixels stay in memory until the sample stage.
+The render stage waits until a *run* of neighbouring samples has been planned. Runs exist for speed: decoding
+and resampling overwrite the CPU's caches and branch history, so the Python code that follows is three times
+as slow, and a run pays that cost only once. Runs are kept short, because a planned sample may hold a decoded
+image.
 
 `_StageRunner` is the only code that calls a stage on a record, and it decides what an exception means:
 
 - `BadRecord` marks the sample as bad. The other records carry on.
+- `DamagedEntry` marks it to be loaded again.
 - `ReadError` passes through, so that the client retries the batch.
 - Anything else becomes `BuildFailed`, which names the record.
 """
@@ -18,7 +19,7 @@ because their decoded pixels stay in memory until the sample stage.
 import dataclasses
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -32,7 +33,7 @@ from batchproto.errors import Unsendable
 from batchproto.rpc import text_bytes
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.data_warnings import collecting
-from batchserver.core.draws import BatchScope, Visit
+from batchserver.core.draws import BatchDraws, BatchScope, Visit
 from batchserver.core.errors import (
     BadRecord,
     BatchServerError,
@@ -46,48 +47,63 @@ from batchserver.core.records import Record
 from batchserver.core.settings import import_object
 from batchserver.datasets.batches.loading import Loaded
 from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
-from batchserver.datasets.cache.entries import Prepared
+from batchserver.datasets.cache.entries import DamagedEntry, Prepared
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.hooks import Undecoded, hooks_of
+from batchserver.pipelines.hooks import PipelineHooks, hooks_of, is_built_in, renders_late
 
-RUN_BYTES = 6 << 20
-"""A run ends once its pixels take this much memory, so that they stay in the CPU's last-level cache."""
+RUN_PIXELS = 8 << 20
+"""A run ends once the images of its samples have this many pixels, in case they are in memory."""
 RUN_RECORDS = 32
-"""A run also ends at this length, since `prepare` may have made large values beside a tiny JPEG."""
-# A larger image is left for the sample stage to decode. Its decoding dwarfs the time that a run would save.
-_MAX_IMAGE_BYTES = 2 << 20
+"""A run also ends at this length."""
+
+
+class _Noted(list[DataWarning]):
+    """A sample's data warnings. It is much cheaper to create than `DataWarnings`."""
+
+    add = list.append
 
 
 class Sample:
     """One record on its way through the stages."""
 
-    def __init__(self, record: Loaded, seed: int, epoch: int) -> None:
+    __slots__ = (
+        "added_keys",
+        "error",
+        "index",
+        "is_cache_hit",
+        "name",
+        "record",
+        "value",
+        "visit",
+        "warnings",
+    )
+
+    def __init__(self, record: Loaded, index: int = 0) -> None:
         self.record = record
+        self.index = index
+        """The sample's place among those that are made together."""
         self.name = record.full_name
         self.value: Any = None
-        """The result of the latest stage: first of `prepare`, then of `sample`, and then of `map`."""
-        self.error: BadRecord | None = None
-        """Why the record is bad, or None while it is good."""
-        self.warnings = DataWarnings()
+        """The result of the latest stage."""
+        self.error: BadRecord | DamagedEntry | None = None
+        """Why the record is bad, or None while it is good. `make_samples` returns no `DamagedEntry`."""
+        self.warnings: _Noted | DataWarnings = _Noted()
         self.is_cache_hit = False
-        self.files: Iterable[Undecoded] = ()
-        """The files that the decode stage has yet to decode."""
         self.added_keys: Sequence[Any] = ()
         """The keys that `map` added, which the pipeline's `collate` may not know."""
-        content, pick = record.content, record.pick
-        if isinstance(content, BadRecord):
-            self.error = content
-            return
-        self.visit = Visit(seed, epoch, pick.position, record.name, content.metadata, pick.slot)
+        self.visit: Visit
+        content = record.content
         if isinstance(content, Prepared):
             self.is_cache_hit = True
             self.value = content.value
-            self.warnings.update(content.warnings)
+            self.warnings = _Noted(content.warnings)
+        elif isinstance(content, BadRecord):
+            self.error = content
 
     def counted_warnings(self) -> list[DataWarning]:
         """Return the data warnings, each counted once however often the pipeline noted it for this record."""
-        return [dataclasses.replace(warning, count=1) for warning in self.warnings]
+        return [dataclasses.replace(warning, count=1) for warning in DataWarnings(self.warnings)]
 
 
 @dataclass(frozen=True)
@@ -114,10 +130,14 @@ class Built:
             raise BuildFailed(str(error)) from None
 
 
-class _StageRunner:
-    """Calls stages on records, and attributes each crash, data warning and exception to its record."""
+class _StageRunner(collecting):
+    """Calls stages on records, and attributes each crash, data warning and exception to its record.
+
+    It must be entered as a context manager first.
+    """
 
     def __init__(self, observer: Observer) -> None:
+        super().__init__(_Noted())
         self._observer = observer
         self._current: Sample | None = None
 
@@ -127,10 +147,13 @@ class _StageRunner:
                 continue
             if sample is not self._current:
                 self._current = sample
+                self.warnings = sample.warnings
+                self.record = sample.name
                 self._observer.before_record(sample.name)
             try:
-                with collecting(sample.warnings, sample.name):
-                    stage(sample)
+                stage(sample)
+            except DamagedEntry:
+                sample.error = DamagedEntry()
             except BadRecord as error:
                 # The error is copied, because its traceback would keep the record's pixels in memory.
                 sample.error = BadRecord(str(error))
@@ -151,6 +174,15 @@ class Builder:
         self._has_ranged_fields = bool(config.pipeline.needs().ranged)
         packing = config.settings.packing
         self.mixes_shapes = packing is not None and packing.mix_shapes
+        pipeline = config.pipeline
+        self._renders = renders_late(pipeline)
+        # Users' code gets ordinary contiguous arrays, and the samples of a mixed pack are not stacked.
+        self._stacks = is_built_in(pipeline, "collate") and not pipeline.map and not self.mixes_shapes
+        self._may_sample_at_once = (
+            type(self._hooks).samples_at_once is not PipelineHooks.samples_at_once
+            and is_built_in(pipeline, "prepare", "sample")
+            and not (cache or pipeline.map)
+        )
         self._map_function: Any = None
         if config.pipeline.map:
             self._map_function = import_object(config.pipeline.map)
@@ -161,67 +193,95 @@ class Builder:
         self, records: Sequence[Loaded], seed: int, epoch: int, observer: Observer = NO_OBSERVER
     ) -> list[Sample]:
         """Run every stage before collate. Each record gives one sample, with `error` set if it is bad."""
-        samples = [Sample(record, seed, epoch) for record in records]
-        runner = _StageRunner(observer)
-        if self._has_ranged_fields:
-            # Such a field, usually a video, is read from storage while the pipeline uses it. Each record
-            # gets its own `ranged_reads` block, which frees the fetched bytes and raises any failed read.
-            for sample in samples:
-                with ranged_reads(partial(observer.reading, sample.name)):
-                    self._run_stages([sample], runner)
-        else:
-            self._run_stages(samples, runner)
+        samples = [Sample(record, index) for index, record in enumerate(records)]
+        if self._may_sample_at_once and self._sample_at_once(samples):
+            return samples
+        draws = BatchDraws(seed, epoch)
+        render = self._renderer(len(samples))
+        self._run_stages(samples, draws, render, observer)
+        for damaged in [sample for sample in samples if isinstance(sample.error, DamagedEntry)]:
+            assert damaged.record.reload
+            warnings = DataWarnings()
+            with observer.reading():
+                (record,) = damaged.record.reload([damaged.record.pick], warnings, observer)
+            samples[damaged.index] = again = Sample(record, damaged.index)
+            for warning in warnings:
+                again.warnings.add(warning)
+            self._run_stages([again], draws, render, observer)
         return samples
 
     def fill_cache(self, record: Loaded) -> None:
         """Run only the prepare stage, on a record that was not in the cache. It may raise `BadRecord`."""
-        sample = Sample(record, seed=0, epoch=0)
-        with ranged_reads():
-            _StageRunner(NO_OBSERVER).apply(self._prepare, [sample])
+        sample = Sample(record)
+        runner = _StageRunner(NO_OBSERVER)
+        with ranged_reads(), runner:
+            runner.apply(self._prepare, [sample])
         if sample.error is not None:
             raise sample.error
 
-    def _run_stages(self, samples: list[Sample], runner: _StageRunner) -> None:
-        for run in self._prepared_runs(samples, runner):
-            # In reverse, so that the first record's pixels are still in the CPU's cache when it is sampled.
-            if to_decode := [sample for sample in reversed(run) if sample.files]:
-                runner.apply(self._decode, to_decode)
-            runner.apply(self._sample, run)
-            if self._map_function is not None:
-                runner.apply(self._map, run)
+    def _sample_at_once(self, samples: list[Sample]) -> bool:
+        """Offer the whole batch to the pipeline, and return whether it made the samples."""
+        records = [sample.record.content for sample in samples]
+        if not all(isinstance(record, Record) for record in records):
+            return False
+        values = self._hooks.samples_at_once(cast(list[Record], records))
+        if values is None:
+            return False
+        for sample, value in zip(samples, values, strict=True):
+            sample.value = value
+        return True
 
-    def _prepared_runs(self, samples: list[Sample], runner: _StageRunner) -> Iterator[list[Sample]]:
-        """Run the prepare stage, and yield each run as soon as it is complete.
+    def _renderer(self, count: int) -> Callable[[Sample], None] | None:
+        """Return the render stage for a batch of `count` samples, if the pipeline has that stage."""
+        if not self._renders:
+            return None
+        from batchserver.imaging.stacks import Stacks  # Imported late, as only image pipelines need it.
 
-        The runs are formed here because only `prepare` reveals how large a record's images are.
-        """
-        run: list[Sample] = []
-        run_bytes = 0
+        # A single sample is usually a substitute, which is copied into another batch.
+        stacks = Stacks(count, self._hooks.layout_of if self._stacks and count > 1 else lambda key: None)
+        return lambda sample: stacks.render(sample.value, sample.index)
+
+    def _run_stages(
+        self,
+        samples: list[Sample],
+        draws: BatchDraws,
+        render: Callable[[Sample], None] | None,
+        observer: Observer,
+    ) -> None:
         for sample in samples:
-            run.append(sample)
-            # The run stays open only after a cache hit of an image pipeline, or a record with files to
-            # decode. Any other record may produce values of unknown size, which must not pile up in memory.
-            if sample.is_cache_hit:
-                keeps_run_open = self._hooks.decodes_images
-            else:
-                runner.apply(self._prepare, [sample])
-                run_bytes += self._choose_files(sample)
-                keeps_run_open = bool(sample.files)
-            if not keeps_run_open or run_bytes >= RUN_BYTES or len(run) >= RUN_RECORDS:
-                yield run
-                run, run_bytes = [], 0
-        yield run
+            record = sample.record
+            if not isinstance(record.content, BadRecord):
+                pick = record.pick
+                sample.visit = draws.visit(pick.position, record.name, record.content.metadata, pick.slot)
+        runner = _StageRunner(observer)
+        with runner:
+            if not self._has_ranged_fields:
+                self._run_in_runs(samples, render, runner)
+                return
+            # Such a field, usually a video, is read from storage while the pipeline uses it. Each record
+            # gets its own `ranged_reads` block, which frees the fetched bytes and raises any failed read.
+            for sample in samples:
+                with ranged_reads(partial(observer.reading, sample.name)):
+                    self._run_in_runs([sample], render, runner)
 
-    def _choose_files(self, sample: Sample) -> int:
-        """Choose a prepared sample's files for the decode stage, and return the size of their pixels."""
-        if self._has_ranged_fields or sample.error is not None:
-            return 0
-        sizes = {}
-        for file in self._hooks.undecoded_files(sample.value):
-            if 0 < (size := file.bytes_ahead()) <= _MAX_IMAGE_BYTES:
-                sizes[file] = size
-        sample.files = sizes
-        return sum(sizes.values()) if sizes else 0
+    def _run_in_runs(
+        self, samples: list[Sample], render: Callable[[Sample], None] | None, runner: _StageRunner
+    ) -> None:
+        if render is None:
+            runner.apply(self._sample_and_map, samples)
+            return
+        from batchserver.imaging.stacks import source_pixels
+
+        start = run_pixels = 0
+        for end, sample in enumerate(samples, 1):
+            runner.apply(self._plan, (sample,))
+            if sample.error is None:
+                run_pixels += source_pixels(sample.value)
+            if run_pixels >= RUN_PIXELS or end - start == RUN_RECORDS or end == len(samples):
+                runner.apply(render, samples[start:end])
+                if self._map_function is not None:
+                    runner.apply(self._map, samples[start:end])
+                start, run_pixels = end, 0
 
     def _prepare(self, sample: Sample) -> None:
         record = sample.record
@@ -230,18 +290,20 @@ class Builder:
         if self._cache and record.origin is not None:
             # The pipeline may have caught a failed read, and what it then returned must not be cached.
             raise_if_a_read_failed()
-            # Caching renders the images, so a record that is cached has nothing left for the decode stage.
             prepared = Prepared(record.name, content.metadata, sample.value)
             sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.warnings)
 
-    def _decode(self, sample: Sample) -> None:
-        """Decode the chosen files. One that fails is left for the sample stage to decode or to find bad."""
-        for file in sample.files:
-            file.decode_ahead()
-        sample.files = ()
+    def _plan(self, sample: Sample) -> None:
+        if not sample.is_cache_hit:
+            self._prepare(sample)
+        sample.value = self._hooks.plan(sample.value, sample.visit)
 
-    def _sample(self, sample: Sample) -> None:
+    def _sample_and_map(self, sample: Sample) -> None:
+        if not sample.is_cache_hit:
+            self._prepare(sample)
         sample.value = self._pipeline.sample(sample.value, sample.visit)
+        if self._map_function is not None:
+            self._map(sample)
 
     def _map(self, sample: Sample) -> None:
         visit = sample.visit

@@ -11,7 +11,7 @@ handled source by source, so that their reads can be made together:
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from batchproto import batch_pb2 as pb
@@ -28,6 +28,7 @@ from batchserver.datasets.cache.entries import Origin, Prepared
 from batchserver.datasets.cache.prepared import Hit, PreparedCache
 from batchserver.datasets.checks.deny import denied_names
 from batchserver.datasets.records.indexed import IndexedSource, qualified
+from batchserver.pipelines.hooks import renders_late
 from batchserver.sources.base import IndexEntry
 
 
@@ -45,6 +46,8 @@ class Loaded:
     """A cache hit, the record as it was read from its source, or the reason why the record is bad."""
     origin: Origin | None = None
     """The version of the files that were read. It is None unless the cache may store this record."""
+    reload: Callable[[Sequence[Pick], DataWarnings, Observer], list["Loaded"]] | None = None
+    """Loads records again, and in full. It must be set if the content can raise `DamagedEntry`."""
 
     @property
     def full_name(self) -> str:
@@ -72,20 +75,28 @@ class RecordLoader:
     def __init__(self, config: DatasetConfig, cache: PreparedCache | None) -> None:
         self._cache = cache
         self._deny = denied_names(config.settings.deny)
+        self._renders_late = renders_late(config.pipeline)
         self.needs = config.pipeline.needs()
         if config.pipeline.map:  # `map` is given the record's metadata, which includes its JSON.
             self.needs = dataclasses.replace(self.needs, json=True)
 
-    def load(self, picks: Sequence[Pick], warnings: DataWarnings, observer: Observer) -> list[Loaded]:
-        """Return the records in the order of `picks`, and add the sources' data warnings to `warnings`."""
+    def load(
+        self, picks: Sequence[Pick], warnings: DataWarnings, observer: Observer, *, lazily: bool = False
+    ) -> list[Loaded]:
+        """Return the records in the order of `picks`, and add the sources' data warnings to `warnings`.
+
+        With `lazily`, the rows of cached pictures may be left for the render stage to read.
+        """
+        lazily = lazily and self._renders_late
+        reload = self.load
         loaded: dict[Pick, Loaded] = {}
         # For each source, the picks that need the index, each with its unverified hit if it has one.
         pending: dict[IndexedSource, dict[Pick, Hit | None]] = defaultdict(dict)
         for pick in picks:
-            hit = self._cache.get(pick) if self._cache else None
+            hit = self._cache.get(pick, lazily) if self._cache else None
             if hit and hit.is_verified:
                 name = hit.prepared.name
-                loaded[pick] = self._denied(pick, name) or Loaded(pick, name, hit.prepared)
+                loaded[pick] = self._denied(pick, name) or Loaded(pick, name, hit.prepared, None, reload)
             else:
                 pending[pick.source][pick] = hit
         with collecting(warnings):
@@ -110,7 +121,7 @@ class RecordLoader:
         with watching_reads(lambda name: observer.before_file(qualified(source.name, name))):
             if self._cache:
                 for pick, prepared in self._cache.verify(source.files, to_read, hits).items():
-                    loaded.append(Loaded(pick, to_read.pop(pick).name, prepared))
+                    loaded.append(Loaded(pick, to_read.pop(pick).name, prepared, None, self.load))
                 origins = self._cache.origins(source.files, to_read)
             records = source.read(list(to_read.values()), self.needs)
         needs_conversion = self.needs.ranged or self.needs.reads_clips

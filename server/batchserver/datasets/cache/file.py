@@ -82,9 +82,10 @@ class CacheFile:
 
     def read(self, slot: Slot) -> np.ndarray:
         """Return the blob with its padding, or only its start if the file was truncated."""
-        blob = np.empty(slot.length, np.uint8)
-        count = os.preadv(self._fd, [blob.data], slot.offset)
-        return blob if count == slot.length else blob[:count]
+        return read_from(self._fd, slot.offset, slot.length)
+
+    def fileno(self) -> int:
+        return self._fd
 
     def mark_verified(self, slot: Slot, time_ns: int) -> None:
         os.pwrite(self._fd, _U64.pack(time_ns), slot.at + _SLOT.size - _U64.size)
@@ -185,6 +186,15 @@ class CacheFile:
             yield
         finally:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+
+def read_from(fd: int, offset: int, length: int, flags: int = 0) -> np.ndarray:
+    """Return uint8 `[length]`, or fewer bytes if the file ends before them."""
+    data = np.empty(length, np.uint8)
+    count = os.preadv(fd, [data.data], offset, flags)
+    while count < length and not flags and (more := os.preadv(fd, [data.data[count:]], offset + count)):
+        count += more
+    return data if count == length else data[:count]
 
 
 def _aligned(length: int) -> int:

@@ -20,16 +20,16 @@ An error in the cache never fails a batch. The cache logs a warning, and stores 
 import errno
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from batchproto.data_warnings import DataWarnings
+from batchproto.data_warnings import DataWarning
 from batchproto.errors import Unsendable
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, pack, unpack
+from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, pack, read_entry
 from batchserver.datasets.cache.file import CacheFile, Slot
 from batchserver.datasets.cache.folder import CacheFolder
 from batchserver.datasets.records.source_files import FileVersions, SourceFiles
@@ -67,13 +67,14 @@ class PreparedCache:
     def close(self) -> None:
         self.file.close()
 
-    def get(self, pick: Pick) -> Hit | None:
+    def get(self, pick: Pick, lazily: bool = False) -> Hit | None:
+        """Look for a record's entry. `read_entry` describes `lazily`."""
         key = entry_key(pick)
         try:
             slot = self.file.find(key)
             if slot is None:
                 return self._get_elsewhere(pick, key)
-            found = unpack(key, self.file.read(slot), self._code)
+            found = read_entry(key, self.file.fileno(), slot.offset, slot.length, self._code, lazily)
         except OSError as error:
             self._stop_storing(error)
             return None
@@ -147,7 +148,7 @@ class PreparedCache:
             self._stop_storing(error)
             return False
 
-    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, warnings: DataWarnings) -> Any:
+    def keep(self, pick: Pick, origin: Origin, prepared: Prepared, warnings: Iterable[DataWarning]) -> Any:
         """Store the entry if there is room, and return the value that the next stage must use.
 
         Storing renders the value's lazy pictures. The result holds those pixels, so that they are rendered

@@ -18,7 +18,7 @@ import xxhash
 from batchproto import batch_pb2 as pb
 from batchserver.core.errors import BadRecord
 from batchserver.datasets.addressing import Pick
-from batchserver.datasets.cache.entries import Origin, Prepared, buffers_in, decoded
+from batchserver.datasets.cache.entries import Origin, Prepared, Rendered, buffers_in, decoded
 from batchserver.datasets.cache.file import PROBES, CacheFile, windows
 from batchserver.datasets.cache.folder import CacheFolder
 from batchserver.datasets.cache.prepared import Hit, PreparedCache
@@ -96,8 +96,10 @@ class _CacheWithFormat1(PreparedCache):
             return None
         end = _U64.size + _U64.unpack_from(blob.data)[0]
         header = pb.Header.FromString(blob[_U64.size : end].tobytes())
-        header.ClearField("doubts")  # These data warnings describe the behaviour of the older release.
-        return decoded(header, buffers_in(blob, header, end, _ALIGNMENT), length)
+        # The header's data warnings are dropped, because they describe the behaviour of the older release.
+        name, metadata, value, pictures = decoded(header, buffers_in(blob, header, end, _ALIGNMENT))
+        sizes = {key: value[key].shape[1::-1] for key in pictures}
+        return Prepared(name, metadata, Rendered(value, sizes).with_pictures(), cached_bytes=length)
 
     def _locate(self, key: int) -> tuple[int, int]:
         """Return the blob's offset and length. Both formats have the same size and number of slots."""

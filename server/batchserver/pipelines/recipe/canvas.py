@@ -65,6 +65,10 @@ class Canvas:
         self._content = np.require(pixels, requirements=("C", "W"))
         self.size = Size(*pixels.shape[:2])
 
+    def compress(self, quality: int) -> None:
+        """Encode the image as a JPEG and decode it again. Entries that follow this one do not repeat it."""
+        self._content = self.picture().compressed(quality)
+
     def move(self, operation: operations.Operation) -> None:
         """Apply a geometric operation. Entries that follow this one will repeat it."""
         applied = _for_labels(operation) if self._holds_labels else operation

@@ -63,8 +63,8 @@ class PrepareState:
     An entry puts its image here and returns the key, because the cache renders only the images that it finds
     at the top level of a prepared record. Without a cache, they stay lazy.
     """
-    clips: dict[str, Deferred] = field(default_factory=dict)
-    """Prepared clips, which come back in `SampleState.clips` in the same way."""
+    clips: dict[str, Deferred | np.ndarray] = field(default_factory=dict)
+    """Prepared clips and models' outputs, which come back in `SampleState.clips` in the same way."""
     canvases: dict[str, Canvas] = field(default_factory=dict)
     """The canvas of each image or video entry that has been prepared, for the entries that follow it."""
     shared: dict[Any, Any] = field(default_factory=dict)
@@ -132,6 +132,11 @@ class Entry(Settings):
         """Whether the cache can store the result of `prepare`."""
         return True
 
+    @property
+    def has_work_after_map(self) -> bool:
+        """Whether `after_map` must be called, if the recipe has a `map`."""
+        return False
+
     def check(self) -> None:
         """Raise ValueError, with the fix, if the entry conflicts with the rest of the recipe."""
 
@@ -192,6 +197,10 @@ class Entry(Settings):
     def sample(self, prepared: Any, state: SampleState) -> Any:
         """Return the entry's value for one sample, without changing `prepared`."""
         return prepared
+
+    def after_map(self, before: Mapping[str, Any], mapped: Mapping[str, Any], visit: Visit) -> Any:
+        """Return the entry's final value, given the sample before and after the user's `map`."""
+        raise NotImplementedError
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         return {self.name: default_collate(values, self.name)}

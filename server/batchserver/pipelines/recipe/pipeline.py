@@ -23,6 +23,7 @@ from batchserver.core.packing import Packing
 from batchserver.core.records import Needs, Record
 from batchserver.core.settings import import_object, suggest
 from batchserver.imaging import Picture
+from batchserver.imaging.layout import Layout
 from batchserver.pipelines.base import Deferred, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
 from batchserver.pipelines.hooks import ExpectedValue
@@ -33,7 +34,6 @@ from batchserver.pipelines.recipe.buckets import SizeBuckets
 from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entries.derived import DerivedEntry
 from batchserver.pipelines.recipe.entries.pictures import PictureEntry
-from batchserver.pipelines.recipe.entries.text import TextEntry
 from batchserver.pipelines.recipe.entries.values import IntegerEntry
 from batchserver.pipelines.recipe.entry import Entry, PrepareState, RecipeContext, SampleState
 from batchserver.pipelines.recipe.previews import preview_pictures
@@ -43,6 +43,13 @@ if TYPE_CHECKING:
     from batchserver.pipelines.recipe.entries.videos import VideoEntry
 
 MAX_ENTRIES = 256
+_CLIP_TYPES = (Deferred, np.ndarray)
+_MODEL_ENTRY_TYPES = {
+    "image": ("vae", "latents:ImageLatentEntry"),
+    "video": ("vae", "latents:VideoLatentEntry"),
+    "text": ("text_encoder", "embeddings:EmbeddingEntry"),
+}
+"""For each kind of entry, the key that names a model, and the entry's class if it has that key."""
 
 
 def _parse_entry(written: Any) -> Entry:
@@ -58,7 +65,13 @@ def _parse_entry(written: Any) -> Entry:
         )
     if len(kinds) > 1:
         raise ValueError(f"cannot be both {kinds[0]} and {kinds[1]}; make them two entries")
-    return import_object(ENTRY_TYPES[kinds[0]]).model_validate(written)
+    entry_type = ENTRY_TYPES[kinds[0]]
+    model_key, with_model = _MODEL_ENTRY_TYPES.get(kinds[0], (None, ""))
+    if written.get(model_key):
+        entry_type = f"batchserver.pipelines.recipe.entries.{with_model}"
+    else:  # An unset `${VARIABLE:-}` gives an empty string, which means no model.
+        written = {key: value for key, value in written.items() if key != model_key}
+    return import_object(entry_type).model_validate(written)
 
 
 class Recipe(ImagePipeline):
@@ -75,9 +88,13 @@ class Recipe(ImagePipeline):
     buckets: SizeBuckets | None = None
     as_tuple: bool = False
     """Serve a tuple of the entries' values instead of a dict, for loops that unpack `images, labels`."""
+    as_list: bool = False
+    """Serve those values in a list, as torch's `default_collate` does for samples that are tuples."""
 
     @model_validator(mode="after")
     def _check(self) -> "Recipe":
+        if self.as_tuple and self.as_list:
+            raise ValueError("as_tuple and as_list exclude each other; keep one")
         for name, entry in self.batch.items():
             entry.attach(name, self._context)
         owners: dict[str, str] = {}
@@ -110,6 +127,13 @@ class Recipe(ImagePipeline):
         return [entry for entry in self.batch.values() if isinstance(entry, PictureEntry)]
 
     @cached_property
+    def _reuses_pictures(self) -> bool:
+        """Whether a sample may render a prepared picture several times, so that it is best computed whole."""
+        entries = self._picture_entries
+        fields = [field for entry in entries for field in entry.fields]
+        return len(set(fields)) < len(fields) or any(e.view_count or e.kind == "video" for e in entries)
+
+    @cached_property
     def _bucket_entry(self) -> PictureEntry | None:
         """The entry whose file's size decides the record's bucket."""
         for entry in self._in_order:
@@ -118,9 +142,8 @@ class Recipe(ImagePipeline):
         return None
 
     @cached_property
-    def _texts_after_map(self) -> list[TextEntry]:
-        entries = (entry for entry in self.batch.values() if isinstance(entry, TextEntry))
-        return [entry for entry in entries if entry.has_work_after_map] if self.map else []
+    def _entries_after_map(self) -> list[Entry]:
+        return [entry for entry in self.batch.values() if entry.has_work_after_map] if self.map else []
 
     @cached_property
     def _main_video(self) -> "VideoEntry | None":
@@ -193,7 +216,7 @@ class Recipe(ImagePipeline):
 
     def corrections(self) -> list[str]:
         corrections = sorted({name for entry in self._picture_entries for name in entry.role.corrections})
-        if self._texts_after_map:
+        if any(entry.kind == "text" for entry in self._entries_after_map):
             corrections.append("captions are dropped and followed after map")
         return corrections
 
@@ -262,12 +285,17 @@ class Recipe(ImagePipeline):
                 )
         return bucket
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         at_fidelity = self._context.at_fidelity
-        pictures = {key: at_fidelity(value) for key, value in prepared.items() if isinstance(value, Picture)}
+        pictures = {}
+        clips = {}
+        for key, value in prepared.items():
+            if isinstance(value, Picture):
+                pictures[key] = at_fidelity(value.computed() if self._reuses_pictures else value)
+            elif isinstance(value, _CLIP_TYPES):
+                clips[key] = value
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
-        clips = {key: value for key, value in prepared.items() if isinstance(value, Deferred | np.ndarray)}
         state = SampleState(visit, bucket, pictures, clips, entries)
         sample = {entry.name: entry.sample(entries[entry.name], state) for entry in self._in_order}
         # A `map` may bring the labels into range, so with one they are checked only in the batch.
@@ -276,15 +304,22 @@ class Recipe(ImagePipeline):
                 step.check_sample(sample, self.batch)
         return sample
 
+    def layout_of(self, key: str) -> Layout | None:
+        entry = self.batch[key]
+        if not isinstance(entry, PictureEntry) or entry.channels != 3:
+            return None
+        channels_first = not (entry.channels_last or entry.patchify)
+        return Layout(channels_first, is_sent=not entry.patchify, is_pixels=entry.dtype == "float32")
+
     def apply_map(self, function: Callable[[Any], Any], sample: Any, visit: Visit) -> Any:
-        if not self._texts_after_map:
+        if not self._entries_after_map:
             return function(sample)
         before = dict(sample)
         mapped = function(sample)
         if not isinstance(mapped, Mapping):
             raise BatchServerError(f"map {self.map} must return the sample as a dict")
-        texts = {entry.name: entry.after_map(before, mapped, visit) for entry in self._texts_after_map}
-        return {**mapped, **texts}
+        finished = {entry.name: entry.after_map(before, mapped, visit) for entry in self._entries_after_map}
+        return {**mapped, **finished}
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> Any:
         batch: dict[str, Any] = {}
@@ -300,10 +335,12 @@ class Recipe(ImagePipeline):
                 )
         if not self.evaluation:
             self._run_batch_steps(batch, scope)
+        if self.as_list:
+            return list(batch.values())
         return tuple(batch.values()) if self.as_tuple else batch
 
     def with_names(self, batch: Any) -> Any:
-        if not self.as_tuple or not isinstance(batch, tuple):
+        if not (self.as_tuple or self.as_list) or not isinstance(batch, tuple | list):
             return batch
         keys = [key for entry in self.batch.values() for key in entry.batch_keys]
         # A pack's `SEQUENCE_KEYS` may come next. They can be recognized by max_seqlen, a plain int.

@@ -39,6 +39,8 @@ class ImageSettings(Entry):
     """The default `dtype` with `palette: indices`."""
     cacheable_steps: ClassVar[type[Step]] = Step
     """Only steps of this class may run in `prepare`."""
+    serves_pixels: ClassVar[bool] = True
+    """False if the batch holds a model's outputs instead."""
 
     steps: ImageSteps = ()
     follows: str | None = None

@@ -48,8 +48,6 @@ class ImageEntry(PictureEntry):
         if self.dtype in LABEL_DTYPES or (file and file.has_deep_numbers and self._keeps_bit_depth):
             return self._prepare_numbers(file, state)
         canvas = self._run_prepare_steps(self._picture_of(file, state), state)
-        if canvas.moves and self.view_count:
-            canvas.pixels()  # Compute the pixels once, instead of once for each view.
 
         # Entries that prepare a field in the same way, such as DINO's global and local crops, get the same
         # key, so the cache stores one picture for all of them.
@@ -59,13 +57,13 @@ class ImageEntry(PictureEntry):
         state.pictures.setdefault(key, canvas.picture())
         return {"picture": key, **self._geometry_for_derived_entries(canvas)}
 
-    def _sample_view(self, prepared: dict[str, Any], state: SampleState, view: int) -> np.ndarray:
+    def _sample_view(self, prepared: dict[str, Any], state: SampleState, view: int) -> Picture | np.ndarray:
         if "numbers" in prepared:
             return self._sample_numbers(prepared["numbers"], state, view)
-        image = self._run_sample_steps(state.pictures[prepared["picture"]], state, view).pixels()
+        canvas = self._run_sample_steps(state.pictures[prepared["picture"]], state, view)
         if self.schedule.on_floats:
-            return self._run_float_steps(normalized(self, image), state, view)
-        return image
+            return self._run_float_steps(normalized(self, canvas.pixels()), state, view)
+        return canvas.picture()
 
     def collate(self, values: list[Any]) -> dict[str, Any]:
         return {self.name: collate_pictures(self, values, stack_8_bit_images)}

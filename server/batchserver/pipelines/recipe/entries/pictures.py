@@ -68,16 +68,19 @@ class PictureEntry(ImageSettings):
         warn_if_size_changed(image, state.record.metadata, self.context.decoding.exif_transpose)
         return Size(image.height, image.width)
 
-    def sample(self, prepared: dict[str, Any], state: SampleState) -> np.ndarray | list[np.ndarray]:
-        """Return an array, or a list of arrays if the entry has views."""
+    def sample(self, prepared: dict[str, Any], state: SampleState) -> Any:
+        """Return the result of `_sample_view`, or a list of them if the entry has views."""
         state.canvases[self.name] = {}
         if self.view_count:
             return [self._sample_view(prepared, state, view) for view in range(self.view_count)]
         return self._sample_view(prepared, state, 0)
 
     @abstractmethod
-    def _sample_view(self, prepared: dict[str, Any], state: SampleState, view: int) -> np.ndarray:
-        """Return one view: integers with the channels last, or normalized float32 with the channels first."""
+    def _sample_view(self, prepared: dict[str, Any], state: SampleState, view: int) -> Picture | np.ndarray:
+        """Return one view: integers with the channels last, or normalized float32 with the channels first.
+
+        A lazy picture is rendered before `map` and `collate` see it.
+        """
 
     def _picture_of(self, file: SharedImage | None, state: PrepareState) -> Picture:
         """Return the file as a lazy picture. Without a file, return the entry's `default`."""

@@ -42,11 +42,16 @@ class StepSchedule:
             elif not (evaluation and step.p < 1):
                 stages = list(step.stages(evaluation))
                 if not self.normalize and not self.per_visit and step.p == 1:
-                    while stages and isinstance(stages[0], cacheable) and not stages[0].is_random:
+                    while stages and self._can_cache(stages[0], cacheable):
                         self.fixed.append(stages.pop(0))
                 if stages:
                     group = self.on_floats if self.normalize else self.per_visit
                     group.append(ScheduledStep(key, step.p, stages))
+
+    def _can_cache(self, stage: Step, cacheable: type[Step]) -> bool:
+        # The cache stores the result of `jpeg` as its bytes, so the steps after it run at every visit.
+        has_ended = bool(self.fixed) and getattr(self.fixed[-1], "ends_cached_steps", False)
+        return isinstance(stage, cacheable) and not stage.is_random and not has_ended
 
     def _check_order(self, step: Step) -> None:
         if self.patchify:
