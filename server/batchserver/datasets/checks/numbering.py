@@ -16,6 +16,7 @@ held-out table's list is still compared with the training dataset's.
 A *held-out* dataset is one with `evaluation` set. A *peer* is any dataset of the same config.
 """
 
+import contextlib
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
@@ -91,6 +92,23 @@ def with_one_numbering(
     if not config.pipeline.evaluation:
         _check_earlier_training_datasets(config, own, snapshot_of)
     return numbered
+
+
+def other_numberings(
+    config: DatasetConfig, snapshots: Sequence[Snapshot], snapshot_of: SnapshotOf
+) -> list[str]:
+    """Name the training datasets that give some class of a held-out dataset another label than it has.
+
+    This is for a prepared copy, whose labels are fixed. A peer whose classes cannot be listed is left out.
+    """
+    names = []
+    for number, configured, source in _labelled_sources(config) if config.pipeline.evaluation else ():
+        own = _Classes(config.label_of(configured), source, snapshots[number].classes)
+        for peer in _training_peers(config) if own.labels and not own.are_written else ():
+            with contextlib.suppress(BatchServerError):
+                if (other := _classes_of(peer, own, snapshot_of)) and moved_classes(own.labels, other.labels):
+                    names.append(peer.name)
+    return names
 
 
 def _labelled_sources(config: DatasetConfig) -> Iterator[tuple[int, WeightedSource, LabelledSource]]:
@@ -196,7 +214,10 @@ def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> 
     """Return a peer's classes, if they can be compared with `own`. It may raise any storage error."""
     found = []
     for _, configured, source in _labelled_sources(peer):
-        classes = _Classes(peer.label_of(configured), source, source.written_labels())
+        # A prepared copy knows its classes, and a file that lists them may have been deleted with the source.
+        prepared = snapshot_of(peer, configured) if peer.settings.prepared and source.classes else None
+        labels = prepared.classes if prepared is not None else source.written_labels()
+        classes = _Classes(peer.label_of(configured), source, labels)
         # Bare numbers can be compared only with a source of the same type whose `classes` renumbers them.
         if own.are_unnamed and not (classes.are_written and type(source) is type(own.source)):
             continue
