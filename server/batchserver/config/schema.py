@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
 from batchserver.config.held_out import check_disjoint_portions, check_portion_key
+from batchserver.config.order import OrderSettings
 from batchserver.core.errors import ConfigError
 from batchserver.core.files import cache_home
 from batchserver.core.packing import Packing
@@ -66,18 +67,6 @@ class ServerSettings(Settings):
     advertise: str | None = None
     drain_seconds: float = Field(default=20, ge=0)
     stuck_seconds: float = Field(default=120, ge=1)
-
-
-class OrderSettings(Settings):
-    type: Literal["shuffle", "block"] = "shuffle"
-    run: int = Field(default=8, ge=1, le=65536)
-    same_bucket_per_step: bool = False
-
-    @model_validator(mode="after")
-    def _run_needs_blocks(self) -> "OrderSettings":
-        if "run" in self.model_fields_set and self.type != "block":
-            raise ValueError("`run` applies only to the block order; add type: block")
-        return self
 
 
 class CacheSettings(Settings):
@@ -236,6 +225,7 @@ def _dataset(name: str, settings: DatasetSettings) -> DatasetConfig:
     if conflict := _evaluation_conflict(config):
         hint = f". The name {name} makes it an evaluation dataset; to train on it, set `evaluation: false`"
         raise ConfigError(conflict + hint if is_evaluation_by_name else conflict)
+    _check_order(config)
     for key, source in _sources_by_key([config]).items():
         check_portion_key(source, key)
     if settings.packing:
@@ -253,11 +243,25 @@ def _evaluation_conflict(config: DatasetConfig) -> str | None:
     if is_evaluation and (settings.shuffle or settings.drop_last):
         key = "shuffle" if settings.shuffle else "drop_last"
         return f"{where}: an evaluation dataset is unshuffled and keeps its last batch; remove `{key}`"
+    if is_evaluation and (order_key := settings.order.key_that_needs_shuffling):
+        return f"{where}: an evaluation dataset serves each record once; remove order.{order_key}"
     if is_evaluation and config.is_mixture:
         return (
             f"{where}: a mixture never ends, so it cannot be used for evaluation; make each source a dataset"
         )
     return None
+
+
+def _check_order(config: DatasetConfig) -> None:
+    where = f"datasets.{config.name}.order"
+    order = config.settings.order
+    if (key := order.key_that_needs_shuffling) and config.settings.shuffle is False:
+        raise ConfigError(f"{where}.{key}: it needs a shuffled order; remove it, or remove `shuffle: false`")
+    if order.weighted_by and not config.sources:
+        raise ConfigError(
+            f"{where}.{key}: it reads a field of the source's records, and this dataset has no source; "
+            "for a torch_dataset, use a WeightedRandomSampler"
+        )
 
 
 def _sources_by_key(datasets: Iterable[DatasetConfig]) -> dict[str, Source]:
