@@ -27,6 +27,7 @@ from batchserver.index.stored.manifest import Manifest, has_manifest, manifest_n
 from batchserver.index.stored.older_releases import OLDER_RULES
 from batchserver.index.stored.tables import BLOCK_RECORDS, BlockId, PartTable, block_ids, table_name
 from batchserver.sources.base import IndexEntry, LeftOut, Part
+from batchserver.sources.hub import S, at_commits
 
 _CACHED_PARTS = 2048
 _BLOCKS_AT_ONCE = 32
@@ -124,6 +125,10 @@ class Snapshot:
     def is_listed(self) -> bool:
         """Whether the parts' stamps are known to be the ones that the files had when the server started."""
         return self.summary.listed_manifest == self.manifest.checksum.hex()
+
+    def local(self, source: S) -> S:
+        """Return the source to read this snapshot with. It differs only if `source` names the Hub."""
+        return at_commits(source, self.summary.findings.commits if self.summary.findings else {})
 
     def with_listing(self, parts: list[Part]) -> "Snapshot":
         """Set `is_listed` if the manifest has the parts that were just listed.
