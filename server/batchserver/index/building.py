@@ -167,4 +167,4 @@ def findings_of(scanner: Scanner, snapshot: Snapshot, rules: int) -> Findings:
     source = scanner.source
     classes = source.class_labels(snapshot) if isinstance(source, LabelledSource) else {}
     corrections = source.corrections(snapshot, scanner.selection.stored_needs)
-    return Findings(rules, classes=classes, corrections=corrections)
+    return Findings(rules, classes=classes, corrections=corrections, commits=scanner.commits)

@@ -19,7 +19,9 @@ reach the same fingerprint. A read-only folder serves all of the above that need
 needed there, the parts are scanned without writing, and the start fails unless that gives a stored snapshot.
 """
 
+import dataclasses
 import json
+import logging
 import math
 from collections.abc import Mapping
 
@@ -39,8 +41,11 @@ from batchserver.index.stored.older_releases import OLDER_RULES
 from batchserver.index.verifying import differences
 from batchserver.sources.base import Source
 from batchserver.sources.families import ListedSource, TreeSource
+from batchserver.sources.hub import names_the_hub
 from batchserver.sources.keys import FINGERPRINT
 from batchserver.sources.labelled import LabelledSource
+
+logger = logging.getLogger(__name__)
 
 _HOW_TO_PIN = "run `batchserver index` with `snapshot: auto`, and pin the fingerprint that it prints"
 
@@ -69,8 +74,9 @@ class Index:
 
         `force` scans every part again, whatever `snapshot` says. The result must still match a pin.
         """
+        scanner = self._reader(source, selector, source.snapshot)
+        source = scanner.source
         self._check_index_dir(source)
-        scanner = self._scanner(source, selector)
         builder = SnapshotBuilder(scanner, progress)
         if not source.pin:
             scanner.selection.check_field_names()
@@ -125,8 +131,14 @@ class Index:
         left_out = scanner.selection_documents(fingerprint).left_out()
         if left_out is None or not has_manifest(self._files, fingerprint):
             return None
+        if names_the_hub(source):
+            try:
+                scanner = self._reader(source, selector, fingerprint)
+            except ConfigError as error:
+                logger.warning("snapshot %s cannot be served: %s", fingerprint, error)
+                return None
         snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, left_out))
-        if not presence.can_read_most(source, scanner.selection.stored_needs, snapshot):
+        if not presence.can_read_most(scanner.source, scanner.selection.stored_needs, snapshot):
             return None
         return _with_findings(snapshot, scanner)
 
@@ -136,6 +148,7 @@ class Index:
             return self.find(source, selector, source.pin)
         scanner = self._scanner(source, selector)
         if build := scanner.builds.latest_if_intact():
+            scanner = self._reader(source, selector, "stored") if names_the_hub(source) else scanner
             return _with_findings(Snapshot.open(self._files, SnapshotSummary.of_build(build)), scanner)
         return None
 
@@ -167,21 +180,35 @@ class Index:
         """Scan one of several shares of the parts. A later `ensure` reuses the scans of all shares."""
         if not 0 <= share < shares:
             raise ConfigError(f"there is no share {share} of {shares}; shares count from 0")
-        self._check_index_dir(source)
-        SnapshotBuilder(self._scanner(source, selector), progress).scan_share(share, shares, force=force)
+        scanner = self._reader(source, selector, "auto")
+        self._check_index_dir(scanner.source)
+        SnapshotBuilder(scanner, progress).scan_share(share, shares, force=force)
 
     def verify(
         self, source: Source, selector: Selector, *, progress: ScanProgress | None = None
     ) -> list[str]:
         """Scan every part without writing, and list the differences from the pinned or the last snapshot."""
-        return differences(self._scanner(source, selector), progress)
+        return differences(self._reader(source, selector, "auto"), progress)
 
     def restore(self, source: Source, selector: Selector, snapshot: Snapshot) -> None:
         """Write an open snapshot's files again after they were deleted, so that its readers can continue."""
-        SnapshotBuilder(self._scanner(source, selector)).restore(snapshot)
+        scanner = self._scanner(source, selector)
+        SnapshotBuilder(scanner.downloaded(snapshot.summary.findings)).restore(snapshot)
 
     def _scanner(self, source: Source, selector: Selector) -> Scanner:
         return Scanner(self._files, source, selector, self._stuck_seconds)
+
+    def _reader(self, source: Source, selector: Selector, snapshot: str) -> Scanner:
+        """Return a scanner that can read the files of a `snapshot`: `auto`, `stored` or a fingerprint."""
+        scanner = self._scanner(source, selector)
+        if not names_the_hub(source):
+            return scanner
+        if snapshot == "stored":
+            build = scanner.builds.latest()
+            return scanner.downloaded(build.findings if build else None)
+        return scanner.downloaded(
+            None if snapshot == "auto" else scanner.selection_documents(snapshot).findings()
+        )
 
     def _check_index_dir(self, source: Source) -> None:
         """Refuse an `index_dir` inside the source's tree, where its files would be mistaken for data."""
@@ -218,4 +245,5 @@ def _with_findings(snapshot: Snapshot, scanner: Scanner) -> Snapshot:
     # The fingerprint of a `ListedSource` does not cover the contents of the files that it names, so two
     # servers with the same fingerprint could have different files.
     spot_check = presence.spot_check(source, snapshot) if isinstance(source, ListedSource) else ""
+    findings = dataclasses.replace(findings, commits=scanner.commits)
     return snapshot.with_summary(findings=findings, spot_check=spot_check)

@@ -8,7 +8,8 @@
   calls.
 
 Both stores use `changes.py` to detect files that have changed since they were indexed. `named_files.py` reads
-the single files that a config names, such as a list of classes.
+the single files that a config names, such as a list of classes. `hub.py` downloads datasets from the Hugging
+Face Hub.
 """
 
 import re
@@ -19,6 +20,7 @@ from pydantic import BeforeValidator, Field
 
 from batchserver.core.errors import ConfigError
 from batchserver.storage.base import Store
+from batchserver.storage.hub import is_hub_name
 from batchserver.storage.local import LocalStore
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
@@ -55,6 +57,10 @@ def open_store(root: str, options: Mapping[str, Any] | None = None) -> Store:
     """Open the folder at a path or URL. `options` configure object storage, and are ignored for a path."""
     if not is_remote(root):
         return LocalStore(root)
+    if is_hub_name(root):
+        raise ConfigError(
+            "hf:// is only for a source's `files`, `shards` or `root`; download this one yourself"
+        )
     # Imported late, so that a server of local files never loads obstore.
     from batchserver.storage.remote import RemoteStore
 

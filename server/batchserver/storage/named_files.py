@@ -21,11 +21,11 @@ def full_name(location: str) -> str:
 
 
 def refuse_hub_name(location: str) -> str:
-    """Return a config's location unchanged, or raise `ValueError` if it is on the Hugging Face Hub."""
-    if location.lower().startswith(("hf://", "https://huggingface.co/")):
+    """Return a config's location unchanged, or raise `ValueError` if it is a web address on the Hub."""
+    if location.lower().startswith("https://huggingface.co/"):
         raise ValueError(
-            "the Hugging Face Hub allows too few requests to train from it; run "
-            "`hf download NAME --repo-type dataset --local-dir FOLDER`, and name that folder"
+            "the Hugging Face Hub allows too few requests to train from it; "
+            "write hf://datasets/ORG/NAME, which downloads the files first"
         )
     return location
 

@@ -218,7 +218,7 @@ def test_zips_that_cannot_be_read_are_refused(tmp_path, index_dir):
         (patched(write_zip(tmp_path / "e.zip", {"a.png": png(1)}), 8, "<H", 1), "a.png is encrypted"),
         (write_zip(tmp_path / "b.zip", {"a.png": png(1)}, zipfile.ZIP_BZIP2), "neither stored nor deflated"),
         (tmp_path / "none.zip", "there is no file"),
-        ("hf://datasets/a/b", "hf download"),
+        ("https://huggingface.co/datasets/a/b", "write hf://"),
     ]:
         with pytest.raises(ConfigError, match=message):
             served(folder(archive), IMAGES, index_dir)

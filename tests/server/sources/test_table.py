@@ -208,7 +208,7 @@ def test_wrong_files_are_refused(data):
         (data / "t.parquet", "cannot be read as Parquet"),
         (data / "t.xlsx", "is not a table"),
         (data / "none.csv", "does not exist"),
-        ("hf://datasets/a/b/metadata.csv", "hf download"),
+        ("https://huggingface.co/datasets/a/b/metadata.csv", "write hf://"),
     ]:
         with pytest.raises(ConfigError, match=message):
             served(table(files), CAPTIONED, data.parent / "index")

@@ -347,7 +347,7 @@ def _columns(
     config: DatasetConfig, configured: WeightedSource, snapshot: Snapshot
 ) -> Iterator[tuple[str, _Classes]]:
     """Yield each field except `cls` that the pipeline reads from a `ClassLabel` column, with its classes."""
-    source = configured.source
+    source = snapshot.local(configured.source)
     if isinstance(source, ColumnarSource):
         schema = source.schema_of(restamped(source, snapshot.manifest.part(0)[0]))
         for field in sorted(set(config.pipeline.needs().asked()) - set(label_fields(source))):

@@ -76,7 +76,7 @@ class StoredRecords(IndexedSource):
         self.count = len(snapshot)
         self.buckets = BucketRanges(snapshot.bucket_sizes) if snapshot.buckets else None
         self.snapshot = snapshot
-        self._source = configured.source
+        self._source = snapshot.local(configured.source)
         rescanner = None
         if pipeline is not None:
             rescanner = Rescanner(snapshot, self._source, pipeline)

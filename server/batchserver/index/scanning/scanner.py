@@ -13,11 +13,18 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.runtime.activity import note_activity
 from batchserver.index.scanning.exclusions import EXCLUDED
 from batchserver.index.scanning.selection import OUTSIDE_PORTION, Selection, Selector
-from batchserver.index.stored.documents import BuildDocuments, ExclusionMatches, Scan, SelectionDocuments
+from batchserver.index.stored.documents import (
+    BuildDocuments,
+    ExclusionMatches,
+    Findings,
+    Scan,
+    SelectionDocuments,
+)
 from batchserver.index.stored.files import IndexFiles
 from batchserver.index.stored.tables import Counts, PartTableWriter, table_name, table_problem
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_SIZE, Found, LeftOut, Part, Source
 from batchserver.sources.families import ListedSource
+from batchserver.sources.hub import at_commits, download
 
 EXAMPLES_KEPT = 5
 MAX_REASONS = 100
@@ -58,7 +65,9 @@ class Scanner:
     ) -> None:
         self.files = files
         self.source = source
+        self.commits: dict[str, str] = {}
         self.selection = Selection(source, selector, files.options)
+        self._selector = selector
         self.stuck_seconds = stuck_seconds
         stored_name = vars(type(source)).get("stored_name", type(source).__qualname__)
         # Users' indexes are stored under this key, so it is frozen.
@@ -68,6 +77,17 @@ class Scanner:
         """Return a copy with these two settings."""
         scanner = copy.copy(self)
         scanner.reuses, scanner.stores = reuses, stores
+        return scanner
+
+    def downloaded(self, known: Findings | None) -> "Scanner":
+        """Download what the source names on the Hub, at the commits of `known` or else at the newest.
+
+        The result reads the downloaded files. Its builds are still stored under the names on the Hub.
+        """
+        scanner = copy.copy(self)
+        scanner.commits = download(self.source, known.commits if known else {})
+        scanner.source = at_commits(self.source, scanner.commits)
+        scanner.selection = Selection(scanner.source, self._selector, self.files.options)
         return scanner
 
     def selection_documents(self, fingerprint: str) -> SelectionDocuments:

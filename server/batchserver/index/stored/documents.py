@@ -55,6 +55,8 @@ class Findings:
     """See `Source.corrections`."""
     spot_check: str = ""
     """A digest of a few files at the time of the build, or empty. See `presence.spot_check`."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each revision on the Hugging Face Hub that the source names. See `sources/hub.py`."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -64,6 +66,7 @@ class Findings:
             "classes": list(self.classes.items()),
             "corrections": self.corrections,
             "spot_check": self.spot_check,
+            **({"commits": self.commits} if self.commits else {}),
         }
 
     @classmethod
@@ -71,9 +74,9 @@ class Findings:
         warnings = [
             DataWarning(what, fix, count, tuple(names)) for what, fix, count, names in value["doubts"]
         ]
-        return cls(
-            value["rules"], warnings, dict(value["classes"]), value["corrections"], value["spot_check"]
-        )
+        classes = dict(value["classes"])
+        commits = value.get("commits", {})
+        return cls(value["rules"], warnings, classes, value["corrections"], value["spot_check"], commits)
 
 
 @dataclass(frozen=True)

@@ -214,7 +214,7 @@ REFUSALS = {
     "other columns": ([rows(0, 1), {**rows(0, 1), "x": [1]}], {}, "0.parquet and .*1.parquet.*column 'x'"),
     "other classes": ([with_classes("a", "b"), with_classes("b", "a")], {}, "different class names"),
     "no splits": ([rows(0, 1)], {"split": "train"}, "no file is named after a split"),
-    "the hub": ([], {"files": "hf://datasets/a/b"}, "hf download NAME"),
+    "the hub": ([], {"files": "https://huggingface.co/datasets/a/b"}, "write hf://"),
     "no files": ([], {}, r"^files: .*\*\*/\*.parquet matches no file"),
 }
 
