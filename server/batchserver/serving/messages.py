@@ -36,6 +36,8 @@ class WorkerEndpoint:
     address: str | None = None
     """The port that all workers share. The workers of a `LocalLoader` have none."""
     token: str | None = field(default=None, repr=False)
+    group_id: str = ""
+    """The workers of a `LocalLoader` each count as a server, and share this id instead."""
 
 
 @dataclass(frozen=True)
