@@ -73,9 +73,9 @@ class _SupervisingThread:
         self._pid = os.getpid()
         self._events: queue.SimpleQueue[WorkerEvent | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="batchserver", daemon=True)
+        self._group_id = os.urandom(8).hex()
         with ExitStack() as stack:
-            self._group_id = os.urandom(8).hex()
-        self._sockets = [stack.enter_context(closing(_PrivateSocket())) for _ in range(count)]
+            self._sockets = [stack.enter_context(closing(_PrivateSocket())) for _ in range(count)]
             # The environment and the working directory are captured now, so that a replacement starts like
             # the first workers even if the trainer changes them.
             pool = WorkerPool(
@@ -144,7 +144,9 @@ class _SupervisingThread:
 
     def _endpoint(self, index: int) -> messages.WorkerEndpoint:
         target = self._sockets[index].new_target()
-        return messages.WorkerEndpoint(os.urandom(8).hex(), worker_count=1, private_target=target, group_id=self._group_id)
+        return messages.WorkerEndpoint(
+            os.urandom(8).hex(), worker_count=1, private_target=target, group_id=self._group_id
+        )
 
 
 class _PrivateSocket:
