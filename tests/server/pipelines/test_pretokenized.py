@@ -56,6 +56,53 @@ def test_bad_lines(line):
         batch_of(pipeline("pretokenized"), [record({"json": json.dumps(line).encode()})])
 
 
+def at_once(*lines, **keys):
+    samples = pipeline("pretokenized", **keys).samples_at_once([record({"json": line}) for line in lines])
+    return samples and [(sample["label"], sample["tokens"].tolist()) for sample in samples]
+
+
+def test_ordinary_lines_are_parsed_at_once():
+    lines = [
+        b'{"class_id": 7, "tokens": [0, 10, 999999999999999999]}',
+        b'{"tokens":[1,2,3],"path":"n01/a.jpg","class_id":0}',
+    ]
+    assert at_once(*lines) == [(7, [0, 10, 10**18 - 1]), (0, [1, 2, 3])]
+    assert at_once(*lines, caption_dropout=0.1) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"class_id": 1, "tokens": [1]}',
+        b'{"class_id": 1, "tokens": [1, 2, 3]}',
+        b'{"class_id": 1, "tokens": [1, 9999999999999999999]}',
+        b'{"class_id": -1, "tokens": [1, 2]}',
+        b'{"class_id": true, "tokens": [1, 2]}',
+        b'{"class_id": 1, "size": [1, 2], "tokens": []}',
+        b'{"class_id": 1, "name": "[1, 2]", "tokens": 3}',
+        b'{"class_id": 1, "tokens": [1, 2], "tokens": null}',
+        b"[1, 2]",
+    ],
+)
+def test_other_lines_are_left_to_prepare(line):
+    assert at_once(b'{"class_id": 1, "tokens": [1, 2]}', line) is None
+
+
+def test_no_edited_line_is_misread_at_once():
+    line = b'{"class_id": 17, "tokens": [10, 0,345]}'
+    made = pipeline("pretokenized")
+    parsed = 0
+    for at in range(len(line)):
+        for new in (b"", *(bytes([byte]) for byte in b'01 ,-.e[]"\0\xff')):
+            for edited in (line[:at] + new + line[at:], line[:at] + new + line[at + 1 :]):
+                if samples := made.samples_at_once([record({"json": edited})]):
+                    expected = json.loads(edited)
+                    assert samples[0]["label"] == expected["class_id"]
+                    assert samples[0]["tokens"].tolist() == expected["tokens"]
+                    parsed += 1
+    assert parsed > 50
+
+
 def test_lines_have_no_captions_to_drop():
     with pytest.raises(ConfigError, match="JSON lines have none"):
         batch_of(pipeline("pretokenized", caption_dropout=0.1), [record({"json": b"{}"})])

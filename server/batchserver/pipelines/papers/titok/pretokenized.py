@@ -7,6 +7,7 @@ dict.
 
 import math
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,30 @@ class Pretokenized(CaptionPipeline):
         optional = ("aes_score", "recap_txt") if self.process_recap else ("aes_score",)
         return _LineOrSampleNeeds(fields=(("token.npy", "json"), ("txt", "json")), optional=optional)
 
+    def samples_at_once(self, records: list[Record]) -> list[dict[str, Any]] | None:
+        if (
+            not records
+            or any(record.fields.keys() != {"json"} for record in records)
+            or self._caption_conflict
+        ):
+            return None
+        # Imported late, because it loads the kernel compiler, which shards do not need.
+        from batchserver.pipelines.papers.titok.token_lines import parse_token_lines
+
+        parsed = parse_token_lines([record.fields["json"] for record in records])
+        if parsed is None:
+            return None
+        return [{"label": label, "tokens": tokens} for label, tokens in zip(*parsed, strict=True)]
+
+    @cached_property
+    def _caption_conflict(self) -> str:
+        """The error for a config that sets keys for captions, if the records are JSON lines."""
+        try:
+            self._captions.require_unused("JSON lines have none")
+        except ValueError as error:
+            return str(error)
+        return ""
+
     def prepare(self, record: Record) -> dict[str, Any]:
         if set(record.fields) == {"json"}:
             return self._prepare_line(record)
@@ -75,10 +100,8 @@ class Pretokenized(CaptionPipeline):
         return prepared
 
     def _prepare_line(self, record: Record) -> dict[str, Any]:
-        try:
-            self._captions.require_unused("JSON lines have none")
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
+        if self._caption_conflict:
+            raise ConfigError(self._caption_conflict)
         try:
             line = load_json(read_text(record, "json"))
         except (ValueError, RecursionError) as error:
