@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 
@@ -48,8 +48,6 @@ def _allow_pillow(value: Any, as_range: Callable[[Any], Any]) -> Any:
 
 
 class ImagePipeline(PipelineHooks, Pipeline):
-    decodes_images: ClassVar[bool] = True
-
     fidelity: Literal["fast", "exact"] = "fast"
     """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
     exif_transpose: bool = True
@@ -105,11 +103,6 @@ class ImagePipeline(PipelineHooks, Pipeline):
                 if isinstance(value, Picture):
                     prepared[key] = value.settled()
         return prepared
-
-    def undecoded_files(self, prepared: Any) -> list[EncodedImage]:
-        if not isinstance(prepared, dict):
-            return []
-        return [value.file for value in prepared.values() if isinstance(value, Picture) and value.file]
 
     def stored_size(self, metadata: dict[str, Any]) -> tuple[int, int]:
         """Return the width and height that `picture` will have, from the metadata in the index."""

@@ -128,13 +128,12 @@ class ClassConditional(ImagePipeline):
         noise = torch.randn(self.latent_size, generator=generator, dtype=torch.float32, device="cpu")
         return {"id": index, "label": label, "name": self._name(label), "noise": noise.numpy()}
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         sample = dict(prepared)
         if not self.test_mode and self.map is None:
             self._label_range.check(sample["label"])
-        if "image" in sample:
-            flips = self.flip and not self.evaluation and visit.draws("flip").chance(0.5)
-            sample["image"] = (sample["image"].flipped() if flips else sample["image"]).pixels()
+        if "image" in sample and self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
+            sample["image"] = sample["image"].flipped()
         return sample
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class Sdxl(TextImage):
             picture = self.augmentations.prepare(stored)
         return {**prepared, "image": picture, "width": stored.width, "height": stored.height}
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         picture = self.augmentations.sample(prepared["image"], visit)
         sample = self._captions.entries(prepared["caption"], visit)
         if self.precached_text:
@@ -106,7 +106,7 @@ class Sdxl(TextImage):
             sample["target_size_as_tuple"] = (box.height, box.width)
             sample["crop_coords_top_left"] = (box.top, box.left)
             picture = picture.cropped(*box)
-        return {**sample, "image": picture.pixels()}
+        return {**sample, "image": picture}
 
     def _conditioning(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         entries = {}

@@ -8,6 +8,7 @@ from batchproto.values import Pixels
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging import stack_images
+from batchserver.imaging.layout import Layout
 from batchserver.pipelines.base import StandIns
 from batchserver.pipelines.captions import CaptionPipeline, read_caption
 from batchserver.pipelines.image_pipeline import ImagePipeline
@@ -38,11 +39,14 @@ class TextImage(FilteredPipeline, CaptionPipeline, ImagePipeline):
         caption = read_caption(record)
         return {"image": self.augmentations.prepare(self.picture(record)), "caption": caption}
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         return {
-            "image": self.augmentations.sample(prepared["image"], visit).pixels(),
+            "image": self.augmentations.sample(prepared["image"], visit),
             **self._captions.entries(prepared["caption"], visit),
         }
+
+    def layout_of(self, key: Any) -> Layout:
+        return Layout(channels_first=False)
 
     def collate(self, samples: list[dict[str, Any]], scope: BatchScope) -> dict[str, Any]:
         images = stack_images([sample["image"] for sample in samples], channels_first=False)

@@ -4,7 +4,7 @@ PixelFlow generates an image in stages, each at twice the resolution of the one 
 image to one stage, shrinks it to that stage's size, adds noise for a random timestep, and cuts it into
 patches. The patches of all images are concatenated into one sequence of tokens, the finest stage first.
 
-`sample` only crops the image and draws its timestep and the seed of its noise. The rest happens in `collate`,
+`plan` only crops the image and draws its timestep and the seed of its noise. The rest happens in `collate`,
 because an image's stage depends on its place in the batch. `schedule` defines the stages, and `packing`
 computes the tokens.
 """
@@ -22,7 +22,7 @@ from batchserver.core.draws import BatchScope, Draws, Visit
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging.decode import MAX_SIDE
-from batchserver.imaging.layout import require_image, stack_images
+from batchserver.imaging.layout import Layout, require_image, stack_images
 from batchserver.pipelines.fields import read_label
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.papers.pyramid.packing import pack, unpack_pictures
@@ -99,19 +99,22 @@ class PyramidFlow(ImagePipeline):
             picture = picture.resized_shorter(self._resized_side, "lanczos")
         return {"image": picture, "label": read_label(record)}
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         picture = prepared["image"]
         if not self.center_crop:
             picture = picture.randomly_cropped(self.resolution, self.resolution, visit.draws("crop"))
         if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
             picture = picture.flipped()
         return {
-            "image": picture.pixels(),
+            "image": picture,
             "label": prepared["label"],
             "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
             # The noise is generated in `collate`, because its size depends on the sample's stage.
             "noise_seed": visit.draws("noise").bits(),
         }
+
+    def layout_of(self, key: Any) -> Layout:
+        return Layout(channels_first=True, is_sent=False)
 
     def arrange(self, scope: BatchScope) -> list[int]:
         """Assign the stages to the samples at random, and put the finest first."""
@@ -126,8 +129,8 @@ class PyramidFlow(ImagePipeline):
             self._check_sample(sample)
         indices = [sample["timestep_index"] for sample in samples]
         seeds = [noise_seed(Draws(sample["noise_seed"])) for sample in samples]
-        images = stack_images([sample["image"] for sample in samples], channels_first=True)
-        inputs, targets = pack(images, stages, indices, seeds, self._schedule, self.patch_size)
+        images, numbers = _stacked_as_rendered([sample["image"] for sample in samples])
+        inputs, targets = pack(images, numbers, stages, indices, seeds, self._schedule, self.patch_size)
         return {
             "pixel_values": inputs,
             "input_ids": [int(sample["label"]) for sample in samples],
@@ -170,6 +173,16 @@ class PyramidFlow(ImagePipeline):
                 f"`map` must keep the image at {self.resolution} x {self.resolution}, "
                 f"not make it {list(sample['image'].shape)}"
             )
+
+
+def _stacked_as_rendered(images: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images as `[B, 3, H, W]`, and the index of each in that array.
+
+    They are stacked in the order that they had before `arrange`, since that needs no copy.
+    """
+    places = [getattr(image, "place", None) for image in images]
+    order = np.argsort([place[2] if place else 0 for place in places])
+    return stack_images([images[number] for number in order], channels_first=True), np.argsort(order)
 
 
 def _rotary_table(grid: int, head_dim: int) -> np.ndarray:

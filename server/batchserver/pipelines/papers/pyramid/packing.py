@@ -25,16 +25,17 @@ from batchserver.simd.vectors import INT8, INT16, INT32, Memory, Value, concaten
 
 def pack(
     images: np.ndarray,
+    image_numbers: np.ndarray,
     stages: Sequence[int],
     timestep_indices: Sequence[int],
     noise_seeds: Sequence[tuple[int, int]],
     schedule: Schedule,
     patch_size: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the inputs and the targets as float32 `[tokens, 3 * patch_size**2]`, in the order of `images`.
+    """Return the inputs and the targets as float32 `[tokens, 3 * patch_size**2]`, one sample after another.
 
     `images` is uint8 `[B, 3, side, side]`, and must still divide into whole patches at the coarsest stage.
-    Each sample's noise has the same layout as its tokens.
+    The sequences have an item for each sample. A sample's noise has the same layout as its tokens.
     """
     halvings = len(schedule.stages) - 1 - np.array(stages, np.int64)
     grids = (images.shape[2] >> halvings) // patch_size
@@ -42,7 +43,8 @@ def pack(
     inputs = outgoing_array(shape, np.float32)
     targets = outgoing_array(shape, np.float32)
     factors = _factors(schedule, stages, timestep_indices, halvings)
-    _pack(images, halvings, factors, np.array(noise_seeds, np.uint64), patch_size, inputs, targets)
+    seeds = np.array(noise_seeds, np.uint64)
+    _pack(images, image_numbers, halvings, factors, seeds, patch_size, inputs, targets)
     return inputs, targets
 
 
@@ -204,6 +206,7 @@ def _blend(
 @kernel(
     (
         reads("uint8", 4),  # images
+        reads("int64", 1),  # image_numbers
         reads("int64", 1),  # halvings
         reads("float32", 3),  # factors
         reads("uint64", 2),  # seeds
@@ -214,6 +217,7 @@ def _blend(
 )
 def _pack(
     images: np.ndarray,
+    image_numbers: np.ndarray,
     halvings: np.ndarray,
     factors: np.ndarray,
     seeds: np.ndarray,
@@ -223,7 +227,7 @@ def _pack(
 ) -> None:
     token_size = inputs.shape[1]
     start = 0
-    for sample in range(len(images)):
+    for sample, number in enumerate(image_numbers):
         shift = halvings[sample]
         side = images.shape[2] >> shift
         grid = side // patch_size
@@ -240,7 +244,7 @@ def _pack(
             lines = min(band_lines, side - top)
             end = start + lines // patch_size * grid
             fill_noise(generators, noise.reshape(-1))
-            band = images[sample, :, top << shift :]
+            band = images[number, :, top << shift :]
             rest = (coarse, noise, factors[sample], patch_size, grid, inputs[start:end], targets[start:end])
             start = end
             if shift == 0:

@@ -94,13 +94,13 @@ class TokenizerImages(CaptionPipeline, ImagePipeline):
             picture = picture.centre_cropped(self.crop_size, self.crop_size)
         return {**prepared, "image": picture}
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         picture = prepared["image"]
         if self._crops_at_random:
             picture = picture.randomly_cropped(self.crop_size, self.crop_size, visit.draws("crop"))
         if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
             picture = picture.flipped()
-        sample = {**prepared, "image": picture.pixels(), "token_length": self._token_length(prepared, visit)}
+        sample = {**prepared, "image": picture, "token_length": self._token_length(prepared, visit)}
         if self.labels == "text":
             sample |= self._captions.entries(prepared["caption"], visit)
         return sample
