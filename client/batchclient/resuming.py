@@ -23,14 +23,15 @@ from batchproto.errors import UnusableCursor
 from batchproto.stream.checkpoint import Checkpoint
 from batchproto.stream.resuming import mismatches, resume
 from batchproto.stream.schedule import Layout, Place
-from batchproto.stream.settings import changes_since, override_lines
-from batchproto.stream.streams import described_snapshots, snapshot_in
+from batchproto.stream.settings import NOT_SET, changes_since, override_lines
+from batchproto.stream.streams import described_snapshots, replicas_in, snapshot_in, with_replicas
 
 logger = logging.getLogger("batchclient")
 
 PlanFor = Callable[[Mapping[str, str]], EpochPlan]
 """Asks the servers for the plan on these snapshots. Sources that are left out get their newest."""
 
+_UNSET = {NOT_SET, "null"}
 _FINISH_EPOCH = (
     "loader.load_state_dict(state, on_mismatch='finish_epoch') finishes the epoch on the cursor's records, "
     "then moves to the new ones"
@@ -60,6 +61,16 @@ def _plan_to_resume(
     saved: Checkpoint, current: EpochPlan, on_mismatch: OnMismatch, plan_for: PlanFor
 ) -> EpochPlan:
     """`current` is the newest dataset that the loader has seen, with its stream at the beginning."""
+    replicas = replicas_in(saved.stream.fingerprint)
+    if replicas and replicas_in(current.stream.fingerprint) not in (0, replicas):
+        # A sampler's order depends on its number of ranks, so the run keeps the one with which it began.
+        try:
+            current = plan_for({"": with_replicas(current.stream.fingerprint, replicas)})
+        except LoaderTimeout:
+            raise
+        except LoaderError as error:
+            if on_mismatch != "next_epoch":
+                raise _mismatch(saved, [str(error)], [_NEXT_EPOCH], "") from None
     if on_mismatch == "finish_epoch" and mismatches(saved.stream, current.stream):
         current = plan_for({})  # The data may have grown again since the loader's first use.
     problems = mismatches(saved.stream, current.stream)
@@ -104,8 +115,12 @@ def _advice_on_old_defaults(saved: Checkpoint, current: EpochPlan) -> str:
 
 def _warn_of_other_settings(saved: Checkpoint, plan: EpochPlan) -> None:
     then = saved.settings_at(saved.place.step, plan.description)
-    # A new revision is a change of code, which no config can undo.
-    changes = [change for change in changes_since(then, plan.description) if change.key != "revision"]
+    # A new revision is a change of code, which no config can undo. A script's own DataLoader has no factory.
+    changes = [
+        change
+        for change in changes_since(then, plan.description)
+        if change.key != "revision" and not (change.key == "factory" and {change.then, change.now} & _UNSET)
+    ]
     if not changes:
         return
     lines = override_lines(change.override for change in changes)

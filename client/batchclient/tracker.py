@@ -20,7 +20,7 @@ from batchclient.options import Options
 from batchclient.ranks import Ranks
 from batchclient.session import Session
 from batchproto.stream.checkpoint import Checkpoint
-from batchproto.stream.streams import described_snapshots
+from batchproto.stream.streams import described_snapshots, with_replicas
 
 
 class CursorTracker:
@@ -112,7 +112,10 @@ class CursorTracker:
 
         def replanned(plan: EpochPlan) -> EpochPlan:
             successor = plan.successor and replanned(plan.successor)
-            new = self.session.ask_for_plan(ranks, described_snapshots(plan.description))
+            snapshots = described_snapshots(plan.description)
+            if not cursor.place.step:  # A run that has not begun runs a sampler for the new ranks.
+                snapshots = {name: with_replicas(fingerprint, 0) for name, fingerprint in snapshots.items()}
+            new = self.session.ask_for_plan(ranks, snapshots)
             stream = plan.stream.in_order_of(new.stream)
             if stream != plan.stream and cursor.place.step:
                 raise LoaderError(

@@ -10,7 +10,14 @@ from dataclasses import replace
 
 from batchproto.stream.mixing import counts, shuffled_counts
 from batchproto.stream.schedule import Place, ceil_divide
-from batchproto.stream.streams import MixedSource, Stream, order_of_sources, snapshot_in
+from batchproto.stream.streams import (
+    WEIGHTS_MARK,
+    MixedSource,
+    Stream,
+    order_of_sources,
+    replicas_in,
+    snapshot_in,
+)
 
 
 def mismatches(old: Stream, now: Stream) -> list[str]:
@@ -61,10 +68,12 @@ def _sources_so_far(old: Stream, place: Place, now: Stream) -> dict[str, MixedSo
         taken = place.epoch * old.length + min(place.position, old.length)
         for source in now.mixture:
             if source.fingerprint == old.fingerprint:
+                within = taken % source.length
+                taken += ceil_divide(within, old.repeats) - within
                 return {source.name: replace(source, order_key="", taken=taken)}
         return {}
     weights = tuple(old.weights.values())
-    total = place.drawn // old.unit
+    total = ceil_divide(place.drawn // old.unit, old.repeats)
     taken_turns = shuffled_counts(weights, old.seed, total) if old.shuffles_turns else counts(weights, total)
     turns = dict(zip(old.weights, taken_turns, strict=True))
     return {
@@ -111,6 +120,11 @@ def _mixture_mismatches(saved: dict[str, MixedSource], now: Stream) -> list[str]
 
 def _other_records(what: str, old: Stream | MixedSource, now: Stream | MixedSource) -> str:
     if snapshot_in(old.fingerprint) == snapshot_in(now.fingerprint):
+        then, today = replicas_in(old.fingerprint), replicas_in(now.fingerprint)
+        if then != today:
+            return f"the sampler had num_replicas={then} and now has {today}"
+        if old.fingerprint.partition(WEIGHTS_MARK)[2] != now.fingerprint.partition(WEIGHTS_MARK)[2]:
+            return f"{what} has the same records, but they have other weights in the order"
         return f"{what} has the same records, but the pipeline counts their tokens differently"
     return (
         f"{what} has other records (length {old.length:,} and fingerprint {old.fingerprint} then, "

@@ -7,6 +7,15 @@ from batchproto import batch_pb2 as pb
 TOKENS_MARK = "+tokens-"
 """In a packed source's fingerprint, this precedes a digest of how the pipeline counts tokens."""
 
+WEIGHTS_MARK = "+weights-"
+"""In the fingerprint of a source with a weighted order, this precedes a digest of the weights."""
+
+_REPLICAS_MARK = "+replicas-"
+"""A fingerprint ends in this and a number if a sampler is run for that many ranks."""
+
+REPEATS_MARK = "repeats="
+"""In an order's name, this precedes the number of times that each record comes in a row."""
+
 SHUFFLED_TURNS = " mixture/2"
 """The suffix of the order's name for a mixture with turns of version 2. Version 1 has no suffix."""
 
@@ -18,7 +27,18 @@ def order_of_sources(order: str) -> str:
 
 def snapshot_in(fingerprint: str) -> str:
     """Return the part of a fingerprint that names the index's snapshot."""
-    return fingerprint.partition(TOKENS_MARK)[0]
+    return fingerprint.partition("+")[0]
+
+
+def replicas_in(fingerprint: str) -> int:
+    """Return the number of ranks for which the sampler is run, or 0 if the fingerprint names none."""
+    number = fingerprint.partition(_REPLICAS_MARK)[2]
+    return int(number) if number.isdecimal() and len(number) < 10 else 0
+
+
+def with_replicas(fingerprint: str, replicas: int) -> str:
+    """Return the fingerprint for another number of ranks. With 0, it names none, and the server chooses."""
+    return fingerprint.partition(_REPLICAS_MARK)[0] + (f"{_REPLICAS_MARK}{replicas}" if replicas else "")
 
 
 @dataclass(frozen=True)
@@ -53,10 +73,16 @@ class Stream:
     def shuffles_turns(self) -> bool:
         return self.order.endswith(SHUFFLED_TURNS)
 
+    @property
+    def repeats(self) -> int:
+        number = self.order.partition(f" {REPEATS_MARK}")[2].partition(" ")[0]
+        return max(1, int(number)) if number.isdecimal() else 1
+
     def in_order_of(self, other: "Stream") -> "Stream":
         """Return this stream with the order of `other`, but with its own version of a mixture's turns."""
         order = order_of_sources(other.order) + (SHUFFLED_TURNS if self.shuffles_turns else "")
-        return replace(self, order=order, length=other.length, unit=other.unit)
+        fingerprint = with_replicas(self.fingerprint, replicas_in(other.fingerprint))
+        return replace(self, fingerprint=fingerprint, order=order, length=other.length, unit=other.unit)
 
     @property
     def weights(self) -> dict[str, int]:

@@ -4,7 +4,8 @@
 datasets of a process.
 
     checks/                             refuses, at startup, a config that does not fit its data
-    addressing.py, orders.py, packs/    turn an address into record numbers
+    ordering.py, addressing.py          turn an address into record numbers
+    orders.py, packs/, weighted/        the built-in orders; sampled.py has the order of a torch sampler
     records/                            reads a snapshot's records by number
     batches/                            turns records into a batch; its docstring gives the whole route
     cache/                              keeps the result of `Pipeline.prepare`

@@ -3,26 +3,31 @@
 A *pass* goes once through one source, in an order from `orders.py`. Each position of an address falls in one
 pass, and that pass's order gives the record. A pass is usually an epoch. With `samples_per_epoch`, epochs are
 cut from the endless sequence of passes. In a mixture, the address's blend says how far each source has come,
-and the epoch plays no part.
+and the epoch plays no part. With `repeats`, that many consecutive positions share one position of the pass.
 
 With buckets, positions are grouped in *units* that share a bucket. A unit is one batch, or the batches of all
-ranks in one step. With packing, a position is a whole pack, and each of its records has a *slot*.
+ranks in one step. With packing or a batch sampler, a position is a whole pack, and each of its records has a
+*slot*.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from batchproto import batch_pb2 as pb
 from batchproto.rpc import MAX_BATCH_SIZE, MAX_WORLD_SIZE
 from batchproto.stream.mixing import whose_shuffled_turn, whose_turn
-from batchproto.stream.streams import SHUFFLED_TURNS
+from batchproto.stream.streams import REPEATS_MARK, SHUFFLED_TURNS
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.draws import Draws
 from batchserver.core.errors import InvalidRequest
 from batchserver.datasets import orders
 from batchserver.datasets.packs.order import PackOrder, Packs, order_name
 from batchserver.datasets.records.indexed import IndexedSource
+from batchserver.datasets.sampled import SamplerEpochs
+from batchserver.datasets.weighted import orders as weighted
 
 _NOTABLE_SHARE_OF_REPEATS = 0.05
 _DRAW_RANGE = 1 << 32
@@ -37,22 +42,28 @@ class Pick:
     number: int
     position: int
     slot: int | None = None
-    """The record's index within its pack, if the dataset has `packing`."""
+    """The record's index within its pack, if a position holds a whole batch."""
+    pool: orders.Pool | None = None
+    """The records that may replace this one. None means all those of its bucket."""
 
 
-class _PassPosition(NamedTuple):
+class _InPass(NamedTuple):
+    """The positions of an address that fall in one pass."""
+
     source: str
     order_key: str
     earlier_passes: int
-    within: int
+    positions: Sequence[int]
+    within: Sequence[int]
+    """The corresponding positions of the pass."""
 
 
 def choose_order(
-    config: DatasetConfig, sources: Sequence[IndexedSource], request: pb.DescribeRequest
+    config: DatasetConfig, sources: Sequence[IndexedSource], request: pb.DescribeRequest, shuffle: bool
 ) -> pb.OrderChoice:
-    """Choose a client's order. With buckets, the batch size is lowered if there are too few records."""
+    """Choose a client's order. `shuffle` is the default. With buckets, the batch size may be lowered."""
     _check_sizes(request.batch_size, request.world_size)
-    shuffle = request.shuffle if request.HasField("shuffle") else config.defaults()["shuffle"]
+    shuffle = request.shuffle if request.HasField("shuffle") else shuffle
     batch_size = request.batch_size
     if config.settings.packing:
         _require_one_pack(batch_size)
@@ -67,6 +78,13 @@ def _check_sizes(batch_size: int, world_size: int) -> None:
         raise InvalidRequest(f"the batch size must be from 1 to {MAX_BATCH_SIZE:,}, not {batch_size:,}")
     if not 1 <= world_size <= MAX_WORLD_SIZE:
         raise InvalidRequest(f"the world size must be from 1 to {MAX_WORLD_SIZE:,}, not {world_size:,}")
+
+
+def _require_one_batch(batch_size: int) -> None:
+    if batch_size != 1:
+        raise InvalidRequest(
+            f"the dataset's batch_sampler sets each batch's size; pass batch_size=1, not {batch_size:,}"
+        )
 
 
 def _require_one_pack(batch_size: int) -> None:
@@ -86,9 +104,18 @@ class Addressing:
         sources: Sequence[IndexedSource],
         packs: Mapping[str, Packs],
         choice: pb.OrderChoice,
+        weights: Mapping[str, weighted.Weights] = {},
+        sampler: SamplerEpochs | None = None,
     ) -> None:
-        """`packs` holds each source's packs, if the dataset has `packing`."""
+        """`packs` and `weights` hold those of each source, if the dataset has any."""
         settings = config.settings
+        if not choice.shuffle and (key := settings.order.key_that_needs_shuffling):
+            raise InvalidRequest(f"the dataset has order.{key}, which needs shuffling; remove shuffle=False")
+        self._weights = weights
+        self._repeats = settings.order.repeats
+        self._sampled = sampler and sampler.order(choice.replicas)
+        if isinstance(self._sampled, orders.OrderOfPacks):
+            _require_one_batch(choice.batch_size)
         self._sources = {source.name: source for source in sources}
         self._is_mixture = config.is_mixture
         self._cuts_epochs = bool(settings.samples_per_epoch)
@@ -98,8 +125,14 @@ class Addressing:
         kind = settings.order.type if choice.shuffle else "sequential"
         run = settings.order.run if kind == "block" else 1
         name = [f"{kind}/{orders.VERSION}"]
-        if kind == "block":
+        if self._sampled:
+            name = [self._sampled.name]
+        elif kind == "block":
             name.append(f"run={run}")
+        if weights:
+            name.append(f"weights/{weighted.VERSION}")
+        if self._repeats > 1:
+            name.append(f"{REPEATS_MARK}{self._repeats}")
         if settings.packing:
             name.append(order_name(settings.packing))
         self.unit = 1
@@ -122,9 +155,16 @@ class Addressing:
             drawn_from = [source for source in sources if source.weight or not config.is_mixture]
             self.length = sum(self.orders[source.name].length for source in drawn_from)
 
-    def _order(self, source: IndexedSource, shuffle: bool, run: int) -> orders.Order | PackOrder:
+    def _order(self, source: IndexedSource, shuffle: bool, run: int) -> orders.Order | orders.OrderOfPacks:
+        if self._sampled:
+            return self._sampled
+        weights = self._weights.get(source.name)
+        if self._packs and weights:
+            return weighted.WeightedPacks(weights, self._packs[source.name], run)
         if self._packs:
             return PackOrder(self._packs[source.name], shuffle, run)
+        if source.buckets is None and weights:
+            return weighted.Weighted(weights, run)
         if source.buckets is None:
             return orders.Shuffled(source.count, run) if shuffle else orders.Sequential(source.count)
         if not shuffle:
@@ -134,6 +174,8 @@ class Addressing:
                 f"source {source.name or 'of the dataset'} has {source.count:,} records, too few for the "
                 f"{self.unit:,} that must share a bucket; lower the batch size"
             )
+        if weights:
+            return weighted.WeightedBuckets(weights, self.unit, run)
         return orders.ShuffledBuckets(source.buckets, self.unit, run)
 
     def advice(self) -> Iterator[str]:
@@ -162,16 +204,22 @@ class Addressing:
     def picks(self, address: pb.Address) -> list[Pick]:
         self.check(address)
         in_passes = self._in_mixture(address) if self._is_mixture else self._in_only_source(address)
-        picks = []
-        for position, at in enumerate(in_passes, address.offset):
+        picks: list[Pick] = []
+        for at in in_passes:
             key = (address.seed, "order", at.order_key, at.earlier_passes)
             source = self._sources[at.source]
             order = self.orders[at.source]
-            if isinstance(order, PackOrder):
-                numbers = order.records(key, at.earlier_passes, at.within)
-                picks += [Pick(source, number, position, slot) for slot, number in enumerate(numbers)]
-            elif (number := order.record(key, at.within)) is not None:
-                picks.append(Pick(source, number, position))
+            pool = order.pool(key)
+            if isinstance(order, orders.OrderOfPacks):
+                pack = order.records(key, at.earlier_passes, at.within[0])
+                return [Pick(source, number, address.offset, slot, pool) for slot, number in enumerate(pack)]
+            picks += [
+                Pick(source, number, position, None, pool)
+                for number, position in zip(order.records(key, at.within), at.positions, strict=True)
+                if number is not None
+            ]
+        if self._is_mixture:
+            picks.sort(key=attrgetter("position"))
         return picks
 
     def other_batches(self, address: pb.Address) -> Iterator[list[Pick]]:
@@ -187,41 +235,63 @@ class Addressing:
             other.CopyFrom(address)
             other.seed = draws.bits()
             other.epoch = draws.below(_DRAW_RANGE)
+            if self._sampled:  # Another epoch would cost a run of the sampler, and may have other records.
+                other.seed, other.epoch = address.seed, address.epoch
             other.offset = draws.below(self.length // self.unit) * self.unit + within
             if self._is_mixture:
                 other.blend.offset = draws.below(_DRAW_RANGE) * self.unit + within
             shift = address.offset - other.offset
             yield [replace(pick, position=pick.position + shift) for pick in self.picks(other)]
 
-    def _in_only_source(self, address: pb.Address) -> Iterator[_PassPosition]:
-        pass_length = self.orders[""].length
-        for position in range(address.offset, address.offset + address.size):
-            if self._cuts_epochs:
-                earlier_passes, within = divmod(address.epoch * self.length + position, pass_length)
-                yield _PassPosition("", "", earlier_passes, within)
-            else:
-                # Padding runs past the end of the epoch, and wraps around to its beginning.
-                yield _PassPosition("", "", address.epoch, position % pass_length)
+    def _in_only_source(self, address: pb.Address) -> Iterator[_InPass]:
+        position, end = address.offset, address.offset + address.size
+        while position < end:
+            earlier_passes, first, pass_length = self._pass_at(address, position)
+            count = min(end - position, pass_length - first)
+            within: Sequence[int] = range(first, first + count)
+            if self._repeats > 1:
+                within = [each // self._repeats for each in within]
+            yield _InPass("", "", earlier_passes, range(position, position + count), within)
+            position += count
 
-    def _in_mixture(self, address: pb.Address) -> Iterator[_PassPosition]:
-        shares = address.blend.shares
-        weights = tuple(share.weight for share in shares)
-        shuffles_turns = address.blend.shuffles_turns
-        for drawn in range(address.blend.offset, address.blend.offset + address.size):
-            turn, within_turn = divmod(drawn, self.unit)
-            if shuffles_turns:
-                chosen, its_earlier_turns = whose_shuffled_turn(weights, address.seed, turn)
-            else:
-                chosen, its_earlier_turns = whose_turn(weights, turn)
-            share = shares[chosen]
-            taken = share.taken + its_earlier_turns * self.unit + within_turn
-            earlier_passes, within = divmod(taken, self.orders[share.source].length)
-            yield _PassPosition(share.source, share.order_key, earlier_passes, within)
+    def _pass_at(self, address: pb.Address, position: int) -> tuple[int, int, int]:
+        """Return the number of the position's pass, the position within that pass, and the pass's length."""
+        pass_length = self.orders[""].length
+        if not self._cuts_epochs:
+            # Padding runs past the end of the epoch, and wraps around to its beginning.
+            return address.epoch, position % pass_length, pass_length
+        drawn = address.epoch * self.length + position
+        if self._sampled and not self._sampled.has_fixed_length:
+            return self._sampled.pass_at(address.seed, drawn)
+        return *divmod(drawn, pass_length), pass_length
+
+    def _in_mixture(self, address: pb.Address) -> Iterator[_InPass]:
+        blend = address.blend
+        shares = [(share.taken, self.orders[share.source].length) for share in blend.shares]
+        weights = tuple(share.weight for share in blend.shares)
+        seed, shuffles_turns = address.seed, blend.shuffles_turns
+        by_pass: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+        last_turn = None
+        for position, drawn in enumerate(range(blend.offset, blend.offset + address.size), address.offset):
+            turn, within_turn = divmod(drawn // self._repeats, self.unit)
+            if turn != last_turn:
+                last_turn = turn
+                chosen, its_earlier_turns = (
+                    whose_shuffled_turn(weights, seed, turn) if shuffles_turns else whose_turn(weights, turn)
+                )
+            taken, length = shares[chosen]
+            earlier_passes, within = divmod(taken + its_earlier_turns * self.unit + within_turn, length)
+            by_pass[chosen, earlier_passes].append((position, within))
+        for (chosen, earlier_passes), pairs in by_pass.items():
+            share = blend.shares[chosen]
+            yield _InPass(share.source, share.order_key, earlier_passes, *zip(*pairs, strict=True))
 
     def check(self, address: pb.Address) -> None:
         _check_sizes(address.size, 1)
         if self._packs:
             _require_one_pack(address.size)
+        elif isinstance(self._sampled, orders.OrderOfPacks):
+            _require_one_batch(address.size)
         if address.offset >= 1 << 63:
             raise InvalidRequest("an offset must be below 2**63")
         shares = address.blend.shares

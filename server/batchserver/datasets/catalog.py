@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
 from batchproto import batch_pb2 as pb
-from batchproto.stream.streams import snapshot_in
+from batchproto.stream.streams import snapshot_in, with_replicas
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError
 from batchserver.core.settings import suggest
@@ -115,8 +115,11 @@ class Catalog:
         """
         dataset = self._on_records(name, {source: snapshot_in(wanted[source]) for source in wanted})
         for source, fingerprint in dataset.fingerprints.items():
-            if wanted.get(source, fingerprint) != fingerprint:
-                raise NotServed(f"dataset {name} has those records, but counts their tokens differently now")
+            if with_replicas(wanted.get(source, fingerprint), 0) != fingerprint:
+                raise NotServed(
+                    f"dataset {name} has those records, but counts their tokens differently now, "
+                    "or has other weights for them"
+                )
         return dataset
 
     def _on_records(self, name: str, wanted: Mapping[str, str]) -> Dataset:

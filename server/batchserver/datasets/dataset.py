@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from batchproto import batch_pb2 as pb
 from batchproto.data_warnings import DataWarning, DataWarnings
+from batchproto.stream.streams import with_replicas
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BuildFailed
-from batchserver.datasets.addressing import Addressing, Pick, choose_order
+from batchserver.datasets.addressing import Pick
 from batchserver.datasets.batches.building import Builder, Built, Sample
 from batchserver.datasets.batches.loading import Fetched, RecordLoader
 from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
@@ -18,10 +19,9 @@ from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.datasets.described_settings import described_settings, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.older_releases.cursors import old_defaults
-from batchserver.datasets.packs.order import Packs, described_fingerprint, plan_source
+from batchserver.datasets.ordering import Ordering
 from batchserver.datasets.records.indexed import IndexedSource, scan_warnings
-
-_REMEMBERED_ORDERS = 64
+from batchserver.pipelines.torch_dataset import TorchDataset
 
 
 class Dataset:
@@ -49,27 +49,21 @@ class Dataset:
             self.warnings.update(scan_warnings(source))
         self.relabelling = ""
         """The catalog sets this message if a class has a different label in the current snapshots."""
-        self.packs: dict[str, Packs] = {}
-        """Each source's packs, by the source's name. It is empty unless the config has `packing`."""
-        self.fingerprints = {source.name: source.fingerprint for source in sources}
-        """Each source's fingerprint as it is described to clients, by the source's name."""
-        if packing := config.settings.packing:
-            for source in sources:
-                packs = plan_source(source, config.pipeline, packing)
-                self.packs[source.name] = packs
-                self.fingerprints[source.name] = described_fingerprint(source, packs, packing)
-        self._identity = dataset_identity(config, sources, self.packs)
+        self.ordering = Ordering(config, sources)
+        self.packs = self.ordering.packs
+        self.fingerprints = self.ordering.fingerprints
+        self._addressing = self.ordering.addressing
+        self._identity = dataset_identity(config, sources, self.packs) | self.ordering.identity
         self.signature = digest_of(self._identity)
         self.loader = RecordLoader(config, cache)
         self.builder = Builder(config, cache)
-        self._addressing_of_bytes = lru_cache(_REMEMBERED_ORDERS)(self._new_addressing)
 
     def close(self) -> None:
         if self.cache:
             self.cache.close()
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
-        order = choose_order(self.config, self.sources, request)
+        order = self.ordering.choose(request)
         addressing = self._addressing(order)
         description = pb.Description(
             order=order,
@@ -80,7 +74,7 @@ class Dataset:
             sources=[
                 pb.SourceDescription(
                     name=source.name,
-                    fingerprint=self.fingerprints[source.name],
+                    fingerprint=with_replicas(self.fingerprints[source.name], order.replicas),
                     length=addressing.orders[source.name].length,
                     weight=source.weight,
                     spot_check="" if source.snapshot is None else source.snapshot.spot_check,
@@ -91,6 +85,7 @@ class Dataset:
             ],
             notices=self._notices(request.batch_size, order),
             relabelling=self.relabelling,
+            classes=self._classes() if request.wants_classes else (),
         )
         description.MergeFrom(self._fixed_description)
         return description
@@ -101,7 +96,7 @@ class Dataset:
 
     def batch_size_for(self, samples: int) -> int:
         """Return the batch size to request for about this many samples. With packing it is always 1."""
-        return 1 if self.packs else samples
+        return 1 if self.ordering.is_packed else samples
 
     def check(self, address: pb.Address) -> None:
         """Raise `InvalidRequest` if the address is not valid for this dataset."""
@@ -172,7 +167,17 @@ class Dataset:
         address = fetched.address
         if address.HasField("order"):
             for picks in self._addressing(address.order).other_batches(address):
-                yield picks if self.packs else picks[: len(fetched.records)]
+                yield picks if self.ordering.is_packed else picks[: len(fetched.records)]
+
+    def _classes(self) -> list[str]:
+        """Return the names of the classes in the order of their labels."""
+        labels: dict[str, int] = {}
+        for source in self.sources:
+            if source.snapshot is None:
+                pipeline = self.config.pipeline
+                return getattr(pipeline, "classes", list)() if isinstance(pipeline, TorchDataset) else []
+            labels |= source.snapshot.classes
+        return sorted(labels, key=labels.__getitem__)
 
     def _notices(self, asked_batch_size: int, order: pb.OrderChoice) -> list[str]:
         batch_size = order.batch_size
@@ -189,7 +194,7 @@ class Dataset:
     def _fixed_description(self) -> pb.Description:
         """The fields that no request changes. They are cached because clients probe busy servers often."""
         config = self.config
-        defaults = config.defaults()
+        defaults = self.ordering.defaults
         description = pb.Description(
             signature=self.signature,
             identity_json=json.dumps(visible_identity(self._identity, config), sort_keys=True),
@@ -199,15 +204,8 @@ class Dataset:
             evaluation=config.pipeline.evaluation,
             drop_last=defaults["drop_last"],
             denied=len(config.settings.deny),
-            packed=bool(self.packs),
+            packed=self.ordering.is_packed,
         )
         if defaults["pad"] or config.settings.pad is not None:
             description.pad = defaults["pad"]
         return description
-
-    def _addressing(self, choice: pb.OrderChoice) -> Addressing:
-        # A protobuf message is not hashable, so its bytes are the key.
-        return self._addressing_of_bytes(choice.SerializeToString())
-
-    def _new_addressing(self, choice: bytes) -> Addressing:
-        return Addressing(self.config, self.sources, self.packs, pb.OrderChoice.FromString(choice))

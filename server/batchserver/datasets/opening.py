@@ -29,6 +29,7 @@ from batchserver.datasets.identity import cache_identity
 from batchserver.datasets.older_releases.cache import open_with_format_1
 from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, StoredRecords
 from batchserver.datasets.records.labels import RenumberedRecords
+from batchserver.datasets.weighted.stored import store_weights
 from batchserver.index import Index, Snapshot
 from batchserver.index.losses import check_losses
 from batchserver.pipelines.hooks import hooks_of
@@ -97,6 +98,8 @@ def index_dataset(
         check_label_ranges(config, snapshots)
     check_deny(config, snapshots, index)
     check_expected_values(config, snapshots)
+    with naming(f"datasets.{config.name}"):
+        store_weights(config, snapshots, force=force)
     return snapshots
 
 

@@ -1,14 +1,17 @@
 """Decides which record is at each position of a pass through a source.
 
-Each position is computed on its own, so memory does not grow with the number of records. Cursors depend on
-these orders. To change any result, add a new `VERSION` and keep the old one.
+No position depends on another, so memory does not grow with the number of records. Cursors depend on these
+orders. To change any result, add a new `VERSION` and keep the old one.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from itertools import accumulate
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, groupby
+from typing import Any, Protocol
+
+import numpy as np
 
 from batchserver.core.draws import Draws, mix
 
@@ -16,6 +19,10 @@ VERSION = 1
 _ROUNDS = 8
 # A Feistel network on fewer bits reaches too few permutations.
 _MIN_BITS = 6
+# For fewer values than this, Python's integers are faster than NumPy's arrays.
+_FEWEST_IN_ARRAY = 4
+# A round function on up to this many bits is stored as a table.
+_MAX_TABLE_BITS = 12
 
 Key = tuple[int | str, ...]
 """Identifies one pass, and seeds its shuffle."""
@@ -37,57 +44,120 @@ class Permutation:
         self._count = count
         self._run = run
         self._runs = count // run
-        self._round_keys = [draws.bits() for _ in range(_ROUNDS)]
+        round_keys = [draws.bits() for _ in range(_ROUNDS)]
         # The rotation moves the boundaries of the runs, and the short last run, from pass to pass.
         self._rotation = draws.below(count)
         bits = max(_MIN_BITS, (self._runs - 1).bit_length())
         self._low_bits = bits // 2
         self._high_bits = bits - self._low_bits
+        widths = (self._high_bits, self._low_bits)
+        self._rounds = [partial(_round, key, widths[number % 2]) for number, key in enumerate(round_keys)]
 
     def __getitem__(self, position: int) -> int:
         run, within = divmod(position, self._run)
         if run < self._runs:
-            run = self._encrypt(run)
-            while run >= self._runs:
-                run = self._encrypt(run)
+            run = self._walk(run)
         return (run * self._run + within + self._rotation) % self._count
 
-    def _encrypt(self, value: int) -> int:
-        low_bits = self._low_bits
-        high_bits = self._high_bits
-        for key in self._round_keys:
-            low = value & ((1 << low_bits) - 1)
-            high = (value >> low_bits) ^ (mix(low ^ key) >> (64 - high_bits))
-            value = low << high_bits | high
-            low_bits, high_bits = high_bits, low_bits
-        return value
+    def take(self, positions: Sequence[int]) -> list[int]:
+        """Return the value at each position. For a whole batch, this is faster than indexing."""
+        if len(positions) < _FEWEST_IN_ARRAY or self._count >> 62:
+            return [self[position] for position in positions]
+        runs, within = np.divmod(np.array(positions, np.int64), self._run)
+        walking = np.flatnonzero(runs < self._runs)
+        while len(walking) > 1:
+            runs[walking] = encrypted = self._encrypt(runs[walking], self._array_rounds)
+            walking = walking[encrypted >= self._runs]
+        for last in walking:
+            runs[last] = self._walk(int(runs[last]))
+        values: list[int] = ((runs * self._run + within + self._rotation) % self._count).tolist()
+        return values
+
+    @cached_property
+    def _array_rounds(self) -> list[Callable[[np.ndarray], np.ndarray]]:
+        if self._high_bits > _MAX_TABLE_BITS:
+            return [partial(_on_signed, function) for function in self._rounds]
+        halves = np.arange(1 << self._high_bits)
+        return [_on_signed(function, halves).take for function in self._rounds]
+
+    def _walk(self, run: int) -> int:
+        run = self._encrypt(run, self._rounds)
+        while run >= self._runs:
+            run = self._encrypt(run, self._rounds)
+        return run
+
+    def _encrypt(self, value: Any, rounds: Sequence[Callable[[Any], Any]]) -> Any:
+        """Encrypt an integer or an array. The number of rounds is even, so each half ends at its own size."""
+        high, low = divmod(value, 1 << self._low_bits)
+        for function in rounds:
+            high, low = low, high ^ function(low)
+        return high << self._low_bits | low
+
+
+def _round(key: int, bits: int, half: int) -> int:
+    return mix(half ^ key) >> (64 - bits)
+
+
+def _on_signed(function: Callable[[Any], Any], halves: np.ndarray) -> np.ndarray:
+    result: np.ndarray = function(halves.view(np.uint64)).view(np.int64)
+    return result
 
 
 permutation = lru_cache(maxsize=1024)(Permutation)
 
 
-class Order(Protocol):
+class Pool(Protocol):
+    """The records that may replace a bad one, in an order that does not treat all records alike."""
+
+    def substitute(self, record: int, draws: Draws) -> int: ...
+
+
+class Order(ABC):
+    """An order with one record at each position."""
+
     length: int
 
+    @abstractmethod
+    def records(self, key: Key, positions: Sequence[int]) -> Sequence[int | None]:
+        """Return the number of the record at each position, or None for a gap at the end of a short batch."""
+
     def record(self, key: Key, position: int) -> int | None:
-        """Return the number of the record at `position`, or None for a gap at the end of a short batch."""
+        return self.records(key, [position])[0]
+
+    def pool(self, key: Key) -> Pool | None:
+        """None means that any record of the same bucket may replace a bad one."""
+        return None
 
 
-class Sequential:
+class OrderOfPacks(ABC):
+    """An order with a whole batch at each position."""
+
+    length: int
+
+    @abstractmethod
+    def records(self, key: Key, earlier_passes: int, position: int) -> list[int]:
+        """Return the numbers of the records in the pack at `position`, slot by slot."""
+
+    def pool(self, key: Key) -> Pool | None:
+        """See `Order.pool`."""
+        return None
+
+
+class Sequential(Order):
     def __init__(self, count: int) -> None:
         self.length = count
 
-    def record(self, key: Key, position: int) -> int:
-        return position
+    def records(self, key: Key, positions: Sequence[int]) -> Sequence[int]:
+        return positions
 
 
-class Shuffled:
+class Shuffled(Order):
     def __init__(self, count: int, run: int) -> None:
         self.length = count
         self._run = run
 
-    def record(self, key: Key, position: int) -> int:
-        return permutation(self.length, self._run, key)[position]
+    def records(self, key: Key, positions: Sequence[int]) -> list[int]:
+        return permutation(self.length, self._run, key).take(positions)
 
 
 class BucketRanges:
@@ -103,23 +173,39 @@ class BucketRanges:
         return range(self.starts[bucket], self.starts[bucket + 1])
 
 
-class SequentialBuckets:
+class BucketOrder(Order):
+    """An order in which each `unit` consecutive positions share a bucket."""
+
+    _unit: int
+
+    def records(self, key: Key, positions: Sequence[int]) -> list[int | None]:
+        records: list[int | None] = []
+        for step, in_step in groupby(positions, lambda position: position // self._unit):
+            records += self._in_step(key, step, [position % self._unit for position in in_step])
+        return records
+
+    @abstractmethod
+    def _in_step(self, key: Key, step: int, places: list[int]) -> Sequence[int | None]:
+        """Return the records at these places of one unit."""
+
+
+class SequentialBuckets(BucketOrder):
     """Gives every record once, bucket after bucket. A bucket's last batch may be short."""
 
     def __init__(self, buckets: BucketRanges, unit: int) -> None:
         self._buckets = buckets
+        self._unit = unit
         self._first_positions = [0, *accumulate(round_up(size, unit) for size in buckets.sizes)]
         self.length = self._first_positions[-1]
 
-    def record(self, key: Key, position: int) -> int | None:
-        bucket = bisect_right(self._first_positions, position) - 1
-        within = position - self._first_positions[bucket]
-        if within >= self._buckets.sizes[bucket]:
-            return None
-        return self._buckets.starts[bucket] + within
+    def _in_step(self, key: Key, step: int, places: list[int]) -> list[int | None]:
+        bucket = bisect_right(self._first_positions, step * self._unit) - 1
+        first = self._buckets.starts[bucket] + step * self._unit - self._first_positions[bucket]
+        end = self._buckets.starts[bucket + 1]
+        return [first + place if first + place < end else None for place in places]
 
 
-class ShuffledBuckets:
+class ShuffledBuckets(BucketOrder):
     """Gives full batches of one bucket each, in such a way that every record is equally likely.
 
     A bucket's share of the batches is proportional to its size, and is rounded down. Each batch that is left
@@ -150,14 +236,16 @@ class ShuffledBuckets:
             misses += (size - whole_batches * self._unit) * chance_of_miss
         return misses
 
-    def record(self, key: Key, position: int) -> int:
-        step, within = divmod(position, self._unit)
+    def _in_step(self, key: Key, step: int, places: list[int]) -> list[int]:
         batch = permutation(self._batches, 1, (*key, "batches"))[step]
         if batch < self._first_batches[-1]:
             bucket = bisect_right(self._first_batches, batch) - 1
             shuffled = permutation(self._buckets.sizes[bucket], self._run, (*key, "bucket", bucket))
-            index = shuffled[(batch - self._first_batches[bucket]) * self._unit + within]
+            first = (batch - self._first_batches[bucket]) * self._unit
+            indices = shuffled.take([first + place for place in places])
         else:  # This is one of the batches that are left over.
             bucket = bisect_right(self._remainders, Draws(*key, "extra", batch).below(self._remainders[-1]))
-            index = Draws(*key, "extra", batch, within).below(self._buckets.sizes[bucket])
-        return self._buckets.starts[bucket] + index
+            size = self._buckets.sizes[bucket]
+            indices = [Draws(*key, "extra", batch, place).below(size) for place in places]
+        start = self._buckets.starts[bucket]
+        return [start + index for index in indices]

@@ -26,6 +26,7 @@ from batchserver.pipelines.torch_state import repeatable
 
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_FIXED = (list, tuple, range, np.ndarray, torch.Tensor)
 _DATASET_ATTRIBUTES = ("dataset", "data_source")
 
 
@@ -39,29 +40,43 @@ class Sampling:
     shuffle: bool
     """False if the order is known to be the same in every epoch."""
     dataset: Any = None
+    drop_last: bool | None = None
+    """None if there is no `DataLoader`."""
 
 
 def sampling_of(given: Any) -> Sampling:
     """Inspect a `DataLoader`, a sampler or a batch sampler."""
-    if isinstance(given, data.DataLoader):
-        if given.batch_size is None and given.batch_sampler is not None:
-            return Sampling(given.batch_sampler, True, True, given.dataset)
-        sampler, dataset = given.sampler, given.dataset
-    else:
-        sampler = given
-        dataset = next((getattr(given, name) for name in _DATASET_ATTRIBUTES if hasattr(given, name)), None)
+    if not isinstance(given, data.DataLoader):
+        if type(given) is data.DistributedSampler:
+            return Sampling(None, False, bool(given.shuffle), given.dataset)
+        return Sampling(given, _yields_batches(given), not isinstance(given, _FIXED))
+    dataset = given.dataset
+    if given.batch_size is None and given.batch_sampler is not None:
+        return Sampling(
+            given.batch_sampler, True, not isinstance(given.batch_sampler, _FIXED), dataset, False
+        )
+    sampler = given.sampler
+    shuffle = _built_in_shuffle(sampler, len(dataset))
+    if shuffle is not None:
+        return Sampling(None, False, shuffle, dataset, given.drop_last)
+    return Sampling(sampler, False, not isinstance(sampler, _FIXED), dataset, given.drop_last)
+
+
+def _built_in_shuffle(sampler: Any, count: int) -> bool | None:
+    """If the sampler gives each of `count` indices once, return whether it shuffles them."""
     kind = type(sampler)
-    if kind is data.DistributedSampler and len(sampler.dataset) == len(dataset):
-        return Sampling(None, False, bool(sampler.shuffle), dataset)
-    if kind is data.SequentialSampler and len(sampler) == len(dataset):
-        return Sampling(None, False, False, dataset)
-    if kind is data.RandomSampler and not sampler.replacement:
-        if len(sampler) == len(sampler.data_source) == len(dataset):
-            return Sampling(None, False, True, dataset)
-    if sampler is not given:
-        return Sampling(sampler, False, True, dataset)
-    # A sampler's `data_source` need not be the whole dataset, so it says nothing about the indices.
-    return Sampling(sampler, _yields_batches(sampler), True)
+    is_timms = kind.__module__.startswith("timm.") and kind.__name__ == "OrderedDistributedSampler"
+    if (kind is data.DistributedSampler or is_timms) and len(sampler.dataset) == count:
+        return not is_timms and bool(sampler.shuffle)
+    if kind is data.SequentialSampler and len(sampler) == count:
+        return False
+    if (
+        kind is data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source) == count
+    ):
+        return True
+    return None
 
 
 def _yields_batches(sampler: Any) -> bool:
@@ -84,6 +99,8 @@ class Indices(NamedTuple):
     indices: np.ndarray
     sizes: np.ndarray | None = None
     """For a batch sampler, the number of indices in each batch."""
+    is_cut: bool = False
+    """Whether the sampler was stopped at the limit."""
 
     @property
     def length(self) -> int:
@@ -162,7 +179,8 @@ class SamplerRunner:
                 f"the sampler {self.name} gives every rank the same indices when its `rank` is changed; "
                 "keep each argument of its __init__ in an attribute of the same name"
             )
-        return _interleaved(runs)
+        is_cut = not self.is_torchs and any(run.length >= limit for run in runs)
+        return _interleaved(runs)._replace(is_cut=is_cut)
 
     def _run_rank(self, draws: Draws, epoch: int, rank: int, replicas: int, limit: int) -> Indices:
         with repeatable(draws):

@@ -3,6 +3,7 @@
 A bad or denied record is replaced by the first good one among these candidates:
 
 1. Up to 32 random records of the same source and bucket. The draws depend on the seed, epoch and position.
+   A weighted order draws them by weight, and a sampler's order draws them from the epoch's records.
 2. The good records of the same batch. In a pack of mixed shapes only those of the same bucket count, and if
    there are none, the pack is served without that sample.
 
@@ -123,7 +124,10 @@ class Substitutes:
         visit = Visit(self._address.seed, self._address.epoch, pick.position, slot=pick.slot)
         draws = visit.draws("substitute")
         for _ in range(MAX_SUBSTITUTES):
-            yield dataclasses.replace(pick, number=numbers[draws.below(len(numbers))])
+            number = (
+                pick.pool.substitute(pick.number, draws) if pick.pool else numbers[draws.below(len(numbers))]
+            )
+            yield dataclasses.replace(pick, number=number)
         self._exhausted.add(bucket)
 
     def _good_neighbours(self, pick: Pick, batch: list[_Attempts]) -> Iterator[Pick]:

@@ -17,24 +17,25 @@ from batchproto.stream.streams import TOKENS_MARK
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import ConfigError
 from batchserver.core.packing import Packing
-from batchserver.datasets.orders import Key, permutation
+from batchserver.datasets.orders import Key, OrderOfPacks, permutation
 from batchserver.datasets.packs import planner
 from batchserver.datasets.records.indexed import IndexedSource, qualified
 from batchserver.pipelines.base import Pipeline
 
 
 class RecordGroup:
-    def __init__(self, tokens: int, buckets: Sequence[range]) -> None:
+    def __init__(self, tokens: int, buckets: Sequence[range], slots: Mapping[range, range]) -> None:
         self.tokens = tokens
         """The number of tokens in each of the group's records."""
         self.buckets = buckets
         """The numbers of the records in each of the group's buckets."""
-        self._starts = [0, *accumulate(map(len, buckets))]
+        self._slots = [slots.get(numbers, numbers) for numbers in buckets]
+        self._starts = [0, *accumulate(map(len, self._slots))]
         self.count = self._starts[-1]
 
     def record(self, index: int) -> int:
         bucket = bisect_right(self._starts, index) - 1
-        return self.buckets[bucket][index - self._starts[bucket]]
+        return self._slots[bucket][index - self._starts[bucket]]
 
 
 class GroupSlots(NamedTuple):
@@ -75,25 +76,31 @@ class _Arrangement:
 class Packs:
     """The planned packs of one source. `PackOrder` orders them and assigns records to their slots."""
 
-    def __init__(self, buckets: Sequence[tuple[int, range]], packing: Packing) -> None:
-        """For each bucket, `buckets` holds the tokens of one sample and the numbers of the records."""
+    def __init__(
+        self, buckets: Sequence[tuple[int, range]], packing: Packing, slots: Mapping[range, range] = {}
+    ) -> None:
+        """For each bucket, `buckets` holds the tokens of one sample and the numbers of the records.
+
+        In a weighted order, `slots` maps those numbers to the ones that are packed in their place.
+        """
+        self.bucket_tokens = [tokens for tokens, _ in buckets]
+        buckets = [(tokens, numbers) for tokens, numbers in buckets if slots.get(numbers, numbers)]
         if packing.mix_shapes:
             by_tokens = defaultdict(list)
             for tokens, numbers in buckets:
                 by_tokens[tokens].append(numbers)
-            self.groups = [RecordGroup(tokens, by_tokens[tokens]) for tokens in sorted(by_tokens)]
+            self.groups = [RecordGroup(tokens, by_tokens[tokens], slots) for tokens in sorted(by_tokens)]
             histogram = {group.tokens: group.count for group in self.groups}
             group_of = {group.tokens: number for number, group in enumerate(self.groups)}
             plans = planner.plan_mixed(histogram, packing.tokens)
             self.arrangements = [_Arrangement([(plan, group_of)]) for plan in plans]
         else:
-            self.groups = [RecordGroup(tokens, [numbers]) for tokens, numbers in buckets]
+            self.groups = [RecordGroup(tokens, [numbers], slots) for tokens, numbers in buckets]
             of_buckets = [
                 (planner.plan_one_size(group.tokens, group.count, packing.tokens), {group.tokens: number})
                 for number, group in enumerate(self.groups)
             ]
             self.arrangements = [_Arrangement(of_buckets)]
-        self.bucket_tokens = [tokens for tokens, _ in buckets]
         self.length = self.arrangements[0].first_packs[-1]
         self.tokens = sum(group.tokens * group.count for group in self.groups)
         """The total number of tokens in all records."""
@@ -114,7 +121,7 @@ class Packs:
             yield from arrangement.patterns
 
 
-class PackOrder:
+class PackOrder(OrderOfPacks):
     def __init__(self, packs: Packs, shuffle: bool, run: int) -> None:
         self._packs = packs
         self._shuffle = shuffle
@@ -122,7 +129,6 @@ class PackOrder:
         self.length = packs.length
 
     def records(self, key: Key, earlier_passes: int, position: int) -> list[int]:
-        """Return the numbers of the records in the pack at `position`, slot by slot."""
         groups = self._packs.groups
         arrangements = self._packs.arrangements
         if not self._shuffle:
@@ -133,10 +139,10 @@ class PackOrder:
             ]
         arrangement = arrangements[earlier_passes % len(arrangements)]
         pack = permutation(self.length, 1, (*key, "packs"))[position]
-        records = []
+        records: list[int] = []
         for group, slots in arrangement.slots(pack):
             shuffled = permutation(groups[group].count, self._run, (*key, "group", group))
-            records += [groups[group].record(shuffled[slot]) for slot in slots]
+            records += map(groups[group].record, shuffled.take(slots))
         return records
 
 
@@ -169,7 +175,9 @@ def _usual_tokens(bucket: tuple[int, ...], packing: Packing) -> int | None:
         return None
 
 
-def plan_source(source: IndexedSource, pipeline: Pipeline, packing: Packing) -> Packs:
+def plan_source(
+    source: IndexedSource, pipeline: Pipeline, packing: Packing, slots: Mapping[range, range] = {}
+) -> Packs:
     """Plan a source's packs. If a bucket's samples cannot be packed, the `ConfigError` names it."""
     if source.snapshot is None or source.buckets is None:
         raise ConfigError(
@@ -186,7 +194,7 @@ def plan_source(source: IndexedSource, pipeline: Pipeline, packing: Packing) -> 
             if len(numbers) > 1:
                 records += f" and {len(numbers) - 1:,} more"
             raise ConfigError(f"packing: bucket {'x'.join(map(str, bucket))} ({records}): {error}") from None
-    return Packs(buckets, packing)
+    return Packs(buckets, packing, slots)
 
 
 def _checked_tokens(bucket: tuple[int, ...], pipeline: Pipeline, packing: Packing) -> int:
