@@ -26,8 +26,11 @@ from batchserver.pipelines.torch_state import repeatable
 
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_NO_RANK = 1_000_003
 _FIXED = (list, tuple, range, np.ndarray, torch.Tensor)
 _DATASET_ATTRIBUTES = ("dataset", "data_source")
+
+Key = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
@@ -156,13 +159,16 @@ class SamplerRunner:
                     return False
         return True
 
-    def run(self, key: tuple[int | str, ...], epoch: int, replicas: int, limit: int) -> Indices:
+    def run(self, key: Key, epoch: int, replicas: int, limit: int) -> Indices:
         """Return the indices of one epoch. Each rank's run is stopped after `limit` items."""
         try:
             runs = [
                 self._run_rank(Draws(*key), epoch, rank, replicas, limit) for rank in range(replicas or 1)
             ]
-            if _are_duplicates(runs):
+            ignores_rank = _are_duplicates(runs) and self._is_same_for_no_rank(
+                runs[0], key, epoch, replicas, limit
+            )
+            if ignores_rank:
                 # Most samplers slice one shuffle, and need equal seeds. This one draws for each rank.
                 runs = [
                     self._run_rank(Draws(*key, rank), epoch, rank, replicas, limit)
@@ -174,13 +180,21 @@ class SamplerRunner:
             raise ConfigError(
                 f"the sampler {self.name} failed in epoch {epoch}: {type(error).__name__}: {error}"
             ) from error
-        if _are_duplicates(runs):
+        if ignores_rank and _are_duplicates(runs):
             raise ConfigError(
                 f"the sampler {self.name} gives every rank the same indices when its `rank` is changed; "
                 "keep each argument of its __init__ in an attribute of the same name"
             )
         is_cut = not self.is_torchs and any(run.length >= limit for run in runs)
         return _interleaved(runs)._replace(is_cut=is_cut)
+
+    def _is_same_for_no_rank(self, run: Indices, key: Key, epoch: int, replicas: int, limit: int) -> bool:
+        """Try a rank that does not exist. Equal runs prove nothing: three ranks can share three repeats."""
+        try:
+            other = self._run_rank(Draws(*key), epoch, _NO_RANK, replicas, limit)
+        except Exception:
+            return False
+        return np.array_equal(run.indices, other.indices)
 
     def _run_rank(self, draws: Draws, epoch: int, rank: int, replicas: int, limit: int) -> Indices:
         with repeatable(draws):
