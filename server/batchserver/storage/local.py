@@ -98,10 +98,12 @@ class LocalStore(Store):
             # Use the earlier time: `chmod` advances only the change time, and a wrong clock may have set the
             # modification time in the future.
             written_ns = min(status.st_mtime_ns, status.st_ctime_ns)
+            stamp = str(status.st_mtime_ns)
+            since_ns = latest_write_allowed()
             pieces = []
             for span in spans:
                 require_size(path, span, size)
-                require_unchanged(path, span, str(status.st_mtime_ns), written_ns, latest_write_allowed())
+                require_unchanged(path, span, stamp, written_ns, since_ns)
                 length = size - span.start if span.length is None else span.length
                 pieces.append(_read_exactly(descriptor, span.start, length))
             return pieces

@@ -150,16 +150,17 @@ class JsonLines(Source):
         return (entry.part.name in self._files_by_part for entry in entries)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
-        spans = [Span(self._file_of(entry), entry.locator[0], entry.locator[1]) for entry in entries]
+        file_of = self._files_by_part.get
+        spans = [Span(file_of(e.part.name, e.part.name), e.locator[0], e.locator[1]) for e in entries]
         wanted = needs.wanted(_FIELDS)
         records: list[Record | BadRecord] = []
         for entry, line in zip(entries, self._store.read(spans), strict=True):
-            _, _, crc, *encoding = entry.locator
+            locator = entry.locator
             number = entry.name.rpartition(":")[2]
-            if zlib.crc32(line) != crc:
+            if zlib.crc32(line) != locator[2]:
                 what = f"was edited at line {number} after it was indexed"
                 raise changed_file(self._store.url(self._file_of(entry)), what)
-            text = _as_utf8(line, *encoding)
+            text = _as_utf8(line, locator[3] if len(locator) > 3 else "utf-8")
             metadata = {"key": number}
             if needs.json:
                 metadata["json"] = from_json(text)
@@ -199,7 +200,7 @@ def _is_document(first_line: bytes, *, reaches_end: bool) -> bool:
     return reaches_end or not first_line.endswith(b"]")
 
 
-def _as_utf8(line: bytes, encoding: str = "utf-8") -> bytes:
+def _as_utf8(line: bytes, encoding: str) -> bytes:
     if encoding != "utf-8":
         line = line.decode(encoding).encode()
     # Files joined with `cat` keep each file's byte order mark, and lines copied from an array keep a comma.
