@@ -24,6 +24,7 @@ from grpc_reflection.v1alpha import reflection
 from batchproto import rpc
 from batchserver.config.schema import ServerSettings, parse_config
 from batchserver.core.errors import BatchServerError, ConfigError
+from batchserver.core.runtime import shared_arrays
 from batchserver.core.runtime.unix_sockets import short_target
 from batchserver.datasets import Catalog
 from batchserver.datasets.opening import open_index
@@ -100,6 +101,7 @@ class _WorkerServer:
         index = open_index(config.server)
         references = self._open_messages.get().snapshots
         snapshots = {name: list(map(index.reopen, of_sources)) for name, of_sources in references.items()}
+        shared_arrays.share_within(self._endpoint.group_id or self._endpoint.server_id)
         catalog = Catalog(config, index, snapshots, self._start.cache_fds)
         # Exclude the objects that exist now, which are mostly libraries', from all later garbage collections.
         gc.collect()
@@ -224,6 +226,7 @@ def _exit(status: int) -> NoReturn:
     """Exit immediately, without waiting for a pipeline's threads or for one that is stuck in a read."""
     with contextlib.suppress(OSError):  # the terminal may have hung up
         sys.stdout.flush()
+    shared_arrays.release_all()
     os._exit(status)
 
 
