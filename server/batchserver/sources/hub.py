@@ -6,7 +6,8 @@ all workers of a server read one commit, and an older snapshot keeps reading the
 """
 
 import posixpath
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -28,7 +29,7 @@ _KEYS = ("files", "shards", "root", "paired", "path", "list_file", "names_file",
 
 
 def names_the_hub(source: Source) -> bool:
-    return next(_hub_names(source), None) is not None
+    return bool(_hub_names(source))
 
 
 def at_commits(source: S, commits: Commits) -> S:
@@ -129,11 +130,17 @@ def _parents(path: str) -> list[str]:
     return ["/".join(steps[:count]) for count in range(len(steps))]
 
 
-def _hub_names(source: Source) -> Iterator[tuple[str, HubName]]:
+def _hub_names(source: Source) -> list[tuple[str, HubName]]:
+    """Return each Hub name in the source, with the key that holds it."""
+    names = []
+
+    def note(key: str, name: HubName) -> str:
+        names.append((key, name))
+        return ""
+
     for key in _KEYS:
-        names: list[HubName] = []
-        _replaced(getattr(source, key, None), lambda name: str(names.append(name)))  # noqa: B023
-        yield from ((key, name) for name in names)
+        _replaced(getattr(source, key, None), partial(note, key))
+    return names
 
 
 def _replaced(value: Any, replacement: Callable[[HubName], str]) -> Any:

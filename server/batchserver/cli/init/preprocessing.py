@@ -129,7 +129,7 @@ def _of_processor(processor: Any, model: str) -> _Preprocessing:
         resize = int(resize / keys["crop_pct"]) if resize < _CONVNEXT_SQUASHES_FROM else crop
     if resize is None or isinstance(crop, int) or (isinstance(resize, int) and not crop):
         raise _no_such_steps(model)
-    mean, std = (keys["image_mean"], keys["image_std"]) if keys.get("do_normalize") else ([0], [1])
+    mean, std = (keys["image_mean"], keys["image_std"]) if keys.get("do_normalize") else ([0.0], [1.0])
     found = _Preprocessing(resize, Image.Resampling(keys.get("resample", 2)).name.lower(), crop, mean, std)
     if not _agrees(found, processor):
         raise _no_such_steps(model)
