@@ -92,11 +92,14 @@ def bytes_read(fetched: Fetched) -> int:
     """Return the bytes that the records occupy, as read from the source or from the cache."""
     total = 0
     for loaded in fetched.records:
-        if isinstance(loaded.content, Record):
-            total += sum(map(len, loaded.content.fields.values()))
-            total += sum(len(content.head) for content in loaded.content.ranged.values())
-        elif isinstance(loaded.content, Prepared):
-            total += loaded.content.cached_bytes
+        content = loaded.content
+        if isinstance(content, Record):
+            for data in content.fields.values():
+                total += len(data)
+            for ranged in content.ranged.values():
+                total += len(ranged.head)
+        elif isinstance(content, Prepared):
+            total += content.cached_bytes
     return total
 
 
