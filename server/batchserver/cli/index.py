@@ -2,24 +2,17 @@
 
 import argparse
 import logging
-import re
 from functools import partial
 
-from batchserver.cli.options import add_config, chosen_datasets, config_of
+from batchserver.cli.options import add_config, chosen_datasets, config_of, share_of
 from batchserver.config.schema import DatasetConfig
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import Progress, naming, open_index
+from batchserver.datasets.prepared.opening import usable_copy_snapshots, without_copy
 from batchserver.index import Index
 from batchserver.telemetry.logs import ProgressBar, printable
 
 logger = logging.getLogger(__name__)
-
-
-def _share(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
-    if not match or int(match[1]) >= int(match[2]):
-        raise argparse.ArgumentTypeError(f"write i/n with i from 0 to n - 1, such as 0/8, not {text!r}")
-    return int(match[1]), int(match[2])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="scan everything again")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--part", type=_share, metavar="i/n", help="scan share i of n; a run without --part joins them"
+        "--part", type=share_of, metavar="i/n", help="scan share i of n; a run without --part joins them"
     )
     mode.add_argument(
         "--verify", action="store_true", help="scan everything, and list what differs from the index"
@@ -53,12 +46,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _build(dataset: DatasetConfig, index: Index, progress: Progress, force: bool) -> None:
-    snapshots = index_dataset(dataset, index, progress, force=force)
+    # A dataset whose prepared copy is usable needs no index, and its source may be gone.
+    snapshots = (not force and usable_copy_snapshots(dataset, index)) or index_dataset(
+        without_copy(dataset), index, progress, force=force
+    )
     for configured, snapshot in zip(dataset.sources, snapshots, strict=True):
         label = dataset.label_of(configured)
         for warning in snapshot.warnings:
             logger.warning("%s: %s", label, warning)
-        print(f"{label}: {len(snapshot):,} records, snapshot {snapshot.fingerprint}")
+        where = ", in its prepared copy" if snapshot.summary.copy else ""
+        print(f"{label}: {len(snapshot):,} records, snapshot {snapshot.fingerprint}{where}")
 
 
 def _scan_share(

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -80,6 +81,13 @@ def at_least(lowest: int, at_most: int = (1 << 63) - 1) -> Callable[[str], int]:
         return number
 
     return integer
+
+
+def share_of(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"write i/n with i from 0 to n - 1, such as 0/8, not {text!r}")
+    return int(match[1]), int(match[2])
 
 
 def output_path(text: str) -> Path:

@@ -64,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _reason_to_skip(dataset: DatasetConfig) -> str | None:
     key = f"datasets.{dataset.name}.cache"
     cache = dataset.settings.cache
+    if dataset.settings.prepared:
+        return "it is served from its prepared copy, which `batchserver prepare` writes"
     if not dataset.pipeline.cacheable:
         return f"its pipeline, {dataset.pipeline_type}, caches nothing: it does all its work at each visit"
     if cache is None:
@@ -87,7 +89,8 @@ class _Tally:
 class _Warming:
     """The sweep job that prepares a task's records, which stores them in the cache."""
 
-    uses_cache = True
+    def configure(self, config: DatasetConfig) -> DatasetConfig:
+        return config
 
     def run(self, dataset: Dataset, task: Task) -> _Tally:
         cache = _cache_of(dataset)

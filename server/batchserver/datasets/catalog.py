@@ -2,7 +2,7 @@
 
 A dataset's *current* snapshots are the ones that the server found when it started. A job that began before
 the data grew asks for older snapshots. It gets them if the index still holds them for this dataset, with the
-current filters and exclusions.
+current filters and exclusions. For a dataset with a prepared copy, the copy takes the place of the index.
 
 Each set of snapshots has its own signature. Describe returns it, and later requests use it to find the set.
 """
@@ -144,7 +144,7 @@ class Catalog:
         return _LazyDataset(partial(self._open_on_other_snapshots, name, fingerprints))
 
     def _open_on_other_snapshots(self, name: str, fingerprints: tuple[str, ...]) -> Dataset:
-        config = self.datasets[name].config
+        config, copy = self.datasets[name].config, self.datasets[name].copy
         if not config.sources:
             raise NotServed(
                 f"dataset {name} has other items than before: their number or the pipeline's `version` has "
@@ -156,6 +156,16 @@ class Catalog:
         ):
             if wanted == current.fingerprint:
                 snapshots.append(current)
+            elif copy:
+                stored = copy.find(config, configured, wanted)
+                # The entries hold their labels, so the snapshot cannot take a newer numbering.
+                if stored is None or numbered_like(stored, current).served_labels != stored.served_labels:
+                    raise NotServed(
+                        f"dataset {config.label_of(configured)} is now snapshot {current.fingerprint}, and "
+                        f"{wanted[:32]} cannot be served: it was not prepared in {copy.files.url} with "
+                        "today's pipeline, filters, exclusions and labels"
+                    )
+                snapshots.append(stored)
             elif (stored := self._index.find(configured.source, config.pipeline, wanted)) is not None:
                 snapshots.append(numbered_like(stored, current))
             else:

@@ -20,6 +20,8 @@ from batchserver.datasets.described_settings import described_settings, source_k
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.older_releases.cursors import old_defaults
 from batchserver.datasets.ordering import Ordering
+from batchserver.datasets.prepared.loading import CopyLoader
+from batchserver.datasets.prepared.opening import Copy
 from batchserver.datasets.records.indexed import IndexedSource, scan_warnings
 from batchserver.pipelines.torch_dataset import TorchDataset
 
@@ -36,11 +38,14 @@ class Dataset:
         sources: Sequence[IndexedSource],
         cache: PreparedCache | None,
         config_warnings: Iterable[DataWarning] = (),
+        copy: Copy | None = None,
     ) -> None:
         self.name = config.name
         self.config = config
         self.sources = sources
         self.cache = cache
+        self.copy = copy
+        """The prepared copy from which the records are loaded, if the config has one."""
         self.config_warnings = list(config_warnings)
         """The data warnings from opening the pipeline and the cache. They apply to every snapshot."""
         self.warnings = DataWarnings(self.config_warnings)
@@ -54,8 +59,14 @@ class Dataset:
         self.fingerprints = self.ordering.fingerprints
         self._addressing = self.ordering.addressing
         self._identity = dataset_identity(config, sources, self.packs) | self.ordering.identity
+        if copy and (outputs := copy.outputs_digest(sources)):
+            self._identity["model_outputs"] = outputs
         self.signature = digest_of(self._identity)
-        self.loader = RecordLoader(config, cache)
+        self.loader = (
+            CopyLoader(config, copy, sources, cache.file if cache else None)
+            if copy
+            else RecordLoader(config, cache)
+        )
         self.builder = Builder(config, cache)
 
     def close(self) -> None:
@@ -110,7 +121,7 @@ class Dataset:
         if self.config.pipeline.evaluation and address.epoch:
             address = pb.Address.FromString(address.SerializeToString())
             address.epoch = 0
-        return self._load(address, self._addressing(address.order).picks(address)[:at_most], observer)
+        return self._load(address, self._addressing(address.order).picks(address)[:at_most], observer, True)
 
     def source_named(self, name: str) -> IndexedSource:
         return next(source for source in self.sources if source.name == name)
@@ -129,12 +140,12 @@ class Dataset:
         """Load the records with these numbers, as if they were the first of epoch 0 under seed 0."""
         source = self.source_named(source_name)
         picks = [Pick(source, number, position) for position, number in enumerate(numbers)]
-        return self._load(pb.Address(size=len(picks)), picks, observer)
+        return self._load(pb.Address(size=len(picks)), picks, observer, False)
 
-    def _load(self, address: pb.Address, picks: Sequence[Pick], observer: Observer) -> Fetched:
+    def _load(self, address: pb.Address, picks: Sequence[Pick], observer: Observer, lazily: bool) -> Fetched:
         warnings = DataWarnings()
         with observer.reading():
-            return Fetched(address, self.loader.load(picks, warnings, observer), warnings)
+            return Fetched(address, self.loader.load(picks, warnings, observer, lazily=lazily), warnings)
 
     def build(self, fetched: Fetched, observer: Observer = NO_OBSERVER) -> Built:
         """Run the pipeline on fetched records, replace the bad ones, and collate the batch.

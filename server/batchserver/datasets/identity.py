@@ -53,11 +53,12 @@ def cache_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> l
     identity = [pipeline_identity(config), [source.fingerprint for source in sources]]
     # The location is included because a list of files has the same fingerprint under any root.
     identity += [[configured.name, configured.source.location()] for configured in config.sources]
-    if corrections := _source_corrections(sources):
-        identity.append(corrections)
-    if fields := _renamed_fields(config):
-        identity.append(fields)
-    return identity
+    return identity + reading_identity(config, sources)
+
+
+def reading_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> list[Any]:
+    """Return what decides the bytes that a record is read as, besides its files and its index entry."""
+    return [each for each in (_source_corrections(sources), _renamed_fields(config)) if each]
 
 
 def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:

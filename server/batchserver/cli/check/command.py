@@ -14,6 +14,7 @@ from batchproto import batch_pb2 as pb
 from batchproto.data_warnings import DataWarning
 from batchproto.rpc import MAX_BATCH_SIZE, bytes_text
 from batchproto.stream.addresses import step_address
+from batchserver.cli.check.changes import source_changes
 from batchserver.cli.check.duplicates import DuplicateFinder
 from batchserver.cli.check.report import DatasetReport
 from batchserver.cli.check.survey import Survey, SurveyJob
@@ -25,6 +26,7 @@ from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import Dataset
+from batchserver.datasets.opening import open_index
 from batchserver.serving.memory.limits import memory_bound
 from batchserver.serving.ports import resolve_host
 from batchserver.serving.security import Security, check_generated_images
@@ -99,6 +101,10 @@ def _check(
         except BatchServerError:
             if not report.has_failures:
                 raise
+    if dataset.copy:
+        changes = source_changes(dataset, dataset.copy, open_index(config.server), arguments.all)
+        report.warnings.update(changes.warnings)
+        report.notices += changes.notices
     for line in report.lines():
         print(f"  {printable(line)}")
     return report

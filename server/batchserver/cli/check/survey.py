@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from batchproto.data_warnings import DataWarning, DataWarnings
 from batchproto.tree import leaves
 from batchserver.cli.outline import as_outlined
 from batchserver.cli.sweep.tasks import RecordFailure, RecordId, Task, failure_of, load
+from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import BadRecord, BuildFailed, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import IMAGE_FIELDS, Record
@@ -49,8 +50,10 @@ class Survey:
 @dataclass(frozen=True)
 class SurveyJob:
     batch_size: int
-    # A cached record would be neither read nor decoded, and so not checked.
-    uses_cache = False
+
+    def configure(self, config: DatasetConfig) -> DatasetConfig:
+        """A cached record would be neither read nor decoded, and so not checked."""
+        return replace(config, settings=config.settings.model_copy(update={"cache": None}))
 
     def run(self, dataset: Dataset, task: Task) -> Survey:
         return _Surveyor(dataset, self.batch_size).survey(task)

@@ -71,6 +71,20 @@ def load(dataset: Dataset, task: Task, warnings: DataWarnings) -> Iterator[Loade
         yield from of_source(source, [record.number for record in records])
 
 
+def load_with_warnings(
+    dataset: Dataset, records: Sequence[RecordId]
+) -> list[tuple[Loaded | RecordFailure, DataWarnings]]:
+    """Return each record with the data warnings that reading it gave."""
+    warnings = DataWarnings()
+    loaded = list(load(dataset, Task((), records), warnings))
+    if not warnings:
+        return [(record, DataWarnings()) for record in loaded]
+    if len(records) == 1:
+        return [(loaded[0], warnings)]
+    # A source does not say which of the records a warning is about.
+    return [load_with_warnings(dataset, [record])[0] for record in records]
+
+
 def failure_of(record: Loaded, error: Exception) -> RecordFailure:
     """Summarize a `BadRecord` or a `BuildFailed` in one line, without repeating the record's name."""
     first_line = str(error).partition("\n")[0]

@@ -5,7 +5,6 @@ task is then retried one record at a time, to find out which record it was. Resu
 the tasks, so a report does not depend on the number of workers.
 """
 
-import dataclasses
 import os
 import sys
 import threading
@@ -16,7 +15,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from batchserver.cli.sweep.tasks import RecordFailure, Task, name_of
-from batchserver.config.schema import Config, parse_config
+from batchserver.config.schema import Config, DatasetConfig, parse_config
 from batchserver.core.errors import BatchServerError
 from batchserver.core.runtime.child_tasks import ChildLost, TaskProcess
 from batchserver.core.runtime.processes import worker_environment
@@ -33,8 +32,8 @@ _TASKS_AHEAD_PER_WORKER = 8
 class SweepJob(Protocol[R]):
     """The work that a sweep does for each task. The job and its results must be picklable."""
 
-    @property
-    def uses_cache(self) -> bool: ...
+    def configure(self, config: DatasetConfig) -> DatasetConfig:
+        """Runs first in each child, and returns the config with which the child opens the dataset."""
 
     def run(self, dataset: Dataset, task: Task) -> R:
         """Runs in a child. It must call `note_activity` at each step, or slow work counts as a hang."""
@@ -46,7 +45,16 @@ class SweepJob(Protocol[R]):
 class Workers(Generic[R]):
     """The child processes of one sweep, which are started as they are needed."""
 
-    def __init__(self, config: Config, dataset: Dataset, job: SweepJob[R], count: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        job: SweepJob[R],
+        count: int,
+        answer: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`answer` serves the job's calls of `ask_parent`, from several threads at once."""
+        self._answer = answer
         references = [source.snapshot.reference for source in dataset.sources if source.snapshot is not None]
         self._setup = partial(_set_up_child, config.document, dataset.name, references, job)
         self._job = job
@@ -88,7 +96,9 @@ class Workers(Generic[R]):
         if self._stop.is_set():
             raise BatchServerError("the command was stopped")
         environment = worker_environment(usable_memory() // self._count // 4)
-        child = self._child_of_thread[threading.get_ident()] = TaskProcess(self._stop, environment)
+        child = self._child_of_thread[threading.get_ident()] = TaskProcess(
+            self._stop, environment, self._answer
+        )
         try:
             child.set_up(self._setup)
         except ChildLost as lost:
@@ -106,8 +116,6 @@ def _set_up_child(
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     config = parse_config(document)
     configure_logging(config.server.log_format)
-    dataset = config.dataset(name)
-    if not job.uses_cache:
-        dataset = dataclasses.replace(dataset, settings=dataset.settings.model_copy(update={"cache": None}))
+    dataset = job.configure(config.dataset(name))
     index = open_index(config.server)
     return partial(job.run, open_dataset(dataset, [index.reopen(reference) for reference in references]))

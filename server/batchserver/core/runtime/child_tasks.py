@@ -1,17 +1,19 @@
 """Runs tasks one at a time in a child process, so that a task that crashes or hangs costs only that child.
 
-Scanning for the index, `check --all` and `warm` all use this protocol:
+Scanning for the index, `check --all`, `warm` and `prepare` all use this protocol:
 
 1. The parent sends a `setup` function. The child calls it to get the function that handles tasks, and answers
    with an empty `_Result`.
 2. The parent sends a task. The child answers with one `_Result`, or with the `BatchServerError` that the task
    raised. Any other exception ends the child, which prints the traceback.
 
-Between answers the child sends heartbeats, but only while its work calls `note_activity`.
+Between answers the child sends heartbeats, but only while its work calls `note_activity`. During a task
+it may also call `ask_parent`, for work that only the parent can do.
 """
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -37,14 +39,33 @@ class _Result(NamedTuple):
     value: Any
 
 
+class _Question(NamedTuple):
+    value: Any
+
+
+_ask_parent: Callable[[Any], Any] | None = None
+
+
+def ask_parent(question: Any) -> Any:
+    """In a child, return what the parent's `answer` function gives. The wait does not count as a hang."""
+    assert _ask_parent is not None
+    return _ask_parent(question)
+
+
 class TaskProcess(Generic[T, R]):
     """The parent's handle on one child. One thread at a time may use it, and `stop` interrupts its waits.
 
     After `ChildLost`, the only valid call is `close`.
     """
 
-    def __init__(self, stop: threading.Event, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        stop: threading.Event,
+        environment: Mapping[str, str] | None = None,
+        answer: Callable[[Any], Any] | None = None,
+    ) -> None:
         self._stop = stop
+        self._answer = answer
         self._child = ChildProcess(_serve_tasks, environment=environment)
 
     def set_up(self, setup: Callable[[], Callable[[T], R]]) -> None:
@@ -82,6 +103,8 @@ class TaskProcess(Generic[T, R]):
                 note_activity()
                 if isinstance(message, _Result | BatchServerError):
                     return message
+                if isinstance(message, _Question) and self._answer:
+                    self._child.connection.send(self._answer(message.value))
         raise ChildLost("was stopped")
 
 
@@ -93,6 +116,15 @@ def _serve_tasks(connection: Connection) -> None:
         with sending:
             connection.send(message)
 
+    def ask(question: Any) -> Any:
+        try:
+            send(_Question(question))
+            return connection.recv()
+        except (EOFError, ConnectionError):  # The parent has ended.
+            os._exit(1)
+
+    global _ask_parent
+    _ask_parent = ask
     try:
         setup = connection.recv()
     except Exception as error:

@@ -1,7 +1,8 @@
 """Interprets the `deny` key, and checks at startup that each of its entries names a record."""
 
 import posixpath
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.errors import ConfigError
@@ -29,8 +30,14 @@ def _names_of(entry: str) -> Iterator[str]:
         yield posixpath.splitext(path)[0]
 
 
-def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index) -> None:
-    """Raise `ConfigError` if an entry names no record."""
+def check_deny(
+    config: DatasetConfig, snapshots: Sequence[Snapshot], earlier: Iterable[tuple[str, Snapshot]]
+) -> None:
+    """Raise `ConfigError` if an entry names no record.
+
+    A denied file may since have been deleted. It is then only in the `earlier` snapshots, which running jobs
+    use. Each of those comes with its source's name.
+    """
     unmatched = set(config.settings.deny)
     if not snapshots:  # The items of a pipeline without a source are named by their numbers.
         unmatched = {entry for entry in unmatched if not entry.isdecimal()}
@@ -42,7 +49,8 @@ def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Inde
             entries_by_name.setdefault(name, []).append(entry)
     suggestions: dict[str, str] = {}
     is_searched = True
-    for source, snapshot in _with_earlier_snapshots(config, snapshots, index):
+    current = zip((configured.name for configured in config.sources), snapshots, strict=True)
+    for source, snapshot in chain(current, earlier):
         is_small = len(snapshot) <= MAX_SEARCHED_RECORDS
         is_searched &= is_small
         for name in _record_names(snapshot, unmatched) if is_small else ():
@@ -63,17 +71,11 @@ def check_deny(config: DatasetConfig, snapshots: Sequence[Snapshot], index: Inde
         )
 
 
-def _with_earlier_snapshots(
+def earlier_in_index(
     config: DatasetConfig, snapshots: Sequence[Snapshot], index: Index
 ) -> Iterator[tuple[str, Snapshot]]:
-    """Yield the current snapshots and then the earlier ones, each with its source's name.
-
-    A denied file may since have been deleted. It is then only in earlier snapshots, which running jobs use.
-    """
-    sources = list(zip(config.sources, snapshots, strict=True))
-    for configured, snapshot in sources:
-        yield configured.name, snapshot
-    for configured, snapshot in sources:
+    """Yield the earlier snapshots of the dataset's sources, each with its source's name."""
+    for configured, snapshot in zip(config.sources, snapshots, strict=True):
         for fingerprint in index.fingerprints(configured.source, config.pipeline):
             if fingerprint != snapshot.fingerprint and _share_records(index.load(fingerprint), snapshot):
                 yield configured.name, index.load(fingerprint)

@@ -60,31 +60,42 @@ def scan_warnings(source: IndexedSource) -> list[DataWarning]:
     ]
 
 
-class StoredRecords(IndexedSource):
-    """The records of a configured source."""
+class SnapshotRecords(IndexedSource):
+    """The records of a snapshot, without access to their source. This is all that a prepared copy needs."""
 
     snapshot: Snapshot
-    files: SourceFiles
 
-    def __init__(
-        self, configured: WeightedSource, snapshot: Snapshot, pipeline: Pipeline | None = None
-    ) -> None:
-        """With `pipeline`, a part whose table is damaged, or whose file was copied, can be scanned again."""
+    def __init__(self, configured: WeightedSource, snapshot: Snapshot) -> None:
         self.name = configured.name
         self.weight = configured.weight
         self.fingerprint = snapshot.fingerprint
         self.count = len(snapshot)
         self.buckets = BucketRanges(snapshot.bucket_sizes) if snapshot.buckets else None
         self.snapshot = snapshot
+
+    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
+        return self.snapshot.entries(numbers)
+
+    def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
+        raise NotImplementedError("a prepared copy holds no source records")
+
+
+class StoredRecords(SnapshotRecords):
+    """The records of a configured source."""
+
+    files: SourceFiles
+
+    def __init__(
+        self, configured: WeightedSource, snapshot: Snapshot, pipeline: Pipeline | None = None
+    ) -> None:
+        """With `pipeline`, a part whose table is damaged, or whose file was copied, can be scanned again."""
+        super().__init__(configured, snapshot)
         self._source = snapshot.local(configured.source)
         rescanner = None
         if pipeline is not None:
             rescanner = Rescanner(snapshot, self._source, pipeline)
             snapshot.repair = rescanner.repair
         self.files = SourceFiles(self._source, snapshot, rescanner)
-
-    def entries(self, numbers: Sequence[int]) -> list[IndexEntry]:
-        return self.snapshot.entries(numbers)
 
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         entries = self.files.restamped(entries)

@@ -134,10 +134,14 @@ class IndexKeeper:
     def _check(self, index: Index, watched: _WatchedSource) -> str | None:
         """Check one source and restore its snapshot if needed. Return the problem that remains, if any."""
         self._check_in_progress = (watched.label, time.monotonic())
+        is_prepared = bool(watched.dataset.settings.prepared)
         try:
             if watched.snapshot.is_stored():
-                require_some_file(watched.source, watched.snapshot)
+                if not is_prepared:
+                    require_some_file(watched.source, watched.snapshot)
                 return None
+            if is_prepared:
+                return f"{watched.label}: its prepared copy is gone; restore it, or run `batchserver prepare`"
         except Exception as error:
             return f"{watched.label}: {_describe(error)}"
         finally:
