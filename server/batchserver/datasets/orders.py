@@ -20,9 +20,10 @@ _ROUNDS = 8
 # A Feistel network on fewer bits reaches too few permutations.
 _MIN_BITS = 6
 # For fewer values than this, Python's integers are faster than NumPy's arrays.
-_FEWEST_IN_ARRAY = 4
-# A round function on up to this many bits is stored as a table.
+_FEWEST_IN_ARRAY = 10
+# A round function on up to this many bits is stored as a table, once it has been used often.
 _MAX_TABLE_BITS = 12
+_LOOKUPS_WITHOUT_TABLES = 32
 
 Key = tuple[int | str, ...]
 """Identifies one pass, and seeds its shuffle."""
@@ -51,7 +52,12 @@ class Permutation:
         self._low_bits = bits // 2
         self._high_bits = bits - self._low_bits
         widths = (self._high_bits, self._low_bits)
-        self._rounds = [partial(_round, key, widths[number % 2]) for number, key in enumerate(round_keys)]
+        self._formulas = [partial(_round, key, widths[number % 2]) for number, key in enumerate(round_keys)]
+        self._rounds: Sequence[Callable[[int], int]] = self._formulas
+        self._array_rounds: Sequence[Callable[[Any], Any]] = [
+            partial(_on_signed, formula) for formula in self._formulas
+        ]
+        self._lookups = 0
 
     def __getitem__(self, position: int) -> int:
         run, within = divmod(position, self._run)
@@ -61,24 +67,26 @@ class Permutation:
 
     def take(self, positions: Sequence[int]) -> list[int]:
         """Return the value at each position. For a whole batch, this is faster than indexing."""
+        if self._lookups < _LOOKUPS_WITHOUT_TABLES:
+            self._lookups += len(positions)
+            if self._lookups >= _LOOKUPS_WITHOUT_TABLES and self._high_bits <= _MAX_TABLE_BITS:
+                self._make_tables()
         if len(positions) < _FEWEST_IN_ARRAY or self._count >> 62:
             return [self[position] for position in positions]
         runs, within = np.divmod(np.array(positions, np.int64), self._run)
         walking = np.flatnonzero(runs < self._runs)
-        while len(walking) > 1:
+        while len(walking) >= _FEWEST_IN_ARRAY:
             runs[walking] = encrypted = self._encrypt(runs[walking], self._array_rounds)
             walking = walking[encrypted >= self._runs]
-        for last in walking:
-            runs[last] = self._walk(int(runs[last]))
+        runs[walking] = [self._walk(run) for run in runs[walking].tolist()]
         values: list[int] = ((runs * self._run + within + self._rotation) % self._count).tolist()
         return values
 
-    @cached_property
-    def _array_rounds(self) -> list[Callable[[np.ndarray], np.ndarray]]:
-        if self._high_bits > _MAX_TABLE_BITS:
-            return [partial(_on_signed, function) for function in self._rounds]
+    def _make_tables(self) -> None:
         halves = np.arange(1 << self._high_bits)
-        return [_on_signed(function, halves).take for function in self._rounds]
+        tables = [_on_signed(formula, halves).astype(np.uint16) for formula in self._formulas]
+        self._rounds = [memoryview(table).__getitem__ for table in tables]
+        self._array_rounds = [table.take for table in tables]
 
     def _walk(self, run: int) -> int:
         run = self._encrypt(run, self._rounds)

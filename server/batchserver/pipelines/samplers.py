@@ -9,8 +9,8 @@ the results are interleaved. Cursors depend on these results.
 import copy
 import inspect
 import itertools
-import operator
 import random
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,12 +127,15 @@ class SamplerRunner:
         self.replicas: int = 0 if ranked is None else int(ranked.num_replicas)
         """The sampler's own `num_replicas`, or 0 if it has none."""
 
-    @property
-    def parameters(self) -> np.ndarray:
-        """The values that decide the order, but that one epoch may not reveal."""
-        if type(self._sampler) is data.WeightedRandomSampler:
-            return np.ascontiguousarray(self._sampler.weights.numpy())
-        return np.empty(0)
+    def parameters(self) -> list[np.ndarray]:
+        """For one of torch's own samplers, return the values that decide its order."""
+        sampler = self._sampler
+        # These draws show whether this version of torch has the same algorithms as another.
+        generator = torch.Generator().manual_seed(0)
+        if type(sampler) is data.SubsetRandomSampler:
+            return [self._subset, torch.randperm(64, generator=generator).numpy()]
+        draws = torch.multinomial(torch.ones(64).double(), 64, sampler.replacement, generator=generator)
+        return [np.ascontiguousarray(sampler.weights.numpy()), np.array([len(sampler)]), draws.numpy()]
 
     @property
     def stated_length(self) -> int | None:
@@ -206,12 +209,13 @@ class SamplerRunner:
                     _initialise(part, rank, replicas)
                 else:
                     part.rank = rank
-            items = itertools.islice(_prepared(sampler, draws, epoch, self._dataset), limit)
+            items = iter(_prepared(sampler, draws, epoch, self._dataset))
             if not self.is_batch_sampler:
-                return Indices(self._as_array(items))
-            batches = [list(batch) for batch in items]  # A sampler may reuse the list that it yields.
+                return Indices(self._as_array(_as_list(items, limit)))
+            # A sampler may reuse the list that it yields.
+            batches = [list(batch) for batch in itertools.islice(items, limit)]
             sizes = np.array([len(batch) for batch in batches if batch], np.int64)
-            return Indices(self._as_array(itertools.chain.from_iterable(batches)), sizes)
+            return Indices(self._as_array(list(itertools.chain.from_iterable(batches))), sizes)
 
     def _draw_as_torch_does(self, draws: Draws) -> np.ndarray:
         """Make the calls of the sampler's `__iter__`, without its Python integer for each index."""
@@ -225,18 +229,25 @@ class SamplerRunner:
     @cached_property
     def _subset(self) -> np.ndarray:
         indices = self._sampler.indices
-        return self._as_array(indices.tolist() if hasattr(indices, "tolist") else indices)
+        return self._as_array(indices.tolist() if hasattr(indices, "tolist") else list(indices))
 
-    def _as_array(self, indices: Iterable[Any]) -> np.ndarray:
+    def _as_array(self, indices: list[Any]) -> np.ndarray:
         try:
-            return np.fromiter(map(operator.index, indices), np.int64)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # The sampler's own code raised it.
-                raise
+            return np.frombuffer(array("q", indices), np.int64)
+        except (TypeError, OverflowError) as error:
             raise ConfigError(
                 f"the sampler {self.name} must yield integer indices ({error}); "
                 "pass a sampler of lists as `batch_sampler`, and move any other choice into the dataset"
             ) from None
+
+
+def _as_list(items: Iterator[Any], limit: int) -> list[Any]:
+    """Most samplers iterate over a list, which then need not be copied."""
+    if type(items) is type(iter([])):
+        _, (whole,), *position = items.__reduce__()  # type: ignore[misc]
+        if position == [0] and len(whole) < limit:
+            return whole  # type: ignore[no-any-return]
+    return list(itertools.islice(items, limit))
 
 
 def _is_ranked(part: Any) -> bool:

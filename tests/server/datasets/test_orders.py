@@ -112,3 +112,11 @@ def test_the_expected_misses_are_those_of_many_passes(sizes, unit):
     passes = [[order.record((0, epoch), place) for place in range(order.length)] for epoch in range(300)]
     misses = np.mean([sum(sizes) - len(np.unique(each)) for each in passes])
     assert order.expected_misses == pytest.approx(misses, abs=0.25)
+
+
+@pytest.mark.parametrize("run", [1, 8])
+@pytest.mark.parametrize("count", [5, 70, 1000, 2**24 + 1, 10**12, 2**63 - 1])
+def test_a_batch_of_positions_gives_what_each_gives_alone(count, run):
+    permutation = Permutation(count, run, (count,))
+    positions = [*range(min(count, 40)), *range(max(0, count - 20), count)]
+    assert permutation.take(positions) == [permutation[position] for position in positions]

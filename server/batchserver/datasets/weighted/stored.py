@@ -11,6 +11,7 @@ size, stamp or records have changed, as it is for `where`.
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 
@@ -20,13 +21,14 @@ import xxhash
 from batchserver.config.schema import DatasetConfig, WeightedSource
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, ConfigError
-from batchserver.core.records import Needs, Record
+from batchserver.core.records import Needs, Record, ignore_report
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.datasets.records.indexed import StoredRecords, qualified
 from batchserver.index import Snapshot
 from batchserver.index.stored.files import PREFIX, UnusableFile
 from batchserver.index.stored.manifest import _read_checked as read_checked
-from batchserver.sources.base import IndexEntry
+from batchserver.pipelines.labels import LABEL_FIELDS
+from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.conditions import look_up
 
 FRACTION_BITS = 24
@@ -142,8 +144,16 @@ class _WeightsWriter:
     def _read_part(self, part: int) -> Iterator[float | str]:
         entries = self._snapshot.entries_of([part])
         parse = _weight if self._order.weights else _class_name
+        rescanned = None
         while some := list(islice(entries, _RECORDS_AT_ONCE)):
-            for entry, value in zip(some, self._read(some), strict=True):
+            values = self._read(some) if rescanned is None else []
+            if rescanned is None and None in values and self._field in LABEL_FIELDS:
+                rescanned = self._scan_with_field(some[0].part)
+            if rescanned is not None:
+                values = self._read(
+                    [replace(each, locator=rescanned.get(each.name, each.locator)) for each in some]
+                )
+            for entry, value in zip(some, values, strict=True):
                 try:
                     yield parse(value)
                 except ValueError as problem:
@@ -151,6 +161,11 @@ class _WeightsWriter:
                         f"{self._key}: in record {qualified(self._configured.name, entry.name)}, "
                         f"{self._field} {problem}; correct it, or leave it out with `where` or `exclude`"
                     ) from None
+
+    def _scan_with_field(self, part: Part) -> dict[str, Any]:
+        """Return new locators by name. The index holds a label only if the pipeline reads it."""
+        found = self._configured.source.scan(part, Needs(optional=(self._field,)), ignore_report)
+        return {each.name: each.locator for each in found}
 
     def _read(self, entries: Sequence[IndexEntry]) -> list[Any]:
         """Return the field of that name, or else that value of the record's JSON, which `where` tests."""
