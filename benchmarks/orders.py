@@ -73,9 +73,7 @@ def main() -> None:
         runner.run((0,), 0, 0, 2 * count)  # A server does this at startup.
         ours = seconds(partial(runner.run, (1,), 1, 0, 2 * count))
         theirs = seconds(partial(started, loader))
-        print(
-            f"{runner.name}: an epoch starts in {ours:.2f} s, in a DataLoader {theirs:.2f} s ({ours / theirs:.2f}x)"
-        )
+        print(f"{runner.name} starts in {ours:.2f} s, in a DataLoader {theirs:.2f} s ({ours / theirs:.2f}x)")
 
 
 if __name__ == "__main__":

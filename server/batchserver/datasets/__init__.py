@@ -9,6 +9,7 @@ datasets of a process.
     records/                            reads a snapshot's records by number
     batches/                            turns records into a batch; its docstring gives the whole route
     cache/                              keeps the result of `Pipeline.prepare`
+    prepared/                           keeps that result for a whole dataset, in place of its source
     identity.py, described_settings.py  tell clients which data and settings decide the batches
     older_releases/                     uses the caches and cursors that older releases stored
 """

@@ -2,7 +2,7 @@
 
 Each pass is one run of the sampler (see `pipelines/samplers.py`). One worker of a server runs it, and all
 share the result. A sampler's code cannot be compared, so its identity is a digest of what it yields under
-seed 0. That digest is in the signature and in the order's name.
+seed 0, or of its arguments if it is one of torch's own. That digest is in the signature and the order's name.
 """
 
 import threading
@@ -182,20 +182,29 @@ class _SampledOrder:
         self._starts_for_seed = lru_cache(_KEPT_SEEDS)(lambda seed: [0])
         self._lock = threading.Lock()
 
-        first = epochs.get(_key(0, 0), replicas)
-        digest = xxhash.xxh3_64(first.array.data)
-        digest.update(epochs.runner.parameters.data)
-        if not epochs.runner.is_torchs and len(first.indices) * (replicas or 1) <= _CHEAP_INDICES:
-            if not np.array_equal(first.array, epochs.run(_key(0, 0), replicas)):
-                raise ConfigError(
-                    f"the sampler {epochs.runner.name} gives other indices each time it is run with the same "
-                    "seed, so no run could resume; draw from a global generator or from one in an attribute, "
-                    "or seed a new one from the epoch, and keep no state outside the sampler"
-                )
-            digest.update(epochs.get(_key(0, 1), replicas).array.data)
-        self.length = first.length
-        self.digest = digest.hexdigest()
+        runner = epochs.runner
+        if runner.is_torchs and runner.stated_length:
+            self.length = runner.stated_length
+            deciding = runner.parameters()
+        else:
+            first = epochs.get(_key(0, 0), replicas)
+            self.length = first.length
+            deciding = [first.array]
+            if len(first.indices) * (replicas or 1) <= _CHEAP_INDICES:
+                self._require_repeatable(first)
+                deciding.append(epochs.get(_key(0, 1), replicas).array)
+        self.digest = xxhash.xxh3_64_hexdigest(
+            b"".join(xxhash.xxh3_64_digest(each.data) for each in deciding)
+        )
         self.name = f"sampler/{VERSION} digest={self.digest}"
+
+    def _require_repeatable(self, first: _Pass) -> None:
+        if not np.array_equal(first.array, self._epochs.run(_key(0, 0), self._replicas)):
+            raise ConfigError(
+                f"the sampler {self._epochs.runner.name} gives other indices each time it is run with the "
+                "same seed, so no run could resume; draw from a global generator or from one in an "
+                "attribute, or seed a new one from the epoch, and keep no state outside the sampler"
+            )
 
     def pool(self, key: Key) -> _Pass:
         this = self._epochs.get(key, self._replicas)

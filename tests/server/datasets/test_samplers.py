@@ -21,7 +21,8 @@ from support.servers import running_server, wait_until
 from support.toys import config_of, indices, lines_source, numbers, visits
 
 
-def sampled(kind, keys={}, **kwargs):
+def sampled(kind, keys=(), **kwargs):
+    keys = dict(keys)
     order = {"sampler": "support.samplers:make", "kwargs": {"kind": kind, **kwargs}}
     return numbers(COUNT, **keys) | {"order": order | keys.get("order", {})}
 
@@ -106,7 +107,7 @@ def test_a_batch_samplers_batch_is_one_position():
 def test_a_length_that_changes_fails_and_samples_per_epoch_cuts_epochs_from_the_runs():
     loader = local(sampled("growing"), 2)
     assert indices(loader) == [0, 1, 2, 3]
-    with pytest.raises(LoaderError, match="5 indices in epoch 1.*samples_per_epoch"):
+    with pytest.raises(LoaderError, match=r"5 indices in epoch 1.*samples_per_epoch"):
         indices(loader)
     cut = sampled("growing", {"samples_per_epoch": 6})
     assert stream([local(cut, 2)], 11) == [*range(4), *range(5), *range(6), *range(7)]

@@ -92,7 +92,7 @@ def _buckets_of(scans: Sequence[Scan]) -> list[Bucket]:
     return sorted(buckets, key=bucket_order)
 
 
-def _read_checked(files: IndexFiles, name: str, fresh: bool) -> bytes | mmap.mmap:
+def read_checked(files: IndexFiles, name: str, fresh: bool) -> bytes | mmap.mmap:
     data: bytes | mmap.mmap
     try:
         with open(files.open(name, fresh=fresh), "rb") as file:
@@ -115,7 +115,7 @@ class Manifest:
     """
 
     def __init__(self, files: IndexFiles, fingerprint: str, *, fresh: bool = True) -> None:
-        self._data = _read_checked(files, manifest_name(fingerprint), fresh)
+        self._data = read_checked(files, manifest_name(fingerprint), fresh)
         self.checksum = self._data[-_CHECKSUM_BYTES:]
 
         _, header_length = _HEAD.unpack_from(self._data)
