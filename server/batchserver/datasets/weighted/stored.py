@@ -26,14 +26,9 @@ from batchserver.core.runtime.threads import map_in_threads
 from batchserver.datasets.records.indexed import StoredRecords, qualified
 from batchserver.index import Snapshot
 from batchserver.index.stored.files import PREFIX, UnusableFile
-<<<<<<< ours
-from batchserver.index.stored.manifest import _read_checked as read_checked
+from batchserver.index.stored.manifest import read_checked
 from batchserver.pipelines.labels import LABEL_FIELDS
 from batchserver.sources.base import IndexEntry, Part
-=======
-from batchserver.index.stored.manifest import read_checked
-from batchserver.sources.base import IndexEntry
->>>>>>> theirs
 from batchserver.sources.conditions import look_up
 
 FRACTION_BITS = 24
