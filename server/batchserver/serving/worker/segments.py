@@ -61,7 +61,10 @@ class SegmentWriter:
                 streamed[number] = np.empty(0, np.uint8)
         for number, (buffer, place) in to_write.items():
             if spec := to_widen.get(number):
-                pixels_of(spec, buffer).widen(place.view(np.float32).reshape(tuple(spec.shape)))
+                # Imported late, so that a worker without images does not load the kernel compiler.
+                from batchserver.serving.worker.widening import widen
+
+                widen(pixels_of(spec, buffer), place.view(np.float32))
                 spec.ClearField("pixels")
             else:
                 np.copyto(place, buffer)
