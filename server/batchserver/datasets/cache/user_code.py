@@ -32,6 +32,8 @@ class CodeVersion(NamedTuple):
     """The digest is 0 if none of the user's code runs."""
     modified_ns: int
     """When the newest of the files was written."""
+    source_digest: int = 0
+    """A digest of the files alone, which is the same under every version of Python."""
 
 
 def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
@@ -42,7 +44,8 @@ def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
     sources = [_source_of(module) for module in modules]
     loaded = [list(_loaded_code(module, module.__name__)) for module in modules]
     digest = xxhash.xxh3_64_intdigest(ascii([[digest for digest, _ in sources], loaded]).encode())
-    return CodeVersion(digest, max(modified_ns for _, modified_ns in sources))
+    source_digest = xxhash.xxh3_64_intdigest(b"".join(digest for digest, _ in sources))
+    return CodeVersion(digest, max(modified_ns for _, modified_ns in sources), source_digest)
 
 
 def _module_names(value: Any) -> Iterator[str]:
