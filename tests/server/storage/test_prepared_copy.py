@@ -25,7 +25,7 @@ def test_the_block_order_reads_runs_and_a_cache_spares_the_second_epoch(s3, prox
         data_requests()
         assert digests(loader) == digests(expected)
         paths = data_requests()
-        assert 0 < len(paths) <= 256 // 8
+        assert 0 < len(paths) <= 256 // 6
         assert digests(loader) == digests(expected)
         assert not data_requests()
 

@@ -130,7 +130,7 @@ class _Preparation:
         for source in self._dataset.sources:
             keys = RecordKeys(self._dataset, source, self._key, self._settings[source.name])
             self._runs.append(Run(self._files, self._key, source, keys.source_digest, models.has_encoders))
-        self._known = KnownRows.of_earlier_work(self._files, name, self._key, self._runs)
+        self._known = KnownRows([])
 
     def sweep(self, part: tuple[int, int], worker_count: int) -> None:
         """Do this machine's tasks. Raise an error if a record that is not denied cannot be prepared."""
@@ -138,6 +138,7 @@ class _Preparation:
         own_share, shares = part
         tasks = [(run, first) for run in self._runs for first in run.firsts][own_share::shares]
         total = sum(len(run.numbers(first)) for run, first in tasks)
+        self._known = KnownRows.of_earlier_work(self._files, self._own.name, self._key, tasks)
         job = PrepareJob(self._key, self._settings, self._exported, len(self._known) > 0)
         failures: list[RecordFailure] = []
         done = 0
@@ -181,6 +182,10 @@ class _Preparation:
         models = self._idle_models.get()
         try:
             return models.encode(question.inputs)
+        except BatchServerError:
+            raise
+        except Exception as error:  # Such as a lack of memory on the device.
+            raise BatchServerError(f"{self._own.name}: a model failed: {error!r:.500}") from error
         finally:
             self._idle_models.put(models)
 

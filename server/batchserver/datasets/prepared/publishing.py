@@ -60,13 +60,13 @@ class Run:
         return range(first, min(first + self.firsts.step, self.source.count))
 
     def write_receipt(self, first: int, rows: np.ndarray) -> None:
-        name, data = self._name(first), rows.tobytes()
+        name, data = self.receipt_name(first), rows.tobytes()
         self._files.write_if_different(name, _checksum(name, data) + data)
 
     def receipts(self) -> dict[str, str]:
         """Return the stamp of each task's receipt, by its name. Unfinished tasks are left out."""
         found = {file.name: file.stamp for file in self._files.store.list(self.folder)}
-        return {name: found[name] for name in map(self._name, self.firsts) if name in found}
+        return {name: found[name] for name in map(self.receipt_name, self.firsts) if name in found}
 
     def write_pages(self, settings: dict[str, Any], selection: str) -> SourceDocument:
         """Join the receipts of all tasks, and store the snapshot."""
@@ -100,7 +100,7 @@ class Run:
     def _pages(self) -> Iterator[np.ndarray]:
         """A task's length is a power of two, so no task spans two pages."""
         for start in range(0, len(self.firsts), tasks := PAGE_RECORDS // self.firsts.step):
-            names = [self._name(first) for first in self.firsts[start : start + tasks]]
+            names = [self.receipt_name(first) for first in self.firsts[start : start + tasks]]
             pieces = []
             for name, rows in zip(names, _read_receipts(self._files, names), strict=True):
                 if rows is None:
@@ -108,7 +108,7 @@ class Run:
                 pieces.append(rows)
             yield np.concatenate(pieces)
 
-    def _name(self, first: int) -> str:
+    def receipt_name(self, first: int) -> str:
         return f"{self.folder}/{first}"
 
 
@@ -160,7 +160,7 @@ def publish(files: CopyFiles, document: DatasetDocument) -> None:
 
 
 class KnownRows:
-    """Finds existing rows by their stamps or keys. It takes about 100 bytes of memory for each row."""
+    """Finds existing rows by their stamps or keys. It takes about 200 bytes of memory for each row."""
 
     def __init__(self, pieces: Sequence[np.ndarray]) -> None:
         """If several rows match, the one in the earliest piece is found."""
@@ -174,18 +174,24 @@ class KnownRows:
 
     @classmethod
     def of_earlier_work(
-        cls, files: CopyFiles, dataset: str, pipeline_key: str, runs: Sequence[Run]
+        cls, files: CopyFiles, dataset: str, pipeline_key: str, tasks: Sequence[tuple[Run, int]]
     ) -> "KnownRows":
-        """Collect the rows of these runs, of the pipeline's latest other runs, and of the current copy."""
+        """Collect the rows that may serve these tasks, each of which is a run and a first record.
+
+        Those are the tasks' own receipts. If one is missing, the receipts of the pipeline's latest other runs
+        and the rows of the current copy are added.
+        """
         by_run = defaultdict(list)
         for file in files.store.list(f"work/{pipeline_key}", recursive=True):
             by_run[file.name.rpartition("/")[0]].append(file)
-        own = [by_run.pop(run.folder, []) for run in runs]
-        others = sorted(by_run.values(), key=lambda run: -max(file.modified_ns for file in run))
-        chosen = own + others[: _EARLIER_RUNS_PER_SOURCE * len(runs)]
-        receipts = _read_receipts(files, [file.name for run in chosen for file in run])
-        pieces = [rows for rows in receipts if rows is not None]
-        if sum(map(len, own)) < sum(len(run.firsts) for run in runs):
+        folders = {run.folder for run, _ in tasks}
+        present = {file.name for folder in folders for file in by_run.pop(folder, [])}
+        own = [name for run, first in tasks if (name := run.receipt_name(first)) in present]
+        pieces = [rows for rows in _read_receipts(files, own) if rows is not None]
+        if len(pieces) < len(tasks):
+            others = sorted(by_run.values(), key=lambda run: -max(file.modified_ns for file in run))
+            names = [file.name for run in others[: _EARLIER_RUNS_PER_SOURCE * len(folders)] for file in run]
+            pieces += [rows for rows in _read_receipts(files, names) if rows is not None]
             with contextlib.suppress(SourceChanged):  # Whatever is damaged is made again.
                 document = files.read_dataset(dataset)
                 if document and document.pipeline == pipeline_key:

@@ -23,7 +23,9 @@ _CONTENT = " (its content)"
 
 def pipeline_key(config: DatasetConfig) -> str:
     """Return a digest of the pipeline's settings, its models and the user's code. It must be open."""
-    return digest_of([pipeline_identity(config), code_version(config.pipeline, config.pipeline_type).digest])
+    return digest_of(
+        [pipeline_identity(config), code_version(config.pipeline, config.pipeline_type).source_digest]
+    )
 
 
 def pipeline_keys(config: DatasetConfig) -> dict[str, str]:
