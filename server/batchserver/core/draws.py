@@ -4,13 +4,15 @@ No generator carries state from one sample to the next, so any worker can build 
 result. Saved cursors rely on the keys and on the discrete draws. The generator is therefore implemented here,
 where no library upgrade can change it, and tests pin its values.
 
-A stream's nth value depends only on its key and on n. So `BatchDraws` computes the first values of all the
-samples of a batch as one array, by the same functions, and each sample's `Draws` then only hands them out.
+A stream's nth value depends only on its key and on n, so a batch's draws can be computed as arrays. `streams`
+gives the states of many streams, from which the kernels of `simd/draws.py` draw. For code that handles one
+sample at a time, `BatchDraws` computes the first values of all the samples, which `Draws` then hands out.
 """
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,7 +20,7 @@ import numpy as np
 
 T = TypeVar("T")
 MASK = (1 << 64) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 _TWO_WORDS = struct.Struct("<QQ")
 _WORDS_AHEAD = 8  # enough for nine in ten random resized crops
 _FEWEST_FOR_ARRAYS = 8  # With fewer samples, NumPy's calls cost more than they save.
@@ -60,7 +62,7 @@ class Draws:
         """Return 64 random bits."""
         if self._ahead:
             return self._ahead.pop()
-        self._state = (self._state + _GOLDEN) & MASK
+        self._state = (self._state + GOLDEN) & MASK
         return _word(self._state, self._whitening)
 
     def below(self, bound: int) -> int:
@@ -88,46 +90,67 @@ class Draws:
             result[last], result[other] = result[other], result[last]
         return result
 
+    @contextmanager
+    def as_streams(self) -> Iterator[np.ndarray]:
+        """Lend the state to a kernel, in the form that `streams` has for one visit."""
+        state = (self._state - len(self._ahead) * GOLDEN) & MASK
+        lent = np.array([[state, self._whitening]], np.uint64)
+        yield lent
+        self._state = int(lent[0, 0])
+        self._ahead = []
+
     def numpy(self) -> np.random.Generator:
         """Return a NumPy generator seeded from this stream. Its output may change between NumPy releases."""
         return np.random.Generator(np.random.SFC64([self.bits(), self.bits()]))
 
 
-class BatchDraws:
-    """Computes `Visit.draws` for all the visits of a batch at once, for each purpose that two of them use."""
+def streams(visits: Sequence["Visit"], purpose: str) -> np.ndarray:
+    """Return the state and the whitening of each `visit.draws(purpose)`, as uint64 `[visits, 2]`.
 
-    def __init__(self, seed: int, epoch: int) -> None:
-        self._seed = seed
-        self._epoch = epoch
-        self._key_ends: list[str] = []
+    The visits must have the same seed and epoch.
+    """
+    start = _key_text(visits[0].seed, purpose, "visit", visits[0].epoch)
+    keys = [
+        f"{start}{len(str(visit.position))}:{visit.position}"
+        if visit.slot is None
+        else start + _key_text(visit.position, visit.slot)
+        for visit in visits
+    ]
+    return np.frombuffer(b"".join(map(_digest, keys)), "<u8").astype(np.uint64).reshape(-1, 2)
+
+
+class BatchDraws:
+    """Computes `Visit.draws` for all the visits of a batch at once, for each purpose that is used twice."""
+
+    def __init__(self, visits: list["Visit"]) -> None:
+        self._visits = visits
         self._tables: dict[str, list[list[int]] | None] = {}
         """For each purpose and visit: the values in reverse order, then the state and the whitening."""
 
-    def visit(self, position: int, name: str, metadata: dict[str, Any], slot: int | None) -> "Visit":
-        """Add a visit. It is fastest to add them all before any of them draws."""
-        visit = Visit(self._seed, self._epoch, position, name, metadata, slot)
-        visit._batch = (self, len(self._key_ends))
-        self._key_ends.append(_key_text(position) if slot is None else _key_text(position, slot))
-        return visit
+    def __enter__(self) -> None:
+        if len(self._visits) >= _FEWEST_FOR_ARRAYS:
+            for index, visit in enumerate(self._visits):
+                visit._batch = (self, index)
+
+    def __exit__(self, *exception: object) -> None:
+        for visit in self._visits:
+            visit._batch = None
 
     def draws(self, purpose: str, index: int) -> Draws | None:
         """Return the draws of the visit at `index`, or None if it must compute them itself."""
         table = self._tables.get(purpose)
         if table is None:
-            if purpose not in self._tables or len(self._key_ends) < _FEWEST_FOR_ARRAYS:
+            if purpose not in self._tables:
                 self._tables[purpose] = None
                 return None
             table = self._tables[purpose] = self._table(purpose)
-        if index >= len(table):
-            return None
         draws = Draws.__new__(Draws)
         *draws._ahead, draws._state, draws._whitening = table[index]
         return draws
 
     def _table(self, purpose: str) -> list[list[int]]:
-        start = _key_text(self._seed, purpose, "visit", self._epoch)
-        keys = np.frombuffer(b"".join([_digest(start + end) for end in self._key_ends]), "<u8").reshape(-1, 2)
-        states = keys[:, :1] + np.arange(_WORDS_AHEAD, 0, -1, np.uint64) * np.uint64(_GOLDEN)
+        keys = streams(self._visits, purpose)
+        states = keys[:, :1] + np.arange(_WORDS_AHEAD, 0, -1, np.uint64) * np.uint64(GOLDEN)
         whitenings = keys[:, 1:]
         return np.concatenate([_word(states, whitenings), states[:, :1], whitenings], axis=1).tolist()
 

@@ -48,15 +48,9 @@ class Taps(NamedTuple):
     """
 
 
-class Axis(NamedTuple):
-    """One axis of a resize: its `outputs` pixels from `start` need the `length` inputs from `lowest`."""
-
-    scale: float
-    reach: float
-    start: int
-    outputs: int
-    lowest: int
-    length: int
+Axis = tuple[float, float, int, int, int, int]
+"""One axis of a resize: its scale, its filter's reach, the first output and the number of outputs, and the
+first input and the number of inputs that those need. It is a plain tuple because each image makes two."""
 
 
 def plan_axis(filter: Filter, extent: float, size: int, start: int, count: int) -> Axis:
@@ -65,20 +59,22 @@ def plan_axis(filter: Filter, extent: float, size: int, start: int, count: int) 
     `extent` is fractional when the last pixel of a JPEG decoded at reduced size is only partly image.
     """
     if extent == size:  # Pillow skips such an axis. A box filter copies it.
-        return Axis(1.0, _BOX, start, count, start, count)
+        return 1.0, _BOX, start, count, start, count
     scale = extent / size
     reach = _REACH[filter]
+    if count == size:
+        return scale, reach, 0, count, 0, math.ceil(extent)
     support = reach * scale if scale > 1 else reach
     lowest = max(int((start + 0.5) * scale - support + 0.5), 0)
     end = min(int((start + count - 0.5) * scale + support + 0.5), math.ceil(extent))
-    return Axis(scale, reach, start, count, lowest, end - lowest)
+    return scale, reach, start, count, lowest, end - lowest
 
 
 def taps(filter: Filter, extent: float, size: int, start: int, count: int, exact: bool) -> Taps:
     """Compute the taps of the outputs that `plan_axis` describes."""
     axis = plan_axis(filter, extent, size, start, count)
     first, weights = _weigh(*axis, exact)
-    return Taps(axis.lowest, axis.length, 2 * weights.shape[1], first, weights)
+    return Taps(*axis[4:], 2 * weights.shape[1], first, weights)
 
 
 @subroutine

@@ -13,7 +13,9 @@ halfway through its operations without changing the result.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -57,6 +59,8 @@ class Box(NamedTuple):
         return Box(left, top, right - left, bottom - top)
 
 
+_box_of = partial(tuple.__new__, Box)  # It takes a tuple, and is three times as fast as `Box`.
+
 Source = Callable[[Box], np.ndarray]
 """Returns a box of an image as uint8 `[H, W, 3]`. The result is either new memory or a read-only view."""
 
@@ -78,15 +82,25 @@ class Picture:
     )
 
     def __init__(
-        self, width: int, height: int, source: Source, max_pixels: int = MAX_PIXELS, exact: bool = True
+        self,
+        width: int,
+        height: int,
+        source: Source,
+        max_pixels: int = MAX_PIXELS,
+        exact: bool = True,
+        source_pixels: int = 0,
+        left: int = 0,
+        top: int = 0,
+        is_mirrored: bool = False,
     ) -> None:
         self.width = width
         self.height = height
-        self.source_pixels = width * height
+        self.source_pixels = source_pixels or width * height
         """The size of the image with which the chain began. The picture may keep that image in memory."""
         self._source = source
-        self._left = self._top = 0
-        self._is_mirrored = False
+        self._left = left
+        self._top = top
+        self._is_mirrored = is_mirrored
         self._max_pixels = max_pixels
         self._exact = exact
         self._reducible: EncodedImage | None = None
@@ -116,31 +130,31 @@ class Picture:
 
     def write(self, out: np.ndarray, channels_first: bool) -> None:
         """Compute the image into `out`: uint8 `[3, H, W]` or `[H, W, 3]`, with contiguous rows."""
-        box = Box(self._left, self._top, self.width, self.height)
-        self._write(box, as_planes(out, self.width, self.height, channels_first))
+        self.write_planes(as_planes(out, self.width, self.height, channels_first))
 
-    def _write(self, box: Box, planes: np.ndarray) -> None:
-        """`box` is in the source's coordinates."""
+    def write_planes(self, planes: np.ndarray) -> None:
+        """Like `write`, for a result of `as_planes`."""
+        box = _box_of((self._left, self._top, self.width, self.height))
         if type(self._source) is _Resized:
             self._source.write(box, self._is_mirrored, planes)
         else:
             copy_image(self._source(box), self._is_mirrored, planes)
 
-    def _render(self, box: Box) -> np.ndarray:
+    def _render(self, box: tuple[int, int, int, int]) -> np.ndarray:
         """Act as a `Source`."""
         left, top, width, height = box
         if not self._is_mirrored:
-            return self._source(Box(self._left + left, self._top + top, width, height))
+            return self._source(_box_of((self._left + left, self._top + top, width, height)))
         planes = np.empty((1, height, 3 * width), np.uint8)
-        self._write(Box(self._left + self.width - left - width, self._top + top, width, height), planes)
+        self._window(*box).write_planes(planes)
         return planes.reshape(height, width, 3)
 
-    def computed(self) -> "Picture":
-        """Return an equal picture whose pixels are in memory, to be used several times."""
+    def shared(self) -> "Picture":
+        """Return an equal picture that computes all its pixels at its first use, and keeps them."""
         if type(self._source) is _Array:
             return self
-        pixels = self._render(Box(0, 0, self.width, self.height))
-        return self._derived(self.width, self.height, _Array(pixels))
+        whole = cache(lambda: _Array(self._render((0, 0, self.width, self.height))))
+        return self._derived(self.width, self.height, lambda box: whole()(box))
 
     def settled(self) -> "Picture":
         """Return the lazy equivalent of `Picture.of(self.pixels())`, which is what the cache would return."""
@@ -174,7 +188,8 @@ class Picture:
             return self._window(0, 0, width, height)
         if filter == "nearest":
             return self._gathered(nearest_indices(self.width, width), nearest_indices(self.height, height))
-        return self._derived(width, height, _Resized(self, width, height, filter))
+        whole = (0, 0, self.width, self.height)
+        return self._derived(width, height, _Resized(self, whole, width, height, filter, self._exact))
 
     def resized_shorter(self, side: int, filter: Interpolation) -> "Picture":
         """Resize so that the shorter side is `side`. The longer side is rounded down, as in torchvision."""
@@ -305,18 +320,48 @@ class Picture:
         return self._derived(width, height, render)
 
     def _derived(self, width: int, height: int, source: Source) -> "Picture":
-        picture = Picture(width, height, source, self._max_pixels, self._exact)
-        picture.source_pixels = self.source_pixels
-        return picture
+        return Picture(width, height, source, self._max_pixels, self._exact, self.source_pixels)
 
     def _window(self, left: int, top: int, width: int, height: int) -> "Picture":
         """Return a box that lies inside the picture."""
-        picture = Picture(width, height, self._source, self._max_pixels, self._exact)
-        picture.source_pixels = self.source_pixels
-        picture._left = self._left + (self.width - left - width if self._is_mirrored else left)
-        picture._top = self._top + top
-        picture._is_mirrored = self._is_mirrored
-        return picture
+        left = self._left + (self.width - left - width if self._is_mirrored else left)
+        settings = (self._max_pixels, self._exact, self.source_pixels)
+        return Picture(width, height, self._source, *settings, left, self._top + top, self._is_mirrored)
+
+
+class Framing:
+    """A crop, then an optional resize, then an optional flip, for each of several pictures, as arrays.
+
+    A recipe's steps fill it in for a whole batch.
+    """
+
+    def __init__(self, pictures: Sequence[Picture]) -> None:
+        self._pictures = [picture.settled() if picture._reducible else picture for picture in pictures]
+        self.boxes = np.array([(0, 0, picture.width, picture.height) for picture in pictures], np.int64)
+        """The left, top, width and height of each crop. It must lie inside its picture."""
+        self.resize: tuple[int, int, Filter] | None = None
+        """The width, height and filter, which all the pictures share."""
+        self.mirrored = np.zeros(len(pictures), bool)
+
+    def pictures(self, exact: bool, max_pixels: int) -> list[Picture]:
+        """Return the results, with the settings that `Picture.with_settings` takes."""
+        rows = zip(self._pictures, self.boxes.tolist(), self.mirrored.tolist(), strict=True)
+        if self.resize is None:
+            crops = [(old._window(*box).with_settings(exact, max_pixels), flip) for old, box, flip in rows]
+            return [crop.flipped() if flip else crop for crop, flip in crops]
+        width, height, filter = self.resize
+        return [
+            Picture(
+                width,
+                height,
+                _Resized(old, box, width, height, filter, exact),
+                max_pixels,
+                exact,
+                old.source_pixels,
+                is_mirrored=flip,
+            )
+            for old, box, flip in rows
+        ]
 
 
 class _Array:
@@ -348,16 +393,16 @@ class _Compressed:
         return jpeg.decode_encoded(self.data, *box)
 
 
+@dataclass(slots=True)
 class _Resized:
-    """The source of `Picture.resized`."""
+    """The source that resizes the box `crop` of `original`."""
 
-    __slots__ = ("_filter", "_height", "_original", "_width")
-
-    def __init__(self, original: Picture, width: int, height: int, filter: Filter) -> None:
-        self._original = original
-        self._width = width
-        self._height = height
-        self._filter = filter
+    original: Picture
+    crop: Sequence[int]
+    width: int
+    height: int
+    filter: Filter
+    exact: bool
 
     def __call__(self, box: Box) -> np.ndarray:
         planes = np.empty((1, box.height, 3 * box.width), np.uint8)
@@ -365,26 +410,29 @@ class _Resized:
         return planes.reshape(box.height, box.width, 3)
 
     def write(self, box: Box, mirrored: bool, planes: np.ndarray) -> None:
-        original = self._original
-        source: Source = original._render
-        factor = 1
-        if original._reducible and (reduction := self._reduction()) > 1:
+        original = self.original
+        old_width: float
+        old_height: float
+        crop_left, crop_top, old_width, old_height = self.crop
+        if original._reducible and (reduction := self._reduction()) > 1:  # Nothing is cropped then.
             reduced, factor = original._reducible.decode(reduction)
-            source = _Array(reduced)
-        old_width = original.width / factor
-        old_height = original.height / factor
-        across = plan_axis(self._filter, old_width, self._width, box.left, box.width)
-        down = plan_axis(self._filter, old_height, self._height, box.top, box.height)
+            original = Picture.of(reduced)
+            old_width /= factor
+            old_height /= factor
+        left, top, width, height = box
+        across = plan_axis(self.filter, old_width, self.width, left, width)
+        down = plan_axis(self.filter, old_height, self.height, top, height)
         # Pixels are rounded between the passes, so the order affects the result. This is Pillow 13's rule.
-        height_first = old_height - self._height > max(0, 2 * (old_width - self._width))
-        pixels = source(Box(across.lowest, down.lowest, across.length, down.length))
-        resize(pixels, across, down, height_first, original._exact, mirrored, planes)
+        rows_lost = old_height - self.height
+        height_first = rows_lost > 0 and rows_lost > 2 * (old_width - self.width)
+        pixels = original._render((crop_left + across[4], crop_top + down[4], across[5], down[5]))
+        resize(pixels, across, down, height_first, self.exact, mirrored, planes)
 
     def _reduction(self) -> int:
         """Return the factor by which a JPEG may be reduced during decoding, before this resize."""
-        if self._filter == "box" or min(self._width, self._height) < _MIN_SIDE_AFTER_REDUCTION:
+        if self.filter == "box" or min(self.width, self.height) < _MIN_SIDE_AFTER_REDUCTION:
             return 1
-        shrink = min(self._original.width / self._width, self._original.height / self._height)
+        shrink = min(self.original.width / self.width, self.original.height / self.height)
         return next((factor for factor in (8, 4, 2) if factor <= shrink / _MIN_SHRINK_AFTER_REDUCTION), 1)
 
 

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numpy.lib.stride_tricks import as_strided
 
 from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, Taps, weigh
-from batchserver.imaging.layout import as_rows
 from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine_of, writes
 from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
+_FAST_BITS = WEIGHT_BITS - LOW_BITS
+_ONE = 1 << _FAST_BITS
 
 
 def resize(
@@ -32,22 +34,17 @@ def resize(
     out: np.ndarray,
 ) -> None:
     """Resize the inputs of both axes, uint8 `[H, W, 3]`, into `out`, which is a result of `as_planes`."""
+    if _resize(pixels, *across, *down, height_first, exact, mirrored, out):
+        return
     height, width, _ = pixels.shape
     planes, rows, row_bytes = out.shape
-    if (height, width, rows, planes * row_bytes) != (
-        down.length,
-        across.length,
-        down.outputs,
-        3 * across.outputs,
-    ):
-        raise ValueError(f"cannot resize {list(pixels.shape)} into {list(out.shape)} by {across} and {down}")
-    if min(height, width, rows, across.outputs) >= _BLOCK:
-        _resize(as_rows(pixels), *across, *down, height_first, exact, mirrored, out)
-        return
+    _, _, _, columns, _, _ = across
     # A window has an even number of taps, so it may pass the last input by one.
-    source = _padded_to(as_rows(pixels), max(height + 1, _BLOCK), 3 * max(width + 1, _BLOCK))
-    padded = np.empty((planes, max(rows, _BLOCK), 3 // planes * max(across.outputs, _BLOCK)), np.uint8)
-    _resize(source, *across, *down, height_first, exact, mirrored, padded)
+    source = np.zeros((max(height + 1, _BLOCK), max(width + 1, _BLOCK), 3), np.uint8)
+    source[:height, :width] = pixels
+    padded = np.empty((planes, max(rows, _BLOCK), 3 // planes * max(columns, _BLOCK)), np.uint8)
+    if not _resize(source, *across, *down, height_first, exact, mirrored, padded):
+        raise ValueError(f"cannot resize {list(pixels.shape)} into {list(out.shape)} by {across} and {down}")
     out[:] = padded[:, :rows, :row_bytes]
 
 
@@ -110,7 +107,7 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
         zero = source.load((top, 0), _BLOCK).like(0)
         with width.blocks(_BLOCK) as left:
             # Each part has 32 sums, in four vectors. The high bits' sums start at a half, for rounding.
-            starts = (1 << (WEIGHT_BITS - LOW_BITS - 1), 0)[:parts]
+            starts = (_ONE // 2, 0)[:parts]
             totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
             for number, repeated in enumerate(in_registers):
                 add_pair(number, repeated)
@@ -121,7 +118,7 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
             if parts == 2:
                 for high, low in zip(*totals, strict=True):
                     high.value += low.value >> LOW_BITS
-            levels = [total.value.signed_shift(WEIGHT_BITS - LOW_BITS) for total in totals[0]]
+            levels = [total.value.signed_shift(_FAST_BITS) for total in totals[0]]
             first_half = levels[0].narrow(levels[1])
             second_half = levels[2].narrow(levels[3])
             out.store((row, left), first_half.narrow(second_half))
@@ -129,7 +126,42 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
     return blend
 
 
-_blend_one_pair = _row_blender(parts=1, fixed_pairs=1)
+def _widened(source: Memory, row: Value, left: Value) -> list[Value]:
+    block = source.load((row, left), _BLOCK)
+    return [half.view(INT16) for half in block.interleave(block.like(0))]
+
+
+# Fast weights add up to exactly one. So a sum is one row plus the weighted differences of the others from it,
+# which saves a tap. Most windows of a bilinear resize have two or three.
+
+
+@vector_code
+def _blend_two(source: Memory, top: Value, weights: Memory, out: Memory, row: Value, width: Value) -> None:
+    # The weight is negated because twice it may be 2**15, which only a negative int16 can hold.
+    weight = weights.load((0, 0, row), 1).view(INT16).shuffle([1] * 16) * -2
+    with width.blocks(_BLOCK) as left:
+        halves = zip(_widened(source, top, left), _widened(source, top + 1, left), strict=True)
+        first, second = (upper + (upper - lower).multiply_rounded(weight) for upper, lower in halves)
+        out.store((row, left), first.narrow(second))
+
+
+@vector_code
+def _blend_three(source: Memory, top: Value, weights: Memory, out: Memory, row: Value, width: Value) -> None:
+    first_pair, second_pair = (weights.load((0, pair, row), 1).view(INT16) for pair in range(2))
+    outer_weights = first_pair.shuffle([0, 2] * 8, second_pair)
+    with width.blocks(_BLOCK) as left:
+        halves = []
+        for upper, middle, lower in zip(
+            *(_widened(source, top + tap, left) for tap in range(3)), strict=True
+        ):
+            first, second = (
+                (differences.multiply_pairs(outer_weights) + _ONE // 2).signed_shift(_FAST_BITS)
+                for differences in (upper - middle).interleave(lower - middle)
+            )
+            halves.append(middle + first.narrow(second))
+        out.store((row, left), halves[0].narrow(halves[1]))
+
+
 _blend_two_pairs = _row_blender(parts=1, fixed_pairs=2)
 _blend_fast = _row_blender(parts=1)
 _blend_exact = _row_blender(parts=2)
@@ -153,8 +185,11 @@ def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out:
         pairs = most_pairs
         if pairs > 1 and weights[0, pairs - 1, row] == 0:  # Many windows are narrower than the widest.
             pairs -= 1
-        if pairs == 1:
-            _blend_one_pair(source, top, weights, pairs, out, row, width)
+        last_pair = weights[0, pairs - 1, row]
+        if pairs == 1 and last_pair > 0 and (last_pair >> 16) + (last_pair & 0xFFFF) == _ONE:
+            _blend_two(source, top, weights, out, row, width)
+        elif pairs == 2 and last_pair != 0 and last_pair >> 16 == 0:
+            _blend_three(source, top, weights, out, row, width)
         elif pairs == 2:
             _blend_two_pairs(source, top, weights, pairs, out, row, width)
         else:
@@ -214,9 +249,9 @@ def _blend_columns(
             _transpose(by_plane[:, plane], out[plane, top : top + _BLOCK])
 
 
-@kernel((_INPUT[0], *AXIS_TYPES, *AXIS_TYPES, *[types.boolean] * 3, _PLANES))
+@kernel((reads("uint8", 3, "A"), *AXIS_TYPES, *AXIS_TYPES, *[types.boolean] * 3, _PLANES))
 def _resize(
-    source: np.ndarray,
+    pixels: np.ndarray,
     x_scale: float,
     x_reach: float,
     left: int,
@@ -233,10 +268,19 @@ def _resize(
     exact: bool,
     mirrored: bool,
     out: np.ndarray,
-) -> None:
+) -> bool:
+    """Return False, and do nothing, if an array is too small or the pixels of a row are not contiguous."""
+    planes, rows, row_bytes = out.shape
+    columns = planes * row_bytes // 3
+    if len(pixels) < max(y_length, _BLOCK) or pixels.shape[1] < max(x_length, _BLOCK):
+        return False
+    if rows < max(height, _BLOCK) or columns < max(width, _BLOCK):
+        return False
+    if pixels.shape[2] != 3 or pixels.strides[1] != 3 or pixels.strides[2] != 1:
+        return False
+    source = as_strided(pixels, (len(pixels), 3 * pixels.shape[1]), (pixels.strides[0], 1))
     x_first, x_weights = weigh(x_scale, x_reach, left, width, x_lowest, x_length, exact)
     y_first, y_weights = weigh(y_scale, y_reach, top, height, y_lowest, y_length, exact)
-    planes, rows, row_bytes = out.shape
     if height_first:
         resized_down = scratch_rows(rows, source.shape[1])
         _blend_rows(source, y_first, y_weights, resized_down)
@@ -246,3 +290,4 @@ def _resize(
         _blend_columns(source, x_first, x_weights, 3, mirrored, resized_across)
         for plane in range(planes):
             _blend_rows(resized_across[plane], y_first, y_weights, out[plane])
+    return True

@@ -14,6 +14,8 @@ class _Stack(NamedTuple):
     channels_first: bool
     images: np.ndarray
     """A view of `array` as `[B, H, W, 3]`."""
+    planes: np.ndarray
+    """A view of `array` whose items have the form of `as_planes`."""
     shape: tuple[int, int, int]
     """The number of pictures in each sample, and their height and width."""
 
@@ -36,7 +38,7 @@ class Stacks:
         for key, value in sample.items():
             if isinstance(value, Picture):
                 sample[key] = self._rendered(value, key, index, 1)
-            elif _is_list_of_pictures(value):
+            elif type(value) is list and value and isinstance(value[0], Picture):
                 views = enumerate(value, index * len(value))
                 sample[key] = [self._rendered(view, key, place, len(value)) for place, view in views]
 
@@ -47,9 +49,10 @@ class Stacks:
         stack = self._stacks[key]
         if stack is None or stack.shape != shape:
             return picture.pixels()
-        picture.write(stack.array[index], stack.channels_first)
-        image = stack.images[index]
-        image.place = (stack.array, stack.channels_first, index)
+        array, channels_first, images, planes, _ = stack
+        picture.write_planes(planes[index])
+        image = images[index]
+        image.place = (array, channels_first, index)
         return image
 
     def _new_stack(self, key: Any, shape: tuple[int, int, int]) -> _Stack | None:
@@ -59,19 +62,14 @@ class Stacks:
         per_sample, height, width = shape
         array = layout.empty(self._count * per_sample, height, width)
         images = array.transpose(0, 2, 3, 1) if layout.channels_first else array
-        return _Stack(array, layout.channels_first, images.view(StackedImage), shape)
+        planes = array if layout.channels_first else array.reshape(len(array), 1, height, -1)
+        return _Stack(array, layout.channels_first, images.view(StackedImage), planes, shape)
 
 
-def source_pixels(sample: dict[Any, Any]) -> int:
-    """Return the size of the images that a sample's lazy pictures may keep in memory."""
+def source_pixels(prepared: Any) -> int:
+    """Return the size of the images that the pictures in a result of `prepare` may keep in memory."""
     total = 0
-    for value in sample.values():
+    for value in prepared.values() if isinstance(prepared, dict) else ():
         if isinstance(value, Picture):
             total += value.source_pixels
-        elif _is_list_of_pictures(value):
-            total += sum([view.source_pixels for view in value])
     return total
-
-
-def _is_list_of_pictures(value: Any) -> bool:
-    return type(value) is list and bool(value) and isinstance(value[0], Picture)

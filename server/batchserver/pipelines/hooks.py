@@ -7,6 +7,7 @@ defaults for any other pipeline. The hooks are not public, so they may change in
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batchserver.core.draws import BatchScope, Visit
@@ -18,6 +19,10 @@ from batchserver.pipelines.labels import ANY_LABEL, LabelRange
 
 if TYPE_CHECKING:
     from batchserver.imaging.layout import Layout
+
+
+Planned = dict[Any, Any] | Callable[[], dict[Any, Any]]
+"""A result of `plan`, or a function that returns it. An error of that function is blamed on its record."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,13 @@ class PipelineHooks:
         pipeline that overrides it inherits a `sample` that renders them at once, for users' subclasses.
         """
         raise NotImplementedError
+
+    def plan_all(self, prepared: list[Any], visits: list[Visit]) -> list[Planned]:
+        """Plan several samples of one batch, so that work can be done for all of them as arrays.
+
+        It must not raise, or note data warnings, for any one record.
+        """
+        return [partial(self.plan, *sample) for sample in zip(prepared, visits, strict=True)]
 
     def sample(self, prepared: Any, visit: Visit) -> Any:
         if not _has_plan(self):

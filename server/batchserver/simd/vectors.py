@@ -4,8 +4,8 @@ A function marked `@vector_code` is a code generator: it runs once, while the ke
 compiled. It receives a `Memory` for each array argument and a `Value` for each number, and each operation on
 them emits LLVM instructions. Its Python loops are therefore unrolled; `Value.times` emits a real loop.
 
-The emitted code is portable, and gives the same results on every little-endian CPU. `multiply_pairs` and
-`narrow` use AVX2 instructions where the CPU has them, and equivalent portable code elsewhere.
+The emitted code is portable, and gives the same results on every little-endian CPU. The multiplications of
+int16 lanes and `narrow` use AVX2 instructions where the CPU has them, and equivalent portable code elsewhere.
 """
 
 import contextlib
@@ -134,6 +134,13 @@ class Value:
             return self._call("llvm.x86.avx2.pmadd.wd", ir.VectorType(INT32, 8), other)
         products = self._convert("sext", INT32) * other._convert("sext", INT32)
         return products.shuffle(range(0, 16, 2)) + products.shuffle(range(1, 16, 2))
+
+    def multiply_rounded(self, other: "Value") -> "Value":
+        """Multiply two vectors of 16 int16 lanes, and divide by 2**15. Halves are rounded up."""
+        if self.avx2:
+            return self._call("llvm.x86.avx2.pmul.hr.sw", self.code.type, other)
+        products = self._convert("sext", INT32) * other._convert("sext", INT32)
+        return (products + (1 << 14)).signed_shift(15)._convert("trunc", INT16)
 
     def narrow(self, other: "Value") -> "Value":
         """Pack two 32-byte vectors into one, with saturation: int32 to int16, or int16 to uint8.

@@ -3,10 +3,10 @@
 `Builder.make_samples` wraps each loaded record in a `Sample`, and the stages update the samples in place.
 `Builder.collate` then joins them.
 
-The render stage waits until a *run* of neighbouring samples has been planned. Runs exist for speed: decoding
-and resampling overwrite the CPU's caches and branch history, so the Python code that follows is three times
-as slow, and a run pays that cost only once. Runs are kept short, because a planned sample may hold a decoded
-image.
+A pipeline that plans its pictures gets the samples in *runs* of neighbours, and each stage works through a
+whole run before the next one starts. Runs exist for speed. Their draws and geometry are computed as arrays.
+Also, decoding and resampling overwrite the CPU's caches and branch history, so the Python code that follows
+is three times as slow, and a run pays that cost only once. A run ends before its images take much memory.
 
 `_StageRunner` is the only code that calls a stage on a record, and it decides what an exception means:
 
@@ -19,7 +19,7 @@ image.
 import dataclasses
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -55,7 +55,7 @@ from batchserver.pipelines.hooks import PipelineHooks, hooks_of, is_built_in, re
 RUN_PIXELS = 8 << 20
 """A run ends once the images of its samples have this many pixels, in case they are in memory."""
 RUN_RECORDS = 32
-"""A run also ends at this length."""
+"""A run also ends once it has prepared this many records, since `prepare` may make other large values."""
 
 
 class _Noted(list[DataWarning]):
@@ -196,9 +196,8 @@ class Builder:
         samples = [Sample(record, index) for index, record in enumerate(records)]
         if self._may_sample_at_once and self._sample_at_once(samples):
             return samples
-        draws = BatchDraws(seed, epoch)
         render = self._renderer(len(samples))
-        self._run_stages(samples, draws, render, observer)
+        self._run_stages(samples, seed, epoch, render, observer)
         for damaged in [sample for sample in samples if isinstance(sample.error, DamagedEntry)]:
             assert damaged.record.reload
             warnings = DataWarnings()
@@ -207,7 +206,7 @@ class Builder:
             samples[damaged.index] = again = Sample(record, damaged.index)
             for warning in warnings:
                 again.warnings.add(warning)
-            self._run_stages([again], draws, render, observer)
+            self._run_stages([again], seed, epoch, render, observer)
         return samples
 
     def fill_cache(self, record: Loaded) -> None:
@@ -244,17 +243,22 @@ class Builder:
     def _run_stages(
         self,
         samples: list[Sample],
-        draws: BatchDraws,
+        seed: int,
+        epoch: int,
         render: Callable[[Sample], None] | None,
         observer: Observer,
     ) -> None:
+        visits = []
         for sample in samples:
             record = sample.record
             if not isinstance(record.content, BadRecord):
                 pick = record.pick
-                sample.visit = draws.visit(pick.position, record.name, record.content.metadata, pick.slot)
+                sample.visit = Visit(
+                    seed, epoch, pick.position, record.name, record.content.metadata, pick.slot
+                )
+                visits.append(sample.visit)
         runner = _StageRunner(observer)
-        with runner:
+        with runner, BatchDraws(visits):
             if not self._has_ranged_fields:
                 self._run_in_runs(samples, render, runner)
                 return
@@ -270,18 +274,36 @@ class Builder:
         if render is None:
             runner.apply(self._sample_and_map, samples)
             return
+        for run in self._prepared_runs(samples, runner):
+            planned = self._hooks.plan_all([sample.value for sample in run], [sample.visit for sample in run])
+            unfinished = []
+            for sample in reversed(run):
+                sample.value = planned.pop()  # Only the sample may keep its images alive.
+                if callable(sample.value):
+                    unfinished.append(sample)
+            runner.apply(self._finish_plan, reversed(unfinished))
+            runner.apply(render, run)
+            if self._map_function is not None:
+                runner.apply(self._map, run)
+
+    def _prepared_runs(self, samples: list[Sample], runner: _StageRunner) -> Iterator[list[Sample]]:
+        """Run the prepare stage, and yield the good samples of each run as soon as it is complete."""
         from batchserver.imaging.stacks import source_pixels
 
-        start = run_pixels = 0
-        for end, sample in enumerate(samples, 1):
-            runner.apply(self._plan, (sample,))
+        run: list[Sample] = []
+        pixels = prepared = 0
+        for sample in samples:
+            if not sample.is_cache_hit:
+                runner.apply(self._prepare, (sample,))
+                prepared += 1
             if sample.error is None:
-                run_pixels += source_pixels(sample.value)
-            if run_pixels >= RUN_PIXELS or end - start == RUN_RECORDS or end == len(samples):
-                runner.apply(render, samples[start:end])
-                if self._map_function is not None:
-                    runner.apply(self._map, samples[start:end])
-                start, run_pixels = end, 0
+                run.append(sample)
+                pixels += source_pixels(sample.value)
+            if run and (pixels >= RUN_PIXELS or prepared >= RUN_RECORDS):
+                yield run
+                run, pixels, prepared = [], 0, 0
+        if run:
+            yield run
 
     def _prepare(self, sample: Sample) -> None:
         record = sample.record
@@ -293,10 +315,8 @@ class Builder:
             prepared = Prepared(record.name, content.metadata, sample.value)
             sample.value = self._cache.keep(record.pick, record.origin, prepared, sample.warnings)
 
-    def _plan(self, sample: Sample) -> None:
-        if not sample.is_cache_hit:
-            self._prepare(sample)
-        sample.value = self._hooks.plan(sample.value, sample.visit)
+    def _finish_plan(self, sample: Sample) -> None:
+        sample.value = sample.value()
 
     def _sample_and_map(self, sample: Sample) -> None:
         if not sample.is_cache_hit:

@@ -34,7 +34,7 @@ import functools
 import json
 import os
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -53,7 +53,7 @@ from batchserver.pipelines.base import Deferred
 if TYPE_CHECKING:
     from batchserver.imaging.picture import Box, Picture
 
-BAND_BYTES = 24 << 10
+BAND_BYTES = 32 << 10
 """A band has the fewest rows that make it at least this long."""
 _CHECKSUM_BYTES = 8
 _FIXED = struct.Struct("<8sQIIQQQ")
@@ -224,26 +224,21 @@ def read_entry(
     then. `fd` must stay open until that time. An entry that is not in the page cache is always read at once,
     so that rendering does not wait for a disk.
     """
-    head = _head_from_memory(fd, offset) if lazily and length >= _LAZY_FROM_BYTES else None
-    if head is None or len(head) < _FIXED.size:
-        return unpack(key, read_from(fd, offset, length), code)
-    head_length = _FIXED.unpack_from(head.data)[1]
-    if head_length > len(head):
-        head = read_from(fd, offset, min(head_length, length))
-    return _unpack(key, head, code, lambda start, count: read_from(fd, offset + start, count))
-
-
-def _head_from_memory(fd: int, offset: int) -> np.ndarray | None:
-    if fd not in _cannot_tell:
+    if lazily and length >= _LAZY_FROM_BYTES:
+        head = bytearray(_FIRST_READ_BYTES)
+        flags = 0 if fd in _cannot_tell else _ONLY_FROM_MEMORY
         try:
-            return read_from(fd, offset, _FIRST_READ_BYTES, _ONLY_FROM_MEMORY)
-        except BlockingIOError:
-            return None
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
-            _cannot_tell.add(fd)
-    return read_from(fd, offset, _FIRST_READ_BYTES)
+            is_in_memory = os.preadv(fd, (head,), offset, flags) == _FIRST_READ_BYTES
+        except OSError as error:  # The read below reports it, unless it concerns the flag.
+            is_in_memory = False
+            if error.errno in (errno.EOPNOTSUPP, errno.EINVAL):
+                _cannot_tell.add(fd)
+        if is_in_memory:
+            head_length = _FIXED.unpack_from(head)[1]
+            if head_length <= _FIRST_READ_BYTES:
+                return _unpack(key, memoryview(head), code, fd, offset)
+            return _unpack(key, read_from(fd, offset, min(head_length, length)).data, code, fd, offset)
+    return unpack(key, read_from(fd, offset, length), code)
 
 
 _cannot_tell: set[int] = set()
@@ -253,57 +248,53 @@ _cannot_tell: set[int] = set()
 def unpack(key: int, blob: np.ndarray, code: int) -> tuple[Prepared, Origin] | None:
     """Decode an entry. Returns None if it is damaged, or if the digest of its code is not `code`."""
     try:
-        return _unpack(key, blob, code, None)
+        return _unpack(key, blob.data, code, None, 0)
     except DamagedEntry:
         return None
 
 
 def _unpack(
-    key: int, blob: np.ndarray, code: int, read: Callable[[int, int], np.ndarray] | None
+    key: int, view: memoryview, code: int, fd: int | None, offset: int
 ) -> tuple[Prepared, Origin] | None:
-    """`read` takes an offset in the entry and a length. Without it, `blob` must be the whole entry."""
-    view = blob.data
+    """`view` holds the head of the entry at `offset` in the file, or without `fd` the whole entry."""
     if len(view) < _FIXED.size:
         return None
-    checksum, end, text_length, header_length, *origin = _FIXED.unpack_from(view)
-    if xxh3_64_digest(view[_CHECKSUM_BYTES:end], key) != checksum or origin[0] != code:
+    checksum, end, text_length, header_length, made_by, files, listing = _FIXED.unpack_from(view)
+    if xxh3_64_digest(view[_CHECKSUM_BYTES:end], key) != checksum or made_by != code:
         return None
     header_start = _FIXED.size + text_length
     content, tuples, others, pictures, jpegs = _parse_json(str(view[_FIXED.size : header_start], "ascii"))[0]
 
     at = header_start + header_length
-    made = []
+    made = {}
     for picture_key, width, height, band_rows in pictures:
         checksums = bytes(view[at : at + _CHECKSUM_BYTES * -(-height // band_rows)])
         at += len(checksums)
         size = 3 * width * height
-        if read:
-            picture = _picture_class()(
-                width, height, _StoredRows(read, end, width, height, band_rows, checksums)
-            )
+        if fd is None:
+            rows = _verified(np.asarray(view[end : end + size]), size, width, band_rows, checksums)
+            made[picture_key] = _picture_class().of(rows)
         else:
-            picture = _picture_class().of(
-                _verified(blob[end : end + size], size, width, band_rows, checksums)
-            )
-        made.append((picture_key, picture))
+            source = _StoredRows(fd, offset + end, width, height, band_rows, checksums)
+            made[picture_key] = _picture_class()(width, height, source)
         end += size + -size % ALIGNMENT
 
     warnings: tuple[DataWarning, ...] = ()
     if header_length:
         header = pb.Header.FromString(bytes(view[header_start : header_start + header_length]))
         warnings = tuple(map(DataWarning.from_message, header.doubts))
-        values = decoded(header, buffers_in(blob, header, at, ALIGNMENT)) or ()
+        values = decoded(header, buffers_in(np.asarray(view), header, at, ALIGNMENT)) or ()
         for path, value in zip(others, values, strict=True):
             _holder(content, path)[path[-1]] = value
     for path in tuples:
         holder = _holder(content, path)
         holder[path[-1]] = tuple(holder[path[-1]])
     name, metadata, value = content
-    for picture_key, picture in made:
-        value[picture_key] = picture
+    if made:
+        value.update(made)
     for picture_key, width, height in jpegs:
         value[picture_key] = _picture_class().of_jpeg(width, height, value[picture_key])
-    return Prepared(name, metadata, value, warnings, blob.nbytes), Origin(*origin)
+    return Prepared(name, metadata, value, warnings, len(view)), Origin(code, files, listing)
 
 
 def _holder(content: Any, path: Path) -> Any:
@@ -317,7 +308,7 @@ def _holder(content: Any, path: Path) -> Any:
 class _StoredRows:
     """The source of a picture that reads and verifies only the bands under the box that is asked for."""
 
-    read: Callable[[int, int], np.ndarray]
+    fd: int
     start: int
     width: int
     height: int
@@ -332,7 +323,7 @@ class _StoredRows:
         first_row = first * band_rows
         size = 3 * self.width * (min(end * band_rows, self.height) - first_row)
         try:
-            data = self.read(self.start + 3 * self.width * first_row, size)
+            data = read_from(self.fd, self.start + 3 * self.width * first_row, size)
         except OSError:
             raise DamagedEntry from None
         checksums = self.checksums[_CHECKSUM_BYTES * first : _CHECKSUM_BYTES * end]

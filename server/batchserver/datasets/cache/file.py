@@ -17,6 +17,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ _U64 = struct.Struct("<Q")
 _HEAD = struct.Struct("<QQ")
 _CHECKED_FIELDS = struct.Struct("<QQQ")
 _SLOT = struct.Struct("<QQQQQ")
+_WINDOW_BYTES = PROBES * _SLOT.size
 # In a table that is half full, about one window in a hundred is full.
 _WINDOWS = 8
 _SLOTS_PER_RECORD = 2
@@ -37,7 +39,8 @@ _NEARLY_FULL_SHARE = 0.9
 _OUTSIZE_BYTES = 4 << 20
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     at: int
     """The offset of the slot itself. `offset` and `length` are those of its blob."""
     offset: int = 0
@@ -167,10 +170,9 @@ class CacheFile:
 
     def _slot_of(self, key: int) -> Slot | None:
         """Return the slot of `key`, or else the free one that it would take. A damaged slot is free."""
-        window_bytes = PROBES * _SLOT.size
         for first in windows(key, self.slots):
             at = _HEAD.size + first * _SLOT.size
-            window = os.pread(self._fd, window_bytes, at).ljust(window_bytes, b"\0")
+            window = os.pread(self._fd, _WINDOW_BYTES, at).ljust(_WINDOW_BYTES, b"\0")
             for held, offset, length, checksum, verified_ns in _SLOT.iter_unpack(window):
                 if not held or checksum != _checksum(held, offset, length):
                     return Slot(at)
@@ -188,11 +190,11 @@ class CacheFile:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-def read_from(fd: int, offset: int, length: int, flags: int = 0) -> np.ndarray:
+def read_from(fd: int, offset: int, length: int) -> np.ndarray:
     """Return uint8 `[length]`, or fewer bytes if the file ends before them."""
     data = np.empty(length, np.uint8)
-    count = os.preadv(fd, [data.data], offset, flags)
-    while count < length and not flags and (more := os.preadv(fd, [data.data[count:]], offset + count)):
+    count = os.preadv(fd, [data.data], offset)
+    while count < length and (more := os.preadv(fd, [data.data[count:]], offset + count)):
         count += more
     return data if count == length else data[:count]
 

@@ -5,7 +5,8 @@ An entry produces one key of the batch, or two if it adds a mask. It has the thr
 1. `prepare` reads the record and does the work that needs no random draw. The cache may store the result,
    so the result must be made of values that a batch can hold.
 2. `sample` turns the prepared value into the value of one sample. Its draws are keyed by the entry's name,
-   so adding another entry does not change them.
+   so adding another entry does not change them. Before that, `sample_all` may do some or all of this work
+   for many samples at once, as arrays.
 3. `collate` stacks the values of a batch's samples.
 
 An entry never sees the `Recipe`. It gets the recipe's settings from a `RecipeContext`, and shares work with
@@ -16,7 +17,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -82,8 +83,18 @@ class SampleState:
     """A clip that comes from the cache is an array."""
     prepared: Mapping[str, Any]
     """The result of each entry's `prepare`, by the entry's name."""
+    ahead: Mapping[str, Any] = field(default_factory=dict)
+    """The unfinished result of `sample_all` for this sample, by the entry's name."""
     canvases: dict[str, dict[int, Canvas]] = field(default_factory=dict)
     """The finished canvas of each image or video entry, by the entry's name and then by view."""
+
+
+class Ahead(NamedTuple):
+    """The work that `Entry.sample_all` has done."""
+
+    values: list[Any]
+    is_finished: bool
+    """Whether the values are those of the samples. If not, `sample` finds its own in `SampleState.ahead`."""
 
 
 class Entry(Settings):
@@ -188,11 +199,23 @@ class Entry(Settings):
 
     def draws(self, visit: Visit, purpose: str) -> Draws:
         """Return this entry's draws for `purpose`. Changing that string would change users' samples."""
-        return visit.draws(f"recipe/{self.name}/{purpose}")
+        return visit.draws(self._draw_key(purpose))
+
+    def _draw_key(self, purpose: str) -> str:
+        return f"recipe/{self.name}/{purpose}"
 
     @abstractmethod
     def prepare(self, state: PrepareState) -> Any:
         """Do the work that needs no random draw. Raise `BadRecord` if the record cannot be used."""
+
+    def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
+        """Work on the results of `Recipe.prepare` for many samples, or return None to leave it to `sample`.
+
+        It must neither raise nor compute pixels, since no one record could be blamed for a failure.
+        """
+        if type(self).sample is Entry.sample:
+            return Ahead([record["entries"][self.name] for record in records], is_finished=True)
+        return None
 
     def sample(self, prepared: Any, state: SampleState) -> Any:
         """Return the entry's value for one sample, without changing `prepared`."""

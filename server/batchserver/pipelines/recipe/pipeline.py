@@ -11,7 +11,7 @@ entries add, such as an array's shape.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 import numpy as np
@@ -26,7 +26,7 @@ from batchserver.imaging import Picture
 from batchserver.imaging.layout import Layout
 from batchserver.pipelines.base import Deferred, StandIns, selects_by
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.hooks import ExpectedValue
+from batchserver.pipelines.hooks import ExpectedValue, Planned
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.labels import LabelRange
 from batchserver.pipelines.recipe import ENTRY_TYPES, packs
@@ -35,7 +35,7 @@ from batchserver.pipelines.recipe.canvas import Size
 from batchserver.pipelines.recipe.entries.derived import DerivedEntry
 from batchserver.pipelines.recipe.entries.pictures import PictureEntry
 from batchserver.pipelines.recipe.entries.values import IntegerEntry
-from batchserver.pipelines.recipe.entry import Entry, PrepareState, RecipeContext, SampleState
+from batchserver.pipelines.recipe.entry import Ahead, Entry, PrepareState, RecipeContext, SampleState
 from batchserver.pipelines.recipe.previews import preview_pictures
 from batchserver.pipelines.recipe.step import BatchSteps, with_draw_keys
 
@@ -268,7 +268,7 @@ class Recipe(ImagePipeline):
             state.bucket = self._bucket_of(self.buckets, self._bucket_entry.file_size(state), record)
         entries = {entry.name: entry.prepare(state) for entry in self._in_order}
         # Pictures and clips go at the top level, because the cache renders only those that it finds there.
-        return {"entries": entries, "bucket": tuple(state.bucket or ()), **state.pictures, **state.clips}
+        return {"entries": entries, "bucket": list(state.bucket or ()), **state.pictures, **state.clips}
 
     def _bucket_of(self, buckets: SizeBuckets, size: Size, record: Record) -> Size:
         """Return the bucket for the file's real size.
@@ -286,18 +286,46 @@ class Recipe(ImagePipeline):
         return bucket
 
     def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+        (planned,) = self.plan_all([prepared], [visit])
+        return planned() if callable(planned) else planned
+
+    def plan_all(self, prepared: list[Any], visits: list[Visit]) -> list[Planned]:
+        records = list(map(_with_shared_pictures, prepared)) if self._reuses_pictures else prepared
+        ahead = {}
+        for entry in self._in_order:
+            if done := entry.sample_all(records, visits):
+                ahead[entry.name] = done
+        is_finished = len(ahead) == len(self.batch) and all(done.is_finished for done in ahead.values())
+        if is_finished and not self.batch_steps:
+            rows = zip(*(done.values for done in ahead.values()), strict=True)
+            return [dict(zip(ahead, row, strict=True)) for row in rows]
+        samples = enumerate(zip(records, visits, strict=True))
+        return [partial(self._finish, record, visit, ahead, index) for index, (record, visit) in samples]
+
+    def _finish(
+        self, prepared: dict[str, Any], visit: Visit, ahead: dict[str, Ahead], index: int
+    ) -> dict[str, Any]:
+        """Do what `sample_all` has left of the sample at `index`."""
         at_fidelity = self._context.at_fidelity
         pictures = {}
         clips = {}
         for key, value in prepared.items():
             if isinstance(value, Picture):
-                pictures[key] = at_fidelity(value.computed() if self._reuses_pictures else value)
+                pictures[key] = at_fidelity(value)
             elif isinstance(value, _CLIP_TYPES):
                 clips[key] = value
         bucket = Size(*prepared["bucket"]) if prepared["bucket"] else None
         entries = prepared["entries"]
-        state = SampleState(visit, bucket, pictures, clips, entries)
-        sample = {entry.name: entry.sample(entries[entry.name], state) for entry in self._in_order}
+        own = {name: done.values[index] for name, done in ahead.items()}
+        state = SampleState(visit, bucket, pictures, clips, entries, own)
+        sample = {}
+        for entry in self._in_order:
+            name = entry.name
+            is_finished = name in ahead and ahead[name].is_finished
+            sample[name] = own[name] if is_finished else entry.sample(entries[name], state)
+        # The other samples keep `ahead` alive, and this one's pictures may now hold a decoded image.
+        for done in ahead.values():
+            done.values[index] = None
         # A `map` may bring the labels into range, so with one they are checked only in the batch.
         if not self.evaluation and self.map is None:
             for step in self.batch_steps:
@@ -366,6 +394,10 @@ class Recipe(ImagePipeline):
                 step.apply(batch, self.batch, draws)
             else:
                 step.skip(batch, self.batch)
+
+
+def _with_shared_pictures(prepared: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.shared() if isinstance(value, Picture) else value for key, value in prepared.items()}
 
 
 def _merged(needs: Iterable[Needs]) -> Needs:

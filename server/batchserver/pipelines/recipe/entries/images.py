@@ -7,24 +7,34 @@ An image takes one of two routes, and the result of `prepare` shows which:
   high-bit-depth files in a float entry. A `Canvas` holds only 8-bit pictures, so the steps run on a blank
   picture of the same size. The canvas records their *moves* (resizes, crops, pads and flips), which are then
   applied to the array.
+
+On the usual route, `sample_all` draws the leading random crop and flip of all the samples as arrays, in a
+`Framing`. A canvas is made for each sample only for the steps after those, or to record the moves for another
+entry.
 """
 
 import json
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
+import xxhash
 from pydantic import model_validator
 
+from batchserver.core.draws import Visit, streams
 from batchserver.imaging import Picture
 from batchserver.imaging.decode import SharedImage
 from batchserver.imaging.numbers import moved
+from batchserver.imaging.picture import Framing
 from batchserver.pipelines.recipe.arguments import FieldNames
 from batchserver.pipelines.recipe.canvas import Canvas
 from batchserver.pipelines.recipe.entries.image_settings import LABEL_DTYPES
 from batchserver.pipelines.recipe.entries.pictures import PictureEntry
 from batchserver.pipelines.recipe.entries.stacking import collate_pictures, normalized, stack_8_bit_images
-from batchserver.pipelines.recipe.entry import PrepareState, SampleState
+from batchserver.pipelines.recipe.entry import Ahead, PrepareState, SampleState
+from batchserver.pipelines.recipe.steps.geometry import FramingStep
+from batchserver.pipelines.recipe.steps.schedule import ScheduledStep
+from batchserver.simd.draws import uniforms
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """The weights of red, green and blue in a conversion to grey."""
@@ -57,10 +67,51 @@ class ImageEntry(PictureEntry):
         state.pictures.setdefault(key, canvas.picture())
         return {"picture": key, **self._geometry_for_derived_entries(canvas)}
 
+    @cached_property
+    def _framing_steps(self) -> list[ScheduledStep]:
+        """The steps at the start of `sample` that `sample_all` runs."""
+        is_followed = any(entry.leader == self.name for entry in self.context.entries.values())
+        if is_followed or self.follows or self.role.is_mask or not self.serves_pixels:
+            return []
+        steps: list[ScheduledStep] = []
+        for step in self.schedule.per_visit:
+            stage, *others = step.stages
+            if others or not isinstance(stage, FramingStep) or not stage.can_frame(is_first=not steps):
+                break
+            steps.append(step)
+        return steps
+
+    def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
+        """The unfinished value of a sample is a list with a picture for each view."""
+        keys = (
+            [record["entries"][self.name].get("picture") for record in records] if self._framing_steps else ()
+        )
+        if not keys or not all(keys):
+            return None
+        pictures = [record[key] for record, key in zip(records, keys, strict=True)]
+        views = []
+        for view in range(self.view_count or 1):
+            framing = Framing(pictures)
+            for step in self._framing_steps:
+                draws = streams(visits, self._draw_key(f"{step.draw_key}/{view}"))
+                chosen = step.p == 1 or uniforms(draws) < step.p
+                if not cast(FramingStep, step.stages[0]).frame(framing, draws, chosen):
+                    return None
+            if framing.resize and framing.resize[0] * framing.resize[1] > self.context.decoding.max_pixels:
+                return None
+            views.append(framing.pictures(self.context.exact, self.context.decoding.max_pixels))
+        is_finished = len(self._framing_steps) == len(self.schedule.per_visit) and not self.schedule.on_floats
+        if is_finished and not self.view_count:
+            return Ahead(views[0], is_finished)
+        return Ahead(list(map(list, zip(*views, strict=True))), is_finished)
+
     def _sample_view(self, prepared: dict[str, Any], state: SampleState, view: int) -> Picture | np.ndarray:
         if "numbers" in prepared:
             return self._sample_numbers(prepared["numbers"], state, view)
-        canvas = self._run_sample_steps(state.pictures[prepared["picture"]], state, view)
+        if framed := state.ahead.get(self.name):
+            canvas = self._run_sample_steps(framed[view], state, view, done=len(self._framing_steps))
+        else:
+            canvas = self._run_sample_steps(state.pictures[prepared["picture"]], state, view)
         if self.schedule.on_floats:
             return self._run_float_steps(normalized(self, canvas.pixels()), state, view)
         return canvas.picture()
@@ -70,7 +121,8 @@ class ImageEntry(PictureEntry):
 
     @cached_property
     def _prepare_steps_identity(self) -> str:
-        return json.dumps([[type(step).__name__, step.identity()] for step in self.schedule.fixed])
+        steps = json.dumps([[type(step).__name__, step.identity()] for step in self.schedule.fixed])
+        return xxhash.xxh3_64_hexdigest(steps.encode())  # It is short, because each cache hit parses it.
 
     @cached_property
     def _keeps_bit_depth(self) -> bool:

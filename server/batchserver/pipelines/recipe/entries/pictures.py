@@ -112,15 +112,18 @@ class PictureEntry(ImageSettings):
         state.canvases[self.name] = canvas
         return canvas
 
-    def _run_sample_steps(self, picture: Picture, state: SampleState, view: int) -> Canvas:
-        """Run the remaining steps on 8-bit pixels. All frames of one view of a video get the same draws."""
+    def _run_sample_steps(self, picture: Picture, state: SampleState, view: int, done: int = 0) -> Canvas:
+        """Run the remaining steps on 8-bit pixels, after the first `done` of them.
+
+        All frames of one view of a video get the same draws.
+        """
         context = self.context
         canvas = Canvas(picture, context.exact, context.decoding.max_pixels, state.bucket, self.role.is_mask)
         if self.follows:
             self._repeat_moves(state.canvases[self.follows][view], canvas)
             for step in self.schedule.fixed:
                 step.apply(canvas, _NO_DRAWS)
-        for step, draws in self._drawn_stages(self.schedule.per_visit, state.visit, view):
+        for step, draws in self._drawn_stages(self.schedule.per_visit[done:], state.visit, view):
             step.apply(canvas, draws)
         state.canvases[self.name][view] = canvas
         return canvas

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field, model_validator
 
+from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord
 from batchserver.core.records import Record
 from batchserver.formats.arrays import parse_json
 from batchserver.pipelines.fields import read_decimal, read_integer
 from batchserver.pipelines.labels import LABEL_FIELDS, LabelRange
 from batchserver.pipelines.recipe.arguments import FieldNames
-from batchserver.pipelines.recipe.entry import Entry, PrepareState, SampleState
+from batchserver.pipelines.recipe.entry import Ahead, Entry, PrepareState, SampleState
 
 MAX_CLASSES = 1 << 20
 _NAMES_SHOWN = 20
@@ -139,6 +140,12 @@ class IntegerEntry(_ScalarEntry):
     def prepare(self, state: PrepareState) -> int | None:
         found = self._number_field(state)
         return self.default if found is None else read_integer(*found)
+
+    def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
+        labels = [record["entries"][self.name] for record in records]
+        if self.own_range and any(map(self.own_range.problem, set(labels))):
+            return None
+        return Ahead(labels, is_finished=True)
 
     def sample(self, prepared: int, state: SampleState) -> int:
         # A `map` may bring the labels into range, so with one they are checked only in `collate`.

@@ -1,6 +1,7 @@
 """Steps that resize, crop, pad and flip. Their arguments and distributions match torchvision's v2 transforms.
 
 These steps compute no pixels. Each one works out its operations and passes them to `Canvas.move`.
+The random crops and the flip with which most recipes begin draw for a whole batch at once, in `frame`.
 """
 
 import math
@@ -8,13 +9,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
+import numpy as np
+from numba import types
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
 from batchserver.imaging import operations
 from batchserver.imaging.decode import MAX_SIDE
-from batchserver.imaging.picture import BLACK, Box, PaddingMode
+from batchserver.imaging.picture import BLACK, Box, Framing, PaddingMode
 from batchserver.pipelines.recipe.arguments import (
     Bounds,
     Fill,
@@ -25,6 +28,8 @@ from batchserver.pipelines.recipe.arguments import (
 )
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.step import DeterministicStep, PlannedSize, Step
+from batchserver.simd.compiler import kernel, writes
+from batchserver.simd.draws import STREAMS, below, integers_below, uniform
 
 _CROP_ATTEMPTS = 10
 
@@ -62,6 +67,21 @@ Antialias = Annotated[bool, AfterValidator(_must_be_on)]
 
 class GeometricStep(Step):
     """A step that only moves pixels, without reading them. It can run on labels, and before decoding."""
+
+
+class FramingStep(GeometricStep):
+    """A random step that can do to the arrays of a `Framing` what `apply` does to each of its pictures."""
+
+    def can_frame(self, is_first: bool) -> bool:
+        """Return whether the step's result is still a `Framing`. A crop must be the first operation."""
+        return is_first and self.p == 1
+
+    def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
+        """Change the pictures for which the draw of `p` is `chosen`, with a stream of draws for each.
+
+        Return False if some picture needs `apply`, for example to be reported as a bad record.
+        """
+        raise NotImplementedError
 
 
 class Resize(DeterministicStep, GeometricStep):
@@ -125,7 +145,7 @@ class Pad(DeterministicStep, GeometricStep):
         return _padded(size, self.padding) if isinstance(size, Size) else size
 
 
-class RandomCrop(GeometricStep):
+class RandomCrop(FramingStep):
     size: Sides
     padding: Borders = (0, 0, 0, 0)
     pad_if_needed: bool = False
@@ -136,6 +156,19 @@ class RandomCrop(GeometricStep):
         self._pad(canvas)
         height, width = self.size
         canvas.move(operations.Crop(canvas.picture().random_box(width, height, draws)))
+
+    def can_frame(self, is_first: bool) -> bool:
+        return super().can_frame(is_first) and self.is_random and not any(self.padding)
+
+    def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
+        boxes = framing.boxes
+        height, width = self.size
+        if (boxes[:, 2:] < (width, height)).any():
+            return False
+        boxes[:, 1] = integers_below(streams, boxes[:, 3] - (height - 1))
+        boxes[:, 0] = integers_below(streams, boxes[:, 2] - (width - 1))
+        boxes[:, 2:] = (width, height)
+        return True
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and any(self._shortfall(size)) and not self.pad_if_needed:
@@ -174,7 +207,39 @@ class _CentredCrop(DeterministicStep, RandomCrop):
         _crop_centre(canvas, Size(*self.size))
 
 
-class RandomResizedCrop(GeometricStep):
+@kernel((writes("int64", 2), STREAMS, *[types.float64] * 4))
+def _draw_crops(
+    boxes: np.ndarray, streams: np.ndarray, least: float, most: float, narrowest: float, widest: float
+) -> None:
+    """Replace the box of each whole image by that of its `RandomResizedCrop`."""
+    for index in range(len(boxes)):
+        image_width = boxes[index, 2]
+        image_height = boxes[index, 3]
+        for _ in range(_CROP_ATTEMPTS):
+            area = image_height * image_width * (least + (most - least) * uniform(streams, index))
+            ratio = narrowest * (widest / narrowest) ** uniform(streams, index)
+            width = np.rint(math.sqrt(area * ratio))
+            height = np.rint(math.sqrt(area / ratio))
+            if 0 < width <= image_width and 0 < height <= image_height:
+                top = below(streams, index, image_height - int(height) + 1)
+                left = below(streams, index, image_width - int(width) + 1)
+                break
+        else:  # No attempt fitted, so take the largest central crop whose ratio is allowed.
+            width = float(image_width)
+            height = float(image_height)
+            if width / height < narrowest:
+                height = np.rint(width / narrowest)
+            elif width / height > widest:
+                width = np.rint(height * widest)
+            top = (image_height - int(height)) // 2
+            left = (image_width - int(width)) // 2
+        boxes[index, 0] = left
+        boxes[index, 1] = top
+        boxes[index, 2] = width
+        boxes[index, 3] = height
+
+
+class RandomResizedCrop(FramingStep):
     size: Sides
     scale: Bounds = (0.08, 1.0)
     ratio: Bounds = (3 / 4, 4 / 3)
@@ -192,25 +257,20 @@ class RandomResizedCrop(GeometricStep):
         canvas.move(operations.Resample(*self.size, self.interpolation))
 
     def box(self, image: Size, draws: Draws) -> Box:
-        least, most = self.scale
-        narrowest, widest = self.ratio
-        for _ in range(_CROP_ATTEMPTS):
-            area = image.height * image.width * (least + (most - least) * draws.uniform())
-            ratio = narrowest * (widest / narrowest) ** draws.uniform()
-            width = round(math.sqrt(area * ratio))
-            height = round(math.sqrt(area / ratio))
-            if 0 < width <= image.width and 0 < height <= image.height:
-                top = draws.below(image.height - height + 1)
-                left = draws.below(image.width - width + 1)
-                return Box(left, top, width, height)
+        boxes = np.array([(0, 0, image.width, image.height)], np.int64)
+        with draws.as_streams() as streams:
+            _draw_crops(boxes, streams, *self.scale, *self.ratio)
+        return Box(*boxes[0].tolist())
 
-        # No attempt fitted, so take the largest central crop whose ratio is allowed.
-        height, width = image
-        if width / height < narrowest:
-            height = round(width / narrowest)
-        elif width / height > widest:
-            width = round(height * widest)
-        return Box((image.width - width) // 2, (image.height - height) // 2, width, height)
+    def can_frame(self, is_first: bool) -> bool:
+        return super().can_frame(is_first) and self.interpolation != "nearest"
+
+    def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
+        assert self.interpolation != "nearest"
+        _draw_crops(framing.boxes, streams, *self.scale, *self.ratio)
+        height, width = self.size
+        framing.resize = (width, height, self.interpolation)
+        return bool(framing.boxes[:, 2:].all())
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         return Size(*self.size)
@@ -225,11 +285,18 @@ class RandomResizedCrop(GeometricStep):
         return (_Cover(size=self.size, interpolation=self.interpolation), CenterCrop(size=self.size))
 
 
-class RandomHorizontalFlip(GeometricStep):
+class RandomHorizontalFlip(FramingStep):
     p: Probability = 0.5
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(operations.HorizontalFlip())
+
+    def can_frame(self, is_first: bool) -> bool:
+        return True
+
+    def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
+        framing.mirrored ^= chosen
+        return True
 
 
 class RandomVerticalFlip(GeometricStep):
