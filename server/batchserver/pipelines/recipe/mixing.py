@@ -44,6 +44,9 @@ class _Mixing(BatchStep):
     def check(self, entries: Entries) -> None:
         if not image_entries(entries):
             raise ValueError("the batch has no image to mix")
+        for entry in image_entries(entries):
+            if not entry.serves_pixels:
+                raise ValueError(f"it mixes pixels, and {entry.name} has latents; remove it, or the `vae`")
         labels = self._labels(entries)
         if labels.kind not in ("integer", "array"):
             raise ValueError(f"{labels.name} is not an `integer` or `array` entry; name one in labels_getter")

@@ -17,6 +17,8 @@ _FRAMES_SHOWN = {"first": 0, "1/3": 1 / 3, "2/3": 2 / 3, "last": 1}
 
 def preview_pictures(entry: PictureEntry, batch: dict[str, Any]) -> dict[str, list[Any]]:
     """Return a uint8 `[H, W, 3]` picture of each sample, under the label of each view or frame shown."""
+    if not entry.serves_pixels:
+        return {}
     value: Any = batch.get(entry.name)
     pictures: dict[str, list[Any]] = defaultdict(list)
     for stacked, size in _uniform_parts(entry, value, batch):

@@ -28,7 +28,7 @@ from batchserver.pipelines.recipe.arguments import FieldNames
 from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
-_KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "mask", "pad_value"}
+_KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "text_encoder", "mask", "pad_value"}
 
 
 class TextEntry(SequenceEntry):
@@ -63,9 +63,7 @@ class TextEntry(SequenceEntry):
 
     @model_validator(mode="after")
     def _check(self) -> "TextEntry":
-        for key in ("mask", "pad_value"):
-            if getattr(self, key) is not None and not self.tokenizer:
-                raise ValueError(f"{key} is for tokens; add a `tokenizer`, or remove it")
+        self._check_keys_for_tokens()
         if self.text is None and not self.follows and (self.default is None or self.key):
             raise ValueError("`text: null` reads no field; give it a `default`, and no `key`")
         if self.keep_tags and not self._changes_tags:
@@ -73,6 +71,16 @@ class TextEntry(SequenceEntry):
         if self.follows and (others := sorted(self.model_fields_set - _KEYS_OF_A_FOLLOWER)):
             raise ValueError(f"it takes the text of {self.follows} as it is; move `{others[0]}` there")
         return self
+
+    def _check_keys_for_tokens(self) -> None:
+        for key in ("mask", "pad_value"):
+            if getattr(self, key) is not None and not self.tokenizer:
+                raise ValueError(f"{key} is for tokens; add a `tokenizer`, or remove it")
+
+    @cached_property
+    def chooser(self) -> "TextEntry":
+        """The entry that chooses and changes the caption: this one's leader, or else itself."""
+        return cast(TextEntry, self.context.entries[self.follows]) if self.follows else self
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
@@ -126,7 +134,7 @@ class TextEntry(SequenceEntry):
         return [*super().expected_values(), caption]
 
     def _has_caption(self, record: Record) -> bool:
-        return any(self.prepare(PrepareState(record)))
+        return any(self.captions(PrepareState(record)))
 
     def _suggest_fix(self, example: Record) -> str:
         fix = super()._suggest_fix(example)
@@ -135,9 +143,9 @@ class TextEntry(SequenceEntry):
         return f"{fix}. To give every record the default, write `text: null`"
 
     def prepare(self, state: PrepareState) -> list[str]:
-        """Return the captions that `sample` chooses among."""
-        if self.follows:
-            return []
+        return [] if self.follows else self.captions(state)
+
+    def captions(self, state: PrepareState) -> list[str]:
         stored = self._stored(state)
         if stored is None:
             assert self.default is not None
@@ -172,24 +180,30 @@ class TextEntry(SequenceEntry):
             return lines if self.choose == "lines" else lines[:1]
         return [stored]
 
-    def sample(self, prepared: list[str], state: SampleState) -> str:
-        if self.follows:
-            # Draws depend only on their key, so sampling the leader again gives the same text.
-            return self.context.entries[self.follows].sample(state.prepared[self.follows], state)
-        caption = prepared[0]
+    def possible_texts(self, captions: list[str]) -> list[str]:
+        """Return the captions that a visit chooses among, given the result of `prepare`."""
+        first = captions[0]
         # A cache that release 0.2.0 filled may hold a list as one caption.
-        if caption.startswith("[") and len(prepared) == 1 and caption != self.default:
-            prepared = without_blanks(self._choices(caption))
-            caption = prepared[0]
+        if first.startswith("[") and len(captions) == 1 and first != self.default:
+            captions = without_blanks(self._choices(first))
         if self.context.evaluation:
-            return caption
-        if len(prepared) > 1:
-            caption = prepared[self.draws(state.visit, "choose").below(len(prepared))]
+            return captions[:1]
+        return [""] if self.dropout == 1 and not self.context.has_map else captions
+
+    def sample(self, prepared: list[str], state: SampleState) -> Any:
+        # Draws depend only on their key, so a follower that repeats its leader's gets the same text.
+        return self.chooser._drawn_text(state.prepared[self.follows] if self.follows else prepared, state)
+
+    def _drawn_text(self, captions: list[str], state: SampleState) -> str:
+        texts = self.possible_texts(captions)
+        if self.context.evaluation:
+            return texts[0]
+        caption = texts[self.draws(state.visit, "choose").below(len(texts)) if len(texts) > 1 else 0]
         return caption if self.context.has_map else self._augmented(caption, state.visit)
 
     def after_map(self, before: Mapping[str, Any], mapped: Mapping[str, Any], visit: Visit) -> Any:
         """Return the entry's final text, given the sample before and after the user's `map`."""
-        leader = cast(TextEntry, self.context.entries[self.follows or self.name])
+        leader = self.chooser
         caption = mapped.get(self.name, before[self.name])
         # A follower takes its leader's text, unless `map` wrote another for it. It shares the leader's draws.
         if isinstance(caption, str) and caption == before[self.name]:
