@@ -15,9 +15,10 @@ from batchserver.simd.compiler import kernel, reads, subroutine, writes
 from batchserver.simd.vectors import FLOAT32, INT32, Memory, Value, Variable, vector_code
 
 _GENERATORS = 16
-BLOCK = 2 * _GENERATORS
-"""Values are generated this many at a time, since each 64-bit draw yields two."""
-_BLOCKS_IN_CACHE = 64
+_STEP = 2 * _GENERATORS  # Each 64-bit draw yields two values.
+BLOCK = 2 * _STEP
+"""Values are generated this many at a time. With two steps at once, the CPU waits less for results."""
+_VALUES_IN_CACHE = 32 * BLOCK
 _WARM_UP = 18  # This many draws are discarded, so that similar seeds diverge.
 _LANES = 8  # The state of this many generators fits in the CPU's registers.
 # The generator in each lane. With this order, no shuffle in `_draw` crosses the halves of an AVX register.
@@ -57,7 +58,7 @@ def _log(x: Value) -> Value:
 
 @vector_code
 def _draw(state: Memory, first: Value, out: Memory, start: Value, count: Value) -> None:
-    """Advance `_LANES` SFC64 generators, from the `first`, for `count` blocks.
+    """Advance `_LANES` SFC64 generators, from the `first`, by `count` steps, into `out[start:]`.
 
     Each 64 bits are split into a 39-bit uniform value for the radius, and 25 bits for the direction.
     """
@@ -74,30 +75,39 @@ def _draw(state: Memory, first: Value, out: Memory, start: Value, count: Value) 
         )
         uniform = (high >> 1).to_float() * 2.0**-31 + ((low & 255).to_float() + 0.5) * 2.0**-39
         direction = (low & -256) | (high & 1)
-        at = (start + step) * BLOCK + first
+        at = start + step * _STEP + first
         out.store((at,), uniform)
         out.store((at + _GENERATORS,), direction.view(FLOAT32))
     for word, variable in enumerate(words):
         state.store((word, first), variable.value)
 
 
+def _load_block(out: Memory, at: Value) -> Value:
+    """Load 16 values from each step of a block."""
+    return out.load((at,), _GENERATORS).joined(out.load((at + _STEP,), _GENERATORS))
+
+
+def _store_block(out: Memory, at: Value, values: Value) -> None:
+    out.store((at,), values.shuffle(range(_GENERATORS)))
+    out.store((at + _STEP,), values.shuffle(range(_GENERATORS, _STEP)))
+
+
 @vector_code
 def _to_radius(out: Memory, at: Value) -> None:
-    uniform = out.load((at,), _GENERATORS)
-    out.store((at,), (_log(uniform) * -2.0).sqrt())
+    _store_block(out, at, (_log(_load_block(out, at)) * -2.0).sqrt())
 
 
 @vector_code
 def _to_normal(out: Memory, at: Value) -> None:
     """Combine radius and direction. 24 bits select an angle on the right half circle, and one mirrors it."""
-    radius = out.load((at,), _GENERATORS)
-    direction = out.load((at + _GENERATORS,), _GENERATORS).view(INT32)
+    radius = _load_block(out, at)
+    direction = _load_block(out, at + _GENERATORS).view(INT32)
     angle = (direction.signed_shift(8).to_float() + 0.5) * (math.pi / 2**24)
     square = angle * angle
     sign_bit = direction << 31
     cosine = (square.polynomial(_COSINE).view(INT32) ^ sign_bit).view(FLOAT32)
-    out.store((at,), radius * cosine)
-    out.store((at + _GENERATORS,), radius * angle * square.polynomial(_SINE))
+    _store_block(out, at, radius * cosine)
+    _store_block(out, at + _GENERATORS, radius * angle * square.polynomial(_SINE))
 
 
 @subroutine
@@ -109,7 +119,7 @@ def seeded_generators(seed: np.ndarray) -> np.ndarray:
         state[1, lane] = seed[1]
         # Only c makes the generators differ from each other.
         state[2, lane] = lane - lane % _LANES + _LANE_ORDER[lane % _LANES]
-    discarded = np.empty(_WARM_UP * BLOCK, np.float32)
+    discarded = np.empty(_WARM_UP * _STEP, np.float32)
     for first in range(0, _GENERATORS, _LANES):
         _draw(state, first, discarded, 0, _WARM_UP)
     return state
@@ -118,17 +128,16 @@ def seeded_generators(seed: np.ndarray) -> np.ndarray:
 @subroutine
 def fill_noise(state: np.ndarray, out: np.ndarray) -> None:
     """Fill `out`, whose length is a multiple of `BLOCK`, with the generators' next values."""
-    blocks = len(out) // BLOCK
     # A CPU can overlap several iterations of a short loop, but not of a long one. So the work is split into
     # short loops, each over as many blocks as fit in the L1 cache.
-    for start in range(0, blocks, _BLOCKS_IN_CACHE):
-        end = min(start + _BLOCKS_IN_CACHE, blocks)
+    for start in range(0, len(out), _VALUES_IN_CACHE):
+        end = min(start + _VALUES_IN_CACHE, len(out))
         for first in range(0, _GENERATORS, _LANES):
-            _draw(state, first, out, start, end - start)
-        for block in range(start, end):
-            _to_radius(out, block * BLOCK)
-        for block in range(start, end):
-            _to_normal(out, block * BLOCK)
+            _draw(state, first, out, start, (end - start) // _STEP)
+        for at in range(start, end, BLOCK):
+            _to_radius(out, at)
+        for at in range(start, end, BLOCK):
+            _to_normal(out, at)
 
 
 @kernel((reads("uint64", 1), writes("float32", 1)))
