@@ -113,15 +113,15 @@ _halve = _shrinker(2, 16)
 _quarter = _shrinker(4, 8)
 
 
-def _square(planes: Memory, channel: Value, y: Value, x: Value, side: int) -> Value:
+def _square(planes: Memory, channel: int, y: Value, x: Value, side: int) -> Value:
     return concatenate([planes.load((channel, y + line, x), side) for line in range(side)]).to_float()
 
 
 def _tile_blender(side: int, whole_lines: bool = False) -> Any:
-    """Generate the code that blends one channel of a `side` x `side` tile, in each patch of a row of patches.
+    """Generate the code that blends a `side` x `side` tile, in each patch of a row of patches.
 
     Each line of the tile becomes a run of `side` entries in a token. With `whole_lines`, the tile is a whole
-    4 x 4 patch. Its runs then fill exactly one cache line, which is written with a streaming store.
+    4 x 4 patch. A channel's runs then fill exactly one cache line, which is written with a streaming store.
     """
 
     @vector_code
@@ -135,30 +135,33 @@ def _tile_blender(side: int, whole_lines: bool = False) -> Any:
         patch_size: Value,
         grid: Value,
         row: Value,
-        channel: Value,
         top: Value,
         left: Value,
     ) -> None:
         spread = [[factors.load((out, i), 1).shuffle([0] * side**2) for i in range(4)] for out in range(2)]
+        size = patch_size.like(4) if whole_lines else patch_size  # A constant simplifies the addresses.
         half = (side + 1) // 2
         # For each pixel of the square, the coarse pixel that covers it.
         doubling = [y // 2 * half + x // 2 for y in range(side) for x in range(side)]
-        # For each line of the square, where its run starts in the token.
-        entries = [(channel * patch_size + top + line) * patch_size + left for line in range(side)]
         with grid.times() as column:
-            y = row * patch_size + top
-            x = column * patch_size + left
+            y = row * size + top
+            x = column * size + left
             token = row * grid + column
-            sharp = _square(fine, channel, y, x, side)
-            blurred = _square(coarse, channel, y >> 1, x >> 1, half).shuffle(doubling)
-            normal = concatenate([noise.load((token, entry), side) for entry in entries])
-            for out, (of_fine, of_coarse, of_noise, constant) in zip((inputs, targets), spread, strict=True):
-                values = (sharp * of_fine + constant) + (blurred * of_coarse + normal * of_noise)
-                if whole_lines:
-                    out.stream((token, entries[0]), values)
-                    continue
-                for line, entry in enumerate(entries):
-                    out.store((token, entry), values.shuffle(range(line * side, (line + 1) * side)))
+            for channel in range(3):
+                # For each line of the square, where its run starts in the token.
+                entries = [(size * channel + top + line) * size + left for line in range(side)]
+                sharp = _square(fine, channel, y, x, side)
+                blurred = _square(coarse, channel, y >> 1, x >> 1, half).shuffle(doubling)
+                normal = concatenate([noise.load((token, entry), side) for entry in entries])
+                for out, (of_fine, of_coarse, of_noise, constant) in zip(
+                    (inputs, targets), spread, strict=True
+                ):
+                    values = (sharp * of_fine + constant) + (blurred * of_coarse + normal * of_noise)
+                    if whole_lines:
+                        out.stream((token, entries[0]), values)
+                        continue
+                    for line, entry in enumerate(entries):
+                        out.store((token, entry), values.shuffle(range(line * side, (line + 1) * side)))
 
     return blend
 
@@ -190,17 +193,16 @@ def _blend(
         side = 1
     same = (fine, coarse, noise, factors, inputs, targets, patch_size, grid)
     for row in range(len(inputs) // grid):
-        for channel in range(3):
-            for top in range(0, patch_size, side):
-                for left in range(0, patch_size, side):
-                    if patch_size == 4:
-                        _blend_patch_4(*same, row, channel, top, left)
-                    elif side == 4:
-                        _blend_4(*same, row, channel, top, left)
-                    elif side == 2:
-                        _blend_2(*same, row, channel, top, left)
-                    else:
-                        _blend_1(*same, row, channel, top, left)
+        for top in range(0, patch_size, side):
+            for left in range(0, patch_size, side):
+                if patch_size == 4:
+                    _blend_patch_4(*same, row, top, left)
+                elif side == 4:
+                    _blend_4(*same, row, top, left)
+                elif side == 2:
+                    _blend_2(*same, row, top, left)
+                else:
+                    _blend_1(*same, row, top, left)
 
 
 @kernel(
