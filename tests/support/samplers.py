@@ -40,6 +40,26 @@ class Forgetful(Repeated):
         self.selected //= fraction
 
 
+class Strided(data.Sampler):
+    """It has other names for its ranks, refers to a module, and ends sooner on the later ranks."""
+
+    def __init__(self, world_size, rank):
+        self._world_size, self._rank, self._random = world_size, rank, np.random
+
+    def __iter__(self):
+        return iter(self._random.permutation(COUNT)[self._rank :: self._world_size])
+
+
+class Independent(data.Sampler):
+    """Each rank draws on its own, from a generator that is seeded by the rank."""
+
+    def __init__(self, num_replicas, rank):
+        self.num_replicas, self.rank, self.generator = num_replicas, rank, random.Random(rank)
+
+    def __iter__(self):
+        return iter(self.generator.choices(range(COUNT), k=8))
+
+
 class Padded(data.DistributedSampler):
     pass
 
@@ -119,6 +139,8 @@ def make(kind, replicas=1, rank=0, value=None):
         "padded": lambda: Padded(items, replicas, rank),
         "repeated": lambda: Repeated(items, replicas, rank),
         "forgetful": lambda: Forgetful(items, replicas, rank, fraction=2),
+        "strided": lambda: Strided(replicas, rank),
+        "independent": lambda: Independent(replicas, rank),
         "generators": OwnGenerators,
         "batches": lambda: VaryingBatches(data.RandomSampler(items)),
         "sharded batches": lambda: VaryingBatches(data.DistributedSampler(items, replicas, rank)),

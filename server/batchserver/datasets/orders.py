@@ -85,7 +85,7 @@ class Permutation:
     def _make_tables(self) -> None:
         halves = np.arange(1 << self._high_bits)
         tables = [_on_signed(formula, halves).astype(np.uint16) for formula in self._formulas]
-        self._rounds = [memoryview(table).__getitem__ for table in tables]
+        self._rounds = [table.data.__getitem__ for table in tables]
         self._array_rounds = [table.take for table in tables]
 
     def _walk(self, run: int) -> int:

@@ -115,7 +115,8 @@ class SamplerEpochs:
         )
         dtype = np.uint32 if source.count < 1 << 32 else np.int64
         self._arrays = SharedArrays(["sampler", config.name, source.fingerprint], dtype, _KEPT_PASSES)
-        self._orders = lru_cache(_KEPT_SEEDS)(SampledBatches if sampling.is_batch_sampler else SampledRecords)
+        kind: Any = SampledBatches if sampling.is_batch_sampler else SampledRecords
+        self._orders = lru_cache(_KEPT_SEEDS)(kind)
         self.digest = self.order(self.runner.replicas).digest
 
     def replicas_for(self, world_size: int, wanted: int) -> int:

@@ -26,6 +26,14 @@ from batchserver.pipelines.torch_state import repeatable
 
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_RANK_ATTRIBUTES = (
+    ("rank", "num_replicas"),
+    ("rank", "world_size"),
+    ("_rank", "_num_replicas"),
+    ("_rank", "_world_size"),
+    ("process_index", "num_processes"),
+)
+"""The names under which samplers keep their rank and the number of ranks."""
 _NO_RANK = 1_000_003
 _FIXED = (list, tuple, range, np.ndarray, torch.Tensor)
 _DATASET_ATTRIBUTES = ("dataset", "data_source")
@@ -53,7 +61,7 @@ def sampling_of(given: Any) -> Sampling:
         if type(given) is data.DistributedSampler:
             return Sampling(None, False, bool(given.shuffle), given.dataset)
         return Sampling(given, _yields_batches(given), not isinstance(given, _FIXED))
-    dataset = given.dataset
+    dataset: Any = given.dataset
     if given.batch_size is None and given.batch_sampler is not None:
         return Sampling(
             given.batch_sampler, True, not isinstance(given.batch_sampler, _FIXED), dataset, False
@@ -123,8 +131,7 @@ class SamplerRunner:
         if isinstance(self._sampler, Iterator):
             raise ConfigError(f"the sampler is a {self.name}, which can be read only once; pass a Sampler")
         parts = [] if self.is_torchs else _parts(self._sampler, self._dataset)
-        ranked = next(filter(_is_ranked, parts), None)
-        self.replicas: int = 0 if ranked is None else int(ranked.num_replicas)
+        self.replicas = next((int(vars(part)[size]) for part, _, size in _ranked(parts)), 0)
         """The sampler's own `num_replicas`, or 0 if it has none."""
 
     def parameters(self) -> list[np.ndarray]:
@@ -151,10 +158,10 @@ class SamplerRunner:
         Samplers compute their lengths from `num_replicas` in `__init__`, so setting it is not enough.
         """
         with repeatable(Draws("replicas")):
-            for part in filter(_is_ranked, _parts(_copied(self._sampler, self._dataset), self._dataset)):
+            for part, rank, size in _ranked(_parts(_copied(self._sampler, self._dataset), self._dataset)):
                 before = dict(vars(part))
                 try:
-                    if not _initialise(part, part.rank, part.num_replicas):
+                    if not _initialise(part, {rank: before[rank], size: before[size]}):
                         return False
                 except Exception:  # The arguments were guessed, so any error only means a wrong guess.
                     return False
@@ -204,11 +211,11 @@ class SamplerRunner:
             if self.is_torchs:
                 return Indices(self._draw_as_torch_does(draws))
             sampler = _copied(self._sampler, self._dataset)
-            for part in filter(_is_ranked, _parts(sampler, self._dataset) if replicas else ()):
+            for part, rank_name, size_name in _ranked(_parts(sampler, self._dataset) if replicas else ()):
                 if self.can_change_replicas:
-                    _initialise(part, rank, replicas)
+                    _initialise(part, {rank_name: rank, size_name: replicas})
                 else:
-                    part.rank = rank
+                    setattr(part, rank_name, rank)
             items = iter(_prepared(sampler, draws, epoch, self._dataset))
             if not self.is_batch_sampler:
                 return Indices(self._as_array(_as_list(items, limit)))
@@ -244,29 +251,35 @@ class SamplerRunner:
 def _as_list(items: Iterator[Any], limit: int) -> list[Any]:
     """Most samplers iterate over a list, which then need not be copied."""
     if type(items) is type(iter([])):
-        _, (whole,), *position = items.__reduce__()  # type: ignore[misc]
-        if position == [0] and len(whole) < limit:
-            return whole  # type: ignore[no-any-return]
+        state: Any = items.__reduce__()
+        whole: list[Any] = state[1][0]
+        if state[2:] == (0,) and len(whole) < limit:
+            return whole
     return list(itertools.islice(items, limit))
 
 
-def _is_ranked(part: Any) -> bool:
-    attributes = getattr(part, "__dict__", {})
-    return all(isinstance(attributes.get(name), int | np.integer) for name in ("rank", "num_replicas"))
+def _ranked(parts: Iterable[Any]) -> Iterator[tuple[Any, str, str]]:
+    """Yield each part that has a rank, with the names of its two attributes."""
+    for part in parts:
+        attributes = getattr(part, "__dict__", {})
+        for names in _RANK_ATTRIBUTES:
+            if all(isinstance(attributes.get(name), int | np.integer) for name in names):
+                yield part, *names
+                break
 
 
 def _walk(root: Any, dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Yield everything that `root` refers to, each as a "dataset", a "flat" list or a "part"."""
+    """Yield everything that `root` refers to, each as "shared" by copies, a "flat" list or a "part"."""
     seen = set()
     waiting = [("", root)]
     while waiting:
         name, value = waiting.pop()
-        if type(value) in _SCALARS or id(value) in seen or inspect.ismodule(value) or inspect.isclass(value):
+        if type(value) in _SCALARS or id(value) in seen or inspect.isclass(value):
             continue
         seen.add(id(value))
         is_named_so = name in _DATASET_ATTRIBUTES and not isinstance(value, list | dict | np.ndarray)
-        if value is dataset or isinstance(value, data.Dataset) or is_named_so:
-            yield "dataset", value
+        if value is dataset or isinstance(value, data.Dataset) or is_named_so or inspect.ismodule(value):
+            yield "shared", value
         elif type(value) is list and set(map(type, value)) <= _SCALARS:
             yield "flat", value
         elif isinstance(value, list | tuple | dict):
@@ -284,7 +297,7 @@ def _parts(sampler: Any, dataset: Any) -> list[Any]:
 def _copied(sampler: Any, dataset: Any) -> Any:
     copies: dict[int, Any] = {}
     for kind, value in _walk(sampler, dataset):
-        if kind == "dataset":
+        if kind == "shared":
             copies[id(value)] = value
         elif kind == "flat":
             copies[id(value)] = value.copy()  # `deepcopy` takes fifty times as long.
@@ -310,13 +323,13 @@ def _prepared(sampler: Any, draws: Draws, epoch: int, dataset: Any = None) -> An
     return sampler
 
 
-def _initialise(part: Any, rank: int, replicas: int) -> bool:
-    """Call `__init__` for another rank. Return False if it takes no `rank` and `num_replicas`."""
+def _initialise(part: Any, changes: dict[str, int]) -> bool:
+    """Call `__init__` with the attributes as arguments. Return False if it does not take the changed ones."""
     names = inspect.signature(type(part).__init__).parameters
-    if not {"rank", "num_replicas"} <= names.keys():
+    if not all(name.lstrip("_") in names for name in changes):
         return False
-    arguments = {name: vars(part)[name] for name in names if name in vars(part)}
-    type(part).__init__(part, **arguments | {"rank": rank, "num_replicas": replicas})
+    values = {name.lstrip("_"): value for name, value in (vars(part) | changes).items()}
+    type(part).__init__(part, **{name: values[name] for name in names if name in values})
     return True
 
 

@@ -91,8 +91,14 @@ def test_a_sampler_that_cannot_be_built_for_the_cursors_replicas_is_refused():
         ranks_of(sampled("forgetful", replicas=3), 3, 2, first[0].state_dict())
 
 
-def test_padding_for_the_ranks_is_removed():
-    assert sorted(indices(local(sampled("padded", replicas=5), 1))) == list(range(COUNT))
+@pytest.mark.parametrize("kind", ["padded", "strided"])
+def test_a_sampler_that_shards_gives_each_record_once(kind):
+    assert sorted(indices(local(sampled(kind, replicas=5, rank=2), 1))) == list(range(COUNT))
+
+
+def test_ranks_that_draw_on_their_own_get_their_own_seeds():
+    got = indices(local(sampled("independent", replicas=2)))
+    assert got[::2] != got[1::2]
 
 
 def test_a_batch_samplers_batch_is_one_position():

@@ -32,7 +32,7 @@ def allot(totals: np.ndarray, expected: int, count: int, seed: int, slots: np.nd
         size = count
         while end - start > 1:
             middle = (start + end) // 2
-            before_middle = np.int64(np.rint((totals[middle] - totals[0]) / weight * expected))
+            before_middle = int(np.rint((totals[middle] - totals[0]) / weight * expected))
             left, left_fraction = divmod(before_middle - before_start, _ONE)
             right, right_fraction = divmod(before_end - before_middle, _ONE)
             left_over = size - left - right

@@ -28,7 +28,7 @@ from batchserver.index import Snapshot
 from batchserver.index.stored.files import PREFIX, UnusableFile
 from batchserver.index.stored.manifest import read_checked
 from batchserver.pipelines.labels import LABEL_FIELDS
-from batchserver.sources.base import IndexEntry, Part
+from batchserver.sources.base import IndexEntry, Part, Source
 from batchserver.sources.conditions import look_up
 
 FRACTION_BITS = 24
@@ -65,6 +65,13 @@ def store_weights(config: DatasetConfig, snapshots: Sequence[Snapshot], *, force
     if config.settings.order.weighted_by:
         for configured, snapshot in zip(config.sources, snapshots, strict=True):
             _WeightsWriter(config, configured, snapshot, force).update()
+
+
+def restore_weights(config: DatasetConfig, source: Source, snapshot: Snapshot) -> None:
+    """Store one source's weights again after `index_dir` has lost them, so that new workers can start."""
+    for configured in config.sources:
+        if configured.source is source and config.settings.order.weighted_by:
+            _WeightsWriter(config, configured, snapshot, force=False).update()
 
 
 class _WeightsWriter:
@@ -111,7 +118,7 @@ class _WeightsWriter:
         before = snapshot.manifest.records_before
         bucket_starts = np.array([0, *accumulate(snapshot.bucket_sizes)])[:-1]
         classes: dict[str, int] = {}
-        numbers = np.empty(len(snapshot), np.float64 if self._order.weights else np.int64)
+        numbers: np.ndarray = np.empty(len(snapshot), np.float64 if self._order.weights else np.int64)
         of_parts = map_in_threads(self._values, self._parts, _PARTS_AT_ONCE)
         for part, values in zip(self._parts, of_parts, strict=True):
             if self._order.balance:
