@@ -180,14 +180,14 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         key = json.dumps(settings).encode() + file
         return self._encodings.get(key, lambda: vae.moments(picture.pixels()))
 
-    def sample(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    def plan(self, prepared: dict[str, Any], visit: Visit) -> dict[str, Any]:
         caption = self._captions.choose(prepared["caption"], visit)
         if self.trim_captions:
             caption = caption.strip()
         sample = self._captions.entries(self._draw_prompt(caption, visit), visit)
         sample["filename"] = prepared["filename"]
         if self.vae is None:
-            sample["image"] = prepared["image"].pixels()
+            sample["image"] = prepared["image"]
         else:
             sample["latent"] = self._latent(self.vae, computed(prepared["moments"]), visit)
         if (embedding := prepared.get(f"cond {sample['caption']}")) is not None:
@@ -207,7 +207,7 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         return template.replace("[name]", self.placeholder_token).replace("[filewords]", caption)
 
     def _prompts(self, templates: list[str], stored: str) -> list[str]:
-        """Return every prompt that `sample` may make from these templates and a stored caption."""
+        """Return every prompt that `plan` may make from these templates and a stored caption."""
         choices = partial(caption_choices, from_lists=self.choose == "list")
         captions = [caption.strip() if self.trim_captions else caption for caption in choices(stored)]
         filled = (self._filled(template, caption) for template in templates for caption in captions)
