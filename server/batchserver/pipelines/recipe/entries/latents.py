@@ -48,7 +48,7 @@ class _VisitStep(NamedTuple):
         return all(type(stage) in (RandomHorizontalFlip, RandomVerticalFlip) for stage in self.step.stages)
 
     def purpose(self, view: int) -> str:
-        return f"recipe/{self.entry.name}/{self.step.draw_key}/{view}"
+        return self.entry._draw_key(f"{self.step.draw_key}/{view}")
 
 
 class _Outcome(Draws):
@@ -60,7 +60,7 @@ class _Outcome(Draws):
         return self._happens
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _SideVisit(Visit):
     """A visit in which the flips with these purposes happen, and no other step with a `p` does."""
 
