@@ -65,7 +65,8 @@ class SnapshotSummary:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "SnapshotSummary":
-        return cls(**value | {"findings": value["findings"] and Findings.from_json(value["findings"])})
+        findings: Any = value["findings"] and Findings.from_json(value["findings"])
+        return cls(**value | {"findings": findings})
 
 
 class Snapshot:

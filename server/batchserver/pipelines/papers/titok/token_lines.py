@@ -50,7 +50,7 @@ def _parse_rows(text: np.ndarray, out: np.ndarray) -> bool:
             while text[at] == _SPACE:
                 at += one
             start = at
-            value = 0
+            value = np.int64(0)
             while text[at] >= _ZERO and text[at] <= _NINE:
                 value = 10 * value + (np.int64(text[at]) - _ZERO)
                 at += one
