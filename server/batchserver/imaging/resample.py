@@ -9,6 +9,7 @@ The kernels check no bounds and cannot process a partial block. Instead, the las
 overlaps the one before it, and the Python functions pad any image that is smaller than one block.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, Taps, weigh
 from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine_of, writes
-from batchserver.simd.vectors import INT16, INT32, Memory, Value, Variable, vector_code
+from batchserver.simd.vectors import INT8, INT16, INT32, INT64, Memory, Value, Variable, vector_code
 
 _BLOCK = 32
 _FAST_BITS = WEIGHT_BITS - LOW_BITS
@@ -199,12 +200,19 @@ def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out:
 @vector_code
 def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> None:
     """Transpose 32 rows of 16 bytes. The registers hold them as two 16 x 16 squares side by side."""
-    rows = [source.load((top + i, left), 16).joined(source.load((top + i + 16, left), 16)) for i in range(16)]
-    # Each round moves one bit of a byte's row number into its column number, so four exchange the two.
-    for _ in range(4):
-        rows = [half for i in range(8) for half in rows[i].interleave(rows[i + 8])]
-    for i, row in enumerate(rows):
-        out.store((left + i, top), row)
+
+    def columns(first: int, count: int) -> Iterator[Value]:
+        """Interleave `count` rows. One half is finished before the other, which saves registers."""
+        if count == 1:
+            yield source.load((top + first, left), 16).joined(source.load((top + first + 16, left), 16))
+            return
+        half = count // 2
+        element = {1: INT8, 2: INT16, 4: INT32, 8: INT64}[half]
+        for upper, lower in zip(list(columns(first, half)), list(columns(first + half, half)), strict=True):
+            yield from upper.view(element).interleave(lower.view(element))
+
+    for i, column in enumerate(columns(0, 16)):
+        out.store((left + i, top), column.view(INT8))
 
 
 @subroutine_of(_INPUT[0], _ROWS)

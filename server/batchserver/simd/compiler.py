@@ -13,7 +13,6 @@ import functools
 import hashlib
 import importlib.util
 import logging
-import math
 import pickle
 import sys
 import threading
@@ -45,14 +44,6 @@ def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
 def writes(dtype: str, dimensions: int, layout: str = "C") -> Any:
     """Return the type of a writable array argument. See `reads` for the layouts."""
     return types.Array(getattr(types, dtype), dimensions, layout)
-
-
-def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
-    """Like `np.empty`, but the array starts on a cache line, so that no vector access spans two lines."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _CACHE_LINE, np.uint8)
-    address = buffer.__array_interface__["data"][0]
-    return np.ndarray(shape, dtype, buffer, offset=-address % _CACHE_LINE)
 
 
 class Kernel:
@@ -184,7 +175,7 @@ def subroutine_of(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 @subroutine
 def scratch_rows(rows: int, row_bytes: int) -> np.ndarray:
-    """Like `aligned`, but callable from kernels. Returns uint8 `[rows, row_bytes]`."""
+    """Return uint8 `[rows, row_bytes]` that starts on a cache line, so that no vector spans two lines."""
     buffer = np.empty(rows * row_bytes + _CACHE_LINE, np.uint8)
     start = -np.int64(buffer.ctypes.data) % _CACHE_LINE
     return buffer[start : start + rows * row_bytes].reshape(rows, row_bytes)

@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 INT8 = ir.IntType(8)
 INT16 = ir.IntType(16)
 INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
 FLOAT32 = ir.FloatType()
 FLOAT64 = ir.DoubleType()
 

@@ -25,8 +25,8 @@ keys and indices that lead to it in `content`:
 The header also holds the data warnings from `prepare`, so that a hit reports the same warnings as a miss. It
 is empty if there are no warnings and no other values.
 
-Rows are copied out of the file and then verified, and are never used from a mapping. Another process may
-overwrite or truncate the file at any moment, so only a copy is still what was verified when it is used.
+Rows on disk are copied and then verified. Another process may overwrite or truncate the file at any time, so
+only a copy is still what was verified when it is used. Rows in a sealed file in memory are used in place.
 """
 
 import errno
@@ -47,7 +47,7 @@ from batchproto.decoding import decode, elements, pixels_of, plain_tensor
 from batchproto.encoding import encode
 from batchproto.errors import Unsendable
 from batchproto.values import Constant
-from batchserver.datasets.cache.file import ALIGNMENT, read_from
+from batchserver.datasets.cache.file import ALIGNMENT, Readable, read_from
 from batchserver.pipelines.base import Deferred
 
 if TYPE_CHECKING:
@@ -216,7 +216,7 @@ def _aligned_pieces(pieces: Iterable[memoryview]) -> bytes:
 
 
 def read_entry(
-    key: int, fd: int, offset: int, length: int, code: int, lazily: bool
+    key: int, fd: Readable, offset: int, length: int, code: int, lazily: bool
 ) -> tuple[Prepared, Origin] | None:
     """Read an entry from a file, and decode it as `unpack` does.
 
@@ -224,6 +224,9 @@ def read_entry(
     then. `fd` must stay open until that time. An entry that is not in the page cache is always read at once,
     so that rendering does not wait for a disk.
     """
+    if isinstance(fd, np.ndarray):
+        blob = fd[offset : offset + length]
+        return _unpack(key, blob.data, code, fd, offset) if lazily else unpack(key, blob.copy(), code)
     if lazily and length >= _LAZY_FROM_BYTES:
         head = bytearray(_FIRST_READ_BYTES)
         flags = 0 if fd in _cannot_tell else _ONLY_FROM_MEMORY
@@ -254,7 +257,7 @@ def unpack(key: int, blob: np.ndarray, code: int) -> tuple[Prepared, Origin] | N
 
 
 def _unpack(
-    key: int, view: memoryview, code: int, fd: int | None, offset: int
+    key: int, view: memoryview, code: int, fd: Readable | None, offset: int
 ) -> tuple[Prepared, Origin] | None:
     """`view` holds the head of the entry at `offset` in the file, or without `fd` the whole entry."""
     if len(view) < _FIXED.size:
@@ -262,6 +265,7 @@ def _unpack(
     checksum, end, text_length, header_length, made_by, files, listing = _FIXED.unpack_from(view)
     if xxh3_64_digest(view[_CHECKSUM_BYTES:end], key) != checksum or made_by != code:
         return None
+    size_in_memory = len(view) if fd is None else end
     header_start = _FIXED.size + text_length
     content, tuples, others, pictures, jpegs = _parse_json(str(view[_FIXED.size : header_start], "ascii"))[0]
 
@@ -283,7 +287,9 @@ def _unpack(
     if header_length:
         header = pb.Header.FromString(bytes(view[header_start : header_start + header_length]))
         warnings = tuple(map(DataWarning.from_message, header.doubts))
-        values = decoded(header, buffers_in(np.asarray(view), header, at, ALIGNMENT)) or ()
+        # A pipeline may change its arrays, so they must not be views of a mapping.
+        head = np.require(np.asarray(view[:size_in_memory]), requirements="W")
+        values = decoded(header, buffers_in(head, header, at, ALIGNMENT)) or ()
         for path, value in zip(others, values, strict=True):
             _holder(content, path)[path[-1]] = value
     for path in tuples:
@@ -294,7 +300,7 @@ def _unpack(
         value.update(made)
     for picture_key, width, height in jpegs:
         value[picture_key] = _picture_class().of_jpeg(width, height, value[picture_key])
-    return Prepared(name, metadata, value, warnings, len(view)), Origin(code, files, listing)
+    return Prepared(name, metadata, value, warnings, size_in_memory), Origin(code, files, listing)
 
 
 def _holder(content: Any, path: Path) -> Any:
@@ -308,7 +314,7 @@ def _holder(content: Any, path: Path) -> Any:
 class _StoredRows:
     """The source of a picture that reads and verifies only the bands under the box that is asked for."""
 
-    fd: int
+    fd: Readable
     start: int
     width: int
     height: int

@@ -10,9 +10,13 @@ evicts. Every epoch visits each record once in a new order, so no eviction polic
 
 A blob is overwritten in place if its replacement fits. A reader may therefore see a partly written blob, and
 must verify it, as `entries.py` does. Damage to the table itself is repaired by `put`.
+
+A process that reads a mapping dies if the file has been cut short. So only a file in memory is mapped, which
+Linux can seal against that. A file on disk is read with `pread`.
 """
 
 import fcntl
+import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -49,6 +53,10 @@ class Slot:
     verified_ns: int = 0
 
 
+Readable = int | np.ndarray
+"""A file's descriptor, or a read-only uint8 mapping of a file that cannot shrink."""
+
+
 class Usage(NamedTuple):
     entries: int
     bytes: int
@@ -73,10 +81,14 @@ class CacheFile:
         self.slots = max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
         self._table_end = _HEAD.size + (self.slots + PROBES) * _SLOT.size
         self._data_start = _aligned(self._table_end)
+        mapping = _sealed_mapping(fd, size)
+        self._is_sealed = mapping is not None
+        self.readable: Readable = fd if mapping is None else mapping
         self.has_room = True
         """Becomes false once the file is too full for new blobs. Existing blobs can still be replaced."""
 
     def close(self) -> None:
+        self.readable = self._fd  # The mapping ends with its last view.
         self._file.close()
 
     def find(self, key: int) -> Slot | None:
@@ -86,9 +98,6 @@ class CacheFile:
     def read(self, slot: Slot) -> np.ndarray:
         """Return the blob with its padding, or only its start if the file was truncated."""
         return read_from(self._fd, slot.offset, slot.length)
-
-    def fileno(self) -> int:
-        return self._fd
 
     def mark_verified(self, slot: Slot, time_ns: int) -> None:
         os.pwrite(self._fd, _U64.pack(time_ns), slot.at + _SLOT.size - _U64.size)
@@ -154,7 +163,8 @@ class CacheFile:
 
     def _set_end(self, end: int) -> None:
         # The file grows first, so one that is shorter than its stated end has been truncated.
-        os.ftruncate(self._fd, end)
+        if not self._is_sealed:
+            os.ftruncate(self._fd, end)
         os.pwrite(self._fd, _HEAD.pack(end, _checksum(0, end, 0)), 0)
 
     def _blobs(self) -> Iterator[tuple[int, int]]:
@@ -190,8 +200,24 @@ class CacheFile:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-def read_from(fd: int, offset: int, length: int) -> np.ndarray:
-    """Return uint8 `[length]`, or fewer bytes if the file ends before them."""
+def _sealed_mapping(fd: int, size: int) -> np.ndarray | None:
+    """Grow a file in memory to `size`, seal it against shrinking and map it. Return None for any other."""
+    try:
+        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SEAL:
+            return None
+        os.ftruncate(fd, size)  # This takes no memory until it is written.
+        mapping = mmap.mmap(fd, size, prot=mmap.PROT_READ)
+        mapping.madvise(mmap.MADV_DONTDUMP)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except (AttributeError, OSError, OverflowError, ValueError):  # Only Linux has seals.
+        return None
+    return np.frombuffer(mapping, np.uint8)
+
+
+def read_from(fd: Readable, offset: int, length: int) -> np.ndarray:
+    """Return uint8 `[length]`, or fewer bytes if the file ends before them. A mapping gives a view."""
+    if isinstance(fd, np.ndarray):
+        return fd[offset : offset + length]
     data = np.empty(length, np.uint8)
     count = os.preadv(fd, [data.data], offset)
     while count < length and (more := os.preadv(fd, [data.data[count:]], offset + count)):

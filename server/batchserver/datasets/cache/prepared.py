@@ -74,7 +74,7 @@ class PreparedCache:
             slot = self.file.find(key)
             if slot is None:
                 return self._get_elsewhere(pick, key)
-            found = read_entry(key, self.file.fileno(), slot.offset, slot.length, self._code, lazily)
+            found = read_entry(key, self.file.readable, slot.offset, slot.length, self._code, lazily)
         except OSError as error:
             self._stop_storing(error)
             return None
