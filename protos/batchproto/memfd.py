@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 
-_MFD_CLOEXEC = 1
+_FLAGS = 1 | 2  # MFD_CLOEXEC and MFD_ALLOW_SEALING
 
 
 def memfd_create(name: str) -> int:
@@ -14,11 +14,11 @@ def memfd_create(name: str) -> int:
     A Python that was built for an old C library, such as conda-forge's, lacks `os.memfd_create`.
     """
     if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
+        return os.memfd_create(name, _FLAGS)
     create = (
         getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
     )
-    fd = create(name.encode(), _MFD_CLOEXEC) if create else -1
+    fd = create(name.encode(), _FLAGS) if create else -1
     if fd < 0:
         raise OSError(ctypes.get_errno() or errno.ENOSYS, "cannot create shared memory")
     return fd

@@ -81,9 +81,8 @@ class CacheFile:
         self.slots = max(1, min(_SLOTS_PER_RECORD * records, size // _BYTES_PER_SLOT))
         self._table_end = _HEAD.size + (self.slots + PROBES) * _SLOT.size
         self._data_start = _aligned(self._table_end)
-        mapping = _sealed_mapping(fd, size)
-        self._is_sealed = mapping is not None
-        self.readable: Readable = fd if mapping is None else mapping
+        self._is_sealed = _seal(fd)
+        self.readable: Readable = _mapped(fd, size) if self._is_sealed else fd
         self.has_room = True
         """Becomes false once the file is too full for new blobs. Existing blobs can still be replaced."""
 
@@ -163,7 +162,7 @@ class CacheFile:
 
     def _set_end(self, end: int) -> None:
         # The file grows first, so one that is shorter than its stated end has been truncated.
-        if not self._is_sealed:
+        if not self._is_sealed or end > os.fstat(self._fd).st_size:
             os.ftruncate(self._fd, end)
         os.pwrite(self._fd, _HEAD.pack(end, _checksum(0, end, 0)), 0)
 
@@ -200,17 +199,22 @@ class CacheFile:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-def _sealed_mapping(fd: int, size: int) -> np.ndarray | None:
-    """Grow a file in memory to `size`, seal it against shrinking and map it. Return None for any other."""
+def _seal(fd: int) -> bool:
+    """Forbid the file to shrink, and return whether that worked. It needs a file in memory, on Linux."""
     try:
-        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SEAL:
-            return None
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+def _mapped(fd: int, size: int) -> Readable:
+    try:
         os.ftruncate(fd, size)  # This takes no memory until it is written.
         mapping = mmap.mmap(fd, size, prot=mmap.PROT_READ)
         mapping.madvise(mmap.MADV_DONTDUMP)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    except (AttributeError, OSError, OverflowError, ValueError):  # Only Linux has seals.
-        return None
+    except (OSError, OverflowError, ValueError):  # The process's address space or file size is limited.
+        return fd
     return np.frombuffer(mapping, np.uint8)
 
 
