@@ -159,7 +159,8 @@ def assert_runs_quietly(config, name, caplog):
     assert [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING] == []
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+# `flux_latents` reads its data as `flux` does, and would only add the time to import diffusers.
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset != "flux_latents"])
 def test_a_preset(preset, root, monkeypatch, caplog):
     for name, path in (PATHS | {"DATA_ROOT": DATA_ROOTS.get(preset, PATHS["DATA_ROOT"])}).items():
         monkeypatch.setenv(name, str(root / path))

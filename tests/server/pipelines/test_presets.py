@@ -53,6 +53,7 @@ def test_every_preset_is_listed_here():
         *LAYOUTS,
         "imagenet_pyramid.yaml",
         "wan.yaml",
+        "flux_latents.yaml",
         "native_resolution.yaml",
         *(f"{name}.yaml" for name in RECIPE_PRESETS),
     }

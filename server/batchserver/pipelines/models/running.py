@@ -54,7 +54,7 @@ class Encoder(ModelFolder):
         with self.loading():
             return dict(json.loads(Path(self.folder, "config.json").read_bytes()))
 
-    def _load(self, kind: Any, dtype: str, unused: str | None = None, **options: Any) -> Any:
+    def _load(self, kind: Any, dtype: str, unused: str | None = None, /, **options: Any) -> Any:
         """Load the model onto the device. It may lack only the weights with `unused` in their names."""
         import torch
 

@@ -90,8 +90,10 @@ class _LatentEntry(PictureEntry):
         return self
 
     @cached_property
-    def normalize(self) -> Normalize:
+    def normalize(self) -> Normalize | None:
         """Autoencoders take pixels in [-1, 1]."""
+        if self.dtype != "float32":  # `_check_keys_for_pixels` has a better message than the base's check.
+            return None
         return self.training_schedule.normalize or Normalize(mean=(0.5,), std=(0.5,))
 
     def open(self) -> None:
