@@ -203,21 +203,21 @@ def million(arguments: argparse.Namespace, folder: Path) -> None:
     print("| Records | CPU s | CPU µs/record | A worker's peak memory, MB | A server starts in, s |")
     print("|---|---|---|---|---|")
     for count in (arguments.records // 10, arguments.records):
-        with tempfile.TemporaryDirectory(dir=folder) as name:
-            lines = Path(name, "tokens.jsonl")
-            with lines.open("w") as file:
-                for number in range(count):
-                    print(json.dumps({"class_id": number % 1000, "tokens": [number % 4096] * 8}), file=file)
-            dataset = {
-                "source": {"type": "jsonl", "path": str(lines)},
-                "prepared": f"{name}/copy",
-                "pipeline": {"type": "pretokenized"},
-            }
-            seconds, megabytes = prepare(dataset, Path(name), workers=2)
-            lines.unlink()
-            started = time.monotonic()
-            with serving({"datasets": {"train": dataset}}, workers=2):
-                start = time.monotonic() - started
+        name = tempfile.mkdtemp(prefix=f"{count}-", dir=folder)
+        lines = Path(name, "tokens.jsonl")
+        with lines.open("w") as file:
+            for number in range(count):
+                print(json.dumps({"class_id": number % 1000, "tokens": [number % 4096] * 8}), file=file)
+        dataset = {
+            "source": {"type": "jsonl", "path": str(lines)},
+            "prepared": f"{name}/copy",
+            "pipeline": {"type": "pretokenized"},
+        }
+        seconds, megabytes = prepare(dataset, Path(name), workers=2)
+        lines.unlink()
+        started = time.monotonic()
+        with serving({"datasets": {"train": dataset}}, workers=2):
+            start = time.monotonic() - started
         print(f"| {count:,} | {seconds:.1f} | {1e6 * seconds / count:.0f} | {megabytes:.0f} | {start:.1f} |")
     print("Targets: time grows linearly, a worker's memory is flat, and a server starts within 5 s.")
 

@@ -80,7 +80,7 @@ def _edited(
     """Yield the records that `prepare` would do again. Only those whose stamps have changed are read."""
     document = copy.source_document(then)
     known = KnownRows(list(copy.files.pages(document)))
-    keys = RecordKeys(current, now, copy.document.pipeline, document.settings)
+    keys = RecordKeys(current.config, now, copy.document.pipeline, document.settings)
     for start in range(0, len(numbers), _AT_ONCE):
         some = numbers[start : start + _AT_ONCE]
         stamped = keys.stamps(some)

@@ -128,7 +128,7 @@ class _Preparation:
 
         self._runs = []
         for source in self._dataset.sources:
-            keys = RecordKeys(self._dataset, source, self._key, self._settings[source.name])
+            keys = RecordKeys(own, source, self._key, self._settings[source.name])
             self._runs.append(Run(self._files, self._key, source, keys.source_digest, models.has_encoders))
         self._known = KnownRows([])
 

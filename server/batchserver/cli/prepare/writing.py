@@ -107,7 +107,7 @@ class PrepareJob:
         name = task.records[0].source
         if name not in self.keys:
             source = dataset.source_named(name)
-            self.keys[name] = RecordKeys(dataset, source, self.pipeline_key, self.settings[name])
+            self.keys[name] = RecordKeys(dataset.config, source, self.pipeline_key, self.settings[name])
         return _TaskWriter(self, dataset, task).write(self.keys[name])
 
     def lost(self, failure: RecordFailure) -> Written:

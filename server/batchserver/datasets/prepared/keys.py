@@ -13,10 +13,10 @@ import numpy as np
 import xxhash
 
 from batchproto.data_warnings import DataWarnings
+from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
 from batchserver.core.records import Record
 from batchserver.datasets.batches.loading import Loaded
-from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.identity import reading_identity
 from batchserver.datasets.records.indexed import IndexedSource
 
@@ -36,16 +36,16 @@ def as_words(digests: Sequence[bytes]) -> np.ndarray:
 
 
 class RecordKeys:
-    """Computes the digests for one source of a dataset that is open on its sources."""
+    """Computes the digests for the records of one source, which is read from its own files."""
 
     def __init__(
-        self, dataset: Dataset, source: IndexedSource, pipeline_key: str, settings: dict[str, Any]
+        self, config: DatasetConfig, source: IndexedSource, pipeline_key: str, settings: dict[str, Any]
     ) -> None:
         self._source = source
         self._key_start = f"{pipeline_key} {source.name} "
         self._fields = ascii(settings.get("fields"))
         labels = [] if source.snapshot is None else list(source.snapshot.classes.items())
-        reading = reading_identity(dataset.config, dataset.sources)
+        reading = reading_identity(config, [source])
         self.source_digest = digest_of([self._key_start, settings, labels, reading])
         """A digest of all that decides an entry, apart from the record's own files."""
 

@@ -16,6 +16,7 @@ from batchserver.core.errors import BatchServerError
 from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS, activity
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
+from batchserver.datasets.weighted.stored import restore_weights
 from batchserver.index import Index, Snapshot
 from batchserver.index.presence import require_some_file
 from batchserver.serving.messages import Open
@@ -157,6 +158,7 @@ class IndexKeeper:
         )
         try:
             index.restore(watched.source, watched.dataset.pipeline, watched.snapshot)
+            restore_weights(watched.dataset, watched.source, watched.snapshot)
         except Exception as error:
             watched.restore_failure = f"{watched.label}: {_describe(error)}"
             watched.restore_again_at = time.monotonic() + _RESTORE_AGAIN_SECONDS
