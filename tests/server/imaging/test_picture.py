@@ -12,6 +12,7 @@ from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord, BatchServerError
 from batchserver.imaging import Picture, stack_images
 from batchserver.imaging.decode import Decoding, EncodedImage
+from batchserver.imaging.filters import taps
 from support.images import jpeg_bytes, photo
 from support.plain_pipelines import adm
 
@@ -188,3 +189,32 @@ def test_sizes_may_be_small_numpy_integers():
         Picture.of(pixels).cropped(*np.uint8([200, 200, 100, 100])).resized(*np.int16([300, 300]), "box")
     )
     assert np.array_equal(picture.pixels(), pixels[200:, 200:].repeat(3, 0).repeat(3, 1))
+
+
+@settings(max_examples=150)
+@given(sides, sides, sides, sides, st.sampled_from(FILTERS), st.booleans(), st.booleans())
+def test_writing_in_place_gives_the_pixels_and_touches_nothing_else(
+    width, height, new_width, new_height, filter, is_resized, channels_first
+):
+    picture = Picture.of(static(width, height)).with_settings(exact=False, max_pixels=10**6)
+    if is_resized:
+        picture = picture.resized(new_width, new_height, filter)
+    expected = np.pad(picture.pixels()[:, ::-1], ((1, 1), (2, 2), (0, 0)), constant_values=7)
+    if channels_first:
+        expected = expected.transpose(2, 0, 1)
+    found = np.full(expected.shape, 7, np.uint8)
+    picture.flipped().write(found[:, 1:-1, 2:-2] if channels_first else found[1:-1, 2:-2], channels_first)
+    assert np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("filter", FILTERS)
+@pytest.mark.parametrize("height", [2, 3, 40, 63, 65, 80, 96, 115, 130, 300])
+def test_a_fast_resize_is_the_rounded_sum_of_its_weights(height, filter):
+    pixels = static(40, height)
+    down = taps(filter, height, 64, 0, 64, exact=False)
+    weights = down.weights[0].T.copy().view(np.int16)
+    padded = np.pad(pixels.astype(np.int64), ((0, 1), (0, 0), (0, 0)))
+    windows = padded[down.first[:, None] + np.arange(down.width)]
+    expected = ((np.einsum("ot,otxc->oxc", weights, windows) + 2**13) >> 14).clip(0, 255)
+    picture = Picture.of(pixels).with_settings(exact=False, max_pixels=10**6)
+    assert np.array_equal(picture.resized(40, 64, filter).pixels(), expected)

@@ -12,7 +12,8 @@ import batchserver
 from support.images import jpeg_bytes
 
 BATCH = """
-import hashlib, sys
+import hashlib, numpy, sys
+from batchserver.imaging import Picture
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.pipelines.papers.pyramid.flow import PyramidFlow
 from batchserver.core.records import Record
@@ -23,6 +24,9 @@ for fidelity in ("exact", "fast"):
     samples = [made.sample(made.prepare(record), Visit(0, 0, position)) for position in range(8)]
     batch = made.collate(samples, BatchScope(0, 0, 0, 8))
     digest.update(batch["pixel_values"].tobytes() + batch["target_values"].tobytes())
+pixels = numpy.random.default_rng(0).integers(0, 256, (50, 90, 3), "uint8")
+picture = Picture.of(pixels).with_settings(exact=False, max_pixels=10**6)
+digest.update(picture.resized(70, 64, "bilinear").pixels())
 print(digest.hexdigest())
 """
 ONE_KERNEL = """
