@@ -27,6 +27,7 @@ from batchserver.imaging.decode import MAX_PIXELS, EncodedImage, check_size
 from batchserver.imaging.filters import Filter, plan_axis
 from batchserver.imaging.layout import as_planes, copy_image, require_image
 from batchserver.imaging.resample import resize
+from batchserver.simd.draws import integers_below
 
 # With `fidelity: fast`, a JPEG may be decoded at 1/2, 1/4 or 1/8 of its size. That is done only if the filter
 # must still shrink it by this factor, and the resized image has sides at least this long. Below either limit,
@@ -332,7 +333,7 @@ class Picture:
 class Framing:
     """A crop, then an optional resize, then an optional flip, for each of several pictures, as arrays.
 
-    A recipe's steps fill it in for a whole batch.
+    A pipeline fills it in for a whole batch.
     """
 
     def __init__(self, pictures: Sequence[Picture]) -> None:
@@ -342,6 +343,16 @@ class Framing:
         self.resize: tuple[int, int, Filter] | None = None
         """The width, height and filter, which all the pictures share."""
         self.mirrored = np.zeros(len(pictures), bool)
+
+    def crop_at_random(self, width: int, height: int, streams: np.ndarray) -> bool:
+        """Draw a `Picture.random_box` for each picture. Return False instead if any of them is too small."""
+        boxes = self.boxes
+        if (boxes[:, 2:] < (width, height)).any():
+            return False
+        boxes[:, 1] = integers_below(streams, boxes[:, 3] - (height - 1))
+        boxes[:, 0] = integers_below(streams, boxes[:, 2] - (width - 1))
+        boxes[:, 2:] = (width, height)
+        return True
 
     def pictures(self, exact: bool, max_pixels: int) -> list[Picture]:
         """Return the results, with the settings that `Picture.with_settings` takes."""

@@ -29,7 +29,7 @@ from batchserver.pipelines.recipe.arguments import (
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.step import DeterministicStep, PlannedSize, Step
 from batchserver.simd.compiler import kernel, writes
-from batchserver.simd.draws import STREAMS, below, integers_below, uniform
+from batchserver.simd.draws import STREAMS, below, uniform
 
 _CROP_ATTEMPTS = 10
 
@@ -161,14 +161,8 @@ class RandomCrop(FramingStep):
         return super().can_frame(is_first) and self.is_random and not any(self.padding)
 
     def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
-        boxes = framing.boxes
         height, width = self.size
-        if (boxes[:, 2:] < (width, height)).any():
-            return False
-        boxes[:, 1] = integers_below(streams, boxes[:, 3] - (height - 1))
-        boxes[:, 0] = integers_below(streams, boxes[:, 2] - (width - 1))
-        boxes[:, 2:] = (width, height)
-        return True
+        return framing.crop_at_random(width, height, streams)
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and any(self._shortfall(size)) and not self.pad_if_needed:
