@@ -64,6 +64,8 @@ class Decoding(NamedTuple):
     """If set, a file whose channels differ is a bad record, because one channel cannot hold its labels."""
     orientation: int = UPRIGHT
     """The EXIF orientation to apply if the file has none of its own."""
+    reads_depth: bool = True
+    """If not set, Pillow's `convert` reduces a file of more than 8 bits, which clips grey values to 255."""
 
 
 def check_size(width: int, height: int, max_pixels: int, when: str = "is") -> None:
@@ -91,7 +93,7 @@ class EncodedImage:
         self._is_deep_colour = self._has_low_bytes = False
         if header is None:
             header, self._unloaded = open_for_decoding(data, self.max_pixels)
-            self._is_deep_colour = deep.is_deep_colour(self._unloaded)
+            self._is_deep_colour = decoding.reads_depth and deep.is_deep_colour(self._unloaded)
             self._has_low_bytes = self._is_deep_colour and deep.has_readable_low_bytes(self._unloaded)
         self._header = header
         check_size(header.width, header.height, self.max_pixels)
@@ -126,7 +128,7 @@ class EncodedImage:
 
     @property
     def is_deep_grey(self) -> bool:
-        return self._header.mode.startswith(("I", "F"))
+        return self.decoding.reads_depth and self._header.mode.startswith(("I", "F"))
 
     @property
     def is_grey(self) -> bool:
