@@ -14,7 +14,7 @@ from batchclient.cursor import Cursor
 from batchclient.errors import LoaderError
 
 _OUR_ADAPTER = "batchclient.huggingface.prepared"
-_LIGHTNING_FETCHERS = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers")
+_READ_AHEAD = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers", "timm.data.loader")
 
 
 def refuse_data_loader_worker() -> None:
@@ -25,11 +25,11 @@ def refuse_data_loader_worker() -> None:
         )
 
 
-def refuse_unprepared_under_accelerate(cursor: Cursor) -> None:
+def refuse_unprepared_under_accelerate(cursor: Cursor, is_sharded: bool = True) -> None:
     """Raise `LoaderError` if the calling code uses Accelerate, but has not prepared this loader for it.
 
-    A single process may iterate over an evaluation dataset directly, because that involves no gradients, no
-    padding and no saved cursor.
+    A single process may iterate over an evaluation dataset or an unshuffled `DataLoader` directly, because
+    that involves no gradients, no padding and no saved cursor.
     """
     state = sys.modules.get("accelerate.state")
     if state is None or not state.is_initialized():
@@ -44,7 +44,8 @@ def refuse_unprepared_under_accelerate(cursor: Cursor) -> None:
             "use batchclient.huggingface.Trainer instead"
         )
     is_wrapped = "accelerate.data_loader" in modules
-    is_lone_evaluation = cursor.plan.description.evaluation and cursor.layout.world_size == 1
+    is_evaluation = cursor.plan.description.evaluation or (cursor.restarts and not is_sharded)
+    is_lone_evaluation = is_evaluation and cursor.layout.world_size == 1
     if is_wrapped or (not is_lone_evaluation and any(map(_holds_an_accelerator, frames))):
         raise LoaderError(
             "Accelerate does not know this loader, so gradients would accumulate across epochs, metrics "
@@ -57,10 +58,10 @@ def caller_reads_ahead() -> bool:
     """Return whether the training loop will get each batch only after the next one has been requested.
 
     Lightning does this for a loader without a length, and it then takes the first batch inside `iter()`.
+    timm's `PrefetchLoader` always does.
     """
     return any(
-        _module_of(frame) in _LIGHTNING_FETCHERS and frame.f_code.co_name == "__iter__"
-        for frame in _callers()
+        _module_of(frame) in _READ_AHEAD and frame.f_code.co_name == "__iter__" for frame in _callers()
     )
 
 

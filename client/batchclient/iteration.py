@@ -74,7 +74,7 @@ class Pass:
         """Take over the cursor. The first `next()` does this, unless the caller has done it."""
         tracker = self._tracker
         cursor = tracker.ready_cursor()
-        refuse_unprepared_under_accelerate(cursor)
+        refuse_unprepared_under_accelerate(cursor, tracker.options.is_sharded)
         self._caller_reads_ahead = caller_reads_ahead()
         if tracker.options.pad is not False:
             tracker.session.log.check_layout(cursor.layout, cursor.place, cursor.plan.description)

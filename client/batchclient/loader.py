@@ -10,14 +10,16 @@
 """
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from batchclient.batch_info import BatchInfo
-from batchclient.cursor import Cursor
+from batchclient.cursor import Cursor, PassState
 from batchclient.iteration import Pass
+from batchclient.members import SamplerStandIn, ServedDataset
 from batchclient.options import OnMismatch, Options, check_on_mismatch, whole_number
 from batchclient.resuming import resumed_cursor
 from batchclient.session import Session
@@ -27,12 +29,8 @@ from batchproto.stream.schedule import Place
 
 L = TypeVar("L", bound="Loader")
 
-
-class _Sampler:
-    """Stands in for a `DistributedSampler`, because trainers call `loader.sampler.set_epoch`."""
-
-    def __init__(self, loader: "Loader") -> None:
-        self.set_epoch = loader.set_epoch
+_LATEST_PASS: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+"""The latest pass of each tracker, by the tracker's id, for as long as the training loop holds the pass."""
 
 
 class Loader(IterableDataset[Any]):
@@ -46,7 +44,8 @@ class Loader(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         self._tracker.session.refuse_other_process()
         self._tracker.end_pass()
-        return Pass(self._tracker)
+        latest = _LATEST_PASS[id(self._tracker)] = Pass(self._tracker)
+        return latest
 
     def __len__(self) -> int:
         if self._tracker.options.endless:
@@ -76,8 +75,21 @@ class Loader(IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
+        self._follow_set_epoch()
         cursor = self._tracker.trained_cursor()
         return cursor.place.epoch if cursor else self._tracker.first_epoch or 0
+
+    @property
+    def step_in_epoch(self) -> int:
+        """The index within its epoch of the next batch, for `enumerate(loader, loader.step_in_epoch)`."""
+        self._follow_set_epoch()
+        cursor = self._tracker.trained_cursor()
+        if not cursor:
+            return 0
+        is_in_a_pass = id(self._tracker) in _LATEST_PASS and cursor.pass_state is PassState.RUNNING
+        if not (is_in_a_pass and cursor.has_batch):
+            cursor = cursor.end_pass().start_pass(None)
+        return max(0, cursor.layout.steps_per_epoch - cursor.layout.steps_left(cursor.place))
 
     @property
     def last_batch(self) -> BatchInfo | None:
@@ -85,8 +97,15 @@ class Loader(IterableDataset[Any]):
         return self._tracker.last_batch
 
     @property
-    def sampler(self) -> _Sampler:
-        return _Sampler(self)
+    def dataset(self) -> Any:
+        """An object with the dataset's `len()` and `classes`."""
+        if "_dataset" not in vars(self):
+            self._dataset = ServedDataset(self._tracker)
+        return self._dataset
+
+    @property
+    def sampler(self) -> Any:
+        return SamplerStandIn(self.set_epoch, self._tracker)
 
     def stats(self) -> dict[str, Any]:
         return self._tracker.session.stats()
@@ -96,11 +115,13 @@ class Loader(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless a cursor in that epoch has just been loaded."""
         epoch = whole_number("epoch", epoch, 0)
+        self._follow_set_epoch()
         if not self._tracker.options.endless:
             self._tracker.set_epoch(epoch)
 
     def skip(self, steps: int) -> None:
         """Skip the next steps without building their batches. Call this on every rank."""
+        self._follow_set_epoch()
         tracker = self._tracker
         tracker.cursor = self._ready_cursor().skip(whole_number("steps", steps, 0))
         if tracker.before_held_batch:
@@ -108,6 +129,7 @@ class Loader(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the cursor as a small JSON-safe dict. It is equal on all ranks that are at the same step."""
+        self._follow_set_epoch()
         return self._tracker.checkpoint().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], on_mismatch: OnMismatch | None = None) -> None:
@@ -138,7 +160,11 @@ class Loader(IterableDataset[Any]):
         """Return a loader with its own cursor and connections. A plain copy would share the tracker."""
         clone = object.__new__(type(self))
         vars(clone).update(vars(self), _tracker=copy.copy(self._tracker))
+        vars(clone).pop("_dataset", None)
         return clone
+
+    def _follow_set_epoch(self) -> None:
+        """Catch up with a call of `set_epoch` that went to the script's own sampler, if there is one."""
 
     def _ready_cursor(self) -> Cursor:
         return self._tracker.ready_cursor()

@@ -42,6 +42,11 @@ class Options:
     max_bad_share: float = 0.05
     on_mismatch: OnMismatch = "raise"
 
+    is_sharded = True
+    """Not a keyword. If it is false, each process gets all batches unless the keywords give its rank."""
+    wants_classes = False
+    """Not a keyword. Whether the next description should name the classes."""
+
     def __post_init__(self) -> None:
         if not isinstance(self.dataset, str):
             raise TypeError("dataset must be a name in the server's config, such as 'train'")
@@ -65,12 +70,20 @@ class Options:
         check_on_mismatch(self.on_mismatch)
 
     def ranks(self) -> Ranks:
+        if (
+            not self.is_sharded
+            and self.rank is None
+            and self.world_size is None
+            and self.process_group is None
+        ):
+            return Ranks(0, 1)
         return resolve_ranks(self.rank, self.world_size, self.process_group)
 
     def request(self, world_size: int, snapshots: Mapping[str, str]) -> pb.DescribeRequest:
         request = pb.DescribeRequest(
             dataset=self.dataset, batch_size=self.batch_size, world_size=world_size, snapshots=snapshots
         )
+        request.wants_classes = self.wants_classes
         if self.shuffle is not None:
             request.shuffle = self.shuffle
         return request

@@ -333,6 +333,8 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
 def _shard_as_accelerate_does(accelerator: Accelerator, loader: Loader) -> None:
     """Give the processes that hold parts of one model the same batches, unless the user set the ranks."""
     tracker = tracker_of(loader)
+    if not tracker.options.is_sharded:
+        tracker.change_options(is_sharded=True)
     world_size = tracker.ready_cursor().layout.world_size
     if accelerator.split_batches and world_size > 1:
         raise LoaderError(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from torch.utils.data import default_collate
 from transformers import DataCollatorWithPadding
 
 from batchclient.errors import CursorMismatch, LoaderError
@@ -27,8 +28,8 @@ CURSOR_FILE = "loader_cursor.json"
 class Trainer(transformers.Trainer):
     """Accepts a loader wherever `transformers.Trainer` accepts a dataset. Ordinary datasets still work.
 
-    A loader's batches are already collated, so its own batch size, seed and tail apply, and no collator is
-    called.
+    A loader's batches are already collated, so its own batch size, seed and tail apply. The collator is
+    called only by a `LocalLoader` of a `Dataset` or `DataLoader` that has no `collate_fn` of its own.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -103,6 +104,7 @@ class Trainer(transformers.Trainer):
     def _prepare_to_train(self, loader: Loader) -> PreparedLoader:
         if self.args.auto_find_batch_size:
             raise LoaderError("auto_find_batch_size cannot change a loader's batch size; turn it off")
+        self._give_the_collator_to(loader)
         prepared = self._prepare_loader(loader)
         # Trainer uses these values to count samples, and passes them to DeepSpeed.
         self.args.per_device_train_batch_size = self._per_device(loader)
@@ -117,18 +119,26 @@ class Trainer(transformers.Trainer):
             raise LoaderError("an evaluation would move the training loader's cursor; give it its own loader")
         # Every sample is scored, unless the user asked to drop the tail. A batch's loss would include its
         # padding, so the tail is padded only if some process would otherwise take a step fewer.
+        self._give_the_collator_to(loader)
+        if not tracker.options.is_sharded:
+            tracker.change_options(is_sharded=True)
         if not tracker.options.drop_last and not tracker.ready_cursor().layout.keeps_tail:
             tracker.change_options(drop_last=False, pad=False, global_batch_size=None)
         has_equal_steps = tracker.ready_cursor().layout.has_equal_steps(Place())
         return self._prepare_loader(loader, even_batches=not has_equal_steps)
 
     def _prepare_loader(self, loader: Loader, even_batches: bool | None = None) -> PreparedLoader:
-        self._refuse_an_unused_collator(loader)
         return PreparedLoader(self.accelerator, loader, self._without_unused_keys, even_batches)
 
-    def _refuse_an_unused_collator(self, loader: Loader) -> None:
-        """Raise unless the collator is Trainer's default, or an ordinary dataset needs it."""
+    def _give_the_collator_to(self, loader: Any) -> None:
+        """If the loader cannot take it, raise unless it is the default or an ordinary dataset needs it."""
         collator = self.data_collator
+        own = getattr(loader, "collate_fn", None)
+        if own is default_collate:
+            loader.collate_fn = self._get_collator_with_removed_columns(collator)
+            return
+        if collator in (own, getattr(own, "data_collator", None)):
+            return
         if collator is transformers.default_data_collator or type(collator) is DataCollatorWithPadding:
             return
         evaluations = (
