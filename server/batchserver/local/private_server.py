@@ -44,7 +44,8 @@ _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "
 
 
 class PrivateServer:
-    def __init__(self, config: Config, dataset: str, workers: int) -> None:
+    def __init__(self, config: Config, dataset: str, workers: int, fds: tuple[int, ...] = ()) -> None:
+        """The workers inherit `fds`, which the caller must keep open."""
         if _IN_WORKER in os.environ:
             raise ConfigError(
                 "a worker has imported a script that uses a LocalLoader; put the script's work under "
@@ -52,7 +53,7 @@ class PrivateServer:
             )
         # The caller's thread builds the index, so that errors, logs and Ctrl-C behave as with workers=0.
         snapshots = index_dataset(config.dataset(dataset), open_index(config.server))
-        self._supervisor = _SupervisingThread(config, dataset, workers)
+        self._supervisor = _SupervisingThread(config, dataset, workers, fds)
         self.own_workers = self._supervisor.own_workers
         """The gRPC target of each worker, by the name that messages use for it."""
         self.close = weakref.finalize(self, self._supervisor.stop)
@@ -68,7 +69,7 @@ class PrivateServer:
 
 
 class _SupervisingThread:
-    def __init__(self, config: Config, dataset: str, count: int) -> None:
+    def __init__(self, config: Config, dataset: str, count: int, fds: tuple[int, ...]) -> None:
         self.ready: Future[None] = Future()
         self._pid = os.getpid()
         self._events: queue.SimpleQueue[WorkerEvent | None] = queue.SimpleQueue()
@@ -86,6 +87,7 @@ class _SupervisingThread:
                 self._events.put,
                 environment=_environment(),
                 folder=os.getcwd(),
+                other_fds=fds,
             )
             self._pool = stack.enter_context(closing(pool))
             self._resources = stack.pop_all()

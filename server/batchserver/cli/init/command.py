@@ -7,6 +7,7 @@ import sys
 
 from batchserver.cli.init.choosing import choose_pipeline
 from batchserver.cli.init.draft import Draft
+from batchserver.cli.init.factory import draft_of_factory, is_factory
 from batchserver.cli.init.hub import HubDownload
 from batchserver.cli.init.layouts import recognise
 from batchserver.cli.init.preprocessing import take_preprocessing
@@ -22,7 +23,10 @@ from batchserver.telemetry.logs import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="PATH", help="a folder, a file, a URL in object storage, or hf://datasets/ORG/NAME"
+        "path",
+        metavar="PATH",
+        help="a folder, a file, a URL in object storage, hf://datasets/ORG/NAME, "
+        "or a module:function that returns a DataLoader",
     )
     parser.add_argument("--output", type=output_path, metavar="FILE", help="default: standard output")
     parser.add_argument(
@@ -48,8 +52,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(str(error)) from None
     preset = arguments.preset and preset_named(arguments.preset)
     download = HubDownload(path) if is_hub_name(path) else None
-    draft = recognise(download.location if download else path)
-    _choose_pipeline(draft, preset, arguments.model)
+    if not is_factory(path):
+        draft = recognise(download.location if download else path)
+        _choose_pipeline(draft, preset, arguments.model)
+    elif preset or arguments.model:
+        raise ConfigError(f"{path} has its own transforms; remove --preset and --model")
+    else:
+        draft = draft_of_factory(path)
     if download:
         download.name_in(draft)
     explanation = [f"Found {draft.description}.", *draft.notes]

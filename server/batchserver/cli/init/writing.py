@@ -24,9 +24,11 @@ def config_text(
     comments: Sequence[str], source: dict[str, Any], pipeline: dict[str, Any], **other_keys: Any
 ) -> str:
     lines = [f"# {line}" for comment in comments for line in _comment_lines(comment)]
-    lines += ["datasets:", "  train:", "    source:", *_block(source, 6)]
-    lines.append("      # portion: [0, 0.98]  # leaves the rest for a validation dataset with [0.98, 1]")
-    if source["type"] in ("parquet", "arrow", "jsonl"):
+    lines += ["datasets:", "  train:"]
+    if source:
+        lines += ["    source:", *_block(source, 6)]
+        lines.append("      # portion: [0, 0.98]  # leaves the rest for a validation dataset with [0.98, 1]")
+    if source.get("type") in ("parquet", "arrow", "jsonl"):
         lines.append("      # portion_by: id  # with portion: a column that identifies each row")
     lines += ["    pipeline:", *_block(pipeline, 6), *_block(other_keys, 4)]
     return "\n".join([*lines, ""])
@@ -66,7 +68,7 @@ def _flow(value: Any) -> str:
         return f'"${{{value.name}}}"'
     if isinstance(value, str):
         return _quoted(value.replace("${", "$${"))  # Otherwise it would name an environment variable.
-    return str(value).lower()
+    return "null" if value is None else str(value).lower()
 
 
 def _quoted(text: str) -> str:
