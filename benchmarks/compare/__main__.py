@@ -14,7 +14,7 @@ from pathlib import Path
 from batchserver.core.files import cache_home
 from benchmarks.compare import chart, data, lineup, report, targets
 from benchmarks.compare.environments import NotRun, interpreter
-from benchmarks.compare.job import CORES, Job
+from benchmarks.compare.job import CORES, STORED_SIDES, Job
 from benchmarks.compare.results import Results, Row
 from benchmarks.compare.running import Running
 from benchmarks.compare.saved import save
@@ -74,7 +74,10 @@ def _chosen_entries(arguments: argparse.Namespace) -> list[lineup.Entry]:
 
 def _lay_out(entries: list[lineup.Entry], jpegs: list[Path], video: Path, job: Job) -> None:
     workloads = {entry.workload for entry in entries}
-    data.lay_out(jpegs, job.data)
+    if workloads - STORED_SIDES.keys():
+        data.lay_out(jpegs, job.data)
+    for workload in workloads & STORED_SIDES.keys():
+        data.write_shrunk(jpegs, Job(workload, job.data))
     if "random-resized-crop" in workloads:
         data.write_single_tar(job)
     if "parquet" in workloads:
@@ -141,7 +144,7 @@ def _machine() -> str:
 
 def _describe(jpegs: list[Path]) -> str:
     mean_size = statistics.mean(path.stat().st_size for path in jpegs)
-    return f"An epoch of {data.EPOCH} drawn from {len(jpegs)} JPEGs of {mean_size / 1000:.0f} kB on average"
+    return f"Epochs drawn from {len(jpegs)} JPEGs of {mean_size / 1000:.0f} kB on average"
 
 
 def _parser() -> argparse.ArgumentParser:

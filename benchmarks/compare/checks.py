@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.compare.clips import check_clip
-from benchmarks.compare.job import BATCH_SIZE, CLIP_FRAMES, CLIP_SIZE, CROP_SIDE, SIDE, Job
+from benchmarks.compare.job import BATCH_SIZE, CLIP_FRAMES, CLIP_SIZE, CROP_SIDE, SIDE, STORED_SIDES, Job
 from benchmarks.compare.pixels import check_crops, crops_of
 from benchmarks.compare.resized_crops import check_resized_crops
 
@@ -26,6 +26,7 @@ class Expected:
 
 
 IMAGES = Expected((BATCH_SIZE, 3, SIDE, SIDE), (0, 1))
+EIGHT_BIT_CROPS = Expected((BATCH_SIZE, 3, CROP_SIDE, CROP_SIDE), (0, 255))
 LABELS = Expected((BATCH_SIZE,))
 PAIRS = Expected((BATCH_SIZE, 2))
 CLIP = (1, 3, CLIP_FRAMES, *CLIP_SIZE)
@@ -54,6 +55,7 @@ EXPECTED = {
         "image": Expected((BATCH_SIZE, 3, CROP_SIDE, CROP_SIDE), (-2.118, 2.64)),
         "class_id": LABELS,
     },
+    **{key: {"image": EIGHT_BIT_CROPS, "class_id": LABELS} for key in STORED_SIDES},
     "parquet": {"image": IMAGES, "class_id": LABELS},
     "video": {"video": Expected(CLIP, (-1, 1), share=0.5)},
 }
@@ -71,22 +73,25 @@ def check_work(job: Job, batches: Iterable[Mapping[str, Any]]) -> float | None:
         _check_tensors(job, batch)
         if job.workload != "own-dataset":  # its pixels are mixed, and both sides run the very same code
             crops += crops_of(job.workload, batch)
-    if job.workload == "random-resized-crop":
+    if job.workload in ("random-resized-crop", *STORED_SIDES):
         return check_resized_crops(job, crops)
     return check_crops(job, crops) if crops else None
 
 
 def _check_tensors(job: Job, batch: Mapping[str, Any]) -> None:
     entries = EXPECTED[job.workload]
+    is_stored = job.workload in STORED_SIDES  # FFCV's batches are channels-last
     pixel_dtypes = {torch.float32, getattr(torch, job.options.get("float_dtype", "float32"))}
     if job.options.get("uint8"):
         entries = EIGHT_BIT_CLIP
+    if job.options.get("uint8") or is_stored:
         pixel_dtypes = {torch.uint8}
     for key, expected in entries.items():
         value = batch.get(key)
         if not isinstance(value, torch.Tensor):
             raise ValueError(f"{key} is {type(value).__name__}, not a tensor")
-        if value.shape != expected.shape or not value.is_contiguous():
+        is_dense = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
+        if value.shape != expected.shape or not (is_dense if is_stored else value.is_contiguous()):
             raise ValueError(f"{key} must be a contiguous {expected.shape}, not {tuple(value.shape)}")
         dtypes = pixel_dtypes if expected.bounds else {torch.int64}
         if value.dtype not in dtypes:

@@ -6,16 +6,19 @@ import os
 import random
 import shutil
 import tarfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from benchmarks.compare import clips
-from benchmarks.compare.job import Job
+from benchmarks.compare.job import STORED_SIDES, Job
 from tests.support import columnar
 
 EPOCH = 2400  # decoded, that is far more than any CPU cache holds
+STORED_EPOCH = 960  # Every contender of these workloads stores its own copy of the pixels.
 SHARD_COUNT = 8
 VIDEO_COUNT = 64
 
@@ -35,21 +38,39 @@ def find_jpegs(root: Path) -> list[Path]:
 
 
 def lay_out(jpegs: list[Path], data: Path, epoch: int = EPOCH) -> None:
-    """Write `epoch` images under `data`, repeating them if there are too few.
+    """Copy `epoch` images to a class folder and to tar shards under `data`."""
+    job = Job("", data)
+    _write_folder(jpegs, job, epoch, shutil.copyfile)
+    _write_shards(job.files(), data / "shards")
+
+
+def write_shrunk(jpegs: list[Path], job: Job, epoch: int = STORED_EPOCH) -> None:
+    """Shrink the images as FFCV's `max_resolution` would, and save them without loss."""
+    side = STORED_SIDES[job.workload]
+
+    def shrink(source: Path, target: Path) -> None:
+        with Image.open(source) as file:
+            image = file.convert("RGB")
+        image.thumbnail((side, side), Image.BILINEAR)
+        image.save(target)
+
+    _write_folder(jpegs, job, epoch, shrink)
+
+
+def _write_folder(jpegs: list[Path], job: Job, epoch: int, write: Callable[[Path, Path], object]) -> None:
+    """Write `epoch` images, repeating them if there are too few.
 
     Each distinct image is a class of its own, so that a sample's label tells which pixels to expect.
     """
     chosen = random.Random(0).sample(jpegs, min(len(jpegs), epoch))
-    job = Job("", data)
     for number in range(epoch):
         label = number % len(chosen)
         original = job.original(label)
         if number == label:
             original.parent.mkdir(parents=True)
-            shutil.copyfile(chosen[label], original)
+            write(chosen[label], original)
         else:
             os.link(original, original.with_stem(f"{number:06d}"))
-    _write_shards(job.files(), data / "shards")
 
 
 def _write_shards(files: list[tuple[str, int]], folder: Path) -> None:

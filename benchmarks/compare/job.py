@@ -10,6 +10,9 @@ SIDE = 256
 PYRAMID_RESIZE = 288  # the pyramid crops from 1.125 times its resolution
 CROP_SIDE = 224  # of the random resized crop
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+STORED_SIDES = {"stored-512": 512, "stored-256": 256}
+"""The workloads whose images are shrunk beforehand, each with the limit on their longer side."""
+JPEG_QUALITY = 90
 CLIP_FRAMES = 49
 CLIP_SIZE = (480, 832)
 
@@ -27,7 +30,7 @@ class Job:
     @property
     def folder(self) -> Path:
         """The images, in one sub-folder for each class."""
-        return self.data / "images"
+        return self.data / (self.workload if self.workload in STORED_SIDES else "images")
 
     @property
     def shards(self) -> list[str]:
@@ -55,7 +58,8 @@ class Job:
 
     def original(self, label: int) -> Path:
         """All the files of a class are copies of this one."""
-        return self.folder / f"{label:06d}" / f"{label:06d}.jpg"
+        suffix = ".bmp" if self.workload in STORED_SIDES else ".jpg"
+        return self.folder / f"{label:06d}" / f"{label:06d}{suffix}"
 
     def files(self) -> list[tuple[str, int]]:
         """The path and the label of every image."""

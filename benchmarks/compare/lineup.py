@@ -45,6 +45,8 @@ WORKLOADS = {
     "sdxl-shards": Workload("sdxl from tar shards", "webdataset"),
     "own-dataset": Workload("ImageFolder with ColorJitter and MixUp", "dataloader"),
     "random-resized-crop": Workload("Random resized crop to 224", "dataloader"),
+    "stored-512": Workload("Random resized crop in uint8, from images stored at 512", "ffcv-raw"),
+    "stored-256": Workload("Random resized crop in uint8, from images stored at 256", "ffcv-raw"),
     "parquet": Workload("Resize, crop, flip from Parquet", "datasets"),
     "video": Workload("49 frames to 480 x 832", "pyav", turn_factor=2),
     "python-step": Workload("The pyramid beside a Python-bound step", "dataloader", batches_of="pyramid"),
@@ -58,6 +60,7 @@ SPDL = Peer("spdl", "local", "spdl")
 RAY = Peer("ray_data", "remote", "ray", needs_isolation=True)
 TF_DATA = Peer("tf_data", "remote", "tensorflow", needs_isolation=True)
 TURBOLOADER = Peer("turboloader", "local", "turboloader", needs_isolation=True)
+FFCV = Peer("ffcv", "local", "ffcv")
 DATASETS = Peer("datasets", "local", "datasets", needs_isolation=True)
 PYAV = Peer("pyav", "local")
 TORCHCODEC = Peer("torchcodec", "local", "torchcodec", needs_isolation=True)
@@ -83,6 +86,23 @@ def _ours(workload: str, variant: str = "", label: str = "", **options: Any) -> 
 
 def _local(workload: str) -> Entry:
     return _ours(workload, "local", "`LocalLoader(workers=2)`", local=True)
+
+
+def _in_process(workload: str, variant: str, stored: str, **options: Any) -> Entry:
+    label = f"`LocalLoader(workers=0)`, {stored} in the cache"
+    return _ours(workload, variant, label, local=True, workers=0, cache_share=1.1, **options)
+
+
+def _ffcv(workload: str, name: str, label: str, format: str) -> list[Entry]:
+    """Its flip is a second pass over the batch, so it also runs without one."""
+    pixels = "Resized by OpenCV's area filter; channels-last"
+    variables = {"OPENCV_FOR_THREADS_NUM": "1"}
+    flipped = Entry(workload, name, f"FFCV, {label}", FFCV, {"format": format}, variables, pixels=pixels)
+    options = {"format": format, "flip": False}
+    return [
+        flipped,
+        replace(flipped, name=f"{name}-unflipped", label=f"FFCV, {label}, no flip", options=options),
+    ]
 
 
 def _turboloader(name: str, label: str, antialias: bool) -> Entry:
@@ -124,7 +144,6 @@ def _grpc_floor(workload: str, size: int) -> Entry:
 LINEUP = [
     _ours("pyramid", "step", "100 ms training step", step=0.1),
     _ours("pyramid", "cache-15", "cache for 15% of the images", cache_share=0.15),
-    _ours("pyramid", "cache-100", "cache for all images", cache_share=1.1),
     _ours("pyramid", "bfloat16", "bfloat16", float_dtype="bfloat16"),
     _ours("pyramid", "exact", "fidelity: exact", fidelity="exact"),
     _ours("pyramid", "one-worker", "one worker", workers=1),
@@ -132,6 +151,14 @@ LINEUP = [
     _grpc_floor("pyramid", PYRAMID_BYTES),
     _ours("pyramid", cache_share=0),
     _local("pyramid"),
+    _ours("pyramid", "cache-100", "cache for all images", cache_share=1.1),
+    _ours(
+        "pyramid",
+        "local-cache",
+        "`LocalLoader(workers=2)`, cache for all images",
+        local=True,
+        cache_share=1.1,
+    ),
     *_peers("pyramid"),
     _decoding_floor("resize-crop-flip"),
     _grpc_floor("resize-crop-flip", IMAGE_BYTES),
@@ -146,8 +173,15 @@ LINEUP = [
     Entry("own-dataset", "dataloader", "DataLoader", DATALOADER),
     Entry("random-resized-crop", "dataloader", "DataLoader", DATALOADER),
     _ours("random-resized-crop"),
+    _local("random-resized-crop"),
     _turboloader("turboloader", "TurboLoader", antialias=True),
     _turboloader("turboloader-aliased", "TurboLoader without antialiasing", antialias=False),
+    _in_process("stored-512", "raw", "pixels"),
+    *_ffcv("stored-512", "ffcv-raw", "raw", "raw"),
+    _in_process("stored-512", "jpeg", "JPEGs", jpeg=True),
+    *_ffcv("stored-512", "ffcv-jpeg", "JPEG", "jpg"),
+    _in_process("stored-256", "raw", "pixels"),
+    *_ffcv("stored-256", "ffcv-raw", "raw", "raw"),
     _ours("parquet"),
     Entry("parquet", "datasets", "`datasets` in a DataLoader", DATASETS),
     Entry("video", "pyav-uint8", "PyAV with torchvision, uint8", PYAV, {"uint8": True}),

@@ -39,6 +39,8 @@ def crops_of(workload: str, batch: Mapping[str, Any]) -> list[Crop]:
         labels, images = batch["class_id"], batch["image"].permute(0, 2, 3, 1)
     if workload == "random-resized-crop":
         images = images * torch.tensor(IMAGENET["std"]) + torch.tensor(IMAGENET["mean"])
+    elif images.dtype == torch.uint8:
+        images = images / 255
     return [Crop(int(labels[place]), 255 * images[place].numpy()) for place in range(PER_BATCH)]
 
 

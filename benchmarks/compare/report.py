@@ -33,11 +33,14 @@ def markdown(results: Results) -> str:
         if rows := results.of(workload):
             table = _step_table(rows) if workload == "python-step" else _cpu_table(results, workload, rows)
             parts += filter(None, [f"## {details.title}", table, _notes(rows)])
-    for group, targets in GROUPS.items():
-        if any(target.figure.by_round(results) for target in targets):
-            header = ["Measure", "Target", "Median", "Range", "Result"]
-            lines = [_target_cells(target, results) for target in targets]
-            parts += [f"## Targets: {group}", _table(header, lines)]
+    lines = [
+        [group, *_target_cells(target, results)]
+        for group, targets in GROUPS.items()
+        if any(target.figure.by_round(results) for target in targets)
+        for target in targets
+    ]
+    if lines:
+        parts += ["## Targets", _table(["Group", "Measure", "Target", "Median", "Range", "Result"], lines)]
     versions = dict.fromkeys(row.version for row in results.rows if row.version)
     parts.append(f"Versions: {'; '.join(versions) or 'none'}.")
     return "\n\n".join(parts) + "\n"
@@ -117,9 +120,12 @@ def in_table_order(rows: Sequence[Row]) -> list[Row]:
 
 
 def full_label(row: Row) -> str:
+    details = []
     if "hit_rate" in row.turns[0]:
-        return f"{row.label} ({row.median(lambda turn: turn['hit_rate']):.0%} hits)"
-    return row.label
+        details.append(f"{row.median(itemgetter('hit_rate')):.0%} hits")
+    if "stored_bytes" in row.turns[0]:
+        details.append(f"{row.median(itemgetter('stored_bytes')) / 1000:.0f} kB an image")
+    return f"{row.label} ({', '.join(details)})" if details else row.label
 
 
 def _target_cells(target: Target, results: Results) -> list[str]:

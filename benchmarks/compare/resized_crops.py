@@ -33,7 +33,8 @@ def check_resized_crops(job: Job, crops: Sequence[Crop]) -> float:
     if (error := statistics.median(match.error for match in matches)) > TOLERANCE:
         raise ValueError(f"the images are {error:.1f} levels away from any crop of their files")
     # The wide margins keep chance from failing an honest loader.
-    if not 0.05 < (flips := statistics.mean(match.flipped for match in matches)) < 0.95:
+    flips = statistics.mean(match.flipped for match in matches)
+    if job.options.get("flip", True) and not 0.05 < flips < 0.95:
         raise ValueError(f"{flips:.0%} of the images are flipped")
     areas = [match.area for match in matches]
     if not 0.2 < statistics.mean(areas) < 0.7 or statistics.stdev(areas) < 0.08:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.compare.environments import LOOPBACK_ONLY, NotRun, can_isolate
+from benchmarks.compare.environments import LOOPBACK_ONLY, Interpreter, NotRun, can_isolate
 from benchmarks.compare.lineup import WORKLOADS, Entry
 from benchmarks.measuring import process_tree
 
@@ -25,7 +25,7 @@ COMMON_VARIABLES = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISAB
 class Running:
     """Stopping it keeps a loader in steady state, and its daemons out of the turns of others."""
 
-    def __init__(self, entry: Entry, python: Path, scratch: Path, log_file: Path) -> None:
+    def __init__(self, entry: Entry, interpreter: Interpreter, scratch: Path, log_file: Path) -> None:
         if entry.peer.needs_isolation and not can_isolate():
             raise NotRun(
                 "it runs only in a network namespace, and `unshare -rn ip link set lo up` fails here"
@@ -38,13 +38,13 @@ class Running:
             "options": entry.options,
             "floor": entry.peer.kind == "floor",
         }
-        command = [str(python), "-m", "benchmarks.compare.trainer", json.dumps(request)]
+        command = [str(interpreter.python), "-m", "benchmarks.compare.trainer", json.dumps(request)]
         python_path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
         places = {"PYTHONPATH": python_path, "TMPDIR": str(scratch)}
         with log_file.open("w") as log:
             self._process = subprocess.Popen(
                 [*LOOPBACK_ONLY, *command] if can_isolate() else command,
-                env={**os.environ, **COMMON_VARIABLES, **entry.variables, **places},
+                env={**os.environ, **COMMON_VARIABLES, **interpreter.variables, **entry.variables, **places},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from benchmarks.compare.job import BATCH_SIZE
 from benchmarks.compare.results import (
     Results,
     Turn,
     cpu_ms,
     efficiency,
     lengthening,
-    throughput,
     trainer_ms,
     waiting_share,
 )
@@ -54,130 +54,152 @@ def speed_ratio(workload: str, name: str, *baselines: str) -> Figure:
     return Figure(workload, (name, *baselines), formula)
 
 
-def _share_of_floor(workload: str) -> Figure:
-    def formula(ours: Turn, decoding: Turn, transport: Turn) -> float:
-        return (cpu_ms(decoding) + cpu_ms(transport)) / cpu_ms(ours)
-
-    return Figure(workload, ("batchserver", "floor-decoding", "floor-grpcio"), formula)
-
-
-def _local_throughput(workload: str) -> Figure:
-    names = ("batchserver-local", "dataloader")
-    return Figure(workload, names, lambda ours, theirs: throughput(ours) / throughput(theirs))
-
-
 def _trainer_relief(workload: str, name: str, baseline: str) -> Figure:
     """A DataLoader's workers run on the trainer's machine, so all of their time is on the trainer's side."""
     return Figure(workload, (name, baseline), lambda ours, theirs: cpu_ms(theirs) / trainer_ms(ours))
 
 
-def _lengthening(measure: str, name: str) -> Target:
-    return Target(measure, Figure("python-step", (name,), lengthening), 0.05, is_ceiling=True, form="{:+.1%}")
+def _speed(measure: str, limit: float, workload: str, name: str, *baselines: str) -> Target:
+    return Target(measure, speed_ratio(workload, name, *baselines), limit)
 
 
-def _lengthening_beyond_dataloader(name: str) -> Target:
-    def excess(ours: Turn, theirs: Turn) -> float:
-        return lengthening(ours) - lengthening(theirs)
-
-    figure = Figure("python-step", (name, "dataloader"), excess)
-    return Target("The same, less that by a DataLoader", figure, 0, is_ceiling=True, form="{:+.1%}")
-
-
-_CACHED = speed_ratio("pyramid", "batchserver-cache-100", "dataloader")
-_CURRENT = [
-    Target("Pyramid, share of the floor", _share_of_floor("pyramid"), 0.7, form="{:.0%}"),
-    Target(
-        "Resize, crop, flip, share of the floor", _share_of_floor("resize-crop-flip"), 0.75, form="{:.0%}"
-    ),
-    Target("Pyramid, fully cached, against DataLoader", _CACHED, 11),
-    Target(
-        "Random resized crop against TurboLoader with antialiasing",
-        speed_ratio("random-resized-crop", "batchserver", "turboloader"),
-        1.15,
-    ),
-    Target("The same against DataLoader", speed_ratio("random-resized-crop", "batchserver", "dataloader"), 2),
-    Target(
-        "`LocalLoader(workers=2)`, samples a second against DataLoader: the pyramid",
-        _local_throughput("pyramid"),
-        4.5,
-    ),
-    Target("The same on resize, crop, flip", _local_throughput("resize-crop-flip"), 2.3),
-    _lengthening("Lengthening of a Python-bound 100 ms step, by `RemoteLoader`", "batchserver"),
-    _lengthening_beyond_dataloader("batchserver"),
-    _lengthening("Lengthening by `LocalLoader`", "batchserver-local"),
-    _lengthening_beyond_dataloader("batchserver-local"),
-    _lengthening(
-        "Lengthening by `RemoteLoader`, with its threads on the step's core", "batchserver-one-core"
-    ),
-    Target("Parquet against `datasets`", speed_ratio("parquet", "batchserver", "datasets"), 2),
-    Target("Video against PyAV with torchvision", speed_ratio("video", "batchserver", "pyav"), 2.5),
-    Target(
-        "The same if that widens clips in the trainer",
-        speed_ratio("video", "batchserver", "pyav-widening"),
-        2.5,
-    ),
-    Target(
-        "Video against the faster of torchcodec and decord",
-        speed_ratio("video", "batchserver", "torchcodec", "torchcodec-torchvision", "decord"),
-        1.3,
-    ),
-    Target(
-        "Trainer-side CPU with uint8 clips, against PyAV with torchvision",
-        _trainer_relief("video", "batchserver-uint8", "pyav"),
-        15,
-        form="1/{:.1f}",
-    ),
-    Target(
-        "The same if that gives uint8 too",
-        _trainer_relief("video", "batchserver-uint8", "pyav-uint8"),
-        15,
-        form="1/{:.1f}",
-    ),
-]
-
-_UNCACHED = speed_ratio("pyramid", "batchserver", "dataloader")
-_TRAINER_SIDE = _trainer_relief("pyramid", "batchserver", "dataloader")
+_SIZE = Figure(
+    "stored-512",
+    ("batchserver-jpeg", "ffcv-jpeg"),
+    lambda ours, theirs: ours["stored_bytes"] / theirs["stored_bytes"],
+)
+_TRAINER_CPU = Figure("pyramid", ("batchserver",), lambda turn: BATCH_SIZE * trainer_ms(turn))
+_LENGTHENING = Figure("python-step", ("batchserver",), lengthening)
 _WAITING = Figure("pyramid", ("batchserver-step",), waiting_share)
 _RISE = Figure(
-    "pyramid",
-    ("batchserver", "batchserver-one-worker"),
-    lambda two, one: cpu_ms(two) / cpu_ms(one) - 1,
+    "pyramid", ("batchserver", "batchserver-one-worker"), lambda two, one: cpu_ms(two) / cpu_ms(one) - 1
 )
-_FIRST_RELEASE = [
-    Target("Pyramid, uncached, against DataLoader: the minimum", _UNCACHED, 2),
-    Target("Pyramid, uncached, against DataLoader", _UNCACHED, 3),
-    Target("The same, fully cached", _CACHED, 6),
-    Target("The same, `fidelity: exact`", speed_ratio("pyramid", "batchserver-exact", "dataloader"), 1.5),
-    Target(
-        "Resize, crop, flip, against the faster remote peer",
-        speed_ratio("resize-crop-flip", "batchserver", "ray", "tf-data"),
-        1.5,
-    ),
-    Target("Trainer-side CPU against DataLoader: the minimum", _TRAINER_SIDE, 10, form="1/{:.1f}"),
-    Target("Trainer-side CPU against DataLoader", _TRAINER_SIDE, 15, form="1/{:.1f}"),
-    Target(
-        "The same with bfloat16",
-        _trainer_relief("pyramid", "batchserver-bfloat16", "dataloader"),
-        25,
-        form="1/{:.1f}",
-    ),
-    Target("Share of a 100 ms step spent waiting, batch 32", _WAITING, 0.01, is_ceiling=True, form="{:.2%}"),
-    Target("Rise in CPU per sample from one worker to two", _RISE, 0.1, is_ceiling=True, form="{:.1%}"),
-    Target(
-        "`tokenizer_images` against webdataset",
-        speed_ratio("tokenizer-shards", "batchserver", "webdataset"),
-        2,
-    ),
-    Target("`sdxl` against webdataset", speed_ratio("sdxl-shards", "batchserver", "webdataset"), 2),
-    Target(
-        "CPU of your own `Dataset`, served, against DataLoader",
-        speed_ratio("own-dataset", "dataloader", "batchserver"),
-        1.25,
-        is_ceiling=True,
-    ),
-]
 
-GROUPS = {"current": _CURRENT, "0.1.0": _FIRST_RELEASE}
+GROUPS = {
+    "raw-512": [
+        _speed(
+            "Random resized crop from the cache at 512, against FFCV's raw format",
+            2.5,
+            "stored-512",
+            "batchserver-raw",
+            "ffcv-raw",
+        ),
+    ],
+    "raw-256": [
+        _speed(
+            "Random resized crop from the cache at 256, against FFCV's raw format",
+            1.5,
+            "stored-256",
+            "batchserver-raw",
+            "ffcv-raw",
+        ),
+    ],
+    "jpeg": [
+        _speed(
+            "Random resized crop from the `jpeg` step at 512, against FFCV's JPEG format",
+            2,
+            "stored-512",
+            "batchserver-jpeg",
+            "ffcv-jpeg",
+        ),
+        Target("The size of those JPEGs in the cache, against FFCV's", _SIZE, 1.1, is_ceiling=True),
+    ],
+    "originals": [
+        _speed(
+            "Random resized crop from the originals, served, against TurboLoader with antialiasing",
+            1.35,
+            "random-resized-crop",
+            "batchserver",
+            "turboloader",
+        ),
+        _speed("The same by `LocalLoader`", 1.6, "random-resized-crop", "batchserver-local", "turboloader"),
+    ],
+    "pyramid": [
+        _speed("Pyramid, served, against DataLoader", 4.5, "pyramid", "batchserver", "dataloader"),
+        _speed("The same by `LocalLoader`", 6, "pyramid", "batchserver-local", "dataloader"),
+    ],
+    "cached-pyramid": [
+        _speed(
+            "Pyramid from the cache, served, against DataLoader",
+            10,
+            "pyramid",
+            "batchserver-cache-100",
+            "dataloader",
+        ),
+        _speed("The same by `LocalLoader`", 25, "pyramid", "batchserver-local-cache", "dataloader"),
+    ],
+    "trainer-cpu": [
+        Target(
+            "CPU in the trainer's process for a 17 MB batch",
+            _TRAINER_CPU,
+            4,
+            is_ceiling=True,
+            form="{:.1f} ms",
+        ),
+    ],
+    "python-step": [
+        Target(
+            "Lengthening of a Python-bound 100 ms step by `RemoteLoader`",
+            _LENGTHENING,
+            0.02,
+            is_ceiling=True,
+            form="{:+.1%}",
+        ),
+    ],
+    "video": [
+        _speed("Video against PyAV with torchvision", 2.5, "video", "batchserver", "pyav"),
+        _speed("The same if that widens clips in the trainer", 2.5, "video", "batchserver", "pyav-widening"),
+        _speed(
+            "Video against the faster of torchcodec and decord",
+            1.3,
+            "video",
+            "batchserver",
+            "torchcodec",
+            "torchcodec-torchvision",
+            "decord",
+        ),
+        Target(
+            "Trainer-side CPU with uint8 clips, against PyAV with torchvision",
+            _trainer_relief("video", "batchserver-uint8", "pyav"),
+            15,
+            form="1/{:.1f}",
+        ),
+        Target(
+            "The same if that gives uint8 too",
+            _trainer_relief("video", "batchserver-uint8", "pyav-uint8"),
+            15,
+            form="1/{:.1f}",
+        ),
+    ],
+    "others": [
+        _speed(
+            "Pyramid with `fidelity: exact`, against DataLoader",
+            1.5,
+            "pyramid",
+            "batchserver-exact",
+            "dataloader",
+        ),
+        _speed(
+            "Resize, crop, flip, against the faster remote peer",
+            1.5,
+            "resize-crop-flip",
+            "batchserver",
+            "ray",
+            "tf-data",
+        ),
+        Target("Share of a 100 ms step spent waiting", _WAITING, 0.01, is_ceiling=True, form="{:.2%}"),
+        Target("Rise in CPU per sample from one worker to two", _RISE, 0.1, is_ceiling=True, form="{:.1%}"),
+        _speed("`tokenizer_images` against webdataset", 2, "tokenizer-shards", "batchserver", "webdataset"),
+        _speed("`sdxl` against webdataset", 2, "sdxl-shards", "batchserver", "webdataset"),
+        _speed("Parquet against `datasets`", 2, "parquet", "batchserver", "datasets"),
+        Target(
+            "CPU of your own `Dataset`, served, against DataLoader",
+            speed_ratio("own-dataset", "dataloader", "batchserver"),
+            1.25,
+            is_ceiling=True,
+        ),
+    ],
+}
 
 
 def rows_needed(group: str) -> set[tuple[str, str]]:

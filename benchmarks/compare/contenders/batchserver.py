@@ -1,12 +1,13 @@
 """A batchserver process with a worker for each core, and a RemoteLoader; or a LocalLoader with as many."""
 
-import collections
 import itertools
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,14 +21,16 @@ from benchmarks.compare.job import (
     CORES,
     CROP_SIDE,
     IMAGENET,
+    JPEG_QUALITY,
     PYRAMID_RESIZE,
     SIDE,
+    STORED_SIDES,
     Job,
 )
 from benchmarks.measuring import serving
 
 VERSION = f"batchserver {version('batchserver')}"
-LOCAL_WARM_UP_BATCHES = 100
+CANCELLING_SECONDS = 0.3
 AS_STORED = {"exif_transpose": False, "background": None, "color_profile": "ignore"}
 """The other loaders serve the stored pixels, and every loader's pixels are compared with Pillow's."""
 
@@ -51,6 +54,13 @@ def _dataset(job: Job) -> dict[str, Any]:
     if job.workload == "random-resized-crop":
         steps = [{"random_resized_crop": CROP_SIDE}, "random_horizontal_flip", {"normalize": IMAGENET}]
         return {"source": folder, "pipeline": _labelled_recipe(steps)}
+    if job.workload in STORED_SIDES:
+        steps = [{"random_resized_crop": CROP_SIDE}, "random_horizontal_flip"]
+        cache: dict[str, Any] = {"size": 4 * STORED_SIDES[job.workload] ** 2 * len(job.files())}
+        if job.options.get("jpeg"):
+            steps.insert(0, {"jpeg": {"quality": JPEG_QUALITY}})
+            cache["dir"] = tempfile.mkdtemp(dir=job.data)  # so that its size can be seen
+        return {"source": folder, "pipeline": _labelled_recipe(steps, dtype="uint8"), "cache": cache}
     if job.workload == "parquet":
         resize = {"resize": {"size": SIDE, "interpolation": "bicubic"}}
         steps = [resize, {"random_crop": SIDE}, "random_horizontal_flip"]
@@ -61,8 +71,8 @@ def _dataset(job: Job) -> dict[str, Any]:
     return {"source": source, "pipeline": {"type": "tokenizer_images", **AS_STORED}}
 
 
-def _labelled_recipe(steps: list[Any]) -> dict[str, Any]:
-    entries = {"image": {"image": "image", "steps": steps}, "class_id": {"integer": "cls"}}
+def _labelled_recipe(steps: list[Any], **keys: Any) -> dict[str, Any]:
+    entries = {"image": {"image": "image", "steps": steps, **keys}, "class_id": {"integer": "cls"}}
     return {"type": "recipe", "batch": entries, **AS_STORED}
 
 
@@ -86,42 +96,61 @@ def _resized_bytes(job: Job) -> float:
 
 
 class _Turns:
-    """A new loader for each turn: a request that was stopped midway would look like a failing server."""
+    """Ends all requests after each turn: one that was stopped midway would look like a failing server."""
 
-    def __init__(self, new_loader: Callable[..., Any], job: Job) -> None:
-        self._new_loader = new_loader
+    def __init__(self, open_loader: Callable[[], AbstractContextManager[Any]], job: Job, cache: Any) -> None:
+        self._open_loader = open_loader
         self._job = job
-        self._seeds = itertools.count()
+        self._cache = cache
         self._loader: Any = None
+        self._stats_before: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        name = self._job.options.get("float_dtype")
-        narrowing = {"float_dtype": getattr(torch, name)} if name else {}
-        seed = next(self._seeds)
-        with self._new_loader(batch_size=self._job.batch_size, seed=seed, **narrowing) as self._loader:
-            batches = itertools.chain.from_iterable(itertools.repeat(self._loader))
-            if self._job.options.get("local"):
-                # Its workers are new, while those of all other contenders are warm.
-                collections.deque(itertools.islice(batches, LOCAL_WARM_UP_BATCHES), maxlen=0)
-            yield from batches
+        try:
+            with self._open_loader() as self._loader:
+                self._stats_before = self._loader.stats()
+                while True:
+                    yield from self._loader
+        finally:
+            time.sleep(CANCELLING_SECONDS)
 
     def figures(self) -> dict[str, float]:
-        cached = "cache_share" in self._job.options
-        return {"hit_rate": self._loader.stats()["cache_hit_rate"]} if cached else {}
+        if "cache_share" not in self._job.options:
+            return {}
+        stats = self._loader.stats()
+        hits, samples = (stats[key] - self._stats_before[key] for key in ("cache_hits", "samples"))
+        figures = {"hit_rate": hits / samples}
+        if folder := self._cache.get("dir"):
+            size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+            figures["stored_bytes"] = size / len(self._job.files())
+        return figures
 
 
 @contextmanager
 def feed(job: Job) -> Iterator[Iterable[Any]]:
-    config = {"datasets": {"train": _dataset(job)}}
+    dataset = _dataset(job)
+    config: dict[str, Any] = {"datasets": {"train": dataset}}
     workers = job.options.get("workers", CORES)
-    if job.options.get("local"):
-        from batchserver import LocalLoader  # other trainers have only the client
+    options: dict[str, Any] = {"batch_size": job.batch_size}
+    if name := job.options.get("float_dtype"):
+        options["float_dtype"] = getattr(torch, name)
+    with ExitStack() as stack:
+        open_loader: Callable[[], AbstractContextManager[Any]]
+        if job.options.get("local"):
+            from batchserver import LocalLoader  # other trainers have only the client
 
-        config["server"] = {"index_dir": tempfile.mkdtemp(dir=job.data)}
-        yield _Turns(partial(LocalLoader, config, workers=workers), job)
-        return
-    with serving(config, workers) as server:
-        turns = _Turns(partial(RemoteLoader, server.address), job)
+            config["server"] = {"index_dir": tempfile.mkdtemp(dir=job.data)}
+            # One loader serves all turns, since its workers and its cache end with it.
+            loader = stack.enter_context(LocalLoader(config, workers=workers, **options))
+            open_loader = partial(nullcontext, loader)
+        else:
+            address = stack.enter_context(serving(config, workers)).address
+            seeds = itertools.count()
+
+            def open_loader() -> RemoteLoader:
+                return RemoteLoader(address, seed=next(seeds), **options)
+
+        turns = _Turns(open_loader, job, dataset.get("cache", {}))
         if share := job.options.get("cache_share"):
             # A little more than fills the cache.
             for _ in itertools.islice(turns, int(min(1, 2 * share) * len(job.files()) / BATCH_SIZE) + 1):
