@@ -132,6 +132,14 @@ def test_images_are_crops_of_torchvisions_resize(ratio):
         assert find_crop(sample["image"], resized)
 
 
+@pytest.mark.parametrize("keys", [{}, {"center_crop": True}, {"flip": False}, {"evaluation": True}])
+def test_a_batch_is_planned_as_each_sample_would_be(keys):
+    made = pyramid(**keys)
+    prepared = [made.prepare(labelled(data, n)) for n, data in enumerate(FILES)]
+    planned = made.plan_all(prepared, [Visit(0, 0, n) for n in range(len(FILES))])
+    assert same([{**each, "image": each["image"].pixels()} for each in planned], samples_of(made, FILES))
+
+
 def test_center_crop_is_the_adm_crop():
     samples = samples_of(pyramid(fidelity="exact", center_crop=True, flip=False), FILES)
     for data, sample in zip(FILES, samples, strict=True):

@@ -18,15 +18,18 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from batchproto.values import Constant
-from batchserver.core.draws import BatchScope, Draws, Visit
+from batchserver.core.draws import BatchScope, Draws, Visit, streams
 from batchserver.core.errors import BatchServerError
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record
 from batchserver.imaging.decode import MAX_SIDE
 from batchserver.imaging.layout import Layout, require_image, stack_images
+from batchserver.imaging.picture import Framing, Picture
 from batchserver.pipelines.fields import read_label
+from batchserver.pipelines.hooks import Planned, is_built_in
 from batchserver.pipelines.image_pipeline import ImagePipeline
 from batchserver.pipelines.papers.pyramid.packing import pack, unpack_pictures
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
+from batchserver.simd.draws import integers_below, uniforms
 from batchserver.simd.noise import noise_seed
 
 _ROTARY_CACHE_BYTES = 32 << 20
@@ -105,13 +108,20 @@ class PyramidFlow(ImagePipeline):
             picture = picture.randomly_cropped(self.resolution, self.resolution, visit.draws("crop"))
         if self.flip and not self.evaluation and visit.draws("flip").chance(0.5):
             picture = picture.flipped()
-        return {
-            "image": picture,
-            "label": prepared["label"],
-            "timestep_index": visit.draws("timestep").below(self.num_train_timesteps),
-            # The noise is generated in `collate`, because its size depends on the sample's stage.
-            "noise_seed": visit.draws("noise").bits(),
-        }
+        return _sample(picture, prepared, visit.draws("timestep").below(self.num_train_timesteps), visit)
+
+    def plan_all(self, prepared: list[Any], visits: list[Visit]) -> list[Planned]:
+        if not is_built_in(self, "prepare"):  # Its image may be too small to crop.
+            return super().plan_all(prepared, visits)
+        framing = Framing([each["image"] for each in prepared])
+        if not self.center_crop:
+            framing.crop_at_random(self.resolution, self.resolution, streams(visits, "crop"))
+        if self.flip and not self.evaluation:
+            framing.mirrored = uniforms(streams(visits, "flip")) < 0.5
+        pictures = framing.pictures(exact=True, max_pixels=self.max_image_pixels)
+        bounds = np.full(len(visits), self.num_train_timesteps, np.int64)
+        indices = integers_below(streams(visits, "timestep"), bounds).tolist()
+        return list(map(_sample, pictures, prepared, indices, visits))
 
     def layout_of(self, key: Any) -> Layout:
         return Layout(channels_first=True, is_sent=False)
@@ -173,6 +183,16 @@ class PyramidFlow(ImagePipeline):
                 f"`map` must keep the image at {self.resolution} x {self.resolution}, "
                 f"not make it {list(sample['image'].shape)}"
             )
+
+
+def _sample(picture: Picture, prepared: dict[str, Any], timestep_index: int, visit: Visit) -> dict[str, Any]:
+    return {
+        "image": picture,
+        "label": prepared["label"],
+        "timestep_index": timestep_index,
+        # The noise is generated in `collate`, because its size depends on the sample's stage.
+        "noise_seed": visit.draws("noise").bits(),
+    }
 
 
 def _stacked_as_rendered(images: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
