@@ -43,7 +43,7 @@ def opened(root, files, pipeline, **keys):
         (root / "data" / "a" / f"{number:03}.jpg").write_bytes(content)
     source = {"type": "image_folder", "root": str(root / "data")}
     config = load_config(config_of({"source": source, "pipeline": pipeline, **keys}))
-    with closing(open_catalog(config, ["train"])) as catalog:
+    with closing(open_catalog(config, ["train"], cached=True)) as catalog:
         yield catalog.find("train")
 
 
