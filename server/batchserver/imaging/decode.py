@@ -87,7 +87,6 @@ class EncodedImage:
         self.max_pixels = decoding.max_pixels
 
         self._unloaded: Image.Image | None = None  # The first decode reuses it, to open the file only once.
-        self._decoded_ahead: np.ndarray | None = None
         header = ordinary_jpeg_header(data)
         self._is_ordinary_jpeg = header is not None
         self._is_deep_colour = self._has_low_bytes = False
@@ -138,18 +137,6 @@ class EncodedImage:
     def has_deep_numbers(self) -> bool:
         """Whether `numbers` can give more than 8 bits. It cannot if a colour profile must be converted."""
         return self.is_deep_grey or (self._has_low_bytes and self._to_srgb is None)
-
-    def bytes_ahead(self) -> int:
-        """Return the memory that `decode_ahead` would take, or zero if it does not apply to this file."""
-        return 3 * self.width * self.height if self._is_ordinary_jpeg else 0
-
-    def decode_ahead(self) -> None:
-        """Decode the JPEG now, for the next full-size `decode`. Errors are left for `decode` to raise."""
-        if self._decoded_ahead is None:
-            try:
-                self._decoded_ahead = simplejpeg.decode_jpeg(self._data)
-            except (ValueError, MemoryError):
-                return
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         """Return the pixels, and the factor by which they were reduced: 1, 2, 4 or 8, up to `reduction`."""
@@ -219,16 +206,13 @@ class EncodedImage:
         return BadRecord(f"the image is not the {self.width} x {self.height} that its header says")
 
     def _with_turbo(self, reduction: int) -> np.ndarray | None:
-        pixels = self._decoded_ahead
-        self._decoded_ahead = None
         try:
-            if pixels is None or reduction > 1:
-                pixels = simplejpeg.decode_jpeg(
-                    self._data,
-                    min_width=_reduced(self._header.width, reduction),
-                    min_height=_reduced(self._header.height, reduction),
-                    min_factor=2,
-                )
+            pixels = simplejpeg.decode_jpeg(
+                self._data,
+                min_width=_reduced(self._header.width, reduction),
+                min_height=_reduced(self._header.height, reduction),
+                min_factor=2,
+            )
         except ValueError:
             # simplejpeg also raises for warnings. Fall back to Pillow, which accepts harmless flaws.
             self._raise_if_out_of_memory()
@@ -358,9 +342,6 @@ class SharedImage(EncodedImage):
         super()._set_decoding(decoding)
         self._decoded: dict[int, tuple[np.ndarray, int]] = {}
         self._may_decode_part = True
-
-    def bytes_ahead(self) -> int:
-        return 0 if 1 in self._decoded else super().bytes_ahead()
 
     def decode(self, reduction: int = 1) -> tuple[np.ndarray, int]:
         if not self._is_ordinary_jpeg:

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
@@ -143,9 +142,7 @@ def test_damage_has_the_same_effect_on_every_box(restarts, metadata):
 @pytest.mark.parametrize("size", [(96, 64), (64, 50), (107, 33), (2, 1)])
 def test_encoding_gives_the_pixels_of_torchvisions_transform(size, quality):
     pixels = noise(*size)
-    transform = v2.JPEG(quality)
-    expected = np.asarray(transform(Image.fromarray(pixels)))
-    assert np.array_equal(expected, transform(torch.from_numpy(pixels).permute(2, 0, 1)).permute(1, 2, 0))
+    expected = np.asarray(v2.JPEG(quality)(Image.fromarray(pixels)))
     data = np.frombuffer(jpeg.encode(pixels, quality), np.uint8)
     for box in [(0, 0, *size), *boxes(*size, count=10)]:
         assert np.array_equal(jpeg.decode_encoded(data, *box), cut(expected, box))
