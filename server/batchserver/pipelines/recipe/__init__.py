@@ -41,6 +41,7 @@ STEP_TYPES = {
     "random_grayscale": f"{_HERE}.steps.colour:RandomGrayscale",
     "gaussian_blur": f"{_HERE}.steps.colour:GaussianBlur",
     "random_solarize": f"{_HERE}.steps.colour:RandomSolarize",
+    "jpeg": f"{_HERE}.steps.compression:Jpeg",
     "rand_augment": f"{_HERE}.steps.augment:RandAugment",
     "trivial_augment_wide": f"{_HERE}.steps.augment:TrivialAugmentWide",
     "auto_augment": f"{_HERE}.steps.augment:AutoAugment",
