@@ -55,7 +55,7 @@ def configured_sampling(config: DatasetConfig, sources: Sequence[IndexedSource])
                     f"order.sampler: {order.sampler} raised {type(error).__name__}: {error}"
                 ) from error
     elif isinstance(config.pipeline, TorchDataset):
-        given = getattr(config.pipeline, "data_loader", lambda: None)()
+        given = config.pipeline.data_loader()
     if given is None and not order.sampler:
         return None
     # Imported late, because it loads torch.
