@@ -1,17 +1,17 @@
-"""The trainer's side of batchserver. `loader.py` explains how the parts fit together."""
+"""The trainer's side of batchserver. `loader.py` explains how the parts fit together.
 
-import os
+Importing this package must not import torch, because a `RemoteLoader`'s child process imports it too.
+"""
 
-# By default, gRPC restarts its threads in every forked child, such as a DataLoader's worker. There they read
-# from the parent's sockets and sometimes abort. Some releases of grpcio read this variable at import, so it
-# is set first.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+from typing import TYPE_CHECKING, Any
 
 from batchclient import huggingface as huggingface
 from batchclient.batch_info import BatchInfo, Substitution
 from batchclient.errors import CursorMismatch, LoaderError, LoaderTimeout
 from batchclient.network.credentials import Tls
-from batchclient.remote import RemoteLoader
+
+if TYPE_CHECKING:
+    from batchclient.remote import RemoteLoader
 
 __all__ = [
     "BatchInfo",
@@ -22,3 +22,15 @@ __all__ = [
     "Substitution",
     "Tls",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "RemoteLoader":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from batchclient.remote import RemoteLoader
+
+    return RemoteLoader
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,5 +14,9 @@ class LoaderTimeout(LoaderError, TimeoutError):
     """No server made progress in time. Iterating again retries."""
 
 
+class TransportFailed(LoaderError):
+    """The transport is unusable, for example because it could not start a thread. A new one may work."""
+
+
 class CursorMismatch(LoaderError, ValueError):
     """A saved cursor is damaged, or belongs to other data or another order."""

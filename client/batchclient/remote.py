@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import random
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,18 +10,17 @@ from typing import Any
 
 import torch
 
-from batchclient.errors import FORKED_AFTER_USE, LoaderError
 from batchclient.loader import Loader
-from batchclient.network.calls import ChannelOptions
 from batchclient.network.credentials import SecretToken, Tls, channel_credentials, tls_from_environment
 from batchclient.network.discovery import Host, parse_targets
-from batchclient.network.driver import RemoteTransport
 from batchclient.network.policy.agreement import Agreement
-from batchclient.network.policy.machine import Policy
 from batchclient.network.policy.messages import Target
-from batchclient.network.policy.pacing import MAX_WINDOW, Pacing
+from batchclient.network.policy.pacing import MAX_WINDOW
+from batchclient.network.settings import ChannelOptions, NetworkSettings
 from batchclient.options import OnMismatch, Options, whole_number
 from batchclient.ranks import Ranks
+from batchclient.receiver.process import ReceiverProcess, can_start_receiver
+from batchclient.receiver.transport import ChildTransport
 from batchclient.tensors.assembly import Assembler
 from batchclient.transport import Transport
 from batchproto import batch_pb2 as pb
@@ -33,8 +31,6 @@ logger = logging.getLogger("batchclient")
 DEFAULT_PREFETCH_BYTES = 1 << 30
 DEFAULT_TIMEOUT = 120.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-
-_grpc_owner: int | None = None
 
 
 @dataclass
@@ -59,15 +55,20 @@ class PrefetchOptions:
         agreement: Agreement,
         assembler: Assembler,
         ranks: Ranks,
+        receiver: ReceiverProcess | None = None,
     ) -> Transport:
-        """Create a transport that fetches from `targets` over gRPC."""
-        _claim_grpc()
+        """Create a transport that fetches from `targets` over gRPC, in `receiver` or else in this process."""
         client = f"rank {ranks.rank}/{ranks.world_size} at {socket.gethostname()[:50]}, {os.urandom(4).hex()}"
-        assembler.limit_memory(self.prefetch_bytes)
         timeout = self.timeout or math.inf
-        pacing = Pacing(self.prefetch, self.prefetch_bytes)
-        policy = Policy(targets, agreement, pacing, timeout, random.Random())
-        return RemoteTransport(policy, channel_options, assembler, client, timeout)
+        settings = NetworkSettings(
+            targets, channel_options, agreement, self.prefetch, self.prefetch_bytes, timeout, client
+        )
+        if receiver:
+            return ChildTransport(receiver, settings, assembler)
+        # Imported only now, so that a trainer with a receiver never loads gRPC.
+        from batchclient.network.in_trainer import InTrainerTransport
+
+        return InTrainerTransport(settings, assembler)
 
 
 class RemoteLoader(Loader):
@@ -120,9 +121,16 @@ class _RemoteConnector:
         self._targets = parse_targets(servers)
         self._token = SecretToken(read_token(token, None))
         self._tls = tls or tls_from_environment()
+        self._receiver = ReceiverProcess()
         is_local = all(isinstance(target, Host) and target.name in _LOOPBACK for target in self._targets)
         if self._token.value and not self._tls and not is_local:
             logger.warning("the token crosses the network in the clear; set `tls` as well")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_receiver"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _receiver=ReceiverProcess())
 
     def connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
@@ -132,15 +140,9 @@ class _RemoteConnector:
         options = ChannelOptions((("authorization", f"Bearer {token}"),) if token else ())
         if self._tls:
             options = ChannelOptions(options.metadata, channel_credentials(self._tls), self._tls.server_name)
-        return self._prefetch.transport(self._targets, options, Agreement(request, known), assembler, ranks)
+        receiver = self._receiver if can_start_receiver() else None
+        agreement = Agreement(request, known)
+        return self._prefetch.transport(self._targets, options, agreement, assembler, ranks, receiver)
 
     def close(self) -> None:
-        """Do nothing: closing the transport has ended all connections."""
-
-
-def _claim_grpc() -> None:
-    """Raise in a fork of a process that has used gRPC. It would hang or crash, even after `close()`."""
-    global _grpc_owner
-    if _grpc_owner not in (None, os.getpid()):
-        raise LoaderError(FORKED_AFTER_USE)
-    _grpc_owner = os.getpid()
+        self._receiver.stop()

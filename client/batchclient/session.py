@@ -12,14 +12,14 @@ from typing import Any
 
 from batchclient.batch_info import BatchInfo, batch_info
 from batchclient.cursor import Cursor, EpochPlan
-from batchclient.errors import FORKED_AFTER_USE, LoaderError
+from batchclient.errors import FORKED_AFTER_USE, LoaderError, TransportFailed
 from batchclient.guards import refuse_data_loader_worker
 from batchclient.monitoring.log import DataLog
 from batchclient.monitoring.stats import LoaderStats
 from batchclient.options import Options, check_expected
 from batchclient.ranks import Ranks
 from batchclient.tensors.assembly import Assembler
-from batchclient.transport import Connector, OpenTransport, TransportFailed
+from batchclient.transport import Connector, OpenTransport
 from batchproto import batch_pb2 as pb
 from batchproto.stream.streams import described_snapshots, described_stream
 
@@ -34,15 +34,19 @@ class Session:
         self._in_force: dict[tuple[str, int], pb.Description] = {}
         """The latest description of each plan. It differs from the plan's own once `deny` has grown."""
         self._pid: int | None = None
+        self._allows_forks = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_connector": copy.copy(self._connector), "_open": None, "_pid": None}
 
     def refuse_other_process(self) -> None:
-        """Raise in a DataLoader's worker, or in a process that was forked after the first use."""
+        """Raise in a DataLoader's worker, or in a fork that cannot connect. Any other fork connects anew."""
         refuse_data_loader_worker()
         if self._pid not in (None, os.getpid()):
-            raise LoaderError(FORKED_AFTER_USE)
+            if not self._allows_forks:
+                raise LoaderError(FORKED_AFTER_USE)
+            self._disconnect()
+            self._pid = None
 
     def ask_for_plan(self, ranks: Ranks, snapshots: Mapping[str, str]) -> EpochPlan:
         """Ask for the dataset on these snapshots. For a source that is left out, the servers choose."""
@@ -106,6 +110,7 @@ class Session:
         request = self._options.request(ranks.world_size, snapshots)
         assembler = Assembler(self._options.device, self._options.float_dtype)
         opened = OpenTransport(self._connector.connect(request, assembler, ranks, known), assembler)
+        self._allows_forks = opened.allows_forks
         self._open = opened
         return opened
 

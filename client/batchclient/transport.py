@@ -6,14 +6,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from batchclient.errors import LoaderError
 from batchclient.ranks import Ranks
+from batchclient.receiver.transport import ChildTransport
 from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
-
-
-class TransportFailed(LoaderError):
-    """The transport is unusable, for example because it could not start a thread. A new one may work."""
 
 
 class Transport(Protocol):
@@ -63,6 +59,8 @@ class OpenTransport:
         self.assembler = assembler
         self.description: pb.Description | None = None
         """The description of the plan that the transport serves. It is None until that is known."""
+        self.allows_forks = isinstance(transport, ChildTransport)
+        """Whether a forked process may open a transport of its own, since this one runs no gRPC here."""
         self.close = weakref.finalize(self, _close, transport, assembler, os.getpid())
 
 
@@ -70,7 +68,7 @@ def _close(transport: Transport, assembler: Assembler, pid: int) -> None:
     if pid == os.getpid():
         transport.close()
         assembler.close()
-    else:
+    elif not isinstance(transport, ChildTransport):
         # In a forked child, leak the transport. Freeing it, even at exit, can hang the child and end the
         # parent's connections.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))

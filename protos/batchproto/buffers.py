@@ -26,6 +26,10 @@ _MAX_OVERSIZE = 1.125
 
 
 class BufferPool:
+    _pooled_from_bytes = _POOLED_FROM_BYTES
+    _spare_blocks = 0
+    """How many blocks stay free for the next allocation even if they exceed the limit."""
+
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self._free: dict[int, np.ndarray] = {}
@@ -37,7 +41,7 @@ class BufferPool:
         np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     def allocate(self, size: int) -> np.ndarray:
-        if size < _POOLED_FROM_BYTES:
+        if size < self._pooled_from_bytes:
             return np.empty(size, np.uint8)
         block = self._take_free(size)
         if block is None:
@@ -61,8 +65,11 @@ class BufferPool:
         self._trim(room=size)
         return self._lend(_new_block(size), size, is_reusable=True)
 
+    def _largest_block_for(self, size: int) -> float:
+        return self.block_size(size) * _MAX_OVERSIZE
+
     def _take_free(self, size: int) -> np.ndarray | None:
-        largest = self.block_size(size) * _MAX_OVERSIZE
+        largest = self._largest_block_for(size)
         for key, block in reversed(self._free.copy().items()):
             # Another thread may have taken it since the copy.
             if size <= len(block) <= largest and self._free.pop(key, None) is not None:
@@ -83,17 +90,21 @@ class BufferPool:
 
     def _keep(self, block: np.ndarray) -> None:
         self._free[id(block)] = block
-        self._trim()
+        self._trim(spare=self._spare_blocks if self.max_bytes else 0)
 
-    def _trim(self, room: int = 0) -> None:
+    def _drop(self, block: np.ndarray) -> None:
+        """Called for a free block that leaves the pool to make room."""
+
+    def _trim(self, room: int = 0, spare: int = 0) -> None:
         """Drop the least recently used free blocks until `room` more bytes fit under the limit."""
         free = self._free.copy()
         held = sum(self._prefetched.copy().values()) + sum(map(len, free.values()))
         blocks = len(free)
         for key, block in free.items():
-            if held + room <= self.max_bytes and blocks <= _MAX_FREE_BLOCKS:
+            if blocks <= spare or (held + room <= self.max_bytes and blocks <= _MAX_FREE_BLOCKS):
                 break
-            self._free.pop(key, None)
+            if self._free.pop(key, None) is not None:
+                self._drop(block)
             held -= len(block)
             blocks -= 1
 

@@ -172,6 +172,7 @@ def test_a_server_that_has_answered_is_not_suspected_of_wanting_tls(start, train
     assert "TLS" not in str(error.value)
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_a_name_stands_for_its_addresses_as_they_change(start, trainer, monkeypatch):
     first = start()
     second = start(port=first.port, arguments=["--host", "127.0.0.2"])
@@ -208,6 +209,7 @@ def test_registered_servers_are_found_and_replaced_while_the_trainer_pauses(star
     run.train_until_served_by(second)
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_servers_that_differ_are_never_mixed(pair, start, trainer, caplog, monkeypatch):
     monkeypatch.setattr("batchclient.network.policy.agreement.AGREEMENT_SECONDS", 30)
     other = start(OTHER)
@@ -251,6 +253,7 @@ def test_a_longer_deny_list_is_taken_up_and_a_shorter_one_refused_from_then_on(s
         assert loader.stats()["servers"][new.address]["batches"] > 50
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_servers_with_one_list_and_other_files_are_told_apart(start, tmp_path, monkeypatch):
     monkeypatch.setattr("batchclient.network.policy.agreement.AGREEMENT_SECONDS", 30)
     (tmp_path / "list.txt").write_text("a.png 0\n")
@@ -265,6 +268,7 @@ def test_servers_with_one_list_and_other_files_are_told_apart(start, tmp_path, m
         len(RemoteLoader(addresses, batch_size=1, timeout=3))
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_time_in_which_the_trainer_was_stopped_is_not_held_against_the_servers(pair, trainer, monkeypatch):
     """To a process, having been stopped is a jump of the clock."""
     run = trainer(pair[0].address, timeout=100)
@@ -284,6 +288,7 @@ def test_time_in_which_the_trainer_was_stopped_is_not_held_against_the_servers(p
         assert training.result()
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_a_loader_goes_on_after_its_network_thread_has_failed(pair, trainer, monkeypatch):
     def no_thread(*_):
         raise RuntimeError("can't start new thread")
@@ -300,7 +305,10 @@ def test_a_loader_goes_on_after_its_network_thread_has_failed(pair, trainer, mon
 # A generator that is being closed cannot pass an exception on.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("skips", [False, True], ids=["prefetched", "waited for"])
-def test_an_interrupt_at_any_line_leaves_the_network_working(pair, skips):
+@pytest.mark.parametrize("has_receiver", [True, False], ids=["in a child", "in the trainer"])
+def test_an_interrupt_at_any_line_leaves_the_network_working(pair, skips, has_receiver, request, caplog):
+    if not has_receiver:
+        request.getfixturevalue("in_trainer")
     with RemoteLoader(pair[0].address, batch_size=1, shuffle=False, endless=True) as loader:
         batches = iter(loader)
         next(batches)
@@ -312,4 +320,4 @@ def test_an_interrupt_at_any_line_leaves_the_network_working(pair, skips):
             assert indices([next(batches)]) == [position], f"interrupted at line {line}"
             if not reached:
                 break
-    assert line > 100
+    assert line > 100 and "starting another" not in caplog.text

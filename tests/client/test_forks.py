@@ -1,4 +1,4 @@
-"""Children that are forked while gRPC runs in their parent."""
+"""Children that are forked while their parent uses a loader or serves one."""
 
 import sys
 
@@ -19,7 +19,7 @@ def server(tmp_path_factory):
             yield server
 
 
-def test_a_trainer_s_children_are_left_alone_and_refused_a_loader(server, tmp_path):
+def test_a_trainer_s_children_are_left_alone_and_can_use_loaders(server, tmp_path):
     check_forking_trainer(sys.executable, server.address, tmp_path)
 
 

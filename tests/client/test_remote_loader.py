@@ -211,6 +211,7 @@ def test_closing_or_forgetting_a_loader_ends_its_threads_and_the_servers_work(se
         assert settled(lambda: journal_length(journal)) - before < 400 * 8
 
 
+@pytest.mark.usefixtures("in_trainer")
 def test_closing_frees_the_buffers_without_the_garbage_collector(connect, traceable_buffers):
     loader = connect("large", endless=True)
     gc.disable()

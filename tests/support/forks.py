@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 
+import psutil
+
 from batchclient import LoaderError, RemoteLoader
-from support.servers import environment, wait_until
-from support.toys import digests, our_threads, threads_in_a_child
+from support.servers import environment
+from support.toys import digests, threads_in_a_child
 
 GRPC_SETTING = "GRPC_ENABLE_FORK_SUPPORT"
 
@@ -46,13 +48,19 @@ def train(address):
     for _ in range(6):
         seen += digests(itertools.islice(batches, 3))
         threads.append(threads_in_a_child())
-    claims["the parent's pass is refused"] = holds_in_a_child(lambda: is_refused(lambda: next(batches)))
-    claims["a new loader is refused"] = holds_in_a_child(lambda: is_refused(lambda: len(connect())))
-    wait_until(lambda: not our_threads(), what="the loader to go idle")
-    claims["an idle loader can be dropped"] = holds_in_a_child(drop_the_loader)
+    (receiver,) = psutil.Process().children()
+
+    def rest_of_a_new_loader():
+        with connect() as new:
+            return digests(new)[18:]
+
+    claims["the parent's pass goes on"] = holds_in_a_child(lambda: digests(batches) == rest_of_a_new_loader())
+    claims["the loader can be dropped"] = holds_in_a_child(drop_the_loader)
+    claims["the parent keeps its receiver"] = psutil.Process().children() == [receiver]
     seen += digests(batches)
     loader.close()
-    claims["it is refused after close too"] = holds_in_a_child(lambda: is_refused(lambda: len(connect())))
+    claims["it works after close too"] = holds_in_a_child(lambda: len(next(iter(loader))["index"]) == 4)
+    claims["gRPC is untouched"] = "grpc" not in sys.modules and GRPC_SETTING not in os.environ
     return {"claims": claims, "threads": threads, "digests": seen}
 
 

@@ -1,15 +1,19 @@
 """One gRPC channel with its two RPCs, and the translation of gRPC's errors into the policy's `Cause`."""
 
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+# By default, gRPC restarts its threads in every forked child, such as a DataLoader's worker. There they read
+# from the parent's sockets and sometimes abort. Some releases of grpcio read this variable at import, so it
+# is set first.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from batchclient.network.policy.messages import CallFailure, Cause
-from batchclient.network.segments import SegmentPool
+from batchclient.network.settings import ChannelOptions as ChannelOptions
 from batchproto import batch_pb2 as pb
 from batchproto import rpc, segments
 from batchproto.framing import CHUNK_BYTES
@@ -65,30 +69,17 @@ class CallError(Exception):
         self.failure = failure
 
 
-@dataclass(frozen=True)
-class ChannelOptions:
-    """What all of a transport's channels have in common."""
-
-    metadata: tuple[tuple[str, str], ...] = ()
-    credentials: grpc.ChannelCredentials | None = None
-    server_name: str | None = None
-    own_workers: Mapping[str, str] = field(default_factory=dict)
-    """Maps the name of each worker that this process has started to its Unix socket."""
-    segments: SegmentPool | None = None
-    """The shared memory into which those workers may write batches."""
-
-
 class Channel:
     def __init__(self, address: str, name: str, options: ChannelOptions, prefetch_bytes: int) -> None:
         scheme = "ipv6" if address.startswith("[") else "ipv4"
         target = options.own_workers.get(address) or f"{scheme}:{address}"
-        self.segments = options.segments
         # gRPC may buffer one HTTP/2 window of each batch, so the window stays small beside `prefetch_bytes`.
         window_bytes = min(max(prefetch_bytes // 64, CHUNK_BYTES), _LARGEST_WINDOW)
         arguments = (*_GRPC_ARGUMENTS, ("grpc.http2.lookahead_bytes", window_bytes))
         if options.credentials:
             override = ("grpc.ssl_target_name_override", options.server_name or name)
-            self._channel = grpc.secure_channel(target, options.credentials, (*arguments, override))
+            credentials = grpc.ssl_channel_credentials(*options.credentials)
+            self._channel = grpc.secure_channel(target, credentials, (*arguments, override))
         else:
             self._channel = grpc.insecure_channel(target, arguments)
         self._options = options

@@ -4,9 +4,7 @@ import os
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
-
-import grpc
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,15 @@ def tls_from_environment() -> Tls | None:
     return Tls(*values) if any(values) else None
 
 
-def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
+class Certificates(NamedTuple):
+    """The contents of the files that a `Tls` names, in the order of `grpc.ssl_channel_credentials`."""
+
+    ca: bytes | None
+    key: bytes | None
+    cert: bytes | None
+
+
+def channel_credentials(tls: Tls) -> Certificates:
     def read(name: str) -> bytes | None:
         path = getattr(tls, name)
         try:
@@ -46,7 +52,7 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
             raise ValueError(f"the TLS {name} {path} is not in PEM format; convert it with openssl")
         return data
 
-    return grpc.ssl_channel_credentials(read("ca"), read("key"), read("cert"))
+    return Certificates(read("ca"), read("key"), read("cert"))
 
 
 class SecretToken:

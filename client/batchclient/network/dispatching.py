@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from batchclient.network.calls import CallError, Channel, ChannelOptions
-from batchclient.network.fetching import Fetch
+from batchclient.network.calls import CallError, Channel
+from batchclient.network.fetching import Fetch, Stager
 from batchclient.network.policy import messages
 from batchclient.network.policy.machine import Policy
 from batchclient.network.policy.messages import CallFailure, Cause, Delivery, NetworkAction, Target
 from batchclient.network.policy.state import Attempt, Connection
+from batchclient.network.settings import ChannelOptions
 from batchclient.network.threads import DaemonThreads
-from batchclient.tensors.assembly import Assembler
 from batchproto import batch_pb2 as pb
 
 PolicyEvent = Callable[[float], None]
@@ -28,7 +28,7 @@ class Dispatcher:
         self,
         policy: Policy,
         options: ChannelOptions,
-        assembler: Assembler,
+        stager: Stager,
         client: str,
         deadline: float,
         post: Callable[[PolicyEvent], None],
@@ -38,7 +38,7 @@ class Dispatcher:
         """The first and the latest CPU time that each worker has reported, by server id and index."""
         self._policy = policy
         self._options = options
-        self._assembler = assembler
+        self._stager = stager
         self._client = client
         self._deadline = deadline
         self._post = post
@@ -78,8 +78,6 @@ class Dispatcher:
             self._fetches.popitem()[1].cancel()
         while self._channels:
             self._channels.popitem()[1].close()
-        if self._options.segments:
-            self._options.segments.close()
         self.threads.close()
 
     def _send(self, attempt: Attempt, signature: str) -> None:
@@ -90,7 +88,7 @@ class Dispatcher:
             client=self._client,
             sequence=attempt.request.sequence,
         )
-        fetch = Fetch(self._channels[attempt.connection], request, self._assembler, self._deadline)
+        fetch = Fetch(self._channels[attempt.connection], request, self._stager, self._deadline)
         self._fetches[attempt] = fetch
 
         def report(outcome: Delivery | CallFailure) -> None:

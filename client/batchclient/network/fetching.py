@@ -1,32 +1,43 @@
 """One GetBatch call, from sending the request to staging the batch."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol
 
 import grpc
 import numpy as np
 
 from batchclient.network.calls import CallError, Channel
 from batchclient.network.policy.messages import CallFailure, Cause, Delivery
-from batchclient.tensors.assembly import Arrival, Assembler
 from batchproto import batch_pb2 as pb
 from batchproto.errors import Malformed
-from batchproto.framing import read_chunks
+from batchproto.framing import read_chunks_into
 from batchproto.segments import Offer
+
+BuffersFor = Callable[[pb.Header], Iterable[np.ndarray]]
+Call = Callable[[Iterable[bytes], Offer | None, BuffersFor], tuple[pb.Header, list[np.ndarray]]]
+"""Calls the server, given the digests of the constants that it may leave out and a segment to offer."""
+
+
+class Stager(Protocol):
+    """Provides the memory into which batches are received, and does their CPU work ahead of time."""
+
+    encodings: list[pb.Encoding]
+
+    def receive(self, call: Call, expect: Callable[[int], None]) -> Delivery:
+        """Make `call` once. `expect` counts any bytes that were not streamed. Any thread may call this."""
 
 
 class Fetch:
     """`run` blocks a thread of its own. The driver's thread may read the byte counts and call `cancel`."""
 
-    def __init__(
-        self, channel: Channel, request: pb.BatchRequest, assembler: Assembler, deadline: float
-    ) -> None:
+    def __init__(self, channel: Channel, request: pb.BatchRequest, stager: Stager, deadline: float) -> None:
         self.received_bytes = 0
         self.wire_bytes = 0
         """The total size of the buffers that the call has started to fill."""
         self._channel = channel
         self._request = request
-        self._assembler = assembler
+        self._stager = stager
         self._deadline = deadline
         self._call: Any = None
         self._is_cancelled = False
@@ -39,7 +50,7 @@ class Fetch:
     def run(self, check_memory: Callable[[], None], report: Callable[[Delivery | CallFailure], None]) -> None:
         """Make the call, and pass its outcome to `report`.
 
-        `check_memory` is called before each buffer is filled, and may raise `CallError` to abort the call.
+        `check_memory` is called before the buffers are filled, and may raise `CallError` to abort the call.
         """
         try:
             report(self._receive(check_memory))
@@ -58,30 +69,27 @@ class Fetch:
             self.wire_bytes += size
             check_memory()
 
-        def allocate(size: int) -> np.ndarray:
-            expect(size)
-            return self._assembler.allocate(size)
-
-        constants = self._assembler.held_constants()
-        self._request.encodings.extend(self._assembler.encodings)
-        self._request.constants.extend(constants)
-        segments = self._channel.segments
-        segment = segments.take() if segments else None
-        header, buffers = self._call_server(segment.offer if segment else None, allocate)
-        if segments and segment:
-            buffers = segments.collect(segment, header, buffers, allocate, expect)
-        arrival = self._assembler.stage(Arrival(header, buffers, constants))
-        return Delivery(header, arrival.memory_bytes, arrival)
+        return self._stager.receive(partial(self._call_server, expect), expect)
 
     def _call_server(
-        self, offer: Offer | None, allocate: Callable[[int], np.ndarray]
+        self,
+        expect: Callable[[int], None],
+        constants: Iterable[bytes],
+        offer: Offer | None,
+        buffers_for: BuffersFor,
     ) -> tuple[pb.Header, list[np.ndarray]]:
+        def expected_buffers(header: pb.Header) -> Iterable[np.ndarray]:
+            expect(sum(header.buffer_sizes))
+            return buffers_for(header)
+
+        self._request.encodings.extend(self._stager.encodings)
+        self._request.constants.extend(constants)
         request = self._request.SerializeToString()
         try:
             self._call = self._channel.get_batch(request, self._deadline, offer)
             if self._is_cancelled:
                 self._call.cancel()
-            return read_chunks(request, self._counted_chunks(), allocate)
+            return read_chunks_into(request, self._counted_chunks(), expected_buffers)
         except Malformed as error:
             raise CallError(CallFailure(Cause.DISCONNECTED, f"a batch arrived damaged: {error}")) from None
         except (grpc.RpcError, ValueError) as error:

@@ -12,66 +12,62 @@ a lock.
 """
 
 import contextlib
-import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 
+from batchclient.tensors.mappings import SharedMapping
 from batchproto import batch_pb2 as pb
 from batchproto.memfd import memfd_create
-from batchproto.segments import Offer, bytes_needed, map_whole, places
+from batchproto.segments import Offer, bytes_needed, places
 
-# Each segment takes two file descriptors. Beyond this many, as when the trainer keeps its batches, batches
-# are streamed.
+# Each segment takes a file descriptor. Beyond this many, as when the trainer keeps its batches, batches are
+# copied.
 _MAX_SEGMENTS = 96
 _MAX_FREE_SEGMENTS = 8
 # This many are allowed whatever their size: the current batch, the previous one, and two in flight.
 _MIN_SEGMENTS = 4
 
-_forks = 0
 _live_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
 
 
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
-
-
 class Segment:
-    """One anonymous file in memory. The worker that writes a batch into it sets its size."""
+    """One anonymous file in memory. The process that writes a batch into it sets its size."""
 
-    def __init__(self, widens: bool) -> None:
+    def __init__(self, widens: bool = False) -> None:
         name = f"batchserver-{os.urandom(8).hex()}"
-        self._fd = memfd_create(name)
-        weakref.finalize(self, os.close, self._fd).atexit = False
-        self.offer = Offer(f"{os.path.realpath('/proc/self')}/fd/{self._fd}", name, widens)
-        self.forks_before_offer = _forks
-        self._mapping: mmap.mmap | None = None
+        self.fd = memfd_create(name)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.offer = Offer(f"{os.path.realpath('/proc/self')}/fd/{self.fd}", name, widens)
+        self.mapping: SharedMapping | None = None
+        """The trainer's mapping of a segment that it has created."""
         _live_segments.add(self)
 
     @property
     def nbytes(self) -> int:
-        return len(self._mapping) if self._mapping else 0
+        return self.mapping.size if self.mapping else 0
 
-    def memory(self, size: int) -> np.ndarray:
-        """Return a new array over the first `size` bytes. Every view of the array keeps it alive."""
-        if self._mapping is None or len(self._mapping) < size:
-            self._mapping = map_whole(self._fd)
-        return np.frombuffer(self._mapping, np.uint8, size)
+
+def holds_too_much(sizes: Collection[int], prefetch_bytes: int) -> bool:
+    """Return whether a loader whose segments have these sizes must copy further batches instead.
+
+    A trainer that keeps one tensor of each batch would otherwise keep every segment.
+    """
+    if len(sizes) < _MIN_SEGMENTS:
+        return False
+    return len(sizes) >= _MAX_SEGMENTS or sum(sizes) >= 2 * prefetch_bytes
 
 
 class SegmentPool:
     def __init__(self, is_for_device: bool, prefetch_bytes: int) -> None:
-        """If `is_for_device`, batches are copied out of their segments into the assembler's memory."""
+        """If `is_for_device`, workers leave pixels as bytes."""
         self._is_for_device = is_for_device
         self._max_free_bytes = prefetch_bytes // 4
-        self._max_bytes = 2 * prefetch_bytes
+        self._prefetch_bytes = prefetch_bytes
         self._sizes: dict[Offer, int] = {}
         """The size of each of this pool's segments that still exists, whether free or in use."""
         self._free: deque[Segment] = deque(maxlen=_MAX_FREE_SEGMENTS)
@@ -85,10 +81,9 @@ class SegmentPool:
         The segment is reused only if it is later passed to `collect`.
         """
         with contextlib.suppress(IndexError):
-            segment = self._free.pop()
-            segment.forks_before_offer = _forks
-            return segment
-        if len(_live_segments) >= _MAX_SEGMENTS or self._holds_too_much():
+            return self._free.pop()
+        sizes = self._sizes.copy().values()
+        if len(_live_segments) >= _MAX_SEGMENTS or holds_too_much(sizes, self._prefetch_bytes):
             return None
         try:
             # A device converts pixels to floats faster than the worker would, and fewer bytes are copied to
@@ -104,41 +99,34 @@ class SegmentPool:
         segment: Segment,
         header: pb.Header,
         streamed: Sequence[np.ndarray],
-        allocate: Callable[[int], np.ndarray],
         expect: Callable[[int], None],
-    ) -> list[np.ndarray]:
-        """Return all buffers of a batch, both streamed and in the segment.
+    ) -> tuple[list[np.ndarray], SharedMapping | None]:
+        """Return all buffers of a batch, both streamed and in the segment, and the segment's mapping.
 
-        `expect` is called with the size of each buffer that is used in place, so that the caller can count
-        its memory.
+        `expect` is called with the size of the buffers in the segment, so that the caller can count them.
         """
         *buffers, receipt = streamed
         sizes = receipt.view(np.uint64).tolist()
-        if any(sizes):
-            memory = segment.memory(bytes_needed(sizes))
-            self._sizes[segment.offer] = segment.nbytes
-            weakref.finalize(memory, self._take_back, segment).atexit = False
+        mapping = None
+        if needed := bytes_needed(sizes):
+            if segment.mapping is None or segment.mapping.size < needed:
+                segment.mapping = SharedMapping(segment.fd)
+            mapping = segment.mapping
+            self._sizes[segment.offer] = mapping.size
+            memory = mapping.lend(partial(self._take_back, segment))
+            expect(sum(sizes))
             for number, place in enumerate(places(memory, sizes)):
-                if len(place) and self._is_for_device:
-                    buffers[number] = allocate(len(place))
-                    np.copyto(buffers[number], place)
-                elif len(place):
-                    expect(len(place))
+                if len(place):
                     buffers[number] = place
         else:
-            self._take_back(segment)
+            self._take_back(segment, is_reusable=True)
         header.buffer_sizes[:] = [len(buffer) for buffer in buffers]
-        return buffers
+        return buffers, mapping
 
-    def _holds_too_much(self) -> bool:
-        """A trainer that keeps one tensor of each batch would keep every segment, so cap their total."""
-        sizes = self._sizes.copy()
-        return len(sizes) >= _MIN_SEGMENTS and sum(sizes.values()) >= self._max_bytes
-
-    def _take_back(self, segment: Segment) -> None:
+    def _take_back(self, segment: Segment, is_reusable: bool) -> None:
         free = self._free
         free_bytes = sum(each.nbytes for each in list(free))
         # Always keep one segment, however large. Otherwise every batch would need fresh pages.
         has_room = not free or segment.nbytes + free_bytes <= self._max_free_bytes
-        if has_room and segment.forks_before_offer == _forks:
+        if has_room and is_reusable:
             free.append(segment)

@@ -1,6 +1,6 @@
 """Turns a received header and its buffers into the batch that the trainer gets.
 
-The work has two phases. `stage` runs ahead of time in any thread, and does everything that needs only the
+The work has two phases. `stage` may run ahead of time in any thread, and does everything that needs only the
 CPU. `hand_over` runs in the trainer's thread, and is the only phase that uses the device. Neither takes a
 lock, because a KeyboardInterrupt could leave it held.
 
@@ -17,17 +17,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchclient.tensors.cached import with_constant
 from batchclient.tensors.constants import MappedConstant
 from batchclient.tensors.device import CudaMover, Mover, pinned_block
+from batchclient.tensors.mappings import SharedMapping
+from batchclient.tensors.widening import FLOAT_BYTES, widen_into
 from batchproto import batch_pb2 as pb
 from batchproto.buffers import BufferPool, PinnedPool
 from batchproto.decoding import decode, elements, pixels_of, plain_tensor
-from batchproto.values import Pixels, blocks_of
 
 _FLOAT_ENCODINGS = {torch.bfloat16: pb.ENCODING_BFLOAT16, torch.float16: pb.ENCODING_FLOAT16}
 _DEFAULT_POOL_BYTES = 1 << 30
-_MAX_CONSTANTS = 64
-_MAX_CONSTANT_BYTES = 512 << 20
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Arrival:
     buffers: Sequence[np.ndarray]
     constants: Mapping[bytes, np.ndarray]
     """The cached constants that the request listed, by digest."""
+    mapping: SharedMapping | None = None
+    """The shared memory that holds the large buffers, if any does."""
     batch: Any = None
     """The decoded batch, after staging. It is not used if the batch goes to a device."""
     memory_bytes: int = 0
@@ -72,6 +74,10 @@ class Assembler:
         """Keep free buffers for reuse only while they and the prefetched batches fit in `max_bytes`."""
         self._pool.max_bytes = max_bytes
 
+    @property
+    def has_device(self) -> bool:
+        return self._mover is not None
+
     def allocate(self, size: int) -> np.ndarray:
         return self._pool.allocate(size)
 
@@ -97,6 +103,7 @@ class Assembler:
         arrival.memory_bytes = max(arrival.memory_bytes, received)
         if not self._mover:
             arrival.buffers = ()
+            arrival.mapping = None
         return arrival
 
     def hand_over(self, arrival: Arrival) -> Any:
@@ -105,7 +112,7 @@ class Assembler:
             if (buffer := reference()) is not None:
                 self._pool.hand_over(buffer)
         if self._mover:
-            return self._mover.move(arrival.header.batch, arrival.buffers, arrival.constants)
+            return self._mover.move(arrival.header.batch, arrival.buffers, arrival.constants, arrival.mapping)
         return arrival.batch
 
     def close(self) -> None:
@@ -116,16 +123,10 @@ class Assembler:
         self._constants = {}
 
     def _keep_constant(self, spec: pb.Array, buffer: np.ndarray | None) -> np.ndarray:
-        """Cache a constant. If two threads race, one constant may be lost, and is then sent again."""
         received = elements(spec, buffer).reshape(-1).view(np.uint8)
-        constants = dict(self._constants)
-        constant = constants.pop(spec.constant, None)
-        if constant is None:
-            constant = self._own_copy(received)
-        constants[spec.constant] = constant
-        while len(constants) > _MAX_CONSTANTS or sum(map(len, constants.values())) > _MAX_CONSTANT_BYTES:
-            del constants[next(iter(constants))]
-        self._constants = constants
+        self._constants, constant = with_constant(
+            self._constants, spec.constant, lambda: self._own_copy(received)
+        )
         return constant
 
     def _own_copy(self, received: np.ndarray) -> np.ndarray:
@@ -142,8 +143,9 @@ class Assembler:
     def _cpu_tensor(self, spec: pb.Array, buffer: np.ndarray | None, arrival: Arrival) -> torch.Tensor:
         if spec.HasField("pixels"):
             pixels = pixels_of(spec, buffer)
-            dtype = getattr(torch, spec.dtype)
-            return _widened(pixels, dtype, self._allocate_for(arrival, pixels.data.size * dtype.itemsize))
+            buffer = self._allocate_for(arrival, pixels.data.size * FLOAT_BYTES[spec.dtype])
+            widen_into(buffer, pixels, spec.dtype)
+            spec = pb.Array(form=spec.form, dtype=spec.dtype, shape=spec.shape)
         if spec.constant and buffer is not None:
             buffer = self._trainers_copy(buffer, arrival)
         tensor: torch.Tensor = plain_tensor(spec, buffer)
@@ -162,26 +164,3 @@ class Assembler:
         buffer = self.allocate(size)
         arrival.pooled.append(weakref.ref(buffer))
         return buffer
-
-
-def _widened(pixels: Pixels, dtype: torch.dtype, buffer: np.ndarray) -> torch.Tensor:
-    """Convert 8-bit pixels to normalised floats of `dtype`, in `buffer`."""
-    shape = pixels.data.shape
-    if dtype == torch.float32:
-        return torch.from_numpy(pixels.widen(buffer.view(np.float32).reshape(shape)))
-
-    # A byte has 256 values, so each channel's 16-bit floats are looked up in a table.
-    channels = max(len(pixels.mean), len(pixels.std))
-    ramps = np.tile(np.arange(256, dtype=np.uint8), (1, channels, 1))
-    tables = torch.from_numpy(Pixels(ramps, pixels.mean, pixels.std).widen()[0]).to(dtype).view(torch.int16)
-    bits = buffer.view(np.int16).reshape(shape)
-    for channel, table in enumerate(tables.numpy()):
-        where = [slice(None)] * len(shape)
-        if channels > 1:
-            where[pixels.channel_axis] = slice(channel, channel + 1)
-        levels = pixels.data[tuple(where)]
-        target = bits[tuple(where)]
-        # `take` converts its indices to 8 bytes each. Small blocks keep them in the CPU's cache.
-        for block in blocks_of(levels.shape):
-            np.take(table, levels[block], out=target[block], mode="wrap")
-    return torch.from_numpy(bits).view(dtype)

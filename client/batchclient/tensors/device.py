@@ -1,5 +1,7 @@
 """Creates a batch's tensors on the trainer's device. Everything here runs in the trainer's thread."""
 
+import contextlib
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchclient.tensors.mappings import Pages, SharedMapping
 from batchproto import batch_pb2 as pb
 from batchproto.buffers import PinnedPool
 from batchproto.decoding import decode, pixels_of, plain_tensor
@@ -24,8 +27,13 @@ class Mover:
         self._constants: dict[tuple[bytes, str, tuple[int, ...]], torch.Tensor] = {}
         """The constants that are already on the device, by digest, dtype and shape."""
 
-    def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
-        """Decode a batch onto the device. `held` has the constants that the request listed."""
+    def move(
+        self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants, mapping: SharedMapping | None
+    ) -> Any:
+        """Decode a batch onto the device.
+
+        `held` has the constants that the request listed, and `mapping` is the segment of the large buffers.
+        """
         self._constants = {key: tensor for key, tensor in self._constants.items() if key[0] in held}
 
         def make_tensor(spec: pb.Array, buffer: np.ndarray | None) -> torch.Tensor:
@@ -60,17 +68,23 @@ class CudaMover(Mover):
     def __init__(self, device: torch.device, pool: PinnedPool) -> None:
         super().__init__(device)
         self._pool = pool
+        self._pinned = _PinnedSegments()
         self._side_stream: Any = None
         self._copying: deque[tuple[Any, Sequence[np.ndarray]]] = deque()
         """The buffers of recent batches, each kept until the CUDA event that marks the end of its copy."""
 
-    def move(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
+    def move(
+        self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants, mapping: SharedMapping | None
+    ) -> Any:
         # The device is chosen only now, because trainers often call `len(loader)` before they select their
         # GPU.
         if self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         # Switching streams and pinning memory use the current device, and would create a CUDA context on it.
         with torch.cuda.device(self._device):
+            self._pinned.release_unused()
+            if mapping:
+                self._pinned.add(mapping)
             return self._move_on_side_stream(batch, buffers, held)
 
     def _move_on_side_stream(self, batch: pb.Value, buffers: Sequence[np.ndarray], held: Constants) -> Any:
@@ -79,7 +93,7 @@ class CudaMover(Mover):
         training_stream = torch.cuda.current_stream(self._device)
         try:
             with torch.cuda.stream(self._side_stream):
-                moved = super().move(batch, buffers, held)
+                moved = super().move(batch, buffers, held, None)
         finally:
             # This must also happen after an interrupt, because copies in progress still read the buffers.
             copied = self._side_stream.record_event()
@@ -98,7 +112,56 @@ class CudaMover(Mover):
         while self._copying:
             copied, _ = self._copying.popleft()
             copied.synchronize()
+        if self._side_stream is not None:
+            with torch.cuda.device(self._device):
+                self._pinned.release_all()
         super().close()
+
+
+class _PinnedSegments:
+    """Registers each shared memory segment with CUDA once, so that the GPU copies straight from it.
+
+    A segment may be dropped in any thread, but must be unregistered in the trainer's, and before it is
+    unmapped. So its pages are kept here until a later call. A copy in progress keeps its mapping alive.
+    """
+
+    def __init__(self) -> None:
+        self._registered: dict[Pages, weakref.ref[SharedMapping]] = {}
+        self._is_supported = True
+
+    def add(self, mapping: SharedMapping) -> None:
+        pages = mapping.pages
+        if pages in self._registered or not self._is_supported:
+            return
+        # The entry comes first, so that an interrupt cannot cause a second registration, which would fail.
+        self._registered[pages] = weakref.ref(mapping)
+        if not _succeeded(torch.cuda.cudart().cudaHostRegister(pages.address, pages.size, 0)):
+            # Copies from memory that is not pinned are slower, but correct.
+            self._is_supported = False
+            del self._registered[pages]
+
+    def release_unused(self) -> None:
+        for pages in [pages for pages, mapping in self._registered.items() if mapping() is None]:
+            self._release(pages)
+
+    def release_all(self) -> None:
+        for pages in list(self._registered):
+            self._release(pages)
+
+    def _release(self, pages: Pages) -> None:
+        _succeeded(torch.cuda.cudart().cudaHostUnregister(pages.address))
+        del self._registered[pages]
+
+
+def _succeeded(status: Any) -> bool:
+    """Check a status of the CUDA runtime."""
+    if not int(status):
+        return True
+    # The runtime remembers the error, and torch would raise it after the trainer's next kernel. This kernel
+    # takes it instead.
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device="cuda")
+    return False
 
 
 def pinned_block(size: int) -> np.ndarray:

@@ -148,7 +148,7 @@ def test_kept_tensors_hold_a_bounded_amount_of_their_batches_memory():
     kept = []
     while segment := pool.take():
         streamed = writer.write(segment.offer, pb.Header(), buffers)
-        kept.append(pool.collect(segment, pb.Header(), streamed, bytearray, lambda size: None)[1])
+        kept.append(pool.collect(segment, pb.Header(), streamed, lambda size: None)[0][1])
     assert len(kept) == 8
     kept.clear()
     assert len({pool.take() for _ in range(8)} - {None}) == 8

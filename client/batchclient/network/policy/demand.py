@@ -30,9 +30,12 @@ class Window:
         self._sequence = itertools.count()
 
     def start_at(self, address: pb.Address, following: Iterator[pb.Address]) -> None:
-        """Start an empty window at `address`. Later requests come from `following`."""
-        self._following = itertools.chain([address], following)
-        self.fill(1)
+        """Start an empty window at `address`. Later requests come from `following`.
+
+        If `following` runs out, it is asked again later, because more addresses may be on their way.
+        """
+        self._following = following
+        self.requests.append(Request(address, next(self._sequence)))
 
     def fill(self, size: int) -> None:
         for address in itertools.islice(self._following, max(0, size - len(self.requests))):

@@ -121,4 +121,5 @@ class Warn:
 
 
 NetworkAction = Resolve | Describe | Disconnect | Send | Cancel
-Action = NetworkAction | BatchReady | Withdraw | Wake | Warn
+TrainerAction = BatchReady | Withdraw | Wake | Warn
+Action = NetworkAction | TrainerAction
