@@ -16,11 +16,11 @@ import numpy as np
 from numba import types
 from numpy.lib.stride_tricks import as_strided
 
-from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, Taps, weigh
+from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, weigh
 from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine_of, writes
 from batchserver.simd.vectors import INT8, INT16, INT32, INT64, Memory, Value, Variable, vector_code
 
-_BLOCK = 32
+BLOCK = 32
 _FAST_BITS = WEIGHT_BITS - LOW_BITS
 _ONE = 1 << _FAST_BITS
 
@@ -41,42 +41,12 @@ def resize(
     planes, rows, row_bytes = out.shape
     _, _, _, columns, _, _ = across
     # A window has an even number of taps, so it may pass the last input by one.
-    source = np.zeros((max(height + 1, _BLOCK), max(width + 1, _BLOCK), 3), np.uint8)
+    source = np.zeros((max(height + 1, BLOCK), max(width + 1, BLOCK), 3), np.uint8)
     source[:height, :width] = pixels
-    padded = np.empty((planes, max(rows, _BLOCK), 3 // planes * max(columns, _BLOCK)), np.uint8)
+    padded = np.empty((planes, max(rows, BLOCK), 3 // planes * max(columns, BLOCK)), np.uint8)
     if not _resize(source, *across, *down, height_first, exact, mirrored, padded):
         raise ValueError(f"cannot resize {list(pixels.shape)} into {list(out.shape)} by {across} and {down}")
     out[:] = padded[:, :rows, :row_bytes]
-
-
-def resample_plane_height(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    """Run the vertical pass on a single channel: uint8 `[H, W]` with contiguous rows."""
-    source = _padded_to(plane, taps.width, _BLOCK)
-    out = np.empty((len(taps.first), source.shape[1]), np.uint8)
-    _vertical(source, taps.first, taps.weights, out)
-    return out[:, : plane.shape[1]]
-
-
-def resample_plane_width(plane: np.ndarray, taps: Taps) -> np.ndarray:
-    source = _padded_to(plane, _BLOCK, max(taps.width, _BLOCK))
-    out = np.empty((len(source), max(len(taps.first), _BLOCK)), np.uint8)
-    _horizontal(source, taps.first, taps.weights, out[None])
-    return out[: len(plane), : len(taps.first)]
-
-
-def transpose_plane(plane: np.ndarray) -> np.ndarray:
-    source = _padded_to(plane, _BLOCK, _BLOCK)
-    out = np.empty(source.shape[::-1], np.uint8)
-    _transposed(source, out)
-    return out[: plane.shape[1], : len(plane)]
-
-
-def _padded_to(plane: np.ndarray, height: int, width: int) -> np.ndarray:
-    if len(plane) >= height and plane.shape[1] >= width:
-        return plane
-    padded = np.zeros((max(len(plane), height), max(plane.shape[1], width)), np.uint8)
-    padded[: len(plane), : plane.shape[1]] = plane
-    return padded
 
 
 def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
@@ -95,8 +65,8 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
         def add_pair(pair: Value | int, repeated: list[Value]) -> None:
             # One instruction multiplies two neighbouring int16s by two weights and adds the products. So take
             # the rows in pairs, and put each byte next to the one below it, widened with zeros.
-            upper = source.load((top + pair * 2, left), _BLOCK)
-            lower = source.load((top + pair * 2 + 1, left), _BLOCK)
+            upper = source.load((top + pair * 2, left), BLOCK)
+            lower = source.load((top + pair * 2 + 1, left), BLOCK)
             quarters = [
                 wide.view(INT16) for both in upper.interleave(lower) for wide in both.interleave(zero)
             ]
@@ -105,8 +75,8 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
                     total.value += quarter.multiply_pairs(two_weights)
 
         in_registers = [weights_of(pair) for pair in range(fixed_pairs)]
-        zero = source.load((top, 0), _BLOCK).like(0)
-        with width.blocks(_BLOCK) as left:
+        zero = source.load((top, 0), BLOCK).like(0)
+        with width.blocks(BLOCK) as left:
             # Each part has 32 sums, in four vectors. The high bits' sums start at a half, for rounding.
             starts = (_ONE // 2, 0)[:parts]
             totals = [[Variable(zero.view(INT32) + start) for _ in range(4)] for start in starts]
@@ -128,7 +98,7 @@ def _row_blender(parts: int, fixed_pairs: int = 0) -> Any:
 
 
 def _widened(source: Memory, row: Value, left: Value) -> list[Value]:
-    block = source.load((row, left), _BLOCK)
+    block = source.load((row, left), BLOCK)
     return [half.view(INT16) for half in block.interleave(block.like(0))]
 
 
@@ -140,7 +110,7 @@ def _widened(source: Memory, row: Value, left: Value) -> list[Value]:
 def _blend_two(source: Memory, top: Value, weights: Memory, out: Memory, row: Value, width: Value) -> None:
     # The weight is negated because twice it may be 2**15, which only a negative int16 can hold.
     weight = weights.load((0, 0, row), 1).view(INT16).shuffle([1] * 16) * -2
-    with width.blocks(_BLOCK) as left:
+    with width.blocks(BLOCK) as left:
         halves = zip(_widened(source, top, left), _widened(source, top + 1, left), strict=True)
         first, second = (upper + (upper - lower).multiply_rounded(weight) for upper, lower in halves)
         out.store((row, left), first.narrow(second))
@@ -150,7 +120,7 @@ def _blend_two(source: Memory, top: Value, weights: Memory, out: Memory, row: Va
 def _blend_three(source: Memory, top: Value, weights: Memory, out: Memory, row: Value, width: Value) -> None:
     first_pair, second_pair = (weights.load((0, pair, row), 1).view(INT16) for pair in range(2))
     outer_weights = first_pair.shuffle([0, 2] * 8, second_pair)
-    with width.blocks(_BLOCK) as left:
+    with width.blocks(BLOCK) as left:
         halves = []
         for upper, middle, lower in zip(
             *(_widened(source, top + tap, left) for tap in range(3)), strict=True
@@ -169,13 +139,13 @@ _blend_exact = _row_blender(parts=2)
 
 
 # The types of `source`, `first` and `weights`.
-_INPUT = (reads("uint8", 2, "A"), reads("int64", 1), reads("int32", 3))
-_ROWS = writes("uint8", 2, "A")
-_PLANES = writes("uint8", 3, "A")
+INPUT_TYPES = (reads("uint8", 2, "A"), reads("int64", 1), reads("int32", 3))
+_ROWS_TYPE = writes("uint8", 2, "A")
+PLANES_TYPE = writes("uint8", 3, "A")
 
 
-@subroutine_of(*_INPUT, _ROWS)
-def _blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+@subroutine_of(*INPUT_TYPES, _ROWS_TYPE)
+def blend_rows(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     width = source.shape[1]
     parts, most_pairs, _ = weights.shape
     for row in range(len(first)):
@@ -215,49 +185,34 @@ def _transpose_block(source: Memory, top: Value, left: Value, out: Memory) -> No
         out.store((left + i, top), column.view(INT8))
 
 
-@subroutine_of(_INPUT[0], _ROWS)
-def _transpose(source: np.ndarray, out: np.ndarray) -> None:
+@subroutine_of(INPUT_TYPES[0], _ROWS_TYPE)
+def transpose(source: np.ndarray, out: np.ndarray) -> None:
     height, width = source.shape
-    for top in range(0, height, _BLOCK):
+    for top in range(0, height, BLOCK):
         for left in range(0, width, 16):
-            _transpose_block(source, min(top, height - _BLOCK), min(left, width - 16), out)
+            _transpose_block(source, min(top, height - BLOCK), min(left, width - 16), out)
 
 
-@kernel((reads("uint8", 2, "A"), writes("uint8", 2)))
-def _transposed(source: np.ndarray, out: np.ndarray) -> None:
-    _transpose(source, out)
-
-
-@kernel((*_INPUT, writes("uint8", 2)))
-def _vertical(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    _blend_rows(source, first, weights, out)
-
-
-@kernel((*_INPUT, _PLANES))
-def _horizontal(source: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    _blend_columns(source, first, weights, 1, False, out)
-
-
-@subroutine_of(*_INPUT, types.int64, types.boolean, _PLANES)
-def _blend_columns(
+@subroutine_of(*INPUT_TYPES, types.int64, types.boolean, PLANES_TYPE)
+def blend_columns(
     source: np.ndarray, first: np.ndarray, weights: np.ndarray, channels: int, mirrored: bool, out: np.ndarray
 ) -> None:
     planes, _, row_bytes = out.shape
     # A transposed strip has a row for each column of bytes. A pixel's channels are blended as one long row.
-    before = scratch_rows(source.shape[1], _BLOCK)
-    after = scratch_rows(planes * row_bytes, _BLOCK)
-    columns_before = before.reshape(-1, channels * _BLOCK)
-    columns_after = after.reshape(-1, channels * _BLOCK)[: len(first)][:: -1 if mirrored else 1]
-    by_plane = after.reshape(row_bytes, planes, _BLOCK)
-    for start in range(0, len(source), _BLOCK):
-        top = min(start, len(source) - _BLOCK)
-        _transpose(source[top : top + _BLOCK], before)
-        _blend_rows(columns_before, first, weights, columns_after)
+    before = scratch_rows(source.shape[1], BLOCK)
+    after = scratch_rows(planes * row_bytes, BLOCK)
+    columns_before = before.reshape(-1, channels * BLOCK)
+    columns_after = after.reshape(-1, channels * BLOCK)[: len(first)][:: -1 if mirrored else 1]
+    by_plane = after.reshape(row_bytes, planes, BLOCK)
+    for start in range(0, len(source), BLOCK):
+        top = min(start, len(source) - BLOCK)
+        transpose(source[top : top + BLOCK], before)
+        blend_rows(columns_before, first, weights, columns_after)
         for plane in range(planes):
-            _transpose(by_plane[:, plane], out[plane, top : top + _BLOCK])
+            transpose(by_plane[:, plane], out[plane, top : top + BLOCK])
 
 
-@kernel((reads("uint8", 3, "A"), *AXIS_TYPES, *AXIS_TYPES, *[types.boolean] * 3, _PLANES))
+@kernel((reads("uint8", 3, "A"), *AXIS_TYPES, *AXIS_TYPES, *[types.boolean] * 3, PLANES_TYPE))
 def _resize(
     pixels: np.ndarray,
     x_scale: float,
@@ -280,9 +235,9 @@ def _resize(
     """Return False, and do nothing, if an array is too small or the pixels of a row are not contiguous."""
     planes, rows, row_bytes = out.shape
     columns = planes * row_bytes // 3
-    if len(pixels) < max(y_length, _BLOCK) or pixels.shape[1] < max(x_length, _BLOCK):
+    if len(pixels) < max(y_length, BLOCK) or pixels.shape[1] < max(x_length, BLOCK):
         return False
-    if rows < max(height, _BLOCK) or columns < max(width, _BLOCK):
+    if rows < max(height, BLOCK) or columns < max(width, BLOCK):
         return False
     if pixels.shape[2] != 3 or pixels.strides[1] != 3 or pixels.strides[2] != 1:
         return False
@@ -291,11 +246,11 @@ def _resize(
     y_first, y_weights = weigh(y_scale, y_reach, top, height, y_lowest, y_length, exact)
     if height_first:
         resized_down = scratch_rows(rows, source.shape[1])
-        _blend_rows(source, y_first, y_weights, resized_down)
-        _blend_columns(resized_down, x_first, x_weights, 3, mirrored, out)
+        blend_rows(source, y_first, y_weights, resized_down)
+        blend_columns(resized_down, x_first, x_weights, 3, mirrored, out)
     else:
         resized_across = scratch_rows(planes * len(source), row_bytes).reshape(planes, -1, row_bytes)
-        _blend_columns(source, x_first, x_weights, 3, mirrored, resized_across)
+        blend_columns(source, x_first, x_weights, 3, mirrored, resized_across)
         for plane in range(planes):
-            _blend_rows(resized_across[plane], y_first, y_weights, out[plane])
+            blend_rows(resized_across[plane], y_first, y_weights, out[plane])
     return True

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchserver.imaging.filters import Filter, Taps, taps
 from batchserver.imaging.picture import Box
-from batchserver.imaging.resample import resample_plane_height, resample_plane_width, transpose_plane
+from batchserver.imaging.resample_planes import resample_plane_height, resample_plane_width, transpose_plane
 from batchserver.video.colour import RGB
 
 # For each EXIF orientation: whether to transpose, then whether to reverse the order of rows, and of columns.
