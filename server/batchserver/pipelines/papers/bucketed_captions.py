@@ -121,8 +121,8 @@ class BucketedCaptions(CaptionPipeline, ImagePipeline):
         templates = [template for template in self._templates if "[filewords]" not in template]
         if (encoder := self._prompt_encoder) and encoder.is_stored:
             encoder.add_common(["", *self._prompts(templates, "")])
-        for encoder in self._encoders:
-            encoder.open()
+        for model in self._encoders:
+            model.open()
 
     def corrections(self) -> list[str]:
         return [correction for encoder in self._encoders for correction in encoder.corrections()]

@@ -138,10 +138,10 @@ class _LatentEntry(PictureEntry):
 
     def prepare(self, state: PrepareState) -> dict[str, Any]:
         if self.why_not_storable:
-            return super().prepare(state)
+            return super().prepare(state)  # type: ignore[safe-super]
         # The pixels go into a state of their own, so that the cache does not store them.
         own = dataclasses.replace(state, pictures={}, clips={})
-        prepared = super().prepare(own)
+        prepared = super().prepare(own)  # type: ignore[safe-super]
         shared = cache(partial(self._rendered, own))
         for side in range(1 << len(self._random_flips)):
             make_input = partial(self._input_of_side, side, prepared, own, shared)
