@@ -131,6 +131,7 @@ def discovery(fleet: Fleet) -> None:
 
     with (
         mock.patch("socket.getaddrinfo", name_server),
+        mock.patch("batchclient.remote.can_start_receiver", lambda: False),  # so that it sees that list
         training(f"pool.test:{first.port}", step=0.1) as (rank,),
     ):
         for host in (f"127.0.0.{n}" for n in range(2, 2 + FAULTS)):

@@ -5,8 +5,13 @@ the step is slowed only by waits for the GIL, as on a host with cores to spare. 
 `threads_on_step_core`, the whole trainer process has the first core instead.
 
 Only the step itself is timed for its lengthening. Time in `next()` is reported apart, so a loader that
-cannot keep up shows as waiting. A machine's speed drifts by more than the effect, so short runs of steps
-that take batches alternate with short runs that take none, for which the loader has come to rest.
+cannot keep up shows as waiting. Short runs of steps that take batches alternate with short runs that take
+none, for which the loader has come to rest.
+
+A shared machine's speed varies by far more than the effect, even from one step to the next. So each step's
+time is divided by its thread's CPU time, which varies with it. The lengthening is thus the time for which the
+step is kept off its core. It leaves out any slowing of the step's own instructions, as through shared caches.
+`benchmarks.receiving` checks the method against known delays.
 """
 
 import math
@@ -31,9 +36,14 @@ REST_SECONDS = 0.15
 REST_CORES = 0.1
 
 
+class Work(NamedTuple):
+    seconds: float
+    cpu: float
+
+
 class Step(NamedTuple):
     waiting: float
-    working: float
+    working: Work
     threads_cpu: float
     """Of the process's other threads, while it waited and worked."""
 
@@ -61,12 +71,13 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
         loaded += _train(batches, operations, thread_cores)[LEAD_IN_STEPS:]
         _wait_for_rest()
         bare += [_work(operations) for _ in range(BARE_STEPS)]
+    step_cpu = statistics.mean(work.cpu for work in bare)
     turn = {
         "seconds": time.perf_counter() - began,
         "machine_cpu": busy_seconds(cores) - machine_cpu,
         "cpu": tree_cpu_seconds(os.getpid()) - cpu,
-        "bare_step": statistics.mean(bare),
-        "loaded_step": statistics.mean(step.working for step in loaded),
+        "bare_step": step_cpu * _stretch(bare),
+        "loaded_step": step_cpu * _stretch(step.working for step in loaded),
         "waiting": statistics.mean(step.waiting for step in loaded),
         "threads_cpu": statistics.mean(step.threads_cpu for step in loaded),
     }
@@ -89,18 +100,23 @@ def _train(batches: Iterator[Any], operations: int, thread_cores: list[int]) -> 
     return steps
 
 
-def _work(operations: int) -> float:
-    """Returns how long it took. The tensors are so small that all the time goes to Python and dispatch."""
+def _stretch(works: Iterable[Work]) -> float:
+    return statistics.median(work.seconds / work.cpu for work in works)
+
+
+def _work(operations: int) -> Work:
+    """The tensors are so small that all the time goes to Python and dispatch."""
     values = torch.ones(8)
     began = time.perf_counter()
+    cpu = time.thread_time()
     for _ in range(operations):
         values = torch.tanh(values + values)
-    return time.perf_counter() - began
+    return Work(time.perf_counter() - began, time.thread_time() - cpu)
 
 
 def _operations_in(seconds: float) -> int:
     trial = 10_000
-    return round(trial * seconds / statistics.median(_work(trial) for _ in range(5)))
+    return round(trial * seconds / statistics.median(_work(trial).seconds for _ in range(5)))
 
 
 def _other_threads_cpu() -> float:

@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 from batchclient import RemoteLoader
-from support.servers import Server, wait_until
+from support.servers import Server, receivers, wait_until
 from support.tcp_proxy import Proxy, ThinLink
 from support.toys import digests, files_source
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "13"))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "14"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 RANKS = 4
 RECORDS = 200
@@ -88,6 +88,12 @@ class Fleet:
         for server in self.servers:
             server.kill()
         self._restart(range(3))
+
+    def kill_receivers(self, n):
+        """The child processes of all ranks."""
+        for receiver in wait_until(receivers):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                receiver.kill()
 
     def cut(self, n):
         self.proxies[n].cut()

@@ -63,6 +63,16 @@ def is_gone(process):
         return True
 
 
+def receivers(parent=None):
+    """The live child processes in which the `RemoteLoader`s of a process receive."""
+    found = []
+    for child in psutil.Process(parent).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "batchclient.receiver.main" in child.cmdline():
+                found.append(child)
+    return found
+
+
 class Server:
     def __init__(self, config, folder, workers=1, port=0, arguments=(), env=None, prefix=()):
         self.config_file = write_config(config, folder)

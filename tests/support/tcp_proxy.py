@@ -26,7 +26,7 @@ class ThinLink:
 class Frames:
     """Follows the HTTP/2 frames of one direction, to keep damage away from GOAWAY.
 
-    grpcio 1.86 aborts the whole process on a damaged GOAWAY, which no loader can survive.
+    grpcio 1.86 aborts the whole process on a damaged GOAWAY, which a loader survives only in a receiver.
     """
 
     _HEADER_BYTES = 9

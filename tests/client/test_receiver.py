@@ -1,0 +1,178 @@
+"""The child process in which a `RemoteLoader` receives, and the shared memory that it writes."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from batchclient import LoaderError, RemoteLoader
+from batchclient.tensors.device import Mover
+from batchserver import LocalLoader
+from support.servers import is_gone, receivers, running_server, wait_until
+from support.toys import digests, numbers
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a receiver")
+
+TOKEN = "open-sesame"
+CONFIG = {"datasets": {"train": numbers(4000, payload=50_000), "rich": numbers(96, rich=True)}}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running_server({**CONFIG, "server": {"token": TOKEN}}, tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@pytest.fixture
+def connect(server):
+    with contextlib.ExitStack() as stack:
+        yield lambda dataset="train", **options: stack.enter_context(
+            RemoteLoader(server.address, dataset, **{"batch_size": 4, "token": TOKEN, **options})
+        )
+
+
+@pytest.fixture
+def receiver():
+    earlier = set(receivers())
+    return lambda: (set(receivers()) - earlier).pop()
+
+
+def expected(count, dataset="train", **options):
+    return digests(itertools.islice(LocalLoader(CONFIG, dataset, **{"batch_size": 4, **options}), count))
+
+
+def test_a_receiver_that_dies_or_hangs_is_replaced(connect, receiver, monkeypatch, caplog):
+    monkeypatch.setattr("batchclient.receiver.link.SILENCE_SECONDS", 2)
+    loader = connect("rich", prefetch=3, batch_size=8)
+    batches = iter(loader)
+    held = list(itertools.islice(batches, 2))
+    first = receiver()
+    assert not any("libtorch" in area.path for area in first.memory_maps())
+    assert TOKEN not in str([first.cmdline(), first.environ()])
+    first.kill()
+    held += itertools.islice(batches, 5)
+    second = receiver()
+    second.suspend()
+    held += batches
+    assert digests(held) == expected(12, "rich", batch_size=8)
+    assert is_gone(second) and loader.stats()["retries"] >= 2
+    assert "died of signal 9" in caplog.text and "did not answer" in caplog.text
+    last = receiver()
+    loader.close()
+    assert not last.is_running()
+
+
+def test_a_receiver_that_keeps_dying_is_an_error_and_the_loader_can_go_on(connect, monkeypatch):
+    loader = connect()
+    with monkeypatch.context() as patch, pytest.raises(LoaderError, match=r"status 1.*failed 5 times"):
+        patch.setattr(sys, "executable", "/bin/false")
+        len(loader)
+    assert digests([next(iter(loader))]) == expected(1)
+
+
+def test_kept_batches_are_private_across_a_fork_and_hold_few_resources(connect, receiver):
+    wanted = expected(200)
+    batches = iter(connect(prefetch=2))
+    given, changed = itertools.islice(batches, 2)
+    wait, wake = os.pipe()
+    if (fork := os.fork()) == 0:
+        os.read(wait, 1)
+        is_intact = digests([given, changed]) == wanted[:2]
+        changed["payload"].numpy()[:] = 7
+        os._exit(not is_intact)
+    del given
+    changed["payload"].zero_()
+    assert digests(itertools.islice(batches, 20)) == wanted[2:22]
+    os.write(wake, b"x")
+    assert os.waitpid(fork, 0)[1] == 0 and not changed["payload"].any()
+    os.close(wait)
+    os.close(wake)
+
+    descriptors = psutil.Process().num_fds()
+    kept = list(itertools.islice(batches, 178))
+    assert digests(kept) == wanted[22:]
+    assert psutil.Process().num_fds() <= descriptors
+    assert len(segments_of(receiver())) < 110
+
+
+def segments_of(process):
+    return [area for area in process.memory_maps() if area.path.startswith("/memfd:batchserver-")]
+
+
+def test_prefetch_bytes_bounds_the_shared_memory(connect, receiver):
+    loader = connect(prefetch=64, prefetch_bytes=2_000_000)
+    for _ in itertools.islice(loader, 100):
+        # Two more batches belong to the trainer, or have not been reported as returned.
+        assert sum(area.size for area in segments_of(receiver())) < 2_100_000 + 2 * 210_000
+    assert loader.stats()["window"] == 9
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_pixels_are_widened_in_place_to_the_same_bits(connect, dtype):
+    options = {"batch_size": 48, "float_dtype": dtype}
+    assert digests(connect("rich", **options)) == expected(2, "rich", **options)
+
+
+def test_each_segment_is_pinned_once_in_the_trainers_thread(connect, monkeypatch):
+    """The CUDA runtime is a stand-in, and the copy to the device is a clone."""
+    pinned, registered, threads = {}, [], set()
+
+    def register(address, size, flags):
+        assert address not in pinned
+        pinned[address] = size
+        registered.append(address)
+        threads.add(threading.current_thread())
+        return 0
+
+    def copy(mover, tensor):
+        is_pinned = any(0 <= tensor.data_ptr() - start < size for start, size in pinned.items())
+        assert is_pinned or tensor.nbytes < 1000
+        return tensor.clone()
+
+    cuda = mock.MagicMock()
+    cuda.cudart().cudaHostRegister = register
+    cuda.cudart().cudaHostUnregister = lambda address: pinned.pop(address) and 0
+    wanted = expected(40)
+    with monkeypatch.context() as patch:
+        for name in ("is_available", "cudart", "device", "Stream", "current_stream", "stream"):
+            patch.setattr(torch.cuda, name, getattr(cuda, name))
+        cuda.device().__exit__.return_value = cuda.stream().__exit__.return_value = False
+        patch.setattr(Mover, "_copy", copy)
+        patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+        with connect(device="cuda:0", prefetch=2) as loader:
+            assert len(loader) and not registered
+            assert digests(itertools.islice(loader, 40)) == wanted
+    assert 0 < len(registered) < 10 and not pinned
+    assert threads == {threading.current_thread()}
+
+
+def test_the_receiver_survives_ctrl_c_and_ends_with_a_killed_trainer_that_has_forked(server):
+    program = f"""
+import itertools, os, signal, sys, time, batchclient
+signal.signal(signal.SIGINT, signal.default_int_handler)
+batches = iter(batchclient.RemoteLoader("{server.address}", batch_size=4, token="{TOKEN}", prefetch=2))
+next(batches)
+try:
+    os.killpg(0, signal.SIGINT)
+    time.sleep(60)
+except KeyboardInterrupt:
+    list(itertools.islice(batches, 10))
+if os.fork():
+    print("forked", flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program], start_new_session=True, **pipes) as trainer:
+        assert trainer.stdout.readline() == b"forked\n"
+        (receiver,) = receivers(trainer.pid)
+        trainer.kill()
+        wait_until(lambda: is_gone(receiver))
+        assert b"starting another" not in trainer.communicate()[1]
