@@ -3,21 +3,26 @@
 `batchproto.segments` defines the exchange.
 """
 
-import contextlib
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from batchproto import batch_pb2 as pb
 from batchproto.decoding import pixels_of
-from batchproto.segments import Offer, bytes_needed, map_whole, places
+from batchproto.segments import (
+    SHARED_FROM_BYTES,
+    Offer,
+    arrays_in,
+    bytes_needed,
+    leads_to,
+    map_whole,
+    open_segment,
+    places,
+)
 from batchserver.core.outgoing import address_of
 
-# Smaller buffers are streamed. That is cheap, and a trainer that keeps its labels then keeps no segment
-# alive.
-_SHARED_FROM_BYTES = 128 << 10
 _FLOAT32_BYTES = 4
 
 
@@ -37,11 +42,11 @@ class SegmentWriter:
         """
         to_widen = {}
         if offer.widens:
-            to_widen = {spec.buffer: spec for spec in _arrays(header.batch) if _are_float32_pixels(spec)}
+            to_widen = {spec.buffer: spec for spec in arrays_in(header.batch) if _are_float32_pixels(spec)}
         sizes = []
         for number, buffer in enumerate(buffers):
             size = buffer.nbytes * _FLOAT32_BYTES if number in to_widen else buffer.nbytes
-            sizes.append(size if size >= _SHARED_FROM_BYTES else 0)
+            sizes.append(size if size >= SHARED_FROM_BYTES else 0)
         memory = None
         if any(sizes):
             self.forget_dropped()
@@ -73,7 +78,7 @@ class SegmentWriter:
     def forget_dropped(self) -> None:
         """Unmap the segments that the trainer no longer has, which frees their memory."""
         for offer in list(self._mappings):
-            if not _leads_to(offer.path, offer.name):
+            if not leads_to(offer.path, offer.name):
                 self._mappings.pop(offer, None)
 
     def memory(self, offer: Offer, size: int, may_enlarge: bool) -> np.ndarray | None:
@@ -101,7 +106,7 @@ class OfferedSegment:
 
         It never enlarges the segment, so the first batch in each segment is copied there.
         """
-        if size < _SHARED_FROM_BYTES or (is_pixels and self._offer.widens):
+        if size < SHARED_FROM_BYTES or (is_pixels and self._offer.widens):
             return None
         sizes = [*map(len, self._lent), size]
         memory = self._writer.memory(self._offer, bytes_needed(sizes), may_enlarge=False)
@@ -115,39 +120,13 @@ class OfferedSegment:
 
 
 def _map(offer: Offer, size: int, may_enlarge: bool) -> mmap.mmap:
-    # The trainer may have reused the descriptor. O_PATH pins its file without opening it, so it can be
-    # checked.
-    handle = os.open(offer.path, os.O_PATH)
-    try:
-        path = f"/proc/self/fd/{handle}"
-        if not _leads_to(path, offer.name):
-            raise FileNotFoundError(offer.name)
-        if not may_enlarge and os.fstat(handle).st_size < size:
+    with open_segment(offer) as fd:
+        if not may_enlarge and os.fstat(fd).st_size < size:
             raise OSError("the segment is too small")
-        with open(path, "r+b", buffering=0) as file:
-            # Unlike truncation, this never shrinks the file, and a lack of memory raises here, not SIGBUS
-            # later.
-            os.posix_fallocate(file.fileno(), 0, size)
-            return map_whole(file.fileno())
-    finally:
-        os.close(handle)
-
-
-def _leads_to(path: str, name: str) -> bool:
-    with contextlib.suppress(OSError):
-        return os.readlink(path).startswith(f"/memfd:{name} ")
-    return False
+        # Unlike truncation, this never shrinks the file, and a lack of memory raises here, not SIGBUS later.
+        os.posix_fallocate(fd, 0, size)
+        return map_whole(fd)
 
 
 def _are_float32_pixels(spec: pb.Array) -> bool:
     return spec.HasField("pixels") and spec.dtype == "float32"
-
-
-def _arrays(value: pb.Value) -> Iterator[pb.Array]:
-    kind = value.WhichOneof("kind")
-    content = getattr(value, kind) if kind else None
-    if isinstance(content, pb.Array):
-        yield content
-    elif isinstance(content, pb.Items):
-        for item in content.values:
-            yield from _arrays(item)
