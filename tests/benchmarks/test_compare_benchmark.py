@@ -139,17 +139,14 @@ def row(workload, name, cpu, trainer_cpu=0.5):
 
 
 def test_targets_are_judged_within_each_round():
-    rows = [row("pyramid", "batchserver", [4, 6, 3]), row("pyramid", "dataloader", [10, 12, 9])]
-    rows += [row("pyramid", "floor-decoding", [2, 2, 2]), row("pyramid", "floor-grpcio", [1, 1, 1])]
+    rows = [row("pyramid", "batchserver", [4, 6, 3]), row("pyramid", "dataloader", [20, 24, 18])]
     rows += [row("video", "batchserver", [2, 4, 1]), row("video", "decord", [3, 4, 4])]
     rows += [row("video", "torchcodec", [4, 8, 2]), row("video", "torchcodec-torchvision", [9, 9, 9])]
     text = report.markdown(Results("A machine", "Some images", rows))
-    assert "against DataLoader: the minimum | 2.00x | 2.50x | 2.00x to 3.00x | met |" in text
-    assert "against DataLoader | 3.00x | 2.50x | 2.00x to 3.00x | **missed** |" in text
-    assert "against DataLoader | 1/15.0 | 1/20.0 | 1/18.0 to 1/24.0 | met |" in text
-    assert "Pyramid, share of the floor | 70% | 75% | 50% to 100% | met |" in text
+    assert "Pyramid, served, against DataLoader | 4.50x | 5.00x | 4.00x to 6.00x | met |" in text
+    assert "17 MB batch | under 4.0 ms | 16.0 ms | 16.0 ms to 16.0 ms | **missed** |" in text
     assert "torchcodec and decord | 1.30x | 1.50x | 1.00x to 2.00x | met |" in text
-    assert "fully cached | 6.00x |  |  | not measured |" in text
+    assert "by `LocalLoader` | 6.00x |  |  | not measured |" in text
 
 
 @pytest.mark.parametrize("group", targets.GROUPS)
