@@ -235,7 +235,7 @@ def before_tensor(transform):
         (lambda it: change(it, samples=[(path, 1 - label) for path, label in it.samples]), "sample 0 is"),
         (lambda it: change(it, loader=lambda path: Image.open(path).convert("L")), "`loader`"),
         (lambda it: change(it, target_transform=float), "`target_transform`"),
-        (lambda it: Relabelled(it.root, it.transform), "Relabelled, not exactly an ImageFolder"),
+        (lambda it: Relabelled(it.root, it.transform), "Relabelled, not exactly ImageFolder"),
         (lambda it: Subset(it, [2, 0]), "Subset"),
     ],
 )

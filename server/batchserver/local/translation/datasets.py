@@ -89,7 +89,7 @@ def _source_and_recipe(given: DataLoader[Any]) -> tuple[dict[str, Any], dict[str
     # Without torchvision loaded, the dataset cannot be one of its classes.
     folders = sys.modules.get("torchvision.datasets.folder")
     if folders is None or type(dataset) is not folders.ImageFolder:
-        raise BatchServerError(f"the dataset is a {type(dataset).__qualname__}, not exactly an ImageFolder")
+        raise BatchServerError(f"the dataset's type is {type(dataset).__qualname__}, not exactly ImageFolder")
     is_pillow = sys.modules["torchvision"].get_image_backend() == "PIL"
     obstacles = {
         "the ImageFolder has its own `loader`": not (
