@@ -50,7 +50,7 @@ from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
 from batchserver.datasets.cache.entries import DamagedEntry, Prepared
 from batchserver.datasets.cache.prepared import PreparedCache
 from batchserver.pipelines.collate import default_collate
-from batchserver.pipelines.hooks import PipelineHooks, hooks_of, is_built_in, renders_late
+from batchserver.pipelines.hooks import PipelineHooks, Planned, hooks_of, is_built_in, renders_late
 
 RUN_PIXELS = 8 << 20
 """A run ends once the images of its samples have this many pixels, in case they are in memory."""
@@ -275,7 +275,7 @@ class Builder:
             runner.apply(self._sample_and_map, samples)
             return
         for run in self._prepared_runs(samples, runner):
-            planned = self._hooks.plan_all([sample.value for sample in run], [sample.visit for sample in run])
+            planned = self._plan_all([sample.value for sample in run], [sample.visit for sample in run])
             unfinished = []
             for sample in reversed(run):
                 sample.value = planned.pop()  # Only the sample may keep its images alive.
@@ -285,6 +285,13 @@ class Builder:
             runner.apply(render, run)
             if self._map_function is not None:
                 runner.apply(self._map, run)
+
+    def _plan_all(self, prepared: list[Any], visits: list[Visit]) -> list[Planned]:
+        try:
+            return self._hooks.plan_all(prepared, visits)
+        except Exception:
+            # A user's `prepare` may have returned anything. Plan each sample alone, to find the one to blame.
+            return PipelineHooks.plan_all(self._hooks, prepared, visits)
 
     def _prepared_runs(self, samples: list[Sample], runner: _StageRunner) -> Iterator[list[Sample]]:
         """Run the prepare stage, and yield the good samples of each run as soon as it is complete."""
