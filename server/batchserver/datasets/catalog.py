@@ -166,7 +166,9 @@ class Catalog:
                         "today's pipeline, filters, exclusions and labels"
                     )
                 snapshots.append(stored)
-            elif (stored := self._index.find(configured.source, config.pipeline, wanted)) is not None:
+            elif (
+                stored := self._index.find(configured.source, config.pipeline, wanted, current.joins)
+            ) is not None:
                 snapshots.append(numbered_like(stored, current))
             else:
                 raise NotServed(

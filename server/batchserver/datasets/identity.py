@@ -45,6 +45,8 @@ def dataset_identity(
         identity["fields"] = fields
     if corrections := _source_corrections(sources):
         identity["corrections"] = corrections
+    if joins := _join_digests(sources):
+        identity["joins"] = joins
     return identity
 
 
@@ -58,7 +60,8 @@ def cache_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> l
 
 def reading_identity(config: DatasetConfig, sources: Sequence[IndexedSource]) -> list[Any]:
     """Return what decides the bytes that a record is read as, besides its files and its index entry."""
-    return [each for each in (_source_corrections(sources), _renamed_fields(config)) if each]
+    parts = (_source_corrections(sources), _renamed_fields(config), _join_digests(sources))
+    return [each for each in parts if each]
 
 
 def pipeline_identity(config: DatasetConfig) -> dict[str, Any]:
@@ -77,6 +80,15 @@ def _renamed_fields(config: DatasetConfig) -> dict[str, str]:
         qualified(configured.name, name): stored
         for configured in config.sources
         for name, stored in configured.source.fields.items()
+    }
+
+
+def _join_digests(sources: Sequence[IndexedSource]) -> dict[str, list[str]]:
+    """Joined values change the bytes that are served, but not the fingerprint."""
+    return {
+        source.name: [join.digest for join in source.snapshot.joins]
+        for source in sources
+        if source.snapshot is not None and source.snapshot.joins
     }
 
 

@@ -26,6 +26,7 @@ Files in `index_dir`:
     scans/<xx>/<key>                the scan of one part with one size and stamp, for later builds to reuse
     latest/<key>                    the last build of a source at one location with one selection
         ... .scans, .rescan, .code  see `BuildDocuments`
+    joins/<key>                     a table that a source joins; see `joins.py`
     format                          written to test whether the folder is writable
 
 Invariants:

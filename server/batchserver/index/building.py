@@ -10,6 +10,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from batchserver.core.errors import ConfigError
+from batchserver.index.joins import are_same, check_matches, refuse_unmatched
 from batchserver.index.losses import no_records_error
 from batchserver.index.presence import spot_check
 from batchserver.index.scanning.exclusions import EXCLUDED
@@ -28,6 +29,7 @@ from batchserver.index.stored.manifest import (
 from batchserver.index.stored.tables import table_name
 from batchserver.sources.base import Part
 from batchserver.sources.families import ListedSource, restamped
+from batchserver.sources.join.joined import JoinedSource
 from batchserver.sources.labelled import LabelledSource
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,8 @@ class SnapshotBuilder:
 
         parts = self._source.parts({part.name: part for part in build.parts})
         rescan = self._builds.rescan_token()
-        if parts != build.parts or rescan != build.rescan or self._has_lost_file_changed(build):
+        has_changed = parts != build.parts or not are_same(build.findings, self._scanner.joins, "scanned")
+        if has_changed or rescan != build.rescan or self._has_lost_file_changed(build):
             return self._build(self._scanner, parts, self._builds.scans(rescan))
         try:
             manifest = Manifest(self._files, build.fingerprint)
@@ -104,6 +107,7 @@ class SnapshotBuilder:
         rescan = self._builds.rescan_token()
         scans = scan_parts(scanner, parts, self._progress, known)
         left_out = sum_left_out(scans)
+        refuse_unmatched(self._source, scanner.joins, left_out)
         if not any(scan.counts for scan in scans):
             raise no_records_error(parts, left_out)
         fingerprint = fingerprint_of(self._source.version, parts, scans)
@@ -129,6 +133,7 @@ class SnapshotBuilder:
             scans = scan_parts(
                 scanner.variant(reuses=scanner.reuses, stores=False), parts, self._progress, known
             )
+            refuse_unmatched(self._source, scanner.joins, sum_left_out(scans))
             fingerprint = fingerprint_of(self._source.version, parts, scans)
             if has_manifest(self._files, fingerprint):
                 logger.warning("index_dir is read-only; set `snapshot: %s` to skip this scan", fingerprint)
@@ -153,6 +158,7 @@ class SnapshotBuilder:
         warnings = selection.exclusions.check(matches, EXCLUDED in snapshot.left_out)
         if unmet := set.intersection(*(set(scan.unmet_fields) for scan in scans)):
             raise ConfigError(f"fields: no record has the field {min(unmet)!r}; correct it, or remove it")
+        check_joins(self._scanner, snapshot)
         findings = findings_of(self._scanner, snapshot, selection.rules)
         digest = spot_check(self._source, snapshot) if self._source.is_spot_checked() else ""
         return dataclasses.replace(findings, warnings=warnings, spot_check=digest)
@@ -162,9 +168,20 @@ class SnapshotBuilder:
             raise ConfigError(f"index_dir cannot be written: {why}")
 
 
+def check_joins(scanner: Scanner, snapshot: Snapshot) -> None:
+    if isinstance(joined := scanner.selection.joined, JoinedSource):
+        check_matches(joined, scanner.joins, snapshot.entries_of(snapshot.manifest.filled_parts()))
+
+
 def findings_of(scanner: Scanner, snapshot: Snapshot, rules: int) -> Findings:
     """Return the findings that follow from the stored records alone, without a scan."""
     source = scanner.source
-    classes = source.class_labels(snapshot) if isinstance(source, LabelledSource) else {}
+    joined = scanner.selection.joined
+    classes = {}
+    if isinstance(source, LabelledSource):
+        has_joined_labels = isinstance(joined, JoinedSource) and joined.replaces_labels
+        classes = source.written_labels() if has_joined_labels else source.class_labels(snapshot)
     corrections = source.corrections(snapshot, scanner.selection.stored_needs)
-    return Findings(rules, classes=classes, corrections=corrections, commits=scanner.commits)
+    return Findings(
+        rules, classes=classes, corrections=corrections, commits=scanner.commits, joins=scanner.joins
+    )

@@ -28,7 +28,8 @@ from collections.abc import Mapping
 from batchserver.core.errors import ConfigError
 from batchserver.core.loaded_code import digest_of_methods
 from batchserver.index import presence
-from batchserver.index.building import SnapshotBuilder, findings_of
+from batchserver.index.building import SnapshotBuilder, check_joins, findings_of
+from batchserver.index.joins import are_same
 from batchserver.index.rescanning import Rescanner
 from batchserver.index.scanning.pool import ScanProgress
 from batchserver.index.scanning.scanner import Scanner
@@ -42,6 +43,7 @@ from batchserver.index.verifying import differences
 from batchserver.sources.base import Source
 from batchserver.sources.families import ListedSource, TreeSource
 from batchserver.sources.hub import names_the_hub
+from batchserver.sources.join.stored import JoinState
 from batchserver.sources.keys import FINGERPRINT
 from batchserver.sources.labelled import LabelledSource
 
@@ -96,12 +98,14 @@ class Index:
             snapshot = Snapshot.open(self._files, SnapshotSummary.of_build(build))
         else:
             # Comparing the sizes reads the tables, so a damaged one must already be repairable.
-            snapshot = _repairable(builder.update(), source, selector)
+            snapshot = _repairable(builder.update(), scanner, selector)
             if presence.has_resized_file(source, snapshot):
                 snapshot = builder.rebuild()
         if code and code != stored_code:
             scanner.builds.write_code_digest(code)
-        snapshot = _repairable(snapshot, source, selector)
+        snapshot = _repairable(snapshot, scanner, selector)
+        if source.snapshot != "auto":
+            _require_joins_to_fit(scanner, snapshot)
 
         # Under `auto`, listing the parts has just shown that the files exist. That does not hold for a
         # `ListedSource`, whose parts are lists or tables that name other files.
@@ -117,13 +121,16 @@ class Index:
             source.check_labels(snapshot.classes)
         return snapshot
 
-    def find(self, source: Source, selector: Selector, fingerprint: str) -> Snapshot | None:
+    def find(
+        self, source: Source, selector: Selector, fingerprint: str, joins: tuple[JoinState, ...] = ()
+    ) -> Snapshot | None:
         """Return the stored snapshot that a client names, or None if this source may not serve it.
 
         The snapshot may be of any age, but it must still be in the folder, it must have been built with the
         current selection, and it must belong to this source. To test that, five of its records are sampled,
         and the source must still select and be able to read a majority of them. Since `exclude` is part of
-        the selection, no older snapshot can bring back an excluded record.
+        the selection, no older snapshot can bring back an excluded record. The source's joined tables must
+        also fit it. They are read now, unless `joins` has those that the server started with.
         """
         if not FINGERPRINT.fullmatch(fingerprint):  # It comes from a client, and becomes part of a path.
             return None
@@ -131,13 +138,13 @@ class Index:
         left_out = scanner.selection_documents(fingerprint).left_out()
         if left_out is None or not has_manifest(self._files, fingerprint):
             return None
-        if names_the_hub(source):
-            try:
-                scanner = self._reader(source, selector, fingerprint)
-            except ConfigError as error:
-                logger.warning("snapshot %s cannot be served: %s", fingerprint, error)
-                return None
         snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, left_out))
+        try:
+            scanner = self._reader(source, selector, fingerprint, joins)
+            _require_joins_to_fit(scanner, snapshot)
+        except ConfigError as error:
+            logger.warning("snapshot %s cannot be served: %s", fingerprint, error)
+            return None
         if not presence.can_read_most(scanner.source, scanner.selection.stored_needs, snapshot):
             return None
         return _with_findings(snapshot, scanner)
@@ -148,7 +155,10 @@ class Index:
             return self.find(source, selector, source.pin)
         scanner = self._scanner(source, selector)
         if build := scanner.builds.latest_if_intact():
-            scanner = self._reader(source, selector, "stored") if names_the_hub(source) else scanner
+            if names_the_hub(source) or source.join:
+                scanner = self._reader(
+                    source, selector, "stored", build.findings.joins if build.findings else ()
+                )
             return _with_findings(Snapshot.open(self._files, SnapshotSummary.of_build(build)), scanner)
         return None
 
@@ -160,7 +170,9 @@ class Index:
     def reopen(self, reference: str) -> Snapshot:
         """Open a snapshot from the `Snapshot.reference` of another process. This reads only the manifest."""
         summary = SnapshotSummary.from_json(json.loads(reference))
-        return Snapshot.open(IndexFiles(*summary.files) if summary.files else self._files, summary, fresh=False)
+        return Snapshot.open(
+            IndexFiles(*summary.files) if summary.files else self._files, summary, fresh=False
+        )
 
     def load(self, fingerprint: str) -> Snapshot:
         """Open a snapshot that is known to exist, without its findings or a check against any source."""
@@ -192,23 +204,27 @@ class Index:
 
     def restore(self, source: Source, selector: Selector, snapshot: Snapshot) -> None:
         """Write an open snapshot's files again after they were deleted, so that its readers can continue."""
-        scanner = self._scanner(source, selector)
-        SnapshotBuilder(scanner.downloaded(snapshot.summary.findings)).restore(snapshot)
+        findings = snapshot.summary.findings
+        scanner = self._scanner(source, selector).downloaded(findings)
+        scanner.joined()  # This stores the joined tables again, if they are unchanged.
+        SnapshotBuilder(scanner.joined(findings.joins if findings else ())).restore(snapshot)
 
     def _scanner(self, source: Source, selector: Selector) -> Scanner:
         return Scanner(self._files, source, selector, self._stuck_seconds)
 
-    def _reader(self, source: Source, selector: Selector, snapshot: str) -> Scanner:
+    def _reader(
+        self, source: Source, selector: Selector, snapshot: str, joins: tuple[JoinState, ...] = ()
+    ) -> Scanner:
         """Return a scanner that can read the files of a `snapshot`: `auto`, `stored` or a fingerprint."""
         scanner = self._scanner(source, selector)
-        if not names_the_hub(source):
-            return scanner
-        if snapshot == "stored":
-            build = scanner.builds.latest()
-            return scanner.downloaded(build.findings if build else None)
-        return scanner.downloaded(
-            None if snapshot == "auto" else scanner.selection_documents(snapshot).findings()
-        )
+        if names_the_hub(source):
+            known = None
+            if snapshot == "stored":
+                known = build.findings if (build := scanner.builds.latest()) else None
+            elif snapshot != "auto":
+                known = scanner.selection_documents(snapshot).findings()
+            scanner = scanner.downloaded(known)
+        return scanner.joined(joins)
 
     def _check_index_dir(self, source: Source) -> None:
         """Refuse an `index_dir` inside the source's tree, where its files would be mistaken for data."""
@@ -228,10 +244,24 @@ class Index:
         return Snapshot.open(self._files, SnapshotSummary(pin, left_out))
 
 
-def _repairable(snapshot: Snapshot, source: Source, selector: Selector) -> Snapshot:
+def _repairable(snapshot: Snapshot, scanner: Scanner, selector: Selector) -> Snapshot:
     """Let the snapshot scan a part again if it finds that part's table damaged."""
-    snapshot.repair = Rescanner(snapshot, source, selector).repair
+    snapshot.repair = Rescanner(snapshot, scanner.source, selector, scanner.joins).repair
     return snapshot
+
+
+def _require_joins_to_fit(scanner: Scanner, snapshot: Snapshot) -> None:
+    """Raise `ConfigError` if the joined tables have changed in a way that a stored snapshot cannot follow."""
+    if not scanner.joins:
+        return
+    findings = snapshot.summary.findings or scanner.selection_documents(snapshot.fingerprint).findings()
+    if not are_same(findings, scanner.joins, "selecting"):
+        raise ConfigError(
+            f"snapshot {snapshot.fingerprint} was chosen by other rows or values than the joined tables have "
+            f"now; {_HOW_TO_PIN}"
+        )
+    if not are_same(findings, scanner.joins, "scanned"):
+        check_joins(scanner, snapshot)
 
 
 def _with_findings(snapshot: Snapshot, scanner: Scanner) -> Snapshot:
@@ -245,5 +275,5 @@ def _with_findings(snapshot: Snapshot, scanner: Scanner) -> Snapshot:
     # The fingerprint of a `ListedSource` does not cover the contents of the files that it names, so two
     # servers with the same fingerprint could have different files.
     spot_check = presence.spot_check(source, snapshot) if isinstance(source, ListedSource) else ""
-    findings = dataclasses.replace(findings, commits=scanner.commits)
+    findings = dataclasses.replace(findings, commits=scanner.commits, joins=scanner.joins)
     return snapshot.with_summary(findings=findings, spot_check=spot_check)

@@ -27,6 +27,7 @@ from batchserver.sources.conditions import is_failed_condition
 from batchserver.sources.files.sidecars import SIDECAR, UNREAD_VIDEO, VIDEO_EXTENSIONS
 from batchserver.sources.files.walking import HIDDEN
 from batchserver.sources.folders.folder.roots import NOT_FOR_KOHYA
+from batchserver.sources.join.joined import SKIPPED
 from batchserver.sources.labelled import NOT_IN_CLASSES
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ _SHOWN = 3
 _MISSING_PART = "file is missing from a numbered set"
 
 # The prefixes of the reasons at each stage of a scan, in the order of the stages.
-_UNSELECTED = (EXCLUDED, "it fails ", "its json has no ", "its json has null for ", OUTSIDE_PORTION)
+_UNSELECTED = (EXCLUDED, "it fails ", "its json has no ", "its json has null for ", OUTSIDE_PORTION, SKIPPED)
 _INCOMPLETE = ("it has no ", NO_IMAGE_SIZE)
 _FILTERED = (
     REFUSED,
@@ -51,6 +52,7 @@ _REASONS_SHOWN = 6
 _NOT_DATA = (JUNK, SIDECAR, HIDDEN)
 _FIX_BY_REASON = {
     EXCLUDED: "take them out of `exclude` and `exclude_file`",
+    SKIPPED: "check that the join's `by` names the column that holds the records' names",
     OUTSIDE_PORTION: "widen `portion`",
     REFUSED: "loosen the pipeline's filter keys, such as a smallest size, or its `accept`",
     NOT_IN_CLASSES: "write the names in `classes` as the data has them",

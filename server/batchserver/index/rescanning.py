@@ -11,6 +11,7 @@ from batchserver.index.snapshot import Snapshot
 from batchserver.index.stored.tables import table_problem
 from batchserver.sources.base import Part, Source
 from batchserver.sources.families import restamped
+from batchserver.sources.join.stored import JoinState
 
 # Many requests may find the same damaged table at once, and one scan is enough.
 _repair_lock = threading.RLock()
@@ -19,7 +20,11 @@ _repair_lock = threading.RLock()
 class Rescanner:
     """Scans the parts of one snapshot on demand. Its methods are thread-safe."""
 
-    def __init__(self, snapshot: Snapshot, source: Source, selector: Selector) -> None:
+    def __init__(
+        self, snapshot: Snapshot, source: Source, selector: Selector, joins: tuple[JoinState, ...] = ()
+    ) -> None:
+        """`joins` is needed only if the snapshot does not have its findings yet."""
+        self._joins = joins or snapshot.joins
         self._files = snapshot.files
         self._manifest = snapshot.manifest
         self._source = source
@@ -50,5 +55,5 @@ class Rescanner:
     @cached_property
     def _scanner(self) -> Scanner:
         """The scanner stores its scans if it can, so that other workers need not repeat them."""
-        scanner = Scanner(self._files, self._source, self._selector)
+        scanner = Scanner(self._files, self._source, self._selector).joined(self._joins)
         return scanner.variant(reuses=True, stores=self._files.why_read_only() is None)

@@ -90,6 +90,7 @@ class Snapshot:
         """The label of each class, in the labels' order. Empty if the source does not name its classes."""
         self.corrections: list[str] = findings.corrections
         """The bug fixes that change these records' bytes. They are part of the dataset's signature."""
+        self.joins = findings.joins
         self.has_older_rules = findings.rules == OLDER_RULES
         self.served_labels: dict[int, int] = {}
         """The label to serve for each stored one. Empty if labels are served as they are stored."""

@@ -31,7 +31,7 @@ class Kind(enum.Enum):
     """Text, numbers, and lists or objects of them. Together, these columns are the `json` field."""
 
 
-def _conventions(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
+def conventions(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
     """Return the columns that could provide each of the fields that pipelines usually ask for."""
     return {
         "image": [name for name, kind in kinds.items() if kind is Kind.IMAGE],
@@ -51,7 +51,7 @@ def column_fields(
     """
     fields = {name: name for name in kinds}
     ambiguous = {}
-    for field, columns in _conventions(kinds).items():
+    for field, columns in conventions(kinds).items():
         if len(columns) == 1:
             fields.setdefault(field, columns[0])
         elif columns:

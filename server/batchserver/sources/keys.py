@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from batchserver.core.settings import Settings
 from batchserver.sources.conditions import parse_condition
+from batchserver.sources.join_keys import Join
 
 WHOLE = (0.0, 1.0)
 """The `portion` that keeps every record."""
@@ -32,6 +33,8 @@ class SourceKeys(Settings):
     """A file with more keys or names to leave out, one on each line."""
     fields: dict[str, str] = Field(default_factory=dict)
     """Maps a pipeline's field name to the stored field or column. A source sees only the stored names."""
+    join: tuple[Join, ...] = ()
+    """Tables whose columns become fields of the records. See `sources/join/`."""
     portion: tuple[float, float] = WHOLE
     """Keeps the records whose key hashes into this part of [0, 1)."""
     portion_by: str | None = None
@@ -47,6 +50,15 @@ class SourceKeys(Settings):
         if not isinstance(fields, Mapping) or not all(type(name) in (str, int) for name in fields.values()):
             raise ValueError("must map each of the pipeline's fields to one stored name, as in {txt: prompt}")
         return fields
+
+    @field_validator("join", mode="before")
+    @classmethod
+    def _accept_single_join(cls, join: Any) -> Any:
+        if join in (None, ""):
+            return ()
+        if isinstance(join, str):
+            raise ValueError("must name a table and its column, as in {files: captions.parquet, by: key}")
+        return join if isinstance(join, list | tuple) else (join,)
 
     @field_validator("portion", mode="before")
     @classmethod

@@ -221,6 +221,9 @@ class _Preparation:
         selections = {
             each.name: Selection(each.source, own.pipeline, self._index.options).key for each in own.sources
         }
+        for each, snapshot in zip(own.sources, self._snapshots, strict=True):
+            # An earlier snapshot's entries hold the joined values of its time, which must not be served.
+            selections[each.name] += "".join(join.digest for join in snapshot.joins)
         return DatasetDocument(
             name=own.name,
             pipeline=self._key,

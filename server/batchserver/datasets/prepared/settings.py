@@ -1,5 +1,6 @@
 """Describes what a copy was made from, so that a config can be compared with it without the source."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,12 +8,15 @@ import xxhash
 
 from batchserver.config.schema import DatasetConfig
 from batchserver.core.digests import digest_of
+from batchserver.core.errors import BatchServerError
 from batchserver.core.secrets import without_secrets
 from batchserver.datasets.cache.user_code import code_version
 from batchserver.datasets.described_settings import all_keys, source_key
 from batchserver.datasets.identity import pipeline_identity
 from batchserver.datasets.prepared.files import DatasetDocument
 from batchserver.sources.base import Source
+from batchserver.sources.join.reading import JoinFiles
+from batchserver.storage.hub import is_hub_name
 from batchserver.storage.named_files import full_name, open_folder_of, read_named_file
 
 # These keys say how the records are reached, and not which they are.
@@ -49,6 +53,11 @@ def source_settings(source: Source, type_name: str, index_options: dict[str, str
             store, name = open_folder_of(location, options)
             if store.stat(name):
                 keys[key + _CONTENT] = xxhash.xxh3_128_hexdigest(read_named_file(location, key, options))
+    for number, join in enumerate(source.join):
+        # A server need not reach a table, or the Hub, any more than the source.
+        if not any(map(is_hub_name, join.locations)):
+            with contextlib.suppress(BatchServerError):
+                keys[f"join.{number}{_CONTENT}"] = JoinFiles(join, options).version
     return dict(without_secrets(keys | {"type": type_name}, digest_of))
 
 
@@ -82,4 +91,6 @@ def _with_full_paths(value: Any) -> Any:
     """Make two spellings of one path equal. Other text is changed in the same way on both sides."""
     if isinstance(value, list):
         return list(map(_with_full_paths, value))
+    if isinstance(value, dict):
+        return {key: _with_full_paths(item) for key, item in value.items()}
     return full_name(value) if isinstance(value, str) else value

@@ -13,6 +13,7 @@ from batchserver.core.records import Needs, Record
 from batchserver.datasets.orders import BucketRanges
 from batchserver.datasets.records.source_files import SourceFiles
 from batchserver.index import Rescanner, Snapshot
+from batchserver.index.joins import joined_source
 from batchserver.pipelines.base import Pipeline
 from batchserver.sources.base import IndexEntry, Part
 from batchserver.sources.renaming import Renaming
@@ -91,6 +92,7 @@ class StoredRecords(SnapshotRecords):
         """With `pipeline`, a part whose table is damaged, or whose file was copied, can be scanned again."""
         super().__init__(configured, snapshot)
         self._source = snapshot.local(configured.source)
+        self._joined = joined_source(snapshot.files, self._source, snapshot.joins)
         rescanner = None
         if pipeline is not None:
             rescanner = Rescanner(snapshot, self._source, pipeline)
@@ -104,9 +106,9 @@ class StoredRecords(SnapshotRecords):
 
     def _read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         if not self._source.fields:
-            return self._source.read(entries, needs)
+            return self._joined.read(entries, needs)
         renaming = Renaming(self._source.fields, needs)
-        records = self._source.read(entries, renaming.stored_needs)
+        records = self._joined.read(entries, renaming.stored_needs)
         return [renaming.record(record) if isinstance(record, Record) else record for record in records]
 
 

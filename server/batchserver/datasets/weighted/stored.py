@@ -25,6 +25,7 @@ from batchserver.core.records import Needs, Record, ignore_report
 from batchserver.core.runtime.threads import map_in_threads
 from batchserver.datasets.records.indexed import StoredRecords, qualified
 from batchserver.index import Snapshot
+from batchserver.index.joins import join_locations
 from batchserver.index.stored.files import PREFIX, UnusableFile
 from batchserver.index.stored.manifest import read_checked
 from batchserver.pipelines.labels import LABEL_FIELDS
@@ -47,6 +48,8 @@ def weights_name(config: DatasetConfig, configured: WeightedSource, snapshot: Sn
     # Sources at two locations can have one fingerprint and different values. A prepared copy has no location.
     location = configured.name if config.settings.prepared else configured.source.location()
     key = [order.weights, order.balance, configured.source.fields, location]
+    if not config.settings.prepared:
+        key += join_locations(configured.source)
     return f"weights/{snapshot.fingerprint}-{digest_of(key)}"
 
 
@@ -90,7 +93,10 @@ class _WeightsWriter:
         self._parts = snapshot.manifest.filled_parts()
         self._why_read_only: str | None = None
         source = configured.source
-        self._reading = digest_of([self._field, bool(order.weights), source.fields, source.location()])
+        joins = [join.digest for join in snapshot.joins]
+        self._reading = digest_of(
+            [self._field, bool(order.weights), source.fields, source.location(), *joins]
+        )
         """Everything besides a part's own files that decides its values."""
 
     def update(self) -> None:

@@ -11,12 +11,12 @@ could be misread, `ConfigError` is raised.
 import csv
 import io
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any, BinaryIO
 
+import numpy as np
 from pydantic_core import from_json
 
 from batchserver.core.errors import ConfigError, raise_if_out_of_memory
@@ -42,6 +42,9 @@ MAX_DOCUMENT_BYTES = 1 << 30
 
 _SEPARATORS = ",\t;| "
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error>)", re.IGNORECASE)
+_ROW_NUMBER = re.compile("0|[1-9][0-9]*")
+_INDEX = "file_name"
+_LONGEST_SMALL_LIST = 64
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 8 << 20
 
@@ -58,11 +61,24 @@ class TableFile:
 
     `report` receives each skipped row under `name`, and errors mention `url`. `is_path_column` recognizes the
     name of a column of file paths, which is how the header is told from the lines around it.
+
+    A table that `is_joined` may be keyed by ids rather than paths. Its rows also keep Parquet's binary cells,
+    and have NumPy arrays in place of long lists of numbers.
     """
 
     def __init__(
-        self, file: BinaryIO, name: str, url: str, report: ScanReporter, is_path_column: Callable[[str], bool]
+        self,
+        file: BinaryIO,
+        name: str,
+        url: str,
+        report: ScanReporter,
+        is_path_column: Callable[[str], bool],
+        *,
+        is_joined: bool = False,
     ) -> None:
+        self.index_column: str | None = None
+        """The name given to a column that has none in the file, such as the index of a pandas frame."""
+        self._is_joined = is_joined
         self.columns: dict[str, None] = {}
         """The names of the columns seen so far, as an ordered set."""
         self._file = file
@@ -134,8 +150,12 @@ class TableFile:
             header = [_column_name(name) for name in next(reader, [])]
             self._add_columns(header)
             line = above + reader.line_num + 1
+            has_unnamed_index = header[:1] == [""]
             for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
+                if has_unnamed_index and cells and cells[0]:
+                    has_unnamed_index = False
+                    header[0] = self._name_index(cells[0], header) or ""
+                if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
                     self._report(TOO_MANY_CELLS, f"{self._name}:{line}")
                 elif text := "".join(cells).strip():
                     self._bytes_parsed += len(text)
@@ -163,6 +183,7 @@ class TableFile:
                     cells = next(csv.reader([line], **dialect), [])
                 except csv.Error:
                     continue
+                has_index = self._is_joined and len(cells) == 2 and not cells[0] and bool(cells[1])
                 cells = [_column_name(cell) for cell in cells if cell.strip()]
                 # A caption such as "garden path" can look like a column's name, but its line also names a
                 # file.
@@ -172,7 +193,7 @@ class TableFile:
                 # column name.
                 if separator == " " and (not has_paths or len(cells) > 3 or re.search("[,\t;|]", line)):
                     continue
-                rank = (has_paths, may_be_header, min(len(cells), 2), -number, len(cells))
+                rank = (has_paths, may_be_header, min(len(cells) + has_index, 2), -number, len(cells))
                 candidates.append((rank, number, dialect))
         if not candidates:
             return 0, {"delimiter": ","}
@@ -181,6 +202,16 @@ class TableFile:
             if line.strip(f'{_SEPARATORS}"\n'):
                 self._report(ABOVE_THE_HEADER, f"{self._name}:{number}")
         return above, dialect
+
+    def _name_index(self, first_label: str, columns: Collection[str]) -> str | None:
+        """Add a column for the unnamed labels of the rows and return its name, unless they are of no use."""
+        is_useful = NAMES_A_FILE.search(first_label) or (
+            self._is_joined and not _ROW_NUMBER.fullmatch(first_label)
+        )
+        if is_useful and _INDEX not in columns and not any(map(self._is_path_column, columns)):
+            self.index_column = _INDEX
+            self.columns[_INDEX] = None
+        return self.index_column
 
     def _add_columns(self, header: list[str]) -> None:
         while header and not header[-1]:
@@ -211,7 +242,13 @@ class TableFile:
                 continue
             if not value.keys() <= self.columns.keys():
                 self.columns.update(dict.fromkeys(value))
-            if row := {name: cell for name, cell in value.items() if not _is_null(cell)}:
+            # Pandas writes NaN, the only float that differs from itself, for a missing value of any type.
+            row = {
+                name: cell
+                for name, cell in value.items()
+                if cell is not None and (type(cell) is not float or cell == cell)
+            }
+            if row:
                 yield number, row
 
     def _line_values(self) -> Iterator[tuple[int, Any]]:
@@ -244,21 +281,69 @@ class TableFile:
         return enumerate(self._rows_of_document(document), 1)
 
     def _rows_of_document(self, document: Any) -> list[Any]:
-        """Find the rows in a JSON list, a single row, an object with one list, or an object by path."""
+        """Find the rows in a JSON document, which may have any `orient` of pandas' `to_json`."""
         if isinstance(document, list):
+            if _all_are(list, document):  # `values` has no names, so the columns are numbered.
+                return [{str(column): cell for column, cell in enumerate(row)} for row in document]
             return document
-        if isinstance(document, dict):
-            if any(map(self._is_path_column, document)):
-                return [document]
-            lists = [value for value in document.values() if isinstance(value, list)]
-            if len(lists) == 1:
-                return lists[0]
-            # Otherwise the keys may be paths, and each value is a caption or an object of cells.
-            if all(isinstance(value, str) for value in document.values()):
-                return [{"file_name": path, "text": text} for path, text in document.items()]
-            if all(isinstance(value, dict) for value in document.values()):
-                return [{"file_name": path, **cells} for path, cells in document.items()]
+        if isinstance(document, dict) and (rows := self._rows_of_object(document)) is not None:
+            return rows
         raise ConfigError(f'{self._url} is not a list of rows; write it as [{{"file_name": "a.png"}}, ...]')
+
+    def _rows_of_object(self, document: dict[str, Any]) -> list[Any] | None:
+        values = list(document.values())
+        if _all_are(list, [document.get("columns"), document.get("data")]) and _all_are(
+            list, document["data"]
+        ):
+            columns = list(map(str, document["columns"]))  # This is `split`.
+            rows = [dict(zip(columns, row, strict=False)) for row in document["data"]]
+            return self._labelled(rows, document.get("index") or [])
+        if _all_are(list, [document.get("images"), document.get("annotations")]):
+            return _coco_rows(document["images"], document["annotations"])
+        if _all_are(dict, values) and self._is_by_column(document):
+            labels = list(dict.fromkeys(label for cells in values for label in cells))
+            rows = [{column: cells.get(label) for column, cells in document.items()} for label in labels]
+            return self._labelled(rows, labels)
+        if any(map(self._is_path_column, document)):
+            # It is a single row, or else what `DataFrame.to_dict("list")` gives.
+            if len(values) > 1 and _all_are(list, values) and len(set(map(len, values))) == 1:
+                return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+            return [document]
+        lists = [value for value in values if isinstance(value, list)]
+        if len(lists) == 1 and not NAMES_A_FILE.search(next(iter(document))):
+            return lists[0]
+        # Otherwise each key labels a row, whose value is an object of cells, captions or a label.
+        if _all_are(dict, values):
+            if all(map(_ROW_NUMBER.fullmatch, document)) and self._has_own_paths(values[0]):
+                return values
+            rows = values
+        elif all(isinstance(value, str | list | None) for value in values):
+            rows = [{"text": value} for value in values]
+        elif all(isinstance(value, int | float | None) for value in values):
+            rows = [{"label": value} for value in values]
+        else:
+            return None
+        if not any(map(self._is_path_column, rows[0] if rows else ())):
+            self.index_column = _INDEX
+        return [{_INDEX: label, **row} for label, row in zip(document, rows, strict=True)]
+
+    def _has_own_paths(self, row: Row) -> bool:
+        return any(self._is_path_column(name) or NAMES_A_FILE.search(str(cell)) for name, cell in row.items())
+
+    def _is_by_column(self, document: dict[str, dict[str, Any]]) -> bool:
+        """Return whether an object of objects has columns as its outer keys, which is pandas' default."""
+        outer, cells = next(iter(document.items()))
+        if any(map(self._is_path_column, document)):
+            return True
+        if NAMES_A_FILE.search(outer) or any(map(self._is_path_column, cells)):
+            return False
+        inner = next(iter(cells), "")
+        return bool(NAMES_A_FILE.search(inner)) or (inner.isdecimal() and not outer.isdecimal())
+
+    def _labelled(self, rows: list[Row], labels: list[Any]) -> list[Row]:
+        if labels and len(labels) == len(rows) and (column := self._name_index(str(labels[0]), rows[0])):
+            return [{column: label, **row} for label, row in zip(labels, rows, strict=True)]
+        return rows
 
     def _parquet_values(self) -> Iterator[tuple[int, Any]]:
         # Imported late, so that workers, which read rows from the index, never load it.
@@ -268,26 +353,80 @@ class TableFile:
 
         try:
             reader = ParquetReader(self._file)
-            fields = [field for field in reader.parquet.schema_arrow if "binary" not in str(field.type)]
+            schema = reader.parquet.schema_arrow
+            fields = [field for field in schema if self._is_joined or "binary" not in str(field.type)]
+            is_flat = all(_is_scalar_type(field.type) for field in fields)
             tensors = {field.name: layout for field in fields if (layout := TensorLayout.of(field.type))}
             for name, layout in tensors.items():
                 layout.require_one_meaning(self._url, name)
             numbers = count()
             for group in range(reader.parquet.num_row_groups):
                 for batch in reader.batches(group, [field.name for field in fields], _CHUNK_ROWS):
-                    for row in batch.to_pylist():
-                        for name, layout in tensors.items():
-                            row[name] = layout.shaped(row[name])
-                        if _has_only_scalars(row):
-                            self._bytes_parsed += sum(len(cell) for cell in row.values() if type(cell) is str)
+                    large = _large_cells(batch, tensors) if self._is_joined else {}
+                    rows = batch.drop_columns(list(large)).to_pylist() or [{} for _ in range(len(batch))]
+                    for at, row in enumerate(rows):
+                        for name in tensors.keys() & row.keys() if tensors else ():
+                            row[name] = tensors[name].shaped(row[name])
+                        if is_flat or _has_only_scalars(row):
+                            self._bytes_parsed += sum(
+                                [len(cell) for cell in row.values() if type(cell) is str]
+                            )
                         else:
                             text = json.dumps(row, default=str)  # Dates and decimals become text.
                             self._bytes_parsed += len(text)
                             row = json.loads(text)
+                        if large:
+                            row |= {name: cells[at] for name, cells in large.items()}
+                            self._bytes_parsed += batch.nbytes // len(batch)
                         yield next(numbers), row
         except (pa.ArrowException, ParquetDamage, OSError) as error:
             raise_if_out_of_memory(error)
             raise ConfigError(f"{self._url} cannot be read as Parquet: {error}; write it again") from None
+
+
+def _all_are(kind: type, values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, kind) for value in values)
+
+
+def _coco_rows(images: list[Any], annotations: list[Any]) -> list[Any]:
+    """Return a row for each of COCO's annotations, with the `file_name` of its image."""
+    names = {str(image.get("id")): image.get("file_name") for image in images if isinstance(image, dict)}
+    return [
+        {"file_name": names.get(str(row.get("image_id"))), **row} if isinstance(row, dict) else row
+        for row in annotations
+    ]
+
+
+def _is_scalar_type(data_type: Any) -> bool:
+    return str(data_type).startswith(("string", "large_string", "int", "uint", "float", "double", "bool"))
+
+
+def _large_cells(batch: Any, tensors: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Return the cells of an Arrow batch's binary columns, and of those that hold arrays, by column."""
+    large: dict[str, list[Any]] = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        item_type = getattr(field.type, "storage_type", field.type)
+        if "binary" in str(item_type):
+            # Hugging Face stores a file as {bytes, path}.
+            cells = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in column.to_pylist())
+            large[field.name] = [cell if isinstance(cell, bytes) else None for cell in cells]
+        elif "list" in str(item_type):
+            while hasattr(item_type, "value_type"):
+                item_type = item_type.value_type
+            if str(item_type).startswith(("int", "uint", "float", "double", "halffloat")):
+                dtype, layout = item_type.to_pandas_dtype(), tensors.get(field.name)
+                lists = column.to_pylist()
+                large[field.name] = [_array(layout.shaped(cell) if layout else cell, dtype) for cell in lists]
+    return large
+
+
+def _array(cell: list[Any] | None, dtype: Any) -> Any:
+    """Return a long list as an array of its stored type. A short, ragged or incomplete one stays a list."""
+    try:
+        array = np.array(cell, dtype)
+    except (ValueError, TypeError):
+        return cell
+    return array if array.size > _LONGEST_SMALL_LIST else cell
 
 
 def _decoded(data: bytes) -> str:
@@ -298,11 +437,6 @@ def _decoded(data: bytes) -> str:
 def _column_name(name: str) -> str:
     """Return a header cell without its padding, or the `# ` that marks a header as a comment."""
     return name.strip().removeprefix("# ")
-
-
-def _is_null(cell: Any) -> bool:
-    """Return whether a cell is missing. Pandas writes NaN for a missing value of any type."""
-    return cell is None or (type(cell) is float and math.isnan(cell))
 
 
 def _has_only_scalars(row: Row) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.runtime.activity import note_activity
+from batchserver.index.joins import join_locations, joined_source, store_joins
 from batchserver.index.scanning.exclusions import EXCLUDED
 from batchserver.index.scanning.selection import OUTSIDE_PORTION, Selection, Selector
 from batchserver.index.stored.documents import (
@@ -25,6 +26,7 @@ from batchserver.index.stored.tables import Counts, PartTableWriter, table_name,
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_SIZE, Found, LeftOut, Part, Source
 from batchserver.sources.families import ListedSource
 from batchserver.sources.hub import at_commits, download
+from batchserver.sources.join.stored import JoinState
 
 EXAMPLES_KEPT = 5
 MAX_REASONS = 100
@@ -66,12 +68,14 @@ class Scanner:
         self.files = files
         self.source = source
         self.commits: dict[str, str] = {}
+        self.joins: tuple[JoinState, ...] = ()
         self.selection = Selection(source, selector, files.options)
         self._selector = selector
         self.stuck_seconds = stuck_seconds
         stored_name = vars(type(source)).get("stored_name", type(source).__qualname__)
         # Users' indexes are stored under this key, so it is frozen.
-        self.builds = BuildDocuments(files, digest_of([self.selection.key, stored_name, source.location()]))
+        self._key = digest_of([self.selection.key, stored_name, source.location(), *join_locations(source)])
+        self.builds = BuildDocuments(files, self._key)
 
     def variant(self, *, reuses: bool, stores: bool = True) -> "Scanner":
         """Return a copy with these two settings."""
@@ -88,6 +92,17 @@ class Scanner:
         scanner.commits = download(self.source, known.commits if known else {})
         scanner.source = at_commits(self.source, scanner.commits)
         scanner.selection = Selection(scanner.source, self._selector, self.files.options)
+        return scanner
+
+    def joined(self, joins: tuple[JoinState, ...] = ()) -> "Scanner":
+        """Return a scanner that applies the source's joins. Without `joins`, it reads their tables now."""
+        if not self.source.join:
+            return self
+        scanner = copy.copy(self)
+        scanner.joins = joins or store_joins(self.files, self.source, self._selector.needs())
+        joined = joined_source(self.files, self.source, scanner.joins)
+        scanner.selection = Selection(self.source, self._selector, self.files.options, joined)
+        scanner.builds = BuildDocuments(self.files, self._key, scanner.joins)
         return scanner
 
     def selection_documents(self, fingerprint: str) -> SelectionDocuments:

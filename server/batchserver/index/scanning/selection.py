@@ -21,7 +21,8 @@ from batchserver.index.scanning.exclusions import Exclusions
 from batchserver.index.stored.tables import Bucket
 from batchserver.sources.base import NO_IMAGE_SIZE, Found, Part, Source
 from batchserver.sources.columns import cell_bytes
-from batchserver.sources.conditions import look_up, parse_condition
+from batchserver.sources.conditions import is_failed_condition, look_up, parse_condition
+from batchserver.sources.join.joined import LEFT_OUT, JoinedSource
 from batchserver.sources.keys import WHOLE
 from batchserver.sources.renaming import Renaming
 
@@ -46,15 +47,25 @@ class Selector(Protocol):
 
 
 class Selection:
-    """A source's filters together with its pipeline's."""
+    """A source's filters together with its pipeline's. To scan a source that has joins, pass `joined`."""
 
-    def __init__(self, source: Source, selector: Selector, index_options: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        selector: Selector,
+        index_options: Mapping[str, str] | None,
+        joined: Source | JoinedSource | None = None,
+    ) -> None:
         needs = selector.needs()
         self.needs = dataclasses.replace(needs, json=needs.json or bool(source.where))
         self._source = source
+        self.joined = source if joined is None else joined
         self._renaming = Renaming(source.fields, self.needs)
-        self.stored_needs = Renaming(source.fields, _without_videos(self.needs)).stored_needs
-        """What to ask of the source: `needs`, with the stored names of the fields."""
+        self._joined_needs = Renaming(source.fields, _without_videos(self.needs)).stored_needs
+        self.stored_needs = self._joined_needs
+        """What to ask of the source: `needs`, with the stored names of the fields that no join replaces."""
+        if isinstance(joined, JoinedSource):
+            self.stored_needs = joined.own_needs(self._joined_needs)
         self._group_field = source.portion_field if source.portion != WHOLE else None
         """The stored name of `portion_by`."""
         self._conditions = [parse_condition(text) for text in source.where]
@@ -80,6 +91,12 @@ class Selection:
                 "exclude": sorted(self.exclusions.entries),
                 "version": source.version,
                 **source.model_dump(include=shaping_keys, exclude_defaults=True),
+                # A table may be anywhere, as the source may. `JoinState` covers what is in it.
+                **(
+                    {"join": [each.model_dump(exclude={"files"}) for each in source.join]}
+                    if source.join
+                    else {}
+                ),
             }
         )
         """A digest of the selection. Users' indexes are stored under it, so it is frozen."""
@@ -108,14 +125,14 @@ class Selection:
         removed from `unmet_fields`.
         """
         source = self._source
-        found = source.scan(part, self.stored_needs, report)
+        found = self.joined.scan(part, self._joined_needs, report)
         if self.needs.contents:
             found = self._with_contents(part, found)
         if self.needs.reads_clips:
             # Imported late, so that a server of tokens loads no code for images.
             from batchserver.index.scanning.videos import with_videos
 
-            found = with_videos(source, self.needs, part, found)
+            found = with_videos(self.joined, self.needs, part, found)
         if not source.fields and source.portion == WHOLE:
             yield from ((each, None) for each in found)
             return
@@ -131,7 +148,7 @@ class Selection:
         """Add the bytes of the fields in `needs.contents` to each record's metadata."""
         renaming = Renaming(self._source.fields, Needs(optional=self.needs.contents))
         while some := list(islice(found, _LARGE_RECORDS_AT_ONCE)):
-            records = self._source.read([each.entry(part) for each in some], renaming.stored_needs)
+            records = self.joined.read([each.entry(part) for each in some], renaming.stored_needs)
             for each, record in zip(some, records, strict=True):
                 contents = record if isinstance(record, BadRecord) else renaming.record(record).fields
                 yield dataclasses.replace(each, metadata={**each.metadata, "contents": contents})
@@ -143,7 +160,7 @@ class Selection:
         if names:
             is_in_json = self._group_field and any(self._group_field not in each.fields for each in found)
             needs = Needs(optional=names, json=bool(is_in_json))
-            records = self._source.read([each.entry(part) for each in found], needs)
+            records = self.joined.read([each.entry(part) for each in found], needs)
         return [
             record if isinstance(record, Record) else Record(each.name)
             for each, record in zip(found, records, strict=True)
@@ -180,9 +197,12 @@ class Selection:
 
         `where` and `portion` come first, so that a record that the config leaves out never counts as lost.
         """
+        join_reason: str | None = found.metadata.get(LEFT_OUT)
         if "json" in found.metadata:
             for condition in self._conditions:
-                if objection := condition.objection(found.metadata["json"]):
+                objection = condition.objection(found.metadata["json"])
+                # A value may be absent only because the record's row is.
+                if objection and (not join_reason or is_failed_condition(objection)):
                     return objection
         if portion_reason == OUTSIDE_PORTION:
             return OUTSIDE_PORTION
@@ -190,6 +210,8 @@ class Selection:
         metadata = found.metadata
         if missing := needs.missing(found.fields):
             return f"it has no {missing} field"
+        if join_reason:
+            return join_reason
         if isinstance(metadata.get("videos"), BadRecord):
             return str(metadata["videos"])
         if needs.image_size and "width" not in metadata:

@@ -18,6 +18,7 @@ from batchserver.core.runtime.threads import map_in_threads
 from batchserver.formats.images.headers import probe_image
 from batchserver.formats.videos.probing import is_animation, probe_video
 from batchserver.sources.base import Found, Part, Source
+from batchserver.sources.join.joined import JoinedSource
 from batchserver.sources.renaming import Renaming
 
 # A file that cannot be read by range is read whole, so only a few are read at once.
@@ -25,7 +26,9 @@ _AT_ONCE = 16
 _SIZE_KEYS = ("width", "height", "turned")
 
 
-def with_videos(source: Source, needs: Needs, part: Part, found: Iterator[Found]) -> Iterator[Found]:
+def with_videos(
+    source: Source | JoinedSource, needs: Needs, part: Part, found: Iterator[Found]
+) -> Iterator[Found]:
     """Add `videos` to each record's metadata: the headers by field, or a `BadRecord` if one is unreadable."""
     renaming = Renaming(source.fields, needs)
     fields = (*needs.videos, *needs.animations)
@@ -47,7 +50,7 @@ def with_videos(source: Source, needs: Needs, part: Part, found: Iterator[Found]
 
 
 def _read(
-    source: Source, part: Part, found: list[Found], probing: Renaming, only_images: list[bool]
+    source: Source | JoinedSource, part: Part, found: list[Found], probing: Renaming, only_images: list[bool]
 ) -> list[Record | BadRecord]:
     """Read the records. A missing video raises `SourceChanged`, but a missing image does not stop the scan.
 

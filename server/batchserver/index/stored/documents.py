@@ -15,6 +15,7 @@ from batchserver.index.stored.files import IndexFiles
 from batchserver.index.stored.older_releases import padded_scan, upgraded_build, upgraded_scan
 from batchserver.index.stored.tables import Counts, counts_from_json
 from batchserver.sources.base import FIRST_SCAN_RULES, LeftOut, Part
+from batchserver.sources.join.stored import JoinState
 
 ExclusionMatches = dict[str, dict[str, str]]
 """For each entry of `exclude` or `exclude_file`, up to two matching records, each with its kind of match."""
@@ -57,6 +58,8 @@ class Findings:
     """A digest of a few files at the time of the build, or empty. See `presence.spot_check`."""
     commits: dict[str, str] = field(default_factory=dict)
     """The commit of each revision on the Hugging Face Hub that the source names. See `sources/hub.py`."""
+    joins: tuple[JoinState, ...] = ()
+    """The joined tables of the build. In an open snapshot, they are the ones to serve it with."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -67,6 +70,7 @@ class Findings:
             "corrections": self.corrections,
             "spot_check": self.spot_check,
             **({"commits": self.commits} if self.commits else {}),
+            **({"joins": self.joins} if self.joins else {}),
         }
 
     @classmethod
@@ -76,7 +80,10 @@ class Findings:
         ]
         classes = dict(value["classes"])
         commits = value.get("commits", {})
-        return cls(value["rules"], warnings, classes, value["corrections"], value["spot_check"], commits)
+        joins = tuple(JoinState(*each) for each in value.get("joins", ()))
+        return cls(
+            value["rules"], warnings, classes, value["corrections"], value["spot_check"], commits, joins
+        )
 
 
 @dataclass(frozen=True)
@@ -107,9 +114,9 @@ class Build:
 class BuildDocuments:
     """The documents under `latest/` and `scans/` for one source at one location with one selection."""
 
-    def __init__(self, files: IndexFiles, key: str) -> None:
+    def __init__(self, files: IndexFiles, key: str, joins: Sequence[JoinState] = ()) -> None:
         self._files = files
-        self._key = key
+        self._key = digest_of([key, [join.scanned for join in joins]]) if joins else key
         self._name = f"latest/{key}"
 
     def latest(self) -> Build | None:

@@ -62,19 +62,16 @@ class NoPathColumn(ConfigError):
     """None of the columns is known to name files, as far as the given rows show."""
 
 
-class TableLayout:
-    """The roles of a table's columns, inferred from `rows`, a sample from its start.
+class CellTypes:
+    """Which columns of a CSV or TSV file hold numbers, inferred from `rows`, a sample from its start.
 
-    `path_columns` is the config's key, which replaces the inference of those columns. `txt` is the column
-    that the config maps to that field, if any. It holds captions, even if these look like paths or numbers.
+    `txt` is the column that the config maps to that field, if any. It holds captions, even if these look like
+    paths or numbers.
     """
 
-    def __init__(
-        self, columns: list[str], rows: list[Row], url: str, path_columns: Sequence[str], txt: str | None
-    ) -> None:
+    def __init__(self, columns: list[str], rows: list[Row], url: str, txt: str | None) -> None:
         self.columns = list(columns)
         self._url = url
-        # All cells of a CSV or TSV file are text, so their types must be inferred.
         self._is_delimited = is_delimited = url.lower().endswith(DELIMITED_SUFFIXES)
         self._values: dict[str, list[Any]] = {name: [] for name in columns}
         for row in rows:
@@ -82,15 +79,63 @@ class TableLayout:
                 if name in self._values:
                     self._values[name].append(cell)
         self._captions = {*_CAPTION_COLUMNS, txt}
+        self.comma_decimals = {name for name in columns if is_delimited and self._has_decimal_commas(name)}
+        self.typed = sorted(name for name in columns if is_delimited and self._is_typed(name))
+        """The columns that are numbers or booleans in the `json` field."""
+
+    def _texts(self, column: str) -> list[Any]:
+        """Return a column's values, with lists flattened. Blank text in JSON or Parquet is skipped."""
+        items = (
+            item for value in self._values[column] for item in (value if isinstance(value, list) else [value])
+        )
+        return [item for item in items if self._is_delimited or not isinstance(item, str) or item.strip()]
+
+    def _mostly(self, column: str, test: Callable[[str], object]) -> bool:
+        values = self._texts(column)
+        return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
+
+    def _has_decimal_commas(self, column: str) -> bool:
+        """Return whether the column has numbers such as 1,5. A value such as 1,234 alone could mean 1234."""
+        values = self._values[column]
+        if column in self._captions or not all(_COMMA_NUMBER.fullmatch(text) for text in values):
+            return False
+        return any("," in text and len(text.partition(",")[2]) != 3 for text in values)
+
+    def _is_typed(self, column: str) -> bool:
+        if column in self._captions:
+            return False
+        if column in self.comma_decimals:
+            return True
+        # If one value has a leading zero, such as 007, the column holds codes, so 120 is text too.
+        if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
+            return False
+        is_unseen = not self._values[column]
+        return is_unseen or self._mostly(
+            column, lambda text: NUMBER.fullmatch(text) or text.lower() in _BOOLEANS
+        )
+
+    def tidy(self, row: Row) -> None:
+        """Write decimals with a point."""
+        for column in self.comma_decimals:
+            if _COMMA_NUMBER.fullmatch(row.get(column, "")):
+                row[column] = row[column].replace(",", ".")
+
+
+class TableLayout(CellTypes):
+    """The roles of a table's columns. The config's `path_columns` replaces the inference of those columns."""
+
+    def __init__(
+        self, columns: list[str], rows: list[Row], url: str, path_columns: Sequence[str], txt: str | None
+    ) -> None:
+        super().__init__(columns, rows, url, txt)
         self.path_columns = self._checked(path_columns) or self._found_path_columns()
         """The columns that name files. The one that names the record comes first."""
         path_names = set(self.path_columns)
         others = [name for name in columns if name not in path_names]
-        self.arrays = {name for name in others if any(map(_is_long_list, self._values[name]))}
+        self.arrays = {name for name in others if any(map(is_long_list, self._values[name]))}
         """The columns of long lists, such as embeddings."""
-        self.comma_decimals = {name for name in others if is_delimited and self._has_decimal_commas(name)}
-        self.typed = sorted(name for name in others if is_delimited and self._is_typed(name))
-        """The columns of a delimited file that are numbers or booleans in the `json` field."""
+        self.comma_decimals -= path_names
+        self.typed = [name for name in self.typed if name not in path_names]
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
         self.file_fields: dict[str, tuple[str, int | None]] = {}
         """Maps each field that is a file to its column, and to its position if the cells are lists."""
@@ -132,45 +177,13 @@ class TableLayout:
             return True
         return self._mostly(column, holds_a_sample)
 
-    def _texts(self, column: str) -> list[Any]:
-        """Return a column's values, with lists flattened. Blank text in JSON or Parquet is skipped."""
-        items = (
-            item for value in self._values[column] for item in (value if isinstance(value, list) else [value])
-        )
-        return [item for item in items if self._is_delimited or not isinstance(item, str) or item.strip()]
-
-    def _mostly(self, column: str, test: Callable[[str], object]) -> bool:
-        values = self._texts(column)
-        return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
-
-    def _has_decimal_commas(self, column: str) -> bool:
-        """Return whether the column has numbers such as 1,5. A value such as 1,234 alone could mean 1234."""
-        values = self._values[column]
-        if column in self._captions or not all(_COMMA_NUMBER.fullmatch(text) for text in values):
-            return False
-        return any("," in text and len(text.partition(",")[2]) != 3 for text in values)
-
     def tidy(self, row: Row) -> None:
         """Drop paths that are blank, and write decimals with a point."""
         for column in self.path_columns:
             if isinstance(row.get(column), str) and not row[column].strip():
                 del row[column]
-        for column in self.comma_decimals:
-            if _COMMA_NUMBER.fullmatch(row.get(column, "")):
-                row[column] = row[column].replace(",", ".")
-
-    def _is_typed(self, column: str) -> bool:
-        if column in self._captions:
-            return False
-        if column in self.comma_decimals:
-            return True
-        # If one value has a leading zero, such as 007, the column holds codes, so 120 is text too.
-        if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
-            return False
-        is_unseen = not self._values[column]
-        return is_unseen or self._mostly(
-            column, lambda text: NUMBER.fullmatch(text) or text.lower() in _BOOLEANS
-        )
+        if self.comma_decimals:
+            super().tidy(row)
 
     def _kind(self, column: str) -> Kind:
         if self._mostly(column, lambda text: text.lower().endswith(VIDEO_EXTENSIONS)):
@@ -226,10 +239,10 @@ def urls_refused(column: str) -> str:
     )
 
 
-def _is_long_list(value: Any) -> bool:
+def is_long_list(value: Any) -> bool:
     if not isinstance(value, list) or not value or isinstance(value[0], str | dict):
         return False
-    return len(value) > _LONGEST_SMALL_LIST or _is_long_list(value[0])
+    return len(value) > _LONGEST_SMALL_LIST or is_long_list(value[0])
 
 
 def typed_value(text: str) -> Any:

@@ -26,6 +26,7 @@ from batchserver.sources.base import Found
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
 from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
 from batchserver.sources.tables.layout import BY_EXTENSION, URL, TableLayout, typed_value, urls_refused
+from batchserver.sources.tables.names import FileFinder
 from batchserver.sources.tables.sizes import FileSizes
 
 MAX_PATH_CHARS = 4096
@@ -83,7 +84,11 @@ class RowConverter:
         self._asked_arrays = layout.arrays & asked
 
     def records(
-        self, chunk: Sequence[tuple[int, Row]], file_sizes: FileSizes, report: ScanReporter
+        self,
+        chunk: Sequence[tuple[int, Row]],
+        file_sizes: FileSizes,
+        finder: FileFinder,
+        report: ScanReporter,
     ) -> Iterator[Found]:
         """Yield a record for each valid row. A missing file has the size None in the record's locator."""
         # The files of the whole chunk are looked up at once. Until then only their paths are kept, because
@@ -95,10 +100,22 @@ class RowConverter:
             except BadRecord as bad:
                 report(str(bad), f"{self._table}:{number}")
         sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
+        absent = [path for path, size in sizes.items() if size is None]
+        if any(file.by_extension for file in self._files):
+            # Only the file can show whether a path without an extension is an image or a video.
+            absent += [first for first, files in paths.values() if not files and "." not in first[-5:]]
+        if real_paths := finder.find(filter(None, absent)):
+            paths = {number: self.paths(row, real_paths) for number, row in chunk if number in paths}
+            sizes |= file_sizes.of(
+                {path for _, files in paths.values() for path in files.values()} - {*sizes}
+            )
         return (self._record(row, paths[number], sizes) for number, row in chunk if number in paths)
 
-    def paths(self, row: Row) -> Paths:
-        """Tidy the row in place and return its paths. Raises `BadRecord` with a reason to leave it out."""
+    def paths(self, row: Row, real_paths: Mapping[str, str] = {}) -> Paths:
+        """Tidy the row in place and return its paths. Raises `BadRecord` with a reason to leave it out.
+
+        `real_paths` has the files that the table spells in another way.
+        """
         for column, cell in row.items():
             is_long = type(cell) is str and len(cell) > _SURELY_SHORT_TEXT and column != JSON_FIELD
             if is_long and len(cell_bytes(cell)) > MAX_CAPTION_BYTES:
@@ -122,9 +139,10 @@ class RowConverter:
             path = first_path if is_first else self._path(row, column, position)
             if not path:
                 continue
+            path = real_paths.get(path, path)
             if not by_extension or path.lower().endswith(VIDEO_EXTENSIONS) == (field == "video"):
                 by_field[field] = path
-        return first_path, by_field
+        return real_paths.get(first_path, first_path), by_field
 
     def name(self, row: Row, first_path: str) -> str:
         if not first_path:
@@ -154,8 +172,10 @@ class RowConverter:
     def _path(self, row: Row, column: str, position: int) -> str | None:
         """Return a cell's path in normal form. It is relative to the root, unless it is absolute."""
         value = row.get(column)
-        items = value if isinstance(value, list) else [value]
-        value = items[position] if position < len(items) else None
+        if isinstance(value, list):
+            value = value[position] if position < len(value) else None
+        elif position:
+            return None
         if value is None or not (path := str(value).strip()):
             return None
         if "://" in path and URL.match(path):

@@ -10,7 +10,7 @@ which columns name files, `FileSizes` looks those files up, and `RowConverter` m
 import contextlib
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -46,6 +46,7 @@ from batchserver.sources.tables.layout import (
     spellings,
 )
 from batchserver.sources.tables.locators import WHOLE_NUMBER, RowConverter, cell_field, fields_of, metadata_of
+from batchserver.sources.tables.names import FileFinder, loose_name
 from batchserver.sources.tables.sizes import FileSizes, measure_images, sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
 from batchserver.storage.base import Span, Store
@@ -85,7 +86,7 @@ class _Tables(SplitFiles):
 class Table(ListedSource, LabelledSource):
     stored_name: ClassVar[str] = "Table"
     traits = SourceTraits(
-        scan_rules=2,
+        scan_rules=3,
         harmless_reasons={ABOVE_THE_HEADER, NOT_IN_CLASSES},
         unreadable_file_reasons=UNREADABLE_FILE_REASONS,
         scans_in_processes=True,
@@ -217,13 +218,14 @@ class Table(ListedSource, LabelledSource):
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         root = self._root_of(part)
         file_sizes = FileSizes(root)
+        finder = FileFinder(root, cache(partial(self._listed_paths, part, needs)))
         # Without `classes`, a column that `fields` maps to `cls` is served as it is, even if it is text.
         takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
         for layout, chunk in self.chunks(part, needs, report):
             converter = self._converter(part, layout, layout.fields(needs, self.fields), needs)
             records: Iterable[Found] = (
                 found
-                for found in converter.records(chunk, file_sizes, report)
+                for found in converter.records(chunk, file_sizes, finder, report)
                 if (not takes_labels or self._take_label(found, part, report))
                 and _has_its_files(found, needs, report)
             )
@@ -231,6 +233,16 @@ class Table(ListedSource, LabelledSource):
                 records = list(records)
                 measure_images(root, needs, records)
             yield from records
+
+    def _listed_paths(self, part: Part, needs: Needs) -> set[str]:
+        listed = set()
+        for layout, chunk in self.chunks(part, needs, ignore_report):
+            converter = self._converter(part, layout, layout.fields(needs, self.fields), needs)
+            for _, row in chunk:
+                with contextlib.suppress(BadRecord):
+                    first_path, by_field = converter.paths(row)
+                    listed |= {first_path, *by_field.values()}
+        return listed
 
     def _converter(
         self, part: Part, layout: TableLayout, fields: Mapping[str, str], needs: Needs
@@ -280,7 +292,11 @@ class Table(ListedSource, LabelledSource):
         return [(root, path, size) for _, (path, size) in sorted(entry.locator["files"].items())]
 
     def file_sizes(self, part: Part, names: Collection[str]) -> dict[str, int | None]:
-        return sizes_now(self._root_of(part), names)
+        root = self._root_of(part)
+        sizes = sizes_now(root, names)
+        real_paths = FileFinder(root).find(name for name, size in sizes.items() if size is None)
+        real_sizes = sizes_now(root, real_paths.values())
+        return sizes | {name: real_sizes[path] for name, path in real_paths.items()}
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         """Select the entries of tables that `files` names, if those tables still list at least one of them.
@@ -289,8 +305,9 @@ class Table(ListedSource, LabelledSource):
         Requiring every entry would be too strict, because rows may have been deleted since the snapshot.
         """
         own_parts = list(filter(self._tables.is_named, dict.fromkeys(entry.part for entry in entries)))
-        names = {entry.name for entry in entries}
-        is_listed = any(name in names for part in own_parts for name in self._listed_names(part, needs))
+        names = {loose_name(entry.name) for entry in entries}
+        listed = (name for part in own_parts for name in self._listed_names(part, needs))
+        is_listed = any(loose_name(name) in names for name in listed)
         for entry in entries:
             yield is_listed and entry.part in own_parts
 
