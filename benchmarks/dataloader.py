@@ -9,7 +9,6 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from torchvision.datasets import ImageFolder
 
 from batchserver import LocalLoader
 from benchmarks.compare.data import find_jpegs
-from benchmarks.measuring import tree_cpu_seconds
+from benchmarks.measuring import batches_arrived, tree_cpu_seconds
 
 BATCH_SIZE = 32
 IDLE_CPU_SECONDS = 0.015
@@ -31,16 +30,19 @@ WORKLOADS: dict[str, tuple[list[Any], float]] = {  # The transforms after the cr
 }
 
 
-def cpu_seconds_of_epoch(loader: Iterable[Any]) -> float:
-    """Include the time until all processes are idle, because a `LocalLoader` prefetches the next epoch."""
-    before = tree_cpu_seconds(os.getpid())
-    for _ in loader:
-        pass
+def cpu_seconds_per_sample(loader: Any) -> float:
+    """Measure one epoch. A `LocalLoader` prefetches into the next, so count the batches that arrived."""
+
+    def arrived() -> int:
+        return batches_arrived(loader.stats()) if isinstance(loader, LocalLoader) else 0
+
+    before, arrived_before = tree_cpu_seconds(os.getpid()), arrived()
+    taken = sum(1 for _ in loader)
     earlier, now = before, tree_cpu_seconds(os.getpid())
     while now - earlier > IDLE_CPU_SECONDS:
         time.sleep(0.15)
         earlier, now = now, tree_cpu_seconds(os.getpid())
-    return now - before
+    return (now - before) / ((arrived() - arrived_before or taken) * BATCH_SIZE)
 
 
 def measure(name: str, root: Path, workers: int, rounds: int) -> None:
@@ -49,11 +51,12 @@ def measure(name: str, root: Path, workers: int, rounds: int) -> None:
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *extra]
     dataset = ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor(), normalize]))
     theirs = DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers, persistent_workers=True)
-    cpu_seconds_of_epoch(theirs)
-    with LocalLoader(theirs) as ours:
-        cpu_seconds_of_epoch(ours)
-        pairs = [(cpu_seconds_of_epoch(ours), cpu_seconds_of_epoch(theirs)) for _ in range(rounds)]
-    our_ms, their_ms = (1000 * statistics.median(side) / len(dataset) for side in zip(*pairs, strict=True))
+    cpu_seconds_per_sample(theirs)
+    # Both sides prefetch two batches for each worker.
+    with LocalLoader(theirs, prefetch=2 * workers) as ours:
+        cpu_seconds_per_sample(ours)
+        pairs = [(cpu_seconds_per_sample(ours), cpu_seconds_per_sample(theirs)) for _ in range(rounds)]
+    our_ms, their_ms = (1000 * statistics.median(side) for side in zip(*pairs, strict=True))
     ratios = sorted(their / our for our, their in pairs)
     print(
         f"{name}: {our_ms:.2f} CPU ms per sample against {their_ms:.2f}, {statistics.median(ratios):.2f}x "
@@ -65,7 +68,7 @@ def measure(name: str, root: Path, workers: int, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, required=True, help="a folder with JPEG photographs")
-    parser.add_argument("--samples", type=int, default=1024, help="in an epoch; photographs may repeat")
+    parser.add_argument("--samples", type=int, default=1024, help="a multiple of 32; photographs may repeat")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))

@@ -105,7 +105,16 @@ class Trainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise LoaderError("auto_find_batch_size cannot change a loader's batch size; turn it off")
         self._give_the_collator_to(loader)
-        prepared = self._prepare_loader(loader)
+        tracker = tracker_of(loader)
+        if not tracker.options.is_sharded:
+            tracker.change_options(is_sharded=True)
+        # Padding repeats samples, and how many depends on the number of processes. A script's DataLoader and
+        # a config with `pad: false` keep their tail, if each process still has a batch in every step.
+        cursor = tracker.ready_cursor()
+        description = cursor.plan.description
+        keeps_tail = hasattr(loader, "collate_fn") or (description.HasField("pad") and not description.pad)
+        can_keep_tail = keeps_tail and cursor.layout.has_equal_steps(Place())
+        prepared = self._prepare_loader(loader, even_batches=False if can_keep_tail else None)
         # Trainer uses these values to count samples, and passes them to DeepSpeed.
         self.args.per_device_train_batch_size = self._per_device(loader)
         self._train_batch_size = loader.batch_size

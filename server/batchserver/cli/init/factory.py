@@ -38,6 +38,7 @@ def draft_of_factory(factory: str) -> Draft:
     if sampling:
         draft.batch_size = given.batch_size or 1
         draft.dataset |= {"shuffle": sampling.shuffle, "drop_last": given.drop_last}
-        if sampling.shuffle and draft.batch_size == 1 and not given.drop_last:
-            draft.dataset["pad"] = True
+        if sampling.shuffle and not given.drop_last:
+            # Only a last step of single samples or whole batches cannot be split among the ranks.
+            draft.dataset["pad"] = draft.batch_size == 1
     return draft
