@@ -42,6 +42,8 @@ def assert_takes_the_same_calls(method, released, today):
     for name, _, released_default in released:
         assert name in defaults, f"{method} has lost {name}"
         default = defaults.pop(name)
+        if (name, default) == ("workers", "None"):
+            default = "0"  # None takes a DataLoader's own number, and with a config it still means 0.
         assert released_default in (None, default), f"{method} has another default for {name}"
     # The release's LocalLoader required `batch_size` too, inside `**options`.
     defaults.pop("batch_size", None)
