@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchserver import LocalLoader
+from batchserver.cli.options import open_catalog
 from batchserver.config.files import load_config
+from batchserver.config.schema import parse_config
 from support.changing import config_for, write_source
 from support.images import write_image_folder
 from support.pipeline_checks import same
@@ -192,3 +194,8 @@ def test_latents_and_embeddings(tmp_path):
     source = {"type": "folder", "root": str(root / "images")}
     config = config_of({"source": source, "pipeline": {"type": "recipe", "batch": batch}})
     assert_same_stream(config, root, tmp_path, close)
+
+    def signature(config):
+        return open_catalog(parse_config(config), ["train"]).find("train").signature
+
+    assert signature(with_copy(config, tmp_path / "copy")) != signature(config)
