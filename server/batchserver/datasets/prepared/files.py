@@ -88,7 +88,7 @@ class DatasetDocument:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "DatasetDocument":
-        sources = {name: SourceDocument(**source) for name, source in value["sources"].items()}
+        sources: Any = {name: SourceDocument(**source) for name, source in value["sources"].items()}
         return cls(**value | {"sources": sources})
 
     def snapshot_name(self, source: str, fingerprint: str) -> str:

@@ -225,6 +225,6 @@ def _cached(cache: CacheFile, entry: StoredEntry) -> Prepared | None:
     """An error in the cache never fails a batch."""
     try:
         slot = cache.find(entry.checksum or 1)
-        return slot and entry.unpack(cache.read(slot))
+        return entry.unpack(cache.read(slot)) if slot else None
     except OSError:
         return None
