@@ -10,24 +10,30 @@ that was rewritten (`NotTheMember`).
 Nothing is extracted to disk, so a member's name is never used as a path.
 """
 
-import contextlib
 import stat
 import struct
+import threading
 import zipfile
 import zlib
 from typing import BinaryIO, NamedTuple
 
 from batchserver.core.errors import BadRecord, ConfigError, raise_if_out_of_memory
+from batchserver.formats.archives import zip_names
 
 # The signature, the CRC, and the lengths of the name and of the extra field.
 _LOCAL_HEADER = struct.Struct("<4s10xI8xHH")
 LOCAL_HEADER_BYTES = _LOCAL_HEADER.size
 ZIP_SIGNATURE = b"PK\x03\x04"
 SUPPORTED_COMPRESSION = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+"""The methods that both this module and `zipfile` can read."""
+_DEFLATE64 = 9  # Windows Explorer uses this method for large archives.
+_COMPRESSION_BY_METHOD = {zipfile.ZIP_STORED: False, zipfile.ZIP_DEFLATED: True, _DEFLATE64: _DEFLATE64}
+# Deflate64 expands up to 30,000 times and its decoder takes no limit, so it gets this much at a time.
+_DEFLATE64_PIECE_BYTES = 1024
+_of_thread = threading.local()
 # The size of a header with the longest name and extra field, plus the descriptor.
 _MAX_OVERHEAD_BYTES = LOCAL_HEADER_BYTES + 2 * 0xFFFF + 24
 _ENCRYPTED = 0x1
-_NAME_IS_UTF8 = 0x800
 
 
 class ZipMember(NamedTuple):
@@ -39,7 +45,8 @@ class ZipMember(NamedTuple):
     end: int
     """`start` and `end` enclose the member's local header, data and descriptor."""
     packed_size: int
-    is_deflated: bool
+    compression: int
+    """False if it is stored, True for Deflate, or else the number of its method."""
     crc: int
 
 
@@ -47,26 +54,45 @@ class NotTheMember(Exception):
     """The bytes at a member's offset do not belong to that member, so the archive has changed."""
 
 
-def directory(file: BinaryIO, url: str) -> tuple[list[ZipMember], list[str]]:
-    """Return the files of a zip in the order of their offsets, and the names of its symbolic links."""
-    damaged = f"{url} is not a zip, or is cut short or damaged; fetch or write it again, as a single file"
-    starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
+def _damaged(url: str) -> ConfigError:
+    return ConfigError(
+        f"{url} is not a zip, or is cut short or damaged; fetch or write it again, as a single file"
+    )
+
+
+def _opened(file: BinaryIO, url: str) -> zipfile.ZipFile:
     try:
-        archive = zipfile.ZipFile(file)
+        return zipfile.ZipFile(file)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
-        raise ConfigError(damaged) from None
+        raise _damaged(url) from None
+
+
+def guess_encoding(file: BinaryIO, url: str) -> tuple[str, str] | None:
+    """See `zip_names.guess_encoding`."""
+    return zip_names.guess_encoding(_opened(file, url).infolist())
+
+
+def directory(file: BinaryIO, url: str, encoding: str | None = None) -> tuple[list[ZipMember], list[str]]:
+    """Return the files of a zip in the order of their offsets, and the names of its symbolic links.
+
+    `encoding` is that of the names for which the zip states none.
+    """
+    starts_with_member = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
+    archive = _opened(file, url)
     infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
     bounds = [*(info.header_offset for info in infos), archive.start_dir]
     # If a zip is truncated just after a nested zip (such as an .npz), `zipfile` finds the nested directory
     # instead. The first member then does not start at offset 0.
     if bounds[0] < 0 or (starts_with_member and bounds[0] > 0):
-        raise ConfigError(damaged)
+        raise _damaged(url)
 
     members = []
     links = []
-    for info, next_start in zip(infos, bounds[1:], strict=True):
-        name = _member_name(info)
-        if not name or info.filename.endswith(("/", "\\")):
+    paths = zip_names.member_names(infos, encoding, url)
+    for info, path, next_start in zip(infos, paths, bounds[1:], strict=True):
+        # As in `unzip`, `..` and leading slashes are dropped.
+        name = "/".join(part for part in path.split("/") if part not in ("", ".", ".."))
+        if not name or path.endswith("/"):
             continue
         if stat.S_ISLNK(info.external_attr >> 16):
             links.append(name)
@@ -74,28 +100,17 @@ def directory(file: BinaryIO, url: str) -> tuple[list[ZipMember], list[str]]:
         _require_readable(info, f"{url}/{name}")
         start = info.header_offset
         if start + LOCAL_HEADER_BYTES + info.compress_size > next_start:
-            raise ConfigError(damaged)
+            raise _damaged(url)
         end = min(next_start, start + info.compress_size + _MAX_OVERHEAD_BYTES)
-        is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
-        members.append(ZipMember(name, info.file_size, start, end, info.compress_size, is_deflated, info.CRC))
+        compression = _COMPRESSION_BY_METHOD[info.compress_type]
+        members.append(ZipMember(name, info.file_size, start, end, info.compress_size, compression, info.CRC))
     return members, links
-
-
-def _member_name(info: zipfile.ZipInfo) -> str:
-    """Return a relative path with `/`. As in `unzip`, `..` and leading slashes are dropped."""
-    name = info.filename
-    if not info.flag_bits & _NAME_IS_UTF8 and not name.isascii():
-        # macOS writes UTF-8 without setting the flag, so `zipfile` has decoded it as code page 437.
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    parts = name.replace("\\", "/").split("/")
-    return "/".join(part for part in parts if part not in ("", ".", ".."))
 
 
 def _require_readable(info: zipfile.ZipInfo, url: str) -> None:
     if info.flag_bits & _ENCRYPTED:
         raise ConfigError(f"{url} is encrypted; unpack the zip, or write it again without a password")
-    if info.compress_type not in SUPPORTED_COMPRESSION:
+    if info.compress_type not in _COMPRESSION_BY_METHOD:
         raise ConfigError(
             f"{url} is neither stored nor deflated; unpack the zip, or write it again with `zip -r -0`"
         )
@@ -124,7 +139,8 @@ def content(member: ZipMember, stored: memoryview) -> bytes:
     data_start = header_length(stored)
     data_end = data_start + member.packed_size
     packed = stored[data_start:data_end]
-    data = _inflated(packed, member.size) if member.is_deflated else bytes(packed)
+    inflate = _inflated64 if member.compression == _DEFLATE64 else _inflated
+    data = inflate(packed, member.size) if member.compression else bytes(packed)
     if len(data) == member.size and zlib.crc32(data) == member.crc:
         return data
     # If the header or the descriptor has the indexed CRC, this is the right member, but it is damaged.
@@ -145,3 +161,26 @@ def _inflated(packed: memoryview, size: int) -> bytes:
     except zlib.error as error:
         raise_if_out_of_memory(error)
         return b""
+
+
+def _inflated64(packed: memoryview, size: int) -> bytes:
+    """Like `_inflated`, for Deflate64. It stops soon after `size` bytes."""
+    import inflate64
+
+    inflater = inflate64.Inflater()
+    buffers = vars(_of_thread).setdefault("buffers", {})
+    pieces = []
+    try:
+        for start in range(0, len(packed), _DEFLATE64_PIECE_BYTES):
+            piece = packed[start : start + _DEFLATE64_PIECE_BYTES]
+            # inflate64 never releases its input, so each thread reuses one buffer of each length.
+            buffer = buffers.get(len(piece)) or buffers.setdefault(len(piece), bytearray(len(piece)))
+            buffer[:] = piece
+            pieces.append(inflater.inflate(buffer))
+            size -= len(pieces[-1])
+            if size < 0 or inflater.eof:
+                break
+    except ValueError as error:
+        raise_if_out_of_memory(error)
+        return b""
+    return b"".join(pieces)

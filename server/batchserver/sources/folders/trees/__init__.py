@@ -14,13 +14,13 @@ from batchserver.storage.named_files import full_name
 _ZIP_SUFFIX = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 
 
-def open_tree(location: str, key: str, options: Mapping[str, str]) -> Tree:
+def open_tree(location: str, key: str, options: Mapping[str, str], zip_encoding: str | None = None) -> Tree:
     """Open a folder, a zip, or a folder in a zip such as `data.zip/train`. Errors name the config's `key`."""
     location = full_name(location)
     for suffix in _ZIP_SUFFIX.finditer(location):
         archive = location[: suffix.end()]
         if is_remote(archive) or not os.path.isdir(archive):
-            return ZipTree(archive, location[suffix.end() + 1 :], key, options)
+            return ZipTree(archive, location[suffix.end() + 1 :], key, options, zip_encoding)
     if is_remote(location):
         return BucketTree(open_store(location, options))
     return DiskTree(location, key)

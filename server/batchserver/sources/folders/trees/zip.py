@@ -1,4 +1,4 @@
-"""A tree in a zip, which is read in file."""
+"""A tree in a zip, which is read in place."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,12 +31,22 @@ class ZipTree(Tree):
     zip that is being served.
     """
 
-    def __init__(self, archive: str, folder: str, key: str, options: Mapping[str, str]) -> None:
+    def __init__(
+        self, archive: str, folder: str, key: str, options: Mapping[str, str], encoding: str | None
+    ) -> None:
         store, self._name = open_folder_of(archive, options)
         super().__init__(store)
         self._url = self.store.url(self._name)
         self._prefix = f"{folder}/" if folder else ""
         self._key = key
+        self._encoding = encoding
+
+    def adopt_likely_encoding(self) -> tuple[str, str] | None:
+        """Guess the code page of the names and use it. Return it with an example, or None if none is needed."""
+        with self.store.open(self._name) as file:
+            guess = zips.guess_encoding(file, self._url)
+        self._encoding = guess[0] if guess else None
+        return guess
 
     def survey(self, known: Mapping[str, BranchSurvey]) -> dict[str, BranchSurvey]:
         info = require_file(self.store, self._name, self._key)
@@ -44,7 +54,7 @@ class ZipTree(Tree):
 
     def _listed(self, branch: str, report: ScanReporter) -> Iterable[tuple[str, FileRef]]:
         with self.store.open(self._name) as file:
-            members, links = zips.directory(file, self._url)
+            members, links = zips.directory(file, self._url, self._encoding)
         for link in links:
             if link.startswith(self._prefix):
                 report("it is a link in a zip", link.removeprefix(self._prefix))
@@ -58,7 +68,7 @@ class ZipTree(Tree):
         if not latest:
             raise ConfigError(f"{self._url}/{self._prefix} holds no files; correct `{self._key}`")
         for name, member in latest.items():
-            if member.is_deflated and member.size > MAX_GUNZIPPED_BYTES:
+            if member.compression and member.size > MAX_GUNZIPPED_BYTES:
                 report(f"it inflates to over {MAX_GUNZIPPED_BYTES >> 20} MiB; store it uncompressed", name)
             else:
                 yield name, member
@@ -72,7 +82,7 @@ class ZipTree(Tree):
     def open(self, file: FileRef) -> BinaryIO:
         """Open a member to read its header. A damaged member appears empty."""
         member = zips.ZipMember(*file)
-        if member.is_deflated or member.size <= _HEADER_READ_BYTES:
+        if member.compression or member.size <= _HEADER_READ_BYTES:
             [data] = self.read([member])
             return io.BytesIO(data if isinstance(data, bytes) else b"")
         [head] = self.store.read([Span(self._name, member.start, zips.LOCAL_HEADER_BYTES)])
@@ -106,7 +116,7 @@ class ZipTree(Tree):
         large = [
             each
             for each in members
-            if each.packed_size == each.size > WHOLE_UP_TO_BYTES and not each.is_deflated
+            if each.packed_size == each.size > WHOLE_UP_TO_BYTES and not each.compression
         ]
         others = [member for member in members if member not in large]
         contents: dict[zips.ZipMember, RangedBytes | bytes | BadRecord] = {}
