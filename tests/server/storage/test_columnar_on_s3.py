@@ -4,11 +4,12 @@ import random
 
 import pytest
 
+from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs
 from batchserver.index import Index
 from batchserver.sources.columnar.source import Arrow, Parquet
 from support.columnar import images, write_arrow, write_parquet
-from support.indexing import Asking
+from support.indexing import Asking, read_all
 from support.s3 import s3_options
 
 NEEDS = Needs(("image", "txt"))
@@ -43,3 +44,19 @@ def test_the_snapshot_is_that_of_the_disk_and_a_run_of_rows_is_one_request(s3, p
 
     for spelling in (f"{url}/{name}", f"{url}/{name}".replace("00000", "{00000..00000}", 1)):
         assert len(source_class(files=spelling, storage_options=s3.options).parts({})) == 1
+
+
+def test_a_folder_named_like_a_file(s3, tmp_path):
+    """Spark writes such folders. They give the same snapshot as on disk."""
+    for name in ("x.parquet/label=1/part-0.snappy.parquet", "y.parquet"):
+        write_parquet(tmp_path / "set" / name, {"image": [name.encode()]})
+    (tmp_path / "set" / "x.parquet" / "_SUCCESS").touch()
+    url = s3.folder(tmp_path / "set")
+    for names in (["x.parquet"], ["x.parquet/"], ["y.parquet"], ["x.parquet", "y.parquet"]):
+        local = Parquet(files=[f"{tmp_path}/set/{name}" for name in names])
+        remote = Parquet(files=[f"{url}/{name}" for name in names], storage_options=s3.options)
+        expected, records = read_all(local, tmp_path / "index", "image")
+        snapshot, found = read_all(remote, tmp_path / "remote index", "image")
+        assert (snapshot.fingerprint, found) == (expected.fingerprint, records)
+    with pytest.raises(ConfigError, match=r"z\.parquet does not exist"):
+        Parquet(files=f"{url}/z.parquet", storage_options=s3.options).parts({})

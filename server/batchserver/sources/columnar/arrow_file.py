@@ -50,13 +50,13 @@ class ArrowFile(ColumnarFile):
             file.seek(0)
             open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
             self._reader = open_reader(pa.PythonFile(self._source, "r"), options=options)
-            self.schema = FileSchema(self._reader.schema, file.url)
+            self.schema = FileSchema(self._reader.schema, file.url, file.partitions)
 
     def row_batches(
         self, read: Sequence[Column], located: Sequence[Column] = (), groups: range | None = None
     ) -> Iterator[RowBatch]:
         """A file in the streaming format can be iterated only once."""
-        names = {column.name for column in (*read, *located)}
+        names = {column.name for column in (*read, *located) if not column.is_partition}
         for group in count():
             self._source.reads.clear()
             with self.reporting_damage(group):

@@ -13,6 +13,7 @@ from batchserver.core.runtime.activity import note_activity
 from batchserver.formats.parquet.thrift import ParquetDamage
 from batchserver.sources.base import Part
 from batchserver.sources.columnar.locators import Cell, describe_group
+from batchserver.sources.columnar.partitions import partitions_of
 from batchserver.sources.columnar.schema import Column, FileSchema
 from batchserver.storage.base import Span, Store
 
@@ -30,6 +31,7 @@ class StoredFile(SeekableReader):
     def __init__(self, store: Store, path: str, part: Part) -> None:
         super().__init__(part.size)
         self.url = store.url(path)
+        self.partitions = partitions_of(part.name)
         self.is_remote = store.local_path(path) is None
         self.failure: BatchServerError | None = None
         """The last storage error. pyarrow may replace it by its own error, which would look like damage."""
@@ -60,7 +62,7 @@ class RowBatch(NamedTuple):
     group: int
     row_count: int
     arrays: dict[str, pa.Array]
-    """The columns that were read, by name."""
+    """The columns that were read, by name. Partitions are not among them."""
     located: dict[Column, Sequence[Cell]]
     """The cells of the columns that were located without being read."""
 

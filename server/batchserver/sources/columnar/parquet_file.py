@@ -34,7 +34,7 @@ class ParquetFile(ColumnarFile):
         with self.reporting_damage():
             self._reader = ParquetReader(file)
             self._parquet = self._reader.parquet
-            self.schema = FileSchema(self._parquet.schema_arrow, file.url)
+            self.schema = FileSchema(self._parquet.schema_arrow, file.url, file.partitions)
             metadata = self._parquet.metadata
             self._groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
             if sum(group.num_rows for group in self._groups) != metadata.num_rows:
@@ -69,7 +69,7 @@ class ParquetFile(ColumnarFile):
     def _read_arrays(
         self, group: int, columns: Sequence[Column]
     ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-        names = list(dict.fromkeys(column.name for column in columns))
+        names = list(dict.fromkeys(column.name for column in columns if not column.is_partition))
         if not names:
             row_count = self._groups[group].num_rows
             for start in range(0, row_count, _SMALL_BATCH_ROWS):

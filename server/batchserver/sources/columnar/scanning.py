@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchserver.core.errors import ConfigError
 from batchserver.core.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
@@ -33,7 +34,10 @@ _OVER_THE_TEXT_LIMIT: Cell = [locators.UNPACKED]
 
 
 class FileScan:
-    """One pass over the part called `name`. `renamed` is the source's `fields` key."""
+    """One pass over the part called `name`. `renamed` is the source's `fields` key.
+
+    `labels` maps a field that holds the names of classes to the label of each name.
+    """
 
     def __init__(
         self,
@@ -43,12 +47,14 @@ class FileScan:
         renamed: Mapping[str, str],
         report: ScanReporter,
         read: ReadCells,
+        labels: Mapping[str, Mapping[str, int]],
     ) -> None:
         self._name = name
         self._file = file
         self._needs = needs
         self._report = report
         self._read_cells = read
+        self._labels = labels
         self._fields = file.schema.fields(needs, renamed)
         self._absent: dict[str, Cell] = {
             alternatives(need)[0]: None
@@ -107,6 +113,9 @@ class FileScan:
                 by_field[field] = batch.located[column]
                 continue
             contents[field] = self._contents(column, batch) if column else small_rows
+            if column and field in self._labels:
+                names = [column.partition_text] * count if column.is_partition else contents[field]
+                contents[field] = [self._label(self._labels[field], name) for name in names]
             by_field[field] = [self._cell(column, content) for content in contents[field]]
         cells = [{field: found[row] for field, found in by_field.items()} for row in range(count)]
 
@@ -128,7 +137,14 @@ class FileScan:
                 metadata[row].update(probe_image(io.BytesIO(image)) or {})
         return cells, metadata
 
+    def _label(self, labels: Mapping[str, int], name: str | None) -> int | None:
+        if name is not None and name not in labels:
+            raise ConfigError(f"`classes` lacks {name!r:.60}, which {self._file.file.url} names; add it")
+        return None if name is None else labels[name]
+
     def _contents(self, column: Column, batch: RowBatch) -> list[Any]:
+        if column.is_partition:
+            return values.partition_cells(column, batch.row_count)
         array = batch.arrays[column.name]
         is_text = array.type in (pa.string(), pa.large_string())
         if is_text and array.nbytes > MAX_CAPTION_BYTES:
@@ -140,6 +156,8 @@ class FileScan:
         """Return each row's `json` field. The caller encodes and parses it, as `map` will see it."""
         if self._json_column is None:
             return small_rows
+        if self._json_column.is_partition:
+            return values.partition_cells(self._json_column, batch.row_count)
         return values.cells(self._json_column, batch.arrays[JSON_FIELD])
 
     def _cell(self, column: Column | None, content: Any) -> Cell:

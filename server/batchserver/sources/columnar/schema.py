@@ -4,7 +4,7 @@ import enum
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from batchserver.sources.columns import JSON_FIELD, Kind, column_fields
 
 _LIST_ITEM = re.compile(r"(?P<column>.+)\.(?P<item>[0-9]{1,6})")
 _NAME_OF_LINKS = re.compile("url|path|file_?name", re.IGNORECASE)
+_PANDAS_INDEX = re.compile(r"__index_level_[0-9]+__")
 _KINDS_OF_FEATURES = {"Image": Kind.IMAGE, "Video": Kind.VIDEO}
 _MEDIA_FIELDS = (*IMAGE_FIELDS, "video")
 
@@ -41,16 +42,31 @@ class Column(NamedTuple):
     item: int | None = None
     """For a column of lists of files, the index in the list."""
     tensor: TensorLayout | None = None
+    is_partition: bool = False
+    """Whether the column is not in the file, but in the name of a folder. See `partitions.py`."""
+    partition_text: str | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return _is_text(self.type)
 
 
 class FileSchema:
-    def __init__(self, schema: pa.Schema, url: str) -> None:
+    def __init__(self, schema: pa.Schema, url: str, partitions: Mapping[str, str | None] = {}) -> None:
         self._url = url
         for name, count in Counter(schema.names).items():
             if count > 1:
                 raise ConfigError(f"{url} has {count} columns called {name!r:.60}; rename them")
         features = _features(schema, url)
         columns = [_column(field, features.get(field.name), bool(features)) for field in schema]
+        # They come last, so that the other columns keep their positions. Some writers also store them.
+        columns += [
+            _column(pa.field(name, pa.string()), features.get(name), bool(features))._replace(
+                is_partition=True, partition_text=text
+            )
+            for name, text in partitions.items()
+            if name not in schema.names
+        ]
         self.columns = {column.name: column for column in _with_likely_images(columns)}
         self.small_columns = [column for column in self.columns.values() if column.kind is Kind.SMALL]
 
@@ -107,18 +123,36 @@ class FileSchema:
         except ConfigError:
             return None
 
-    def difference(self, other: "FileSchema") -> str | None:
-        """Describe why the two files cannot belong to one dataset, or return None if they can."""
-        if odd := sorted(self.columns.keys() ^ other.columns.keys()):
-            return f"only one of them has the column {odd[0]!r:.60}"
-        for name, column in self.columns.items():
-            theirs = other.columns[name]
+    def columns_read(self, needs: Needs, renamed: Mapping[str, str], json_paths: Collection[str]) -> set[str]:
+        """Return the columns that meet `needs`, and those that hold the given paths of the `json` field.
+
+        If the pipeline takes the whole `json` field, it may read any small column but pandas' index.
+        """
+        fields = self.fields(needs, renamed)
+        names = {column.name for column in fields.values() if column}
+        takes_json = JSON_FIELD in fields or (needs.json and not json_paths)
+        if JSON_FIELD in self.columns and (takes_json or needs.json):
+            names.add(JSON_FIELD)
+        elif takes_json:
+            names.update(each.name for each in self.small_columns if not _PANDAS_INDEX.fullmatch(each.name))
+        return names | {
+            name for name in self.columns if any(f"{path}.".startswith(f"{name}.") for path in json_paths)
+        }
+
+    def difference(self, other: "FileSchema", names: Collection[str]) -> str | None:
+        """Describe how two files differ in the named columns, or return None if they can be one dataset."""
+        for name in sorted(names):
+            if name not in self.columns or name not in other.columns:
+                return f"only one of them has the column {name!r:.60}"
+            column, theirs = self.columns[name], other.columns[name]
             if column.classes != theirs.classes:
                 return f"their column {name!r:.60} has different class names"
             if bool(column.tensor) != bool(theirs.tensor) and pa.null() not in (column.type, theirs.type):
                 return f"only one of them states a shape for the column {name!r:.60}"
             # A column with only nulls has the null type, which is compatible with any other.
-            if column.kind != theirs.kind and pa.null() not in (column.type, theirs.type):
+            # Whether bare bytes count as images depends on the file's other columns.
+            are_bytes = _is_binary(column.type) and _is_binary(theirs.type)
+            if column.kind != theirs.kind and not are_bytes and pa.null() not in (column.type, theirs.type):
                 return f"their column {name!r:.60} has the types {column.type!s:.80} and {theirs.type!s:.80}"
         return None
 

@@ -23,13 +23,15 @@ from batchserver.core.runtime.threads import map_in_threads
 from batchserver.sources.base import Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.columnar.arrow_folders import ArrowFiles
 from batchserver.sources.columnar.locators import Cell
+from batchserver.sources.columnar.partitions import named_partitions
 from batchserver.sources.columnar.reading import CellContent, CellRequest, read_cells, read_records
 from batchserver.sources.columns import Kind
+from batchserver.sources.conditions import parse_condition
 from batchserver.sources.families import ShardedSource, restamped
 from batchserver.sources.files.file_set import FilePatterns
 from batchserver.sources.files.globs import NoMatch
 from batchserver.sources.files.splits import SplitFiles
-from batchserver.sources.labelled import LabelledSource
+from batchserver.sources.labelled import LabelledSource, classes_line, labels_in_order
 
 if TYPE_CHECKING:
     from batchserver.sources.columnar.files import ColumnarFile, StoredFile
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
 
 class ColumnarSource(ShardedSource, LabelledSource):
     scan_applies_classes: ClassVar[bool] = False
-    traits = SourceTraits(scan_rules=2, scans_in_processes=True, names_are_row_numbers=True)
+    traits = SourceTraits(scan_rules=3, scans_in_processes=True, names_are_row_numbers=True)
     stores_fields_in_index: ClassVar[bool] = True
     suffix: ClassVar[str]
 
@@ -70,19 +72,14 @@ class ColumnarSource(ShardedSource, LabelledSource):
     # Listing
 
     def location(self) -> Any:
-        return {"files": self._files.locations(), "split": self._files.chosen_splits}
+        return self._with_classes({"files": self._files.locations(), "split": self._files.chosen_splits})
 
     def parts_by_split(self) -> dict[Part, str | None]:
         """Return the split of every file, including the files of splits that are not chosen."""
         return {part: self._files.split_of(part) for part in self._files.parts()}
 
     def parts(self, known: Mapping[str, Part]) -> list[Part]:
-        parts = self._files.chosen(self.parts_by_split())
-        unchanged = [part for part in parts if known.get(part.name) == part]
-        if changed := [part for part in parts if known.get(part.name) != part]:
-            # The unchanged files were compared earlier, so one of them is enough.
-            self._require_same_columns(unchanged[:1] + changed)
-        return parts
+        return self._files.chosen(self.parts_by_split())
 
     def is_spot_checked(self) -> bool:
         return True
@@ -91,16 +88,50 @@ class ColumnarSource(ShardedSource, LabelledSource):
         with _refusing_damage():
             return self._open(part).schema
 
-    def _require_same_columns(self, parts: Sequence[Part]) -> None:
+    def check_parts(self, parts: Sequence[Part], needs: Needs) -> None:
+        """The files must agree in the columns that are read. Others, such as pandas' index, may differ."""
         first, *others = parts
+        paths = [parse_condition(text).path for text in self.where] + [*filter(None, [self.portion_field])]
         schema = self.schema_of(first)
-        differences = map_in_threads(lambda part: schema.difference(self.schema_of(part)), others)
-        for part, difference in zip(others, differences, strict=True):
+        read = schema.columns_read(needs, self.fields, paths)
+        self._require_classes(schema, needs)
+
+        def compare(part: Part) -> str | None:
+            other = self.schema_of(part)
+            return schema.difference(other, read) or schema.difference(
+                other, other.columns_read(needs, self.fields, paths)
+            )
+
+        for part, difference in zip(others, map_in_threads(compare, others), strict=True):
             if difference:
                 raise ConfigError(
                     f"{self._files.url(first)} and {self._files.url(part)} are not of one dataset: "
                     f"{difference}; narrow `files`, or make each kind a source of a mixture"
                 )
+
+    @property
+    def _label_field(self) -> str:
+        return self.fields.get("cls", "cls")
+
+    def _named_labels(self, schema: "FileSchema") -> dict[str, int]:
+        """Return the labels of `classes` if the label column holds their names, which the scan replaces."""
+        labels = self.written_labels()
+        column = schema.column_of(self._label_field) if not all(map(str.isdecimal, labels)) else None
+        return labels if column and column.is_text and not column.classes else {}
+
+    def _require_classes(self, schema: "FileSchema", needs: Needs) -> None:
+        """Refuse labels that are partitions with names, unless `classes` numbers them."""
+        column = schema.column_of(self._label_field) if self._label_field in needs.asked() else None
+        if column and self._named_labels(schema) and [*self.fields.values()].count(self._label_field) > 1:
+            raise ConfigError(
+                f"`classes` turns the column {column.name!r:.60} into labels, so `fields` cannot give it "
+                f"to another field; read its text with `{{text: json, key: {column.name}}}`"
+            )
+        if not column or not column.is_partition or self.classes:
+            return
+        if names := named_partitions(part.name for part in self.parts({})).get(column.name):
+            line = classes_line(labels_in_order(names))
+            raise ConfigError(f"the partitions of {column.name!r:.60} have names; to number them, add {line}")
 
     def selects(self, entries: Sequence[IndexEntry], needs: Needs) -> Iterator[bool]:
         return (self._files.is_named(entry.part) and self._has_file(entry.part) for entry in entries)
@@ -122,7 +153,9 @@ class ColumnarSource(ShardedSource, LabelledSource):
         with _refusing_damage():
             file = self._open(part)
             read = partial(self._read_cells, part)
-            yield from FileScan(part.name, file, needs, self.fields, report, read).rows()
+            labels = self._named_labels(file.schema)
+            by_field = {self._label_field: labels} if labels else {}
+            yield from FileScan(part.name, file, needs, self.fields, report, read, by_field).rows()
 
     def _read_cells(self, part: Part, group: int, cells: Sequence[Cell]) -> list[CellContent]:
         requests = [
@@ -140,12 +173,13 @@ class ColumnarSource(ShardedSource, LabelledSource):
         return ["fixed-shape tensors have their shape"] if any(column.tensor for column in columns) else []
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
-        classes = self._schema_of_snapshot(stored).classes(self.fields.get("cls", "cls"))
-        return {name: label for label, name in enumerate(classes)} or self._numbered_classes(stored)
+        schema = self._schema_of_snapshot(stored)
+        named = labels_in_order(schema.classes(self._label_field)) or self._named_labels(schema)
+        return named or self._numbered_classes(stored)
 
     def label_of(self, entry: IndexEntry) -> Any:
         _, cells = entry.locator
-        cell = cells.get(self.fields.get("cls", "cls"), cells.get("label"))
+        cell = cells.get(self._label_field, cells.get("label"))
         return int(cell) if isinstance(cell, str) and cell.removeprefix("-").isdecimal() else None
 
     # Reading
@@ -199,9 +233,13 @@ class ColumnarDataset(NamedTuple):
     """The source's keys for a config. If there are several splits, they choose `train`, or else the first."""
     splits: list[str]
     columns: dict[str, Kind]
-    """The chosen split's columns, by the field names that select them."""
+    """The columns that all files of the chosen split have, by the field names that select them."""
     classes: tuple[str, ...]
     """The names of the labels in `cls`."""
+    uneven_columns: list[str]
+    """The columns that only some of the files have."""
+    named_partitions: dict[str, list[str]]
+    """The values of each Hive partition whose values are not all numbers."""
 
 
 def recognise(location: str, storage_options: Mapping[str, str] | None = None) -> ColumnarDataset | None:
@@ -222,7 +260,16 @@ def recognise(location: str, storage_options: Mapping[str, str] | None = None) -
         splits = sorted({split for split in listed.values() if split is not None})
         if len(splits) > 1:
             keys["split"] = "train" if "train" in splits else splits[0]
-        first = next(part for part, split in listed.items() if keys.get("split") in (None, split))
+        first, *others = [part for part, split in listed.items() if keys.get("split") in (None, split)]
         schema = source.schema_of(first)
-        return ColumnarDataset(keys, splits, schema.kinds(), schema.classes("cls"))
+        columns = schema.kinds()
+        uneven: set[str] = set()
+        for other in map_in_threads(source.schema_of, others):
+            uneven |= columns.keys() ^ other.kinds().keys()
+        common = {name: kind for name, kind in columns.items() if name not in uneven}
+        # Files with no samples in common are not one dataset, which indexing them will report.
+        if set(common.values()) - {Kind.SMALL}:
+            columns = common
+        partitions = named_partitions(part.name for part in (first, *others))
+        return ColumnarDataset(keys, splits, columns, schema.classes("cls"), sorted(uneven), partitions)
     return None

@@ -17,6 +17,7 @@ from batchserver.core.errors import BadRecord
 from batchserver.sources.base import Part
 from batchserver.sources.columnar import values
 from batchserver.sources.columnar.files import ColumnarFile, GroupRange, UnreadableColumns
+from batchserver.sources.columnar.partitions import partitions_of
 from batchserver.sources.columnar.schema import Column
 from batchserver.sources.columns import JSON_FIELD, Kind
 from batchserver.sources.files.spool import Spool, SpooledFile
@@ -80,7 +81,10 @@ class Unpacker:
         self, part: Part, info: _FieldInfo, group_range: GroupRange, rows: list[int]
     ) -> dict[int, bytes | None]:
         column = info.column and (info.column.name, info.column.item)
-        key = digest_of([_FORMAT, info.url, part.size, part.stamp, column, group_range.first_row])
+        partitions = partitions_of(part.name).items()
+        key = digest_of(
+            [_FORMAT, info.url, part.size, part.stamp, column, group_range.first_row, *partitions]
+        )
         content = partial(self._pieces, part, info.column, group_range)
 
         def read_cells(file: SpooledFile) -> dict[int, bytes | None]:
@@ -106,7 +110,9 @@ class Unpacker:
         written = 0
         for batch in file.row_batches(columns, groups=group_range.groups):
             with file.reporting_damage(batch.group):
-                if column:
+                if column and column.is_partition:
+                    cells = values.partition_cells(column, batch.row_count)
+                elif column:
                     cells = values.cells(column, batch.arrays[column.name])
                 else:
                     cells = values.small_rows(columns, batch.arrays, batch.row_count)

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchserver.sources.columnar.partitions import partition_value
 from batchserver.sources.columnar.schema import CellForm, Column, is_list
 from batchserver.sources.columns import cell_bytes
 
 _NO_LABEL = -1
+_VIEW_BYTES = 16
+_LONGEST_IN_VIEW = 12
 _OFFSET_TYPES = {pa.binary(): "<i4", pa.large_binary(): "<i8"}
 
 
@@ -37,11 +40,23 @@ def cells(column: Column, array: pa.Array) -> list[Any]:
     return values
 
 
+def partition_cells(column: Column, count: int) -> list[Any]:
+    """Return a partition's field for each row. It is the folder's text, so a caption `007` stays as it is."""
+    value = partition_value(column.partition_text)
+    if column.is_label and not isinstance(value, str):
+        return [None if value == _NO_LABEL else value] * count
+    return [value if isinstance(value, bool) else column.partition_text] * count
+
+
 def small_rows(columns: Iterable[Column], arrays: Mapping[str, pa.Array], count: int) -> list[dict[str, Any]]:
     """Return a dict of the small columns for each row. It becomes the row's `json` field."""
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for column in columns:
-        for row, value in zip(rows, _python_values(_stored(arrays[column.name])), strict=True):
+        if column.is_partition:
+            values = [partition_value(column.partition_text)] * count
+        else:
+            values = _python_values(_stored(arrays[column.name]))
+        for row, value in zip(rows, values, strict=True):
             row[column.name] = value
     return rows
 
@@ -75,8 +90,8 @@ def _files(array: pa.Array) -> list[pa.Buffer | None]:
         array = _stored(array.flatten()[array.type.get_field_index("bytes")])
     if array.null_count == len(array):
         return [None] * len(array)
-    if array.type not in _OFFSET_TYPES:
-        return [None if data is None else pa.py_buffer(data) for data in array.to_pylist()]
+    if array.type == pa.binary_view():
+        return _viewed_files(array)
     # Slice the buffers directly, because indexing the array would copy each value.
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, _OFFSET_TYPES[array.type], array.offset + len(array) + 1)
@@ -86,6 +101,22 @@ def _files(array: pa.Array) -> list[pa.Buffer | None]:
             pairwise(bounds[array.offset :].tolist()), array.is_valid().to_pylist(), strict=True
         )
     ]
+
+
+def _viewed_files(array: pa.Array) -> list[pa.Buffer | None]:
+    """A view is a length, and then either a short value, or a prefix, a buffer's number and an offset."""
+    _, views, *buffers = array.buffers()
+    numbers = np.frombuffer(views, "<i4", 4 * (array.offset + len(array))).reshape(-1, 4)[array.offset :]
+    files: list[pa.Buffer | None] = []
+    rows = zip(numbers.tolist(), array.is_valid().to_pylist(), strict=True)
+    for row, ((length, _, buffer, start), is_valid) in enumerate(rows, array.offset):
+        if not is_valid:
+            files.append(None)
+        elif length <= _LONGEST_IN_VIEW:
+            files.append(views.slice(_VIEW_BYTES * row + 4, length))
+        else:
+            files.append(buffers[buffer].slice(start, length))
+    return files
 
 
 def _file_in_list(cell: pa.Scalar, item: int) -> pa.Buffer | None:

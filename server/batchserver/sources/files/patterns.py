@@ -34,6 +34,11 @@ def absolute(location: str) -> str:
     return f"{scheme.lower()}://{rest}"
 
 
+def is_pattern(location: str) -> bool:
+    """Whether a location has braces or wildcards."""
+    return _MAGIC.search(location) is not None
+
+
 def looks_like_file(location: str) -> bool:
     """Guess whether a location is a file rather than a folder, without a request to remote storage."""
     if location.lower().endswith(_FILE_SUFFIXES):

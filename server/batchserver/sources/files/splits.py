@@ -4,10 +4,11 @@ A file's split follows from its name, by the rules of Hugging Face's `datasets` 
 README.
 """
 
+import contextlib
 import fnmatch
 import posixpath
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from batchserver.core.errors import ConfigError
 from batchserver.core.settings import suggest
@@ -15,7 +16,11 @@ from batchserver.formats.tables.rows import TEXT_TABLE_SUFFIXES
 from batchserver.sources.base import Part
 from batchserver.sources.files.file_set import FileSet
 from batchserver.sources.files.globs import NoMatch
-from batchserver.sources.files.patterns import FolderPattern, of_type
+from batchserver.sources.files.lookup import look_up_files
+from batchserver.sources.files.naming import FileInFolder
+from batchserver.sources.files.patterns import FolderPattern, is_pattern, of_type
+from batchserver.storage import is_remote
+from batchserver.storage.base import CannotList
 from batchserver.storage.named_files import refuse_hub_name
 
 # Matches data/train-00000-of-00005.parquet, and name-train-00000-of-00005.arrow in the library's cache.
@@ -30,11 +35,14 @@ _SYNONYMS = {
     "test": ("testing", "eval", "evaluation"),
 }
 _DATA = "data"
+# A Hive partition such as label=train or class=test_tube names a class, and not a split.
+_CLASS_PARTITION = re.compile(r"[^=]*(label|class|cls|category|caption|text)[^=]*=", re.IGNORECASE)
 
 
 def split_of(name: str, url: str) -> str | None:
     """Return the split of the part called `name`, if any. Only its parent folder is taken from `url`."""
     *folders, file = name.split("/")
+    folders = [folder for folder in folders if not _CLASS_PARTITION.match(folder)]
     parent = posixpath.basename(posixpath.dirname(url))
     numbered = _NUMBERED.fullmatch(file)
     stem = numbered["split"] if numbered else None
@@ -86,7 +94,30 @@ class SplitFiles(FileSet):
         return super().locations()
 
     def _patterns(self, strict: bool) -> list[FolderPattern]:
-        return [of_type(location, self.suffix) for location in self.locations()]
+        locations = self.locations()
+        patterns = [of_type(location, self.suffix) for location in locations]
+        # Spark writes a folder such as data.parquet. In a bucket, only a request tells that from a file.
+        unsure = {
+            FileInFolder(*posixpath.split(location)): number
+            for number, (location, pattern) in enumerate(zip(locations, patterns, strict=True))
+            if is_remote(location) and pattern[:2] == posixpath.split(location) and not is_pattern(location)
+        }
+        for folder in self._folders_among(list(unsure)):
+            patterns[unsure[folder]] = FolderPattern(posixpath.join(*folder), f"**/*{self.suffix}")
+        return patterns
+
+    def _folders_among(self, names: list[FileInFolder]) -> Iterator[FileInFolder]:
+        """Yield the names that have objects below them, and no object of their own but an empty marker."""
+        names = [name for name in names if self._store_at(name.folder).can_list]
+        infos = look_up_files(names, self._store_at)
+        for name in names:
+            if (info := infos.get(name)) and info.size:
+                continue
+            with contextlib.suppress(CannotList):
+                if any(True for _ in self._store_at(name.folder).list(name.path, recursive=True)):
+                    yield name
+                    continue
+            return  # The file is missing, which `parts` reports.
 
     def parts(self) -> list[Part]:
         """List the files of all splits. Private files are skipped, unless a pattern has their underscore."""

@@ -211,8 +211,16 @@ REFUSALS = {
     "a list of images": ([{"all": [[png(0)]], "text": ["a"]}], {}, "The columns are 'all.0', 'text'"),
     "no caption": ([{"image": [png(0)], "prompt": ["a"]}], {}, "no column gives the txt field.*'prompt'"),
     "a typo": ([rows(0, 1)], {"fields": {"txt": "promt"}}, "`fields` names the column 'promt', but.*'text'"),
-    "other columns": ([rows(0, 1), {**rows(0, 1), "x": [1]}], {}, "0.parquet and .*1.parquet.*column 'x'"),
-    "other classes": ([with_classes("a", "b"), with_classes("b", "a")], {}, "different class names"),
+    "other columns": (
+        [rows(0, 1), {**rows(0, 1), "x": [1]}],
+        {"where": "x > 0"},
+        "0.parquet and .*1.parquet.*column 'x'",
+    ),
+    "other classes": (
+        [with_classes("a", "b"), with_classes("b", "a")],
+        {"where": "label > 0"},
+        "different class names",
+    ),
     "no splits": ([rows(0, 1)], {"split": "train"}, "no file is named after a split"),
     "the hub": ([], {"files": "https://huggingface.co/datasets/a/b"}, "write hf://"),
     "no files": ([], {}, r"^files: .*\*\*/\*.parquet matches no file"),
