@@ -25,6 +25,7 @@ from batchserver.datasets.cache.user_code import code_version
 from batchserver.datasets.checks.deny import check_deny, earlier_in_index
 from batchserver.datasets.checks.expectations import check_expected_values, check_label_ranges
 from batchserver.datasets.checks.numbering import SnapshotOf, other_numberings, with_one_numbering
+from batchserver.datasets.checks.plugins import check_plugins
 from batchserver.datasets.dataset import Dataset
 from batchserver.datasets.identity import cache_identity
 from batchserver.datasets.older_releases.cache import open_with_format_1
@@ -94,6 +95,7 @@ def index_dataset(
             except MissingField as error:
                 raise ConfigError(hooks_of(config.pipeline).explain_missing_field(str(error))) from None
             check_losses(label, configured.source, snapshot, config.pipeline.evaluation, quiet=quiet)
+            check_plugins(configured.source, snapshot, config.pipeline)
         logger.info("%s: %s records, snapshot %s", label, f"{len(snapshot):,}", snapshot.fingerprint)
         snapshots.append(snapshot)
 

@@ -21,10 +21,11 @@ from PIL import Image
 
 from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.errors import BadRecord
+from batchserver.formats.images import jpeg_xl
 from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
 from batchserver.imaging import deep, jpeg
-from batchserver.imaging.profiles import conversion_to_srgb
+from batchserver.imaging.profiles import Conversion, conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
@@ -110,9 +111,12 @@ class EncodedImage:
         is_swapped = orientation in QUARTER_TURNS
         self.width = header.height if is_swapped else header.width
         self.height = header.width if is_swapped else header.height
-        self._to_srgb = None
-        if header.profile and decoding.to_srgb and decoding.content == "colors":
-            self._to_srgb = conversion_to_srgb(header.profile, header.mode)
+        self._to_srgb = self._conversion(header.profile)
+
+    def _conversion(self, profile: bytes | None) -> Conversion | None:
+        if profile and self.decoding.to_srgb and self.decoding.content == "colors":
+            return conversion_to_srgb(profile, self._header.mode)
+        return None
 
     def with_decoding(self: AnyImage, decoding: Decoding) -> AnyImage:
         """Return the same file with other settings, without reading its header again."""
@@ -256,8 +260,13 @@ class EncodedImage:
             return _as_8_bit_labels(self._labels(image))
         if image.mode == "La":
             image = image.convert("LA")  # the only conversion that Pillow has for premultiplied grey
+        elif image.mode == "RGBa":
+            image = image.convert("RGBA")
         alpha = _alpha(image, self.is_deep_grey) if self._header.has_alpha else None
         image.info.pop("transparency", None)
+        # The profile of a JPEG XL file is known only once the file is decoded.
+        is_late = image.format == jpeg_xl.FORMAT
+        to_srgb = self._conversion(image.info.get("icc_profile")) if is_late else self._to_srgb
 
         if self.is_deep_grey:
             image = Image.fromarray(deep.levels(np.asarray(image), image, decoding.value_range))
@@ -267,8 +276,8 @@ class EncodedImage:
             )
         elif self._is_deep_colour and not decoding.value_range:
             deep.warn_if_dark(np.asarray(image)[..., :3].max() / 256)
-        if self._to_srgb:
-            pixels = self._to_srgb(image)
+        if to_srgb:
+            pixels = to_srgb(image)
         else:
             pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 

@@ -114,7 +114,7 @@ def test_stray_files_are_no_loss_but_unread_images_are(index, root, kind):
         assert (len(snapshot), lost(source, snapshot), snapshot.warnings) == (1, [], [])
     assert list(labels(source, snapshot).values()) == [0]
 
-    write_files(root, {"a/3.heic": "", "a/4.jpg_large": png(1), "a/5": png(1)})
+    write_files(root, {"a/3.psd": "", "a/4.jpg_large": png(1), "a/5": png(1)})
     assert [name[:3] for name in lost(source, index.ensure(source, IMAGES))] == ["a/3", "a/4", "a/5"]
 
 

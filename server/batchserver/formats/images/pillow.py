@@ -11,7 +11,7 @@ the file, so each raises a different error.
 import contextlib
 import errno
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -24,9 +24,12 @@ from batchserver.core.errors import (
     ReadError,
     raise_if_out_of_memory,
 )
+from batchserver.formats.images import plugins
+from batchserver.formats.images.colour_codes import profile_of_codes
+from batchserver.formats.images.jpeg_xl import JpegXlFile
 
 RASTER_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "QOI", "ICO", "TGA")
-"""The formats that we try, in order. TGA is last because it has no signature.
+"""The formats that we try, in order. TGA is last because it has no signature. `plugins.py` adds two.
 
 Pillow's other formats include video, HDF5 and PostScript, for which it would run an external program.
 """
@@ -41,6 +44,16 @@ _OPTIONS = {
     (PngImagePlugin, "MAX_TEXT_CHUNK"): MAX_METADATA_BYTES,
     (PngImagePlugin, "MAX_TEXT_MEMORY"): 8 * MAX_METADATA_BYTES,
     (TiffImagePlugin, "READ_LIBTIFF"): False,
+}
+# Each worker has one core, and only the main image is read.
+_HEIF_OPTIONS = {
+    "DECODE_THREADS": 1,
+    "THUMBNAILS": False,
+    "DEPTH_IMAGES": False,
+    "AUX_IMAGES": False,
+    "DISABLE_SECURITY_LIMITS": False,
+    "PREFERRED_DECODER": {"AVIF": "", "HEIF": ""},
+    "ALLOW_INCORRECT_HEADERS": False,
 }
 _AVIF_MARKS = (b"ftypavif", b"ftypavis")
 _AVIF_DECODER_BYTES = 16 << 20  # This is more than libavif needs to parse a file.
@@ -63,12 +76,7 @@ class _PillowOptions:
     def fixed(self, max_pixels: int) -> Iterator[None]:
         with self._lock:
             self._pixel_limits.append(max_pixels)
-            wanted = {**_OPTIONS, (Image, "MAX_IMAGE_PIXELS"): max(self._pixel_limits)}
-            for (module, name), value in wanted.items():
-                found = getattr(module, name, value)
-                if found != value:
-                    self._replaced.setdefault((module, name), found)
-                    setattr(module, name, value)
+            self._override({**_OPTIONS, (Image, "MAX_IMAGE_PIXELS"): max(self._pixel_limits)})
         try:
             yield
         finally:
@@ -77,6 +85,18 @@ class _PillowOptions:
                 while self._replaced and not self._pixel_limits:
                     (module, name), value = self._replaced.popitem()
                     setattr(module, name, value)
+
+    def fix_also(self, module: Any, options: Mapping[str, Any]) -> None:
+        """Override the globals of a plugin too. Call this inside `fixed`."""
+        with self._lock:
+            self._override({(module, name): value for name, value in options.items()})
+
+    def _override(self, wanted: Mapping[tuple[Any, str], Any]) -> None:
+        for (module, name), value in wanted.items():
+            found = getattr(module, name, value)
+            if found != value:
+                self._replaced.setdefault((module, name), found)
+                setattr(module, name, value)
 
 
 _options = _PillowOptions()
@@ -118,7 +138,10 @@ def open_image(file: BinaryIO) -> Image.Image:
     """
     Image.init()
     file.seek(0)
-    prefix = file.read(16)
+    head = file.read(plugins.HEAD_BYTES)
+    if plugin := plugins.plugin_for(head):
+        return _open_with_plugin(plugin, file)
+    prefix = head[:16]
     if prefix[4:12] in _AVIF_MARKS and "AVIF" not in Image.OPEN:
         raise _missing_codec("AVIF support not installed")
     damage = None
@@ -146,6 +169,21 @@ def open_image(file: BinaryIO) -> Image.Image:
             if accept and len(prefix) == 16:
                 damage = damage or error
     raise damage or BadRecord(f"it is not an image in a known format; it starts {prefix!r}")
+
+
+def _open_with_plugin(plugin: plugins.Plugin, file: BinaryIO) -> Image.Image:
+    """Both formats come out upright. Neither class needs to be in Pillow's registry, which users may edit."""
+    module = plugin.load()
+    file.seek(0)
+    if plugin is plugins.JPEG_XL:
+        return JpegXlFile(file)
+    _options.fix_also(module.options, _HEIF_OPTIONS)
+    image: Image.Image = module.HeifImageFile(file)
+    if "icc_profile" not in image.info and (codes := image.info.get("nclx_profile")):
+        image.info["icc_profile"] = profile_of_codes(
+            codes["color_primaries"], codes["transfer_characteristics"]
+        )
+    return image
 
 
 def _rule_out_lack_of_memory_for_webp(file: BinaryIO) -> None:

@@ -6,11 +6,12 @@ text or data file that describes samples, such as a caption, a table or a README
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import BinaryIO
 
 from batchserver.core.records import VIDEO_FIELDS
 from batchserver.formats.images.headers import probe_image
+from batchserver.formats.images.plugins import HEAD_BYTES, PLUGIN_EXTENSIONS, PLUGINS, Plugin, plugin_for
 from batchserver.formats.junk import is_unfinished
 
 SIDECAR = "it is a text or data file"
@@ -22,19 +23,23 @@ ANY_IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),
     *(".gif", ".avif", ".jfif", ".jp2", ".pbm", ".jpe", ".jif", ".mpo", ".apng", ".pnm"),
     *(".j2k", ".j2c", ".jpx", ".jpf", ".qoi", ".tga", ".ico"),
+    *PLUGIN_EXTENSIONS,
 )
 """The extensions of all image formats that can be decoded.
 
 If a record has several images, the one that comes first here is its `image`. So add new ones at the end.
 """
 UNDECODED_IMAGE_EXTENSIONS = (
-    *(".heic", ".heif", ".hif", ".jxl", ".psd", ".exr", ".hdr", ".dds", ".dcm", ".pcx"),
+    *(".psd", ".exr", ".hdr", ".dds", ".dcm", ".pcx"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
 )
-VIDEO_EXTENSIONS = tuple(f".{field}" for field in VIDEO_FIELDS)
+FRAME_FOLDER = ".frame_folder"
+"""The extension with which `folders/frames.py` lists a folder of frames as a video."""
+VIDEO_EXTENSIONS = (*(f".{field}" for field in VIDEO_FIELDS), FRAME_FOLDER)
 ARRAY_EXTENSIONS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 PICTURE_EXTENSIONS = (*ANY_IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS)
+_PLUGIN_FIELDS = frozenset(extension[1:] for extension in PLUGIN_EXTENSIONS)
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")
 _OTHER_EXTENSIONS = (".json", ".xml", ".yaml", ".yml", ".toml", ".md", ".xmp", ".npz")
 # Most JSON files describe a single image, so only those with one of these names count as tables.
@@ -62,7 +67,19 @@ def is_picture(name: str, open_file: Callable[[], BinaryIO]) -> bool:
     if is_sidecar(name) or holds_a_sample(name) or is_unfinished(os.path.basename(name), ""):
         return False
     with open_file() as file:
-        return probe_image(file) is not None
+        return plugin_for(file.read(HEAD_BYTES)) is not None or probe_image(file) is not None
+
+
+def likely_plugin(name: str, fields: Collection[str] = ()) -> Plugin | None:
+    """Return the plugin that a file or a record seems to need, judging by its name and its fields.
+
+    Any other image of the record is preferred to one that needs a plugin.
+    """
+    if _PLUGIN_FIELDS.isdisjoint(fields) and not name.lower().endswith(PLUGIN_EXTENSIONS):
+        return None
+    extensions = {f".{field}" for field in fields}
+    best = next((each for each in ANY_IMAGE_EXTENSIONS if each in extensions), name.lower())
+    return next((plugin for plugin in PLUGINS if best.endswith(plugin.extensions)), None)
 
 
 def is_readme(name: str) -> bool:

@@ -61,7 +61,7 @@ _NO_IMAGE = "it is a caption with no image"
 
 class CaptionFolder(Source):
     stored_name: ClassVar[str] = "CaptionFolder"
-    traits = SourceTraits(scan_rules=3, harmless_reasons={SIDECAR, _SUB_FOLDER, _NO_IMAGE})
+    traits = SourceTraits(scan_rules=4, harmless_reasons={SIDECAR, _SUB_FOLDER, _NO_IMAGE})
 
     root: str = Field(min_length=1)
     captions_from: Literal["files", "names"] = "files"

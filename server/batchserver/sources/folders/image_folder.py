@@ -75,7 +75,7 @@ _NO_CAPTION = "it has no caption file, and the source does not say `captions_fro
 class ImageFolder(FolderSource):
     stored_name: ClassVar[str] = "ImageFolder"
     traits = SourceTraits(
-        scan_rules=3, harmless_reasons={SIDECAR, HIDDEN, NOT_IN_CLASSES, LOOP, _EMPTY_CLASS, _OTHER_EXTENSION}
+        scan_rules=4, harmless_reasons={SIDECAR, HIDDEN, NOT_IN_CLASSES, LOOP, _EMPTY_CLASS, _OTHER_EXTENSION}
     )
 
     root: str | None

@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from batchserver.core.records import Needs, ScanReporter, alternatives
+from batchserver.formats.images.plugins import PLUGIN_EXTENSIONS
 from batchserver.sources.files.sidecars import (
     ANY_IMAGE_EXTENSIONS,
     SIDECAR,
@@ -139,6 +140,9 @@ def without_strays(
 def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
     """Return the stored image fields that go unread, because the pipeline gets another one as `image`."""
     images = [field for field in fields if field in IMAGE_FORMATS]
+    if len(images) > 1 and ("jpg" in images or "jpeg" in images):
+        # Phones and converters leave the original beside its JPEG.
+        images = [field for field in images if f".{field}" not in PLUGIN_EXTENSIONS]
     if len(images) < 2:
         return []
     offered = offered_fields(fields)

@@ -78,7 +78,7 @@ class _UnsizedReader(FileReader):
 
 class DataList(ListedSource, LabelledSource):
     stored_name: ClassVar[str] = "DataList"
-    traits = SourceTraits(scan_rules=3, harmless_reasons={HEADER_OR_COMMENT, NOT_IN_CLASSES})
+    traits = SourceTraits(scan_rules=4, harmless_reasons={HEADER_OR_COMMENT, NOT_IN_CLASSES})
 
     root: str = Field(min_length=1)
     list_file: str = Field(min_length=1)

@@ -48,7 +48,7 @@ _RUNS_AT_START = 100
 class WebDataset(ShardedSource):
     stored_name: ClassVar[str] = "WebDataset"
     traits = SourceTraits(
-        scan_rules=3,
+        scan_rules=4,
         harmless_reasons={KEY_AGAIN, NO_KEY, NOT_JSON, SIDECAR},
         unreadable_file_reasons=UNREADABLE_SHARD,
         scans_in_processes=True,
