@@ -53,7 +53,12 @@ class SnapshotBuilder:
 
         parts = self._source.parts({part.name: part for part in build.parts})
         rescan = self._builds.rescan_token()
-        has_changed = parts != build.parts or not are_same(build.findings, self._scanner.joins, "scanned")
+        # New values alone keep the scans, but the build must name the table that `stored` is to serve.
+        joins = self._scanner.joins
+        has_same_joins = are_same(build.findings, joins, "scanned") and are_same(
+            build.findings, joins, "file"
+        )
+        has_changed = parts != build.parts or not has_same_joins
         if has_changed or rescan != build.rescan or self._has_lost_file_changed(build):
             return self._build(self._scanner, parts, self._builds.scans(rescan))
         try:

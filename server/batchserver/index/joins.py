@@ -45,7 +45,7 @@ from batchserver.sources.join.stored import (
 from batchserver.sources.join_keys import Join
 from batchserver.sources.labelled import some_of
 from batchserver.sources.renaming import Renaming
-from batchserver.sources.tables.layout import spellings
+from batchserver.sources.tables.layout import folded, spellings
 from batchserver.storage.hub import is_hub_name
 from batchserver.storage.named_files import full_name
 
@@ -103,7 +103,7 @@ def _store(files: IndexFiles, source: Source, join: Join) -> tuple[str, TableSum
         if JoinFiles(join, join_options(source, files.options)).version != tables.version:
             raise ConfigError("files: the table changed while it was read; wait for its writer to finish")
 
-    files.store.write(name, encode_table(rows()))
+    files.store.write(name, encode_table(rows(), tables.columns))
     return name, StoredTable(files.path(name, fresh=True)).verified_summary()
 
 
@@ -114,7 +114,8 @@ def _state(source: Source, join: Join, needs: Needs, file: str, summary: TableSu
     respelled = spellings(list(summary.columns), [*asked, *tested, *join.columns])
     names = {column: respelled.get(column, column) for column in sorted(summary.columns)}
     columns = {name: summary.columns[column] for column, name in names.items()}
-    aliases = {}
+    # The index does not know every name that is read: `order.weights: score` should find `Score` too.
+    aliases = {folded(name): name for name in columns if folded(name) not in columns}
     for field, candidates in conventions(dict.fromkeys(columns, Kind.SMALL)).items():
         # A pipeline that reads `caption` by that name may want the record's own `txt` as well.
         candidates = [name for name in candidates if name not in asked]

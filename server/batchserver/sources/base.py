@@ -56,7 +56,8 @@ class Part:
     """A modification time or ETag. If it changes, the part is scanned again. It is not in the fingerprint."""
 
 
-@dataclass(frozen=True)
+# This class and the next are not frozen, since that triples the time to make one for each record.
+@dataclass(slots=True)
 class IndexEntry:
     """A record as the index stores it."""
 
@@ -69,7 +70,7 @@ class IndexEntry:
     """The headers of the record's videos, which the index adds. Sources ignore it."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Found:
     """A record as `Source.scan` yields it."""
 

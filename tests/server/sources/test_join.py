@@ -2,13 +2,16 @@
 
 import io
 import json
+import re
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
 
 from batchclient import CursorMismatch
 from batchserver import LocalLoader
@@ -19,6 +22,7 @@ from batchserver.core.settings import import_object
 from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Index
 from batchserver.sources import SOURCE_TYPES
+from batchserver.sources.join_keys import Join
 from support.indexing import Asking, all_entries, png, served, write_files, write_lines, write_zip
 from support.preparing import prepare, story, with_copy
 from support.shards import write_shard
@@ -174,6 +178,8 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
         assert record.fields["txt"].decode() == "café"
         assert json.loads(record.fields["json"]) == {"uid": "u2", "caption": "café", "score": 2.5}
         digests.add(snapshot.joins[0].digest)
+        running = StoredRecords(WeightedSource("", joined), snapshot)
+        assert running.read(all_entries(snapshot), Needs(("score",)))[0].fields == {"score": b"2.5"}
     assert len(digests) == 1
 
 
@@ -210,6 +216,7 @@ def test_several_rows_need_a_rule(pictures, values, rule, expected):
         ("id,text\na,x\n", {"columns": "txet"}, "join.columns: there is no column 'txet'"),
         ("id,text\nb,x\n", {"on_missing": "keep", "columns": "text"}, "no records left|no record, such as a"),
         ("id,text\na,x,y\n", {}, "table.csv:2 cannot be read"),
+        ("id,text,score\na,,1\n", {}, "it has no txt field"),
         ("id,text\n", {}, "the table has no rows"),
         ("id,text,caption\na,x,y\n", {}, r"choose one, as in `fields: \{txt: caption\}`"),
         ("id,text\na,x\n", {"by": {"id": "uid"}}, "must hold a record's 'uid'"),
@@ -299,6 +306,17 @@ def test_parallel_lists_are_paired_by_line(tmp_path, values):
         write_files(root, {"prompts.txt": prompts})
         with pytest.raises(ConfigError, match=r"prompts.txt does not have one line for each of the 2 lines"):
             values(source)
+
+
+def test_the_manuals_first_example(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/joins.md").read_text()
+    example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].replace("/data", str(tmp_path))
+    shards(tmp_path, KEYS[:1])
+    parquet(tmp_path / "captions.parquet", key=KEYS[:1], caption=["new"])
+    config = yaml.safe_load(example) | {"server": {"index_dir": str(tmp_path / "index")}}
+    with LocalLoader(config, batch_size=1) as loader:
+        assert next(iter(loader))["captions"] == ["new"]
+    assert all(f"| `{key}` |" in page for key in Join.model_fields)
 
 
 def captions(tmp_path, word, keys=KEYS, scores=None, **join):

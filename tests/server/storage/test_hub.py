@@ -201,3 +201,15 @@ def test_init_writes_the_name_and_the_training_split(hub, tmp_path, monkeypatch)
     assert main(["init", NAME, "--output", str(tmp_path / "config.yaml")]) == 0
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["datasets"]["train"]["source"] == TRAIN
     assert not any("test" in path for path in hub.downloads)
+
+
+def test_a_joined_table_follows_its_revision(hub, config, tmp_path):
+    shard = write_shard(tmp_path / "0.tar", [("0001", {"png": png(16), "txt": b"old"})])
+    join = {"files": "hf://datasets/org/captions/new.csv", "by": "key"}
+    keys = config(type="webdataset", shards=str(shard), join=join)
+    for caption in ("first", "second"):
+        hub.commit("org/captions", {"new.csv": f"key,txt\n1,{caption}\n", "unused.csv": "key\n"})
+        assert texts(keys) == [caption]
+    assert not [path for path in hub.downloads if "unused" in path]
+    hub.commit("org/captions", {"new.csv": "key,txt\n1,third\n"})
+    assert texts(config(type="webdataset", shards=str(shard), join=join, snapshot="stored")) == ["second"]

@@ -159,7 +159,9 @@ class TableFile:
                     self._report(TOO_MANY_CELLS, f"{self._name}:{line}")
                 elif text := "".join(cells).strip():
                     self._bytes_parsed += len(text)
-                    row = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+                    row = dict(zip(header, cells, strict=False))
+                    if "" in cells or "" in row:
+                        row = {name: cell for name, cell in row.items() if name and cell}
                     yield line, row
                 line = above + reader.line_num + 1
         except csv.Error as error:

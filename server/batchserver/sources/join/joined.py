@@ -25,7 +25,7 @@ from batchserver.sources.join.reading import key_text
 from batchserver.sources.join.stored import StoredRow
 from batchserver.sources.join_keys import Join
 from batchserver.sources.labelled import NOT_IN_CLASSES, LabelledSource
-from batchserver.sources.tables.locators import WHOLE_NUMBER
+from batchserver.sources.tables.locators import label_of_cell
 
 # Reasons for leaving a record out. Indexes store them. The last two are followed by the join's config key.
 SKIPPED = "`on_missing` skips it"
@@ -266,10 +266,8 @@ class JoinedSource:
         if isinstance(cell, list | dict | bool | bytes):
             return cell
         name = str(cell).strip()
-        number = WHOLE_NUMBER.fullmatch(name)
-        if self._labels:
-            return self._labels.get(name, self._labels.get(number[1], name) if number else name)
-        return int(number[1]) if number else name
+        label = label_of_cell(name, self._labels)
+        return name if label is None else label
 
     def _document(self, own: Any, joined: _Joined) -> Any:
         """Return the record's JSON with the joined cells. JSON that is not an object is left as it is."""

@@ -63,6 +63,8 @@ class JoinFiles:
         ]
         self.version = digest_of([(_own_folder(file), file.version) for file in self._files])
         """It changes whenever the rows may have, and is the same for a copy of local files."""
+        self.columns: set[str] = set()
+        """The joined columns that `rows` has seen, including those whose cells are all empty."""
 
     def rows(self, caption_column: str | None) -> Iterator[tuple[str, Row]]:
         """Yield each row's key and its other cells. Numbers in CSV files are parsed, except in captions."""
@@ -103,6 +105,7 @@ class JoinFiles:
             key_column = self._key_column(table.columns, table.index_column, file.url)
             types = types or CellTypes(list(table.columns), [row for _, row in chunk], file.url, captions)
             columns = sorted(name for name in table.columns if not chosen or folded(name) in chosen)
+            self.columns.update(name for name in columns if name != key_column)
             typed = [name for name in types.typed if name in columns and name != key_column]
             for number, row in chunk:
                 key = row.pop(key_column, "")
@@ -125,6 +128,7 @@ class JoinFiles:
             with file.open() as opened:
                 lists[column] = [line.strip() for line in text_lines(opened.read(), file.url)]
         keys = lists.pop(self._key_column(dict.fromkeys(columns), None, "`files`"))
+        self.columns.update(lists)
         while keys and not keys[-1]:
             keys.pop()
         for column, lines in lists.items():

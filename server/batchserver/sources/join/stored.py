@@ -93,17 +93,17 @@ def _hash(loose: str) -> int:
     return xxhash.xxh3_64_intdigest(loose.encode(errors="surrogatepass"))
 
 
-def encode_table(rows: Iterable[tuple[str, Row]]) -> Iterator[bytes]:
-    """Yield the pieces of the file. This holds 32 bytes for each row in memory."""
+def encode_table(rows: Iterable[tuple[str, Row]], columns: Iterable[str]) -> Iterator[bytes]:
+    """Yield the pieces of the file. `columns` is read after `rows`. This holds 32 bytes a row in memory."""
     digest = xxhash.xxh3_64()
-    for piece in _pieces(rows):
+    for piece in _pieces(rows, columns):
         note_activity()
         digest.update(piece)
         yield piece
     yield digest.digest()
 
 
-def _pieces(rows: Iterable[tuple[str, Row]]) -> Iterator[bytes]:
+def _pieces(rows: Iterable[tuple[str, Row]], columns: Iterable[str]) -> Iterator[bytes]:
     hashes, starts, crcs = array("Q"), array("Q", [len(MAGIC)]), array("I")
     sums: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     depths = set()
@@ -137,6 +137,7 @@ def _pieces(rows: Iterable[tuple[str, Row]]) -> Iterator[bytes]:
     if not sums:
         raise ConfigError("files: the table has no rows, or no values besides those of the column in `by`")
     yield bytes(waiting)
+    sums = {column: sums[column] for column in sorted(columns)}
 
     bits = (len(hashes) // _SLOTS_AN_ITEM).bit_length()
     keys = xxhash.xxh3_128()

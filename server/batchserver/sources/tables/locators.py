@@ -36,6 +36,8 @@ _MAX_NAME_BYTES = 255
 # A character takes at most four bytes, so text up to these lengths need not be encoded to check its size.
 _SURELY_SHORT_CHARS = _MAX_NAME_BYTES // 4
 _SURELY_SHORT_TEXT = MAX_CAPTION_BYTES // 4
+_NOT_NORMAL = ("//", "/./", "/../", "\\", "\0")
+_LONGEST_EXTENSION = max(map(len, VIDEO_EXTENSIONS))
 
 Paths = tuple[str, dict[str, str]]
 """The path that names a row, which is empty if it has none, and the path of each field that is read."""
@@ -82,6 +84,7 @@ class RowConverter:
         others = [*(field for field in fields if field not in file_names), JSON_FIELD]
         self._needs_a_file = needs.missing(others) is not None
         self._asked_arrays = layout.arrays & asked
+        self._fields_by_cells: dict[tuple[str | None, ...], tuple[str, ...]] = {}
 
     def records(
         self,
@@ -93,8 +96,8 @@ class RowConverter:
         """Yield a record for each valid row. A missing file has the size None in the record's locator."""
         # The files of the whole chunk are looked up at once. Until then only their paths are kept, because
         # thousands of waiting records would make the garbage collector run all the time.
-        paths = {}
-        for number, row in chunk:
+        paths = self._plain_paths(chunk)
+        for number, row in () if paths else chunk:
             try:
                 paths[number] = self.paths(row)
             except BadRecord as bad:
@@ -110,6 +113,33 @@ class RowConverter:
                 {path for _, files in paths.values() for path in files.values()} - {*sizes}
             )
         return (self._record(row, paths[number], sizes) for number, row in chunk if number in paths)
+
+    def _plain_paths(self, chunk: Sequence[tuple[int, Row]]) -> dict[int, Paths]:
+        """Return the `paths` of all rows at once if they are of the usual kind, and otherwise nothing.
+
+        Each such row names one file, by a path in normal form. A few searches of the whole chunk show that.
+        """
+        layout = self._layout
+        if len(layout.path_columns) != 1 or len(self._files) != 1 or layout.comma_decimals:
+            return {}
+        [(field, column, position, by_extension)] = self._files
+        cells: list[Any] = [row.get(column) for _, row in chunk]
+        if position or set(map(type, cells)) != {str} or max(map(len, cells)) > _MAX_NAME_BYTES:
+            return {}
+        text = f"/{'/'.join(cells)}/"
+        is_plain = text.isascii() or max(map(len, cells)) <= _SURELY_SHORT_CHARS
+        if not is_plain or any(piece in text for piece in _NOT_NORMAL) or is_junk(text):
+            return {}
+        if cells != list(map(str.strip, cells)):
+            return {}
+        lengths = [len(cell) for _, row in chunk for cell in row.values() if type(cell) is str]
+        if max(lengths) > _SURELY_SHORT_TEXT:
+            return {}
+        if by_extension:
+            endings = {path[-_LONGEST_EXTENSION:].lower() for path in cells}
+            if {ending.endswith(VIDEO_EXTENSIONS) for ending in endings} != {field == "video"}:
+                return {}
+        return {number: (path, {field: path}) for (number, _), path in zip(chunk, cells, strict=True)}
 
     def paths(self, row: Row, real_paths: Mapping[str, str] = {}) -> Paths:
         """Tidy the row in place and return its paths. Raises `BadRecord` with a reason to leave it out.
@@ -154,13 +184,20 @@ class RowConverter:
     def _record(self, row: Row, paths: Paths, sizes: Mapping[str, int | None]) -> Found:
         layout = self._layout
         first_path, by_field = paths
-        name = self.name(row, first_path)
-        files = {field: [path, sizes[path]] for field, path in by_field.items()}
+        name = self.name(row, first_path) if self._folder or not first_path else first_path
+        files = {}
+        for field, path in by_field.items():
+            files[field] = [path, sizes[path]]
         locator: dict[str, Any] = {"row": row, "files": files, "names": self._names, "typed": layout.typed}
         if layout.arrays:
             locator["row"] = {column: cell for column, cell in row.items() if column not in layout.arrays}
             locator["arrays"] = {column: row[column] for column in self._asked_arrays if column in row}
-        fields = [field for field in fields_of(locator) if field in files or field not in layout.file_fields]
+        present = (*row, None, *files)
+        fields = self._fields_by_cells.get(present)
+        if fields is None:
+            fields = self._fields_by_cells[present] = tuple(
+                field for field in fields_of(locator) if field in files or field not in layout.file_fields
+            )
         metadata = metadata_of(name, locator, self._needs)
         if self._sized_fields and self._sized_path(by_field) == first_path:
             metadata |= _stated_size(row) or {}
@@ -197,6 +234,14 @@ def _is_too_long(path: str) -> bool:
 def _stated_size(row: Row) -> dict[str, Any] | None:
     sides = {side: WHOLE_NUMBER.fullmatch(str(row.get(side))) for side in ("width", "height")}
     return stated_size({side: int(number[1]) for side, number in sides.items() if number})
+
+
+def label_of_cell(text: str, classes: Mapping[str, int]) -> int | None:
+    """Return the label of the class that a cell names or, if there are no `classes`, its whole number."""
+    number = WHOLE_NUMBER.fullmatch(text)
+    if classes:
+        return classes.get(number[1] if number and text not in classes else text)
+    return int(number[1]) if number else None
 
 
 def fields_of(locator: Mapping[str, Any]) -> list[str]:

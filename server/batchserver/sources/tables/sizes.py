@@ -1,7 +1,10 @@
 """Measures the files that a table or list names: whether they exist, their bytes, and their pixels."""
 
 import contextlib
+import os
 import posixpath
+import stat
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -21,6 +24,8 @@ _MANY_MISSING = 1000
 _STATED_SIZES_CHECKED = 64
 # On a file system, a thread takes many files at a time, since handing one over costs more than a `stat`.
 _FILES_A_TASK = 256
+_FILES_TIMED = 64
+_QUICK_STAT_SECONDS = 100e-6
 
 
 def sizes_now(store: Store, names: Collection[str]) -> dict[str, int | None]:
@@ -66,6 +71,15 @@ class FileSizes:
         """Like `of`, but with one `stat` for each file, and no listing."""
         sizes: dict[str, int | None] = {}
         step = _FILES_A_TASK if self._is_local else 1
+        # Threads only get in each other's way while the files' metadata is in memory.
+        done = 0
+        while self._is_local and done < len(names):
+            started = time.perf_counter()
+            sizes |= self._stat(names[done : done + _FILES_TIMED])
+            done += _FILES_TIMED
+            if time.perf_counter() - started > _FILES_TIMED * _QUICK_STAT_SECONDS:
+                break
+        names = names[done:]
         for some in map_in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
             sizes |= some
         return sizes
@@ -77,7 +91,16 @@ class FileSizes:
 
     def _stat(self, names: Sequence[str]) -> dict[str, int | None]:
         note_activity()
-        return {name: info.size if (info := self._store.stat(name)) else None for name in names}
+        sizes: dict[str, int | None] = {}
+        if folder := self._store.local_path(""):
+            # This is three times as fast as the store, which takes over at the first error.
+            with contextlib.suppress(OSError):
+                for name in names:
+                    status = os.stat(name if name[:1] == "/" else f"{folder}/{name}")
+                    sizes[name] = status.st_size if stat.S_ISREG(status.st_mode) else None
+        for name in names[len(sizes) :]:
+            sizes[name] = info.size if (info := self._store.stat(name)) else None
+        return sizes
 
 
 def measure_images(root: Store, needs: Needs, rows: list[Found]) -> None:

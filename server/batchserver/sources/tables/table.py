@@ -20,6 +20,7 @@ from pydantic import Field, field_validator
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.core.runtime.activity import note_activity
+from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.tables.rows import (
     ABOVE_THE_HEADER,
     TABLE_SUFFIXES,
@@ -45,7 +46,13 @@ from batchserver.sources.tables.layout import (
     is_usual_path_column,
     spellings,
 )
-from batchserver.sources.tables.locators import WHOLE_NUMBER, RowConverter, cell_field, fields_of, metadata_of
+from batchserver.sources.tables.locators import (
+    RowConverter,
+    cell_field,
+    fields_of,
+    label_of_cell,
+    metadata_of,
+)
 from batchserver.sources.tables.names import FileFinder, loose_name
 from batchserver.sources.tables.sizes import FileSizes, measure_images, sizes_now
 from batchserver.storage import StorageOptions, is_remote, open_store
@@ -223,12 +230,8 @@ class Table(ListedSource, LabelledSource):
         takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
         for layout, chunk in self.chunks(part, needs, report):
             converter = self._converter(part, layout, layout.fields(needs, self.fields), needs)
-            records: Iterable[Found] = (
-                found
-                for found in converter.records(chunk, file_sizes, finder, report)
-                if (not takes_labels or self._take_label(found, part, report))
-                and _has_its_files(found, needs, report)
-            )
+            found = converter.records(chunk, file_sizes, finder, report)
+            records: Iterable[Found] = self._usable(found, part, needs, bool(takes_labels), report)
             if needs.image_size:
                 records = list(records)
                 measure_images(root, needs, records)
@@ -255,29 +258,43 @@ class Table(ListedSource, LabelledSource):
     def _label_field(self) -> str:
         return self.fields.get("cls", "cls")
 
-    def _take_label(self, found: Found, part: Part, report: ScanReporter) -> bool:
-        """Put the row's label into its locator. Return False if `classes` leaves the row out."""
-        locator = found.locator
-        value = locator["row"].get(locator["names"].get(self._label_field, self._label_field))
-        if value is None or isinstance(value, list | dict | bool):
-            return True
-        name = str(value).strip()
-        number = WHOLE_NUMBER.fullmatch(name)
-        if self.classes:
-            if number and name not in self._fixed_labels:
-                name = number[1]
-            if name not in self._fixed_labels:
-                report(NOT_IN_CLASSES, found.name)
-                return False
-            locator["label"] = self._fixed_labels[name]
-        elif number:
-            locator["label"] = int(number[1])
-        else:
+    def _usable(
+        self, records: Iterable[Found], part: Part, needs: Needs, takes_labels: bool, report: ScanReporter
+    ) -> Iterator[Found]:
+        """Put each row's label into its locator. Leave out rows of other classes or without their files."""
+        label_field = self._label_field
+        labels: dict[str, int | None] = {}
+        for found in records:
+            locator = found.locator
+            cell = (
+                locator["row"].get(locator["names"].get(label_field, label_field)) if takes_labels else None
+            )
+            if type(cell) in (str, int, float):
+                text = str(cell)
+                if text not in labels:
+                    labels[text] = self._label(text.strip(), found, part)
+                if labels[text] is None:
+                    report(NOT_IN_CLASSES, found.name)
+                    continue
+                locator["label"] = labels[text]
+            for field, (path, size) in locator["files"].items():
+                is_small = size is not None and size <= MAX_CAPTION_BYTES
+                if not is_small and (
+                    reason := MISSING_FILE if size is None else needs.too_large(size, field)
+                ):
+                    report(reason, path)
+                    break
+            else:
+                yield found
+
+    def _label(self, name: str, found: Found, part: Part) -> int | None:
+        label = label_of_cell(name, self._fixed_labels)
+        if label is None and not self.classes:
             raise ConfigError(
                 f"{self._tables.url(part)}: the label of {found.name} is {name!r:.60}, not a whole number; "
                 "list the labels' names in `classes`, as `batchserver init` does"
             )
-        return True
+        return label
 
     def label_of(self, entry: IndexEntry) -> Any:
         return entry.locator.get("label")
@@ -342,12 +359,3 @@ class Table(ListedSource, LabelledSource):
             records.append(Record(entry.name, fields, metadata_of(entry.name, locator, needs)))
         read_fields(records, requests, needs.ranged)
         return records
-
-
-def _has_its_files(found: Found, needs: Needs, report: ScanReporter) -> bool:
-    for field, (path, size) in found.locator["files"].items():
-        reason = MISSING_FILE if size is None else needs.too_large(size, field)
-        if reason:
-            report(reason, path)
-            return False
-    return True
