@@ -162,7 +162,8 @@ class SnapshotBuilder:
         matches = [scan.exclusion_matches for scan in scans]
         warnings = selection.exclusions.check(matches, EXCLUDED in snapshot.left_out)
         if unmet := set.intersection(*(set(scan.unmet_fields) for scan in scans)):
-            raise ConfigError(f"fields: no record has the field {min(unmet)!r}; correct it, or remove it")
+            key = "fields" if min(unmet) in self._source.fields.values() else "time_range"
+            raise ConfigError(f"{key}: no record has the field {min(unmet)!r}; correct it, or remove it")
         check_joins(self._scanner, snapshot)
         findings = findings_of(self._scanner, snapshot, selection.rules)
         digest = spot_check(self._source, snapshot) if self._source.is_spot_checked() else ""

@@ -18,7 +18,7 @@ from batchserver.formats.tables.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, Ro
 from batchserver.sources.columns import listed_columns
 from batchserver.sources.files.completeness import missing_files
 from batchserver.sources.files.file_set import split_locations
-from batchserver.sources.files.patterns import FolderPattern, of_type, split_pattern
+from batchserver.sources.files.patterns import split_pattern
 from batchserver.sources.files.splits import SplitFiles
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH
@@ -37,17 +37,6 @@ class _File(NamedTuple):
     version: str
     """A digest of the content, or the ETag in object storage."""
     open: Callable[[], BinaryIO]
-
-
-class _Tables(SplitFiles):
-    """A folder means its Parquet files, which is how Spark and pyarrow write a table."""
-
-    def _patterns(self, strict: bool) -> list[FolderPattern]:
-        patterns = []
-        for location in self.locations():
-            suffix = posixpath.splitext(location)[1].lower()
-            patterns.append(of_type(location, suffix if suffix in TABLE_SUFFIXES else ".parquet"))
-        return patterns
 
 
 class JoinFiles:
@@ -109,7 +98,7 @@ class JoinFiles:
             typed = [name for name in types.typed if name in columns and name != key_column]
             for number, row in chunk:
                 key = row.pop(key_column, "")
-                if isinstance(key, list | dict):
+                if type(key) in (list, dict):
                     raise ConfigError(f"by: in {file.url}:{number}, {key_column!r:.60} is not a single value")
                 types.tidy(row)
                 cells = {name: row[name] for name in columns if name in row}
@@ -168,7 +157,9 @@ def _own_folder(file: _File) -> str:
 
 
 def _matching(location: str, options: Mapping[str, str]) -> Iterator[_File]:
-    tables = _Tables([location], options, ".parquet", None)
+    # A folder means its Parquet files, which is how Spark and pyarrow write a table.
+    suffix = posixpath.splitext(location)[1].lower()
+    tables = SplitFiles([location], options, suffix if suffix in TABLE_SUFFIXES else ".parquet", None)
     parts = tables.parts()
     is_pattern = split_pattern(tables.locations()[0]).rest != parts[0].name
     if is_pattern and (gaps := missing_files(tables, parts)):
