@@ -26,7 +26,7 @@ from batchserver.sources.folders.pairs import CONDITION, MASK
 _RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
 _IMAGE = re.compile("image|img|jpe?g|png|webp", re.IGNORECASE)
 _CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IGNORECASE)
-_LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
+LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 # The keys with which a recipe's entry names the field that it reads.
 _FIELD_KEYS = ("video", "image", "text", "integer", "array")
 _TOKENIZER_KEYS = ("tokenizer", "pad_value", "mask")
@@ -284,7 +284,7 @@ def _assign_roles(draft: Draft) -> dict[str, str]:
     images = named(Kind.IMAGE) or named(Kind.BYTES, _IMAGE)
     images.sort(key=lambda name: CONDITION.search(name) is not None)
     videos = named(Kind.VIDEO)
-    labels = [name for name in named(Kind.SMALL) if _LABEL.fullmatch(name)]
+    labels = [name for name in named(Kind.SMALL) if LABEL.fullmatch(name)]
     candidates: dict[str, Sequence[str | None]] = {
         "image": [*filter(_RESULT.search, images if len(images) > 1 else ()), usual.get("image"), *images],
         "video": [*filter(_RESULT.search, videos if len(videos) > 1 else ()), usual.get("video"), *videos],

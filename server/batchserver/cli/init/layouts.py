@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
+from batchserver.cli.init.choosing import LABEL
 from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.folders import in_natural_order, kinds_of_fields, recognise_folder
 from batchserver.core.errors import ConfigError
@@ -21,10 +22,10 @@ from batchserver.formats.tables.lists import is_latent
 from batchserver.formats.tables.rows import TABLE_SUFFIXES, Row
 from batchserver.sources.base import Found, Source
 from batchserver.sources.columnar import source as columnar
-from batchserver.sources.columns import Kind, column_fields
+from batchserver.sources.columns import Kind, column_fields, listed_columns
 from batchserver.sources.families import scan_start
 from batchserver.sources.files.reader import FileRef
-from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme
+from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, holds_a_sample, is_readme, likely_plugin
 from batchserver.sources.files.splits import split_of
 from batchserver.sources.folders.label_files import EDM_LABELS
 from batchserver.sources.folders.stems import split_extension
@@ -54,11 +55,18 @@ def recognise(path: str) -> Draft:
     if not is_remote(location) and ".zip" not in location.lower() and not os.path.isdir(location):
         raise ConfigError(f"there is no file or folder {location}; correct the path, or mount it")
     tree = open_tree(location, "PATH", {})
+    guess = tree.adopt_likely_encoding() if isinstance(tree, ZipTree) else None
     files = _all_files(tree)
     table_errors: list[ConfigError] = []
     draft = None if isinstance(tree, ZipTree) else _in_containers(location, files, table_errors)
     draft = draft or recognise_folder(location, tree, files)
     if draft:
+        _note_missing_plugins(draft, files)
+        if guess:
+            draft.source["zip_encoding"], example = guess
+            draft.notes.append(
+                f"`zip_encoding` is a guess. Correct it unless the zip holds {example!r:.100}."
+            )
         draft.notes += [f"A table was ignored: {error}." for error in table_errors[:1]]
         return draft
     zips = [name for name in files if name.lower().endswith(".zip")]
@@ -67,6 +75,11 @@ def recognise(path: str) -> Draft:
     if table_errors:
         raise table_errors[0]
     raise _nothing_recognised(location, sorted(files)[:3])
+
+
+def _note_missing_plugins(draft: Draft, names: Iterable[str]) -> None:
+    plugins = filter(None, dict.fromkeys(map(likely_plugin, names)))
+    draft.notes += [f"{plugin.advice}." for plugin in plugins if not plugin.is_installed]
 
 
 def _all_files(tree: Tree) -> dict[str, FileRef]:
@@ -174,6 +187,7 @@ def _shards(shards: str | list[str], draft: Draft) -> Draft:
     kinds = kinds_of_fields([[name for name in each.fields if name not in VIDEO_FIELDS] for each in records])
     draft.source = {"type": "webdataset", "shards": shards}
     draft.kinds = kinds
+    _note_missing_plugins(draft, (f".{field}" for each in records for field in each.fields))
     draft.default_fields = {field: field for field in ("video", "txt", "cls") if field in kinds}
     if images := [field for field in IMAGE_FIELDS if field in kinds]:
         draft.default_fields["image"] = images[0]
@@ -196,6 +210,14 @@ def _columnar(location: str) -> Draft | None:
     draft = Draft(f"{layout.source['type'].title()} files", layout.source, layout.columns, usual)
     if len(layout.splits) > 1:
         draft.source["split"] = draft.choose_split(layout.splits)
+    if layout.uneven_columns:
+        draft.notes.append(
+            f"Only some files have {listed_columns(layout.uneven_columns)}, which are not read."
+        )
+    label = usual.get("cls") or next(filter(LABEL.fullmatch, layout.columns), None)
+    if label in layout.named_partitions:
+        draft.source["classes"] = in_natural_order(layout.named_partitions[label])
+        draft.notes.append("A label is the index of its partition's name in `classes`.")
     return draft
 
 

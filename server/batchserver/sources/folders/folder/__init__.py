@@ -36,6 +36,8 @@ Record names and locators enter the fingerprint, so they are frozen. Stamps do n
 their format makes every stored index scan again.
 """
 
+import codecs
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -67,7 +69,7 @@ from batchserver.storage.named_files import refuse_hub_name
 class Folder(FolderSource):
     stored_name: ClassVar[str] = "Folder"
     traits = SourceTraits(
-        scan_rules=2,
+        scan_rules=3,
         harmless_reasons={SIDECAR, UNREAD_VIDEO, HIDDEN, LOOP, NOT_IN_CLASSES, NO_REPEATS, NOT_FOR_KOHYA},
     )
 
@@ -80,9 +82,21 @@ class Folder(FolderSource):
 
     With `kohya`, only the files directly in such a folder at the top are records, as in kohya's trainer.
     """
+    zip_encoding: str | None = None
+    """The code page of the names in a zip that states none, such as `cp932` or `gbk`."""
     storage_options: StorageOptions = Field(default_factory=dict)
 
     _check_root = field_validator("root")(refuse_hub_name)
+
+    @field_validator("zip_encoding")
+    @classmethod
+    def _check_zip_encoding(cls, encoding: str | None) -> str | None:
+        if not encoding:
+            return None
+        with contextlib.suppress(LookupError, UnicodeError):
+            if b"a/0.".decode(encoding) == "a/0.":
+                return codecs.lookup(encoding).name
+        raise ValueError(f"must be Python's name for a code page, such as cp932 or gbk, not {encoding!r:.60}")
 
     @field_validator("paired")
     @classmethod
@@ -99,7 +113,10 @@ class Folder(FolderSource):
     @cached_property
     def _roots(self) -> Roots:
         root = f"{self.root.rstrip('/')}/{self.split}" if self.split else self.root
-        return Roots(root, self.paired, self.storage_options, is_kohya=self.repeats == "kohya")
+        is_kohya = self.repeats == "kohya"
+        return Roots(
+            root, self.paired, self.storage_options, is_kohya=is_kohya, zip_encoding=self.zip_encoding
+        )
 
     @cached_property
     def _labels(self) -> FolderLabels:
@@ -107,7 +124,10 @@ class Folder(FolderSource):
 
     def location(self) -> Any:
         caption_rule = ["captions from names"] if self.captions_from == "names" else []
-        return self._with_classes([self._roots.locations_with_endings(), self.repeats, *caption_rule])
+        encoding = [{"zip_encoding": self.zip_encoding}] if self.zip_encoding else []
+        return self._with_classes(
+            [self._roots.locations_with_endings(), self.repeats, *caption_rule, *encoding]
+        )
 
     def check_index_dir(self, path: str) -> None:
         refuse_index_under(self._roots.location, path)

@@ -34,11 +34,18 @@ NOT_FOR_KOHYA = "it is not directly in a folder such as 10_name at the top of `r
 
 class Roots:
     def __init__(
-        self, root: str, paired: Mapping[str, str], options: Mapping[str, str], *, is_kohya: bool
+        self,
+        root: str,
+        paired: Mapping[str, str],
+        options: Mapping[str, str],
+        *,
+        is_kohya: bool,
+        zip_encoding: str | None = None,
     ) -> None:
         self.location = full_name(root)
         self.is_kohya = is_kohya
         self._options = options
+        self._zip_encoding = zip_encoding
         self._paired = {field: full_name(folder.partition(ANY_STEM)[0]) for field, folder in paired.items()}
         self._endings = {field: folder.partition(ANY_STEM)[2] for field, folder in paired.items()}
 
@@ -49,7 +56,9 @@ class Roots:
     @cached_property
     def trees(self) -> dict[str, Tree]:
         return {
-            field: open_tree(location, f"paired.{field}" if field else "root", self._options)
+            field: open_tree(
+                location, f"paired.{field}" if field else "root", self._options, self._zip_encoding
+            )
             for field, location in ({ROOT: self.location} | self._paired).items()
         }
 
