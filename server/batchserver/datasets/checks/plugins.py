@@ -44,8 +44,8 @@ def check_plugins(source: Source, snapshot: Snapshot, pipeline: Pipeline) -> Non
         records = source.read(entries, Renaming(source.fields, fields).stored_needs)
     except (ReadError, SourceChanged):
         return  # A lost file fails only the requests that need it.
-    for record in records:
-        for data in record.fields.values() if isinstance(record, Record) else ():
+    for record in (each for each in records if isinstance(each, Record)):
+        for data in record.fields.values():
             if (plugin := plugin_for(bytes(data[:HEAD_BYTES]))) and plugin in missing:
                 raise ConfigError(f"record {record.name}: {plugin.advice}")
 

@@ -36,7 +36,7 @@ def _latin(character: str, around: str) -> float:
     """An accented letter usually stands beside a plain letter of the same word."""
     if not (character.isalpha() and "\xc0" <= character < "\u0250"):
         return 0
-    before, _, after = around
+    before, after = around[0], around[2]
     if character.islower() and after.isupper():
         return _RARE
     has_plain_neighbour = any(each.isascii() and each.isalpha() for each in (before, after))
