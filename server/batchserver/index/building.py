@@ -8,6 +8,8 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
 
 from batchserver.core.errors import ConfigError
 from batchserver.index.joins import are_same, check_matches, refuse_unmatched
@@ -15,7 +17,7 @@ from batchserver.index.losses import no_records_error
 from batchserver.index.presence import spot_check
 from batchserver.index.scanning.exclusions import EXCLUDED
 from batchserver.index.scanning.pool import ScanProgress, scan_parts
-from batchserver.index.scanning.scanner import Scanner, sum_left_out
+from batchserver.index.scanning.scanner import Scanner, keep_example, sum_left_out
 from batchserver.index.snapshot import Snapshot, SnapshotSummary
 from batchserver.index.stored.documents import Build, Findings, Scan
 from batchserver.index.stored.files import UnusableFile
@@ -106,6 +108,10 @@ class SnapshotBuilder:
         return len(current) < len(build.parts)
 
     def _build(self, scanner: Scanner, parts: list[Part], known: Mapping[str, Scan]) -> Snapshot:
+        is_known = [self._builds.part_key(part) in known for part in parts]
+        if changed := [part for part, skipped in zip(parts, is_known, strict=True) if not skipped]:
+            checked = list(compress(parts, is_known))[:1]
+            self._source.check_parts(checked + changed, scanner.selection.stored_needs)
         if why := self._files.why_read_only():
             return self._match_stored_snapshot(scanner, parts, known, why)
         # Read before scanning, so that a forced scan that runs meanwhile makes this build outdated.
@@ -167,7 +173,13 @@ class SnapshotBuilder:
         check_joins(self._scanner, snapshot)
         findings = findings_of(self._scanner, snapshot, selection.rules)
         digest = spot_check(self._source, snapshot) if self._source.is_spot_checked() else ""
-        return dataclasses.replace(findings, warnings=warnings, spot_check=digest)
+        plugin_records: list[list[Any]] = []
+        for number, scan in enumerate(scans):
+            for module, *record in scan.plugin_records:
+                keep_example(plugin_records, [module, number, *record])
+        return dataclasses.replace(
+            findings, plugin_records=plugin_records, warnings=warnings, spot_check=digest
+        )
 
     def _require_writable(self) -> None:
         if why := self._files.why_read_only():

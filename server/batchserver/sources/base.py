@@ -182,6 +182,12 @@ class Source(SourceKeys):
         """Whether a snapshot stores a digest of a few files, to tell apart splits with equal file names."""
         return False
 
+    def check_parts(self, parts: Sequence[Part], needs: Needs) -> None:
+        """Raise `ConfigError` if the parts cannot be one dataset for these needs. A build calls this first.
+
+        `parts` are those that are about to be scanned, after at most one that an earlier build has checked.
+        """
+
     def missing_parts(self, parts: Sequence[Part]) -> list[str]:
         """Return the files missing from a numbered set. Raise `ConfigError` if several sets are mixed."""
         return []

@@ -194,6 +194,15 @@ def test_a_record_without_a_row_is_refused_skipped_or_kept(tmp_path, values):
     assert list(values(source | {"join": join | {"on_missing": "keep"}}).values()) == ["new", "old", "old"]
 
 
+def test_portions_follow_a_joined_column_although_rows_are_missing(tmp_path, values):
+    artists = [f"artist {number // 2}" for number in range(10)]
+    join = {"files": parquet(tmp_path / "new.parquet", key=KEYS[:10], artist=artists), "by": "key"}
+    source = shards(tmp_path) | {"join": join | {"on_missing": "skip"}, "portion_by": "artist"}
+    first, second = (values(source | {"portion": each}, "artist") for each in ([0, 0.5], [0.5, 1]))
+    assert sorted([*first.values(), *second.values()]) == artists
+    assert set(first.values()).isdisjoint(second.values())
+
+
 def test_skipped_records_are_not_a_loss(tmp_path, caplog):
     join = {"files": parquet(tmp_path / "new.parquet", key=["0003"], txt=["new"]), "by": "key"}
     config = config_of(tmp_path, shards(tmp_path) | {"join": join | {"on_missing": "skip"}}, evaluation=True)

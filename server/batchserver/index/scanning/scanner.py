@@ -25,6 +25,7 @@ from batchserver.index.stored.files import IndexFiles
 from batchserver.index.stored.tables import Counts, PartTableWriter, table_name, table_problem
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_SIZE, Found, LeftOut, Part, Source
 from batchserver.sources.families import ListedSource
+from batchserver.sources.files.sidecars import likely_plugin
 from batchserver.sources.hub import at_commits, download
 from batchserver.sources.join.stored import JoinState
 
@@ -48,6 +49,7 @@ class ScanNotes:
     unmet_fields: set[str] = field(default_factory=set)
     missing_files: list[str] = field(default_factory=list)
     damaged_files: list[str] = field(default_factory=list)
+    plugin_records: list[list[Any]] = field(default_factory=list)
 
     def leave_out(self, reason: str, name: str) -> None:
         note_activity()
@@ -156,8 +158,8 @@ class Scanner:
         lost_files: dict[str, int | None] = dict.fromkeys(notes.missing_files)
         if notes.damaged_files:
             lost_files.update(self._file_sizes(part, notes.damaged_files))
-        rules, unmet_fields = self.selection.rules, sorted(notes.unmet_fields)
-        return Scan(digest, counts, notes.left_out, notes.exclusion_matches, rules, lost_files, unmet_fields)
+        later = self.selection.rules, lost_files, sorted(notes.unmet_fields), notes.plugin_records
+        return Scan(digest, counts, notes.left_out, notes.exclusion_matches, *later)
 
     def _has_intact_table(self, digest: str, counts: Counts) -> bool:
         """An intact table is kept, because replacing it over NFS would break the hosts that have it open."""
@@ -191,12 +193,21 @@ class Scanner:
                     if isinstance(self.source, ListedSource) and _is_damaged(found, verdict):
                         files = self.source.entry_files(found.entry(part))
                         notes.damaged_files += (name for _, name, _ in files)
-                elif videos := found.metadata.get("videos"):
+                    continue
+                if plugin := likely_plugin(found.name, found.fields):
+                    keep_example(notes.plugin_records, [plugin.module, found.name, found.locator])
+                if videos := found.metadata.get("videos"):
                     yield verdict, found.name, found.locator, videos
                 else:
                     yield verdict, found.name, found.locator
         except PermissionError as error:
             raise ConfigError(f"cannot read {error.filename or part.name}; check its permissions") from error
+
+
+def keep_example(examples: list[list[Any]], example: list[Any]) -> None:
+    """Add an example, unless there are enough of its kind, which is its first item."""
+    if sum(other[0] == example[0] for other in examples) < EXAMPLES_KEPT:
+        examples.append(example)
 
 
 def sum_left_out(scans: Sequence[Scan]) -> LeftOut:

@@ -34,6 +34,8 @@ class Scan(NamedTuple):
     """The listed files that were missing (None) or damaged (their size). See `ListedSource.file_sizes`."""
     unmet_fields: Sequence[str] = ()
     """The stored fields that the `fields` key names, but that no record of the part has."""
+    plugin_records: Sequence[Sequence[Any]] = ()
+    """A few records that seem to need one of Pillow's plugins: its module, and their name and locator."""
 
     def to_json(self) -> list[Any]:
         return padded_scan(list(self))
@@ -60,6 +62,8 @@ class Findings:
     """The commit of each revision on the Hugging Face Hub that the source names. See `sources/hub.py`."""
     joins: tuple[JoinState, ...] = ()
     """The joined tables of the build. In an open snapshot, they are the ones to serve it with."""
+    plugin_records: list[list[Any]] = field(default_factory=list)
+    """As in `Scan`, with the number of the record's part after the module."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,6 +75,7 @@ class Findings:
             "spot_check": self.spot_check,
             **({"commits": self.commits} if self.commits else {}),
             **({"joins": self.joins} if self.joins else {}),
+            **({"plugin_records": self.plugin_records} if self.plugin_records else {}),
         }
 
     @classmethod
@@ -81,9 +86,8 @@ class Findings:
         classes = dict(value["classes"])
         commits = value.get("commits", {})
         joins = tuple(JoinState(*each) for each in value.get("joins", ()))
-        return cls(
-            value["rules"], warnings, classes, value["corrections"], value["spot_check"], commits, joins
-        )
+        optional = commits, joins, value.get("plugin_records", [])
+        return cls(value["rules"], warnings, classes, value["corrections"], value["spot_check"], *optional)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
 from batchserver.core.records import Needs, Record, ScanReporter, alternatives, json_metadata
 from batchserver.formats.images.headers import probe_image
 from batchserver.formats.tables.rows import Row
-from batchserver.sources.base import Found, IndexEntry, Part, Source
+from batchserver.sources.base import UNNUMBERED, Found, IndexEntry, Part, Source
 from batchserver.sources.columns import JSON_FIELD, cell_bytes, row_json
 from batchserver.sources.conditions import look_up
 from batchserver.sources.families import ShardedSource
@@ -205,7 +205,8 @@ class JoinedSource:
 
     def _record(self, entry: IndexEntry, own: Record, needs: Needs) -> Record:
         joined = self._join(entry.name, entry.part, own)
-        if joined.reason:
+        # During a scan, filters also read the records that are then left out.
+        if joined.reason and entry.part_number != UNNUMBERED:
             raise SourceChanged(
                 f"record {entry.name} cannot be served, because {joined.reason}; correct the table, or index "
                 "the source again with `snapshot: auto`"
