@@ -135,6 +135,7 @@ def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatc
         "docs/sources.md",
         "docs/hugging-face-datasets.md",
         "docs/shards.md",
+        "docs/prepared.md",
         "docs/storage.md",
     ],
 )
