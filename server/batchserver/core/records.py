@@ -17,7 +17,10 @@ from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 # Sources of loose files call an image's field "image". In a tar, the field is the member's extension.
 IMAGE_FIELDS = ("image", "jpg", "png", "jpeg", "webp")
 # Folders and tars also serve the first of these fields that a record has under the name "video".
-VIDEO_FIELDS = ("mp4", "webm", "mkv", "mov", "avi", "m4v", "mpg", "mpeg", "ts", "mts", "m2ts", "flv")
+VIDEO_FIELDS = (
+    *("mp4", "webm", "mkv", "mov", "avi", "m4v", "mpg", "mpeg", "ts", "mts", "m2ts", "flv"),
+    *("3gp", "3g2", "wmv", "asf"),
+)
 
 MAX_RECORD_BYTES = 1 << 30
 """The size limit for a field that is read into memory."""

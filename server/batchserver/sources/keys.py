@@ -15,6 +15,8 @@ from batchserver.sources.join_keys import Join
 
 WHOLE = (0.0, 1.0)
 """The `portion` that keeps every record."""
+TIME_RANGE = ("start_time", "end_time")
+"""The usual columns for the part of a video that a row describes."""
 ROW_NUMBER = "__row__"
 """The `portion_by` that chooses records by their names, even if the names are row numbers."""
 FINGERPRINT = re.compile("[0-9a-f]{32}")
@@ -39,6 +41,8 @@ class SourceKeys(Settings):
     """Keeps the records whose key hashes into this part of [0, 1)."""
     portion_by: str | None = None
     """The field, or the value in `json`, that `portion` hashes. The default is the record's name."""
+    time_range: tuple[str, str] | None = TIME_RANGE
+    """The stored fields, or values such as `json.start`, between whose times a record's clips are taken."""
     max_lost_share: float | None = Field(default=None, ge=0, le=1)
     """The share of records that may be missing, damaged or incomplete. It changes no index or signature."""
 

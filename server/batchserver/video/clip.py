@@ -22,7 +22,7 @@ from batchserver.imaging.decode import MAX_PIXELS, check_size
 from batchserver.imaging.picture import Box, Colour, Interpolation, Picture
 from batchserver.video.decode import EncodedVideo
 from batchserver.video.display import WHITE, Display
-from batchserver.video.frames import Frame, write_planes
+from batchserver.video.frames import Frame, fitted_frame, write_planes
 from batchserver.video.memory import empty_clip
 
 MAX_CLIP_BYTES = 16 << 30
@@ -34,7 +34,7 @@ Pictures = Generator[Picture, None, None]
 class Clip:
     """An immutable sequence of RGB frames.
 
-    A newly opened clip is a whole video, upright with square pixels.
+    A newly opened clip is a whole video, or its record's time range, upright with square pixels.
     """
 
     outline: Picture
@@ -67,14 +67,18 @@ class Clip:
         width = video.probe["width"]
         height = video.probe["height"]
         check_size(width, height, max_pixels)
+        outline = Picture(width, height, _no_pixels, max_pixels, exact)
+        first = video.first_frame_box
 
         def decode(frames: np.ndarray) -> Pictures:
             with contextlib.closing(video.decode(frames)) as decoded:
                 for planes in decoded:
-                    yield Frame.of_planes(planes, width, height, exact, max_pixels)
+                    if planes.whole == first:
+                        yield Frame.of_planes(planes, width, height, exact, max_pixels)
+                    else:
+                        yield fitted_frame(planes, first, outline, as_stored, exact, max_pixels)
 
-        outline = Picture(width, height, _no_pixels, max_pixels, exact)
-        return cls(outline, video.timeline, decode)
+        return cls(outline, video.shown, decode)
 
     @classmethod
     def of(cls, pixels: np.ndarray, rate: float = 0.0) -> "Clip":
@@ -179,7 +183,8 @@ class Clip:
         timeline = self._uncut_timeline()
         leader_timeline = leader._timeline
         ticks = leader_timeline.times[leader._numbers()] - leader_timeline.times[0]
-        moments = [tick * leader_timeline.tick for tick in ticks.tolist()]
+        lead = leader_timeline.start - timeline.start
+        moments = [max(lead + tick * leader_timeline.tick, Fraction(0)) for tick in ticks.tolist()]
         if moments[-1] and moments[-1] >= Fraction(timeline.microseconds, MICROSECONDS):
             raise BadRecord("the video ends before the clip that it follows does")
         # If the leader has longer ticks, it may have rounded a time down to just before our frame starts.

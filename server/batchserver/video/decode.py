@@ -22,13 +22,15 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from batchserver.core.errors import BadRecord
+from batchserver.formats.images.headers import QUARTER_TURNS
 from batchserver.formats.videos import probing, webp
 from batchserver.formats.videos.demuxing import VideoFile, require_av
+from batchserver.formats.videos.frame_sequence import FrameSequence
 from batchserver.formats.videos.probing import is_shown, open_decoder, packets_of, probe_video
-from batchserver.formats.videos.timeline import Timeline
+from batchserver.formats.videos.ranges import split_range
 from batchserver.imaging.picture import Box
 from batchserver.video.deinterlacing import deinterlaced, needs_deinterlacing, with_neighbours
-from batchserver.video.display import Display, planes_of, planes_of_rgba
+from batchserver.video.display import Display, planes_of, planes_of_image, planes_of_rgba
 from batchserver.video.planes import Planes
 
 # WebM stores the alpha of VP8 and VP9 as a second encoded frame, attached to each packet after this ID.
@@ -38,10 +40,12 @@ _IDR_SLICE = 5  # H.264's NAL unit type for a keyframe that resets the decoder
 _INTRA = 1  # FFmpeg's picture type for a frame that refers to no other
 
 
-def decode_all(file: BinaryIO, on_frame: Callable[[], object] | None = None) -> int:
-    """Decode every frame, and return their number. Raises `BadRecord` at the first damage."""
-    video = EncodedVideo(file, probe_video(file), Display())
-    count = len(video.timeline.times)
+def decode_all(
+    file: BinaryIO, on_frame: Callable[[], object] | None = None, probe: Mapping[str, Any] | None = None
+) -> int:
+    """Decode every frame of `probe`, and return their number. Raises `BadRecord` at the first damage."""
+    video = EncodedVideo(file, probe or probe_video(file), Display())
+    count = len(video.shown.times)
     for _ in video.decode(np.arange(count)):
         if on_frame:
             on_frame()
@@ -67,30 +71,59 @@ class EncodedVideo:
         self._file = file
         self._display = display
         self.probe = probe
-        self.timeline = Timeline.unpacked(probe)
+        self.timeline, self.shown, self._first_shown = split_range(probe)
+        """The timelines of the whole file, and of the frames in the probe's range."""
+
+    @property
+    def first_frame_box(self) -> Box:
+        """The size of the planes that `decode` gives for the file's first frame."""
+        width, height = self.probe["crop"][2:] if "crop" in self.probe else self.probe["stored"]
+        return (
+            Box(0, 0, height, width)
+            if self.probe["orientation"] in QUARTER_TURNS
+            else Box(0, 0, width, height)
+        )
 
     def decode(self, frames: np.ndarray) -> Generator[Planes, None, None]:
-        """Yield the cropped, upright planes of each of `frames`.
+        """Yield the cropped, upright planes of each of `frames`, which are numbered as in `shown`.
 
-        Frame numbers may repeat, but not decrease.
+        Frame numbers may repeat, but not decrease. The planes may differ in size.
         """
-        distinct, repeats = np.unique(frames, return_counts=True)
+        distinct, repeats = np.unique(frames + self._first_shown, return_counts=True)
         video = VideoFile(self._file)
-        is_webp = video.demuxer == "webp"
-        decoded = self._decode_webp(distinct) if is_webp else self._decode_with_ffmpeg(video, distinct)
+        if video.demuxer == "webp":
+            decoded = self._decode_webp(distinct)
+        elif video.demuxer == "frames":
+            decoded = self._decode_images(FrameSequence(self._file, video.size), distinct)
+        else:
+            decoded = self._decode_with_ffmpeg(video, distinct)
         try:
             with contextlib.closing(decoded):
                 for index, planes in enumerate(decoded):
-                    if crop := self.probe.get("crop"):
-                        planes = planes.cropped(Box(*crop))
+                    if "crop" in self.probe:
+                        planes = planes.cropped(self._crop_of(planes.whole))
                     yield from itertools.repeat(planes.turned(self.probe["orientation"]), repeats[index])
         except BadRecord:
             probing.rule_out_lack_of_memory(*self.probe["stored"])
             raise
 
+    def _crop_of(self, frame: Box) -> Box:
+        """Return the container's crop, scaled for a frame that has another size than the first."""
+        width, height = self.probe["stored"]
+        crop = Box(*self.probe["crop"])
+        return Box(
+            crop.left * frame.width // width,
+            crop.top * frame.height // height,
+            max(1, crop.width * frame.width // width),
+            max(1, crop.height * frame.height // height),
+        )
+
+    def _decode_images(self, sequence: FrameSequence, frames: np.ndarray) -> Generator[Planes, None, None]:
+        for number in frames.tolist():
+            yield planes_of_image(sequence.image(number), self._display, probing.MAX_FRAME_PIXELS)
+
     def _decode_webp(self, frames: np.ndarray) -> Generator[Planes, None, None]:
         for pixels in webp.decode_frames(self._file, frames.tolist(), probing.MAX_FRAME_PIXELS):
-            self._check_size(pixels.shape[1], pixels.shape[0])
             yield planes_of_rgba(pixels, self._display)
 
     def _decode_with_ffmpeg(self, video: VideoFile, frames: np.ndarray) -> Generator[Planes, None, None]:
@@ -108,10 +141,6 @@ class EncodedVideo:
             progressive = deinterlaced(each.frame for each in decoded)
             for frame in itertools.compress(progressive, np.isin(needed, remaining)):
                 yield planes_of(frame, display)
-
-    def _check_size(self, width: int, height: int) -> None:
-        if [width, height] != list(self.probe["stored"]):
-            raise BadRecord("the video's size changes in mid-stream; encode it again at one size")
 
     def _decoded(self, video: VideoFile, frames: np.ndarray) -> Generator[_DecodedFrame, None, None]:
         """Yield PyAV's frames for these increasing frame numbers, from the first attempt that can start."""
@@ -132,7 +161,6 @@ class EncodedVideo:
                     found = run.by_count(frames.tolist())
                 for frame in found:
                     video.raise_failure()
-                    self._check_size(frame.width, frame.height)
                     yield _DecodedFrame(frame, display, run.alpha)
                 return
         raise _missing_frame()

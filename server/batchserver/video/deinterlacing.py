@@ -29,8 +29,12 @@ def with_neighbours(frames: np.ndarray, count: int) -> np.ndarray:
 
 
 def deinterlaced(frames: Iterator[Any]) -> Iterator[Any]:
-    """Deinterlace PyAV frames, which must all have one size. Progressive frames pass through unchanged."""
-    frames = map(repacked, frames)
+    """Deinterlace PyAV frames. Progressive frames pass through unchanged."""
+    for size, run in itertools.groupby(map(repacked, frames), lambda frame: (frame.width, frame.height)):
+        yield from (_deinterlaced_at_one_size if min(size) >= _MIN_SIDE else iter)(run)
+
+
+def _deinterlaced_at_one_size(frames: Iterator[Any]) -> Iterator[Any]:
     first = next(frames)
     graph = require_av().filter.Graph()
     graph.threads = 1

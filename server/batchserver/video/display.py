@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchserver.core.errors import BadRecord
+from batchserver.imaging.decode import Decoding, EncodedImage
 from batchserver.imaging.picture import Colour
 from batchserver.video import colour, tone_mapping
 from batchserver.video.planes import Plane, Planes
@@ -84,6 +85,16 @@ def planes_of_rgba(pixels: np.ndarray, display: Display) -> Planes:
     *channels, alpha = _split_channels(pixels)
     planes = Planes.of_rgb(channels)
     return _flattened(planes, alpha, display) if display.applies_alpha else planes
+
+
+def planes_of_image(data: bytes, display: Display, max_pixels: int) -> Planes:
+    """Return the upright planes of an image file. The stored samples of a palette image are its indices."""
+    background = display.background if display.applies_alpha else None
+    decoding = Decoding(True, max_pixels, background, to_srgb=not display.as_stored)
+    image = EncodedImage(data, decoding)
+    if display.as_stored and image.has_palette:
+        image = image.with_decoding(decoding._replace(content="indices"))
+    return Planes.of_rgb(_split_channels(image.decode()[0]))
 
 
 def _samples_of(frame: Any) -> _Samples:

@@ -11,11 +11,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from batchserver.imaging.decode import check_size
 from batchserver.imaging.filters import Filter
 from batchserver.imaging.layout import split_channels
 from batchserver.imaging.picture import BLACK, Box, Colour, Interpolation, Picture
 from batchserver.video.colour import convert
 from batchserver.video.planes import Planes
+
+# Encoders round a size to whole blocks, which changes its aspect ratio slightly.
+_RATIO_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +96,31 @@ class Frame(Picture):
             return picture
         may_resize = self._may_resize and not self._view.is_resized
         return self._of_view(self._view.cropped(box), may_resize, self._exact, self._max_pixels)
+
+
+def fitted_frame(
+    planes: Planes, first: Box, outline: Picture, is_data: bool, exact: bool, max_pixels: int
+) -> Picture:
+    """Show a frame at the size of `outline`, although its planes differ in size from the `first` frame's.
+
+    As in a player, a frame of another shape keeps its proportions and gets black bars. If it `is_data`, such
+    as labels, its values are not blended.
+    """
+    _, _, width, height = planes.whole
+    check_size(width, height, max_pixels)
+    widening = width * first.height / (height * first.width)
+    size = (outline.width, outline.height)
+    if widening > 1 + _RATIO_TOLERANCE:
+        size = (outline.width, max(1, round(outline.height / widening)))
+    elif widening < 1 - _RATIO_TOLERANCE:
+        size = (max(1, round(outline.width * widening)), outline.height)
+    if is_data:
+        picture = Frame.of_planes(planes, width, height, exact, max_pixels).resized(*size, "nearest")
+    else:
+        picture = Frame.of_planes(planes, *size, exact, max_pixels)
+    if size == (outline.width, outline.height):
+        return picture
+    return picture.cropped(*picture.centre_box(outline.width, outline.height))
 
 
 def write_planes(picture: Picture, out: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from batchserver.storage.local import LocalStore
 from support.changing import overwrite_unseen
 from support.footage import BY_RANGE, WHOLE, clips_config, lay_out, shown
 from support.indexing import Asking, BySize, png, write_files
-from support.videos import audio_only, growing_video, numbered_frame, video_bytes
+from support.videos import audio_only, numbered_frame, video_bytes
 
 FILES = {
     "a.mp4": video_bytes(8, first_number=100),
@@ -122,14 +122,17 @@ def test_a_video_that_is_damaged_after_indexing_gets_a_substitute(tmp_path):
     assert shown(batch["clips"]) == [EXPECTED[stem] for stem in batch["txt"]]
 
 
-def test_a_video_whose_size_changes_is_bad_only_where_it_has(tmp_path):
-    source = lay_out("folder", tmp_path / "data", FILES | {"d.ts": growing_video()})
-    assert served(clips_config(source, tmp_path / "index"))["d"] == [0, 1, 2, 3]
-    config = clips_config(source, tmp_path / "index", start="middle")
-    with LocalLoader(config, batch_size=4, shuffle=False) as loader:
-        next(iter(loader))
-        [substitution] = loader.last_batch.substitutions
-    assert substitution.name == "d" and "size changes" in substitution.reason
+def test_3gp_and_wmv(tmp_path):
+    files = {
+        "a.3gp": video_bytes(24, container="3gp", first_number=100),
+        "b.wmv": video_bytes(24, container="asf", codec="wmv2", first_number=200),
+        "c.wmv": video_bytes(24, container="asf", codec="mpeg4", first_number=300),
+    }
+    files["cut.wmv"] = files["b.wmv"][:-500]
+    source = lay_out("folder", tmp_path / "data", files) | {"max_lost_share": 0.25}
+    assert served(clips_config(source, tmp_path / "index", start="middle")) == {
+        stem: [number + 10 for number in numbers] for stem, numbers in EXPECTED.items()
+    }
 
 
 @pytest.mark.parametrize(

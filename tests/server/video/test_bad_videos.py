@@ -69,13 +69,12 @@ def test_a_truncated_mp4_whose_media_has_no_stated_size(tmp_path):
 
 def test_a_size_that_changes_in_mid_stream():
     data = growing_video()
-    video = Clip.open(io.BytesIO(data))
-    assert numbers(video.cut(4).pixels()) == [0, 1, 2, 3]
-    for start in (6, 10):
-        with pytest.raises(BadRecord, match="size changes"):
-            video.cut(4, start=start).resized(32, 32, "bilinear").pixels()
-    with pytest.raises(BadRecord, match="size changes"):
-        decode_all(io.BytesIO(data))
+    frames = Clip.open(io.BytesIO(data)).cut(4, start=6).pixels()
+    assert frames.shape == (4, 48, 64, 3) and numbers(frames[:2]) == [6, 7]
+    # The later frames are 96 x 48, so they shrink to 64 x 32 and get black bars.
+    assert numbers(frames[2:, 8:40]) == [0, 1]
+    assert not frames[2:, :8].any() and not frames[2:, 40:].any()
+    assert decode_all(io.BytesIO(data)) == 16
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])

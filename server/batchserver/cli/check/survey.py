@@ -112,12 +112,12 @@ class _Surveyor:
 
     def _decode_videos(self, record: Record) -> None:
         """Decode every frame. One clip covers only a part of its video, and later visits take other parts."""
-        for field_name in record.metadata.get("videos", ()):
+        for field_name, probe in record.metadata.get("videos", {}).items():
             # This is imported here so that checking images does not load the video libraries.
             from batchserver.video import decode_all
 
             with record.open(field_name) as file:
-                decode_all(file, on_frame=note_activity)
+                decode_all(file, note_activity, probe if "range" in probe else None)
 
     def _measure(self, name: str, record: Record) -> None:
         counts = self._survey.counts

@@ -22,6 +22,7 @@ import numpy as np
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.formats.images import png
+from batchserver.formats.videos import frame_sequence
 
 TRUNCATED = "the video file is truncated"
 MAX_BOXES = 2_000_000
@@ -31,7 +32,11 @@ _MAGIC = {
     b"FLV\x01": "flv",
     b"GIF8": "gif",
     b"\x00\x00\x01\xba": "mpeg",
+    b"\x30\x26\xb2\x75": "asf",
 }
+# In ASF, the container of WMV, this GUID starts the object that states the file's size.
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_ASF_BROADCAST = 0x01
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
 _ESSENTIAL_BOXES = (b"moov", b"moof", b"mdat")
 _STILL_BRANDS = (b"avif", b"heic", b"heix", b"mif1")
@@ -71,7 +76,7 @@ class VideoFile:
         self.size = file.seek(0, io.SEEK_END)
         self._head = self.read_at(0, _HEAD_BYTES)
         self.demuxer = self._animation_format() or _demuxer(self._head)
-        """FFmpeg's name for the container format, or `webp`, which FFmpeg cannot open."""
+        """FFmpeg's name for the container format, or `webp` or `frames`, which FFmpeg cannot open."""
 
     @contextlib.contextmanager
     def opened(self, thorough: bool = False) -> Iterator[Any]:
@@ -117,6 +122,8 @@ class VideoFile:
             is_whole = _riff_end(self._head) <= self.size
         elif self.demuxer == "matroska":
             is_whole = _segment_end(self._head) <= self.size
+        elif self.demuxer == "asf":
+            is_whole = _asf_end(self._head) <= self.size
         elif self.demuxer == "mpegts":
             is_whole = self.size % _transport_packet_size(self._head) == 0
         elif self.demuxer in ("gif", "apng"):
@@ -209,6 +216,8 @@ class VideoFile:
 def _demuxer(head: bytes) -> str:
     if not head:
         raise BadRecord("the video file is empty")
+    if head.startswith(frame_sequence.SIGNATURE):
+        return "frames"
     if head[4:8] in _FIRST_BOXES:
         if head[8:12] in _STILL_BRANDS:
             raise BadRecord("the file is a still image, not a video")
@@ -233,6 +242,15 @@ def _riff_end(head: bytes) -> int:
     """Return the file size that a RIFF header states, or 0 if the writer left it unknown."""
     length = int.from_bytes(head[4:8], "little")
     return 0 if length == 0xFFFFFFFF else 8 + length
+
+
+def _asf_end(head: bytes) -> int:
+    """Return the file size that an ASF header states, or 0 if it is unknown, as in a recorded broadcast."""
+    properties = head.partition(_ASF_FILE_PROPERTIES)[2]
+    if len(properties) < 76:
+        return 0
+    size, flags = struct.unpack_from("<24xQ40xI", properties)
+    return 0 if flags & _ASF_BROADCAST else size
 
 
 def _segment_end(head: bytes) -> int:

@@ -12,6 +12,7 @@ Scans count bad records by the message of their `BadRecord`, so messages hold no
 
 import array
 import contextlib
+import io
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,10 +22,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchserver.core.errors import BadRecord
+from batchserver.formats.images.headers import probe_image
 from batchserver.formats.images.pillow import open_image, using_pillow
 from batchserver.formats.videos import webp
 from batchserver.formats.videos.crops import container_crop
 from batchserver.formats.videos.demuxing import TRUNCATED, VideoFile, require_av
+from batchserver.formats.videos.frame_sequence import FrameSequence
 from batchserver.formats.videos.timeline import MICROSECONDS, Timeline
 
 MAX_FRAMES = 1_000_000
@@ -66,7 +69,7 @@ def probe_video(file: BinaryIO) -> dict[str, Any]:
     - `stored`: the size of a decoded frame. `crop` and then `orientation` (an EXIF number) apply to that
       frame.
     - `frames`, `microseconds`, `tick` and `times`: the packed `Timeline`.
-    - `stream` and `reordering`: the video stream's index and its reordering depth. A WebP has neither.
+    - `stream` and `reordering`: the video stream's index and its reordering depth, if FFmpeg decodes it.
 
     The probe is part of the index's fingerprint, so `crop` is present only if the container has one.
     """
@@ -74,6 +77,8 @@ def probe_video(file: BinaryIO) -> dict[str, Any]:
     video.require_whole()
     if video.demuxer == "webp":
         return _probe_webp(video)
+    if video.demuxer == "frames":
+        return _probe_frames(FrameSequence(file, video.size))
     try:
         with video.opened() as container:
             if len(container.streams.video) <= 1:
@@ -181,10 +186,12 @@ def _probe_stream(video: VideoFile, container: Any, stream: Any, decoder: Any) -
     if table.is_truncated:
         raise BadRecord(TRUNCATED)
 
-    # Seeking needs a reliable time for each frame. AVI stores no presentation times, which matters if frames
-    # are reordered, and MPEG program streams store them for only some frames. An APNG frame may be drawn over
-    # earlier ones even if it is marked as a keyframe. In these cases, frames are found by counting.
-    is_timed = video.demuxer not in ("mpeg", "apng") and not (video.demuxer == "avi" and decoder.has_b_frames)
+    # Seeking needs a reliable time for each frame. AVI and ASF store no presentation times, which matters if
+    # frames are reordered, and MPEG program streams store them for only some frames. An APNG frame may be
+    # drawn over earlier ones even if it is marked as a keyframe. In these cases, frames are found by
+    # counting.
+    lacks_times = video.demuxer in ("avi", "asf") and decoder.has_b_frames
+    is_timed = video.demuxer not in ("mpeg", "apng") and not lacks_times
     timeline = table.timeline(stream.time_base, is_timed)
     if not len(timeline.key_times) and video.demuxer not in ("mov", "apng"):
         table.hide_undecodable(decoder)
@@ -201,6 +208,18 @@ def _probe_webp(video: VideoFile) -> dict[str, Any]:
         raise BadRecord(_TOO_LONG)
     timeline = Timeline(Fraction(1, 1000), np.append(0, ends[:-1]), int(ends[-1]) * 1000)
     return shape | timeline.packed()
+
+
+def _probe_frames(sequence: FrameSequence) -> dict[str, Any]:
+    image = probe_image(io.BytesIO(sequence.image(0)))
+    if image is None:
+        raise BadRecord(_NO_FRAMES)
+    seconds = sequence.count / sequence.rate
+    if sequence.count > MAX_FRAMES or seconds > MAX_HOURS * 3600:
+        raise BadRecord(_TOO_LONG)
+    size = [image["height"], image["width"]] if image["turned"] else [image["width"], image["height"]]
+    timeline = Timeline(1 / sequence.rate, np.arange(sequence.count), round(seconds * MICROSECONDS))
+    return _geometry(size, None, None, 1) | timeline.packed()
 
 
 def _first_frame(decoder: Any, packets: Iterator[Any]) -> Any:

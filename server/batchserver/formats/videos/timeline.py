@@ -17,7 +17,7 @@ import numpy as np
 
 MICROSECONDS = 1_000_000
 # Matroska rounds times to milliseconds. That rounding must not add a frame to a clip or repeat one.
-_TIME_TOLERANCE = Fraction(1, 1000)
+TIME_TOLERANCE = Fraction(1, 1000)
 
 
 def frames_at(probe: Mapping[str, Any], fps: float | None) -> int:
@@ -25,7 +25,7 @@ def frames_at(probe: Mapping[str, Any], fps: float | None) -> int:
     if fps is None:
         return probe["frames"]
     seconds = Fraction(probe["microseconds"], MICROSECONDS)
-    return max(1, math.ceil((seconds - _TIME_TOLERANCE) * exact_rate(fps)))
+    return max(1, math.ceil((seconds - TIME_TOLERANCE) * exact_rate(fps)))
 
 
 def exact_rate(fps: float) -> Fraction:
@@ -50,10 +50,13 @@ class Timeline:
     """
     key_frames: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """For each keyframe, the first frame that can be decoded from it. This starts at 0 and increases."""
+    start: Fraction = Fraction(0)
+    """The seconds from the video's first frame to the first of `times`, if these are only a range of it."""
 
     def seconds(self, frames: np.ndarray) -> np.ndarray:
-        """Return the times of these frames, in seconds from the first frame."""
-        return (self.times[frames] - self.times[0]) * float(self.tick.numerator) / self.tick.denominator
+        """Return the times of these frames, in seconds from the video's first frame."""
+        ticks = self.times[frames] - self.times[0]
+        return float(self.start) + ticks * float(self.tick.numerator) / self.tick.denominator
 
     def starts(self, count: int, fps: float | None) -> int:
         """Return how many frames a clip of `count` frames can start at.
@@ -65,7 +68,7 @@ class Timeline:
         if count == 1:
             return len(self.times)
         seconds = Fraction(self.microseconds, MICROSECONDS)
-        latest_start = seconds - _TIME_TOLERANCE - (count - 1) / exact_rate(fps)
+        latest_start = seconds - TIME_TOLERANCE - (count - 1) / exact_rate(fps)
         return int(np.searchsorted(self.times, int(self.times[0]) + math.ceil(latest_start / self.tick)))
 
     def chosen(self, start: int, count: int, fps: float | None) -> np.ndarray:
@@ -80,7 +83,7 @@ class Timeline:
         """Return the frame that is displayed at each of `moments`, in seconds from the first frame."""
         # With short ticks, the writer has rounded each frame's time, possibly upwards, so round up to match.
         # With long ticks, a tick is a whole frame and the times are exact.
-        rounded = math.ceil if self.tick <= _TIME_TOLERANCE else math.floor
+        rounded = math.ceil if self.tick <= TIME_TOLERANCE else math.floor
         ticks = self.times[0] + np.array([rounded(moment / self.tick) for moment in moments], np.int64)
         return np.searchsorted(self.times, ticks, side="right") - 1
 

@@ -23,14 +23,14 @@ from batchserver.sources.base import NO_IMAGE_SIZE, Found, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import is_failed_condition, look_up, parse_condition
 from batchserver.sources.join.joined import LEFT_OUT, JoinedSource
-from batchserver.sources.keys import WHOLE
+from batchserver.sources.keys import TIME_RANGE, WHOLE
 from batchserver.sources.renaming import Renaming
 
 OUTSIDE_PORTION = "it is outside `portion`"
 REFUSED = "the pipeline's filter refuses it"
 FILTER_SCAN_RULES = 1
 """Increase this when `where`, `exclude` or `portion` gives other records or reasons than before."""
-VIDEO_SCAN_RULES = 1
+VIDEO_SCAN_RULES = 2
 """Increase this when probing a video, or choosing a clip's length, gives other records than before."""
 
 _RECORDS_AT_ONCE = 256
@@ -78,7 +78,7 @@ class Selection:
         if source.where or source.portion != WHOLE or self.exclusions.entries:
             self.rules += FILTER_SCAN_RULES
 
-        shaping_keys = {"fields", "portion", *(["portion_by"] if source.portion_field else [])}
+        shaping_keys = {"fields", "portion", "time_range", *(["portion_by"] if source.portion_field else [])}
         self.key = digest_of(
             {
                 "kind": needs.kind,
@@ -113,8 +113,12 @@ class Selection:
                 raise ConfigError(f"fields: the pipeline does not read {name!r}; {fix}")
 
     def renamed_fields(self) -> set[str]:
-        """Return the stored fields that the pipeline reads through the `fields` key."""
-        return {stored for name, stored in self._source.fields.items() if name in self.needs.asked()}
+        """Return the stored fields that the pipeline reads through the `fields` and `time_range` keys."""
+        source = self._source
+        renamed = {stored for name, stored in source.fields.items() if name in self.needs.asked()}
+        if self.needs.reads_clips and source.time_range and source.time_range != TIME_RANGE:
+            renamed.update(name for name in source.time_range if not name.startswith("json."))
+        return renamed
 
     def candidates(
         self, part: Part, report: ScanReporter, unmet_fields: set[str]
@@ -130,10 +134,13 @@ class Selection:
             found = self._with_contents(part, found)
         if self.needs.reads_clips:
             # Imported late, so that a server of tokens loads no code for images.
+            from batchserver.index.scanning.time_ranges import with_time_ranges
             from batchserver.index.scanning.videos import with_videos
 
             found = with_videos(self.joined, self.needs, part, found)
-        if not source.fields and source.portion == WHOLE:
+            if source.time_range:
+                found = with_time_ranges(source, self.joined, part, found)
+        if not source.fields and source.portion == WHOLE and not unmet_fields:
             yield from ((each, None) for each in found)
             return
         # Parsed JSON takes ten times the memory of its file.

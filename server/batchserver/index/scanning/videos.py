@@ -10,6 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import xxhash
+
 from batchserver.core.errors import BadRecord, SourceChanged
 from batchserver.core.ranged import ranged_reads
 from batchserver.core.records import Needs, Record
@@ -23,7 +25,26 @@ from batchserver.sources.renaming import Renaming
 
 # A file that cannot be read by range is read whole, so only a few are read at once.
 _AT_ONCE = 16
+_PROBES_KEPT = 256
 _SIZE_KEYS = ("width", "height", "turned")
+
+
+class _KnownProbes:
+    """Remembers the latest probes, because a table of time ranges names one long video in many rows."""
+
+    def __init__(self) -> None:
+        self._probes: dict[tuple[Any, ...], tuple[bool, dict[str, Any]]] = {}
+
+    def probe(self, record: Record, name: str) -> tuple[bool, dict[str, Any]]:
+        if not (content := record.ranged.get(name)):
+            return _image_or_video(record, name)
+        # Rows that share a name share their main file. The size and the head tell their other files apart.
+        key = (record.name, name, content.size, xxhash.xxh3_128_digest(content.head))
+        if not (probed := self._probes.get(key)):
+            if len(self._probes) >= _PROBES_KEPT:
+                self._probes.clear()
+            probed = self._probes[key] = _image_or_video(record, name)
+        return probed
 
 
 def with_videos(
@@ -33,6 +54,7 @@ def with_videos(
     renaming = Renaming(source.fields, needs)
     fields = (*needs.videos, *needs.animations)
     probing = Renaming(source.fields, Needs(optional=fields, ranged=fields))
+    known = _KnownProbes()
     while some := list(islice(found, _AT_ONCE)):
         offered = [renaming.offered(each.fields) for each in some]
         to_probe = {
@@ -42,7 +64,7 @@ def with_videos(
         }
         only_images = [names.isdisjoint(needs.videos) for names in to_probe.values()]
         records = _read(source, part, [some[number] for number in to_probe], probing, only_images)
-        probed = map_in_threads(partial(_probe, needs), zip(records, to_probe.values(), strict=True))
+        probed = map_in_threads(partial(_probe, needs, known), zip(records, to_probe.values(), strict=True))
         results = dict(zip(to_probe, probed, strict=True))
         for number, each in enumerate(some):
             sized = next((name for name in needs.sized_fields() if name in offered[number]), None)
@@ -68,7 +90,9 @@ def _read(
     return [probing.record(each) if isinstance(each, Record) else each for each in records]
 
 
-def _probe(needs: Needs, task: tuple[Record | BadRecord, set[str]]) -> dict[str, Any] | BadRecord:
+def _probe(
+    needs: Needs, known: _KnownProbes, task: tuple[Record | BadRecord, set[str]]
+) -> dict[str, Any] | BadRecord:
     """Return for each named field whether it is a video, and its header.
 
     Still images in image fields are skipped, because the source has already read their sizes.
@@ -79,7 +103,7 @@ def _probe(needs: Needs, task: tuple[Record | BadRecord, set[str]]) -> dict[str,
     note_activity()
     try:
         with ranged_reads(advanced=note_activity):
-            probed = {name: _image_or_video(record, name) for name in needs.videos if name in names}
+            probed = {name: known.probe(record, name) for name in needs.videos if name in names}
             for name in needs.animations:
                 if name in names:
                     with record.open(name) as file:

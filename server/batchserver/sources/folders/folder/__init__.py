@@ -57,6 +57,7 @@ from batchserver.sources.folders.folder.labels import FolderLabels
 from batchserver.sources.folders.folder.locators import BranchStamp, read_records
 from batchserver.sources.folders.folder.roots import NOT_FOR_KOHYA, ROOT, Roots
 from batchserver.sources.folders.folder.scanning import NO_REPEATS, FolderScan
+from batchserver.sources.folders.frames import FrameFolders, stored_files
 from batchserver.sources.folders.label_files import EDM_LABELS
 from batchserver.sources.folders.pairs import ANY_STEM, branches_of
 from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP
@@ -82,8 +83,8 @@ class Folder(FolderSource):
 
     With `kohya`, only the files directly in such a folder at the top are records, as in kohya's trainer.
     """
-    zip_encoding: str | None = None
-    """The code page of the names in a zip that states none, such as `cp932` or `gbk`."""
+    frame_folders: FrameFolders | None = None
+    """If set, each folder of numbered images is one video. See `../frames.py`."""
     storage_options: StorageOptions = Field(default_factory=dict)
 
     _check_root = field_validator("root")(refuse_hub_name)
@@ -113,10 +114,8 @@ class Folder(FolderSource):
     @cached_property
     def _roots(self) -> Roots:
         root = f"{self.root.rstrip('/')}/{self.split}" if self.split else self.root
-        is_kohya = self.repeats == "kohya"
-        return Roots(
-            root, self.paired, self.storage_options, is_kohya=is_kohya, zip_encoding=self.zip_encoding
-        )
+        fps = self.frame_folders.fps if self.frame_folders else None
+        return Roots(root, self.paired, self.storage_options, is_kohya=self.repeats == "kohya", fps=fps)
 
     @cached_property
     def _labels(self) -> FolderLabels:
@@ -124,9 +123,9 @@ class Folder(FolderSource):
 
     def location(self) -> Any:
         caption_rule = ["captions from names"] if self.captions_from == "names" else []
-        encoding = [{"zip_encoding": self.zip_encoding}] if self.zip_encoding else []
+        frames = [self.frame_folders.model_dump()] if self.frame_folders else []
         return self._with_classes(
-            [self._roots.locations_with_endings(), self.repeats, *caption_rule, *encoding]
+            [self._roots.locations_with_endings(), self.repeats, *caption_rule, *frames]
         )
 
     def check_index_dir(self, path: str) -> None:
@@ -197,7 +196,8 @@ class Folder(FolderSource):
     def entry_files(self, entry: IndexEntry) -> Iterator[EntryFile]:
         for field, file in sorted(entry.locator["files"].items()):
             tree = self._roots.tree_of(field)
-            yield tree.store, tree.name_in_store(file), None
+            for name in dict.fromkeys(map(tree.name_in_store, stored_files(file))):
+                yield tree.store, name, None
 
     def stamp_covers_files(self, part: Part) -> bool:
         """Only a survey with a digest covers every file. The survey of a large tree on disk has none."""

@@ -18,6 +18,7 @@ from batchserver.core.errors import ConfigError
 from batchserver.core.records import Needs, ScanReporter, ignore_report
 from batchserver.sources.files.reader import FileRef
 from batchserver.sources.files.walking import printable
+from batchserver.sources.folders.frames import FrameTree
 from batchserver.sources.folders.pairs import ANY_STEM, paired_location, pairs_by_ending
 from batchserver.sources.folders.stems import files_for_pairing, split_extension, too_large
 from batchserver.sources.folders.trees import open_tree
@@ -40,8 +41,10 @@ class Roots:
         options: Mapping[str, str],
         *,
         is_kohya: bool,
-        zip_encoding: str | None = None,
+        fps: float | None = None,
     ) -> None:
+        """With `fps`, each folder of numbered images is listed as a video."""
+        self._fps = fps
         self.location = full_name(root)
         self.is_kohya = is_kohya
         self._options = options
@@ -55,12 +58,11 @@ class Roots:
 
     @cached_property
     def trees(self) -> dict[str, Tree]:
-        return {
-            field: open_tree(
-                location, f"paired.{field}" if field else "root", self._options, self._zip_encoding
-            )
+        trees = {
+            field: open_tree(location, f"paired.{field}" if field else "root", self._options)
             for field, location in ({ROOT: self.location} | self._paired).items()
         }
+        return {field: FrameTree(tree, self._fps) for field, tree in trees.items()} if self._fps else trees
 
     @property
     def main_tree(self) -> Tree:
