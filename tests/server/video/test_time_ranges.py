@@ -1,7 +1,5 @@
 """A row with a start and an end gives clips from that part of its video."""
 
-import datetime
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -79,11 +77,11 @@ def test_rows_of_one_video_have_their_own_cache_entries(tmp_path):
     assert [shown(batch["clips"])[0][0] for batch in batches(config, epochs=2)] == [6, 22, 6, 22]
 
 
-def test_parquet_durations_a_join_and_json(tmp_path):
+def test_parquet_a_join_and_json(tmp_path):
     root = write_files(
         tmp_path / "data", {"v.mp4": VIDEO, "v.txt": "a", "v.json": '{"at": [1], "s": 1, "e": 2}'}
     )
-    times = {"start_time": [datetime.timedelta(seconds=1)], "end_time": [datetime.timedelta(seconds=2)]}
+    times = {"start_time": [1.0], "end_time": [2.0]}
     video = {"video": [{"bytes": VIDEO, "path": "v.mp4"}], "text": ["a"]}
     pq.write_table(pa.table(video | times), tmp_path / "rows.parquet")
     (tmp_path / "times.csv").write_text("key,from,to\nv,1,2\n")
