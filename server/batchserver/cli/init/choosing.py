@@ -11,11 +11,18 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from batchserver.cli.init.arrays import array_entries
 from batchserver.cli.init.captions import holds_boxes, json_captions
 from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.presets import preset_dataset, variables_in
-from batchserver.cli.init.sampling import count_lacking, first_records, first_values, first_videos
-from batchserver.cli.init.videos import video_recipe
+from batchserver.cli.init.sampling import (
+    count_lacking,
+    first_records,
+    first_values,
+    first_videos,
+    pipeline_needs,
+)
+from batchserver.cli.init.videos import time_columns, video_recipe
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import IMAGE_FIELDS, Needs
 from batchserver.formats.images.headers import read_header
@@ -25,7 +32,7 @@ from batchserver.sources.folders.pairs import CONDITION, MASK
 
 _RESULT = re.compile("edit|target|output|after", re.IGNORECASE)
 _IMAGE = re.compile("image|img|jpe?g|png|webp", re.IGNORECASE)
-_CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IGNORECASE)
+CAPTION = re.compile("^txt$|caption|text|prompt|instruction|description", re.IGNORECASE)
 LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 # The keys with which a recipe's entry names the field that it reads.
 _FIELD_KEYS = ("video", "image", "text", "integer", "array")
@@ -56,6 +63,11 @@ class _Chooser:
         captions = json_captions(draft, self._roles.get("txt"))
         if captions:
             self._roles["txt"] = captions["text"]
+        if "video" in self._roles and (times := time_columns(draft.columns)):
+            draft.source["time_range"] = times
+            self._note(
+                f"A row's clips lie between its {times[0]} and its {times[1]}, in seconds or as H:MM:SS."
+            )
         draft.pipeline = self._fitted_preset(preset, is_requested=True) if preset else self._pipeline()
 
         used: list[str] = []
@@ -138,8 +150,7 @@ class _Chooser:
         return pipeline
 
     def _array_recipe(self) -> dict[str, Any]:
-        """Serve arrays as they are stored, since their meaning is unknown."""
-        batch = {"arrays": {"array": self._roles["array"]}}
+        batch = array_entries(self._draft)
         if "txt" in self._roles:
             batch["captions"] = {"text": "txt"}
         if "cls" in self._roles:
@@ -264,6 +275,20 @@ def _allow_missing_fields(draft: Draft) -> None:
         draft.source["max_lost_share"] = math.ceil(lost_share * 1000) / 1000
 
 
+def fields_read(draft: Draft) -> Needs:
+    """Return the fields that the draft's pipeline reads. It need not be complete enough to be built."""
+    entries = list(draft.pipeline.get("batch", {}).values())
+    if not entries:
+        return (
+            pipeline_needs(draft)
+            if not variables_in(draft.pipeline)
+            else Needs(optional=("image", "txt", "cls"))
+        )
+    main, *others = (tuple(fields) for entry in entries if (fields := _fields_of(entry)))
+    videos = tuple(name for entry in entries if "video" in entry for name in _fields_of(entry))
+    return Needs(fields=(main,), optional=tuple(name for names in others for name in names), ranged=videos)
+
+
 def _fields_of(entry: dict[str, Any]) -> list[str]:
     """Return the fields that a recipe's entry may read, the preferred one first."""
     fields: str | list[str] = next((entry[key] for key in _FIELD_KEYS if key in entry), [])
@@ -288,8 +313,8 @@ def _assign_roles(draft: Draft) -> dict[str, str]:
     candidates: dict[str, Sequence[str | None]] = {
         "image": [*filter(_RESULT.search, images if len(images) > 1 else ()), usual.get("image"), *images],
         "video": [*filter(_RESULT.search, videos if len(videos) > 1 else ()), usual.get("video"), *videos],
-        "txt": [usual.get("txt"), *named(Kind.SMALL, _CAPTION)],
-        "cls": [usual.get("cls"), *labels],
+        "txt": [draft.roles.get("txt"), usual.get("txt"), *named(Kind.SMALL, CAPTION)],
+        "cls": [draft.roles.get("cls"), usual.get("cls"), *labels],
         "npy": [name for name in draft.kinds if name == "npy"],
         "array": named(Kind.ARRAY),
     }

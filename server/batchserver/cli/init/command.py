@@ -11,8 +11,15 @@ from batchserver.cli.init.factory import draft_of_factory, is_factory
 from batchserver.cli.init.hub import HubDownload
 from batchserver.cli.init.layouts import recognise
 from batchserver.cli.init.preprocessing import take_preprocessing
-from batchserver.cli.init.presets import MODEL_VARIABLES, preset_named, preset_names, variables_in
+from batchserver.cli.init.presets import (
+    MODEL_VARIABLES,
+    preset_named,
+    preset_names,
+    reads_videos,
+    variables_in,
+)
 from batchserver.cli.init.sampling import require_fields
+from batchserver.cli.init.unused import note_unused
 from batchserver.cli.init.writing import config_text
 from batchserver.cli.options import output_path
 from batchserver.core.errors import ConfigError
@@ -25,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path",
         metavar="PATH",
-        help="a folder, a file, a URL in object storage, hf://datasets/ORG/NAME, "
-        "or a module:function that returns a DataLoader",
+        nargs="+",
+        help="a folder, a file, a pattern such as {000..099}.tar, a URL in object storage, "
+        "hf://datasets/ORG/NAME, or a module:function that returns a DataLoader",
     )
     parser.add_argument("--output", type=output_path, metavar="FILE", help="default: standard output")
     parser.add_argument(
@@ -47,14 +55,16 @@ def run(arguments: argparse.Namespace) -> None:
     if output and output.exists():
         raise ConfigError(f"{output} already exists; remove it, or choose another --output")
     try:
-        path = refuse_hub_name(arguments.path)
+        path, *more_paths = map(refuse_hub_name, arguments.path)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     preset = arguments.preset and preset_named(arguments.preset)
     download = HubDownload(path) if is_hub_name(path) else None
     if not is_factory(path):
-        draft = recognise(download.location if download else path)
+        wants_videos = bool(preset) and reads_videos(preset)
+        draft = recognise([download.location if download else path, *more_paths], wants_videos)
         _choose_pipeline(draft, preset, arguments.model)
+        note_unused(draft)
     elif preset or arguments.model:
         raise ConfigError(f"{path} has its own transforms; remove --preset and --model")
     else:
@@ -72,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
         # Write bytes, because a config must be UTF-8 in any locale.
         sys.stdout.buffer.write(text)
     for line in [*explanation, *_next_steps(str(output or "config.yaml"), draft.batch_size)]:
-        print(printable(line), file=sys.stderr)
+        print(printable(line).encode(errors="backslashreplace").decode(), file=sys.stderr)
 
 
 def _choose_pipeline(draft: Draft, preset: str | None, model: str | None) -> None:

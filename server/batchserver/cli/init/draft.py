@@ -18,6 +18,18 @@ class Draft:
     """What each stored field or column holds."""
     default_fields: dict[str, str] = field(default_factory=dict)
     """The stored field that the source serves as `image`, `video`, `txt` or `cls` without a `fields` key."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """The stored field for `txt` or `cls`, if the layout settles it."""
+    top: str = ""
+    """The folder that was inspected."""
+    files: list[str] = field(default_factory=list)
+    """The full paths of the files in it."""
+    tables: list[str] = field(default_factory=list)
+    """Those of the files that the source reads as tables or lists."""
+    columns: list[str] = field(default_factory=list)
+    """The columns of the tables, or the members of a shard's samples."""
+    naming_columns: list[str] = field(default_factory=list)
+    """The columns that the source itself reads, to name its records."""
     preset: str | None = None
     """The preset to use, if the layout has one of its own."""
     variables: dict[str, Any] = field(default_factory=dict)

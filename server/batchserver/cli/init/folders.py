@@ -19,7 +19,9 @@ from batchserver.sources.files.sidecars import (
     VIDEO_EXTENSIONS,
     holds_a_sample,
     is_caption,
+    likely_plugin,
 )
+from batchserver.sources.files.walking import printable
 from batchserver.sources.folders.class_names import look_like_splits, numbers_of, split_word
 from batchserver.sources.folders.folder.roots import REPEATED_FOLDER
 from batchserver.sources.folders.label_files import EDM_LABELS, edm_labels_of
@@ -34,13 +36,23 @@ from batchserver.sources.folders.pairs import (
     pairs_of_folders,
     stems_of,
 )
-from batchserver.sources.folders.stems import group_by_stem, offered_fields, split_extension
-from batchserver.sources.folders.trees.base import TOP, Tree, branch_of
+from batchserver.sources.folders.stems import Stems, group_by_stem, offered_fields, split_extension
+from batchserver.sources.folders.trees.base import EVERY_BRANCH, TOP, Tree, branch_of
 
 _MAX_CLASSES_WRITTEN = 1000
 # Matches a double extension that names a field, as in `a.mask.png`.
 _DOTTED_FIELD = re.compile(r"\.([a-z_]+\.[a-z][a-z0-9]*)$")
 _LEAST_SHARE_OF_VIDEOS = 0.02
+
+
+def all_files(tree: Tree) -> dict[str, FileRef]:
+    """List the tree without the size limit for records, which shards and videos may exceed."""
+    return tree.files(EVERY_BRANCH, ignore_report, too_large=lambda name, size: None)
+
+
+def note_missing_plugins(draft: Draft, names: Iterable[str]) -> None:
+    plugins = filter(None, dict.fromkeys(map(likely_plugin, names)))
+    draft.notes += [f"{plugin.advice}." for plugin in plugins if not plugin.is_installed]
 
 
 def kinds_of_fields(records: Collection[Iterable[str]]) -> dict[str, Kind]:
@@ -76,6 +88,8 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, FileRef]) -> Dr
     stems = group_by_stem(set(names), Needs(optional=asked), ignore_report)
     records = [_fields(stored) for stored in stems.values() if any(map(holds_a_sample, stored.values()))]
     draft.kinds = kinds_of_fields(records) | draft.kinds
+    if _are_live_photos(stems):
+        draft.kinds.pop("video", None)
     draft.default_fields = {
         field: field for field in ("image", "video", "txt", "cls") if field in draft.kinds
     }
@@ -103,6 +117,13 @@ def recognise_folder(location: str, tree: Tree, files: dict[str, FileRef]) -> Dr
     else:
         draft.description = f"{len(records):,} samples as loose files"
     return draft
+
+
+def _are_live_photos(stems: Stems) -> bool:
+    """Return whether most videos are the short `.MOV` files that an iPhone stores beside its photos."""
+    videos = {stem: fields for stem, fields in stems.items() if "video" in offered_fields(fields)}
+    live = [stem for stem, fields in videos.items() if "mov" in fields and "image" in offered_fields(fields)]
+    return 2 * sum(posixpath.basename(stem).startswith("IMG_") for stem in live) > len(videos)
 
 
 def _are_kohyas(folders: Collection[str]) -> bool:
@@ -239,7 +260,7 @@ def _take_classes(draft: Draft, classes: list[str]) -> None:
     draft.default_fields["cls"] = "cls"
     # A server refuses numbered folders without `classes`, since their names do not sort as their numbers do.
     if len(classes) <= _MAX_CLASSES_WRITTEN or numbers_of(classes):
-        draft.source["classes"] = in_natural_order(classes)
+        draft.source["classes"] = list(map(printable, in_natural_order(classes)))
         draft.notes.append("Each folder is a class. Its label is its index in `classes`.")
     else:
         draft.notes.append("Each folder is a class, labelled in the order of the names.")

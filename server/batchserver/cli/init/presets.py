@@ -45,6 +45,10 @@ def preset_dataset(preset: str, variables: dict[str, Any]) -> dict[str, Any]:
     return dataset
 
 
+def reads_videos(preset: str) -> bool:
+    return any("video" in entry for entry in preset_dataset(preset, {})["pipeline"].get("batch", {}).values())
+
+
 def variables_in(value: Any) -> list[str]:
     """Return the names of the variables that remain in `value`, at any depth."""
     if isinstance(value, dict | list):

@@ -16,7 +16,7 @@ from batchserver.sources.base import Found, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import look_up
 from batchserver.sources.families import ShardedSource
-from batchserver.sources.join.joined import JoinedSource
+from batchserver.sources.join.joined import LEFT_OUT, JoinedSource
 from batchserver.sources.tables.layout import folded
 
 NOT_A_RANGE = "its time range is not a start and a later end, in seconds or as H:MM:SS"
@@ -51,7 +51,8 @@ def with_time_ranges(
         timed = [
             number
             for number, (each, _) in enumerate(some)
-            if (in_json or any(fields[number])) and isinstance(each.metadata["videos"], dict)
+            if (in_json or any(fields[number])) and LEFT_OUT not in each.metadata
+            if isinstance(each.metadata["videos"], dict)
         ]
         needs = Needs(optional=tuple({name for each in fields for name in each if name}), json=in_json)
         entries = [some[number][1].entry(part) for number in timed]

@@ -20,7 +20,7 @@ from batchserver.core.runtime.threads import map_in_threads
 from batchserver.formats.images.headers import probe_image
 from batchserver.formats.videos.probing import is_animation, probe_video
 from batchserver.sources.base import Found, Part, Source
-from batchserver.sources.join.joined import JoinedSource
+from batchserver.sources.join.joined import LEFT_OUT, JoinedSource
 from batchserver.sources.renaming import Renaming
 
 # A file that cannot be read by range is read whole, so only a few are read at once.
@@ -60,7 +60,8 @@ def with_videos(
         to_probe = {
             number: names
             for number, present in enumerate(offered)
-            if not needs.missing(present) and (names := set(fields).intersection(needs.wanted(present)))
+            if LEFT_OUT not in some[number].metadata and not needs.missing(present)
+            if (names := set(fields).intersection(needs.wanted(present)))
         }
         only_images = [names.isdisjoint(needs.videos) for names in to_probe.values()]
         records = _read(source, part, [some[number] for number in to_probe], probing, only_images)

@@ -26,7 +26,8 @@ from batchserver.sources.folders.trees.base import TOP, branch_of
 ANY_STEM = "/*"
 """Separates a paired folder from the ending that its files add to the stem, as in `masks/*_mask`."""
 MASK = re.compile(
-    "(?<![a-z])(masks?|segs?|segmentation[a-z]*|annotations?|labels?|trimaps?)(?![a-z])", re.IGNORECASE
+    "(?<![a-z])(masks?|segs?|segmentation[a-z]*|annotations?|labels?|label(?:train)?ids|trimaps?)(?![a-z])",
+    re.IGNORECASE,
 )
 """Finds a word for a mask in the name of a folder, an ending or a column."""
 CONDITION = re.compile(

@@ -85,6 +85,10 @@ class Folder(FolderSource):
     """
     frame_folders: FrameFolders | None = None
     """If set, each folder of numbered images is one video. See `../frames.py`."""
+    stem_ending: str = Field(default="", pattern="^[^/*]*$")
+    """The ending that the records' own stems have and their paired files lack, such as `_leftImg8bit`."""
+    zip_encoding: str | None = None
+    """The code page of the names in a zip that states none, such as `cp932` or `gbk`."""
     storage_options: StorageOptions = Field(default_factory=dict)
 
     _check_root = field_validator("root")(refuse_hub_name)
@@ -115,7 +119,15 @@ class Folder(FolderSource):
     def _roots(self) -> Roots:
         root = f"{self.root.rstrip('/')}/{self.split}" if self.split else self.root
         fps = self.frame_folders.fps if self.frame_folders else None
-        return Roots(root, self.paired, self.storage_options, is_kohya=self.repeats == "kohya", fps=fps)
+        return Roots(
+            root,
+            self.paired,
+            self.storage_options,
+            is_kohya=self.repeats == "kohya",
+            fps=fps,
+            stem_ending=self.stem_ending,
+            zip_encoding=self.zip_encoding,
+        )
 
     @cached_property
     def _labels(self) -> FolderLabels:
@@ -123,9 +135,11 @@ class Folder(FolderSource):
 
     def location(self) -> Any:
         caption_rule = ["captions from names"] if self.captions_from == "names" else []
-        frames = [self.frame_folders.model_dump()] if self.frame_folders else []
+        keys = self.model_dump(
+            include={"frame_folders", "stem_ending", "zip_encoding"}, exclude_defaults=True
+        )
         return self._with_classes(
-            [self._roots.locations_with_endings(), self.repeats, *caption_rule, *frames]
+            [self._roots.locations_with_endings(), self.repeats, *caption_rule, *filter(None, [keys])]
         )
 
     def check_index_dir(self, path: str) -> None:

@@ -42,9 +42,13 @@ class Roots:
         *,
         is_kohya: bool,
         fps: float | None = None,
+        stem_ending: str = "",
+        zip_encoding: str | None = None,
     ) -> None:
         """With `fps`, each folder of numbered images is listed as a video."""
         self._fps = fps
+        self._stem_ending = stem_ending
+        self._zip_encoding = zip_encoding
         self.location = full_name(root)
         self.is_kohya = is_kohya
         self._options = options
@@ -59,7 +63,9 @@ class Roots:
     @cached_property
     def trees(self) -> dict[str, Tree]:
         trees = {
-            field: open_tree(location, f"paired.{field}" if field else "root", self._options)
+            field: open_tree(
+                location, f"paired.{field}" if field else "root", self._options, self._zip_encoding
+            )
             for field, location in ({ROOT: self.location} | self._paired).items()
         }
         return {field: FrameTree(tree, self._fps) for field, tree in trees.items()} if self._fps else trees
@@ -88,7 +94,7 @@ class Roots:
         files = self.trees[field].files(branch, ignore_report, lambda _, size: needs.too_large(size, field))
         ending = self._endings[field]
         return {
-            stem.removesuffix(ending): [files[name] for name in names]
+            stem.removesuffix(ending) + self._stem_ending: [files[name] for name in names]
             for stem, names in files_for_pairing(files).items()
             if stem.endswith(ending)
         }
