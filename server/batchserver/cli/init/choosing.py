@@ -63,11 +63,8 @@ class _Chooser:
         captions = json_captions(draft, self._roles.get("txt"))
         if captions:
             self._roles["txt"] = captions["text"]
-        if "video" in self._roles and (times := time_columns(draft.columns)):
-            draft.source["time_range"] = times
-            self._note(
-                f"A row's clips lie between its {times[0]} and its {times[1]}, in seconds or as H:MM:SS."
-            )
+        if "video" in self._roles:
+            self._take_time_range()
         draft.pipeline = self._fitted_preset(preset, is_requested=True) if preset else self._pipeline()
 
         used: list[str] = []
@@ -82,6 +79,16 @@ class _Chooser:
             self._draft.notes += [
                 f"The pipeline's `{role}` is taken from {name}." for role, name in fields.items()
             ]
+
+    def _take_time_range(self) -> None:
+        """Write `time_range` for columns that are named like times, unless their values fit no video."""
+        times = time_columns(self._draft.columns)
+        if times and any(
+            isinstance(each, dict)
+            for each in first_videos(self._source_with("video") | {"time_range": times})
+        ):
+            self._draft.source["time_range"] = times
+            self._note(f"A row's clips lie between its {times[0]} and its {times[1]}.")
 
     def _pipeline(self) -> dict[str, Any]:
         roles = self._roles

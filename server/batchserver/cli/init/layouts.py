@@ -14,7 +14,6 @@ from functools import partial
 from itertools import filterfalse, islice
 from typing import Any
 
-from batchserver.cli.init.choosing import LABEL
 from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.endings import recognise_endings
 from batchserver.cli.init.folders import all_files, note_missing_plugins, recognise_folder

@@ -52,7 +52,6 @@ class Roots:
         self.location = full_name(root)
         self.is_kohya = is_kohya
         self._options = options
-        self._zip_encoding = zip_encoding
         self._paired = {field: full_name(folder.partition(ANY_STEM)[0]) for field, folder in paired.items()}
         self._endings = {field: folder.partition(ANY_STEM)[2] for field, folder in paired.items()}
 
