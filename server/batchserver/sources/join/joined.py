@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from batchserver.core.errors import BadRecord, ConfigError, SourceChanged
+from batchserver.core.ranged import RangedBytes
 from batchserver.core.records import Needs, Record, ScanReporter, alternatives, json_metadata
 from batchserver.formats.images.headers import probe_image
 from batchserver.formats.tables.rows import Row
@@ -212,7 +213,7 @@ class JoinedSource:
                 "the source again with `snapshot: auto`"
             )
         contents = own.fields | own.ranged
-        fields = {}
+        fields: dict[str, bytes | RangedBytes] = {}
         for need in (*needs.fields, *needs.optional):
             names = alternatives(need)
             name = _first_in(names, joined.fields) or _first_in(names, contents.keys() - self._replaced)
