@@ -23,7 +23,9 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 logger = logging.getLogger(__name__)
 _KERNELS: list["Kernel"] = []
@@ -44,6 +46,18 @@ def reads(dtype: str, dimensions: int, layout: str = "C") -> Any:
 def writes(dtype: str, dimensions: int, layout: str = "C") -> Any:
     """Return the type of a writable array argument. See `reads` for the layouts."""
     return types.Array(getattr(types, dtype), dimensions, layout)
+
+
+class _MachineCodeCache(FunctionCache):
+    """Numba's disk cache, which here loads machine code without first preparing the compiler.
+
+    Numba would import its implementations of all of Python and NumPy, and SciPy if it is installed, which
+    takes half a second. Machine code needs only Numba's runtime. A compilation does these imports itself.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
 
 class Kernel:
@@ -80,7 +94,7 @@ class Kernel:
 
     def _compile_with_cache(self) -> Any:
         dispatcher = self._dispatcher()
-        dispatcher.enable_caching()
+        dispatcher._cache = _MachineCodeCache(self._function)
         try:
             return self._with_signatures(dispatcher)
         except (EOFError, pickle.UnpicklingError):
