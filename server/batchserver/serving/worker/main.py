@@ -22,6 +22,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchproto import rpc
+from batchproto.startup import long_lived_objects
 from batchserver.config.schema import ServerSettings, parse_config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.runtime import shared_arrays
@@ -96,16 +97,19 @@ class _WorkerServer:
                 self._send(messages.HungRead(culprit))
             time.sleep(messages.HEARTBEAT_SECONDS)
 
-    def _open(self) -> None:
+    @long_lived_objects()
+    def _open_catalog(self) -> Catalog:
         config = parse_config(self._start.document)
         index = open_index(config.server)
         references = self._open_messages.get().snapshots
         snapshots = {name: list(map(index.reopen, of_sources)) for name, of_sources in references.items()}
         shared_arrays.share_within(self._endpoint.group_id or self._endpoint.server_id)
         catalog = Catalog(config, index, snapshots, self._start.cache_fds)
-        # Exclude the objects that exist now, which are mostly libraries', from all later garbage collections.
-        gc.collect()
-        gc.freeze()
+        gc.collect()  # Garbage that users' code has left may be large, and would otherwise stay for ever.
+        return catalog
+
+    def _open(self) -> None:
+        catalog = self._open_catalog()
         self._service.catalog = catalog
         self._set_not_ready("starting", False)
         self._listen()
