@@ -113,6 +113,7 @@ def _check_copy(config: DatasetConfig, index: Index, snapshot_of: SnapshotOf) ->
     with naming(f"datasets.{config.name}"):
         snapshots = copy_snapshots(config, index)
         check_numbering(config, snapshots, other_numberings(config, snapshots, snapshot_of))
+        check_label_ranges(config, snapshots)
     check_deny(config, snapshots, earlier_snapshots(config, snapshots))
     for configured, snapshot in zip(config.sources, snapshots, strict=True):
         label, count = config.label_of(configured), f"{len(snapshot):,}"
