@@ -43,6 +43,16 @@ def test_a_slow_server_adds_its_share(world, slowdown):
     assert rate(world, [Rank(world)], warm_up=20, seconds=40) > 0.95 * (10 + 5 / slowdown)
 
 
+def test_slow_first_batches_do_not_multiply_the_requests_in_flight(world):
+    fleet = servers(world, 2, 2)
+    rank = Rank(world)
+    world.run_until(1)
+    for server in fleet:
+        server.compute_seconds = 0.1
+    world.run_until(6)
+    assert 40 < rank.steps < 128 and rank.policy.pacing.concurrency <= 12
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_good_server_of_five_is_enough_and_the_others_are_taken_back(world, fault):
     good, *others = servers(world, *[0.2] * 5)

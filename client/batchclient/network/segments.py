@@ -28,7 +28,7 @@ from batchproto.segments import Offer, bytes_needed, places
 # Each segment takes a file descriptor. Beyond this many, as when the trainer keeps its batches, batches are
 # copied.
 _MAX_SEGMENTS = 96
-_MAX_FREE_SEGMENTS = 8
+_MAX_FREE_SEGMENTS = 16
 # This many are allowed whatever their size: the current batch, the previous one, and two in flight.
 _MIN_SEGMENTS = 4
 

@@ -115,9 +115,9 @@ class Attempts:
         connection.record_not_full()
         connection.server.on_delivered(now, measured, network, on_all_servers)
         work_seconds = measured.compute + measured.read + connection.server.transit
-        self._pacing.on_delivered(
-            replace(measured, link=network / on_all_servers), work_seconds, latency, delivery.memory_bytes
-        )
+        shared = replace(measured, link=network / on_all_servers)
+        self._pacing.on_delivered(shared, work_seconds, latency, delivery.memory_bytes, connection.is_warm)
+        connection.is_warm = True
         self._budget.earn()
         self._budget.give_back(attempt.loan)
         request.batch = delivery.batch

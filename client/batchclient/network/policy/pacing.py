@@ -5,7 +5,8 @@ the time that a slow batch takes. The result is doubled, so that a limit which i
 down keeps growing until it no longer does.
 
 - `concurrency` limits the attempts in flight. Its time per batch excludes queueing, because more requests
-  would only make the queues longer.
+  would only make the queues longer. It is also at most twice the mean, because a rare slow batch occupies
+  only one attempt, and a worker's first batch includes its start.
 - `window` limits the requests in flight plus the batches that have arrived. Its time includes queueing,
   because the trainer takes batches in order and needs enough in stock to outlast a slow one.
 
@@ -42,9 +43,9 @@ class _Lookahead:
             slowest_two = sorted(self._recent)[-2:]
             self.tail = slowest_two[0]
 
-    def adjust(self, interval: float) -> None:
+    def adjust(self, interval: float, max_seconds: float = math.inf) -> None:
         """Move towards the needed number in small steps, so that one pause or spike has little effect."""
-        needed = min(math.ceil(2 * self.tail / interval) + 2, MAX_WINDOW)
+        needed = min(math.ceil(2 * min(self.tail, max_seconds) / interval) + 2, MAX_WINDOW)
         if needed > self.batches:
             self.batches = min(needed, self.batches * 1.125 + 1)
         else:
@@ -56,6 +57,8 @@ class Pacing:
         self.max_bytes = max_bytes
         self.window = min(fixed_window or _FIRST_WINDOW, _FIRST_WINDOW)
         self.concurrency = self.window
+        self.max_window = MAX_WINDOW
+        """A limit for a driver that needs a scarce resource for each batch."""
         self.max_batches = MAX_WINDOW
         """How many batches fit in `max_bytes`, judged by the largest recent one. It is at least 1."""
         self.typical = Speed(compute=_FIRST_LATENCY)
@@ -70,6 +73,7 @@ class Pacing:
         # This one remembers more batches: a rare slow batch stalls the trainer, whereas a larger window adds
         # no load to the servers.
         self._for_latency = _Lookahead(history=4 * _RECENT_BATCHES)
+        self._warm_work: deque[float] = deque(maxlen=_RECENT_BATCHES)
         self._sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._taken_at: deque[float] = deque(maxlen=MAX_WINDOW + 1)
 
@@ -79,13 +83,19 @@ class Pacing:
         # If the client's own network is the bottleneck, a batch may share it with all others in flight.
         return self.latency + self._for_work.tail + self.concurrency * self.typical.link + 0.1
 
-    def on_delivered(self, measured: Speed, work_seconds: float, latency: float, memory_bytes: int) -> None:
+    def on_delivered(
+        self, measured: Speed, work_seconds: float, latency: float, memory_bytes: int, is_warm: bool
+    ) -> None:
+        """`is_warm` is False for the first batch on a connection."""
         weight = _SMOOTHING if self.is_measured else 1.0
         self.is_measured = True
         self.typical.blend(measured, weight)
         self.latency += weight * (latency - self.latency)
         self._for_work.measured(work_seconds)
         self._for_latency.measured(latency)
+        if is_warm:
+            # Unlike a server's figures, the latency leaves out any time for which the job was suspended.
+            self._warm_work.append(min(work_seconds, latency))
         self.on_batch_size(memory_bytes)
 
     def on_batch_size(self, memory_bytes: int) -> None:
@@ -101,7 +111,8 @@ class Pacing:
         measured = (now - self._taken_at[-1 - steps]) / steps
         # Batches that shared the network also arrive in a burst, but the rate cannot exceed the network's.
         self.interval = max(measured, self.typical.link, 1e-6)
-        self._for_work.adjust(self.interval)
+        mean_work = sum(self._warm_work) / len(self._warm_work) if self._warm_work else math.inf
+        self._for_work.adjust(self.interval, 2 * mean_work)
         self._for_latency.adjust(self.interval)
         self._apply_limits()
 
@@ -109,5 +120,5 @@ class Pacing:
         concurrency = self._fixed_window or math.ceil(self._for_work.batches)
         window = self._fixed_window or max(concurrency, math.ceil(self._for_latency.batches))
         self.max_batches = max(1, self.max_bytes // max(1, *self._sizes))
-        self.window = min(window, self.max_batches)
+        self.window = min(window, self.max_batches, self.max_window)
         self.concurrency = min(concurrency, self.window)

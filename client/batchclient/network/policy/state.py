@@ -222,6 +222,8 @@ class Connection:
     load: int = 0
     """The number of other clients' requests that the worker last reported."""
     load_at: float = 0.0
+    is_warm: bool = False
+    """Whether it has delivered a batch."""
     capacity: float = math.inf
     """How many of our requests the worker is assumed to accept. Rejections cost CPU on both sides."""
     times_full: int = 0
