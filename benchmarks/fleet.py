@@ -166,7 +166,10 @@ def sharing(fleet: Fleet) -> None:
 def _crowd_member(address: str, ranks: range, counts: Any) -> None:
     os.nice(10)  # real ranks have cores of their own
     logging.disable(logging.WARNING)
-    with training(address, ranks, world_size=len(counts)) as loops:
+    with (
+        mock.patch("batchclient.remote.can_start_receiver", lambda: False),  # spares 256 more processes
+        training(address, ranks, world_size=len(counts)) as loops,
+    ):
         while True:
             time.sleep(0.2)
             counts[ranks.start : ranks.stop] = [len(loop.waits) for loop in loops]
@@ -208,11 +211,13 @@ def crowd(fleet: Fleet) -> None:
 def endurance(fleet: Fleet) -> None:
     server = fleet.start(200_000, 0, workers=2)
     sides = {"trainer": [psutil.Process()], "server": process_tree(server.process.pid)}
+    others = process_tree(os.getpid())
     with RemoteLoader(server.address, batch_size=BATCH_SIZE, endless=True) as loader:
         batches = iter(loader)
         for steps in (5_000, 20_000, 25_000):
             for _ in islice(batches, steps):
                 pass
+            sides["receiver"] = [process for process in process_tree(os.getpid()) if process not in others]
             usage = (
                 f"{side} {sum(p.memory_info().rss for p in processes) / 1e6:.1f} MB and "
                 f"{sum(p.num_fds() for p in processes)} descriptors"

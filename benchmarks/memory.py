@@ -60,8 +60,11 @@ class Growth:
         return self._sum_of_peaks() - self._before
 
     def _sum_of_peaks(self) -> int:
-        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in self._pids]
-        return sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses)
+        return sum(_status_bytes(pid, "VmHWM") for pid in self._pids)
+
+
+def _status_bytes(pid: int, name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def train(address: str, batch_size: int, rank: int) -> str:
@@ -101,18 +104,24 @@ def server_holds(images: str, bound_mb: int, workers: int, batch_sizes: tuple[in
 
 
 def trainer_growth(address: str) -> int:
-    """It runs in a fresh process, whose heap has no freed pages to reuse."""
+    """Of a fresh trainer, whose heap has no freed pages to reuse, and of its receiving process.
+
+    The receiver maps all the shared memory, so only the trainer's private memory is added to its peak.
+    """
     from batchclient import RemoteLoader
 
     with RemoteLoader(address, batch_size=1, prefetch_bytes=PREFETCH_BYTES) as loader:
         len(loader)
-        growth = Growth([os.getpid()])
+        _, receiver = process_tree(os.getpid())
+        growth = Growth([receiver.pid])
+        before = peak = _status_bytes(os.getpid(), "RssAnon")
         batches = iter(loader)
         for _ in range(TRAINER_BATCHES):
             # The batch is dropped at once, so that all the growth is the loader's.
             next(batches)
+            peak = max(peak, _status_bytes(os.getpid(), "RssAnon"))
             time.sleep(0.05)
-        return growth.bytes()
+        return growth.bytes() + peak - before
 
 
 def trainer_holds() -> bool:
@@ -121,7 +130,7 @@ def trainer_holds() -> bool:
         growth = pool.submit(trainer_growth, server.address).result()
     print(
         f"prefetch_bytes {PREFETCH_BYTES // MB} MB, batches of 4 to {LARGEST_BATCH_MB} MB: "
-        f"the trainer grows by {growth / MB:.0f} MB, {growth / PREFETCH_BYTES:.2f} of the bound"
+        f"both processes grow by {growth / MB:.0f} MB, {growth / PREFETCH_BYTES:.2f} of the bound"
     )
     return growth <= TOLERANCE * PREFETCH_BYTES
 
