@@ -11,6 +11,7 @@ child's group is killed. A separate group also means that only the parent gets a
 
 import contextlib
 import fcntl
+import gc
 import importlib
 import os
 import signal
@@ -49,8 +50,8 @@ class ChildProcess:
     """Runs `main(connection)`, a top-level function or its `module:name`, with this process's import path.
 
     `connection` carries pickled objects both ways, and raises `EOFError` or `OSError` once the other side has
-    ended. `environment` and `folder` replace this process's environment and working directory. `shared_fds`
-    keep their numbers in the child.
+    ended. `environment`, `folder` and `import_path` replace this process's environment, working directory and
+    `sys.path`. `shared_fds` keep their numbers in the child.
     """
 
     def __init__(
@@ -59,13 +60,14 @@ class ChildProcess:
         *,
         environment: Mapping[str, str] | None = None,
         folder: str | None = None,
+        import_path: Sequence[str] | None = None,
         shared_fds: Sequence[int] = (),
     ) -> None:
         self.connection, their_connection = Pipe()
         their_lifeline, self._lifeline = Pipe(duplex=False)
         _closed_in_forks.update((self.connection, their_connection, self._lifeline))
         variables = dict(os.environ if environment is None else environment)
-        variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, import_path or sys.path))
         names = main.split(":") if isinstance(main, str) else [main.__module__, main.__name__]
         with their_connection, their_lifeline:
             fds = [their_connection.fileno(), their_lifeline.fileno()]
@@ -118,7 +120,11 @@ def _run() -> None:
     connection = Connection(int(connection_fd))
     os.set_inheritable(connection.fileno(), False)
     _closed_in_forks.add(connection)
-    getattr(importlib.import_module(module), function)(connection)
+    # Imports create many objects and little garbage, so collecting during them only slows the start.
+    gc.disable()
+    main = getattr(importlib.import_module(module), function)
+    gc.enable()
+    main(connection)
 
 
 def _end_with_parent(lifeline: int) -> None:

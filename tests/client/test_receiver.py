@@ -8,12 +8,15 @@ import sys
 import threading
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from batchclient import LoaderError, RemoteLoader
 from batchclient.tensors.device import Mover
+from batchclient.tensors.widening import widen_into
+from batchproto.values import Pixels
 from batchserver import LocalLoader
 from support.servers import is_gone, receivers, running_server, wait_until
 from support.toys import digests, numbers
@@ -69,12 +72,44 @@ def test_a_receiver_that_dies_or_hangs_is_replaced(connect, receiver, monkeypatc
     assert not last.is_running()
 
 
-def test_a_receiver_that_keeps_dying_is_an_error_and_the_loader_can_go_on(connect, monkeypatch):
+def test_a_receiver_that_keeps_dying_is_an_error_and_the_loader_can_go_on(connect, monkeypatch, tmp_path):
     loader = connect()
+    (tmp_path / "python").symlink_to("/bin/false")
     with monkeypatch.context() as patch, pytest.raises(LoaderError, match=r"status 1.*failed 5 times"):
-        patch.setattr(sys, "executable", "/bin/false")
+        patch.setattr(sys, "executable", str(tmp_path / "python"))
         len(loader)
     assert digests([next(iter(loader))]) == expected(1)
+
+
+@pytest.mark.parametrize("program", [None, "/bin/false", "/missing/python"])
+def test_a_program_that_embeds_python_receives_in_the_trainer(connect, monkeypatch, program):
+    wanted = expected(2)
+    monkeypatch.setattr(sys, "executable", program)
+    assert digests(itertools.islice(connect(), 2)) == wanted
+
+
+def test_the_receiver_starts_after_the_trainer_has_changed_its_surroundings(server, tmp_path, monkeypatch):
+    wanted = expected(2)
+    for name in ("registry", "shadows", "deleted"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "registry/one.server").write_text(server.address)
+    (tmp_path / "shadows/queue.py").write_text("raise ImportError")
+    monkeypatch.chdir(tmp_path)
+    with RemoteLoader("dir:registry", batch_size=4, token=TOKEN, timeout=20) as loader:
+        monkeypatch.setattr(sys, "path", ["", str(tmp_path / "shadows"), *sys.path])
+        os.chdir("deleted")
+        (tmp_path / "deleted").rmdir()
+        assert digests(itertools.islice(loader, 2)) == wanted
+
+
+def test_the_window_fits_the_receivers_descriptors(connect, monkeypatch, tmp_path):
+    wanted = expected(150, batch_size=3)
+    (tmp_path / "python").write_text(f'#!/bin/sh\nulimit -n 256\nexec "{sys.executable}" "$@"')
+    (tmp_path / "python").chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    loader = connect(prefetch=256, batch_size=3)
+    assert digests(list(itertools.islice(loader, 150))) == wanted
+    assert loader.stats()["window"] == 64
 
 
 def test_kept_batches_are_private_across_a_fork_and_hold_few_resources(connect, receiver):
@@ -118,6 +153,23 @@ def test_prefetch_bytes_bounds_the_shared_memory(connect, receiver):
 def test_pixels_are_widened_in_place_to_the_same_bits(connect, dtype):
     options = {"batch_size": 48, "float_dtype": dtype}
     assert digests(connect("rich", **options)) == expected(2, "rich", **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "channels"),
+    [((2, 3, 300, 300), 1, 3), ((2, 2, 3, 64, 64), -3, 3), ((3, 3, 70, 70), 1, 1), ((2, 3, 65, 65), 1, 3)],
+)
+def test_widening_in_place_equals_torch(dtype, shape, axis, channels):
+    data = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    mean, std = (0.485, 0.456, 0.406)[:channels], (0.229, 0.224, 0.225)[:channels]
+    floats = torch.from_numpy(data).float() / 255 - torch.tensor(mean).view(-1, 1, 1)
+    floats = (floats / torch.tensor(std).view(-1, 1, 1)).to(getattr(torch, dtype))
+    buffer = np.empty(floats.nbytes, np.uint8)
+    received = buffer[-data.size :].reshape(shape)
+    received[:] = data
+    widen_into(buffer, Pixels(received, mean, std, axis), dtype)
+    assert torch.equal(torch.from_numpy(buffer), floats.flatten().view(torch.uint8))
 
 
 def test_each_segment_is_pinned_once_in_the_trainers_thread(connect, monkeypatch):

@@ -82,9 +82,14 @@ def parse_targets(servers: str | Iterable[str]) -> list[Target]:
     if not words:
         raise ValueError(f"name at least one server, such as 'cpu-pool:{DEFAULT_PORT}'")
     return [
-        Registry(Path(os.path.expanduser(word[4:]))) if re.match(r"dir:\D", word) else _parse_host(word)
+        Registry(_folder(word[4:])) if re.match(r"dir:\D", word) else _parse_host(word)
         for word in dict.fromkeys(words)
     ]
+
+
+def _folder(text: str) -> Path:
+    """The path is absolute, so that it means the same after the trainer has changed its directory."""
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def _parse_host(text: str) -> Host:

@@ -36,8 +36,11 @@ SILENCE_SECONDS = 10
 _START_SECONDS = 120
 _STATS_SECONDS = 2.0
 _POLL_SECONDS = 0.25
-# Returned batches are reported at the next `next()`, unless this many are waiting.
+_SHORT_STEP_SECONDS = 0.005
+# Returned batches wait for the next report, unless there are this many, or one is so large that the receiver
+# should reuse or free its memory at once.
 _MAX_UNREPORTED = 4
+_REPORTED_FROM_BYTES = 4 << 20
 
 _open_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
@@ -57,6 +60,9 @@ class Link:
         self._prefetch_bytes = start.settings.prefetch_bytes
         self._ready: deque[messages.Ready] = deque()
         self._taken = 0
+        self._taken_at = 0.0
+        self._reported_taken = 0
+        self._is_window_fixed = start.settings.prefetch is not None
         self._returned: deque[tuple[int, bool]] = deque()
         self._next_unsent = 0
         """The number of the first predicted address that the receiver lacks."""
@@ -88,6 +94,7 @@ class Link:
 
     def take(self, address: bytes, prediction: Prediction) -> tuple[Arrival, float]:
         """Return the batch at `address`, which is the prediction's current one, and its latency."""
+        asked_at = time.monotonic()
         self._read_messages()
         if not self._is_ready(address):
             self._wait_until(partial(self._is_ready, address), prediction)
@@ -98,7 +105,9 @@ class Link:
             arrival = self._arrival(ready)
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             raise ReceiverLost from None
-        self._report(prediction, wait=None)
+        if not self._may_report_later(asked_at):
+            self._report(prediction, wait=None)
+        self._taken_at = time.monotonic()
         return arrival, ready.latency
 
     def stats(self) -> dict[str, Any] | None:
@@ -199,8 +208,15 @@ class Link:
             case Warn(text):
                 logger.warning("%s", text)
 
+    def _may_report_later(self, asked_at: float) -> bool:
+        """Between short steps, one message reports several batches, up to a quarter of the window."""
+        if self._is_window_fixed or asked_at - self._taken_at > _SHORT_STEP_SECONDS:
+            return False
+        return self._taken - self._reported_taken < self.window // 4
+
     def _report(self, prediction: Prediction | None, wait: int | None) -> None:
         """Tell the receiver all that it does not know yet, in messages of one packet each."""
+        self._reported_taken = self._taken
         current = prediction.current if prediction else None
         unsent = prediction.numbered_from(self._next_unsent) if prediction else []
         per_message = max(1, messages.PACKET_BYTES // (2 * len(unsent[0][1]) + 64)) if unsent else 1
@@ -259,11 +275,11 @@ class Link:
 
     def _take_back(self, number: int, name: str, is_reusable: bool) -> None:
         """A finaliser calls this, in any thread."""
-        self._in_use.pop(number, None)
+        size = self._in_use.pop(number, 0)
         if not is_reusable:
             self._mappings.pop(name, None)
         self._returned.append((number, is_reusable))
-        if len(self._returned) >= _MAX_UNREPORTED:
+        if len(self._returned) >= _MAX_UNREPORTED or size >= _REPORTED_FROM_BYTES:
             returned = self._pop_returned()  # This comes first, so that `_taken` covers all of them.
             with contextlib.suppress(ReceiverLost):
                 self._send(messages.Update(self._taken, returned))

@@ -31,6 +31,11 @@ def serve(connection: Connection) -> None:
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    with contextlib.suppress(OSError):
+        # Under this policy a thread that wakes up does not preempt the one that woke it, which is either the
+        # trainer or a thread that still holds the GIL. The share of CPU time stays the same.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
     with contextlib.suppress(EOFError, OSError):
         # A fork that native code has made keeps the trainer's pipes open, so the parent is checked too.
@@ -57,6 +62,8 @@ class _Receiver(Driver):
     def __init__(self, start: messages.Start, trainer: MessageSocket) -> None:
         stager = SegmentStager(start.encodings, start.widens, start.settings.prefetch_bytes)
         super().__init__(start.settings, stager)
+        # Each segment takes a descriptor, and so do kept batches, free segments and connections.
+        self._policy.pacing.max_window = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._trainer = trainer
         self._pool = stager.pool
         self._addresses = PredictedAddresses()

@@ -1,12 +1,16 @@
 """Starts and ends the receiver of one loader."""
 
+import array
+import contextlib
 import functools
 import os
 import socket
 import sys
+import sysconfig
 import weakref
-from multiprocessing.reduction import send_handle
+from pathlib import Path
 
+import batchproto
 from batchclient.network.segments import Segment
 from batchproto.processes import ONE_THREAD, ChildProcess, cause_of_death
 from batchproto.segments import open_segment
@@ -24,7 +28,11 @@ _MALLOC_SETTINGS = {
 
 def can_start_receiver() -> bool:
     """Return whether there is an interpreter to start, and whether its segments could be opened."""
-    return sys.platform == "linux" and bool(sys.executable) and not hasattr(sys, "frozen") and _has_segments()
+    if sys.platform != "linux" or hasattr(sys, "frozen"):
+        return False
+    # In a program that embeds Python, `sys.executable` may be empty, missing, or that program itself.
+    program = sys.executable or ""
+    return "python" in Path(program).name.lower() and os.access(program, os.X_OK) and _has_segments()
 
 
 @functools.cache
@@ -36,6 +44,18 @@ def _has_segments() -> bool:
             return os.stat("/proc/self/fd").st_uid == os.geteuid()
     except OSError:
         return False
+
+
+def _import_path() -> list[str]:
+    """Return a path on which the receiver finds the modules that the trainer has already imported.
+
+    The trainer may since have changed its directory, or put folders with any names in front of `sys.path`.
+    """
+    folders = [sysconfig.get_path("stdlib")]
+    for entry in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # The working directory may have been deleted.
+            folders.append(os.path.abspath(entry))
+    return [*folders, str(Path(__file__).parents[2]), str(Path(batchproto.__file__).parents[1])]
 
 
 class ReceiverProcess:
@@ -52,10 +72,18 @@ class ReceiverProcess:
         if not self._running or self._running[0] != os.getpid():
             # The token travels on the socket, so it need not be visible in the receiver's environment.
             inherited = {name: value for name, value in os.environ.items() if name != "BATCHSERVER_TOKEN"}
-            child = ChildProcess(_MAIN, environment={**inherited, **ONE_THREAD, **_MALLOC_SETTINGS})
+            environment = {**inherited, **ONE_THREAD, **_MALLOC_SETTINGS}
+            child = ChildProcess(_MAIN, environment=environment, import_path=_import_path())
             self._running = os.getpid(), child, weakref.finalize(self, _end, child, os.getpid())
         _, child, _ = self._running
-        send_handle(child.connection, end.fileno(), child.pid)
+        # Unlike `send_handle`, this cannot raise SIGPIPE, which would kill a script that does not ignore it.
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [end.fileno()]))]
+        with socket.socket(fileno=os.dup(child.connection.fileno())) as connection:
+            connection.sendmsg([b"\1"], rights, socket.MSG_NOSIGNAL)
+
+    @property
+    def was_ended_at_exit(self) -> bool:
+        return self._running is not None and not self._running[2].alive
 
     def stop(self) -> str:
         """End the receiver, and return how it ended, in words that can follow its name."""

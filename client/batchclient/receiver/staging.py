@@ -13,12 +13,13 @@ from batchclient.network.fetching import Call
 from batchclient.network.policy.messages import Delivery
 from batchclient.network.segments import Segment
 from batchclient.tensors.cached import with_constant
+from batchclient.tensors.mappings import shared_pages
 from batchclient.tensors.widening import FLOAT_BYTES, widen_into
 from batchproto import batch_pb2 as pb
 from batchproto.buffers import BufferPool
 from batchproto.decoding import pixels_of
 from batchproto.errors import Malformed
-from batchproto.segments import arrays_in, bytes_needed, map_whole, places
+from batchproto.segments import arrays_in, bytes_needed, places
 
 _MIN_BLOCK_BYTES = 16 << 10
 
@@ -34,7 +35,7 @@ def _new_block(size: int) -> _Block:
     segment = Segment()
     # Unlike truncation, this makes a lack of memory raise here, and not SIGBUS later.
     os.posix_fallocate(segment.fd, 0, size)
-    block = np.frombuffer(map_whole(segment.fd), np.uint8).view(_Block)
+    block = np.asarray(shared_pages(segment.fd, size)).view(_Block)
     block.segment = segment
     block.is_reusable = True
     return block

@@ -82,6 +82,8 @@ class ChildTransport:
                 raise
             except OSError as error:
                 raise TransportFailed(f"the loader cannot receive batches: {error}") from error
+            # A daemon thread may still be waiting when the interpreter exits.
+            self._is_closed |= self._process.was_ended_at_exit
             if not self._is_closed:
                 losses += 1
                 self._on_lost(hung, is_final=losses == MAX_LOSSES)

@@ -37,7 +37,7 @@ def _libc() -> ctypes.CDLL:
 
 
 class Pages:
-    """A range of addresses, which is unmapped when this object is freed."""
+    """A range of addresses, which is unmapped when this object is freed. `np.asarray` gives its bytes."""
 
     def __init__(self, fd: int, size: int, flags: int) -> None:
         self.size = size
@@ -46,6 +46,12 @@ class Pages:
             raise OSError(ctypes.get_errno(), f"cannot map {size:,} bytes of shared memory")
         self._unmap = weakref.finalize(self, _libc().munmap, self.address, size)
         self._unmap.atexit = False
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
 
     def move_over(self, other: "Pages") -> None:
         """Replace the mapping of `other` with this one, atomically. Only the first call does anything."""
@@ -53,21 +59,20 @@ class Pages:
             _libc().mremap(self.address, self.size, self.size, _MREMAP_MAYMOVE_FIXED, other.address)
 
 
+def shared_pages(fd: int, size: int) -> Pages:
+    # Mapping all pages at once is much cheaper than a page fault for each.
+    return Pages(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
 class SharedMapping:
     """Maps a whole file. `np.asarray` gives its bytes, and the array keeps the mapping alive."""
 
     def __init__(self, fd: int) -> None:
         self.size = os.fstat(fd).st_size
-        # Mapping all pages at once is much cheaper than a page fault for each.
-        self.pages = Pages(fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.pages = shared_pages(fd, self.size)
         # This is created now, while there is a descriptor. It takes no memory unless it comes into use.
         self._copy_on_write = Pages(fd, self.size, mmap.MAP_PRIVATE)
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (self.pages.address, False),
-            "shape": (self.size,),
-            "typestr": "|u1",
-        }
+        self.__array_interface__ = self.pages.__array_interface__
 
     def lend(self, take_back: Callable[[bool], None]) -> np.ndarray:
         """Return the bytes for use in place.
