@@ -21,7 +21,7 @@ def array_entries(draft: Draft) -> dict[str, dict[str, Any]]:
     entries: dict[str, dict[str, Any]] = {}
     unused = []
     for field in fields:
-        samples = [shapes for data in first_values(draft.source, field) if (shapes := _shapes_in(data))]
+        samples = list(filter(None, map(_shapes_in, first_values(draft.source, field))))
         keys = list(dict.fromkeys(key for shapes in samples for key in shapes)) or [""]
         for key in keys:
             shapes = [each.get(key) for each in samples]

@@ -113,7 +113,7 @@ def require_fields(draft: Draft, preset: str) -> None:
         if not any(found for _, found in _first_found(source, joined, needs)):
             raise ConfigError(
                 f"found {draft.description}, but no record has all that the preset {preset} reads: "
-                f"{', '.join(needs.missing(()))}; choose another --preset, or leave it out"
+                f"{needs.missing(())}; choose another --preset, or leave it out"
             )
 
 
