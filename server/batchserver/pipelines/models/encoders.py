@@ -95,10 +95,24 @@ class Vae(Encoder):
     def _moments_of(self, pixels: Any) -> Any:
         import torch
 
+        if type(self._model).__name__ == "AutoencoderKLAllegro":
+            self._require_whole_tiles(tuple(pixels.shape[2:]))
         result = self._model.encode(pixels)[0]
         if hasattr(result, "logvar"):
             return torch.stack([result.mean, result.logvar], dim=1)
         return (result if isinstance(result, torch.Tensor) else result.mode()).unsqueeze(1)
+
+    def _require_whole_tiles(self, shape: tuple[int, ...]) -> None:
+        """Allegro's VAE silently skips any part of a clip that its tiles do not cover."""
+        tile, stride = self._model.kernel, self._model.stride
+        if any(
+            size < least or (size - least) % step
+            for size, least, step in zip(shape, tile, stride, strict=True)
+        ):
+            raise ConfigError(
+                f"VAE {self.path} cannot encode clips of {list(shape)}; make their frames, height and width "
+                f"{list(tile)} plus any multiples of {list(stride)}"
+            )
 
     @staticmethod
     def input_of(image: np.ndarray) -> Pixels:
