@@ -8,7 +8,7 @@ defaults for any other pipeline. The hooks are not public, so they may change in
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchserver.core.draws import BatchScope, Visit
 from batchserver.core.errors import ConfigError
@@ -39,6 +39,20 @@ class ExpectedValue:
 
 
 class PipelineHooks:
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ()
+    """The config keys that cannot change the result of `prepare`, so one prepared copy serves any value."""
+
+    def prepare_identity(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Reduce the pipeline's identity to what decides the result of `prepare`.
+
+        Prepared copies store a digest of it, so for a given config it must not change in a later release.
+        """
+        return {key: value for key, value in identity.items() if key not in self.keys_after_prepare}
+
+    def prepare_steps(self) -> Sequence[Any]:
+        """Return the steps that run in `prepare`. A prepared copy depends on the code of the user's own."""
+        return ()
+
     def expected_values(self) -> list[ExpectedValue]:
         """Return the values that at least one record must have. They are checked at startup."""
         return []

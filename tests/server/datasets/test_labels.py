@@ -14,6 +14,7 @@ from batchserver.config.files import load_config
 from batchserver.datasets import Catalog, index_dataset
 from batchserver.datasets.opening import open_index
 from support.indexing import png, write_files, write_zip
+from support.preparing import prepare
 
 IMAGE = {"image": "image", "steps": [{"center_crop": 2}]}
 ANIMALS = ("cat", "dog", "fox")
@@ -148,6 +149,21 @@ def test_a_class_column_of_another_name_must_agree(config, tmp_path):
             start(config(by_column, **sources), list(sources)[-1])
     line = {"fields": {"cls": "kind"}}
     assert labels(config(train=train | line, val=val | line), "val") == [0, 2]
+
+
+def test_a_class_column_is_compared_with_a_prepared_copy_whose_source_is_gone(config, tmp_path):
+    def with_prepared_train(val):
+        both = config(recipe(integer="kind"), train=train, val=val)
+        both["datasets"]["train"]["prepared"] = str(tmp_path / "copy")
+        return both
+
+    train, same = (parquet(tmp_path / name, ANIMALS, column="kind") for name in "ab")
+    other = parquet(tmp_path / "c", ["cat", "fox"], column="kind")
+    prepare(with_prepared_train(same), tmp_path)
+    (tmp_path / "a.parquet").unlink()
+    assert labels(with_prepared_train(same), "val") == [0, 1, 2]
+    with pytest.raises(BatchServerError, match="'fox' is 1 in val and 2 in train"):
+        start(with_prepared_train(other), "val")
 
 
 def test_a_held_out_folder_of_unlabelled_images_is_not_one_class(config, tmp_path):

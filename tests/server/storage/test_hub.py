@@ -18,6 +18,7 @@ from batchserver.cli import main
 from batchserver.core.errors import ConfigError
 from support.hub import Hub
 from support.indexing import png
+from support.preparing import prepare, with_copy
 from support.shards import write_shard
 
 NAME = "hf://datasets/org/pets"
@@ -78,6 +79,19 @@ def test_only_the_splits_files_are_downloaded_and_only_once(hub, config):
     assert texts(config(**TRAIN), workers=1) == texts(config(**TRAIN)) == ["a", "b", "c"]
     assert sorted(hub.downloads) == [name for name in SPLITS if "train" in name]
     assert texts(config(**TRAIN | {"split": "test"})) == ["z"]
+
+
+def test_a_prepared_copy_is_served_without_the_hub(hub, config, tmp_path):
+    hub.commit("org/pets", SPLITS | {"more/captions.csv": "text,txt\na,A\nb,B\nc,C\n"})
+    join = {"files": f"{NAME}/more/captions.csv", "by": {"text": "text"}}
+    for name, source, expected in (("plain", TRAIN, "abc"), ("joined", TRAIN | {"join": join}, "ABC")):
+        prepared = with_copy(config(**source), tmp_path / name)
+        prepare(prepared, tmp_path)
+        shutil.rmtree(tmp_path / "cache")
+        shutil.rmtree(tmp_path / "index")
+        hub.requests.clear()
+        assert texts(prepared) == list(expected)
+        assert hub.requests == []
 
 
 def test_other_sources(hub, config, tmp_path):

@@ -22,11 +22,11 @@ from batchserver.core.runtime.resources import usable_cores
 from batchserver.datasets import index_dataset, open_dataset
 from batchserver.datasets.cache.folder import format_size
 from batchserver.datasets.checks.deny import denied_names
-from batchserver.datasets.checks.numbering import other_numberings
+from batchserver.datasets.checks.numbering import label_columns, other_numberings
 from batchserver.datasets.opening import naming, open_index, peer_snapshots
 from batchserver.datasets.prepared.files import CopyFiles, DatasetDocument
 from batchserver.datasets.prepared.keys import RecordKeys
-from batchserver.datasets.prepared.opening import require_storable, undenied
+from batchserver.datasets.prepared.opening import first_missing_record, require_storable
 from batchserver.datasets.prepared.publishing import KnownRows, Run, publish, store_order
 from batchserver.datasets.prepared.settings import pipeline_key, pipeline_keys, settings_by_source
 from batchserver.index import Index, Snapshot
@@ -200,7 +200,7 @@ class _Preparation:
                 )
             document, published = self._document(), receipts
             for name, source in document.sources.items():
-                if record := undenied(self._own, name, source):
+                if record := first_missing_record(self._own, name, source):
                     raise BatchServerError(f"another part could not prepare {record}; run that part again")
             store_order(self._files, self._own, self._snapshots)
             publish(self._files, document)
@@ -221,7 +221,9 @@ class _Preparation:
         selections = {
             each.name: Selection(each.source, own.pipeline, self._index.options).key for each in own.sources
         }
+        columns = {}
         for each, snapshot in zip(own.sources, self._snapshots, strict=True):
+            columns[each.name] = label_columns(own, each, snapshot)
             # An earlier snapshot's entries hold the joined values of its time, which must not be served.
             selections[each.name] += "".join(join.digest for join in snapshot.joins)
         return DatasetDocument(
@@ -232,7 +234,7 @@ class _Preparation:
             named_files={key: files.write_blob(data) for key, data in self._named_files.items()},
             other_numberings=self._other_numberings,
             sources={
-                name: run.write_pages(self._settings[name], selections.get(name, ""))
+                name: run.write_pages(self._settings[name], selections.get(name, ""), columns.get(name, {}))
                 for name, run in ((run.source.name, run) for run in self._runs)
             },
         )

@@ -12,7 +12,7 @@ import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -36,8 +36,9 @@ class CodeVersion(NamedTuple):
     """A digest of the files alone, which is the same under every version of Python."""
 
 
-def code_version(pipeline: Pipeline, pipeline_type: str) -> CodeVersion:
-    names = {pipeline_type.rpartition(":")[0], *_module_names(pipeline)}
+def code_version(settings: Pipeline | Sequence[BaseModel], pipeline_type: str) -> CodeVersion:
+    """`settings` is the whole pipeline, or only those of its steps whose code counts."""
+    names = {pipeline_type.rpartition(":")[0], *_module_names(settings)}
     modules = [sys.modules[name] for name in sorted(names) if name in sys.modules and is_users_module(name)]
     if not modules:
         return CodeVersion(0, 0)

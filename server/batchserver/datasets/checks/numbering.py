@@ -210,13 +210,19 @@ def _with_two_labels(name: str, first: _Classes, second: _Classes) -> str:
     )
 
 
+def _written_labels(
+    peer: DatasetConfig, configured: WeightedSource, source: LabelledSource, snapshot_of: SnapshotOf
+) -> Labels:
+    """A prepared copy knows its classes, and a file that lists them may have been deleted with the source."""
+    prepared = snapshot_of(peer, configured) if peer.settings.prepared and source.classes else None
+    return source.written_labels() if prepared is None else prepared.classes
+
+
 def _classes_of(peer: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> _Classes | None:
     """Return a peer's classes, if they can be compared with `own`. It may raise any storage error."""
     found = []
     for _, configured, source in _labelled_sources(peer):
-        # A prepared copy knows its classes, and a file that lists them may have been deleted with the source.
-        prepared = snapshot_of(peer, configured) if peer.settings.prepared and source.classes else None
-        labels = prepared.classes if prepared is not None else source.written_labels()
+        labels = _written_labels(peer, configured, source, snapshot_of)
         classes = _Classes(peer.label_of(configured), source, labels)
         # Bare numbers can be compared only with a source of the same type whose `classes` renumbers them.
         if own.are_unnamed and not (classes.are_written and type(source) is type(own.source)):
@@ -241,7 +247,7 @@ def _training_classes(config: DatasetConfig, own: _Classes, snapshot_of: Snapsho
     """Return the classes whose numbering a held-out source takes, or None if it keeps its own."""
     if own.are_written:
         if isinstance(own.source, Table):
-            _check_held_out_table(config, own)
+            _check_held_out_table(config, own, snapshot_of)
         return None
     related = []
     for peer in _training_peers(config):
@@ -296,7 +302,7 @@ def _training_peers(config: DatasetConfig) -> list[DatasetConfig]:
     return [peer for peer in config.peers.values() if not peer.pipeline.evaluation]
 
 
-def _check_held_out_table(config: DatasetConfig, own: _Classes) -> None:
+def _check_held_out_table(config: DatasetConfig, own: _Classes, snapshot_of: SnapshotOf) -> None:
     """Refuse a held-out table whose `classes` disagrees with every related training dataset's.
 
     The user can keep a different numbering on purpose, by ending the list with the class "unused N".
@@ -305,7 +311,7 @@ def _check_held_out_table(config: DatasetConfig, own: _Classes) -> None:
     if f"unused {len(own.labels) - 1}" in own.labels:
         return
     written = [
-        _Classes(peer.label_of(configured), source, source.written_labels())
+        _Classes(peer.label_of(configured), source, _written_labels(peer, configured, source, snapshot_of))
         for peer in _training_peers(config)
         for _, configured, source in _labelled_sources(peer)
     ]
@@ -346,14 +352,26 @@ def _check_other_label_columns(
 def _columns(
     config: DatasetConfig, configured: WeightedSource, snapshot: Snapshot
 ) -> Iterator[tuple[str, _Classes]]:
-    """Yield each field except `cls` that the pipeline reads from a `ClassLabel` column, with its classes."""
+    if isinstance(source := configured.source, ColumnarSource):
+        for field, names in label_columns(config, configured, snapshot).items():
+            labels = {name: label for label, name in enumerate(names)}
+            yield field, _Classes(config.label_of(configured), source, labels)
+
+
+def label_columns(
+    config: DatasetConfig, configured: WeightedSource, snapshot: Snapshot
+) -> dict[str, list[str]]:
+    """Return the class names of each field except `cls` that is read from a `ClassLabel` column."""
+    if copy := snapshot.summary.copy:
+        return dict(copy["source"]["label_columns"])
     source = snapshot.local(configured.source)
-    if isinstance(source, ColumnarSource):
-        schema = source.schema_of(restamped(source, snapshot.manifest.part(0)[0]))
-        for field in sorted(set(config.pipeline.needs().asked()) - set(label_fields(source))):
-            if names := schema.classes(source.fields.get(field, field)):
-                labels = {name: label for label, name in enumerate(names)}
-                yield field, _Classes(config.label_of(configured), source, labels)
+    if not isinstance(source, ColumnarSource):
+        return {}
+    schema = source.schema_of(restamped(source, snapshot.manifest.part(0)[0]))
+    fields = sorted(set(config.pipeline.needs().asked()) - set(label_fields(source)))
+    return {
+        field: list(names) for field in fields if (names := schema.classes(source.fields.get(field, field)))
+    }
 
 
 def _check_earlier_training_datasets(

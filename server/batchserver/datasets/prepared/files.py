@@ -15,7 +15,7 @@ of its bytes and a blob by the XXH3-128, so neither ever changes. A page has a `
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -69,13 +69,15 @@ class SourceDocument:
     bytes: int
     bad: int
     skipped: list[str]
+    label_columns: dict[str, list[str]] = field(default_factory=dict)
+    """The class names of each field except `cls` that is read from a `ClassLabel` column."""
 
 
 @dataclass(frozen=True)
 class DatasetDocument:
     name: str
     pipeline: str
-    """See `settings.pipeline_key`."""
+    """A digest of what decides the entries. See `settings.pipeline_key`."""
     pipeline_keys: dict[str, str]
     """A digest of each config key's value, with which an error can name the keys that differ."""
     models: str

@@ -80,8 +80,8 @@ class Copy:
 
     def find(self, config: DatasetConfig, configured: WeightedSource, fingerprint: str) -> Snapshot | None:
         """Return an earlier snapshot that a client names, or None if this dataset may not serve it."""
-        source = _earlier(self.files, self.document, configured.name, fingerprint)
-        if source is None or undenied(config, configured.name, source):
+        source = _stored_source(self.files, self.document, configured.name, fingerprint)
+        if source is None or first_missing_record(config, configured.name, source):
             return None
         return _snapshot(self.files, self.document, source)
 
@@ -94,17 +94,17 @@ def copy_snapshots(config: DatasetConfig, index: Index) -> list[Snapshot]:
     """Return the snapshots of the dataset's copy. Raise `ConfigError` if it cannot be served."""
     require_storable(config)
     files = CopyFiles(config)
-    with _refusing():
+    with _as_config_error():
         document = _current(files, config, index.options)
         sources = dict(document.sources)
         for configured in config.sources:
             if pin := configured.source.pin:
-                pinned = _earlier(files, document, configured.name, pin)
+                pinned = _stored_source(files, document, configured.name, pin)
                 if pinned is None:
                     raise _refusal(files, f"does not have the pinned snapshot {pin}")
                 sources[configured.name] = pinned
         for name, source in sources.items():
-            if record := undenied(config, name, source):
+            if record := first_missing_record(config, name, source):
                 raise _refusal(files, f"lacks {record}, which was on the `deny` list and could not be read")
             _require_data_files(files, source)
         return [_snapshot(files, document, sources[configured.name]) for configured in config.sources]
@@ -124,8 +124,9 @@ def earlier_snapshots(config: DatasetConfig, current: Sequence[Snapshot]) -> Ite
     for configured, snapshot in zip(config.sources, current, strict=True):
         document = DatasetDocument.from_json(snapshot.summary.copy["dataset"])
         start, end = document.snapshot_name(configured.name, "*").split("*")
-        for name in [file.name for file in files.store.list("snapshots")]:
-            if source := _earlier(files, document, configured.name, name.removeprefix(start)[: -len(end)]):
+        names = [file.name for file in files.store.list("snapshots")]
+        for name in (name for name in names if name.startswith(start)):
+            if source := _stored_source(files, document, configured.name, name[len(start) : -len(end)]):
                 yield configured.name, _snapshot(files, document, source)
 
 
@@ -139,7 +140,7 @@ def check_numbering(config: DatasetConfig, snapshots: Sequence[Snapshot], others
 def open_copy(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Copy:
     """Open the pipeline with the copy's tokenizers and files, and require that it is the one that made it."""
     files = CopyFiles(config)
-    with _refusing():
+    with _as_config_error():
         if snapshots:
             document = DatasetDocument.from_json(snapshots[0].summary.copy["dataset"])
         else:
@@ -174,19 +175,18 @@ def _current(files: CopyFiles, config: DatasetConfig, index_options: dict[str, s
         if differences := list(source_differences(settings, document)):
             raise _other_settings(files, differences + pipeline_differences(config, document))
         return document
-    # The same dataset may have another name in this config.
-    for document in map(files.read_dataset, files.dataset_names() if files.store.can_list else ()):
-        if document and not [
-            *source_differences(settings, document),
-            *pipeline_differences(config, document),
-        ]:
-            return document
-    raise _refusal(files, "is missing or incomplete")
+    # The same dataset may have another name in this config. `open_copy` verifies the pipeline.
+    others = filter(None, map(files.read_dataset, files.dataset_names() if files.store.can_list else ()))
+    with_same_source = [other for other in others if not any(source_differences(settings, other))]
+    if not with_same_source:
+        raise _refusal(files, "is missing or incomplete")
+    return min(with_same_source, key=lambda other: len(pipeline_differences(config, other)))
 
 
-def _earlier(
+def _stored_source(
     files: CopyFiles, document: DatasetDocument, name: str, fingerprint: str
 ) -> SourceDocument | None:
+    """Return the source's document for a current or earlier snapshot, if the copy has it."""
     if not FINGERPRINT.fullmatch(fingerprint):  # It may come from a client, and becomes part of a path.
         return None
     if document.sources[name].fingerprint == fingerprint:
@@ -201,7 +201,7 @@ def _snapshot(files: CopyFiles, document: DatasetDocument, source: SourceDocumen
     return Snapshot.open(files.index, summary)
 
 
-def undenied(config: DatasetConfig, name: str, source: SourceDocument) -> str | None:
+def first_missing_record(config: DatasetConfig, name: str, source: SourceDocument) -> str | None:
     """Return a record that the copy lacks, and that the config would serve."""
     denied = denied_names(config.settings.deny) if source.skipped else frozenset()
     return next((each for each in source.skipped if denied.isdisjoint({each, qualified(name, each)})), None)
@@ -217,7 +217,7 @@ def _require_data_files(files: CopyFiles, source: SourceDocument) -> None:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _as_config_error() -> Iterator[None]:
     """At startup, an unusable file is a reason not to start, like any other `ConfigError`."""
     try:
         yield

@@ -68,7 +68,9 @@ class Run:
         found = {file.name: file.stamp for file in self._files.store.list(self.folder)}
         return {name: found[name] for name in map(self.receipt_name, self.firsts) if name in found}
 
-    def write_pages(self, settings: dict[str, Any], selection: str) -> SourceDocument:
+    def write_pages(
+        self, settings: dict[str, Any], selection: str, label_columns: dict[str, list[str]]
+    ) -> SourceDocument:
         """Join the receipts of all tasks, and store the snapshot."""
         pages = []
         sizes: dict[int, int] = {}
@@ -95,6 +97,7 @@ class Run:
             bytes=sum(sizes.values()),
             bad=bad,
             skipped=[entry.name for entry in self.source.entries(skipped)],
+            label_columns=label_columns,
         )
 
     def _pages(self) -> Iterator[np.ndarray]:

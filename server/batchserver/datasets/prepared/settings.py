@@ -14,6 +14,8 @@ from batchserver.datasets.cache.user_code import code_version
 from batchserver.datasets.described_settings import all_keys, source_key
 from batchserver.datasets.identity import pipeline_identity
 from batchserver.datasets.prepared.files import DatasetDocument
+from batchserver.pipelines import PIPELINE_TYPES
+from batchserver.pipelines.hooks import hooks_of
 from batchserver.sources.base import Source
 from batchserver.sources.join.reading import JoinFiles
 from batchserver.storage.hub import is_hub_name
@@ -26,13 +28,22 @@ _CONTENT = " (its content)"
 
 
 def pipeline_key(config: DatasetConfig) -> str:
-    """Return a digest of the pipeline's settings, its models and the user's code. It must be open."""
-    return digest_of(
-        [pipeline_identity(config), code_version(config.pipeline, config.pipeline_type).source_digest]
-    )
+    """Return a digest of the settings, models and user's code that decide the entries of a copy.
+
+    The pipeline must be open. Copies store this digest, so it is frozen.
+    """
+    pipeline, type_name = config.pipeline, config.pipeline_type
+    identity = {key: value for key, value in pipeline_identity(config).items() if key != "map"}
+    if type_name not in PIPELINE_TYPES:  # A user's `prepare` may read any key.
+        return digest_of([identity, code_version(pipeline, type_name).source_digest])
+    hooks = hooks_of(pipeline)
+    code = code_version(hooks.prepare_steps(), type_name).source_digest
+    # A later step may still decide the buckets, and with them the records' numbers.
+    return digest_of([hooks.prepare_identity(identity), code, pipeline.selection_identity()])
 
 
 def pipeline_keys(config: DatasetConfig) -> dict[str, str]:
+    """Return a short digest of each key's value. An error uses them to name the keys that have changed."""
     keys = {key.path: key.value for key in all_keys(config.pipeline) if key.value != key.released_default}
     return {path: digest_of(value)[:8] for path, value in (keys | {"type": config.pipeline_type}).items()}
 

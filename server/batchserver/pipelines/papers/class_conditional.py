@@ -43,6 +43,7 @@ class ClassConditional(ImagePipeline):
     test_label_repeat: PositiveInt = 1
     latent_size: tuple[PositiveInt, ...] = Field(default=(4, 32, 32), min_length=1)
 
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ("flip", "negative_label")
     compared_by: ClassVar[StandIns] = {"names_file": lambda self: self._names_digest()}
 
     @model_validator(mode="after")

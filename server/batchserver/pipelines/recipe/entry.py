@@ -102,6 +102,8 @@ class Entry(Settings):
 
     kind: ClassVar[str]
     """The entry's key in `ENTRY_TYPES`. The config key of that name holds the fields to read."""
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ()
+    """The config keys that cannot change the result of `prepare`."""
 
     default: Any = None
     """The value for records that have none of the fields. Without it, those records are left out."""
@@ -157,6 +159,10 @@ class Entry(Settings):
     def identity(self) -> dict[str, Any]:
         """Return the settings that decide the output, as JSON-safe values. Defaults are left out."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    def prepare_identity(self) -> dict[str, Any]:
+        """Return the settings that decide the result of `prepare`. See `PipelineHooks.prepare_identity`."""
+        return {key: value for key, value in self.identity().items() if key not in self.keys_after_prepare}
 
     def needs(self) -> Needs:
         if self.default is None:

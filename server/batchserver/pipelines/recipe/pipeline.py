@@ -37,7 +37,7 @@ from batchserver.pipelines.recipe.entries.pictures import PictureEntry
 from batchserver.pipelines.recipe.entries.values import IntegerEntry
 from batchserver.pipelines.recipe.entry import Ahead, Entry, PrepareState, RecipeContext, SampleState
 from batchserver.pipelines.recipe.previews import preview_pictures
-from batchserver.pipelines.recipe.step import BatchSteps, with_draw_keys
+from batchserver.pipelines.recipe.step import BatchSteps, Step, with_draw_keys
 
 if TYPE_CHECKING:
     from batchserver.pipelines.recipe.entries.videos import VideoEntry
@@ -79,6 +79,9 @@ class Recipe(ImagePipeline):
         "batch": lambda recipe: [[name, entry.identity()] for name, entry in recipe.batch.items()],
         "batch_steps": lambda recipe: [step.identity() for step in recipe.batch_steps] or None,
     }
+
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ("batch_steps", "as_tuple", "as_list", "corrections")
+    """Each entry lists those of its corrections that concern `prepare`."""
 
     batch: dict[str, Annotated[SerializeAsAny[Entry], BeforeValidator(_parse_entry)]] = Field(
         min_length=1, max_length=MAX_ENTRIES
@@ -166,6 +169,13 @@ class Recipe(ImagePipeline):
     @property
     def cacheable(self) -> bool:  # type: ignore[override]
         return all(entry.is_cacheable for entry in self.batch.values())
+
+    def prepare_identity(self, identity: dict[str, Any]) -> dict[str, Any]:
+        batch = [[name, entry.prepare_identity()] for name, entry in self.batch.items()]
+        return super().prepare_identity(identity) | {"batch": batch}
+
+    def prepare_steps(self) -> list[Step]:
+        return [step for entry in self._picture_entries for step in entry.prepare_steps]
 
     def needs(self) -> Needs:
         own = Needs(image_size=True, sized=self._bucket_entry.fields) if self._bucket_entry else Needs()

@@ -21,6 +21,7 @@ class TextImage(FilteredPipeline, CaptionPipeline, ImagePipeline):
     first_stage_key: StageKey = "images"
     cond_stage_key: StageKey = "captions"
 
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ("caption_dropout", "first_stage_key", "cond_stage_key")
     compared_by: ClassVar[StandIns] = {
         "augmentations": lambda self: self.augmentations.identity(),
         # The order changes the output, but comparing dicts ignores it, so it is listed separately.

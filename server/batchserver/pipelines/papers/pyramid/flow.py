@@ -12,7 +12,7 @@ computes the tokens.
 import math
 from collections import OrderedDict
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
@@ -49,6 +49,15 @@ class PyramidFlow(ImagePipeline):
 
     `auto` does so only if the batch size is not a multiple of `num_stages`. A multiple is balanced anyway.
     """
+
+    keys_after_prepare: ClassVar[tuple[str, ...]] = (
+        "flip",
+        "num_stages",
+        "num_train_timesteps",
+        "patch_size",
+        "attention_head_dim",
+        "rotate_stages",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> "PyramidFlow":

@@ -4,7 +4,7 @@ Each image also gets a budget of tokens, which the batch holds as an attention m
 drawn uniformly or computed from the image's amount of detail.
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -38,6 +38,17 @@ class TokenizerImages(CaptionPipeline, ImagePipeline):
     mask_size: PositiveInt | None = None
     laplacian_center: float = Field(default=2734, gt=0)
     laplacian_spread: float = 3239
+
+    keys_after_prepare: ClassVar[tuple[str, ...]] = (
+        "flip",
+        "normalize_mean",
+        "normalize_std",
+        "caption_dropout",
+        "min_tokens",
+        "mean_tokens",
+        "max_tokens",
+        "mask_size",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> "TokenizerImages":

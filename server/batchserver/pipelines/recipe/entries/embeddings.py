@@ -9,18 +9,20 @@ If tags are shuffled or dropped, or there is a `map`, the text is encoded in `co
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import model_validator
 
 from batchserver.pipelines.models.encoders import Embedded, TextEncoder
 from batchserver.pipelines.models.running import computed
-from batchserver.pipelines.recipe.entries.text import TextEntry
+from batchserver.pipelines.recipe.entries.text import KEYS_OF_DRAWS, TextEntry
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
 
 class EmbeddingEntry(TextEntry):
+    keys_after_prepare: ClassVar[tuple[str, ...]] = KEYS_OF_DRAWS
+
     text_encoder: TextEncoder
 
     @model_validator(mode="before")

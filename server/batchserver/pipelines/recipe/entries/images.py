@@ -52,6 +52,9 @@ class ImageEntry(PictureEntry):
             raise ValueError("patchify.frames is for a `video` entry, which takes images too; remove it")
         return self
 
+    def prepare_identity(self) -> dict[str, Any]:
+        return super().prepare_identity() | ({"keeps_bit_depth": True} if self._keeps_bit_depth else {})
+
     def prepare(self, state: PrepareState) -> dict[str, Any]:
         field = self.field_of(state.record)
         file = None if field is None else self._opener.open(field, state)

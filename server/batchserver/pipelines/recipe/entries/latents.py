@@ -12,7 +12,7 @@ Both use the same draws for the flips and for the latent's noise.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -29,6 +29,7 @@ from batchserver.pipelines.recipe.entries.images import ImageEntry
 from batchserver.pipelines.recipe.entries.pictures import PictureEntry
 from batchserver.pipelines.recipe.entries.videos import VideoEntry
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
+from batchserver.pipelines.recipe.step import Step
 from batchserver.pipelines.recipe.steps.geometry import RandomHorizontalFlip, RandomVerticalFlip
 from batchserver.pipelines.recipe.steps.schedule import ScheduledStep
 from batchserver.pipelines.recipe.steps.tensors import Normalize
@@ -102,6 +103,11 @@ class _LatentEntry(PictureEntry):
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "vae": self.vae.identity()}
+
+    @property
+    def prepare_steps(self) -> Sequence[Step]:
+        """Every step comes before the VAE, and so do the moves of the entry that this one follows."""
+        return (*(self.followed.steps if self.followed else ()), *self.steps)
 
     @cached_property
     def why_not_storable(self) -> str | None:

@@ -23,7 +23,7 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,6 +46,35 @@ _NO_DRAWS = Draws()
 
 
 class PictureEntry(ImageSettings):
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ("views", "channels_last", "dtype")
+
+    @property
+    def prepare_steps(self) -> Sequence[Step]:
+        """The entry's steps that have a part in the result of `prepare`."""
+        return () if self.follows else self.schedule.fixed_steps
+
+    def prepare_identity(self) -> dict[str, Any]:
+        """The later steps and `dtype` are left out, apart from the ways in which they affect `prepare`."""
+        role = self.role
+        effects = {
+            "fixed_stages": 0 if self.follows else len(self.schedule.fixed),
+            "dtype": role.is_data and self.dtype,
+            "is_companion": role.is_companion,
+            "is_mask": role.is_mask,
+            "neighbours": role.neighbours,
+            "corrections": role.corrections,
+            # A record without the file gets a plain image of the final size.
+            "default_size": self.default is not None and not self.follows and self._final_sizes(),
+        }
+        steps = [step.identity() for step in self.prepare_steps]
+        return super().prepare_identity() | {"steps": steps} | {k: v for k, v in effects.items() if v}
+
+    def _final_sizes(self) -> list[Any]:
+        """Describe the final size. With buckets it varies, so all the steps are listed instead."""
+        if self.context.buckets:
+            return [step.identity() for step in self.steps]
+        return list(self.planned_size(None) or ())
+
     @cached_property
     def role(self) -> ImageRole:
         return infer_role(self)

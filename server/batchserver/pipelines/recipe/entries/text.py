@@ -28,11 +28,13 @@ from batchserver.pipelines.recipe.arguments import FieldNames
 from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
 from batchserver.pipelines.recipe.entry import PrepareState, SampleState
 
+KEYS_OF_DRAWS = ("dropout", "shuffle_tags", "tag_dropout", "keep_tags")
 _KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "text_encoder", "mask", "pad_value"}
 
 
 class TextEntry(SequenceEntry):
     kind: ClassVar[str] = "text"
+    keys_after_prepare: ClassVar[tuple[str, ...]] = (*KEYS_OF_DRAWS, "tokenizer", "mask", "pad_value")
 
     text: FieldNames | None
     """None gives every record the `default`."""
@@ -118,6 +120,10 @@ class TextEntry(SequenceEntry):
         if self.tokenizer:
             identity["tokenizer"] = self.tokenizer.identity()
         return identity
+
+    def prepare_identity(self) -> dict[str, Any]:
+        # If every caption is dropped, none is required, and an encoder stores no embeddings.
+        return super().prepare_identity() | ({"dropout": 1} if self.dropout == 1 else {})
 
     def expected_values(self) -> list[ExpectedValue]:
         if self.follows or not self.fields:

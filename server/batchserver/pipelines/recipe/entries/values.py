@@ -109,6 +109,7 @@ class IntegerEntry(_ScalarEntry):
     """The batch holds int64 `[B]`."""
 
     kind: ClassVar[str] = "integer"
+    keys_after_prepare: ClassVar[tuple[str, ...]] = ("one_hot",)
 
     integer: FieldNames
     default: int | None = Field(default=None, ge=-(2**63), lt=2**63)

@@ -27,6 +27,8 @@ class StepSchedule:
     def __init__(self, steps: Sequence[Step], evaluation: bool, cacheable: type[Step] = Step) -> None:
         self.fixed: list[Step] = []
         """The stages that run in `prepare`: all before the first that is random or is not a `cacheable`."""
+        self.fixed_steps: list[Step] = []
+        """The config's steps that those stages belong to."""
         self.per_visit: list[ScheduledStep] = []
         """The remaining steps on 8-bit pixels."""
         self.normalize: Normalize | None = None
@@ -42,6 +44,8 @@ class StepSchedule:
             elif not (evaluation and step.p < 1):
                 stages = list(step.stages(evaluation))
                 if not self.normalize and not self.per_visit and step.p == 1:
+                    if stages and self._can_cache(stages[0], cacheable):
+                        self.fixed_steps.append(step)
                     while stages and self._can_cache(stages[0], cacheable):
                         self.fixed.append(stages.pop(0))
                 if stages:
