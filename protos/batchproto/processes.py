@@ -11,7 +11,6 @@ child's group is killed. A separate group also means that only the parent gets a
 
 import contextlib
 import fcntl
-import gc
 import importlib
 import os
 import signal
@@ -22,6 +21,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+
+from batchproto.startup import long_lived_objects
 
 # The working directory is removed from `sys.path`, so that a file there cannot shadow a library.
 _PROGRAM = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import _run; _run()"
@@ -120,10 +121,8 @@ def _run() -> None:
     connection = Connection(int(connection_fd))
     os.set_inheritable(connection.fileno(), False)
     _closed_in_forks.add(connection)
-    # Imports create many objects and little garbage, so collecting during them only slows the start.
-    gc.disable()
-    main = getattr(importlib.import_module(module), function)
-    gc.enable()
+    with long_lived_objects():
+        main = getattr(importlib.import_module(module), function)
     main(connection)
 
 

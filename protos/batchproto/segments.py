@@ -10,7 +10,6 @@ if it was streamed.
 """
 
 import contextlib
-import mmap
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -92,11 +91,6 @@ def places(memory: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
         found.append(memory[start : start + size])
         start += _padded(size)
     return found
-
-
-def map_whole(fd: int) -> mmap.mmap:
-    # Mapping all pages at once is much cheaper than a page fault for each.
-    return mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
 def _padded(size: int) -> int:

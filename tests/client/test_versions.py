@@ -68,7 +68,7 @@ def test_todays_server_refuses_a_released_trainer(release, todays_server):
     assert f"trainer has batchserver 0.2.0 or earlier and the server has {rpc.VERSION}; {FIX}" in output
 
 
-def test_todays_server_refuses_a_later_trainer(todays_server, monkeypatch):
+def test_todays_server_refuses_a_later_trainer(todays_server, monkeypatch, in_trainer):
     message = f"trainer has batchserver 9.0.0 and the server has {rpc.VERSION}; {FIX}"
     monkeypatch.setattr(rpc, "VERSION", "9.0.0")
     with (

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from batchserver.core.runtime.processes import ChildProcess
+from batchproto.processes import ChildProcess
 
 
 def echo(connection):

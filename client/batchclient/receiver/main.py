@@ -1,7 +1,6 @@
 """The receiver's entry point, and its end of the conversation with the trainer."""
 
 import contextlib
-import gc
 import itertools
 import os
 import resource
@@ -36,7 +35,6 @@ def serve(connection: Connection) -> None:
         # trainer or a thread that still holds the GIL. The share of CPU time stays the same.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    gc.freeze()
     with contextlib.suppress(EOFError, OSError):
         # A fork that native code has made keeps the trainer's pipes open, so the parent is checked too.
         while os.getppid() == trainer:

@@ -21,9 +21,9 @@ import weakref
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 
+from batchproto.processes import ONE_THREAD
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError, ConfigError
-from batchserver.core.runtime.processes import ONE_THREAD
 from batchserver.datasets import index_dataset
 from batchserver.datasets.opening import open_index
 from batchserver.serving import messages

@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from batchserver.core.runtime.processes import ChildProcess, cause_of_death
+from batchproto.processes import ChildProcess, cause_of_death
 from support import children
 from support.servers import is_gone, wait_until
 

@@ -20,9 +20,9 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from batchproto.processes import ChildProcess, cause_of_death
 from batchserver.core.errors import BatchServerError
 from batchserver.core.runtime.activity import activity, note_activity
-from batchserver.core.runtime.processes import ChildProcess, cause_of_death
 
 T = TypeVar("T")
 R = TypeVar("R")

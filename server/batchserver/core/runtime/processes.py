@@ -1,11 +1,9 @@
-"""The server's child processes and their environment. `batchproto.processes` starts and ends them."""
+"""The environment of the server's child processes. `batchproto.processes` starts and ends them."""
 
 import os
 from collections.abc import Mapping
 
-from batchproto.processes import ONE_THREAD, ChildProcess, cause_of_death
-
-__all__ = ["ONE_THREAD", "ChildProcess", "cause_of_death", "worker_environment"]
+from batchproto.processes import ONE_THREAD
 
 
 def worker_environment(memory_share: int, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:

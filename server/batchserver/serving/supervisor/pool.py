@@ -21,11 +21,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchproto.processes import cause_of_death
 from batchserver.config.schema import Config
 from batchserver.core.errors import BatchServerError
 from batchserver.core.files import anonymous_file
 from batchserver.core.runtime.activity import LEAST_START_PATIENCE_SECONDS
-from batchserver.core.runtime.processes import cause_of_death
 from batchserver.serving import messages
 from batchserver.serving.crashes import CrashLog, describe_work
 from batchserver.serving.memory.limits import caches_in_memory, memory_bound

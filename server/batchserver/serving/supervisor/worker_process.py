@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from batchserver.core.runtime.processes import ChildProcess, worker_environment
+from batchproto.processes import ChildProcess
+from batchserver.core.runtime.processes import worker_environment
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker
 from batchserver.serving.worker.main import run_worker

@@ -17,7 +17,6 @@ from batchproto.segments import (
     arrays_in,
     bytes_needed,
     leads_to,
-    map_whole,
     open_segment,
     places,
 )
@@ -125,7 +124,7 @@ def _map(offer: Offer, size: int, may_enlarge: bool) -> mmap.mmap:
             raise OSError("the segment is too small")
         # Unlike truncation, this never shrinks the file, and a lack of memory raises here, not SIGBUS later.
         os.posix_fallocate(fd, 0, size)
-        return map_whole(fd)
+        return mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
 def _are_float32_pixels(spec: pb.Array) -> bool:
