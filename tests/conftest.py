@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import subprocess
@@ -8,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchclient  # noqa: F401 (it sets gRPC up for forks, and some tests import grpc first)
+from batchproto.startup import long_lived_objects
+from support.shared_receiver import shared_receiver
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,11 +22,31 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import millions of objects, and each full garbage collection would traverse them."""
+    with long_lived_objects():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow packaging tests go first. At the end, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name != "test_packaging.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_home(tmp_path_factory):
     """Keep indexes and sample images out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_receiver_for_the_module(request):
+    """In the client's own tests, each loader starts its own receiver unless the module says otherwise."""
+    is_shared = getattr(request.module, "SHARES_RECEIVER", request.path.parent.name != "client")
+    with shared_receiver() if is_shared else contextlib.nullcontext():
         yield
 
 

@@ -35,6 +35,16 @@ def install(folder, *requirements):
     return python
 
 
+def lend_machine_code(environment):
+    """Spare an installation the compiling. Numba uses a cached kernel only if the source is the same."""
+    (installed,) = environment.glob("lib/*/site-packages/batchserver")
+    checkout = ROOT / "server/batchserver"
+    for file in checkout.rglob("*.nb[ic]"):
+        copy = installed / file.relative_to(checkout)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(file, copy)
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
@@ -50,6 +60,7 @@ def test_the_main_job_runs(origin, wheel, tmp_path):
     program = "import batchclient, batchproto, batchserver as s; print(batchclient, batchproto, s)"
     assert run(python, "-c", program, cwd=tmp_path).count(str(tmp_path / "env")) == 3
     assert "batchserver" in run(python.with_name("batchserver"), "--version")
+    lend_machine_code(tmp_path / "env")
     environment = {**os.environ, "PYTHON": str(python), "PYTHONPATH": ""}
     log = run(ROOT / "examples/quickstart.sh", "--steps", "2", cwd=tmp_path, env=environment)
     assert "serving on" in log and "step 2 " in log

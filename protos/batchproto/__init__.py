@@ -4,7 +4,7 @@ batch_pb2, rpc, tokens        the messages of batch.proto, their metadata and li
 encoding, decoding, framing   a batch as a header and buffers, and those as a stream of chunks
 tree, values, dtypes          the containers, special values and element types that a batch may hold
 buffers, segments             reusable and shared memory for batches
-processes                     child processes that end with their parent
+processes, startup            child processes that end with their parent, and that start quickly
 data_warnings, concealing     data warnings, and settings that may be secret
 stream/                       the arithmetic of a run, and the saved cursor
 """

@@ -9,13 +9,13 @@ import pytest
 from batchclient import LoaderError, RemoteLoader
 from batchproto import rpc
 from released import processes
-from support.toys import config_of
+from support.toys import config_of, numbers
 
 pytestmark = pytest.mark.skipif(
     not processes.has_commit(processes.FIRST_RELEASE), reason="needs the git history"
 )
 
-CONFIG = config_of({"pipeline": {"type": "synthetic"}})
+CONFIG = config_of(numbers(8))
 FIX = "install the same release on both"
 # A loader that waited for another server would end with LoaderTimeout, and so with another message.
 RELEASED_TRAINER = """

@@ -5,7 +5,7 @@ import pytest
 
 from batchserver.config.files import load_config
 from support.images import write_image_folder
-from support.servers import running_server
+from support.servers import TESTS, running_server
 from support.torchrun import EXAMPLES, run_ranks
 from support.toys import lines_source, numbers, packed
 
@@ -53,9 +53,9 @@ def demo_server(tmp_path_factory):
 def run_job(tmp_path_factory):
     """Runs a job of `support.framework_ranks`, and gives each rank's result, the log and the folder."""
 
-    def run(job, ranks, server):
+    def run(job, ranks, server, imports):
         folder = tmp_path_factory.mktemp(job)
-        log = run_ranks(ranks, "-m", "support.framework_ranks", job, server, folder)
+        log = run_ranks(ranks, TESTS / "support/framework_ranks.py", job, server, folder, imports=imports)
         return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)], log, folder
 
     return run

@@ -14,7 +14,7 @@ WORDS = ["<pad>", "<unk>", "a", "red", "green", "blue", "yellow", "triangle", "s
 
 @pytest.fixture(scope="module")
 def two_ranks(demo_server, run_job):
-    return run_job("diffusers", 2, demo_server)
+    return run_job("diffusers", 2, demo_server, ["train_diffusers"])
 
 
 def validations(log):

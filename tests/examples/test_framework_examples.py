@@ -8,12 +8,13 @@ from support.framework_ranks import summary
 
 @pytest.fixture(scope="module")
 def lightning(server, run_job):
-    return run_job("lightning", 2, server)[0]
+    return run_job("lightning", 2, server, ["train_lightning", "torch._dynamo"])[0]
 
 
 @pytest.fixture(scope="module")
 def huggingface(server, run_job):
-    return run_job("huggingface", 2, server)[0]
+    imports = ["train_accelerate", "train_transformers", "batchclient.huggingface.trainer"]
+    return run_job("huggingface", 2, server, imports)[0]
 
 
 @pytest.fixture(params=["lightning", "accelerate", "transformers"])

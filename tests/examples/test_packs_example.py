@@ -18,7 +18,7 @@ def steps_in(log):
 
 def test_two_ranks_are_resumed_by_one_at_the_next_pack(server, tmp_path, monkeypatch, capsys):
     words = [str(TRAIN), "--server", server, "--checkpoint", str(tmp_path), "--steps"]
-    before = steps_in(run_ranks(2, *words, 2))
+    before = steps_in(run_ranks(2, *words, 2, imports=["train_packs", "torch._dynamo"]))
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [*words, "7"])
     with torch.random.fork_rng(devices=[]):

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from support.torchrun import EXAMPLES, run_ranks, torchrun
 
 TRAIN = EXAMPLES / "train.py"
+IMPORTS = ["train", "torch._dynamo"]
 
 
 def saved_state(folder):
@@ -36,10 +37,10 @@ def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(server, tmp_p
     (cut_short / "__0_0.distcp").write_bytes(b"half a file")
 
     steps = done + 12
-    log = run_ranks(2, *words, "--checkpoint", broken, "--steps", steps)
+    log = run_ranks(2, *words, "--checkpoint", broken, "--steps", steps, imports=IMPORTS)
     assert f"resuming from {last}" in log
     assert not re.search(r"^step 1 ", log, re.MULTILINE)
-    run_ranks(2, *words, "--checkpoint", unbroken, "--steps", steps)
+    run_ranks(2, *words, "--checkpoint", unbroken, "--steps", steps, imports=IMPORTS)
 
     resumed, expected = (saved_state(folder / f"step-{steps:09}") for folder in (broken, unbroken))
     torch.testing.assert_close(resumed["model"], expected["model"], rtol=0, atol=0)
@@ -49,7 +50,7 @@ def test_two_killed_ranks_resume_to_the_weights_of_an_unbroken_run(server, tmp_p
 
 
 def test_four_processes_as_two_data_parallel_ranks(server, run_job):
-    ranks, _, _ = run_job("model_parallel", 4, server)
+    ranks, _, _ = run_job("model_parallel", 4, server, ["train"])
     assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
     assert ranks[0]["cursor"] == ranks[2]["cursor"]
     first, second = ({label for batch in rank["train"] for label in batch["labels"]} for rank in ranks[::2])

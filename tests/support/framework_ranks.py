@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from batchclient import RemoteLoader
+from support.shared_receiver import shared_receiver
 
 
 def digest(*tensors):
@@ -42,6 +43,7 @@ def recording(model_name, summarise=summary):
     seen["weights"] = digest(*models[0].parameters())
 
 
+@shared_receiver()
 def lightning_job(server, folder):
     import lightning
     import train_lightning as example
@@ -133,6 +135,7 @@ def run_and_resume(main, server, folder, checkpoint_name):
     return runs
 
 
+@shared_receiver()
 def huggingface_job(server, folder):
     return {
         "accelerate": accelerate_example(server, folder / "accelerate"),

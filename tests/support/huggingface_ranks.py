@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader
 
 from batchclient import LoaderError, RemoteLoader
 from batchclient.huggingface import Trainer, prepare
+from support.shared_receiver import shared_receiver
 
 SAMPLES = [{"index": number} for number in range(37)]
 BATCH_SIZE = 4
@@ -272,6 +273,7 @@ def mistakes(server, folder):
     return found
 
 
+@shared_receiver()
 def run_rank(rank, ranks, server, folder):
     if ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))

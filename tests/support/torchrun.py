@@ -1,6 +1,7 @@
 """Real torchrun jobs on CPU whose sockets stay on loopback."""
 
 import contextlib
+import importlib
 import os
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from batchproto.startup import long_lived_objects
 from support.servers import environment, is_gone, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -76,17 +78,23 @@ class Job:
         self._log.close()
 
 
-def torchrun(ranks, *words):
-    return Job(sys.executable, "-m", "support.torchrun", "--nproc-per-node", ranks, *words)
+def torchrun(ranks, *words, env=None):
+    return Job(sys.executable, "-m", "support.torchrun", "--nproc-per-node", ranks, *words, env=env)
 
 
-def run_ranks(ranks, *words):
-    with torchrun(ranks, *words) as job:
+def run_ranks(ranks, script, *words, imports):
+    """Run a script and return its log. torchrun imports these modules once, and then forks the ranks."""
+    options = ["--start-method", "fork", "--run-path"]
+    with torchrun(ranks, *options, script, *words, env={"LAUNCHER_IMPORTS": " ".join(imports)}) as job:
         return job.finish()
 
 
 if __name__ == "__main__":
-    from torch.distributed import TCPStore, run
+    with long_lived_objects():
+        from torch.distributed import TCPStore, run
+
+        for module in os.environ.get("LAUNCHER_IMPORTS", "").split():
+            importlib.import_module(module)
 
     # torchrun's own store would listen on every interface. It joins this one, which has its port already.
     listener = socket.create_server(("127.0.0.1", 0))

@@ -5,6 +5,7 @@ extra is missing.
 """
 
 import argparse
+import contextlib
 import importlib
 import io
 import logging
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from batchproto.startup import long_lived_objects
 from batchserver.core.errors import BatchServerError
 
 COMMANDS = {
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Record names and captions may contain characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _run(name, words)
+        status = _run(name, words, owns_process=argv is None)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -60,11 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def _run(name: str, words: list[str]) -> int:
-    from batchserver.telemetry.logs import configure_logging, printable
+def _run(name: str, words: list[str], owns_process: bool) -> int:
+    with long_lived_objects() if owns_process else contextlib.nullcontext():
+        from batchserver.telemetry.logs import configure_logging, printable
 
-    parser = _parser(name, words)
-    command = importlib.import_module(f"batchserver.cli.{name}")
+        parser = _parser(name, words)
+        command = importlib.import_module(f"batchserver.cli.{name}")
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(words)
     if misplaced := [word for word in getattr(arguments, "overrides", ()) if word in COMMANDS]:
