@@ -32,7 +32,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
     ROOT / "benchmarks/README.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -58,10 +58,10 @@ def server(variables, tmp_path_factory):
     "page",
     [
         "README.md",
-        "docs/client.md",
-        "docs/commands.md",
-        "docs/configuration.md",
-        "docs/orders.md",
+        "docs/reference/loader.md",
+        "docs/reference/commands.md",
+        "docs/reference/configuration.md",
+        "docs/reference/orders.md",
     ],
 )
 def test_examples_run(page, server, tmp_path, monkeypatch):
@@ -89,7 +89,7 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
 def test_the_examples_of_packs_run(variables, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    page = (ROOT / "docs/packs.md").read_text()
+    page = (ROOT / "docs/reference/packs.md").read_text()
     for language, text in _BLOCK.findall(page):
         if language == "yaml":
             Path("config.yaml").write_text(text)
@@ -98,7 +98,7 @@ def test_the_examples_of_packs_run(variables, tmp_path, monkeypatch):
             Path(file[1]).write_text(text)
         elif language == "python":
             exec(text, {})
-    assert set(Packing.model_fields) <= documented("packs.md")
+    assert set(Packing.model_fields) <= documented("reference/packs.md")
 
 
 def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path, monkeypatch):
@@ -114,7 +114,7 @@ def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path,
 def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    page = (ROOT / "docs/concepts.md").read_text()
+    page = (ROOT / "docs/internals/concepts.md").read_text()
     namespace = {}
     for _, text in _BLOCK.findall(page):
         if file := re.match(r"# (\w+\.\w+)\n", text):
@@ -131,12 +131,12 @@ def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     "page",
     [
-        "docs/data-changes.md",
-        "docs/sources.md",
-        "docs/hugging-face-datasets.md",
-        "docs/shards.md",
-        "docs/prepared.md",
-        "docs/storage.md",
+        "docs/guides/data-changes.md",
+        "docs/reference/sources.md",
+        "docs/reference/hugging-face-datasets.md",
+        "docs/reference/shards.md",
+        "docs/guides/prepare.md",
+        "docs/reference/storage.md",
     ],
 )
 def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
@@ -161,11 +161,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert linked == {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+    linked = set(re.findall(r"\]\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md")}
 
 
-@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+@pytest.mark.parametrize("page", ["internals/architecture.md", "internals/contributing.md"])
 def test_the_paths_and_names_for_contributors_are_in_the_code(page):
     folders = [ROOT, SERVER, CLIENT, CLIENT / "network/policy"]
     spans = re.findall(r"`([^`\n]+)`", _BLOCK.sub("", (ROOT / "docs" / page).read_text()))
@@ -181,7 +181,12 @@ def test_the_paths_and_names_for_contributors_are_in_the_code(page):
 def test_the_architecture_has_the_layers_of_the_import_contract():
     contract = (ROOT / "pyproject.toml").read_text().partition('containers = ["batchserver"]')[2]
     layers = re.findall(r'"(.*)"', re.search(r"^layers = \[(.*?)\]", contract, re.MULTILINE | re.DOTALL)[1])
-    section = (ROOT / "docs/architecture.md").read_text().partition("## The server")[2].partition("###")[0]
+    section = (
+        (ROOT / "docs/internals/architecture.md")
+        .read_text()
+        .partition("## The server")[2]
+        .partition("###")[0]
+    )
     first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     assert [" | ".join(re.findall(r"`(\w+)", cell)) for cell in first_cells] == layers
 
@@ -193,8 +198,8 @@ def documented(page):
 def test_every_key_and_command_is_documented():
     models = (ServerSettings, TlsSettings, DatasetSettings, OrderSettings, CacheSettings)
     keys = {field.alias or name for model in models for name, field in model.model_fields.items()}
-    assert keys - documented("configuration.md") == set()
-    text = (ROOT / "docs/commands.md").read_text()
+    assert keys - documented("reference/configuration.md") == set()
+    text = (ROOT / "docs/reference/commands.md").read_text()
     assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == ["serve"]
 
 
@@ -209,4 +214,4 @@ def test_all_of_the_loader_is_documented(server):
             *loader.stats(),
             *vars(loader.last_batch),
         }
-    assert names - documented("client.md") == set()
+    assert names - documented("reference/loader.md") == set()

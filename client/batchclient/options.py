@@ -23,7 +23,7 @@ OnMismatch = Literal["raise", "next_epoch", "finish_epoch"]
 
 @dataclass(kw_only=True)
 class Options:
-    """The keywords of a loader, which docs/client.md describes."""
+    """The keywords of a loader, which docs/reference/loader.md describes."""
 
     dataset: str = "train"
     batch_size: int

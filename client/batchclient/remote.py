@@ -75,7 +75,7 @@ class RemoteLoader(Loader):
     """Iterates over this rank's finished batches of one dataset. It connects at its first use.
 
     `servers` is `HOST:PORT`, several of those in a list or joined by commas, or `dir:FOLDER` for servers that
-    register in that folder. A DNS name stands for all its addresses. docs/client.md describes the keywords.
+    register in that folder. A DNS name stands for all its addresses. docs/reference/loader.md describes the keywords.
     """
 
     def __init__(

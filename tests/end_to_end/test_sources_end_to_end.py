@@ -216,7 +216,7 @@ def test_an_added_file_ends_a_cursor_unless_the_snapshot_is_pinned(tmp_path):
 
 
 def test_the_examples_of_the_docs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/sources.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/sources.md").read_text()
     examples = [text.replace("/data", str(tmp_path)) for text in re.findall(r"```yaml\n(.*?)```", page, re.S)]
     [folder] = [text for text in examples if "imagenet" in text]
     [shards] = [text for text in examples if "laion" in text]

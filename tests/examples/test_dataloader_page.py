@@ -1,4 +1,4 @@
-"""Runs the examples of docs/dataloader.md, and resumes their loaders on the configs that `init` writes."""
+"""Runs the examples of docs/guides/dataloader.md, and resumes their loaders on the configs that `init` writes."""
 
 import importlib
 import json
@@ -16,7 +16,7 @@ from support.images import write_image_folder
 from support.pipeline_checks import same
 from support.tiny_models import write_tokenizer
 
-PAGE = Path(__file__).parents[2] / "docs/dataloader.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/dataloader.md"
 TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}{% endfor %}"

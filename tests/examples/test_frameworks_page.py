@@ -1,11 +1,11 @@
-"""docs/frameworks.md shows only code that the other tests here run."""
+"""docs/guides/frameworks.md shows only code that the other tests here run."""
 
 import re
 import textwrap
 
 from support.torchrun import EXAMPLES, ROOT
 
-PAGE = ROOT / "docs" / "frameworks.md"
+PAGE = ROOT / "docs/guides/frameworks.md"
 
 
 def test_each_block_is_an_excerpt():

@@ -156,7 +156,7 @@ def _client(bucket: Bucket, _pid: int, *, retries: bool, sending_seconds: int) -
         return open_bucket(bucket.origin, provider, client_options=http, retry_config=retry_config)
     except exceptions.UnknownConfigurationKeyError as error:
         problem = str(error).partition("\n")[0].rstrip(".")
-        raise ConfigError(f"storage_options: {problem}; docs/storage.md lists the keys") from None
+        raise ConfigError(f"storage_options: {problem}; docs/reference/storage.md lists the keys") from None
     except (exceptions.BaseError, ValueError, TypeError, OSError) as error:
         cause = ObstoreFailure(error).explain(bucket.options)
         raise ConfigError(f"cannot open {bucket.origin}: {cause}; correct storage_options") from None

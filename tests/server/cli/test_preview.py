@@ -164,7 +164,7 @@ def test_a_wrong_command_line_gets_one_line(command, config, tmp_path, words, me
 
 def test_the_docs_example(draw, tmp_path, monkeypatch):
     monkeypatch.setenv("IMAGENET_ROOT", str(write_image_folder(tmp_path / "images", 2, 8)))
-    docs = Path(__file__).resolve().parents[3] / "docs" / "commands.md"
+    docs = Path(__file__).resolve().parents[3] / "docs/reference/commands.md"
     words = re.search(r"^batchserver (preview .*--epoch.*) --output", docs.read_text(), re.MULTILINE)[
         1
     ].split()

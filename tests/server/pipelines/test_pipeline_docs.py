@@ -19,7 +19,12 @@ from support.tiny_models import write_text_encoder, write_tokenizer, write_vae
 DOCS = Path(__file__).parents[3] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": blocks
-    for page in ("pipelines.md", "own-pipelines.md", "recipes.md", "migrating.md")
+    for page in (
+        "reference/pipelines.md",
+        "guides/own-code.md",
+        "reference/recipes.md",
+        "reference/migrating.md",
+    )
     for section in re.split(r"^## ", (DOCS / page).read_text(), flags=re.MULTILINE)
     if (blocks := re.findall(r"^```(\w*)\n(.*?)^```", section, re.MULTILINE | re.DOTALL))
 }
@@ -70,14 +75,14 @@ def test_examples(section, variables, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("type", PIPELINE_TYPES)
 def test_every_key_is_documented(type):
-    names = ("pipelines.md", "images.md", "own-pipelines.md", "recipes.md")
+    names = ("reference/pipelines.md", "reference/images.md", "guides/own-code.md", "reference/recipes.md")
     pages = "".join((DOCS / page).read_text() for page in names)
     documented = set(re.findall(r"`(\w+)", pages))
     assert {type, *import_object(PIPELINE_TYPES[type]).model_fields} - documented == set()
 
 
 def test_every_entry_step_and_argument_of_a_recipe_is_documented():
-    pages = "".join((DOCS / page).read_text() for page in ("recipes.md", "video.md"))
+    pages = "".join((DOCS / page).read_text() for page in ("reference/recipes.md", "reference/video.md"))
     documented = set(re.findall(r"`(\w+)", pages))
     for name, home in {**ENTRY_TYPES, **STEP_TYPES}.items():
         assert {name, *import_object(home).model_fields} - documented == set()

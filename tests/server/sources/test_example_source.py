@@ -1,4 +1,4 @@
-"""The source that docs/contributing.md shows as an example."""
+"""The source that docs/internals/contributing.md shows as an example."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from batchserver import LocalLoader
 from batchserver.cli import entry as cli
 from batchserver.sources import SOURCE_TYPES
 
-PAGE = Path(__file__).parents[3] / "docs/contributing.md"
+PAGE = Path(__file__).parents[3] / "docs/internals/contributing.md"
 
 
 @pytest.fixture

@@ -318,7 +318,7 @@ def test_parallel_lists_are_paired_by_line(tmp_path, values):
 
 
 def test_the_manuals_first_example(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/joins.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/recaption.md").read_text()
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].replace("/data", str(tmp_path))
     shards(tmp_path, KEYS[:1])
     parquet(tmp_path / "captions.parquet", key=KEYS[:1], caption=["new"])

@@ -157,7 +157,7 @@ def test_the_layout_of_img2dataset(tmp_path):
 
 
 def test_the_manuals_filter_fits_what_img2dataset_writes(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/shards.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/shards.md").read_text()
     example = page.partition("## Shards from img2dataset")[2].split("```")[1].removeprefix("yaml")
     where = yaml.safe_load(example)["datasets"]["train"]["source"]["where"]
     with webdataset.TarWriter(str(tmp_path / "00000.tar")) as writer:

@@ -16,7 +16,7 @@ from support.servers import running_server, wait_until
 from support.status import get, metrics, status_port
 from support.toys import numbers
 
-DOCS = Path(__file__).resolve().parents[3] / "docs" / "deployment.md"
+DOCS = Path(__file__).resolve().parents[3] / "docs/reference/server.md"
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from support.ffmpeg import ffmpeg_rgb
 from support.toys import config_of
 from support.videos import numbered_frame, video_bytes
 
-PAGE = (Path(__file__).parents[3] / "docs/video.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/video.md").read_text()
 (TONE_MAPPING,) = re.findall(r"^zscale=t=linear.*", PAGE, re.MULTILINE)
 PQ = {"color_trc": 16, "color_primaries": 9, "colorspace": 9}
 HLG = PQ | {"color_trc": 18}

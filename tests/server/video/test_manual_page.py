@@ -11,7 +11,7 @@ from batchserver import Clip, LocalLoader
 from support.toys import config_of
 from support.videos import numbered_frame, numbers, write_video
 
-PAGE = (Path(__file__).parents[3] / "docs/video.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/video.md").read_text()
 
 
 def blocks(language):

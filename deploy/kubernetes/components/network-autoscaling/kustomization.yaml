@@ -1,5 +1,5 @@
 # A server whose link is full has idle cores, so CPU alone would never add another.
-# This needs a custom metrics adapter: see docs/deployment.md.
+# This needs a custom metrics adapter: see docs/reference/server.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

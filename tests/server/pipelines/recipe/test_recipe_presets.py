@@ -263,7 +263,7 @@ assert "torch" not in sys.modules
 
 
 def test_the_manual_has_every_preset_and_its_commands_are_valid(environment, monkeypatch):
-    page = (ROOT / "docs/presets.md").read_text()
+    page = (ROOT / "docs/reference/presets.md").read_text()
     assert [preset for preset in RECIPE_PRESETS if f"`{preset}`" not in page] == []
     commands = re.findall(r"batchserver (?:serve|check) --config (.*)", page.replace("\\\n", ""))
     assert commands
