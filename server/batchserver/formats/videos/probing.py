@@ -185,6 +185,8 @@ def _probe_stream(video: VideoFile, container: Any, stream: Any, decoder: Any) -
         table.add(packet)
     if table.is_truncated:
         raise BadRecord(TRUNCATED)
+    if video.demuxer == "matroska" and stream.average_rate:
+        table.round_durations_down(1 / (stream.average_rate * stream.time_base))
 
     # Seeking needs a reliable time for each frame. AVI and ASF store no presentation times, which matters if
     # frames are reordered, and MPEG program streams store them for only some frames. An APNG frame may be
@@ -298,6 +300,15 @@ class _PacketTable:
         self._durations.append(packet.duration or 0)
         self._is_shown.append(is_shown(packet, self._codec))
         return packet
+
+    def round_durations_down(self, exact_ticks: Fraction) -> None:
+        """Round the track's default frame duration down, if FFmpeg has rounded it up.
+
+        The FFmpeg of PyAV 18 rounds it down, and that of PyAV 19.2 rounds it to the nearest tick. The last
+        frame's duration is part of the index's fingerprint, which must not change with an upgrade of PyAV.
+        """
+        if exact_ticks > 1 and set(self._durations) == {math.ceil(exact_ticks)}:
+            self._durations = array.array("q", [math.floor(exact_ticks)]) * len(self._durations)
 
     def hide_undecodable(self, decoder: Any) -> None:
         """Mark the packets after the first keyframe that produce no frame as hidden.
