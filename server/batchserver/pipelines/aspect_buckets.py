@@ -13,7 +13,7 @@ class AspectBuckets(Settings):
     resolution: int = Field(default=1024, gt=0, le=16384)
     """The side of the square bucket. No bucket has a larger area."""
     step: PositiveInt = 64
-    """Every side is a multiple of this."""
+    """Every side is a multiple of this number."""
     max_ratio: float = Field(default=4, ge=1)
     """The largest ratio of the longer side to the shorter. More extreme images get the nearest bucket."""
 

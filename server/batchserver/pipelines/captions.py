@@ -125,7 +125,9 @@ class CaptionPipeline(PipelineHooks, Pipeline):
     choose: Literal["list", "whole"] = "list"
     """`list` takes one item of a caption that is a list. `whole` serves the list's text."""
     caption_dropout: Probability = 0
+    """The probability that a caption is replaced by the empty string, even in evaluation."""
     tokenizers: dict[str, Tokenizer] = Field(default={})
+    """Tokenizers by name. Each adds `batch[name].input_ids` and `.attention_mask`."""
 
     compared_by: ClassVar[StandIns] = {
         "tokenizers": lambda self: {name: each.identity() for name, each in self.tokenizers.items()} or None

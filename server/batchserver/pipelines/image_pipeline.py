@@ -49,17 +49,17 @@ def _allow_pillow(value: Any, as_range: Callable[[Any], Any]) -> Any:
 
 class ImagePipeline(PipelineHooks, Pipeline):
     fidelity: Literal["fast", "exact"] = "fast"
-    """`exact` gives Pillow's pixels; `fast` stays within half a level of them on average."""
+    """`exact` gives Pillow's pixels bit for bit. `fast` allows a small error."""
     exif_transpose: bool = True
-    """Rotate and flip each image according to its EXIF orientation."""
+    """Rotate and flip each image according to its EXIF or XMP orientation."""
     background: Background = _NAMED_COLOURS["white"]
-    """The colour behind transparent images: `white`, `black` or `[R, G, B]`. None drops the alpha channel."""
+    """The colour behind transparent pixels: `white`, `black` or `[R, G, B]`. `null` drops the alpha channel.
+    """
     color_profile: Literal["ignore", "srgb"] = "srgb"
-    """`srgb` converts each image from its embedded ICC profile."""
+    """`srgb` converts each image from its ICC profile. `ignore` uses the stored values."""
     value_range: Annotated[ValueRange | None, WrapValidator(_allow_pillow), _AS_WRITTEN] = None
-    """The values for black and white in images of more than 8 bits. Floats outside [0, 1] need it.
-
-    `pillow` reduces such images to 8 bits as `Image.convert("RGB")` does.
+    """`[black, white]` for images of more than 8 bits. `pillow` clips them to 8 bits, as
+    `Image.convert("RGB")` does.
     """
     max_image_pixels: int = Field(default=MAX_PIXELS, gt=0)
     """An image with more pixels, as stored or after a resize, is a bad record."""

@@ -157,10 +157,21 @@ class TextEncoder(Encoder):
     content_files = weight_patterns("model")
 
     output: Literal["last", "penultimate", "pooled"] = "last"
+    """`last` is the last hidden state, and `penultimate` is `hidden_states[-2]`, which SDXL and SD3 take from
+    CLIP. Both are `[B, tokens, dim]`. `pooled` is `[B, dim]`.
+
+    `pooled` is `text_embeds` for a model that was saved as `CLIPTextModelWithProjection`, and otherwise
+    `pooler_output`.
+    """
     tokenizer: Tokenizer | None = None
     """By default it is read from the same folder, or from `tokenizer_2` for `text_encoder_2` and so on."""
     attention_mask: bool | None = None
-    """Whether padding is masked. By default, as the checkpoint's pipeline in diffusers does it."""
+    """Whether padding is masked. The default follows the checkpoint's pipeline in diffusers.
+
+    CLIP is masked only if its config has `use_attention_mask`. T5 is masked unless the checkpoint's
+    `model_index.json` names one of `_UNMASKED_T5_FAMILIES`. Without that file, T5 is masked if it is a whole
+    model or the entry has a `mask`, and otherwise this key is required. Other models are always masked.
+    """
     _serves_mask: bool = False
 
     def serve_mask(self) -> None:

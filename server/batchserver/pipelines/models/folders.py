@@ -54,6 +54,7 @@ class ModelFolder(Settings):
     path: str = Field(min_length=1)
     """A folder written by `save_pretrained`, or a name on the Hugging Face Hub."""
     subfolder: str = ""
+    """The model's folder within a checkpoint, such as `vae` or `text_encoder_2`."""
     _restored: dict[str, Any] | None = None
     """The traits from a prepared copy. If they are set, the model's files are never read."""
 

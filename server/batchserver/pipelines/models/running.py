@@ -34,7 +34,11 @@ class Encoder(ModelFolder):
     settings_files = ("config.json", "*.safetensors.index.json", "*.bin.index.json")
 
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type in which the model computes, and in which its outputs are stored and served."""
+    """`float32`, `bfloat16` or `float16`: the type in which the model computes, and in which its outputs are
+    stored and served.
+
+    As in diffusers, a VAE with `force_upcast` computes in float32 instead of float16.
+    """
     _device: str = "cpu"
     _is_for_storage: bool = False
 

@@ -31,6 +31,7 @@ class Tokenizer(ModelFolder):
     max_length: int | None = Field(default=None, gt=0, le=MAX_TOKENS)
     """Longer captions are truncated to this many tokens. The default is the tokenizer's own limit."""
     padding: Literal["max_length", "longest"] = "max_length"
+    """Pad captions to `max_length`, or to the `longest` in the batch."""
 
     @cached_property
     def _loaded(self) -> Any:

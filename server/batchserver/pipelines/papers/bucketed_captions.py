@@ -42,20 +42,41 @@ _TIFF_STARTS = (b"II", b"MM")
 
 class BucketedCaptions(CaptionPipeline, ImagePipeline):
     width: PositiveInt
+    """The width that each image is scaled to fit."""
     height: PositiveInt
+    """The height that each image is scaled to fit."""
     template_file: str = Field(min_length=1)
+    """A file with one prompt on each line, in which `[filewords]` stands for the caption.
+
+    Each image keeps one prompt, unless `shuffle_tags` or `tag_drop_out` is set. A prompt is then drawn at
+    each visit.
+    """
     placeholder_token: str = "*"
+    """The text that replaces `[name]` in a prompt."""
     shuffle_tags: bool = False
+    """Shuffle the caption's comma-separated tags at each visit."""
     tag_drop_out: Probability = 0
+    """The probability of dropping each tag."""
     trim_captions: bool = True
+    """Remove white space from both ends of the caption."""
     require_captions: bool = False
-    """Leave out the records that have no caption even if no template contains `[filewords]`."""
+    """Leave out records without a caption, even if no prompt has `[filewords]`."""
     include_cond: bool = False
+    """Embed the prompts with `text_encoder`, unless tags are shuffled or dropped."""
     latent_sampling_method: Literal["once", "deterministic", "random"] = "once"
+    """`once` keeps one latent for each image, `random` draws one at each visit, and `deterministic` takes the
+    mean.
+    """
     latent_sampling_std: float = -1
+    """If positive, the smallest standard deviation for `random`."""
     vae: Vae | None = None
+    """A diffusers autoencoder. The batch then holds latents."""
     text_encoder: TextEncoder | None = None
+    """The model for `include_cond`."""
     encoding_cache_dir: str | None = None
+    """Where the models' outputs are kept, by default `~/.cache/batchserver/encodings`. The folder has no size
+    limit, and may be deleted at any time.
+    """
 
     can_mix_shapes: ClassVar[bool] = False
     compared_by: ClassVar[StandIns] = {

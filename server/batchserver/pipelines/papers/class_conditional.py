@@ -32,16 +32,28 @@ _LABEL_LIMIT = 1 << 63
 
 class ClassConditional(ImagePipeline):
     image_size: PositiveInt = 256
+    """The side of the ADM centre crop."""
     flip: bool = True
+    """Flip half of the images horizontally, except in evaluation."""
     negative_label: int | None = Field(default=1000, ge=-_LABEL_LIMIT, lt=_LABEL_LIMIT)
+    """The value of `negative_labels`, which no record may have. `null` omits them."""
     names_file: str | None = None
-    """A file of class names. `test_mode` and latents with their own label `y` get no names from a source."""
+    """A file of class names, for `test_mode` and for latents that hold their own label."""
     trust_pickles: bool = False
+    """Allow pickled latents to run code."""
 
     test_mode: bool = False
+    """Serve `noise` and labels without a source. They equal the original's, whatever the seed.
+
+    Item `i` has torch's `randint(0, 1000)` seeded with `i // test_label_repeat`, and its `randn(latent_size)`
+    seeded with `i + 1000`.
+    """
     num_test_images: PositiveInt = 50_000
+    """The number of items in `test_mode`."""
     test_label_repeat: PositiveInt = 1
+    """The number of consecutive test items that share a label."""
     latent_size: tuple[PositiveInt, ...] = Field(default=(4, 32, 32), min_length=1)
+    """The shape of a test item's noise."""
 
     keys_after_prepare: ClassVar[tuple[str, ...]] = ("flip", "negative_label")
     compared_by: ClassVar[StandIns] = {"names_file": lambda self: self._names_digest()}

@@ -28,12 +28,20 @@ class SizeBuckets(Settings):
     resolution: int | None = Field(default=None, gt=0, le=16384)
     """Use sizes of nearly equal area. This is the side of the square one."""
     sizes: tuple[tuple[Side, Side], ...] | None = Field(default=None, min_length=1, max_length=MAX_SIZES)
-    """Use these sizes, each of which is `[height, width]`."""
+    """Use these sizes, each of which is `[height, width]`.
+
+    Of several with the nearest aspect ratio, an image takes the largest that it covers, or else the smallest.
+    """
     max_pixels: int | None = Field(default=None, gt=0, le=16384**2)
-    """Keep each image's aspect ratio, and scale it to this area."""
+    """Keep each image's own aspect ratio, and scale it to this area."""
     step: Side = 64
+    """With `resolution` or `max_pixels`, every side is a multiple of this number."""
     max_ratio: float = Field(default=4, ge=1)
+    """With `resolution`, the largest aspect ratio."""
     upscale: bool = True
+    """With `false`, an image that is smaller than its bucket is left out, or with `max_pixels` keeps its
+    scale.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> "SizeBuckets":

@@ -36,10 +36,11 @@ def symmetric_beta(alpha: float, draws: Draws) -> float:
 
 class _Mixing(BatchStep):
     alpha: float = Field(default=1.0, gt=0)
+    """A sample's own share is drawn from Beta(`alpha`, `alpha`), once for each batch."""
     num_classes: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
-    """Required unless the labels are already one-hot or class probabilities."""
+    """Required unless the labels are already one-hot or probabilities."""
     labels_getter: str = "default"
-    """The name of the entry with the labels. The default is `labels`, or else the only `integer` entry."""
+    """The entry with the labels. The default is `labels`, or else the only `integer` entry."""
 
     def check(self, entries: Entries) -> None:
         if not image_entries(entries):
@@ -168,6 +169,7 @@ class RandomChoice(BatchStep):
     """Run one of `transforms` on each batch, chosen with equal probability."""
 
     transforms: BatchSteps = Field(min_length=1)
+    """The steps to choose from."""
 
     def identity(self) -> list[Any]:
         return [self.name, self.revision, self.p, [step.identity() for step in self.transforms]]

@@ -86,13 +86,15 @@ class Recipe(ImagePipeline):
     batch: dict[str, Annotated[SerializeAsAny[Entry], BeforeValidator(_parse_entry)]] = Field(
         min_length=1, max_length=MAX_ENTRIES
     )
+    """The entries, each under its key in the batch."""
     batch_steps: BatchSteps = ()
-    """Steps on the collated batch. They are skipped in evaluation."""
+    """Steps on the collated batch, such as `mix_up`."""
     buckets: SizeBuckets | None = None
+    """Group the images by shape, instead of cropping all to one size."""
     as_tuple: bool = False
-    """Serve a tuple of the entries' values instead of a dict, for loops that unpack `images, labels`."""
+    """Serve a tuple instead of a dict, for loops that unpack `images, labels`."""
     as_list: bool = False
-    """Serve those values in a list, as torch's `default_collate` does for samples that are tuples."""
+    """Serve a list, as a `DataLoader` does for samples that are tuples."""
 
     @model_validator(mode="after")
     def _check(self) -> "Recipe":

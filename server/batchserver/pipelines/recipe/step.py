@@ -127,7 +127,9 @@ class FunctionStep(Step):
     """Calls a user's `function(pixels, **arguments)`. A function with a parameter `rng` is random."""
 
     function: str
+    """The function's import path, `module:function`."""
     arguments: dict[str, Any]
+    """The step's keys, which are passed as keyword arguments."""
 
     @cached_property
     def _function(self) -> Any:

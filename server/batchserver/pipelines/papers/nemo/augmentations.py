@@ -29,9 +29,13 @@ HeightWidth = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_split_
 
 class Augmentations(Settings):
     resize_smallest_side: PositiveInt | None = None
+    """Resize the shorter side to this length, bicubically."""
     center_crop_h_w: HeightWidth | None = None
+    """Crop the centre to `"height, width"`. A smaller image is padded with black."""
     random_crop_h_w: HeightWidth | None = None
+    """Crop at random to `"height, width"`. A smaller image is a bad record."""
     horizontal_flip: bool = False
+    """Flip half of the images."""
 
     _order: tuple[str, ...] = PrivateAttr(default=())
 

@@ -21,7 +21,9 @@ def require_distinct_stage_keys(first_stage_key: str | None, cond_stage_key: str
 
 class Resolution(Settings):
     value: NonNegativeInt
+    """The limit on both sides of the stored image, in pixels."""
     method: Literal["larger", "smaller"] = "larger"
+    """`larger` keeps images of at least that size, and `smaller` those of at most that size."""
     estimated_portion: float | None = None
     """Ignored, because the index counts the records exactly."""
 
@@ -30,6 +32,7 @@ class Filterings(Settings):
     """Selects records by the size of the stored image."""
 
     resolution: Resolution | None = None
+    """The limit on the size, as `{value, method}`."""
     estimated_portion: float | None = None
     """Ignored. NeMo's configs put this key either here or under `resolution`."""
 
@@ -38,6 +41,9 @@ class FilteredPipeline(PipelineHooks, Pipeline):
     """The base class of the pipelines that have NeMo's `filterings` key."""
 
     filterings: Filterings | None = None
+    """`{resolution: {value: N, method: larger}}` keeps images whose sides are both at least `N`. With
+    `smaller`, both are at most `N`.
+    """
 
     compared_by: ClassVar[StandIns] = {"filterings": lambda self: self._filter_identity()}
 

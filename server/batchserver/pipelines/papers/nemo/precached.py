@@ -14,9 +14,11 @@ from batchserver.pipelines.papers.nemo.keys import FilteredPipeline, StageKey, r
 
 class Precached(FilteredPipeline):
     first_stage_key: StageKey | None = None
-    """The batch's key for the latents. If it is None, the batch has every entry of the pickled dicts."""
+    """The batch's key for the latents. Without it, the batch has every entry of the pickled dicts."""
     cond_stage_key: StageKey = "captions"
+    """The batch's key for the text embeddings."""
     trust_pickles: bool = False
+    """Allow pickled fields to run code."""
 
     @model_validator(mode="after")
     def _check(self) -> "Precached":

@@ -31,10 +31,23 @@ class Sdxl(TextImage):
     can_mix_shapes: ClassVar[bool] = False
 
     true_original_size: bool = True
-    """False reports the size after the augmentations, as NeMo does. Aspect buckets ignore this key."""
+    """Report the file's size. `false` reports the size after the augmentations, as NeMo does.
+
+    With `aspect_buckets`, the file's size is always reported.
+    """
     aspect_buckets: AspectBuckets | None = None
+    """`{resolution: 1024, step: 64, max_ratio: 4}` crops to buckets of nearly equal area instead of squares.
+
+    An image is resized to cover the bucket of the nearest aspect ratio, and cropped at a random offset.
+    `horizontal_flip` is then the only augmentation allowed.
+    """
     precached_text: bool = False
+    """Add the entries of the `pickle` field's dict to the batch, instead of reading captions.
+
+    The `png` field is then preferred for the image, and every caption is `fake caption`.
+    """
     trust_pickles: bool = False
+    """Allow pickled fields to run code."""
 
     @model_validator(mode="after")
     def _check(self) -> "Sdxl":

@@ -18,13 +18,23 @@ class Synthetic(CaptionPipeline):
     cacheable = False
 
     synthetic_data_length: PositiveInt = 100_000
+    """The number of items."""
     center_crop_h_w: HeightWidth | None = None
-    """The image size. It defaults to the key of this name under `augmentations`, and then to 512 x 512."""
+    """The image size, by default 512 x 512."""
     augmentations: Augmentations = Field(default_factory=Augmentations)
+    """Only its `center_crop_h_w` is used, as the default for that key."""
     seq_len: PositiveInt | None = None
+    """The length of a text embedding: 80 by default, or 77 for `clip_encoded`."""
     context_dim: PositiveInt = 768
+    """The width of a text embedding."""
     first_stage_key: StageKey = "images"
+    """The batch's key for the images. If it ends in `encoded` or `moments`, they are latents of `[B, 8, H/8,
+    W/8]`.
+
+    With `moments`, the shape is `[B, 1, 8, H/8, W/8]`, unless `cond_stage_key` ends in `clip_encoded`.
+    """
     cond_stage_key: StageKey = "captions"
+    """The batch's key for the captions. If it ends in `encoded`, they are embeddings."""
 
     @model_validator(mode="after")
     def _check(self) -> "Synthetic":

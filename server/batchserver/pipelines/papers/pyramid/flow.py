@@ -37,17 +37,29 @@ _ROTARY_CACHE_BYTES = 32 << 20
 
 class PyramidFlow(ImagePipeline):
     resolution: int = Field(default=256, gt=0, le=MAX_SIDE)
-    center_crop: bool = False
-    expand_ratio: float = Field(default=1.125, ge=1, le=MAX_SIDE)
-    flip: bool = True
-    num_stages: int = Field(default=4, ge=1, le=15)
-    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 is exact up to 2**24
-    patch_size: PositiveInt = 4
-    attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
-    rotate_stages: bool | Literal["auto"] = "auto"
-    """Start each batch at another stage, so that all stages are trained equally at any batch size.
+    """The image's side at the finest stage.
 
-    `auto` does so only if the batch size is not a multiple of `num_stages`. A multiple is balanced anyway.
+    It must be a multiple of `patch_size * 2**(num_stages - 1)` and of `2**num_stages`.
+    """
+    center_crop: bool = False
+    """Take the ADM centre crop, instead of a Lanczos resize and a random crop."""
+    expand_ratio: float = Field(default=1.125, ge=1, le=MAX_SIDE)
+    """The shorter side before the random crop, divided by `resolution`."""
+    flip: bool = True
+    """Flip half of the images horizontally, except in evaluation."""
+    num_stages: int = Field(default=4, ge=1, le=15)
+    """The scheduler's number of stages."""
+    num_train_timesteps: int = Field(default=1000, ge=2, le=1 << 24)  # float32 is exact up to 2**24
+    """The scheduler's number of timesteps."""
+    patch_size: PositiveInt = 4
+    """The model's patch size."""
+    attention_head_dim: int = Field(default=72, gt=0, le=4096, multiple_of=4)
+    """The size of the model's attention heads."""
+    rotate_stages: bool | Literal["auto"] = "auto"
+    """Start each batch at another stage, so that all stages are trained equally. With `false`, an uneven
+    batch favours the coarse stages, as in PixelFlow.
+
+    `auto` rotates only if the batch size is not a multiple of `num_stages`. A multiple is balanced anyway.
     """
 
     keys_after_prepare: ClassVar[tuple[str, ...]] = (

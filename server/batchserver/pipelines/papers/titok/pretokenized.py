@@ -53,7 +53,9 @@ class _LineOrSampleNeeds(Needs):
 
 class Pretokenized(CaptionPipeline):
     process_recap: bool = True
+    """Read `recap_txt`, and remove an opening such as "The image shows"."""
     use_recap_prob: Probability = 0.95
+    """The probability that `recap_txt` replaces `txt`."""
 
     def needs(self) -> Needs:
         optional = ("aes_score", "recap_txt") if self.process_recap else ("aes_score",)

@@ -23,21 +23,46 @@ from batchserver.pipelines.papers.titok.token_budget import laplacian_variance, 
 
 class TokenizerImages(CaptionPipeline, ImagePipeline):
     resize_shorter_edge: PositiveInt = 256
+    """The shorter side after a bicubic resize. Evaluation uses `crop_size`."""
     crop_size: PositiveInt = 256
+    """The side of the square crop."""
     random_crop: bool = True
+    """Crop at random. Otherwise, and in evaluation, crop the centre."""
     flip: bool = True
+    """Flip half of the images horizontally, except in evaluation."""
     normalize_mean: tuple[float, float, float] = (0, 0, 0)
+    """Subtracted from values in [0, 1]."""
     normalize_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1, 1, 1)
+    """Divides the result."""
     labels: Literal["class", "text", "none"] = "class"
+    """`class` adds `class_id` and any `filename`, `text` adds `text`, and `none` adds nothing."""
     res_ratio_filtering: bool = False
+    """Keep samples whose `json` gives an original size with an aspect ratio of at most 2 and a longer side of
+    at least 256.
+
+    The size is read from `original_height` and `original_width`.
+    """
 
     token_budget: Literal["uniform", "tanh", "piecewise"] = "uniform"
+    """`uniform` draws a length at each visit. `tanh` and `piecewise` compute it from the variance of the
+    image's Laplacian, which they add as `laplacian_var`.
+
+    For the variance `v`, the centre `c` and the spread `d`, `tanh` gives `min + (1 + tanh(2 * (v - c) / d)) /
+    2 * (max - min)`. `piecewise` is linear through `min` at 0, `mean` at `c` and `max` at `2c`, and is
+    clamped. Both are rounded.
+    """
     min_tokens: NonNegativeInt = 32
+    """The smallest length."""
     mean_tokens: NonNegativeInt = 128
+    """The length of `piecewise` at `laplacian_center`."""
     max_tokens: PositiveInt = 128
+    """The largest length."""
     mask_size: PositiveInt | None = None
+    """The mask's width, by default `max_tokens`."""
     laplacian_center: float = Field(default=2734, gt=0)
+    """The variance at the middle of either curve."""
     laplacian_spread: float = 3239
+    """The width of the `tanh` curve. If it is not positive, both curves give `mean_tokens`."""
 
     keys_after_prepare: ClassVar[tuple[str, ...]] = (
         "flip",

@@ -38,25 +38,34 @@ class ArrayEntry(SequenceEntry):
     kind: ClassVar[str] = "array"
 
     array: FieldNames
+    """The field to read."""
     squeeze: bool = False
-    """Remove a first axis of length 1, which an array has if it was saved as a batch of one."""
+    """Remove a first axis of length 1."""
     shape: tuple[Length, ...] | None = Field(default=None, max_length=16)
-    """The required shape of the stored array, after `squeeze`. A record with another shape is bad."""
+    """The required shape. A record with another shape is bad."""
     default: float | None = None
-    """A record without the array gets an array of `shape` that is filled with this value."""
+    """The value that fills a missing array. It needs `shape` and `dtype`."""
     moments: Literal["log_variance", "deviation"] | None = None
-    """What the second half of the channels holds. The first half is the mean."""
+    """The first axis holds means and then `log_variance` (diffusers) or `deviation` (EDM). Each visit draws a
+    latent, and evaluation takes the mean.
+    """
     shift: PerChannel = (0.0,)
+    """One number, or one for each channel, to subtract."""
     scale: PerChannel = (1.0,)
-    """The result is `(value - shift) * scale`."""
+    """The same, to multiply by afterwards."""
     dtype: Dtype | None = None
-    """By default floats become float32, and others stay as they are stored."""
+    """The NumPy type to convert to. By default floats become float32.
+
+    A value that the type cannot hold makes the record bad.
+    """
     pad_to: Annotated[Length | Literal["longest"] | None, BeforeValidator(_refuse_bool)] = None
-    """The length to which the first axis is padded."""
+    """Pad the first axis to this length, or to the batch's `longest`. A longer array is a bad record."""
     pad_value: int | float = 0
+    """The value to pad with."""
     bucket_by_shape: bool = False
+    """Put only arrays of one shape in a batch. Indexing then reads every array."""
     allow_nan: bool = False
-    """Serve stored NaN and infinity, as in a depth map with gaps. Otherwise they make the record bad."""
+    """Serve NaN and infinity. Otherwise they make the record bad."""
 
     @model_validator(mode="after")
     def _check(self) -> "ArrayEntry":

@@ -71,6 +71,7 @@ class DerivedEntry(Entry):
     """The config key that `kind` names holds the name of the described entry, and not of a field."""
 
     default: None = None
+    """Not allowed, because the entry reads no field."""
 
     @property
     def leader(self) -> str:
@@ -105,6 +106,7 @@ class OriginalSize(_GeometryEntry):
 
     kind: ClassVar[str] = "original_size"
     original_size: str
+    """Gives the height and width of the named entry's upright file."""
 
     def _pair(self, geometry: dict[str, Any], canvas: Canvas) -> tuple[int, int]:
         return geometry["original_size"]
@@ -115,8 +117,12 @@ class CropOffset(_GeometryEntry):
 
     kind: ClassVar[str] = "crop_offset"
     crop_offset: str
+    """Gives the top and left of the named entry's crop, in the resized and flipped image.
+
+    Padding makes them negative.
+    """
     letterbox: bool = False
-    """Report the margins that the whole image would have if it were fitted into the result, as kohya does."""
+    """Make `crop_offset` give the margins of the whole image fitted into the result, as kohya does."""
 
     def check(self) -> None:
         require_visible_geometry(find_image_entry(self.context.entries, self.leader, self.kind), self.kind)
@@ -136,6 +142,7 @@ class TargetSize(_GeometryEntry):
 
     kind: ClassVar[str] = "target_size"
     target_size: str
+    """Gives the height and width of the named entry's result."""
 
     def _pair(self, geometry: dict[str, Any], canvas: Canvas) -> tuple[int, int]:
         return canvas.size

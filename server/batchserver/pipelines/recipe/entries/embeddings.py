@@ -24,6 +24,7 @@ class EmbeddingEntry(TextEntry):
     keys_after_prepare: ClassVar[tuple[str, ...]] = KEYS_OF_DRAWS
 
     text_encoder: TextEncoder
+    """A transformers model. The batch then holds embeddings."""
 
     @model_validator(mode="before")
     @classmethod

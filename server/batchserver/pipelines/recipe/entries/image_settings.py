@@ -43,25 +43,33 @@ class ImageSettings(Entry):
     """False if the batch holds a model's outputs instead."""
 
     steps: ImageSteps = ()
+    """The transforms. They must leave all images of a batch the same size."""
     follows: str | None = None
-    """Names the leader: an entry whose resizes, crops and flips this one repeats before its own steps."""
+    """The entry whose geometry this one repeats before its own steps."""
     interpolation: InterpolationName | None = None
-    """Replaces the interpolation of the leader's steps."""
+    """Replaces the interpolation of the followed steps."""
     fill: FillOrLabel | None = None
-    """Replaces the fill colour of the leader's steps."""
+    """Replaces the padding colour of the followed steps, such as with 255 or -100 for a label to ignore. For
+    masks and measurements the default is 0.
+    """
     palette: Content | None = None
-    """What the file holds: `colors` for a picture, `values` for measurements, `indices` for labels."""
+    """What the file holds: `colors` for a picture, `values` for measurements such as depth, or `indices` for
+    labels.
+    """
     value_range: ValueRange | None = None
     """Replaces the pipeline's `value_range`."""
     orientation: Orientation | None = None
-    """Whether a file without an orientation tag matches its partner's stored pixels or its upright image."""
+    """Whether a mask was drawn over the `stored` or the `upright` photograph."""
     default: FillOrLabel | None = None
-    """A record without the field gets a plain image of this colour or label."""
+    """A level or `[R, G, B]`. A record without the field gets a plain image of this colour."""
     dtype: Literal["float32", "uint8", "int32", "int64"] = "float32"
+    """`uint8` gives the unscaled levels. `int32` and `int64` are for labels."""
     channels: Literal[1, 3] = 3
+    """With 1, the result is converted to grey, as by Pillow's `convert("L")`."""
     views: int | None = Field(default=None, ge=1, le=MAX_VIEWS)
-    """Run the steps this many times with different draws, and stack the results on a new axis."""
+    """Run the steps this many times with different draws, which gives `[B, views, C, H, W]`."""
     channels_last: bool = False
+    """Serve `[B, H, W, C]`."""
 
     @model_validator(mode="before")
     @classmethod

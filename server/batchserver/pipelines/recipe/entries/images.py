@@ -45,6 +45,7 @@ class ImageEntry(PictureEntry):
     label_dtype: ClassVar[str] = "int64"
 
     image: FieldNames
+    """The field to read. The name `image` also finds `jpg`, `png`, `jpeg` and `webp`."""
 
     @model_validator(mode="after")
     def _check_patches(self) -> "ImageEntry":

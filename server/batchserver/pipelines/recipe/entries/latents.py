@@ -77,6 +77,7 @@ class _LatentEntry(PictureEntry):
     serves_pixels: ClassVar[bool] = False
 
     vae: Vae
+    """A diffusers autoencoder. The batch then holds latents."""
 
     @model_validator(mode="after")
     def _check_keys_for_pixels(self) -> "_LatentEntry":

@@ -37,25 +37,29 @@ class TextEntry(SequenceEntry):
     keys_after_prepare: ClassVar[tuple[str, ...]] = (*KEYS_OF_DRAWS, "tokenizer", "mask", "pad_value")
 
     text: FieldNames | None
-    """None gives every record the `default`."""
+    """The field to read. With `null`, every record gets the `default`."""
     default: str | None = None
+    """The caption of a record that has none."""
     choose: Literal["list", "lines", "first_line", "whole"] | None = None
-    """How to get one caption from the stored text.
+    """`list`, the default, takes a random item if the text is a list. `lines` and `first_line` also split
+    other text into lines. `whole` serves the text as it is stored.
 
-    `list`, which None also means, takes one item if the text is a list. `lines` and `first_line` do that too,
-    and split any other text into lines. `whole` serves the stored text even if it is a list.
+    Blank items and lines are never chosen.
     """
     shuffle_tags: bool = False
+    """Shuffle the caption's comma-separated tags."""
     tag_dropout: Probability = 0
+    """The probability of dropping each tag."""
     keep_tags: int = Field(default=0, ge=0)
-    """This many tags at the start are neither dropped nor moved."""
+    """The number of leading tags that are neither moved nor dropped."""
     dropout: Probability = 0
+    """The probability of replacing the caption with the empty string."""
     follows: str | None = None
-    """The entry whose final text this one copies, usually to pass it to a second tokenizer."""
+    """The entry whose final caption this one copies, such as for SDXL's second tokenizer."""
     tokenizer: Tokenizer | None = None
-    """If it is set, the batch holds int64 `input_ids` instead of strings."""
+    """A Hugging Face tokenizer. The batch then holds int64 `[B, tokens]`."""
     pad_value: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    """Replaces the tokenizer's own padding token."""
+    """Replaces the tokenizer's padding token."""
 
     @field_validator("tokenizer", mode="before")
     @classmethod

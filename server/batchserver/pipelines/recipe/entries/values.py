@@ -25,7 +25,7 @@ class ValueEntry(Entry):
     """An entry that reads either a whole field, or one named value inside it."""
 
     key: str | None = Field(default=None, min_length=1)
-    """The name of the value in a field that holds several. Dots separate the levels of nesting."""
+    """The name of the value, in a field that holds several. Dots separate levels, as in `alt.en`."""
 
     def takes_default(self, record: Record) -> bool:
         field = self.field_of(record)
@@ -58,7 +58,7 @@ class SequenceEntry(ValueEntry):
     """An entry whose values may be padded, and which can add a mask of the padding to the batch."""
 
     mask: str | None = Field(default=None, min_length=1)
-    """The batch's key for the mask, which is `[B, length]` and is 0 or false at the padding."""
+    """The batch's key for a mask `[B, length]`, which is 0 or false at the padding."""
 
     @property
     def batch_keys(self) -> tuple[str, ...]:
@@ -112,7 +112,9 @@ class IntegerEntry(_ScalarEntry):
     keys_after_prepare: ClassVar[tuple[str, ...]] = ("one_hot",)
 
     integer: FieldNames
+    """The field to read."""
     default: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    """The value of a record that has none."""
     one_hot: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
     """The number of classes. If it is set, the batch holds one-hot float32 `[B, classes]`."""
 
@@ -172,7 +174,9 @@ class NumberEntry(_ScalarEntry):
     kind: ClassVar[str] = "number"
 
     number: FieldNames
+    """The field to read."""
     default: float | None = Field(default=None, ge=-3e38, le=3e38)
+    """The value of a record that has none."""
 
     def prepare(self, state: PrepareState) -> float | None:
         found = self._number_field(state)

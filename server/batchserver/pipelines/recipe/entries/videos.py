@@ -74,13 +74,19 @@ class VideoEntry(PictureEntry):
     cacheable_steps: ClassVar[type[Step]] = GeometricStep
 
     video: FieldNames
+    """The field to read. `[video, image]` also serves still images and animations."""
     frames: Lengths = ()
-    """The allowed clip lengths. Each video gets the longest one for which it has enough frames."""
+    """The clip's length. Given a list of lengths, each video takes the longest that it fills."""
     fps: float | None = Field(default=None, ge=MIN_FPS, le=MAX_FPS)
-    """The rate at which frames are sampled. Without it, a clip has consecutive frames."""
+    """The rate at which frames are sampled. A slower video repeats frames. Without it, frames are
+    consecutive.
+    """
     start: Literal["first", "middle", "random"] = "first"
+    """`first`, `middle` or `random`. Evaluation replaces `random` with `middle`."""
     as_stored: bool = False
-    """Do not tone-map, deinterlace or apply alpha, and assume BT.601 for untagged video of any size."""
+    """Do not tone-map, convert primaries, deinterlace or apply alpha, and assume BT.601 for all untagged
+    video.
+    """
 
     @model_validator(mode="after")
     def _check_times(self) -> "VideoEntry":
@@ -361,8 +367,10 @@ class _TimingEntry(DerivedEntry):
 class StartTime(_TimingEntry):
     kind: ClassVar[str] = "start_time"
     start_time: str
+    """Gives the seconds from the video's first frame to the start of the named entry's clip."""
 
 
 class FrameRate(_TimingEntry):
     kind: ClassVar[str] = "frame_rate"
     frame_rate: str
+    """Gives the named entry's `fps`, or else the mean frame rate of its clip."""

@@ -63,7 +63,9 @@ class _AffineStep(GeometricStep, WarpingStep):
     degrees: Degrees
     """The range `[least, most]` of the angle, or its largest size in either direction."""
     interpolation: WarpInterpolation = "nearest"
+    """`nearest`, `bilinear` or `bicubic`."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of the area that a warp uncovers."""
     center: tuple[Coordinate, Coordinate] | None = None
     """The point `[x, y]` that stays in place. By default it is the centre of the image."""
 
@@ -106,6 +108,7 @@ class RandomAffine(_AffineStep):
     translate: tuple[Probability, Probability] | None = None
     """The largest shifts, as fractions of the width and of the height."""
     scale: Annotated[tuple[Scale, Scale], AfterValidator(require_ascending)] | None = None
+    """The range `[least, most]` of the zoom factor."""
     shear: ShearAngles | None = None
     """Like `degrees`, for a horizontal shear. Two more numbers are the range of a vertical one."""
 

@@ -69,10 +69,15 @@ Bins = Annotated[int, Field(ge=2, le=MAX_BINS)]
 
 class RandAugment(WarpingStep):
     num_ops: int = Field(default=2, ge=0, le=MAX_OPS)
+    """The number of operations on each image."""
     magnitude: int = Field(default=9, ge=0)
+    """The strength of every operation, below `num_magnitude_bins`."""
     num_magnitude_bins: Bins = 31
+    """The number of magnitudes into which each operation's range is divided."""
     interpolation: WarpInterpolation = "nearest"
+    """`nearest`, `bilinear` or `bicubic`, for shears, shifts and rotations."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of the area that a warp uncovers."""
 
     @model_validator(mode="after")
     def _check(self) -> "RandAugment":
@@ -91,8 +96,11 @@ class RandAugment(WarpingStep):
 
 class TrivialAugmentWide(WarpingStep):
     num_magnitude_bins: Bins = 31
+    """The number of magnitudes into which each operation's range is divided."""
     interpolation: WarpInterpolation = "nearest"
+    """`nearest`, `bilinear` or `bicubic`, for shears, shifts and rotations."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of the area that a warp uncovers."""
 
     def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
         limits = _Limits(shear=0.99, shift_x=32, shift_y=32, degrees=135, enhancement=0.99, bits_dropped=6)
@@ -107,8 +115,11 @@ class AutoAugment(WarpingStep):
     policy: Annotated[
         Literal["imagenet", "cifar10", "svhn"], BeforeValidator(lambda name: str(name).lower())
     ] = "imagenet"
+    """The dataset on which the policy was learned: `imagenet`, `cifar10` or `svhn`."""
     interpolation: WarpInterpolation = "nearest"
+    """`nearest`, `bilinear` or `bicubic`, for shears, shifts and rotations."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of the area that a warp uncovers."""
 
     def draw(self, size: Size, draws: Draws) -> list[PolicyOperation]:
         limits = _Limits.standard(size)

@@ -37,9 +37,13 @@ class ColorJitter(Step):
     """Each argument is the range `[least, most]` of a factor, or its largest deviation from no change."""
 
     brightness: tuple[float, float] | None = None
+    """The range of the brightness factor, where 1 is no change."""
     contrast: tuple[float, float] | None = None
+    """The range of the contrast factor, where 1 is no change."""
     saturation: tuple[float, float] | None = None
+    """The range of the saturation factor, where 1 is no change."""
     hue: tuple[float, float] | None = None
+    """The range of the hue's shift, between -0.5 and 0.5 of a full turn."""
 
     @field_validator("brightness", "contrast", "saturation", "hue", mode="before")
     @classmethod
@@ -85,6 +89,7 @@ class ColorJitter(Step):
 
 class RandomGrayscale(Step):
     p: Probability = 0.1
+    """The probability that the step runs."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.paint(colour.to_grey(canvas.pixels()))
@@ -94,6 +99,7 @@ class RandomSolarize(Step):
     threshold: float = Field(ge=0, le=256)
     """Levels at or above this are inverted."""
     p: Probability = 0.5
+    """The probability that the step runs."""
 
     @field_validator("threshold")
     @classmethod
@@ -110,6 +116,7 @@ class GaussianBlur(Step):
     kernel_size: Annotated[tuple[KernelSide, KernelSide], BeforeValidator(_one_for_both)]
     """One number, or `[width, height]`. The width comes first here, as it does in torchvision."""
     sigma: Annotated[Bounds, BeforeValidator(_one_for_both)] = (0.1, 2.0)
+    """The standard deviation, or its range `[least, most]`."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.paint(gaussian_blur(canvas.pixels(), *self.kernel_size, draws.between(*self.sigma)))

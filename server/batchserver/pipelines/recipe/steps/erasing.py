@@ -22,6 +22,7 @@ class _FloatErasing(Step):
     """Erasing that only works after `normalize`. `RandomErasing` adds the form on 8-bit pixels."""
 
     p: Probability = 0.5
+    """The probability that the step runs."""
     scale: Annotated[tuple[Probability, Probability], AfterValidator(require_ascending)] = (0.02, 0.33)
     """The range of the erased fraction of the image's area."""
     ratio: Bounds = (0.3, 3.3)

@@ -88,9 +88,11 @@ class Resize(DeterministicStep, GeometricStep):
     size: Annotated[tuple[Side, ...], BeforeValidator(_one_or_two)] | None = None
     """The length of the shorter side, or `[height, width]`."""
     interpolation: InterpolationName = "bilinear"
+    """`nearest`, `bilinear`, `bicubic`, `lanczos` or `box`."""
     max_size: Side | None = None
     """The maximum length of the longer side. Without `size`, the longer side gets exactly this length."""
     antialias: Antialias = True
+    """Accepted because torchvision has it. Resizing is always antialiased."""
 
     @model_validator(mode="after")
     def _check(self) -> "Resize":
@@ -125,6 +127,7 @@ class Resize(DeterministicStep, GeometricStep):
 
 class CenterCrop(DeterministicStep, GeometricStep):
     size: Sides
+    """The side of a square, or `[height, width]`. A smaller image is padded with black."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         _crop_centre(canvas, Size(*self.size))
@@ -135,8 +138,11 @@ class CenterCrop(DeterministicStep, GeometricStep):
 
 class Pad(DeterministicStep, GeometricStep):
     padding: Borders
+    """One number, two (horizontal, vertical) or four (left, top, right, bottom)."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of constant padding."""
     padding_mode: PaddingMode = "constant"
+    """`constant`, `edge`, `reflect` or `symmetric`."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(operations.Padding(self.padding, self.padding_mode, self.fill))
@@ -147,10 +153,15 @@ class Pad(DeterministicStep, GeometricStep):
 
 class RandomCrop(FramingStep):
     size: Sides
+    """The side of a square, or `[height, width]`."""
     padding: Borders = (0, 0, 0, 0)
+    """One number, two (horizontal, vertical) or four (left, top, right, bottom)."""
     pad_if_needed: bool = False
+    """Pad an image that is smaller than the crop. Otherwise it is a bad record."""
     fill: Fill = BLACK
+    """The level or `[R, G, B]` of constant padding."""
     padding_mode: PaddingMode = "constant"
+    """`constant`, `edge`, `reflect` or `symmetric`."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         self._pad(canvas)
@@ -235,10 +246,15 @@ def _draw_crops(
 
 class RandomResizedCrop(FramingStep):
     size: Sides
+    """The side of a square, or `[height, width]`."""
     scale: Bounds = (0.08, 1.0)
+    """The range of the crop's share of the image's area."""
     ratio: Bounds = (3 / 4, 4 / 3)
+    """The range of the crop's width divided by its height."""
     interpolation: InterpolationName = "bilinear"
+    """`nearest`, `bilinear`, `bicubic`, `lanczos` or `box`."""
     antialias: Antialias = True
+    """Accepted because torchvision has it. Resizing is always antialiased."""
 
     @model_validator(mode="after")
     def _check(self) -> "RandomResizedCrop":
@@ -281,6 +297,7 @@ class RandomResizedCrop(FramingStep):
 
 class RandomHorizontalFlip(FramingStep):
     p: Probability = 0.5
+    """The probability that the step runs."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(operations.HorizontalFlip())
@@ -295,6 +312,7 @@ class RandomHorizontalFlip(FramingStep):
 
 class RandomVerticalFlip(GeometricStep):
     p: Probability = 0.5
+    """The probability that the step runs."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         canvas.move(operations.VerticalFlip())
@@ -304,6 +322,7 @@ class AdmCrop(DeterministicStep, GeometricStep):
     """The resize and square centre crop of OpenAI's guided-diffusion loader, which DiT and SiT use."""
 
     size: Side
+    """The side of the square."""
 
     def apply(self, canvas: Canvas, draws: Draws) -> None:
         resizes, box = canvas.picture().adm_plan(self.size)
@@ -319,7 +338,9 @@ class FillBucket(GeometricStep):
     """Resize the image to cover the size of the record's bucket, and crop it to that size."""
 
     crop: Literal["center", "random"] = "center"
+    """`center` or `random`."""
     interpolation: InterpolationName = "bicubic"
+    """`nearest`, `bilinear`, `bicubic`, `lanczos` or `box`."""
 
     def stages(self, evaluation: bool) -> Sequence[Step]:
         is_centred = evaluation or self.crop == "center"

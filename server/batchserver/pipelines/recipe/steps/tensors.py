@@ -17,7 +17,9 @@ MAX_PATCH_FRAMES = 256
 
 class Normalize(DeterministicStep):
     mean: PerChannel
+    """One number, or one for each channel, to subtract from values in [0, 1]."""
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_tuple), Field(min_length=1)]
+    """One number, or one for each channel, to divide by."""
 
     @model_validator(mode="after")
     def _check(self) -> "Normalize":
@@ -34,7 +36,9 @@ class Patchify(DeterministicStep):
     """
 
     size: Side
+    """The side of a patch, in pixels."""
     frames: int = Field(default=1, ge=1, le=MAX_PATCH_FRAMES)
+    """The number of a clip's frames in each patch."""
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and (size.height % self.size or size.width % self.size):

@@ -106,11 +106,13 @@ class TimmOperation(NamedTuple):
 
 class TimmAugment(WarpingStep):
     config: str
+    """The string that timm's `--aa` takes, such as `rand-m9-mstd0.5-inc1`."""
     interpolation: Annotated[
         Literal["random", "nearest", "bilinear", "bicubic"], BeforeValidator(lambda name: str(name).lower())
     ] = "random"
     """With `random`, each warp is bilinear or bicubic."""
     fill: Fill = (128, 128, 128)
+    """The level or `[R, G, B]` of the area that a warp uncovers."""
 
     @field_validator("config")
     @classmethod

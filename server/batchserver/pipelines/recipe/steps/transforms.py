@@ -43,7 +43,9 @@ class TransformStep(Step):
     """The step is always seeded and never cached, since the trial may have missed a random branch."""
 
     transform: str
+    """The class's import path, `module:Class`."""
     arguments: dict[str, Any]
+    """The step's keys, which are passed to the constructor."""
 
     @classmethod
     def of(cls, name: str, kind: type, keys: Mapping[str, Any]) -> "TransformStep":
