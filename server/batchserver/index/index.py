@@ -138,9 +138,10 @@ class Index:
         left_out = scanner.selection_documents(fingerprint).left_out()
         if left_out is None or not has_manifest(self._files, fingerprint):
             return None
-        snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, left_out))
         try:
             scanner = self._reader(source, selector, fingerprint, joins)
+            # Files that are written after this count as changed, so any download comes first.
+            snapshot = Snapshot.open(self._files, SnapshotSummary(fingerprint, left_out))
             _require_joins_to_fit(scanner, snapshot)
         except ConfigError as error:
             logger.warning("snapshot %s cannot be served: %s", fingerprint, error)

@@ -101,6 +101,7 @@ def test_wrong_arguments_are_refused_at_once(options):
 def test_no_later_batch_reaches_a_tensor_that_the_trainer_or_its_fork_holds(workers):
     config = config_of(numbers(400, payload=40_000))
     expected = digests(LocalLoader(config, batch_size=4))
+    of_other_tests = {area.path for area in segments_of(psutil.Process())}
     with LocalLoader(config, batch_size=4, workers=1, prefetch=2) as loader:
         batches = iter(loader)
         forked = next(batches)
@@ -115,7 +116,7 @@ def test_no_later_batch_reaches_a_tensor_that_the_trainer_or_its_fork_holds(work
         os.write(wake, b"x")
         assert os.waitpid(fork, 0)[1] == 0
         assert seen == expected[2:52] and torch.equal(row, row_then)
-        assert 0 < len(segments_of(psutil.Process())) < 10
+        assert 0 < len({area.path for area in segments_of(psutil.Process())} - of_other_tests) < 10
 
         # More than there may be segments, so that the last are streamed.
         loader.set_epoch(0)
@@ -123,7 +124,7 @@ def test_no_later_batch_reaches_a_tensor_that_the_trainer_or_its_fork_holds(work
         (worker,) = workers()
         wait_until(lambda: len(segments_of(worker)) < 20)
     del row
-    assert not segments_of(psutil.Process())
+    assert {area.path for area in segments_of(psutil.Process())} <= of_other_tests
     os.close(wait)
     os.close(wake)
 

@@ -51,7 +51,7 @@ def with_names(path, encoding, names):
 @pytest.mark.parametrize("separator", ["/", "\\"])
 def test_init_finds_the_code_page(tmp_path, encoding, classes, separator):
     root = with_names(tmp_path / "a.zip", encoding, [f"{name}{separator}0.png" for name in classes.split()])
-    keys = recognise(root).source
+    keys = recognise([str(root)]).source
     assert (keys.pop("type"), keys["zip_encoding"]) == ("folder", encoding)
     _, records = served(Folder.parse(keys, "source"), LABELLED, tmp_path / "index")
     expected = {f"{name}/0": b"%d" % label for label, name in enumerate(classes.split())}

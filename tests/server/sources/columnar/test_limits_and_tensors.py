@@ -100,6 +100,7 @@ def test_rows_with_a_text_over_the_limit_are_left_out(tmp_path, source_type):
 
 SHORT_OF_MEMORY = """
 import resource, sys, psutil
+import batchserver.sources.columnar.unpacking
 from batchserver.core.errors import ReadError
 from batchserver.core.records import Needs
 from batchserver.sources.base import IndexEntry

@@ -33,7 +33,7 @@ def test_files_may_differ_in_columns_that_are_not_read(tmp_path):
     write(1, score=[2], extra=[b"x"], __index_level_0__=[5])
     for keys in ({}, {"where": "score > 0"}):
         assert len(served(Parquet(files=tmp_path / "data", **keys), CAPTIONED, tmp_path / "index")[1]) == 2
-    draft = recognise(str(tmp_path / "data"))
+    draft = recognise([str(tmp_path / "data")])
     assert "cls" not in draft.default_fields and "'label'" in draft.notes[0]
 
     write(2)
