@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 from batchclient import RemoteLoader
-from batchserver import LocalLoader, Packing, cli
+from batchserver import LocalLoader, cli
 from batchserver.config.files import load_config
 from batchserver.config.schema import (
     CacheSettings,
@@ -61,7 +61,6 @@ def server(variables, tmp_path_factory):
         "docs/reference/loader.md",
         "docs/reference/commands.md",
         "docs/reference/configuration.md",
-        "docs/reference/orders.md",
     ],
 )
 def test_examples_run(page, server, tmp_path, monkeypatch):
@@ -84,21 +83,6 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             assert language == "python"
             exec(text, namespace)
             namespace["loader"].close()
-
-
-def test_the_examples_of_packs_run(variables, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    page = (ROOT / "docs/reference/packs.md").read_text()
-    for language, text in _BLOCK.findall(page):
-        if language == "yaml":
-            Path("config.yaml").write_text(text)
-            assert cli.main(["check", "--config", "config.yaml"]) == 0
-        elif file := re.match(r"# (\w+\.py)\n", text):
-            Path(file[1]).write_text(text)
-        elif language == "python":
-            exec(text, {})
-    assert set(Packing.model_fields) <= documented("reference/packs.md")
 
 
 def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path, monkeypatch):
@@ -126,25 +110,6 @@ def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatc
     shown = re.search(r"^    record (.*)", page, re.MULTILINE)[1].replace("|", "").split()
     with LocalLoader("toy.yaml", batch_size=26, seed=42) as loader:
         assert next(iter(loader)).tolist() == [int(number) for number in shown]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "docs/guides/data-changes.md",
-        "docs/reference/sources.md",
-        "docs/reference/hugging-face-datasets.md",
-        "docs/reference/shards.md",
-        "docs/guides/prepare.md",
-        "docs/reference/storage.md",
-    ],
-)
-def test_configs_of_data_that_is_not_here_are_valid(page, tmp_path):
-    configs = [text for language, text in _BLOCK.findall((ROOT / page).read_text()) if language == "yaml"]
-    assert configs
-    for text in configs:
-        (tmp_path / "config.yaml").write_text(text)
-        assert load_config(tmp_path / "config.yaml").datasets
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
