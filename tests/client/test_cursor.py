@@ -1,4 +1,4 @@
-"""The table of cursor events in docs/reference/guarantees.md, against a model that follows it word by word."""
+"""The table of cursor events in docs/reference/guarantees.md, against a model that follows it."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/guides/dataloader.md, and resumes their loaders on the configs that `init` writes."""
+"""Runs the examples of docs/guides/dataloader.md, and resumes their loaders on configs from `init`."""
 
 import importlib
 import json

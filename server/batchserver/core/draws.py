@@ -150,7 +150,7 @@ class BatchDraws:
 
     def _table(self, purpose: str) -> list[list[int]]:
         keys = streams(self._visits, purpose)
-        states = keys[:, :1] + np.arange(_WORDS_AHEAD, 0, -1, np.uint64) * np.uint64(GOLDEN)
+        states = keys[:, :1] + np.arange(_WORDS_AHEAD, 0, -1).astype(np.uint64) * np.uint64(GOLDEN)
         whitenings = keys[:, 1:]
         return np.concatenate([_word(states, whitenings), states[:, :1], whitenings], axis=1).tolist()
 

@@ -37,6 +37,7 @@ from batchserver.datasets.prepared.opening import (
     open_copy,
     require_items,
     usable_copy_snapshots,
+    using_named_files,
 )
 from batchserver.datasets.records.indexed import IndexedSource, NumberedItems, SnapshotRecords, StoredRecords
 from batchserver.datasets.records.labels import RenumberedRecords
@@ -112,8 +113,9 @@ def index_dataset(
 def _check_copy(config: DatasetConfig, index: Index, snapshot_of: SnapshotOf) -> list[Snapshot]:
     with naming(f"datasets.{config.name}"):
         snapshots = copy_snapshots(config, index)
-        check_numbering(config, snapshots, other_numberings(config, snapshots, snapshot_of))
-        check_label_ranges(config, snapshots)
+        with using_named_files(config, snapshots):
+            check_numbering(config, snapshots, other_numberings(config, snapshots, snapshot_of))
+            check_label_ranges(config, snapshots)
     check_deny(config, snapshots, earlier_snapshots(config, snapshots))
     for configured, snapshot in zip(config.sources, snapshots, strict=True):
         label, count = config.label_of(configured), f"{len(snapshot):,}"

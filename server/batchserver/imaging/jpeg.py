@@ -107,7 +107,7 @@ def _part(data: Encoded, left: int, top: int, right: int, bottom: int) -> tuple[
 
 @subroutine
 def _read_16_bits(data: np.ndarray, offset: int) -> int:
-    return np.int64(data[offset]) << 8 | np.int64(data[offset + 1])
+    return int(np.int64(data[offset]) << 8 | np.int64(data[offset + 1]))
 
 
 @subroutine
@@ -217,7 +217,7 @@ def _cut(
     mcu_width = mcu_height = 8
     channels = part[frame + 9]
     for channel in range(channels if channels > 1 else 0):
-        sampling = np.int64(part[frame + 11 + 3 * channel])
+        sampling = int(np.int64(part[frame + 11 + 3 * channel]))
         mcu_width = max(mcu_width, 8 * (sampling >> 4))
         mcu_height = max(mcu_height, 8 * (sampling & 15))
     columns = -(-width // mcu_width)

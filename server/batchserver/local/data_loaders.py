@@ -139,7 +139,7 @@ def _ranks_of(sampler: Any) -> dict[str, int] | None:
 
 def _samplers_of(given: DataLoader[Any]) -> Iterator[Any]:
     """Yield the batch sampler, the sampler that it wraps, and so on."""
-    part = given.sampler if given.batch_sampler is None else given.batch_sampler
+    part: Any = given.sampler if given.batch_sampler is None else given.batch_sampler
     while part is not None:
         yield part
         part = getattr(part, "sampler", None)

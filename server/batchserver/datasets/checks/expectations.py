@@ -80,8 +80,9 @@ def check_label_ranges(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> 
     if config.pipeline.map:
         return
     largest = max((label for snapshot in snapshots for label in snapshot.classes.values()), default=None)
+    asked = config.pipeline.needs().asked()
     for allowed in hooks_of(config.pipeline).label_ranges():
-        if allowed.field not in config.pipeline.needs().asked():
+        if allowed.field not in asked:
             continue
         for configured, snapshot in zip(config.sources, snapshots, strict=True):
             source = configured.source

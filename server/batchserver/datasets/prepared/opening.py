@@ -7,7 +7,7 @@ meanwhile. `open_copy` then runs in each worker.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -145,7 +145,6 @@ def open_copy(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Copy:
             document = DatasetDocument.from_json(snapshots[0].summary.copy["dataset"])
         else:
             document = _current(files, config, {})
-        named = {key: files.read_blob(digest) for key, digest in document.named_files.items()}
         exported = files.read_blob(document.models)
     models = Models(config.pipeline)
     differences = pipeline_differences(config, document)
@@ -153,7 +152,7 @@ def open_copy(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Copy:
         models.restore(exported)
     except ConfigError as error:
         raise _other_settings(files, differences or [str(error)]) from None
-    with remembering_files(named):
+    with _using_named_files(files, document):
         config.pipeline.open()
         is_same = pipeline_key(config) == document.pipeline
     if not is_same:
@@ -161,6 +160,21 @@ def open_copy(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> Copy:
             files, differences or ["the pipeline's code or revision, or a file that it names"]
         )
     return Copy(files, document, models.has_encoders)
+
+
+def using_named_files(config: DatasetConfig, snapshots: Sequence[Snapshot]) -> AbstractContextManager[None]:
+    """In this block, a file that the pipeline names and that is missing is read from the copy."""
+    if not snapshots:
+        return nullcontext()
+    return _using_named_files(
+        CopyFiles(config), DatasetDocument.from_json(snapshots[0].summary.copy["dataset"])
+    )
+
+
+def _using_named_files(files: CopyFiles, document: DatasetDocument) -> AbstractContextManager[None]:
+    with _as_config_error():
+        named = {key: files.read_blob(digest) for key, digest in document.named_files.items()}
+    return remembering_files(named)
 
 
 def require_items(copy: Copy, source: IndexedSource) -> None:

@@ -156,8 +156,8 @@ def _arguments_of(transform: Any) -> dict[str, Any]:
         is_same = False
     if not is_same:
         raise Untranslatable(f"{name} was changed after it was made")
-    if type(arguments.get("interpolation")) is int:
-        arguments["interpolation"] = Image.Resampling(arguments["interpolation"]).name.lower()
+    if type(interpolation := arguments.get("interpolation")) is int:
+        arguments["interpolation"] = Image.Resampling(interpolation).name.lower()
     return {key: _plain(value, f"{name}'s {key}") for key, value in arguments.items() if value is not None}
 
 

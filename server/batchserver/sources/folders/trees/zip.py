@@ -42,7 +42,7 @@ class ZipTree(Tree):
         self._encoding = encoding
 
     def adopt_likely_encoding(self) -> tuple[str, str] | None:
-        """Guess the code page of the names and use it. Return it with an example, or None if none is needed."""
+        """Guess the names' code page and use it. Return it with an example, or None if none is needed."""
         with self.store.open(self._name) as file:
             guess = zips.guess_encoding(file, self._url)
         self._encoding = guess[0] if guess else None
