@@ -80,7 +80,8 @@ def replace_all(cluster: Cluster) -> None:
     is_over = threading.Event()
     seen: list[str] = []
     delays = []
-    with RemoteLoader(f"{NAME}:{PORT}", batch_size=4, endless=True) as loader, ThreadPoolExecutor(1) as pool:
+    loader = RemoteLoader(f"{NAME}:{PORT}", batch_size=4, endless=True, insecure=True)
+    with loader, ThreadPoolExecutor(1) as pool:
 
         def train() -> None:
             for batch in takewhile(lambda _: not is_over.is_set(), loader):
@@ -99,7 +100,7 @@ def replace_all(cluster: Cluster) -> None:
         finally:
             is_over.set()
         training.result()
-    with RemoteLoader(address, batch_size=4, endless=True) as undisturbed:
+    with RemoteLoader(address, batch_size=4, endless=True, insecure=True) as undisturbed:
         assert seen == digests(islice(undisturbed, len(seen)))
     print(f"{len(seen)} batches equal the undisturbed ones; a new server had work within {max(delays):.1f} s")
 

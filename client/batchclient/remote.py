@@ -1,6 +1,5 @@
 """`RemoteLoader`, which takes its batches from servers."""
 
-import logging
 import math
 import os
 import socket
@@ -11,8 +10,14 @@ from typing import Any
 import torch
 
 from batchclient.loader import Loader
-from batchclient.network.credentials import SecretToken, Tls, channel_credentials, tls_from_environment
-from batchclient.network.discovery import Host, parse_targets
+from batchclient.network.credentials import (
+    SecretToken,
+    Tls,
+    channel_credentials,
+    insecure_from_environment,
+    tls_from_environment,
+)
+from batchclient.network.discovery import parse_targets
 from batchclient.network.policy.agreement import Agreement
 from batchclient.network.policy.messages import Target
 from batchclient.network.policy.pacing import MAX_WINDOW
@@ -24,13 +29,10 @@ from batchclient.receiver.transport import ChildTransport
 from batchclient.tensors.assembly import Assembler
 from batchclient.transport import Transport
 from batchproto import batch_pb2 as pb
-from batchproto.tokens import read_token
-
-logger = logging.getLogger("batchclient")
+from batchproto.tokens import local_token_folders, read_token
 
 DEFAULT_PREFETCH_BYTES = 1 << 30
 DEFAULT_TIMEOUT = 120.0
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass
@@ -75,7 +77,8 @@ class RemoteLoader(Loader):
     """Iterates over this rank's finished batches of one dataset. It connects at its first use.
 
     `servers` is `HOST:PORT`, several of those in a list or joined by commas, or `dir:FOLDER` for servers that
-    register in that folder. A DNS name stands for all its addresses. docs/reference/loader.md describes the keywords.
+    register in that folder. A DNS name stands for all its addresses. docs/reference/loader.md describes the
+    keywords.
     """
 
     def __init__(
@@ -103,28 +106,34 @@ class RemoteLoader(Loader):
         timeout: float | None = DEFAULT_TIMEOUT,
         token: str | None = None,
         tls: Tls | None = None,
+        insecure: bool | None = None,
     ) -> None:
         # The signature repeats the fields of `Options`, so that editors and `help()` show the keywords.
         arguments = locals()
         options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
-        connector = _RemoteConnector(PrefetchOptions(prefetch, prefetch_bytes, timeout), servers, token, tls)
-        super().__init__(options, connector)
+        prefetching = PrefetchOptions(prefetch, prefetch_bytes, timeout)
+        super().__init__(options, _RemoteConnector(prefetching, servers, token, tls, insecure))
 
 
 class _RemoteConnector:
     def __init__(
-        self, prefetch: PrefetchOptions, servers: str | Iterable[str], token: str | None, tls: Tls | None
+        self,
+        prefetch: PrefetchOptions,
+        servers: str | Iterable[str],
+        token: str | None,
+        tls: Tls | None,
+        insecure: bool | None,
     ) -> None:
         if not isinstance(tls, Tls | None):
             raise TypeError("tls must be a batchclient.Tls, such as Tls(ca='ca.pem')")
+        if not isinstance(insecure, bool | None):
+            raise TypeError(f"insecure must be True or False, not {insecure!r:.40}")
         self._prefetch = prefetch
         self._targets = parse_targets(servers)
         self._token = SecretToken(read_token(token, None))
         self._tls = tls or tls_from_environment()
+        self._insecure = insecure
         self._receiver = ReceiverProcess()
-        is_local = all(isinstance(target, Host) and target.name in _LOOPBACK for target in self._targets)
-        if self._token.value and not self._tls and not is_local:
-            logger.warning("the token crosses the network in the clear; set `tls` as well")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_receiver"}
@@ -135,11 +144,15 @@ class _RemoteConnector:
     def connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:
-        # An unpickled loader has lost its token, so it looks in the environment.
-        token = read_token(self._token.value, None)
-        options = ChannelOptions((("authorization", f"Bearer {token}"),) if token else ())
-        if self._tls:
-            options = ChannelOptions(options.metadata, channel_credentials(self._tls), self._tls.server_name)
+        # An unpickled loader has lost its token, and may be on another machine, so look in the environment.
+        tls = self._tls or tls_from_environment()
+        options = ChannelOptions(
+            token=read_token(self._token.value, None),
+            local_token_folders=local_token_folders(),
+            insecure=insecure_from_environment() if self._insecure is None else self._insecure,
+            credentials=channel_credentials(tls) if tls else None,
+            server_name=tls.server_name if tls else None,
+        )
         receiver = self._receiver if can_start_receiver() else None
         agreement = Agreement(request, known)
         return self._prefetch.transport(self._targets, options, agreement, assembler, ranks, receiver)

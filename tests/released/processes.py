@@ -90,7 +90,7 @@ def serving(tree, config, folder):
     config_file.write_text(json.dumps(config))
     log_file = folder / "server.log"
     words = ["--config", config_file, "--host", "127.0.0.1", "--port", "0", "--workers", "1"]
-    words.append("server.status_port=0")
+    words += ["--insecure", "server.status_port=0"]
     with log_file.open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "batchserver", *words],

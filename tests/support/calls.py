@@ -7,6 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.framing import read_chunks
+from batchproto.tokens import local_token_folders, local_token_name, read_local_token
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -16,8 +17,23 @@ _OPTIONS = [
 ]
 
 
+def local_token(address):
+    return read_local_token(local_token_name(address), local_token_folders())
+
+
+class _WithLocalToken(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
+    def __init__(self, address):
+        self._address = address
+
+    def intercept_unary_unary(self, continuation, details, request):
+        metadata = [*(details.metadata or ()), ("authorization", f"Bearer {local_token(self._address)}")]
+        return continuation(details._replace(metadata=metadata), request)
+
+    intercept_unary_stream = intercept_unary_unary
+
+
 def channel_to(address):
-    return grpc.insecure_channel(address, _OPTIONS)
+    return grpc.intercept_channel(grpc.insecure_channel(address, _OPTIONS), _WithLocalToken(address))
 
 
 def is_healthy(address, service=""):

@@ -2,11 +2,14 @@
 
 import http.client
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.servers import wait_until
+
+_local_tokens = {}
 
 
 class Answer(NamedTuple):
@@ -17,11 +20,14 @@ class Answer(NamedTuple):
 
 def status_port(server):
     logged = wait_until(lambda: re.search(r"status page at \S+:(\d+)/", server.log), what="the status port")
+    token_file = re.search(r"the password in (\S+)\)", server.log)
+    _local_tokens[int(logged[1])] = token_file and Path(token_file[1]).read_text().strip()
     return int(logged[1])
 
 
 def get(port, path, token=None, tls=None, **headers):
-    """`tls` is an `ssl.SSLContext`."""
+    """`tls` is an `ssl.SSLContext`. `token` defaults to the local one, if `status_port` has seen it."""
+    token = _local_tokens.get(port) if token is None else token
     kind = http.client.HTTPSConnection if tls else http.client.HTTPConnection
     connection = kind("127.0.0.1", port, timeout=30, **{"context": tls} if tls else {})
     try:

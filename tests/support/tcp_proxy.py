@@ -6,6 +6,8 @@ import socket
 import threading
 import time
 
+from batchproto.tokens import local_token_folders, local_token_name
+
 
 class ThinLink:
     """A bandwidth that all who pass it share."""
@@ -71,6 +73,11 @@ class Proxy:
         self._port, self._random = port, random.Random(seed)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        # Loaders look for a local token under the address that they dial.
+        self._token_link = local_token_folders()[0] / local_token_name(self.address)
+        self._token_link.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._token_link.unlink(missing_ok=True)
+        self._token_link.symlink_to(local_token_name(f"127.0.0.1:{port}"))
         self.downstream_bytes = self.corrupted = 0
         self._pairs, self._stalled = [], set()
         self._to_corrupt = {"up": 0, "down": 0}
@@ -80,6 +87,7 @@ class Proxy:
         return self
 
     def __exit__(self, *exception):
+        self._token_link.unlink(missing_ok=True)
         _close(self._listener)
         self.cut()
 

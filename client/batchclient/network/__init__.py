@@ -9,6 +9,7 @@ fetching      one GetBatch call
 calls         one gRPC channel, and what its errors mean
 discovery     turns the user's `servers` argument into addresses
 credentials   the token and TLS
+tls_mismatch  tells a server that wants other TLS settings from one that is down
 segments      shared memory, and its reuse for the workers of a `LocalLoader`
 
 Only `in_trainer` may import torch.

@@ -1,7 +1,6 @@
 """One gRPC channel with its two RPCs, and the translation of gRPC's errors into the policy's `Cause`."""
 
 import os
-import re
 from typing import Any
 
 # By default, gRPC restarts its threads in every forked child, such as a DataLoader's worker. There they read
@@ -14,9 +13,11 @@ from google.protobuf.message import DecodeError
 
 from batchclient.network.policy.messages import CallFailure, Cause
 from batchclient.network.settings import ChannelOptions as ChannelOptions
+from batchclient.network.tls_mismatch import USE_CREDENTIALS, tls_mismatch
 from batchproto import batch_pb2 as pb
 from batchproto import rpc, segments
 from batchproto.framing import CHUNK_BYTES
+from batchproto.tokens import local_token_name, read_local_token
 
 _Code = grpc.StatusCode
 # The meaning of each status that the server itself sends. Any other status of its own means `UNAVAILABLE`.
@@ -36,7 +37,6 @@ _CAUSES_IN_GET_BATCH = {
     _Code.UNAUTHENTICATED: Cause.DISCONNECTED,
     _Code.NOT_FOUND: Cause.DISCONNECTED,
 }
-_UNTRUSTED = re.compile(r"CERTIFICATE_VERIFY_FAILED|not in peer certificate|Verification Check failed", re.I)
 _GRPC_ARGUMENTS = (
     # Do not share TCP connections between channels, so that each channel can reach a different worker.
     ("grpc.use_local_subchannel_pool", 1),
@@ -59,6 +59,10 @@ _GRPC_ARGUMENTS = (
     ("grpc.http2.max_frame_size", 2 * CHUNK_BYTES),
 )
 _LARGEST_WINDOW = 16 * CHUNK_BYTES
+_NEEDS_TLS = (
+    f"it is beyond loopback, and this client has no TLS; {USE_CREDENTIALS}. If the server runs with "
+    "--insecure on a network that you trust, pass insecure=True or set BATCHSERVER_INSECURE=1"
+)
 
 
 class CallError(Exception):
@@ -83,6 +87,11 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target, arguments)
         self._options = options
+        self._address = address
+        self._token: str | None = None
+        self._is_dialled = False
+        self._is_own_worker = address in options.own_workers
+        self._local_token_name = None if self._is_own_worker else local_token_name(address)
         self._describe: Any = self._channel.unary_unary(rpc.DESCRIBE)
         self._get_batch: Any = self._channel.unary_stream(rpc.GET_BATCH)
 
@@ -90,6 +99,14 @@ class Channel:
         self._channel.close()
 
     def describe(self, request: bytes, timeout: float) -> pb.Description:
+        """Call Describe. This is always the first call, and gRPC does not connect before it."""
+        is_local = self._is_own_worker or self._local_token_name
+        if not (is_local or self._options.credentials or self._options.insecure):
+            raise CallError(CallFailure(Cause.REFUSED, _NEEDS_TLS))
+        if not self._is_dialled:
+            # A restarted server refuses this token, and the policy then opens a new channel.
+            self._token = self._read_token()
+            self._is_dialled = True
         try:
             answer, call = self._describe.with_call(
                 request, timeout=timeout, metadata=self._metadata(request)
@@ -101,7 +118,12 @@ class Channel:
                 raise CallError(CallFailure(Cause.REFUSED, conflict))
             return pb.Description.FromString(answer)
         except (grpc.RpcError, DecodeError, ValueError) as error:
-            raise CallError(self._failure(error, _CAUSES_IN_DESCRIBE)) from None
+            failure = self._failure(error, _CAUSES_IN_DESCRIBE)
+            details = (error.details() or "") if isinstance(error, grpc.RpcError) else ""
+        may_be_tls = failure.cause is Cause.DISCONNECTED and not self._is_own_worker
+        if may_be_tls and (mismatch := tls_mismatch(self._address, bool(self._options.credentials), details)):
+            failure = CallFailure(Cause.REFUSED, mismatch)
+        raise CallError(failure)
 
     def get_batch(self, request: bytes, timeout: float, offer: segments.Offer | None) -> Any:
         """Start a GetBatch call, and return gRPC's iterator over its serialised chunks."""
@@ -113,9 +135,14 @@ class Channel:
     def batch_failure(self, error: Exception) -> CallFailure:
         return self._failure(error, _CAUSES_IN_GET_BATCH)
 
+    def _read_token(self) -> str | None:
+        if self._options.token or not self._local_token_name:
+            return self._options.token
+        return read_local_token(self._local_token_name, self._options.local_token_folders)
+
     def _metadata(self, request: bytes) -> tuple[tuple[str, str], ...]:
         own = ((rpc.CHECKSUM_KEY, rpc.checksum(request)), (rpc.VERSION_KEY, rpc.VERSION))
-        return (*self._options.metadata, *own)
+        return (("authorization", f"Bearer {self._token}"), *own) if self._token else own
 
     def _failure(self, error: Any, causes: dict[grpc.StatusCode, Cause]) -> CallFailure:
         if not isinstance(error, grpc.RpcError):
@@ -128,9 +155,6 @@ class Channel:
         if rpc.REFUSED_KEY in dict(call.trailing_metadata() or ()):
             return CallFailure(causes.get(code, Cause.UNAVAILABLE), details)
         details = details.rpartition("last error: ")[2]
-        if _UNTRUSTED.search(details):
-            message = f"its certificate is not trusted ({details}); check the CA and server_name in `tls`"
-            return CallFailure(causes[_Code.UNAUTHENTICATED], message)
         if code == _Code.UNIMPLEMENTED:
             return CallFailure(
                 causes[_Code.NOT_FOUND], "it speaks gRPC, but is not a batchserver; check the port"
@@ -139,7 +163,4 @@ class Channel:
             return CallFailure(Cause.DISCONNECTED, "it does not answer")
         if rpc.STARTED_KEY in dict(call.initial_metadata() or ()):
             return CallFailure(Cause.BROKE_MIDWAY, details)
-        if "refused" not in details and re.search("closed|reset|pipe|handshake|alert", details, re.I):
-            mine = "this client's certificate" if self._options.credentials else "a client without TLS"
-            return CallFailure(Cause.DISCONNECTED, details, hint=f"does it accept {mine}?")
         return CallFailure(Cause.DISCONNECTED, details)

@@ -6,6 +6,8 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchproto.tokens import CA_FILE, SERVER_NAME, credentials_file
+
 
 @dataclass(frozen=True)
 class Tls:
@@ -27,10 +29,21 @@ class Tls:
 
 
 def tls_from_environment() -> Tls | None:
-    values = [
+    ca, cert, key, server_name = (
         os.environ.get(f"BATCHSERVER_TLS_{name}") or None for name in ("CA", "CERT", "KEY", "SERVER_NAME")
-    ]
-    return Tls(*values) if any(values) else None
+    )
+    if not ca and (ca := credentials_file(CA_FILE)):
+        server_name = server_name or SERVER_NAME
+    return Tls(ca, cert, key, server_name) if ca or cert or key or server_name else None
+
+
+def insecure_from_environment() -> bool:
+    value = os.environ.get("BATCHSERVER_INSECURE", "")
+    if value.lower() in ("1", "true", "yes", "on"):
+        return True
+    if value.lower() in ("", "0", "false", "no", "off"):
+        return False
+    raise ValueError(f"BATCHSERVER_INSECURE must be 1 or 0, not {value!r:.40}")
 
 
 class Certificates(NamedTuple):

@@ -49,7 +49,7 @@ class Registry:
         for name in os.listdir(self.folder):
             if name.endswith(REGISTRATION_SUFFIX):
                 with contextlib.suppress(OSError, ValueError), (self.folder / name).open("rb") as file:
-                    host = _parse_host(file.read(300).decode("utf-8-sig").strip())
+                    host = parse_host(file.read(300).decode("utf-8-sig").strip())
                     entries.append((os.fstat(file.fileno()).st_mtime, host))
         newest = max((touched for touched, _ in entries), default=0)
         addresses: dict[str, str] = {}
@@ -82,7 +82,7 @@ def parse_targets(servers: str | Iterable[str]) -> list[Target]:
     if not words:
         raise ValueError(f"name at least one server, such as 'cpu-pool:{DEFAULT_PORT}'")
     return [
-        Registry(_folder(word[4:])) if re.match(r"dir:\D", word) else _parse_host(word)
+        Registry(_folder(word[4:])) if re.match(r"dir:\D", word) else parse_host(word)
         for word in dict.fromkeys(words)
     ]
 
@@ -92,7 +92,7 @@ def _folder(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def _parse_host(text: str) -> Host:
+def parse_host(text: str) -> Host:
     match = _HOST_PORT.fullmatch(text)
     port = int(match[3] or DEFAULT_PORT) if match else 0
     if not match or not 0 < port < 65536:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from batchclient.network.credentials import Certificates
 from batchclient.network.policy.agreement import Agreement
@@ -16,7 +17,11 @@ from batchclient.network.segments import SegmentPool
 class ChannelOptions:
     """What all of a transport's channels have in common."""
 
-    metadata: tuple[tuple[str, str], ...] = ()
+    token: str | None = None
+    local_token_folders: Sequence[Path] = ()
+    """Without `token`, where to look for the local token of a server on loopback."""
+    insecure: bool = False
+    """Whether a channel without `credentials` may go beyond loopback."""
     credentials: Certificates | None = None
     server_name: str | None = None
     own_workers: Mapping[str, str] = field(default_factory=dict)

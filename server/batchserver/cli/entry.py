@@ -21,6 +21,7 @@ from batchserver.core.errors import BatchServerError
 
 COMMANDS = {
     "serve": "serve the config's datasets (the default)",
+    "credentials": "write the certificates and the token for serving beyond loopback",
     "init": "inspect a dataset and write a config for it",
     "check": "validate a config and build a batch; --all reports on every record",
     "index": "build or verify the index ahead of time",
@@ -31,7 +32,17 @@ COMMANDS = {
     "bench": "measure a server's throughput and CPU time per sample",
     "plan": "estimate the cores and bandwidth needed to feed a number of GPUs",
 }
-_SERVER_MODULES = ("grpc_health", "grpc_reflection", "numba", "PIL", "psutil", "pydantic", "tqdm", "yaml")
+_SERVER_MODULES = (
+    "cryptography",
+    "grpc_health",
+    "grpc_reflection",
+    "numba",
+    "PIL",
+    "psutil",
+    "pydantic",
+    "tqdm",
+    "yaml",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,7 +105,7 @@ def _parser(name: str, words: list[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"batchserver {version('batchserver')}")
     if name == "serve":
-        listing = [f"  {command:9}{summary}" for command, summary in COMMANDS.items()]
+        listing = [f"  {command:13}{summary}" for command, summary in COMMANDS.items()]
         parser.prog = "batchserver"
         parser.epilog = "\n".join(["commands:", *listing])
         if words and words[0].isalpha():

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -128,16 +129,28 @@ def _server(arguments: argparse.Namespace) -> Iterator[str]:
     config_of(arguments).dataset(arguments.dataset)  # Report a mistake before starting a server.
     # Override the config's deployment settings, so that other machines can neither find nor reach the server.
     private = [f"server.{key}=null" for key in ("tls", "token", "token_file", "register", "status_port")]
+    private.append("server.insecure=false")
     command = [sys.executable, "-m", "batchserver", "--config", arguments.config]
     command += ["--host", "127.0.0.1", "--port", "0", *arguments.overrides, *private]
     if arguments.workers:
         command += ["--workers", str(arguments.workers)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with _without_credentials(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield _announced_address(server.stdout or ())
         finally:
             server.terminate()
             server.communicate()
+
+
+@contextlib.contextmanager
+def _without_credentials() -> Iterator[None]:
+    """Hide a fleet's credentials, of which this machine may have only one end's. The local token is used."""
+    prefixes = ("BATCHSERVER_CREDENTIALS", "BATCHSERVER_TLS_", "BATCHSERVER_TOKEN")
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _announced_address(lines: Iterable[str]) -> str:

@@ -10,12 +10,15 @@ from batchserver.status.web import serving_status
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
-        "--host", help="default 127.0.0.1; others need a token, client certificates or --insecure"
+        "--host", help="default 127.0.0.1; others need `batchserver credentials`, or --insecure"
     )
     parser.add_argument("--port", help="default 50051; 0 picks a free one")
     parser.add_argument("--workers", help="default auto: one for each usable core")
     parser.add_argument(
-        "--insecure", action="store_const", const=True, help="let anyone who can connect read"
+        "--insecure",
+        action="store_const",
+        const=True,
+        help="serve without TLS, and to anyone unless a token is set",
     )
     parser.add_argument(
         "--register", metavar="FOLDER", help="list this server where clients watch dir:FOLDER"

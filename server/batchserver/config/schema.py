@@ -44,29 +44,47 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 class TlsSettings(Settings):
     cert: str
+    """The PEM file of your own certificate, in place of the one in `BATCHSERVER_CREDENTIALS`."""
     key: str
+    """The PEM file of its unencrypted key."""
     client_ca: str | None = None
+    """The PEM file of an authority that must have signed each client's certificate."""
 
 
 class ServerSettings(Settings):
     host: str = "127.0.0.1"
+    """The address to listen on."""
     port: Port = 50051
+    """The port for batches. 0 picks a free one."""
     workers: Annotated[Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None, Auto] = None
+    """By default, one process for each core that affinity and the cgroup allow. Always one outside Linux."""
     memory: Annotated[Size | None, Auto] = None
+    """The limit on the memory of requests in progress, over all workers."""
     index_dir: str = Field(default_factory=lambda: str(cache_home() / "index"), min_length=1)
+    """A folder or URL for indexes. By default, `~/.cache/batchserver/index`."""
     index_storage_options: dict[str, Any] = Field(default={}, repr=False)
+    """The `storage_options` of that URL."""
     token: SecretStr | None = None
+    """The token that clients must give."""
     token_file: str | None = None
+    """A file that holds the token."""
     tls: TlsSettings | None = None
     insecure: bool = False
+    """Allows serving without TLS. Unless a token is set, anyone who can connect may read the data."""
     generated_images: bool = False
     """Whether a server beyond loopback may serve generated images, for a source whose `root` is empty."""
     status_port: Port | None = None
+    """The port for the status page, probes and metrics. 0 picks a free one."""
     log_format: Literal["text", "json"] = "text"
+    """With `json`, each line is an object with `time`, `level`, `pid`, `logger` and `message`."""
     register_dir: str | None = Field(default=None, alias="register")
+    """A shared folder in which to list this server."""
     advertise: str | None = None
+    """The host or `HOST:PORT` to list there. By default, a server on `0.0.0.0` lists its host name."""
     drain_seconds: float = Field(default=20, ge=0)
+    """How long requests in progress get after SIGTERM or SIGHUP."""
     stuck_seconds: float = Field(default=120, ge=1)
+    """How long a worker or a scan may make no progress before it is ended."""
 
 
 class CacheSettings(Settings):

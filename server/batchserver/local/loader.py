@@ -35,7 +35,7 @@ from batchserver.local.private_server import PrivateServer
 from batchserver.serving.supervisor.pool import CannotStart
 
 _PREFETCH_OPTIONS = ("prefetch", "prefetch_bytes", "timeout")
-_SECURITY_OPTIONS = ("token", "tls")
+_SECURITY_OPTIONS = ("token", "tls", "insecure")
 
 
 class LocalLoader(Loader):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from batchproto.data_warnings import DataWarning
+from batchserver.serving.security import Security
 from batchserver.telemetry.counters import Gauges, WorkerReport
 from batchserver.telemetry.state import StartupProgress
 
@@ -35,7 +36,7 @@ class WorkerEndpoint:
     """A Unix socket, for the status page or a `LocalLoader`."""
     address: str | None = None
     """The port that all workers share. The workers of a `LocalLoader` have none."""
-    token: str | None = field(default=None, repr=False)
+    security: Security = field(default_factory=Security)
     group_id: str = ""
     """The workers of a `LocalLoader` each count as a server, and share this id instead."""
 

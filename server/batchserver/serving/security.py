@@ -1,51 +1,71 @@
 """Decides who may connect: the token, the certificates, and the checks for listening beyond loopback."""
 
 import hmac
-import logging
 import os
+import secrets
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 
-from batchproto.tokens import read_token
+from batchproto.tokens import CERT_FILE, KEY_FILE, credentials_file, read_token
 from batchserver.config.schema import Config, ServerSettings, TlsSettings
 from batchserver.core.errors import ConfigError
 from batchserver.serving.ports import is_loopback
 
-logger = logging.getLogger(__name__)
+_MAKE_CREDENTIALS = (
+    "run `batchserver credentials DIR`, and set BATCHSERVER_CREDENTIALS=DIR for servers and trainers"
+)
 
 
 @dataclass(frozen=True)
 class Security:
-    token: str | None = field(repr=False)
-    tls: TlsSettings | None
+    """The supervisor reads the secrets once, so a replaced worker has the same ones as the others."""
+
+    token: str | None = field(default=None, repr=False)
+    is_token_local: bool = False
+    """Whether the server has made the token itself, for its own user. See `batchproto.tokens`."""
+    tls: TlsSettings | None = None
+    pem: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The contents of the files that `tls` names, by key."""
 
     @classmethod
     def checked(cls, settings: ServerSettings, address: str) -> "Security":
-        """Read the secrets. Raises if listening on `address` would expose the data without authentication."""
+        """Read the secrets. Raises if listening on `address` would expose the data or the token."""
         configured = settings.token.get_secret_value() if settings.token else None
+        try:
+            tls = settings.tls or _tls_from_environment()
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
         try:
             token = read_token(configured, settings.token_file)
         except ValueError as error:
             raise ConfigError(f"server.token: {error}") from None
-        security = cls(token, settings.tls)
         # gRPC does not say what is wrong with a certificate, so Python's `ssl` loads it first.
-        security.ssl_context()
-        if not is_loopback(address):
-            checks_certificates = settings.tls and settings.tls.client_ca
-            if not (token or checks_certificates or settings.insecure):
-                raise ConfigError(
-                    f"on {settings.host}, anyone on the network could read the data; set BATCHSERVER_TOKEN "
-                    "or server.tls.client_ca, or pass --insecure on a network that you trust"
-                )
-            if token and not settings.tls:
-                logger.warning("the token crosses the network in the clear; set server.tls as well")
-        return security
+        cls(tls=tls).ssl_context()
+        pem = {key: _path(path).read_bytes() for key, path in tls or () if path}
+        if settings.insecure:
+            return cls(token, False, tls, pem)
+        admits_anyone = not (token or "client_ca" in pem)
+        if not is_loopback(address) and (admits_anyone or not tls):
+            raise ConfigError(_exposure(settings.host, admits_anyone, has_tls=bool(tls)))
+        return cls(secrets.token_hex(32) if admits_anyone else token, admits_anyone, tls, pem)
 
-    def accepts(self, token: str) -> bool:
-        return self.token is None or hmac.compare_digest(token.encode(errors="replace"), self.token.encode())
+    def refusal(self, token: str) -> str | None:
+        """Return why a client with this token is refused, and the fix, or None if it is accepted."""
+        if self.token is None or hmac.compare_digest(token.encode(errors="replace"), self.token.encode()):
+            return None
+        problem = "the token is wrong" if token else "the server needs a token"
+        if self.is_token_local:
+            return (
+                f"{problem}. It serves only the user who started it, whose loaders find its token if they "
+                "are given no other. For another user, through a tunnel or into a container, set the same "
+                "BATCHSERVER_TOKEN for the server and the client"
+            )
+        return (
+            f"{problem}; give the client the same BATCHSERVER_CREDENTIALS or BATCHSERVER_TOKEN as the server"
+        )
 
     def ssl_context(self) -> ssl.SSLContext | None:
         if self.tls is None:
@@ -68,9 +88,23 @@ class Security:
     def grpc_credentials(self) -> grpc.ServerCredentials | None:
         if self.tls is None:
             return None
-        pair = (_path(self.tls.key).read_bytes(), _path(self.tls.cert).read_bytes())
-        authority = _path(self.tls.client_ca).read_bytes() if self.tls.client_ca else None
+        pair = (self.pem["key"], self.pem["cert"])
+        authority = self.pem.get("client_ca")
         return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def _tls_from_environment() -> TlsSettings | None:
+    cert, key = credentials_file(CERT_FILE), credentials_file(KEY_FILE)
+    return TlsSettings(cert=cert, key=key) if cert and key else None
+
+
+def _exposure(host: str, admits_anyone: bool, has_tls: bool) -> str:
+    if admits_anyone:
+        problem = "anyone on the network could read the data"
+    else:
+        problem = "the token and the data would cross the network in the clear"
+    fix = "set BATCHSERVER_TOKEN or server.tls.client_ca" if has_tls else _MAKE_CREDENTIALS
+    return f"on {host}, {problem}; {fix}, or pass --insecure on a network that you trust"
 
 
 def check_generated_images(config: Config, address: str) -> None:

@@ -23,7 +23,7 @@ from batchproto.rpc import join_host_port
 from batchserver.config.schema import Config
 from batchserver.core.errors import ConfigError
 from batchserver.status import metrics
-from batchserver.status.access import Access, Credentials
+from batchserver.status.access import Credentials, refusal_of
 from batchserver.status.sheet_requests import SheetCache, SheetClient
 from batchserver.status.summary import summary, summed
 from batchserver.telemetry.state import ServerState
@@ -53,8 +53,8 @@ _HEADERS = {
 @contextlib.contextmanager
 def serving_status(
     config: Config, address: str, credentials: Credentials, state: Callable[[], ServerState]
-) -> Iterator[None]:
-    """Serve on `server.status_port` of `address` during the block. Any thread may call `state`."""
+) -> Iterator[str]:
+    """Serve on `server.status_port` of `address`, and yield the URL. Any thread may call `state`."""
     settings = config.server
     try:
         server = _Server(config, address, credentials, state)
@@ -65,9 +65,8 @@ def serving_status(
     with server:
         threading.Thread(target=server.serve_forever, args=(0.2,), name="status", daemon=True).start()
         where = join_host_port(address, server.server_address[1])
-        logger.info("status page at %s://%s/", "https" if settings.tls else "http", where)
         try:
-            yield
+            yield f"{'https' if credentials.tls else 'http'}://{where}/"
         finally:
             server.shutdown()
 
@@ -84,7 +83,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self.state = state
         self.sheets = SheetCache(SheetClient(config, credentials.token, state).make)
-        self.access = Access(credentials, config.server)
+        self.credentials = credentials
         self.history: deque[float] = deque(maxlen=_HISTORY_SECONDS)
         """The rate in samples per second, recorded once a second for the page's chart."""
         self._next_point_at = time.monotonic()
@@ -92,7 +91,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.files = {path: ((page / name).read_bytes(), kind) for path, (name, kind) in _FILES.items()}
         self._tls = credentials.ssl_context()
         if self._tls and self._tls.verify_mode == ssl.CERT_REQUIRED:
-            # Kubelet's probes have no certificate. `Access` requires one for all other paths.
+            # Kubelet's probes have no certificate. `refusal_of` requires one for all other paths.
             self._tls.verify_mode = ssl.CERT_OPTIONAL
         self._lock = threading.Lock()
         self._opened_at: dict[socket.socket, float] = {}
@@ -163,8 +162,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _refusal(self) -> tuple[HTTPStatus, str] | None:
         has_certificate = isinstance(self.connection, ssl.SSLSocket) and bool(self.connection.getpeercert())
-        host = self.headers.get("Host", "")
-        return self.server.access.refusal(host, self.headers.get("Authorization", ""), has_certificate)
+        return refusal_of(self.server.credentials, self.headers.get("Authorization", ""), has_certificate)
 
     def _send_sheet(self, query: dict[str, str]) -> None:
         dataset = query.get("dataset", "")

@@ -17,6 +17,7 @@ from batchclient.network.segments import Segment
 from batchproto import batch_pb2 as pb
 from batchproto import segments
 from batchserver import LocalLoader
+from support.calls import channel_to
 from support.servers import running_server, wait_until
 from support.toys import digests, numbers
 
@@ -43,7 +44,7 @@ def server(config, tmp_path_factory):
 
 @pytest.fixture
 def channel(server):
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(server.address) as channel:
         yield channel
 
 

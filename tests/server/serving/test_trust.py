@@ -1,6 +1,6 @@
 import pytest
 
-from batchclient import LoaderError, RemoteLoader, Tls
+from batchclient import LoaderError, LoaderTimeout, RemoteLoader, Tls
 from batchserver.config.schema import ServerSettings
 from batchserver.core.errors import ConfigError
 from batchserver.serving.security import Security
@@ -61,27 +61,27 @@ def test_wrong_credentials_are_refused_clearly_and_others_carry_on(server, pki):
         (TOKEN, Tls(right.ca, right.cert, right.key, "other.test"), "certificate is not trusted"),
         (TOKEN, pki["stranger"], "accept this client's certificate"),
         (TOKEN, Tls(right.ca), "accept this client's certificate"),
-        (TOKEN, None, "accept a client without TLS"),
+        (TOKEN, None, "requires TLS; set BATCHSERVER_CREDENTIALS"),
     ]
     with RemoteLoader(server.address, batch_size=4, token=TOKEN, tls=right) as bystander:
         for token, tls, message in cases:
             with pytest.raises(LoaderError, match=message) as error:
-                steps(server, token=token, tls=tls, timeout=20 if "accept" not in message else 2)
-            assert "sesame" not in str(error.value)
+                steps(server, token=token, tls=tls, timeout=60)
+            assert not isinstance(error.value, LoaderTimeout) and "sesame" not in str(error.value)
             assert len(list(bystander)) == 2
 
 
-def test_a_public_bind_needs_protection_or_consent(tmp_path, pki, caplog):
+def test_a_public_bind_needs_protection_or_consent(tmp_path, pki):
     result = run_command("--config", write_config(config_of(numbers(8)), tmp_path), "--host", "0.0.0.0")
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "--insecure" in result.stderr
 
     def check(**keys):
-        caplog.clear()
-        Security.checked(ServerSettings.parse(keys, "server"), "0.0.0.0")
-        return caplog.text
+        return Security.checked(ServerSettings.parse(keys, "server"), "0.0.0.0")
 
-    assert not check(insecure=True) and not check(tls=pki["server"])
-    assert "in the clear" in check(token=TOKEN)
+    assert check(insecure=True).token is None and check(tls=pki["server"]).token is None
+    assert check(insecure=True, token=TOKEN).refusal("guess")
+    with pytest.raises(ConfigError, match=r"in the clear; run `batchserver credentials DIR`"):
+        check(token=TOKEN)
     for keys in ({"tls": {**pki["server"], "client_ca": None}}, {"token": ""}):
         with pytest.raises(ConfigError, match="anyone on the network"):
             check(**keys)

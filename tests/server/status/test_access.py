@@ -46,9 +46,11 @@ def open_port(tmp_path_factory):
         yield port
 
 
-def test_without_secrets_only_local_names_are_served(open_port):
-    assert statuses(open_port) == statuses(open_port, Host="localhost:9000") == {200}
-    assert statuses(open_port, Host="other.test") == {421}
+def test_by_default_the_password_is_in_the_file_that_the_log_names(open_port):
+    assert statuses(open_port) == {200}
+    assert statuses(open_port, token="") == statuses(open_port, token="guess") == {401}
+    assert "BATCHSERVER_TOKEN" in get(open_port, "/", token="").text
+    assert get(open_port, "/readyz", token="").status == 200
 
 
 def test_bad_requests_get_a_hint(open_port):

@@ -12,6 +12,7 @@ import pytest
 from batchproto import batch_pb2 as pb
 from batchproto import rpc
 from batchproto.framing import read_chunks
+from support.calls import channel_to
 from support.servers import running_server, wait_until
 from support.status import get, metrics, status_port
 from support.toys import numbers
@@ -39,8 +40,7 @@ def channels(server):
     with contextlib.ExitStack() as stack:
 
         def has_both():
-            options = [("grpc.use_local_subchannel_pool", 1)]
-            channel = stack.enter_context(grpc.insecure_channel(server.address, options))
+            channel = stack.enter_context(channel_to(server.address))
             by_worker[describe(channel, "train").worker.index] = channel
             return len(by_worker) == 2
 

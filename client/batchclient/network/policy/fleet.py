@@ -116,8 +116,6 @@ class Fleet:
         connection.is_retired = True
         server.starting = None
         server.last_failure = failure.message
-        if failure.hint and not server.instance:
-            server.last_failure += f" ({failure.hint})"
         self.request_dial(server)
         if connection.worker is None:
             self._handshake_failed(now, server, failure)

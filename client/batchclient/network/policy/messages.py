@@ -38,8 +38,6 @@ class Cause(Enum):
 class CallFailure:
     cause: Cause
     message: str = ""
-    hint: str = ""
-    """A likely explanation. It is shown only if the server has never answered."""
     error: BaseException | None = None
     """The exception to raise in the trainer, if the cause is `LOCAL`."""
 

@@ -10,7 +10,7 @@ import queue
 import signal
 import tempfile
 import time
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import astuple
 
 from batchproto.rpc import join_host_port
@@ -23,7 +23,7 @@ from batchserver.serving.ports import reserve_port, resolve_host
 from batchserver.serving.security import Security, check_generated_images
 from batchserver.serving.supervisor.index_keeper import IndexKeeper
 from batchserver.serving.supervisor.pool import WorkerPool
-from batchserver.serving.supervisor.registration import Registration
+from batchserver.serving.supervisor.registration import Registration, register_address, register_token
 from batchserver.serving.supervisor.worker_process import (
     WorkerEnded,
     WorkerEvent,
@@ -51,6 +51,7 @@ class Supervisor:
     _pool: WorkerPool
     _socket_folder: str | None = None
     _registration: Registration | None = None
+    _token_file: Registration | None = None
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -68,12 +69,13 @@ class Supervisor:
         self._stop_by: float | None = None
         """The deadline for the workers to exit, once the server is stopping."""
 
-    def run(self, status_page: AbstractContextManager[object] | None = None) -> None:
+    def run(self, status_page: AbstractContextManager[str] | None = None) -> None:
         """Serve until a signal stops the server. `status_page` is entered once `state` can be called."""
         resources.raise_file_limit()
         with ExitStack() as stack:
-            self._acquire(stack, needs_private_sockets=status_page is not None)
-            stack.enter_context(status_page or nullcontext())
+            self._acquire(stack, has_status_page=status_page is not None)
+            if status_page:
+                self._announce_status_page(stack.enter_context(status_page))
             self._keeper.start()
             while self._stop_by is None:
                 self._tick()
@@ -102,13 +104,17 @@ class Supervisor:
             private_target=least_busy.private_target if least_busy else None,
         )
 
-    def _acquire(self, stack: ExitStack, needs_private_sockets: bool) -> None:
+    def _acquire(self, stack: ExitStack, has_status_page: bool) -> None:
         """Acquire everything that the server holds while it runs. `stack` releases it."""
         config, settings = self._config, self._settings
         port = stack.enter_context(reserve_port(self.host_address, settings.port)).getsockname()[1]
         self._address = join_host_port(self.host_address, port)
         self._catch_signals(stack)
-        if needs_private_sockets:
+        if self.security.token and self.security.is_token_local:
+            # The file exists only while the port is held, so it cannot replace or delete another server's.
+            self._token_file = register_token(self.security.token, self._address)
+            stack.callback(self._token_file.withdraw)
+        if has_status_page:
             # Only this user can enter the folder, so the sockets in it need no TLS.
             self._socket_folder = stack.enter_context(_private_folder())
         pool = WorkerPool(
@@ -121,10 +127,14 @@ class Supervisor:
         )
         self._pool = stack.enter_context(closing(pool))
         if settings.register_dir:
-            self._registration = Registration(
+            self._registration = register_address(
                 settings.register_dir, settings.advertise, self.host_address, port
             )
             stack.callback(self._registration.withdraw)
+
+    def _announce_status_page(self, url: str) -> None:
+        login = f" (any user name, and the password in {self._token_file.path})" if self._token_file else ""
+        logger.info("status page at %s%s", url, login)
 
     def _catch_signals(self, stack: ExitStack) -> None:
         def post(number: int, frame: object) -> None:
@@ -139,9 +149,7 @@ class Supervisor:
 
     def _endpoint(self, index: int) -> messages.WorkerEndpoint:
         target = f"unix:{self._socket_folder}/{index}" if self._socket_folder else None
-        return messages.WorkerEndpoint(
-            self._server_id, self._count, target, self._address, self.security.token
-        )
+        return messages.WorkerEndpoint(self._server_id, self._count, target, self._address, self.security)
 
     def _phase(self, has_ready_worker: bool) -> Phase:
         if self._stop_by is not None:

@@ -33,7 +33,6 @@ from batchserver.serving import messages
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.memory.admission import MAX_ADMITTED, MAX_WAITING
 from batchserver.serving.ports import drop_sockets
-from batchserver.serving.security import Security
 from batchserver.serving.worker.service import Service
 from batchserver.serving.worker.watch import RecordWatch
 from batchserver.telemetry.logs import configure_logging
@@ -67,7 +66,7 @@ class _WorkerServer:
         self._endpoint = start.endpoint
         self._settings = ServerSettings.parse(start.document.get("server") or {}, "server")
         configure_logging(self._settings.log_format)
-        self._security = Security(start.endpoint.token, self._settings.tls)
+        self._security = start.endpoint.security
         self._watch = RecordWatch(CurrentRecord(start.crash_fd, start.index))
         self._service = Service(start, self._security, self._watch)
         self._health = health.HealthServicer()

@@ -226,11 +226,8 @@ class Service:
 
     def _parse(self, kind: type[M], raw: bytes, metadata: Metadata) -> M:
         scheme, _, token = metadata.get("authorization", "").partition(" ")
-        if not self._security.accepts(token if scheme.lower() == "bearer" else ""):
-            problem = "the token is wrong" if token else "the server needs a token"
-            raise Refusal(
-                Code.UNAUTHENTICATED, f"{problem}; pass the server's token as token= or BATCHSERVER_TOKEN"
-            )
+        if refusal := self._security.refusal(token if scheme.lower() == "bearer" else ""):
+            raise Refusal(Code.UNAUTHENTICATED, refusal)
         if len(raw) > rpc.MAX_REQUEST_BYTES:
             raise InvalidRequest(f"a request may have {rpc.MAX_REQUEST_BYTES:,} bytes, not {len(raw):,}")
         if metadata.get(rpc.CHECKSUM_KEY) not in (None, rpc.checksum(raw)):
