@@ -185,21 +185,15 @@ def _keys_table(names: str) -> str:
 
 
 def _steps_table(base: str) -> str:
-    """A step's description is its class docstring, followed by the docstrings that its arguments have."""
+    """A step's description is its class docstring. Most arguments are torchvision's, and are only listed."""
     rows = []
-    described: set[Key] = set()
     for name, reference in STEP_TYPES.items():
         step = import_object(reference)
         if issubclass(step, settings_classes()[base]):
             by_attribute = {key.attribute: key for key in keys_of(step) if key.owner is not BaseStep}
             keys = [by_attribute[attribute] for attribute in step.model_fields if attribute in by_attribute]
             keys.sort(key=lambda key: key.name == "p")
-            notes = [
-                f"`{key.name}`: {key.description}" for key in keys if key.description and key not in described
-            ]
-            described.update(keys)
-            description = " ".join([_first_paragraph(step.__doc__), *notes]).strip()
-            rows.append((_code(name), ", ".join(map(_step_argument, keys)), description))
+            rows.append((_code(name), ", ".join(map(_step_argument, keys)), _first_paragraph(step.__doc__)))
     return _table(("Step", "Arguments", "Description"), rows)
 
 

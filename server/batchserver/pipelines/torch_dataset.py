@@ -36,13 +36,23 @@ class TorchDataset(Pipeline):
     factory: str
     """`module:callable` that returns the dataset or its `DataLoader`. Each worker calls it once."""
     kwargs: dict[str, Any] = Field(default={}, repr=False)
+    """The factory's arguments. All servers must have the same ones, except for absolute paths."""
     collate_fn: str | None = None
+    """`module:function`. The default is the `DataLoader`'s, or else torch's."""
     version: str | None = None
-    """Change it when the code or the data changes: old cursors and servers are then refused."""
+    """Change this when the code or the data changes, so that old cursors and servers are refused.
+
+    Apart from this, a cursor knows only the dataset's length and the indices of a `DataLoader`'s `Subset`.
+    """
     bad_record_errors: tuple[str, ...] = ()
-    """The exceptions by which the dataset says that an item is damaged: `module:name`, or a built-in name."""
+    """The exceptions that mean a damaged item, which is then replaced. For Pillow, write `[OSError]`.
+
+    Each is a built-in name or `module:name`. The dataset may also raise `BadRecord` and `ReadError` itself. A
+    failure of the machine, such as a missing file, a timeout or a `MemoryError`, is never a bad record.
+    """
     batched: bool = False
-    """Read each batch with one call of `__getitems__`, as a `DataLoader` does.
+    """Read each batch with one call of `__getitems__`, as a `DataLoader` does. This is faster for Hugging
+    Face datasets, but random draws then depend on the batch size, and no item is replaced.
 
     It is off by default, because padding or random draws can then make an item depend on the rest of its
     batch. For a `DataLoader`, the default is to use `__getitems__` if it exists and is not just a loop.

@@ -1,6 +1,10 @@
 """Converts three planes of equal size to RGB, in integer arithmetic so that every CPU gives the same bytes.
 
 We do not use FFmpeg's conversion, because its SIMD and its plain code differ by up to two levels.
+
+Compared with FFmpeg's `rgb24`, 8-bit 4:2:0 video differs by at most 3 levels. For deeper samples, other
+chroma layouts, odd heights and stretched pixels, FFmpeg may interpolate chroma. The mean difference is then
+under 4 levels, and sharp colour edges differ by more.
 """
 
 import functools

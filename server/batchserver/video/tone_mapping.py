@@ -3,7 +3,8 @@
 Each pixel's *signal* (its non-linear R, G and B) is converted to linear *light*, converted to the new
 primaries, tone-mapped if it is HDR, and encoded as 8-bit *levels*. The tone curve is FFmpeg's `mobius`, with
 HDR's reference white at 203 nits and a fixed peak of 1,000 nits. So a pixel's value depends neither on other
-pixels nor on metadata that only some frames carry.
+pixels nor on metadata that only some frames carry. Reference white becomes level 217, and
+light under 61 nits keeps its proportions. In 4:4:4, the result is within 3 levels of FFmpeg's filters.
 
 Every CPU gives the same bytes. The kernel uses only integers and lookup tables. The tables are computed with
 `decimal` and with the four basic float operations, which IEEE 754 defines exactly; libm is never called.

@@ -20,7 +20,7 @@ def blocks(language):
 
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):
-    """Those of the page, on a video, one that is too short, and an image."""
+    """The page's recipe and its pipeline, over a video, a video that is too short, and an image."""
     data = tmp_path / "data"
     write_video(data / "long.mp4", frames=30, width=48)
     write_video(data / "short.mp4", frames=6, width=48)
@@ -30,8 +30,9 @@ def datasets(tmp_path, monkeypatch):
     (code,) = blocks("python")
     (tmp_path / "my_clips.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    configs = [yaml.safe_load(text.replace("/data/clips", str(data))) for text in blocks("yaml")]
-    return [config["datasets"]["train"] for config in configs]
+    (text,) = blocks("yaml")
+    recipe = yaml.safe_load(text.replace("/data/clips", str(data)))["datasets"]["train"]
+    return recipe, recipe | {"pipeline": {"type": "my_clips:FramePairs"}}
 
 
 def test_the_recipe(datasets):

@@ -9,6 +9,8 @@ frames lie:
 - `start` is the time of the first frame in seconds, as a numerator and a denominator.
 
 A range that covers the whole video leaves the probe as it is, and with it the fingerprint.
+A range that ends after the video keeps the frames up to its end, unless the video is already cut (`_is_cut`).
+A record whose range is reversed or has no frame is left out.
 """
 
 import math

@@ -112,6 +112,8 @@ class _Mixing(BatchStep):
 
 
 class MixUp(_Mixing):
+    """Blends each image with the previous one. Images are then sent as floats. Masks cannot be blended."""
+
     def check(self, entries: Entries) -> None:
         super().check(entries)
         for entry in image_entries(entries):
@@ -135,7 +137,7 @@ class MixUp(_Mixing):
 
 
 class CutMix(_Mixing):
-    """CutMix only copies pixels, so unlike with MixUp the images are still sent as 8 bits."""
+    """Pastes a box from the previous image into each image. Images are still sent as 8 bits."""
 
     def check(self, entries: Entries) -> None:
         super().check(entries)
@@ -166,7 +168,7 @@ class CutMix(_Mixing):
 
 
 class RandomChoice(BatchStep):
-    """Run one of `transforms` on each batch, chosen with equal probability."""
+    """Runs one of `transforms` on each batch, chosen with equal probability."""
 
     transforms: BatchSteps = Field(min_length=1)
     """The steps to choose from."""

@@ -41,9 +41,7 @@ class FilteredPipeline(PipelineHooks, Pipeline):
     """The base class of the pipelines that have NeMo's `filterings` key."""
 
     filterings: Filterings | None = None
-    """`{resolution: {value: N, method: larger}}` keeps images whose sides are both at least `N`. With
-    `smaller`, both are at most `N`.
-    """
+    """Selects records by the size of the stored image."""
 
     compared_by: ClassVar[StandIns] = {"filterings": lambda self: self._filter_identity()}
 

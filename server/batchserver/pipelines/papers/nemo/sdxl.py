@@ -36,7 +36,7 @@ class Sdxl(TextImage):
     With `aspect_buckets`, the file's size is always reported.
     """
     aspect_buckets: AspectBuckets | None = None
-    """`{resolution: 1024, step: 64, max_ratio: 4}` crops to buckets of nearly equal area instead of squares.
+    """Crop to buckets of nearly equal area instead of squares.
 
     An image is resized to cover the bucket of the nearest aspect ratio, and cropped at a random offset.
     `horizontal_flip` is then the only augmentation allowed.

@@ -18,9 +18,7 @@ from batchserver.pipelines.papers.nemo.keys import FilteredPipeline, StageKey, r
 
 class TextImage(FilteredPipeline, CaptionPipeline, ImagePipeline):
     augmentations: Augmentations = Field(default_factory=Augmentations)
-    """Any of `resize_smallest_side: N`, `center_crop_h_w: "H, W"`, `random_crop_h_w: "H, W"` and
-    `horizontal_flip: true`, applied in the order written.
-    """
+    """NeMo's named transforms."""
     first_stage_key: StageKey = "images"
     """The batch's key for the images."""
     cond_stage_key: StageKey = "captions"

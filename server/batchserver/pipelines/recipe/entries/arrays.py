@@ -52,7 +52,7 @@ class ArrayEntry(SequenceEntry):
     shift: PerChannel = (0.0,)
     """One number, or one for each channel, to subtract."""
     scale: PerChannel = (1.0,)
-    """The same, to multiply by afterwards."""
+    """One number, or one for each channel, to multiply by after the shift."""
     dtype: Dtype | None = None
     """The NumPy type to convert to. By default floats become float32.
 

@@ -70,8 +70,7 @@ def prepared_geometry(canvas: Canvas) -> dict[str, Any]:
 class DerivedEntry(Entry):
     """The config key that `kind` names holds the name of the described entry, and not of a field."""
 
-    default: None = None
-    """Not allowed, because the entry reads no field."""
+    default: None = None  # Not allowed, because the entry reads no field.
 
     @property
     def leader(self) -> str:

@@ -45,16 +45,22 @@ class ImageSettings(Entry):
     steps: ImageSteps = ()
     """The transforms. They must leave all images of a batch the same size."""
     follows: str | None = None
-    """The entry whose geometry this one repeats before its own steps."""
+    """Repeat the resizes, crops and flips of this other entry, before any `steps` of its own."""
     interpolation: InterpolationName | None = None
     """Replaces the interpolation of the followed steps."""
     fill: FillOrLabel | None = None
-    """Replaces the padding colour of the followed steps, such as with 255 or -100 for a label to ignore. For
-    masks and measurements the default is 0.
+    """Replaces the padding colour of the followed steps. For a mask, use the label that the loss ignores.
+
+    For masks and measurements, the default is 0.
     """
     palette: Content | None = None
     """What the file holds: `colors` for a picture, `values` for measurements such as depth, or `indices` for
     labels.
+
+    The labels of a palette image are its indices, those of a 1-bit image are 0 and 1, and those of a grey
+    image are its unscaled values. An RGB mask gives three numbers, which must be equal with `channels: 1`.
+    A fraction, or a label that `dtype` cannot hold, makes the record bad. With `dtype: float32`, labels are
+    divided by 255. `image_roles.py` has the rules for an entry without this key.
     """
     value_range: ValueRange | None = None
     """Replaces the pipeline's `value_range`."""

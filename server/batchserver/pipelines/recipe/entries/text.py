@@ -39,7 +39,6 @@ class TextEntry(SequenceEntry):
     text: FieldNames | None
     """The field to read. With `null`, every record gets the `default`."""
     default: str | None = None
-    """The caption of a record that has none."""
     choose: Literal["list", "lines", "first_line", "whole"] | None = None
     """`list`, the default, takes a random item if the text is a list. `lines` and `first_line` also split
     other text into lines. `whole` serves the text as it is stored.
@@ -55,9 +54,12 @@ class TextEntry(SequenceEntry):
     dropout: Probability = 0
     """The probability of replacing the caption with the empty string."""
     follows: str | None = None
-    """The entry whose final caption this one copies, such as for SDXL's second tokenizer."""
+    """Copy the final caption of this other entry, for example to give it to SDXL's second tokenizer.
+
+    If a `map` sets the follower's text itself, the follower keeps that text, and is dropped with its leader.
+    """
     tokenizer: Tokenizer | None = None
-    """A Hugging Face tokenizer. The batch then holds int64 `[B, tokens]`."""
+    """A Hugging Face tokenizer's folder or name. The batch then holds int64 `[B, tokens]`."""
     pad_value: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     """Replaces the tokenizer's padding token."""
 

@@ -112,9 +112,8 @@ class IntegerEntry(_ScalarEntry):
     keys_after_prepare: ClassVar[tuple[str, ...]] = ("one_hot",)
 
     integer: FieldNames
-    """The field to read."""
+    """The field that holds an integer."""
     default: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    """The value of a record that has none."""
     one_hot: int | None = Field(default=None, ge=1, le=MAX_CLASSES)
     """The number of classes. If it is set, the batch holds one-hot float32 `[B, classes]`."""
 
@@ -174,9 +173,8 @@ class NumberEntry(_ScalarEntry):
     kind: ClassVar[str] = "number"
 
     number: FieldNames
-    """The field to read."""
+    """The field that holds a float."""
     default: float | None = Field(default=None, ge=-3e38, le=3e38)
-    """The value of a record that has none."""
 
     def prepare(self, state: PrepareState) -> float | None:
         found = self._number_field(state)

@@ -1,6 +1,7 @@
 """The `video` entry, and the entries that describe a clip's timing.
 
 Each frame goes through the steps as an image does (see `pictures.py`), and all frames get the same draws.
+Steps that measure an image, such as contrast, measure each frame on its own, as torchvision's do.
 Frames are decoded one at a time, so only the finished clip is ever in memory whole.
 
 A clip's length is computed from the metadata in the index, so that it agrees with the record's bucket. The
@@ -76,16 +77,17 @@ class VideoEntry(PictureEntry):
     video: FieldNames
     """The field to read. `[video, image]` also serves still images and animations."""
     frames: Lengths = ()
-    """The clip's length. Given a list of lengths, each video takes the longest that it fills."""
+    """The clip's length. Given a list, each video takes the longest length that fits in it."""
     fps: float | None = Field(default=None, ge=MIN_FPS, le=MAX_FPS)
     """The rate at which frames are sampled. A slower video repeats frames. Without it, frames are
     consecutive.
     """
     start: Literal["first", "middle", "random"] = "first"
-    """`first`, `middle` or `random`. Evaluation replaces `random` with `middle`."""
+    """Where the clip starts: `first`, `middle` or `random`. Evaluation replaces `random` with `middle`."""
     as_stored: bool = False
-    """Do not tone-map, convert primaries, deinterlace or apply alpha, and assume BT.601 for all untagged
-    video.
+    """Serve the stored samples, without tone mapping, gamut conversion, deinterlacing or alpha.
+
+    All untagged video is then read as BT.601. Rotation, pixel shape and the container's crop still apply.
     """
 
     @model_validator(mode="after")

@@ -34,8 +34,7 @@ KernelSide = Annotated[int, Field(ge=1, le=MAX_KERNEL_SIZE), AfterValidator(_mus
 
 
 class ColorJitter(Step):
-    """Each argument is the range `[least, most]` of a factor, or its largest deviation from no change."""
-
+    # Each argument is the range `[least, most]` of a factor, or its largest deviation from no change.
     brightness: tuple[float, float] | None = None
     """The range of the brightness factor, where 1 is no change."""
     contrast: tuple[float, float] | None = None
@@ -96,6 +95,8 @@ class RandomGrayscale(Step):
 
 
 class RandomSolarize(Step):
+    """`threshold` is a level from 0 to 255."""
+
     threshold: float = Field(ge=0, le=256)
     """Levels at or above this are inverted."""
     p: Probability = 0.5

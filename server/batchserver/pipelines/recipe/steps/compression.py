@@ -18,7 +18,11 @@ def _as_range(value: Any) -> tuple[Any, ...]:
 
 
 class Jpeg(Step):
-    """Encodes and decodes the image. With one quality, a cache or a prepared copy stores the JPEG."""
+    """Compresses the image. If `quality` is one number and no random step comes before it, the cache or a
+    prepared copy stores the JPEG instead of the pixels.
+
+    With one quality, the step also runs in evaluation. Entries that follow this one skip it.
+    """
 
     ends_cached_steps: ClassVar[bool] = True
 

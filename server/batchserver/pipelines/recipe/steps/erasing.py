@@ -71,6 +71,8 @@ class _FloatErasing(Step):
 
 
 class RandomErasing(_FloatErasing):
+    """Before `normalize`, `value` is a level from 0 to 255. After it, `value` may also be `random`."""
+
     def stages(self, evaluation: bool) -> Sequence[Step]:
         # Noise and fractions do not fit in 8 bits, and torchvision would silently truncate them. The stage
         # returned here has no `apply`, so the recipe refuses it before `normalize`.

@@ -85,6 +85,8 @@ class FramingStep(GeometricStep):
 
 
 class Resize(DeterministicStep, GeometricStep):
+    """`interpolation` may be `nearest`, `bilinear`, `bicubic`, `lanczos` or `box`."""
+
     size: Annotated[tuple[Side, ...], BeforeValidator(_one_or_two)] | None = None
     """The length of the shorter side, or `[height, width]`."""
     interpolation: InterpolationName = "bilinear"
@@ -152,6 +154,8 @@ class Pad(DeterministicStep, GeometricStep):
 
 
 class RandomCrop(FramingStep):
+    """Without `pad_if_needed`, an image that is smaller than the crop is a bad record."""
+
     size: Sides
     """The side of a square, or `[height, width]`."""
     padding: Borders = (0, 0, 0, 0)
@@ -335,7 +339,7 @@ class AdmCrop(DeterministicStep, GeometricStep):
 
 
 class FillBucket(GeometricStep):
-    """Resize the image to cover the size of the record's bucket, and crop it to that size."""
+    """Resizes the image to cover its bucket, and crops it. `crop` is `center` or `random`."""
 
     crop: Literal["center", "random"] = "center"
     """`center` or `random`."""

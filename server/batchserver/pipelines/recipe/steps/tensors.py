@@ -29,7 +29,8 @@ class Normalize(DeterministicStep):
 
 
 class Patchify(DeterministicStep):
-    """Reshape an image to `[patches, size * size * C]`, with patches in row-major order and channels last.
+    """Gives `[B, patches, frames * size * size * C]`, with patches in row-major order and channels last.
+    Clips must have `k * frames + 1` frames.
 
     A clip's patches span `frames` frames each, and are ordered by time first. The first frame is repeated to
     fill its patches alone, because a causal VAE also gives it a latent frame of its own.

@@ -105,6 +105,13 @@ class TimmOperation(NamedTuple):
 
 
 class TimmAugment(WarpingStep):
+    """timm's policies. `config` is its `--aa` string, such as `rand-m9-mstd0.5-inc1`. AugMix is not
+    supported. For ImageNet, timm's `train.py` uses `fill: [124, 116, 104]`.
+
+    The pixels and distributions are timm's. The string is `rand` with any options of `_Policy`, or one of
+    `original`, `originalr`, `v0` and `v0r` with `mstd`. `3a` and weighted choices are refused too.
+    """
+
     config: str
     """The string that timm's `--aa` takes, such as `rand-m9-mstd0.5-inc1`."""
     interpolation: Annotated[
