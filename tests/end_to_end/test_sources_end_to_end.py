@@ -233,11 +233,13 @@ def test_the_examples_of_the_docs(tmp_path):
                 tar.addfile(member, io.BytesIO(data))
     (tmp_path / "takedowns.txt").write_text("000000004\n")
 
-    for text, expected in [
-        (folder, ["class_000/0000.jpg", "class_000/0001.jpg"]),
-        (shards.replace("00999", "00000"), ["00000.tar/000000000"]),
+    for text, pipeline, expected in [
+        (folder, "pyramid_flow", ["class_000/0000.jpg", "class_000/0001.jpg"]),
+        (shards.replace("00999", "00000"), "sdxl", ["00000.tar/000000000"]),
     ]:
-        config = parse_config(yaml.safe_load(text))
+        config = parse_config(
+            {"datasets": {"train": yaml.safe_load(text) | {"pipeline": {"type": pipeline}}}}
+        )
         [snapshot] = index_dataset(config.dataset("train"), Index(str(tmp_path / "index")))
         assert names(snapshot) == expected
 

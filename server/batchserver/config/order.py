@@ -9,17 +9,26 @@ from batchserver.core.settings import Settings
 
 class OrderSettings(Settings):
     type: Literal["shuffle", "block"] = "shuffle"
+    """`shuffle` or `block`. `order: block` is short for `order: {type: block}`."""
     run: int = Field(default=8, ge=1, le=65536)
+    """The number of adjacent records that the block order keeps together."""
     same_bucket_per_step: bool = False
+    """Gives all ranks the same bucket in each step. The number of ranks then cannot change at a resume."""
     weights: str | None = Field(default=None, min_length=1)
     """The field that holds each record's weight."""
     balance: str | None = Field(default=None, min_length=1)
-    """The field that holds each record's class."""
+    """The field that holds each record's class. All classes become equally likely."""
     repeats: int = Field(default=1, ge=1, le=65536)
+    """How many times in a row each record comes, for repeated augmentation.
+
+    Position `p` has the record that position `p // repeats` would otherwise have. In a mixture this applies
+    to the mixture's stream, so its sources still go through whole passes.
+    """
     # These two are not part of the signature, which has a digest of what the sampler yields instead.
     sampler: str | None = Field(default=None, min_length=1, exclude=True)
-    """`module:function` that returns a torch sampler, a batch sampler, or a `DataLoader` that has one."""
+    """A `module:function` that returns a PyTorch sampler, batch sampler or `DataLoader`."""
     kwargs: dict[str, Any] = Field(default={}, repr=False, exclude=True)
+    """The arguments of that function."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> "OrderSettings":

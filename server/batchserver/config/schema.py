@@ -130,13 +130,24 @@ class DatasetSettings(Settings):
 
 class _MixtureMember(Settings):
     weight: float = Field(ge=0, le=10**9)
+    """The source's share of the turns, relative to the other weights."""
     source: dict[str, Any]
+    """Any source other than a mixture."""
 
 
 class _Mixture(Settings):
     sources: dict[str, _MixtureMember] = Field(min_length=1, max_length=MAX_MIXTURE_SOURCES)
+    """Up to 256 sources, by name."""
     order_version: int = Field(default=2, ge=1, le=2)
-    """Version 1 takes the sources in a fixed cycle, and version 2 takes them in a shuffled order."""
+    """Version 2 shuffles the turns, so that every rank sees every source. Version 1 takes them in a fixed
+    cycle.
+
+    Version 2 shuffles blocks of 64 turns within windows of 4,096, and the turns within each block. With `k`
+    sources, each one's count is within `ceil(log2 k)` of its share in each block, and from the start to the
+    end of any window. In version 1 that holds for any stretch, but with buckets or packs a rank may get all
+    its batches from one source. A cursor keeps the version with which its run began, until the weights or the
+    sources change.
+    """
 
 
 class _Document(Settings):

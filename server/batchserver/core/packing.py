@@ -13,11 +13,13 @@ class Packing(Settings):
     """How samples are packed into batches with a budget of tokens."""
 
     tokens: int = Field(ge=1, le=MAX_TOKENS)
-    """The maximum number of tokens in one pack."""
+    """The maximum number of tokens in one pack, below 2**31."""
     patch_size: int | None = Field(default=None, ge=1, le=65536)
-    """The side of one token in pixels: the model's patch size times the VAE's stride."""
+    """The side of one token in pixels: the model's patch size times the VAE's stride. Built-in pipelines
+    require it.
+    """
     frames_per_token: int = Field(default=1, ge=1, le=65536)
-    """How many frames share a set of tokens. The first frame always has a set of its own."""
+    """The stride in time. The first frame has tokens of its own, as in a causal VAE."""
     mix_shapes: bool = False
     """Whether one pack may hold samples from different buckets."""
 

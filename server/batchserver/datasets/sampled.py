@@ -3,6 +3,13 @@
 Each pass is one run of the sampler (see `pipelines/samplers.py`). One worker of a server runs it, and all
 share the result. A sampler's code cannot be compared, so its identity is a digest of what it yields under
 seed 0, or of its arguments if it is one of torch's own. That digest is in the signature and the order's name.
+
+The digest covers epoch 0 and, for up to `_CHEAP_INDICES` indices, epoch 1. A sampler of that size that is not
+deterministic is refused at startup. For a larger one, the cursor does not fit. The shared result is a file in
+the temporary folder, with 4 bytes for each index.
+
+With `samples_per_epoch`, `set_epoch` gets the number of the pass, and all earlier passes are run to find a
+resumed position.
 """
 
 import threading

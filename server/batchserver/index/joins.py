@@ -4,6 +4,11 @@
 
 The tables are read when a server starts. Each becomes a `JoinState`, which the snapshot's findings carry
 to the workers. Any snapshot is served with the current tables, unless those would select other records.
+
+A table's digest is in the signature and the cache's key, but not in the fingerprint. It does not depend on
+the file's format or on the order of rows and columns. The source is scanned again if rows were added, or if
+labels or values that select records have changed. Other new values, such as captions and weights, need no
+scan.
 """
 
 import contextlib

@@ -2,6 +2,10 @@
 
 A scan is what a stored snapshot is meant to save, so most of these checks look at a few evenly spaced
 records. They catch an empty mount, a wrong path, or the snapshot of another split.
+
+Startup fails if none of eight files is there. A pinned snapshot belongs to another source if five names and
+the contents of eight files do not match. An older snapshot that a loader names is served only if most of five
+of its records are still in the source (for a `table`, at least one).
 """
 
 import contextlib

@@ -4,6 +4,11 @@ The user's object is never iterated. Each run takes a deep copy, which shares on
 original, seeds the copy's own generators and the global ones, and calls `set_epoch`. All of this also applies
 to the samplers that a sampler wraps. A sampler with `rank` and `num_replicas` is run once for each rank, and
 the results are interleaved. Cursors depend on these results.
+
+Indices that only pad the epoch for the ranks are removed. A sampler that was built for one rank is run for
+the loader's world size, and the cursor keeps the number of replicas with which the run began. To run the
+sampler for that number, its `__init__` is called again with its attributes as the arguments. If that does not
+reproduce the sampler, the error says which `num_replicas` to build it with.
 """
 
 import copy

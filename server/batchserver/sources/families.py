@@ -34,9 +34,13 @@ class ShardedSource(Source):
     then scanned again before it is read, since a rewritten file could pair the values with other bytes."""
 
     storage_options: StorageOptions = Field(default_factory=dict)
+    """Credentials and other settings for object storage."""
     spool_dir: str | None = None
-    """The folder into which data is unpacked if it cannot be read in place."""
+    """The folder for data that must be unpacked before it is read. The default is
+    `~/.cache/batchserver/spool`.
+    """
     spool_size: Size = ByteSize(DEFAULT_SPOOL_SIZE)
+    """The size limit of that folder. When it is full, the least recently used file is removed."""
 
     @cached_property
     @abstractmethod

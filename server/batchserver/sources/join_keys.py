@@ -11,15 +11,32 @@ from batchserver.core.settings import Settings
 
 class Join(Settings):
     files: tuple[str, ...] | dict[str, str]
-    """Tables, or for each column a text file that has one value on each line."""
+    """Tables in any format that the `table` source reads. They may be in object storage, on the Hub or in a
+    zip.
+
+    A folder stands for its Parquet files. They are read with the source's `storage_options`, or else with the
+    index's. `{COLUMN: FILE}` names a text file for each column, with one value on each line.
+    """
     by: str | dict[str, str]
-    """The column that holds each record's name or tar key, or `{column: field}` to match another field."""
+    """The column that holds each record's name or tar key. `{COLUMN: FIELD}` matches a field, or a value in
+    `json`, instead.
+
+    When a field is matched, any number of records may share a row, folders must be equal, and letter case
+    counts unless the value names a file.
+    """
     columns: tuple[str, ...] = Field(default=())
     """The columns to join. The default is all but the one in `by`."""
     on_missing: Literal["error", "skip", "keep"] = "error"
-    """What to do with a record that has no row: leave it out, or serve it with its own fields."""
+    """For a record without a row: `error` refuses to start, `skip` leaves the record out, and `keep` serves
+    it unchanged.
+
+    A skipped record does not count as lost. A record that `exclude`, `portion` or a condition on its own
+    values leaves out needs no row. With `keep`, an empty cell also leaves the record's own field in place.
+    """
     on_duplicate: Literal["error", "first", "last", "list"] = "error"
-    """What to do with a record that has several rows. `list` makes each column a list of their cells."""
+    """For a record with several rows: `error` refuses to start, `first` or `last` takes one, and `list` makes
+    each column a list.
+    """
 
     @field_validator("files", mode="before")
     @classmethod

@@ -24,27 +24,47 @@ FINGERPRINT = re.compile("[0-9a-f]{32}")
 
 class SourceKeys(Settings):
     version: str | None = None
-    """Part of the fingerprint. Change it when files are edited but keep their names and sizes."""
+    """Any text, which becomes part of the fingerprint. Change it if you edit files but keep their names and
+    sizes.
+    """
     snapshot: str = "auto"
-    """`auto` reindexes changed data, `stored` keeps the stored index, and a fingerprint pins a snapshot."""
+    """`auto` scans the data that has changed. `stored` uses the last index without checking it. A fingerprint
+    pins that snapshot.
+    """
     where: tuple[str, ...] = ()
-    """Conditions on the `json` field, such as `aesthetic >= 5.5`. A record must meet all of them."""
+    """A condition on the `json` field, or a list of conditions that must all hold."""
     exclude: tuple[str, ...] = ()
-    """Keys or record names to leave out."""
+    """Records to leave out. Give each one's name, its tar key, or the name of one of its files.
+
+    A file name needs no folders unless several records have it, and a leading `/` means the top of the
+    source. A leading `./` and backslashes make no difference.
+    """
     exclude_file: str | None = None
-    """A file with more keys or names to leave out, one on each line."""
+    """A file or URL with more records to leave out, one on each line."""
     fields: dict[str, str] = Field(default_factory=dict)
-    """Maps a pipeline's field name to the stored field or column. A source sees only the stored names."""
+    """Says which stored field or column the pipeline gets under a name, as in `{txt: prompt}`.
+
+    The name then means that field alone: a record without `prompt` has no caption, even if it stores a `txt`.
+    `json` can be renamed too. A source's own code sees only the stored names.
+    """
     join: tuple[Join, ...] = ()
-    """Tables whose columns become fields of the records. See `sources/join/`."""
+    """Tables whose columns are added to the records."""
     portion: tuple[float, float] = WHOLE
-    """Keeps the records whose key hashes into this part of [0, 1)."""
+    """The part of the records to keep, for a split into training and validation."""
     portion_by: str | None = None
-    """The field, or the value in `json`, that `portion` hashes. The default is the record's name."""
+    """The field, or the value in `json`, that decides a record's portion. The default is the record's name.
+
+    It is hashed as UTF-8 text, without the white space around it. Records that lack it are left out and
+    counted.
+    """
     time_range: tuple[str, str] | None = TIME_RANGE
-    """The stored fields, or values such as `json.start`, between whose times a record's clips are taken."""
+    """The two fields, or values such as `json.start`, that select a part of a record's video."""
     max_lost_share: float | None = Field(default=None, ge=0, le=1)
-    """The share of records that may be missing, damaged or incomplete. It changes no index or signature."""
+    """The share of records, from 0 to 1, that may be missing, damaged or incomplete.
+
+    It changes no index, fingerprint or signature. An unreadable file counts as a file with the average number
+    of records.
+    """
 
     @field_validator("fields", mode="before")
     @classmethod

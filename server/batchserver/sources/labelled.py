@@ -40,7 +40,19 @@ class LabelledSource(Source):
     """If False, the index holds the files' own labels, and `classes` renumbers them as they are read."""
 
     classes: tuple[str, ...] | str | None = None
-    """The names of the classes in the order of their labels, or the path of a file that lists them."""
+    """The class names in the order of their labels, or a file that lists them. Not for `webdataset`, `jsonl`
+    or `caption_folder`.
+
+    The file has one name on each line, and lines that start with `# ` are comments. It may instead be a JSON
+    list, a JSON object from names to labels or the reverse, or a `names_file` that counts from 0.
+
+    - A name without data reserves its label, and the name `unused 3` reserves one for no class.
+    - In `parquet` and `arrow`, the list must have every class that the files name.
+    - In a `datalist` without a `names_file`, a class's name is its label as text, so `[1, 2, 3]` makes labels
+      that count from 1 count from 0. Lists of latents refuse the key, since a latent may hold its own label.
+    - A list that changes no label changes no fingerprint. A list that contradicts a pinned snapshot is an
+      error.
+    """
 
     @field_validator("classes", mode="before")
     @classmethod

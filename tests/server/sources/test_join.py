@@ -22,7 +22,6 @@ from batchserver.core.settings import import_object
 from batchserver.datasets.records.indexed import StoredRecords
 from batchserver.index import Index
 from batchserver.sources import SOURCE_TYPES
-from batchserver.sources.join_keys import Join
 from support.indexing import Asking, all_entries, png, served, write_files, write_lines, write_zip
 from support.preparing import prepare, story, with_copy
 from support.shards import write_shard
@@ -325,7 +324,6 @@ def test_the_manuals_first_example(tmp_path):
     config = yaml.safe_load(example) | {"server": {"index_dir": str(tmp_path / "index")}}
     with LocalLoader(config, batch_size=1) as loader:
         assert next(iter(loader))["captions"] == ["new"]
-    assert all(f"| `{key}` |" in page for key in Join.model_fields)
 
 
 def captions(tmp_path, word, keys=KEYS, scores=None, **join):

@@ -10,6 +10,10 @@
 A document is the JSON `{"format": 1, "checksum": ..., "content": ...}`. A data file is named by the XXH3-64
 of its bytes and a blob by the XXH3-128, so neither ever changes. A page has a `ROW` for each of
 `PAGE_RECORDS` records, in the order of their numbers.
+
+A row's `kind` is 0 for a good record, 1 for a bad one, whose entry holds the reason, and 2 for a denied one
+that could not be prepared. `keys.py` defines its key and stamp, and `../cache/entries.py` defines the
+entries. `work/` may be deleted while no `prepare` is running.
 """
 
 import json

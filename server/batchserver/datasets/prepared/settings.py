@@ -1,4 +1,13 @@
-"""Describes what a copy was made from, so that a config can be compared with it without the source."""
+"""Describes what a copy was made from, so that a config can be compared with it without the source.
+
+Keys that apply after the stored steps are left out, so configs that differ only in those share a copy. Later
+steps do count in these cases:
+
+- All steps of an entry with a `vae`, and of the entry that it follows, come before the model.
+- A `float32` image keeps more than 8 bits if it has no colour step and no `jpeg` step.
+- The final size decides a `default` image, and the buckets of clips with several lengths.
+- A mask's interpolation may decide whether it is read as labels.
+"""
 
 import contextlib
 from collections.abc import Iterator

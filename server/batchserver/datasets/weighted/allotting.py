@@ -4,6 +4,11 @@ The items are halved again and again, and each range passes its slots on to its 
 whole part of its expected number. If one slot is then left over, a keyed draw gives it to one of them, with
 the probability that keeps both expectations exact ("pivotal sampling"). Finding a slot's item follows one
 path, so a pass needs no table and no work at its start. Cursors depend on the results.
+
+Expected numbers have 24 binary places, and the range from `i` to `j` is split at `m = (i + j) // 2`. If the
+halves' fractions are `a` and `b`, a single leftover slot goes to the first half with probability `a / (a +
+b)` if `a + b < 1`, and otherwise with probability `(1 - b) / (2 - a - b)`. The draw is keyed by the seed, the
+source, the pass and `m`.
 """
 
 import numpy as np

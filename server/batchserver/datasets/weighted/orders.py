@@ -2,6 +2,15 @@
 
 A pass has a fixed number of *slots*. They are allotted to the records in the order of their numbers, and a
 keyed permutation then shuffles the slots, as it shuffles the records themselves in an unweighted order.
+
+- With buckets, each bucket gets its expected number of batches, rounded up or down, and shares their places
+  among its records in the same way. The bucket's rounding shows in the counts of small buckets.
+- Packs are planned for each bucket's expected number of samples, rounded up. In a pass that rounds it down,
+  one slot stays empty. A pack that would be empty keeps one sample, which favours its bucket by less than one
+  sample in a pass.
+- In the block order, a run consists of neighbouring slots, so the visits of a heavy record tend to be
+  adjacent.
+- A record with weight 0 is not used as a substitute either.
 """
 
 import math

@@ -6,6 +6,13 @@ document, and gives every row the same form: a dict from column names to cells.
 CSV and TSV have no types, so their cells remain strings. Null cells, which include the empty cells of those
 two formats, are omitted from a row. A row that could be misread is reported and skipped. If the whole file
 could be misread, `ConfigError` is raised.
+
+- The separator may be a comma, semicolon, tab or bar. Up to ten lines may precede the header, and empty rows
+  are skipped. If a TSV file's quotes do not follow a spreadsheet's rules, they are ordinary text.
+- A `.json` file is a list of rows, an object with one such list, or an object from paths to captions, labels
+  or rows. Every `orient` of pandas' `to_json` is read, and the columns of `values` are named `0`, `1` and so
+  on. In COCO's files, a row is an annotation with its image's `file_name`.
+- A pandas index that has no name and holds paths becomes the column `file_name`.
 """
 
 import csv

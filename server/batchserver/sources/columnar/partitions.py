@@ -2,6 +2,9 @@
 
 Only a part's name is searched, which leaves out the folders above the dataset, as Spark and pyarrow do. The
 same files then give the same records wherever they are mounted.
+
+Escapes such as `%2F` are decoded, and `__HIVE_DEFAULT_PARTITION__` is null. A column in the file itself takes
+precedence. In `json`, a value that looks like a number or a boolean is converted to one.
 """
 
 import re

@@ -1,4 +1,13 @@
-"""Scans one columnar file for each row's locator and the metadata that filters need."""
+"""Scans one columnar file for each row's locator and the metadata that filters need.
+
+For Parquet, a scan reads the footer, the page headers, the small columns that are needed, and four bytes of
+each uncompressed image. It reads the images too if the pipeline filters or buckets by size, and a compressed
+column if that has nulls or lists. For Arrow, it reads the file once. Rows are decoded about 32 MiB at a time,
+but a single Parquet page or Arrow record batch is always held whole.
+
+A file of over 1 GiB in a cell, or a text of over 1 MiB in a column that is read, makes a lost record. Over
+256 MiB of text in one Parquet page is an error.
+"""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence

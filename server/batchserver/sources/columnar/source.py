@@ -46,9 +46,9 @@ class ColumnarSource(ShardedSource, LabelledSource):
     suffix: ClassVar[str]
 
     files: FilePatterns
-    """Folders, files, globs or brace patterns."""
+    """Files or patterns, as for tar shards. A folder means every `.parquet` or `.arrow` file under it."""
     split: str | None = None
-    """One of Hugging Face's splits, or several joined by `+`."""
+    """The split to read, or several, as in `train+validation`. Required if there are several."""
 
     @abstractmethod
     def _parse(self, file: "StoredFile") -> "ColumnarFile":

@@ -2,6 +2,18 @@
 
 A file's split follows from its name, by the rules of Hugging Face's `datasets` for a repository without a
 README.
+
+The first of these rules that applies gives the split:
+
+- In the cache of `datasets`, the last word of the name, if the folder's `dataset_info.json` lists it.
+- The folder that `save_to_disk` made, as in `train/data-00000-of-00002.arrow`.
+- A folder under `files` that has the usual name of a split, as in `test/0000.parquet`.
+- The word before the numbers, as in `data/extra-00000-of-00005.parquet`. Outside `data/`, it must be a usual
+  name.
+- A usual name within a folder's name, or else within the file's, as in `pets-test.parquet`.
+
+Unlike in `datasets`, synonyms such as `eval` for `test` apply only if no file has the requested name itself,
+so two splits are never merged.
 """
 
 import contextlib

@@ -20,9 +20,16 @@ class FolderSource(TreeSource, LabelledSource):
     counts_folders: ClassVar[bool] = True
 
     paired: dict[str, str] = Field(default_factory=dict)
-    """Maps each additional field to the folder that holds its files. See `folder/roots.py`."""
+    """Adds fields whose files are in other folders or zips, as in `{mask: /data/masks}`.
+
+    See `folder/roots.py`. `{}` says that no files are pairs.
+    """
     captions_from: Literal["files", "names"] = "files"
-    """With `names`, the name of a record's folder can serve as its caption."""
+    """With `names`, the name of a record's folder serves as its caption.
+
+    `folder` uses the name only for a record without a caption file, and removes the `10_` of `repeats` from
+    it.
+    """
 
     @property
     def denies_pairs(self) -> bool:

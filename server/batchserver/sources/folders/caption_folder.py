@@ -64,11 +64,17 @@ class CaptionFolder(Source):
     traits = SourceTraits(scan_rules=4, harmless_reasons={SIDECAR, _SUB_FOLDER, _NO_IMAGE})
 
     root: str = Field(min_length=1)
+    """One flat folder. Images in its sub-folders count as lost records."""
     captions_from: Literal["files", "names"] = "files"
-    """With `names`, an image that has no `<stem>.txt` takes its own name as the caption."""
+    """With `names`, an image without a `.txt` file is captioned by its name: `001-cat.png` gives `cat`.
+
+    With `files`, the caption of `a.png` is the first of `a.txt`, `a.caption`, `a.captions`, `a.tags` and
+    `a.png.txt` that exists.
+    """
     word_regex: str | None = None
-    """A caption from a file name keeps only this pattern's matches. It implies `captions_from: names`."""
+    """Keeps only this pattern's matches in such a caption. It implies `captions_from: names`."""
     word_join: str = " "
+    """The text between those matches."""
     paired: dict[str, str] | None = None
     """Only `{}` is allowed. It says that files such as `a_mask.png` are samples of their own."""
 

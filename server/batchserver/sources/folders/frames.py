@@ -35,7 +35,7 @@ _LAST_NUMBER = re.compile(r"(?P<before>.*?)(?P<number>[0-9]{1,30})(?P<after>[^0-
 
 class FrameFolders(Settings):
     fps: float = Field(ge=0.001, le=1000)
-    """The rate at which the frames were recorded or extracted."""
+    """The frame rate of those videos."""
 
 
 def frame_sequences(names: Iterable[str]) -> dict[str, list[str]]:

@@ -79,9 +79,13 @@ class ImageFolder(FolderSource):
     )
 
     root: str | None
-    """If this is empty or null, the source serves generated sample images."""
+    """A folder with one sub-folder for each class. If it is empty or null, the source serves 256 generated
+    images.
+
+    The server and each client then warn, and a server beyond loopback requires `server.generated_images`.
+    """
     extensions: tuple[str, ...] = Field(default=ANY_IMAGE_EXTENSIONS, min_length=1)
-    """The extensions that count as images, as in torchvision. The default has every supported format."""
+    """The extensions that count as images, in any letter case."""
 
     _check_root = field_validator("root")(check_local_root)
     _check_paired = field_validator("paired")(check_no_pairs)

@@ -7,6 +7,12 @@ Nothing here pairs files for serving; only the `paired` key does that. `batchser
 write that key. The scans use it to refuse data whose masks would be served as photos, with an error that
 prints the same key. Files count as partners only if most of them pair up and their names say what they are,
 because class folders often number their files alike.
+
+A scan refuses these layouts, unless the config says `paired: {}`:
+
+- Most images under one top-level folder have a partner such as `a_mask.png`, `a.mask.png` or `a_depth.png`.
+- Most files of two folders pair up, and one folder's name says what it holds.
+- Most stems have several images, such as `a.tif` and `a.png`, and `fields` does not choose one.
 """
 
 import json

@@ -81,9 +81,18 @@ class DataList(ListedSource, LabelledSource):
     traits = SourceTraits(scan_rules=4, harmless_reasons={HEADER_OR_COMMENT, NOT_IN_CLASSES})
 
     root: str = Field(min_length=1)
+    """The folder or URL that the paths start from."""
     list_file: str = Field(min_length=1)
+    """A file of `path label` lines. The label of a `.pt` or `.pth` latent is optional.
+
+    A space, tab, comma, semicolon or bar may come before the label. Paths may contain those too, and may be
+    quoted. Blank lines, `#` comments and up to ten header lines take no `id`, but a row that is left out
+    does. A list may not mix images and latents.
+    """
     names_file: str | None = None
+    """A file of class names, with lines such as `0: 'tench',`."""
     storage_options: StorageOptions = Field(default_factory=dict)
+    """Credentials and other settings for object storage."""
 
     @cached_property
     def _store(self) -> Store:

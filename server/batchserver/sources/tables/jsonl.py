@@ -46,7 +46,9 @@ class JsonLines(Source):
     )
 
     path: tuple[str, ...] = Field(min_length=1)
+    """An uncompressed file or a list of them, without patterns."""
     storage_options: StorageOptions = Field(default_factory=dict)
+    """Credentials and other settings for object storage."""
 
     @field_validator("path", mode="before")
     @classmethod

@@ -5,6 +5,18 @@ while serving, and a snapshot keeps its captions and labels if the table is edit
 
 A scan takes a few thousand rows at a time, however long the table is. For each such chunk, `TableLayout` says
 which columns name files, `FileSizes` looks those files up, and `RowConverter` makes the records.
+
+Rules for unusual rows:
+
+- A row never gets a file with another extension than the one written, or a file that another row names
+  exactly. The record has the file's own name, even if the row spells it differently.
+- A row is lost if it has more cells than the header, or a text of over 1 MiB.
+- A row that names no file is kept if each entry that reads a file has a `default`. It is named after its
+  table and a digest of its cells, as in `rows.json#1f0c5a9be2d74c36`.
+- In `json`, a decimal comma makes a number, unless it could be a thousands separator.
+- `width` and `height` columns are checked against at least 64 images of each chunk, and against all of them
+  if a row states the stored size of an image that EXIF rotates. In a recipe, a record that a wrong size put
+  into the wrong bucket is bad.
 """
 
 import contextlib
@@ -100,13 +112,19 @@ class Table(ListedSource, LabelledSource):
     )
 
     files: FilePatterns
-    """Files, globs, brace patterns or folders."""
+    """CSV, TSV, JSON, JSON lines or Parquet files, or patterns. A folder means all `metadata.*` files under
+    it.
+
+    The extensions are `.csv`, `.tsv`, `.txt`, `.jsonl`, `.ndjson`, `.json` and `.parquet`.
+    """
     root: str | None = None
-    """The folder that the paths in the tables are relative to. The default is each table's own folder."""
+    """The folder or URL that relative paths start from. The default is each table's own folder."""
     path_columns: tuple[str, ...] = ()
-    """The columns that name files, if their names and values do not show it."""
+    """The columns that name files, if they are not detected. The first one names the record."""
     split: str | None = None
+    """The split to read, such as `train` for `train/metadata.csv`. Required if there are several."""
     storage_options: StorageOptions = Field(default_factory=dict)
+    """Credentials and other settings for object storage."""
 
     @field_validator("root")
     @classmethod

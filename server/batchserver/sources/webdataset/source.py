@@ -55,9 +55,9 @@ class WebDataset(ShardedSource):
     )
 
     shards: FilePatterns
-    """Brace patterns (`::` joins them), globs, folders, files, or NeMo's wdinfo `.pkl` files."""
+    """A file, folder or pattern, or a list of them."""
     local_root_path: str | None = None
-    """The folder that the paths in a wdinfo file are relative to. The default is that file's own folder."""
+    """The folder that the paths in a wdinfo file start from. The default is that file's own folder."""
 
     @cached_property
     def _files(self) -> TarShards:

@@ -75,21 +75,34 @@ class Folder(FolderSource):
     )
 
     root: str = Field(min_length=1)
-    """A folder, a zip, or a folder inside a zip."""
+    """A folder, a zip, or a folder inside a zip. Links are followed, and hidden files are left out."""
     split: str | None = None
-    """The sub-folder of `root` to read."""
-    repeats: bool | Literal["kohya"] = False
-    """Whether the records of a folder such as `10_name` come ten times in an epoch.
+    """The sub-folder of `root` to read. Required if `root` holds folders such as `train` and `val`.
 
-    With `kohya`, only the files directly in such a folder at the top are records, as in kohya's trainer.
+    It is not added to the `paired` folders.
+    """
+    repeats: bool | Literal["kohya"] = False
+    """With `true`, records in a folder such as `10_name` come ten times in an epoch. `kohya` also ignores all
+    files that are not directly in such a top-level folder.
+
+    Of several such folders above a record, the innermost counts.
     """
     frame_folders: FrameFolders | None = None
-    """If set, each folder of numbered images is one video. See `../frames.py`."""
+    """Reads each folder of numbered images as one video.
+
+    See `../frames.py`.
+    """
     stem_ending: str = Field(default="", pattern="^[^/*]*$")
-    """The ending that the records' own stems have and their paired files lack, such as `_leftImg8bit`."""
+    """An ending that the images' names have and their paired files lack, such as Cityscapes' `_leftImg8bit`.
+    """
     zip_encoding: str | None = None
-    """The code page of the names in a zip that states none, such as `cp932` or `gbk`."""
+    """The code page of the names in a zip from Windows, such as `cp932`. `batchserver init` guesses it.
+
+    Without it, names that are not UTF-8 are read in code page 437, and the source is refused if that seems to
+    garble a folder's name.
+    """
     storage_options: StorageOptions = Field(default_factory=dict)
+    """Credentials and other settings for object storage."""
 
     _check_root = field_validator("root")(refuse_hub_name)
 
