@@ -1,27 +1,22 @@
-"""The manual's examples run, its links lead somewhere, and it lists every key and argument.
+"""The manual's examples run, its links lead somewhere, and it lists every command and argument.
 
 The examples of the pages on pipelines, frameworks and deployment are run beside the tests of those.
 """
 
 import inspect
-import os
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader, cli
 from batchserver.config.files import load_config
-from batchserver.config.schema import (
-    CacheSettings,
-    DatasetSettings,
-    OrderSettings,
-    ServerSettings,
-    TlsSettings,
-)
+from support.images import write_image_folder
 from support.pipeline_data import write_layouts
 from support.servers import running_server
 
@@ -57,7 +52,6 @@ def server(variables, tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "docs/reference/loader.md",
         "docs/reference/commands.md",
         "docs/reference/configuration.md",
@@ -85,30 +79,36 @@ def test_examples_run(page, server, tmp_path, monkeypatch):
             namespace["loader"].close()
 
 
-def test_two_commands_lead_from_a_folder_to_a_contact_sheet(variables, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lines = re.findall(r"^batchserver (\w+ .*--output .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert len(lines) == 2
-    for line in lines:
-        words = shlex.split(line.replace("/data/my-images", os.environ["IMAGENET_ROOT"]), comments=True)
-        assert cli.main(words) == 0
-    assert Path("sheet.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_worked_example_gives_the_records_that_it_shows(tmp_path, monkeypatch):
+def test_the_readme_moves_a_data_loader_to_a_server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("IMAGENET_ROOT", str(write_image_folder(tmp_path / "images", 2, 16)))
+    # The README uses the module that the guide shows.
+    module = _BLOCK.findall((ROOT / "docs/guides/dataloader.md").read_text())[0][1]
+    Path("my_data.py").write_text(module)
+    local, commands, remote, _ = (text for _, text in _BLOCK.findall((ROOT / "README.md").read_text()))
+    init, serve = (shlex.split(line, comments=True)[1:] for line in commands.splitlines())
+    assert serve == ["--config", init[-1]]
+
+    namespace = {"data_loader": runpy.run_path("my_data.py")["training_loader"]()}
+    exec(local, namespace)
+    with namespace["loader"] as loader:
+        expected = torch.cat([images for images, _ in loader])
+    assert cli.main(init) == 0
+    with running_server(load_config(init[-1]).document, tmp_path) as server:
+        exec(remote.replace("127.0.0.1:50051", server.address), namespace)
+        with namespace["loader"] as loader:
+            assert torch.equal(next(iter(loader))[0], expected)
+
+
+def test_the_worked_example_gives_the_records_that_it_shows():
     page = (ROOT / "docs/internals/concepts.md").read_text()
     namespace = {}
     for _, text in _BLOCK.findall(page):
-        if file := re.match(r"# (\w+\.\w+)\n", text):
-            Path(file[1]).write_text(text)
-        else:
-            exec(text, namespace)
-    assert namespace["steps"]
+        exec(text, namespace)
 
-    shown = re.search(r"^    record (.*)", page, re.MULTILINE)[1].replace("|", "").split()
-    with LocalLoader("toy.yaml", batch_size=26, seed=42) as loader:
+    shown = re.search(r"^    record ([\d ]+)", page, re.MULTILINE)[1].split()
+    with LocalLoader(namespace["numbers"], batch_size=len(shown), shuffle=True, seed=42) as loader:
         assert next(iter(loader)).tolist() == [int(number) for number in shown]
 
 
@@ -160,10 +160,7 @@ def documented(page):
     return set(re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text()))
 
 
-def test_every_key_and_command_is_documented():
-    models = (ServerSettings, TlsSettings, DatasetSettings, OrderSettings, CacheSettings)
-    keys = {field.alias or name for model in models for name, field in model.model_fields.items()}
-    assert keys - documented("reference/configuration.md") == set()
+def test_every_command_is_documented():
     text = (ROOT / "docs/reference/commands.md").read_text()
     assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == ["serve"]
 

@@ -34,6 +34,8 @@ _LATEST_PASS: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictiona
 
 
 class Loader(IterableDataset[Any]):
+    """Iterates over one rank's batches. Each `for` loop runs to the end of an epoch, unless it is endless."""
+
     batch_sampler = None  # Lightning reads this attribute of any loader that has a `sampler`.
 
     def __init__(self, options: Options, connector: Connector) -> None:
@@ -64,24 +66,25 @@ class Loader(IterableDataset[Any]):
 
     @property
     def num_samples(self) -> int:
-        """The number of samples, or with packing of packs, that all ranks together get in a whole epoch."""
+        """The number of samples that all ranks together get in an epoch. With packing, it counts packs."""
         return self._ready_cursor().layout.positions_per_epoch
 
     @property
     def batch_size(self) -> int:
-        """The requested batch size, or less once a server has reported that small buckets limit it."""
+        """The batch size in use. It is smaller than requested if the dataset's buckets are too small."""
         cursor = self._tracker.cursor
         return cursor.layout.batch_size if cursor else self._tracker.options.batch_size
 
     @property
     def epoch(self) -> int:
+        """The epoch that the cursor is in, counted from 0."""
         self._follow_set_epoch()
         cursor = self._tracker.trained_cursor()
         return cursor.place.epoch if cursor else self._tracker.first_epoch or 0
 
     @property
     def step_in_epoch(self) -> int:
-        """The index within its epoch of the next batch, for `enumerate(loader, loader.step_in_epoch)`."""
+        """The next batch's index in its epoch, for `enumerate(loader, loader.step_in_epoch)`."""
         self._follow_set_epoch()
         cursor = self._tracker.trained_cursor()
         if not cursor:
@@ -105,9 +108,11 @@ class Loader(IterableDataset[Any]):
 
     @property
     def sampler(self) -> Any:
+        """An object with `set_epoch`, for scripts that call `loader.sampler.set_epoch`."""
         return SamplerStandIn(self.set_epoch, self._tracker)
 
     def stats(self) -> dict[str, Any]:
+        """Return totals since the loader was made, and how much the trainer waits for data, and why."""
         return self._tracker.session.stats()
 
     # Moving the cursor
@@ -128,7 +133,12 @@ class Loader(IterableDataset[Any]):
             tracker.before_held_batch = tracker.before_held_batch.skip(steps)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the cursor as a small JSON-safe dict. It is equal on all ranks that are at the same step."""
+        """Return the cursor as a small JSON-safe dict. It is equal on all ranks that are at the same step.
+
+        It is about 1 kB, and grows with a recipe's keys, a mixture's sources, and each jump, such as an epoch
+        that is cut short. It keeps the last 1,000 jumps, with which it is under 30 kB, or under 60 kB for a
+        mixture of 256 sources.
+        """
         self._follow_set_epoch()
         return self._tracker.checkpoint().to_dict()
 

@@ -36,7 +36,15 @@ def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
     """Return the equivalent of `accelerator.prepare(data_loader)` for a batchserver loader.
 
     The result moves batches to the device, tells `accumulate` and `gather_for_metrics` when an epoch ends,
-    and puts its cursor into `save_state`. Its length is already this process's share.
+    and puts its cursor into `save_state`. Its length is already this process's share, and its `loader` is
+    the given loader. The cursor of an evaluation dataset is not saved.
+
+    A tail that the loader keeps is padded, unless the accelerator's `even_batches` is off. This changes the
+    given loader. `prepare` also replaces the accelerator's `gather_for_metrics`, so that it leaves out
+    padding wherever that lies in a batch.
+
+    `skip_first_batches` reads no skipped batch. After `load_state`, the batches behind the cursor count as
+    skipped. If the two counts differ, the larger one applies, with a warning.
     """
     prepared = PreparedLoader(accelerator, loader)
     accelerator.prepare_data_loader(prepared)

@@ -30,6 +30,16 @@ class Trainer(transformers.Trainer):
 
     A loader's batches are already collated, so its own batch size, seed and tail apply. The collator is
     called only by a `LocalLoader` of a `Dataset` or `DataLoader` that has no `collate_fn` of its own.
+    `remove_unused_columns` applies to the batch's keys. A subclass may also return loaders from
+    `get_train_dataloader` and its siblings.
+
+    On several processes, a training tail that the loader keeps is padded. It is split instead if the loader
+    was made from a `Dataset` or a `DataLoader`, or if the config has `pad: false`. `eval_loss` includes
+    padding only if there are fewer samples than processes.
+
+    Each checkpoint holds the cursor in `loader_cursor.json`. Without that file, as under `save_only_model`,
+    Trainer's count of steps positions the loader. To resume on changed data, give `on_mismatch` to the
+    loader's constructor.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

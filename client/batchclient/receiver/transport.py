@@ -1,4 +1,9 @@
-"""`ChildTransport`, which takes batches from a receiver, and replaces a receiver that dies or hangs."""
+"""`ChildTransport`, which takes batches from a receiver, and replaces a receiver that dies or hangs.
+
+A receiver counts as hung if it sends nothing for `SILENCE_SECONDS` while the trainer waits. Each replacement
+logs a warning, counts in the `retries` of `stats()`, and starts its `servers` afresh. `MAX_LOSSES` failures
+during the wait for one batch are a `LoaderError`.
+"""
 
 import logging
 from collections import Counter

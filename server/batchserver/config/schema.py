@@ -69,6 +69,7 @@ class ServerSettings(Settings):
     token_file: str | None = None
     """A file that holds the token."""
     tls: TlsSettings | None = None
+    """Your own certificates."""
     insecure: bool = False
     """Allows serving without TLS. Unless a token is set, anyone who can connect may read the data."""
     generated_images: bool = False
@@ -89,26 +90,44 @@ class ServerSettings(Settings):
 
 class CacheSettings(Settings):
     size: Size
+    """The most that the cache may hold."""
     dir: str | None = None
+    """A folder on a local disk. Without it, the cache is in memory.
+
+    On Linux a cache in memory is used in place, so `top` counts its pages in every worker.
+    """
 
 
 class DatasetSettings(Settings):
     source: dict[str, Any] | None = Field(default=None, repr=False)
+    """A [source](sources.md) or a [mixture](orders.md#mixtures)."""
     pipeline: dict[str, Any] = Field(repr=False)
+    """A [recipe](recipes.md), [a paper's pipeline](pipelines.md) or [your own](../guides/own-code.md)."""
     order: OrderSettings = OrderSettings()
+    """The [order](orders.md) of the records. By default, a full shuffle."""
     packing: Packing | None = None
+    """Fills each batch to [a budget of tokens](packs.md)."""
     evaluation: bool | None = None
-    """By default, true if the dataset has one of `EVALUATION_NAMES`."""
+    """Marks [a validation set](orders.md#evaluation). By default, true if the dataset is named `val`,
+    `valid`, `validation`, `test` or `eval`."""
     shuffle: bool | None = None
+    """The default for the loader's argument. If unset, true except in evaluation."""
     drop_last: bool | None = None
+    """The default for the loader's argument. If unset, true except in evaluation or with `pad`."""
     pad: bool | None = None
+    """The default for the loader's argument. If unset, true only in training with `samples_per_epoch`."""
     samples_per_epoch: int | None = Field(default=None, ge=1, le=1 << 60)
+    """A [fixed length](orders.md#epochs-of-a-fixed-length) for epochs."""
     on_error: Literal["substitute", "raise"] = "substitute"
+    """With `raise`, a [bad record](guarantees.md#bad-records) is an error."""
     deny: frozenset[str] = frozenset()
+    """Names of records to [substitute without reading them](../guides/data-changes.md#a-record-must-go)."""
     cache: CacheSettings | None = None
+    """See [the cache](#the-cache)."""
     prepared: Annotated[str | None, BeforeValidator(lambda value: value or None)] = None
-    """The folder or URL of a prepared copy, which is served instead of the source."""
+    """The folder or URL of a [prepared copy](../guides/prepare.md), which is served instead of the source."""
     prepared_storage_options: StorageOptions = Field(default_factory=dict)
+    """The `storage_options` of that URL. By default, those of a source in the same bucket."""
 
     @field_validator("order", mode="before")
     @classmethod
@@ -152,7 +171,9 @@ class _Mixture(Settings):
 
 class _Document(Settings):
     server: ServerSettings = Field(default_factory=ServerSettings)
+    """How to [serve](#server)."""
     datasets: dict[str, DatasetSettings] = Field(min_length=1)
+    """The [datasets](#a-dataset), by the names that loaders ask for."""
 
     @field_validator("server", mode="before")
     @classmethod

@@ -2,6 +2,20 @@
 
 The script keeps its objects, and may go on changing them. Before each pass, `ScriptData.refresh` compares
 them with what is being served, and gives a new config if they differ.
+
+The comparison takes as long as pickling the objects. Without workers the script's dataset itself is read, so
+a change to its items shows at once.
+
+The seed is the sampler's `seed`, or that of its generator or the `DataLoader`'s, or else
+`torch.initial_seed()`. With a `batch_sampler`, each of its batches is one step, and the loader's batch size
+is 1. On several ranks, the sampler decides how the data is divided:
+
+- A `DistributedSampler` is replaced by the loader's own sharding.
+- Another sampler with `rank` and `num_replicas` gives the samples that it would give on all ranks together,
+  also after a resume on another number of ranks.
+- One with a `rank` but no number of ranks is not divided again, so each rank has a cursor of its own.
+- A `SequentialSampler` is divided only by `world_size`, `huggingface.prepare` or `huggingface.Trainer`.
+- Any other sampler is divided among the ranks.
 """
 
 import inspect

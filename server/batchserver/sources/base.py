@@ -147,12 +147,18 @@ class Source(SourceKeys):
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
         """Yield every record of `part` in a fixed order, including records that lack a needed field.
 
-        Call `report(reason, name)` for anything that is skipped.
+        Call `report(reason, name)` for anything that is skipped. The metadata must have a `key`, which
+        `exclude` matches. With `needs.image_size`, add the result of `probe_image` to it, and with
+        `needs.json`, that of `json_metadata`.
         """
 
     @abstractmethod
     def read(self, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
         """Return one result for each entry, in order, with the fields that `needs.wanted` selects.
+
+        A field is bytes, as a file would hold them. Pipelines look for `image` or `video` (an encoded file),
+        `txt` (UTF-8), `cls` (a label as decimal text) and `json`. Leave a field of `needs.ranged` in storage,
+        with `read_ranged` and `Record.of`. The metadata has `key` and `json`, as in `scan`.
 
         Return a `BadRecord` for a record whose bytes are invalid. Raise `ReadError` if storage fails, and
         `SourceChanged` if a file is no longer the one that was indexed.

@@ -1,4 +1,9 @@
-"""Translates the `DataLoader` of an `ImageFolder` into a source and a recipe."""
+"""Translates the `DataLoader` of an `ImageFolder` into a source and a recipe.
+
+The `ImageFolder` must have the `samples` that it found, and no `loader`, `is_valid_file` or
+`target_transform` of its own. The `DataLoader` may have any sampler, but only the default `collate_fn`, and a
+`worker_init_fn` only if that does no more than seed generators.
+"""
 
 import functools
 import os

@@ -2,6 +2,9 @@
 
 A recipe's steps equal torchvision's on a Pillow image. On a tensor, torchvision rounds differently, so there
 only the transforms that are known to give the same values are translated.
+
+Those are flips, crops and black padding, and on uint8 also v2's bilinear and bicubic resizes. `Compose`,
+`Grayscale(3)` and a `RandomApply` of one transform are translated too.
 """
 
 import enum
