@@ -1,6 +1,6 @@
 """Write a small folder of generated JPEGs in two classes, for the tutorial.
 
-    python examples/make_demo_photos.py photos
+Usage: python examples/make_demo_photos.py photos
 """
 
 import argparse
