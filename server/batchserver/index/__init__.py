@@ -27,6 +27,7 @@ Files in `index_dir`:
     latest/<key>                    the last build of a source at one location with one selection
         ... .scans, .rescan, .code  see `BuildDocuments`
     joins/<key>                     a table that a source joins; see `joins.py`
+    tags/<name>                     the fingerprints of all sources of a config; see `cli/tags.py`
     format                          written to test whether the folder is writable
 
 Invariants:

@@ -168,6 +168,15 @@ class Index:
         built = SelectionDocuments.fingerprints(self._files, self._scanner(source, selector).selection.key)
         return sorted(fingerprint for fingerprint in built if has_manifest(self._files, fingerprint))
 
+    def write_tag(self, tag: str, fingerprints: Mapping[str, str]) -> None:
+        if why := self._files.why_read_only():
+            raise ConfigError(f"--tag: index_dir cannot be written: {why}")
+        self._files.write_document(f"tags/{tag}", dict(fingerprints))
+
+    def read_tag(self, tag: str) -> dict[str, str]:
+        """Return the fingerprint of each source under its label. An unknown tag has none."""
+        return self._files.read_document(f"tags/{tag}") or {}
+
     def reopen(self, reference: str) -> Snapshot:
         """Open a snapshot from the `Snapshot.reference` of another process. This reads only the manifest."""
         summary = SnapshotSummary.from_json(json.loads(reference))
