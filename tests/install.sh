@@ -13,12 +13,12 @@ install_packages() {
 # Tests skip, with a reason, where a program is missing.
 install_programs() {
     conda=$(command -v micromamba || command -v mamba || command -v conda || true)
-    if [[ -n $conda && ! -e .tools/bin/ffmpeg ]]; then
+    if [[ -n $conda && ! -e .tools/bin/helm ]]; then
         rm -rf .tools/env
         "$conda" create --yes --quiet --prefix "$PWD/.tools/env" --override-channels --channel conda-forge \
-            seaweedfs kubernetes-client docker-compose ffmpeg
+            seaweedfs kubernetes-helm docker-compose ffmpeg
         mkdir -p .tools/bin
-        ln -sf ../env/bin/{weed,kubectl,docker-compose,ffmpeg} .tools/bin/
+        ln -sf ../env/bin/{weed,helm,docker-compose,ffmpeg} .tools/bin/
     fi
 }
 

@@ -139,7 +139,7 @@ def test_the_paths_and_names_for_contributors_are_in_the_code(page):
     assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
 
     source = "\n".join(file.read_text() for package in (SERVER, CLIENT) for file in package.rglob("*.py"))
-    names = {span for span in spans if span.isidentifier()} - {"kubectl", "mypy"}
+    names = {span for span in spans if span.isidentifier()} - {"mypy"}
     assert names - set(re.findall(r"\w+", source)) == set()
 
 

@@ -1,4 +1,7 @@
-# Gives rank 0 the name train-0.train.
+# Runs examples/train.py on two pods under torchrun. Its checkpoints go into a claim of your own, which is named
+# train-checkpoints and allows ReadWriteMany.
+
+# This Service gives rank 0 the name train-0.train.
 apiVersion: v1
 kind: Service
 metadata: {name: train}
@@ -31,7 +34,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: train
-          image: batchserver
+          image: batchserver-trainer:0.3.0  # for GPUs, an image of your own
           command: [torchrun]
           args:
             - --nnodes=2
@@ -44,18 +47,21 @@ spec:
             - --steps=1000
             - --checkpoint=/checkpoints
           env:
-            - {name: BATCHSERVER_TOKEN_FILE, value: /secrets/token}
+            - {name: BATCHSERVER_CREDENTIALS, value: /credentials}
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            requests: {cpu: 250m, memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: token, mountPath: /secrets, readOnly: true}
+            - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: checkpoints, mountPath: /checkpoints}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: token, secret: {secretName: batchserver-token}}
+        - name: credentials
+          secret:
+            secretName: batchserver-credentials
+            items: [{key: ca.crt, path: ca.crt}, {key: token, path: token}]
         - {name: checkpoints, persistentVolumeClaim: {claimName: train-checkpoints}}
         # NCCL needs more shared memory than a pod's 64 MB. What it uses counts as the container's memory.
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

@@ -1,8 +1,0 @@
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {name: batchserver}
-spec:
-  maxUnavailable: 25%
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {app.kubernetes.io/name: batchserver}
