@@ -4,7 +4,6 @@ A page asks for a table with a marker on a line of its own. The table below the 
 
     <!--keys:Folder-->          the keys of a settings class, or of several classes separated by commas
     <!--steps:Step-->           a row for each recipe step that is a `Step`, or likewise a `BatchStep`
-    <!--options:check-->        the options of a command, with their help texts
 
 A key's description is the first paragraph of the docstring below its field. Later paragraphs are for readers
 of the code. The docstrings are read from the source files, so the server does not parse them when it starts.
@@ -29,6 +28,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import yaml
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
@@ -38,7 +38,7 @@ from batchserver.pipelines.recipe.step import BaseStep
 
 DOCS = Path(__file__).parent
 _PACKAGES_WITH_SETTINGS = ("batchserver.config", "batchserver.sources", "batchserver.pipelines")
-_REGION = re.compile(r"^(<!-- ?(keys|steps|options): ?(.+?) ?-->)\n(?:\n?(?:\|.*\n)+)?", re.MULTILINE)
+_REGION = re.compile(r"^(<!-- ?(keys|steps): ?(.+?) ?-->)\n(?:\n?(?:\|.*\n)+)?", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -140,10 +140,13 @@ def _as_yaml(value: Any) -> str:
     """Return a default as a config would write it, or "" if it stands for an unset key."""
     if value is None or isinstance(value, Settings):
         return ""
+    if isinstance(value, ByteSize):
+        return value.human_readable().replace(".0", "")
     value = to_jsonable_python(value)
     if value in ("", [], {}):
         return ""
-    return yaml.safe_dump([value], default_flow_style=True, width=1000, allow_unicode=True).strip()[1:-1]
+    text = yaml.safe_dump([value], default_flow_style=True, width=1000, allow_unicode=True).strip()[1:-1]
+    return re.sub(r"(\.\d{3})\d{10,}", r"\1", text)
 
 
 def _default(field: FieldInfo) -> str:
@@ -160,7 +163,7 @@ def _code(text: str) -> str:
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(cells: Sequence[str]) -> str:
         escaped = [cell.replace("|", r"\|") for cell in cells]
-        return "".join(f"|{cell} " if cell else "|" for cell in escaped).rstrip() + "|\n"
+        return "".join(f"| {cell} " if cell else "| " for cell in escaped) + "|\n"
 
     return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
 
@@ -202,23 +205,9 @@ def _step_argument(key: Key) -> str:
     return _code(f"{key.name}={default}" if default else key.name)
 
 
-def _options_table(command: str) -> str:
-    parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"batchserver.cli.{command}").add_arguments(parser)
-    rows = []
-    for action in parser._actions:
-        if action.dest in ("config", "overrides") or action.help == argparse.SUPPRESS:
-            continue
-        usage = " ".join(filter(None, [*action.option_strings[-1:], action.metavar])) or action.dest
-        default = "" if action.nargs == 0 else _code(_as_yaml(action.default))
-        text = (action.help or ", ".join(map(_code, action.choices or ()))) % vars(action)
-        rows.append((_code(usage), "required" if action.required else default, text[:1].upper() + text[1:]))
-    return _table(("Option", "Default", "Description"), rows)
-
-
 def filled(page: Path) -> str:
     """Return the text of a page with its tables up to date."""
-    tables = {"keys": _keys_table, "steps": _steps_table, "options": _options_table}
+    tables = {"keys": _keys_table, "steps": _steps_table}
     return _REGION.sub(lambda match: f"{match[1]}\n{tables[match[2]](match[3])}", page.read_text())
 
 

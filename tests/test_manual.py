@@ -162,7 +162,7 @@ def documented(page):
 
 def test_every_command_is_documented():
     text = (ROOT / "docs/reference/commands.md").read_text()
-    assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == ["serve"]
+    assert [name for name in cli.COMMANDS if f"`batchserver {name}`" not in text] == []
 
 
 def test_all_of_the_loader_is_documented(server):
