@@ -81,6 +81,20 @@ def test_a_receiver_that_keeps_dying_is_an_error_and_the_loader_can_go_on(connec
     assert digests([next(iter(loader))]) == expected(1)
 
 
+@pytest.mark.parametrize("method", ["network.driver.Driver._step", "receiver.staging.SegmentStager.receive"])
+def test_an_error_in_the_receiver_shows_where_it_began(connect, monkeypatch, tmp_path, method):
+    (tmp_path / "faulty.py").write_text(
+        "import batchclient\nfrom batchclient.receiver.main import serve\n"
+        "def deep_inside(*arguments):\n    raise KeyError('a fault')\n"
+        f"batchclient.{method} = deep_inside\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("batchclient.receiver.process._MAIN", "faulty:serve")
+    with pytest.raises((LoaderError, KeyError), match="a fault") as error:
+        next(iter(connect()))
+    assert "in deep_inside" in str(error.value.__cause__)
+
+
 @pytest.mark.parametrize("program", [None, "/bin/false", "/missing/python"])
 def test_a_program_that_embeds_python_receives_in_the_trainer(connect, monkeypatch, program):
     wanted = expected(2)

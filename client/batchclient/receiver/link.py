@@ -167,6 +167,8 @@ class Link:
     def _released(self, failure: messages.Failed) -> BaseException:
         """Forget an error that is being raised, since its traceback will refer to the trainer's frames."""
         self._failure = None
+        if failure.cause:
+            failure.error.__cause__ = failure.cause
         return failure.error
 
     # Messages

@@ -126,7 +126,7 @@ class _Receiver(Driver):
                 self._announce(action)
             case Wake(error):
                 if error is not None:
-                    self._trainer.send(messages.Failed(self._wait, error))
+                    self._trainer.send(messages.Failed.of(self._wait, error))
                 self._wait = None
             case Withdraw():
                 self._announced.clear()
@@ -163,4 +163,4 @@ class _Receiver(Driver):
         self._lent.clear()
         assert self._final_error
         with contextlib.suppress(OSError):
-            self._trainer.send(messages.Failed(None, self._final_error))
+            self._trainer.send(messages.Failed.of(None, self._final_error))

@@ -7,6 +7,7 @@ announces, and the trainer numbers the addresses that it predicts.
 import array
 import pickle
 import socket
+import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,11 +81,23 @@ class Ready(NamedTuple):
     """The totals of `stats()`, which the trainer keeps in case the receiver dies."""
 
 
+class ReceiverTraceback(Exception):
+    """Holds the text of a traceback in the receiver."""
+
+
 class Failed(NamedTuple):
     """Ends a wait with an error. If `wait` is None, the error ends every wait."""
 
     wait: int | None
     error: BaseException
+    cause: ReceiverTraceback | None
+    """Where the error began. Pickling drops the error's own traceback and `__cause__`."""
+
+    @classmethod
+    def of(cls, wait: int | None, error: BaseException) -> "Failed":
+        origin = error if error.__traceback__ else error.__cause__
+        cause = ReceiverTraceback("\n" + "".join(traceback.format_exception(origin))) if origin else None
+        return cls(wait, error, cause)
 
 
 class Alive(NamedTuple):
