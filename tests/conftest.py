@@ -1,6 +1,7 @@
 import contextlib
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 USERS_ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
+# The developer may have the credentials of a real fleet.
+for name in list(os.environ):
+    if re.match("BATCHSERVER_(CREDENTIALS|INSECURE|TLS_|TOKEN)", name):
+        del os.environ[name]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,7 +11,7 @@ import torch
 
 from batchclient.loader import Loader
 from batchclient.network.credentials import (
-    SecretToken,
+    MachineLocal,
     Tls,
     channel_credentials,
     insecure_from_environment,
@@ -130,8 +130,9 @@ class _RemoteConnector:
             raise TypeError(f"insecure must be True or False, not {insecure!r:.40}")
         self._prefetch = prefetch
         self._targets = parse_targets(servers)
-        self._token = SecretToken(read_token(token, None))
-        self._tls = tls or tls_from_environment()
+        self._token = MachineLocal(read_token(token, None))
+        self._tls = tls
+        self._environment_tls = MachineLocal(None if tls else tls_from_environment())
         self._insecure = insecure
         self._receiver = ReceiverProcess()
 
@@ -144,8 +145,8 @@ class _RemoteConnector:
     def connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:
-        # An unpickled loader has lost its token, and may be on another machine, so look in the environment.
-        tls = self._tls or tls_from_environment()
+        # An unpickled loader has lost its token and what it had from the environment, so look there again.
+        tls = self._tls or self._environment_tls.value or tls_from_environment()
         options = ChannelOptions(
             token=read_token(self._token.value, None),
             local_token_folders=local_token_folders(),

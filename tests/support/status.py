@@ -18,18 +18,23 @@ class Answer(NamedTuple):
     headers: http.client.HTTPMessage
 
 
+def status_password(server):
+    """The local token, from the file that the log names."""
+    named = re.search(r"the password in (\S+)\)", server.log)
+    return named and Path(named[1]).read_text().strip()
+
+
 def status_port(server):
     logged = wait_until(lambda: re.search(r"status page at \S+:(\d+)/", server.log), what="the status port")
-    token_file = re.search(r"the password in (\S+)\)", server.log)
-    _local_tokens[int(logged[1])] = token_file and Path(token_file[1]).read_text().strip()
+    _local_tokens[int(logged[1])] = status_password(server)
     return int(logged[1])
 
 
-def get(port, path, token=None, tls=None, **headers):
+def get(port, path, token=None, tls=None, host="127.0.0.1", **headers):
     """`tls` is an `ssl.SSLContext`. `token` defaults to the local one, if `status_port` has seen it."""
     token = _local_tokens.get(port) if token is None else token
     kind = http.client.HTTPSConnection if tls else http.client.HTTPConnection
-    connection = kind("127.0.0.1", port, timeout=30, **{"context": tls} if tls else {})
+    connection = kind(host, port, timeout=30, **{"context": tls} if tls else {})
     try:
         connection.request(
             "GET", path, headers=headers | ({"Authorization": f"Bearer {token}"} if token else {})

@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from batchproto.tokens import CA_FILE, SERVER_NAME, credentials_file
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,20 +70,21 @@ def channel_credentials(tls: Tls) -> Certificates:
     return Certificates(read("ca"), read("key"), read("cert"))
 
 
-class SecretToken:
-    """A token that reaches copies, and processes started by `multiprocessing`, but no other pickle.
+class MachineLocal(Generic[T]):
+    """A value that reaches copies, and processes started by `multiprocessing`, but no other pickle.
 
-    Trainers often pickle their loaders into checkpoints without noticing, and then publish the checkpoints.
+    Trainers often pickle their loaders into checkpoints without noticing, and then publish the checkpoints or
+    load them on another machine.
     """
 
-    def __init__(self, value: str | None) -> None:
+    def __init__(self, value: T | None) -> None:
         self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SecretToken, (None,)
+        return MachineLocal, (None,)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SecretToken":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MachineLocal[T]":
         return self
 
 
-ForkingPickler.register(SecretToken, lambda token: (SecretToken, (token.value,)))
+ForkingPickler.register(MachineLocal, lambda local: (MachineLocal, (local.value,)))

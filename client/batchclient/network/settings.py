@@ -17,12 +17,12 @@ from batchclient.network.segments import SegmentPool
 class ChannelOptions:
     """What all of a transport's channels have in common."""
 
-    token: str | None = None
+    token: str | None = field(default=None, repr=False)
     local_token_folders: Sequence[Path] = ()
     """Without `token`, where to look for the local token of a server on loopback."""
     insecure: bool = False
     """Whether a channel without `credentials` may go beyond loopback."""
-    credentials: Certificates | None = None
+    credentials: Certificates | None = field(default=None, repr=False)
     server_name: str | None = None
     own_workers: Mapping[str, str] = field(default_factory=dict)
     """Maps the name of each worker that this process has started to its Unix socket."""

@@ -38,6 +38,10 @@ def refusal_of(
             ". The server's log names the token's file, which only its user can read. To let others in, "
             "or to keep the token over restarts, start the server with BATCHSERVER_TOKEN"
         )
+    else:
+        advice += (
+            ". Unless the server was given another, it is the file `token` in its BATCHSERVER_CREDENTIALS"
+        )
     return HTTPStatus.UNAUTHORIZED, advice
 
 

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 MAX_CONNECTIONS = 64
 _CONNECTION_SECONDS = 20
 _HISTORY_SECONDS = 300
+_TLS_HANDSHAKE = b"\x16"  # The first byte that a TLS client sends.
 _FILES = {
     "/": ("index.html", "text/html; charset=utf-8"),
     "/page.css": ("page.css", "text/css; charset=utf-8"),
@@ -109,6 +110,14 @@ class _Server(socketserver.ThreadingTCPServer):
             self._opened_at[connection] = time.monotonic()
         return connection, peer
 
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        if self._tls and socket.socket.recv(request, 1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
+            # A failed handshake would tell this client nothing, so the handler refuses it in plain HTTP.
+            with socket.fromfd(request.fileno(), request.family, request.type) as plain:
+                super().finish_request(plain, client_address)
+        else:
+            super().finish_request(request, client_address)
+
     def shutdown_request(self, request: Any) -> None:
         with self._lock:
             self._opened_at.pop(request, None)
@@ -141,7 +150,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        if path == "/readyz" and self.server.state().phase != "serving":
+        if self.server.credentials.tls and not isinstance(self.connection, ssl.SSLSocket):
+            self._send_text(HTTPStatus.BAD_REQUEST, "the server requires TLS; use https:// in the address")
+        elif path == "/readyz" and self.server.state().phase != "serving":
             self._send_text(HTTPStatus.SERVICE_UNAVAILABLE, "not ready")
         elif path in ("/livez", "/readyz"):
             self._send_text(HTTPStatus.OK, "ok")

@@ -87,8 +87,7 @@ def test_a_token_over_tls_and_no_secret_in_any_answer_or_log(tmp_path):
         refusal = get(port, f"/metrics?token={TOKEN}", tls=tls)
         assert refusal.status == 401 and refusal.headers["WWW-Authenticate"].startswith("Basic")
         assert [get(port, probe, tls=tls)[:2] for probe in ("/livez", "/readyz")] == [(200, "ok\n")] * 2
-        with pytest.raises(OSError):
-            get(port, "/metrics", token=TOKEN)
+        assert statuses(port, token=TOKEN) == {400} and "https://" in get(port, "/readyz").text
 
         wait_until(lambda: get(port, GUARDED[-1], TOKEN, tls).status == 200)
         shown = [server.log, refusal.text, *(get(port, path, TOKEN, tls).text for path in GUARDED)]

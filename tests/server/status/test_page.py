@@ -15,13 +15,12 @@ from batchclient import RemoteLoader
 from support.ailing import pipeline
 from support.images import encoded
 from support.servers import Server
-from support.status import status_port
+from support.status import status_password, status_port
 from support.toys import numbers
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 
-TOKEN = "open-sesame"
 MARKUP = "<img src=x onerror=window.ran=1><i>&amp;"
 COLOURS = {f"{MARKUP} number {i}": (10 * i, 240 - 10 * i, 90) for i in range(24)}
 
@@ -59,7 +58,7 @@ def server(tmp_path_factory):
         "failing": numbers(4, raises=[1]),
         "suspect": pipeline("WarningAboutData"),
     }
-    server = Server({"server": {"status_port": 0, "token": TOKEN}, "datasets": datasets}, folder)
+    server = Server({"server": {"status_port": 0}, "datasets": datasets}, folder)
     try:
         yield server
     finally:
@@ -69,7 +68,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def page(browser, server):
     origin, problems = f"http://127.0.0.1:{status_port(server)}/", []
-    page = browser.new_context(http_credentials={"username": "me", "password": TOKEN}).new_page()
+    page = browser.new_context(
+        http_credentials={"username": "me", "password": status_password(server)}
+    ).new_page()
     page.on("pageerror", problems.append)
     page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
     page.on("request", lambda sent: sent.url.startswith((origin, "data:")) or problems.append(sent.url))
@@ -84,16 +85,16 @@ def page(browser, server):
     assert not problems
 
 
-def assert_no_markup_or_secret(page):
+def assert_no_markup_or_secret(page, server):
     assert page.evaluate("window.ran") is None and page.locator("i, img[src=x]").count() == 0
-    assert TOKEN not in page.content()
+    assert status_password(server) not in page.content()
 
 
 def test_ranks_and_rates_appear_without_a_reload(page, server, monkeypatch):
     expect(page.locator("#bottleneck")).to_have_text("idle")
     expect(page.locator("#samples")).to_have_text("0")
     monkeypatch.setattr("socket.gethostname", lambda: MARKUP)
-    options = {"batch_size": 3, "world_size": 2, "prefetch": 1, "token": TOKEN}
+    options = {"batch_size": 3, "world_size": 2, "prefetch": 1}
     with contextlib.ExitStack() as stack:
         for rank in range(2):
             list(stack.enter_context(RemoteLoader(server.address, "numbers", rank=rank, **options)))
@@ -108,10 +109,10 @@ def test_ranks_and_rates_appear_without_a_reload(page, server, monkeypatch):
     )
     expect(page.locator("#troubles")).to_contain_text("it is noise")
     expect(page.locator("#doubts")).to_contain_text("suspect: odd <b>models</b>: 1, such as 'model.bin'")
-    assert_no_markup_or_secret(page)
+    assert_no_markup_or_secret(page, server)
 
 
-def test_the_sheets_show_each_image_over_its_own_caption(page):
+def test_the_sheets_show_each_image_over_its_own_caption(page, server):
     section, seen = page.locator("[data-name=train]"), []
     for step in range(2):
         if step:
@@ -129,7 +130,7 @@ def test_the_sheets_show_each_image_over_its_own_caption(page):
         ["one of its 2 copies replaces 3: it is noise"] * 2
     )
     expect(page.locator("[data-name=failing] .note")).to_contain_text("KeyError")
-    assert_no_markup_or_secret(page)
+    assert_no_markup_or_secret(page, server)
 
 
 def test_it_fits_a_phone(page):
