@@ -25,6 +25,11 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
+def process_cpu_seconds(pid: int) -> float:
+    """The CPU time of one process, to the nanosecond. `psutil` counts in ticks of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)  # The clock that `clock_getcpuclockid` gives on Linux.
+
+
 def cpu_seconds_by_process(pid: int) -> dict[int, float]:
     """User and system time of a process and of each living descendant."""
     seconds = {}
