@@ -11,9 +11,9 @@ Python constant would widen the arithmetic to 64 bits and halve its speed.
 from collections.abc import Callable
 
 import numpy as np
-from numba import types
 from numpy import float32, float64, int32, uint8
 
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, subroutine, writes
 
 _LEVELS = np.arange(256)

@@ -12,8 +12,8 @@ import math
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numba import types
 
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, subroutine
 
 Filter = Literal["bicubic", "bilinear", "box", "lanczos"]

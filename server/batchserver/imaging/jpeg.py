@@ -20,13 +20,12 @@ from typing import Any
 import numpy as np
 import simplejpeg
 from llvmlite import ir
-from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
 from PIL import Image
 
 from batchserver.core.errors import BadRecord
 from batchserver.formats.images import jpeg as markers
-from batchserver.simd.compiler import kernel, reads, subroutine, writes
+from batchserver.simd import types
+from batchserver.simd.compiler import kernel, reads, subroutine, trailing_zeros, writes
 from batchserver.simd.vectors import Memory, Value, vector_code
 
 MAX_SIDE = 65_500

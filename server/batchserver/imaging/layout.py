@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from batchserver.core.errors import BatchServerError, UnequalShapes
 from batchserver.core.outgoing import outgoing_array
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, writes
 from batchserver.simd.vectors import Memory, Value, vector_code
 

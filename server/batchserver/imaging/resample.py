@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numba import types
 from numpy.lib.stride_tricks import as_strided
 
 from batchserver.imaging.filters import AXIS_TYPES, LOW_BITS, WEIGHT_BITS, Axis, weigh
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, scratch_rows, subroutine_of, writes
 from batchserver.simd.vectors import INT8, INT16, INT32, INT64, Memory, Value, Variable, vector_code
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numba import types
 
 from batchserver.imaging.operations import Operation
 from batchserver.imaging.picture import Colour, Picture
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, writes
 from batchserver.simd.vectors import Memory, Value, vector_code
 
@@ -217,7 +217,7 @@ _put_bicubic = _interpolator(_cubic, range(-1, 3))
 
 
 def _signature(entry: Any) -> tuple[Any, ...]:
-    matrix = types.UniTuple(entry, 6)
+    matrix = types.tuple_of(entry, 6)
     size = (types.int64, types.int64)
     return (reads("uint8", 2), *size, matrix, reads("uint8", 1), writes("uint8", 1), *size)
 

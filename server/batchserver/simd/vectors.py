@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+
+from batchserver.simd.compiler import deferred
 
 INT8 = ir.IntType(8)
 INT16 = ir.IntType(16)
@@ -23,6 +22,13 @@ INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
 FLOAT32 = ir.FloatType()
 FLOAT64 = ir.DoubleType()
+
+
+def _cgutils() -> Any:
+    """Return Numba's helpers for emitting code. Only a compilation needs them."""
+    from numba.core import cgutils
+
+    return cgutils
 
 
 def _bits(element: Any) -> int:
@@ -169,7 +175,7 @@ class Value:
     @contextlib.contextmanager
     def times(self) -> Iterator["Value"]:
         """Emit a loop with this many iterations, and yield its counter. Use a `Variable` for loop state."""
-        with cgutils.for_range(self.builder, self.code) as loop:
+        with _cgutils().for_range(self.builder, self.code) as loop:
             yield self.derive(loop.index)
 
     @contextlib.contextmanager
@@ -180,7 +186,7 @@ class Value:
         """
         last = (self - size).code
         start, step = self.like(0).code, self.like(size).code
-        with cgutils.for_range_slice(self.builder, start, self.code, step) as (index, _):
+        with _cgutils().for_range_slice(self.builder, start, self.code, step) as (index, _):
             yield self.derive(self.builder.select(self.builder.icmp_signed("<", index, last), index, last))
 
     def _convert(self, instruction: str, element: Any) -> "Value":
@@ -189,7 +195,7 @@ class Value:
     def _call(self, name: str, result: Any, *others: "Value") -> "Value":
         arguments = [value.code for value in (self, *others)]
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = _cgutils().get_or_insert_function(self.builder.module, signature, name)
         return self.derive(self.builder.call(function, arguments))
 
 
@@ -206,7 +212,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._initial = initial
-        self._slot = cgutils.alloca_once_value(initial.builder, initial.code)
+        self._slot = _cgutils().alloca_once_value(initial.builder, initial.code)
 
     @property
     def value(self) -> Value:
@@ -223,7 +229,7 @@ class Memory:
     def __init__(self, builder: Any, array: Any, avx2: bool) -> None:
         self._builder = builder
         self._data = array.data
-        strides = cgutils.unpack_tuple(builder, array.strides)
+        strides = _cgutils().unpack_tuple(builder, array.strides)
         self._strides = [Value(builder, stride, avx2) for stride in strides]
         # Making the last stride a constant lets LLVM fold it into the addresses.
         self._strides[-1] = self._strides[-1].like(_bits(self._data.type.pointee) // 8)
@@ -248,12 +254,18 @@ class Memory:
 
 def vector_code(function: Callable[..., None]) -> Any:
     """Make `function` callable from kernels. Its arguments are arrays, int64 and floats."""
+    return deferred(lambda: _as_intrinsic(function))
+
+
+def _as_intrinsic(function: Callable[..., None]) -> Any:
+    from numba import types
+    from numba.extending import intrinsic
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         _, _, cpu_features = context.codegen().magic_tuple()
         avx2 = "+avx2" in cpu_features.split(",")
         arguments: list[Memory | Value] = []
-        for kind, code in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True):
+        for kind, code in zip(signature.args[0], _cgutils().unpack_tuple(builder, packed[0]), strict=True):
             if isinstance(kind, types.Array):
                 array = context.make_array(kind)(context, builder, code)
                 arguments.append(Memory(builder, array, avx2))

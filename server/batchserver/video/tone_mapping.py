@@ -17,8 +17,8 @@ from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, subroutine, writes
 
 # Transfer characteristics and primaries, by their numbers in ITU-T H.273.

@@ -37,8 +37,10 @@ from batchserver.simd.compiler import kernel, reads
 def total(values):
     return values[0] + values[1] + EXTRA
 
-import numpy
-print("total", total(numpy.uint8([1, 2])))
+import numpy, os, pathlib
+if "UPGRADE_TO" in os.environ:
+    pathlib.Path(__file__).with_name("constants.py").write_text(os.environ["UPGRADE_TO"])
+print(total(numpy.uint8([1, 2])), "loaded" if total.load().stats.cache_hits else "compiled")
 """
 
 
@@ -58,29 +60,47 @@ def test_a_cpu_without_simd_extensions_gives_the_same_bytes():
     assert run("-c", BATCH, NUMBA_CPU_NAME="generic") == run("-c", BATCH)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder by XDG_CACHE_HOME")
-def test_the_cache_of_a_read_only_installation(tmp_path):
+@pytest.fixture
+def package(tmp_path):
+    """A read-only installation with one more kernel, which depends on a constant two imports away."""
     package = tmp_path / "batchserver"
     shutil.copytree(Path(batchserver.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    script, home = package / "one_kernel.py", tmp_path / "cache"
-    script.write_text(ONE_KERNEL)
+    (package / "one_kernel.py").write_text(ONE_KERNEL)
     (package / "relay.py").write_text("from batchserver.constants import EXTRA")
     (package / "constants.py").write_text("EXTRA = 0")
-    (package / "__pycache__").touch()  # a file in the folder's place stops root too
+    (package / "simd" / "__pycache__").touch()  # a file in the folder's place stops root too
+    return package
 
-    def start(cache=home):
-        return run(
-            "-m", "batchserver.one_kernel", PYTHONPATH=tmp_path, XDG_CACHE_HOME=cache, NUMBA_DEBUG_CACHE=1
-        )
 
-    assert f"data saved to '{home}" in start()
-    assert "data loaded" in start()
+def start(package, **environment):
+    environment = {"PYTHONPATH": package.parent, "XDG_CACHE_HOME": package.parent / "cache", **environment}
+    # Without -B, Python would miss an edit of the same length within the same second.
+    return run("-B", "-m", "batchserver.one_kernel", **environment).strip()
 
-    (stored,) = home.rglob("*.nbc")
-    stored.write_bytes(stored.read_bytes()[:100])
-    assert "data saved" in start()
+
+def test_stored_code_is_used_unless_it_is_damaged_stale_or_for_another_cpu(package, tmp_path):
+    assert start(package) == "3 compiled"
+    assert start(package, NUMBA_CACHE_DIR=tmp_path / "empty") == "3 loaded"
+
+    (stored,) = (tmp_path / "cache").rglob("*.kernel")
+    damaged = bytearray(stored.read_bytes())
+    damaged[500] ^= 1
+    stored.write_bytes(damaged)
+    assert start(package) == "3 compiled"
+    assert start(package, NUMBA_CPU_NAME="generic") == "3 compiled"
+    assert start(package) == "3 loaded"
 
     (package / "constants.py").write_text("EXTRA = 100")
-    assert "total 103" in start()
+    assert start(package, UPGRADE_TO="EXTRA = 200") == "103 compiled"
+    assert start(package) == "203 compiled"
 
-    assert "set NUMBA_CACHE_DIR to a writable folder" in start(cache=script)
+
+def test_kernels_run_without_a_writable_folder(package):
+    output = start(package, XDG_CACHE_HOME=package / "constants.py")
+    assert "3 compiled" in output
+    assert "set NUMBA_CACHE_DIR to a writable folder" in output
+
+
+def test_declaring_kernels_does_not_import_numba():
+    modules = "batchserver.cli.serve, batchserver.pipelines.recipe.pipeline, batchserver.imaging.resample"
+    assert run("-c", f"import sys, {modules}; print('numba' in sys.modules)").strip() == "False"

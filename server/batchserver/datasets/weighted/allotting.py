@@ -12,10 +12,10 @@ source, the pass and `m`.
 """
 
 import numpy as np
-from numba import types
 
 from batchserver.core.draws import mix
 from batchserver.datasets.weighted.stored import FRACTION_BITS
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, subroutine
 
 _ONE = 1 << FRACTION_BITS

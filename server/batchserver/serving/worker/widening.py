@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 import numpy as np
-from numba import types
 
 from batchproto.values import Pixels
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, writes
 
 

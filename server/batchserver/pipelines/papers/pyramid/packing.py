@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from batchserver.core.outgoing import outgoing_array
 from batchserver.pipelines.papers.pyramid.schedule import Schedule
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, reads, subroutine, writes
 from batchserver.simd.noise import BLOCK, fill_noise, seeded_generators
 from batchserver.simd.vectors import INT8, INT16, INT32, Memory, Value, concatenate, vector_code

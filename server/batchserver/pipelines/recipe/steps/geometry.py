@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from numba import types
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchserver.core.draws import Draws
@@ -28,6 +27,7 @@ from batchserver.pipelines.recipe.arguments import (
 )
 from batchserver.pipelines.recipe.canvas import Canvas, Size
 from batchserver.pipelines.recipe.step import DeterministicStep, PlannedSize, Step
+from batchserver.simd import types
 from batchserver.simd.compiler import kernel, writes
 from batchserver.simd.draws import STREAMS, below, uniform
 
