@@ -5,6 +5,7 @@
 #   approximate   entries of the batch that may differ by rounding between CPUs. All others are exact.
 #   needs_models  it loads transformers or diffusers, which is slow
 #   misread       the release served wrong records or labels for it, so only its cursor and index are pinned
+#   keeps_old_defaults  false for a case that was recorded after 0.2.0, to which old_defaults.py adds nothing
 
 parts:
   - &classes {type: image_folder, root: $INPUTS/classes}
@@ -409,3 +410,35 @@ cases:
           clips: {video: [video, image], frames: [1, 17], steps: [{resize: 16}, {center_crop: 16}], dtype: uint8}
     loader: {<<: *one_rank, batch_size: 1}
     misread: true
+
+  # New in 0.3.0
+  mixture_with_shuffled_turns:
+    dataset:
+      source:
+        type: mixture
+        sources:
+          web: {weight: 2, source: *shards}
+          pairs: {weight: 1, source: {type: folder, root: $INPUTS/pairs/images}}
+      pipeline: *captioned_recipe
+    keeps_old_defaults: false
+  order_weighted:
+    dataset: {source: *shards, order: {weights: aesthetic}, pipeline: *captioned_recipe}
+    keeps_old_defaults: false
+  order_balanced_and_repeated:
+    dataset: {source: *shards, order: {balance: language, repeats: 3}, pipeline: *captioned_recipe}
+    keeps_old_defaults: false
+  recipe_with_a_join:
+    dataset:
+      source: {type: folder, root: $INPUTS/pairs/images, join: {files: $INPUTS/pairs/metadata.csv, by: file_name}}
+      pipeline: {type: recipe, batch: {captions: {text: txt}, scores: {number: score}}}
+    keeps_old_defaults: false
+  recipe_with_stored_jpegs:
+    dataset:
+      source: *classes
+      pipeline:
+        type: recipe
+        batch:
+          raw: {image: image, steps: [{resize: 12}, {random_crop: 8}], dtype: uint8}
+          compressed: {image: image, steps: [{resize: 24}, {jpeg: 90}, {random_crop: 16}], dtype: uint8}
+          labels: {integer: cls}
+    keeps_old_defaults: false

@@ -132,6 +132,10 @@ _RUNS = (
     Run("kept_tail", (Job("recipe_with_a_kept_tail", {"batch_size": 7}, steps=2),), replayed_steps=(1,)),
     Run("named_validation", (Job("validation", epoch=1, steps=1),)),
     *(Run(name, (Job(name, steps=1),)) for name, case in ALL_CASES.items() if case.misread),
+    # New in 0.3.0
+    Run("mixture_with_shuffled_turns", (Job("mixture_with_shuffled_turns", epoch=1, steps=5),)),
+    Run("weighted", (Job("order_weighted", epoch=1, steps=1),)),
+    Run("balanced_and_repeated", (Job("order_balanced_and_repeated", epoch=1, steps=1),)),
 )
 ALL_RUNS = {run.name: run for run in _RUNS}
 RUNS = {name: run for name, run in ALL_RUNS.items() if not ALL_CASES[run.jobs[-1].case].misread}

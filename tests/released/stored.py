@@ -1,10 +1,14 @@
 """What users keep on disk: which cases have a pin in `stored/`, and how the release wrote each."""
 
+import json
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import torch.distributed.checkpoint as dcp
 
-from released.cases import ALL_CASES, HERE
+from batchserver.cli import main
+from released.cases import ALL_CASES, HERE, config_of
 from released.runs import RUNS
 
 STORED = HERE / "stored"
@@ -30,6 +34,8 @@ INDEXED = (
     "recipe_on_arrow",
     "recipe_on_pairs",
     "recipe_on_videos",
+    "order_weighted",
+    "recipe_with_a_join",
 )
 MISREAD = tuple(name for name, case in ALL_CASES.items() if case.misread)
 CACHED = (
@@ -46,6 +52,8 @@ CACHED = (
     "recipe_on_videos",
     "recipe_with_a_users_step",
 )
+CACHED_IN_VERSION_2 = ("recipe_with_stored_jpegs",)
+PREPARED = ("recipe_with_stored_jpegs", "order_weighted")
 SPOOLED = ("recipe_on_compressed_shards",)
 ENCODED = ("bucketed_captions_encoded",)
 CHECKPOINTED = ("history", "mixture_reweighted_twice")
@@ -71,6 +79,14 @@ def copy_of(kind, name, scratch):
     return shutil.copytree(STORED / kind / name, scratch / kind, copy_function=shutil.copy)
 
 
+def without_change_times():
+    """Version 2 of the cache records each file's change time, which cannot be set on a copy of the inputs."""
+    from batchserver.storage import local
+
+    real = local.FileInfo
+    return mock.patch.object(local, "FileInfo", lambda *fields: real(*fields[:4], changed_ns=0))
+
+
 def _write_index(name, folder):
     with ALL_CASES[name].local_loader(folder) as loader:
         loader.state_dict()  # The first use builds the index.
@@ -79,6 +95,16 @@ def _write_index(name, folder):
 def _write_cache(name, folder):
     with ALL_CASES[name].local_loader("local-index", cache_overrides(folder)) as loader:
         ALL_CASES[name].pinned_steps(loader)
+
+
+def _write_cache_in_version_2(name, folder):
+    with without_change_times():
+        _write_cache(name, folder)
+
+
+def _write_prepared(name, folder):
+    Path("config.json").write_text(json.dumps(config_of([ALL_CASES[name]], "local-index")))
+    assert not main(["prepare", "--config", "config.json", f"datasets.{name}.prepared={folder}"])
 
 
 def _write_encodings(name, folder):
@@ -100,6 +126,8 @@ def _write_checkpoint(name, folder):
 KINDS = {
     "indexes": (INDEXED + MISREAD, _write_index),
     "caches": (CACHED, _write_cache),
+    "caches_2": (CACHED_IN_VERSION_2, _write_cache_in_version_2),
+    "prepared": (PREPARED, _write_prepared),
     "encodings": (ENCODED, _write_encodings),
     "spools": (SPOOLED, _write_spool),
     "checkpoints": (CHECKPOINTED, _write_checkpoint),

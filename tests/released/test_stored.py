@@ -70,6 +70,7 @@ def test_a_pinned_snapshot_opens_under_another_mount_point(name, folder_with_mor
     moved = json.dumps(case.dataset).replace(INPUTS, str(folder_with_more_inputs / "inputs"))
     case = dataclasses.replace(case, dataset=json.loads(moved))
     [[_, fingerprint, _, _]] = case.expected()["description"]["sources"]
+    fingerprint = fingerprint.partition("+")[0]  # A digest of the weights may follow.
     index_dir = stored.copy_of("indexes", name, tmp_path)
     assert_gives_pinned_steps(case, index_dir, [f"source.snapshot='{fingerprint}'"])
 
@@ -81,6 +82,14 @@ def test_every_sample_comes_from_the_disk_cache(name, beside_inputs, tmp_path):
     assert stats["cache_hits"] == stats["samples"]
 
 
+@pytest.mark.parametrize("name", stored.CACHED_IN_VERSION_2)
+def test_every_sample_comes_from_a_cache_of_version_2(name, beside_inputs, tmp_path):
+    cache_dir = stored.copy_of("caches_2", name, tmp_path)
+    with stored.without_change_times():
+        stats = assert_gives_pinned_steps(CASES[name], "local-index", stored.cache_overrides(cache_dir))
+    assert stats["cache_hits"] == stats["samples"]
+
+
 def test_a_cache_that_is_older_than_the_data_is_not_used(beside_inputs, tmp_path):
     cache_dir = stored.copy_of("caches", "recipe_on_a_folder", tmp_path)
     [file] = cache_dir.iterdir()
@@ -88,6 +97,13 @@ def test_a_cache_that_is_older_than_the_data_is_not_used(beside_inputs, tmp_path
     with CASES["recipe_on_a_folder"].local_loader("local-index", stored.cache_overrides(cache_dir)) as loader:
         next(iter(loader))
         assert loader.stats()["cache_hits"] == 0
+
+
+@pytest.mark.parametrize("name", stored.PREPARED)
+def test_a_prepared_copy_is_served_without_its_source(name, folder_with_inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    copy = stored.copy_of("prepared", name, tmp_path)
+    assert_gives_pinned_steps(CASES[name], "local-index", [f"prepared={copy}"])
 
 
 @pytest.mark.parametrize("name", stored.SPOOLED)
