@@ -23,7 +23,7 @@ def write_demo(folder: Path) -> None:
             for _ in range(5):
                 left, top = (draws.randint(0, side - 80) for side in size)
                 ImageDraw.Draw(image).ellipse((left, top, left + 80, top + 80), fill=colour, outline="black")
-            image.save(folder / name / f"{number:03}.jpg")
+            image.save(folder / name / f"{name}-{number:03}.jpg")
 
 
 if __name__ == "__main__":
