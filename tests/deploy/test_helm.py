@@ -16,6 +16,7 @@ from batchclient import RemoteLoader
 from batchserver.config.schema import ServerSettings
 from support.deploy import DEPLOY, Container, run_tool
 from support.images import write_image_folder
+from support.s3 import ACCESS_KEY, NO_WEED, REGION, SECRET_KEY, find_weed, running_s3
 from support.status import get
 
 CHART = DEPLOY / "helm"
@@ -92,6 +93,9 @@ class Pod(Container):
         (self.container,) = template["spec"]["containers"]
         volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
         mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in self.container["volumeMounts"]}
+        self.secrets = [
+            resources["Secret", each["secretRef"]["name"]] for each in self.container.get("envFrom", [])
+        ]
         own = root / workload["metadata"]["name"]
         mounts = {
             path: root / claim["claimName"]
@@ -113,8 +117,9 @@ class Pod(Container):
                     (mounts[path] / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
 
     def environment(self):
+        variables = {name: value for secret in self.secrets for name, value in secret["stringData"].items()}
         # The one variable without a value is the number of requested cores.
-        return {entry["name"]: entry.get("value", "1") for entry in self.container.get("env", [])}
+        return variables | {entry["name"]: entry.get("value", "1") for entry in self.container.get("env", [])}
 
     def run(self, index=0):
         variables = self.environment() | {"JOB_COMPLETION_INDEX": str(index)}
@@ -234,6 +239,18 @@ def test_a_release_name_that_no_service_can_have_is_refused():
     assert "the release's name" in helm("template", "1.data", CHART, values=REQUIRED).stderr
 
 
+def served_shapes(resources, root, keep, monkeypatch):
+    """Start a server's pod, and read an epoch with the credentials of the example trainer."""
+    pod = Pod(resources, resources["Deployment", "batchserver"], root)
+    server = keep(pod.run())
+    server.wait_for(lambda: all(map(pod.passes, ("startupProbe", "livenessProbe", "readinessProbe"))))
+    trainer = Pod(resources, examples()["Job", "trainer"], root)
+    for name, value in trainer.environment().items():
+        monkeypatch.setenv(name, trainer.local(value))
+    with RemoteLoader(f"127.0.0.1:{pod.ports[50051]}", batch_size=4) as loader:
+        return [batch["images"].shape for batch in loader]
+
+
 def test_the_jobs_index_and_prepare_what_the_servers_serve(resources, tmp_path, keep, monkeypatch):
     write_image_folder(tmp_path / "photos/train", 2, 4)
     logs = []
@@ -242,12 +259,21 @@ def test_the_jobs_index_and_prepare_what_the_servers_serve(resources, tmp_path, 
         logs += [keep(pod.run(index)).finish() for index in range(job["spec"].get("completions", 1))]
     expected = ("part 0/2 is scanned", "part 1/2 is scanned", "8 records are prepared", "8 records, snapshot")
     assert all(text in log for text, log in zip(expected, logs, strict=True)), logs
+    assert served_shapes(resources, tmp_path, keep, monkeypatch) == [(4, 3, 8, 8)] * 2
 
-    pod = Pod(resources, resources["Deployment", "batchserver"], tmp_path)
-    server = keep(pod.run())
-    server.wait_for(lambda: all(map(pod.passes, ("startupProbe", "livenessProbe", "readinessProbe"))))
-    trainer = Pod(resources, examples()["Job", "trainer"], tmp_path)
-    for name, value in trainer.environment().items():
-        monkeypatch.setenv(name, trainer.local(value))
-    with RemoteLoader(f"127.0.0.1:{pod.ports[50051]}", batch_size=4) as loader:
-        assert [batch["images"].shape for batch in loader] == [(4, 3, 8, 8)] * 2
+
+@pytest.mark.skipif(not find_weed(), reason=NO_WEED)
+def test_the_data_and_the_index_may_be_in_a_bucket(tmp_path, keep, monkeypatch):
+    s3 = keep(running_s3())
+    url = s3.folder(write_image_folder(tmp_path / "photos", 2, 2))
+    values = {
+        "config": CONFIG.replace("/data/train", f'"{url}"').replace("prepared: /prepared/train", ""),
+        "index": {"url": s3.folder()},
+        "env": {"AWS_ENDPOINT_URL": s3.options["endpoint"], "AWS_REGION": REGION},
+        "envSecrets": ["keys"],
+    }
+    keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+    resources = rendered(REQUIRED | values) | {("Secret", "keys"): {"stringData": keys}}
+    (job,) = jobs_in_order(resources)
+    assert "4 records, snapshot" in keep(Pod(resources, job, tmp_path).run()).finish()
+    assert served_shapes(resources, tmp_path, keep, monkeypatch) == [(4, 3, 8, 8)]

@@ -17,6 +17,7 @@ spec:
       containers:
         - name: trainer
           image: batchserver-trainer:0.3.0
+          command: [python, examples/train.py]
           args: ["--server=batchserver:50051", --steps=100]  # The release's name resolves to all of its servers.
           env:
             - {name: BATCHSERVER_CREDENTIALS, value: /credentials}  # The loader reads its credentials here.
