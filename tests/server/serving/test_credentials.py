@@ -69,7 +69,7 @@ def server(host, ours, tmp_path_factory):
     arguments = ["--host", host, "server.status_port=0"]
     with running_server(CONFIG, folder, arguments=arguments, env=env) as server:
         yield server
-        assert not any(secret in server.log for secret in [*secrets_in(ours), "Traceback"])
+        assert not any(text in server.log for text in [*secrets_in(ours), "Traceback", "Handshake failed"])
 
 
 def served(address, **options):

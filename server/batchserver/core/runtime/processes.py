@@ -17,6 +17,8 @@ def worker_environment(memory_share: int, inherited: Mapping[str, str] = os.envi
         "MALLOC_TRIM_THRESHOLD_": str(min(memory_share // 2, 1 << 30)),
         # Otherwise gRPC keeps serving from a process that a user's dataset forks.
         "GRPC_ENABLE_FORK_SUPPORT": "0",
+        # Otherwise anyone can fill the log with failed TLS handshakes, in lines that ignore `log_format`.
+        "GRPC_VERBOSITY": "ERROR",
     }
     # Code that iterates over a set of strings must give the same batches on every worker.
     required = {"PYTHONHASHSEED": "0"}
