@@ -43,6 +43,10 @@ _SERVER_MODULES = (
     "tqdm",
     "yaml",
 )
+_HOW_TO_INSTALL: dict[str | None, str] = {
+    **dict.fromkeys(_SERVER_MODULES, "install the `server` extra"),
+    "torch": "install it, or build the server image with `--build-arg EXTRA=torch`",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,9 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except ModuleNotFoundError as error:
-        if error.name not in _SERVER_MODULES:
+        if error.name not in _HOW_TO_INSTALL:
             raise
-        print(f"batchserver: error: {error.name} is missing; install the `server` extra", file=sys.stderr)
+        print(f"batchserver: error: {error.name} is missing; {_HOW_TO_INSTALL[error.name]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

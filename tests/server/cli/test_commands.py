@@ -4,6 +4,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -184,3 +185,10 @@ def test_replay_knows_the_weights_of_each_step(command, tmp_path):
 def test_a_wrong_command_line_gets_one_line(command, words, message):
     status, output = command(*words)
     assert status != 0 and output.count("\n") == 1 and message in output
+
+
+def test_a_command_that_needs_torch_says_how_to_get_it():
+    """The server image has no torch."""
+    code = "import sys; sys.modules['torch'] = None; from batchserver.cli import main; sys.exit(main())"
+    result = subprocess.run([sys.executable, "-c", code, "bench"], capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1 and "EXTRA=torch" in result.stderr

@@ -95,6 +95,7 @@ def test_a_replacement_is_live_with_true_progress_and_is_killed_if_it_hangs(tmp_
         seen = set()
         wait_until(lambda: seen.add(describe(channel).starting.activity) or len(seen) > 3)
         assert describe(channel).starting.task == "opening the pipelines" and "stuck" not in server.log
+        wait_until(lambda: "workers are loading the pipelines" in server.log)
 
         state.write_text("hang")
         wait_until(lambda: "(server.stuck_seconds) opening the pipelines" in server.log)

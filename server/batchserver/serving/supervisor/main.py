@@ -37,6 +37,7 @@ from batchserver.telemetry.state import Phase, ServerState, StartupProgress
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
+_PROGRESS_LINE_SECONDS = 3
 _INTERRUPT_GRACE_SECONDS = 0.2
 # How long a worker may take to exit, after the grace period of its requests.
 _EXIT_SECONDS = 2
@@ -65,6 +66,8 @@ class Supervisor:
         self._server_id = os.urandom(8).hex()
         self._started_at = time.monotonic()
         self._is_indexed = False
+        self._waiting_since = self._started_at
+        self._next_progress_line = self._started_at + _PROGRESS_LINE_SECONDS
         self._impairment: str | None = None
         self._stop_by: float | None = None
         """The deadline for the workers to exit, once the server is stopping."""
@@ -175,6 +178,17 @@ class Supervisor:
         self._pool.broadcast(messages.Impaired(impairment is not None))
         self._pool.broadcast(self._progress())
         self._pool.tick()
+        self._log_slow_start()
+
+    def _log_slow_start(self) -> None:
+        """Log, at growing intervals, that no worker is ready yet. Indexing logs its own progress."""
+        now = time.monotonic()
+        if not self._is_indexed or any(worker.is_ready for worker in self._pool.workers()):
+            self._waiting_since, self._next_progress_line = now, now + _PROGRESS_LINE_SECONDS
+        elif now >= self._next_progress_line:
+            waited = now - self._waiting_since
+            self._next_progress_line = now + waited
+            logger.info("workers are loading the pipelines, and compiling any new kernels (%.0f s)", waited)
 
     def _handle_next_event(self) -> None:
         try:
