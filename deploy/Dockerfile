@@ -40,12 +40,14 @@ COPY client client
 COPY protos protos
 COPY server server
 RUN pip install --no-deps --no-build-isolation --root /installed .
+COPY tests/support/compile_kernels.py ./
+RUN PYTHONPATH=$(echo /installed/opt/venv/lib/*/site-packages) python compile_kernels.py
 
 FROM dependencies
 COPY --from=project /installed /
 WORKDIR /app
 COPY examples/train.py examples/
-# Kernels are compiled for the CPU that runs them, so their cache is writable rather than built in.
+# The image has kernels for the CPU that built it. On another kind, they are compiled again into /cache.
 ENV XDG_CACHE_HOME=/cache NUMBA_CACHE_DIR=/cache/numba PYTHONUNBUFFERED=1
 USER 10001:10001
 EXPOSE 50051 8080

@@ -39,7 +39,7 @@ class Container:
 
     def local(self, text):
         text = re.sub(r"\b\d+\b", lambda n: str(self.ports.get(int(n[0]), n[0])), text)
-        text = re.sub(r"(?<![^\s=])/\w+", lambda path: str(self.mounts[path[0]]), text)
+        text = re.sub(r"(?<![^\s=])/[\w-]+", lambda path: str(self.mounts[path[0]]), text)
         return text.replace("0.0.0.0", "127.0.0.1")
 
     def start(self, words, env, extra=()):
