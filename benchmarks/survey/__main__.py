@@ -167,9 +167,7 @@ def main() -> None:
         datasets = {name: work.dataset for name, work in works.items()}
         config = {"server": {"index_dir": index_dir}, "datasets": datasets}
         with serving(config, workers=1) as server:
-            print(
-                "| Row | `DataLoader` | `LocalLoader` | `RemoteLoader` | Local, ratio | Remote, ratio | Target |"
-            )
+            print("| Row | `DataLoader` | Local | Remote | Local, ratio | Remote, ratio | Target |")
             print("|---|---:|---:|---:|---:|---:|---|")
             for name, work in works.items():
                 print(measure(name, work, config, server, options), flush=True)

@@ -1,4 +1,4 @@
-"""Decodes image files: ordinary JPEGs with libjpeg-turbo, and everything else with Pillow.
+"""Decodes image files: ordinary JPEGs with libjpeg-turbo, plain PNGs with `png.py`, and the rest with Pillow.
 
 An `EncodedImage` reads only the header at first, so that crops can be planned before any pixel is decoded.
 `decode` then gives 8-bit RGB, `decode_box` gives a part of the same pixels, and `numbers` gives labels or
@@ -22,9 +22,16 @@ from PIL import Image
 from batchserver.core.data_warnings import warn_about_data
 from batchserver.core.errors import BadRecord
 from batchserver.formats.images import jpeg_xl
-from batchserver.formats.images.headers import QUARTER_TURNS, UPRIGHT, open_for_decoding, ordinary_jpeg_header
+from batchserver.formats.images.headers import (
+    QUARTER_TURNS,
+    UPRIGHT,
+    open_for_decoding,
+    ordinary_jpeg_header,
+    plain_png_header,
+)
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
-from batchserver.imaging import deep, jpeg
+from batchserver.formats.images.png import skim_plain_png
+from batchserver.imaging import deep, jpeg, png
 from batchserver.imaging.profiles import Conversion, conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
@@ -91,6 +98,9 @@ class EncodedImage:
         header = ordinary_jpeg_header(data)
         self._is_ordinary_jpeg = header is not None
         self._is_deep_colour = self._has_low_bytes = False
+        self._png = None if header else skim_plain_png(data)
+        if self._png:
+            header = plain_png_header(self._png)
         if header is None:
             header, self._unloaded = open_for_decoding(data, self.max_pixels)
             self._is_deep_colour = decoding.reads_depth and deep.is_deep_colour(self._unloaded)
@@ -151,8 +161,10 @@ class EncodedImage:
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
-            pixels = self._tolerating_flaws()
+            pixels = self._rgb_png()
             reduction = 1
+        if pixels is None:
+            pixels = self._tolerating_flaws()
         if self.decoding.must_be_grey:
             _require_grey(pixels)
         pixels = self._oriented(pixels)
@@ -223,6 +235,11 @@ class EncodedImage:
             return None
         return self._to_srgb(pixels) if self._to_srgb else pixels
 
+    def _rgb_png(self) -> np.ndarray | None:
+        """Decode a plain PNG whose stored pixels are RGB already."""
+        pixels = png.stored_pixels(self._png) if self._png and self._png.mode == "RGB" else None
+        return self._to_srgb(pixels) if self._to_srgb and pixels is not None else pixels
+
     def _tolerating_flaws(self) -> np.ndarray:
         try:
             return self._with_pillow(self._as_rgb)
@@ -237,7 +254,9 @@ class EncodedImage:
     def _with_pillow(self, read: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
         image = self._unloaded
         self._unloaded = None
-        if image is None:
+        if self._png and (stored := png.stored_pixels(self._png)) is not None:
+            image = png.pillow_image(self._png, stored)
+        elif image is None:
             _, image = open_for_decoding(self._data, self.max_pixels)
         try:
             with using_pillow(self.max_pixels):
@@ -276,22 +295,19 @@ class EncodedImage:
             )
         elif self._is_deep_colour and not decoding.value_range:
             deep.warn_if_dark(np.asarray(image)[..., :3].max() / 256)
-        if to_srgb:
-            pixels = to_srgb(image)
-        else:
-            pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
         if alpha is None or alpha.getextrema()[0] == _OPAQUE:
-            return pixels
+            return to_srgb(image) if to_srgb else _rgb_array(image)
+        if to_srgb:
+            image = Image.fromarray(to_srgb(image))
         background = (
-            decoding.background if decoding.content == "colors" else _background_for_drawing(pixels, alpha)
+            decoding.background if decoding.content == "colors" else _background_for_drawing(image, alpha)
         )
         if background is None:
-            return pixels
-        foreground = Image.fromarray(pixels).convert("RGBA")
-        foreground.putalpha(alpha)
-        backdrop = Image.new("RGBA", foreground.size, (*background, _OPAQUE))
-        return np.asarray(Image.alpha_composite(backdrop, foreground).convert("RGB"))
+            return _rgb_array(image)
+        # On an opaque background this gives the same bytes as `Image.alpha_composite`, with fewer copies.
+        composite = Image.new("RGB", image.size, background)
+        composite.paste(image if image.mode == "RGBA" else image.convert("RGB"), mask=alpha)
+        return _rgb_array(composite)
 
     def _labels(self, image: Image.Image) -> np.ndarray:
         """Return the stored numbers as `[H, W, 1]` or `[H, W, 3]`, in a type that Pillow can transpose."""
@@ -385,6 +401,12 @@ def _reduced(side: int, reduction: int) -> int:
     return -(-side // reduction)
 
 
+def _rgb_array(image: Image.Image) -> np.ndarray:
+    if image.mode not in ("RGB", "RGBA"):
+        image = image.convert("RGB")
+    return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)
+
+
 def _as_8_bit_labels(labels: np.ndarray) -> np.ndarray:
     """Convert labels to uint8 RGB without scaling them. A single channel is repeated three times."""
     if labels.dtype != np.uint8:
@@ -407,12 +429,13 @@ def _require_grey(pixels: np.ndarray) -> None:
         )
 
 
-def _background_for_drawing(pixels: np.ndarray, alpha: Image.Image) -> tuple[int, int, int] | None:
+def _background_for_drawing(image: Image.Image, alpha: Image.Image) -> tuple[int, int, int] | None:
     """Return a contrasting background if the image is all black or all white, with its shape in the alpha.
 
     Images that hold data are otherwise never composited, but dropping the alpha channel of such a drawing
     would leave it blank.
     """
+    pixels = _rgb_array(image)
     ink = int(pixels.max())
     least, most = alpha.getextrema()
     if least == most or ink not in (0, 255) or pixels.min() != ink:

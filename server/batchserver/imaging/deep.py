@@ -48,14 +48,19 @@ def select_low_bytes(image: Image.Image) -> list[int]:
 
 def fractions(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:
     """Scale the `values` that were read from `image` to float64, from 0 for black to 1 for white."""
+    is_float = values.dtype.kind == "f"
     values = values.astype(np.float64)
     if value_range is None:
         value_range = (0, 1 if _lacks_a_range(image) else 2 ** _bits(image) - 1)
         if _lacks_a_range(image):
             _require_fractions(values, image.mode == "F")
     black, white = value_range
-    scaled = np.nan_to_num((values - black) / (white - black), copy=False).clip(0, 1)
-    return 1 - scaled if _is_negative(image) else scaled
+    values -= black
+    values /= white - black
+    if is_float:
+        np.nan_to_num(values, copy=False)
+    values.clip(0, 1, out=values)
+    return 1 - values if _is_negative(image) else values
 
 
 def levels(values: np.ndarray, image: Image.Image, value_range: ValueRange | None) -> np.ndarray:

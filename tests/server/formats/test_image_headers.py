@@ -197,7 +197,8 @@ def test_a_missing_codec_is_the_machines_fault(monkeypatch):
     for data in (webp, avif):
         with pytest.raises(ConfigError, match=r"support not installed.*pip install"):
             probe_image(io.BytesIO(data))
-    for data in (webp, avif, PNG):
+    # A transparent colour makes Pillow decode the PNG.
+    for data in (webp, avif, encoded(PIXELS, "PNG", transparency=(0, 0, 0))):
         with pytest.raises(ConfigError, match="this machine's Pillow cannot read"):
             decoded(data)
 

@@ -2,7 +2,7 @@
 
 The index and the decoder both use this module, so they always agree. Pillow defines the right answer: the
 size that it decodes, and the rotation or flip that `ImageOps.exif_transpose` would then apply.
-`ordinary_jpeg_header` is a faster way to get the same answer for most JPEGs.
+`ordinary_jpeg_header` and `plain_png_header` are faster ways to get the same answer for most files.
 """
 
 import io
@@ -119,6 +119,13 @@ def _orientation(image: Image.Image) -> int:
         raise_unless_damage(error)
         return UPRIGHT  # The pixels are usable even if the EXIF data is damaged.
     return int(orientation) if orientation in range(2, 9) else UPRIGHT
+
+
+def plain_png_header(plain: png.PlainPng) -> ImageHeader | None:
+    """Return the same as `read_header`, but faster, or None if the file has metadata to parse."""
+    if plain.has_metadata:
+        return None
+    return ImageHeader(plain.width, plain.height, plain.mode, has_alpha=plain.mode.endswith("A"))
 
 
 def ordinary_jpeg_header(data: bytes) -> ImageHeader | None:
