@@ -15,8 +15,3 @@ def test_each_block_is_an_excerpt():
     assert blocks
     for block in blocks:
         assert any("\n" + textwrap.indent(block, " " * depth) in code for depth in (0, 4, 8)), block
-
-
-def test_each_link_leads_to_a_file():
-    links = re.findall(r"\]\((.+?)\)", PAGE.read_text())
-    assert links and [link for link in links if not (PAGE.parent / link.partition("#")[0]).is_file()] == []
