@@ -6,6 +6,7 @@ memory. Its counts lead from a number to a part, and one block of that part's ta
 
 import contextlib
 import json
+import re
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -21,6 +22,7 @@ from batchserver.core.digests import digest_of
 from batchserver.core.errors import SourceChanged
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.runtime.threads import map_in_threads
+from batchserver.core.text import load_json
 from batchserver.index.stored.documents import Build, Findings
 from batchserver.index.stored.files import IndexFiles, UnusableFile
 from batchserver.index.stored.manifest import Manifest, has_manifest, manifest_name, open_manifest
@@ -182,21 +184,40 @@ class Snapshot:
 
     def some_entries(self) -> Iterator[IndexEntry]:
         """Yield all entries, or the entries of evenly spaced parts if the snapshot is very large."""
+        return self.entries_of(self._some_parts())
+
+    def some_integers(self, key: str) -> set[int]:
+        """Return the integers that the locators of `some_entries`, which must be dicts, have under `key`."""
+        candidates = re.compile(re.escape(json.dumps(key)).encode() + rb":(-?[0-9]+)")
+        found: set[bytes] = set()
+        for _, _, text in self._block_texts(self._some_parts()):
+            # The key may also occur deeper in a locator, so the search only shows which blocks to parse.
+            if not found.issuperset(candidates.findall(text)):
+                values = (row[1].get(key) for row in load_json(text))
+                found.update(b"%d" % value for value in values if type(value) is int)
+        return set(map(int, found))
+
+    def _some_parts(self) -> Sequence[int]:
         filled = self.manifest.filled_parts()
         tables = _SOME_REMOTE_TABLES if self.files.is_remote else _SOME_LOCAL_TABLES
-        step = 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)
-        return self.entries_of(filled[::step])
+        return filled[:: 1 + max(len(filled) // tables, len(self) // _SOME_RECORDS)]
 
     def entries_of(self, part_numbers: Sequence[int]) -> Iterator[IndexEntry]:
         """Yield all entries of these parts, each of which must have records."""
+        for part, number, text in self._block_texts(part_numbers):
+            for row in load_json(text):
+                yield IndexEntry(part, number, *row)
+
+    def _block_texts(self, part_numbers: Sequence[int]) -> Iterator[tuple[Part, int, bytes]]:
+        """Yield the JSON of each block, after its part and the part's number."""
         for number in part_numbers:
             part, digest = self._part(number)
             ids = block_ids(self.manifest.counts(number))
             for start in range(0, len(ids), _BLOCKS_AT_ONCE):
                 note_activity()
-                read = methodcaller("blocks", ids[start : start + _BLOCKS_AT_ONCE])
-                for block in self._read(number, digest, read):
-                    yield from (IndexEntry(part, number, *row) for row in block)
+                read = methodcaller("texts", ids[start : start + _BLOCKS_AT_ONCE])
+                for text in self._read(number, digest, read):
+                    yield part, number, text
 
     def _locate(self, number: int) -> tuple[int, BlockId, int]:
         """Return a record's part, its block in that part's table, and its row in that block."""

@@ -97,6 +97,9 @@ class Contents(Protocol):
     def some_entries(self) -> Iterator[IndexEntry]:
         """Yield the entries of as many whole parts as can be read in a few seconds, and of at least one."""
 
+    def some_integers(self, key: str) -> set[int]:
+        """Return the integers that the locators of `some_entries`, which must be dicts, have under `key`."""
+
 
 @dataclass(frozen=True)
 class SourceTraits:

@@ -5,14 +5,15 @@ directly, as `jsonl` does. `labelled.py` has a further base class, for sources w
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import ByteSize, Field
 
-from batchserver.core.records import Needs, ignore_report
+from batchserver.core.json_columns import Column
+from batchserver.core.records import Needs, ScanReporter, ignore_report
 from batchserver.core.settings import Size
 from batchserver.sources.base import Found, IndexEntry, Part, Source
 from batchserver.sources.files.completeness import missing_files
@@ -69,6 +70,23 @@ class ShardedSource(Source):
         return self.scan(part, needs, ignore_report)
 
 
+class Alike(NamedTuple):
+    """Records that have the same fields, and no metadata but their names."""
+
+    names: Column
+    fields: Collection[str]
+    locator: Any
+    """The locator of all of them, with a `Column` in place of each value that differs."""
+
+
+class Run(NamedTuple):
+    """Neighbouring records of a scan. Use either of the two forms."""
+
+    records: Iterable[Found]
+    alike: Callable[[], Alike | None] = lambda: None
+    """Returns the same records at a third of the cost, if they are alike and `records` would report none."""
+
+
 class ListedSource(Source):
     """A list or table names each record's files, so a part's stamp says nothing about those files.
 
@@ -82,6 +100,10 @@ class ListedSource(Source):
         The index remembers the files that were missing or damaged, and scans the part again when one of them
         has appeared or changed its size.
         """
+
+    def scan_runs(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Run]:
+        """Yield the records of `scan` in runs."""
+        yield Run(self.scan(part, needs, report))
 
 
 class TreeSource(Source):

@@ -100,13 +100,20 @@ class LabelledSource(Source):
         """Return the label that the index holds for a record, or None."""
         return None
 
-    def _numbered_classes(self, stored: Contents) -> dict[str, int]:
-        """Return the classes of data whose labels have no names. Each label's number serves as its name."""
+    def _numbered_classes(self, stored: Contents, key: str | None = None) -> dict[str, int]:
+        """Return the classes of data whose labels have no names. Each label's number serves as its name.
+
+        If locators are dicts, giving the label's `key` saves most of the time.
+        """
         found = map(self.label_of, stored.some_entries())
-        first = list(islice(found, _RECORDS_WITHOUT_LABELS))
-        if all(label is None for label in first):
+        first = next((label for label in islice(found, _RECORDS_WITHOUT_LABELS) if label is not None), None)
+        if first is None:
             return {}
-        labels = {label for label in chain(first, found) if type(label) is int}
+        labels = (
+            stored.some_integers(key)
+            if key
+            else {each for each in chain([first], found) if type(each) is int}
+        )
         return {str(label): label for label in sorted(labels)}
 
     def check_labels(self, labels: Mapping[str, int]) -> None:

@@ -8,12 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchproto.startup import rare_collections
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.json_columns import encode_each
 from batchserver.core.runtime.activity import note_activity
 from batchserver.index.joins import join_locations, joined_source, store_joins
 from batchserver.index.scanning.exclusions import EXCLUDED
-from batchserver.index.scanning.selection import OUTSIDE_PORTION, Selection, Selector
+from batchserver.index.scanning.selection import OUTSIDE_PORTION, Selection, Selector, selector_lock
 from batchserver.index.stored.documents import (
     BuildDocuments,
     ExclusionMatches,
@@ -24,16 +26,13 @@ from batchserver.index.stored.documents import (
 from batchserver.index.stored.files import IndexFiles
 from batchserver.index.stored.tables import Counts, PartTableWriter, table_name, table_problem
 from batchserver.sources.base import MISSING_FILE, NO_IMAGE_SIZE, Found, LeftOut, Part, Source
-from batchserver.sources.families import ListedSource
+from batchserver.sources.families import Alike, ListedSource
 from batchserver.sources.files.sidecars import likely_plugin
 from batchserver.sources.hub import at_commits, download
 from batchserver.sources.join.stored import JoinState
 
 EXAMPLES_KEPT = 5
 MAX_REASONS = 100
-
-# Pipelines are promised that calls of `accept` and `bucket` never overlap.
-_selector_lock = threading.Lock()
 
 
 class ScanStopped(Exception):
@@ -144,14 +143,18 @@ class Scanner:
             return self.source.file_sizes(part, list(names))
         return dict.fromkeys(names)
 
+    @rare_collections()
     def _new_scan(self, part: Part, stop: threading.Event | None) -> Scan:
         notes = ScanNotes(unmet_fields=self.selection.renamed_fields())
         with closing(PartTableWriter()) as writer:
-            for record in self.kept_records(part, notes):
+            for record in self.kept_records(part, notes, at_once=True):
                 if stop and stop.is_set():
                     raise ScanStopped
                 note_activity()
-                writer.add(*record)
+                if isinstance(record, Alike):
+                    writer.add_encoded(None, encode_each([record.names, record.locator]))
+                else:
+                    writer.add(*record)
             digest, counts = writer.finish()
             if self.stores and counts and not self._has_intact_table(digest, counts):
                 self.files.store.write(table_name(digest), writer.pieces(digest, counts))
@@ -165,8 +168,13 @@ class Scanner:
         """An intact table is kept, because replacing it over NFS would break the hosts that have it open."""
         return not self.files.is_remote and table_problem(self.files, digest, counts) is None
 
-    def kept_records(self, part: Part, notes: ScanNotes) -> Iterator[tuple[Any, ...]]:
-        """Yield the bucket, name, locator and any video headers of each record that the selection keeps."""
+    def kept_records(
+        self, part: Part, notes: ScanNotes, *, at_once: bool = False
+    ) -> Iterator[tuple[Any, ...]]:
+        """Yield the bucket, name, locator and any video headers of each record that the selection keeps.
+
+        With `at_once`, an `Alike` may come in place of many records that have no bucket.
+        """
         selection = self.selection
         exclusions = selection.exclusions
 
@@ -182,11 +190,15 @@ class Scanner:
             notes.leave_out(reason, name)
 
         try:
-            for found, portion_reason in selection.candidates(part, report_skipped, notes.unmet_fields):
+            candidates = selection.candidates(part, report_skipped, notes.unmet_fields, at_once=at_once)
+            for found, portion_reason in candidates:
+                if isinstance(found, Alike):
+                    yield found
+                    continue
                 if exclusions.entries and exclusions.excludes(found, notes.exclusion_matches):
                     notes.leave_out(EXCLUDED, found.name)
                     continue
-                with _selector_lock:
+                with selector_lock:
                     verdict = selection.bucket_or_reason(found, portion_reason)
                 if isinstance(verdict, str):
                     notes.leave_out(verdict, found.name)

@@ -5,9 +5,11 @@ A source yields every record under its stored field names. This module applies w
 records are left out are stored, and `losses.py` classifies them by their text, so they are frozen.
 """
 
+import contextlib
 import dataclasses
 import json
 import operator
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Protocol
@@ -17,11 +19,14 @@ import xxhash
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord, BatchServerError, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter
+from batchserver.formats.images.plugins import PLUGIN_EXTENSIONS
 from batchserver.index.scanning.exclusions import Exclusions
 from batchserver.index.stored.tables import Bucket
 from batchserver.sources.base import NO_IMAGE_SIZE, Found, Part, Source
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import is_failed_condition, look_up, parse_condition
+from batchserver.sources.families import Alike, ListedSource
+from batchserver.sources.files.sidecars import count_endings, likely_plugin
 from batchserver.sources.join.joined import LEFT_OUT, JoinedSource
 from batchserver.sources.keys import TIME_RANGE, WHOLE
 from batchserver.sources.renaming import Renaming
@@ -35,6 +40,9 @@ VIDEO_SCAN_RULES = 2
 
 _RECORDS_AT_ONCE = 256
 _LARGE_RECORDS_AT_ONCE = 16
+
+selector_lock = threading.Lock()
+"""Pipelines are promised that calls of `accept` and `bucket` never overlap."""
 
 
 class Selector(Protocol):
@@ -121,15 +129,47 @@ class Selection:
         return renamed
 
     def candidates(
-        self, part: Part, report: ScanReporter, unmet_fields: set[str]
-    ) -> Iterator[tuple[Found, str | None]]:
+        self, part: Part, report: ScanReporter, unmet_fields: set[str], *, at_once: bool = False
+    ) -> Iterator[tuple[Found | Alike, str | None]]:
         """Yield every record of the part, with the pipeline's field names and the metadata that filters need.
 
         Each comes with the reason why `portion` leaves it out, or None. The stored fields that occur are
-        removed from `unmet_fields`.
+        removed from `unmet_fields`. With `at_once`, many records may come as one `Alike`, if all of them are
+        to be kept, without a bucket.
         """
         source = self._source
-        found = self.joined.scan(part, self._joined_needs, report)
+        if not at_once or self._has_filters or not isinstance(source, ListedSource):
+            yield from self._completed(part, self.joined.scan(part, self._joined_needs, report), unmet_fields)
+            return
+        for run in source.scan_runs(part, self._joined_needs, report):
+            if (alike := run.alike()) and self._keeps_all(alike):
+                unmet_fields.difference_update(alike.fields)
+                yield alike, None
+            else:
+                yield from self._completed(part, iter(run.records), unmet_fields)
+
+    @property
+    def _has_filters(self) -> bool:
+        """Whether anything but a record's name and the names of its fields decides if it is kept."""
+        source, needs = self._source, self.needs
+        reads_more = needs.json or needs.image_size or needs.contents or needs.reads_clips
+        return bool(reads_more or source.join or source.portion != WHOLE or self.exclusions.entries)
+
+    def _keeps_all(self, alike: Alike) -> bool:
+        """Whether all records are kept without a bucket, and none of them seems to need a plugin."""
+        fields = self._renaming.offered(alike.fields)
+        names = alike.names.values
+        if self.needs.missing(fields) or likely_plugin("", fields) or count_endings(names, PLUGIN_EXTENSIONS):
+            return False
+        accept, bucket = self._selector.accept, self._selector.bucket
+        with selector_lock, contextlib.suppress(Exception):  # `bucket_or_reason` then meets it again.
+            return all(accept(metadata := {"key": name}) and bucket(metadata) is None for name in names)
+        return False
+
+    def _completed(
+        self, part: Part, found: Iterator[Found], unmet_fields: set[str]
+    ) -> Iterator[tuple[Found, str | None]]:
+        source = self._source
         if self.needs.contents:
             found = self._with_contents(part, found)
         if self.needs.reads_clips:

@@ -10,6 +10,7 @@ number, so an intact block in the wrong place is detected too.
 """
 
 import hashlib
+import json
 import os
 import struct
 import zlib
@@ -95,15 +96,26 @@ class PartTableWriter:
         if len(blocks.waiting) == BLOCK_RECORDS:
             self._flush(blocks)
 
+    def add_encoded(self, bucket: Bucket, rows: list[str]) -> None:
+        """Add rows that are given as their canonical JSON."""
+        blocks = self._buckets.setdefault(bucket, _BucketBlocks())
+        rows = [*map(canonical_json, blocks.waiting), *rows]
+        whole = len(rows) - len(rows) % BLOCK_RECORDS
+        for start in range(0, whole, BLOCK_RECORDS):
+            self._write(blocks, f"[{','.join(rows[start : start + BLOCK_RECORDS])}]".encode(), BLOCK_RECORDS)
+        blocks.waiting = list(map(json.loads, rows[whole:]))
+
     def _flush(self, blocks: _BucketBlocks) -> None:
-        text = canonical_json(blocks.waiting).encode()
+        self._write(blocks, canonical_json(blocks.waiting).encode(), len(blocks.waiting))
+        blocks.waiting.clear()
+
+    def _write(self, blocks: _BucketBlocks, text: bytes, count: int) -> None:
         # Each record is hashed with a comma after it, so the digest does not depend on where blocks end.
         blocks.hash.update(text[1:-1] + b",")
         block = zlib.compress(text, 1)
         blocks.slots.extend((self._scratch.tell(), len(block), zlib.crc32(block)))
         self._scratch.write(block)
-        blocks.count += len(blocks.waiting)
-        blocks.waiting.clear()
+        blocks.count += count
 
     def finish(self) -> tuple[str, Counts]:
         """Return the records' digest and counts. The digest is frozen, since fingerprints include it."""
@@ -170,7 +182,7 @@ class PartTable:
         if unread := [block for block, text in texts.items() if not text]:
             if len(_kept_blocks) >= _MAX_KEPT_BLOCKS:
                 _kept_blocks.clear()
-            for block, text in zip(unread, self._texts(unread), strict=True):
+            for block, text in zip(unread, self.texts(unread), strict=True):
                 texts[block] = text
                 if len(text) <= _MAX_KEPT_BLOCK_BYTES:
                     _kept_blocks[self, block] = text
@@ -184,11 +196,8 @@ class PartTable:
             else:
                 yield from map(load_json(text).__getitem__, numbers)
 
-    def blocks(self, ids: Iterable[BlockId]) -> Iterator[list[Any]]:
-        """Yield all rows of each of these blocks."""
-        return map(load_json, self._texts(ids))
-
-    def _texts(self, ids: Iterable[BlockId]) -> Iterator[bytes]:
+    def texts(self, ids: Iterable[BlockId]) -> Iterator[bytes]:
+        """Yield the JSON of each of these blocks."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             for bucket, number in ids:
@@ -206,8 +215,8 @@ class PartTable:
     def records(self, counts: Counts) -> Iterator[tuple[Any, ...]]:
         """Yield each record as its bucket followed by the items of its row."""
         ids = block_ids(counts)
-        for (bucket, _), block in zip(ids, self.blocks(ids), strict=True):
-            for row in block:
+        for (bucket, _), text in zip(ids, self.texts(ids), strict=True):
+            for row in load_json(text):
                 yield bucket, *row
 
 

@@ -217,6 +217,8 @@ class Recipe(ImagePipeline):
 
     @selects_by(_bucket_settings)
     def bucket(self, metadata: dict[str, Any]) -> tuple[int, ...] | None:
+        if not self._may_have_buckets:
+            return None
         bucket = self._shape(metadata)
         for entry in self.batch.values():
             own = () if entry is self._main_video else entry.bucket(metadata)
@@ -225,6 +227,12 @@ class Recipe(ImagePipeline):
                 bucket += (0,)
             bucket += own
         return bucket or None
+
+    @cached_property
+    def _may_have_buckets(self) -> bool:
+        return bool(self.buckets) or any(
+            type(each).bucket is not Entry.bucket for each in self.batch.values()
+        )
 
     def corrections(self) -> list[str]:
         corrections = sorted({name for entry in self._picture_entries for name in entry.role.corrections})

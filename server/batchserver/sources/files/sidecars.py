@@ -6,7 +6,7 @@ text or data file that describes samples, such as a caption, a table or a README
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import BinaryIO
 
 from batchserver.core.records import VIDEO_FIELDS
@@ -68,6 +68,12 @@ def is_picture(name: str, open_file: Callable[[], BinaryIO]) -> bool:
         return False
     with open_file() as file:
         return plugin_for(file.read(HEAD_BYTES)) is not None or probe_image(file) is not None
+
+
+def count_endings(names: Iterable[str], extensions: Iterable[str]) -> int:
+    """Return how many of the names end in one of the extensions, in any letter case."""
+    text = "\0".join([*names, ""]).lower()
+    return len(re.findall(f"(?:{'|'.join(map(re.escape, extensions))})\0", text))
 
 
 def likely_plugin(name: str, fields: Collection[str] = ()) -> Plugin | None:

@@ -13,18 +13,23 @@ A record is named by the row's first path. A locator enters the fingerprint, so 
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain, repeat
+from operator import itemgetter, length_hint
 from typing import Any, NamedTuple
 
 from batchserver.core.digests import digest_of
 from batchserver.core.errors import BadRecord
+from batchserver.core.json_columns import Column
 from batchserver.core.records import Needs, ScanReporter
 from batchserver.core.text import MAX_CAPTION_BYTES
 from batchserver.formats.junk import JUNK, is_junk
 from batchserver.formats.tables.rows import Row
 from batchserver.sources.base import Found
 from batchserver.sources.columns import JSON_FIELD, TEXT_TOO_LARGE, cell_bytes, row_json, stated_size
-from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS
+from batchserver.sources.families import Alike, Run
+from batchserver.sources.files.sidecars import VIDEO_EXTENSIONS, count_endings
 from batchserver.sources.tables.layout import BY_EXTENSION, URL, TableLayout, typed_value, urls_refused
 from batchserver.sources.tables.names import FileFinder
 from batchserver.sources.tables.sizes import FileSizes
@@ -37,7 +42,6 @@ _MAX_NAME_BYTES = 255
 _SURELY_SHORT_CHARS = _MAX_NAME_BYTES // 4
 _SURELY_SHORT_TEXT = MAX_CAPTION_BYTES // 4
 _NOT_NORMAL = ("//", "/./", "/../", "\\", "\0")
-_LONGEST_EXTENSION = max(map(len, VIDEO_EXTENSIONS))
 
 Paths = tuple[str, dict[str, str]]
 """The path that names a row, which is empty if it has none, and the path of each field that is read."""
@@ -86,23 +90,32 @@ class RowConverter:
         self._asked_arrays = layout.arrays & asked
         self._fields_by_cells: dict[tuple[str | None, ...], tuple[str, ...]] = {}
 
-    def records(
+    def run(
         self,
         chunk: Sequence[tuple[int, Row]],
         file_sizes: FileSizes,
         finder: FileFinder,
         report: ScanReporter,
-    ) -> Iterator[Found]:
-        """Yield a record for each valid row. A missing file has the size None in the record's locator."""
-        # The files of the whole chunk are looked up at once. Until then only their paths are kept, because
-        # thousands of waiting records would make the garbage collector run all the time.
-        paths = self._plain_paths(chunk)
-        for number, row in () if paths else chunk:
-            try:
-                paths[number] = self.paths(row)
-            except BadRecord as bad:
-                report(str(bad), f"{self._table}:{number}")
-        sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
+    ) -> Run:
+        """Return a record for each valid row. A missing file has the size None in the record's locator."""
+        # The files of the whole chunk are looked up at once. Until then, only their paths are kept.
+        paths: dict[int, Paths] = {}
+        rows = [row for _, row in chunk]
+        if plain := self._plain_paths(rows):
+            sizes = file_sizes.of(dict.fromkeys(plain))
+            field = self._files[0].name
+            plain_paths = ((path, {field: path}) for path in plain)
+            if None not in sizes.values():
+                records = map(self._record, rows, plain_paths, repeat(sizes))
+                return Run(records, partial(self._alike, rows, plain, sizes))
+            paths = dict(zip((number for number, _ in chunk), plain_paths, strict=True))
+        else:
+            for number, row in chunk:
+                try:
+                    paths[number] = self.paths(row)
+                except BadRecord as bad:
+                    report(str(bad), f"{self._table}:{number}")
+            sizes = file_sizes.of({path for _, by_field in paths.values() for path in by_field.values()})
         absent = [path for path, size in sizes.items() if size is None]
         if any(file.by_extension for file in self._files):
             # Only the file can show whether a path without an extension is an image or a video.
@@ -112,34 +125,45 @@ class RowConverter:
             sizes |= file_sizes.of(
                 {path for _, files in paths.values() for path in files.values()} - {*sizes}
             )
-        return (self._record(row, paths[number], sizes) for number, row in chunk if number in paths)
+        return Run(self._record(row, paths[number], sizes) for number, row in chunk if number in paths)
 
-    def _plain_paths(self, chunk: Sequence[tuple[int, Row]]) -> dict[int, Paths]:
-        """Return the `paths` of all rows at once if they are of the usual kind, and otherwise nothing.
+    def _plain_paths(self, rows: Sequence[Row]) -> list[str]:
+        """Return the path of each row if all rows are of the usual kind, and otherwise nothing.
 
         Each such row names one file, by a path in normal form. A few searches of the whole chunk show that.
         """
         layout = self._layout
         if len(layout.path_columns) != 1 or len(self._files) != 1 or layout.comma_decimals:
-            return {}
+            return []
         [(field, column, position, by_extension)] = self._files
-        cells: list[Any] = [row.get(column) for _, row in chunk]
+        cells: list[Any] = [row.get(column) for row in rows]
         if position or set(map(type, cells)) != {str} or max(map(len, cells)) > _MAX_NAME_BYTES:
-            return {}
+            return []
         text = f"/{'/'.join(cells)}/"
         is_plain = text.isascii() or max(map(len, cells)) <= _SURELY_SHORT_CHARS
         if not is_plain or any(piece in text for piece in _NOT_NORMAL) or is_junk(text):
-            return {}
+            return []
         if cells != list(map(str.strip, cells)):
-            return {}
-        lengths = [len(cell) for _, row in chunk for cell in row.values() if type(cell) is str]
-        if max(lengths) > _SURELY_SHORT_TEXT:
-            return {}
-        if by_extension:
-            endings = {path[-_LONGEST_EXTENSION:].lower() for path in cells}
-            if {ending.endswith(VIDEO_EXTENSIONS) for ending in endings} != {field == "video"}:
-                return {}
-        return {number: (path, {field: path}) for (number, _), path in zip(chunk, cells, strict=True)}
+            return []
+        # A string's hint is its length, and a number's is 0.
+        if max(map(length_hint, chain.from_iterable(map(dict.values, rows)))) > _SURELY_SHORT_TEXT:
+            return []
+        if by_extension and count_endings(cells, VIDEO_EXTENSIONS) != (len(cells) if field == "video" else 0):
+            return []
+        return cells
+
+    def _alike(self, rows: Sequence[Row], paths: list[str], sizes: Mapping[str, int | None]) -> Alike | None:
+        """Return the records of rows that have `_plain_paths`, if all have cells in the same columns."""
+        if self._sized_fields or self._needs.json or len(set(map(len, rows))) > 1:
+            return None
+        try:
+            cells = {column: Column(list(map(itemgetter(column), rows))) for column in rows[0]}
+        except KeyError:
+            return None
+        [(field, column, _, _)] = self._files
+        locator, fields = self._locator(cells, {field: [cells[column], Column([sizes[at] for at in paths])]})
+        names = Column(list(map(self.name, rows, paths))) if self._folder else cells[column]
+        return Alike(names, fields, locator)
 
     def paths(self, row: Row, real_paths: Mapping[str, str] = {}) -> Paths:
         """Tidy the row in place and return its paths. Raises `BadRecord` with a reason to leave it out.
@@ -182,12 +206,20 @@ class RowConverter:
         return posixpath.join(self._folder, first_path) if self._folder else first_path
 
     def _record(self, row: Row, paths: Paths, sizes: Mapping[str, int | None]) -> Found:
-        layout = self._layout
         first_path, by_field = paths
         name = self.name(row, first_path) if self._folder or not first_path else first_path
         files = {}
         for field, path in by_field.items():
             files[field] = [path, sizes[path]]
+        locator, fields = self._locator(row, files)
+        metadata = metadata_of(name, locator, self._needs)
+        if self._sized_fields and self._sized_path(by_field) == first_path:
+            metadata |= _stated_size(row) or {}
+        return Found(name, fields, locator, metadata)
+
+    def _locator(self, row: Row, files: dict[str, list[Any]]) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """Return a record's locator and its fields."""
+        layout = self._layout
         locator: dict[str, Any] = {"row": row, "files": files, "names": self._names, "typed": layout.typed}
         if layout.arrays:
             locator["row"] = {column: cell for column, cell in row.items() if column not in layout.arrays}
@@ -198,10 +230,7 @@ class RowConverter:
             fields = self._fields_by_cells[present] = tuple(
                 field for field in fields_of(locator) if field in files or field not in layout.file_fields
             )
-        metadata = metadata_of(name, locator, self._needs)
-        if self._sized_fields and self._sized_path(by_field) == first_path:
-            metadata |= _stated_size(row) or {}
-        return Found(name, fields, locator, metadata)
+        return locator, fields
 
     def _sized_path(self, by_field: Mapping[str, str]) -> str | None:
         return next((by_field[field] for field in self._sized_fields if field in by_field), None)

@@ -24,7 +24,9 @@ _MANY_MISSING = 1000
 _STATED_SIZES_CHECKED = 64
 # On a file system, a thread takes many files at a time, since handing one over costs more than a `stat`.
 _FILES_A_TASK = 256
-_FILES_TIMED = 64
+_FILES_TIMED = 32
+# On a busy machine, one slow group may only mean that this process was not running.
+_SLOW_IN_A_ROW = 2
 _QUICK_STAT_SECONDS = 100e-6
 
 
@@ -72,13 +74,13 @@ class FileSizes:
         sizes: dict[str, int | None] = {}
         step = _FILES_A_TASK if self._is_local else 1
         # Threads only get in each other's way while the files' metadata is in memory.
-        done = 0
-        while self._is_local and done < len(names):
+        done = slow_in_a_row = 0
+        while self._is_local and done < len(names) and slow_in_a_row < _SLOW_IN_A_ROW:
             started = time.perf_counter()
             sizes |= self._stat(names[done : done + _FILES_TIMED])
             done += _FILES_TIMED
-            if time.perf_counter() - started > _FILES_TIMED * _QUICK_STAT_SECONDS:
-                break
+            is_slow = time.perf_counter() - started > _FILES_TIMED * _QUICK_STAT_SECONDS
+            slow_in_a_row = slow_in_a_row + 1 if is_slow else 0
         names = names[done:]
         for some in map_in_threads(self._stat, (names[at : at + step] for at in range(0, len(names), step))):
             sizes |= some

@@ -30,6 +30,7 @@ import xxhash
 from pydantic import Field, field_validator
 
 from batchserver.core.errors import BadRecord, ConfigError
+from batchserver.core.json_columns import Column
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.text import MAX_CAPTION_BYTES
@@ -43,7 +44,7 @@ from batchserver.formats.tables.rows import (
 from batchserver.sources.base import MISSING_FILE, Contents, EntryFile, Found, IndexEntry, Part, SourceTraits
 from batchserver.sources.columns import cell_bytes
 from batchserver.sources.conditions import parse_condition
-from batchserver.sources.families import ListedSource
+from batchserver.sources.families import Alike, ListedSource, Run
 from batchserver.sources.files.completeness import missing_files
 from batchserver.sources.files.file_set import FilePatterns
 from batchserver.sources.files.patterns import FolderPattern, of_type
@@ -241,19 +242,23 @@ class Table(ListedSource, LabelledSource):
             yield layout, chunk
 
     def scan(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Found]:
+        for run in self.scan_runs(part, needs, report):
+            yield from run.records
+
+    def scan_runs(self, part: Part, needs: Needs, report: ScanReporter) -> Iterator[Run]:
         root = self._root_of(part)
         file_sizes = FileSizes(root)
         finder = FileFinder(root, cache(partial(self._listed_paths, part, needs)))
-        # Without `classes`, a column that `fields` maps to `cls` is served as it is, even if it is text.
-        takes_labels = self._label_field in needs.asked() and (self.classes or "cls" not in self.fields)
         for layout, chunk in self.chunks(part, needs, report):
             converter = self._converter(part, layout, layout.fields(needs, self.fields), needs)
-            found = converter.records(chunk, file_sizes, finder, report)
-            records: Iterable[Found] = self._usable(found, part, needs, bool(takes_labels), report)
+            run = converter.run(chunk, file_sizes, finder, report)
+            records: Iterable[Found] = self._usable(run.records, part, needs, report)
             if needs.image_size:
                 records = list(records)
                 measure_images(root, needs, records)
-            yield from records
+                yield Run(records)
+            else:
+                yield Run(records, partial(self._all_usable, run, needs))
 
     def _listed_paths(self, part: Part, needs: Needs) -> set[str]:
         listed = set()
@@ -276,17 +281,39 @@ class Table(ListedSource, LabelledSource):
     def _label_field(self) -> str:
         return self.fields.get("cls", "cls")
 
+    def _takes_labels(self, needs: Needs) -> bool:
+        # Without `classes`, a column that `fields` maps to `cls` is served as it is, even if it is text.
+        return self._label_field in needs.asked() and bool(self.classes or "cls" not in self.fields)
+
+    def _label_cell(self, locator: Mapping[str, Any]) -> Any:
+        return locator["row"].get(locator["names"].get(self._label_field, self._label_field))
+
+    def _all_usable(self, run: Run, needs: Needs) -> Alike | None:
+        """Return the run's records with their labels, if `_usable` would keep and label all of them."""
+        alike = run.alike()
+        if alike is None:
+            return None
+        [(field, (_, sizes))] = alike.locator["files"].items()
+        if needs.too_large(max(sizes.values), field):
+            return None
+        if self._takes_labels(needs) and (cells := self._label_cell(alike.locator)):
+            if set(map(type, cells.values)) not in ({str}, {int}):
+                return None
+            labels = {cell: label_of_cell(str(cell).strip(), self._fixed_labels) for cell in {*cells.values}}
+            if None in labels.values():
+                return None
+            alike.locator["label"] = Column(list(map(labels.get, cells.values)))
+        return alike
+
     def _usable(
-        self, records: Iterable[Found], part: Part, needs: Needs, takes_labels: bool, report: ScanReporter
+        self, records: Iterable[Found], part: Part, needs: Needs, report: ScanReporter
     ) -> Iterator[Found]:
         """Put each row's label into its locator. Leave out rows of other classes or without their files."""
-        label_field = self._label_field
+        takes_labels = self._takes_labels(needs)
         labels: dict[str, int | None] = {}
         for found in records:
             locator = found.locator
-            cell = (
-                locator["row"].get(locator["names"].get(label_field, label_field)) if takes_labels else None
-            )
+            cell = self._label_cell(locator) if takes_labels else None
             if type(cell) in (str, int, float):
                 text = str(cell)
                 if text not in labels:
@@ -318,7 +345,7 @@ class Table(ListedSource, LabelledSource):
         return entry.locator.get("label")
 
     def class_labels(self, stored: Contents) -> dict[str, int]:
-        return dict(self._fixed_labels) or self._numbered_classes(stored)
+        return dict(self._fixed_labels) or self._numbered_classes(stored, key="label")
 
     # Reading
 
