@@ -103,8 +103,11 @@ def test_a_run_survives_a_killed_server_upgrades_and_new_data(compose, server_im
 def test_private_files_and_a_trainer_outside_compose(compose):
     compose.use_own_data()
     compose.env |= {"RUN_AS": "1234:1234", "PUBLISH": 50051, "SERVERS": 1}
-    compose.run("chown -R 1234 . $DATA && chmod -R go-rwx . $DATA")
+    compose.run("""sed -i "s#$DATA#'\\${PHOTOS}'#" train.yaml; echo PHOTOS=$DATA > batchserver.env""")
+    compose.run("grep PHOTOS train.yaml && chown -R 1234 . $DATA && chmod -R go-rwx . $DATA")
     compose.run("docker compose up --wait && docker compose cp setup:/trainer-credentials copied")
+    check = "docker compose run --rm --entrypoint batchserver setup check --config train.yaml --all"
+    assert "24 records" in compose.run(check)
     assert compose.run("ls copied").split() == ["ca.crt", "token"]
     outside = "docker run --rm --network host --user 0 -v $PWD:/project -w /project --entrypoint python"
     trainer = f"{TRAINER_IMAGE} trainer.py {NODE_ADDRESS}:50051 2"

@@ -59,7 +59,7 @@ def test_a_command_works(in_image, command):
         ("plan --config train.yaml --gpus 8 --step-time 1", "EXTRA=torch"),
         ("replay --config train.yaml", "EXTRA=torch"),
         ("check --config torch.yaml", "torch"),
-        ("init data --model ./data --output /tmp/new.yaml", "`models` extra"),
+        ("init data --model someone/something --output /tmp/new.yaml", "`models` extra"),
         ("init hf://datasets/someone/something --output /tmp/new.yaml", "`hub` extra"),
     ],
     ids=["bench", "plan", "replay", "torch_dataset", "model", "hub"],
@@ -70,10 +70,8 @@ def test_a_command_names_what_to_install(in_image, command, advice):
     assert advice in result.stderr and "install" in result.stderr
 
 
-def test_extras_can_be_combined(sandbox, docker):
-    image = build_image(
-        sandbox, "batchserver-extras", "--target dependencies --build-arg EXTRA=hub,photos,video"
-    )
-    sandbox.run(
-        f"docker run --rm {image} sh -c 'pip check && python -c \"import av, huggingface_hub, pillow_heif\"'"
-    )
+def test_all_extras_can_be_combined(sandbox, docker):
+    options = "--target dependencies --build-arg EXTRA=hub,models,photos,video"
+    run = f"docker run --rm --network none {build_image(sandbox, 'batchserver-extras', options)}"
+    sandbox.run(f"{run} pip check")
+    sandbox.run(f"{run} python -c 'import av, diffusers, huggingface_hub, pillow_heif, torch, transformers'")

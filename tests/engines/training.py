@@ -27,7 +27,7 @@ def write_project(sandbox: Sandbox, folder: str, data: str) -> None:
     """A config, a module that it names and the trainer in `folder`, and 24 images in `data`."""
     write_image_folder(sandbox.path(data), 2, 12)
     project = sandbox.path(folder)
-    project.mkdir(parents=True)
+    project.mkdir(parents=True, exist_ok=True)
     (project / "train.yaml").write_text(CONFIG.format(data=data))
     (project / "my_steps.py").write_text("def invert(pixels):\n    return 255 - pixels\n")
     shutil.copy(Path(__file__).with_name("trainer.py"), project)
