@@ -96,6 +96,19 @@ def seeded_torch():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def truncating_pillow(monkeypatch):
+    """For Pillow's colour operations as a reference: make them round as they did up to Pillow 13.0."""
+    import PIL
+    from packaging.version import Version
+
+    from support import truncating_pillow
+
+    if Version(PIL.__version__) >= Version("13.1"):
+        monkeypatch.setattr("PIL.Image.blend", truncating_pillow.blend)
+        monkeypatch.setattr("PIL.ImageOps.autocontrast", truncating_pillow.autocontrast)
+
+
 @pytest.fixture(autouse=True)
 def quiet_server_log():
     """A command that ran in this process has turned on INFO, which a later test must not capture."""

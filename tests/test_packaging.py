@@ -19,6 +19,11 @@ UV = shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts")
 pytestmark = pytest.mark.skipif(not UV, reason="needs uv, which tests/run.sh installs")
 
 
+@pytest.fixture(autouse=True)
+def without_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def run(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=250, **options)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -33,16 +38,6 @@ def install(folder, *requirements):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
     run(UV, "pip", "install", "--python", python, "--no-deps", *requirements)
     return python
-
-
-def lend_machine_code(environment):
-    """Spare an installation the compiling. Numba uses a cached kernel only if the source is the same."""
-    (installed,) = environment.glob("lib/*/site-packages/batchserver")
-    checkout = ROOT / "server/batchserver"
-    for file in checkout.rglob("*.nb[ic]"):
-        copy = installed / file.relative_to(checkout)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copy(file, copy)
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +55,9 @@ def test_the_main_job_runs(origin, wheel, tmp_path):
     program = "import batchclient, batchproto, batchserver as s; print(batchclient, batchproto, s)"
     assert run(python, "-c", program, cwd=tmp_path).count(str(tmp_path / "env")) == 3
     assert "batchserver" in run(python.with_name("batchserver"), "--version")
-    lend_machine_code(tmp_path / "env")
-    environment = {**os.environ, "PYTHON": str(python), "PYTHONPATH": ""}
+    # The installation uses the checkout's compiled kernels, if their source is the same.
+    kernels = ROOT / "server/batchserver/simd/__pycache__"
+    environment = {**os.environ, "PYTHON": str(python), "NUMBA_CACHE_DIR": str(kernels)}
     log = run(ROOT / "examples/quickstart.sh", "--steps", "2", cwd=tmp_path, env=environment)
     assert "serving on" in log and "step 2 " in log
 

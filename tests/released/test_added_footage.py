@@ -10,7 +10,7 @@ from pathlib import Path
 from batchserver.core.records import Needs
 from batchserver.index import Index
 from batchserver.sources.folders.folder import Folder
-from support.indexing import BySize, png, write_files
+from support.indexing import BySize, write_files
 
 # Three frames of 16 x 16. Another build of the encoder would write other bytes.
 WEBM = (
@@ -22,11 +22,14 @@ WEBM = (
     "0O7D9XPc/3ue3Z//e97Xa8EhxV8aFm9uZNBiCGRiYBVYwyDBYGD/hYcp+dZ+3deiDP9eTX+3KPh862z7Bwuv282s+vo4IDruTLuF"
     "HANIUzCDIRMDJ0JTw6pDbzMP/Hvx8aXr+xVH96/fHqK7oqf31BGz1pZNNx0m1T8AJZCJu/uBWrd3ARPixybGig+NzAA+l/PO"
 )
+# 4 x 4 pixels. The fingerprint holds its length, which depends on the version of Pillow that writes it.
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAQAAAAECAIAAAAmkwkpAAAAEElEQVR4nGNkYUAAJgaiOAAB0AAMgQdIwQAAAABJRU5ErkJggg=="
 PIN = {"fingerprint": "6696a674f1def864a24983ff184a3ee7", "stored_under": "451f8b0f1e3c2c0f5f5fada746ae9bed"}
 
 
 def test_an_index_of_videos(beside_inputs, tmp_path):
-    write_files(Path("added/videos"), {"a.webm": zlib.decompress(base64.b64decode(WEBM)), "b.png": png(4)})
+    files = {"a.webm": zlib.decompress(base64.b64decode(WEBM)), "b.png": base64.b64decode(PNG)}
+    write_files(Path("added/videos"), files)
     source = Folder.parse({"root": "/proc/self/cwd/added/videos"}, "source")
     needs = Needs((("video", "image"),), image_size=True, ranged=("video",), videos=("video",))
     snapshot = Index(str(tmp_path)).ensure(source, BySize(needs))

@@ -1,8 +1,9 @@
 """torchvision's colour operations, matching its results on Pillow images exactly.
 
-Each function takes uint8 `[height, width, 3]` and returns a new array. Pillow often truncates instead of
-rounding, and keeps hue in 8 bits. This module does the same, because a chain of operations magnifies a
-difference of one level.
+Each function takes uint8 `[height, width, 3]` and returns a new array. Pillow 13.0 often truncates instead
+of rounding, and keeps hue in 8 bits. This module does the same, because a chain of operations magnifies a
+difference of one level. Pillow 13.1 rounds blends and `autocontrast` differently. This module does not
+follow it, because a resumed run must get the same bytes.
 
 The kernels are plain loops over bytes, which LLVM vectorises. Every number in them is a float32, since a
 Python constant would widen the arithmetic to 64 bits and halve its speed.

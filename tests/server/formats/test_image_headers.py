@@ -3,6 +3,7 @@
 import errno
 import io
 import random
+import struct
 import threading
 import zlib
 
@@ -173,7 +174,9 @@ def test_pillows_other_options_change_nothing(monkeypatch):
     monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 10)
     monkeypatch.setattr(BmpImagePlugin, "USE_RAW_ALPHA", True, raising=False)
     assert probe_image(io.BytesIO(TURNED["PNG, XMP"](6)))["turned"]
-    padded = encoded(np.dstack([PIXELS, np.zeros((24, 40), np.uint8)]), "BMP")
+    # A BMP whose fourth byte of each pixel is padding. Pillow writes that only without the file header.
+    bitmap = encoded(np.dstack([PIXELS, np.zeros((24, 40), np.uint8)]), "DIB")
+    padded = struct.pack("<2sI4xI", b"BM", 14 + len(bitmap), 54) + bitmap
     assert np.array_equal(decoded(padded, background="white"), PIXELS)
 
 

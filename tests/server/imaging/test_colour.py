@@ -40,7 +40,7 @@ FACTORS = [0, 0.1, 0.73, 1, 1.27, 1.99, 255]
         ("equalize", [None]),
     ],
 )
-def test_an_operation_gives_torchvisions_pixels(name, arguments):
+def test_an_operation_gives_torchvisions_pixels(name, arguments, truncating_pillow):
     for pixels in IMAGES:
         before = pixels.copy()
         for argument in arguments:
@@ -50,6 +50,15 @@ def test_an_operation_gives_torchvisions_pixels(name, arguments):
             assert (found.dtype, found.shape) == (np.uint8, pixels.shape)
             assert np.array_equal(found, expected), (pixels.shape, argument)
         assert np.array_equal(pixels, before)
+
+
+@pytest.mark.parametrize(
+    "name", ["adjust_brightness", "adjust_contrast", "adjust_saturation", "autocontrast"]
+)
+def test_any_version_of_pillow_is_within_one_level(name):
+    given = () if name == "autocontrast" else (0.73,)
+    expected = np.asarray(getattr(functional, name)(Image.fromarray(IMAGES[1]), *given))
+    assert abs(getattr(colour, name)(IMAGES[1], *given).astype(int) - expected).max() <= 1
 
 
 def test_grey_is_torchvisions():

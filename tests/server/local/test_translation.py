@@ -112,7 +112,7 @@ def composes(draw):
     return module.Compose([*chain, module.CenterCrop(24), *conversions[stage:]])
 
 
-def test_any_compose_equals_torchvision_or_falls_back(folder):
+def test_any_compose_equals_torchvision_or_falls_back(folder, truncating_pillow):
     outcomes = []
 
     @settings(max_examples=50)

@@ -30,7 +30,7 @@ POLICIES = {"rand_augment": v2.RandAugment, "trivial_augment_wide": v2.TrivialAu
 WARPS = {"ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"}
 
 
-pytestmark = pytest.mark.usefixtures("seeded_torch")
+pytestmark = pytest.mark.usefixtures("seeded_torch", "truncating_pillow")
 
 
 def step(name, **arguments):
