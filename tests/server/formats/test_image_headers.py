@@ -226,3 +226,14 @@ def test_a_failure_while_reading_does_not_leave_an_image_out(data, error, raised
 
     with pytest.raises(raised):
         probe_image(Failing(data))
+
+
+def test_an_avif_is_decoded_on_one_thread(monkeypatch):
+    avif = pytest.importorskip("PIL.AvifImagePlugin")
+    data = encoded(PIXELS, "AVIF")
+    threads = []
+    decoder = avif._avif.AvifDecoder
+    monkeypatch.setattr(avif, "DEFAULT_MAX_THREADS", 8)
+    monkeypatch.setattr(avif._avif, "AvifDecoder", lambda *given: threads.append(given[2]) or decoder(*given))
+    assert decoded(data).shape == PIXELS.shape
+    assert (threads, avif.DEFAULT_MAX_THREADS) == ([1], 8)

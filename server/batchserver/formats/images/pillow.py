@@ -10,6 +10,7 @@ the file, so each raises a different error.
 
 import contextlib
 import errno
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
@@ -46,6 +47,7 @@ _OPTIONS = {
     (TiffImagePlugin, "READ_LIBTIFF"): False,
 }
 # Each worker has one core, and only the main image is read.
+_AVIF_OPTIONS = {"DEFAULT_MAX_THREADS": 1}
 _HEIF_OPTIONS = {
     "DECODE_THREADS": 1,
     "THUMBNAILS": False,
@@ -154,6 +156,8 @@ def open_image(file: BinaryIO) -> Image.Image:
             if isinstance(verdict, str):
                 raise _missing_codec(verdict)
             if verdict:
+                if name == "AVIF":
+                    _options.fix_also(sys.modules[factory.__module__], _AVIF_OPTIONS)
                 file.seek(0)
                 return factory(file, "")
         except SyntaxError:
