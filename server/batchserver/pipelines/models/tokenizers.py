@@ -1,7 +1,8 @@
 """A Hugging Face tokenizer.
 
-transformers imports torch, so a prepared copy holds the tokenizer in the form that the `tokenizers` library
-runs alone. A tokenizer that is written in Python has no such form, and the copy holds its files instead.
+Most tokenizers only wrap a *backend* from the `tokenizers` library. Calling that directly is faster, and
+needs neither transformers nor torch, so a prepared copy holds the backend alone. A tokenizer that does some
+of its work in Python is called through transformers, and the copy holds its files instead.
 """
 
 import base64
@@ -43,9 +44,17 @@ class Tokenizer(ModelFolder):
             return self._load(folder)
 
     @cached_property
-    def _standalone(self) -> "_Standalone | None":
-        stored = self._restored and self._restored.get("standalone")
-        return _Standalone(*stored) if stored else None
+    def _backend(self) -> "_Backend | None":
+        """The backend, if it gives the same results as the whole tokenizer."""
+        if stored := self._restored and self._restored.get("standalone"):
+            return _Backend.restored(*stored)
+        # Encoding also sets the backend's padding and truncation.
+        expected = self._encode(_TEST_CAPTIONS)
+        wrapped = getattr(self._loaded, "backend_tokenizer", None)
+        if not wrapped or _encodes_in_python(self._loaded) or expected.keys() - _ENCODING_ATTRIBUTES.keys():
+            return None
+        backend = _Backend(wrapped, list(expected))
+        return backend if backend.encode(_TEST_CAPTIONS) == expected else None
 
     def _load(self, folder: str) -> Any:
         transformers = import_models_extra("transformers")
@@ -64,30 +73,43 @@ class Tokenizer(ModelFolder):
         """Return `input_ids`, `attention_mask` and any other model inputs as int64 `[captions, tokens]`."""
         # There is already a worker for each core, and the library would start as many threads in each.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        encoded = self._standalone.encode(captions) if self._standalone else self._encode(captions)
+        encoded = self._backend.encode(captions) if self._backend else self._encode(captions)
         return AttrDict({name: np.array(rows, np.int64) for name, rows in encoded.items()})
 
     def _encode(self, captions: list[str]) -> dict[str, Any]:
         return dict(self._loaded(captions, padding=self.padding, truncation=True, max_length=self.max_length))
 
     def traits(self) -> dict[str, Any]:
-        # Encoding also sets the backend's padding and truncation, which are saved with it.
-        expected = self._encode(_TEST_CAPTIONS)
-        backend = getattr(self._loaded, "backend_tokenizer", None)
-        if backend and expected.keys() <= _ENCODING_ATTRIBUTES.keys():
-            standalone = (backend.to_str(), list(expected), backend.encode_special_tokens)
-            if _Standalone(*standalone).encode(_TEST_CAPTIONS) == expected:
-                return {**super().traits(), "standalone": standalone}
+        if self._backend:
+            stored = self._backend.stored()
+            if _Backend.restored(*stored).encode(_TEST_CAPTIONS) == self._backend.encode(_TEST_CAPTIONS):
+                return {**super().traits(), "standalone": stored}
         files = {file.name: base64.b64encode(file.read_bytes()).decode() for file in self.files}
         return {**super().traits(), "files": files}
 
 
-class _Standalone:
-    def __init__(self, description: str, outputs: list[str], encode_special_tokens: bool) -> None:
-        self._backend = import_models_extra("tokenizers").Tokenizer.from_str(description)
-        self._backend.encode_special_tokens = encode_special_tokens
+def _encodes_in_python(tokenizer: Any) -> bool:
+    """Return whether a model's own class changes how text is encoded, as Code Llama's does."""
+    own = [cls for cls in type(tokenizer).__mro__ if cls.__module__.startswith("transformers.models.")]
+    return any(name == "__call__" or name.endswith("encode_plus") for cls in own for name in vars(cls))
+
+
+class _Backend:
+    def __init__(self, tokenizer: Any, outputs: list[str]) -> None:
+        self._tokenizer = tokenizer
         self._outputs = outputs
 
+    @classmethod
+    def restored(cls, description: str, outputs: list[str], encode_special_tokens: bool) -> "_Backend":
+        tokenizer = import_models_extra("tokenizers").Tokenizer.from_str(description)
+        tokenizer.encode_special_tokens = encode_special_tokens
+        return cls(tokenizer, outputs)
+
+    def stored(self) -> tuple[str, list[str], bool]:
+        """Return the arguments of `restored`."""
+        return self._tokenizer.to_str(), self._outputs, self._tokenizer.encode_special_tokens
+
     def encode(self, captions: list[str]) -> dict[str, Any]:
-        rows = self._backend.encode_batch(captions)
+        # The fast method, new in tokenizers 0.20, does not track where each token lies in the text.
+        rows = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)(captions)
         return {name: [getattr(row, _ENCODING_ATTRIBUTES[name]) for row in rows] for name in self._outputs}
