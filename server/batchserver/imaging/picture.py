@@ -23,7 +23,7 @@ import numpy as np
 from batchserver.core.draws import Draws
 from batchserver.core.errors import BadRecord
 from batchserver.imaging import jpeg
-from batchserver.imaging.decode import MAX_PIXELS, EncodedImage, check_size
+from batchserver.imaging.decode import MAX_PIXELS, MAX_SIDE, EncodedImage, check_size
 from batchserver.imaging.filters import Filter, plan_axis
 from batchserver.imaging.layout import as_planes, copy_image, require_image
 from batchserver.imaging.resample import resize
@@ -57,7 +57,7 @@ class Box(NamedTuple):
         top = max(self.top, 0)
         right = min(self.left + self.width, width)
         bottom = min(self.top + self.height, height)
-        return Box(left, top, right - left, bottom - top)
+        return _box_of((left, top, right - left, bottom - top))
 
 
 _box_of = partial(tuple.__new__, Box)  # It takes a tuple, and is three times as fast as `Box`.
@@ -229,15 +229,14 @@ class Picture:
             return self._window(left, top, width, height)
 
         def render(box: Box) -> np.ndarray:
-            wanted = Box(left + box.left, top + box.top, box.width, box.height)
-            inside = wanted.within(self.width, self.height)
-            if inside == wanted:
+            inside = _box_of((left + box.left, top + box.top, *box[2:])).within(self.width, self.height)
+            if inside[2:] == box[2:]:
                 return self._render(inside)
             padded = np.zeros((box.height, box.width, 3), np.uint8)
             if fill != BLACK:
                 padded[:] = fill
             if inside.width > 0 and inside.height > 0:
-                place = inside._replace(left=inside.left - wanted.left, top=inside.top - wanted.top)
+                place = _box_of((inside.left - left - box.left, inside.top - top - box.top, *inside[2:]))
                 place.cut(padded)[:] = self._render(inside)
             else:
                 self._render(Box(0, 0, 1, 1))  # Decode anyway, so that a damaged file is still a bad record.
@@ -339,27 +338,52 @@ class Framing:
     def __init__(self, pictures: Sequence[Picture]) -> None:
         self._pictures = [picture.settled() if picture._reducible else picture for picture in pictures]
         self.boxes = np.array([(0, 0, picture.width, picture.height) for picture in pictures], np.int64)
-        """The left, top, width and height of each crop. It must lie inside its picture."""
+        """The left, top, width and height of each crop. Only one without a resize may leave its picture."""
+        self._fill = BLACK
+        self._largest_padded = 0
         self.resize: tuple[int, int, Filter] | None = None
         """The width, height and filter, which all the pictures share."""
         self.mirrored = np.zeros(len(pictures), bool)
 
-    def crop_at_random(self, width: int, height: int, streams: np.ndarray) -> bool:
-        """Draw a `Picture.random_box` for each picture. Return False instead if any of them is too small."""
+    def crop_at_random(
+        self,
+        width: int,
+        height: int,
+        streams: np.ndarray,
+        padding: tuple[int, int, int, int] = (0, 0, 0, 0),
+        fill: Colour = BLACK,
+    ) -> bool:
+        """Pad each picture and draw its `Picture.random_box`. Return False instead if any does not fit."""
+        left, top, right, bottom = padding
         boxes = self.boxes
-        if (boxes[:, 2:] < (width, height)).any():
+        sizes = boxes[:, 2:] + (left + right, top + bottom)
+        if (sizes < (width, height)).any() or sizes.max() > MAX_SIDE:
             return False
-        boxes[:, 1] = integers_below(streams, boxes[:, 3] - (height - 1))
-        boxes[:, 0] = integers_below(streams, boxes[:, 2] - (width - 1))
+        if any(padding):
+            self._fill = fill
+            self._largest_padded = int(sizes.prod(axis=1).max())
+        boxes[:, 1] = integers_below(streams, sizes[:, 1] - (height - 1)) - top
+        boxes[:, 0] = integers_below(streams, sizes[:, 0] - (width - 1)) - left
         boxes[:, 2:] = (width, height)
         return True
+
+    @property
+    def most_pixels(self) -> int:
+        """The size of the largest picture that the padding or the resize makes."""
+        return self.resize[0] * self.resize[1] if self.resize else self._largest_padded
 
     def pictures(self, exact: bool, max_pixels: int) -> list[Picture]:
         """Return the results, with the settings that `Picture.with_settings` takes."""
         rows = zip(self._pictures, self.boxes.tolist(), self.mirrored.tolist(), strict=True)
         if self.resize is None:
-            crops = [(old._window(*box).with_settings(exact, max_pixels), flip) for old, box, flip in rows]
-            return [crop.flipped() if flip else crop for crop, flip in crops]
+            crops = []
+            for old, (left, top, across, down), flip in rows:
+                if self._largest_padded:
+                    crop = old.with_settings(exact, max_pixels).cropped(left, top, across, down, self._fill)
+                else:
+                    crop = old._window(left, top, across, down).with_settings(exact, max_pixels)
+                crops.append(crop.flipped() if flip else crop)
+            return crops
         width, height, filter = self.resize
         return [
             Picture(

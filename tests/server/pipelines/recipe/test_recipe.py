@@ -393,3 +393,17 @@ FILLS = "x: {image: image, steps: [fill_bucket]}"
 def test_other_mistakes_are_refused(batch, keys, message):
     with pytest.raises(ConfigError, match=message):
         recipe(batch, keys)
+
+
+@pytest.mark.parametrize("padding", ["4", "[0, 9, 2, 40]"])
+def test_padded_crops_that_are_drawn_together_equal_those_drawn_alone(padding):
+    steps = f"steps: [random_crop: {{size: 24, padding: {padding}, fill: [1, 2, 3]}}, random_horizontal_flip]"
+    entry = f"x: {{image: image, {RAW}, {steps}}}"
+    together = recipe(entry)
+    # An entry with a follower runs its steps for each sample.
+    alone = batch_of(recipe(f"{entry}, y: {{image: image, follows: x}}"), [PHOTO] * 40)["x"]
+    planned = together.plan_all([together.prepare(PHOTO)] * 40, [Visit(0, 0, place) for place in range(40)])
+    assert np.array_equal([sample["x"].pixels() for sample in planned], alone)
+    assert (alone == (1, 2, 3)).all(-1).any()
+    with pytest.raises(BadRecord, match="would be padded to"):
+        batch_of(recipe(entry, f"max_image_pixels: {48 * 32}"), [PHOTO])

@@ -101,7 +101,7 @@ class ImageEntry(PictureEntry):
                 chosen = step.p == 1 or uniforms(draws) < step.p
                 if not cast(FramingStep, step.stages[0]).frame(framing, draws, chosen):
                     return None
-            if framing.resize and framing.resize[0] * framing.resize[1] > self.context.decoding.max_pixels:
+            if framing.most_pixels > self.context.decoding.max_pixels:
                 return None
             views.append(framing.pictures(self.context.exact, self.context.decoding.max_pixels))
         is_finished = len(self._framing_steps) == len(self.schedule.per_visit) and not self.schedule.on_floats

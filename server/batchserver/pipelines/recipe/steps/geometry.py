@@ -173,11 +173,12 @@ class RandomCrop(FramingStep):
         canvas.move(operations.Crop(canvas.picture().random_box(width, height, draws)))
 
     def can_frame(self, is_first: bool) -> bool:
-        return super().can_frame(is_first) and self.is_random and not any(self.padding)
+        is_constant = self.padding_mode == "constant" or not any(self.padding)
+        return super().can_frame(is_first) and self.is_random and is_constant
 
     def frame(self, framing: Framing, streams: np.ndarray, chosen: np.ndarray | bool) -> bool:
         height, width = self.size
-        return framing.crop_at_random(width, height, streams)
+        return framing.crop_at_random(width, height, streams, self.padding, self.fill)
 
     def size_after(self, size: PlannedSize) -> PlannedSize:
         if isinstance(size, Size) and any(self._shortfall(size)) and not self.pad_if_needed:
