@@ -8,6 +8,7 @@ Unreadable data raises `BadRecord`. Every function takes `what`, a phrase such a
 the error message.
 """
 
+import functools
 import io
 import json
 import math
@@ -29,6 +30,9 @@ MAX_ARRAY_BYTES = 1 << 30
 MAX_JSON_BYTES = 64 << 20
 
 _NPY_START = b"\x93NUMPY"
+_NPY_1_START = _NPY_START + b"\1\0"  # In version 1.0, the header's length follows in 2 bytes.
+_NPY_1_PREFIX_BYTES = len(_NPY_1_START) + 2
+_MAX_KEPT_HEADER_BYTES = 512
 _PICKLE_START = b"\x80"
 # NumPy parses the header as a Python literal, and that parser also raises MemoryError for deep nesting.
 _HEADER_ERRORS = (ValueError, TypeError, MemoryError, RecursionError, SyntaxError, tokenize.TokenError)
@@ -41,6 +45,9 @@ _SAFETENSORS_DTYPES: dict[str, Any] = {
     **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
 }
+
+_NpyHeader = tuple[tuple[int, ...], bool, np.dtype, int]
+"""The shape, whether the order is Fortran's, the type, and the offset of the values."""
 
 
 def parse_arrays(data: bytes, what: str) -> Any:
@@ -123,10 +130,9 @@ def parse_json(data: bytes, what: str, wanted: str = "JSON") -> Any:
 
 def parse_npy(data: bytes, what: str) -> np.ndarray:
     """Parse a `.npy` file. `np.load` would allocate whatever the header claims before reading the data."""
-    file = io.BytesIO(data)
     unreadable = f"{what} is not a readable .npy file"
     try:
-        shape, fortran_order, dtype = _npy_header(file)
+        shape, fortran_order, dtype, start = _npy_header(data)
     except _HEADER_ERRORS as error:
         if isinstance(error, MemoryError):
             np.empty(_MEMORY_PROBE_BYTES, np.uint8)  # This raises MemoryError if memory is really short.
@@ -136,14 +142,23 @@ def parse_npy(data: bytes, what: str) -> np.ndarray:
     if dtype.kind not in "biuf":
         raise BadRecord(f"{what} holds {dtype}, not numbers")
     try:
-        values = np.frombuffer(data, dtype, count=math.prod(shape), offset=file.tell())
+        values = np.frombuffer(data, dtype, count=math.prod(shape), offset=start)
         array = values.reshape(shape, order="F" if fortran_order else "C")
     except (ValueError, TypeError, OverflowError):
         raise BadRecord(f"{unreadable}: it does not hold the {shape} values of its header") from None
     return array.astype(dtype.newbyteorder("="), order="C")
 
 
-def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _npy_header(data: bytes) -> _NpyHeader:
+    """Parsing a header takes longer than reading a small array, and a dataset has few different headers."""
+    end = _NPY_1_PREFIX_BYTES + int.from_bytes(data[len(_NPY_1_START) : _NPY_1_PREFIX_BYTES], "little")
+    if data[: len(_NPY_1_START)] == _NPY_1_START and end <= _MAX_KEPT_HEADER_BYTES:
+        return _kept_npy_header(bytes(data[:end]))
+    return _parse_npy_header(data)
+
+
+def _parse_npy_header(data: bytes) -> _NpyHeader:
+    file = io.BytesIO(data)
     version = np.lib.format.read_magic(file)
     if version == (1, 0):
         header = np.lib.format.read_array_header_1_0(file)
@@ -154,7 +169,10 @@ def _npy_header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
     shape = header[0]
     if min(shape, default=0) < 0:
         raise ValueError(f"its shape is {shape}")
-    return header
+    return *header, file.tell()
+
+
+_kept_npy_header = functools.lru_cache(1024)(_parse_npy_header)
 
 
 class _Npz(Mapping[str, np.ndarray]):

@@ -93,8 +93,8 @@ def cell_bytes(value: Any) -> bytes:
         return value
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
-    if isinstance(value, bool):
-        return b"1" if value else b"0"
+    if type(value) in (int, bool):
+        return b"%d" % value
     if isinstance(value, np.ndarray):
         file = io.BytesIO()
         np.save(file, value, allow_pickle=False)

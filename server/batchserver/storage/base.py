@@ -26,7 +26,7 @@ class FileInfo:
     """On a file system, the inode's change time, which tools cannot set back. Otherwise `modified_ns`."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # It is not frozen, since that triples the time to make one for each record.
 class Span:
     """A request for `length` bytes of a file from offset `start`. A `length` of None reads to the end."""
 

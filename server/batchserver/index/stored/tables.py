@@ -33,12 +33,30 @@ BLOCK_RECORDS = 32
 _HEAD = struct.Struct(f"<{len(PREFIX)}sI")
 _SLOT = struct.Struct("<QII")
 _BETWEEN_ROWS = b'],["'
-_ROWS_PARSED_SINGLY = 4
-_MAX_KEPT_BLOCKS = 4096
-_MAX_KEPT_BLOCK_BYTES = 4096
+_MAX_KEPT_BYTES = 16 << 20
+_BYTES_AROUND_A_ROW = 48
 
-_kept_blocks: dict[tuple["PartTable", BlockId], bytes] = {}
-"""The JSON of blocks that this process has read, from all tables. It is emptied whenever it is full."""
+_Content = list[bytes] | bytes
+"""The JSON of each row of a block, without its `["` and `]`. Or else that of the whole block."""
+
+
+class _KeptBlocks(dict[tuple["PartTable", BlockId], _Content]):
+    """The blocks that this process has read, from all tables. It is emptied whenever it is full."""
+
+    _bytes = 0  # Racing threads may lose an update, which only moves the next emptying a little.
+
+    def keep(self, table: "PartTable", block: BlockId, content: _Content, size: int) -> None:
+        size += _BYTES_AROUND_A_ROW * BLOCK_RECORDS
+        if size > _MAX_KEPT_BYTES:
+            return
+        if self._bytes + size > _MAX_KEPT_BYTES:
+            self.clear()
+            self._bytes = 0
+        self[table, block] = content
+        self._bytes += size
+
+
+_kept_blocks = _KeptBlocks()
 
 
 def table_name(digest: str) -> str:
@@ -178,23 +196,25 @@ class PartTable:
 
     def rows(self, wanted: Mapping[BlockId, Sequence[int]]) -> Iterator[list[Any]]:
         """Yield the rows with these numbers in these blocks, in that order."""
-        texts = {block: _kept_blocks.get((self, block), b"") for block in wanted}
-        if unread := [block for block, text in texts.items() if not text]:
-            if len(_kept_blocks) >= _MAX_KEPT_BLOCKS:
-                _kept_blocks.clear()
+        blocks = {block: _kept_blocks.get((self, block), b"") for block in wanted}
+        if unread := [block for block, content in blocks.items() if not content]:
             for block, text in zip(unread, self.texts(unread), strict=True):
-                texts[block] = text
-                if len(text) <= _MAX_KEPT_BLOCK_BYTES:
-                    _kept_blocks[self, block] = text
-        for ((bucket, block_number), numbers), text in zip(wanted.items(), texts.values(), strict=True):
-            # A shuffled batch takes one row of each block, so the others are not parsed. The separator can
-            # also occur inside a row, and then there are too many pieces.
-            pieces = text[3:-2].split(_BETWEEN_ROWS) if len(numbers) <= _ROWS_PARSED_SINGLY else ()
-            if len(pieces) == min(self._counts[bucket] - block_number * BLOCK_RECORDS, BLOCK_RECORDS):
-                for number in numbers:
-                    yield load_json(b'["' + pieces[number] + b"]")
+                blocks[block] = self._split(block, text)
+                _kept_blocks.keep(self, block, blocks[block], len(text))
+        for content, numbers in zip(blocks.values(), wanted.values(), strict=True):
+            if isinstance(content, bytes):
+                yield from map(load_json(content).__getitem__, numbers)
             else:
-                yield from map(load_json(text).__getitem__, numbers)
+                # A shuffled batch takes one row of each block, so the others are not parsed.
+                for number in numbers:
+                    yield load_json(b'["%b]' % content[number])
+
+    def _split(self, block: BlockId, text: bytes) -> _Content:
+        bucket, number = block
+        rows = text[3:-2].split(_BETWEEN_ROWS)
+        # The separator can also occur inside a row, and then there are too many pieces.
+        count = min(self._counts[bucket] - number * BLOCK_RECORDS, BLOCK_RECORDS)
+        return rows if len(rows) == count else text
 
     def texts(self, ids: Iterable[BlockId]) -> Iterator[bytes]:
         """Yield the JSON of each of these blocks."""

@@ -61,11 +61,17 @@ def fields_of(locator: Mapping[str, Any]) -> list[str]:
 def read_records(roots: Roots, entries: Sequence[IndexEntry], needs: Needs) -> list[Record | BadRecord]:
     records: list[Record | BadRecord] = []
     requests: list[FieldRequest] = []
-    wanted_fields = [needs.wanted(fields_of(entry.locator)) for entry in entries]
-    for position, (entry, wanted) in enumerate(zip(entries, wanted_fields, strict=True)):
-        records.append(_record_without_files(entry, wanted))
+    wanted_fields = []
+    # Most records have the same keys in their locators, and so the same fields.
+    fields_by_keys: dict[tuple[Any, ...], tuple[dict[str, str], list[str]]] = {}
+    for position, entry in enumerate(entries):
         files = entry.locator["files"]
-        offered = offered_fields(files)
+        keys = (tuple(entry.locator), *files)
+        if keys not in fields_by_keys:
+            fields_by_keys[keys] = offered_fields(files), needs.wanted(fields_of(entry.locator))
+        offered, wanted = fields_by_keys[keys]
+        wanted_fields.append(wanted)
+        records.append(_record_without_files(entry, wanted))
         # The metadata needs the JSON file even if the pipeline does not want it as a field.
         for field in {*wanted, "json"} if needs.json else wanted:
             stored = offered.get(field)
@@ -88,9 +94,11 @@ def read_records(roots: Roots, entries: Sequence[IndexEntry], needs: Needs) -> l
 
 def _record_without_files(entry: IndexEntry, wanted: list[str]) -> Record:
     """Return the record with the fields that the index holds, and an empty placeholder for each file."""
-    values = {"folder": (posixpath.dirname(entry.name) or TOP).encode()}
-    if "label" in entry.locator:
-        values["cls"] = cell_bytes(entry.locator["label"][0])
-    if "caption" in entry.locator:
-        values["txt"] = entry.locator["caption"].encode()
-    return Record(entry.name, {field: values.get(field, b"") for field in wanted}, {"key": entry.name})
+    fields = dict.fromkeys(wanted, b"")
+    if "folder" in fields:
+        fields["folder"] = (posixpath.dirname(entry.name) or TOP).encode()
+    if "cls" in fields and "label" in entry.locator:
+        fields["cls"] = cell_bytes(entry.locator["label"][0])
+    if "txt" in fields and "caption" in entry.locator:
+        fields["txt"] = entry.locator["caption"].encode()
+    return Record(entry.name, fields, {"key": entry.name})
