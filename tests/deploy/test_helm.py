@@ -180,8 +180,9 @@ def test_the_defaults_allow_for_dns_draining_and_large_nodes(resources):
     assert servers["minReadySeconds"] > 30 + 2  # The DNS cache's time, and a loader's time between lookups.
     assert servers["template"]["spec"]["terminationGracePeriodSeconds"] > ServerSettings().drain_seconds + 2
     assert "replicas" not in servers  # An upgrade would otherwise undo the autoscaler's work.
-    for job in jobs_in_order(resources):
-        assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
+    for name in ("scan", "prepare", "index"):  # These start a process for each core that they may use.
+        (container,) = resources["Job", f"batchserver-{name}"]["spec"]["template"]["spec"]["containers"]
+        assert container["resources"]["limits"]["cpu"]
 
 
 def test_a_bucket_and_a_secret_of_ones_own_replace_the_claim_and_the_credentials():
@@ -257,7 +258,7 @@ def test_the_jobs_index_and_prepare_what_the_servers_serve(resources, tmp_path, 
     for job in jobs_in_order(resources):
         pod = Pod(resources, job, tmp_path)
         logs += [keep(pod.run(index)).finish() for index in range(job["spec"].get("completions", 1))]
-    expected = ("part 0/2 is scanned", "part 1/2 is scanned", "8 records are prepared", "8 records, snapshot")
+    expected = ("0/2 is scanned", "1/2 is scanned", "8 records are prepared", "8 records, snap", "a batch of")
     assert all(text in log for text, log in zip(expected, logs, strict=True)), logs
     assert served_shapes(resources, tmp_path, keep, monkeypatch) == [(4, 3, 8, 8)] * 2
 
@@ -274,6 +275,6 @@ def test_the_data_and_the_index_may_be_in_a_bucket(tmp_path, keep, monkeypatch):
     }
     keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
     resources = rendered(REQUIRED | values) | {("Secret", "keys"): {"stringData": keys}}
-    (job,) = jobs_in_order(resources)
+    job = resources["Job", "batchserver-index"]
     assert "4 records, snapshot" in keep(Pod(resources, job, tmp_path).run()).finish()
     assert served_shapes(resources, tmp_path, keep, monkeypatch) == [(4, 3, 8, 8)]

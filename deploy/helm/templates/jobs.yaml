@@ -4,15 +4,18 @@ the command and leaves the servers as they are. The Jobs stay for a day, for the
 */}}
 {{- $index := .Values.index }}
 {{- $prepare := .Values.prepare }}
+{{- $tag := include "batchserver.tag" . }}
 {{- $jobs := list }}
 {{- /* Without a scan beforehand, each of several pods that prepare would scan the whole source. */}}
 {{- if or (gt (int $index.parts) 1) (and $prepare.enabled (gt (int $prepare.parts) 1)) }}
 {{- $jobs = append $jobs (dict "component" "scan" "command" "index" "settings" $index "parts" $index.parts) }}
 {{- end }}
 {{- if $prepare.enabled }}
-{{- $jobs = append $jobs (dict "component" "prepare" "command" "prepare" "settings" $prepare "parts" $prepare.parts "image" $prepare.image "option" (print "--device=" $prepare.device)) }}
+{{- $jobs = append $jobs (dict "component" "prepare" "command" "prepare" "settings" $prepare "parts" $prepare.parts "image" $prepare.image "options" (list (print "--device=" $prepare.device))) }}
 {{- end }}
-{{- $jobs = append $jobs (dict "component" "index" "command" "index" "settings" $index "option" (include "batchserver.tag" .)) }}
+{{- $jobs = append $jobs (dict "component" "index" "command" "index" "settings" $index "options" (list $tag)) }}
+{{- /* Indexing opens no pipeline. This Job builds a batch of each dataset, with a server's resources. */}}
+{{- $jobs = append $jobs (dict "component" "check" "command" "check" "settings" .Values.servers "options" (list $tag "--batch-size=2")) }}
 
 {{- range $position, $job := $jobs }}
 ---
@@ -48,10 +51,11 @@ spec:
             {{- with .parts }}
             - --part=$(JOB_COMPLETION_INDEX)/{{ int . }}
             {{- end }}
-            {{- with .option }}
+            {{- range .options }}
             - {{ include "batchserver.literal" . }}
             {{- end }}
             {{- include "batchserver.configArguments" $ | nindent 12 }}
+            - server.host=127.0.0.1
             - server.workers=auto
             - server.log_format=text
       restartPolicy: Never

@@ -3,7 +3,7 @@
 import argparse
 
 from batchserver.cli.options import add_config, config_of
-from batchserver.cli.tags import pinned_to_tag, tag_name
+from batchserver.cli.tags import add_tag_to_read, pinned_to_tag
 from batchserver.serving.supervisor import Supervisor
 from batchserver.status.web import serving_status
 
@@ -24,16 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--register", metavar="FOLDER", help="list this server where clients watch dir:FOLDER"
     )
-    parser.add_argument(
-        "--tag", type=tag_name, metavar="NAME", help="serve the snapshots of `batchserver index --tag NAME`"
-    )
+    add_tag_to_read(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     keys = {key: getattr(arguments, key) for key in ("host", "port", "workers", "insecure", "register")}
-    config = config_of(arguments, **keys)
-    if arguments.tag:
-        config = pinned_to_tag(config, arguments.tag)
+    config = pinned_to_tag(config_of(arguments, **keys), arguments.tag)
     supervisor = Supervisor(config)
     status_page = None
     if config.server.status_port is not None:

@@ -28,6 +28,12 @@ def tag_name(text: str) -> str:
     return text
 
 
+def add_tag_to_read(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tag", type=tag_name, metavar="NAME", help="use the snapshots of `batchserver index --tag NAME`"
+    )
+
+
 def write_tag(config: Config, tag: str, snapshots: Mapping[str, Sequence[Snapshot]]) -> None:
     """Store the snapshots, which are given by dataset and in the order of its sources."""
     fingerprints = {
@@ -38,8 +44,10 @@ def write_tag(config: Config, tag: str, snapshots: Mapping[str, Sequence[Snapsho
     open_index(config.server).write_tag(tag, fingerprints)
 
 
-def pinned_to_tag(config: Config, tag: str) -> Config:
+def pinned_to_tag(config: Config, tag: str | None) -> Config:
     """Return the config with each source pinned to the tag's snapshot, unless it has a pin of its own."""
+    if not tag:
+        return config
     fingerprints = open_index(config.server).read_tag(tag)
     document = copy.deepcopy(dict(config.document))
     for dataset in config.datasets.values():

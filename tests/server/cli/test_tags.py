@@ -34,6 +34,7 @@ def test_a_server_serves_the_tagged_snapshot_whatever_was_indexed_since(command,
     ):
         assert len(list(loader)) == 4
     assert records_under(file, "tuesday") == 6
+    assert "train: 4 records" in command("check", "--config", file, "--tag", "monday")[1]
 
 
 def test_a_tag_names_the_snapshot_of_a_prepared_copy_and_needs_that_copy(command, tmp_path):
@@ -46,6 +47,25 @@ def test_a_tag_names_the_snapshot_of_a_prepared_copy_and_needs_that_copy(command
     write_image_folder(root, ["new"], 2)
     assert command("index", "--config", file, "--tag", "a", "--force")[0] == 0
     assert records_under(file, "a") == 4
+
+
+def test_a_held_out_dataset_keeps_the_labels_of_the_tagged_training_data(command, tmp_path):
+    pipeline = {"type": "recipe", "batch": {**PIPELINE["batch"], "labels": {"integer": "cls"}}}
+    datasets = {
+        name: {"source": {"type": "folder", "root": tmp_path / name}, "pipeline": pipeline}
+        for name in ("train", "val")
+    }
+    write_image_folder(tmp_path / "train", ["cat", "dog", "fox"], 1)
+    write_image_folder(tmp_path / "val", ["cat", "fox"], 1)
+    file = write_config({"datasets": datasets}, tmp_path)
+    assert command("index", "--config", file, "--tag", "a")[0] == 0
+    write_image_folder(tmp_path / "train", ["ant"], 1)
+    assert command("index", "--config", file, "--tag", "b")[0] == 0
+    for tag, labels in (("a", [0, 2]), ("b", [1, 3])):
+        with LocalLoader(
+            pinned_to_tag(load_config(file), tag).document, dataset="val", batch_size=2
+        ) as loader:
+            assert next(iter(loader))["labels"].tolist() == labels
 
 
 def test_a_tag_covers_each_source_of_a_mixture(command, tmp_path):

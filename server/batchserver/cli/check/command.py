@@ -22,6 +22,7 @@ from batchserver.cli.options import add_config, at_least, chosen_datasets, confi
 from batchserver.cli.outline import as_outlined, outline
 from batchserver.cli.sweep.tasks import RECORDS_PER_TASK, RecordId, Task, all_tasks
 from batchserver.cli.sweep.workers import Workers
+from batchserver.cli.tags import add_tag_to_read, pinned_to_tag
 from batchserver.config.schema import MAX_WORKERS, Config
 from batchserver.core.errors import BatchServerError, ConfigError
 from batchserver.core.runtime.resources import usable_cores
@@ -43,12 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=at_least(1, MAX_WORKERS), help="for --all; default: server.workers")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--strict", action="store_true", help="exit with status 1 on any data warning")
+    add_tag_to_read(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     # With --json, standard output gets only the JSON. All other printed text goes to standard error.
     with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
-        config = config_of(arguments)
+        config = pinned_to_tag(config_of(arguments), arguments.tag)
         _warn_if_no_server_would_start(config)
         names = [dataset.name for dataset in chosen_datasets(config, arguments.dataset)]
         with (
@@ -101,7 +103,7 @@ def _check(
         except BatchServerError:
             if not report.has_failures:
                 raise
-    if dataset.copy:
+    if dataset.copy and not arguments.tag:  # A tag pins the source too, so no change would show.
         changes = source_changes(dataset, dataset.copy, open_index(config.server), arguments.all)
         report.warnings.update(changes.warnings)
         report.notices += changes.notices
