@@ -26,14 +26,15 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_MARKS = tuple(_ENCODING_BY_MARK)
 _HAS_NUL = "holds a NUL, so this is not text, or is UTF-16 without a byte order mark; save the file as UTF-8"
 
 
 def _declared_encoding(data: bytes) -> tuple[str, int]:
-    for mark, encoding in _ENCODING_BY_MARK.items():
-        if data.startswith(mark):
-            return encoding, len(mark)
-    return "utf-8", 0
+    if not data.startswith(_MARKS):
+        return "utf-8", 0
+    mark = next(filter(data.startswith, _MARKS))
+    return _ENCODING_BY_MARK[mark], len(mark)
 
 
 def file_encoding(head: bytes, name: str) -> tuple[str, int]:

@@ -15,7 +15,7 @@ halfway through its operations without changing the result.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -34,6 +34,7 @@ from batchserver.simd.draws import integers_below
 # the mean error on real photographs exceeds half a level.
 _MIN_SHRINK_AFTER_REDUCTION = 4
 _MIN_SIDE_AFTER_REDUCTION = 96
+_KEPT_INDEX_ARRAYS = 512
 _FILTERS = (*get_args(Filter), "nearest")
 
 Interpolation = Literal[Filter, "nearest"]
@@ -471,6 +472,7 @@ class _Resized:
         return next((factor for factor in (8, 4, 2) if factor <= shrink / _MIN_SHRINK_AFTER_REDUCTION), 1)
 
 
+@lru_cache(_KEPT_INDEX_ARRAYS)
 def nearest_indices(extent: int, size: int) -> np.ndarray:
     """Return the input pixel that each output pixel copies in a nearest-neighbour resize.
 
@@ -478,4 +480,6 @@ def nearest_indices(extent: int, size: int) -> np.ndarray:
     """
     steps = np.full(size, extent / size)
     steps[0] /= 2
-    return np.minimum(np.cumsum(steps).astype(np.intp), extent - 1)
+    indices = np.minimum(np.cumsum(steps).astype(np.intp), extent - 1)
+    indices.flags.writeable = False
+    return indices

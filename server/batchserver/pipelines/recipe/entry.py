@@ -220,8 +220,13 @@ class Entry(Settings):
         It must neither raise nor compute pixels, since no one record could be blamed for a failure.
         """
         if type(self).sample is Entry.sample:
-            return Ahead([record["entries"][self.name] for record in records], is_finished=True)
+            return Ahead(self._prepared_in(records), is_finished=True)
         return None
+
+    def _prepared_in(self, records: list[dict[str, Any]]) -> list[Any]:
+        """Return the result of this entry's `prepare` from each result of the recipe's."""
+        name = self.name
+        return [record["entries"][name] for record in records]
 
     def sample(self, prepared: Any, state: SampleState) -> Any:
         """Return the entry's value for one sample, without changing `prepared`."""

@@ -12,12 +12,13 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+from batchserver.core.draws import Visit
 from batchserver.core.errors import BadRecord, UnequalShapes
 from batchserver.core.records import Needs, Record
 from batchserver.formats.arrays import MAX_ARRAY_BYTES, as_array, check_size, parse_arrays, require_finite
 from batchserver.pipelines.recipe.arguments import FieldNames, PerChannel
 from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
-from batchserver.pipelines.recipe.entry import PrepareState, SampleState
+from batchserver.pipelines.recipe.entry import Ahead, PrepareState, SampleState
 from batchserver.simd.noise import standard_normal
 
 MAX_LENGTH = 1 << 24
@@ -117,6 +118,9 @@ class ArrayEntry(SequenceEntry):
         if self.moments:
             return self._mean_and_deviation(self._as_type(array, "float32"))
         return self._finished(array)
+
+    def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
+        return None if self.moments else Ahead(self._prepared_in(records), is_finished=True)
 
     def sample(self, prepared: Any, state: SampleState) -> np.ndarray:
         if not self.moments:

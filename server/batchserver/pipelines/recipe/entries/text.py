@@ -26,7 +26,7 @@ from batchserver.pipelines.hooks import ExpectedValue
 from batchserver.pipelines.models.tokenizers import Tokenizer
 from batchserver.pipelines.recipe.arguments import FieldNames
 from batchserver.pipelines.recipe.entries.values import SequenceEntry, names_in
-from batchserver.pipelines.recipe.entry import PrepareState, SampleState
+from batchserver.pipelines.recipe.entry import Ahead, PrepareState, SampleState
 
 KEYS_OF_DRAWS = ("dropout", "shuffle_tags", "tag_dropout", "keep_tags")
 _KEYS_OF_A_FOLLOWER = {"text", "follows", "tokenizer", "text_encoder", "mask", "pad_value"}
@@ -201,6 +201,16 @@ class TextEntry(SequenceEntry):
         if self.context.evaluation:
             return captions[:1]
         return [""] if self.dropout == 1 and not self.context.has_map else captions
+
+    def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
+        """Finish the texts if nothing has to be drawn."""
+        chooser = self.chooser
+        if type(self).sample is not TextEntry.sample or chooser.dropout or chooser._changes_tags:
+            return None
+        choices = list(map(chooser.possible_texts, chooser._prepared_in(records)))
+        if any(len(texts) != 1 for texts in choices):
+            return None
+        return Ahead([texts[0] for texts in choices], is_finished=True)
 
     def sample(self, prepared: list[str], state: SampleState) -> Any:
         # Draws depend only on their key, so a follower that repeats its leader's gets the same text.

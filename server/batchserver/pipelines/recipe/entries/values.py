@@ -144,7 +144,7 @@ class IntegerEntry(_ScalarEntry):
         return self.default if found is None else read_integer(*found)
 
     def sample_all(self, records: list[dict[str, Any]], visits: list[Visit]) -> Ahead | None:
-        labels = [record["entries"][self.name] for record in records]
+        labels = self._prepared_in(records)
         if self.own_range and any(map(self.own_range.problem, set(labels))):
             return None
         return Ahead(labels, is_finished=True)
