@@ -53,7 +53,8 @@ is_time_to_hand_over() {
 server='' is_stopping=false
 trap 'is_stopping=true; kill -HUP $server 2> /dev/null || true' TERM
 watch_queue &
-trap "kill $! 2> /dev/null || true" EXIT
+watcher=$!
+trap 'kill $watcher 2> /dev/null || true' EXIT
 
 status=0
 for ((restarts = 0; restarts <= MAX_RESTARTS; restarts++)); do

@@ -119,3 +119,13 @@ def test_private_files_and_a_trainer_outside_compose(compose):
     page = f"https://batchserver:{port}/metrics"
     assert "batchserver_samples_total" in compose.run(f"{curl} --user any:$(cat copied/token) {page}")
     compose.refusal(f"{curl} {page}")
+
+
+def test_it_builds_a_missing_image_with_extras(compose):
+    # Compose first tries to pull. This name keeps that on the sandbox's loopback, where no registry answers.
+    compose.env |= {"IMAGE": "127.0.0.1:9/batchserver", "DOCKER_BUILDKIT": 0, "SERVERS": 1}
+    compose.run("docker image rm --force --no-prune $IMAGE || true")
+    compose.run("docker compose up --wait", GENERATED_IMAGES="true")
+    has_video = "docker run --rm --entrypoint python $IMAGE -c 'import av'"
+    assert "No module named 'av'" in compose.refusal(has_video)
+    compose.run(f"EXTRA=video docker compose build && {has_video}")

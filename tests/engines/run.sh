@@ -5,7 +5,7 @@
 #
 # Run tests/install.sh first. The checks are in files named check_*.py, which the usual test run does not collect.
 #
-#   ENGINES_CACHE    the folder for downloads, about 4 GB (default: ~/.cache/batchserver-engines)
+#   ENGINES_CACHE    the folder for downloads, about 2.5 GB (default: ~/.cache/batchserver-engines)
 #   ENGINES_STATE    a folder that keeps Docker's layers and the logs between runs (default: a temporary one)
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
