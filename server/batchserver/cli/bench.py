@@ -24,5 +24,5 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{found.samples_per_second * found.bytes_per_sample / 1e6:10,.1f} MB/s")
     print(f"{found.server_cpu_ms_per_sample:10.3f} ms of server CPU per sample")
     print(f"{found.client_cpu_ms_per_sample:10.3f} ms of trainer CPU per sample")
-    print(f"{found.cache_hit_rate:10.1%} of samples from the cache")
+    print(f"{found.cache_hit_rate:10.1%} of samples from the cache or a prepared copy")
     print(f"{found.wait_share:10.1%} of the time spent waiting; the limit is: {found.limit}")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from batchclient import LoaderError, RemoteLoader
@@ -52,6 +53,7 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
 def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measurement:
     """Measure the server that `arguments` name. `step_seconds` is the simulated training time per batch."""
     with _server(arguments) as address:
+        others = set(psutil.Process().children())
         try:
             loader = RemoteLoader(
                 address,
@@ -67,7 +69,7 @@ def measure(arguments: argparse.Namespace, step_seconds: float = 0) -> Measureme
             raise ConfigError(str(error)) from None
         with loader:
             try:
-                return _drive(loader, arguments.seconds, step_seconds)
+                return _drive(loader, arguments.seconds, step_seconds, others)
             except LoaderError as error:
                 raise BatchServerError(str(error)) from None
 
@@ -79,7 +81,18 @@ def batch_size_of(arguments: argparse.Namespace) -> int:
     return 1 if is_packed else 32
 
 
-def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measurement:
+def trainer_cpu_seconds(others: set[psutil.Process]) -> float:
+    """Return this process's CPU time with that of the loader's receiving process, a child not in `others`."""
+    seconds = time.process_time() + sum(os.times()[2:4])  # Children that have ended, too.
+    for child in set(psutil.Process().children()) - others:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
+
+
+def _drive(
+    loader: RemoteLoader, seconds: float, step_seconds: float, others: set[psutil.Process]
+) -> Measurement:
     batches = iter(loader)
 
     def train(duration: float) -> None:
@@ -96,11 +109,11 @@ def _drive(loader: RemoteLoader, seconds: float, step_seconds: float) -> Measure
     train(seconds * _WARM_UP_SHARE)
     before = loader.stats()
     started = time.monotonic()
-    cpu_before = time.process_time()
+    cpu_before = trainer_cpu_seconds(others)
     train(seconds)
     after = loader.stats()
     elapsed = time.monotonic() - started
-    cpu = time.process_time() - cpu_before
+    cpu = trainer_cpu_seconds(others) - cpu_before
     samples = after["samples"] - before["samples"]
 
     def per_sample(key: str) -> float:

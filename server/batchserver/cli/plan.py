@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     print(
         f"measured, per sample: {found.server_cpu_ms_per_sample:.2f} ms of server CPU, "
-        f"{found.bytes_per_sample / 1000:,.0f} kB, {found.cache_hit_rate:.0%} from the cache\n"
+        f"{found.bytes_per_sample / 1000:,.0f} kB, {found.cache_hit_rate:.0%} cached or prepared\n"
         f"{arguments.gpus} GPUs take {rate:,.0f} samples/s, which needs:\n"
         f"  server cores: {plan['server_cores']:,}, with {HEADROOM - 1:.0%} to spare\n"
         f"  bandwidth: {gbit:,.2f} Gbit/s in total, {gbit / arguments.gpus:,.2f} for each GPU\n"

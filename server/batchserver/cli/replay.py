@@ -68,8 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{where}: epoch {address.epoch}, offset {address.offset}")
     for line in (*outline(batch), *_record_lines(built.header)):
         print(f"  {printable(line)}")
+    if arguments.step >= saved.place.step:
+        print(f"  note: the cursor was saved before step {saved.place.step}; this assumes no change after it")
     if arguments.output:
         _save(batch, arguments.output)
+        print(f"wrote {printable(str(arguments.output))}")
     if arguments.sheet:
         save_sheet(dataset, address, where, arguments.sheet)
 

@@ -5,12 +5,15 @@ import math
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 
 from batchclient import RemoteLoader
 from batchserver import LocalLoader
+from batchserver.cli.measuring import trainer_cpu_seconds
 from support.images import write_image_folder
 from support.servers import COMMAND, running_server, write_config
 from support.toys import config_of, digests, lines_source, numbers
@@ -64,7 +67,9 @@ def test_replay_names_a_faulty_checkpoint_and_never_overwrites_one(command, tmp_
     torch.save(state, path)
     saved = path.read_bytes()
     words = ["replay", "--config", write_config(CONFIG, tmp_path), "--cursor", path, "--step", 0]
-    assert command(*words)[0] == 0
+    status, output = command(*words)
+    assert status == 0 and "note: " not in output
+    assert "the cursor was saved before step 1" in command(*words[:-1], 1)[1]
     assert "would overwrite" in command(*words, "--output", path)[1] and path.read_bytes() == saved
     path.write_bytes(saved[:500])
     assert f"{path}: it is cut short" in command(*words)[1]
@@ -84,6 +89,19 @@ def test_bench_and_plan_measure_a_running_server(command, server):
     assert plan["bytes_per_sample"] == 1016 and plan["samples_per_second"] < 2000
     assert plan["gbit_per_second"] == pytest.approx(204_800 * 1016 * 8 / 1e9)
     assert plan["server_cores"] == math.ceil(1.25 * 204.8 * plan["server_cpu_ms_per_sample"]) > 0
+
+
+def test_the_trainers_cpu_time_includes_a_child_such_as_the_receiving_process():
+    others = set(psutil.Process().children())
+    before = trainer_cpu_seconds(others) - time.process_time()
+    script = "import time\nwhile time.process_time() < 0.2: pass\nprint(flush=True)\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:
+        child.stdout.readline()
+        counted = trainer_cpu_seconds(others) - time.process_time() - before
+        excluded = trainer_cpu_seconds(others | {psutil.Process(child.pid)}) - time.process_time() - before
+        child.communicate(b"\n")
+    assert excluded < 0.1 < counted
 
 
 def test_bench_starts_and_stops_a_server_of_its_own(command, tmp_path, monkeypatch):
