@@ -16,6 +16,7 @@ from batchserver.datasets.batches.loading import Fetched, RecordLoader
 from batchserver.datasets.batches.observer import NO_OBSERVER, Observer
 from batchserver.datasets.batches.substitutes import Substitutes
 from batchserver.datasets.cache.prepared import PreparedCache
+from batchserver.datasets.checks.joins import unused_joins
 from batchserver.datasets.described_settings import described_settings, source_key
 from batchserver.datasets.identity import dataset_identity, visible_identity, visible_settings
 from batchserver.datasets.older_releases.cursors import old_defaults
@@ -52,6 +53,9 @@ class Dataset:
         """The data warnings that are known at startup. Later ones are in each batch's header."""
         for source in sources:
             self.warnings.update(scan_warnings(source))
+        for configured, source in zip(config.sources, sources, strict=False):
+            if source.snapshot is not None:
+                self.warnings.update(unused_joins(config, configured.source, source.snapshot))
         self.relabelling = ""
         """The catalog sets this message if a class has a different label in the current snapshots."""
         self.ordering = Ordering(config, sources)

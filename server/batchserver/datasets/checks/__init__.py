@@ -1,1 +1,1 @@
-"""The checks that run when a dataset is indexed. Each raises a `ConfigError` that says what to change."""
+"""The checks that run when a dataset is indexed. Each error or warning says what to change."""

@@ -170,9 +170,13 @@ class _WeightsWriter:
                 try:
                     yield parse(value)
                 except ValueError as problem:
+                    fix = "correct the record, or leave it out with `where` or `exclude`"
+                    if all(each is None for each in values):
+                        example = "`cls` for the class" if self._order.balance else "a joined column"
+                        fix = f"name a field that the records have, such as {example}. Otherwise {fix}"
                     raise ConfigError(
                         f"{self._key}: in record {qualified(self._configured.name, entry.name)}, "
-                        f"{self._field} {problem}; correct it, or leave it out with `where` or `exclude`"
+                        f"{self._field} {problem}; {fix}"
                     ) from None
 
     def _scan_with_field(self, part: Part) -> dict[str, Any]:
