@@ -318,7 +318,7 @@ def test_an_absent_server_is_named_after_the_timeout(connect, server):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         absent = f"127.0.0.1:{ours.getsockname()[1]}"
-        with pytest.raises(LoaderTimeout, match=f"for 1 s. {absent}: .*refused"):
+        with pytest.raises(LoaderTimeout, match=f"for 1 s. {absent}: connection refused; start a server"):
             len(connect(address=absent, timeout=1))
         assert len(list(connect(address=f"{absent}, {server.address}"))) == 24
 

@@ -159,6 +159,10 @@ class Channel:
             return CallFailure(
                 causes[_Code.NOT_FOUND], "it speaks gRPC, but is not a batchserver; check the port"
             )
+        if details.endswith("Connection refused") and not self._is_own_worker:
+            return CallFailure(
+                Cause.DISCONNECTED, "connection refused; start a server there, or check its --host and --port"
+            )
         if code == _Code.DEADLINE_EXCEEDED:
             return CallFailure(Cause.DISCONNECTED, "it does not answer")
         if rpc.STARTED_KEY in dict(call.initial_metadata() or ()):
