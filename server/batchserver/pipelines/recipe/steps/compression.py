@@ -19,7 +19,7 @@ def _as_range(value: Any) -> tuple[Any, ...]:
 
 class Jpeg(Step):
     """Compresses the image. If `quality` is one number and no random step comes before it, the cache or a
-    prepared copy stores the JPEG instead of the pixels.
+    prepared copy stores the JPEG instead of the pixels. A clip is still stored as pixels.
 
     With one quality, the step also runs in evaluation. Entries that follow this one skip it.
     """
