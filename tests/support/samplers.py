@@ -118,6 +118,18 @@ class Unseeded(data.Sampler):
         return iter(np.random.default_rng().permutation(COUNT))
 
 
+class Counting(data.Sampler):
+    """It takes the next quarter of the records at each pass, and counts the passes under the given name."""
+
+    def __init__(self, name):
+        self.name = name
+        setattr(self, name, 1)
+
+    def __iter__(self):
+        yield from range(vars(self)[self.name] % 4, COUNT, 4)
+        vars(self)[self.name] += 1
+
+
 class Journalled(data.Sampler):
     def __init__(self, journal):
         self.journal = journal
@@ -145,6 +157,8 @@ def make(kind, replicas=1, rank=0, value=None):
         "batches": lambda: VaryingBatches(data.RandomSampler(items)),
         "sharded batches": lambda: VaryingBatches(data.DistributedSampler(items, replicas, rank)),
         "loader": lambda: data.DataLoader(range(value), 4, sampler=data.SubsetRandomSampler(range(9))),
+        "counting": lambda: Counting(value),
+        "counting batches": lambda: data.BatchSampler(Counting(value), 4, drop_last=False),
         "growing": Growing,
         "endless": Endless,
         "unseeded": Unseeded,

@@ -5,6 +5,10 @@ original, seeds the copy's own generators and the global ones, and calls `set_ep
 to the samplers that a sampler wraps. A sampler with `rank` and `num_replicas` is run once for each rank, and
 the results are interleaved. Cursors depend on these results.
 
+Some samplers have no `set_epoch`, and add one to their own `epoch` or `seed` at each pass. Their copies are
+advanced by the number of earlier epochs. A sampler whose indices depend on any other number that it carries
+from pass to pass is refused, because each copy would repeat the first pass.
+
 Indices that only pad the epoch for the ranks are removed. A sampler that was built for one rank is run for
 the loader's world size, and the cursor keeps the number of replicas with which the run began. To run the
 sampler for that number, its `__init__` is called again with its attributes as the arguments. If that does not
@@ -15,10 +19,11 @@ import copy
 import inspect
 import itertools
 import random
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +46,12 @@ _RANK_ATTRIBUTES = (
 """The names under which samplers keep their rank and the number of ranks."""
 _NO_RANK = 1_000_003
 _FIXED = (list, tuple, range, np.ndarray, torch.Tensor)
+_COUNTER = re.compile("epoch|seed", re.IGNORECASE)
 _DATASET_ATTRIBUTES = ("dataset", "data_source")
 
 Key = tuple[int | str, ...]
+Attribute = tuple[int, str]
+"""The position of a sampler's part in `_parts`, and the name of one of its attributes."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +143,7 @@ class SamplerRunner:
         """Whether the sampler is known to be repeatable, and to have the same length in every epoch."""
         if isinstance(self._sampler, Iterator):
             raise ConfigError(f"the sampler is a {self.name}, which can be read only once; pass a Sampler")
+        self._known_counters: list[Attribute] | None = None
         parts = [] if self.is_torchs else _parts(self._sampler, self._dataset)
         self.replicas = next((int(vars(part)[size]) for part, _, size in _ranked(parts)), 0)
         """The sampler's own `num_replicas`, or 0 if it has none."""
@@ -177,17 +186,14 @@ class SamplerRunner:
     def run(self, key: Key, epoch: int, replicas: int, limit: int) -> Indices:
         """Return the indices of one epoch. Each rank's run is stopped after `limit` items."""
         try:
-            runs = [
-                self._run_rank(Draws(*key), epoch, rank, replicas, limit) for rank in range(replicas or 1)
-            ]
+            runs = [self._run_rank(key, epoch, rank, replicas, limit) for rank in range(replicas or 1)]
             ignores_rank = _are_duplicates(runs) and self._is_same_for_no_rank(
                 runs[0], key, epoch, replicas, limit
             )
             if ignores_rank:
                 # Most samplers slice one shuffle, and need equal seeds. This one draws for each rank.
                 runs = [
-                    self._run_rank(Draws(*key, rank), epoch, rank, replicas, limit)
-                    for rank in range(replicas)
+                    self._run_rank((*key, rank), epoch, rank, replicas, limit) for rank in range(replicas)
                 ]
         except (BatchServerError, MemoryError):
             raise
@@ -206,28 +212,74 @@ class SamplerRunner:
     def _is_same_for_no_rank(self, run: Indices, key: Key, epoch: int, replicas: int, limit: int) -> bool:
         """Try a rank that does not exist. Equal runs prove nothing: three ranks can share three repeats."""
         try:
-            other = self._run_rank(Draws(*key), epoch, _NO_RANK, replicas, limit)
+            other = self._run_rank(key, epoch, _NO_RANK, replicas, limit)
         except Exception:
             return False
         return np.array_equal(run.indices, other.indices)
 
-    def _run_rank(self, draws: Draws, epoch: int, rank: int, replicas: int, limit: int) -> Indices:
+    def _run_rank(self, key: Key, epoch: int, rank: int, replicas: int, limit: int) -> Indices:
+        run = partial(self._run_copy, key, epoch, rank, replicas, limit)
+        counters = self._known_counters
+        indices, has_changed = run(counters or [])
+        if has_changed and counters is None:
+            self._known_counters = counters = self._counters(limit)
+            if counters and epoch:
+                indices, _ = run(counters)
+        return indices
+
+    def _run_copy(
+        self, key: Key, epoch: int, rank: int, replicas: int, limit: int, counters: list[Attribute]
+    ) -> tuple[Indices, bool]:
+        """Also return whether the pass ended, and changed a number in the copy."""
+        draws = Draws(*key)
         with repeatable(draws):
             if self.is_torchs:
-                return Indices(self._draw_as_torch_does(draws))
+                return Indices(self._draw_as_torch_does(draws)), False
             sampler = _copied(self._sampler, self._dataset)
-            for part, rank_name, size_name in _ranked(_parts(sampler, self._dataset) if replicas else ()):
+            parts = _parts(sampler, self._dataset)
+            for part, rank_name, size_name in _ranked(parts if replicas else ()):
                 if self.can_change_replicas:
                     _initialise(part, {rank_name: rank, size_name: replicas})
                 else:
                     setattr(part, rank_name, rank)
-            items = iter(_prepared(sampler, draws, epoch, self._dataset))
-            if not self.is_batch_sampler:
-                return Indices(self._as_array(_as_list(items, limit)))
-            # A sampler may reuse the list that it yields.
-            batches = [list(batch) for batch in itertools.islice(items, limit)]
-            sizes = np.array([len(batch) for batch in batches if batch], np.int64)
-            return Indices(self._as_array(list(itertools.chain.from_iterable(batches))), sizes)
+            for number, name in counters:
+                vars(parts[number])[name] += epoch
+            _prepared(sampler, draws, epoch, self._dataset)
+            before = _numbers(parts)
+            indices = self._indices(sampler, limit)
+            return indices, indices.length < limit and _numbers(parts) != before
+
+    def _counters(self, limit: int) -> list[Attribute]:
+        """Make two passes over one copy with the same seeds, and return the attributes that count passes."""
+        sampler = _copied(self._sampler, self._dataset)
+        parts = _parts(sampler, self._dataset)
+        runs, states = [], []
+        for _ in range(2):
+            with repeatable(draws := Draws("counters")):
+                runs.append(self._indices(_prepared(sampler, draws, 0, self._dataset), limit).indices)
+            states.append(_numbers(parts))
+        first, second = states
+        carried = [attribute for attribute in first if first[attribute] != second.get(attribute)]
+        counters = [
+            (number, name)
+            for number, name in carried
+            if _COUNTER.search(name) and second.get((number, name)) == first[number, name] + 1
+        ]
+        if carried and not counters and not np.array_equal(runs[0], runs[1]):
+            raise ConfigError(
+                f"the sampler {self.name} carries its `{carried[0][1]}` from one epoch to the next, but each "
+                "epoch runs a fresh copy, so that a run can resume; give it a `set_epoch(epoch)` that sets it"
+            )
+        return counters
+
+    def _indices(self, sampler: Any, limit: int) -> Indices:
+        items = iter(sampler)
+        if not self.is_batch_sampler:
+            return Indices(self._as_array(_as_list(items, limit)))
+        # A sampler may reuse the list that it yields.
+        batches = [list(batch) for batch in itertools.islice(items, limit)]
+        sizes = np.array([len(batch) for batch in batches if batch], np.int64)
+        return Indices(self._as_array(list(itertools.chain.from_iterable(batches))), sizes)
 
     def _draw_as_torch_does(self, draws: Draws) -> np.ndarray:
         """Make the calls of the sampler's `__iter__`, without its Python integer for each index."""
@@ -297,6 +349,15 @@ def _walk(root: Any, dataset: Any) -> Iterator[tuple[str, Any]]:
 
 def _parts(sampler: Any, dataset: Any) -> list[Any]:
     return [value for kind, value in _walk(sampler, dataset) if kind == "part"]
+
+
+def _numbers(parts: Sequence[Any]) -> dict[Attribute, Any]:
+    return {
+        (number, name): value
+        for number, part in enumerate(parts)
+        for name, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, int | float | np.integer) and value == value
+    }
 
 
 def _copied(sampler: Any, dataset: Any) -> Any:

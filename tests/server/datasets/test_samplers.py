@@ -126,6 +126,16 @@ def test_an_endless_sampler_needs_samples_per_epoch():
     assert len(indices(local(sampled("endless", {"samples_per_epoch": 8})))) == 8
 
 
+@pytest.mark.parametrize("kind", ["counting", "counting batches"])
+def test_a_sampler_that_counts_its_own_epochs_gives_what_it_gives_in_a_script(kind):
+    in_script = make("counting", value="epoch")
+    epochs = [list(in_script) for _ in range(4)]
+    loader = local(sampled(kind, value="epoch"), 1)
+    assert [indices(loader) for _ in epochs] == epochs
+    runner = SamplerRunner(sampling_of(make(kind, value="epoch")))
+    assert runner.run(("key",), 3, 0, 1000).indices.tolist() == epochs[3]
+
+
 def test_samplers_that_disagree_have_other_signatures_and_cursors():
     def signature(dataset):
         return open_dataset(parse_config(config_of(dataset)).dataset("train"), []).signature
@@ -156,6 +166,7 @@ def test_a_data_loader_gives_its_tail_policy():
     ("dataset", "message"),
     [
         (sampled("unseeded"), "other indices each time"),
+        (sampled("counting", value="offset"), "carries its `offset` from one epoch to the next"),
         (sampled("given", value=[1, COUNT]), f"yields {COUNT}, and the dataset has {COUNT}"),
         (sampled("given", value=[0.5]), "integer indices"),
         (sampled("given", value=[]), "no indices"),
