@@ -183,11 +183,23 @@ class Addressing:
         for name, order in self.orders.items():
             source = self._sources[name]
             is_drawn_from = source.weight or not self._is_mixture
-            if not isinstance(order, orders.ShuffledBuckets) or not is_drawn_from:
+            if not source.buckets or not is_drawn_from:
                 continue
-            assert source.buckets
-            misses = order.expected_misses
-            repeats = order.length - (source.count - misses)
+            if isinstance(order, orders.ShuffledBuckets):
+                misses = order.expected_misses
+                repeats = order.length - (source.count - misses)
+                effect = (
+                    f"misses {misses:,.0f} of them ({misses / source.count:.0%}) and repeats others in "
+                    f"{repeats:,.0f} of its {order.length:,} places, though all come equally often"
+                )
+            elif isinstance(order, weighted.WeightedBuckets):
+                repeats = order.expected_excess
+                effect = (
+                    f"gives {repeats:,.0f} of its {order.length:,} places to other buckets than the weights "
+                    "ask for, though all records come as often as their weights say"
+                )
+            else:
+                continue
             if repeats < max(_NOTABLE_SHARE_OF_REPEATS * order.length, 0.5):
                 continue
             fixes = "set `packing`, or use fewer buckets or a smaller batch"
@@ -196,9 +208,7 @@ class Addressing:
             a_pass = f"a pass over source {name}" if name else "a pass over the dataset"
             yield (
                 f"{source.count:,} records in {len(source.buckets.sizes):,} buckets are few for batches of "
-                f"{self.unit:,} from one bucket: on average, {a_pass} misses {misses:,.0f} of them "
-                f"({misses / source.count:.0%}) and repeats others in {repeats:,.0f} of its {order.length:,} "
-                f"places, though all come equally often in the long run; {fixes}"
+                f"{self.unit:,} from one bucket: on average, {a_pass} {effect} in the long run; {fixes}"
             )
 
     def picks(self, address: pb.Address) -> list[Pick]:

@@ -17,6 +17,7 @@ from batchserver.core.draws import Draws, mix
 from batchserver.core.errors import ConfigError
 from batchserver.datasets.orders import BucketRanges, Permutation
 from batchserver.datasets.weighted.orders import Weighted, WeightedBuckets, Weights
+from support.preparing import run
 from support.ranks import assert_resumes, ranks_of, take
 from support.shards import write_shard
 from support.toys import config_of, files_source, indices, numbers, packed
@@ -72,6 +73,17 @@ def test_buckets_keep_the_expectations():
     assert np.abs(counts.mean(axis=0) - EXPECTED).max() < 0.3
     batches = np.reshape(order.records((0,), range(COUNT)), (-1, 8))
     assert (np.ptp(np.digitize(batches, [1, 3, 33]), axis=1) == 0).all()
+
+
+def test_the_rounding_of_small_buckets_is_measured_and_reported(source, tmp_path):
+    order = WeightedBuckets(weights_of(WEIGHTS, [1, 2, 30, 15]), 8, 1)
+    excess = np.add.reduceat(counts_in_passes(order, 300) - EXPECTED, [0, 1, 3, 33], axis=1).clip(0)
+    assert order.expected_excess == pytest.approx(excess.sum(axis=1).mean(), rel=0.1)
+    config = config_of(numbers(source=source, order=BY_WEIGHT, bucketed=True))
+    for batch_size, is_reported in ((1, False), (24, True)):
+        status, said = run("check", config, tmp_path, "--batch-size", batch_size)
+        assert status == 0
+        assert ("to other buckets than the weights ask for" in " ".join(said.split())) == is_reported
 
 
 def test_the_order_is_as_the_manual_describes_it():

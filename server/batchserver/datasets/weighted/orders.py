@@ -101,6 +101,13 @@ class WeightedBuckets(BucketOrder):
         self._batches = weights.count // unit
         self.length = self._batches * unit
 
+    @property
+    def expected_excess(self) -> float:
+        """The average number of places that a pass gives to buckets beyond their expected share."""
+        weights = self._weights
+        fractions = np.diff(weights.bucket_totals) / weights.totals[-1] * self._batches % 1
+        return float((fractions * (1 - fractions)).sum()) * self._unit
+
     def _in_step(self, key: Key, step: int, places: list[int]) -> list[int]:
         weights = self._weights
         batch = permutation(self._batches, 1, (*key, "batches"))[step]
