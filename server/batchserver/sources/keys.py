@@ -5,7 +5,7 @@ The index applies them around the source, so a source's own code does not need t
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -59,6 +59,8 @@ class SourceKeys(Settings):
     """
     time_range: tuple[str, str] | None = TIME_RANGE
     """The two fields, or values such as `json.start`, that select a part of a record's video."""
+    time_unit: Literal["s", "ms"] | None = None
+    """The unit of their plain numbers. The default is `ms` for names such as `start_ms`, and else `s`."""
     max_lost_share: float | None = Field(default=None, ge=0, le=1)
     """The share of records, from 0 to 1, that may be missing, damaged or incomplete.
 

@@ -127,8 +127,12 @@ def test_a_table_of_ids_gives_labels(init, tmp_path):
     }
 
 
-def test_other_names_for_a_time_range(init, tmp_path):
-    said = init({"v.mp4": video_bytes(32, rate=16), "t.csv": "path,start,end,text\nv.mp4,1,1.6,x\n"})
+@pytest.mark.parametrize(
+    ("columns", "times"),
+    [("start,end", "1,1.6"), ("start_ms,end_ms", "1000,1600"), ("start_time,end_time", "1000,1600")],
+)
+def test_other_names_for_a_time_range(init, tmp_path, columns, times):
+    said = init({"v.mp4": video_bytes(32, rate=16), "t.csv": f"path,{columns},text\nv.mp4,{times},x\n"})
     assert "does not use" not in said and epoch(tmp_path)["v.mp4"]["pixel_values"].shape[2] == 9
 
 

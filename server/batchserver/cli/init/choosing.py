@@ -37,6 +37,8 @@ LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 # The keys with which a recipe's entry names the field that it reads.
 _FIELD_KEYS = ("video", "image", "text", "integer", "array")
 _TOKENIZER_KEYS = ("tokenizer", "pad_value", "mask")
+# Seconds that are read as milliseconds give shorter ranges than this.
+_SHORTEST_LIKELY_MICROSECONDS = 250_000
 _MODES_OF_MASKS = {"1", "L", "LA", "P", "PA", "I", "I;16", "I;16L", "I;16B"}
 
 
@@ -83,10 +85,17 @@ class _Chooser:
     def _take_time_range(self) -> None:
         """Write `time_range` for columns that are named like times, unless their values fit no video."""
         times = time_columns(self._draft.columns)
-        if times and any(
-            isinstance(each, dict)
-            for each in first_videos(self._source_with("video") | {"time_range": times})
+        if not times:
+            return
+        source = self._source_with("video") | {"time_range": times}
+        fits = [isinstance(each, dict) for each in first_videos(source)]
+        if not all(fits) and all(
+            isinstance(each, dict) and each["microseconds"] >= _SHORTEST_LIKELY_MICROSECONDS
+            for each in first_videos(source | {"time_unit": "ms"})
         ):
+            self._draft.source |= {"time_range": times, "time_unit": "ms"}
+            self._note(f"A row's clips lie between its {times[0]} and its {times[1]}, in milliseconds.")
+        elif any(fits):
             self._draft.source["time_range"] = times
             self._note(f"A row's clips lie between its {times[0]} and its {times[1]}.")
 

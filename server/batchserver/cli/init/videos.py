@@ -18,6 +18,7 @@ _STEP = 32
 _TIME_COLUMNS = (
     *("{}_time", "{}time", "time_{}", "{}_seconds", "{}_sec", "{}_secs", "{}_s", "{}_timestamp"),
     *("timestamp_{}", "clip_{}", "segment_{}", "{}"),
+    *("{}_ms", "{}_time_ms", "{}_msec", "{}_millis", "{}_milliseconds"),
 )
 
 

@@ -10,7 +10,8 @@ frames lie:
 
 A range that covers the whole video leaves the probe as it is, and with it the fingerprint.
 A range that ends after the video keeps the frames up to its end, unless the video is already cut (`_is_cut`).
-A record whose range is reversed or has no frame is left out.
+A record whose range is reversed or has no frame is left out. So is one whose range ends long after the video,
+because its times are then in another unit, such as milliseconds or frames.
 """
 
 import math
@@ -24,12 +25,14 @@ from batchserver.core.errors import BadRecord
 from batchserver.formats.videos.timeline import MICROSECONDS, TIME_TOLERANCE, Timeline
 
 OUTSIDE_VIDEO = (
-    "its time range has no frame of its video; if the video is already cut, write `time_range: null`"
+    "its time range does not fit its video; write `time_unit: ms` if the times are milliseconds, "
+    "or `time_range: null` if the video is already cut"
 )
 
 # A cut without encoding starts at a keyframe, so its length only roughly equals that of its range.
 _CUT_SLACK_SECONDS = Fraction(1, 4)
 _CUT_SLACK_SHARE = Fraction(1, 10)
+_MAX_OVERRUN_SECONDS = 60
 
 Probe = Mapping[str, Any]
 
@@ -77,6 +80,8 @@ def _narrowed(probe: Probe, start: Fraction, end: Fraction | None) -> Probe:
     timeline = Timeline.unpacked(probe)
     ticks = timeline.times - timeline.times[0]
     duration = Fraction(timeline.microseconds, MICROSECONDS)
+    if end is not None and end > duration + _MAX_OVERRUN_SECONDS:
+        raise BadRecord(OUTSIDE_VIDEO)
     end = duration if end is None else min(end, duration)
     first, stop = (
         int(np.searchsorted(ticks, math.ceil((min(moment, duration) - TIME_TOLERANCE) / timeline.tick)))

@@ -28,6 +28,7 @@ _TIME = re.compile(
     r"(?:(?P<days>\d{1,3}) days?,? )?(?:(?:(?P<hours>\d{1,4}):)?(?P<minutes>\d{1,6}):)?"
     r"(?P<seconds>[-+]?(?:\d{1,20}(?:[.,]\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,2})?) ?s?"
 )
+_MILLISECONDS = re.compile(r"(?<![a-z])(ms|msecs?|millis|millisecs?|milliseconds)\W*$")
 _SECONDS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 _EMPTY = ("", "nan", "nat", "none", "null", "na", "n/a", "inf", "infinity")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}")
@@ -40,6 +41,7 @@ def with_time_ranges(
     names = source.time_range
     assert names
     in_json = any(name.startswith(IN_JSON) for name in names)
+    units = [_unit(source, name) for name in names]
     pairs = ((each, each) for each in found)
     if isinstance(source, ShardedSource) and source.stores_fields_in_index:
         # A Parquet row's locator has only the fields that its scan asked for, and is in the fingerprint. So a
@@ -58,7 +60,16 @@ def with_time_ranges(
         entries = [some[number][1].entry(part) for number in timed]
         records = dict(zip(timed, joined.read(entries, needs) if timed else [], strict=True))
         for number, (each, _) in enumerate(some):
-            yield _in_range(each, records[number], names, fields[number]) if number in records else each
+            yield (
+                _in_range(each, records[number], names, fields[number], units) if number in records else each
+            )
+
+
+def _unit(source: Source, name: str) -> Fraction:
+    """Return the seconds for which a plain number in this field stands."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    unit = source.time_unit or ("ms" if _MILLISECONDS.search(words) else "s")
+    return Fraction(1, 1000) if unit == "ms" else Fraction(1)
 
 
 def _stored_name(name: str, fields: Collection[str]) -> str | None:
@@ -67,11 +78,15 @@ def _stored_name(name: str, fields: Collection[str]) -> str | None:
 
 
 def _in_range(
-    found: Found, row: Record | BadRecord, names: Sequence[str], fields: Sequence[str | None]
+    found: Found,
+    row: Record | BadRecord,
+    names: Sequence[str],
+    fields: Sequence[str | None],
+    units: Sequence[Fraction],
 ) -> Found:
     videos = found.metadata["videos"]
     try:
-        videos = videos and narrowed(videos, *_range_of(row, names, fields))
+        videos = videos and narrowed(videos, *_range_of(row, names, fields, units))
     except BadRecord as bad:
         videos = BadRecord(str(bad))
     present = {*found.fields, *(name for name, field in zip(names, fields, strict=True) if field)}
@@ -79,31 +94,33 @@ def _in_range(
 
 
 def _range_of(
-    record: Record | BadRecord, names: Sequence[str], fields: Sequence[str | None]
+    record: Record | BadRecord, names: Sequence[str], fields: Sequence[str | None], units: Sequence[Fraction]
 ) -> tuple[Fraction, Fraction | None]:
     if isinstance(record, BadRecord):
         raise record
     document = record.metadata.get("json")
     start, end = (
-        _seconds(record.fields.get(field) if field else look_up(document, name.removeprefix(IN_JSON)))
-        for name, field in zip(names, fields, strict=True)
+        _seconds(record.fields.get(field) if field else look_up(document, name.removeprefix(IN_JSON)), unit)
+        for name, field, unit in zip(names, fields, units, strict=True)
     )
     start = max(start or Fraction(0), Fraction(0))
-    if end is None or end == -1:  # A common way to say "to the end".
+    if end is None or end == -units[1]:  # A common way to say "to the end".
         return start, None
     if end <= start:
         raise BadRecord(NOT_A_RANGE)
     return start, end
 
 
-def _seconds(cell: object) -> Fraction | None:
+def _seconds(cell: object, unit: Fraction) -> Fraction | None:
     """Return None for an empty cell, and for a date, which says when the video was recorded."""
     text = "" if cell is None else cell_bytes(cell)[:100].decode(errors="replace").strip().lower()
     if text in _EMPTY or _DATE.match(text):
         return None
     if not (match := _TIME.fullmatch(text)):
         raise BadRecord(NOT_A_RANGE)
+    if text == match["seconds"]:
+        return Fraction(text.replace(",", ".")) * unit
     return sum(
-        (Fraction(match[unit].replace(",", ".")) * _SECONDS[unit] for unit in _SECONDS if match[unit]),
+        (Fraction(match[part].replace(",", ".")) * _SECONDS[part] for part in _SECONDS if match[part]),
         Fraction(0),
     )
