@@ -67,6 +67,8 @@ class Needs:
     """Fields that may hold videos. `metadata["videos"]` has the size and frame times of each that does."""
     animations: tuple[str, ...] = ()
     """Image fields that are also listed in `metadata["videos"]` if their file has several frames."""
+    texts: tuple[str, ...] = ()
+    """Fields besides `txt` that are read as text. A joined cell such as `2.50` then keeps its spelling."""
 
     @property
     def reads_clips(self) -> bool:

@@ -7,8 +7,8 @@ to the workers. Any snapshot is served with the current tables, unless those wou
 
 A table's digest is in the signature and the cache's key, but not in the fingerprint. It does not depend on
 the file's format or on the order of rows and columns. The source is scanned again if rows were added, or if
-labels or values that select records have changed. Other new values, such as captions and weights, need no
-scan.
+labels, time ranges or values that select records have changed. Other new values, such as captions and
+weights, need no scan.
 """
 
 import contextlib
@@ -78,7 +78,9 @@ def store_joins(files: IndexFiles, source: Source, needs: Needs) -> tuple[JoinSt
     states = []
     for number, join in enumerate(source.join):
         try:
-            states.append(_state(source, join, stored_needs, *_store(files, source, join)))
+            states.append(
+                _state(source, join, stored_needs, *_store(files, source, join, stored_needs.texts))
+            )
         except ConfigError as error:
             separator = "." if str(error).startswith(("files:", "by:", "columns:")) else ": "
             raise ConfigError(f"{_config_key(source, number)}{separator}{error}") from None
@@ -89,11 +91,14 @@ def _config_key(source: Source, number: int) -> str:
     return f"join.{number}" if len(source.join) > 1 else "join"
 
 
-def _store(files: IndexFiles, source: Source, join: Join) -> tuple[str, TableSummary]:
+def _store(files: IndexFiles, source: Source, join: Join, texts: Sequence[str]) -> tuple[str, TableSummary]:
     tables = JoinFiles(join, join_options(source, files.options))
     captions = source.fields.get("txt")
     lists = list(join.files) if isinstance(join.files, dict) else None
-    name = f"joins/{digest_of([MAGIC.hex(), tables.version, lists, join.by, join.columns, captions])}"
+    # Only the cells of a delimited file depend on which columns are read as text.
+    texts = sorted(texts) if tables.has_delimited_files else []
+    key = [MAGIC.hex(), tables.version, lists, join.by, join.columns, captions, *texts]
+    name = f"joins/{digest_of(key)}"
     for fresh in (False, True) if files.is_remote else (False,):
         with contextlib.suppress(*_UNUSABLE):
             return name, StoredTable(files.path(name, fresh=fresh)).verified_summary()
@@ -104,7 +109,7 @@ def _store(files: IndexFiles, source: Source, join: Join) -> tuple[str, TableSum
         )
 
     def rows() -> Iterator[tuple[str, dict[str, Any]]]:
-        yield from tables.rows(captions)
+        yield from tables.rows([*filter(None, [captions]), *texts])
         if JoinFiles(join, join_options(source, files.options)).version != tables.version:
             raise ConfigError("files: the table changed while it was read; wait for its writer to finish")
 
@@ -133,6 +138,8 @@ def _state(source: Source, join: Join, needs: Needs, file: str, summary: TableSu
             aliases[field] = candidates[0]
 
     tested += [*needs.contents, *needs.videos, *needs.animations]
+    if needs.reads_clips and source.time_range:
+        tested += [*source.time_range, *map(folded, source.time_range)]
     tested += needs.sized_fields() if needs.image_size else ()
     tested += ["cls", source.fields.get("cls", "cls")] if getattr(source, "classes", None) else ()
     paths = {path for each in tested for path in (each, each.removeprefix("json."))}
@@ -154,6 +161,7 @@ def _state(source: Source, join: Join, needs: Needs, file: str, summary: TableSu
         digest=digest_of([summary.keys, columns, aliases, rules, classes]),
         scanned=digest_of([summary.keys, filled, aliases, values, labels]),
         selecting=digest_of(selecting),
+        texts=list(needs.texts),
     )
 
 
@@ -162,7 +170,7 @@ class _Rows:
 
     def __init__(self, files: IndexFiles, source: Source, join: Join, state: JoinState) -> None:
         self._files = files
-        self._store = partial(_store, files, source, join)
+        self._store = partial(_store, files, source, join, state.texts)
         self._name = state.file
         self._summary = TableSummary(*state.summary)
         self._table: StoredTable | None = None

@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping
 
 from batchserver.core.records import IMAGE_FIELDS, Needs, Record, alternatives, json_metadata
 
+_LISTS_OF_NAMES = ("contents", "ranged", "videos", "animations", "texts")
+
 
 class Renaming:
     def __init__(self, fields: Mapping[str, str], needs: Needs) -> None:
@@ -30,7 +32,7 @@ class Renaming:
             image_size=needs.image_size,
             json=needs.json and not self.json_field,
             sized=self._stored_names(needs.sized_fields()),
-            ranged=self._stored_names(needs.ranged),
+            **{key: self._stored_names(getattr(needs, key)) for key in _LISTS_OF_NAMES},
         )
 
     def _stored_names(self, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -182,6 +182,50 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path):
     assert len(digests) == 1
 
 
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["0,125", "1,375", "2"], ["0.125", "1.375", "2"]),
+        (["1,5E-05", "0,5", " 2,5"], ["1.5e-05", "0.5", "2.5"]),
+        (["#DIV/0!", "0,5", "2"], ["#DIV/0!", "0.5", "2"]),
+        (["1,375", "2", "3"], ["1,375", "2", "3"]),
+        (["1,5", "1,5,7", "3"], ["1,5", "1,5,7", "3"]),
+        (["1.375", "2.125", "3.001"], ["1.375", "2.125", "3.001"]),
+    ],
+)
+def test_decimal_commas_make_numbers_unless_they_may_mean_something_else(pictures, values, cells, numbers):
+    rows = "".join(f"{name};{cell}\n" for name, cell in zip("abc", cells, strict=True))
+    source = pictures(["a.png", "b.png", "c.png"], f"id;score\n{rows}")
+    assert list(values(source, "score").values()) == numbers
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("id;views\na;950\nb;1.200\n", "1.200 of the column 'views' may separate thousands"),
+        ("id,text\na,x\n1.23457E+11,y\n", "table.csv:3, a spreadsheet has rounded the id"),
+    ],
+)
+def test_numbers_that_a_spreadsheet_has_obscured_are_refused(pictures, values, table, message):
+    with pytest.raises(ConfigError, match=message):
+        values(pictures(["a.png", "123456789012.png"], table, on_missing="skip"), "image")
+
+
+@pytest.mark.parametrize(("column", "field"), [("Caption", "txt"), ("Answer", "answer"), ("answer", "reply")])
+def test_text_that_looks_like_numbers_keeps_its_spelling(tmp_path, pictures, column, field):
+    source = pictures(["a.png", "b.png", "c.png"], f"id,{column}\na,2.50\nb,True\nc,1e5\n")
+    source["fields"] = {"reply": "answer"} if field == "reply" else {}
+    config = config_of(tmp_path, source, {"type": "recipe", "batch": {"text": {"text": field}}})
+    assert dict(epoch(config)) == {"a": "2.50", "b": "True", "c": "1e5"}
+
+
+def test_a_tables_text_keeps_its_commas_too(tmp_path):
+    root = write_files(tmp_path / "data", {"a.png": png(8), "rows.csv": 'file_name,tags\na.png,"3,7"\n'})
+    source = {"type": "table", "files": str(root / "rows.csv")}
+    recipe = {"type": "recipe", "batch": {"text": {"text": "tags"}}}
+    assert epoch(config_of(tmp_path, source, recipe)) == [("a.png", "3,7")]
+
+
 def test_a_record_without_a_row_is_refused_skipped_or_kept(tmp_path, values):
     source = shards(tmp_path, KEYS[:3])
     join = {"files": parquet(tmp_path / "new.parquet", key=KEYS[:2], txt=["new", None]), "by": "key"}

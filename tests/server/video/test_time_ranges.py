@@ -95,9 +95,27 @@ def test_parquet_a_join_and_json(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("columns", "keys"),
+    [
+        ("start_time,end_time", {"time_unit": "ms"}),
+        ("start_ms,End (ms)", {"time_range": ["start_ms", "End (ms)"]}),
+        ("startMillis,endMillis", {"time_range": ["startMillis", "endMillis"]}),
+    ],
+)
+def test_milliseconds(tmp_path, columns, keys):
+    rows = f"file_name,{columns},text\nv.mp4,1000,1500,a\nv.mp4,3500,-1,b\nv.mp4,0:02,0:03,c\n"
+    assert served(clips_config(table(tmp_path, rows, **keys), tmp_path / "index", frames=[4, 8])) == {
+        "a": list(range(8, 12)),
+        "b": list(range(28, 32)),
+        "c": list(range(16, 24)),
+    }
+
+
+@pytest.mark.parametrize(
     ("row", "keys", "message"),
     [
         ("v.mp4,2000,3000,x", {}, "time_range: null"),
+        ("v.mp4,0,2000,x", {}, "time_unit: ms"),
         ("v.mp4,3,1,x", {}, "not a start and a later end"),
         ("v.mp4,soon,later,x", {}, "not a start and a later end"),
         ("", {"time_range": ["begin", "end_time"]}, "no record has the field 'begin'"),
@@ -128,3 +146,15 @@ def test_a_cursor_from_before_time_ranges_resumes_on_whole_videos(tmp_path, monk
             loader.load_state_dict(cursor)
             [batch] = loader
         assert batch["txt"] == ["second"] and shown(batch["clips"]) == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("fields", [{}, {"txt": "prompt"}])
+def test_new_times_in_a_join_give_new_clips(tmp_path, fields):
+    root = write_files(tmp_path / "data", {"v.mp4": VIDEO})
+    join = {"files": str(tmp_path / "times.csv"), "by": "key"}
+    source = {"type": "folder", "root": str(root), "join": join, "fields": fields}
+    config = clips_config(source, tmp_path / "index", {"cache": {"size": "8MB"}})
+    column = fields.get("txt", "text")
+    for start in (1, 2):
+        (tmp_path / "times.csv").write_text(f"key,Start Time,End Time,{column}\nv,{start},{start + 1},a\n")
+        assert served(config) == {"a": list(range(8 * start, 8 * start + 4))}

@@ -116,7 +116,7 @@ def _may_name_samples(column: str) -> bool:
 
 
 def _rows(files: str | dict[str, str], by: str) -> Iterator[tuple[str, Row]]:
-    return JoinFiles(Join.parse({"files": files, "by": by}, "join"), {}).rows(None)
+    return JoinFiles(Join.parse({"files": files, "by": by}, "join"), {}).rows()
 
 
 def _metadata_of(files: str, rows: list[Row], stems: Collection[str]) -> Metadata | None:

@@ -85,6 +85,8 @@ class TableFile:
     ) -> None:
         self.index_column: str | None = None
         """The name given to a column that has none in the file, such as the index of a pandas frame."""
+        self.separator: str | None = None
+        """That of a delimited file, once its first row has been read."""
         self._is_joined = is_joined
         self.columns: dict[str, None] = {}
         """The names of the columns seen so far, as an ordered set."""
@@ -149,6 +151,7 @@ class TableFile:
 
     def _delimited_rows(self) -> Iterator[tuple[int, Row]]:
         above, dialect = self._find_header()
+        self.separator = dialect["delimiter"]
         if dialect["delimiter"] == "\t" and not self._quotes_are_syntax(above, dialect):
             dialect["quoting"] = csv.QUOTE_NONE
         reader = csv.reader(islice(self._lines(), above, None), strict=True, **dialect)

@@ -86,13 +86,17 @@ class Selection:
         if source.where or source.portion != WHOLE or self.exclusions.entries:
             self.rules += FILTER_SCAN_RULES
 
-        shaping_keys = {"fields", "portion", "time_range", *(["portion_by"] if source.portion_field else [])}
+        shaping_keys = {"fields", "portion", "time_range", "time_unit"}
+        shaping_keys |= {"portion_by"} if source.portion_field else set()
         self.key = digest_of(
             {
                 "kind": needs.kind,
-                # `animations` follows from the selector's settings. Including it would change existing keys.
+                # `animations` follows from the selector's settings, and `texts` matters only to `JoinState`.
+                # Including them would change existing keys.
                 "needs": {
-                    name: need for name, need in vars(self.needs).items() if need and name != "animations"
+                    name: need
+                    for name, need in vars(self.needs).items()
+                    if need and name not in ("animations", "texts")
                 },
                 "selector": selector.selection_identity(),
                 "where": [(each.path, each.comparison, each.values) for each in self._conditions],

@@ -2,7 +2,8 @@
 
 import io
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import BinaryIO, NamedTuple
@@ -14,7 +15,13 @@ from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import ignore_report
 from batchserver.core.runtime.activity import note_activity
 from batchserver.core.text import text_lines
-from batchserver.formats.tables.rows import ABOVE_THE_HEADER, TABLE_SUFFIXES, Row, TableFile
+from batchserver.formats.tables.rows import (
+    ABOVE_THE_HEADER,
+    DELIMITED_SUFFIXES,
+    TABLE_SUFFIXES,
+    Row,
+    TableFile,
+)
 from batchserver.sources.columns import listed_columns
 from batchserver.sources.files.completeness import missing_files
 from batchserver.sources.files.file_set import split_locations
@@ -23,11 +30,12 @@ from batchserver.sources.files.splits import SplitFiles
 from batchserver.sources.folders.trees import open_tree
 from batchserver.sources.folders.trees.base import EVERY_BRANCH
 from batchserver.sources.join_keys import Join
-from batchserver.sources.tables.layout import CellTypes, folded, typed_value
+from batchserver.sources.tables.layout import CAPTION_COLUMNS, CellTypes, folded, typed_value
 from batchserver.sources.tables.names import plain_path
 from batchserver.storage.named_files import full_name
 
 _HASHED_AT_ONCE = 1 << 20
+_ROUNDED_ID = re.compile(r"[1-9](?:[.,][0-9]+)?E\+[0-9]+")
 
 
 class _File(NamedTuple):
@@ -52,11 +60,12 @@ class JoinFiles:
         ]
         self.version = digest_of([(_own_folder(file), file.version) for file in self._files])
         """It changes whenever the rows may have, and is the same for a copy of local files."""
+        self.has_delimited_files = any(file.url.lower().endswith(DELIMITED_SUFFIXES) for file in self._files)
         self.columns: set[str] = set()
         """The joined columns that `rows` has seen, including those whose cells are all empty."""
 
-    def rows(self, caption_column: str | None) -> Iterator[tuple[str, Row]]:
-        """Yield each row's key and its other cells. Numbers in CSV files are parsed, except in captions."""
+    def rows(self, texts: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
+        """Yield each row's key and other cells. A CSV's numbers are parsed, but not captions or `texts`."""
         if isinstance(self._join.files, dict):
             yield from self._parallel_rows(list(self._join.files))
             return
@@ -65,7 +74,7 @@ class JoinFiles:
         for file in self._files:
             with file.open() as opened:
                 table = TableFile(opened, file.name, file.url, _refuse_row, self._is_key, is_joined=True)
-                yield from self._table_rows(table, file, caption_column)
+                yield from self._table_rows(table, file, {*CAPTION_COLUMNS, *map(folded, texts)})
             columns |= table.columns
         if absent := unseen.keys() - set(map(folded, columns)):
             raise ConfigError(
@@ -85,21 +94,30 @@ class JoinFiles:
             )
         return column
 
-    def _table_rows(self, table: TableFile, file: _File, captions: str | None) -> Iterator[tuple[str, Row]]:
+    def _table_rows(self, table: TableFile, file: _File, texts: set[str]) -> Iterator[tuple[str, Row]]:
         chosen = set(map(folded, self._join.columns))
         folder = "" if self._join.key_field else _own_folder(file)
         types = None
         for chunk in table.chunks():
             note_activity()
             key_column = self._key_column(table.columns, table.index_column, file.url)
-            types = types or CellTypes(list(table.columns), [row for _, row in chunk], file.url, captions)
             columns = sorted(name for name in table.columns if not chosen or folded(name) in chosen)
+            if types is None:
+                untyped = [name for name in table.columns if folded(name) in texts]
+                types = CellTypes(list(table.columns), [row for _, row in chunk], file.url, untyped)
+                if table.separator == ";":
+                    types.refuse_thousands([name for name in columns if name != key_column])
             self.columns.update(name for name in columns if name != key_column)
             typed = [name for name in types.typed if name in columns and name != key_column]
             for number, row in chunk:
                 key = row.pop(key_column, "")
                 if type(key) in (list, dict):
                     raise ConfigError(f"by: in {file.url}:{number}, {key_column!r:.60} is not a single value")
+                if type(key) is str and "E+" in key and _ROUNDED_ID.fullmatch(key.strip()):
+                    raise ConfigError(
+                        f"by: in {file.url}:{number}, a spreadsheet has rounded the id to {key!r}; "
+                        f"import {key_column!r:.60} into it as text, and save the table again"
+                    )
                 types.tidy(row)
                 cells = {name: row[name] for name in columns if name in row}
                 for name in typed:

@@ -16,7 +16,7 @@ import weakref
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -79,6 +79,8 @@ class JoinState(NamedTuple):
     """A digest of all that a scan uses. Parts are scanned again when it changes."""
     selecting: str
     """A digest of the values that choose records and buckets. A snapshot made with others is not served."""
+    texts: Sequence[str] = ()
+    """The columns that the pipeline reads as text. Storing the table again needs them."""
 
 
 class StoredRow(NamedTuple):

@@ -29,9 +29,10 @@ _MAIN_COLUMNS = ("file_name", "file_names", "filepath", "file_path", "path", "fi
 # If a table has several of these columns, the first one names the record.
 _NAMING_ORDER = ("file_name", "video_path", "image_path", "video", "image", *_MAIN_COLUMNS)
 _NAMED_COLUMN = re.compile(r"(?P<field>.+?)_(file_name|path)s?", re.IGNORECASE)
-_CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
-_USUAL_COLUMNS = (*_NAMING_ORDER, *_CAPTION_COLUMNS, "control_path", "label", "cls", "width", "height")
-_COMMA_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,[0-9]+)?")
+CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
+_USUAL_COLUMNS = (*_NAMING_ORDER, *CAPTION_COLUMNS, "control_path", "label", "cls", "width", "height")
+_COMMA_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,[0-9]+)?([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LONGEST_SMALL_LIST = 64
 
 
@@ -65,11 +66,10 @@ class NoPathColumn(ConfigError):
 class CellTypes:
     """Which columns of a CSV or TSV file hold numbers, inferred from `rows`, a sample from its start.
 
-    `txt` is the column that the config maps to that field, if any. It holds captions, even if these look like
-    paths or numbers.
+    The columns in `texts` hold captions, even if these look like paths or numbers.
     """
 
-    def __init__(self, columns: list[str], rows: list[Row], url: str, txt: str | None) -> None:
+    def __init__(self, columns: list[str], rows: list[Row], url: str, texts: Iterable[str]) -> None:
         self.columns = list(columns)
         self._url = url
         self._is_delimited = is_delimited = url.lower().endswith(DELIMITED_SUFFIXES)
@@ -78,7 +78,7 @@ class CellTypes:
             for name, cell in row.items():
                 if name in self._values:
                     self._values[name].append(cell)
-        self._captions = {*_CAPTION_COLUMNS, txt}
+        self._captions = {*CAPTION_COLUMNS, *texts}
         self.comma_decimals = {name for name in columns if is_delimited and self._has_decimal_commas(name)}
         self.typed = sorted(name for name in columns if is_delimited and self._is_typed(name))
         """The columns that are numbers or booleans in the `json` field."""
@@ -96,10 +96,25 @@ class CellTypes:
 
     def _has_decimal_commas(self, column: str) -> bool:
         """Return whether the column has numbers such as 1,5. A value such as 1,234 alone could mean 1234."""
-        values = self._values[column]
-        if column in self._captions or not all(_COMMA_NUMBER.fullmatch(text) for text in values):
+        if column in self._captions or not self._mostly(column, _COMMA_NUMBER.fullmatch):
             return False
-        return any("," in text and len(text.partition(",")[2]) != 3 for text in values)
+        # Cells such as #DIV/0! may stand among the numbers, but other uses of commas or points may not.
+        punctuated = [text.strip() for text in self._values[column] if "," in text or "." in text]
+        return all(map(_COMMA_NUMBER.fullmatch, punctuated)) and not all(
+            map(_THOUSANDS.fullmatch, punctuated)
+        )
+
+    def refuse_thousands(self, columns: Iterable[str]) -> None:
+        """Refuse a column of a file with semicolons in which 1.200 is as likely to mean 1200 as 1.2."""
+        for column in (name for name in columns if name in self.typed):
+            values = [text.strip() for text in self._values[column]]
+            pointed = [text for text in values if "." in text]
+            is_likely = self.comma_decimals or any(map(str.isdecimal, values))
+            if pointed and is_likely and all(map(_THOUSANDS.fullmatch, pointed)):
+                raise ConfigError(
+                    f"files: in {self._url}, the point in {pointed[0]} of the column {column!r:.60} may "
+                    "separate thousands; save the table without such separators, or with commas between cells"
+                )
 
     def _is_typed(self, column: str) -> bool:
         if column in self._captions:
@@ -117,24 +132,33 @@ class CellTypes:
     def tidy(self, row: Row) -> None:
         """Write decimals with a point."""
         for column in self.comma_decimals:
-            if _COMMA_NUMBER.fullmatch(row.get(column, "")):
+            if _COMMA_NUMBER.fullmatch(row.get(column, "").strip()):
                 row[column] = row[column].replace(",", ".")
 
 
 class TableLayout(CellTypes):
-    """The roles of a table's columns. The config's `path_columns` replaces the inference of those columns."""
+    """The roles of a table's columns. The config's `path_columns` replaces the inference of those columns.
+
+    The cells of `texts`, which the pipeline reads as text, keep their commas.
+    """
 
     def __init__(
-        self, columns: list[str], rows: list[Row], url: str, path_columns: Sequence[str], txt: str | None
+        self,
+        columns: list[str],
+        rows: list[Row],
+        url: str,
+        path_columns: Sequence[str],
+        txt: str | None,
+        texts: Sequence[str] = (),
     ) -> None:
-        super().__init__(columns, rows, url, txt)
+        super().__init__(columns, rows, url, [txt] if txt else [])
         self.path_columns = self._checked(path_columns) or self._found_path_columns()
         """The columns that name files. The one that names the record comes first."""
         path_names = set(self.path_columns)
         others = [name for name in columns if name not in path_names]
         self.arrays = {name for name in others if any(map(is_long_list, self._values[name]))}
         """The columns of long lists, such as embeddings."""
-        self.comma_decimals -= path_names
+        self.comma_decimals -= {*path_names, *texts}
         self.typed = [name for name in self.typed if name not in path_names]
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
         self.file_fields: dict[str, tuple[str, int | None]] = {}

@@ -215,7 +215,13 @@ class Table(ListedSource, LabelledSource):
                         chunk = [(at, {names.get(key, key): row[key] for key in row}) for at, row in chunk]
                     yield [names.get(column, column) for column in table.columns], chunk
 
-        layout_of = partial(TableLayout, url=url, path_columns=self.path_columns, txt=self.fields.get("txt"))
+        layout_of = partial(
+            TableLayout,
+            url=url,
+            path_columns=self.path_columns,
+            txt=self.fields.get("txt"),
+            texts=needs.texts,
+        )
 
         def first_layout(columns: list[str], rows: list[Row]) -> tuple[TableLayout, list[Row]]:
             """Return the layout, and the rows that it was inferred from.

@@ -12,6 +12,7 @@ Without a `map`, `sample` does all of this. With one, `after_map` does the last 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, cast
 
@@ -119,7 +120,10 @@ class TextEntry(SequenceEntry):
                 raise ConfigError(f"batch.{self.name}: its tokenizer has no mask; remove mask and pad_value")
 
     def needs(self) -> Needs:
-        return Needs() if self.follows else super().needs()
+        if self.follows:
+            return Needs()
+        texts = () if self.key else tuple(name for name in self.fields if name != "txt")
+        return replace(super().needs(), texts=texts)
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
