@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from batchproto.startup import rare_collections
+
 if TYPE_CHECKING:
     from batchproto.values import AttrDict, Constant, Pixels
     from batchserver.core.draws import BatchScope, Visit
@@ -56,5 +58,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(module), name)
+            with rare_collections():
+                return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'batchserver' has no attribute {name!r}")

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
+from batchproto.startup import rare_collections
 from batchserver.config.held_out import check_disjoint_portions, check_portion_key
 from batchserver.config.order import OrderSettings
 from batchserver.core.errors import ConfigError
@@ -243,6 +244,7 @@ class Config:
         return self.datasets[name]
 
 
+@rare_collections()
 def parse_config(document: Mapping[str, Any]) -> Config:
     parsed = _Document.parse(document, "")
     datasets = {name: _dataset(name, settings) for name, settings in parsed.datasets.items()}

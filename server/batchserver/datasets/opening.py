@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from batchproto.data_warnings import DataWarnings
+from batchproto.startup import rare_collections
 from batchserver.config.schema import DatasetConfig, ServerSettings, WeightedSource
 from batchserver.core.data_warnings import collecting, warn_about_data
 from batchserver.core.digests import digest_of
@@ -146,6 +147,7 @@ def peer_snapshots(
     return snapshot_of
 
 
+@rare_collections()
 def open_dataset(
     config: DatasetConfig, snapshots: Sequence[Snapshot], cache_fd: int | None = None
 ) -> Dataset:

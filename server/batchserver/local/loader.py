@@ -23,6 +23,7 @@ from batchclient.tensors.assembly import Assembler
 from batchclient.tracker import CursorTracker
 from batchclient.transport import Transport
 from batchproto import batch_pb2 as pb
+from batchproto.startup import rare_collections
 from batchproto.stream.resuming import resume
 from batchserver.config.files import ConfigLike, read_document
 from batchserver.config.portable import PortableConfig
@@ -55,6 +56,7 @@ class LocalLoader(Loader):
     _served: Served | None = None
     """The state of the script's objects for which the cursor was planned."""
 
+    @rare_collections()
     def __init__(
         self,
         config: ConfigLike | Config | DataLoader[Any] | Dataset[Any] | Sequence[Any],
@@ -228,6 +230,7 @@ class _LocalConnector:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_server": None, "_served": None}
 
+    @rare_collections()
     def connect(
         self, request: pb.DescribeRequest, assembler: Assembler, ranks: Ranks, known: pb.Description | None
     ) -> Transport:

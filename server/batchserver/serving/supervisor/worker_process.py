@@ -13,9 +13,10 @@ from batchproto.processes import ChildProcess
 from batchserver.core.runtime.processes import worker_environment
 from batchserver.serving.crashes import CurrentRecord
 from batchserver.serving.messages import RecordName, Start, ToSupervisor, ToWorker
-from batchserver.serving.worker.main import run_worker
 from batchserver.telemetry.counters import Gauges
 
+# It is given by name, so that the supervisor does not wait for the imports of a worker.
+_MAIN = "batchserver.serving.worker.main:run_worker"
 # An idle process also uses a little memory and I/O, so a smaller increase does not count as work.
 _SIGN_OF_WORK_BYTES = 1 << 20
 
@@ -68,7 +69,7 @@ class WorkerProcess:
         self._post = post
         self._outbox: queue.SimpleQueue[ToWorker | None] = queue.SimpleQueue()
         self._child = ChildProcess(
-            run_worker,
+            _MAIN,
             environment=worker_environment(start.memory.share, environment),
             folder=folder,
             shared_fds=[start.crash_fd, start.oversize_fd, *start.cache_fds.values(), *start.other_fds],
