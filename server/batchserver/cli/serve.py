@@ -5,7 +5,6 @@ import argparse
 from batchserver.cli.options import add_config, config_of
 from batchserver.cli.tags import add_tag_to_read, pinned_to_tag
 from batchserver.serving.supervisor import Supervisor
-from batchserver.status.web import serving_status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,5 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     supervisor = Supervisor(config)
     status_page = None
     if config.server.status_port is not None:
+        # Imported late, because the workers cannot start until this process has done its imports.
+        from batchserver.status.web import serving_status
+
         status_page = serving_status(config, supervisor.host_address, supervisor.security, supervisor.state)
     supervisor.run(status_page)

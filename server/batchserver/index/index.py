@@ -25,6 +25,7 @@ import logging
 import math
 from collections.abc import Mapping
 
+from batchproto.startup import rare_collections
 from batchserver.core.errors import ConfigError
 from batchserver.core.loaded_code import digest_of_methods
 from batchserver.index import presence
@@ -69,6 +70,7 @@ class Index:
         self.options = self._files.options
         self._stuck_seconds = stuck_seconds
 
+    @rare_collections()
     def ensure(
         self, source: Source, selector: Selector, *, progress: ScanProgress | None = None, force: bool = False
     ) -> Snapshot:

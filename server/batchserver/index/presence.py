@@ -8,7 +8,6 @@ the contents of eight files do not match. An older snapshot that a loader names 
 of its records are still in the source (for a `table`, at least one).
 """
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -71,14 +70,17 @@ def has_resized_file(source: Source, snapshot: Snapshot) -> bool:
     """
     if not isinstance(source, ListedSource | TreeSource) or len(snapshot) > MAX_FILES_CHECKED_AT_STARTUP:
         return False
-    for entry in snapshot.some_entries():
+    every_entry = snapshot.entries_of(snapshot.manifest.filled_parts())
+    for entry in snapshot.some_entries() if snapshot.files.is_remote else every_entry:
         for store, name, size in source.entry_files(entry):
             path = store.local_path(name)
             if path is None or size is None:
                 return False
-            with contextlib.suppress(OSError):  # A missing file fails only the requests that need it.
+            try:
                 if os.stat(path).st_size != size:
                     return True
+            except OSError:
+                continue  # A missing file fails only the requests that need it.
     return False
 
 

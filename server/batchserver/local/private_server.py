@@ -51,13 +51,19 @@ class PrivateServer:
                 "a worker has imported a script that uses a LocalLoader; put the script's work under "
                 '`if __name__ == "__main__":`, or move what the config names to a module of its own'
             )
-        # The caller's thread builds the index, so that errors, logs and Ctrl-C behave as with workers=0.
-        snapshots = index_dataset(config.dataset(dataset), open_index(config.server))
         self._supervisor = _SupervisingThread(config, dataset, workers, fds)
         self.own_workers = self._supervisor.own_workers
         """The gRPC target of each worker, by the name that messages use for it."""
         self.close = weakref.finalize(self, self._supervisor.stop)
-        self._supervisor.start(messages.Open({dataset: [snapshot.reference for snapshot in snapshots]}))
+        self._supervisor.start()
+        # The caller's thread builds the index, so that errors, logs and Ctrl-C behave as with workers=0.
+        # Meanwhile, the workers import their modules.
+        try:
+            snapshots = index_dataset(config.dataset(dataset), open_index(config.server))
+        except BaseException:
+            self.close()
+            raise
+        self._supervisor.open(messages.Open({dataset: [snapshot.reference for snapshot in snapshots]}))
 
     def wait_until_ready(self) -> None:
         """Wait for the workers, or raise the error that stopped them. It can be called again after Ctrl-C."""
@@ -72,7 +78,7 @@ class _SupervisingThread:
     def __init__(self, config: Config, dataset: str, count: int, fds: tuple[int, ...]) -> None:
         self.ready: Future[None] = Future()
         self._pid = os.getpid()
-        self._events: queue.SimpleQueue[WorkerEvent | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[WorkerEvent | messages.Open | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="batchserver", daemon=True)
         self._group_id = os.urandom(8).hex()
         with ExitStack() as stack:
@@ -93,9 +99,11 @@ class _SupervisingThread:
             self._resources = stack.pop_all()
         self.own_workers = {f"worker {index}": socket.dialled for index, socket in enumerate(self._sockets)}
 
-    def start(self, message: messages.Open) -> None:
-        self._pool.open(message)
+    def start(self) -> None:
         self._thread.start()
+
+    def open(self, message: messages.Open) -> None:
+        self._events.put(message)
 
     def stop(self) -> None:
         """Stop the workers. The garbage collector may call this from any thread. Forks ignore it."""
@@ -127,6 +135,8 @@ class _SupervisingThread:
                         self._handle_message(worker, message)
                     case WorkerEnded(worker, status):
                         self._pool.replace(worker, status)
+                    case messages.Open() as snapshots:
+                        self._pool.open(snapshots)
                     case None:
                         return
 

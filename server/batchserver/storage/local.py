@@ -37,9 +37,12 @@ def absolute_path(location: str) -> str:
 class LocalStore(Store):
     def __init__(self, root: str) -> None:
         self._root = absolute_path(root)
+        self._prefix = os.path.join(self._root, "")
 
     def url(self, name: str) -> str:
-        return os.path.join(self._root, name) if name else self._root
+        if not name:
+            return self._root
+        return name if name[0] == "/" else self._prefix + name  # `os.path.join` takes ten times as long.
 
     def local_path(self, name: str) -> str:
         return self.url(name)

@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 
+from batchproto.startup import rare_collections
 from batchserver.cli.init.choosing import choose_pipeline
 from batchserver.cli.init.draft import Draft
 from batchserver.cli.init.factory import draft_of_factory, is_factory
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@rare_collections()
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output and output.exists():

@@ -231,10 +231,9 @@ def _in_containers(location: str, files: Collection[str], table_errors: list[Con
 
 def _possible_tables(files: Collection[str]) -> Iterator[str]:
     """Yield the files that may be tables, skipping samples' sidecars. Names with `train` come first."""
-    stems = {
-        spelling for name in files if holds_a_sample(name) for spelling in (name, split_extension(name)[0])
-    }
     tables = [name for name in files if name.lower().endswith(TABLE_SUFFIXES) and not is_readme(name)]
+    samples = filter(holds_a_sample, files if tables else ())
+    stems = {spelling for name in samples for spelling in (name, split_extension(name)[0])}
     for name in sorted(tables, key=lambda name: ("train" not in name.lower(), name.count("/"), name)):
         if split_extension(name)[0] not in stems and name != EDM_LABELS:
             yield name

@@ -1,13 +1,19 @@
 """Runs a function that waits for storage on many items at once."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
+
+_WATCHED_SECONDS = 0.05
+_LEAST_BUSY_SHARE = 0.7
 
 
 def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = 32) -> Iterator[R]:
@@ -28,3 +34,27 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int 
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_turns(function: Callable[P, R]) -> Callable[P, R]:
+    """Make threads call `function` one at a time, until the process is seen to wait, and then all at once.
+
+    It is for work that makes many small system calls. If the storage answers those from memory, threads only
+    pass the GIL back and forth, which doubles the time.
+    """
+    lock = threading.Lock()
+    has_waited = threading.Event()
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        while not has_waited.is_set():
+            started, cpu_before = time.monotonic(), time.process_time()
+            if lock.acquire(timeout=_WATCHED_SECONDS):
+                try:
+                    return function(*arguments, **keywords)
+                finally:
+                    lock.release()
+            if time.process_time() - cpu_before < _LEAST_BUSY_SHARE * (time.monotonic() - started):
+                has_waited.set()
+        return function(*arguments, **keywords)
+
+    return call

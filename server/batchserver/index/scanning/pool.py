@@ -20,9 +20,11 @@ from batchserver.core.errors import BatchServerError, ReadError
 from batchserver.core.runtime.activity import activity
 from batchserver.core.runtime.child_tasks import ChildLost, TaskProcess
 from batchserver.core.runtime.resources import usable_cores
+from batchserver.core.runtime.threads import in_turns
 from batchserver.index.scanning.scanner import EXAMPLES_KEPT, Scanner, ScanStopped
 from batchserver.index.stored.documents import Scan
 from batchserver.sources.base import Part
+from batchserver.sources.families import TreeSource
 
 ScanProgress = Callable[[int, int], None]
 """Called with the numbers of finished parts and of all parts. `activity()` shows progress within a part."""
@@ -75,6 +77,9 @@ class _ScanPool:
 
     def __init__(self, scanner: Scanner, parts: Mapping[int, Part]) -> None:
         self._scanner = scanner
+        # Probing videos and unpacking shards release the GIL for long enough to gain from threads.
+        is_listing = isinstance(scanner.source, TreeSource) and not scanner.selection.needs.reads_clips
+        self._scan = in_turns(scanner.scan) if is_listing else scanner.scan
         # Servers that start together take the parts in different orders, and so reuse each other's scans.
         self._waiting = deque(random.Random().sample(list(parts.items()), len(parts)))
         self._outcomes: queue.SimpleQueue[tuple[int, Scan] | BaseException] = queue.SimpleQueue()
@@ -135,7 +140,7 @@ class _ScanPool:
                 return
             self._being_scanned[number] = part.name
             scan = _scan_in(process, part) if process else None
-            self._outcomes.put((number, scan or self._scanner.scan(part, self._stop)))
+            self._outcomes.put((number, scan or self._scan(part, self._stop)))
             del self._being_scanned[number]
 
 

@@ -20,7 +20,6 @@ from batchserver.config.files import read_document, resolve_config
 from batchserver.core.errors import BatchServerError
 from batchserver.datasets.opening import open_index
 from batchserver.index import Snapshot
-from batchserver.sources.folders.trees.disk import MAX_FILES_CHECKED_AT_STARTUP
 
 _AS_PILLOW_DECODES = {
     "exif_transpose": False,
@@ -72,9 +71,7 @@ def translate(
         if earlier and (earlier.source, earlier.samples_hash) == (source, samples_hash):
             return Translation(source, pipeline, "", earlier.fingerprint, samples_hash)
         dataset = config.dataset("train")
-        # A stored index misses a file that was edited in place, so a small folder is always scanned.
-        force = len(samples) <= MAX_FILES_CHECKED_AT_STARTUP
-        snapshot = open_index(config.server).ensure(dataset.sources[0].source, dataset.pipeline, force=force)
+        snapshot = open_index(config.server).ensure(dataset.sources[0].source, dataset.pipeline)
         _require_same_samples(given.dataset, snapshot)
         return Translation(source, pipeline, "", snapshot.fingerprint, samples_hash)
     except (BatchServerError, OSError) as error:

@@ -39,6 +39,7 @@ VIDEO_EXTENSIONS = (*(f".{field}" for field in VIDEO_FIELDS), FRAME_FOLDER)
 ARRAY_EXTENSIONS = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 CAPTION_EXTENSIONS = (".txt", ".caption", ".captions", ".tags")
 PICTURE_EXTENSIONS = (*ANY_IMAGE_EXTENSIONS, *VIDEO_EXTENSIONS)
+_SAMPLE_EXTENSIONS = (*PICTURE_EXTENSIONS, *ARRAY_EXTENSIONS)
 _PLUGIN_FIELDS = frozenset(extension[1:] for extension in PLUGIN_EXTENSIONS)
 _TABLE_EXTENSIONS = (".jsonl", ".csv", ".tsv", ".parquet")
 _OTHER_EXTENSIONS = (".json", ".xml", ".yaml", ".yml", ".toml", ".md", ".xmp", ".npz")
@@ -53,7 +54,7 @@ def is_sidecar(name: str) -> bool:
 
 
 def holds_a_sample(name: str) -> bool:
-    return name.lower().endswith((*PICTURE_EXTENSIONS, *ARRAY_EXTENSIONS))
+    return name.lower().endswith(_SAMPLE_EXTENSIONS)
 
 
 def is_picture(name: str, open_file: Callable[[], BinaryIO]) -> bool:

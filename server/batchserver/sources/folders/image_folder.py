@@ -21,7 +21,7 @@ from pydantic import Field, field_validator
 
 from batchserver.core.errors import BadRecord, ConfigError
 from batchserver.core.records import Needs, Record, ScanReporter, ignore_report
-from batchserver.core.runtime.threads import map_in_threads
+from batchserver.core.runtime.threads import in_turns, map_in_threads
 from batchserver.core.text import CAPTION_TOO_LARGE, MAX_CAPTION_BYTES
 from batchserver.formats.images.headers import probe_image
 from batchserver.formats.junk import JUNK, is_junk
@@ -144,7 +144,7 @@ class ImageFolder(FolderSource):
         self.refuse_splits(self._path, folders)
         if self.classes:
             folders = self._listed_folders(folders)
-        class_part = partial(self._class_part, MAX_FILES_CHECKED_AT_STARTUP // max(1, len(folders)))
+        class_part = in_turns(partial(self._class_part, MAX_FILES_CHECKED_AT_STARTUP // max(1, len(folders))))
         parts = list(map_in_threads(lambda name: class_part(name, known.get(name)), folders, LISTING_THREADS))
         if self.classes:
             by_name = {printable(part.name): part for part in parts}

@@ -44,6 +44,7 @@ MAIN_FOLDERS = re.compile(
     r"images?|imgs?|videos?|clips?|targets?|outputs?|edited|after|gt|hr|jpegimages", re.IGNORECASE
 )
 """Matches the usual names of the folder that holds the records' own files."""
+_LETTERS = re.compile(r"[^\W\d_]+")
 _BEFORE_AN_ENDING = re.compile("[_.-](?=[^/*.]+$)")
 
 
@@ -125,6 +126,9 @@ def pairs_of_folders(files: Collection[str]) -> tuple[str, dict[str, Partners]] 
 
 def pairs_by_ending(files: Collection[str]) -> list[Partners]:
     """Return partners such as `a_mask.png` beside `a.png`, if most of the other files have one."""
+    # Most datasets have few distinct words in their names, and none of these.
+    if not any(map(CONDITION.search, set(_LETTERS.findall("/".join(files))))):
+        return []
     named = [name for name in files if CONDITION.search(name) and holds_a_sample(name)]
     if not named:
         return []

@@ -13,7 +13,8 @@ A pipeline may ask for a stored field, or for an alias such as `image`. `offered
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 
 from batchserver.core.records import Needs, ScanReporter, alternatives
 from batchserver.formats.images.plugins import PLUGIN_EXTENSIONS
@@ -78,9 +79,10 @@ def _split(name: str, files: Collection[str], dotted: Iterable[str]) -> tuple[st
         if name.lower().endswith(f".{field}"):
             return name[: -len(field) - 1], field
     stem, extension = split_extension(name)
-    inner_stem, inner_extension = split_extension(stem)
-    if inner_extension in _PICTURE_FORMATS and extension not in _PICTURE_FORMATS and stem in files:
-        return inner_stem, f"{inner_extension}.{extension}"  # as in `a.png.txt`
+    if extension not in _PICTURE_FORMATS and stem in files:
+        inner_stem, inner_extension = split_extension(stem)
+        if inner_extension in _PICTURE_FORMATS:
+            return inner_stem, f"{inner_extension}.{extension}"  # as in `a.png.txt`
     return stem, extension
 
 
@@ -139,6 +141,8 @@ def without_strays(
 
 def unread_images(fields: Collection[str], needs: Needs) -> list[str]:
     """Return the stored image fields that go unread, because the pipeline gets another one as `image`."""
+    if len(fields) < 2:
+        return []
     images = [field for field in fields if field in IMAGE_FORMATS]
     if len(images) > 1 and ("jpg" in images or "jpeg" in images):
         # Phones and converters leave the original beside its JPEG.
@@ -163,7 +167,7 @@ def is_unread_video(fields: Collection[str], needs: Needs, paired: Collection[st
     return bool(images) and images.isdisjoint(paired) and kinds.isdisjoint(("video", *_VIDEO_FORMATS))
 
 
-def offered_fields(stored: Collection[str]) -> dict[str, str]:
+def offered_fields(stored: Collection[str]) -> Mapping[str, str]:
     """Map each name that a pipeline may ask for to its stored field.
 
     Besides the stored fields themselves, these aliases are offered unless their name is taken:
@@ -172,6 +176,11 @@ def offered_fields(stored: Collection[str]) -> dict[str, str]:
     - `txt` for `png.txt`, if `png` is that preferred file, and likewise for other extensions;
     - `txt` for `caption`.
     """
+    return _offered_fields(tuple(stored))
+
+
+@lru_cache(256)
+def _offered_fields(stored: tuple[str, ...]) -> Mapping[str, str]:
     offered = {field: field for field in stored}
     for name, extensions in (("video", _VIDEO_FORMATS), ("image", IMAGE_FORMATS)):
         if pictures := [field for field in stored if field in extensions]:

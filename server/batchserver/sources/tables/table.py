@@ -142,7 +142,8 @@ class Table(ListedSource, LabelledSource):
         return _Tables(self.files, self.storage_options, suffix="", split=self.split)
 
     @cached_property
-    def _stores(self) -> dict[str, Store]:
+    def _stores(self) -> dict[str | Part, Store]:
+        """The store of each folder of files, by the folder's name and by each table that lists it."""
         return {}
 
     def __getstate__(self) -> dict[Any, Any]:
@@ -151,10 +152,13 @@ class Table(ListedSource, LabelledSource):
         return {**state, "__dict__": {**state["__dict__"], "_stores": {}}}
 
     def _root_of(self, part: Part) -> Store:
-        folder = self.root or posixpath.dirname(self._tables.url(part))
-        if folder not in self._stores:
-            self._stores[folder] = open_store(folder, self.storage_options)
-        return self._stores[folder]
+        stores = self._stores
+        if part not in stores:
+            folder = self.root or posixpath.dirname(self._tables.url(part))
+            if folder not in stores:
+                stores[folder] = open_store(folder, self.storage_options)
+            stores[part] = stores[folder]
+        return stores[part]
 
     # Listing
 

@@ -63,7 +63,7 @@ def read_records(roots: Roots, entries: Sequence[IndexEntry], needs: Needs) -> l
     requests: list[FieldRequest] = []
     wanted_fields = []
     # Most records have the same keys in their locators, and so the same fields.
-    fields_by_keys: dict[tuple[Any, ...], tuple[dict[str, str], list[str]]] = {}
+    fields_by_keys: dict[tuple[Any, ...], tuple[Mapping[str, str], list[str]]] = {}
     for position, entry in enumerate(entries):
         files = entry.locator["files"]
         keys = (tuple(entry.locator), *files)

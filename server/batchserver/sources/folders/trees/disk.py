@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from batchserver.core.digests import digest_of
 from batchserver.core.records import ScanReporter, ignore_report
-from batchserver.core.runtime.threads import map_in_threads
+from batchserver.core.runtime.threads import in_turns, map_in_threads
 from batchserver.formats.junk import is_junk
 from batchserver.sources.files import walking
 from batchserver.sources.files.reader import FileRef
@@ -50,7 +50,9 @@ class DiskTree(Tree):
         branches = self._branches()
 
         def for_each_branch(update: Callable[[str], BranchSurvey]) -> dict[str, BranchSurvey]:
-            return dict(zip(branches, map_in_threads(update, branches, LISTING_THREADS), strict=True))
+            return dict(
+                zip(branches, map_in_threads(in_turns(update), branches, LISTING_THREADS), strict=True)
+            )
 
         surveys = for_each_branch(lambda branch: self._survey_folders(branch, known.get(branch)))
         if sum(survey.file_count for survey in surveys.values()) > MAX_FILES_CHECKED_AT_STARTUP:
