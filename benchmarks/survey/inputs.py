@@ -24,7 +24,8 @@ import pillow_jxl  # noqa: F401 (it registers its format with Pillow)
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from PIL import Image, ImageFilter
+import torch
+from PIL import ExifTags, Image, ImageFilter
 
 from benchmarks.compare.data import find_jpegs
 
@@ -34,6 +35,7 @@ SMALL_RECORDS = 8192
 CLASSES = 4
 VIDEO_FRAMES = 100
 KEYFRAME_INTERVAL = 25
+EXTENSIONS = {"JPEG": "jpg", "HEIF": "heic"}
 LARGE_SIZES = [(1632, 1224), (1224, 1632), (1920, 1080), (1728, 1152)]
 
 
@@ -114,14 +116,21 @@ def photos(
     def make(inputs: Inputs, number: int) -> bytes:
         return encoded(change(inputs.photo(number)), format, **options)
 
-    return numbered({"JPEG": "jpg", "HEIF": "heic"}.get(format, format.lower()), make, unique, count)
+    return numbered(EXTENSIONS.get(format, format.lower()), make, unique, count)
 
 
-def mosaics(sizes: list[tuple[int, int]], unique: int) -> Writer:
+def mosaics(sizes: list[tuple[int, int]], unique: int, format: str = "JPEG", **options: Any) -> Writer:
     def make(inputs: Inputs, number: int) -> bytes:
-        return encoded(inputs.mosaic(number, sizes[number % len(sizes)]), "JPEG", quality=90)
+        return encoded(inputs.mosaic(number, sizes[number % len(sizes)]), format, quality=90, **options)
 
-    return numbered("jpg", make, unique)
+    return numbered(EXTENSIONS.get(format, format.lower()), make, unique)
+
+
+def quarter_turn() -> bytes:
+    """Return the EXIF data of a phone that was held upright."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return exif.tobytes()
 
 
 def regions(photo: Image.Image) -> Image.Image:
@@ -180,6 +189,12 @@ def npy(inputs: Inputs, number: int) -> bytes:
     return file.getvalue()
 
 
+def pt(inputs: Inputs, number: int) -> bytes:
+    file = io.BytesIO()
+    torch.save({"latent": torch.from_numpy(latent(number))}, file)
+    return file.getvalue()
+
+
 def write_embeddings(inputs: Inputs, folder: Path) -> None:
     rows = np.random.default_rng(0).standard_normal((SMALL_RECORDS, 768), np.float32)
     pq.write_table(pa.table({"embedding": list(rows)}), folder / "embeddings.parquet", row_group_size=1000)
@@ -209,8 +224,10 @@ WRITERS: dict[str, Writer] = {
     "jpeg-grey": photos("JPEG", lambda photo: photo.convert("L"), quality=90),
     "jpeg-12-megapixels": mosaics([(4032, 3024)], unique=4),
     "jpeg-2-megapixels": mosaics(LARGE_SIZES, unique=16),
+    "jpeg-rotated": mosaics([(4032, 3024)], unique=2, exif=quarter_turn()),
     "jpeg-64-pixels": photos("JPEG", lambda photo: photo.resize((64, 64)), 128, SMALL_RECORDS, quality=90),
     "png": photos("PNG"),
+    "png-2-megapixels": mosaics(LARGE_SIZES, 4, "PNG"),
     "png-alpha": photos("PNG", cut_out, unique=32),
     "png-palette": photos("PNG", lambda photo: photo.quantize(256, Image.Quantize.FASTOCTREE)),
     "png-16-bit": photos("PNG", deep_grey, unique=32),
@@ -220,6 +237,8 @@ WRITERS: dict[str, Writer] = {
     "targets": photos("JPEG", lambda photo: photo.filter(ImageFilter.SHARPEN), quality=90),
     "webp": photos("WEBP", quality=85),
     "webp-lossless": photos("WEBP", unique=16, lossless=True, method=2),
+    "bmp": photos("BMP"),
+    "tiff": photos("TIFF", unique=32, compression="tiff_lzw"),
     "avif": photos("AVIF", unique=16, speed=8),
     "heic": photos("HEIF", unique=16, quality=60, enc_params={"preset": "veryfast"}),
     "jxl": photos("JXL", unique=16, quality=90, effort=4),
@@ -227,6 +246,7 @@ WRITERS: dict[str, Writer] = {
     "tokens": write_tokens,
     "table": write_table,
     "npy": numbered("npy", npy, 256, SMALL_RECORDS),
+    "pt": numbered("pt", pt, 256, SMALL_RECORDS),
     "safetensors": numbered(
         "safetensors", lambda inputs, n: safetensors.numpy.save({"latent": latent(n)}), 256, SMALL_RECORDS
     ),

@@ -16,7 +16,7 @@ import pillow_jxl
 import pyarrow.parquet as pq
 import safetensors.torch
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -72,6 +72,12 @@ def recipe(folder: Path, entries: dict[str, Any], source: dict[str, Any] | None 
 def read_rgb(file: Path) -> Image.Image:
     with Image.open(file) as image:
         return image.convert("RGB")
+
+
+def read_upright(file: Path) -> Image.Image:
+    with Image.open(file) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
 
 def read_on_white(file: Path) -> Image.Image:
@@ -299,7 +305,7 @@ def arrays(inputs: Inputs, format: str) -> Work:
     def sample(number: int) -> dict[str, Any]:
         if format == "npy":
             return {"latent": torch.from_numpy(np.load(files[number]))}
-        return safetensors.torch.load_file(files[number])
+        return (torch.load if format == "pt" else safetensors.torch.load_file)(files[number])
 
     entry = {"array": format} if format == "npy" else {"array": format, "key": "latent"}
     return Work(recipe(inputs.folder(format), {"latent": entry}), sample, 64, len(files), is_random=False)
@@ -338,6 +344,10 @@ ROWS: dict[str, tuple[Callable[[Inputs], Work], float]] = {
         for name in ("jpeg", "jpeg-progressive", "jpeg-grey")
     },
     "jpeg-12-megapixels": (partial(classification, folder="jpeg-12-megapixels", batch_size=2), FROM_JPEGS),
+    "jpeg-rotated": (
+        partial(classification, folder="jpeg-rotated", batch_size=2, read=read_upright),
+        FROM_JPEGS,
+    ),
     "batch-of-1": (partial(classification, folder="jpeg", batch_size=1), FROM_JPEGS),
     "batch-of-1024": (partial(tiny, folder="jpeg-64-pixels", side=64, batch_size=1024), FROM_JPEGS),
     "rand-augment": (rand_augment, FROM_JPEGS),
@@ -351,8 +361,12 @@ ROWS: dict[str, tuple[Callable[[Inputs], Work], float]] = {
     "weights": (partial(joined, is_weighted=True), FROM_JPEGS),
     **{
         name: (partial(classification, folder=name, batch_size=16), FROM_OTHER_FORMATS)
-        for name in ("png", "png-palette", "webp", "webp-lossless")
+        for name in ("png", "png-palette", "webp", "webp-lossless", "bmp", "tiff")
     },
+    "png-2-megapixels": (
+        partial(classification, folder="png-2-megapixels", batch_size=2),
+        FROM_OTHER_FORMATS,
+    ),
     "png-alpha": (
         partial(classification, folder="png-alpha", batch_size=16, read=read_on_white),
         FROM_OTHER_FORMATS,
@@ -367,8 +381,7 @@ ROWS: dict[str, tuple[Callable[[Inputs], Work], float]] = {
     **{name: (partial(clips, codec=name), FROM_OTHER_FORMATS) for name in VIDEO_ROWS},
     "text": (text, NO_SLOWER),
     "tokens": (tokens, NO_SLOWER),
-    "npy": (partial(arrays, format="npy"), NO_SLOWER),
-    "safetensors": (partial(arrays, format="safetensors"), NO_SLOWER),
+    **{name: (partial(arrays, format=name), NO_SLOWER) for name in ("npy", "safetensors", "pt")},
     "parquet-arrays": (embeddings, NO_SLOWER),
 }
 """Each row's work, and the ratio to the plain side that both loaders should reach."""
