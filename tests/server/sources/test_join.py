@@ -488,3 +488,23 @@ def test_damage_to_the_stored_table_is_repaired(tmp_path, values):
     stored.write_bytes(intact[:-20])
     assert values(source) == expected
     assert stored.read_bytes() == intact
+
+
+def test_a_join_of_which_nothing_is_read_is_reported(tmp_path, caplog):
+    table = parquet(tmp_path / "new.parquet", key=KEYS, Recaption=["new"] * 12, score=range(12))
+    source = shards(tmp_path) | {"join": {"files": table, "by": "key"}}
+    for keys, order in [
+        ({"fields": {"txt": "Recaption"}}, {}),
+        ({"where": "score > 3"}, {}),
+        ({}, {"weights": "json.score"}),
+    ]:
+        epoch(config_of(tmp_path, source | keys, order=order))
+    assert "changes nothing" not in caplog.text
+    assert {text for _, text in epoch(config_of(tmp_path, source))} == {"old"}
+    assert re.search(r"changes nothing.*'Recaption', 'score'.*`fields: \{txt: COLUMN\}`", caplog.text)
+    assert "changes nothing" in prepare(with_copy(config_of(tmp_path, source), tmp_path / "copy"), tmp_path)
+
+
+def test_a_workbook_is_refused_with_the_format_to_export(pictures, values):
+    with pytest.raises(ConfigError, match=r't\.xlsx is a workbook; export it as "CSV UTF-8"'):
+        values(pictures(["a.png"], b"PK\3\4\xd4", file="t.xlsx"))

@@ -146,6 +146,8 @@ class _Preparation:
             closing(Workers(self._config, self._dataset, job, worker_count, self._answer)) as workers,
             ProgressBar(self._config.server.log_format, "preparing", "records") as progress,
         ):
+            for warning in self._dataset.warnings:  # Shown first, since the work may take hours.
+                progress.print(printable(f"{self._own.name}: warning: {warning}"))
             progress(self._own.name, 0, total)
             results = workers.results(_sweep_tasks(tasks))
             for run, first in tasks:

@@ -47,6 +47,7 @@ MAX_LINE_CHARS = 64 << 20
 MAX_DOCUMENT_BYTES = 1 << 30
 """The size limit for a `.json` file, which is parsed whole in memory."""
 
+_WORKBOOKS = ("xlsx", "xlsm", "xls", "ods", "numbers")
 _SEPARATORS = ",\t;| "
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error>)", re.IGNORECASE)
 _ROW_NUMBER = re.compile("0|[1-9][0-9]*")
@@ -113,6 +114,8 @@ class TableFile:
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Yield each non-empty row, with its line number or its position in the file."""
         suffix = self._url.lower().rpartition(".")[2]
+        if suffix in _WORKBOOKS:
+            raise ConfigError(f'{self._url} is a workbook; export it as "CSV UTF-8", and name that file')
         try:
             if holds_no_data(self._file.read(SNIFFED_BYTES)):
                 self._report(NO_DATA, self._name)
