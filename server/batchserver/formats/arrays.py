@@ -57,8 +57,12 @@ def parse_arrays(data: bytes, what: str) -> Any:
     if data.startswith(_NPY_START):
         return parse_npy(data, what)
     if data.startswith(ZIP_SIGNATURE):
-        archive = _Npz(data, what)
-        return load_pickled_arrays(data, what) if archive.is_torch_file else archive
+        try:
+            archive = zipfile.ZipFile(io.BytesIO(data))
+        except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError) as error:
+            raise BadRecord(f"{what} is not a whole .npz or .pt file: {error}") from None
+        is_torch_file = any(name.endswith("/data.pkl") for name in archive.namelist())
+        return load_pickled_arrays(data, what, archive) if is_torch_file else _Npz(archive, what)
     if data.startswith(_PICKLE_START):
         return load_pickled_arrays(data, what)
     return parse_json(data, what, wanted="a whole .npy, .npz, safetensors, .pt or JSON file")
@@ -178,14 +182,10 @@ _kept_npy_header = functools.lru_cache(1024)(_parse_npy_header)
 class _Npz(Mapping[str, np.ndarray]):
     """The arrays in a `.npz` file. Each is unpacked on access, so unused members may contain anything."""
 
-    def __init__(self, data: bytes, what: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, what: str) -> None:
         self._what = what
-        try:
-            self._archive = zipfile.ZipFile(io.BytesIO(data))
-        except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError) as error:
-            raise BadRecord(f"{what} is not a whole .npz or .pt file: {error}") from None
+        self._archive = archive
         self._members = {each.filename.removesuffix(".npy"): each for each in self._archive.infolist()}
-        self.is_torch_file = any(name.endswith("/data.pkl") for name in self._archive.namelist())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)

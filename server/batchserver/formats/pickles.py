@@ -86,13 +86,13 @@ def load_pickle(data: bytes, trust: bool = False) -> Any:
         return _load_anything(data)
 
 
-def load_pickled_arrays(data: bytes, what: str) -> Any:
+def load_pickled_arrays(data: bytes, what: str, archive: zipfile.ZipFile | None = None) -> Any:
     """Like `load_pickle`, but return NumPy arrays instead of tensors, and never import torch.
 
-    Error messages start with `what`.
+    Error messages start with `what`. If `data` is a zip that the caller has opened, pass that as `archive`.
     """
     with _as_bad_record(what, "save only the tensors, or a dict of them"):
-        return _load_allowed(data, as_arrays=True)
+        return _load_allowed(data, as_arrays=True, archive=archive)
 
 
 @contextlib.contextmanager
@@ -160,10 +160,10 @@ def _load_anything(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def _load_allowed(data: bytes, as_arrays: bool) -> Any:
+def _load_allowed(data: bytes, as_arrays: bool, archive: zipfile.ZipFile | None = None) -> Any:
     limit = _SizeLimit(len(data))
     if data.startswith(ZIP_SIGNATURE):
-        value = _load_torch_zip(data, limit, as_arrays)
+        value = _load_torch_zip(archive or zipfile.ZipFile(io.BytesIO(data)), limit, as_arrays)
     elif _is_legacy_torch(data):
         value = _load_torch_legacy(data, limit, as_arrays)
     else:
@@ -172,8 +172,7 @@ def _load_allowed(data: bytes, as_arrays: bool) -> Any:
     return value
 
 
-def _load_torch_zip(data: bytes, limit: _SizeLimit, as_arrays: bool) -> Any:
-    archive = zipfile.ZipFile(io.BytesIO(data))
+def _load_torch_zip(archive: zipfile.ZipFile, limit: _SizeLimit, as_arrays: bool) -> Any:
     limit.check(sum(member.file_size for member in archive.infolist()))
     names = archive.namelist()
     folder = names[0].partition("/")[0]
