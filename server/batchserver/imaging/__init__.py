@@ -1,6 +1,7 @@
 """Decoding of images, and operations on their pixels.
 
-- `decode` turns a file into pixels, helped by `deep` (over 8 bits), `profiles` and `shaper` (ICC profiles).
+- `decode` turns a file into pixels, helped by `jpeg`, `png`, `orientation`, `deep` (over 8 bits), and
+  `profiles` and `shaper` (ICC profiles).
 - `picture` has the lazy `Picture`, which resizes through `filters` (the weights) and `resample` (the sums).
 - `stacks` renders the pictures of a batch into its arrays. `resample_planes` resizes the planes of videos.
 - `operations` describes geometry as values, and `numbers` applies them to masks and float images.

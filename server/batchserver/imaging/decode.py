@@ -32,20 +32,12 @@ from batchserver.formats.images.headers import (
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
 from batchserver.formats.images.png import skim_plain_png
 from batchserver.imaging import deep, jpeg, png
+from batchserver.imaging.orientation import oriented
 from batchserver.imaging.profiles import Conversion, conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
 
-_TRANSPOSE_BY_ORIENTATION = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # The orientations that reverse the order of the stored rows, and of the stored columns.
 _REVERSES_STORED_ROWS = (3, 4, 6, 7)
 _REVERSES_STORED_COLUMNS = (2, 3, 7, 8)
@@ -115,7 +107,8 @@ class EncodedImage:
         orientation = header.orientation if decoding.exif_transpose else UPRIGHT
         if orientation == UPRIGHT:
             orientation = decoding.orientation
-        self._transpose = _TRANSPOSE_BY_ORIENTATION.get(orientation)
+        self._turn = orientation
+        """The EXIF orientation that is applied after decoding."""
         self.orientation = header.decoder_orientation if orientation == UPRIGHT else orientation
         """The EXIF orientation that takes the stored pixels to the decoded ones."""
         is_swapped = orientation in QUARTER_TURNS
@@ -157,7 +150,7 @@ class EncodedImage:
         if self._to_srgb and not self._to_srgb.allows_reduction:
             reduction = 1
         # A reduced image may end in a partial pixel, which a rotation or flip would move to the wrong edge.
-        while self._transpose is not None and (self.width % reduction or self.height % reduction):
+        while self._turn != UPRIGHT and (self.width % reduction or self.height % reduction):
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
@@ -182,7 +175,7 @@ class EncodedImage:
         decoding = self.decoding
         if not self._is_ordinary_jpeg or decoding.must_be_grey or width * height == self.width * self.height:
             return None
-        if self._transpose is not None:
+        if self._turn != UPRIGHT:
             if self.orientation in QUARTER_TURNS:
                 left, top, width, height = top, left, height, width
             if self.orientation in _REVERSES_STORED_COLUMNS:
@@ -195,9 +188,7 @@ class EncodedImage:
         return self._oriented(self._to_srgb(np.ascontiguousarray(pixels)) if self._to_srgb else pixels)
 
     def _oriented(self, pixels: np.ndarray) -> np.ndarray:
-        if self._transpose is None:
-            return pixels
-        return np.asarray(Image.fromarray(pixels).transpose(self._transpose))
+        return pixels if self._turn == UPRIGHT else oriented(pixels, self._turn)
 
     def numbers(self) -> np.ndarray:
         """Decode to `[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
@@ -209,11 +200,7 @@ class EncodedImage:
         if self.decoding.must_be_grey:
             _require_grey(numbers)
             numbers = numbers[..., :1]
-        if self._transpose is not None:
-            planes = [
-                Image.fromarray(plane).transpose(self._transpose) for plane in np.moveaxis(numbers, -1, 0)
-            ]
-            numbers = np.stack([np.asarray(plane) for plane in planes], -1)
+        numbers = self._oriented(numbers)
         if numbers.shape[:2] != (self.height, self.width):
             raise self._wrong_size_error()
         return numbers
@@ -310,7 +297,7 @@ class EncodedImage:
         return _rgb_array(composite)
 
     def _labels(self, image: Image.Image) -> np.ndarray:
-        """Return the stored numbers as `[H, W, 1]` or `[H, W, 3]`, in a type that Pillow can transpose."""
+        """Return the stored numbers as uint8 or int32 `[H, W, 1 or 3]`."""
         if self._is_deep_colour:
             if not self._has_low_bytes:
                 raise BadRecord("the 16-bit channels of the mask cannot be read; save it with one channel")

@@ -12,20 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from batchserver.imaging.filters import Filter, Taps, taps
+from batchserver.imaging.orientation import STEPS_BY_ORIENTATION
 from batchserver.imaging.picture import Box
 from batchserver.imaging.resample_planes import resample_plane_height, resample_plane_width, transpose_plane
 from batchserver.video.colour import RGB
-
-# For each EXIF orientation: whether to transpose, then whether to reverse the order of rows, and of columns.
-_ORIENTATIONS = {
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
 
 _Pass = tuple[Callable[[np.ndarray, Taps], np.ndarray], Taps]
 
@@ -69,7 +59,7 @@ class Plane(NamedTuple):
         if width % self.across or height % self.down:
             # The last sample covers fewer pixels than the others, and would end up at the wrong edge.
             return Plane(self.expanded(Box(0, 0, width, height))).turned(orientation, width, height)
-        transposes, reverses_rows, reverses_columns = _ORIENTATIONS[orientation]
+        transposes, reverses_rows, reverses_columns = STEPS_BY_ORIENTATION[orientation]
         plane = self
         if transposes:
             # Reversing the order of rows needs no copy, so do it before they become the columns.
@@ -133,7 +123,7 @@ class Planes(NamedTuple):
         return self._replace(planes=tuple(plane.cropped(box) for plane in self.planes))
 
     def turned(self, orientation: int) -> "Planes":
-        if orientation not in _ORIENTATIONS:
+        if orientation not in STEPS_BY_ORIENTATION:
             return self
         _, _, width, height = self.whole
         return self._replace(planes=tuple(plane.turned(orientation, width, height) for plane in self.planes))
