@@ -31,7 +31,15 @@ _NAMING_ORDER = ("file_name", "video_path", "image_path", "video", "image", *_MA
 _NAMED_COLUMN = re.compile(r"(?P<field>.+?)_(file_name|path)s?", re.IGNORECASE)
 CAPTION_COLUMNS = ("txt", "text", "caption", "title", "prompt")
 _USUAL_COLUMNS = (*_NAMING_ORDER, *CAPTION_COLUMNS, "control_path", "label", "cls", "width", "height")
-_COMMA_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,[0-9]+)?([eE][-+]?[0-9]+)?")
+# A number as a spreadsheet formats it, by its decimal mark. The other mark, or a space, separates thousands.
+_FORMATTED = {
+    mark: re.compile(
+        rf"-?(0|[1-9][0-9]*|[1-9][0-9]{{0,2}}([{other} \xa0\u202f][0-9]{{3}})+)"
+        rf"([{mark}][0-9]+)?([eE][-+]?[0-9]+)?"
+    )
+    for mark, other in (",.", ".,")
+}
+_TO_PLAIN = {",": str.maketrans(",", ".", ". \xa0\u202f"), ".": str.maketrans("", "", ", \xa0\u202f")}
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LONGEST_SMALL_LIST = 64
 
@@ -79,7 +87,10 @@ class CellTypes:
                 if name in self._values:
                     self._values[name].append(cell)
         self._captions = {*CAPTION_COLUMNS, *texts}
-        self.comma_decimals = {name for name in columns if is_delimited and self._has_decimal_commas(name)}
+        self.formatted = {
+            name: mark for name in columns if is_delimited and (mark := self._decimal_mark(name))
+        }
+        """The decimal mark of each column whose numbers have a decimal comma or thousands separators."""
         self.typed = sorted(name for name in columns if is_delimited and self._is_typed(name))
         """The columns that are numbers or booleans in the `json` field."""
 
@@ -94,22 +105,24 @@ class CellTypes:
         values = self._texts(column)
         return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
 
-    def _has_decimal_commas(self, column: str) -> bool:
-        """Return whether the column has numbers such as 1,5. A value such as 1,234 alone could mean 1234."""
-        if column in self._captions or not self._mostly(column, _COMMA_NUMBER.fullmatch):
-            return False
+    def _decimal_mark(self, column: str) -> str | None:
+        """Return the mark of numbers such as 1,5 or 1,234.5. On its own, 1,234 could have either."""
         # Cells such as #DIV/0! may stand among the numbers, but other uses of commas or points may not.
         punctuated = [text.strip() for text in self._values[column] if "," in text or "." in text]
-        return all(map(_COMMA_NUMBER.fullmatch, punctuated)) and not all(
-            map(_THOUSANDS.fullmatch, punctuated)
-        )
+        if column in self._captions or all(map(NUMBER.fullmatch, punctuated)):
+            return None
+        for mark, number in _FORMATTED.items():
+            is_shown = any(mark in text and not _THOUSANDS.fullmatch(text) for text in punctuated)
+            if is_shown and all(map(number.fullmatch, punctuated)) and self._mostly(column, number.fullmatch):
+                return mark
+        return None
 
     def refuse_thousands(self, columns: Iterable[str]) -> None:
         """Refuse a column of a file with semicolons in which 1.200 is as likely to mean 1200 as 1.2."""
-        for column in (name for name in columns if name in self.typed):
+        for column in (name for name in columns if name in self.typed and name not in self.formatted):
             values = [text.strip() for text in self._values[column]]
             pointed = [text for text in values if "." in text]
-            is_likely = self.comma_decimals or any(map(str.isdecimal, values))
+            is_likely = "," in self.formatted.values() or any(map(str.isdecimal, values))
             if pointed and is_likely and all(map(_THOUSANDS.fullmatch, pointed)):
                 raise ConfigError(
                     f"files: in {self._url}, the point in {pointed[0]} of the column {column!r:.60} may "
@@ -119,7 +132,7 @@ class CellTypes:
     def _is_typed(self, column: str) -> bool:
         if column in self._captions:
             return False
-        if column in self.comma_decimals:
+        if column in self.formatted:
             return True
         # If one value has a leading zero, such as 007, the column holds codes, so 120 is text too.
         if any(re.fullmatch("0[0-9]+", text) for text in self._values[column]):
@@ -130,10 +143,10 @@ class CellTypes:
         )
 
     def tidy(self, row: Row) -> None:
-        """Write decimals with a point."""
-        for column in self.comma_decimals:
-            if _COMMA_NUMBER.fullmatch(row.get(column, "").strip()):
-                row[column] = row[column].replace(",", ".")
+        """Write decimals with a point, and without thousands separators."""
+        for column, mark in self.formatted.items():
+            if _FORMATTED[mark].fullmatch(text := row.get(column, "").strip()):
+                row[column] = text.translate(_TO_PLAIN[mark])
 
 
 class TableLayout(CellTypes):
@@ -158,7 +171,8 @@ class TableLayout(CellTypes):
         others = [name for name in columns if name not in path_names]
         self.arrays = {name for name in others if any(map(is_long_list, self._values[name]))}
         """The columns of long lists, such as embeddings."""
-        self.comma_decimals -= {*path_names, *texts}
+        for name in (*path_names, *texts):
+            self.formatted.pop(name, None)
         self.typed = [name for name in self.typed if name not in path_names]
         self.kinds = {name: Kind.ARRAY if name in self.arrays else Kind.SMALL for name in others}
         self.file_fields: dict[str, tuple[str, int | None]] = {}
@@ -206,7 +220,7 @@ class TableLayout(CellTypes):
         for column in self.path_columns:
             if isinstance(row.get(column), str) and not row[column].strip():
                 del row[column]
-        if self.comma_decimals:
+        if self.formatted:
             super().tidy(row)
 
     def _kind(self, column: str) -> Kind:

@@ -133,7 +133,7 @@ class RowConverter:
         Each such row names one file, by a path in normal form. A few searches of the whole chunk show that.
         """
         layout = self._layout
-        if len(layout.path_columns) != 1 or len(self._files) != 1 or layout.comma_decimals:
+        if len(layout.path_columns) != 1 or len(self._files) != 1 or layout.formatted:
             return []
         [(field, column, position, by_extension)] = self._files
         cells: list[Any] = [row.get(column) for row in rows]

@@ -13,7 +13,8 @@ Rules for unusual rows:
 - A row is lost if it has more cells than the header, or a text of over 1 MiB.
 - A row that names no file is kept if each entry that reads a file has a `default`. It is named after its
   table and a digest of its cells, as in `rows.json#1f0c5a9be2d74c36`.
-- In `json`, a decimal comma makes a number, unless it could be a thousands separator.
+- In `json`, a decimal comma makes a number, unless it could be a thousands separator. Those are dropped
+  if the column's decimal mark is known.
 - `width` and `height` columns are checked against at least 64 images of each chunk, and against all of them
   if a row states the stored size of an image that EXIF rotates. In a recipe, a record that a wrong size put
   into the wrong bucket is bad.
