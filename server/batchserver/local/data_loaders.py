@@ -7,8 +7,9 @@ The comparison takes as long as pickling the objects. Without workers the script
 a change to its items shows at once.
 
 The seed is the sampler's `seed`, or that of its generator or the `DataLoader`'s, or else
-`torch.initial_seed()`. With a `batch_sampler`, each of its batches is one step, and the loader's batch size
-is 1. On several ranks, the sampler decides how the data is divided:
+`torch.initial_seed()`. The last two may differ between ranks, so they do not serve for an order that the
+loader divides. With a `batch_sampler`, each of its batches is one step, and the loader's batch size is 1.
+On several ranks, the sampler decides how the data is divided:
 
 - A `DistributedSampler` is replaced by the loader's own sharding.
 - Another sampler with `rank` and `num_replicas` gives the samples that it would give on all ranks together,
@@ -60,8 +61,9 @@ class _ScriptOptions(Options):
         ranks = super().ranks()
         if self.needs_seed_on_ranks and ranks.world_size > 1:
             raise LoaderError(
-                f"the {ranks.world_size} ranks must agree on the order, but the DataLoader has no seed; pass "
-                "the same `seed` to LocalLoader on each. If each rank has its own data, pass world_size=1"
+                f"the {ranks.world_size} ranks must agree on the order, but the DataLoader has no seed that "
+                "is sure to be the same on all; pass the same `seed` to LocalLoader on each. If each rank "
+                "has its own data, pass world_size=1"
             )
         return ranks
 
@@ -130,10 +132,12 @@ def options_of(given: DataLoader[Any], keywords: dict[str, Any]) -> Options:
     has_own_share = any(hasattr(part, name) for part in parts for name in _RANK_ATTRIBUTES)
 
     seeds = [getattr(part, "seed", None) for part in parts]
+    # Scripts often seed a generator with their rank. Each rank would then take its share of another order.
+    is_common_to_ranks = "seed" in keywords or any(hasattr(each, "__index__") for each in seeds)
     generators = [getattr(part, "generator", None) for part in (*parts, given)]
     seeds += [each.initial_seed() for each in generators if isinstance(each, torch.Generator)]
     seed = keywords.get("seed", next((each for each in seeds if hasattr(each, "__index__")), None))
-    needs_seed = seed is None and shuffle
+    needs_seed = shuffle and (seed is None or not (is_common_to_ranks or is_interleaved or has_own_share))
     if seed is None:
         # Each rank may have seeded torch differently. Without shuffling, a constant serves several ranks.
         seed = torch.initial_seed() if found.get("world_size", 1) == 1 else 0

@@ -95,6 +95,16 @@ def test_several_ranks_need_a_seed_to_shuffle(second_of_two_ranks):
     assert len(flat(LocalLoader(DataLoader(Numbers(), 4, shuffle=True), seed=0))) == 12
 
 
+def test_a_generator_that_may_differ_between_ranks_is_no_seed(second_of_two_ranks):
+    def of_rank(rank):
+        return DataLoader(Numbers(), 4, shuffle=True, generator=torch.Generator().manual_seed(7 + rank))
+
+    with pytest.raises(LoaderError, match="same `seed`"):
+        list(LocalLoader(of_rank(1)))
+    shares = [flat(LocalLoader(of_rank(rank), seed=7, rank=rank, world_size=2)) for rank in range(2)]
+    assert sorted(shares[0] + shares[1]) == list(range(24))
+
+
 def test_a_sequential_sampler_is_sharded_only_on_request(second_of_two_ranks):
     assert flat(LocalLoader(DataLoader(Numbers(8), 2))) == list(range(8))
     assert flat(LocalLoader(DataLoader(Numbers(8), 2), world_size=2)) == [2, 3, 6, 7]
