@@ -116,7 +116,8 @@ def test_several_pods_index_and_prepare_and_a_rollback_returns_to_the_earlier_co
     operator.add_four_photos()
     operator.install(options)
     operator.ready_servers(1)
-    assert "(4 new)" in operator.run("kubectl logs --selector job-name=batchserver-prepare")
+    log = operator.run("kubectl logs --selector job-name=batchserver-prepare")
+    assert sum(map(int, re.findall(r"\((\d+) new", log))) == 4  # Each part reports its own.
     assert Trainer(operator, steps=20).finish() == operator.undisturbed(20) != at_first
 
     operator.run("rm -r photos/train && helm rollback batchserver --wait")
