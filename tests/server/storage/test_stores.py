@@ -35,17 +35,18 @@ def listed(store, *arguments, **keywords):
 
 
 def test_spans_come_back_in_order(store_of):
-    spans = {
-        Span("a.bin", 4990, 10, 5000): DATA[4990:],
-        Span("in/b.bin"): b"b",
-        Span("a.bin"): DATA,
-        Span("a.bin", 100): DATA[100:],
-        Span("a.bin", 5000): b"",
-        Span("a.bin", 7, 0): b"",
-        Span("empty"): b"",
-    }
+    spans, expected = zip(
+        (Span("a.bin", 4990, 10, 5000), DATA[4990:]),
+        (Span("in/b.bin"), b"b"),
+        (Span("a.bin"), DATA),
+        (Span("a.bin", 100), DATA[100:]),
+        (Span("a.bin", 5000), b""),
+        (Span("a.bin", 7, 0), b""),
+        (Span("empty"), b""),
+        strict=True,
+    )
     store = store_of(FILES)
-    assert list(store.read(list(spans))) == list(spans.values())
+    assert tuple(store.read(list(spans))) == expected
     assert list(pickle.loads(pickle.dumps(store)).read([Span("a.bin", 1, 2)])) == [DATA[1:3]]
     assert not store.read([])
 
