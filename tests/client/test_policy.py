@@ -43,6 +43,15 @@ def test_a_slow_server_adds_its_share(world, slowdown):
     assert rate(world, [Rank(world)], warm_up=20, seconds=40) > 0.95 * (10 + 5 / slowdown)
 
 
+def test_a_worker_that_was_suspended_with_the_trainer_keeps_its_share(world):
+    first, _ = servers(world, 0.2, 0.2)
+    rank = Rank(world)
+    world.run_until(10)
+    # The worker's clock counts ten minutes of suspension, and the trainer's leaves them out.
+    first.workers[0].computing.header.compute_seconds += 600
+    assert rate(world, [rank], warm_up=1, seconds=10) > 0.95 * 10
+
+
 def test_slow_first_batches_do_not_multiply_the_requests_in_flight(world):
     fleet = servers(world, 2, 2)
     rank = Rank(world)

@@ -105,7 +105,9 @@ class Attempts:
         on_server = header.queue_seconds + header.read_seconds + header.compute_seconds
         network = max(0.0, latency - on_server)
         on_this_server = max(attempt.on_this_server, connection.server.in_flight)
-        measured = Speed(header.compute_seconds, header.read_seconds, network / on_this_server)
+        # A worker's own times include any period for which the whole job was suspended. The latency does not.
+        compute, read = min(header.compute_seconds, latency), min(header.read_seconds, latency)
+        measured = Speed(compute, read, network / on_this_server)
         on_all_servers = max(attempt.on_all_servers, self.in_flight)
 
         self._end(now, attempt)

@@ -94,8 +94,7 @@ class Pacing:
         self._for_work.measured(work_seconds)
         self._for_latency.measured(latency)
         if is_warm:
-            # Unlike a server's figures, the latency leaves out any time for which the job was suspended.
-            self._warm_work.append(min(work_seconds, latency))
+            self._warm_work.append(work_seconds)
         self.on_batch_size(memory_bytes)
 
     def on_batch_size(self, memory_bytes: int) -> None:
