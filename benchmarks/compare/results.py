@@ -69,6 +69,11 @@ def trainer_ms(turn: Turn) -> float:
     return 1000 * turn["trainer_cpu"] / turn["samples"]
 
 
+def trainer_machine_ms(turn: Turn) -> float:
+    """The trainer's process and, for a `RemoteLoader`, its receiving process."""
+    return trainer_ms(turn) + 1000 * turn.get("receiver_cpu", 0) / turn["samples"]
+
+
 def throughput(turn: Turn) -> float:
     return turn["samples"] / turn["seconds"]
 

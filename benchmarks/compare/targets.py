@@ -10,6 +10,7 @@ from benchmarks.compare.results import (
     cpu_ms,
     efficiency,
     lengthening,
+    trainer_machine_ms,
     trainer_ms,
     waiting_share,
 )
@@ -56,7 +57,7 @@ def speed_ratio(workload: str, name: str, *baselines: str) -> Figure:
 
 def _trainer_relief(workload: str, name: str, baseline: str) -> Figure:
     """A DataLoader's workers run on the trainer's machine, so all of their time is on the trainer's side."""
-    return Figure(workload, (name, baseline), lambda ours, theirs: cpu_ms(theirs) / trainer_ms(ours))
+    return Figure(workload, (name, baseline), lambda ours, theirs: cpu_ms(theirs) / trainer_machine_ms(ours))
 
 
 def _speed(measure: str, limit: float, workload: str, name: str, *baselines: str) -> Target:

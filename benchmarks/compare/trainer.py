@@ -10,8 +10,11 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from benchmarks.compare import python_step
 from benchmarks.compare.checks import check_work
@@ -45,6 +48,13 @@ def consume(batches: Iterator[Any], seconds: float, step: float = 0) -> tuple[in
     return count, waited
 
 
+def _is_receiver(pid: int) -> bool:
+    """Whether this is the child in which a `RemoteLoader` runs its network code."""
+    with suppress(psutil.NoSuchProcess):
+        return any("batchclient.receiver" in word for word in psutil.Process(pid).cmdline())
+    return False
+
+
 def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, float]:
     step = job.options.get("step", 0)
     cores = os.sched_getaffinity(0)
@@ -62,11 +72,13 @@ def take_turn(source: Iterable[Any], job: Job, seconds: float) -> dict[str, floa
     machine = busy_seconds(cores) - machine_before
     others = cpu_seconds_by_process(os.getpid())
     del others[os.getpid()]
+    spent = {pid: seconds - others_before.get(pid, 0) for pid, seconds in others.items()}
     return {
         "samples": count * job.batch_size,
         "seconds": wall,
-        "cpu": own + sum(spent - others_before.get(pid, 0) for pid, spent in others.items()),
+        "cpu": own + sum(spent.values()),
         "trainer_cpu": own,
+        "receiver_cpu": sum(seconds for pid, seconds in spent.items() if _is_receiver(pid)),
         "machine_cpu": machine,
         "waited": waited,
         **getattr(source, "figures", dict)(),
