@@ -113,3 +113,13 @@ def truncating_pillow(monkeypatch):
 def quiet_server_log():
     """A command that ran in this process has turned on INFO, which a later test must not capture."""
     logging.getLogger("batchserver").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def forget_temporary_modules(request):
+    """Tests write modules into their folders, and a later test may give its own module the same name."""
+    folder = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
+    yield
+    for file in folder.glob("*.py") if folder else ():
+        if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+            del sys.modules[file.stem]

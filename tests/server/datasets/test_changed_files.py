@@ -83,8 +83,7 @@ class paint(Step):
 def user_module(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    yield tmp_path / "edited_steps.py"
-    sys.modules.pop("edited_steps", None)
+    return tmp_path / "edited_steps.py"
 
 
 @pytest.mark.parametrize("code", [STEP, STEP_CLASS], ids=["function", "class"])

@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -68,7 +67,6 @@ def test_examples(section, variables, tmp_path, monkeypatch):
             serve(words[start + 3], [word.partition("=")[0] for word in words[:start]], words[start + 4 :])
         elif module := re.match(r"# (\w+)\.py\n", text):
             Path(f"{module[1]}.py").write_text(text)
-            sys.modules.pop(module[1], None)
         elif language != "text":
             assert language == "python"
             exec(text, namespace)

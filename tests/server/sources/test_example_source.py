@@ -1,7 +1,6 @@
 """The source that docs/internals/contributing.md shows as an example."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,8 +21,7 @@ def quotes(tmp_path, monkeypatch):
         Path(name).write_text(re.search(rf"^# {name}\n(.*?)^```", PAGE.read_text(), re.M | re.S)[1])
     monkeypatch.setitem(SOURCE_TYPES, "text_lines", "text_lines:TextLines")
     Path("quotes").mkdir()
-    yield Path("quotes")
-    sys.modules.pop("text_lines", None)
+    return Path("quotes")
 
 
 def served():
