@@ -28,7 +28,7 @@ def draw_frames(key: int) -> list[Image.Image]:
 def write_video(path: Path, frames: list[Image.Image]) -> None:
     with av.open(path, "w") as container:
         stream = container.add_stream("mpeg4", rate=16)
-        stream.width, stream.height = frames[0].size
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode(None))
