@@ -9,10 +9,10 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from batchserver.core.errors import ConfigError
@@ -27,6 +27,7 @@ _NAME = re.compile(
 _TOO_MANY_REQUESTS = 429
 _RATE_LIMIT_TRIES = 6
 _LONGEST_WAIT_SECONDS = 300  # The Hub counts requests in windows of five minutes.
+_Result = TypeVar("_Result")
 
 
 def is_hub_name(location: str) -> bool:
@@ -78,22 +79,17 @@ class Commit:
             keys = {"repo_type": "dataset", "revision": name.revision, "local_files_only": offline}
             return cls(name.repository, hub.HfApi().resolve_revision(name.repository, **keys).resolved)
 
+        def resolve_or_recall() -> "Commit":
+            try:
+                return resolve(hub.constants.HF_HUB_OFFLINE)
+            except hub.errors.HfHubHTTPError as error:
+                if error.response.status_code == _TOO_MANY_REQUESTS:
+                    with suppress(hub.errors.RevisionResolutionError):
+                        return resolve(offline=True)
+                raise
+
         with _explaining(name.reference):
-            # The library waits out a rate limit in every call but this one.
-            for attempt in range(_RATE_LIMIT_TRIES):
-                try:
-                    return resolve(hub.constants.HF_HUB_OFFLINE)
-                except hub.errors.HfHubHTTPError as error:
-                    if error.response.status_code != _TOO_MANY_REQUESTS:
-                        raise
-                    stated = error.response.headers.get("Retry-After", "")
-                try:
-                    return resolve(offline=True)
-                except hub.errors.RevisionResolutionError:
-                    seconds = min(int(stated) if stated.isdecimal() else 3**attempt, _LONGEST_WAIT_SECONDS)
-                logger.warning("the Hub limits the rate of requests; asking again in %d s", seconds)
-                time.sleep(seconds)
-            return resolve(offline=False)
+            return _waiting_out_rate_limits(resolve_or_recall)
 
     def files(self) -> dict[str, int]:
         """Return the size of each file in the commit, by its path."""
@@ -103,7 +99,9 @@ class Commit:
             try:
                 entries = hub.get_cached_repo_tree(self.repository, **keys)
             except hub.errors.CachedRepoTreeNotFoundError:
-                entries = hub.HfApi().list_repo_tree(self.repository, recursive=True, **keys)
+                entries = _waiting_out_rate_limits(
+                    lambda: list(hub.HfApi().list_repo_tree(self.repository, recursive=True, **keys))
+                )
             return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
     def download(self, sizes: Mapping[str, int], unwanted: list[str]) -> None:
@@ -122,7 +120,7 @@ class Commit:
             if missing := self._missing(sizes):
                 megabytes = sum(sizes[path] for path in missing) / 1e6
                 logger.info("downloading %d files, %.0f MB, of %s", len(missing), megabytes, self.repository)
-                _library().snapshot_download(self.repository, **keys)
+                _waiting_out_rate_limits(lambda: _library().snapshot_download(self.repository, **keys))
 
     def _missing(self, sizes: Mapping[str, int]) -> list[str]:
         return [path for path in sizes if not os.path.exists(os.path.join(self.folder, path))]
@@ -135,6 +133,21 @@ def _library() -> ModuleType:
     except ImportError:
         raise ConfigError("hf:// needs huggingface_hub 1.26 or later; install the `hub` extra") from None
     return huggingface_hub
+
+
+def _waiting_out_rate_limits(request: Callable[[], _Result]) -> _Result:
+    """The library does not retry the lookup of a revision. Older versions do not retry a listing either."""
+    for attempt in range(_RATE_LIMIT_TRIES):
+        try:
+            return request()
+        except _library().errors.HfHubHTTPError as error:
+            if error.response.status_code != _TOO_MANY_REQUESTS:
+                raise
+            stated = error.response.headers.get("Retry-After", "")
+        seconds = min(int(stated) if stated.isdecimal() else 3**attempt, _LONGEST_WAIT_SECONDS)
+        logger.warning("the Hub limits the rate of requests; asking again in %d s", seconds)
+        time.sleep(seconds)
+    return request()
 
 
 @contextmanager
