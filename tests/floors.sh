@@ -20,8 +20,14 @@ if [[ -d $environment/conda-meta ]]; then
     # That build calls itself 2.3.0.post100 or so, which a pin would replace.
     floors=$(grep -v '^torch==' <<<"$floors")
 fi
-# shellcheck disable=SC2086
-install_project "$python" $floors
+# The `hub` and `photos` extras cannot be installed beside the oldest transformers and Pillow, so they come last.
+later='^(huggingface-hub|pillow-heif|pillow-jxl-plugin)=='
+# shellcheck disable=SC2046
+install_project "$python" $(grep -vE "$later" <<<"$floors")
 
 # Left out are inputs that old packages cannot make or read: a saved uint16 tensor, a newer tokenizer's files.
 smoke_test "$python" -k "not (newer_dtypes or text_image_tokenized or bucketed_captions_encoded)"
+
+# shellcheck disable=SC2046
+"$uv" pip install --quiet --python "$python" $(grep -E "$later" <<<"$floors")
+"$python" -m pytest -q -p no:cacheprovider tests/server/storage/test_hub.py tests/server/formats/test_plugin_formats.py
