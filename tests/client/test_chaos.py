@@ -132,14 +132,15 @@ class Fleet:
         """A FIFO stands in for each file of a class. A read that has begun to open one never returns."""
         files = list((self._nodes[n] / "mount" / "class-0").iterdir())
         fifo = self._nodes[n] / "fifo"
-        contents = [file.read_bytes() for file in files]
-        for file in files:
+        # The same files must come back, because a server refuses one that was written after it started.
+        originals = [self._nodes[n] / file.name for file in files]
+        for file, original in zip(files, originals, strict=True):
+            original.hardlink_to(file)
             os.mkfifo(fifo)
             fifo.replace(file)
         time.sleep(FAULT_SECONDS)
-        for file, content in zip(files, contents, strict=True):
-            fifo.write_bytes(content)
-            fifo.replace(file)
+        for file, original in zip(files, originals, strict=True):
+            original.replace(file)
 
     def _corrupted(self):
         return sum(proxy.corrupted for proxy in self.proxies)
