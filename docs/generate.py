@@ -66,16 +66,16 @@ class Key:
 @cache
 def settings_classes() -> dict[str, type[Settings]]:
     """Return all of the server's settings classes, by name."""
+    modules = list(_PACKAGES_WITH_SETTINGS)
     for name in _PACKAGES_WITH_SETTINGS:
-        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-            importlib.import_module(module.name)
-    found, pending = {}, [Settings]
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
-        if kind.__module__.startswith("batchserver."):
-            found[kind.__name__] = kind
-    return found
+        package = importlib.import_module(name)
+        modules += [module.name for module in pkgutil.walk_packages(package.__path__, f"{name}.")]
+    return {
+        kind.__name__: kind
+        for name in modules
+        for _, kind in inspect.getmembers(importlib.import_module(name), inspect.isclass)
+        if issubclass(kind, Settings)
+    }
 
 
 @cache
