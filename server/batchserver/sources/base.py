@@ -117,6 +117,8 @@ class SourceTraits:
     """Whether to scan in processes instead of threads, because `scan` spends its time in Python code."""
     names_are_row_numbers: bool = False
     """Whether a record's name changes when the files are written again. `portion` then needs `portion_by`."""
+    converts_numbers: bool = False
+    """Whether `scan` stores a cell such as `3,7` as `3.7`, unless its column is in `Needs.texts`."""
 
 
 class Source(SourceKeys):

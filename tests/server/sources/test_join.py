@@ -230,6 +230,15 @@ def test_a_tables_text_keeps_its_commas_too(tmp_path):
     assert epoch(config_of(tmp_path, source, recipe)) == [("a.png", "3,7")]
 
 
+@pytest.mark.parametrize("snapshot", ["auto", "stored"])
+def test_recipes_that_share_an_index_read_a_column_as_a_number_and_as_text(tmp_path, snapshot):
+    root = write_files(tmp_path / "data", {"a.png": png(8), "rows.csv": 'file_name,tags\na.png,"3,5"\n'})
+    source = {"type": "table", "files": str(root / "rows.csv"), "snapshot": snapshot}
+    for entry, expected in [("array", 3.5), ("text", "3,5")] * 2:
+        recipe = {"type": "recipe", "batch": {"text": {entry: "tags"}}}
+        assert epoch(config_of(tmp_path, source, recipe)) == [("a.png", expected)]
+
+
 def test_a_record_without_a_row_is_refused_skipped_or_kept(tmp_path, values):
     source = shards(tmp_path, KEYS[:3])
     join = {"files": parquet(tmp_path / "new.parquet", key=KEYS[:2], txt=["new", None]), "by": "key"}

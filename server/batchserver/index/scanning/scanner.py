@@ -76,7 +76,7 @@ class Scanner:
         stored_name = vars(type(source)).get("stored_name", type(source).__qualname__)
         # Users' indexes are stored under this key, so it is frozen.
         self._key = digest_of([self.selection.key, stored_name, source.location(), *join_locations(source)])
-        self.builds = BuildDocuments(files, self._key)
+        self.builds = BuildDocuments(files, self._key, self.selection.scanned_texts)
 
     def variant(self, *, reuses: bool, stores: bool = True) -> "Scanner":
         """Return a copy with these two settings."""
@@ -103,7 +103,7 @@ class Scanner:
         scanner.joins = joins or store_joins(self.files, self.source, self._selector.needs())
         joined = joined_source(self.files, self.source, scanner.joins)
         scanner.selection = Selection(self.source, self._selector, self.files.options, joined)
-        scanner.builds = BuildDocuments(self.files, self._key, scanner.joins)
+        scanner.builds = BuildDocuments(self.files, self._key, self.selection.scanned_texts, scanner.joins)
         return scanner
 
     def selection_documents(self, fingerprint: str) -> SelectionDocuments:

@@ -74,6 +74,8 @@ class Selection:
         """What to ask of the source: `needs`, with the stored names of the fields that no join replaces."""
         if isinstance(joined, JoinedSource):
             self.stored_needs = joined.own_needs(self._joined_needs)
+        self.scanned_texts = sorted(self._joined_needs.texts) if source.traits.converts_numbers else []
+        """The columns that the pipeline reads as text, if that changes what a scan stores."""
         self._group_field = source.portion_field if source.portion != WHOLE else None
         """The stored name of `portion_by`."""
         self._conditions = [parse_condition(text) for text in source.where]
@@ -91,8 +93,8 @@ class Selection:
         self.key = digest_of(
             {
                 "kind": needs.kind,
-                # `animations` follows from the selector's settings, and `texts` matters only to `JoinState`.
-                # Including them would change existing keys.
+                # `animations` follows from the selector's settings, and `BuildDocuments` and the stored
+                # joins cover `texts`. Including them would change existing keys.
                 "needs": {
                     name: need
                     for name, need in vars(self.needs).items()

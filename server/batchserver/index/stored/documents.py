@@ -116,22 +116,33 @@ class Build:
 
 
 class BuildDocuments:
-    """The documents under `latest/` and `scans/` for one source at one location with one selection."""
+    """The documents under `latest/` and `scans/` for one source at one location with one selection.
 
-    def __init__(self, files: IndexFiles, key: str, joins: Sequence[JoinState] = ()) -> None:
+    Scans also depend on the joined tables and on `Selection.scanned_texts`, which the key leaves out.
+    """
+
+    def __init__(
+        self, files: IndexFiles, key: str, texts: list[str], joins: Sequence[JoinState] = ()
+    ) -> None:
         self._files = files
-        self._key = digest_of([key, [join.scanned for join in joins]]) if joins else key
+        self._texts = texts
+        other_inputs = [*(join.scanned for join in joins), *texts]
+        self._key = digest_of([key, other_inputs]) if other_inputs else key
         self._name = f"latest/{key}"
 
     def latest(self) -> Build | None:
         """Return the last build, or None if there has been none. A damaged document is an error."""
-        value = self._files.read_document(self._name)
-        return value and Build.from_json(value)
+        return self._matching_build(self._files.read_document(self._name))
 
     def latest_if_intact(self) -> Build | None:
         """Return the last build, or None if there has been none or its document is damaged."""
-        value = self._files.read_if_intact(self._name)
-        return value and Build.from_json(value)
+        return self._matching_build(self._files.read_if_intact(self._name))
+
+    def _matching_build(self, value: dict[str, Any] | None) -> Build | None:
+        """Ignore a build that read other columns as text. The builds of older releases do not state them."""
+        if not value or value.get("texts", self._texts) != self._texts:
+            return None
+        return Build.from_json(value)
 
     def scans(self, rescan: str | None) -> dict[str, Scan]:
         """Return the last build's scans by `part_key`, unless parts have been scanned by force since.
@@ -146,7 +157,7 @@ class BuildDocuments:
     def write(self, build: Build, scans: Sequence[Scan]) -> None:
         by_key = {self.part_key(part): scan.to_json() for part, scan in zip(build.parts, scans, strict=True)}
         self._files.write_document(f"{self._name}.scans", {"rescan": build.rescan, "scans": by_key})
-        self._files.write_document(self._name, build.to_json())
+        self._files.write_document(self._name, build.to_json() | {"texts": self._texts})
 
     def part_key(self, part: Part) -> str:
         return digest_of([self._key, part.name, part.size, part.stamp])

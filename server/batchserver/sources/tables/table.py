@@ -111,6 +111,7 @@ class Table(ListedSource, LabelledSource):
         harmless_reasons={ABOVE_THE_HEADER, NOT_IN_CLASSES},
         unreadable_file_reasons=UNREADABLE_FILE_REASONS,
         scans_in_processes=True,
+        converts_numbers=True,
     )
 
     files: FilePatterns
