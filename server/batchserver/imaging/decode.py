@@ -32,15 +32,12 @@ from batchserver.formats.images.headers import (
 from batchserver.formats.images.pillow import raise_unless_damage, using_pillow
 from batchserver.formats.images.png import skim_plain_png
 from batchserver.imaging import deep, jpeg, png
-from batchserver.imaging.orientation import oriented
+from batchserver.imaging.orientation import STEPS_BY_ORIENTATION, oriented
 from batchserver.imaging.profiles import Conversion, conversion_to_srgb
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
 
-# The orientations that reverse the order of the stored rows, and of the stored columns.
-_REVERSES_STORED_ROWS = (3, 4, 6, 7)
-_REVERSES_STORED_COLUMNS = (2, 3, 7, 8)
 _OPAQUE = 255
 _DECODER_BYTES_PER_PIXEL = 12  # enough for a progressive JPEG's coefficients and pixels
 
@@ -107,7 +104,7 @@ class EncodedImage:
         orientation = header.orientation if decoding.exif_transpose else UPRIGHT
         if orientation == UPRIGHT:
             orientation = decoding.orientation
-        self._turn = orientation
+        self._orientation_to_apply = orientation
         """The EXIF orientation that is applied after decoding."""
         self.orientation = header.decoder_orientation if orientation == UPRIGHT else orientation
         """The EXIF orientation that takes the stored pixels to the decoded ones."""
@@ -150,7 +147,7 @@ class EncodedImage:
         if self._to_srgb and not self._to_srgb.allows_reduction:
             reduction = 1
         # A reduced image may end in a partial pixel, which a rotation or flip would move to the wrong edge.
-        while self._turn != UPRIGHT and (self.width % reduction or self.height % reduction):
+        while self._orientation_to_apply != UPRIGHT and (self.width % reduction or self.height % reduction):
             reduction //= 2
         pixels = self._with_turbo(reduction) if self._is_ordinary_jpeg else None
         if pixels is None:
@@ -175,20 +172,23 @@ class EncodedImage:
         decoding = self.decoding
         if not self._is_ordinary_jpeg or decoding.must_be_grey or width * height == self.width * self.height:
             return None
-        if self._turn != UPRIGHT:
-            if self.orientation in QUARTER_TURNS:
+        if self._orientation_to_apply != UPRIGHT:
+            # Undo the orientation's steps, last first, to find the box in the stored pixels.
+            transposes, reverses_rows, reverses_columns = STEPS_BY_ORIENTATION[self._orientation_to_apply]
+            if reverses_columns:
+                left = self.width - left - width
+            if reverses_rows:
+                top = self.height - top - height
+            if transposes:
                 left, top, width, height = top, left, height, width
-            if self.orientation in _REVERSES_STORED_COLUMNS:
-                left = self._header.width - left - width
-            if self.orientation in _REVERSES_STORED_ROWS:
-                top = self._header.height - top - height
         pixels = jpeg.decode_box(self._data, left, top, width, height)
         if pixels is None:
             return None
         return self._oriented(self._to_srgb(np.ascontiguousarray(pixels)) if self._to_srgb else pixels)
 
     def _oriented(self, pixels: np.ndarray) -> np.ndarray:
-        return pixels if self._turn == UPRIGHT else oriented(pixels, self._turn)
+        orientation = self._orientation_to_apply
+        return pixels if orientation == UPRIGHT else oriented(pixels, orientation)
 
     def numbers(self) -> np.ndarray:
         """Decode to `[height, width, 1 or 3]`: integers for `indices`, or else float32 from 0 to 1.
