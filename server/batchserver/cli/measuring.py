@@ -82,11 +82,16 @@ def batch_size_of(arguments: argparse.Namespace) -> int:
 
 
 def trainer_cpu_seconds(others: set[psutil.Process]) -> float:
-    """Return this process's CPU time with that of the loader's receiving process, a child not in `others`."""
-    seconds = time.process_time() + sum(os.times()[2:4])  # Children that have ended, too.
+    """Return the CPU time of this process and its children, such as the loader's receiving process.
+
+    `others` are the running children to leave out, such as the server.
+    """
+    ended = os.times()
+    seconds = time.process_time() + ended.children_user + ended.children_system
     for child in set(psutil.Process().children()) - others:
         with contextlib.suppress(psutil.NoSuchProcess):
-            seconds += sum(child.cpu_times()[:2])
+            times = child.cpu_times()
+            seconds += times.user + times.system
     return seconds
 
 

@@ -69,7 +69,10 @@ def run(arguments: argparse.Namespace) -> None:
     for line in (*outline(batch), *_record_lines(built.header)):
         print(f"  {printable(line)}")
     if arguments.step >= saved.place.step:
-        print(f"  note: the cursor was saved before step {saved.place.step}; this assumes no change after it")
+        print(
+            f"  note: the cursor was saved before step {saved.place.step}, so this is the batch "
+            "only if the run went on with the same ranks, batch size and data"
+        )
     if arguments.output:
         _save(batch, arguments.output)
         print(f"wrote {printable(str(arguments.output))}")

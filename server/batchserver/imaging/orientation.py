@@ -17,7 +17,7 @@ STEPS_BY_ORIENTATION = {
 }
 """For each orientation but 1: whether to transpose, then whether to reverse the rows, and the columns."""
 
-_TILE = 32  # The rows that a tile of this many pixels a side reads stay in the CPU's cache.
+_TILE = 32  # A transpose copies squares of this side, so that the rows it reads stay in the CPU's cache.
 
 
 def oriented(image: np.ndarray, orientation: int) -> np.ndarray:

@@ -7,9 +7,9 @@ The comparison takes as long as pickling the objects. Without workers the script
 a change to its items shows at once.
 
 The seed is the sampler's `seed`, or that of its generator or the `DataLoader`'s, or else
-`torch.initial_seed()`. The last two may differ between ranks, so they do not serve for an order that the
-loader divides. With a `batch_sampler`, each of its batches is one step, and the loader's batch size is 1.
-On several ranks, the sampler decides how the data is divided:
+`torch.initial_seed()`. All but the sampler's own `seed` may differ between ranks, so the user must pass
+`seed` if the loader divides a shuffled order among ranks. With a `batch_sampler`, each of its batches is one
+step, and the loader's batch size is 1. On several ranks, the sampler decides how the data is divided:
 
 - A `DistributedSampler` is replaced by the loader's own sharding.
 - Another sampler with `rank` and `num_replicas` gives the samples that it would give on all ranks together,

@@ -144,6 +144,7 @@ class SamplerRunner:
         if isinstance(self._sampler, Iterator):
             raise ConfigError(f"the sampler is a {self.name}, which can be read only once; pass a Sampler")
         self._known_counters: list[Attribute] | None = None
+        """The attributes that count the sampler's passes. It is None until a pass has changed a number."""
         parts = [] if self.is_torchs else _parts(self._sampler, self._dataset)
         self.replicas = next((int(vars(part)[size]) for part, _, size in _ranked(parts)), 0)
         """The sampler's own `num_replicas`, or 0 if it has none."""
@@ -230,7 +231,7 @@ class SamplerRunner:
     def _run_copy(
         self, key: Key, epoch: int, rank: int, replicas: int, limit: int, counters: list[Attribute]
     ) -> tuple[Indices, bool]:
-        """Also return whether the pass ended, and changed a number in the copy."""
+        """Run a fresh copy. Return its indices, and whether a complete pass changed one of its numbers."""
         draws = Draws(*key)
         with repeatable(draws):
             if self.is_torchs:
@@ -245,9 +246,9 @@ class SamplerRunner:
             for number, name in counters:
                 vars(parts[number])[name] += epoch
             _prepared(sampler, draws, epoch, self._dataset)
-            before = _numbers(parts)
+            before = _numeric_attributes(parts)
             indices = self._indices(sampler, limit)
-            return indices, indices.length < limit and _numbers(parts) != before
+            return indices, indices.length < limit and _numeric_attributes(parts) != before
 
     def _counters(self, limit: int) -> list[Attribute]:
         """Make two passes over one copy with the same seeds, and return the attributes that count passes."""
@@ -257,7 +258,7 @@ class SamplerRunner:
         for _ in range(2):
             with repeatable(draws := Draws("counters")):
                 runs.append(self._indices(_prepared(sampler, draws, 0, self._dataset), limit).indices)
-            states.append(_numbers(parts))
+            states.append(_numeric_attributes(parts))
         first, second = states
         carried = [attribute for attribute in first if first[attribute] != second.get(attribute)]
         counters = [
@@ -351,7 +352,8 @@ def _parts(sampler: Any, dataset: Any) -> list[Any]:
     return [value for kind, value in _walk(sampler, dataset) if kind == "part"]
 
 
-def _numbers(parts: Sequence[Any]) -> dict[Attribute, Any]:
+def _numeric_attributes(parts: Sequence[Any]) -> dict[Attribute, Any]:
+    """NaN is left out, because it differs from itself and would always count as changed."""
     return {
         (number, name): value
         for number, part in enumerate(parts)

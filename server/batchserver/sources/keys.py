@@ -60,7 +60,7 @@ class SourceKeys(Settings):
     time_range: tuple[str, str] | None = TIME_RANGE
     """The two fields, or values such as `json.start`, that select a part of a record's video."""
     time_unit: Literal["s", "ms"] | None = None
-    """The unit of their plain numbers. The default is `ms` for names such as `start_ms`, and else `s`."""
+    """The unit of numbers in `time_range`: by default `s`, or `ms` for names such as `start_ms`."""
     max_lost_share: float | None = Field(default=None, ge=0, le=1)
     """The share of records, from 0 to 1, that may be missing, damaged or incomplete.
 

@@ -79,7 +79,7 @@ class Commit:
             keys = {"repo_type": "dataset", "revision": name.revision, "local_files_only": offline}
             return cls(name.repository, hub.HfApi().resolve_revision(name.repository, **keys).resolved)
 
-        def resolve_or_recall() -> "Commit":
+        def resolve_or_use_cache() -> "Commit":
             try:
                 return resolve(hub.constants.HF_HUB_OFFLINE)
             except hub.errors.HfHubHTTPError as error:
@@ -89,7 +89,7 @@ class Commit:
                 raise
 
         with _explaining(name.reference):
-            return _waiting_out_rate_limits(resolve_or_recall)
+            return _waiting_out_rate_limits(resolve_or_use_cache)
 
     def files(self) -> dict[str, int]:
         """Return the size of each file in the commit, by its path."""
@@ -136,7 +136,10 @@ def _library() -> ModuleType:
 
 
 def _waiting_out_rate_limits(request: Callable[[], _Result]) -> _Result:
-    """The library does not retry the lookup of a revision. Older versions do not retry a listing either."""
+    """Call `request`, and call it again after a pause if the Hub limits the rate.
+
+    The library does not retry the lookup of a revision. Older versions do not retry a listing either.
+    """
     for attempt in range(_RATE_LIMIT_TRIES):
         try:
             return request()

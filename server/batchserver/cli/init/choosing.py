@@ -37,7 +37,7 @@ LABEL = re.compile(r"(fine_)?labels?|class(_id)?", re.IGNORECASE)
 # The keys with which a recipe's entry names the field that it reads.
 _FIELD_KEYS = ("video", "image", "text", "integer", "array")
 _TOKENIZER_KEYS = ("tokenizer", "pad_value", "mask")
-# Seconds that are read as milliseconds give shorter ranges than this.
+# If a range is shorter than this when its times are read as milliseconds, they are probably seconds.
 _SHORTEST_LIKELY_MICROSECONDS = 250_000
 _MODES_OF_MASKS = {"1", "L", "LA", "P", "PA", "I", "I;16", "I;16L", "I;16B"}
 

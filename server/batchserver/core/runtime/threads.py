@@ -12,6 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
+# The process is waiting for storage if it uses the CPU for less than this share of a period this long.
 _WATCHED_SECONDS = 0.05
 _LEAST_BUSY_SHARE = 0.7
 
@@ -37,10 +38,11 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int 
 
 
 def in_turns(function: Callable[P, R]) -> Callable[P, R]:
-    """Make threads call `function` one at a time, until the process is seen to wait, and then all at once.
+    """Wrap `function` so that threads call it one at a time while it keeps the CPU busy.
 
     It is for work that makes many small system calls. If the storage answers those from memory, threads only
-    pass the GIL back and forth, which doubles the time.
+    pass the GIL back and forth, which doubles the time. Once the process has been idle during a call, the
+    storage counts as slow, and all further calls run in parallel.
     """
     lock = threading.Lock()
     has_waited = threading.Event()

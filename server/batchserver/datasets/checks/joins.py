@@ -22,7 +22,8 @@ def unused_joins(config: DatasetConfig, source: Source, snapshot: Snapshot) -> I
         read |= {source.fields.get(weights, weights), weights.removeprefix("json.").partition(".")[0]}
     for join in snapshot.joins:
         columns = tuple(join.names.values())
-        if join.selecting == digest_of([]) and read.isdisjoint([*columns, *join.aliases]):
+        selects_records = join.selecting != digest_of([])
+        if not selects_records and read.isdisjoint([*columns, *join.aliases]):
             field = next((each for each in ("txt", "cls") if each in asked), "FIELD")
             yield DataWarning(
                 "columns of a join that changes nothing, since none of them is read",

@@ -87,7 +87,7 @@ class TableFile:
         self.index_column: str | None = None
         """The name given to a column that has none in the file, such as the index of a pandas frame."""
         self.separator: str | None = None
-        """That of a delimited file, once its first row has been read."""
+        """The character between the cells of a delimited file. It is None until the first row is read."""
         self._is_joined = is_joined
         self.columns: dict[str, None] = {}
         """The names of the columns seen so far, as an ordered set."""

@@ -66,7 +66,7 @@ def with_time_ranges(
 
 
 def _unit(source: Source, name: str) -> Fraction:
-    """Return the seconds for which a plain number in this field stands."""
+    """Return the unit of this field's plain numbers, in seconds."""
     words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
     unit = source.time_unit or ("ms" if _MILLISECONDS.search(words) else "s")
     return Fraction(1, 1000) if unit == "ms" else Fraction(1)
@@ -104,7 +104,7 @@ def _range_of(
         for name, field, unit in zip(names, fields, units, strict=True)
     )
     start = max(start or Fraction(0), Fraction(0))
-    if end is None or end == -units[1]:  # A common way to say "to the end".
+    if end is None or end == -units[1]:  # An end of -1 is a common way to say "to the end".
         return start, None
     if end <= start:
         raise BadRecord(NOT_A_RANGE)

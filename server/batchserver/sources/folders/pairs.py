@@ -126,7 +126,7 @@ def pairs_of_folders(files: Collection[str]) -> tuple[str, dict[str, Partners]] 
 
 def pairs_by_ending(files: Collection[str]) -> list[Partners]:
     """Return partners such as `a_mask.png` beside `a.png`, if most of the other files have one."""
-    # Most datasets have few distinct words in their names, and none of these.
+    # Searching the distinct words is faster than searching every name, and usually finds nothing.
     if not any(map(CONDITION.search, set(_LETTERS.findall("/".join(files))))):
         return []
     named = [name for name in files if CONDITION.search(name) and holds_a_sample(name)]

@@ -37,7 +37,7 @@ _FORMATTED = {
         rf"-?(0|[1-9][0-9]*|[1-9][0-9]{{0,2}}([{other} \xa0\u202f][0-9]{{3}})+)"
         rf"([{mark}][0-9]+)?([eE][-+]?[0-9]+)?"
     )
-    for mark, other in (",.", ".,")
+    for mark, other in ((",", "."), (".", ","))
 }
 _TO_PLAIN = {",": str.maketrans(",", ".", ". \xa0\u202f"), ".": str.maketrans("", "", ", \xa0\u202f")}
 _THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -106,14 +106,14 @@ class CellTypes:
         return 2 * sum(isinstance(value, str) and bool(test(value.strip())) for value in values) > len(values)
 
     def _decimal_mark(self, column: str) -> str | None:
-        """Return the mark of numbers such as 1,5 or 1,234.5. On its own, 1,234 could have either."""
+        """Return the decimal mark of numbers such as 1,5 or 1,234.5. A value such as 1,234 does not tell."""
         # Cells such as #DIV/0! may stand among the numbers, but other uses of commas or points may not.
         punctuated = [text.strip() for text in self._values[column] if "," in text or "." in text]
         if column in self._captions or all(map(NUMBER.fullmatch, punctuated)):
             return None
         for mark, number in _FORMATTED.items():
-            is_shown = any(mark in text and not _THOUSANDS.fullmatch(text) for text in punctuated)
-            if is_shown and all(map(number.fullmatch, punctuated)) and self._mostly(column, number.fullmatch):
+            is_clear = any(mark in text and not _THOUSANDS.fullmatch(text) for text in punctuated)
+            if is_clear and all(map(number.fullmatch, punctuated)) and self._mostly(column, number.fullmatch):
                 return mark
         return None
 
@@ -122,8 +122,8 @@ class CellTypes:
         for column in (name for name in columns if name in self.typed and name not in self.formatted):
             values = [text.strip() for text in self._values[column]]
             pointed = [text for text in values if "." in text]
-            is_likely = "," in self.formatted.values() or any(map(str.isdecimal, values))
-            if pointed and is_likely and all(map(_THOUSANDS.fullmatch, pointed)):
+            may_be_thousands = "," in self.formatted.values() or any(map(str.isdecimal, values))
+            if pointed and may_be_thousands and all(map(_THOUSANDS.fullmatch, pointed)):
                 raise ConfigError(
                     f"files: in {self._url}, the point in {pointed[0]} of the column {column!r:.60} may "
                     "separate thousands; save the table without such separators, or with commas between cells"

@@ -145,7 +145,7 @@ class Table(ListedSource, LabelledSource):
 
     @cached_property
     def _stores(self) -> dict[str | Part, Store]:
-        """The store of each folder of files, by the folder's name and by each table that lists it."""
+        """The open stores by folder. Each is also kept under the tables that use it, for a faster lookup."""
         return {}
 
     def __getstate__(self) -> dict[Any, Any]:
